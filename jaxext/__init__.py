@@ -1,0 +1,1 @@
+"""Kernels that differentiate themselves, and scans that fit a memory budget, for JAX."""
