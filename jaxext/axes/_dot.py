@@ -1,0 +1,53 @@
+"""Contraction by name."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ._array import NamedArray, as_named
+from ._axis import as_selectors, describe, name_of, position, union
+from ._shapes import rearrange
+
+_UNSET: Any = object()
+
+
+def dot(
+    *arrays: Any,
+    axis: Any = _UNSET,
+    precision: Any = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_axes: Any = None,
+) -> NamedArray:
+    """Multiply arrays by name and sum over `axis`: one axis, several, or all if it is None.
+
+    Write `dot(x, w, axis="embed")` or `dot("embed", x, w)`. Other shared axes are batch axes. The
+    result has its axes in order of first appearance, or as `out_axes` says (see `rearrange`).
+    """
+    if axis is _UNSET:
+        if not arrays or isinstance(arrays[0], NamedArray):
+            raise TypeError("dot needs the axes to sum over, as in dot(x, w, axis='embed').")
+        axis, arrays = arrays[0], arrays[1:]
+    if not arrays:
+        raise TypeError("dot needs at least one array, as in dot(x, w, axis='embed').")
+    operands = [as_named(array) for array in arrays]
+    every = union(*(operand.axes for operand in operands))
+    summed = every if axis is None else as_selectors(axis)
+    for one in summed:
+        if position(every, one, "the arrays") is None:
+            raise ValueError(
+                f"No array has the axis {name_of(one)!r} to sum over. They have {describe(every)}."
+            )
+    names = list(dict.fromkeys(name for operand in operands for name in operand.axis_names))
+    kept = [name for name in names if name not in map(name_of, summed)]
+    arguments: list[Any] = []
+    for operand in operands:
+        arguments += [operand.array, [names.index(name) for name in operand.axis_names]]
+    product = jnp.einsum(
+        *arguments,
+        [names.index(name) for name in kept],
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+    )
+    result = NamedArray(product, kept)
+    return result if out_axes is None else rearrange(result, out_axes)

@@ -1,0 +1,129 @@
+"""Reading and updating a `NamedArray` by axis name."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ._array import NamedArray, NamedOrScalar, aligned, dimension
+from ._axis import Axis, AxisSelector, as_selectors, union
+
+
+def _by_dimension(x: NamedArray, key: Any) -> list[Any]:
+    """The index of each dimension of `x`, from `{axis: index}` or `(axis, index, ...)`."""
+    if isinstance(key, Mapping):
+        pairs = list(key.items())
+    elif isinstance(key, tuple) and len(key) % 2 == 0:
+        pairs = list(zip(key[::2], key[1::2]))
+    else:
+        raise TypeError(
+            f"Index a NamedArray by name, as x['pos', 0] or x[{{'pos': 0}}], not with {key!r}."
+        )
+    as_selectors([axis for axis, _ in pairs])
+    indices: list[Any] = [slice(None)] * x.ndim
+    for axis, value in pairs:
+        dim = dimension(x, axis)
+        name, size = x.axis_names[dim], x.array.shape[dim]
+        if not isinstance(value, slice | NamedArray):
+            if isinstance(value, int | np.integer) and not -size <= value < size:
+                raise IndexError(f"Index {value} is out of range for axis {name!r} of size {size}.")
+            value = jnp.asarray(value) if isinstance(value, list) else value
+            if np.ndim(value) > 1:
+                raise TypeError(
+                    f"The index of axis {name!r} has shape {np.shape(value)} and no names. "
+                    "Name its dimensions with jx.named(index, axes)."
+                )
+            if np.ndim(value) == 1:
+                value = NamedArray(value, name)
+        if not isinstance(value, slice):
+            dtype = jnp.result_type(value.array if isinstance(value, NamedArray) else value)
+            if not jnp.issubdtype(dtype, jnp.integer):
+                raise TypeError(
+                    f"The index of axis {name!r} must hold integers, got {dtype}. "
+                    "To select by a mask, use jaxext.axes.where."
+                )
+        indices[dim] = value
+    return indices
+
+
+def _positional(x: NamedArray, key: Any) -> tuple[tuple[Any, ...], list[Axis], list[Axis]]:
+    """A NumPy index for `key`, the axes of what NumPy returns, and the order that we return."""
+    indices = _by_dimension(x, key)
+    kept = {
+        dim: axis.resize(len(range(*index.indices(axis.size))))
+        for dim, (axis, index) in enumerate(zip(x.axes, indices))
+        if isinstance(index, slice)
+    }
+    arrays = [index for index in indices if isinstance(index, NamedArray)]
+    if not arrays:
+        return tuple(indices), list(kept.values()), list(kept.values())
+
+    # An axis that both `x` and an index have is matched lane by lane, as in take_along_axis.
+    new = union(*(index.axes for index in arrays))
+    union(new, list(kept.values()))
+    wanted: list[Axis] = []
+    for dim, index in enumerate(indices):
+        if dim in kept:
+            wanted.append(kept[dim])
+        elif index is arrays[0]:
+            wanted += [axis for axis in new if axis not in kept.values() and axis not in wanted]
+    for dim, axis in list(kept.items()):
+        if axis in new:
+            indices[dim] = NamedArray(jnp.arange(x.array.shape[dim])[indices[dim]], axis)
+            del kept[dim]
+
+    gathered = [dim for dim in range(x.ndim) if dim not in kept]
+    adjacent = gathered[-1] - gathered[0] + 1 == len(gathered)
+    produced = list(kept.values())
+    start = gathered[0] if adjacent else 0
+    produced[start:start] = new
+    plain = tuple(aligned(i, new) if isinstance(i, NamedArray) else i for i in indices)
+    return plain, produced, wanted
+
+
+def index(x: NamedArray, key: Any) -> NamedArray:
+    """`x[key]`, where `key` is `axis, index, axis, index, ...` or `{axis: index}`.
+
+    An integer removes the axis, a slice or an unnamed 1-d array resizes it, and a named integer
+    array replaces it with its own axes.
+    """
+    plain, produced, wanted = _positional(x, key)
+    return NamedArray(aligned(NamedArray(jnp.asarray(x.array)[plain], produced), wanted), wanted)
+
+
+def take(array: NamedArray, axis: AxisSelector, index: NamedOrScalar) -> NamedArray:
+    """`array[axis, index]`. An embedding look-up is `take(table, "vocab", tokens)`."""
+    return array[{axis: index}]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Updater:
+    """What `x.at` and `x.at[key]` return."""
+
+    x: NamedArray
+    key: Any = ()
+
+    def __getitem__(self, key: Any) -> "Updater":
+        return Updater(self.x, key)
+
+    def _update(self, how: str, value: NamedOrScalar) -> NamedArray:
+        plain, produced, _ = _positional(self.x, self.key)
+        update = getattr(jnp.asarray(self.x.array).at[plain], how)
+        return NamedArray(update(aligned(value, produced)), self.x.axis_names)
+
+    def set(self, value: NamedOrScalar) -> NamedArray:
+        return self._update("set", value)
+
+    def add(self, value: NamedOrScalar) -> NamedArray:
+        return self._update("add", value)
+
+    def multiply(self, value: NamedOrScalar) -> NamedArray:
+        return self._update("multiply", value)
+
+    def max(self, value: NamedOrScalar) -> NamedArray:
+        return self._update("max", value)
+
+    def min(self, value: NamedOrScalar) -> NamedArray:
+        return self._update("min", value)

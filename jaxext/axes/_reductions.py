@@ -1,0 +1,101 @@
+"""Operations along named axes: reductions, running totals and softmax."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._array import NamedArray, aligned, as_named, dimension
+from ._axis import AxisSelection, AxisSelector, as_selectors
+
+
+def _dimensions(array: NamedArray, axis: AxisSelection | None) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(array.ndim))
+    return tuple(dimension(array, one) for one in as_selectors(axis))
+
+
+def _mask(array: NamedArray, where: NamedArray | None) -> Any:
+    if where is None:
+        return None
+    return jnp.broadcast_to(aligned(where, array.axes), array.array.shape)
+
+
+def _reduction(function: Callable[..., Any], name: str) -> Callable[..., NamedArray]:
+    def reduce(
+        array: NamedArray,
+        axis: AxisSelection | None = None,
+        *,
+        where: NamedArray | None = None,
+        **kwargs: Any,
+    ) -> NamedArray:
+        array = as_named(array)
+        dims = _dimensions(array, axis)
+        if where is not None and name in ("max", "min"):
+            kwargs.setdefault("initial", _extreme(array.dtype, lowest=name == "max"))
+        result = function(array.array, axis=dims, where=_mask(array, where), **kwargs)
+        return NamedArray(result, [a for dim, a in enumerate(array.axes) if dim not in dims])
+
+    reduce.__name__ = reduce.__qualname__ = name
+    reduce.__doc__ = (
+        f"JAX's `{name}` over one axis, several, or all if `axis` is None, "
+        "counting only the elements that `where` selects."
+    )
+    return reduce
+
+
+def _extreme(dtype: Any, *, lowest: bool) -> Any:
+    if dtype == jnp.bool_:
+        return not lowest
+    if jnp.issubdtype(dtype, jnp.integer):
+        return dtype.type(jnp.iinfo(dtype).min if lowest else jnp.iinfo(dtype).max)
+    return -jnp.inf if lowest else jnp.inf
+
+
+def _along(
+    function: Callable[..., Any], name: str, *, removes: bool = False
+) -> Callable[..., NamedArray]:
+    def along(array: NamedArray, axis: AxisSelector, **kwargs: Any) -> NamedArray:
+        dim = dimension(array, axis)
+        axes = [a for d, a in enumerate(array.axes) if d != dim or not removes]
+        return NamedArray(function(array.array, axis=dim, **kwargs), axes)
+
+    along.__name__ = along.__qualname__ = name
+    along.__doc__ = f"JAX's `{name}` along one named axis."
+    return along
+
+
+def softmax(
+    array: NamedArray, axis: AxisSelection, *, where: NamedArray | None = None
+) -> NamedArray:
+    """Weights that sum to 1 over `axis`. Elements that `where` leaves out get 0."""
+    dims = _dimensions(array, axis)
+    return NamedArray(jax.nn.softmax(array.array, dims, _mask(array, where)), array.axes)
+
+
+def log_softmax(
+    array: NamedArray, axis: AxisSelection, *, where: NamedArray | None = None
+) -> NamedArray:
+    """The logarithm of `softmax`, computed stably."""
+    dims = _dimensions(array, axis)
+    return NamedArray(jax.nn.log_softmax(array.array, dims, _mask(array, where)), array.axes)
+
+
+all = _reduction(jnp.all, "all")
+any = _reduction(jnp.any, "any")
+max = _reduction(jnp.max, "max")
+mean = _reduction(jnp.mean, "mean")
+min = _reduction(jnp.min, "min")
+prod = _reduction(jnp.prod, "prod")
+std = _reduction(jnp.std, "std")
+sum = _reduction(jnp.sum, "sum")
+var = _reduction(jnp.var, "var")
+logsumexp = _reduction(jax.nn.logsumexp, "logsumexp")
+
+argmax = _along(jnp.argmax, "argmax", removes=True)
+argmin = _along(jnp.argmin, "argmin", removes=True)
+argsort = _along(jnp.argsort, "argsort")
+cumprod = _along(jnp.cumprod, "cumprod")
+cumsum = _along(jnp.cumsum, "cumsum")
+sort = _along(jnp.sort, "sort")

@@ -1,0 +1,135 @@
+"""Reordering, renaming, joining and splitting axes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from types import EllipsisType
+
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from ._array import NamedArray, NamedOrScalar, aligned, as_named, axes_of, dimension
+from ._axis import (
+    Axis,
+    AxisSelection,
+    AxisSelector,
+    AxisSpec,
+    as_axes,
+    as_selector,
+    as_selectors,
+    describe,
+    name_of,
+)
+
+
+def rearrange(array: NamedArray, axes: Sequence[AxisSelector | EllipsisType]) -> NamedArray:
+    """Put the axes in the given order. One `...` stands for the rest, in their present order."""
+    order = list(axes) if isinstance(axes, list | tuple) else [*as_selectors(axes)]
+    if sum(axis is ... for axis in order) > 1:
+        raise ValueError("`axes` may hold at most one `...`.")
+    listed = [dimension(array, axis) for axis in as_selectors([a for a in order if a is not ...])]
+    rest = [dim for dim in range(array.ndim) if dim not in listed]
+    if ... in order:
+        gap = order.index(...)
+        listed[gap:gap] = rest
+    elif rest:
+        raise ValueError(
+            f"`axes` leaves out {describe([array.axes[dim] for dim in rest])}. "
+            "List every axis, or add `...` for the rest."
+        )
+    return NamedArray(jnp.transpose(array.array, listed), [array.axes[dim] for dim in listed])
+
+
+def rename(array: NamedArray, renames: Mapping[AxisSelector, AxisSelector]) -> NamedArray:
+    """Give axes new names, as in `rename(x, {"pos": "key_pos"})`."""
+    axes: list[AxisSelector] = list(axes_of(array))
+    for old, new in renames.items():
+        axes[dimension(array, old)] = new
+    return NamedArray(array.array, axes)
+
+
+def broadcast_to(array: NamedOrScalar, axes: AxisSpec) -> NamedArray:
+    """Repeat `array` so that it has exactly `axes`, in that order."""
+    target = as_axes(axes)
+    return NamedArray(jnp.broadcast_to(aligned(array, target), [a.size for a in target]), target)
+
+
+def broadcast_axis(array: NamedOrScalar, axis: AxisSpec) -> NamedArray:
+    """Repeat `array` along those of the given axes that it lacks, which go in front."""
+    own = axes_of(array)
+    return broadcast_to(array, (*(a for a in as_axes(axis) if a not in own), *own))
+
+
+def flatten_axes(array: NamedArray, old_axes: AxisSelection, new_axis: AxisSelector) -> NamedArray:
+    """Merge `old_axes`, the first varying slowest, into one axis where the earliest lay."""
+    dims = [dimension(array, axis) for axis in as_selectors(old_axes)]
+    merged = [array.axes[dim] for dim in dims]
+    rest = [axis for axis in array.axes if axis not in merged]
+    before, after = rest[: min(dims, default=0)], rest[min(dims, default=0) :]
+    shape = [a.size for a in before] + [math.prod(a.size for a in merged)] + [a.size for a in after]
+    flat = aligned(array, [*before, *merged, *after]).reshape(shape)
+    return NamedArray(flat, [*before, new_axis, *after])
+
+
+def unflatten_axis(array: NamedArray, axis: AxisSelector, new_axes: AxisSpec) -> NamedArray:
+    """Split `axis` into `new_axes`, the first varying slowest."""
+    dim, parts = dimension(array, axis), as_axes(new_axes)
+    if math.prod(part.size for part in parts) != array.axes[dim].size:
+        raise ValueError(
+            f"The sizes of `new_axes` {describe(parts)} must multiply to {array.axes[dim]}."
+        )
+    axes = (*array.axes[:dim], *parts, *array.axes[dim + 1 :])
+    return NamedArray(array.array.reshape([a.size for a in axes]), axes)
+
+
+def _in_common_order(arrays: Sequence[NamedOrScalar]) -> list[NamedArray]:
+    named = [as_named(array) for array in arrays]
+    if not named:
+        raise ValueError("`arrays` is empty. Pass at least one array.")
+    for number, array in enumerate(named):
+        if set(array.axis_names) != set(named[0].axis_names):
+            raise ValueError(
+                f"arrays[{number}] has axes {describe(array.axes)}, but arrays[0] has "
+                f"{describe(named[0].axes)}. Give them the same axes, with broadcast_to."
+            )
+    return [rearrange(array, named[0].axis_names) for array in named]
+
+
+def stack(axis: AxisSelector, arrays: Sequence[NamedOrScalar]) -> NamedArray:
+    """Join arrays with the same axes along a new axis, which goes in front."""
+    parts = _in_common_order(arrays)
+    axes = parts[0].axes
+    return NamedArray(jnp.stack([aligned(part, axes) for part in parts]), (axis, *axes))
+
+
+def concatenate(axis: AxisSelector, arrays: Sequence[NamedArray]) -> NamedArray:
+    """Join arrays along an axis that they all have. A sized `axis` is that of the result."""
+    parts = _in_common_order(arrays)
+    dim = dimension(parts[0], name_of(axis))
+    axes: list[AxisSelector] = list(parts[0].axes)
+    axes[dim] = name_of(axis)
+    plain = [NamedArray(part.array, axes).array for part in parts]
+    axes[dim] = as_selector(axis)
+    return NamedArray(jnp.concatenate(plain, dim), axes)
+
+
+def split(array: NamedArray, axis: AxisSelector, new_axes: Sequence[Axis]) -> list[NamedArray]:
+    """Cut `axis` into consecutive pieces, one for each of `new_axes`."""
+    whole = array.resolve_axis(axis)
+    if sum(part.size for part in new_axes) != whole.size:
+        raise ValueError(f"The sizes of `new_axes` {describe(new_axes)} must add up to {whole}.")
+    pieces, start = [], 0
+    for part in new_axes:
+        pieces.append(rename(array[whole, start : start + part.size], {whole.name: part}))
+        start += part.size
+    return pieces
+
+
+def unbind(array: NamedArray, axis: AxisSelector) -> list[NamedArray]:
+    """The slices of `array` along `axis`, each without that axis."""
+    return [array[axis, i] for i in range(array.axis_size(axis))]
+
+
+def roll(array: NamedArray, shift: ArrayLike, axis: AxisSelector) -> NamedArray:
+    """Shift the elements along `axis`, wrapping round at the end."""
+    dim = dimension(array, axis)
+    return NamedArray(jnp.roll(array.array, shift, dim), array.axes)

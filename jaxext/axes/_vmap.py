@@ -1,0 +1,58 @@
+"""`jax.vmap` over a named axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from ._axis import AxisSelection, AxisSelector, as_selectors
+from ._trees import Sliced, argument_names, is_named_or_shaped, slice_arguments, take_arrays
+
+
+def vmap(
+    f: Callable[..., Any],
+    axis: AxisSelection,
+    *,
+    is_mapped: bool | Callable[[Any], bool] = is_named_or_shaped,
+) -> Callable[..., Any]:
+    """Vectorise `f` over `axis`, or over several axes, the first outermost.
+
+    A named array that has the axis is mapped wherever the axis lies, and an unnamed array of rank
+    1 or more along its first dimension. Everything else, and any leaf that `is_mapped` rejects, is
+    passed whole. Array outputs get the axis in front. Collectives may use the axis's name.
+
+    ```python
+    jx.vmap(lambda row: row.sum("embed"), "batch")(x)
+    ```
+    """
+    if not callable(f):
+        raise TypeError(f"`f` must be callable, got {f!r}. Write jx.vmap(f, axis)(*args).")
+
+    def over(inner: Callable[..., Any], one: AxisSelector) -> Callable[..., Any]:
+        def mapped(*args: Any, **kwargs: Any) -> Any:
+            names = lambda: argument_names(f, len(args))
+            return map_sliced(inner, slice_arguments(one, args, kwargs, is_mapped, names))
+
+        return mapped
+
+    result = f
+    for one in reversed(as_selectors(axis)):
+        result = over(result, one)
+    return result
+
+
+def map_sliced(f: Callable[..., Any], sliced: Sliced) -> Any:
+    skeletons = []
+
+    def flat(arrays: list[Any]) -> list[Any]:
+        args, kwargs = sliced.skeleton.fill(arrays)
+        # Python numbers stay as they are: in a module they are settings, not data.
+        outputs, skeleton = take_arrays(f(*args, **kwargs), scalars=False)
+        skeletons.append(skeleton)
+        return outputs
+
+    axis = sliced.axis
+    outputs = jax.vmap(flat, (sliced.dims,), axis_size=axis.size, axis_name=axis.name)(
+        sliced.arrays
+    )
+    return skeletons[0].behind(axis.name).fill(outputs)
