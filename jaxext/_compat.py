@@ -1,7 +1,131 @@
 """The only importer of `jax._src`, and the home of every difference between JAX versions."""
 
-from jax._src import ad_util, core, effects, source_info_util
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import ad_util, config, core, dispatch, effects, source_info_util
+from jax._src import mesh as mesh_lib
+from jax._src import pretty_printer as pp
+from jax._src.debugging import debug_effect
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
+from jax._src.state import discharge
+from jax._src.state.indexing import NDIndexer, Slice
+from jax._src.state.types import (
+    AbstractRef,
+    ReadEffect,
+    ReshapeTransform,
+    TransformedRef,
+    TransposeTransform,
+    WriteEffect,
+)
 
-__all__ = ["ad", "ad_util", "batching", "core", "effects", "mlir", "pe", "source_info_util"]
+__all__ = [
+    "AbstractRef",
+    "NDIndexer",
+    "ReadEffect",
+    "ReshapeTransform",
+    "Slice",
+    "TransformedRef",
+    "TransposeTransform",
+    "WriteEffect",
+    "ad",
+    "ad_util",
+    "batching",
+    "core",
+    "debug_effect",
+    "dispatch",
+    "effects",
+    "mlir",
+    "pe",
+    "pp",
+    "source_info_util",
+]
+
+
+def register_discharge(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """Register `rule(*args, **params)`, which takes no context on any version."""
+    skip = 1 if hasattr(discharge, "DischargeContext") else 2
+    discharge.register_discharge_rule(primitive)(lambda *args, **kw: rule(*args[skip:], **kw))
+
+
+def register_dce(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """Register `rule(used_outputs, live_inputs, eqn)`. An older JAX takes every ref as live."""
+    if "live_inputs" in inspect.signature(pe.dce_jaxpr).parameters:
+        pe.dce_rules[primitive] = rule
+    else:
+        older: Any = lambda used, eqn: rule(used, [True] * len(eqn.invars), eqn)
+        pe.dce_rules[primitive] = older
+
+
+def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
+    """The numbers of constants and of carries of a `scan` equation."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carries, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+    """A jaxpr and the values of its `constvars`, whether or not it is closed."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def varying_axes(aval: Any) -> frozenset[Any]:
+    """The `shard_map` axes along which a value of this type varies."""
+    return aval.mat.varying
+
+
+def vary(x: Any, axes: frozenset[Any]) -> Any:
+    """Mark `x` as varying along the `shard_map` axes in `axes` too."""
+    missing = axes - varying_axes(jax.typeof(x))
+    return core.pvary(x, tuple(sorted(missing, key=str))) if missing else x
+
+
+def array_type(shape: Sequence[int], dtype: Any, like: Any = None) -> core.ShapedArray:
+    """An unsharded array type, on the mesh and with the varying axes of the type `like`."""
+    if like is None:
+        return core.ShapedArray(tuple(shape), dtype)
+    sharding = like.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
+
+
+@contextlib.contextmanager
+def plain_tracing() -> Iterator[None]:
+    """Trace as `jit` does on one device, whatever mode the caller is in."""
+    with config._check_vma(False), jax.disable_jit(False):
+        yield
+
+
+@contextlib.contextmanager
+def internal_tracing() -> Iterator[None]:
+    """Trace a function of our own, free of the caller's mesh and promotion checks."""
+    with (
+        plain_tracing(),
+        mesh_lib.use_abstract_mesh(mesh_lib.empty_abstract_mesh)
+        if not mesh_lib.get_abstract_mesh().empty
+        else contextlib.nullcontext(),
+        lenient_promotion(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def lenient_promotion() -> Iterator[None]:
+    """JAX's default promotion of ranks and dtypes, even if the caller asked for strictness."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def is_exporting(ctx: Any) -> bool:
+    """Whether a lowering rule is running for `jax.export`."""
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
+    """The file and line of each frame of an equation's traceback that lies outside JAX."""
+    for frame in source_info_util.user_frames(traceback):
+        yield frame.file_name, frame.start_line

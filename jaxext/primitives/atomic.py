@@ -1,0 +1,203 @@
+"""Atomic read-modify-write and compare-and-swap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Shaped
+
+from jaxext import _compat
+from jaxext._compat import ad
+from jaxext.primitives import functional, rules
+from jaxext.primitives.access import both
+from jaxext.primitives.functional import AtomicOpType
+from jaxext.primitives.linear import masked_load_p, masked_swap_p
+from jaxext.primitives.runs import Runs
+
+atomic_rmw_p = rules.define("atomic_rmw", writes=True)
+atomic_cas_p = rules.define("atomic_cas", writes=True, values=2)
+
+Mask = Bool[ArrayLike, "..."] | None
+Old = Shaped[Array, "..."]
+
+
+def atomic_rmw(
+    ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None, atomic_type: AtomicOpType
+) -> Old:
+    """Combine `val` into `ref[idx]` atomically, and return the old values.
+
+    Every live lane applies once, even where indices repeat, and finds what the lanes before it
+    left. A masked-off lane returns 0.
+
+    ```python
+    ref = jax.new_ref(jnp.zeros(3))
+    jx.atomic_rmw(ref, jnp.array([0, 1, 1]), 1.0, atomic_type=jx.AtomicOpType.ADD)  # [0, 0, 1]
+    ```
+    """
+    if not isinstance(atomic_type, AtomicOpType):
+        raise TypeError(
+            f"atomic_rmw: `atomic_type` is {atomic_type!r}. "
+            "Pass a member of `jx.AtomicOpType`, such as `jx.AtomicOpType.ADD`."
+        )
+    op = atomic_type.value
+    dtype = getattr(ref, "dtype", np.dtype(np.int32))
+    if op in ("and", "or", "xor") and jnp.issubdtype(dtype, np.inexact):
+        raise TypeError(
+            f"atomic_{op}: `ref` holds {dtype}, but a bitwise atomic needs integers or bools. "
+            "Use an integer ref, and `jax.lax.bitcast_convert_type` if you mean a float's bits."
+        )
+    if op in ("max", "min") and jnp.issubdtype(dtype, np.complexfloating):
+        raise TypeError(f"atomic_{op}: `ref` holds {dtype}, which has no order. Use a real ref.")
+    args, params = rules.operands(f"atomic_{op}", ref, idx, mask, val=val)
+    return atomic_rmw_p.bind(*args, op=op, reverse=False, **params)
+
+
+def atomic_add(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+    """`ref[idx] += val` atomically. Returns the old values, as `atomic_rmw` does."""
+    return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.ADD)
+
+
+def atomic_max(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+    """Keep the greater of `ref[idx]` and `val`. A tie shares the gradient evenly."""
+    return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.MAX)
+
+
+def atomic_min(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+    """Keep the lesser of `ref[idx]` and `val`. A tie shares the gradient evenly."""
+    return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.MIN)
+
+
+def atomic_and(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+    """`ref[idx] &= val` atomically. Returns the old values."""
+    return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.AND)
+
+
+def atomic_or(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+    """`ref[idx] |= val` atomically. Returns the old values."""
+    return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.OR)
+
+
+def atomic_xor(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+    """`ref[idx] ^= val` atomically. Returns the old values."""
+    return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.XOR)
+
+
+def atomic_xchg(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+    """`ref[idx] = val` atomically. Returns the old values."""
+    return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.XCHG)
+
+
+def atomic_cas(ref: Any, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""]:
+    """Write `val` to a scalar ref or view if it holds `cmp`, and return the old value.
+
+    The comparison is `==`, except that NaN matches NaN.
+
+    ```python
+    locks = jax.new_ref(jnp.zeros(4, int))
+    jx.atomic_cas(locks.at[2], 0, 1)  # 0: the lock was free, and is now taken
+    ```
+    """
+    if shape := getattr(ref, "shape", ()):
+        raise ValueError(
+            f"atomic_cas: `ref` must be a scalar, but it has shape {shape}. "
+            "Pass a view of one cell, as in `ref.at[i]`."
+        )
+    args, params = rules.operands("atomic_cas", ref, ..., None, val=val, cmp=cmp)
+    return atomic_cas_p.bind(*args, **params)
+
+
+@rules.discharge(atomic_rmw_p)
+def _rmw_discharge(array: Any, values: Any, mask: Any, *indices: Any, **params: Any) -> Any:
+    args = params["op"], array, params["access"], indices, values, mask
+    old = functional.old_values(*args, reverse=params["reverse"], poison=params["poison"])
+    return functional.update(*args, reverse=params["reverse"]), old
+
+
+@atomic_rmw_p.def_jvp
+def _rmw_jvp(primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
+    (ref, values, *where), (ref_dot, values_dot, *_) = primals, tangents
+    tracked = rules.tracks_tangent(f"atomic_{op}", ref, ref_dot, values_dot)
+    old = atomic_rmw_p.bind(*primals, op=op, **params)
+    if not tracked:
+        return old, rules.zero_tangent(old)
+    values_dot = ad.instantiate_zeros(values_dot)
+    if op in ("add", "xchg"):
+        linear = params | {"poison": False}
+        return old, atomic_rmw_p.bind(ref_dot, values_dot, *where, op=op, **linear)
+
+    def share(runs: Runs) -> Any:
+        """A cell's tangent is the mean over the values that tie for its extreme so far."""
+        new, found = runs.sort(lax.stop_gradient(values)), runs.sort(lax.stop_gradient(old))
+        beats = new > found if op == "max" else new < found
+        joins = beats | (new == found)
+        ties = runs.recur(np.int32(1), (~beats).astype(np.int32), joins.astype(np.int32))
+        return jnp.where(joins, 1 / ties.astype(values.dtype), 0)
+
+    return old, _blend(ref_dot, values_dot, where, params, share)
+
+
+def _blend(
+    ref_dot: Any, values_dot: Any, where: Any, params: dict[str, Any], weigh: Callable[[Runs], Any]
+) -> Any:
+    """Move each cell's tangent towards each lane's in turn, by that lane's weight from 0 to 1.
+
+    Returns the tangent that each lane found.
+    """
+    (mask, *indices), access = where, params["access"]
+    common = dict(access=access, masked=params["masked"], poison=False, hints=())
+    zeros = jnp.zeros_like(values_dot)
+    if not access.size:
+        return zeros
+    start = masked_load_p.bind(ref_dot, zeros, *where, **common)
+    with _compat.lenient_promotion():
+        coordinates, valid = access.coordinates(ref_dot.shape, indices)
+        live = both(mask, valid)
+        runs = Runs(access.shape, ref_dot.shape, coordinates, live)
+        weight, start = weigh(runs), runs.sort(start)
+        gain = jnp.where(weight == 0, 0, weight * runs.sort(values_dot))
+        after = runs.recur(start, 1 - weight, gain)
+        found = jnp.where(live, runs.unsort(runs.previous(after, start)), zeros)
+    masked_swap_p.bind(ref_dot, runs.unsort(after), *where, **common)
+    return found
+
+
+@atomic_rmw_p.def_accumulating_transpose
+def _rmw_transpose(ct: Any, ref: Any, values: Any, *where: Any, op: str, **params: Any) -> None:
+    """`add` and `xchg` are their own transposes, with the lanes in the opposite order.
+
+    For `add`, lane i finds `cell + sum(values[:i])`, so the cotangent of `values[i]` is the cell's
+    plus those of the later lanes' old values: what lane i finds when the lanes run backwards.
+    """
+    if op not in ("add", "xchg"):
+        raise TypeError(f"atomic_{op} is not linear, so it has no transpose. Use `jax.vjp`.")
+    target = rules.cotangent_ref(f"atomic_{op}", ref)
+    common = dict(access=params["access"], masked=params["masked"], poison=False)
+    operand = ad.instantiate_zeros(ct)
+    if op == "add" and rules.is_zero(ct):
+        found = masked_load_p.bind(target, operand, *where, hints=(), **common)
+    else:
+        reverse = not params["reverse"]
+        found = atomic_rmw_p.bind(target, operand, *where, op=op, reverse=reverse, **common)
+    if rules.wants(values):
+        values.accum(found)
+
+
+@rules.discharge(atomic_cas_p)
+def _cas_discharge(
+    array: Any, values: Any, mask: Any, cmp: Any, *indices: Any, **params: Any
+) -> Any:
+    return functional.compare_and_swap(array, params["access"], indices, cmp, values, mask)
+
+
+@atomic_cas_p.def_jvp
+def _cas_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    (ref, _, mask, cmp, *indices), (ref_dot, values_dot, *_) = primals, tangents
+    tracked = rules.tracks_tangent("atomic_cas", ref, ref_dot, values_dot)
+    old = atomic_cas_p.bind(*primals, **params)
+    if not tracked:
+        return old, rules.zero_tangent(old)
+    hit = functional.same_value(old, cmp).astype(old.dtype)
+    values_dot = ad.instantiate_zeros(values_dot)
+    return old, _blend(ref_dot, values_dot, [mask, *indices], params, lambda runs: runs.sort(hit))

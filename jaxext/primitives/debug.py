@@ -1,0 +1,117 @@
+"""Printing from traced code."""
+
+import functools
+import string
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import ArrayLike
+
+from jaxext._compat import debug_effect, mlir
+from jaxext.extend import Primitive
+from jaxext.primitives import indexing
+
+debug_print_p = Primitive("debug_print", multiple_results=True)
+
+
+def _fields(fmt: str) -> list[str]:
+    return [field for _, field, _, _ in string.Formatter().parse(fmt) if field is not None]
+
+
+def render(fmt: str, values: Sequence[Any]) -> str:
+    """The line that `debug_print(fmt, *values)` prints."""
+    shown = [_Shown(np.asarray(value)) for value in values]
+    return fmt.format(*shown) if _fields(fmt) else " ".join([fmt.format(), *map(format, shown)])
+
+
+class _Shown:
+    """An array whose format specification applies to each element."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        narrow = jnp.issubdtype(array.dtype, np.floating) and array.dtype.kind != "f"
+        self.array = array.astype(np.float32) if narrow else array
+
+    def __repr__(self) -> str:
+        return str(self.array)
+
+    def __format__(self, spec: str) -> str:
+        if not spec:
+            return str(self.array)
+        return np.array2string(self.array, formatter={"all": lambda x: format(x.item(), spec)})
+
+
+def emit(fmt: str, *values: Any) -> None:
+    sys.stdout.write(render(fmt, values) + "\n")
+
+
+def debug_print(fmt: str, *args: ArrayLike) -> None:
+    """Print scalars and arrays: once per program or batch element, and once under `grad`.
+
+    With `{}` placeholders, `fmt` is a format string. With none, the values follow the text.
+
+    ```python
+    jx.debug_print("total {:.1f}", jnp.arange(4.0).sum())  # total 6.0
+    ```
+    """
+    if not isinstance(fmt, str):
+        raise TypeError('debug_print: `fmt` must be a string, as in `debug_print("x", x)`.')
+    if any(indexing.is_ref(arg) for arg in args):
+        raise TypeError("debug_print: an argument is a ref. Load it first, as in `ref[...]`.")
+    values = [jnp.asarray(arg) for arg in args]
+    try:
+        fields = _fields(fmt)
+        if not all(field == "" or field.isdigit() for field in fields):
+            raise ValueError("a placeholder may hold only a position and a format")
+        needed = len(fields) if "" in fields else len(set(fields))
+        if fields and needed != len(values):
+            raise ValueError(f"it has {needed} placeholders, but got {len(values)} arguments")
+        render(fmt, [np.zeros((), value.dtype) for value in values])
+    except (ValueError, IndexError) as error:
+        raise ValueError(
+            f"debug_print: `fmt` is {fmt!r}: {error}. "
+            "Write one `{}` for each argument or none at all, and `{{` for a brace."
+        ) from None
+    debug_print_p.bind(*values, fmt=fmt)
+
+
+debug_print_p.def_effectful_abstract_eval(lambda *avals, fmt: ([], {debug_effect}))
+
+
+@debug_print_p.def_impl
+def _impl(*values: Any, fmt: str) -> list[Any]:
+    emit(fmt, *values)
+    return []
+
+
+def _callback(*values: Any, fmt: str) -> list[Any]:
+    jax.debug.callback(functools.partial(emit, fmt), *values)
+    return []
+
+
+debug_print_p.def_lowering(mlir.lower_fun(_callback, multiple_results=True))
+debug_print_p.def_jvp(lambda primals, tangents, fmt: (debug_print_p.bind(*primals, fmt=fmt), []))
+debug_print_p.def_accumulating_transpose(lambda cotangents, *values, fmt: None)
+
+
+@debug_print_p.def_batching
+def _batch(size: int, values: Sequence[Any], dims: Sequence[int | None], *, fmt: str) -> Any:
+    def one(i: Any, _: None) -> None:
+        items = [x if d is None else jnp.take(x, i, axis=d) for x, d in zip(values, dims)]
+        debug_print_p.bind(*items, fmt=fmt)
+
+    if size:
+        lax.fori_loop(0, size, one, None)
+    return [], []
+
+
+@debug_print_p.def_partial_eval
+def _partial_eval(saveable: Any, unknown: list[bool], staged: list[bool], eqn: Any) -> Any:
+    """Print in the forward pass alone, however often `jax.checkpoint` recomputes."""
+    if not any(unknown):
+        return eqn, None, [], [], []
+    return None, eqn, [], [], [var for var, ready in zip(eqn.invars, staged) if not ready]

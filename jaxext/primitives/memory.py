@@ -1,0 +1,155 @@
+"""Masked loads and stores."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Shaped
+
+from jaxext._compat import ad
+from jaxext.primitives import functional, rules
+from jaxext.primitives.atomic import atomic_rmw_p
+from jaxext.primitives.linear import masked_load_p, masked_swap_p
+from jaxext.primitives.rules import is_zero
+
+_CHOICES = {
+    "cache_modifier": (".ca", ".cg", ".cv"),
+    "eviction_policy": ("evict_first", "evict_last"),
+    "volatile": (True,),
+}
+
+
+def _hints(name: str, **hints: Any) -> tuple[tuple[str, Any], ...]:
+    given = tuple((key, value) for key, value in hints.items() if value)
+    for key, value in given:
+        if value not in _CHOICES[key]:
+            raise ValueError(
+                f"{name}: `{key}` is {value!r}. Use one of {_CHOICES[key]}, or omit it."
+            )
+    return given
+
+
+def load(
+    ref: Any,
+    idx: Any,
+    *,
+    mask: Bool[ArrayLike, "..."] | None = None,
+    other: ArrayLike | None = None,
+    cache_modifier: str | None = None,
+    eviction_policy: str | None = None,
+    volatile: bool = False,
+) -> Shaped[Array, "..."]:
+    """Read `ref[idx]`.
+
+    A lane that `mask` turns off touches no memory and yields `other`, or 0. A live lane out of
+    range yields NaN, the integer minimum or False. The last three arguments are hints for a GPU.
+
+    ```python
+    ref = jax.new_ref(jnp.arange(4.0))
+    jx.load(ref, jx.ds(2, 4), mask=jnp.arange(2, 6) < 4)  # [2, 3, 0, 0]
+    ```
+    """
+    args, params = rules.operands("load", ref, idx, mask, other=other)
+    hints = _hints(
+        "load", cache_modifier=cache_modifier, eviction_policy=eviction_policy, volatile=volatile
+    )
+    return masked_load_p.bind(*args, hints=hints, **params)
+
+
+def _swap(name: str, ref: Any, idx: Any, val: Any, mask: Any, eviction_policy: Any) -> Array:
+    args, params = rules.operands(name, ref, idx, mask, val=val)
+    return masked_swap_p.bind(*args, hints=_hints(name, eviction_policy=eviction_policy), **params)
+
+
+def swap(
+    ref: Any,
+    idx: Any,
+    val: ArrayLike,
+    *,
+    mask: Bool[ArrayLike, "..."] | None = None,
+    eviction_policy: str | None = None,
+) -> Shaped[Array, "..."]:
+    """Write as `store` does, and return what `load` would have read just before."""
+    return _swap("swap", ref, idx, val, mask, eviction_policy)
+
+
+def store(
+    ref: Any,
+    idx: Any,
+    val: ArrayLike,
+    *,
+    mask: Bool[ArrayLike, "..."] | None = None,
+    eviction_policy: str | None = None,
+) -> None:
+    """Write `val` to `ref[idx]`.
+
+    A lane that is masked off or out of range writes nothing. Where indices repeat, the last live
+    lane wins, and it alone gets the gradient.
+    """
+    _swap("store", ref, idx, val, mask, eviction_policy)
+
+
+@rules.discharge(masked_load_p)
+def _load_discharge(array: Any, other: Any, mask: Any, *indices: Any, **params: Any) -> Any:
+    return None, functional.read(array, params["access"], indices, mask, other, params["poison"])
+
+
+@masked_load_p.def_jvp
+def _load_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    (_, _, mask, *indices), (ref_dot, other_dot, *_) = primals, tangents
+    out = masked_load_p.bind(*primals, **params)
+    out_dot = rules.zero_tangent(out)
+    if not jnp.issubdtype(out.dtype, jnp.inexact):
+        return out, out_dot
+    zeros = jnp.zeros_like(out)
+    if not is_zero(ref_dot):
+        out_dot = masked_load_p.bind(ref_dot, zeros, mask, *indices, **params | {"poison": False})
+    if params["masked"] and not is_zero(other_dot):
+        out_dot = ad.add_tangents(out_dot, jnp.where(mask, zeros, other_dot))
+    return out, out_dot
+
+
+@masked_load_p.def_accumulating_transpose
+def _load_transpose(ct: Any, ref: Any, other: Any, mask: Any, *indices: Any, **params: Any) -> None:
+    """A gather's transpose adds each lane into its cell."""
+    if is_zero(ct):
+        return
+    access, masked = params["access"], params["masked"]
+    if rules.wants(ref):
+        atomic_rmw_p.bind(
+            rules.cotangent_ref("load", ref), ct, mask, *indices,
+            access=access, masked=masked, poison=False, op="add", reverse=False,
+        )  # fmt: skip
+    if masked and rules.wants(other):
+        other.accum(jnp.where(mask, jnp.zeros_like(ct), ct))
+
+
+@rules.discharge(masked_swap_p)
+def _swap_discharge(array: Any, values: Any, mask: Any, *indices: Any, **params: Any) -> Any:
+    access = params["access"]
+    old = functional.read(array, access, indices, mask, poison=params["poison"])
+    return functional.update("xchg", array, access, indices, values, mask), old
+
+
+@masked_swap_p.def_jvp
+def _swap_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    (ref, _, *where), (ref_dot, values_dot, *_) = primals, tangents
+    tracked = rules.tracks_tangent("swap", ref, ref_dot, values_dot)
+    old = masked_swap_p.bind(*primals, **params)
+    if not tracked:
+        return old, rules.zero_tangent(old)
+    values_dot = ad.instantiate_zeros(values_dot)
+    return old, masked_swap_p.bind(ref_dot, values_dot, *where, **params | {"poison": False})
+
+
+@masked_swap_p.def_accumulating_transpose
+def _swap_transpose(ct: Any, ref: Any, values: Any, *where: Any, **params: Any) -> None:
+    """A swap is a load and then a store. To transpose the store, exchange zeros in reverse lane
+    order: the last live lane on each cell takes its cotangent, and the others find zero."""
+    target = rules.cotangent_ref("swap", ref)
+    common = dict(access=params["access"], masked=params["masked"], poison=False)
+    zeros = jnp.zeros_like(ad.instantiate_zeros(ct))
+    taken = atomic_rmw_p.bind(target, zeros, *where, op="xchg", reverse=True, **common)
+    if rules.wants(values):
+        values.accum(taken)
+    if not is_zero(ct):
+        atomic_rmw_p.bind(target, ct, *where, op="add", reverse=False, **common)
