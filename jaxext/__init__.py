@@ -1,8 +1,8 @@
 """Kernels that differentiate themselves, and scans that fit a memory budget, for JAX."""
 
-from . import axes
+from . import axes, nn
 from .axes import Axis, NamedArray, named, vmap
-from .loops import ScanCheckpointPolicy, checkpoint_name, fold, scan
+from .loops import ScanCheckpointPolicy, checkpoint_name, fold, map, remat_report, scan
 
 __all__ = [
     "Axis",
@@ -11,7 +11,10 @@ __all__ = [
     "axes",
     "checkpoint_name",
     "fold",
+    "map",
     "named",
+    "nn",
+    "remat_report",
     "scan",
     "vmap",
 ]

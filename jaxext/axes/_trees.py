@@ -136,6 +136,8 @@ def slice_arguments(
     kwargs: dict[str, Any],
     selected: bool | Callable[[Any], bool],
     names: Callable[[], Sequence[str]],
+    *,
+    may_be_empty: bool = False,
 ) -> Sliced:
     """Find what has `axis` among the arguments, and check the sizes. `names` serves errors."""
     axis = as_selector(axis)
@@ -180,7 +182,7 @@ def slice_arguments(
             f"No argument has the axis {name!r}, so its size is unknown. "
             f"Pass Axis({name!r}, size) in place of the bare name.{hint}"
         )
-    if others and not arrays:
+    if others and not arrays and not may_be_empty:
         warn(
             f"No argument has the axis {name!r}, so all are passed whole.{hint} Check the "
             "spelling. If this is meant, close over those arrays instead of passing them."

@@ -1,6 +1,16 @@
 """Loops over a named axis, and what they keep for the backward pass."""
 
 from ._policy import ScanCheckpointPolicy, checkpoint_name
-from ._scan import fold, scan
+from ._report import PlanReport, RematReport, remat_report
+from ._scan import fold, map, scan
 
-__all__ = ["ScanCheckpointPolicy", "checkpoint_name", "fold", "scan"]
+__all__ = [
+    "PlanReport",
+    "RematReport",
+    "ScanCheckpointPolicy",
+    "checkpoint_name",
+    "fold",
+    "map",
+    "remat_report",
+    "scan",
+]

@@ -154,6 +154,11 @@ class ScanCheckpointPolicy:
                 "Remove it to save or offload anything more, or less."
             )
         saved = self.save_block_internals
+        if saved is True and (self.checkpoints or self.memory_budget):
+            raise ValueError(
+                "`save_block_internals=True` keeps everything of every step, which leaves nothing "
+                f"for `{schedules[0]}` to decide. List the names to save instead of True."
+            )
         if saved is True and self.offload_block_internals:
             raise ValueError(
                 "`save_block_internals=True` keeps every value on the device, so none is left for "

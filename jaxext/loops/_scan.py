@@ -1,14 +1,108 @@
 """`scan`, `fold` and `map` over a named axis."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
+from jaxtyping import PyTree
 
-from ..axes._axis import AxisSelector
-from ..axes._trees import argument_names, is_named_or_shaped, slice_arguments, take_arrays
-from ._policy import Remat, as_policy
+from ..axes._axis import AxisSelector, as_selector
+from ..axes._trees import Sliced, argument_names, is_named_or_shaped, slice_arguments
+from ._body import trace_body
+from ._dispatch import check_names, run_loop
+from ._loop import Loop
+from ._policy import Remat, ScanCheckpointPolicy, as_policy
+from ._report import observe
+
+Selection: TypeAlias = bool | Callable[[Any], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The checked settings of a loop."""
+
+    policy: ScanCheckpointPolicy
+    reverse: bool = False
+    unroll: int | bool = 1
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.unroll, numbers.Integral) or self.unroll < 0:
+            raise ValueError(
+                f"`unroll` must be a number of steps, or True for all of them, got {self.unroll!r}."
+            )
+        for name in ("reverse", "progress"):
+            if getattr(self, name) not in (True, False):
+                raise ValueError(f"`{name}` must be True or False, got {getattr(self, name)!r}.")
+
+
+def build_loop(
+    f: Callable[..., Any], init: PyTree, sliced: Sliced, options: Options
+) -> tuple[Loop, list[Any], Callable[[Sequence[Any]], tuple[PyTree, PyTree]]]:
+    """The flat loop, its arguments, and the function that makes pytrees of its results."""
+    axis, unroll = sliced.axis, options.unroll
+    body = trace_body(f, init, sliced)
+    output = body.output.behind(axis.name)
+    whole = unroll is not False and (unroll is True or unroll == 0)  # As in `lax.scan`.
+    loop = Loop(
+        step=body.step,
+        num_consts=len(body.consts),
+        num_carry=len(body.init),
+        dims=tuple(sliced.dims),
+        length=axis.size,
+        reverse=bool(options.reverse),
+        unroll=max(axis.size if whole else int(unroll), 1),
+        policy=options.policy,
+        name=axis.name,
+        progress=bool(options.progress),
+    )
+
+    def rebuild(results: Sequence[Any]) -> tuple[PyTree, PyTree]:
+        carry, ys = loop.outputs(results)
+        return body.carry.fill(carry), output.fill(ys)
+
+    return loop, [*body.consts, *body.init, *sliced.arrays], rebuild
+
+
+def scan_sliced(
+    f: Callable[..., Any], init: PyTree, sliced: Sliced, options: Options
+) -> tuple[PyTree, PyTree]:
+    with observe() as record:
+        loop, args, rebuild = build_loop(f, init, sliced, options)
+        check_names(loop.policy, loop.step)
+        if record(loop):
+            return rebuild(loop.quiet().scan(*args))
+    with jax.named_scope(f"scan({loop.name})"):
+        return rebuild(run_loop(loop, *args))
+
+
+def _curry(
+    f: Callable[..., Any],
+    body: Callable[..., Any],
+    axis: AxisSelector,
+    options: Options,
+    selection: Selection,
+    carries: int,
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    """Scan `body`, which calls the user's `f` with `carries` arguments before the scanned ones."""
+    if not callable(f):
+        raise TypeError(f"`f` must be callable, got {f!r}. The call is jx.scan(f, axis)(init, xs).")
+    if not callable(selection) and not isinstance(selection, bool):
+        raise TypeError(
+            f"`{'is_scanned' if carries else 'is_mapped'}` must be a bool or a function of one "
+            f"leaf, got {selection!r}."
+        )
+    axis = as_selector(axis)
+
+    def scanned(init: PyTree, /, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
+        names = lambda: argument_names(f, len(args), carries)
+        return scan_sliced(
+            body, init, slice_arguments(axis, args, kwargs, selection, names), options
+        )
+
+    return scanned
 
 
 def scan(
@@ -17,34 +111,71 @@ def scan(
     *,
     remat: Remat = False,
     reverse: bool = False,
-    unroll: int = 1,
-    is_scanned: Any = is_named_or_shaped,
-) -> Callable[..., Any]:
-    """Scan `f(carry, *args, **kwargs) -> (carry, output)` over `axis`."""
-    policy = as_policy(remat)
+    unroll: int | bool = 1,
+    is_scanned: Selection = is_named_or_shaped,
+    progress: bool = False,
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    """Loop `f(carry, *args, **kwargs) -> (carry, output)` over `axis`.
 
-    def scanned(init: Any, /, *args: Any, **kwargs: Any) -> Any:
-        sliced = slice_arguments(
-            axis, args, kwargs, is_scanned, lambda: argument_names(f, len(args), 1)
-        )
-        skeletons = []
+    Returns a function of `(init, *args, **kwargs)`, which gives the last carry and the outputs,
+    stacked with `axis` in front. A named array that has the axis is scanned wherever the axis
+    lies, and an unnamed array of rank 1 or more along its first dimension. Everything else is
+    passed whole.
 
-        def step(carry: Any, x: Any) -> Any:
-            args, kwargs = sliced.skeleton.fill(x)
-            carry, y = f(carry, *args, **kwargs)
-            y, skeleton = take_arrays(y)
-            skeletons.append(skeleton)
-            return carry, y
+    ```python
+    total, running = jx.scan(lambda c, x: (c + x, c + x), "time")(0.0, jnp.arange(4.0))
+    ```
 
-        xs = [jnp.moveaxis(x, dim, 0) for x, dim in zip(sliced.arrays, sliced.dims)]
-        body = step if policy.disable else jax.checkpoint(step, prevent_cse=False)
-        carry, ys = jax.lax.scan(body, init, xs, sliced.axis.size, reverse, unroll)
-        return carry, skeletons[-1].behind(sliced.axis.name).fill(ys)
+    Args:
+        f: The body.
+        axis: An `Axis`, or its name if some argument gives its size.
+        remat: What to keep for the backward pass: a bool, "save_all", "offload", "nested", "full",
+            "recompute", a `ScanCheckpointPolicy` or a policy from `jax.checkpoint_policies`.
+        reverse: Run from the last slice to the first. The outputs stay in the order of the inputs.
+        unroll: How many steps to put in each round of the compiled loop, or True for all.
+        is_scanned: A function of a leaf, or a bool. The leaves that it rejects are passed whole.
+        progress: Show a bar on standard error, for the forward and for the backward pass.
+    """
+    return _curry(f, f, axis, Options(as_policy(remat), reverse, unroll, progress), is_scanned, 1)
 
-    return scanned
+
+def fold(
+    f: Callable[..., Any],
+    axis: AxisSelector,
+    *,
+    remat: Remat = False,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    is_scanned: Selection = is_named_or_shaped,
+    progress: bool = False,
+) -> Callable[..., PyTree]:
+    """Like `scan`, where `f` and the loop return only the carry."""
+    options = Options(as_policy(remat), reverse, unroll, progress)
+    body = lambda *args, **kwargs: (f(*args, **kwargs), None)
+    scanned = _curry(f, body, axis, options, is_scanned, 1)
+
+    def folded(init: PyTree, /, *args: Any, **kwargs: Any) -> PyTree:
+        return scanned(init, *args, **kwargs)[0]
+
+    return folded
 
 
-def fold(f: Callable[..., Any], axis: AxisSelector, **options: Any) -> Callable[..., Any]:
-    """Like `scan`, where `f` returns only the carry."""
-    scanned = scan(lambda *args, **kwargs: (f(*args, **kwargs), None), axis, **options)
-    return lambda init, /, *args, **kwargs: scanned(init, *args, **kwargs)[0]
+def map(
+    f: Callable[..., Any],
+    axis: AxisSelector,
+    *,
+    remat: Remat = False,
+    reverse: bool = False,
+    unroll: int | bool = 1,
+    is_mapped: Selection = is_named_or_shaped,
+    progress: bool = False,
+) -> Callable[..., PyTree]:
+    """Like `scan` with no carry: apply `f` to one slice at a time, and stack the results."""
+    options = Options(as_policy(remat), reverse, unroll, progress)
+    body = lambda _, /, *args, **kwargs: (None, f(*args, **kwargs))
+    scanned = _curry(f, body, axis, options, is_mapped, 0)
+
+    def mapped(*args: Any, **kwargs: Any) -> PyTree:
+        return scanned(None, *args, **kwargs)[1]
+
+    return mapped

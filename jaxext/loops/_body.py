@@ -1,0 +1,108 @@
+"""Tracing the user's body, with its pytrees and named arrays, to a flat step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core as jex
+from jaxtyping import PyTree
+
+from ..axes._trees import Label, Skeleton, Sliced, is_named, take_arrays
+from ._jaxprs import Aval, Jaxpr, lift_constants, trace, types
+
+
+class Body(NamedTuple):
+    step: Jaxpr  # (*consts, *carry, *x) -> (*carry, *y)
+    consts: list[Any]
+    init: list[Any]
+    carry: Skeleton
+    output: Skeleton
+
+
+def split_result(result: Any) -> tuple[PyTree, PyTree]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"The body of a scan must return a pair (carry, output), got {type(result).__name__}. "
+            "Return (carry, None), or use fold, if there is no output."
+        )
+    return result[0], result[1]
+
+
+def _paths(skeleton: Skeleton) -> list[str]:
+    tree = skeleton.treedef.unflatten(range(len(skeleton.leaves)))
+    return ["carry" + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def _match_carry(expected: Skeleton, carry: PyTree) -> list[Any]:
+    """The arrays of `carry`, with their axes in the order of the initial carry."""
+    arrays, found = take_arrays(carry)
+    if found.treedef != expected.treedef:
+        raise TypeError(
+            f"The body must return a carry with the structure of `init`, {expected.treedef}, but "
+            f"it returned {jax.tree.structure(carry, is_leaf=is_named)}."
+        )
+    remaining, matched = iter(arrays), []
+    for number, (old, new) in enumerate(zip(expected.leaves, found.leaves)):
+        if isinstance(old, Label) and isinstance(new, Label):
+            array = next(remaining)
+            if sorted(old.names) == sorted(new.names):
+                order = [new.names.index(name) for name in old.names]
+                matched.append(array if old.names == new.names else jnp.transpose(array, order))
+                continue
+        elif old is new or old == new:
+            continue
+        raise TypeError(
+            f"{_paths(expected)[number]} goes in as {_describe(old)} and comes out as "
+            f"{_describe(new)}. Only the values of the carry's arrays may change in a step."
+        )
+    return matched
+
+
+def _describe(leaf: Any) -> str:
+    if not isinstance(leaf, Label):
+        return repr(leaf)
+    return "an unnamed array" if leaf.kind is None else f"an array with axes {leaf.names}"
+
+
+def _promote(value: Any, after: Aval) -> Any:
+    """An initial value, given the type that a step gives it where that loses nothing."""
+    before = jax.typeof(value)
+    if before.weak_type and (before.dtype != after.dtype or not after.weak_type):
+        if jnp.result_type(value, after.dtype) == after.dtype:
+            value = jax.lax.convert_element_type(value, after.dtype)
+    if gained := after.mat.varying - before.mat.varying:
+        value = jax.lax.pcast(value, tuple(gained), to="varying")
+    return value
+
+
+def trace_body(f: Callable[..., Any], init: PyTree, sliced: Sliced) -> Body:
+    """Trace `f(carry, *args, **kwargs) -> (carry, output)` on one slice of the arguments."""
+    values, carry = take_arrays(init)
+    count, outputs = len(values), []
+    slices = [
+        jex.mapped_aval(sliced.axis.size, dim, aval)
+        for aval, dim in zip(types(sliced.arrays), sliced.dims)
+    ]
+
+    def step(*flat: Any) -> Sequence[Any]:
+        args, kwargs = sliced.skeleton.fill(flat[count:])
+        after, output = split_result(f(carry.fill(flat[:count]), *args, **kwargs))
+        arrays, skeleton = take_arrays(output)
+        outputs.append(skeleton)
+        return [*_match_carry(carry, after), *arrays]
+
+    while True:
+        before = types(values)
+        jaxpr = trace(step, before + slices)
+        values = [_promote(value, aval) for value, aval in zip(values, jaxpr.out_avals)]
+        if types(values) == before:
+            break
+    numbers = [i for i, leaf in enumerate(carry.leaves) if isinstance(leaf, Label)]
+    for number, old, new in zip(numbers, before, jaxpr.out_avals):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise TypeError(
+                f"{_paths(carry)[number]} goes in as {old.str_short()} and comes out as "
+                f"{new.str_short()}. Give `init` the shape and dtype that the body returns."
+            )
+    return Body(*lift_constants(jaxpr), values, carry, outputs[-1])

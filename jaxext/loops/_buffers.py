@@ -1,0 +1,60 @@
+"""Buffers that a loop reads and writes one slice at a time, on the device or the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core as jex
+from jax.interpreters import ad
+
+from . import _host
+from ._host import DEVICE, HOST
+from ._jaxprs import Aval
+
+
+def is_on_host(aval: Aval) -> bool:
+    return getattr(aval, "memory_space", None) == HOST
+
+
+def on_host(aval: Aval, offload: bool) -> Aval:
+    """`aval` in host memory if `offload`. Scalars and PRNG keys are not worth a transfer."""
+    small = aval.ndim == 0 or jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    return aval.update(memory_space=HOST) if offload and not small else aval
+
+
+def move(value: Any, like: Aval) -> Any:
+    """`value` in the memory that `like` is in."""
+    if is_on_host(jax.typeof(value)) == is_on_host(like):
+        return value
+    return jax.device_put(value, HOST if is_on_host(like) else DEVICE)
+
+
+def allocate(count: int, avals: Sequence[Aval], dims: Sequence[int] | None = None) -> list[Any]:
+    """For each of `avals`, zeros with room for `count` values along its dimension in `dims`."""
+    buffers = []
+    for aval, dim in zip(avals, dims or [0] * len(avals)):
+        whole = jex.unmapped_aval(count, dim, aval).update(memory_space=aval.memory_space)
+        zeros = _host.zeros_p.bind(aval=whole) if is_on_host(aval) else ad.zeros_like_aval(whole)
+        buffers.append(zeros)
+    return buffers
+
+
+def read(buffers: Sequence[Any], index: Any, dims: Sequence[int] | None = None) -> list[Any]:
+    """Slice `index` of each buffer, in the buffer's own memory."""
+    slices = []
+    for buffer, dim in zip(buffers, dims or [0] * len(buffers)):
+        take = _host.slice_p.bind if is_on_host(jax.typeof(buffer)) else _host.lax_slice
+        slices.append(take(buffer, index, dim=dim))
+    return slices
+
+
+def write(
+    buffers: Sequence[Any], index: Any, values: Sequence[Any], dims: Sequence[int] | None = None
+) -> list[Any]:
+    """The buffers with `values` at `index`, each moved to its buffer's memory."""
+    updated = []
+    for buffer, value, dim in zip(buffers, values, dims or [0] * len(buffers), strict=True):
+        update = _host.update_p.bind if is_on_host(jax.typeof(buffer)) else _host.lax_update
+        updated.append(update(buffer, index, move(value, jax.typeof(buffer)), dim=dim))
+    return updated

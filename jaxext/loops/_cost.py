@@ -1,0 +1,148 @@
+"""Estimates of the memory and arithmetic of a jaxpr, from its types alone."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend import core as jex
+
+from ._buffers import is_on_host
+from ._jaxprs import Aval, Jaxpr
+
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_ALIASES = {"name", "reshape", "squeeze", "stop_gradient", "pvary", "copy", "optimization_barrier"}
+# XLA fuses these into their consumers, and repeats the cheap ones for each consumer.
+_CHEAP = set(
+    "abs add add_any and broadcast_in_dim clamp convert_element_type eq ge gt integer_pow iota le "
+    "lt max min mul ne neg not one_minus_square or reduce_precision select_n sign square sub xor "
+    "slice pad rev concatenate split".split()
+)
+_COSTLY = set(
+    "cbrt ceil cos div erf erf_inv erfc exp exp2 expm1 floor log log1p logistic pow rem round "
+    "rsqrt sin sqrt tan tanh".split()
+)
+_FUSED = _CHEAP | _COSTLY
+
+
+def size_in_bytes(aval: Aval) -> int:
+    """The bytes of `aval` on one device, so far as its type tells how it is sharded."""
+    if not hasattr(aval, "dtype") or not hasattr(aval, "sharding"):
+        return 0
+    shape = aval.shape if aval.sharding.mesh.empty else aval.sharding.shard_shape(aval.shape)
+    return math.prod(shape) * aval.dtype.itemsize
+
+
+def device_bytes(avals: Iterable[Aval]) -> int:
+    return sum(size_in_bytes(aval) for aval in avals if not is_on_host(aval))
+
+
+def host_bytes(avals: Iterable[Aval]) -> int:
+    return sum(size_in_bytes(aval) for aval in avals if is_on_host(aval))
+
+
+def arithmetic(jaxpr: Jaxpr) -> float:
+    """About how many operations `jaxpr` does. A loop of unknown length counts once."""
+    total = 0.0
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        sizes = [math.prod(getattr(v.aval, "shape", ())) for v in (*eqn.invars, *eqn.outvars)]
+        inner = [arithmetic(part) for part in jex.jaxprs_in_params(eqn.params)]
+        if name == "dot_general":
+            (summed, _), _ = eqn.params["dimension_numbers"]
+            total += 2 * sizes[-1] * math.prod(eqn.invars[0].aval.shape[d] for d in summed)
+        elif name == "conv_general_dilated":
+            features = eqn.invars[1].aval.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+            total += 2 * sizes[-1] * sizes[1] / max(features, 1)
+        elif name == "cond":
+            total += max(inner)
+        elif name in _CALLS or name == "scan":
+            total += sum(inner) * eqn.params.get("length", 1)
+        elif name not in _ALIASES and name not in ("reduce_precision", "device_put"):
+            total += max([sum(inner), *sizes])
+    return total
+
+
+@dataclasses.dataclass(eq=False)
+class _Value:
+    size: int
+
+
+@dataclasses.dataclass
+class _Operation:
+    name: str
+    reads: list[_Value]
+    writes: list[_Value]
+    scratch: int = 0
+
+
+def _flatten(jaxpr: Jaxpr, args: Sequence[_Value], out: list[_Operation]) -> list[_Value]:
+    """Append the operations of `jaxpr` to `out`, with calls inlined, and return its results."""
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    values = {id(var): arg for var, arg in zip(jaxpr.invars, args)}
+    find = lambda var: values.get(id(var)) or _Value(0)
+    for eqn in jaxpr.eqns:
+        name, reads = eqn.primitive.name, [find(var) for var in eqn.invars]
+        inner = list(jex.jaxprs_in_params(eqn.params))
+        if name in _CALLS and len(inner) == 1:
+            writes = _flatten(inner[0], reads, out)
+        elif name in _ALIASES:
+            writes = reads
+        else:
+            writes = [_Value(device_bytes([var.aval])) for var in eqn.outvars]
+            scratch = max((peak_bytes(part) for part in inner), default=0)
+            out.append(_Operation(name, reads, writes, scratch))
+        values.update(zip(map(id, eqn.outvars), writes))
+    return [find(var) for var in jaxpr.outvars]
+
+
+def peak_bytes(jaxpr: Jaxpr, sliced: Sequence[bool] = ()) -> int:
+    """The most memory that `jaxpr` holds at once, with its results but not its arguments.
+
+    An argument marked in `sliced` is cut from a larger array, which may take a copy.
+    """
+    invars = getattr(jaxpr, "jaxpr", jaxpr).invars
+    args = [_Value(0) for _ in invars]
+    operations: list[_Operation] = []
+    for arg, var, is_slice in zip(args, invars, sliced):
+        if is_slice:
+            arg.size = size_in_bytes(var.aval)
+            operations.append(_Operation("slice", [], [arg]))
+    results = _flatten(jaxpr, args, operations)
+    operations.append(_Operation("return", results, []))
+    return _high_water(_fuse(operations))
+
+
+def _fuse(operations: list[_Operation]) -> list[_Operation]:
+    """Merge elementwise operations into their consumers, where that leaves no buffer."""
+    consumers: dict[_Value, list[Any]] = collections.defaultdict(list)
+    for operation in operations:
+        for value in set(operation.reads):
+            consumers[value].append(operation.name)
+    sources: dict[_Value, list[_Value]] = {}
+    kept = []
+    for operation in operations:
+        reads = list(
+            {source for value in operation.reads for source in sources.get(value, [value])}
+        )
+        users = [name for value in operation.writes for name in consumers[value]]
+        if (
+            operation.name in _FUSED
+            and all(user in _FUSED for user in users)
+            and (operation.name in _CHEAP or len(users) <= 1)
+        ):
+            sources.update(dict.fromkeys(operation.writes, reads))
+        else:
+            kept.append(dataclasses.replace(operation, reads=reads))
+    return kept
+
+
+def _high_water(operations: list[_Operation]) -> int:
+    last = {v: i for i, op in enumerate(operations) for v in (*op.writes, *op.reads)}
+    live = peak = 0
+    for i, operation in enumerate(operations):
+        live += sum(value.size for value in operation.writes)
+        peak = max(peak, live + operation.scratch)
+        live -= sum(v.size for v in {*operation.reads, *operation.writes} if last[v] == i)
+    return peak

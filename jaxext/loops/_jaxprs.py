@@ -1,0 +1,78 @@
+"""Small helpers for closed jaxprs, and for lists with masks."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core as jex
+
+from .._compat import core, pe
+
+Jaxpr: TypeAlias = Any  # A closed jaxpr, whose class depends on the version of JAX.
+Aval: TypeAlias = Any
+Mask: TypeAlias = Sequence[bool]
+
+
+def pick(values: Iterable[Any], mask: Iterable[bool]) -> list[Any]:
+    return list(compress(values, mask))
+
+
+def spread(values: Iterable[Any], mask: Mask, others: Sequence[Any] | None = None) -> list[Any]:
+    """The inverse of `pick`. Where `mask` is false the result has `others`, or None."""
+    remaining = iter(values)
+    return [next(remaining) if m else others and others[i] for i, m in enumerate(mask)]
+
+
+def present(values: Iterable[Any]) -> list[bool]:
+    return [value is not None for value in values]
+
+
+def compact(values: Iterable[Any]) -> list[Any]:
+    return [value for value in values if value is not None]
+
+
+def either(first: Mask, second: Mask) -> list[bool]:
+    return [a or b for a, b in zip(first, second, strict=True)]
+
+
+def types(values: Iterable[Any]) -> list[Aval]:
+    return [jax.typeof(value) for value in values]
+
+
+def is_inexact(aval: Aval) -> bool:
+    return isinstance(aval, core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
+    # The lambda keeps `function` out of JAX's tracing cache, so that it really runs.
+    return jax.make_jaxpr(lambda *args: list(function(*args)))(*avals)
+
+
+def call(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    return list(jex.jaxpr_as_fun(jaxpr)(*args))
+
+
+def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr that takes its constants as leading arguments, and those constants."""
+    return pe.close_jaxpr(pe.convert_constvars_jaxpr(jaxpr.jaxpr)), list(jaxpr.consts)
+
+
+def prune(jaxpr: Jaxpr, outputs: Mask, *, keep_inputs: bool = False) -> tuple[Jaxpr, list[bool]]:
+    """The part of `jaxpr` that `outputs` need, and which inputs it takes."""
+    pruned, inputs = pe.dce_jaxpr(jaxpr.jaxpr, list(outputs), instantiate=keep_inputs)
+    return jex.ClosedJaxpr(pruned, jaxpr.consts), list(inputs)
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Every equation of `jaxpr`, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jex.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def marked_names(jaxpr: Jaxpr) -> list[str]:
+    """The names that `checkpoint_name` gives to values in `jaxpr`."""
+    return sorted({e.params["name"] for e in equations(jaxpr) if e.primitive.name == "name"})

@@ -1,0 +1,211 @@
+"""`remat_report`: what each plan would cost for one loop."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax import ad_checkpoint
+
+from ..axes._trees import is_array
+from ._budget import Estimate, Planner, format_bytes
+from ._cost import size_in_bytes
+from ._jaxprs import equations, is_inexact
+from ._loop import Loop
+from ._plan import fixed_plan
+from ._policy import ScanCheckpointPolicy, as_policy
+from ._step import EVERYTHING, NOTHING
+
+_observed: contextvars.ContextVar[list[Loop] | None] = contextvars.ContextVar("loops", default=None)
+
+
+def is_observed() -> bool:
+    return _observed.get() is not None
+
+
+@contextlib.contextmanager
+def observe() -> Iterator[Callable[[Loop], bool]]:
+    """Yield a function that hands a loop to `remat_report`, and says whether that is waiting.
+
+    Loops that are traced inside the context are part of that loop's step, and are not reported.
+    """
+    loops = _observed.get()
+
+    def record(loop: Loop) -> bool:
+        if loops is not None:
+            loops.append(loop)
+        return loops is not None
+
+    token = _observed.set(None)
+    try:
+        yield record
+    finally:
+        _observed.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanReport:
+    """One row of a `RematReport`.
+
+    Attributes:
+        name: The `remat` argument, or the fields of the policy.
+        policy: The policy that gives this plan.
+        memory: The predicted bytes of temporary device memory for the gradient.
+        host_memory: The bytes kept in host memory.
+        work: Runs of the step divided by the length: 1 means no recomputation.
+        saved: The marked values that are kept.
+        keeps: The plan, in words.
+    """
+
+    name: str
+    policy: ScanCheckpointPolicy
+    memory: int
+    host_memory: int
+    work: float
+    saved: tuple[str, ...]
+    keeps: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class RematReport:
+    """The plans for one loop. It prints as a table, and `report[name]` is one row.
+
+    Attributes:
+        axis: The name of the loop's axis.
+        length: The number of steps.
+        carry_bytes: The size of one carry.
+        plans: The rows, from the most memory to the least.
+        chosen: The row for the loop's own policy.
+    """
+
+    axis: str
+    length: int
+    carry_bytes: int
+    plans: tuple[PlanReport, ...]
+    chosen: PlanReport
+
+    def __getitem__(self, name: str) -> PlanReport:
+        for plan in self.plans:
+            if plan.name == name:
+                return plan
+        raise KeyError(f"No plan is named {name!r}. There are {[p.name for p in self.plans]}.")
+
+    def __repr__(self) -> str:
+        rows = [["", "remat", "memory", "host", "work", "saved names", "keeps"]]
+        for plan in self.plans:
+            rows.append(
+                [
+                    "*" if plan is self.chosen else "",
+                    plan.name,
+                    format_bytes(plan.memory),
+                    format_bytes(plan.host_memory) if plan.host_memory else "-",
+                    f"{plan.work:.2f}",
+                    ", ".join(plan.saved) or "-",
+                    plan.keeps,
+                ]
+            )
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = [
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><<", widths))
+            for row in rows
+        ]
+        title = f"{self.length} steps over {self.axis!r}, carry {format_bytes(self.carry_bytes)}"
+        note = "* chosen. Work is runs of the step divided by the number of steps."
+        budget = self.chosen.policy.memory_budget
+        if isinstance(budget, int) and self.chosen.memory > budget:
+            note += f"\nNothing fits. The smallest budget is {self.chosen.memory} bytes."
+        return "\n".join([title, *(line.rstrip() for line in lines), note])
+
+
+_PRESETS = (False, True, "offload", "nested", "full")
+
+
+def _name(policy: ScanCheckpointPolicy) -> str:
+    for preset in _PRESETS:
+        if policy == as_policy(preset):
+            return str(preset)
+    if callable(policy.save_block_internals):
+        return getattr(policy.save_block_internals, "__name__", "policy")
+    return repr(policy).removeprefix("ScanCheckpointPolicy(").removesuffix(")") or "default"
+
+
+def _row(planner: Planner, estimate: Estimate, policy: ScanCheckpointPolicy) -> PlanReport:
+    plan = estimate.plan
+    saved = {
+        eqn.params["name"]
+        for eqn in equations(planner.loop.step)
+        if eqn.primitive.name == "name"
+        and plan.saves(eqn.primitive, eqn.invars[0].aval, **eqn.params)
+        not in (False, ad_checkpoint.Recompute)
+    }
+    each = {EVERYTHING: "everything", NOTHING: "the carry"}.get(
+        plan.saves, "the carry and internals"
+    )
+    if plan.blocks == 1:
+        keeps = f"{each} of every step"
+    elif plan.block == 1 and (plan.throughout or plan.saves is NOTHING):
+        keeps = f"{plan.slots} checkpoints" + ", the internals of every step" * plan.throughout
+    else:
+        keeps = f"{plan.slots} checkpoints, {each} of {plan.block} steps"
+    costs = estimate.memory, estimate.host_memory, estimate.work
+    return PlanReport(_name(policy), policy, *costs, tuple(sorted(saved)), keeps)
+
+
+def _find_loop(function: Callable[..., Any], args: Any, kwargs: Any) -> Loop:
+    leaves, treedef = jax.tree.flatten((args, kwargs))
+    traced = {
+        i: x for i, x in enumerate(leaves) if is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+    }
+
+    def run(values: dict[int, Any]) -> None:
+        args, kwargs = treedef.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
+        function(*args, **kwargs)
+
+    loops: list[Loop] = []
+    token = _observed.set(loops)
+    try:
+        jax.eval_shape(run, traced)
+    finally:
+        _observed.reset(token)
+    if len(loops) != 1:
+        raise ValueError(
+            f"`scanned_fn` must run exactly one loop, but it ran {len(loops)}. Pass what jx.scan, "
+            "jx.fold or jx.map returns, or the fold of a Stacked, without jit around it."
+        )
+    return loops[0]
+
+
+def remat_report(scanned_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> RematReport:
+    """Predict the memory and the recomputation of each plan for one loop, without running it.
+
+    Call it as you would the loop: `remat_report(jx.fold(f, axis), init, *args, **kwargs)`. Any
+    function that runs one loop will do, and a `jax.ShapeDtypeStruct` may stand for an array. The
+    figures are for a gradient with respect to every floating-point input, closed over or passed.
+    """
+    loop = _find_loop(scanned_fn, args, kwargs)
+    if loop.length == 0:
+        raise ValueError(f"The axis {loop.name!r} has size 0, so there is no plan to report on.")
+    wrt = [is_inexact(aval) for aval in loop.step.in_avals]
+    shared = Planner(loop, wrt)
+
+    def row(policy: ScanCheckpointPolicy) -> PlanReport:
+        planner = shared.with_policy(policy)
+        if isinstance(policy.memory_budget, int):
+            return _row(planner, planner.best(policy.memory_budget), policy)
+        return _row(planner, planner.estimate(fixed_plan(policy, loop.length)), policy)
+
+    policies = [as_policy(preset) for preset in _PRESETS]
+    policies += [
+        ScanCheckpointPolicy(save_block_internals=names) for names in shared.name_choices()
+    ]
+    policies += [ScanCheckpointPolicy(checkpoints=k) for k in (4, 16, 64, 256) if k < loop.length]
+    rows = {policy: row(policy) for policy in dict.fromkeys([*policies, loop.policy])}
+    return RematReport(
+        loop.name,
+        loop.length,
+        sum(map(size_in_bytes, loop.inputs(loop.step.in_avals)[1])),
+        tuple(sorted(rows.values(), key=lambda plan: -plan.memory)),
+        rows[loop.policy],
+    )

@@ -1,0 +1,192 @@
+"""A primitive for a function that brings its own reverse mode and keeps every other transformation.
+
+`jax.custom_vjp` would give up forward mode. A `Routine` has instead three faces:
+
+- `run`, which is what executes;
+- `smooth`, the same function in a form that forward mode can go through;
+- `pull`, its vector-Jacobian product, which may itself be transformed.
+
+Its JVP is another routine, linear in the tangents, that runs the JVP of `smooth` and transposes to
+`pull`. That routine has a `pull` too, so derivatives of any order and in any mix of modes work.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core as jex
+
+from .._compat import ad, batching, core, mlir
+from ._jaxprs import Jaxpr, Mask, call, compact, pick, present, prune, spread, trace, types
+
+# `pull(args, wrt, cotangents)` gives a cotangent for each argument. None stands for zero.
+Pull = Callable[[Sequence[Any], Mask, Sequence[Any]], Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Routine:
+    """`smooth` may return fewer outputs than `run`. The rest have no derivative.
+
+    Such outputs serve as caches. A routine that takes one must not use it in `smooth` or give it a
+    cotangent, but must derive all that it stands for from the other arguments.
+    """
+
+    name: str
+    run: Callable[..., Sequence[Any]]
+    smooth: Callable[..., Sequence[Any]]
+    pull: Pull
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return routine_p.bind(*args, jaxpr=trace(self.run, types(args)), routine=self)
+
+    def jvp(
+        self, jaxpr: Jaxpr, primals: Sequence[Any], tangents: Sequence[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        outputs = routine_p.bind(*primals, jaxpr=jaxpr, routine=self)
+        return outputs, push(self.name, self.smooth, self.pull, primals, tangents)
+
+    def batch(
+        self, jaxpr: Jaxpr, axis: Any, args: Sequence[Any], dims: Sequence[int | None]
+    ) -> tuple[list[Any], list[int | None]]:
+        wanted = [batching.zero_if_mapped] * len(jaxpr.out_avals)
+        batched, mapped = batching.batch_jaxpr_axes(jaxpr, axis, tuple(dims), wanted)
+        out_dims = [0 if is_mapped else None for is_mapped in mapped]
+        name = object() if axis.name is core.no_axis_name else axis.name
+        vmap = functools.partial(
+            jax.vmap, axis_name=name, axis_size=axis.size, spmd_axis_name=axis.spmd_name
+        )
+
+        def smooth(*args: Any) -> list[Any]:
+            padded = lambda *args: _pad(self.smooth(*args), len(out_dims))
+            return compact(vmap(padded, tuple(dims), out_dims)(*args))
+
+        def pull(args: Sequence[Any], wrt: Mask, cotangents: Sequence[Any]) -> list[Any]:
+            def lane(args: list[Any], cotangents: list[Any]) -> list[Any]:
+                # The cotangent of an output that the lanes share must be counted once.
+                first = lambda ct: jnp.where(jax.lax.axis_index(name) == 0, ct, jnp.zeros_like(ct))
+                own = [ct if ct is None or m else first(ct) for ct, m in zip(cotangents, mapped)]
+                return list(self.pull(args, wrt, own))
+
+            in_dims = list(dims), out_dims[: len(cotangents)]
+            results = vmap(lane, in_dims, [dim or 0 for dim in dims])(list(args), list(cotangents))
+            return [
+                ct.sum(0) if ct is not None and d is None else ct for ct, d in zip(results, dims)
+            ]
+
+        routine = Routine(self.name, functools.partial(call, batched), smooth, pull)
+        return routine_p.bind(*args, jaxpr=batched, routine=routine), out_dims
+
+
+def _pad(values: Sequence[Any], length: int) -> list[Any]:
+    return [*values, *[None] * (length - len(values))]
+
+
+def vjp(
+    function: Callable[..., Sequence[Any]],
+    args: Sequence[Any],
+    wrt: Mask,
+    cotangents: Sequence[Any],
+) -> tuple[list[Any], list[Any]]:
+    """The outputs of `function` and the cotangents of the arguments `wrt`. None stands for zero."""
+    seeds: list[Any] = []
+
+    def chosen(*varied: Any) -> tuple[list[Any], list[Any]]:
+        outputs = list(function(*spread(varied, wrt, args)))
+        live = [a is not None and b is not None for a, b in zip(outputs, cotangents)]
+        seeds.extend(pick(cotangents, live))
+        return pick(outputs, live), outputs
+
+    if not any(wrt):
+        return list(function(*args)), [None] * len(args)
+    _, pullback, outputs = jax.vjp(chosen, *pick(args, wrt), has_aux=True)
+    return outputs, spread(pullback(seeds), wrt)
+
+
+def push(
+    name: str,
+    smooth: Callable[..., Sequence[Any]],
+    pull: Pull,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+) -> list[Any]:
+    """The JVP of `smooth`, as a routine that transposes to `pull`. None stands for zero."""
+    count, perturbed = len(primals), present(tangents)
+    jaxpr, varies = ad.jvp_jaxpr(trace(smooth, types(primals)), perturbed, False)
+    if not any(varies):
+        return [None] * len(varies)
+    jaxpr, _ = prune(jaxpr, [False] * len(varies) + [True] * sum(varies), keep_inputs=True)
+
+    def pull_tangent(args: Sequence[Any], wrt: Mask, cotangents: Sequence[Any]) -> list[Any]:
+        # <c, J(p) v> = <J(p)^T c, v>, so both gradients come from `pull`.
+        transposed = lambda *p: pick(pull(p, perturbed, spread(cotangents, varies)), perturbed)
+        of_tangents, of_primals = vjp(transposed, args[:count], wrt[:count], args[count:])
+        return [*of_primals, *of_tangents]
+
+    run = functools.partial(call, jaxpr)
+    routine = Routine(f"jvp({name})", run, run, pull_tangent)
+    return spread(
+        routine_p.bind(*primals, *compact(tangents), jaxpr=jaxpr, routine=routine), varies
+    )
+
+
+routine_p = jex.Primitive("checkpointed_loop")
+routine_p.multiple_results = True
+
+
+def _run(*args: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
+    return call(jaxpr, *args)
+
+
+def _impl(*args: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(call, jaxpr))(*args)
+
+
+def _abstract_eval(*avals: Any, jaxpr: Jaxpr, routine: Routine) -> tuple[list[Any], set[Any]]:
+    # Refs made inside are discharged when the routine is lowered, so nobody outside need know.
+    effects = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
+    return jaxpr.out_avals, effects
+
+
+def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, routine: Routine) -> tuple[Any, Any]:
+    given = [
+        None if isinstance(t, ad.Zero) or jax.typeof(t).dtype == jax.dtypes.float0 else t
+        for t in tangents
+    ]
+    outputs, results = routine.jvp(jaxpr, primals, given)
+    return outputs, [
+        ad.Zero(jax.typeof(output).to_tangent_aval()) if result is None else result
+        for output, result in zip(outputs, _pad(results, len(outputs)))
+    ]
+
+
+def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
+    # A linear function's transpose is its vector-Jacobian product at any point, such as zero.
+    linear = [ad.is_undefined_primal(arg) for arg in args]
+    wrt = [m and jnp.issubdtype(arg.aval.dtype, jnp.inexact) for arg, m in zip(args, linear)]
+    given = [None if isinstance(ct, ad.Zero) else ct for ct in cotangents]
+    if not any(present(given)):
+        return [None] * len(args)
+    point = [ad.zeros_like_aval(arg.aval) if m else arg for arg, m in zip(args, linear)]
+    return spread(pick(routine.pull(point, wrt, given), wrt), wrt)
+
+
+def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Jaxpr, routine: Routine) -> tuple[Any, Any]:
+    names = {e.name for e in jaxpr.effects if isinstance(e, core.NamedAxisEffect)}
+    if not any(present(dims)) and axis.name not in names:
+        return routine_p.bind(*args, jaxpr=jaxpr, routine=routine), [None] * len(jaxpr.out_avals)
+    return routine.batch(jaxpr, axis, args, dims)
+
+
+routine_p.def_impl(_impl)
+routine_p.def_effectful_abstract_eval(_abstract_eval)
+ad.primitive_jvps[routine_p] = _jvp
+ad.primitive_transposes[routine_p] = _transpose
+batching.fancy_primitive_batchers[routine_p] = _batch
+mlir.register_lowering(routine_p, mlir.lower_fun(_run, multiple_results=True))

@@ -1,0 +1,185 @@
+"""One step of a loop, split into what runs forward and what runs backward."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core as jex
+
+from .._compat import ad, pe
+from ._buffers import is_on_host, move
+from ._jaxprs import Jaxpr, Mask, call, compact, either, pick, present, prune, spread, trace
+from ._loop import Loop
+
+EVERYTHING = jax.checkpoint_policies.everything_saveable
+NOTHING = jax.checkpoint_policies.nothing_saveable
+
+
+@dataclasses.dataclass(frozen=True)
+class Pullback:
+    """The backward pass of a step, for one choice of outputs that have a cotangent."""
+
+    jaxpr: Jaxpr  # (*invariants, *inputs read, *internals, *cotangents) -> cotangents
+    takes: list[bool]  # The outputs of the step whose cotangents it takes.
+    gives: list[bool]  # The inputs of the step whose cotangents it returns.
+
+
+class SplitStep:
+    """The step of `loop`, linearised in the inputs `wrt`, keeping the values that `saves` allows.
+
+    The backward pass of a step needs three kinds of value: *invariants*, which are the same at
+    every step, those inputs of the step that `reads` marks, and *internals*, which `forward`
+    returns after the step's outputs.
+    """
+
+    def __init__(self, loop: Loop, wrt: Mask, saves: Callable[..., Any]) -> None:
+        self.loop = loop
+        self.wrt, self._varies = loop.perturbed(wrt)
+        self._recomputes = saves is NOTHING
+        self._pullbacks: dict[tuple[bool, ...], Pullback] = {}
+        step = functools.partial(call, loop.step)
+        if saves not in (NOTHING, EVERYTHING):
+            step = jax.checkpoint(step, policy=saves, prevent_cse=loop.policy.prevent_cse)
+        whole, self._linear = self._linearize(step)
+
+        self.num_outputs = len(loop.step.out_avals)
+        outputs = [True] * self.num_outputs
+        residuals = whole.jaxpr.outvars[self.num_outputs :]
+        none = [False] * len(residuals)
+        self._invariant = self._internal = none
+        if self._recomputes:
+            wanted = [False] * self.num_outputs + [True] * len(residuals)
+            self._recompute, self.reads = prune(whole, wanted)
+        else:
+            inputs = {id(var): i for i, var in enumerate(whole.jaxpr.invars)}
+            self._sources = [inputs.get(id(var)) for var in residuals]
+            self.reads = [i in self._sources for i in range(len(inputs))]
+            self._find_invariants(whole)
+        self.invariants = pick((var.aval for var in residuals), self._invariant)
+        self.internals = pick((var.aval for var in residuals), self._internal)
+        self.forward, _ = prune(whole, outputs + self._internal, keep_inputs=True)
+        # This is not `loop.step`: a custom derivative rule has its own forward computation.
+        self.advance, _ = prune(whole, outputs + none, keep_inputs=True)
+
+    def _linearize(self, step: Callable[..., list[Any]]) -> tuple[Jaxpr, Jaxpr]:
+        """`inputs -> (*outputs, *residuals)` and `(*residuals, *tangents) -> tangents`."""
+        treedefs = []
+
+        def whole(*inputs: Any) -> list[Any]:
+            def varying(*chosen: Any) -> tuple[list[Any], list[Any]]:
+                outputs = step(*spread(chosen, self.wrt, inputs))
+                return pick(outputs, self._varies), outputs
+
+            _, linear, outputs = jax.linearize(varying, *pick(inputs, self.wrt), has_aux=True)
+            residuals, treedef = jax.tree.flatten(linear)
+            treedefs.append(treedef)
+            return [*outputs, *residuals]
+
+        avals = self.loop.step.in_avals
+        jaxpr = trace(whole, avals)
+        count = treedefs[0].num_leaves
+        linear = trace(
+            lambda *args: treedefs[0].unflatten(args[:count])(*args[count:]),
+            jaxpr.out_avals[len(self._varies) :]
+            + [aval.to_tangent_aval() for aval in pick(avals, self.wrt)],
+        )
+        return jaxpr, linear
+
+    def _find_invariants(self, whole: Jaxpr) -> None:
+        changing = [i >= self.loop.num_consts for i in range(len(whole.in_avals))]
+        known, _, changes, _ = pe.partial_eval_jaxpr_nounits(whole, changing, False)
+        computed = [source is None for source in self._sources]
+        self._internal = [a and b for a, b in zip(computed, changes[self.num_outputs :])]
+        self._invariant = [a and not b for a, b in zip(computed, self._internal)]
+        wanted = pick([False] * self.num_outputs + self._invariant, [not c for c in changes])
+        wanted += [False] * (len(known.out_avals) - len(wanted))
+        self._hoisted, _ = prune(known, wanted, keep_inputs=True)
+
+    def compute_invariants(self, consts: Sequence[Any]) -> list[Any]:
+        return call(self._hoisted, *consts) if self.invariants else []
+
+    @functools.cached_property
+    def replay(self) -> Jaxpr:
+        """`(*inputs, *internals) -> carry`, which skips the work that the internals stand for."""
+        jaxpr = self.forward.jaxpr
+        producers = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        given: dict[int, Any] = {}
+        binders = []
+        for var in jaxpr.outvars[self.num_outputs :]:
+            producer = producers[id(var)]
+            if is_on_host(var.aval) and producer.primitive.name == "device_put":
+                var = producer.invars[producer.outvars.index(var)]
+            if id(var) in given or id(var) not in producers:
+                var = jex.Var(var.aval)
+            binders.append(given.setdefault(id(var), var))
+        eqns = [
+            eqn.replace(outvars=[jex.Var(v.aval) if id(v) in given else v for v in eqn.outvars])
+            for eqn in jaxpr.eqns
+        ]
+        cut = jaxpr.replace(invars=[*jaxpr.invars, *binders], eqns=eqns)
+        carry = [i < self.loop.num_carry for i in range(len(jaxpr.outvars))]
+        pruned, _ = prune(jex.ClosedJaxpr(cut, self.forward.consts), carry, keep_inputs=True)
+
+        def run(*args: Any) -> list[Any]:
+            count = len(jaxpr.invars)
+            loaded = [move(value, var.aval) for value, var in zip(args[count:], binders)]
+            return call(pruned, *args[:count], *loaded)
+
+        return trace(run, [*self.forward.in_avals, *self.internals])
+
+    def _residuals(self, values: Sequence[Any]) -> list[Any]:
+        """What the linear step needs, from `(*invariants, *inputs read, *internals)`."""
+        if self._recomputes:
+            if self.loop.policy.prevent_cse:
+                values = jax.lax.optimization_barrier(list(values))
+            return call(self._recompute, *values)
+        first, second = len(self.invariants), len(values) - len(self.internals)
+        inputs = spread(values[first:second], self.reads)
+        residuals = [None if source is None else inputs[source] for source in self._sources]
+        residuals = spread(values[:first], self._invariant, residuals)
+        return spread(values[second:], self._internal, residuals)
+
+    def pullback(self, given: Mask | None = None) -> Pullback:
+        """The backward step, when the outputs `given` (by default, all) have cotangents.
+
+        A cotangent that is known to be zero is never computed, so that an unused output with an
+        infinite derivative cannot turn the gradient into NaN.
+        """
+        key = tuple(self._varies if given is None else map(min, given, self._varies))
+        if key not in self._pullbacks:
+            carry, ys = self.loop.outputs(key)
+            while True:
+                pullback = self._transpose([*carry, *ys])
+                reached = self.loop.inputs(pullback.gives)[1]
+                if reached == carry:
+                    break
+                carry = reached
+            self._pullbacks[key] = pullback
+        return self._pullbacks[key]
+
+    def _transpose(self, takes: list[bool]) -> Pullback:
+        loop, linear = self.loop, self._linear
+        needed = [*self.invariants, *pick(loop.step.in_avals, self.reads), *self.internals]
+        gives: list[bool] = []
+
+        def backward(*args: Any) -> list[Any]:
+            residuals = self._residuals(args[: len(needed)])
+            zeros = [ad.Zero(aval.to_ct_aval()) for aval in loop.step.out_avals]
+            seeds = pick(spread(args[len(needed) :], takes, zeros), self._varies)
+            unknowns = [ad.UndefinedPrimal(aval) for aval in linear.in_avals[len(residuals) :]]
+            results = ad.backward_pass(
+                linear.jaxpr, False, linear.consts, [*residuals, *unknowns], seeds
+            )
+            results = spread(results[len(residuals) :], self.wrt)
+            found = [None if isinstance(ct, ad.Zero) else ct for ct in results]
+            # A carry that takes a cotangent must hand one on to the step before.
+            carried = [False] * loop.num_consts + loop.outputs(takes)[0] + [False] * len(loop.dims)
+            gives.extend(either(present(found), carried))
+            return compact(
+                ad.instantiate_zeros(ct) if wanted else None for ct, wanted in zip(results, gives)
+            )
+
+        seeds = [aval.to_ct_aval() for aval in pick(loop.step.out_avals, takes)]
+        return Pullback(trace(backward, needed + seeds), takes, gives)

@@ -1,0 +1,125 @@
+"""Policies for a loop that is unrolled in Python, whose steps may all differ."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jaxtyping import PyTree
+
+from ..axes._axis import Axis
+from ..axes._trees import Sliced, take_arrays
+from ._body import split_result, trace_body
+from ._budget import Planner, nothing_fits
+from ._derivatives import refuse_reverse_mode, run_planned
+from ._dispatch import cannot_rerun, check_names, obstacle_to_rerun, offloads
+from ._jaxprs import Jaxpr, call, is_inexact, lift_constants, trace, types
+from ._loop import Loop
+from ._plan import fixed_plan
+from ._policy import ScanCheckpointPolicy
+from ._report import is_observed, observe
+from ._schedule import stride
+from ._step import EVERYTHING, NOTHING
+
+Step = Callable[[PyTree], tuple[PyTree, PyTree]]
+
+
+def _trace_step(step: Step, carry: PyTree) -> tuple[Jaxpr, list[Any], list[Any], Any]:
+    """The jaxpr of `step`, its constants, the carry's arrays, and the skeleton of its result."""
+    arrays, skeleton = take_arrays(carry, scalars=False)
+    results = []
+
+    def flat(*values: Any) -> list[Any]:
+        outputs, result = take_arrays(step(skeleton.fill(values)), scalars=False)
+        results.append(result)
+        return outputs
+
+    return *lift_constants(trace(flat, types(arrays))), arrays, results[0]
+
+
+def _checkpointed(
+    step: Step, carry: PyTree, saves: Callable[..., Any], policy: ScanCheckpointPolicy, name: str
+) -> tuple[PyTree, PyTree]:
+    """`step(carry)`, keeping its carry and what `saves` allows, where `policy` wants them."""
+    offload = policy.save_carries == "offload"
+    if saves is EVERYTHING and not offload:
+        return step(carry)
+    jaxpr, consts, arrays, result = _trace_step(step, carry)
+    own = ScanCheckpointPolicy(save_inputs=offload and "offload", save_block_internals=saves)
+    if obstacle := obstacle_to_rerun(jaxpr):
+        outputs = refuse_reverse_mode(call(jaxpr, *consts, *arrays), cannot_rerun(name, obstacle))
+    elif offloads(own, jaxpr):  # A loop of one step, whose input is the carry.
+        loop = Loop(jaxpr, len(consts), 0, (0,) * len(arrays), 1, False, 1, own, name)
+        outputs = [y[0] for y in run_planned(loop, *consts, *(x[None] for x in arrays))]
+    else:  # No loop stands between the two computations, so XLA must be kept from merging them.
+        checkpointed = jax.checkpoint(
+            functools.partial(call, jaxpr), policy=saves, prevent_cse=True
+        )
+        outputs = checkpointed(*consts, *arrays)
+    return result.fill(outputs)
+
+
+def _typical_loop(step: Step, init: PyTree, axis: Axis, policy: ScanCheckpointPolicy) -> Loop:
+    """The rolled loop that does `step` throughout, with its parameters as scanned inputs."""
+    body = trace_body(step, init, Sliced(axis, [], [], take_arrays(((), {}))[1]))
+    consts, count = len(body.consts), len(body.init)
+    avals = body.step.in_avals
+    jaxpr = trace(
+        lambda *args: call(body.step, *args[count:], *args[:count]), avals[consts:] + avals[:consts]
+    )
+    return Loop(jaxpr, 0, count, (0,) * consts, axis.size, False, 1, policy, axis.name)
+
+
+def run_unrolled(
+    steps: Sequence[Step], init: PyTree, axis: Axis, policy: ScanCheckpointPolicy
+) -> tuple[PyTree, list[PyTree]]:
+    """Run `steps` in order under `policy`, and return the last carry and each step's output."""
+    plan, refusal = fixed_plan(policy, len(steps)), None
+    if isinstance(policy.memory_budget, int) or is_observed():
+        with observe() as record:
+            loop = _typical_loop(steps[0], init, axis, policy)
+            record(loop)
+        if isinstance(policy.memory_budget, int):
+            wrt = [is_inexact(aval) for aval in loop.step.in_avals]
+            best = Planner(loop, wrt).best(policy.memory_budget)
+            plan = best.plan
+            if best.memory > policy.memory_budget:
+                plan = dataclasses.replace(plan, block=len(steps), saves=EVERYTHING)
+                refusal = nothing_fits(loop, policy.memory_budget, best)
+    alone = plan.block == 1 and plan.blocks > 1 and (plan.throughout or plan.saves is NOTHING)
+    between = plan.saves if plan.throughout else NOTHING
+
+    def block(number: int, carry: PyTree) -> tuple[PyTree, list[PyTree]]:
+        stop, outputs = len(steps) - (plan.blocks - 1 - number) * plan.block, []
+        for step in steps[max(stop - plan.block, 0) : stop]:
+            pair = lambda carry, step=step: split_result(step(carry))
+            if alone or policy.disable:
+                carry, output = pair(carry)
+            else:
+                carry, output = _checkpointed(pair, carry, plan.saves, policy, axis.name)
+            outputs.append(output)
+        return carry, outputs
+
+    def sweep(first: int, stop: int, slots: int, carry: PyTree) -> tuple[PyTree, list[PyTree]]:
+        outputs = []
+        while stop - first > 1:
+            middle = first + stride(stop - first, slots)
+            part = functools.partial(sweep, first, middle, slots)
+            carry, some = _checkpointed(part, carry, between, policy, axis.name)
+            first, slots, outputs = middle, slots - 1, outputs + some
+        carry, some = block(first, carry)
+        return carry, outputs + some
+
+    with observe():
+        whole = functools.partial(sweep, 0, plan.blocks, plan.slots)
+        if not (policy.offload_block_internals or isinstance(policy.save_block_internals, tuple)):
+            result = whole(init)
+        else:
+            jaxpr, consts, arrays, skeleton = _trace_step(whole, init)
+            check_names(policy, jaxpr)
+            result = skeleton.fill(call(jaxpr, *consts, *arrays))
+    if refusal is None:
+        return result
+    arrays, skeleton = take_arrays(result, scalars=False)
+    return skeleton.fill(refuse_reverse_mode(arrays, refusal))

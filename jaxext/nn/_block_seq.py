@@ -1,0 +1,108 @@
+"""`BlockSeq`: layers held one by one, and run in a Python loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PyTree
+
+from ..axes._axis import Axis, as_axes
+from ..axes._trees import Label, Sliced, argument_names, slice_arguments, take_arrays
+from ..loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from ..loops._unrolled import run_unrolled
+from ._layers import Layers, M, Unroll
+
+
+def _call_on_slice(fn: Callable[..., Any], sliced: Sliced, index: int, *leading: Any) -> Any:
+    pairs = zip(sliced.arrays, sliced.dims)
+    slices = [jax.lax.index_in_dim(array, index, dim, keepdims=False) for array, dim in pairs]
+    args, kwargs = sliced.skeleton.fill(slices)
+    return fn(*leading, *args, **kwargs)
+
+
+def _stack(axis: Axis, outputs: Sequence[PyTree]) -> PyTree:
+    """The outputs of the layers, with `axis` in front and the other axes as the first has them."""
+    parts = [take_arrays(output) for output in outputs]
+    first = parts[0][1]
+    wanted = [leaf for leaf in first.leaves if isinstance(leaf, Label)]
+    rows = []
+    for number, (arrays, skeleton) in enumerate(parts):
+        labels = [leaf for leaf in skeleton.leaves if isinstance(leaf, Label)]
+        names = [[sorted(label.names) for label in group] for group in (wanted, labels)]
+        if skeleton.treedef != first.treedef or names[0] != names[1]:
+            raise TypeError(
+                f"Layers 0 and {number} return outputs of different structure or axes, so they "
+                f"cannot be stacked: {outputs[0]!r} and {outputs[number]!r}."
+            )
+        rows.append(
+            [
+                jnp.transpose(x, [own.names.index(n) for n in label.names]) if label.names else x
+                for x, own, label in zip(arrays, labels, wanted)
+            ]
+        )
+    return first.behind(axis.name).fill([jnp.stack(column) for column in zip(*rows)])
+
+
+class BlockSeq(Layers[M]):
+    """The interface of `Stacked` for a list of layers, which may differ from each other.
+
+    Every layer is traced and compiled, so `unroll` changes nothing.
+    """
+
+    blocks: tuple[M, ...]
+    Block: Axis = eqx.field(static=True)  # pyright: ignore[reportIncompatibleVariableOverride]
+    gradient_checkpointing: ScanCheckpointPolicy = eqx.field(static=True)
+
+    def __init__(
+        self, blocks: Sequence[M], Block: Axis, gradient_checkpointing: Remat = False
+    ) -> None:
+        (axis,) = as_axes(Block)
+        if len(blocks) != axis.size or not blocks:
+            raise ValueError(
+                f"`blocks` has {len(blocks)} layers and `Block` is {axis}. "
+                "A BlockSeq needs one layer for each position, and at least one."
+            )
+        self.blocks = tuple(blocks)
+        self.Block = Block
+        self.gradient_checkpointing = as_policy(gradient_checkpointing)
+
+    @classmethod
+    def _build(
+        cls, build: Callable[..., M], sliced: Sliced, Block: Axis, policy: ScanCheckpointPolicy
+    ) -> Self:
+        return cls([_call_on_slice(build, sliced, i) for i in range(Block.size)], Block, policy)
+
+    def _sliced(self, fn: Callable[..., Any], skip: int, args: Any, kwargs: Any) -> Sliced:
+        names = lambda: argument_names(fn, len(args), skip)
+        return slice_arguments(self.Block, args, kwargs, True, names, may_be_empty=True)
+
+    def scan_via(self, fn: Callable[..., Any], *, unroll: Unroll = None) -> Callable[..., Any]:
+        def scan(init: PyTree, /, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
+            sliced = self._sliced(fn, 2, args, kwargs)
+            steps = [
+                lambda carry, i=i: _call_on_slice(fn, sliced, i, self.blocks[i], carry)
+                for i in range(len(self.blocks))
+            ]
+            carry, outputs = run_unrolled(steps, init, sliced.axis, self.gradient_checkpointing)
+            return carry, _stack(sliced.axis, outputs)
+
+        return scan
+
+    def vmap_via(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        def vmap(*args: Any, **kwargs: Any) -> PyTree:
+            sliced = self._sliced(fn, 1, args, kwargs)
+            outputs = [_call_on_slice(fn, sliced, i, block) for i, block in enumerate(self.blocks)]
+            return _stack(sliced.axis, outputs)
+
+        return vmap
+
+    def _layer(self, index: Any) -> M:
+        return self.blocks[index]
+
+    def _templates(self) -> Sequence[M]:
+        return self.blocks
+
+    def _with_layers(self, layers: Sequence[M]) -> Self:
+        return eqx.tree_at(lambda module: module.blocks, self, tuple(layers))

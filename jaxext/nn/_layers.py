@@ -1,0 +1,148 @@
+"""What `Stacked` and `BlockSeq` have in common."""
+
+import abc
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from ..axes._axis import Axis, as_axes
+from ..axes._trees import Sliced, argument_names, is_array, slice_arguments
+from ..loops._policy import Remat, ScanCheckpointPolicy, as_policy
+
+M = TypeVar("M")
+Unroll = int | bool | None
+
+
+def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return layer(*args, **kwargs)
+
+
+class Layers(eqx.Module, Generic[M]):
+    """A sequence of layers along the axis `Block`.
+
+    Extra arguments to `fold`, `scan` and `vmap` follow the rule of `jx.scan`: each layer gets its
+    own slice of a named array that has the axis, and of an unnamed array of rank 1 or more.
+    """
+
+    Block: eqx.AbstractVar[Axis]
+
+    @classmethod
+    def init(
+        cls,
+        Block: Axis,
+        module: Any,
+        *,
+        gradient_checkpointing: Remat = False,
+        prevent_cse: bool | None = None,
+    ) -> Callable[..., Self]:
+        """A function that builds one layer for each position along `Block`.
+
+        It passes its arguments to `module.init`, or to `module` if that has no `init`, sliced as
+        in `jx.vmap`. So give it one key for each layer: `key=jax.random.split(key, Block.size)`.
+        `gradient_checkpointing` takes whatever `remat` of `jx.scan` does.
+        """
+        (axis,) = as_axes(Block)
+        policy = as_policy(gradient_checkpointing)
+        if prevent_cse is not None:
+            policy = dataclasses.replace(policy, prevent_cse=prevent_cse)
+        build = getattr(module, "init", module)
+        if not callable(build):
+            raise TypeError(
+                f"`module` must be a class or a function that makes one, got {module!r}."
+            )
+
+        def make(*args: Any, **kwargs: Any) -> Self:
+            for leaf in jax.tree.leaves((args, kwargs)):
+                if (
+                    is_array(leaf)
+                    and not leaf.ndim
+                    and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+                ):
+                    raise ValueError(
+                        "A single PRNG key would make every layer the same. "
+                        f"Pass jax.random.split(key, {axis.size})."
+                    )
+            names = lambda: argument_names(build, len(args))
+            return cls._build(
+                build, slice_arguments(axis, args, kwargs, True, names), Block, policy
+            )
+
+        return make
+
+    @classmethod
+    @abc.abstractmethod
+    def _build(
+        cls, build: Callable[..., M], sliced: Sliced, Block: Axis, policy: ScanCheckpointPolicy
+    ) -> Self: ...
+
+    @abc.abstractmethod
+    def scan_via(self, fn: Callable[..., Any], *, unroll: Unroll = None) -> Callable[..., Any]:
+        """`scan`, with `fn(layer, carry, *args, **kwargs)` in place of calling the layer."""
+
+    @abc.abstractmethod
+    def vmap_via(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`vmap`, with `fn(layer, *args, **kwargs)` in place of calling the layer."""
+
+    @abc.abstractmethod
+    def _layer(self, index: Any) -> M: ...
+
+    @abc.abstractmethod
+    def _templates(self) -> Sequence[M]:
+        """The layers, or stand-ins with their shapes and dtypes."""
+
+    @abc.abstractmethod
+    def _with_layers(self, layers: Sequence[M]) -> Self: ...
+
+    @property
+    def Layers(self) -> Axis:
+        """Another name for `Block`."""
+        return self.Block
+
+    def fold_via(self, fn: Callable[..., Any], *, unroll: Unroll = None) -> Callable[..., Any]:
+        """`fold`, with `fn(layer, carry, *args, **kwargs)` in place of calling the layer."""
+        scan = self.scan_via(lambda *args, **kwargs: (fn(*args, **kwargs), None), unroll=unroll)
+        return lambda init, /, *args, **kwargs: scan(init, *args, **kwargs)[0]
+
+    def fold(self, init: PyTree, /, *args: Any, unroll: Unroll = None, **kwargs: Any) -> PyTree:
+        """Pass a carry through the layers in turn: `carry = layer(carry, *args, **kwargs)`."""
+        return self.fold_via(_call, unroll=unroll)(init, *args, **kwargs)
+
+    def scan(
+        self, init: PyTree, /, *args: Any, unroll: Unroll = None, **kwargs: Any
+    ) -> tuple[PyTree, PyTree]:
+        """Like `fold`, for layers that return `(carry, output)`. The outputs are stacked."""
+        return self.scan_via(_call, unroll=unroll)(init, *args, **kwargs)
+
+    def vmap(self, /, *args: Any, **kwargs: Any) -> PyTree:
+        """Call every layer on the arguments, independently, and stack the results."""
+        return self.vmap_via(_call)(*args, **kwargs)
+
+    def get_layer(self, index: int) -> M:
+        """Layer `index`, as a module of its own. A negative index counts from the end."""
+        if not isinstance(index, jax.core.Tracer):
+            index = operator.index(index)
+            if not -self.Block.size <= index < self.Block.size:
+                raise IndexError(f"`index` is {index}, but there are {self.Block.size} layers.")
+        return self._layer(index)
+
+    def unstacked(self) -> tuple[M, ...]:
+        """Every layer, as a module of its own."""
+        return tuple(self._layer(index) for index in range(self.Block.size))
+
+    def to_state_dict(self, prefix: str | None = None) -> dict[str, Array]:
+        """The arrays of the layers, under keys such as `"prefix.0.mlp.weight"`."""
+        from ._state_dict import to_state_dict  # That module imports this one.
+
+        return to_state_dict(self, prefix)
+
+    def from_state_dict(self, state_dict: Mapping[str, Any], prefix: str | None = None) -> Self:
+        """A copy of this module that holds the arrays of `state_dict`."""
+        from ._state_dict import from_state_dict
+
+        return from_state_dict(self, state_dict, prefix)

@@ -1,0 +1,100 @@
+"""`Stacked`: layers of one shape, held as one module and run as one compiled loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from ..axes._axis import Axis, position
+from ..axes._trees import Label, Sliced, argument_names, is_array, is_named, slice_arguments
+from ..axes._vmap import map_sliced
+from ..loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from ..loops._scan import Options, scan_sliced
+from ._layers import Layers, M, Unroll
+
+
+class Stacked(Layers[M]):
+    """Layers whose arrays are stacked along `Block`. Compile time does not grow with their number.
+
+    ```python
+    Layer = jx.Axis("layer", 12)
+    make = jx.nn.Stacked.init(Layer, eqx.nn.Linear, gradient_checkpointing="nested")
+    layers = make(4, 4, key=jax.random.split(jax.random.key(0), Layer.size))
+    y = layers.fold(jnp.ones(4))
+    ```
+    """
+
+    stacked: M
+    Block: Axis = eqx.field(static=True)  # pyright: ignore[reportIncompatibleVariableOverride]
+    gradient_checkpointing: ScanCheckpointPolicy = eqx.field(static=True)
+
+    def __init__(self, stacked: M, Block: Axis, gradient_checkpointing: Remat = False) -> None:
+        self.stacked = stacked
+        self.Block = Block
+        self.gradient_checkpointing = as_policy(gradient_checkpointing)
+
+    @classmethod
+    def _build(
+        cls, build: Callable[..., M], sliced: Sliced, Block: Axis, policy: ScanCheckpointPolicy
+    ) -> Self:
+        return cls(map_sliced(build, sliced), Block, policy)
+
+    def _sliced(self, fn: Callable[..., Any], skip: int, args: Any, kwargs: Any) -> Sliced:
+        names = lambda: ["stacked", *argument_names(fn, len(args), skip)]
+        return slice_arguments(self.Block, (self.stacked, *args), kwargs, True, names)
+
+    def scan_via(self, fn: Callable[..., Any], *, unroll: Unroll = None) -> Callable[..., Any]:
+        options = Options(self.gradient_checkpointing, unroll=1 if unroll is None else unroll)
+        body = lambda carry, layer, /, *args, **kwargs: fn(layer, carry, *args, **kwargs)
+        return lambda init, /, *args, **kwargs: scan_sliced(
+            body, init, self._sliced(fn, 2, args, kwargs), options
+        )
+
+    def vmap_via(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: map_sliced(fn, self._sliced(fn, 1, args, kwargs))
+
+    def _dimension(self, leaf: Any) -> int | None:
+        """Where `leaf` has the layer axis, or None if the layers share it."""
+        array = leaf.array if is_named(leaf) else leaf
+        if not is_array(array) and not isinstance(array, jax.ShapeDtypeStruct):
+            return None
+        if is_named(leaf):
+            return position(leaf.axes, self.Block, "a stacked array")
+        return 0 if array.shape else None
+
+    def _without_axis(self, remove: Callable[[Any, int], Any]) -> M:
+        def one(leaf: Any) -> Any:
+            dim = self._dimension(leaf)
+            if dim is None:
+                return leaf
+            label = Label.of(leaf).without(self.Block.name)
+            return label.wrap(remove(leaf.array if is_named(leaf) else leaf, dim))
+
+        return jax.tree.map(one, self.stacked, is_leaf=is_named)
+
+    def _layer(self, index: Any) -> M:
+        return self._without_axis(lambda x, dim: jnp.asarray(x)[(*[slice(None)] * dim, index)])
+
+    def _templates(self) -> Sequence[M]:
+        shape = lambda x, dim: jax.ShapeDtypeStruct(x.shape[:dim] + x.shape[dim + 1 :], x.dtype)
+        return [self._without_axis(shape)] * self.Block.size
+
+    def _with_layers(self, layers: Sequence[M]) -> Self:
+        def join(path: Any, old: Any, *parts: Any) -> Any:
+            dim = self._dimension(old)
+            arrays = [part.array if is_named(part) else part for part in parts]
+            if dim is not None:
+                return Label.of(old).wrap(jnp.stack(arrays, dim))
+            if is_array(arrays[0]) and not all(jnp.array_equal(arrays[0], a) for a in arrays):
+                raise ValueError(
+                    f"The layers share stacked{jax.tree_util.keystr(path)}, which lacks the axis "
+                    f"{self.Block.name!r}, but the state dict has different values for it."
+                )
+            return parts[0]
+
+        if not layers:
+            return self
+        stacked = jax.tree.map_with_path(join, self.stacked, *layers, is_leaf=is_named)
+        return eqx.tree_at(lambda module: module.stacked, self, stacked)

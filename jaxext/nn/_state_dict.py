@@ -1,0 +1,90 @@
+"""State dicts: flat mappings from dotted paths to plain arrays.
+
+This is a stored format. A key joins, with dots, the prefix and the field names, list positions and
+dict keys that lead to an array. A `Stacked` or a `BlockSeq` adds the layer's number and nothing
+else. A named array is stored as its plain array, with its axes in the order that it has them.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from ..axes._trees import Label, is_array, is_named
+from ._layers import Layers
+
+T = TypeVar("T")
+
+
+def _is_unit(node: Any) -> bool:
+    return is_named(node) or isinstance(node, Layers)
+
+
+def _key(prefix: str | None, path: Any) -> str:
+    inner = jax.tree_util.keystr(path, simple=True, separator=".")
+    return f"{prefix}.{inner}" if prefix and inner else prefix or inner
+
+
+def to_state_dict(tree: PyTree, prefix: str | None = None) -> dict[str, Array]:
+    """Every array of `tree`, under keys such as `"blocks.0.mlp.weight"`."""
+    state: dict[str, Array] = {}
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_unit):
+        key = _key(prefix, path)
+        if isinstance(node, Layers):
+            entries = to_state_dict(node.unstacked(), key)
+        else:
+            array = node.array if is_named(node) else node
+            entries = {key: array} if is_array(array) else {}
+        for repeated in state.keys() & entries.keys():
+            raise ValueError(f"Two arrays have the key {repeated!r}. Rename a field or dict key.")
+        state |= entries
+    return state
+
+
+def from_state_dict(tree: T, state_dict: Mapping[str, Any], prefix: str | None = None) -> T:
+    """A copy of `tree` with the arrays of `state_dict`, cast to the dtypes that `tree` has.
+
+    `tree` may hold `jax.ShapeDtypeStruct`s, as from `eqx.filter_eval_shape`.
+    """
+
+    def load(path: Any, node: Any) -> Any:
+        key = _key(prefix, path)
+        if isinstance(node, Layers):
+            beyond = f"{key}.{node.Block.size}." if key else f"{node.Block.size}."
+            for extra in (name for name in state_dict if name.startswith(beyond)):
+                raise ValueError(
+                    f"The state dict has the key {extra!r}, but there are only {node.Block.size} "
+                    "layers. Build more layers, or remove the keys of those to leave out."
+                )
+            return node._with_layers(from_state_dict(tuple(node._templates()), state_dict, key))
+        old = node.array if is_named(node) else node
+        if not is_array(old) and not isinstance(old, jax.ShapeDtypeStruct):
+            return node
+        return Label.of(node).wrap(_checked(state_dict, key, old))
+
+    return jax.tree.map_with_path(load, tree, is_leaf=_is_unit)
+
+
+def _checked(state_dict: Mapping[str, Any], key: str, like: Any) -> Array:
+    if key not in state_dict:
+        raise KeyError(
+            f"The state dict has no key {key!r}. Check `prefix`: its keys start with "
+            f"{list(state_dict)[:3]}."
+        )
+    value = state_dict[key]
+    value = value if is_array(value) else np.asarray(value)
+    if value.shape != like.shape:
+        raise ValueError(
+            f"The key {key!r} has shape {value.shape} in the state dict, but the module needs "
+            f"{like.shape}."
+        )
+    kinds = jnp.floating, jnp.complexfloating, jnp.integer, jnp.bool_, jax.dtypes.prng_key
+    if any(jnp.issubdtype(value.dtype, kind) != jnp.issubdtype(like.dtype, kind) for kind in kinds):
+        raise ValueError(
+            f"The key {key!r} has dtype {value.dtype} in the state dict, but the module needs "
+            f"{like.dtype}. Convert it first."
+        )
+    return jnp.asarray(value) if value.dtype == like.dtype else jnp.asarray(value, like.dtype)
