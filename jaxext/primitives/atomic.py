@@ -9,15 +9,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
 from jaxext import _compat
-from jaxext._compat import ad
-from jaxext.primitives import functional, rules
+from jaxext.extend import cotangent_ref, instantiate_zeros, is_zero, wants, zero_tangent
+from jaxext.primitives import functional, indexing, rules
 from jaxext.primitives.access import both
 from jaxext.primitives.functional import AtomicOpType
 from jaxext.primitives.linear import masked_load_p, masked_swap_p
 from jaxext.primitives.runs import Runs
 
-atomic_rmw_p = rules.define("atomic_rmw", writes=True)
-atomic_cas_p = rules.define("atomic_cas", writes=True, values=2)
+atomic_rmw_p = rules.define("atomic_rmw", writes=True, atomic=True)
+atomic_cas_p = rules.define("atomic_cas", writes=True, atomic=True, values=2)
 
 Mask = Bool[ArrayLike, "..."] | None
 Old = Shaped[Array, "..."]
@@ -42,7 +42,7 @@ def atomic_rmw(
             "Pass a member of `jx.AtomicOpType`, such as `jx.AtomicOpType.ADD`."
         )
     op = atomic_type.value
-    dtype = getattr(ref, "dtype", np.dtype(np.int32))
+    dtype = indexing.base_of(f"atomic_{op}", ref).dtype
     if op in ("and", "or", "xor") and jnp.issubdtype(dtype, np.inexact):
         raise TypeError(
             f"atomic_{op}: `ref` holds {dtype}, but a bitwise atomic needs integers or bools. "
@@ -99,7 +99,7 @@ def atomic_cas(ref: Any, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""]:
     jx.atomic_cas(locks.at[2], 0, 1)  # 0: the lock was free, and is now taken
     ```
     """
-    if shape := getattr(ref, "shape", ()):
+    if shape := indexing.resolve("atomic_cas", ref, ...)[1].shape:
         raise ValueError(
             f"atomic_cas: `ref` must be a scalar, but it has shape {shape}. "
             "Pass a view of one cell, as in `ref.at[i]`."
@@ -108,7 +108,7 @@ def atomic_cas(ref: Any, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""]:
     return atomic_cas_p.bind(*args, **params)
 
 
-@rules.discharge(atomic_rmw_p)
+@rules.discharge(atomic_rmw_p, writes=True)
 def _rmw_discharge(array: Any, values: Any, mask: Any, *indices: Any, **params: Any) -> Any:
     args = params["op"], array, params["access"], indices, values, mask
     old = functional.old_values(*args, reverse=params["reverse"], poison=params["poison"])
@@ -121,8 +121,8 @@ def _rmw_jvp(primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
     tracked = rules.tracks_tangent(f"atomic_{op}", ref, ref_dot, values_dot)
     old = atomic_rmw_p.bind(*primals, op=op, **params)
     if not tracked:
-        return old, rules.zero_tangent(old)
-    values_dot = ad.instantiate_zeros(values_dot)
+        return old, zero_tangent(old)
+    values_dot = instantiate_zeros(values_dot)
     if op in ("add", "xchg"):
         linear = params | {"poison": False}
         return old, atomic_rmw_p.bind(ref_dot, values_dot, *where, op=op, **linear)
@@ -172,19 +172,19 @@ def _rmw_transpose(ct: Any, ref: Any, values: Any, *where: Any, op: str, **param
     """
     if op not in ("add", "xchg"):
         raise TypeError(f"atomic_{op} is not linear, so it has no transpose. Use `jax.vjp`.")
-    target = rules.cotangent_ref(f"atomic_{op}", ref)
+    target = cotangent_ref(ref)
     common = dict(access=params["access"], masked=params["masked"], poison=False)
-    operand = ad.instantiate_zeros(ct)
-    if op == "add" and rules.is_zero(ct):
+    operand = instantiate_zeros(ct)
+    if op == "add" and is_zero(ct):
         found = masked_load_p.bind(target, operand, *where, hints=(), **common)
     else:
         reverse = not params["reverse"]
         found = atomic_rmw_p.bind(target, operand, *where, op=op, reverse=reverse, **common)
-    if rules.wants(values):
+    if wants(values):
         values.accum(found)
 
 
-@rules.discharge(atomic_cas_p)
+@rules.discharge(atomic_cas_p, writes=True)
 def _cas_discharge(
     array: Any, values: Any, mask: Any, cmp: Any, *indices: Any, **params: Any
 ) -> Any:
@@ -197,7 +197,7 @@ def _cas_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     tracked = rules.tracks_tangent("atomic_cas", ref, ref_dot, values_dot)
     old = atomic_cas_p.bind(*primals, **params)
     if not tracked:
-        return old, rules.zero_tangent(old)
+        return old, zero_tangent(old)
     hit = functional.same_value(old, cmp).astype(old.dtype)
-    values_dot = ad.instantiate_zeros(values_dot)
+    values_dot = instantiate_zeros(values_dot)
     return old, _blend(ref_dot, values_dot, [mask, *indices], params, lambda runs: runs.sort(hit))

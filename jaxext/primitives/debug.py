@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import ArrayLike
 
-from jaxext._compat import debug_effect, mlir
-from jaxext.extend import Primitive
+from jaxext._compat import debug_effect
+from jaxext.extend import Primitive, lower_fun
 from jaxext.primitives import indexing
 
 debug_print_p = Primitive("debug_print", multiple_results=True)
@@ -62,7 +62,13 @@ def debug_print(fmt: str, *args: ArrayLike) -> None:
         raise TypeError('debug_print: `fmt` must be a string, as in `debug_print("x", x)`.')
     if any(indexing.is_ref(arg) for arg in args):
         raise TypeError("debug_print: an argument is a ref. Load it first, as in `ref[...]`.")
-    values = [jnp.asarray(arg) for arg in args]
+    try:
+        values = [jnp.asarray(arg) for arg in args]
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"debug_print: `args` must be arrays or numbers, but they are {args}. "
+            "Write anything else into `fmt`."
+        ) from None
     try:
         fields = _fields(fmt)
         if not all(field == "" or field.isdigit() for field in fields):
@@ -93,12 +99,11 @@ def _callback(*values: Any, fmt: str) -> list[Any]:
     return []
 
 
-debug_print_p.def_lowering(mlir.lower_fun(_callback, multiple_results=True))
-debug_print_p.def_jvp(lambda primals, tangents, fmt: (debug_print_p.bind(*primals, fmt=fmt), []))
+debug_print_p.def_lowering(lower_fun(_callback))
+debug_print_p.def_run_once()
 debug_print_p.def_accumulating_transpose(lambda cotangents, *values, fmt: None)
 
 
-@debug_print_p.def_batching
 def _batch(size: int, values: Sequence[Any], dims: Sequence[int | None], *, fmt: str) -> Any:
     def one(i: Any, _: None) -> None:
         items = [x if d is None else jnp.take(x, i, axis=d) for x, d in zip(values, dims)]
@@ -109,9 +114,4 @@ def _batch(size: int, values: Sequence[Any], dims: Sequence[int | None], *, fmt:
     return [], []
 
 
-@debug_print_p.def_partial_eval
-def _partial_eval(saveable: Any, unknown: list[bool], staged: list[bool], eqn: Any) -> Any:
-    """Print in the forward pass alone, however often `jax.checkpoint` recomputes."""
-    if not any(unknown):
-        return eqn, None, [], [], []
-    return None, eqn, [], [], [var for var, ready in zip(eqn.invars, staged) if not ready]
+debug_print_p.def_batching(_batch, always=True)

@@ -45,20 +45,21 @@ def poison_of(dtype: Any) -> np.ndarray:
     """What a live lane reads when it is out of range."""
     if jnp.issubdtype(dtype, np.inexact):
         return np.array(np.nan, dtype)
-    return np.array(np.iinfo(dtype).min if jnp.issubdtype(dtype, np.integer) else 0, dtype)
+    return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, np.integer) else 0, dtype)
 
 
 def identity_of(op: str, dtype: Any) -> np.ndarray:
     """The value that `op` combines with any other without changing it."""
     if op == "and" or (op == "min" and dtype == np.bool_):
-        return ~np.zeros((), dtype)
+        return np.invert(np.zeros((), dtype))
     if op == "mul":
         return np.ones((), dtype)
     if op not in ("max", "min") or dtype == np.bool_:
         return np.zeros((), dtype)
     if jnp.issubdtype(dtype, np.integer):
-        return np.array(np.iinfo(dtype).min if op == "max" else np.iinfo(dtype).max, dtype)
-    return np.array(-np.inf if op == "max" else np.inf, dtype)
+        return np.array(jnp.iinfo(dtype).min if op == "max" else jnp.iinfo(dtype).max, dtype)
+    top = np.inf if np.isinf(np.array(np.inf, dtype)) else float(jnp.finfo(dtype).max)
+    return np.array(-top if op == "max" else top, dtype)
 
 
 def same_value(a: Values, b: Values) -> Values:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Int32
 
 from jaxext import _compat
 from jaxext.extend import Primitive
+from jaxext.primitives import indexing
 
 _GRID: contextvars.ContextVar[tuple[int, ...] | None] = contextvars.ContextVar("grid", default=None)
 
@@ -71,6 +72,8 @@ def when(cond: ArrayLike) -> Callable[[Callable[[], None]], None]:
         ref[...] = 1.0
     ```
     """
+    if indexing.is_ref(cond):
+        raise TypeError("when: `cond` is a ref. Load it first, as in `cond[...]`.")
     if np.shape(cond):
         raise ValueError(
             f"when: `cond` must be a scalar, but it has shape {np.shape(cond)}. "

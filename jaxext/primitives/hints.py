@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Shaped
 
 from jaxext.extend import Primitive
-from jaxext.primitives.rules import is_zero, wants
+from jaxext.primitives import indexing
 
 
 def _define(name: str) -> Primitive:
@@ -17,11 +17,7 @@ def _define(name: str) -> Primitive:
     primitive.def_abstract_eval(lambda x, *, values: x)
     primitive.def_lowering(lambda ctx, x, *, values: [x])
     primitive.def_jvp(lambda xs, dots, *, values: (primitive.bind(*xs, values=values), dots[0]))
-
-    @primitive.def_accumulating_transpose
-    def _(ct: Any, x: Any, *, values: tuple[int, ...]) -> None:
-        if wants(x) and not is_zero(ct):
-            x.accum(ct)
+    primitive.def_transpose(lambda ct, x, *, values: [ct])
 
     @primitive.def_batching
     def _(size: int, args: Any, dims: Any, *, values: tuple[int, ...]) -> Any:
@@ -40,6 +36,8 @@ max_contiguous_p = _define("max_contiguous")
 
 
 def _hint(primitive: Primitive, x: ArrayLike, values: int | Sequence[int]) -> Shaped[Array, "..."]:
+    if indexing.is_ref(x):
+        raise TypeError(f"{primitive.name}: `x` is a ref. Load it first, as in `x[...]`.")
     x = jnp.asarray(x)
     rank = max(x.ndim, 1)
     given = tuple(values) if isinstance(values, Sequence) else (values,) * rank

@@ -38,6 +38,8 @@ def ds(start: Int[ArrayLike, ""], size: int, stride: int = 1) -> Slice:
             )
     if isinstance(start, int | np.integer):
         return Slice(int(start), int(size), int(stride))
+    if is_ref(start):
+        raise TypeError("ds: `start` is a ref. Load it first, as in `start[...]`.")
     if np.shape(start) or not jnp.issubdtype(jnp.result_type(start), np.integer):
         raise TypeError(f"ds: `start` must be an integer scalar, but it is {jax.typeof(start)}.")
     return Slice(jnp.asarray(start), int(size), int(stride))
@@ -45,7 +47,8 @@ def ds(start: Int[ArrayLike, ""], size: int, stride: int = 1) -> Slice:
 
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up, for integers: how many blocks of size `b` cover `a` elements."""
-    return (a + b - 1) // b
+    whole = a // b
+    return whole + 1 * (whole * b != a)
 
 
 def is_ref(x: Any) -> bool:
@@ -54,21 +57,26 @@ def is_ref(x: Any) -> bool:
     )
 
 
-def resolve(name: str, ref: Any, idx: Any) -> tuple[Any, Access, list[Int[Array, "..."]]]:
-    """The ref behind any views, and the access that `ref[idx]` makes to it."""
+def base_of(name: str, ref: Any) -> Any:
+    """The ref behind any views. Under `grad` and `vmap`, JAX cannot tell a view's own type."""
     if not is_ref(ref):
         raise TypeError(
             f"{name}: `ref` must be a ref, but it is a {type(ref).__name__}. "
             "Pass one of the kernel's arguments, or make one with `jax.new_ref(array)`."
         )
-    base, transforms = (ref.ref, ref.transforms) if isinstance(ref, TransformedRef) else (ref, ())
+    return ref.ref if isinstance(ref, TransformedRef) else ref
+
+
+def resolve(name: str, ref: Any, idx: Any) -> tuple[Any, Access, list[Int[Array, "..."]]]:
+    """The ref behind any views, and the access that `ref[idx]` makes to it."""
+    base = base_of(name, ref)
     shape, views = base.shape, []
-    for transform in transforms:
+    for transform in ref.transforms if isinstance(ref, TransformedRef) else ():
         views.append((_view(name, transform, shape), shape))
         shape = views[-1][0][0].shape
     indexed = _parse(name, () if idx is None else idx, shape)
     for view, parent_shape in reversed(views):
-        indexed = _compose(view, parent_shape, indexed)
+        indexed = _compose(name, view, parent_shape, indexed)
     return base, *indexed
 
 
@@ -91,19 +99,34 @@ def _view(name: str, transform: Any, shape: tuple[int, ...]) -> Indexed:
     )
 
 
-def _index_limit() -> int:
-    return int(np.iinfo(jax.dtypes.canonicalize_dtype(np.int64)).max)
-
-
-def _clip(value: int) -> int:
-    """Bring a wild static index into the index type, where it is still out of range."""
-    return max(-_index_limit(), min(value, _index_limit()))
+def _tame(name: str, indexed: Indexed, sizes: Sequence[int]) -> Indexed:
+    """Rewrite each dimension whose static part would overflow the index type as an operand."""
+    access, indices = indexed
+    dims, operands = list(access.dims), access.spread(indices)
+    for d, (dim, size) in enumerate(zip(access.dims, sizes)):
+        limit = 2**31 if size < 2**31 else 2**63
+        low, high = dim.span(access.shape)
+        if max(-low, high, high - low, *map(abs, dim.strides)) < limit:
+            continue
+        if dim.dynamic:
+            raise ValueError(
+                f"{name}: a window in `idx` has a traced start and spans {high - low} cells, which "
+                "overflows an index. Use a smaller size or stride."
+            )
+        exact = np.full((1,) * len(access.shape), dim.offset, object)
+        for lane, stride in zip(np.indices(access.shape, sparse=True), dim.strides):
+            exact = exact + lane.astype(object) * stride if stride else exact
+        operands[d] = _index_array(name, np.asarray(np.clip(exact, -1, size), np.int64))
+        dims[d] = Dim(0, (0,) * len(access.shape), dynamic=True)
+    return Access(access.shape, tuple(dims)), [x for x in operands if x is not None]
 
 
 def _index_array(name: str, item: Any) -> Int[Array, "..."]:
     """An index as int32 or int64, with values that do not fit moved to the type's ends."""
     if is_ref(item):
         raise TypeError(f"{name}: `idx` holds a ref. Load its values first, as in `indices[...]`.")
+    if isinstance(item, list | tuple) and not item:
+        item = np.zeros(0, np.int32)
     if not isinstance(item, jax.Array):
         traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(item))
         item = jnp.asarray(item) if traced else np.asarray(item)
@@ -142,7 +165,12 @@ def _window(name: str, item: slice | Slice, size: int) -> tuple[Any, int, int]:
         return item.start, int(item.size), item.stride
     if any(isinstance(part, core.Tracer) for part in (item.start, item.stop, item.step)):
         raise TypeError(f"{name}: a slice in `idx` has a traced bound. Use `jx.ds(start, size)`.")
-    steps = range(*item.indices(size))
+    try:
+        steps = range(*item.indices(size))
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name}: `idx` holds {item}. Give it integers or None, and a step that is not 0."
+        ) from None
     return steps.start, len(steps), steps.step if len(steps) > 1 else 1
 
 
@@ -151,12 +179,12 @@ def _parse(name: str, idx: Any, sizes: Sequence[int]) -> Indexed:
     stood if those are adjacent, and first otherwise."""
     items = _expand(name, idx, len(sizes))
     points = {
-        i: _clip(operator.index(item)) if type(item) is int or isinstance(item, np.integer)
+        i: operator.index(item) if type(item) is int or isinstance(item, np.integer)
         else _index_array(name, item)
         for i, item in enumerate(items)
         if not (item is None or item is ... or isinstance(item, slice | Slice))
     }  # fmt: skip
-    shapes = [np.shape(point) for point in points.values()]
+    shapes = [getattr(point, "shape", ()) for point in points.values()]
     try:
         common = np.broadcast_shapes(*shapes)
     except ValueError:
@@ -191,14 +219,14 @@ def _parse(name: str, idx: Any, sizes: Sequence[int]) -> Indexed:
             axis = next(axes)
             start, shape[axis], stride = _window(name, item, sizes[len(dims)])
             if isinstance(start, int | np.integer):
-                dims.append(Dim(_clip(int(start)), unit(rank, axis, stride)))
+                dims.append(Dim(int(start), unit(rank, axis, stride)))
             else:
                 dims.append(Dim(0, unit(rank, axis, stride), dynamic=True))
                 indices.append(_index_array(name, start))
-    return Access(tuple(shape), tuple(dims)), indices
+    return _tame(name, (Access(tuple(shape), tuple(dims)), indices), sizes)
 
 
-def _compose(outer: Indexed, sizes: Sequence[int], inner: Indexed) -> Indexed:
+def _compose(name: str, outer: Indexed, sizes: Sequence[int], inner: Indexed) -> Indexed:
     """The access to an array of shape `sizes` that `inner` makes through the view `outer`.
 
     A lane that is out of the view's range goes out of the array's range too.
@@ -241,7 +269,12 @@ def _compose(outer: Indexed, sizes: Sequence[int], inner: Indexed) -> Indexed:
     valid = None
     for axis in sorted(unchecked):
         valid = both(valid, in_range(position(axis), view.shape[axis]))
-    if valid is not None and dims:
+    if valid is not None and not dims:
+        raise IndexError(
+            f"{name}: `ref` is a reshaped scalar, and `idx` may be out of its range. "
+            "Index it with static zeros, or use the scalar ref itself."
+        )
+    if valid is not None:
         result[0] = jnp.where(valid, coordinate_of(dims[0], lanes, result[0], sizes[0]), -1)
         dims[0] = Dim(0, zeros, dynamic=True)
     return Access(lanes, tuple(dims)), [index for index in result if index is not None]

@@ -44,6 +44,6 @@ def dot(
     if dtype.itemsize < 4 and jnp.issubdtype(dtype, np.floating):
         result = np.dtype(np.float32)
     elif dtype.itemsize < 4:
-        dtype = result = np.dtype(np.int32)
+        dtype = result = np.dtype(np.uint32 if dtype == np.uint16 else np.int32)
     numbers = (((inner_a,), (inner_b,)), ((), ()))
     return lax.dot_general(a.astype(dtype), b.astype(dtype), numbers, precision, result)

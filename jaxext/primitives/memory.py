@@ -1,15 +1,18 @@
 """Masked loads and stores."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
-from jaxext._compat import ad
+from jaxext import _compat
+from jaxext.extend import ValAccum, cotangent_ref, instantiate_zeros, is_zero, wants, zero_tangent
+from jaxext.extend._refs import save_output
 from jaxext.primitives import functional, rules
 from jaxext.primitives.atomic import atomic_rmw_p
 from jaxext.primitives.linear import masked_load_p, masked_swap_p
-from jaxext.primitives.rules import is_zero
 
 _CHOICES = {
     "cache_modifier": (".ca", ".cg", ".cv"),
@@ -88,23 +91,26 @@ def store(
     _swap("store", ref, idx, val, mask, eviction_policy)
 
 
-@rules.discharge(masked_load_p)
+@rules.discharge(masked_load_p, writes=False)
 def _load_discharge(array: Any, other: Any, mask: Any, *indices: Any, **params: Any) -> Any:
     return None, functional.read(array, params["access"], indices, mask, other, params["poison"])
 
 
+save_output(masked_load_p, linear=True)
+
+
 @masked_load_p.def_jvp
 def _load_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
-    (_, _, mask, *indices), (ref_dot, other_dot, *_) = primals, tangents
+    (ref, _, mask, *indices), (ref_dot, other_dot, *_) = primals, tangents
     out = masked_load_p.bind(*primals, **params)
-    out_dot = rules.zero_tangent(out)
+    out_dot = zero_tangent(out)
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         return out, out_dot
     zeros = jnp.zeros_like(out)
-    if not is_zero(ref_dot):
+    if rules.has_tangent(ref) and not is_zero(ref_dot):
         out_dot = masked_load_p.bind(ref_dot, zeros, mask, *indices, **params | {"poison": False})
     if params["masked"] and not is_zero(other_dot):
-        out_dot = ad.add_tangents(out_dot, jnp.where(mask, zeros, other_dot))
+        out_dot = jnp.where(mask, instantiate_zeros(out_dot), other_dot)
     return out, out_dot
 
 
@@ -114,16 +120,30 @@ def _load_transpose(ct: Any, ref: Any, other: Any, mask: Any, *indices: Any, **p
     if is_zero(ct):
         return
     access, masked = params["access"], params["masked"]
-    if rules.wants(ref):
-        atomic_rmw_p.bind(
-            rules.cotangent_ref("load", ref), ct, mask, *indices,
-            access=access, masked=masked, poison=False, op="add", reverse=False,
-        )  # fmt: skip
-    if masked and rules.wants(other):
+    if wants(ref):
+        _scatter_back(ref, ct, mask, *indices, access=access, masked=masked)
+    if masked and wants(other):
         other.accum(jnp.where(mask, jnp.zeros_like(ct), ct))
 
 
-@rules.discharge(masked_swap_p)
+def _scatter_back(accumulator: Any, ct: Any, *where: Any, **params: Any) -> None:
+    if isinstance(accumulator, ValAccum):
+        raise NotImplementedError(
+            f"load: jax {jax.__version__} cannot differentiate a `jax.checkpoint` with respect to "
+            "a ref from outside it. Load the values outside, or upgrade JAX."
+        )
+    add = functools.partial(atomic_rmw_p.bind, poison=False, op="add", reverse=False, **params)
+    axes = _compat.varying_axes(jax.typeof(ct))
+    if shared := tuple(sorted(axes - _compat.varying_axes(accumulator.aval), key=str)):
+        # Several devices read one ref, so its cotangent is the sum of theirs.
+        own = jax.new_ref(_compat.vary(jnp.zeros(accumulator.aval.shape, ct.dtype), axes))
+        add(own, ct, *where)
+        accumulator.accum(jax.lax.psum(own[...], shared))
+    else:
+        add(cotangent_ref(accumulator), ct, *where)
+
+
+@rules.discharge(masked_swap_p, writes=True)
 def _swap_discharge(array: Any, values: Any, mask: Any, *indices: Any, **params: Any) -> Any:
     access = params["access"]
     old = functional.read(array, access, indices, mask, poison=params["poison"])
@@ -136,8 +156,8 @@ def _swap_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     tracked = rules.tracks_tangent("swap", ref, ref_dot, values_dot)
     old = masked_swap_p.bind(*primals, **params)
     if not tracked:
-        return old, rules.zero_tangent(old)
-    values_dot = ad.instantiate_zeros(values_dot)
+        return old, zero_tangent(old)
+    values_dot = instantiate_zeros(values_dot)
     return old, masked_swap_p.bind(ref_dot, values_dot, *where, **params | {"poison": False})
 
 
@@ -145,11 +165,11 @@ def _swap_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 def _swap_transpose(ct: Any, ref: Any, values: Any, *where: Any, **params: Any) -> None:
     """A swap is a load and then a store. To transpose the store, exchange zeros in reverse lane
     order: the last live lane on each cell takes its cotangent, and the others find zero."""
-    target = rules.cotangent_ref("swap", ref)
+    target = cotangent_ref(ref)
     common = dict(access=params["access"], masked=params["masked"], poison=False)
-    zeros = jnp.zeros_like(ad.instantiate_zeros(ct))
+    zeros = jnp.zeros_like(instantiate_zeros(ct))
     taken = atomic_rmw_p.bind(target, zeros, *where, op="xchg", reverse=True, **common)
-    if rules.wants(values):
+    if wants(values):
         values.accum(taken)
     if not is_zero(ct):
         atomic_rmw_p.bind(target, ct, *where, op="add", reverse=False, **common)

@@ -17,8 +17,11 @@ from jax import lax
 from jaxtyping import Array, Shaped
 
 from jaxext import _compat
-from jaxext._compat import ReadEffect, WriteEffect, ad, ad_util, core, pp
-from jaxext.extend import Primitive
+from jaxext._compat import core, pp
+from jaxext.extend import Primitive, is_zero
+from jaxext.extend import wants as wants
+from jaxext.extend import zero_tangent as zero_tangent
+from jaxext.extend._refs import is_untracked
 from jaxext.primitives import indexing
 from jaxext.primitives.access import Access, Dim, unit
 
@@ -34,9 +37,7 @@ def operands(
         first, *extra = (_value(name, key, x, ref.dtype, access.shape) for key, x in values.items())
         args = [first, np.True_ if mask is None else _mask(name, mask, access.shape)]
         args += [*extra, *indices]
-    axes = _compat.varying_axes(jax.typeof(ref))
-    params = dict(access=access, masked=mask is not None, poison=True)
-    return [ref, *(_compat.vary(x, axes) for x in args)], params
+    return [ref, *args], dict(access=access, masked=mask is not None, poison=True)
 
 
 def _check_shape(name: str, argument: str, shape: tuple[int, ...], lanes: tuple[int, ...]) -> None:
@@ -72,15 +73,18 @@ def _kind(dtype: Any) -> int:
     return next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
 
 
+def _fits(x: int, dtype: Any) -> bool:
+    return jnp.iinfo(dtype).min <= x <= jnp.iinfo(dtype).max
+
+
 def _value(name: str, argument: str, x: Any, dtype: Any, lanes: tuple[int, ...]) -> Array:
     if x is None and argument == "other":
         x = np.zeros((), dtype)
-    elif (
-        type(x) is int and _kind(dtype) == 1 and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
-    ):
+    elif type(x) is int and _kind(dtype) == 1 and not _fits(x, dtype):
         raise OverflowError(f"{name}: `{argument}` is {x}, which does not fit the ref's {dtype}.")
     elif type(x) in (bool, int, float, complex) and _kind(type(x)) <= _kind(dtype):
-        x = np.asarray(x).astype(dtype)
+        with np.errstate(over="ignore"):
+            x = np.asarray(x).astype(dtype)
     x = _as_array(name, argument, x)
     if x.dtype != dtype and not (x.weak_type and _kind(x.dtype) <= _kind(dtype)):
         raise TypeError(
@@ -91,46 +95,43 @@ def _value(name: str, argument: str, x: Any, dtype: Any, lanes: tuple[int, ...])
     return jnp.broadcast_to(lax.convert_element_type(x, dtype), lanes)
 
 
-def define(name: str, *, writes: bool, values: int = 1) -> Primitive:
+def define(name: str, *, writes: bool, atomic: bool = False, values: int = 1) -> Primitive:
     """A ref primitive with all but its derivative and discharge rules.
 
-    It takes `values - 1` further lane-shaped operands after the mask.
+    It takes `values - 1` further lane-shaped operands after the mask. An atomic applies once for
+    each element of a `vmap`, even if no operand is batched.
     """
     primitive = Primitive(name)
-    primitive.is_effectful = lambda params: True  # pyright: ignore[reportAttributeAccessIssue]
-    primitive.def_effectful_abstract_eval(functools.partial(_abstract_eval, name, writes))
-    primitive.def_batching(functools.partial(_batch, primitive, values))
-    primitive.def_partial_eval(_partial_eval)
-    primitive.def_dce(functools.partial(_dce, writes))
+    primitive.def_abstract_eval(functools.partial(_abstract_eval, name, writes))
+    primitive.def_batching(functools.partial(_batch, primitive, values), always=atomic)
     primitive.def_printing(functools.partial(_print, writes, values))
     return primitive
 
 
-def discharge(primitive: Primitive) -> Callable[[Callable[..., Any]], Any]:
+def discharge(primitive: Primitive, *, writes: bool) -> Callable[[Callable[..., Any]], Any]:
     """Register `rule(array, values, mask, *rest) -> (new array or None, result)`."""
 
     def register(rule: Callable[..., Any]) -> Any:
         def run(array: Any, values: Any, mask: Any, *rest: Any, masked: bool, **params: Any) -> Any:
             with _compat.lenient_promotion():
                 new, out = rule(array, values, mask if masked else None, *rest, **params)
-            axes = _compat.varying_axes(jax.typeof(array))
+            axes = _compat.varying_axes(jax.typeof(values))
             return [new, None, None, *[None] * len(rest)], _compat.vary(out, axes)
 
-        primitive.def_discharge(run)
+        primitive.def_discharge(run, reads=[] if writes else [0], writes=[0] if writes else [])
         return rule
 
     return register
 
 
 def _abstract_eval(name: str, writes: bool, ref: Any, *args: Any, access: Access, **_: Any) -> Any:
-    for arg in args:
-        if extra := _compat.varying_axes(arg) - _compat.varying_axes(ref):
-            raise TypeError(
-                f"{name}: an argument varies along the mesh axes {sorted(extra)}, but `ref` does "
-                f"not. Make the ref from `jax.lax.pcast(x, {tuple(sorted(extra))}, to='varying')`."
-            )
-    out = _compat.array_type(access.shape, ref.dtype, like=ref.inner_aval)
-    return out, {WriteEffect(0) if writes else ReadEffect(0)}
+    axes = frozenset().union(*map(_compat.varying_axes, args))
+    if writes and (extra := sorted(axes - _compat.varying_axes(ref))):
+        raise TypeError(
+            f"{name}: an argument varies along the mesh axes {extra}, but `ref` does not. "
+            f"Make the ref from `jax.lax.pcast(x, {tuple(extra)}, to='varying')`."
+        )
+    return _compat.array_type(access.shape, ref.dtype, like=args[0])
 
 
 def _batch(
@@ -155,27 +156,11 @@ def _batch(
     return primitive.bind(args[0], *batched, access=access, **params), 0
 
 
-def _partial_eval(saveable: Any, unknown: list[bool], staged: list[bool], eqn: Any) -> Any:
-    """Like JAX's own ref operations, run in both halves, as the ref is made again in the second."""
-    residuals = [var for var, ready in zip(eqn.invars, staged) if not ready]
-    if unknown[0]:
-        return None, eqn, [True], [True], residuals
-    if any(unknown):
-        raise NotImplementedError(
-            f"{eqn.primitive.name}: under `jax.checkpoint`, a differentiated value cannot go into "
-            "a ref that starts from a constant. Start the ref from a differentiated value, as in "
-            "`jax.new_ref(0 * x)`."
-        )
-    return eqn, eqn, [False], [True], residuals
-
-
-def _dce(writes: bool, used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool], Any]:
-    keep = any(used) or (writes and live[0])
-    return [keep] * len(eqn.invars), eqn if keep else None
-
-
 def _print(writes: bool, values: int, eqn: Any, context: Any, settings: Any) -> Any:
-    ref, value, mask, *rest = (str(core.pp_var(var, context)) for var in eqn.invars)
+    ref, value, mask, *rest = (
+        str(np.asarray(var.val) if isinstance(var, core.Literal) else core.pp_var(var, context))
+        for var in eqn.invars
+    )
     params = eqn.params
     words = [eqn.primitive.name + (f"[{params['op']}]" if "op" in params else "")]
     words += [f"{ref}[{params['access'].describe(rest[values - 1 :])}]", *rest[: values - 1]]
@@ -187,17 +172,14 @@ def _print(writes: bool, values: int, eqn: Any, context: Any, settings: Any) -> 
     return pp.concat([out, pp.text(" = " + " ".join(words))])
 
 
-def is_zero(tangent: Any) -> bool:
-    return type(tangent) is ad_util.Zero
-
-
-def zero_tangent(primal: Any) -> Any:
-    return ad_util.Zero(jax.typeof(primal).to_tangent_aval())
+def has_tangent(ref: Any) -> bool:
+    """Whether derivatives flow through a ref."""
+    return jnp.issubdtype(ref.dtype, np.inexact) and not is_untracked(jax.typeof(ref))
 
 
 def tracks_tangent(name: str, ref: Any, ref_dot: Any, values_dot: Any) -> bool:
     """Whether a write has a tangent ref to update. A tangent with no place to go is an error."""
-    if not jnp.issubdtype(ref.dtype, np.inexact) or jax.typeof(ref).kind == "no_grad_no_remat":
+    if not has_tangent(ref):
         return False
     if is_zero(ref_dot) and not is_zero(values_dot):
         raise TypeError(
@@ -206,18 +188,3 @@ def tracks_tangent(name: str, ref: Any, ref_dot: Any, values_dot: Any) -> bool:
             "`jax.lax.stop_gradient(val)`."
         )
     return not is_zero(ref_dot)
-
-
-def cotangent_ref(name: str, accumulator: Any) -> Any:
-    """The ref that holds the cotangent of a ref that is written."""
-    if not isinstance(accumulator, ad.RefAccum):
-        raise TypeError(
-            f"{name}: the backward pass needs a cotangent ref for `ref`, which is written. "
-            "Pass one with `vjp(...)[1].with_refs(jax.new_ref(zeros))`."
-        )
-    return accumulator.inst().ref
-
-
-def wants(x: Any) -> bool:
-    """Whether an operand of a transpose rule is linear, and its cotangent is wanted."""
-    return isinstance(x, ad.GradAccum) and not isinstance(x, ad.NullAccum)

@@ -90,4 +90,4 @@ def _scan(join: Callable[[Any, Any], Any], items: Any) -> Any:
         joined = join(earlier, items)
         return jax.tree.map(lambda a, b: jnp.where(position >= distance, a, b), joined, items), None
 
-    return lax.scan(double, items, 2 ** np.arange((count - 1).bit_length(), dtype=np.int32))[0]
+    return lax.scan(double, items, 1 << lax.iota(np.int32, (count - 1).bit_length()))[0]

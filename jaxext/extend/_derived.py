@@ -1,0 +1,112 @@
+"""The rules that follow from an implementation alone.
+
+Under `vmap` a primitive becomes a second primitive, whose rules are those of the first, mapped.
+Mapping the implementation instead would lose the derivative rules under `grad` of `vmap`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxext._compat import AbstractRef, ad, ad_util, core
+from jaxext.extend._checks import Rule
+from jaxext.extend._tangents import instantiate_zeros, is_linear, is_zero, wants, zero_tangent
+
+if TYPE_CHECKING:
+    from jaxext.extend.primitive import Primitive
+
+Function = Callable[..., Any]
+Dims = Sequence[int | None]
+
+
+def abstract_eval(rule: Rule) -> Function:
+    @functools.lru_cache(maxsize=256, typed=True)
+    def specialise(**params: Any) -> Function:
+        """One function for each set of parameters, so that JAX caches its traces."""
+
+        def implementation(*args: Any) -> list[Any]:
+            outs = rule.outputs(rule(*args, **params), None, "the outputs")
+            for i, out in enumerate(outs):
+                rule.typeof(out, f"output {i}")
+            return outs
+
+        return implementation
+
+    def run(*avals: Any, **params: Any) -> Any:
+        if any(isinstance(aval, AbstractRef) for aval in avals):
+            rule.fail("cannot take a ref. Give the primitive a `def_discharge` rule instead")
+        with jax.disable_jit(False):
+            traced = jax.make_jaxpr(specialise(**params))(*avals)
+        if any(isinstance(c, core.Tracer | jax.Ref) for c in traced.consts):
+            rule.fail("closes over a traced value or a ref. Pass it to `bind` as an argument")
+        return rule.pack(traced.out_avals), traced.effects - {core.internal_mutable_array_effect}
+
+    return run
+
+
+def batching(primitive: "Primitive", implementation: Function) -> Function:
+    mapped = functools.cache(lambda: _mapped(primitive, implementation))
+
+    def batch(size: int, args: Sequence[Any], dims: Dims, /, **params: Any) -> Any:
+        out = mapped().bind(*args, dims=tuple(dims), inner=tuple(sorted(params.items())))
+        return out, [0] * len(out) if primitive.multiple_results else 0
+
+    return batch
+
+
+def _mapped(primitive: "Primitive", implementation: Function) -> "Primitive":
+    """`primitive` along the dimensions `dims` of its arguments, with the batch first on outputs."""
+    many = primitive.multiple_results
+
+    def run(*args: Any, dims: Dims, inner: Any) -> Any:
+        return jax.vmap(functools.partial(implementation, **dict(inner)), tuple(dims))(*args)
+
+    mapped = type(primitive)(f"vmap_{primitive.name}", run, multiple_results=many)
+
+    @mapped.def_jvp
+    def _(primals: Sequence[Any], tangents: Sequence[Any], *, dims: Dims, inner: Any) -> Any:
+        def one(primals: Sequence[Any], given: Sequence[Any]) -> Any:
+            dots = [zero_tangent(x) if t is None else t for x, t in zip(primals, given)]
+            out, dot = ad.primitive_jvps[primitive](primals, dots, **dict(inner))
+            return out, [_or_none(t) for t in dot] if many else _or_none(dot)
+
+        given = [_or_none(t) for t in tangents]
+        return jax.vmap(one, (list(dims), list(dims)))(list(primals), given)
+
+    @mapped.def_accumulating_transpose
+    def _(cotangent: Any, *args: Any, dims: Dims, inner: Any) -> Any:
+        cotangents = cotangent if many else [cotangent]
+        size = cotangents[0].aval.shape[0] if is_zero(cotangents[0]) else len(cotangents[0])
+
+        def one(given: Sequence[Any], values: Sequence[Any]) -> Any:
+            zero = lambda ct: ad_util.Zero(core.mapped_aval(size, 0, ct.aval))
+            cts = [zero(ct) if x is None else x for x, ct in zip(given, cotangents)]
+            operands = [
+                _fresh(x, size, dim) if is_linear(x) else value
+                for x, value, dim in zip(args, values, dims)
+            ]
+            logs = ad.fancy_transposes[primitive](cts if many else cts[0], *operands, **dict(inner))
+            return [instantiate_zeros(x.freeze()) if wants(x) else None for x in operands], logs
+
+        values = [None if is_linear(x) else x for x in args]
+        given = [_or_none(ct) for ct in cotangents]
+        parts, logs = jax.vmap(one, (0, list(dims)), axis_size=size)(given, values)
+        for x, part, dim in zip(args, parts, dims):
+            if part is not None:
+                x.accum(part.sum(0) if dim is None else jnp.moveaxis(part, 0, dim))
+        return logs
+
+    return mapped
+
+
+def _or_none(tangent: Any) -> Any:
+    return None if is_zero(tangent) else tangent
+
+
+def _fresh(accumulator: Any, size: int, dim: int | None) -> Any:
+    """An empty accumulator for one element of the batch."""
+    aval = core.mapped_aval(size, dim, accumulator.aval)
+    return ad.ValAccum(aval) if wants(accumulator) else ad.NullAccum(aval)
