@@ -16,6 +16,7 @@ from jax._src.state import discharge
 from jax._src.state.indexing import NDIndexer, Slice
 from jax._src.state.types import (
     AbstractRef,
+    AccumEffect,
     ReadEffect,
     ReshapeTransform,
     TransformedRef,
@@ -129,3 +130,31 @@ def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
     """The file and line of each frame of an equation's traceback that lies outside JAX."""
     for frame in source_info_util.user_frames(traceback):
         yield frame.file_name, frame.start_line
+
+
+def written_inputs(closed: Any) -> list[bool]:
+    """For each argument of a jaxpr, whether it is a ref that the jaxpr writes."""
+    jaxpr, _ = open_jaxpr(closed)
+    writes = [e.input for e in jaxpr.effects if isinstance(e, WriteEffect | AccumEffect)]
+    return [any(var is written for written in writes) for var in jaxpr.invars]
+
+
+def replicate(x: Any) -> Any:
+    """`x`, whole on each device of the explicit mesh axes that it is sharded over."""
+    sharding = jax.typeof(x).sharding
+    if all(axis is None for axis in sharding.spec):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P()))
+
+
+def shard_like(x: Any, like: Any) -> Any:
+    """`x`, with the sharding over explicit mesh axes that the array or type `like` has."""
+    sharding = getattr(jax.typeof(like) if isinstance(like, jax.Array) else like, "sharding", None)
+    if not isinstance(sharding, jax.NamedSharding) or all(axis is None for axis in sharding.spec):
+        return x
+    explicit = set(sharding.mesh.explicit_axes)
+    return (
+        jax.sharding.reshard(x, sharding)
+        if explicit >= set(jax.tree.leaves(tuple(sharding.spec)))
+        else x
+    )

@@ -1,0 +1,177 @@
+"""Load, store and update the cells that the lanes of a vector point at."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxext.backends.cpu.asm import Function, Reg, index, scalar_type
+
+_MAX_INTERLEAVE = 4
+
+
+def memory_type(dtype: np.dtype) -> str:
+    return "i8" if dtype == np.bool_ else scalar_type(dtype)
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(int(np.prod(shape[d + 1 :], dtype=np.int64)) for d in range(len(shape)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    """Lane k points at `base[offset[k] + extra[k]]`, if `mask[k]`. `offset` is never a vector."""
+
+    f: Function
+    base: Reg
+    dtype: np.dtype
+    offset: Reg
+    extra: Reg | None = None
+    mask: Reg | None = None
+
+    def _pointer(self, shift: int = 0) -> Reg:
+        offset = self.f.add(self.offset._replace(step=0), index(shift))
+        return self.f.pure(f"getelementptr {memory_type(self.dtype)}, {self.base}, {offset}", "ptr")
+
+    @property
+    def _is_scalar(self) -> bool:
+        return self.f.lanes == 1 or (self.offset.uniform and not self.extra and not self.mask)
+
+    @property
+    def _is_run(self) -> bool:
+        """Whether the cells lie near enough to one another for one wide access."""
+        return not self.extra and 0 < abs(self.offset.step) <= _MAX_INTERLEAVE
+
+    def _offsets(self) -> Reg:
+        f, step = self.f, self.offset.step
+        scalar = self.extra.scalar if self.extra else "i32"
+        if abs(step) * f.lanes >= 2**30:
+            scalar = "i64"
+        spaced = f.vector(index(0, scalar)._replace(step=step))
+        return f.add(f.resize(self.extra, scalar), spaced) if self.extra else spaced
+
+    def _run(self) -> tuple[Reg, list[int], Reg | None]:
+        """The start of a run, each lane's position in it, and the mask of its cells."""
+        f, step = self.f, self.offset.step
+        first = min(0, step * (f.lanes - 1))
+        spots = [k * step - first for k in range(f.lanes)]
+        mask = self.mask
+        if abs(step) > 1 or (mask and step < 0):
+            lanes = f.vector(mask or index(1, "i1"))
+            mask = f.shuffle(lanes, self._owners(spots), f.vector(index(0, "i1")))
+        return self._pointer(first), spots, mask
+
+    def _owners(self, spots: Sequence[int]) -> list[int]:
+        n = self.f.lanes
+        return [spots.index(k) if k in spots else n for k in range(n * abs(self.offset.step))]
+
+    def load(self) -> Reg:
+        """Lanes that are masked off get any value."""
+        f, scalar, align = self.f, memory_type(self.dtype), self.dtype.itemsize
+        if self._is_scalar:
+            x = f.emit(f"load {scalar}, {self._pointer()}, align {align}", scalar)
+        elif self._is_run:
+            start, spots, mask = self._run()
+            like = Reg("zeroinitializer", scalar, f.lanes * abs(self.offset.step))
+            if mask:
+                x = f.call(
+                    f"llvm.masked.load.{like.suffix}.p0",
+                    like,
+                    start,
+                    index(align, "i32"),
+                    mask,
+                    like,
+                )
+            else:
+                x = f.emit(f"load {like.type}, {start}, align {align}", scalar, f.lanes)
+            x = x if self.offset.step == 1 else f.shuffle(x, spots)
+        else:
+            like, mask = (
+                Reg("zeroinitializer", scalar, f.lanes),
+                f.vector(self.mask or index(1, "i1")),
+            )
+            pointers = f.emit(
+                f"getelementptr {scalar}, {self._pointer()}, {self._offsets()}", "ptr", f.lanes
+            )
+            name = f"llvm.masked.gather.{like.suffix}.{pointers.suffix}"
+            x = f.call(name, like, pointers, index(align, "i32"), mask, like)
+        return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
+
+    def store(self, x: Reg) -> None:
+        f, align = self.f, self.dtype.itemsize
+        if f.lanes > 1 and not self._is_run:
+            self._each(x, lambda cell, x: cell.store(x))
+            return
+        x = f.vector(f.cast("zext", x, "i8") if self.dtype == np.bool_ else x)
+        if f.lanes == 1:
+            f.do(f"store {x}, {self._pointer()}, align {align}")
+            return
+        start, spots, mask = self._run()
+        x = x if self.offset.step == 1 else f.shuffle(x, self._owners(spots), x)
+        if mask:
+            f.call(f"llvm.masked.store.{x.suffix}.p0", None, x, start, index(align, "i32"), mask)
+        else:
+            f.do(f"store {x}, {start}, align {align}")
+
+    def update(self, x: Reg, combine: Callable[[Reg, Reg], Reg]) -> None:
+        """Replace each cell by `combine(cell, x)`, in lane order."""
+        if self.f.lanes == 1 or self._is_run:
+            self.store(combine(self.load(), x))
+        else:
+            self._each(x, lambda cell, x: cell.update(x, combine))
+
+    def _each(self, x: Reg, action: "Callable[[Cells, Reg], None]") -> None:
+        """Act on one lane at a time, with no test of the mask if it is all true."""
+        f, count, start = self.f, self.f.lanes, self._pointer()
+
+        def spill(x: Reg | None) -> Callable[[Reg], Reg]:
+            if x is None or x.uniform:
+                return lambda k: x or index(1, "i1")
+            x = f.vector(x)
+            stored = f.cast("zext", x, "i8") if x.scalar == "i1" else x
+            slot = f.stack(stored.type)
+            f.do(
+                f"store volatile {stored}, {slot}"
+            )  # Reloading a lane is faster than extracting it.
+
+            def pick(k: Reg) -> Reg:
+                cell = f.emit(f"getelementptr {stored.scalar}, {slot}, {k}", "ptr")
+                return f.cast(
+                    "trunc",
+                    f.emit(f"load volatile {stored.scalar}, {cell}", stored.scalar),
+                    x.scalar,
+                )
+
+            return pick
+
+        offsets, values = spill(self._offsets()), spill(x)
+
+        def lane(k: Reg) -> None:
+            with f.width(1):
+                action(Cells(f, start, self.dtype, f.resize(offsets(k), "i64")), values(k))
+
+        def some() -> None:
+            live = spill(self.mask)
+            f.times(count, lambda k: f.branch(live(k), lambda: lane(k)))
+
+        every = self.mask and f.compare("icmp eq", *self._bits(self.mask))
+        f.branch(every, lambda: f.times(count, lane), some)
+
+    def _bits(self, mask: Reg) -> tuple[Reg, Reg]:
+        scalar = f"i{mask.width}"
+        return self.f.pure(f"bitcast {mask} to {scalar}", scalar), index(-1, scalar)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """An array in memory, all of whose cells may be touched."""
+
+    base: Reg
+    dtype: np.dtype
+    strides: tuple[int, ...]
+
+    def at(self, f: Function, position: Sequence[Reg]) -> Cells:
+        offset = index(0)
+        for coordinate, stride in zip(position, self.strides):
+            offset = f.add(offset, f.scale(coordinate, stride))
+        return Cells(f, self.base, self.dtype, offset)

@@ -1,0 +1,160 @@
+"""Run one program, and record who touched each cell.
+
+Two programs race if both touch a cell, one of them writes it, and they do not both use atomics.
+A lock is recognised by its pattern: the earlier program made an atomic after its access, and the
+later one has used the old value of an atomic on a cell where another program made one.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxext.backends.debug.report import Fault, accesses
+from jaxext.backends.ir.interpret import Interpreter
+from jaxext.backends.ir.nodes import Block, Buffer, Kernel, Op
+from jaxext.primitives.functional import COMBINE, poison_of, same_value
+
+_CONFLICTS = {
+    "read": ("write", "atomic"),
+    "write": ("write", "read", "atomic"),
+    "atomic": ("write", "read"),
+}
+
+
+def _kind(op: Op) -> str:
+    if op.kind == "load":
+        return "atomic" if dict(op.attrs["hints"]).get("volatile") else "read"
+    return "write" if op.kind == "store" else "atomic"
+
+
+class Machine(Interpreter):
+    """For each shared buffer and kind of access, memory has a table with a row for each cell: the
+    program, its count of atomics so far, and the operation."""
+
+    def __init__(self, kernel: Kernel, arrays: Sequence[Any]) -> None:
+        super().__init__(kernel, arrays)
+        self.numbers = {op: np.int32(k) for k, op in enumerate(accesses(kernel))}
+        self.width = max(
+            [1] + [max(len(op.place.buffer.shape), len(op.args)) for op in self.numbers]
+        )
+        none, padding = jnp.int32(-1), jnp.zeros(self.width, np.int32)
+        self.memory["fault"] = Fault(none, padding, padding, none, none)
+        self.memory["atomics"] = jnp.zeros(kernel.programs, np.int32)
+        self.memory["acquired"] = jnp.asarray(False)
+        for buffer in kernel.outputs if kernel.programs > 1 else ():
+            for kind in {_kind(op) for op, _ in kernel.uses[buffer]}:
+                self.memory[buffer, kind] = jnp.full((buffer.size, 3), -1, np.int32)
+
+    def start(self, program: Any) -> None:
+        self.program = program
+        self.memory["acquired"] = jnp.asarray(False)
+
+    def changes(self, blocks: Sequence[Block]) -> list[Any]:
+        return super().changes(blocks) + [key for key in self.memory if not isinstance(key, Buffer)]
+
+    def do_alloc(self, op: Op, *init: Any) -> Sequence[Any]:
+        buffer = op.attrs["buffer"]
+        self.memory[buffer] = init[0] if init else jnp.zeros(buffer.shape, buffer.dtype)
+        return ()
+
+    def do_if(self, op: Op, predicate: Any) -> Sequence[Any]:
+        return self.choose(op, predicate, lambda block: self.block(block, ()))
+
+    def do_loop(self, op: Op, count: Any, *carries: Any) -> Sequence[Any]:
+        go = (lambda i, carries: carries[0]) if op.attrs["conditional"] else None
+        step = lambda i, carries: self.block(op.blocks[0], [i, *carries])
+        return self.repeat(op.blocks[0], count, go, step, list(carries))
+
+    def _lanes(self, op: Op) -> tuple[list[Any], Any, Any, Any]:
+        """Each lane's coordinates and flat address, and whether it is live, and in range."""
+        place, shape = op.place, op.place.access.shape
+        flat = lambda x: jnp.broadcast_to(x, shape).ravel()
+        coordinates, address, valid = [], flat(jnp.int32(0)), flat(True)
+        operands = place.access.spread([self.env[index] for index in place.indices])
+        for dim, index, size in zip(place.access.dims, operands, place.buffer.shape):
+            x = flat(jnp.int32(0) if index is None else index) + dim.offset
+            for axis, stride in enumerate(dim.strides):
+                x += stride * lax.broadcasted_iota(x.dtype, shape, axis).ravel()
+            coordinates.append(x)
+            x = jnp.where(x < 0, x + size, x) if dim.wraps else x
+            address, valid = address * size + x.astype(np.int32), valid & (x >= 0) & (x < size)
+        return coordinates, address, flat(self.env[place.mask] if place.mask else True), valid
+
+    def _report(self, op: Op, bad: Any, coordinates: Any, ids: Any, other: Any = None) -> None:
+        lane = jnp.argmax(bad)
+        padded = lambda xs: jnp.array([*xs, *[0] * (self.width - len(xs))], np.int32)
+        program, _, number = (jnp.int32(-1),) * 3 if other is None else other[lane]
+        new = Fault(
+            self.numbers[op], padded([x[lane] for x in coordinates]), padded(ids), number, program
+        )
+        old = self.memory["fault"]
+        is_first = bad.any() & (old.op < 0)
+        self.memory["fault"] = jax.tree.map(lambda a, b: jnp.where(is_first, a, b), new, old)
+
+    def do_check(self, op: Op, *ids: Any) -> Sequence[Any]:
+        coordinates, _, live, valid = self._lanes(op)
+        self._report(op, live & ~valid, coordinates, ids)
+        return ()
+
+    def _track(self, op: Op, coordinates: Any, address: Any, touched: Any) -> None:
+        memory, buffer, kind = self.memory, op.place.buffer, _kind(op)
+        if (buffer, kind) not in memory:
+            return
+        foreign = lambda rows: touched & (rows[:, 0] >= 0) & (rows[:, 0] != self.program)
+        own = memory[buffer, kind][address]
+        if kind == "atomic" and op.results:
+            memory["acquired"] |= foreign(own).any()
+        for other in _CONFLICTS[kind]:
+            if (buffer, other) in memory:
+                rows = memory[buffer, other][address]
+                locked = memory["acquired"] & (memory["atomics"][rows[:, 0]] > rows[:, 1])
+                self._report(op, foreign(rows) & ~locked, coordinates, [self.program], rows)
+        if kind == "atomic":
+            memory["atomics"] = (
+                memory["atomics"].at[self.program].add(touched.any().astype(np.int32))
+            )
+        row = jnp.stack([self.program, memory["atomics"][self.program], self.numbers[op]])
+        record = touched if kind == "write" else touched & ~foreign(own)  # Keep the first reader.
+        where = jnp.where(record, address, buffer.size)
+        memory[buffer, kind] = memory[buffer, kind].at[where].set(row, mode="drop")
+
+    def _access(self, op: Op, *args: Any) -> Sequence[Any]:
+        buffer, shape = op.place.buffer, op.place.access.shape
+        coordinates, address, live, valid = self._lanes(op)
+        address = jnp.where(live & valid, address, 0)
+        self._track(op, coordinates, address, live & valid)
+        cells = self.memory[buffer].ravel()
+
+        def lane(cells: Any, operands: Any) -> Any:
+            at, touched, *args = operands
+            old = cells[at]
+            if op.kind == "cas":
+                new = jnp.where(same_value(old, args[0]), args[1], old)
+            else:
+                new = COMBINE[op.attrs.get("fn", "xchg")](old, args[0])
+            return cells.at[at].set(jnp.where(touched, new, old)), old
+
+        if op.kind == "load":
+            old = cells[address]
+        else:
+            operands = [address, live & valid, *(x.ravel() for x in args)]
+            cells, old = lax.scan(
+                lane, cells, operands, math.prod(shape), op.attrs.get("reverse", False)
+            )
+            self.memory[buffer] = cells.reshape(buffer.shape)
+        zero = np.zeros((), buffer.dtype)
+        old = jnp.where(
+            valid, old, poison_of(buffer.dtype) if op.attrs.get("poison", True) else zero
+        )
+        return [
+            jnp.where(
+                live.reshape(shape), old.reshape(shape), args[0] if op.kind == "load" else zero
+            )
+        ]
+
+    do_load = do_store = do_atomic = do_cas = _access

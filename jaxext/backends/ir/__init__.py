@@ -1,0 +1,1 @@
+"""The tile IR that every kernel becomes, and the passes that back ends and derivatives share."""

@@ -1,0 +1,122 @@
+"""Remove what no wanted output depends on."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jaxext.backends.ir.nodes import WRITES, Block, Buffer, Kernel, Op, Value
+from jaxext.backends.ir.rewrite import Rewriter
+
+
+def waits(kernel: Kernel) -> list[Op]:
+    """The loops in which a program may wait for another, as it does for a lock."""
+    found = []
+    for buffer in kernel.outputs if kernel.programs > 1 else ():
+        uses = kernel.uses[buffer]
+        if any(op.kind in ("atomic", "cas") for op, _ in uses):
+            around = [parent for op, parents in uses if op.reads for parent in parents]
+            found += [parent for parent in around if parent.attrs.get("conditional")]
+    return found
+
+
+def live_set(kernel: Kernel, wanted: Iterable[Buffer], effects: bool = True) -> set[Any]:
+    """The operations, values and buffers that the wanted buffers and the effects depend on."""
+    needs: dict[Any, list[Any]] = {}
+
+    def edge(node: Any, *needed: Any) -> None:
+        needs.setdefault(node, []).extend(needed)
+
+    roots: list[Any] = list(wanted)
+    for op, parents in kernel.body.walk():
+        edge(op, *parents[-1:], *(op.operands[:1] if op.blocks else op.operands))
+        for result in op.results:
+            edge(result, op)
+        if op.kind == "alloc":
+            edge(op.attrs["buffer"], op)
+        elif op.kind in ("print", "check"):
+            roots += [op] * effects
+        elif op.at:
+            edge(op, op.at.buffer)
+            edge(op.at.buffer, *[op] * (op.kind in WRITES))
+        elif op.kind == "if":
+            for result, *yields in zip(op.results, *(block.results for block in op.blocks)):
+                edge(result, *yields)
+        elif op.kind == "loop":
+            (block,) = op.blocks
+            for result, param, *sources in zip(
+                op.results, block.params[1:], op.args[1:], block.results
+            ):
+                edge(result, param)
+                edge(param, op, *sources)
+            edge(op, *block.params[1:2] * op.attrs["conditional"])
+    live: set[Any] = set()
+
+    def mark(nodes: list[Any]) -> None:
+        while nodes:
+            if (node := nodes.pop()) not in live:
+                live.add(node)
+                nodes += needs.get(node, ())
+
+    mark(roots)
+    # A lock guards its section by timing alone, so it stays for as long as anything does.
+    mark(waits(kernel) if live else [])
+    return live
+
+
+class _Prune(Rewriter):
+    def __init__(self, kernel: Kernel, live: set[Any]) -> None:
+        super().__init__(kernel)
+        self.live = live
+
+    def ops(self, ops: Iterable[Op]) -> None:
+        super().ops([self._trim(op) for op in ops if op in self.live])
+
+    def _trim(self, op: Op) -> Op:
+        def pick(values: Sequence[Value], keys: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(x for x, key in zip(values, keys) if key in self.live)
+
+        args, results, blocks = op.args, op.results, op.blocks
+        if op.kind == "atomic":
+            results = pick(results, results)
+        elif op.kind == "if":
+            blocks = tuple(Block((), block.ops, pick(block.results, results)) for block in blocks)
+            results = pick(results, results)
+        elif op.kind == "loop":
+            index, *params = blocks[0].params
+            args, results = (args[0], *pick(args[1:], params)), pick(results, params)
+            yields = pick(blocks[0].results, params)
+            blocks = (Block((index, *pick(params, params)), blocks[0].ops, yields),)
+        return Op(op.kind, args, results, op.attrs, op.at, blocks, op.source)
+
+
+def prune(kernel: Kernel, wanted: Iterable[Buffer] | None = None, effects: bool = True) -> Kernel:
+    """The kernel that computes the `wanted` outputs, and prints and checks if `effects`.
+
+    It keeps any other output that it reads back, and only the inputs that it uses.
+    """
+    wanted = kernel.outputs if wanted is None else tuple(wanted)
+    for _ in range(2):  # The first round drops old values and folds, which frees more.
+        live = live_set(kernel, wanted, effects)
+        inputs, outputs = (
+            [b for b in group if b in live] for group in (kernel.inputs, kernel.outputs)
+        )
+        kernel = _Prune(kernel, live).run(inputs=tuple(inputs), outputs=tuple(outputs))
+    return sweep(kernel)
+
+
+def sweep(kernel: Kernel) -> Kernel:
+    """Drop, in place, the unused values that a builder leaves behind as it simplifies."""
+    used: set[Value] = set()
+
+    def visit(block: Block) -> None:
+        used.update(block.results)
+        kept = []
+        for op in reversed(block.ops):
+            if op.blocks or op.kind in WRITES or not op.results or used.intersection(op.results):
+                kept.append(op)
+                used.update(op.operands)
+                for inner in op.blocks:
+                    visit(inner)
+        block.ops = kept[::-1]
+
+    visit(kernel.body)
+    return kernel.replace()

@@ -1,0 +1,24 @@
+"""Point at the user's code in messages."""
+
+import pathlib
+from typing import Any
+
+from jaxext import _compat
+
+_PACKAGE = pathlib.Path(__file__).parents[2]
+
+
+def source_line(traceback: Any) -> str:
+    """The file and line of the kernel's body that made an operation."""
+    for file, line in _compat.user_frames(traceback) if traceback else ():
+        path = pathlib.Path(file)
+        if not path.is_relative_to(_PACKAGE) or path.is_relative_to(_PACKAGE / "ops"):
+            return f"{file}:{line}"
+    return "an unknown line"
+
+
+class Unsupported(NotImplementedError):
+    """A back end cannot compile an operation, though `xla` can."""
+
+    def __init__(self, what: str, traceback: Any = None) -> None:
+        super().__init__(f"{what} at {source_line(traceback)}" if traceback else what)

@@ -1,0 +1,158 @@
+"""Special functions in terms of `exp`, `log` and arithmetic, for the compiled back ends."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def horner(x: Any, coefficients: Sequence[Any]) -> Any:
+    """The polynomial with these coefficients, the constant first."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _fit(
+    fn: Callable[[float], float], low: float, high: float, degree: int
+) -> Callable[[Any], Any]:
+    """The Chebyshev interpolant of `fn` on an interval, as a JAX function."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(fn), degree, (low, high))
+    coefficients = np.polynomial.chebyshev.cheb2poly(series.coef).tolist()
+    return lambda x: horner(x * (2 / (high - low)) - (high + low) / (high - low), coefficients)
+
+
+def _is_double(x: Any) -> bool:
+    return x.dtype.itemsize == 8
+
+
+def _erfcx(x: float) -> float:
+    """`exp(x**2) * erfc(x)`, by its continued fraction where the factors leave the range."""
+    if x < 4:
+        return math.exp(x * x) * math.erfc(x)
+    tail = x
+    for k in range(60, 0, -1):
+        tail = x + k / 2 / tail
+    return 1 / (math.sqrt(math.pi) * tail)
+
+
+def _scaled_tail(x: Any) -> Any:
+    """`exp(x**2) * erfc(x)` for `x >= 0`. It is `t` times a smooth function of `t = 2 / (2 + x)`."""
+    t = 2 / (2 + x)
+    return t * _fit(lambda t: _erfcx(2 / t - 2) / t, 0, 1, 26 if _is_double(x) else 10)(t)
+
+
+def erfc(x: Any) -> Any:
+    tail = jnp.exp(-x * x) * _scaled_tail(jnp.abs(x))
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def erf(x: Any) -> Any:
+    ratio = _fit(lambda s: math.erf(math.sqrt(s)) / math.sqrt(s), 0, 1, 11 if _is_double(x) else 6)
+    return jnp.where(jnp.abs(x) < 1, x * ratio(x * x), jnp.sign(x) * (1 - erfc(jnp.abs(x))))
+
+
+def erf_inv(y: Any) -> Any:
+    """Halley's method from a closed-form guess, on `erfc` in the tails to keep their digits."""
+    a = jnp.abs(y)
+    w = jnp.log1p(-a) + jnp.log1p(a)
+    middle = 2 / (math.pi * 0.147) + w / 2
+    x = jnp.sqrt(jnp.sqrt(middle * middle - w / 0.147) - middle)
+    x = jnp.where(a < 0.1, a * (math.sqrt(math.pi) / 2), x)
+    for _ in range(3 if _is_double(y) else 2):
+        residual = jnp.where(a < 0.5, erf(x) - a, (1 - a) - erfc(x))
+        step = residual * jnp.exp(x * x) * (math.sqrt(math.pi) / 2)
+        x = x - step / (1 + x * step)
+    return jnp.where(a == 1, y * np.inf, jnp.where(y < 0, -x, x))
+
+
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+
+
+def _shift(x: Any) -> int:
+    """How far to move up by the recurrence before the asymptotic series holds."""
+    return 12 if _is_double(x) else 4
+
+
+def lgamma(x: Any) -> Any:
+    """Stirling's series, with the reflection formula below one half."""
+    z = jnp.where(x < 0.5, 1 - x, x)
+    small = z < _shift(x)
+    product = jnp.where(small, math.prod(z + k for k in range(_shift(x))), 1)
+    z = jnp.where(small, z + _shift(x), z)
+    series = (
+        horner(1 / (z * z), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / z
+    )
+    value = (
+        (z - 0.5) * (jnp.log(z) - 1) + (math.log(2 * math.pi) - 1) / 2 + series - jnp.log(product)
+    )
+    sine = jnp.abs(jnp.sin(math.pi * (x - jnp.round(x))))
+    value = jnp.where(x < 0.5, math.log(math.pi) - jnp.log(sine) - value, value)
+    return jnp.where(jnp.isinf(x), np.inf, jnp.where((x == 1) | (x == 2), 0, value))
+
+
+def digamma(x: Any) -> Any:
+    z = jnp.where(x < 0.5, 1 - x, x)
+    steps = sum(1 / (z + k) for k in range(_shift(x)))
+    z = z + _shift(x)
+    series = horner(1 / (z * z), [0, *(b / (2 * k) for k, b in enumerate(_BERNOULLI, 1))])
+    value = jnp.log(z) - 0.5 / z - series - steps
+    angle = math.pi * (x - jnp.round(x))
+    value = jnp.where(x < 0.5, value - math.pi * jnp.cos(angle) / jnp.sin(angle), value)
+    return jnp.where((x <= 0) & (x == jnp.floor(x)), np.nan, value)
+
+
+def sinh(x: Any) -> Any:
+    a = jnp.abs(x)
+    t, half = jnp.expm1(a), jnp.exp(a / 2)
+    return jnp.sign(x) * jnp.where(a < 20, (t + t / (t + 1)) / 2, half / 2 * half)
+
+
+def cosh(x: Any) -> Any:
+    half = jnp.exp(jnp.abs(x) / 2)
+    return half / 2 * half + 0.5 / half / half
+
+
+def asinh(x: Any) -> Any:
+    a = jnp.abs(x)
+    near = jnp.log1p(a + a * a / (1 + jnp.sqrt(1 + a * a)))
+    return jnp.sign(x) * jnp.where(a < 1e9, near, jnp.log(a) + math.log(2))
+
+
+def acosh(x: Any) -> Any:
+    near = jnp.log1p(x - 1 + jnp.sqrt(x - 1) * jnp.sqrt(x + 1))
+    return jnp.where(x < 1e9, near, jnp.log(x) + math.log(2))
+
+
+def cbrt(x: Any) -> Any:
+    return jnp.sign(x) * lax.pow(jnp.abs(x), jnp.full_like(x, 1 / 3))
+
+
+def _cosine(x: Any) -> Any:
+    return jnp.sqrt((1 - x) * (1 + x))
+
+
+FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "acos": lambda x: jnp.arctan2(_cosine(x), x),
+    "acosh": acosh,
+    "asin": lambda x: jnp.arctan2(x, _cosine(x)),
+    "asinh": asinh,
+    "atan": lambda x: jnp.arctan2(x, jnp.ones_like(x)),
+    "atanh": lambda x: (jnp.log1p(x) - jnp.log1p(-x)) / 2,
+    "cbrt": cbrt,
+    "cosh": cosh,
+    "digamma": digamma,
+    "erf": erf,
+    "erf_inv": erf_inv,
+    "erfc": erfc,
+    "exp2": lambda x: lax.pow(jnp.full_like(x, 2), x),
+    "lgamma": lgamma,
+    "log2": lambda x: jnp.log(x) / math.log(2),
+    "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
+    "sinh": sinh,
+    "tan": lambda x: jnp.sin(x) / jnp.cos(x),
+}

@@ -1,0 +1,7 @@
+"""Kernels: the decorator, the call primitive, and its derivatives and batching."""
+
+from jaxext.backends import use_backend
+from jaxext.kernels.decorator import kernel
+from jaxext.kernels.specs import BlockSpec
+
+__all__ = ["BlockSpec", "kernel", "use_backend"]

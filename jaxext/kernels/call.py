@@ -1,0 +1,242 @@
+"""The two primitives that stand for a kernel in a jaxpr, and their rules.
+
+`kernel_call` runs a kernel. Its JVP binds `kernel_tangent`, which is linear in the tangents and
+separate from the primal call, so that `jacfwd` leaves the primal unbatched. Only when that is
+lowered or transposed does it become the forward-mode or the reverse-mode kernel. So a body may use
+a `custom_vjp` function, and nothing is derived that is not used.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxext import _compat, backends
+from jaxext._compat import ad, core, debug_effect, mlir, pp
+from jaxext.backends.ir.nodes import Buffer, Kernel
+from jaxext.backends.ir.prune import prune
+from jaxext.backends.ir.text import to_text
+from jaxext.extend import Primitive
+from jaxext.kernels.batching import batch
+from jaxext.kernels.derivatives.activity import active_set
+from jaxext.kernels.derivatives.forward import forward
+from jaxext.kernels.derivatives.prepare import prepare
+from jaxext.kernels.derivatives.reverse import reverse
+from jaxext.primitives.rules import is_zero, wants, zero_tangent
+
+Arrays = Mapping[Buffer, Any]
+
+kernel_call_p = Primitive("kernel_call", multiple_results=True)
+kernel_tangent_p = Primitive("kernel_tangent", multiple_results=True)
+
+_derived: "weakref.WeakKeyDictionary[Kernel, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+def _derive(transform: Callable[..., Any], kernel: Kernel, *args: Any) -> Any:
+    """`transform(kernel, *args)`, kept for as long as the kernel lives."""
+    known = _derived.setdefault(kernel, {})
+    if (transform, args) not in known:
+        known[transform, args] = transform(kernel.replace(), *args)  # A copy does not pin its key.
+    return known[transform, args]
+
+
+def _same_axes(args: Sequence[Any], also: Sequence[Any] = ()) -> list[Any]:
+    """Under `shard_map`, make all operands vary along the same axes."""
+    axes = frozenset().union(*(_compat.varying_axes(jax.typeof(x)) for x in (*args, *also)))
+    return [_compat.vary(x, axes) for x in args]
+
+
+def call(kernel: Kernel, arrays: Arrays) -> dict[Buffer, Any]:
+    """Run a kernel on the arrays of its inputs."""
+    operands = _same_axes([arrays[buffer] for buffer in kernel.inputs], list(arrays.values()))
+    results = kernel_call_p.bind(*operands, kernel=kernel)
+    return dict(zip(kernel.outputs, _same_axes(results, list(arrays.values()))))
+
+
+def _types(avals: Sequence[Any], buffers: Sequence[Buffer]) -> list[Any]:
+    like = max(avals, key=lambda aval: len(_compat.varying_axes(aval)), default=None)
+    return [_compat.array_type(buffer.shape, buffer.dtype, like) for buffer in buffers]
+
+
+@kernel_call_p.def_effectful_abstract_eval
+def _call_types(*avals: Any, kernel: Kernel) -> Any:
+    return _types(avals, kernel.outputs), {debug_effect} if kernel.prints else set()
+
+
+backends.register(kernel_call_p)
+
+
+@kernel_call_p.def_jvp
+def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel) -> Any:
+    arrays = dict(zip(kernel.inputs, primals))
+    dots = {buffer: dot for buffer, dot in zip(kernel.inputs, tangents) if not is_zero(dot)}
+    out, out_dots = _differentiate(kernel, arrays, dots)
+    return list(out.values()), [out_dots.get(b, zero_tangent(x)) for b, x in out.items()]
+
+
+def _differentiate(kernel: Kernel, arrays: Arrays, dots: Arrays) -> tuple[Arrays, Arrays]:
+    plan = _derive(prepare, kernel, tuple(dots))
+    out = call(plan.primal, arrays)
+    if not plan.outputs:
+        return out, {}
+    linear = plan.linear
+    arrays = {
+        **arrays,
+        **{final: jax.lax.stop_gradient(out[b]) for b, final in plan.finals.items()},
+    }
+    inputs = tuple(buffer for buffer in linear.inputs if buffer in dots)
+    outputs = tuple(b for b in plan.outputs if b in _derive(active_set, linear, inputs))
+    operands = _same_axes([arrays[b] for b in linear.inputs] + [dots[b] for b in inputs])
+    found = outputs and kernel_tangent_p.bind(
+        *operands, kernel=linear, inputs=inputs, outputs=outputs
+    )
+    out_dots = dict(zip(outputs, found))
+    counts = call(plan.counter, arrays) if plan.counter else {}
+    for buffer in plan.finals:
+        kept = out[buffer] == arrays.get(buffer, 0)
+        total = out_dots.get(buffer)
+        if buffer in dots:
+            initial = jnp.where(kept, dots[buffer], 0)
+            total = initial if total is None else total + initial
+        if total is not None:
+            ties = jnp.maximum(counts[plan.counts[buffer]] + kept.astype(jnp.int32), 1)
+            out_dots[buffer] = total / ties.astype(buffer.dtype)
+    return out, out_dots
+
+
+@kernel_call_p.def_accumulating_transpose
+def _call_transpose(cts: Sequence[Any], *args: Any, kernel: Kernel) -> None:
+    """The transpose of a linear kernel is its VJP, which then needs no linear input's value."""
+    linear = {b: x for b, x in zip(kernel.inputs, args) if isinstance(x, ad.GradAccum)}
+    plan = _derive(prepare, kernel, tuple(linear))
+    if plan.finals:
+        raise _not_linear(kernel, next(iter(plan.finals)))
+    arrays = {b: x for b, x in zip(kernel.inputs, args) if b not in linear}
+    cotangents = {b: ct for b, ct in zip(kernel.outputs, cts) if b in plan.outputs}
+    _pull_back(plan.linear, arrays, linear, cotangents)
+
+
+def _not_linear(kernel: Kernel, buffer: Buffer) -> Exception:
+    return TypeError(
+        f"The kernel `{kernel.name}` is not linear in `{buffer.name}`, so it has no transpose. "
+        "Use `jax.vjp`, which linearizes it first."
+    )
+
+
+def _pull_back(kernel: Kernel, arrays: Arrays, accumulators: Arrays, cotangents: Arrays) -> None:
+    inputs = tuple(b for b in kernel.inputs if wants(accumulators.get(b)))
+    reached = _derive(active_set, kernel, inputs)
+    outputs = tuple(b for b, ct in cotangents.items() if b in reached and not is_zero(ct))
+    if not outputs:
+        return
+    refs = {b: getattr(accumulators[b], "ref", None) for b in inputs if b not in kernel.outputs}
+    refs = {b: ref for b, ref in refs.items() if ref is not None and b.dtype.itemsize >= 4}
+    if len({id(ref) for ref in refs.values()}) < len(refs):
+        refs = {}
+    derived, partners = _derive(reverse, kernel, inputs, outputs, tuple(refs))
+    given = {partners[b]: cotangents[b] for b in outputs}
+    given |= {partners[b]: ref[...] for b, ref in refs.items()} | dict(arrays)
+    if needed := [buffer for buffer in derived.inputs if buffer not in given]:
+        raise _not_linear(kernel, needed[0])
+    results = call(derived, given)
+    for buffer in inputs:
+        if buffer in refs:
+            refs[buffer][...] = results[partners[buffer]]
+        else:
+            accumulators[buffer].accum(results[partners[buffer]].astype(buffer.dtype))
+
+
+def _batched(kernel: Kernel, size: int, dims: tuple[int | None, ...]) -> Kernel:
+    axes = dict.fromkeys(kernel.outputs, 0)
+    return batch(kernel, size, axes | {b: d for b, d in zip(kernel.inputs, dims) if d is not None})
+
+
+@kernel_call_p.def_batching
+def _call_batch(
+    size: int, args: Sequence[Any], dims: Sequence[int | None], *, kernel: Kernel
+) -> Any:
+    batched = _derive(_batched, kernel, size, tuple(dims))
+    args = [_compat.replicate(x) for x in args]
+    args = [
+        x if x.shape == b.shape else jnp.broadcast_to(x, b.shape)
+        for x, b in zip(args, batched.inputs)
+    ]
+    axes = dict(zip(kernel.inputs, dims))
+    return kernel_call_p.bind(*args, kernel=batched), [axes.get(b) or 0 for b in kernel.outputs]
+
+
+@kernel_call_p.def_dce
+def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    kernel = eqn.params["kernel"]
+    if not any(used) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    if all(used):
+        return [True] * len(eqn.invars), eqn
+    pruned = _derive(prune, kernel, tuple(b for b, on in zip(kernel.outputs, used) if on))
+    if len(pruned.outputs) == len(kernel.outputs) or (eqn.invars and not pruned.inputs):
+        return [True] * len(eqn.invars), eqn
+    kept = [buffer in pruned.inputs for buffer in kernel.inputs]
+    return kept, eqn.replace(
+        invars=[var for var, on in zip(eqn.invars, kept) if on],
+        outvars=[var for var, b in zip(eqn.outvars, kernel.outputs) if b in pruned.outputs],
+        params={"kernel": pruned},
+    )
+
+
+def _tangent(*args: Any, kernel: Kernel, inputs: Any, outputs: Any) -> list[Any]:
+    """What `kernel_tangent` computes, as a call of the forward-mode kernel."""
+    derived, partners = _derive(forward, kernel, inputs, outputs)
+    results = call(derived, dict(zip([*kernel.inputs, *(partners[b] for b in inputs)], args)))
+    return [results[partners[buffer]] for buffer in outputs]
+
+
+kernel_tangent_p.def_abstract_eval(lambda *avals, kernel, inputs, outputs: _types(avals, outputs))
+kernel_tangent_p.def_lowering(mlir.lower_fun(_tangent, multiple_results=True))
+
+
+@kernel_tangent_p.def_jvp
+def _tangent_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, **params: Any
+) -> Any:
+    derived, partners = _derive(forward, kernel, params["inputs"], params["outputs"])
+    buffers = [*kernel.inputs, *(partners[b] for b in params["inputs"])]
+    dots = {b: dot for b, dot in zip(buffers, tangents) if b in derived.inputs and not is_zero(dot)}
+    out, out_dots = _differentiate(derived, dict(zip(buffers, primals)), dots)
+    wanted = [partners[buffer] for buffer in params["outputs"]]
+    return [out[b] for b in wanted], [out_dots.get(b, zero_tangent(out[b])) for b in wanted]
+
+
+@kernel_tangent_p.def_accumulating_transpose
+def _tangent_transpose(
+    cts: Sequence[Any], *args: Any, kernel: Kernel, inputs: Any, outputs: Any
+) -> None:
+    arrays = dict(zip(kernel.inputs, args))
+    for buffer, x in arrays.items():
+        if isinstance(x, ad.GradAccum):
+            raise _not_linear(kernel, buffer)
+    _pull_back(kernel, arrays, dict(zip(inputs, args[len(arrays) :])), dict(zip(outputs, cts)))
+
+
+@kernel_tangent_p.def_batching
+def _tangent_batch(
+    size: int, args: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> Any:
+    results = jax.vmap(functools.partial(_tangent, **params), tuple(dims), axis_size=size)(*args)
+    return results, [0] * len(results)
+
+
+def _print(eqn: Any, context: Any, settings: Any) -> Any:
+    text = pp.join(
+        pp.brk(" " * 100), [pp.text(line) for line in to_text(eqn.params["kernel"]).splitlines()]
+    )
+    outs = core.pp_vars(eqn.outvars, context, print_shapes=settings.print_shapes)
+    head = pp.concat([outs, pp.text(f" = {eqn.primitive.name}[")])
+    tail = pp.concat([pp.text("] "), core.pp_vars(eqn.invars, context)])
+    return pp.concat([head, pp.nest(2, pp.concat([pp.brk(" " * 100), text])), pp.brk(""), tail])
+
+
+kernel_call_p.def_printing(_print)
+kernel_tangent_p.def_printing(_print)

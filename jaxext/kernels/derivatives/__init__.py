@@ -1,0 +1,1 @@
+"""Derive kernels from kernels: forward mode, reverse mode, and what must come before them."""

@@ -1,0 +1,128 @@
+"""`BlockSpec`, and the checks of what describes a kernel: its grid, shapes and specs."""
+
+import dataclasses
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxext.backends.ir.evaluate import is_key
+from jaxext.backends.ir.nodes import Type
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockSpec:
+    """The block of an array that each program sees.
+
+    Args:
+        block_shape: The block's size along each dimension. `None` in it is a size of 1 that the
+            body does not see. `None` for all of it is the whole array.
+        index_map: Takes the program ids, and returns which block along each dimension. `None`
+            picks the first block.
+
+    A block that hangs over the array's edge reads zeros there, and drops its writes.
+    """
+
+    block_shape: Sequence[int | None] | None = None
+    index_map: Callable[..., Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocking:
+    """A checked spec. Block `i` along a dimension starts at `i * step - low`."""
+
+    sizes: tuple[int | None, ...]
+    steps: tuple[int, ...]
+    lows: tuple[int, ...]
+    index_map: Callable[..., Any] | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(size for size in self.sizes if size is not None)
+
+
+def is_spec(x: Any) -> bool:
+    return hasattr(x, "block_shape") and hasattr(x, "index_map")
+
+
+def check_grid(name: str, grid: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, grid if isinstance(grid, Sequence) else (grid,)))
+    except TypeError:
+        raise TypeError(
+            f"{name}: `grid` must be Python integers, but it is {grid!r}. Compute it from shapes, "
+            "as in `jx.cdiv(x.shape[0], 128)`. For a traced size, take a bound and use `jx.when`."
+        ) from None
+    if not all(0 <= n < 2**31 for n in sizes) or math.prod(sizes) >= 2**62:
+        raise ValueError(f"{name}: `grid` is {sizes}, but each size must lie in [0, 2**31).")
+    return sizes
+
+
+def check_type(name: str, argument: str, x: Any) -> Type:
+    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+        raise TypeError(
+            f"{name}: `{argument}` holds {x!r}, which has no shape and dtype. "
+            "Use an array or a `jax.ShapeDtypeStruct(shape, dtype)`."
+        )
+    if not all(isinstance(n, int | np.integer) for n in x.shape):
+        raise TypeError(
+            f"{name}: `{argument}` has the shape {x.shape}, but a kernel needs fixed sizes."
+        )
+    dtype = x.dtype if is_key(x.dtype) else jax.dtypes.canonicalize_dtype(x.dtype)
+    return Type(tuple(map(int, x.shape)), dtype)
+
+
+def spread_specs(name: str, argument: str, specs: Any, tree: Any) -> list[Any]:
+    """A spec or `None` for each leaf of `tree`, of which `specs` is a prefix."""
+
+    def as_tuples(x: Any) -> Any:
+        return tuple(map(as_tuples, x)) if type(x) in (list, tuple) else x
+
+    is_leaf = lambda x: x is None or is_spec(x)
+    for spec in jax.tree.leaves(specs, is_leaf):
+        if not is_leaf(spec):
+            raise TypeError(f"{name}: `{argument}` holds {spec!r}. Use a `jx.BlockSpec` or `None`.")
+    if type(specs) in (list, tuple) and len(specs) == 1 and jax.tree.leaves(tree) == [tree]:
+        (specs,) = specs
+    found: list[Any] = []
+    try:
+        add = lambda spec, part: found.extend([spec] * len(jax.tree.leaves(part)))
+        jax.tree.map(add, as_tuples(specs), as_tuples(tree), is_leaf=is_leaf)
+    except ValueError:
+        raise ValueError(
+            f"{name}: `{argument}` has the structure {jax.tree.structure(specs, is_leaf)}, but its "
+            f"arrays have {jax.tree.structure(tree)}. Give a spec or `None` for each."
+        ) from None
+    return found
+
+
+def check_spec(name: str, array: str, spec: Any, shape: tuple[int, ...]) -> Blocking | None:
+    """Our spec or Pallas's, for an array of this shape. `None` is the whole array."""
+    if spec is None or (spec.block_shape is None and spec.index_map is None):
+        return None
+    block = shape if spec.block_shape is None else spec.block_shape
+    if not isinstance(block, Sequence) or len(block) != len(shape):
+        raise ValueError(
+            f"{name}: the block {block} of `{array}` does not have the rank of its shape {shape}. "
+            "Give a size for each dimension, or `None` for one that the body should not see."
+        )
+    dims = []
+    for size in block:
+        kind = type(size).__name__
+        if size is None or kind == "Squeezed":
+            dims.append((None, 1, 0))
+        elif kind == "Element":
+            dims.append((size.block_size, 1, size.padding[0]))
+        else:
+            size = size.block_size if kind == "Blocked" else size
+            if not isinstance(size, int | np.integer) or size < (0 not in shape):
+                raise ValueError(
+                    f"{name}: the block {block} of `{array}` holds {size!r}. "
+                    "Each size must be a positive Python integer or `None`."
+                )
+            dims.append((int(size), int(size), 0))
+    sizes, steps, lows = zip(*dims) if dims else ((), (), ())
+    return Blocking(sizes, steps, lows, spec.index_map)
