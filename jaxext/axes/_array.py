@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -263,7 +264,8 @@ jax.tree_util.register_pytree_with_keys(
 
 def named(array: Any, axes: AxisSelection) -> NamedArray:
     """Name the dimensions of `array`, with an `Axis` or a bare name for each."""
-    return NamedArray(array if isinstance(array, NamedArray) else jnp.asarray(array), axes)
+    value: Any = array if isinstance(array, NamedArray) else jnp.asarray(array)
+    return NamedArray(value, axes)
 
 
 def as_named(value: NamedOrScalar) -> NamedArray:

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ._array import NamedArray, aligned, as_named, dimension
+from ._array import NamedArray, aligned, as_named, axes_of, dimension
 from ._axis import AxisSelection, AxisSelector, as_selectors
 
 
 def _dimensions(array: NamedArray, axis: AxisSelection | None) -> tuple[int, ...]:
     if axis is None:
-        return tuple(range(array.ndim))
+        return tuple(range(len(axes_of(array))))
     return tuple(dimension(array, one) for one in as_selectors(axis))
 
 

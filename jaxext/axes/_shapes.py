@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from types import EllipsisType
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
@@ -23,7 +24,7 @@ from ._axis import (
 
 def rearrange(array: NamedArray, axes: Sequence[AxisSelector | EllipsisType]) -> NamedArray:
     """Put the axes in the given order. One `...` stands for the rest, in their present order."""
-    order = list(axes) if isinstance(axes, list | tuple) else [*as_selectors(axes)]
+    order: list[Any] = list(axes) if isinstance(axes, list | tuple) else [*as_selectors(axes)]
     if sum(axis is ... for axis in order) > 1:
         raise ValueError("`axes` may hold at most one `...`.")
     listed = [dimension(array, axis) for axis in as_selectors([a for a in order if a is not ...])]

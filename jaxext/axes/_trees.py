@@ -148,7 +148,7 @@ def slice_arguments(
 
     def where(path: Any) -> str:
         head = names()[path[1].idx] if path[0].idx == 0 else path[1].key
-        return head + jax.tree_util.keystr(path[2:])
+        return f"{head}{jax.tree_util.keystr(path[2:])}"
 
     arrays, dims, rest, others = [], [], [], {}
     for path, leaf in entries:

@@ -19,7 +19,7 @@ def vmap(
 
     A named array that has the axis is mapped wherever the axis lies, and an unnamed array of rank
     1 or more along its first dimension. Everything else, and any leaf that `is_mapped` rejects, is
-    passed whole. Array outputs get the axis in front. Collectives may use the axis's name.
+    passed whole. Array outputs get the axis in front.
 
     ```python
     jx.vmap(lambda row: row.sum("embed"), "batch")(x)
@@ -52,7 +52,5 @@ def map_sliced(f: Callable[..., Any], sliced: Sliced) -> Any:
         return outputs
 
     axis = sliced.axis
-    outputs = jax.vmap(flat, (sliced.dims,), axis_size=axis.size, axis_name=axis.name)(
-        sliced.arrays
-    )
+    outputs = jax.vmap(flat, (sliced.dims,), axis_size=axis.size)(sliced.arrays)
     return skeletons[0].behind(axis.name).fill(outputs)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jaxtyping import PyTree
 
+from .._compat import vary, varying_axes
 from ..axes._trees import Label, Skeleton, Sliced, is_named, take_arrays
 from ._jaxprs import Aval, Jaxpr, lift_constants, trace, types
 
@@ -71,9 +72,7 @@ def _promote(value: Any, after: Aval) -> Any:
     if before.weak_type and (before.dtype != after.dtype or not after.weak_type):
         if jnp.result_type(value, after.dtype) == after.dtype:
             value = jax.lax.convert_element_type(value, after.dtype)
-    if gained := after.mat.varying - before.mat.varying:
-        value = jax.lax.pcast(value, tuple(gained), to="varying")
-    return value
+    return vary(value, varying_axes(after))
 
 
 def trace_body(f: Callable[..., Any], init: PyTree, sliced: Sliced) -> Body:

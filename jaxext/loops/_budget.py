@@ -27,6 +27,7 @@ class Estimate:
     memory: int  # Bytes on the device.
     host_memory: int
     work: float  # Runs of the step, divided by the length.
+    budget: int  # The smallest memory budget that admits the plan.
 
 
 class _Costs:
@@ -67,6 +68,11 @@ class _Costs:
         peak = max(peak_bytes(pullback.jaxpr, sliced), peak_bytes(step.forward, scanned))
         return peak + carry + device_bytes(step.invariants) + _COUNTERS
 
+    @property
+    def headroom(self) -> int:
+        """What a budget leaves spare, as XLA may lay out a step worse than is predicted."""
+        return self.working // 2
+
     def estimate(self, loop: Loop, plan: Plan) -> Estimate:
         length = plan.length
         layout = Layout(loop, plan, self.step)
@@ -83,7 +89,8 @@ class _Costs:
         reruns = advanced + (1 if layout.direct else length) - length
         if reruns and plan.throughout:
             reruns *= self.replayed
-        return Estimate(plan, memory, stored(host_bytes), 1 + reruns / length + self.recomputed)
+        work = 1 + reruns / length + self.recomputed
+        return Estimate(plan, memory, stored(host_bytes), work, memory + self.headroom)
 
     def within(self, loop: Loop, budget: int, throughout: bool) -> Iterator[Estimate]:
         """Good plans that fit `budget`, and the smallest plans whether they fit or not."""
@@ -93,10 +100,11 @@ class _Costs:
         yield self.estimate(loop, plan(1, 1))
         if length <= 2:
             return
+        yield self.estimate(loop, plan(2, 1))
         layout = Layout(loop, plan(2, 1), self.step)
         per_slot = device_bytes(layout.carries) + 4
         per_row = max(device_bytes(layout.tape), 1)
-        room = budget - self.working - length * device_bytes(layout.internals)
+        room = budget - self.working - self.headroom - length * device_bytes(layout.internals)
         for count in _counts(length):
             for block, slots in (
                 (count, (room - count * per_row) // per_slot),
@@ -152,7 +160,7 @@ class Planner:
         if not loop.policy.offload_block_internals:
             plain = self.estimate(Plan.of(loop.length, loop.length, 0, EVERYTHING))
             yield plain
-            if plain.memory <= budget:
+            if plain.budget <= budget:
                 return
         if required is not NOTHING:
             yield from self.costs(required).within(loop, budget, throughout=True)
@@ -163,10 +171,10 @@ class Planner:
     def best(self, budget: int) -> Estimate:
         """The plan that recomputes least within `budget`, or the smallest if none fits."""
         candidates = list(self._candidates(budget))
-        fitting = [estimate for estimate in candidates if estimate.memory <= budget]
+        fitting = [estimate for estimate in candidates if estimate.budget <= budget]
         if fitting:
             return min(fitting, key=lambda estimate: (estimate.work, estimate.memory))
-        return min(candidates, key=lambda estimate: (estimate.memory, estimate.work))
+        return min(candidates, key=lambda estimate: (estimate.budget, estimate.work))
 
 
 def format_bytes(count: int) -> str:
@@ -182,7 +190,7 @@ def choose_plan(loop: Loop, wrt: Mask) -> tuple[Plan, SplitStep]:
         return plan, SplitStep(loop, wrt, plan.saves)
     planner = Planner(loop, wrt)
     best = planner.best(budget)
-    if best.memory > budget and not loop.derived:
+    if best.budget > budget and not loop.derived:
         raise nothing_fits(loop, budget, best)
     return best.plan, planner.costs(best.plan.saves).step
 
@@ -190,7 +198,7 @@ def choose_plan(loop: Loop, wrt: Mask) -> tuple[Plan, SplitStep]:
 def nothing_fits(loop: Loop, budget: int, smallest: Estimate) -> ValueError:
     return ValueError(
         f"No plan for the gradient of the loop over {loop.name!r} fits `memory_budget`, which is "
-        f"{format_bytes(budget)}. The smallest budget that would is {smallest.memory} bytes "
-        f"({format_bytes(smallest.memory)}), at {smallest.work:.3g} times the forward work. "
+        f"{format_bytes(budget)}. The smallest budget that would is {smallest.budget} bytes "
+        f"({format_bytes(smallest.budget)}), at {smallest.work:.3g} times the forward work. "
         "jx.remat_report shows what more memory buys."
     )

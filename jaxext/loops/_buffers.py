@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jax.interpreters import ad
 
+from .._compat import vary, varying_axes
 from . import _host
 from ._host import DEVICE, HOST
 from ._jaxprs import Aval
@@ -30,13 +31,23 @@ def move(value: Any, like: Aval) -> Any:
     return jax.device_put(value, HOST if is_on_host(like) else DEVICE)
 
 
+def _zeros(aval: Aval) -> Any:
+    if is_on_host(aval):
+        return _host.zeros_p.bind(aval=aval)
+    if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
+        return ad.zeros_like_aval(aval)
+    # For PRNG keys `zeros_like_aval` gives a tangent, not a key.
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    keys = jax.lax.broadcast(jnp.zeros((), aval.dtype), aval.shape, out_sharding=sharding)
+    return vary(keys, varying_axes(aval))
+
+
 def allocate(count: int, avals: Sequence[Aval], dims: Sequence[int] | None = None) -> list[Any]:
     """For each of `avals`, zeros with room for `count` values along its dimension in `dims`."""
     buffers = []
     for aval, dim in zip(avals, dims or [0] * len(avals)):
         whole = jex.unmapped_aval(count, dim, aval).update(memory_space=aval.memory_space)
-        zeros = _host.zeros_p.bind(aval=whole) if is_on_host(aval) else ad.zeros_like_aval(whole)
-        buffers.append(zeros)
+        buffers.append(_zeros(whole))
     return buffers
 
 

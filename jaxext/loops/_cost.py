@@ -17,20 +17,22 @@ _ALIASES = {"name", "reshape", "squeeze", "stop_gradient", "pvary", "copy", "opt
 _CHEAP = set(
     "abs add add_any and broadcast_in_dim clamp convert_element_type eq ge gt integer_pow iota le "
     "lt max min mul ne neg not one_minus_square or reduce_precision select_n sign square sub xor "
-    "slice pad rev concatenate split".split()
+    "slice pad rev split".split()
 )
 _COSTLY = set(
     "cbrt ceil cos div erf erf_inv erfc exp exp2 expm1 floor log log1p logistic pow rem round "
     "rsqrt sin sqrt tan tanh".split()
 )
 _FUSED = _CHEAP | _COSTLY
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
 def size_in_bytes(aval: Aval) -> int:
     """The bytes of `aval` on one device, so far as its type tells how it is sharded."""
     if not hasattr(aval, "dtype") or not hasattr(aval, "sharding"):
         return 0
-    shape = aval.shape if aval.sharding.mesh.empty else aval.sharding.shard_shape(aval.shape)
+    is_split = any(entry is not None for entry in aval.sharding.spec.partitions)
+    shape = aval.sharding.shard_shape(aval.shape) if is_split else aval.shape
     return math.prod(shape) * aval.dtype.itemsize
 
 
@@ -87,11 +89,14 @@ def _flatten(jaxpr: Jaxpr, args: Sequence[_Value], out: list[_Operation]) -> lis
         inner = list(jex.jaxprs_in_params(eqn.params))
         if name in _CALLS and len(inner) == 1:
             writes = _flatten(inner[0], reads, out)
-        elif name in _ALIASES:
+        elif name in _ALIASES or (name == "transpose" and eqn.outvars[0].aval.ndim <= 2):
             writes = reads
         else:
             writes = [_Value(device_bytes([var.aval])) for var in eqn.outvars]
             scratch = max((peak_bytes(part) for part in inner), default=0)
+            if name in _PRODUCTS:  # Beyond matrices, the operands are copied into another layout.
+                operands = (*eqn.invars, *eqn.outvars)
+                scratch = device_bytes(var.aval for var in operands if var.aval.ndim > 2)
             out.append(_Operation(name, reads, writes, scratch))
         values.update(zip(map(id, eqn.outvars), writes))
     return [find(var) for var in jaxpr.outvars]
@@ -111,7 +116,8 @@ def peak_bytes(jaxpr: Jaxpr, sliced: Sequence[bool] = ()) -> int:
             operations.append(_Operation("slice", [], [arg]))
     results = _flatten(jaxpr, args, operations)
     operations.append(_Operation("return", results, []))
-    return _high_water(_fuse(operations))
+    operations = _fuse(operations)
+    return max(_high_water(operations), _high_water(_breadth_first(operations)))
 
 
 def _fuse(operations: list[_Operation]) -> list[_Operation]:
@@ -138,11 +144,25 @@ def _fuse(operations: list[_Operation]) -> list[_Operation]:
     return kept
 
 
+def _breadth_first(operations: list[_Operation]) -> list[_Operation]:
+    """The order that runs everything as early as it can, as XLA does to keep many cores busy."""
+    ready: dict[_Value, int] = {}
+    levels: list[int] = []
+    for operation in operations:
+        levels.append(max((ready.get(value, 0) for value in operation.reads), default=0))
+        ready |= {value: levels[-1] + 1 for value in operation.writes}
+    return [operations[i] for i in sorted(range(len(operations)), key=levels.__getitem__)]
+
+
 def _high_water(operations: list[_Operation]) -> int:
     last = {v: i for i, op in enumerate(operations) for v in (*op.writes, *op.reads)}
     live = peak = 0
     for i, operation in enumerate(operations):
-        live += sum(value.size for value in operation.writes)
-        peak = max(peak, live + operation.scratch)
+        written = sum(value.size for value in operation.writes)
+        live += written
+        in_place = operation.name in _FUSED and any(
+            last[value] == i and value.size == written for value in operation.reads
+        )
+        peak = max(peak, live + operation.scratch - written * in_place)
         live -= sum(v.size for v in {*operation.reads, *operation.writes} if last[v] == i)
     return peak

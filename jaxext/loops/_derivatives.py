@@ -11,9 +11,22 @@ from typing import Any
 
 import jax
 
-from .._compat import ad, batching
+from .._compat import ad, ad_util, batching, pe
 from ._budget import choose_plan
-from ._jaxprs import Jaxpr, Mask, call, compact, either, equations, pick, present, spread, trace
+from ._jaxprs import (
+    Jaxpr,
+    Mask,
+    as_rerun,
+    call,
+    compact,
+    either,
+    equations,
+    pick,
+    present,
+    prune,
+    spread,
+    trace,
+)
 from ._loop import Loop
 from ._routine import Routine, push, routine_p, vjp
 from ._sweeps import Sweeps
@@ -42,6 +55,18 @@ class _LoopRoutine(Routine):
         outputs, saved = results[: step.num_outputs], results[step.num_outputs :]
         tangents = [*tangents, *[None] * len(saved)]
         return outputs, push(self.name, smooth, passes.backward, [*primals, *saved], tangents)
+
+    def known_outputs(self, jaxpr: Jaxpr, known: Sequence[Any]) -> list[Any]:
+        # A custom JVP rule may run primals and tangents through one loop, and needs them apart.
+        unknown = [value is None for value in known]
+        if all(unknown) or not any(unknown):
+            return super().known_outputs(jaxpr, known)
+        first, _, staged, _ = pe.partial_eval_jaxpr_nounits(as_rerun(jaxpr), unknown, False)
+        if all(staged):
+            return super().known_outputs(jaxpr, known)
+        wanted = [i < staged.count(False) for i in range(len(first.out_avals))]
+        first, used = prune(first, wanted)
+        return spread(call(first, *pick(compact(known), used)), [not s for s in staged])
 
     def batch(
         self, jaxpr: Jaxpr, axis: Any, args: Sequence[Any], dims: Sequence[int | None]
@@ -97,7 +122,7 @@ class _Passes:
 
     def __init__(self, sweeps: Sweeps, count: int) -> None:
         self._sweeps, self._count = sweeps, count
-        self._loop = dataclasses.replace(sweeps.loop, progress=False, derived=True)
+        self._loop = dataclasses.replace(sweeps.loop.quiet(), derived=True)
         self._treedef: Any = None
 
     def forward(self, args: Sequence[Any]) -> list[Any]:
@@ -108,7 +133,7 @@ class _Passes:
             leaves, self._treedef = jax.tree.flatten(saved)
             return [*outputs, *leaves]
 
-        loop = dataclasses.replace(self._loop, step=self._sweeps.step.advance)
+        loop = dataclasses.replace(self._loop, step=self._sweeps.step.advance).quiet()
         pull = lambda args, wrt, cts: vjp(functools.partial(run_planned, loop), args, wrt, cts)[1]
         return Routine(f"forward({loop.name})", run, loop.scan, pull)(*args)
 
@@ -170,7 +195,7 @@ def _tangent_loop(loop: Loop, tangents: Sequence[Any], *args: Any) -> list[Any]:
         dims=(*loop.dims, *pick(loop.dims, present(added[2]))),
     )
     operands = [*args] + [
-        ad.zeros_like_aval(jax.typeof(arg).to_tangent_aval()) if tangent is None else tangent
+        ad_util.zeros_like_aval(jax.typeof(arg).to_tangent_aval()) if tangent is None else tangent
         for arg, tangent in pick(zip(args, tangents), perturbed)
     ]
     results = run_planned(joint, *(operands[i] for i in order))

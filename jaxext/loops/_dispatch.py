@@ -1,15 +1,16 @@
 """Running a `Loop` in the simplest way that honours its policy."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 from jax import ad_checkpoint
 
-from .._compat import effects
+from .._compat import AbstractRef, effects
 from ..axes._trees import warn
 from ._derivatives import refuse_reverse_mode, run_planned
-from ._jaxprs import Jaxpr, equations, marked_names
+from ._jaxprs import Jaxpr, equations, makes_refs, marked_names
 from ._loop import Loop
 from ._plan import fixed_plan
 from ._policy import ScanCheckpointPolicy
@@ -47,7 +48,7 @@ def offloads(policy: ScanCheckpointPolicy, step: Jaxpr) -> bool:
 
 def obstacle_to_rerun(step: Jaxpr) -> str | None:
     """Why running `step` a second time might not give the same result, if it might not."""
-    if any(isinstance(aval, jax.ref.AbstractRef) for aval in step.in_avals):
+    if any(isinstance(aval, AbstractRef) for aval in step.in_avals):
         return "uses a Ref from outside the loop"
     for effect in effects.remat_allowed_effects.filter_not_in(step.effects):
         return f"has a side effect ({effect})"
@@ -62,17 +63,18 @@ def cannot_rerun(name: str, obstacle: str) -> Exception:
 
 
 def run_loop(loop: Loop, *args: Any) -> list[Any]:
+    """A plan of one block on the device is a plain `lax.scan`. Any other needs our own sweeps."""
     policy = loop.policy
     if loop.length == 0:
-        return loop.quiet().scan(*args)
+        return dataclasses.replace(loop, progress=False).scan(*args)
     plan = fixed_plan(policy, loop.length)
     native = not (policy.memory_budget or plan.blocks > 1 or offloads(policy, loop.step))
     obstacle = obstacle_to_rerun(loop.step)
     if native and plan.saves is EVERYTHING and (obstacle or not loop.progress):
         return loop.scan(*args)
-    if obstacle:
+    if obstacle:  # Here `jax.checkpoint` would write to a Ref twice, and give a wrong gradient.
         return refuse_reverse_mode(loop.scan(*args), cannot_rerun(loop.name, obstacle))
-    if native and not loop.progress:
+    if native and not loop.progress and not makes_refs(loop.step):
         wrap = functools.partial(jax.checkpoint, policy=plan.saves, prevent_cse=policy.prevent_cse)
         return loop.scan(*args, wrap=wrap)
     return run_planned(loop, *args)

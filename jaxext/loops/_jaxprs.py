@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
 
-from .._compat import core, pe
+from .._compat import core, debug_effect, pe
 
 Jaxpr: TypeAlias = Any  # A closed jaxpr, whose class depends on the version of JAX.
 Aval: TypeAlias = Any
@@ -59,10 +59,33 @@ def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     return pe.close_jaxpr(pe.convert_constvars_jaxpr(jaxpr.jaxpr)), list(jaxpr.consts)
 
 
+def with_body(jaxpr: Jaxpr, body: Any) -> Jaxpr:
+    """The open jaxpr `body`, closed with the constants of `jaxpr`."""
+    return type(jaxpr)(body, jaxpr.consts)
+
+
 def prune(jaxpr: Jaxpr, outputs: Mask, *, keep_inputs: bool = False) -> tuple[Jaxpr, list[bool]]:
     """The part of `jaxpr` that `outputs` need, and which inputs it takes."""
     pruned, inputs = pe.dce_jaxpr(jaxpr.jaxpr, list(outputs), instantiate=keep_inputs)
-    return jex.ClosedJaxpr(pruned, jaxpr.consts), list(inputs)
+    return with_body(jaxpr, pruned), list(inputs)
+
+
+def as_rerun(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` without the printing that `jax.checkpoint` would not repeat, where it can be cut."""
+    if debug_effect not in jaxpr.effects:
+        return jaxpr
+    lifted, consts = lift_constants(jaxpr)
+    nothing = jax.checkpoint_policies.nothing_saveable
+    _, rerun, _, _, *kept = pe.partial_eval_jaxpr_stateful(
+        lifted.jaxpr, [False] * len(lifted.in_avals), True, False, True, nothing
+    )
+    if any(kept):
+        return jaxpr
+    return trace(lambda *args: call(pe.close_jaxpr(rerun), *consts, *args), jaxpr.in_avals)
+
+
+def makes_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Any]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._compat import ad
-from ._jaxprs import Jaxpr, Mask, call, either
+from ._jaxprs import Jaxpr, Mask, as_rerun, call, either
 from ._policy import ScanCheckpointPolicy
 from ._progress import Bar
 
@@ -39,11 +39,12 @@ class Loop:
         """Split what corresponds to the outputs into carry and stacked outputs."""
         return list(values[: self.num_carry]), list(values[self.num_carry :])
 
-    def bar(self, direction: str) -> Bar | None:
-        return Bar(f"{self.name} {direction}", self.length) if self.progress else None
+    def bar(self, direction: str, after: Bar | None = None) -> Bar | None:
+        return Bar(f"{self.name} {direction}", self.length, after) if self.progress else None
 
     def quiet(self) -> "Loop":
-        return dataclasses.replace(self, progress=False)
+        """The loop as it is run for a second time, with no bar and no repeated printing."""
+        return dataclasses.replace(self, step=as_rerun(self.step), progress=False)
 
     def perturbed(self, inputs: Mask) -> tuple[list[bool], list[bool]]:
         """Which inputs and outputs of some step have a tangent, if the loop's `inputs` do."""

@@ -26,21 +26,15 @@ def is_observed() -> bool:
 
 
 @contextlib.contextmanager
-def observe() -> Iterator[Callable[[Loop], bool]]:
-    """Yield a function that hands a loop to `remat_report`, and says whether that is waiting.
+def observe() -> Iterator[Callable[[Loop], None]]:
+    """Yield a function that hands a loop to `remat_report`, if that is waiting for one.
 
     Loops that are traced inside the context are part of that loop's step, and are not reported.
     """
     loops = _observed.get()
-
-    def record(loop: Loop) -> bool:
-        if loops is not None:
-            loops.append(loop)
-        return loops is not None
-
     token = _observed.set(None)
     try:
-        yield record
+        yield [].append if loops is None else loops.append
     finally:
         _observed.reset(token)
 
@@ -53,6 +47,7 @@ class PlanReport:
         name: The `remat` argument, or the fields of the policy.
         policy: The policy that gives this plan.
         memory: The predicted bytes of temporary device memory for the gradient.
+        budget: The smallest `memory_budget` that admits this plan: `memory` and some headroom.
         host_memory: The bytes kept in host memory.
         work: Runs of the step divided by the length: 1 means no recomputation.
         saved: The marked values that are kept.
@@ -62,6 +57,7 @@ class PlanReport:
     name: str
     policy: ScanCheckpointPolicy
     memory: int
+    budget: int
     host_memory: int
     work: float
     saved: tuple[str, ...]
@@ -114,8 +110,8 @@ class RematReport:
         title = f"{self.length} steps over {self.axis!r}, carry {format_bytes(self.carry_bytes)}"
         note = "* chosen. Work is runs of the step divided by the number of steps."
         budget = self.chosen.policy.memory_budget
-        if isinstance(budget, int) and self.chosen.memory > budget:
-            note += f"\nNothing fits. The smallest budget is {self.chosen.memory} bytes."
+        if isinstance(budget, int) and self.chosen.budget > budget:
+            note += f"\nNothing fits. The smallest budget is {self.chosen.budget} bytes."
         return "\n".join([title, *(line.rstrip() for line in lines), note])
 
 
@@ -143,13 +139,14 @@ def _row(planner: Planner, estimate: Estimate, policy: ScanCheckpointPolicy) -> 
     each = {EVERYTHING: "everything", NOTHING: "the carry"}.get(
         plan.saves, "the carry and internals"
     )
+    checkpoints = f"{plan.slots} checkpoint" + "s" * (plan.slots != 1)
     if plan.blocks == 1:
         keeps = f"{each} of every step"
     elif plan.block == 1 and (plan.throughout or plan.saves is NOTHING):
-        keeps = f"{plan.slots} checkpoints" + ", the internals of every step" * plan.throughout
+        keeps = checkpoints + ", the internals of every step" * plan.throughout
     else:
-        keeps = f"{plan.slots} checkpoints, {each} of {plan.block} steps"
-    costs = estimate.memory, estimate.host_memory, estimate.work
+        keeps = f"{checkpoints}, {each} of {plan.block} steps"
+    costs = estimate.memory, estimate.budget, estimate.host_memory, estimate.work
     return PlanReport(_name(policy), policy, *costs, tuple(sorted(saved)), keeps)
 
 

@@ -19,8 +19,20 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
 
-from .._compat import ad, batching, core, mlir
-from ._jaxprs import Jaxpr, Mask, call, compact, pick, present, prune, spread, trace, types
+from .._compat import ad, ad_util, batching, core, mlir, pe
+from ._jaxprs import (
+    Jaxpr,
+    Mask,
+    call,
+    compact,
+    lift_constants,
+    pick,
+    present,
+    prune,
+    spread,
+    trace,
+    types,
+)
 
 # `pull(args, wrt, cotangents)` gives a cotangent for each argument. None stands for zero.
 Pull = Callable[[Sequence[Any], Mask, Sequence[Any]], Sequence[Any]]
@@ -43,7 +55,26 @@ class Routine:
         return self.name
 
     def __call__(self, *args: Any) -> list[Any]:
-        return routine_p.bind(*args, jaxpr=trace(self.run, types(args)), routine=self)
+        return self.bind(trace(self.run, types(args)), args)
+
+    def bind(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+        """Apply the routine, whose `run` has been traced to `jaxpr`."""
+        if not any(isinstance(const, core.Tracer) for const in jaxpr.consts):
+            return routine_p.bind(*args, jaxpr=jaxpr, routine=self)
+        # A custom derivative rule has closed over a traced value, which must be an operand.
+        lifted, consts = lift_constants(jaxpr)
+        n = len(consts)
+        routine = Routine(
+            self.name,
+            functools.partial(call, lifted),
+            lambda *args: self.smooth(*args[n:]),
+            lambda args, wrt, cts: [*[None] * n, *self.pull(args[n:], wrt[n:], cts)],
+        )
+        return routine_p.bind(*consts, *args, jaxpr=lifted, routine=routine)
+
+    def known_outputs(self, jaxpr: Jaxpr, known: Sequence[Any]) -> list[Any]:
+        """Outputs that follow from the `known` arguments alone. None stands for unknown."""
+        return [None] * len(jaxpr.out_avals)
 
     def jvp(
         self, jaxpr: Jaxpr, primals: Sequence[Any], tangents: Sequence[Any]
@@ -130,9 +161,7 @@ def push(
 
     run = functools.partial(call, jaxpr)
     routine = Routine(f"jvp({name})", run, run, pull_tangent)
-    return spread(
-        routine_p.bind(*primals, *compact(tangents), jaxpr=jaxpr, routine=routine), varies
-    )
+    return spread(routine.bind(jaxpr, [*primals, *compact(tangents)]), varies)
 
 
 routine_p = jex.Primitive("checkpointed_loop")
@@ -156,24 +185,31 @@ def _abstract_eval(*avals: Any, jaxpr: Jaxpr, routine: Routine) -> tuple[list[An
 
 def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, routine: Routine) -> tuple[Any, Any]:
     given = [
-        None if isinstance(t, ad.Zero) or jax.typeof(t).dtype == jax.dtypes.float0 else t
+        None if isinstance(t, ad_util.Zero) or jax.typeof(t).dtype == jax.dtypes.float0 else t
         for t in tangents
     ]
     outputs, results = routine.jvp(jaxpr, primals, given)
     return outputs, [
-        ad.Zero(jax.typeof(output).to_tangent_aval()) if result is None else result
+        ad_util.Zero(jax.typeof(output).to_tangent_aval()) if result is None else result
         for output, result in zip(outputs, _pad(results, len(outputs)))
     ]
+
+
+def _partial_eval(partial: Any, *tracers: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
+    known = routine.known_outputs(jaxpr, [tracer.pval.get_known() for tracer in tracers])
+    params = {"jaxpr": jaxpr, "routine": routine}
+    results = partial.default_process_primitive(routine_p, tracers, params)
+    return spread(compact(known), present(known), results)
 
 
 def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
     # A linear function's transpose is its vector-Jacobian product at any point, such as zero.
     linear = [ad.is_undefined_primal(arg) for arg in args]
     wrt = [m and jnp.issubdtype(arg.aval.dtype, jnp.inexact) for arg, m in zip(args, linear)]
-    given = [None if isinstance(ct, ad.Zero) else ct for ct in cotangents]
+    given = [None if isinstance(ct, ad_util.Zero) else ct for ct in cotangents]
     if not any(present(given)):
         return [None] * len(args)
-    point = [ad.zeros_like_aval(arg.aval) if m else arg for arg, m in zip(args, linear)]
+    point = [ad_util.zeros_like_aval(arg.aval) if m else arg for arg, m in zip(args, linear)]
     return spread(pick(routine.pull(point, wrt, given), wrt), wrt)
 
 
@@ -187,6 +223,7 @@ def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Jaxpr, routine: Routine) -
 routine_p.def_impl(_impl)
 routine_p.def_effectful_abstract_eval(_abstract_eval)
 ad.primitive_jvps[routine_p] = _jvp
+pe.custom_partial_eval_rules[routine_p] = _partial_eval
 ad.primitive_transposes[routine_p] = _transpose
 batching.fancy_primitive_batchers[routine_p] = _batch
 mlir.register_lowering(routine_p, mlir.lower_fun(_run, multiple_results=True))

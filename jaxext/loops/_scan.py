@@ -71,9 +71,8 @@ def scan_sliced(
 ) -> tuple[PyTree, PyTree]:
     with observe() as record:
         loop, args, rebuild = build_loop(f, init, sliced, options)
-        check_names(loop.policy, loop.step)
-        if record(loop):
-            return rebuild(loop.quiet().scan(*args))
+        record(loop)
+    check_names(loop.policy, loop.step)
     with jax.named_scope(f"scan({loop.name})"):
         return rebuild(run_loop(loop, *args))
 

@@ -8,9 +8,22 @@ from typing import Any
 import jax
 from jax.extend import core as jex
 
-from .._compat import ad, pe
+from .._compat import ad, ad_util, pe
 from ._buffers import is_on_host, move
-from ._jaxprs import Jaxpr, Mask, call, compact, either, pick, present, prune, spread, trace
+from ._jaxprs import (
+    Jaxpr,
+    Mask,
+    as_rerun,
+    call,
+    compact,
+    either,
+    pick,
+    present,
+    prune,
+    spread,
+    trace,
+    with_body,
+)
 from ._loop import Loop
 
 EVERYTHING = jax.checkpoint_policies.everything_saveable
@@ -51,7 +64,7 @@ class SplitStep:
         self._invariant = self._internal = none
         if self._recomputes:
             wanted = [False] * self.num_outputs + [True] * len(residuals)
-            self._recompute, self.reads = prune(whole, wanted)
+            self._recompute, self.reads = prune(as_rerun(whole), wanted)
         else:
             inputs = {id(var): i for i, var in enumerate(whole.jaxpr.invars)}
             self._sources = [inputs.get(id(var)) for var in residuals]
@@ -65,7 +78,7 @@ class SplitStep:
 
     def _linearize(self, step: Callable[..., list[Any]]) -> tuple[Jaxpr, Jaxpr]:
         """`inputs -> (*outputs, *residuals)` and `(*residuals, *tangents) -> tangents`."""
-        treedefs = []
+        rebuilders = []
 
         def whole(*inputs: Any) -> list[Any]:
             def varying(*chosen: Any) -> tuple[list[Any], list[Any]]:
@@ -73,15 +86,17 @@ class SplitStep:
                 return pick(outputs, self._varies), outputs
 
             _, linear, outputs = jax.linearize(varying, *pick(inputs, self.wrt), has_aux=True)
-            residuals, treedef = jax.tree.flatten(linear)
-            treedefs.append(treedef)
-            return [*outputs, *residuals]
+            leaves, treedef = jax.tree.flatten(linear)
+            residuals = {id(leaf): leaf for leaf in leaves}  # Each is kept once.
+            places = [list(residuals).index(id(leaf)) for leaf in leaves]
+            rebuilders.append(lambda values: treedef.unflatten([values[i] for i in places]))
+            return [*outputs, *residuals.values()]
 
         avals = self.loop.step.in_avals
         jaxpr = trace(whole, avals)
-        count = treedefs[0].num_leaves
+        count = len(jaxpr.out_avals) - len(self._varies)
         linear = trace(
-            lambda *args: treedefs[0].unflatten(args[:count])(*args[count:]),
+            lambda *args: rebuilders[0](args[:count])(*args[count:]),
             jaxpr.out_avals[len(self._varies) :]
             + [aval.to_tangent_aval() for aval in pick(avals, self.wrt)],
         )
@@ -95,10 +110,16 @@ class SplitStep:
         self._invariant = [a and not b for a, b in zip(computed, self._internal)]
         wanted = pick([False] * self.num_outputs + self._invariant, [not c for c in changes])
         wanted += [False] * (len(known.out_avals) - len(wanted))
-        self._hoisted, _ = prune(known, wanted, keep_inputs=True)
+        self._hoisted, _ = prune(as_rerun(known), wanted, keep_inputs=True)
 
     def compute_invariants(self, consts: Sequence[Any]) -> list[Any]:
         return call(self._hoisted, *consts) if self.invariants else []
+
+    @functools.cached_property
+    def rerun(self) -> Jaxpr:
+        """`inputs -> carry`."""
+        carry = [i < self.loop.num_carry for i in range(self.num_outputs)]
+        return prune(as_rerun(self.advance), carry, keep_inputs=True)[0]
 
     @functools.cached_property
     def replay(self) -> Jaxpr:
@@ -120,7 +141,7 @@ class SplitStep:
         ]
         cut = jaxpr.replace(invars=[*jaxpr.invars, *binders], eqns=eqns)
         carry = [i < self.loop.num_carry for i in range(len(jaxpr.outvars))]
-        pruned, _ = prune(jex.ClosedJaxpr(cut, self.forward.consts), carry, keep_inputs=True)
+        pruned, _ = prune(as_rerun(with_body(self.forward, cut)), carry, keep_inputs=True)
 
         def run(*args: Any) -> list[Any]:
             count = len(jaxpr.invars)
@@ -166,14 +187,14 @@ class SplitStep:
 
         def backward(*args: Any) -> list[Any]:
             residuals = self._residuals(args[: len(needed)])
-            zeros = [ad.Zero(aval.to_ct_aval()) for aval in loop.step.out_avals]
+            zeros = [ad_util.Zero(aval.to_ct_aval()) for aval in loop.step.out_avals]
             seeds = pick(spread(args[len(needed) :], takes, zeros), self._varies)
             unknowns = [ad.UndefinedPrimal(aval) for aval in linear.in_avals[len(residuals) :]]
             results = ad.backward_pass(
                 linear.jaxpr, False, linear.consts, [*residuals, *unknowns], seeds
             )
             results = spread(results[len(residuals) :], self.wrt)
-            found = [None if isinstance(ct, ad.Zero) else ct for ct in results]
+            found = [None if isinstance(ct, ad_util.Zero) else ct for ct in results]
             # A carry that takes a cotangent must hand one on to the step before.
             carried = [False] * loop.num_consts + loop.outputs(takes)[0] + [False] * len(loop.dims)
             gives.extend(either(present(found), carried))

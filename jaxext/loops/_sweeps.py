@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from ._buffers import allocate, is_on_host, move, on_host, read, write
-from ._jaxprs import Aval, call, compact, pick, present, prune, spread
+from ._jaxprs import Aval, as_rerun, call, compact, pick, present, spread
 from ._loop import Loop
 from ._plan import Plan
 from ._schedule import traced_stride
@@ -61,21 +61,20 @@ class Sweeps:
     def __init__(self, loop: Loop, plan: Plan, step: SplitStep) -> None:
         self.loop, self.plan, self.step = loop, plan, step
         self.layout = Layout(loop, plan, step)
+        self.forward_bar = loop.bar("forward")
 
-    def _index(self, position: Any) -> Any:
+    def index(self, position: Any) -> Any:
         return self.loop.length - 1 - position if self.loop.reverse else position
 
-    def _origin(self, block: Any) -> Any:
+    def origin(self, block: Any) -> Any:
         """The position at which `block` would start if the first block were not short."""
         return self.loop.length - (self.plan.blocks - block) * self.plan.block
 
-    def _start(self, block: Any) -> Any:
-        origin = self._origin(block)
+    def start(self, block: Any) -> Any:
+        origin = self.origin(block)
         return max(origin, 0) if isinstance(origin, int) else jnp.maximum(origin, 0)
 
-    def _repeat(
-        self, start: Any, stop: Any, most: int, body: Callable[..., Any], state: Any
-    ) -> Any:
+    def repeat(self, start: Any, stop: Any, most: int, body: Callable[..., Any], state: Any) -> Any:
         """`fori_loop`, unrolled as the loop asks, for at most `most` runs."""
         unroll = min(self.loop.unroll, most)
         start, stop = jnp.int32(start), jnp.int32(stop)
@@ -91,7 +90,7 @@ class Sweeps:
             start, state = jax.lax.while_loop(fits, group, (start, state))
         return state
 
-    def _descend(
+    def descend(
         self, stack: Checkpoints, block: Any, target: Any, run: Callable[..., Any], state: Any
     ) -> tuple[Checkpoints, Any]:
         """Advance `state = (carry, ...)` from `block` to `target`, pushing checkpoints."""
@@ -102,13 +101,13 @@ class Sweeps:
             stack, block, state = loop_state
             reached = block + stride(target + 1 - block, plan.slots - stack.depth)
             stack = _push(stack, block, state[0])
-            state = self._repeat(self._start(block), self._start(reached), plan.length, run, state)
+            state = self.repeat(self.start(block), self.start(reached), plan.length, run, state)
             return stack, reached, state
 
         stack, _, state = jax.lax.while_loop(lambda s: s[1] < target, hop, (stack, block, state))
         return stack, state
 
-    def _record(self, tape: list[Any], row: Any, carry: list[Any], internals: list[Any]) -> Any:
+    def record(self, tape: list[Any], row: Any, carry: list[Any], internals: list[Any]) -> Any:
         taped = [] if self.plan.throughout else internals
         return write(tape, row, pick(carry, self.layout.carry_read) + taped)
 
@@ -117,17 +116,17 @@ class Sweeps:
         loop, plan, step, layout = self.loop, self.plan, self.step, self.layout
         consts, init, xs = loop.inputs(args)
         last = plan.blocks - 1
-        bar = loop.bar("forward")
+        bar = self.forward_bar
 
         def run(position: Any, state: Any) -> Any:
             carry, ys, kept, copies, tape = state
-            index = self._index(position)
+            index = self.index(position)
             x = read(xs, index, loop.dims)
             jaxpr = step.forward if plan.throughout or tape else step.advance
             results = call(jaxpr, *consts, *carry, *x)
             internals = results[step.num_outputs :]
             if tape:
-                tape = self._record(tape, position - self._origin(last), carry, internals)
+                tape = self.record(tape, position - self.origin(last), carry, internals)
             if plan.throughout:
                 kept = write(kept, index, internals)
             copies = write(copies, index, pick(x, layout.copied))
@@ -143,116 +142,148 @@ class Sweeps:
             zero = jnp.int32(0)
             blocks = jnp.zeros(layout.slots, jnp.int32)
             stack = Checkpoints(allocate(layout.slots, layout.carries), blocks, zero)
-            stack, state = self._descend(stack, zero, last, run, state)
+            stack, state = self.descend(stack, zero, last, run, state)
             if layout.direct:
                 stack = _push(stack, jnp.int32(last), state[0])
         state = (*state[:-1], allocate(plan.block, layout.tape))
-        carry, ys, kept, copies, tape = self._repeat(
-            self._start(last), loop.length, plan.block, run, state
+        carry, ys, kept, copies, tape = self.repeat(
+            self.start(last), loop.length, plan.block, run, state
         )
-        return [*carry, *ys], Saved(stack, tape, kept, copies)
+        outputs = list(map(_retype, [*carry, *ys], loop.step.out_avals))
+        return outputs, Saved(stack, tape, kept, copies)
 
     def backward(self, args: Sequence[Any], saved: Saved, cotangents: Sequence[Any]) -> list[Any]:
         """The cotangents of `args`, from those of the outputs. None stands for zero."""
-        loop, plan, step, layout = self.loop, self.plan, self.step, self.layout
-        consts, _, xs = loop.inputs(args)
-        xs = spread(saved.inputs, layout.copied, xs)
-        dims = spread([0] * len(saved.inputs), layout.copied, loop.dims)
-        _, carry_avals, x_avals = loop.inputs(loop.step.in_avals)
-        invariants = step.compute_invariants(consts)
-        pullback = step.pullback(present(cotangents))
-        carry_taken, ys_taken = loop.outputs(pullback.takes)
-        final, ys = loop.outputs(cotangents)
-        bar = loop.bar("backward")
+        return _Reversal(self, args, saved, cotangents).run()
 
-        types = spread(pullback.jaxpr.out_avals, pullback.gives)
-        const_types, carry_types, x_types = loop.inputs(types)
-        x_dims = pick(loop.dims, present(x_types))
-        totals = (
-            [ad.zeros_like_aval(aval) for aval in compact(const_types)],
-            [
-                ad.zeros_like_aval(aval) if ct is None else ct
-                for ct, aval in pick(zip(final, carry_types), carry_taken)
-            ],
-            allocate(loop.length, compact(x_types), x_dims),
+
+class _Totals(NamedTuple):
+    """The cotangents so far, of those inputs that get one."""
+
+    consts: list[Any]
+    carry: list[Any]
+    xs: list[Any]
+
+
+class _Reversal:
+    """One backward pass. It visits the blocks from last to first."""
+
+    def __init__(
+        self, sweeps: Sweeps, args: Sequence[Any], saved: Saved, cotangents: Sequence[Any]
+    ) -> None:
+        self.sweeps, self.saved = sweeps, saved
+        self.loop = loop = sweeps.loop
+        self.plan, self.step, self.layout = sweeps.plan, sweeps.step, sweeps.layout
+        self.consts, _, xs = loop.inputs(args)
+        self.xs = spread(saved.inputs, self.layout.copied, xs)
+        self.dims = spread([0] * len(saved.inputs), self.layout.copied, loop.dims)
+        _, self.carry_avals, self.x_avals = loop.inputs(loop.step.in_avals)
+        self.invariants = self.step.compute_invariants(self.consts)
+        self.pullback = self.step.pullback(present(cotangents))
+        self.final_cts, self.y_cts = map(
+            pick, loop.outputs(cotangents), loop.outputs(self.pullback.takes)
         )
+        self.total_dims = pick(loop.dims, loop.inputs(self.pullback.gives)[2])
+        self.bar = loop.bar("backward", sweeps.forward_bar)
 
-        def inputs_at(position: Any) -> list[Any]:
-            return list(map(move, read(xs, self._index(position), dims), x_avals))
-
-        def reverse_step(position: Any, carry: list[Any], taped: list[Any], totals: Any) -> Any:
-            index = self._index(position)
-            const_totals, carry_cts, x_totals = totals
-            results = call(
-                pullback.jaxpr,
-                *invariants,
-                *pick([*consts, *carry, *inputs_at(position)], step.reads),
-                *taped,
-                *read(saved.internals, index),
-                *carry_cts,
-                *read(pick(ys, ys_taken), index),
-            )
-            const_cts, carry_cts, x_cts = map(compact, loop.inputs(spread(results, pullback.gives)))
-            if bar:
-                bar.tick(loop.length - position)
-            const_totals = [total + ct for total, ct in zip(const_totals, const_cts)]
-            return const_totals, carry_cts, write(x_totals, index, x_cts, x_dims)
-
-        def reverse_block(block: Any, tape: list[Any], totals: Any) -> Any:
-            start, stop = self._start(block), self._start(block + 1)
-            read_avals = pick(carry_avals, layout.carry_read)
-
-            def body(mirrored: Any, totals: Any) -> Any:
-                position = start + stop - 1 - mirrored
-                row = read(tape, position - self._origin(block))
-                carry = spread(map(move, row, read_avals), layout.carry_read)
-                return reverse_step(position, carry, row[len(read_avals) :], totals)
-
-            return self._repeat(start, stop, plan.block, body, totals)
-
-        carry_only = [i < loop.num_carry for i in range(step.num_outputs)]
-        advance, _ = prune(step.advance, carry_only, keep_inputs=True)
-
-        def rerun(position: Any, state: Any) -> Any:
-            inputs = (*consts, *state[0], *inputs_at(position))
-            if plan.throughout:
-                return (call(step.replay, *inputs, *read(saved.internals, self._index(position))),)
-            return (call(advance, *inputs),)
-
-        def retape(block: Any, stop: Any, carry: list[Any], tape: list[Any]) -> list[Any]:
-            def body(position: Any, state: Any) -> Any:
-                carry, tape = state
-                if plan.throughout:
-                    (after,), internals = rerun(position, state), []
-                else:
-                    results = call(step.forward, *consts, *carry, *inputs_at(position))
-                    after, internals = results[: loop.num_carry], results[step.num_outputs :]
-                return after, self._record(tape, position - self._origin(block), carry, internals)
-
-            return self._repeat(self._start(block), stop, plan.block, body, (carry, tape))[1]
-
-        def visit(state: Any, _: None) -> Any:
-            block, stack, tape, totals = state
-            # The forward pass taped the last block, so every loop that prepares it is empty.
-            ready = (block == plan.blocks - 1) & (not layout.direct)
-            top = stack.depth - 1
-            carry = list(map(move, read(stack.carries, top), carry_avals))
-            source = jnp.where(ready, block, read([stack.blocks], top)[0])
-            stack = stack._replace(depth=jnp.where(ready, stack.depth, top))
-            stack, (carry,) = self._descend(stack, source, block, rerun, (carry,))
-            if layout.direct:
-                totals = reverse_step(block, carry, [], totals)
-            else:
-                tape = retape(block, jnp.where(ready, 0, self._start(block + 1)), carry, tape)
-                totals = reverse_block(block, tape, totals)
-            return (block - 1, stack, tape, totals), None
-
-        if saved.checkpoints is None:
-            totals = reverse_block(0, saved.tape, totals)
+    def run(self) -> list[Any]:
+        consts, carry, xs = self._grouped(self.pullback.jaxpr.out_avals)
+        totals = _Totals(
+            [ad.zeros_like_aval(aval) for aval in consts],
+            [ad.zeros_like_aval(a) if ct is None else ct for ct, a in zip(self.final_cts, carry)],
+            allocate(self.loop.length, xs, self.total_dims),
+        )
+        stack, tape, blocks = self.saved.checkpoints, self.saved.tape, self.plan.blocks
+        if stack is None:
+            totals = self._reverse_block(0, tape, totals)
         else:
-            state = jnp.int32(plan.blocks - 1), saved.checkpoints, saved.tape, totals
-            totals = jax.lax.scan(visit, state, length=plan.blocks)[0][-1]
-        return spread([ct for group in totals for ct in group], pullback.gives)
+            state = jnp.int32(blocks - 1), stack, tape, totals
+            visit = lambda state, _: (self._visit(*state), None)
+            totals = jax.lax.scan(visit, state, length=blocks)[0][-1]
+        return spread([*totals.consts, *totals.carry, *totals.xs], self.pullback.gives)
+
+    def _grouped(self, results: Sequence[Any]) -> list[list[Any]]:
+        """The results of the backward step, as those for constants, carry and scanned inputs."""
+        return [compact(group) for group in self.loop.inputs(spread(results, self.pullback.gives))]
+
+    def _visit(self, block: Any, stack: Checkpoints, tape: list[Any], totals: _Totals) -> Any:
+        """Reach `block` from the top checkpoint, and reverse it."""
+        # The forward pass taped the last block, so the loops that would prepare it are empty.
+        ready = (block == self.plan.blocks - 1) & (not self.layout.direct)
+        top = stack.depth - 1
+        carry = list(map(move, read(stack.carries, top), self.carry_avals))
+        source = jnp.where(ready, block, read([stack.blocks], top)[0])
+        stack = stack._replace(depth=jnp.where(ready, stack.depth, top))
+        rerun = lambda position, state: (self._rerun(position, *state),)
+        stack, (carry,) = self.sweeps.descend(stack, source, block, rerun, (carry,))
+        if self.layout.direct:
+            return block - 1, stack, tape, self._reverse_step(block, carry, [], totals)
+        tape = self._retape(block, jnp.where(ready, 0, self.sweeps.start(block + 1)), carry, tape)
+        return block - 1, stack, tape, self._reverse_block(block, tape, totals)
+
+    def _inputs(self, position: Any, carry: list[Any]) -> list[Any]:
+        x = read(self.xs, self.sweeps.index(position), self.dims)
+        return [*self.consts, *carry, *map(move, x, self.x_avals)]
+
+    def _rerun(self, position: Any, carry: list[Any]) -> list[Any]:
+        if not self.plan.throughout:
+            return call(self.step.rerun, *self._inputs(position, carry))
+        kept = read(self.saved.internals, self.sweeps.index(position))
+        return call(self.step.replay, *self._inputs(position, carry), *kept)
+
+    def _retape(self, block: Any, stop: Any, carry: list[Any], tape: list[Any]) -> list[Any]:
+        sweeps, step = self.sweeps, self.step
+
+        def body(position: Any, state: Any) -> Any:
+            carry, tape = state
+            if self.plan.throughout:
+                after, internals = self._rerun(position, carry), []
+            else:
+                results = call(as_rerun(step.forward), *self._inputs(position, carry))
+                after, internals = results[: self.loop.num_carry], results[step.num_outputs :]
+            return after, sweeps.record(tape, position - sweeps.origin(block), carry, internals)
+
+        return sweeps.repeat(sweeps.start(block), stop, self.plan.block, body, (carry, tape))[1]
+
+    def _reverse_block(self, block: Any, tape: list[Any], totals: _Totals) -> _Totals:
+        sweeps = self.sweeps
+        start, stop = sweeps.start(block), sweeps.start(block + 1)
+        avals = pick(self.carry_avals, self.layout.carry_read)
+
+        def body(mirrored: Any, totals: _Totals) -> _Totals:
+            position = start + stop - 1 - mirrored
+            row = read(tape, position - sweeps.origin(block))
+            carry = spread(map(move, row, avals), self.layout.carry_read)
+            return self._reverse_step(position, carry, row[len(avals) :], totals)
+
+        return sweeps.repeat(start, stop, self.plan.block, body, totals)
+
+    def _reverse_step(
+        self, position: Any, carry: list[Any], taped: list[Any], totals: _Totals
+    ) -> _Totals:
+        index = self.sweeps.index(position)
+        results = call(
+            self.pullback.jaxpr,
+            *self.invariants,
+            *pick(self._inputs(position, carry), self.step.reads),
+            *taped,
+            *read(self.saved.internals, index),
+            *totals.carry,
+            *read(self.y_cts, index),
+        )
+        if self.bar:
+            self.bar.tick(self.loop.length - position)
+        consts, carry, x = self._grouped(results)
+        consts = [total + ct for total, ct in zip(totals.consts, consts)]
+        return _Totals(consts, carry, write(totals.xs, index, x, self.total_dims))
+
+
+def _retype(value: Any, like: Aval) -> Any:
+    """`value`, weakly typed if `like` is, so that it promotes as it does with no gradient."""
+    if not like.weak_type or jax.typeof(value).weak_type:
+        return value
+    convert = jax.lax.convert_element_type_p
+    return convert.bind(value, new_dtype=like.dtype, weak_type=True, sharding=None)
 
 
 def _push(stack: Checkpoints, block: Any, carry: Sequence[Any]) -> Checkpoints:

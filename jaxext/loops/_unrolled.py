@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from ..axes._axis import Axis
@@ -14,7 +15,7 @@ from ._body import split_result, trace_body
 from ._budget import Planner, nothing_fits
 from ._derivatives import refuse_reverse_mode, run_planned
 from ._dispatch import cannot_rerun, check_names, obstacle_to_rerun, offloads
-from ._jaxprs import Jaxpr, call, is_inexact, lift_constants, trace, types
+from ._jaxprs import Jaxpr, call, is_inexact, lift_constants, makes_refs, trace, types
 from ._loop import Loop
 from ._plan import fixed_plan
 from ._policy import ScanCheckpointPolicy
@@ -46,12 +47,16 @@ def _checkpointed(
     if saves is EVERYTHING and not offload:
         return step(carry)
     jaxpr, consts, arrays, result = _trace_step(step, carry)
-    own = ScanCheckpointPolicy(save_inputs=offload and "offload", save_block_internals=saves)
+    own = ScanCheckpointPolicy(
+        save_inputs=offload and "offload", save_block_internals=saves, prevent_cse=True
+    )
     if obstacle := obstacle_to_rerun(jaxpr):
         outputs = refuse_reverse_mode(call(jaxpr, *consts, *arrays), cannot_rerun(name, obstacle))
-    elif offloads(own, jaxpr):  # A loop of one step, whose input is the carry.
+    elif offloads(own, jaxpr) or makes_refs(jaxpr):  # A loop of one step, with the carry as input.
         loop = Loop(jaxpr, len(consts), 0, (0,) * len(arrays), 1, False, 1, own, name)
-        outputs = [y[0] for y in run_planned(loop, *consts, *(x[None] for x in arrays))]
+        outputs = [
+            y[0] for y in run_planned(loop, *consts, *(jnp.asarray(x)[None] for x in arrays))
+        ]
     else:  # No loop stands between the two computations, so XLA must be kept from merging them.
         checkpointed = jax.checkpoint(
             functools.partial(call, jaxpr), policy=saves, prevent_cse=True
@@ -84,7 +89,7 @@ def run_unrolled(
             wrt = [is_inexact(aval) for aval in loop.step.in_avals]
             best = Planner(loop, wrt).best(policy.memory_budget)
             plan = best.plan
-            if best.memory > policy.memory_budget:
+            if best.budget > policy.memory_budget:
                 plan = dataclasses.replace(plan, block=len(steps), saves=EVERYTHING)
                 refusal = nothing_fits(loop, policy.memory_budget, best)
     alone = plan.block == 1 and plan.blocks > 1 and (plan.throughout or plan.saves is NOTHING)

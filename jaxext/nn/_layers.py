@@ -8,6 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
@@ -51,7 +52,7 @@ class Layers(eqx.Module, Generic[M]):
         policy = as_policy(gradient_checkpointing)
         if prevent_cse is not None:
             policy = dataclasses.replace(policy, prevent_cse=prevent_cse)
-        build = getattr(module, "init", module)
+        build: Callable[..., Any] = getattr(module, "init", module)
         if not callable(build):
             raise TypeError(
                 f"`module` must be a class or a function that makes one, got {module!r}."
