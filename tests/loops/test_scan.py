@@ -10,7 +10,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxext as jx
-from jaxext.primitives.debug import debug_print
 
 Time, Batch, Embed = jx.Axis("time", 4), jx.Axis("batch", 2), jx.Axis("embed", 3)
 X = np.arange(24.0, dtype=np.float32).reshape(2, 4, 3)
@@ -159,7 +158,7 @@ def test_progress(remat, capsys):
 
 @pytest.mark.parametrize("remat", ["nested", "full"])
 def test_debug_print_is_not_repeated_by_reruns(remat, capsys):
-    step = lambda c, a: (debug_print("{}", c), c * a)[1]
+    step = lambda c, a: (jx.debug_print("{}", c), c * a)[1]
     assert jax.jit(jax.grad(lambda a: jx.fold(step, Time, remat=remat)(1.0, a)))(2.0) == 32
     jax.effects_barrier()
     assert sorted(capsys.readouterr().out.split()) == ["1.0", "2.0", "4.0", "8.0"]

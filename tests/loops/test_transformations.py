@@ -310,6 +310,17 @@ def test_collective_over_a_vmapped_axis(remat):
     check(build, remat, *arguments(4, batch=(2,)))
 
 
+@policies("binomial", "budget")
+def test_kernel_in_the_body(remat):
+    @jx.kernel(out_shape=lambda x: x, grid=3)
+    def tanh(x, out):
+        out[jx.program_id(0)] = jnp.tanh(x[jx.program_id(0)])
+
+    loss = functools.partial(rnn, ours(remat), activation=tanh)
+    for transform in ("grad", "grad of grad"):
+        assert_close(jax.jit(TRANSFORMS[transform](loss))(*arguments()), reference(transform))
+
+
 @policies("binomial", "nested offload", "budget")
 def test_shard_map(remat):
     mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto,))
