@@ -75,6 +75,13 @@ class Rule:
         except TypeError:
             self.fail(f"returned {describe(x)} for {what}, which must be an array")
 
+    def arrays(self, result: Any) -> list[Any]:
+        """Check that `result` holds an array for each output."""
+        outs = self.outputs(result, None, "the outputs")
+        for i, out in enumerate(outs):
+            self.typeof(out, f"output {i}")
+        return outs
+
     def expect(self, x: Any, wanted: Any, what: str) -> None:
         """Check the shape and dtype of a value."""
         found = self.typeof(x, what)

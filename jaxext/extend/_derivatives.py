@@ -80,10 +80,12 @@ def bilinear_transpose(left: Rule, right: Rule) -> Function:
     return transpose
 
 
-def accumulate(rule: Rule) -> Function:
+def accumulate(rule: Rule, writes: Callable[[], Sequence[int]]) -> Function:
     """The accumulating form of a transpose that returns its cotangents."""
 
     def transpose(cotangent: Any, /, *args: Any, **params: Any) -> None:
+        if writes():
+            rule.fail("must update the cotangents of its refs. Use `def_accumulating_transpose`")
         cotangents = cotangent if rule.primitive.multiple_results else [cotangent]
         if all(map(is_zero, cotangents)):
             return

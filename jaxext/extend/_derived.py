@@ -26,14 +26,7 @@ def abstract_eval(rule: Rule) -> Function:
     @functools.lru_cache(maxsize=256, typed=True)
     def specialise(**params: Any) -> Function:
         """One function for each set of parameters, so that JAX caches its traces."""
-
-        def implementation(*args: Any) -> list[Any]:
-            outs = rule.outputs(rule(*args, **params), None, "the outputs")
-            for i, out in enumerate(outs):
-                rule.typeof(out, f"output {i}")
-            return outs
-
-        return implementation
+        return lambda *args: rule.arrays(rule(*args, **params))
 
     def run(*avals: Any, **params: Any) -> Any:
         if any(isinstance(aval, AbstractRef) for aval in avals):

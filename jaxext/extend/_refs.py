@@ -78,13 +78,13 @@ class RefUse:
 
     def abstract_eval(self, discharge: Rule) -> Callable[..., Any]:
         def run(*avals: Any, **params: Any) -> Any:
-            def output(*args: Any) -> Any:
+            def outputs(*args: Any) -> Any:
                 result = discharge(*args, **params)
-                return discharge.items(result, 2, "the new values and the output")[1]
+                _, out = discharge.items(result, 2, "the new values and the output")
+                return discharge.arrays(out)
 
             with jax.disable_jit(False):
-                traced = jax.make_jaxpr(output)(*_contents(avals))
-            return discharge.pack(traced.out_avals or [None])
+                return discharge.pack(jax.make_jaxpr(outputs)(*_contents(avals)).out_avals)
 
         return run
 
@@ -236,13 +236,13 @@ def anchor(tangent_ref: Any, tangents: Sequence[Any]) -> None:
         if current is not trace or made is None or made.primitive is not core.ref_p:
             return
     sources = [t for t in tangents if isinstance(t, pe.DynamicJaxprTracer) and t.size]
-    if not sources or not _is_constant(made.in_tracers[0]):
+    if not sources or not _may_be_constant(made.in_tracers[0]):
         return
     values = tangent_ref[...]
     for source in sources:
         cell = jax.lax.slice(source, (0,) * source.ndim, (1,) * source.ndim).reshape(())
         if cell.dtype == values.dtype:
-            values = jax.numpy.where(False, cell, values)
+            values = jax.lax.select_n(False, values, jax.lax.broadcast(cell, values.shape))
     moved: Any = core.ref_p.bind(values, **made.params)
     former = trace.var_to_tracer(tangent_ref.val, made.source_info, made)
     for eqn in trace.frame.tracing_eqns:
@@ -251,8 +251,11 @@ def anchor(tangent_ref: Any, tangents: Sequence[Any]) -> None:
     tangent_ref.val, tangent_ref.parent = moved.val, moved.parent
 
 
-def _is_constant(tracer: Any) -> bool:
-    """Whether a traced value is a literal, or follows from one by unary steps."""
-    while tracer.parent is not None and len(tracer.parent.in_tracers) == 1:
-        (tracer,) = tracer.parent.in_tracers
+def _may_be_constant(tracer: Any) -> bool:
+    """Whether a traced value follows from a literal by unary steps, or from an earlier `anchor`,
+    whose tangent may have been a constant itself."""
+    while (made := tracer.parent) is not None and (
+        len(made.in_tracers) == 1 or made.primitive is jax.lax.select_n_p
+    ):
+        tracer = made.in_tracers[0]
     return isinstance(tracer.val, core.Literal)

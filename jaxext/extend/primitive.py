@@ -10,10 +10,14 @@ from jaxext import _compat
 from jaxext._compat import AbstractRef, ad, batching, core, dispatch, mlir, pe
 from jaxext.extend import _checks, _derivatives, _derived, _lowering, _refs, _versions
 from jaxext.extend._checks import Rule, missing
-from jaxext.extend._tangents import is_zero
+from jaxext.extend._tangents import is_zero, zero_tangent
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
+
+
+def _is_nothing(tangent: Any) -> bool:
+    return is_zero(tangent) or jax.typeof(tangent).dtype == jax.dtypes.float0
 
 
 class Primitive(core.Primitive):
@@ -76,11 +80,13 @@ class Primitive(core.Primitive):
         fix = "Pass an implementation to `Primitive`, or call `def_lowering`."
         missing(self, f"{platforms} lowering", fix)()
 
+    def _constant(self, primals: Sequence[Any], params: Any) -> Any:
+        out = self.bind(*primals, **params)
+        return out, jax.tree.map(zero_tangent, out)
+
     def _no_jvp(self, primals: Any, tangents: Any, /, **params: Any) -> Any:
-        if all(is_zero(t) or t.dtype == jax.dtypes.float0 for t in tangents):
-            return _checks.jvp(Rule(self, "JVP", _derivatives.zero_jvp(self)))(
-                primals, tangents, **params
-            )
+        if all(map(_is_nothing, tangents)):
+            return self._constant(primals, params)
         missing(self, "JVP", "Call `defjvp` or `def_jvp`, or `defjvp_zero` if it is constant.")()
 
     def def_abstract_eval(self, abstract_eval: F) -> F:
@@ -127,6 +133,8 @@ class Primitive(core.Primitive):
         checked = _checks.jvp(Rule(self, "JVP", rule))
 
         def jvp(primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
+            if all(map(_is_nothing, tangents)):
+                return self._constant(primals, params)
             for i in self._refs.writes:
                 _refs.anchor(tangents[i], [t for t in tangents if isinstance(t, jax.Array)])
             return checked(primals, tangents, **params)
@@ -135,18 +143,27 @@ class Primitive(core.Primitive):
         ad.primitive_jvps[self] = jvp
         return rule
 
+    def _def_pure_jvp(self, rule: Function) -> None:
+        """Register a JVP of a style that has no way to update the tangent of a ref."""
+
+        @self.def_jvp
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
+            if not all(_is_nothing(tangents[i]) for i in self._refs.writes):
+                Rule(self, "JVP", rule).fail("must update the tangents of its refs. Use `def_jvp`")
+            return rule(primals, tangents, **params)
+
     def defjvp(self, *rules: Function | None) -> None:
         """For each argument, `rule(tangent, *args, **params)` returns its term of the output's
         tangent. `None` stands for a term that is zero."""
-        self.def_jvp(_derivatives.sum_of_terms(self, rules, with_output=False))
+        self._def_pure_jvp(_derivatives.sum_of_terms(self, rules, with_output=False))
 
     def defjvp2(self, *rules: Function | None) -> None:
         """As `defjvp`, with the output too: `rule(tangent, output, *args, **params)`."""
-        self.def_jvp(_derivatives.sum_of_terms(self, rules, with_output=True))
+        self._def_pure_jvp(_derivatives.sum_of_terms(self, rules, with_output=True))
 
     def defjvp_zero(self) -> None:
         """The derivative is zero."""
-        self.def_jvp(_derivatives.zero_jvp(self))
+        self._def_pure_jvp(_derivatives.zero_jvp(self))
 
     def deflinear(self, transpose: F) -> F:
         """The primitive is linear in its inexact arguments, taken together. `transpose` is as in
@@ -158,7 +175,7 @@ class Primitive(core.Primitive):
         """The primitive is linear in each of its two arguments. `left(cotangent, x, y, **params)`
         returns the cotangent of `x`, and `right` that of `y`."""
         rules = Rule(self, "left transpose", left), Rule(self, "right transpose", right)
-        self.def_jvp(_derivatives.bilinear_jvp(self))
+        self._def_pure_jvp(_derivatives.bilinear_jvp(self))
         self.def_transpose(_derivatives.bilinear_transpose(*rules))
 
     def def_linearize(self, forward: Function, linear: Function) -> None:
@@ -178,7 +195,8 @@ class Primitive(core.Primitive):
     def def_transpose(self, rule: F) -> F:
         """`rule(cotangent, *args, **params)` returns a cotangent or `None` for each argument.
         `is_linear` tells which arguments need one."""
-        self.def_accumulating_transpose(_derivatives.accumulate(Rule(self, "transpose", rule)))
+        named = Rule(self, "transpose", rule)
+        self.def_accumulating_transpose(_derivatives.accumulate(named, lambda: self._refs.writes))
         return rule
 
     def def_accumulating_transpose(self, rule: F) -> F:

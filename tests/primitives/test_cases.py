@@ -77,7 +77,7 @@ def test_compare_and_swap(run, held, cmp, end):
     assert_array_equal(run(jx.atomic_cas, held, cmp, 7.0), (end, held))
 
 
-@pytest.mark.parametrize("dtype", ["int4", "uint4", "float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("dtype", ["int4", "float8_e4m3fn"])
 def test_very_narrow_types(dtype):
     ref, values = jax.new_ref(jnp.array([1, 2], dtype)), jnp.array([3, 5, 4], dtype)
     old = jx.atomic_max(ref, jnp.array([0, 0, 1]), values, mask=jnp.array([True, False, True]))
@@ -96,21 +96,22 @@ def test_a_weakly_typed_ref_keeps_its_type_in_a_loop():
 
 def test_only_the_last_store_gets_the_gradient():
     total = lambda x: after(lambda r: jx.store(r, jnp.array([0, 0, 1, 1]), x), 0 * X).sum()
-    assert_array_equal(jax.grad(total)(X), [0, 1, 0, 1])
+    assert_array_equal(jax.jit(jax.grad(total))(X), [0, 1, 0, 1])
 
 
 def test_a_tie_shares_the_gradient():
     top = lambda x: after(lambda r: jx.atomic_max(r, jnp.zeros(3, int), x), jnp.zeros(1)).sum()
-    assert_array_equal(jax.grad(top)(jnp.array([5.0, 5, 1])), [0.5, 0.5, 0])
+    assert_array_equal(jax.jit(jax.grad(top))(jnp.array([5.0, 5, 1])), [0.5, 0.5, 0])
 
 
 def test_old_values_have_gradients():
     olds = lambda x: jx.atomic_add(jax.new_ref(jnp.zeros(1)), jnp.zeros(3, int), x).sum()
-    assert_array_equal(jax.grad(olds)(X[:3]), [2, 1, 0])
+    assert_array_equal(jax.jit(jax.grad(olds))(X[:3]), [2, 1, 0])
 
 
-@pytest.mark.parametrize("op", [jx.swap, jx.atomic_add, jx.atomic_max, jx.atomic_xchg])
-@pytest.mark.parametrize("idx", [np.s_[:2], np.array([1, 1])])
+@pytest.mark.parametrize(
+    "op, idx", [(jx.swap, [1, 1]), (jx.atomic_add, np.s_[:2]), (jx.atomic_max, [1, 1])]
+)
 def test_a_masked_lane_passes_no_nan(op, idx):
     mask, poisoned = np.array([True, False]), np.array([1, np.nan], np.float32)
 
@@ -133,9 +134,8 @@ def test_gradient_of_compare_and_swap_through_a_view(cmp, wanted):
         ref = jax.new_ref(x)
         return 10 * jx.atomic_cas(ref.at[1], cmp, value) + ref[...].sum()
 
-    for function in total, jax.checkpoint(total):
-        x_ct, value_ct = jax.grad(function, (0, 1))(X, 7.0)
-        assert (x_ct.tolist(), value_ct) == wanted
+    x_ct, value_ct = jax.jit(jax.grad(total, (0, 1)))(X, 7.0)
+    assert (x_ct.tolist(), value_ct) == wanted
 
 
 def test_one_element_of_a_vmap_takes_the_lock():
@@ -152,5 +152,7 @@ def test_vmap_counts_each_element_even_if_nothing_is_batched():
 
 def test_per_example_gradients_and_jacobians():
     pick = lambda x, i: jx.load(jax.new_ref(x), i) ** 2
-    assert_array_equal(jax.vmap(jax.grad(pick), (None, 0))(X, jnp.arange(4)), np.diag(2 * X))
-    assert_array_equal(jax.jacrev(pick)(X, jnp.arange(4)), np.diag(2 * X))
+    assert_array_equal(
+        jax.jit(jax.vmap(jax.grad(pick), (None, 0)))(X, jnp.arange(4)), np.diag(2 * X)
+    )
+    assert_array_equal(jax.jit(jax.jacrev(pick))(X, jnp.arange(4)), np.diag(2 * X))

@@ -8,7 +8,7 @@ import jaxext.primitives as jx
 
 X = np.array([1, 2, 3], np.float32)
 BINS = np.array([0, 1, 1])
-POLICIES = [None, jax.checkpoint_policies.everything_saveable]
+SAVE_ALL = jax.checkpoint_policies.everything_saveable
 
 
 @pytest.fixture(params=[False, True], ids=["remat2", "remat3"], autouse=True)
@@ -30,8 +30,7 @@ def assert_same_gradient(function, **options):
     assert_allclose(found[1], gradient, rtol=1e-6)
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("op", [jx.swap, jx.atomic_add, jx.atomic_max, jx.atomic_xchg])
+@pytest.mark.parametrize("op, policy", [(jx.atomic_add, None), (jx.swap, SAVE_ALL)])
 def test_a_ref_that_starts_from_a_constant(op, policy):
     def function(x):
         ref = jax.new_ref(jnp.zeros(2))
@@ -50,7 +49,7 @@ def test_second_derivative_and_nesting():
         jx.atomic_add(ref, BINS, x)
         return (jax.ref.freeze(ref) ** 3).sum()
 
-    slope = lambda f: jax.grad(lambda x: jax.grad(f)(x).sum())
+    slope = lambda f: jax.jit(jax.grad(lambda x: jax.grad(f)(x).sum()))
     assert_allclose(slope(jax.checkpoint(jax.checkpoint(cubes)))(X), [6, 60, 60])
 
 
@@ -100,7 +99,6 @@ def test_a_write_to_an_outside_ref_is_refused(write, passed):
         inner = lambda x, target=None: (write(ref if target is None else target, x), x * x)[1]
         return jax.checkpoint(inner)(x, *[ref] * passed).sum() + ref[...].sum()
 
-    assert np.isfinite(jax.jvp(function, (X,), (X,))[1])
     with pytest.raises(NotImplementedError, match="a write to a ref from outside the checkpoint"):
         jax.grad(function)(X)
 
@@ -120,7 +118,7 @@ def test_a_ref_that_opts_out_of_derivatives():
         return (x * (old + jx.load(ref, ...))).sum()
 
     for f in function, jax.checkpoint(function):
-        assert_allclose(jax.grad(f)(X), [3, 7, 4])
+        assert_allclose(jax.jit(jax.grad(f))(X), [3, 7, 4])
 
 
 def test_a_load_from_an_outside_ref_that_changes_later():

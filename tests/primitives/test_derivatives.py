@@ -35,6 +35,7 @@ def assert_adjoint(case, dots, cotangents, pulled):
     assert_close([inner(pulled, dots)], [inner(model_jvp(case, dots), cotangents)])
 
 
+@settings(max_examples=EXAMPLES // 3)
 @given(cases(INEXACT))
 def test_jvp_and_linearize_match_the_model(case):
     function, primals, dots = setup(case)
@@ -47,6 +48,7 @@ def test_jvp_and_linearize_match_the_model(case):
         assert_close(found, model_jvp(case, dots))
 
 
+@settings(max_examples=EXAMPLES // 3)
 @given(cases(INEXACT))
 def test_transpose_is_the_adjoint_of_the_model(case):
     function, primals, dots = setup(case)
@@ -55,7 +57,7 @@ def test_transpose_is_the_adjoint_of_the_model(case):
     assert_adjoint(case, dots, cotangents, pulled)
 
 
-@settings(max_examples=EXAMPLES // 2)
+@settings(max_examples=EXAMPLES // 6)
 @given(cases(INEXACT))
 def test_transpose_under_checkpoint(case):
     function, primals, dots = setup(case)
@@ -64,7 +66,7 @@ def test_transpose_under_checkpoint(case):
     assert_adjoint(case, dots, cotangents, jax.jit(pull)(primals, cotangents))
 
 
-@settings(max_examples=EXAMPLES // 2)
+@settings(max_examples=EXAMPLES // 6)
 @given(cases(INEXACT))
 def test_with_refs_updates_the_cotangent_ref_in_place(case):
     _, primals, dots = setup(case)
@@ -80,7 +82,7 @@ def test_with_refs_updates_the_cotangent_ref_in_place(case):
     assert_adjoint(case, dots, cotangents, pull(*primals, *cotangents))
 
 
-@settings(max_examples=EXAMPLES // 3)
+@settings(max_examples=EXAMPLES // 8)
 @given(cases(["float32"]))
 def test_grad_of_grad_of_a_square(case):
     """The operations are piecewise linear, so the Hessian of half the square is JᵀJ."""

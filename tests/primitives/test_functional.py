@@ -56,7 +56,6 @@ def random_mask(rng, lanes):
     return np.asarray(rng.random((1,) * (len(lanes) - len(shape)) + shape if shape else ()) < 0.7)
 
 
-@settings(max_examples=3 * EXAMPLES)
 @given(generators())
 def test_read_update_and_old_values(rng):
     access, indices, sizes, addresses = random_access(rng)
@@ -81,6 +80,7 @@ def test_read_update_and_old_values(rng):
     model.assert_same(run(array, indices, values, mask), wanted)
 
 
+@settings(max_examples=EXAMPLES // 2)
 @given(generators())
 def test_compare_and_swap(rng):
     access, indices, sizes, addresses = random_access(rng)

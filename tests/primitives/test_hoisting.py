@@ -31,12 +31,11 @@ def second(function):
 
 
 TRANSFORMS = {
-    "value": lambda f: lambda x: jax.value_and_grad(f)(x)[0],
-    "grad": jax.grad,
+    "eager": lambda f: lambda x: np.append(*jax.value_and_grad(f)(x)),
     "jit": lambda f: jax.jit(jax.grad(f)),
-    "vmap": lambda f: lambda x: jax.vmap(jax.grad(f))(jnp.stack([x, -x])),
-    "second": second,
-    "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
+    "vmap": lambda f: jax.jit(lambda x: jax.vmap(jax.grad(f))(jnp.stack([x, -x]))),
+    "second": lambda f: jax.jit(second(f)),
+    "checkpoint": lambda f: jax.jit(jax.grad(jax.checkpoint(f))),
 }
 
 

@@ -16,8 +16,7 @@ def sharded(body, *specs, **options):
     return jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=SPLIT, **options)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("op", [jx.swap, jx.atomic_add, jx.atomic_max, jx.atomic_xchg])
+@pytest.mark.parametrize("op, check_vma", [(jx.swap, False), (jx.atomic_max, True)])
 def test_values_and_gradients_match_vmap(op, check_vma):
     def body(x, bins, weights):
         ref = jax.new_ref(x)

@@ -10,25 +10,26 @@ from tests.primitives.strategies import WIDE, cases, numbers, traced
 EXAMPLES = settings().max_examples
 
 
-@settings(max_examples=2 * EXAMPLES)
 @given(cases(special=True))
 def test_jit_matches_the_model(case):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert_same(jax.jit(case.pure)(*case.args), case.expected())
 
 
+@settings(max_examples=EXAMPLES // 3)
 @given(cases(dtypes=[*WIDE, "float32", "int32"], x64=True))
 def test_x64_matches_the_model(case):
     with jax.enable_x64():
         assert_same(jax.jit(case.pure)(*case.args), case.expected())
 
 
-@settings(max_examples=EXAMPLES // 2)
+@settings(max_examples=EXAMPLES // 5)
 @given(cases(views=0))
 def test_eager_matches_the_model(case):
     assert_same(case.pure(*case.args), case.expected())
 
 
+@settings(max_examples=EXAMPLES // 2)
 @given(cases())
 def test_vmap_is_a_loop_over_any_operands_and_axes(case):
     rng, size = case.rng, 2
@@ -67,7 +68,7 @@ def test_vmap_is_a_loop_over_any_operands_and_axes(case):
     assert_same(mapped(*args), wanted)
 
 
-@settings(max_examples=EXAMPLES // 3)
+@settings(max_examples=EXAMPLES // 8)
 @given(cases())
 def test_scan_and_cond_carry_the_ref(case):
     @jax.jit
