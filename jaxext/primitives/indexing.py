@@ -15,7 +15,7 @@ from jaxext._compat import (
     AbstractRef,
     NDIndexer,
     ReshapeTransform,
-    Slice,
+    Slice,  # pyright: ignore[reportPrivateImportUsage]
     TransformedRef,
     TransposeTransform,
     core,

@@ -114,7 +114,7 @@ def _terms(xs: Arrays, ys: Arrays) -> np.ndarray:
     """The terms of an inner product. Where `xs` is zero, `ys` may hold anything."""
     with np.errstate(all="ignore"):
         terms = [np.where(x == 0, 0, x * y) for x, y in zip(map(widen, xs), map(widen, ys))]
-    return np.concatenate([term.ravel().real for term in terms])
+    return np.concatenate([np.real(term).ravel() for term in terms])
 
 
 def against_adjoint(
@@ -134,7 +134,7 @@ def against_adjoint(
         if _excess(left.sum(), right.sum(), allowed) <= 1:
             continue
         text = f"{name} fails the dot-product identity: {right.sum():.7g} against {left.sum():.7g}"
-        found = widen(pulled[i]).real
+        found = np.real(widen(pulled[i]))
         wanted = found.copy()
         for flat in np.unique(np.linspace(0, found.size - 1, _PROBES).astype(int)):
             unit = np.arange(found.size).reshape(found.shape) == flat
