@@ -37,7 +37,7 @@ def operands(
         first, *extra = (_value(name, key, x, ref.dtype, access.shape) for key, x in values.items())
         args = [first, np.True_ if mask is None else _mask(name, mask, access.shape)]
         args += [*extra, *indices]
-    return [ref, *args], dict(access=access, masked=mask is not None, poison=True)
+    return [ref, *map(_compat.replicate, args)], dict(access=access, masked=mask is not None, poison=True)
 
 
 def _check_shape(name: str, argument: str, shape: tuple[int, ...], lanes: tuple[int, ...]) -> None:
@@ -114,7 +114,9 @@ def discharge(primitive: Primitive, *, writes: bool) -> Callable[[Callable[..., 
     def register(rule: Callable[..., Any]) -> Any:
         def run(array: Any, values: Any, mask: Any, *rest: Any, masked: bool, **params: Any) -> Any:
             with _compat.lenient_promotion():
-                new, out = rule(array, values, mask if masked else None, *rest, **params)
+                whole = _compat.replicate(array)
+                new, out = rule(whole, values, mask if masked else None, *rest, **params)
+            new = None if new is None else _compat.shard_like(new, array)
             axes = _compat.varying_axes(jax.typeof(values))
             return [new, None, None, *[None] * len(rest)], _compat.vary(out, axes)
 

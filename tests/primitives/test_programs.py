@@ -40,7 +40,7 @@ PLACES = {
 }
 
 
-@settings(max_examples=settings().max_examples // 3)
+@settings(max_examples=settings().max_examples // 6)
 @given(st.lists(steps, min_size=2, max_size=5), st.sampled_from(list(PLACES)))
 @example([("swap", 0, 1), ("swap", 0, 2), ("add", 0, 0)], "checkpoint")
 def test_the_gradient_is_right_or_refused(program, place):

@@ -52,3 +52,18 @@ def test_a_ref_that_does_not_vary_takes_no_write_that_does():
         histogram(lambda x: x)
     varying = lambda x: jax.lax.pcast(x, ("i",), to="varying")
     assert_allclose(histogram(varying), np.bincount(BINS, X, 3))
+
+
+def test_explicit_sharding():
+    def total(x, bins):
+        ref = jax.new_ref(x)
+        old = jx.atomic_add(ref, bins, x * x, mask=x > 2)
+        return (old * jx.load(ref, bins)).sum(), ref[...]
+
+    run = jax.jit(jax.grad(total, has_aux=True))
+    wanted = run(X, BINS)
+    with jax.set_mesh(jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        found = run(*jax.device_put((X, BINS), SPLIT))
+    for x, y in zip(found, wanted):
+        assert x.sharding.spec == SPLIT
+        assert_allclose(x, y)
