@@ -37,7 +37,9 @@ def operands(
         first, *extra = (_value(name, key, x, ref.dtype, access.shape) for key, x in values.items())
         args = [first, np.True_ if mask is None else _mask(name, mask, access.shape)]
         args += [*extra, *indices]
-    return [ref, *map(_compat.replicate, args)], dict(access=access, masked=mask is not None, poison=True)
+    return [ref, *map(_compat.replicate, args)], dict(
+        access=access, masked=mask is not None, poison=True
+    )
 
 
 def _check_shape(name: str, argument: str, shape: tuple[int, ...], lanes: tuple[int, ...]) -> None:
