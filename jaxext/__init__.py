@@ -1,6 +1,6 @@
 """Kernels that differentiate themselves, and scans that fit a memory budget, for JAX."""
 
-from . import axes, extend, nn
+from . import axes, extend, nn, ops
 from .axes import Axis, NamedArray, named, vmap
 from .kernels import BlockSpec, kernel, use_backend
 from .loops import ScanCheckpointPolicy, checkpoint_name, fold, map, remat_report, scan
@@ -60,6 +60,7 @@ __all__ = [
     "named",
     "nn",
     "num_programs",
+    "ops",
     "program_id",
     "remat_report",
     "scan",

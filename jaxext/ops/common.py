@@ -1,0 +1,68 @@
+"""Block sizes, dtypes and argument checks that the ops share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
+
+from jaxext.primitives import cdiv, program_id
+
+_TILE = 4096  # Elements in a tile that leaves room for a few more in the fastest cache.
+
+
+def block_rows(rows: int, width: int = 1, most: int = 1024) -> int:
+    """How many rows of this width one program takes: a power of two, or all of them."""
+    return max(min(2 ** int(math.log2(max(_TILE // max(width, 1), 1))), most, rows), 1)
+
+
+def row_grid(x: Any, *_: Any, block: int, **__: Any) -> int:
+    """One program for each `block` rows of the first argument."""
+    return cdiv(x.shape[0], block)
+
+
+def my_rows(block: int, rows: int) -> tuple[Int[Array, " block"], Bool[Array, " block"]]:
+    """This program's rows, and which of them exist."""
+    row = program_id(0) * block + jnp.arange(block, dtype=np.int32)
+    return row, row < rows
+
+
+def wide(dtype: Any) -> np.dtype:
+    """The dtype in which to accumulate: a float has at least 32 bits."""
+    narrow = jnp.issubdtype(dtype, np.floating) and np.dtype(dtype).itemsize < 4
+    return np.dtype(np.float32 if narrow else dtype)
+
+
+def sums(shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(shape), wide(dtype))
+
+
+def as_rows(x: Shaped[Array, "..."], leading: int = 1) -> Shaped[Array, "rows width"]:
+    return x.reshape(math.prod(x.shape[:leading]), math.prod(x.shape[leading:]))
+
+
+def checked(op: str, name: str, x: ArrayLike, kind: Any = None, shape: Any = None) -> Array:
+    """An argument as an array. In `shape`, a string is any size and `...` any leading sizes."""
+    x = jnp.asarray(x)
+    if kind is not None and not jnp.issubdtype(x.dtype, kind):
+        raise TypeError(
+            f"{op}: `{name}` must have a dtype of the kind {kind.__name__}, but it is {x.dtype}. "
+            "Cast it with `astype`."
+        )
+    if shape is not None:
+        sizes = [n for n in shape if n is not ...]
+        fits = x.ndim >= len(sizes) if ... in shape else x.ndim == len(sizes)
+        pairs = zip(sizes[::-1], x.shape[::-1])
+        if not fits or any(n != m for n, m in pairs if not isinstance(n, str)):
+            wanted = ", ".join("..." if n is ... else str(n) for n in shape)
+            raise ValueError(f"{op}: `{name}` must have the shape [{wanted}], but has {x.shape}.")
+    return x
+
+
+def size(op: str, name: str, n: Any) -> int:
+    if not isinstance(n, int | np.integer) or n < 0:
+        raise ValueError(f"{op}: `{name}` must be a non-negative Python integer, but it is {n!r}.")
+    return int(n)

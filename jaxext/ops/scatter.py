@@ -1,0 +1,126 @@
+"""Ops that accumulate into cells which the data picks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, Num
+
+from jaxext.kernels import kernel
+from jaxext.ops.common import as_rows, block_rows, checked, my_rows, row_grid, size, sums
+from jaxext.primitives import atomic_add, atomic_max, load
+
+
+@kernel(out_shape=lambda ids, *, bins, block: sums((bins,), ids.dtype), grid=row_grid)
+def _count(ids: Any, out: Any, *, bins: int, block: int) -> None:
+    row, live = my_rows(block, ids.shape[0])
+    bin_ = load(ids, row, mask=live, other=-1)
+    atomic_add(out, bin_, 1, mask=bin_ >= 0)
+
+
+def histogram(
+    indices: Int[ArrayLike, "*shape"],
+    num_bins: int,
+    weights: Num[ArrayLike, "*shape"] | None = None,
+) -> Num[Array, " num_bins"]:
+    """Count each integer in `[0, num_bins)`, or sum its `weights`. Others are dropped."""
+    indices = checked("histogram", "indices", indices, np.integer)
+    bins = size("histogram", "num_bins", num_bins)
+    if weights is not None:
+        weights = checked("histogram", "weights", weights, np.number, indices.shape)
+        return segment_sum(weights.ravel(), indices.ravel(), bins)
+    ids = indices.ravel().astype(np.int64 if indices.dtype.itemsize > 4 else np.int32)
+    return _count(ids, bins=bins, block=block_rows(ids.size))
+
+
+@kernel(out_shape=lambda data, ids, start, **_: start, grid=row_grid, input_output_aliases={2: 0})
+def _segments(data: Any, ids: Any, start: Any, out: Any, *, atomic: Any, block: int) -> None:
+    row, live = my_rows(block, data.shape[0])
+    segment = load(ids, row, mask=live)
+    rows = load(data, row, mask=live[:, None]).astype(out.dtype)
+    atomic(out, segment, rows, mask=(live & (segment >= 0))[:, None])
+
+
+def _segment(op: str, atomic: Any, data: Any, ids: Any, count: int | None) -> Array:
+    data = checked(op, "data", data, np.number, (..., "rows"))
+    ids = checked(op, "segment_ids", ids, np.integer, data.shape[:1])
+    if count is None:
+        if isinstance(ids, jax.core.Tracer):
+            raise ValueError(f"{op}: `segment_ids` is traced, so pass `num_segments` too.")
+        count = int(np.asarray(ids).astype(np.int64).max(initial=-1)) + 1
+    rows = as_rows(data)
+    like = sums((size(op, "num_segments", count), rows.shape[1]), data.dtype)
+    if atomic is atomic_add:
+        start = jnp.zeros_like(like)
+    else:
+        start = jnp.full_like(
+            like, np.iinfo(like.dtype).min if like.dtype.kind in "iu" else -np.inf
+        )
+    out = _segments(rows, ids, start, atomic=atomic, block=block_rows(*rows.shape))
+    return out.astype(data.dtype).reshape(count, *data.shape[1:])
+
+
+def segment_sum(
+    data: Num[ArrayLike, "rows *rest"],
+    segment_ids: Int[ArrayLike, " rows"],
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+) -> Num[Array, "segments *rest"]:
+    """Sum the rows of each segment, as `jax.ops.segment_sum` does.
+
+    Ids outside `[0, num_segments)` are dropped. The two promises are accepted and not needed.
+    """
+    return _segment("segment_sum", atomic_add, data, segment_ids, num_segments)
+
+
+def segment_max(
+    data: Num[ArrayLike, "rows *rest"],
+    segment_ids: Int[ArrayLike, " rows"],
+    num_segments: int | None = None,
+    indices_are_sorted: bool = False,
+    unique_indices: bool = False,
+) -> Num[Array, "segments *rest"]:
+    """The greatest row of each segment, as `jax.ops.segment_max` gives it.
+
+    An empty segment holds the dtype's least value. Ties share the gradient evenly.
+    """
+    return _segment("segment_max", atomic_max, data, segment_ids, num_segments)
+
+
+@kernel(
+    out_shape=lambda points, values, *, shape, block: sums((*shape, values.shape[1]), values.dtype),
+    grid=row_grid,
+)
+def _splat(points: Any, values: Any, image: Any, *, shape: tuple[int, int], block: int) -> None:
+    row, live = my_rows(block, points.shape[0])
+    value = load(values, row, mask=live[:, None]).astype(image.dtype)
+    corners = []
+    for axis in range(2):
+        x = load(points, (row, axis), mask=live).astype(image.dtype)
+        cell, part = jnp.floor(x).astype(np.int32), x - jnp.floor(x)
+        corners.append([(cell, 1 - part), (cell + 1, part)])
+    for i, weight_i in corners[0]:
+        for j, weight_j in corners[1]:
+            inside = live & (i >= 0) & (j >= 0)  # A negative index would count from the end.
+            atomic_add(image, (i, j), (weight_i * weight_j)[:, None] * value, mask=inside[:, None])
+
+
+def splat(
+    points: Float[ArrayLike, "n 2"], values: Float[ArrayLike, "n *channels"], shape: tuple[int, int]
+) -> Float[Array, "height width *channels"]:
+    """Spread each value bilinearly over the four pixels around its point.
+
+    A point is (row, column), and pixel `[i, j]` lies at `(i, j)`. What falls outside is dropped.
+    """
+    points = checked("splat", "points", points, np.floating, ("n", 2))
+    values = checked("splat", "values", values, np.floating)
+    checked("splat", "values", values, shape=(len(points), *values.shape[1:]))
+    if np.shape(shape) != (2,):
+        raise ValueError(f"splat: `shape` must be (height, width), but it is {shape!r}.")
+    shape = size("splat", "shape[0]", shape[0]), size("splat", "shape[1]", shape[1])
+    dtype = jnp.result_type(points, values)
+    rows = as_rows(values).astype(dtype)
+    image = _splat(points, rows, shape=shape, block=block_rows(*rows.shape, most=256))
+    return image.astype(dtype).reshape(*shape, *values.shape[1:])
