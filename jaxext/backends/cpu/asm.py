@@ -223,12 +223,14 @@ class Function:
         predicate: Reg | None,
         then: Callable[[], Any],
         otherwise: Callable[[], Any] = lambda: None,
+        likely: bool = False,
     ) -> None:
         if predicate is None:
             then()
             return
         yes, no, done = (self.fresh(stem) for stem in ("then", "else", "join"))
-        self.do(f"br {predicate}, label %{yes}, label %{no}")
+        weights = ', !prof !{!"branch_weights", i32 2000, i32 1}' if likely else ""
+        self.do(f"br {predicate}, label %{yes}, label %{no}{weights}")
         for label, body in ((yes, then), (no, otherwise)):
             self.do(f"{label}:")
             with self.scope():
@@ -237,7 +239,7 @@ class Function:
         self.do(f"{done}:")
 
     def repeat(
-        self, go: Callable[[Reg], Reg], body: Callable[[Reg], Any], start: Reg = index(0)
+        self, go: Callable[[Reg], Reg], body: Callable[[Reg], Any], start: Reg
     ) -> None:
         """Run `body(i)` for `i = start, start + 1, ...` while `go(i)`."""
         counter = self.variable(start)

@@ -155,7 +155,7 @@ class Cells:
             f.times(count, lambda k: f.branch(live(k), lambda: lane(k)))
 
         every = self.mask and f.compare("icmp eq", *self._bits(self.mask))
-        f.branch(every, lambda: f.times(count, lane), some)
+        f.branch(every, lambda: f.times(count, lane, unroll=count), some)
 
     def _bits(self, mask: Reg) -> tuple[Reg, Reg]:
         scalar = f"i{mask.width}"

@@ -10,7 +10,7 @@ from jaxext.backends.cpu import arithmetic
 from jaxext.backends.cpu.asm import Function, Reg, index, literal
 from jaxext.backends.cpu.cells import Cells, Tile, row_major
 from jaxext.backends.ir.nodes import Buffer, Op, Place, Value
-from jaxext.primitives.access import Dim
+from jaxext.primitives.access import Access, Dim
 from jaxext.primitives.functional import poison_of
 
 Position = Sequence[Reg]
@@ -91,7 +91,7 @@ class Evaluator:
             else literal(0, place.buffer.dtype)
         )
 
-        def run(operands: Sequence[Reg | None]) -> Reg:
+        def run(operands: Sequence[Reg | None], place: Place = place) -> Reg:
             cells, valid = self._locate(place, position, operands)
             if op.kind == "load":  # Its cells are safe to read whether or not the lanes are live.
                 found, valid = action(cells), f.both(valid, cells.mask)
@@ -100,24 +100,38 @@ class Evaluator:
             if not op.results:
                 return other
             outside = poison_of(place.buffer.dtype) if op.attrs.get("poison", True) else 0
-            return f.select(
-                mask, f.select(valid, found, literal(outside, place.buffer.dtype)), other
-            )
+            return f.select(mask, f.select(valid, found, literal(outside, cells.dtype)), other)
 
-        # Evenly spaced lanes stay so unless some count from the end, which is rare.
-        spaced = [x for x, dim in zip(operands, place.access.dims) if x and x.step and dim.wraps]
-        if not spaced or f.lanes == 1:
+        ordinary, simpler = self._ordinary(place, position, operands)
+        if ordinary is None:
             return run(operands)
-        ordinary = None
-        for x in spaced:
-            least = f.add(
-                f.resize(x._replace(step=0), "i64"), index(min(0, x.step * (f.lanes - 1)))
-            )
-            ordinary = f.both(ordinary, f.compare("icmp sge", least, index(0)))
         result = f.variable(f.vector(other))
         scattered = lambda: [f.vector(x) if x and x.step else x for x in operands]
-        f.branch(ordinary, lambda: result.set(run(operands)), lambda: result.set(run(scattered())))
+        usually, rarely = lambda: run(operands, simpler), lambda: run(scattered())
+        f.branch(ordinary, lambda: result.set(usually()), lambda: result.set(rarely()), likely=True)
         return result.get()
+
+    def _ordinary(
+        self, place: Place, position: Position, operands: Sequence[Reg | None]
+    ) -> tuple[Reg | None, Place]:
+        """A test that is worth a branch, and the place as it is when the test holds.
+
+        A single cell is almost always in range. Evenly spaced lanes almost never count from the
+        end, and so stay evenly spaced.
+        """
+        f, access, test, dims = self.f, place.access, None, []
+        for dim, x, size in zip(access.dims, operands, place.buffer.shape):
+            if x and access.size == 1 and not dim.inside(access.shape, size):
+                coordinate = f.add(f.resize(x, "i64"), index(dim.offset))
+                test = f.both(test, f.compare("icmp ult", coordinate, index(size)))
+                limits = -dim.offset, size - 1 - dim.offset
+                dim = dataclasses.replace(dim, wraps=False, limits=limits)
+            elif x and x.step and dim.wraps and f.lanes > 1:
+                first = f.resize(x._replace(step=0), "i64")
+                least = f.add(first, index(min(0, x.step * (f.lanes - 1))))
+                test = f.both(test, f.compare("icmp sge", least, index(0)))
+            dims.append(dim)
+        return test, dataclasses.replace(place, access=Access(access.shape, tuple(dims)))
 
     def _guarded(
         self,

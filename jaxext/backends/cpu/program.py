@@ -229,7 +229,7 @@ class Program:
 
         count, flag = self._scalar(op.args[0]), pairs[0][0] if pairs else None
         if op.attrs["conditional"] and isinstance(flag, Variable):
-            f.repeat(lambda i: flag.get(), step)
+            f.repeat(lambda i: flag.get(), step, index(0))
         else:
             f.between(index(0), f.resize(count, "i64"), step)
         self.homes.update(zip(op.results, map(self._read, side(0))))
