@@ -1,0 +1,17 @@
+"""Random race-free kernels, and what they must compute.
+
+`generate` writes a kernel as Python source, `model` runs that source on NumPy, and `check` compares
+the back ends and the derivatives with it. For a long run, see `python -m` of this package.
+"""
+
+from hypothesis import strategies as st
+
+from .checks import check
+from .generate import Case, generate
+
+__all__ = ["Case", "cases", "check", "generate"]
+
+
+def cases():
+    """A Hypothesis strategy. A failure shrinks, and prints as source."""
+    return st.randoms(note_method_calls=False).map(generate)
