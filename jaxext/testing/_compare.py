@@ -73,6 +73,15 @@ def mismatches(
         yield from _worst(name, x, y, excess, source)
 
 
+def _changes(slopes: np.ndarray) -> np.ndarray:
+    """How far each estimate but the first lies from its neighbours. Among many elements some agree
+    by luck, so none is trusted beyond the median one."""
+    gaps = np.abs(np.diff(slopes, axis=0))
+    gaps[:-1] = np.maximum(gaps[:-1], gaps[1:])
+    floors = [np.median(gap[np.isfinite(gap)].tolist() or [0.0]) for gap in gaps]
+    return gaps + np.reshape(floors, (-1,) + (1,) * (slopes.ndim - 1))
+
+
 def against_differences(
     names: Sequence[str], function: Function, point: Arrays, direction: Arrays, found: Arrays,
     tolerance: Tolerance, scales: Sequence[float],
@@ -80,7 +89,7 @@ def against_differences(
     """Compare a directional derivative with central differences at a ladder of step sizes.
 
     No one step suits every element: a long one crosses kinks, and a short one drowns in rounding.
-    So estimate each step's error from the one before, drop the steps that a shorter one
+    So estimate each step's error from its neighbours, drop the steps that a shorter one
     contradicts, and accept a match with any of the best that are left.
     """
     steps = [h for h in 2.0 ** -np.arange(2, 27, 2) if h >= min(16 * tolerance.eps, 2**-4)]
@@ -97,7 +106,7 @@ def against_differences(
             slopes = np.stack([up[i] - down[i] for up, down in sides]) / (2 * h)
             typical = np.reshape([magnitude(s) for s in slopes], h.shape)
             rounding = np.abs(centre) + scales[i] + np.abs(slopes) + typical
-            errors = np.abs(np.diff(slopes, axis=0)) + (tolerance.eps * rounding / h)[1:]
+            errors = _changes(slopes) + (tolerance.eps * rounding / h)[1:]
             errors, slopes = np.nan_to_num(errors, nan=np.inf, posinf=np.inf), slopes[1:]
             apart = np.abs(slopes[:, None] - slopes) > 4 * (errors[:, None] + errors)
             for k in range(len(errors)):

@@ -153,6 +153,13 @@ def test_sound_functions_pass(fn, args):
     assert check_rules(fn, [x() if callable(x) else x for x in args]) is None
 
 
+def test_thousands_of_elements_raise_no_false_alarm():
+    rng = np.random.default_rng(0)
+    args = [rng.normal(size=shape).astype(np.float32) for shape in [(64, 48), (48, 32)]]
+    layer = lambda a, b: jax.nn.log_softmax(jax.nn.gelu(a @ b))
+    assert check_rules(layer, args, skip=["linearize", "checkpoint", "vmap"]) is None
+
+
 def test_float64_finds_a_small_fault():
     primitive = sine()
     primitive.defjvp(lambda dx, x: (1 + 1e-6) * jnp.cos(x) * dx)
