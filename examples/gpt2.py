@@ -1,0 +1,213 @@
+"""GPT-2, written with named axes and `jaxext.ops`, and its loader.
+
+The fields are named as in the published checkpoints, so that a state dict loads as it is. There is
+no dropout.
+"""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import safetensors.numpy
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+import jaxext as jx
+from jaxext import NamedArray, axes
+
+# Variants of the architecture that this model lacks, and the only value that it takes for each.
+FIXED_SETTINGS = {
+    "model_type": "gpt2",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    Vocab: jx.Axis
+    Pos: jx.Axis
+    Layer: jx.Axis
+    Embed: jx.Axis
+    Head: jx.Axis
+    Hidden: jx.Axis
+    epsilon: float
+
+    @staticmethod
+    def from_json(settings: dict[str, Any]) -> "Config":
+        for name, value in FIXED_SETTINGS.items():
+            if settings.get(name, value) != value:
+                raise ValueError(
+                    f"config.json has {name}={settings[name]!r}, but this model needs {value!r}. "
+                    "Give a plain GPT-2, such as distilbert/distilgpt2."
+                )
+        return Config(
+            jx.Axis("vocab", settings["vocab_size"]),
+            jx.Axis("pos", settings["n_positions"]),
+            jx.Axis("layer", settings["n_layer"]),
+            jx.Axis("embed", settings["n_embd"]),
+            jx.Axis("head", settings["n_head"]),
+            jx.Axis("hidden", settings.get("n_inner") or 4 * settings["n_embd"]),
+            settings.get("layer_norm_epsilon", 1e-5),
+        )
+
+
+class Linear(eqx.Module):
+    weight: NamedArray
+    bias: NamedArray
+
+    def __init__(self, In: jx.Axis, Out: jx.Axis) -> None:
+        self.weight, self.bias = axes.zeros((In, Out)), axes.zeros(Out)
+
+    def __call__(self, x: NamedArray) -> NamedArray:
+        return axes.dot(x, self.weight, axis=self.weight.axes[0]) + self.bias
+
+
+class Embedding(eqx.Module):
+    weight: NamedArray
+
+    def __init__(self, Index: jx.Axis, Embed: jx.Axis) -> None:
+        self.weight = axes.zeros((Index, Embed))
+
+
+class LayerNorm(eqx.Module):
+    weight: NamedArray
+    bias: NamedArray
+    epsilon: float = eqx.field(static=True)
+
+    def __init__(self, config: Config) -> None:
+        self.weight, self.bias = axes.ones(config.Embed), axes.zeros(config.Embed)
+        self.epsilon = config.epsilon
+
+    def __call__(self, x: NamedArray) -> NamedArray:
+        x = x.rearrange((..., "embed"))
+        y = jx.ops.layer_norm(x.array, self.weight.array, self.bias.array, epsilon=self.epsilon)
+        return jx.named(y, x.axes)
+
+
+class Attention(eqx.Module):
+    c_attn: Linear
+    c_proj: Linear
+    parts: tuple[jx.Axis, ...] = eqx.field(static=True)
+
+    def __init__(self, config: Config) -> None:
+        width = config.Embed.size
+        self.c_attn = Linear(config.Embed, jx.Axis("qkv", 3 * width))
+        self.c_proj = Linear(jx.Axis("heads", width), config.Embed)
+        self.parts = jx.Axis("part", 3), config.Head, jx.Axis("width", width // config.Head.size)
+
+    def __call__(self, x: NamedArray) -> NamedArray:
+        qkv = axes.unflatten_axis(jx.checkpoint_name(self.c_attn(x), "qkv"), "qkv", self.parts)
+        q, k, v = axes.unbind(qkv.rearrange((..., "pos", "head", "width")), "part")
+        mixed = jx.named(jx.ops.attention(q.array, k.array, v.array), q.axes)
+        mixed = axes.flatten_axes(mixed, ("head", "width"), "heads")
+        return self.c_proj(jx.checkpoint_name(mixed, "attention"))
+
+
+class Mlp(eqx.Module):
+    c_fc: Linear
+    c_proj: Linear
+
+    def __init__(self, config: Config) -> None:
+        self.c_fc = Linear(config.Embed, config.Hidden)
+        self.c_proj = Linear(config.Hidden, config.Embed)
+
+    def __call__(self, x: NamedArray) -> NamedArray:
+        return self.c_proj(axes.gelu(jx.checkpoint_name(self.c_fc(x), "hidden")))
+
+
+class Block(eqx.Module):
+    ln_1: LayerNorm
+    attn: Attention
+    ln_2: LayerNorm
+    mlp: Mlp
+
+    def __init__(self, config: Config) -> None:
+        self.ln_1, self.attn = LayerNorm(config), Attention(config)
+        self.ln_2, self.mlp = LayerNorm(config), Mlp(config)
+
+    def __call__(self, x: NamedArray) -> NamedArray:
+        x += self.attn(self.ln_1(x))
+        return x + self.mlp(self.ln_2(x))
+
+
+class GPT2(eqx.Module):
+    """The constructor gives only the shapes: take the weights from `load_model`."""
+
+    wte: Embedding
+    wpe: Embedding
+    h: jx.nn.Stacked[Block]
+    ln_f: LayerNorm
+    config: Config = eqx.field(static=True)
+
+    def __init__(self, config: Config) -> None:
+        self.wte = Embedding(config.Vocab, config.Embed)
+        self.wpe = Embedding(config.Pos, config.Embed)
+        self.h = jx.nn.Stacked.init(config.Layer, Block)(config)
+        self.ln_f = LayerNorm(config)
+        self.config = config
+
+    def with_remat(self, remat: Any) -> "GPT2":
+        """The same weights, with another checkpoint policy for the layers."""
+        layers = jx.nn.Stacked(self.h.stacked, self.h.Block, remat)
+        return eqx.tree_at(lambda model: model.h, self, layers)
+
+    def embed(self, tokens: NamedArray) -> NamedArray:
+        positions = self.wpe.weight["pos", : tokens.axis_size("pos")]
+        return self.wte.weight["vocab", tokens] + positions
+
+    def __call__(self, tokens: NamedArray) -> NamedArray:
+        """The logits of the next token. `tokens` has the axis "pos", and any batch axes."""
+        x = self.ln_f(self.h.fold(self.embed(tokens)))
+        return axes.dot(x, self.wte.weight, axis="embed")
+
+    def loss(self, tokens: NamedArray) -> jax.Array:
+        """The mean cross-entropy of each token but the first, given those before it."""
+        targets = tokens["pos", 1:]
+        logits = self(tokens["pos", :-1]).rearrange((*targets.axes, "vocab"))
+        return jx.ops.cross_entropy(logits.array, targets.array).mean()
+
+
+def find(source: str, filename: str) -> Path:
+    """A file of the model in the folder `source`, or of the one of that name on Hugging Face."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        if not (folder / filename).is_file():
+            raise ValueError(f"The folder {source} has no {filename}. Copy it in from the model.")
+        return folder / filename
+    try:
+        return Path(hf_hub_download(source, filename))
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{source} is not a folder, and Hugging Face gave no {filename} for that name. "
+            f"Check the spelling and the connection. ({error})"
+        ) from error
+
+
+def load_model(source: str) -> GPT2:
+    """The model in a folder or on Hugging Face, in float32."""
+    config = Config.from_json(json.loads(find(source, "config.json").read_bytes()))
+    state = safetensors.numpy.load_file(find(source, "model.safetensors"))
+    prefix = "transformer" if "transformer.wte.weight" in state else None
+    return jx.nn.from_state_dict(eqx.filter_eval_shape(GPT2, config), state, prefix)
+
+
+def tokenize(source: str, text: str) -> np.ndarray:
+    """The tokens of the whole of `text`, by the tokenizer of that model."""
+    tokenizer = Tokenizer.from_file(find(source, "tokenizer.json")).compile()
+    return np.array(tokenizer.encode(text, padding=None, truncation=None).ids, np.int32)
+
+
+def save(model: GPT2, source: str, folder: Path) -> None:
+    """Write `model`, with the settings and tokenizer of `source`, as a folder that loads again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for filename in ("config.json", "tokenizer.json"):
+        (folder / filename).write_bytes(find(source, filename).read_bytes())
+    state = jax.device_get(jx.nn.to_state_dict(model, "transformer"))
+    safetensors.numpy.save_file(state, folder / "model.safetensors")
