@@ -3,6 +3,7 @@
 from . import axes, extend, nn, ops
 from .axes import Axis, NamedArray, named, vmap
 from .kernels import BlockSpec, kernel, use_backend
+from .kernels.autotune import autotune
 from .loops import ScanCheckpointPolicy, checkpoint_name, fold, map, remat_report, scan
 from .primitives import (
     AtomicOpType,
@@ -44,6 +45,7 @@ __all__ = [
     "atomic_rmw",
     "atomic_xchg",
     "atomic_xor",
+    "autotune",
     "axes",
     "cdiv",
     "checkpoint_name",

@@ -238,9 +238,7 @@ class Function:
             self.do(f"br label %{done}")
         self.do(f"{done}:")
 
-    def repeat(
-        self, go: Callable[[Reg], Reg], body: Callable[[Reg], Any], start: Reg
-    ) -> None:
+    def repeat(self, go: Callable[[Reg], Reg], body: Callable[[Reg], Any], start: Reg) -> None:
         """Run `body(i)` for `i = start, start + 1, ...` while `go(i)`."""
         counter = self.variable(start)
         head, inside, done = (self.fresh(stem) for stem in ("head", "body", "exit"))

@@ -97,6 +97,11 @@ class Cells:
             x = f.call(name, like, pointers, index(align, "i32"), mask, like)
         return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
 
+    def prefetch(self, writes: bool) -> None:
+        """A hint, which never faults: fetch the cache line of the first lane."""
+        flags = (index(k, "i32") for k in (writes, 3, 1))
+        self.f.call("llvm.prefetch.p0", None, self._pointer(), *flags)
+
     def store(self, x: Reg) -> None:
         f, align = self.f, self.dtype.itemsize
         if f.lanes > 1 and not self._is_run:
@@ -124,9 +129,9 @@ class Cells:
         """Act on one lane at a time, with no test of the mask if it is all true."""
         f, count, start = self.f, self.f.lanes, self._pointer()
 
-        def spill(x: Reg | None) -> Callable[[Reg], Reg]:
-            if x is None or x.uniform:
-                return lambda k: x or index(1, "i1")
+        def spill(x: Reg) -> Callable[[Reg], Reg]:
+            if x.uniform:
+                return lambda k: x
             x = f.vector(x)
             stored = f.cast("zext", x, "i8") if x.scalar == "i1" else x
             slot = f.stack(stored.type)
@@ -150,16 +155,23 @@ class Cells:
             with f.width(1):
                 action(Cells(f, start, self.dtype, f.resize(offsets(k), "i64")), values(k))
 
-        def some() -> None:
-            live = spill(self.mask)
-            f.times(count, lambda k: f.branch(live(k), lambda: lane(k)))
+        def some(bits: Reg) -> None:
+            rest, zero = f.variable(bits), index(0, bits.scalar)
 
-        every = self.mask and f.compare("icmp eq", *self._bits(self.mask))
-        f.branch(every, lambda: f.times(count, lane, unroll=count), some)
+            def lowest(_: Reg) -> None:
+                x = rest.get()
+                k = f.call(f"llvm.cttz.{x.suffix}", x, x, index(1, "i1"))
+                lane(f.cast("zext", k, "i64"))
+                rest.set(f.binary("and", x, f.add(x, index(-1, x.scalar))))
 
-    def _bits(self, mask: Reg) -> tuple[Reg, Reg]:
-        scalar = f"i{mask.width}"
-        return self.f.pure(f"bitcast {mask} to {scalar}", scalar), index(-1, scalar)
+            f.repeat(lambda _: f.compare("icmp ne", rest.get(), zero), lowest, index(0))
+
+        if self.mask is None:
+            f.times(count, lane, unroll=count)
+            return
+        bits = f.pure(f"bitcast {self.mask} to i{count}", f"i{count}")
+        every = f.compare("icmp eq", bits, index(-1, bits.scalar))
+        f.branch(every, lambda: f.times(count, lane, unroll=count), lambda: some(bits))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,9 @@ class _Split(Rewriter):
             return plain(block, params)
         edge = Rewriter(self.kernel)
         edge.b, edge.env = b, self.env
-        return list(b.branch(test, lambda: plain(block, clamped), lambda: edge.block(block, params)))
+        return list(
+            b.branch(test, lambda: plain(block, clamped), lambda: edge.block(block, params))
+        )
 
 
 def split_interior(kernel: Kernel) -> Kernel:

@@ -12,6 +12,7 @@ from typing import Any
 from jaxext.backends.cpu import arithmetic, runtime
 from jaxext.backends.cpu.asm import Function, Reg, index, literal
 from jaxext.backends.cpu.cells import Cells
+from jaxext.backends.cpu.direction import run_forwards
 from jaxext.backends.cpu.interior import split_interior
 from jaxext.backends.cpu.program import Program, clear
 from jaxext.backends.cpu.schedule import Schedule, schedule
@@ -80,7 +81,9 @@ class _Writer:
         params = ["ptr noalias align 64 %arena", "i64 %begin", "i64 %end"]
         params += [f"ptr noalias {pointer.text}" for pointer in pointers.values()]
         f = Function(f"internal void @programs({', '.join(params)}) noinline", self.declarations)
-        program = Program(f, split_interior(self.kernel), pointers, self.constants, self.target)
+        program = Program(
+            f, split_interior(run_forwards(self.kernel)), pointers, self.constants, self.target
+        )
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
         return f, program.arena.size
 

@@ -31,7 +31,9 @@ class Program:
         target: Target,
     ) -> None:
         self.f, self.kernel, self.plan = f, kernel, Plan(kernel)
-        self.evaluator = Evaluator(f, constants)
+        self.evaluator = Evaluator(
+            f, constants, [b for b in kernel.inputs if b not in kernel.outputs]
+        )
         self.evaluator.buffers.update(pointers)
         self.homes = self.evaluator.homes
         self.nests = Nests(f, self.evaluator, self.plan, target)

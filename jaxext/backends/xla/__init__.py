@@ -15,8 +15,10 @@ from jaxext.backends.ir.rewrite import sequence
 from jaxext.backends.xla.lockstep import LockStep
 from jaxext.backends.xla.padding import pad
 
-#: The bytes of the largest tile over all the programs that run together: on a CPU, and elsewhere.
-_TILE_BYTES = {True: 2**21, False: 2**26}
+#: The bytes of the largest tile, over all the programs that run together. A CPU is fastest on
+#: what stays in cache, unless there are products for its threads to share.
+_CPU_BYTES, _CPU_PRODUCT_BYTES, _ACCELERATOR_BYTES = 2**16, 2**21, 2**26
+_LOCAL_BYTES = 2**26
 
 
 def _chunk(kernel: Kernel, on_cpu: bool) -> list[int]:
@@ -24,7 +26,9 @@ def _chunk(kernel: Kernel, on_cpu: bool) -> list[int]:
     ops = [op for op, _ in kernel.body.walk()]
     tile = max((x.nbytes for op in ops for x in (*op.args, *op.results)), default=1)
     local = sum(op.attrs["buffer"].nbytes for op in ops if op.kind == "alloc")
-    room, chunk = max(_TILE_BYTES[on_cpu] // max(tile, local // 8, 16), 1), []
+    budget = _CPU_PRODUCT_BYTES if any(op.kind == "dot" for op in ops) else _CPU_BYTES
+    budget = budget if on_cpu else _ACCELERATOR_BYTES
+    room, chunk = max(min(budget // max(tile, 32), _LOCAL_BYTES // max(local, 1)), 1), []
     for n in reversed(kernel.grid):
         size = min(n, room)
         chunk.append(next((k for k in range(size, size // 2, -1) if n % k == 0), size))
