@@ -2,7 +2,7 @@
 
 from . import axes, extend, nn, ops
 from .axes import Axis, NamedArray, named, vmap
-from .kernels import BlockSpec, kernel, use_backend
+from .kernels import BlockSpec, kernel, pallas_call, use_backend
 from .kernels.autotune import autotune
 from .loops import ScanCheckpointPolicy, checkpoint_name, fold, map, remat_report, scan
 from .primitives import (
@@ -63,6 +63,7 @@ __all__ = [
     "nn",
     "num_programs",
     "ops",
+    "pallas_call",
     "program_id",
     "remat_report",
     "scan",

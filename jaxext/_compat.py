@@ -2,27 +2,72 @@
 
 import contextlib
 import inspect
+import re
+import sys
+import types
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-from jax._src import ad_util, config, core, dispatch, effects, source_info_util
-from jax._src import mesh as mesh_lib
-from jax._src import pretty_printer as pp
-from jax._src.debugging import debug_effect
-from jax._src.interpreters import ad, batching, mlir
-from jax._src.interpreters import partial_eval as pe
-from jax._src.state import discharge
-from jax._src.state.indexing import NDIndexer, Slice
-from jax._src.state.types import (
-    AbstractRef,
-    AccumEffect,
-    ReadEffect,
-    ReshapeTransform,
-    TransformedRef,
-    TransposeTransform,
-    WriteEffect,
-)
+
+_SUPPORTED = "jaxext supports jax 0.10.2 to 0.12.x"
+_ADVICE = "Upgrade jaxext, or install a supported JAX with `pip install 'jax>=0.10.2,<0.13'`."
+
+if not (0, 10, 2) <= tuple(map(int, re.findall(r"\d+", jax.__version__)[:3])) < (0, 13):
+    warnings.warn(f"{_SUPPORTED}, but this is jax {jax.__version__}. {_ADVICE}", stacklevel=2)
+
+
+def _lacks(what: Any) -> str:
+    return f"{_SUPPORTED}, and jax {jax.__version__} lacks a part that it needs: {what}. {_ADVICE}"
+
+
+@contextlib.contextmanager
+def _internals() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(_lacks(error)) from error
+
+
+def _explained(module: types.ModuleType) -> types.ModuleType:
+    """A stand-in for a module of JAX's, which says what to do about a missing name."""
+
+    def lookup(name: str) -> Any:
+        if not hasattr(module, name):
+            raise AttributeError(_lacks(f"`{module.__name__}.{name}`"))
+        return getattr(module, name)
+
+    copy = types.ModuleType(module.__name__)
+    vars(copy).update(vars(module), __getattr__=lookup)
+    return copy
+
+
+with _internals():
+    from jax._src import ad_util, config, core, dispatch, effects, source_info_util
+    from jax._src import mesh as mesh_lib
+    from jax._src import pretty_printer as pp
+    from jax._src.debugging import debug_effect
+    from jax._src.interpreters import ad, batching, mlir
+    from jax._src.interpreters import partial_eval as pe
+    from jax._src.state import discharge
+    from jax._src.state.indexing import NDIndexer, Slice
+    from jax._src.state.types import (
+        AbstractRef,
+        AccumEffect,
+        ReadEffect,
+        ReshapeTransform,
+        TransformedRef,
+        TransposeTransform,
+        WriteEffect,
+    )
+    from jax._src.util import cache, weakref_lru_cache
+
+if not TYPE_CHECKING:
+    ad, ad_util, batching, config = map(_explained, (ad, ad_util, batching, config))
+    core, discharge, dispatch, effects = map(_explained, (core, discharge, dispatch, effects))
+    mesh_lib, mlir, pe, pp = map(_explained, (mesh_lib, mlir, pe, pp))
+    source_info_util = _explained(source_info_util)
 
 __all__ = [
     "AbstractRef",
@@ -36,6 +81,7 @@ __all__ = [
     "ad",
     "ad_util",
     "batching",
+    "cache",
     "core",
     "debug_effect",
     "dispatch",
@@ -44,6 +90,7 @@ __all__ = [
     "pe",
     "pp",
     "source_info_util",
+    "weakref_lru_cache",
 ]
 
 
@@ -73,6 +120,11 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     """A jaxpr and the values of its `constvars`, whether or not it is closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def without_constants(jaxpr: Any) -> core.Jaxpr:
+    """A jaxpr that takes the constants of this one as its first arguments."""
+    return pe.convert_constvars_jaxpr(open_jaxpr(jaxpr)[0])
 
 
 def varying_axes(aval: Any) -> frozenset[Any]:
@@ -119,6 +171,23 @@ def lenient_promotion() -> Iterator[None]:
     """JAX's default promotion of ranks and dtypes, even if the caller asked for strictness."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@contextlib.contextmanager
+def pallas_tracing(grid: tuple[int, ...], names: Sequence[Any]) -> Iterator[None]:
+    """Let Pallas's `program_id`, and `axis_index` of the grid's names, work for this grid."""
+    with _internals():
+        from jax._src.pallas.core import tracing_grid_env
+
+    with tracing_grid_env(grid, ()), core.extend_axis_env_nd(list(zip(names, grid))):
+        yield
+
+
+def is_pallas_primitive(primitive: core.Primitive) -> bool:
+    """Whether Pallas, or one of its back ends that is loaded, defines a primitive."""
+    parts = ("", "triton.", "mosaic.", "mosaic_gpu.")
+    modules = filter(None, (sys.modules.get(f"jax._src.pallas.{p}primitives") for p in parts))
+    return any(primitive is x for module in modules for x in vars(module).values())
 
 
 def is_exporting(ctx: Any) -> bool:

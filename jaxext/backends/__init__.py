@@ -1,6 +1,6 @@
 """The back ends, and the choice among them when a kernel is lowered.
 
-Each is a module with `run(kernel, arrays, on_cpu)`, which is a JAX function, and `source(kernel)`. It is
+Each is a module with `source(kernel)` and the JAX function `run(kernel, arrays, on_cpu)`. It is
 imported on first use, and may raise `Unsupported`.
 """
 
@@ -52,7 +52,8 @@ def _run(name: str, on_cpu: bool, kernel: Kernel, *arrays: Any) -> Any:
     if not kernel.programs:
         given = dict(zip(kernel.inputs, arrays))
         return [given[b] if b in given else jnp.zeros(b.shape, b.dtype) for b in kernel.outputs]
-    with _compat.plain_tracing(), _compat.lenient_promotion():
+    # An interpreter's tables outlive the loops that fill them, which looks like a leak to JAX.
+    with _compat.plain_tracing(), _compat.lenient_promotion(), jax.check_tracer_leaks(False):
         try:
             return _module(name).run(kernel, arrays, on_cpu)
         except Unsupported as error:
@@ -81,7 +82,8 @@ def register(primitive: Primitive) -> None:
     @primitive.def_impl
     def _(*arrays: Any, kernel: Kernel) -> Any:
         if kernel.backend == "debug" and kernel.programs:
-            return _module("debug").run_now(kernel, arrays)
+            with jax.check_tracer_leaks(False):
+                return _module("debug").run_now(kernel, arrays)
         return dispatch.apply_primitive(primitive, *arrays, kernel=kernel)
 
     primitive.def_lowering(functools.partial(_lower, False))

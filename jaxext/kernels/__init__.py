@@ -2,6 +2,7 @@
 
 from jaxext.backends import use_backend
 from jaxext.kernels.decorator import kernel
+from jaxext.kernels.pallas import pallas_call
 from jaxext.kernels.specs import BlockSpec
 
-__all__ = ["BlockSpec", "kernel", "use_backend"]
+__all__ = ["BlockSpec", "kernel", "pallas_call", "use_backend"]

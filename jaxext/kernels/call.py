@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from jaxext import _compat, backends
 from jaxext._compat import ad, core, debug_effect, mlir, pp
-from jaxext.backends.ir.nodes import Buffer, Kernel
+from jaxext.backends.ir.nodes import Buffer, Kernel, is_inexact
 from jaxext.backends.ir.prune import prune
 from jaxext.backends.ir.text import to_text
 from jaxext.extend import Primitive
@@ -39,7 +39,8 @@ def _derive(transform: Callable[..., Any], kernel: Kernel, *args: Any) -> Any:
     """`transform(kernel, *args)`, kept for as long as the kernel lives."""
     known = _derived.setdefault(kernel, {})
     if (transform, args) not in known:
-        known[transform, args] = transform(kernel.replace(), *args)  # A copy does not pin its key.
+        # A copy does not pin its key. If two threads race, both go on with the first's result.
+        known.setdefault((transform, args), transform(kernel.replace(), *args))
     return known[transform, args]
 
 
@@ -72,7 +73,7 @@ backends.register(kernel_call_p)
 @kernel_call_p.def_jvp
 def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel) -> Any:
     arrays = dict(zip(kernel.inputs, primals))
-    dots = {buffer: dot for buffer, dot in zip(kernel.inputs, tangents) if not is_zero(dot)}
+    dots = {b: dot for b, dot in zip(kernel.inputs, tangents) if is_inexact(b) and not is_zero(dot)}
     out, out_dots = _differentiate(kernel, arrays, dots)
     return list(out.values()), [out_dots.get(b, zero_tangent(x)) for b, x in out.items()]
 
@@ -154,10 +155,12 @@ def _batched(kernel: Kernel, size: int, dims: tuple[int | None, ...]) -> Kernel:
     return batch(kernel, size, axes | {b: d for b, d in zip(kernel.inputs, dims) if d is not None})
 
 
-@kernel_call_p.def_batching
+@functools.partial(kernel_call_p.def_batching, always=True)
 def _call_batch(
     size: int, args: Sequence[Any], dims: Sequence[int | None], *, kernel: Kernel
 ) -> Any:
+    if not kernel.prints and all(dim is None for dim in dims):
+        return kernel_call_p.bind(*args, kernel=kernel), [None] * len(kernel.outputs)
     batched = _derive(_batched, kernel, size, tuple(dims))
     args = [_compat.replicate(x) for x in args]
     args = [

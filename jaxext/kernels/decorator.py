@@ -2,38 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import jax
-import jax.numpy as jnp
 
 from jaxext import _compat, backends
-from jaxext._compat import TransformedRef
-from jaxext.backends.ir import keys
-from jaxext.backends.ir.evaluate import raw
-from jaxext.backends.ir.nodes import Kernel as Program
-from jaxext.kernels import specs
-from jaxext.kernels.call import call
-from jaxext.kernels.tracing import Operand, Traced, ref_names, trace
+from jaxext._compat import AbstractRef, TransformedRef, core
+from jaxext.kernels import reuse
+from jaxext.kernels.definition import Definition, run, trace_call
 from jaxext.primitives.indexing import is_ref
-
-
-@dataclasses.dataclass(frozen=True)
-class Definition:
-    """The arguments of `kernel`."""
-
-    body: Callable[..., Any]
-    name: str
-    out_shape: Any
-    grid: Any
-    in_specs: Any
-    out_specs: Any
-    scratch_shapes: Any
-    aliases: Mapping[int, int]
-    sequential: Any
-    backend: str | None
-    options: Mapping[str, Any]
 
 
 class Kernel:
@@ -45,175 +23,114 @@ class Kernel:
         self.__name__ = definition.name
         self._definition = definition
 
-        def run(static: Any, *args: Any) -> Any:
-            return _run(definition, args, {key: value for key, _, value in static})
+    def __call__(self, /, *args: Any, **static: Any) -> Any:
+        leaves, tree = jax.tree.flatten(args, _is_view)
+        if any(isinstance(x, TransformedRef | jax.ShapeDtypeStruct) for x in leaves):
+            _check_arguments(self.__name__, args)
+        try:
+            types = tuple(map(jax.typeof, leaves))
+        except TypeError:
+            _check_arguments(self.__name__, args)
+            raise
+        keywords = _Keywords(_identify(static), static)
+        plan = (_cached_plan if reuse.is_hashable(keywords) else _plan)(self, tree, types, keywords)
+        if plan.has_refs:
+            refs = [id(x) for x in (*plan.consts, *leaves) if is_ref(x)]
+            if len(set(refs)) < len(refs):  # `jit` takes no ref twice.
+                return run(self._definition, args, static)
+        operands = *plan.consts, *leaves
+        derivatives = plan.has_refs or any(isinstance(x, core.Tracer) for x in operands)
+        return plan.results.unflatten(plan.function(derivatives)(*operands))
 
-        run.__name__ = run.__qualname__ = definition.name
-        self._compiled = jax.jit(run, static_argnums=0, inline=True)
-
-    def __call__(self, *args: Any, **static: Any) -> Any:
-        name = self._definition.name
-        for key, value in static.items():
-            if any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
-                raise TypeError(
-                    f"{name}: the keyword `{key}` is static, so pass its array by position."
-                )
-        refs = _check_arguments(name, args)
-        key = tuple((key, type(static[key]), static[key]) for key in sorted(static))
-        if refs or not _is_hashable(key) or backends.resolve(self._definition.backend) == "debug":
-            return _run(self._definition, args, static)
-        return self._compiled(key, *args)
-
-    def source(self, *args: Any, backend: str | None = None, **static: Any) -> str:
+    def source(self, /, *args: Any, backend: str | None = None, **static: Any) -> str:
         """The code that a back end generates for these arguments, or for their shapes."""
+        _check_arguments(self.__name__, args, shapes=True)
         backend = backends.resolve(backend or self._definition.backend)
         definition, found = dataclasses.replace(self._definition, backend=backend), []
-        jax.make_jaxpr(lambda *args: found.append(_trace(definition, args, static)[0].kernel))(
-            *args
-        )
-        return backends.source(found[0])
+        jax.make_jaxpr(lambda *args: found.append(trace_call(definition, args, static)[0]))(*args)
+        return backends.source(found[0].kernel)
 
     def __repr__(self) -> str:
         return f"<jaxext kernel {self._definition.name}>"
 
 
-def _is_hashable(x: Any) -> bool:
-    try:
-        hash(x)
-    except TypeError:
-        return False
-    return True
+@dataclasses.dataclass(frozen=True)
+class _Keywords:
+    identity: Hashable
+    values: Mapping[str, Any] = dataclasses.field(compare=False)
 
 
-def _check_arguments(name: str, args: Any) -> bool:
-    """Whether any argument is a ref."""
-    found = False
-    for path, x in jax.tree.leaves_with_path(args):
+def _identify(x: Any) -> Hashable:
+    """A key for a static value that, unlike `==`, tells 1 from 1.0 and 0.0 from -0.0."""
+    if type(x) is dict:
+        return dict, _identify(list(x.items()))
+    if type(x) in (tuple, list):
+        return type(x), tuple(map(_identify, x))
+    return type(x), repr(x) if isinstance(x, float | complex) else x
+
+
+class _Plan(NamedTuple):
+    """A traced call. `function(derivatives)` takes `consts`, and then the arguments' leaves."""
+
+    function: Callable[[bool], Callable[..., Any]]
+    consts: Sequence[Any]
+    results: Any
+    has_refs: bool
+
+
+def _plan(kernel: Kernel, tree: Any, types: Sequence[Any], keywords: _Keywords) -> _Plan:
+    definition, results = kernel._definition, []
+    for key, value in keywords.values.items():
+        if any(isinstance(x, jax.Array) or is_ref(x) for x in jax.tree.leaves(value)):
+            raise TypeError(
+                f"{definition.name}: the keyword `{key}` is static, so pass its array by position."
+            )
+
+    def flat(*leaves: Any) -> list[Any]:
+        out, structure = jax.tree.flatten(run(definition, tree.unflatten(leaves), keywords.values))
+        results.append(structure)
+        return out
+
+    flat.__name__ = flat.__qualname__ = definition.name
+    # JAX would take one type object in two places for one ref that is passed twice.
+    closed = jax.make_jaxpr(flat)(*(t.update() if isinstance(t, AbstractRef) else t for t in types))
+    jaxpr = _compat.without_constants(closed)
+    if backends.resolve(definition.backend) == "debug":  # Outside `jit`, it raises from Python.
+        function = lambda derivatives: functools.partial(core.eval_jaxpr, jaxpr, ())
+    else:
+        function = functools.cache(functools.partial(reuse.compiled, definition.name, jaxpr))
+    has_refs = any(isinstance(var.aval, AbstractRef) for var in jaxpr.invars)
+    return _Plan(function, closed.consts, results[0], has_refs)
+
+
+_cached_plan = _compat.weakref_lru_cache(_plan)
+
+
+def _is_view(x: Any) -> bool:
+    return isinstance(x, TransformedRef)
+
+
+def _check_arguments(name: str, args: Any, shapes: bool = False) -> None:
+    for path, x in jax.tree.leaves_with_path(args, _is_view):
         where = f"`args{jax.tree_util.keystr(path)}`"
-        if isinstance(x, TransformedRef):
+        if _is_view(x):
             raise TypeError(f"{name}: {where} is a view. Pass the whole ref, with a `BlockSpec`.")
+        if isinstance(x, jax.ShapeDtypeStruct) and not shapes:
+            raise TypeError(f"{name}: {where} is {x!r}, not an array. Use `jax.eval_shape`.")
         try:
-            found |= is_ref(x) or not jax.typeof(x)
+            jax.typeof(x)
         except TypeError:
             raise TypeError(
-                f"{name}: {where} is {x!r}, which is not an array. Pass it as a keyword, which is static."
+                f"{name}: {where} is {x!r}, which is not an array. "
+                "Pass it as a keyword, which is static."
             ) from None
-    return found
 
 
-def _operands(
-    name: str, argument: str, tree: Any, labels: Sequence[str], spec_tree: Any
-) -> list[Operand]:
-    """An operand for each leaf of a tuple of parts, each of which has a label."""
-    leaves = jax.tree.leaves_with_path(tree)
-    found = []
-    for (path, x), spec in zip(leaves, spec_tree or [None] * len(leaves)):
-        label = labels[path[0].idx] + jax.tree_util.keystr(path[1:])
-        type_ = specs.check_type(name, argument, x)
-        found.append(Operand(label, type_, specs.check_spec(name, label, spec, type_.shape)))
-    return found
-
-
-def _alias(
-    name: str, aliases: Mapping[int, int], inputs: list[Operand], outputs: list[Operand]
-) -> None:
-    for i, o in aliases.items():
-        if (
-            i not in range(len(inputs))
-            or o not in range(len(outputs))
-            or outputs[o].array is not None
-        ):
-            raise ValueError(
-                f"{name}: `input_output_aliases` maps {i!r} to {o!r}. It must map positions among "
-                f"the {len(inputs)} input arrays to distinct ones among the {len(outputs)} outputs."
-            )
-        if inputs[i].type != outputs[o].type or is_ref(inputs[i].array):
-            raise ValueError(
-                f"{name}: `input_output_aliases` pairs `{inputs[i].name}`, a "
-                f"{jax.typeof(inputs[i].array)}, with `{outputs[o].name}`, of shape "
-                f"{outputs[o].type.shape} and dtype {outputs[o].type.dtype}. "
-                "They must be arrays of the same shape and dtype."
-            )
-        inputs[i].alias, outputs[o].array = outputs[o], inputs[i].array
-
-
-def _trace(
-    definition: Definition, args: Any, static: Mapping[str, Any]
-) -> tuple[Traced, list[Operand], Any]:
-    name = definition.name
-    args = jax.tree.map(lambda x: x if is_ref(x) else jnp.asarray(x), args)
-
-    def setting(x: Any) -> Any:
-        return x(*args, **static) if callable(x) and not dataclasses.is_dataclass(x) else x
-
-    def parts(tree: Any) -> tuple[Any, ...]:
-        return () if tree is None else tuple(tree) if type(tree) in (list, tuple) else (tree,)
-
-    grid = specs.check_grid(name, setting(definition.grid))
-    out_shape = setting(definition.out_shape)
-    groups = args, parts(out_shape), parts(setting(definition.scratch_shapes))
-    labels = ref_names(name, definition.body, list(map(len, groups)), static)
-    in_specs = specs.spread_specs(name, "in_specs", setting(definition.in_specs), args)
-    out_specs = specs.spread_specs(name, "out_specs", setting(definition.out_specs), out_shape)
-    inputs = _operands(name, "args", args, labels, in_specs)
-    outputs = _operands(name, "out_shape", groups[1], labels[len(args) :], out_specs)
-    scratch = _operands(
-        name, "scratch_shapes", groups[2], labels[len(args) + len(groups[1]) :], None
-    )
-    for operand, x in zip(inputs, jax.tree.leaves(args)):
-        operand.array = x
-    for operand in outputs:
-        operand.is_output = True
-    for operand in scratch:
-        operand.is_scratch = True
-    _alias(name, definition.aliases, inputs, outputs)
-    structure = jax.tree.structure(sum(groups, ()))
-
-    def body(*refs: Any) -> None:
-        if (result := definition.body(*jax.tree.unflatten(structure, refs), **static)) is not None:
-            raise TypeError(
-                f"{name}: the body returned a {type(result).__name__}, but it must return nothing. "
-                "Write the result to its output ref, as in `out[...] = result`."
-            )
-
-    def sequential(program: Program) -> set[int]:
-        axes = definition.sequential
-        if callable(axes):
-            return axes(program)
-        axes = tuple(axes) if isinstance(axes, Sequence) else (axes,)
-        if not all(isinstance(axis, int) and -len(grid) <= axis < len(grid) for axis in axes):
-            raise ValueError(
-                f"{name}: `sequential` is {axes}, but must list axes of the grid {grid}."
-            )
-        return {axis % len(grid) for axis in axes}
-
-    options = tuple((key, setting(x)) for key, x in definition.options.items() if x is not None)
-    backend = backends.resolve(definition.backend)
-    traced = trace(
-        name, body, inputs + outputs + scratch, grid, sequential, backend=backend, options=options
-    )
-    return traced, inputs + outputs, out_shape
-
-
-def _run(definition: Definition, args: Any, static: Mapping[str, Any]) -> Any:
-    traced, operands, out_shape = _trace(definition, args, static)
-    arrays = {
-        b: _compat.replicate(raw(x[...] if is_ref(x) else x)) for b, x in traced.arrays.items()
-    }
-    results = call(traced.kernel, arrays)
-    for buffer, ref in traced.arrays.items():
-        if is_ref(ref) and buffer in results:
-            ref[...] = _compat.shard_like(_typed(results[buffer], ref), jax.typeof(ref))
-    found = [results[b] for b, x in zip(traced.buffers, operands) if x.is_output]
-    templates, structure = jax.tree.flatten(out_shape)
-    return jax.tree.unflatten(
-        structure, [_compat.shard_like(_typed(x, t), t) for x, t in zip(found, templates)]
-    )
-
-
-def _typed(x: Any, like: Any) -> Any:
-    impl = keys.impl_of(like)
-    return jax.random.wrap_key_data(x, impl=impl) if impl else x
+def name_of(argument: str, body: Any, name: str | None) -> str:
+    """A kernel's name, after a check that its body is a function."""
+    if not callable(body):
+        raise TypeError(f"{argument} must be a function of refs, but it is {body!r}.")
+    return str(name or getattr(getattr(body, "func", body), "__name__", "kernel"))
 
 
 @overload
@@ -275,20 +192,17 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
     of the call's arguments. The call's keywords are static, and go to them and to the body.
     """
     backends.check_name("kernel: `backend`", backend)
+    aliases = {} if input_output_aliases is None else input_output_aliases
+    if not isinstance(aliases, Mapping):
+        raise TypeError(
+            f"kernel: `input_output_aliases` is {aliases!r}. Pass a dict from the position of an "
+            "input to that of an output, such as `{0: 0}`."
+        )
 
     def decorate(body: Callable[..., None]) -> Kernel:
-        if not callable(body):
-            raise TypeError(f"kernel: `body` must be a function of refs, but it is {body!r}.")
-        label = name or getattr(getattr(body, "func", body), "__name__", "kernel")
+        label = name_of("kernel: `body`", body, name)
+        settings = out_shape, grid, in_specs, out_specs, scratch_shapes, dict(aliases)
         options = {"num_warps": num_warps, "num_stages": num_stages}
-        settings = (
-            out_shape,
-            grid,
-            in_specs,
-            out_specs,
-            scratch_shapes,
-            dict(input_output_aliases or {}),
-        )
-        return Kernel(Definition(body, str(label), *settings, sequential, backend, options))
+        return Kernel(Definition(body, label, *settings, sequential, backend, options))
 
     return decorate if body is None else decorate(body)

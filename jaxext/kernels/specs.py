@@ -3,10 +3,11 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxext.backends.ir.evaluate import is_key
@@ -61,8 +62,16 @@ def check_grid(name: str, grid: Any) -> tuple[int, ...]:
     return sizes
 
 
+def check_axes(name: str, axes: Any, grid: tuple[int, ...]) -> set[int]:
+    axes = tuple(axes) if isinstance(axes, Iterable) else (axes,)
+    rank = len(grid)
+    if not all(type(a) is not bool and a in range(-rank, rank) for a in axes):
+        raise ValueError(f"{name}: `sequential` is {axes}, but must list axes of the grid {grid}.")
+    return {int(axis) % rank for axis in axes}
+
+
 def check_type(name: str, argument: str, x: Any) -> Type:
-    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+    if isinstance(x, type) or not (hasattr(x, "shape") and hasattr(x, "dtype")):
         raise TypeError(
             f"{name}: `{argument}` holds {x!r}, which has no shape and dtype. "
             "Use an array or a `jax.ShapeDtypeStruct(shape, dtype)`."
@@ -70,6 +79,10 @@ def check_type(name: str, argument: str, x: Any) -> Type:
     if not all(isinstance(n, int | np.integer) for n in x.shape):
         raise TypeError(
             f"{name}: `{argument}` has the shape {x.shape}, but a kernel needs fixed sizes."
+        )
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (np.number, bool, jax.dtypes.prng_key)):
+        raise TypeError(
+            f"{name}: `{argument}` has the dtype {x.dtype}, but a ref holds numbers, bools or keys."
         )
     dtype = x.dtype if is_key(x.dtype) else jax.dtypes.canonicalize_dtype(x.dtype)
     return Type(tuple(map(int, x.shape)), dtype)
@@ -85,7 +98,7 @@ def spread_specs(name: str, argument: str, specs: Any, tree: Any) -> list[Any]:
     for spec in jax.tree.leaves(specs, is_leaf):
         if not is_leaf(spec):
             raise TypeError(f"{name}: `{argument}` holds {spec!r}. Use a `jx.BlockSpec` or `None`.")
-    if type(specs) in (list, tuple) and len(specs) == 1 and jax.tree.leaves(tree) == [tree]:
+    if type(specs) in (list, tuple) and len(specs) == 1 and jax.tree_util.all_leaves([tree]):
         (specs,) = specs
     found: list[Any] = []
     try:

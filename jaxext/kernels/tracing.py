@@ -1,9 +1,10 @@
 """Trace a body into a kernel of the IR."""
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +15,13 @@ from jaxext._compat import AbstractRef, core
 from jaxext.backends.ir import keys
 from jaxext.backends.ir.blocks import BlockRef
 from jaxext.backends.ir.builder import Builder
-from jaxext.backends.ir.evaluate import raw
 from jaxext.backends.ir.importer import Importer
 from jaxext.backends.ir.limits import check_limits
 from jaxext.backends.ir.nodes import I32, I64, WRITES, Buffer, Kernel, Type, Value
 from jaxext.backends.ir.promote import promote
 from jaxext.backends.ir.prune import live_set, prune
 from jaxext.backends.ir.rewrite import sequence
+from jaxext.backends.ir.source import source_line
 from jaxext.kernels.specs import Blocking
 from jaxext.primitives import grid as grid_primitives
 from jaxext.primitives.indexing import is_ref
@@ -53,6 +54,78 @@ class Traced:
     kernel: Kernel
     arrays: dict[Buffer, Any]
     buffers: list[Buffer]
+
+
+class Dialect(NamedTuple):
+    """What a body from another library needs.
+
+    Attributes:
+        context: Is entered while the body and the index maps are traced.
+        rule_for: Gives an equation's import rule, or `None` for the importer's own.
+        sequential: Gives more axes to run in order, from the kernel and its scratch.
+    """
+
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    rule_for: Callable[[Any], Any] = lambda eqn: None
+    sequential: Callable[[Kernel, Sequence[Buffer]], set[int]] = lambda kernel, scratch: set()
+
+
+class _BodyImporter(Importer):
+    """An importer that can add inputs to the kernel. `arrays` holds what each one starts as."""
+
+    def __init__(self, b: Builder, backend: str | None, dialect: Dialect) -> None:
+        super().__init__(b, backend)
+        self.located, self.dialect = True, dialect
+        self.arrays: dict[Buffer, Any] = {}
+        self._refs: dict[int, Buffer] = {}
+
+    def buffer(self, label: str, aval: Any, array: Any) -> Buffer:
+        """The buffer of an array. A ref has one however often it is passed."""
+        buffer = Buffer(label, *keys.raw_type(aval))
+        if is_ref(array):
+            buffer = self._refs.setdefault(id(array), buffer)
+        if array is not None:
+            self.arrays[buffer] = array
+        return buffer
+
+    def capture(self, x: Any) -> Any:
+        """What stands in the body for an array or a ref that it closes over."""
+        if _is_constant(x):
+            return self.constant(x)
+        buffer = self.buffer("captured", core.ShapedArray(np.shape(x), jax.typeof(x).dtype), x)
+        if is_ref(x):
+            return buffer
+        self.b.constant.add(buffer)
+        return self.b.load(self.b.whole(buffer))
+
+    def equation(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
+        if rule := self.dialect.rule_for(eqn):
+            return rule(self, eqn, args)
+        name = eqn.primitive.name
+        if name == "axis_index":
+            return [self.capture(jax.lax.axis_index(eqn.params["axis_name"]))]
+        if _is_collective(eqn):
+            raise NotImplementedError(
+                f"A kernel cannot hold the collective `{name}`, at {source_line(self.b.source)}. "
+                "Apply it to the kernel's arguments or results."
+            )
+        return super().equation(eqn, args)
+
+
+def _is_constant(x: Any) -> bool:
+    """Whether a closed-over array goes into the code, where index analysis can see it."""
+    if isinstance(x, core.Tracer) or is_ref(x) or not getattr(x, "is_fully_addressable", True):
+        return False
+    return np.size(x) <= _SMALL_TABLE and getattr(x.dtype, "kind", "V") in "iub"
+
+
+def _is_collective(eqn: Any) -> bool:
+    """Whether an equation works along a named axis."""
+    if eqn.primitive.name.startswith("custom_"):  # It is not inlined, so nothing looks inside.
+        return any(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+    names = eqn.params.get("axis_name", eqn.params.get("axes"))
+    named = any(not isinstance(name, int | np.integer) for name in jax.tree.leaves(names))
+    return named and eqn.primitive.name != "pvary"
 
 
 def ref_names(name: str, body: Callable[..., Any], counts: Sequence[int], static: Any) -> list[str]:
@@ -89,10 +162,12 @@ def _block_indices(name: str, operand: Operand, rank: int) -> list[Any]:
         ) from None
     found = blocking.index_map(*map(grid_primitives.program_id, range(rank)))
     found = list(found) if isinstance(found, Sequence) else [found]
-    is_index = lambda x: not np.shape(x) and jnp.issubdtype(jnp.result_type(x), np.integer)
+    is_integer = lambda x: type(x) is int or jnp.issubdtype(getattr(x, "dtype", bool), np.integer)
+    is_index = lambda x: is_integer(x) and not np.shape(x) and not is_ref(x)
     if len(found) != len(blocking.sizes) or not all(map(is_index, found)):
+        types = tuple(jax.typeof(x) if isinstance(x, jax.Array) else x for x in found)
         raise ValueError(
-            f"{name}: the `index_map` of `{operand.name}` returned {tuple(map(jax.typeof, found))}. "
+            f"{name}: the `index_map` of `{operand.name}` returned {types}. "
             f"It must return {len(blocking.sizes)} integer scalars, one for each dimension."
         )
     return found
@@ -117,44 +192,22 @@ def trace(
     body: Callable[..., Any],
     operands: Sequence[Operand],
     grid: tuple[int, ...],
-    sequential: Callable[[Kernel], set[int]],
+    sequential: set[int],
+    dialect: Dialect,
     **fields: Any,
 ) -> Traced:
-    """`body` takes a ref for each operand. `sequential` picks grid axes to run in order."""
+    """`body` takes a ref for each operand. `fields` go to the `Kernel`."""
     blocked = [x for x in operands if x.blocking]
-    with _compat.plain_tracing(), grid_primitives.tracing_grid(grid):
+    with _compat.plain_tracing(), grid_primitives.tracing_grid(grid), dialect.context():
         maps = jax.make_jaxpr(lambda: [_block_indices(name, x, len(grid)) for x in blocked])()
         jaxpr = jax.make_jaxpr(body)(*(x.aval for x in operands))
     written = _compat.written_inputs(jaxpr)[-len(operands) :] if operands else []
 
     b = Builder()
-    importer = Importer(b, fields["backend"])
-    importer.located = True
-    arrays: dict[Buffer, Any] = {}
-    homes: dict[int, Buffer] = {}
-
-    def home(label: str, aval: Any, array: Any) -> Buffer:
-        """The buffer of an array. A ref has one however often it is passed."""
-        if is_ref(array) and id(array) in homes:
-            return homes[id(array)]
-        buffer = homes[id(array)] = Buffer(label, *keys.raw_type(aval))
-        if array is not None:
-            arrays[buffer] = array
-        return buffer
-
-    def captured(consts: Sequence[Any]) -> list[Any]:
-        found = []
-        for x in consts:
-            if not isinstance(x, core.Tracer) and not is_ref(x) and _is_constant(x):
-                found.append(importer.constant(raw(x)))
-                continue
-            buffer = home("captured", core.ShapedArray(np.shape(x), jax.typeof(x).dtype), x)
-            b.constant.update([] if is_ref(x) else [buffer])
-            found.append(buffer if is_ref(x) else b.load(b.whole(buffer)))
-        return found
-
+    importer = _BodyImporter(b, fields["backend"], dialect)
+    arrays = importer.arrays
     plain = [x for x in operands if not x.is_scratch]
-    own = {id(x): home(x.name, core.ShapedArray(*x.type), x.array) for x in plain}
+    own = {id(x): importer.buffer(x.name, core.ShapedArray(*x.type), x.array) for x in plain}
     for x, changes in zip(plain, written):
         if changes and x.alias:
             own[id(x)] = own[id(x.alias)]
@@ -165,14 +218,14 @@ def trace(
             b.alloc(x.name, *keys.raw_type(x.aval.inner_aval)) for x in operands if x.is_scratch
         ]
         allocations = list(block.ops)
-        indices = iter(importer.run(maps, (), captured(maps.consts)))
+        indices = iter(importer.run(maps, (), [*map(importer.capture, maps.consts)]))
         refs: list[Any] = [
             _block(b, buffer, x.blocking, [next(indices) for _ in x.blocking.sizes])
             if x.blocking
             else buffer
             for x, buffer in zip(plain, buffers)
         ]
-        importer.run(jaxpr, refs + scratch, captured(jaxpr.consts))
+        importer.run(jaxpr, refs + scratch, [*map(importer.capture, jaxpr.consts)])
 
     stores = {op.place.buffer for op, _ in block.walk() if op.kind in WRITES}
     outputs = [buffer for x, buffer in zip(plain, buffers) if x.is_output]
@@ -180,18 +233,13 @@ def trace(
     kernel = Kernel(name, grid, tuple(arrays), tuple(outputs), block, **fields)
     check_limits(kernel)
 
-    axes = sequential(kernel)
+    axes = sequential | dialect.sequential(kernel, scratch)
     for x, ref in zip(plain, refs):
         if x.blocking and x.blocking.index_map and isinstance(ref, BlockRef):
             if any(op.kind == "store" for op, _ in kernel.uses[ref.buffer]):
                 axes |= _ignored_axes(kernel, ref)
     kernel = prune(promote(prune(sequence(kernel, sorted(axes), allocations))))
     return Traced(kernel, arrays, buffers)
-
-
-def _is_constant(x: Any) -> bool:
-    """Whether a closed-over array goes into the code, where index analysis can see it."""
-    return np.size(x) == 1 or (np.size(x) <= _SMALL_TABLE and jnp.issubdtype(x.dtype, np.integer))
 
 
 def _ignored_axes(kernel: Kernel, ref: BlockRef) -> set[int]:

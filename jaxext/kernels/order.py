@@ -1,0 +1,40 @@
+"""Which axes of a grid must run in order to give what a row-major run of all of it gives."""
+
+from collections.abc import Sequence
+
+from jaxext.backends.ir import ownership
+from jaxext.backends.ir.nodes import I32, Buffer, Kernel, Value
+from jaxext.backends.ir.prune import prune, sweep
+from jaxext.backends.ir.rewrite import Rewriter
+
+
+class _FirstProgram(Rewriter):
+    """The kernel where every program id from `axis` on is 0."""
+
+    def __init__(self, kernel: Kernel, axis: int) -> None:
+        super().__init__(kernel)
+        self.axis = axis
+
+    def program(self, ids: Sequence[Value]) -> None:
+        zeros = [self.b.const(0, I32) for _ in ids[self.axis :]]
+        self.block(self.kernel.body, [*self.known_ids(ids[: self.axis]), *zeros])
+
+
+def _restarts(kernel: Kernel, scratch: Sequence[Buffer], axis: int) -> bool:
+    """Whether the first program along the axes from `axis` on overwrites all the scratch."""
+    rewriter = _FirstProgram(kernel, axis)
+    first = sweep(rewriter.run())
+    return all(ownership.is_overwritten(first, rewriter.buffer(buffer)) for buffer in scratch)
+
+
+def dependent_axes(kernel: Kernel, scratch: Sequence[Buffer]) -> set[int]:
+    """The axes along which a program may see another's work, if the scratch lives on throughout."""
+    rank = len(kernel.grid)
+    scratch = [buffer for buffer in scratch if kernel.uses[buffer]]
+    outer = next((a for a in range(rank, 0, -1) if not scratch or _restarts(kernel, scratch, a)), 0)
+    axes = set(range(outer, rank))
+    kernel = prune(kernel)
+    for buffer in kernel.outputs:
+        if not ownership.accumulation(kernel, buffer):
+            axes |= set(range(rank)) - ownership.owned_axes(kernel, buffer)
+    return axes

@@ -1,0 +1,164 @@
+"""Import the primitives of Pallas. Several have the names of ours, and other parameters."""
+
+import dataclasses
+import string
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxext import _compat, primitives
+from jaxext._compat import TransformedRef
+from jaxext.backends.ir import keys
+from jaxext.backends.ir.importer import Importer
+from jaxext.backends.ir.nodes import Value
+from jaxext.backends.ir.source import source_line
+
+Rule = Callable[[Importer, Any, list[Any]], Sequence[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _With:
+    """A partial application that compares by value, so that its trace is cached."""
+
+    function: Callable[..., Any]
+    params: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args, **dict(self.params))
+
+
+def _as(function: Callable[..., Any]) -> Rule:
+    """The rule for a primitive that does what `function(*args, **params)` does."""
+    return lambda importer, eqn, args: importer.apply(
+        _With(function, tuple(eqn.params.items())), *args
+    )
+
+
+def _load(*args: Any, args_tree: Any, is_volatile: bool, **hints: Any) -> Any:
+    ref, transforms, mask, other = args_tree.unflatten(args)
+    other = None if other is None else other.astype(ref.dtype)
+    view = TransformedRef(ref, tuple(transforms))
+    return primitives.load(view, ..., mask=mask, other=other, volatile=is_volatile, **hints)
+
+
+def _swap(*args: Any, args_tree: Any, **hints: Any) -> Any:
+    ref, transforms, values, mask = args_tree.unflatten(args)
+    return primitives.swap(TransformedRef(ref, tuple(transforms)), ..., values, mask=mask, **hints)
+
+
+def _atomic(*args: Any, args_tree: Any, atomic_type: Any) -> Any:
+    ref, transforms, values, mask = args_tree.unflatten(args)
+    view, op = TransformedRef(ref, tuple(transforms)), primitives.AtomicOpType[atomic_type.name]
+    return primitives.atomic_rmw(view, ..., values, mask=mask, atomic_type=op)
+
+
+def _roll(x: Any, shift: Any, *, axis: int, stride: int | None, stride_axis: int | None) -> Any:
+    position = lambda along: jax.lax.broadcasted_iota(shift.dtype, x.shape, along)
+    shift = shift if stride_axis is None else shift + stride * position(stride_axis)
+    return jnp.take_along_axis(x, (position(axis) - shift) % x.shape[axis], axis)
+
+
+def _print(*args: Any, fmt: str, in_tree: Any, static_args: Any, has_placeholders: bool) -> None:
+    """Move what is not an array into the text, and give every other value its own `{}`."""
+    fixed, arrays = dict(static_args), iter(args)
+    leaves = [fixed[k] if k in fixed else next(arrays) for k in range(in_tree.num_leaves)]
+    positional, named = in_tree.unflatten(leaves)
+    escape = lambda text: text.replace("{", "{{").replace("}", "}}")
+    if not has_placeholders:
+        fmt = escape(fmt) + " {}" * len(positional)
+    text, values, following = "", [], iter(range(len(fmt)))
+    for before, field, spec, _ in string.Formatter().parse(fmt):
+        text += escape(before)
+        if field is None:
+            continue
+        try:
+            value, _ = string.Formatter().get_field(
+                field or str(next(following)), positional, named
+            )
+        except LookupError:
+            raise ValueError(
+                f"debug_print: `fmt` is {fmt!r}, which has more placeholders than arguments."
+            ) from None
+        if isinstance(value, jax.Array):
+            text += f"{{:{spec}}}"
+            values.append(value)
+        else:
+            text += escape(format(value, spec or ""))
+    primitives.debug_print(text, *values)
+
+
+def _debug_print(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+    wanted = ("fmt", "in_tree", "static_args", "has_placeholders")
+    return importer.apply(_With(_print, tuple((k, eqn.params[k]) for k in wanted)), *args)
+
+
+def _run_scoped(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+    jaxpr = _compat.without_constants(eqn.params["jaxpr"])
+    avals = [var.aval.inner_aval for var in jaxpr.invars[len(args) :]]
+    for aval in avals:
+        check_allocation(f"`run_scoped` at {source_line(importer.b.source)}", aval)
+    refs = [importer.b.alloc("scoped", *keys.raw_type(aval)) for aval in avals]
+    return importer.run(jaxpr, [*args, *refs])
+
+
+def _run_state(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+    b, refs = importer.b, []
+    if not all(eqn.params["is_initialized"]) or not all(isinstance(x, Value) for x in args):
+        return _refuse(importer, eqn, args)
+    for x in args:
+        refs.append(b.alloc("state", x.shape, x.dtype, zeroed=False))
+        b.store(b.whole(refs[-1]), x)
+    importer.run(eqn.params["jaxpr"], refs)
+    return [b.load(b.whole(ref)) for ref in refs]
+
+
+def _inline_asm(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+    if eqn.params["asm"] in [f"tanh.approx.{t} $0, $1;" for t in ("f16", "bf16", "f32", "f64")]:
+        return importer.apply(jnp.tanh, *args)
+    return _refuse(importer, eqn, args)
+
+
+def _refuse(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+    raise NotImplementedError(
+        f"pallas_call: `{eqn.primitive.name}` at {source_line(importer.b.source)} is specific to "
+        "one chip. Use plain loads, stores and atomics, or keep Pallas's own `pallas_call` here."
+    )
+
+
+def check_allocation(what: str, x: Any) -> None:
+    """Refuse the semaphores and barriers that Pallas allocates as if they were arrays."""
+    described = str(getattr(x, "dtype", type(x).__name__))
+    if any(word in described.lower() for word in ("sem", "barrier")):
+        raise NotImplementedError(
+            f"pallas_call: {what} holds a semaphore or a barrier ({described}), which is specific "
+            "to one chip. Use plain loads, stores and atomics, or keep Pallas's own `pallas_call`."
+        )
+
+
+_RULES: dict[str, Rule | None] = {
+    "masked_load": _as(_load),
+    "masked_swap": _as(_swap),
+    "atomic_rmw": _as(_atomic),
+    "atomic_cas": _as(primitives.atomic_cas),
+    "reciprocal": _as(lambda x, **accuracy: 1 / x),
+    "roll": _as(_roll),
+    "run_scoped": _run_scoped,
+    "elementwise_inline_asm": _inline_asm,
+    **dict.fromkeys(("delay", "debug_barrier"), lambda importer, eqn, args: []),
+    # These are the same as ours.
+    **dict.fromkeys(("program_id", "num_programs", "multiple_of", "max_contiguous")),
+}
+
+
+def rule_for(eqn: Any) -> Rule | None:
+    """How to import an equation of Pallas's, or `None` if the importer knows it."""
+    name = eqn.primitive.name
+    if name == "debug_print" and "in_tree" in eqn.params:
+        return _debug_print
+    if name == "run_state":
+        return _run_state
+    if _compat.is_pallas_primitive(eqn.primitive):
+        return _RULES.get(name.removesuffix("_p"), _refuse)
+    return None

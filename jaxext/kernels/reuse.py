@@ -1,0 +1,98 @@
+"""Give equal calls one compiled function, whichever kernel object they come from.
+
+`jit` goes by a function's identity, so it would compile `jx.kernel(body, ...)(x)` on every call.
+Here such a call is traced each time, as the body may read a changed global, and is then looked up
+by what it does.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import jax
+
+from jaxext import _compat
+from jaxext._compat import core
+from jaxext.backends.ir.inline import inline
+from jaxext.backends.ir.nodes import Block, Buffer, Constant, Kernel, Op
+from jaxext.backends.ir.source import source_line
+
+
+def _describe_kernel(kernel: Kernel) -> Hashable:
+    """Equal for kernels that differ only in the identity of their values and buffers."""
+    numbers: dict[Any, int] = {}
+
+    def number(items: Iterable[Any]) -> Hashable:
+        return tuple(
+            (numbers.setdefault(x, len(numbers)), x.type, getattr(x, "name", None)) for x in items
+        )
+
+    def operation(op: Op) -> Hashable:
+        attrs = tuple((k, number([v]) if isinstance(v, Buffer) else v) for k, v in op.attrs.items())
+        place = op.at and (number([op.at.buffer]), op.at.access, len(op.at.indices))
+        inner = tuple(map(block, op.blocks))
+        line = source_line(op.source) if op.at or op.kind == "call" else None  # For messages.
+        return op.kind, number(op.operands), number(op.results), attrs, place, inner, line
+
+    def block(block: Block) -> Hashable:
+        return number(block.params), tuple(map(operation, block.ops)), number(block.results)
+
+    buffers = number(kernel.inputs), number(kernel.outputs)
+    return kernel.name, kernel.grid, kernel.backend, kernel.options, buffers, block(kernel.body)
+
+
+def _describe(jaxpr: core.Jaxpr, derivatives: bool) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def number(atoms: Iterable[Any]) -> Hashable:
+        literal = lambda x: isinstance(x, core.Literal)
+        return tuple(
+            (Constant(x.val) if literal(x) else numbers.setdefault(x, len(numbers)), x.aval)
+            for x in atoms
+        )
+
+    def equation(eqn: core.JaxprEqn) -> Hashable:
+        params = dict(eqn.params)
+        if isinstance(kernel := params.get("kernel"), Kernel):
+            params["kernel"] = _describe_kernel(kernel if derivatives else inline(kernel))
+        return eqn.primitive, number(eqn.invars), number(eqn.outvars), tuple(params.items())
+
+    return number(jaxpr.invars), tuple(map(equation, jaxpr.eqns)), number(jaxpr.outvars)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    name: str
+    description: Hashable
+    jaxpr: core.Jaxpr = dataclasses.field(compare=False)
+
+
+def _compile(call: _Call) -> Callable[..., Any]:
+    jaxpr = call.jaxpr
+
+    def run(*args: Any) -> Any:
+        return core.eval_jaxpr(jaxpr, (), *args)
+
+    run.__name__ = run.__qualname__ = call.name
+    return jax.jit(run, inline=True)
+
+
+_compile_once = _compat.cache(256)(_compile)
+
+
+def compiled(name: str, jaxpr: core.Jaxpr, derivatives: bool) -> Callable[..., Any]:
+    """A jitted function that runs a jaxpr with no constants.
+
+    Custom derivative rules never compare equal. Without `derivatives` they do not count, so the
+    function may hold another kernel's and must not be differentiated.
+    """
+    call = _Call(name, (derivatives, _describe(jaxpr, derivatives)), jaxpr)
+    return _compile_once(call) if is_hashable(call) else _compile(call)
+
+
+def is_hashable(x: Any) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
