@@ -22,7 +22,7 @@ def histogram(x, like):
 
 @kernel
 def message_passing(x, w, src, dst, like):
-    sums = np.zeros((PARTS, *x.shape), np.float32)
+    sums = np.zeros((PARTS, x.shape[0], x.shape[1]), np.float32)
     for part in prange(PARTS):
         for e in range(part * len(w) // PARTS, (part + 1) * len(w) // PARTS):
             target, source, weight = sums[part, dst[e]], x[src[e]], w[e]
@@ -37,7 +37,7 @@ def message_passing(x, w, src, dst, like):
 
 @kernel
 def splat(points, values, like):
-    images = np.zeros((PARTS, *like.shape), np.float32)
+    images = np.zeros((PARTS, like.shape[0], like.shape[1]), np.float32)
     for part in prange(PARTS):
         image = images[part]
         for k in range(part * len(values) // PARTS, (part + 1) * len(values) // PARTS):
