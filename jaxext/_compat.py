@@ -195,6 +195,14 @@ def is_exporting(ctx: Any) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
+def is_partitioned(ctx: Any) -> bool:
+    """Whether XLA will split what a lowering rule emits among several devices."""
+    context = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return any(n > 1 for a, n in context.mesh.shape.items() if a not in context.manual_axes)
+    return getattr(context, "num_devices", 1) > 1
+
+
 def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
     """The file and line of each frame of an equation's traceback that lies outside JAX."""
     for frame in source_info_util.user_frames(traceback):

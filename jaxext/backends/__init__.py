@@ -71,6 +71,8 @@ def _lower(on_cpu: bool, ctx: Any, *args: Any, kernel: Kernel) -> Any:
             f"{kernel.name}: the `cpu` back end was asked for, but the kernel is being lowered for "
             "an accelerator. Leave `backend` unset, or use `'xla'`."
         )
+    elif name == "cpu" and kernel.prints and _compat.is_partitioned(ctx):
+        name = "xla"  # XLA cannot partition a foreign call that has a side effect.
     return mlir.lower_fun(functools.partial(_run, name, on_cpu, kernel), multiple_results=True)(
         ctx, *args
     )

@@ -161,14 +161,40 @@ def _call_batch(
 ) -> Any:
     if not kernel.prints and all(dim is None for dim in dims):
         return kernel_call_p.bind(*args, kernel=kernel), [None] * len(kernel.outputs)
+    axes = dict(zip(kernel.inputs, dims))
+    out_dims = [axes.get(buffer) or 0 for buffer in kernel.outputs]
+    shardings = [(jax.typeof(x).sharding, d) for x, d in zip(args, dims) if d is not None]
+    mesh, split = next(((s.mesh, s.spec[d]) for s, d in shardings if s.spec[d]), (None, None))
+    if mesh is None:
+        return _run_batch(kernel, size, args, dims), out_dims
+
+    # The batch lies along explicit mesh axes, so each device runs its own part.
+    spec = lambda dim: jax.P() if dim is None else jax.P(*[None] * dim, split)
+    place = lambda x, dim: jax.sharding.reshard(x, jax.NamedSharding(mesh, spec(dim)))
+    if kernel.prints:  # The devices along the mesh's other axes would each print too.
+        return list(map(place, _run_batch(kernel, size, args, dims), out_dims)), out_dims
+
+    def part(*args: Any) -> list[Any]:
+        return _run_batch(kernel, size // jax.lax.axis_size(split), args, dims)
+
+    mapped = jax.shard_map(
+        part,
+        mesh=mesh,
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        in_specs=tuple(map(spec, dims)),
+        out_specs=list(map(spec, out_dims)),
+    )
+    return mapped(*map(place, args, dims)), out_dims
+
+
+def _run_batch(kernel: Kernel, size: int, args: Sequence[Any], dims: Sequence[int | None]) -> Any:
     batched = _derive(_batched, kernel, size, tuple(dims))
     args = [_compat.replicate(x) for x in args]
     args = [
         x if x.shape == b.shape else jnp.broadcast_to(x, b.shape)
         for x, b in zip(args, batched.inputs)
     ]
-    axes = dict(zip(kernel.inputs, dims))
-    return kernel_call_p.bind(*args, kernel=batched), [axes.get(b) or 0 for b in kernel.outputs]
+    return list(call(batched, dict(zip(batched.inputs, args))).values())
 
 
 @kernel_call_p.def_dce

@@ -81,7 +81,7 @@ def test_arguments():
     with pytest.raises(TypeError, match=r"keywords \['by'\]"):
         kernel(X, by=2)
     with pytest.raises(TypeError, match=r"`args\[0\]` is a view"):
-        kernel(jax.new_ref(jnp.ones(8)).at[:4])
+        jax.jit(lambda ref: kernel(ref.at[:4]))(jax.new_ref(jnp.ones(8)))
     with pytest.raises(TypeError, match=r"`args\[0\]` is ShapeDtypeStruct.*not an array"):
         kernel(jax.ShapeDtypeStruct((4,), np.float32))
     with pytest.raises(RuntimeError, match="outside a kernel"):
