@@ -21,7 +21,7 @@ def read_text(path: str | None) -> str:
     """The text of the file at `path`, with "\\n" for every line end and composed accents.
 
     The file may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark, or Windows-1252.
-    `None` gives the documentation that ships with Python, about 500 kB of English.
+    `None` gives the documentation that ships with Python, about 400 kB of English.
 
     Raises:
         ValueError: if the file is missing, unreadable or empty, or is not such text.
@@ -29,7 +29,8 @@ def read_text(path: str | None) -> str:
     if path is None:
         from pydoc_data.topics import topics
 
-        return "\n".join(topics.values())
+        # Topics repeat each other, which would leak training text into any held-out part.
+        return "\n\n".join(dict.fromkeys("\n".join(topics.values()).split("\n\n")))
     try:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:

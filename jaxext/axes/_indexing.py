@@ -102,16 +102,16 @@ def take(array: NamedArray, axis: AxisSelector, index: NamedOrScalar) -> NamedAr
 class Updater:
     """What `x.at` and `x.at[key]` return."""
 
-    x: NamedArray
-    key: Any = ()
+    _x: NamedArray
+    _key: Any = ()
 
     def __getitem__(self, key: Any) -> "Updater":
-        return Updater(self.x, key)
+        return Updater(self._x, key)
 
     def _update(self, how: str, value: NamedOrScalar) -> NamedArray:
-        plain, produced, _ = _positional(self.x, self.key)
-        update = getattr(jnp.asarray(self.x.array).at[plain], how)
-        return NamedArray(update(aligned(value, produced)), self.x.axis_names)
+        plain, produced, _ = _positional(self._x, self._key)
+        update = getattr(jnp.asarray(self._x.array).at[plain], how)
+        return NamedArray(update(aligned(value, produced)), self._x.axis_names)
 
     def set(self, value: NamedOrScalar) -> NamedArray:
         return self._update("set", value)

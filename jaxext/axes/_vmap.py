@@ -22,6 +22,7 @@ def vmap(
     passed whole. Array outputs get the axis in front.
 
     ```python
+    x = jx.named(jnp.ones((2, 3)), ("batch", "embed"))
     jx.vmap(lambda row: row.sum("embed"), "batch")(x)
     ```
     """

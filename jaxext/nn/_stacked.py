@@ -19,6 +19,8 @@ class Stacked(Layers[M]):
     """Layers whose arrays are stacked along `Block`. Compile time does not grow with their number.
 
     ```python
+    import equinox as eqx
+
     Layer = jx.Axis("layer", 12)
     make = jx.nn.Stacked.init(Layer, eqx.nn.Linear, gradient_checkpointing="nested")
     layers = make(4, 4, key=jax.random.split(jax.random.key(0), Layer.size))

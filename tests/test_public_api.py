@@ -1,0 +1,142 @@
+"""The public names and signatures are those in public_api.txt, and docs/api.md names them all.
+
+A line that goes or changes there breaks somebody's code. After a deliberate change, write the file
+again with `python -m tests.test_public_api`, and read the diff.
+"""
+
+import collections
+import difflib
+import enum
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import jax.numpy as jnp
+
+import jaxext as jx
+
+LISTING = Path(__file__).with_name("public_api.txt")
+REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
+MODULES = ["", ".ops", ".axes", ".axes.random", ".nn", ".extend", ".testing"]
+# Python, dataclasses and Equinox add special methods of their own, which vary with their versions.
+OPERATORS = """
+    call getitem len iter bool float int array neg pos abs invert lt le gt ge add sub mul truediv
+    floordiv mod pow matmul and or xor lshift rshift
+"""
+SPECIAL = {f"__{side}{name}__" for name in OPERATORS.split() for side in ("", "r")}
+
+
+def is_ours(x):
+    return getattr(x, "__module__", "").partition(".")[0] == "jaxext"
+
+
+class Shown(str):
+    __repr__ = str.__str__
+
+
+def shown(default):
+    """A default value, with no address in it."""
+    if default is inspect.Parameter.empty:
+        return default
+    if type(default) is object:
+        return Shown("<unset>")
+    return Shown(getattr(default, "__name__", repr(default)))
+
+
+def signature(function):
+    """Without the annotations, whose text depends on the versions of Python and JAX."""
+    parameters = [
+        parameter.replace(annotation=parameter.empty, default=shown(parameter.default))
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def members(cls):
+    """The public attributes that our own classes define, with a signature for each method."""
+    if issubclass(cls, enum.Enum):
+        return {member.name: "" for member in cls}
+    names = set()
+    for base in filter(is_ours, cls.__mro__):
+        names.update(vars(base), inspect.get_annotations(base))
+    found = {}
+    for name in sorted(names):
+        if not name.startswith("_") or name in SPECIAL:
+            member = getattr(cls, name, None)
+            is_method = inspect.isroutine(member) and callable(member)
+            found[name] = signature(member) if is_method else ""
+    return found
+
+
+def returned_classes():
+    """The classes that users are handed, but need not import."""
+    report = jx.remat_report(jx.fold(jnp.sin, jx.Axis("step", 2)), jnp.ones(2))
+    return {
+        "kernel(...)": type(jx.kernel(lambda out: None, out_shape=jnp.ones(2))),
+        "autotune(...)": type(jx.autotune(jnp.roll, shift=[0])),
+        "remat_report(...)": type(report),
+        "remat_report(...).chosen": type(report.chosen),
+        "NamedArray.at": type(jx.named(jnp.ones(2), "x").at),
+    }
+
+
+def public_api():
+    """Each public name, by module, and its signature if it has one."""
+    api, described = {}, set()
+    for suffix in MODULES:
+        module = importlib.import_module(f"jaxext{suffix}")
+        entries = api[module.__name__] = {}
+        for name in sorted(module.__all__):
+            x = getattr(module, name)
+            if inspect.ismodule(x):
+                assert x.__name__.removeprefix("jaxext") in MODULES, f"Add {name} to MODULES."
+            foreign = inspect.isclass(x) and (not is_ours(x) or issubclass(x, enum.Enum))
+            constructor = x.__init__ if inspect.isclass(x) and not issubclass(x, tuple) else x
+            entries[name] = signature(constructor) if callable(x) and not foreign else ""
+            if inspect.isclass(x) and is_ours(x) and x not in described:
+                described.add(x)
+                entries |= {f"{name}.{key}": text for key, text in members(x).items()}
+    for name, cls in returned_classes().items():
+        api["jaxext"] |= {f"{name}.{key}": text for key, text in members(cls).items()}
+    return api
+
+
+def listing():
+    return "".join(
+        f"{module}.{name}{text}\n"
+        for module, entries in public_api().items()
+        for name, text in entries.items()
+    )
+
+
+def test_the_api_is_as_listed():
+    listed, found = LISTING.read_text("utf-8").splitlines(), listing().splitlines()
+    changes = "\n".join(difflib.unified_diff(listed, found, "listed", "found", lineterm="", n=0))
+    assert not changes, f"{changes}\n\n{__doc__}"
+
+
+def test_the_reference_names_everything():
+    parts = re.split(r"^## `([\w.]+)`$", REFERENCE.read_text("utf-8"), flags=re.MULTILINE)
+    sections = dict(zip(parts[1::2], parts[2::2]))
+    missing = []
+    for module, entries in public_api().items():
+        code = " ".join(re.findall(r"`([^`]+)`", sections[module]))
+        known = SPECIAL | set(re.findall(r"\w+", code))
+        missing += [f"{module}.{name}" for name in entries if name.split(".")[-1] not in known]
+    assert not missing
+
+
+def test_the_reference_gives_true_signatures():
+    known = collections.defaultdict(set)
+    for entries in public_api().values():
+        for name, text in entries.items():
+            known[name.split(".")[-1]].add(text.replace("=<unset>", ""))
+    calls = re.findall(r"`(?:[\w.]*\.)?(\w+)(\([^`]*\))`", REFERENCE.read_text("utf-8"))
+    calls = [(name, text.replace("=...", "=is_named_or_shaped")) for name, text in calls]
+    assert not [name + text for name, text in calls if name in known and text not in known[name]]
+
+
+if __name__ == "__main__":
+    LISTING.write_text(listing(), "utf-8")
