@@ -1,8 +1,8 @@
 """Run one program, and record who touched each cell.
 
 Two programs race if both touch a cell, one of them writes it, and they do not both use atomics.
-A lock is recognised by its pattern: the earlier program made an atomic after its access, and the
-later one has used the old value of an atomic on a cell where another program made one.
+A lock is recognised by its pattern, on one buffer: the earlier program made an atomic there after
+its access, and the later one has used the old value of a cell where another program made one.
 """
 
 import math
@@ -34,7 +34,8 @@ def _kind(op: Op) -> str:
 
 class Machine(Interpreter):
     """For each shared buffer and kind of access, memory has a table with a row for each cell: the
-    program, its count of atomics so far, and the operation."""
+    program, its count of atomics so far, and the operation. `released` holds that count at each
+    program's last atomic on each of the `locks`."""
 
     def __init__(self, kernel: Kernel, arrays: Sequence[Any]) -> None:
         super().__init__(kernel, arrays)
@@ -44,15 +45,21 @@ class Machine(Interpreter):
         )
         none, padding = jnp.int32(-1), jnp.zeros(self.width, np.int32)
         self.memory["fault"] = Fault(none, padding, padding, none, none)
-        self.memory["atomics"] = jnp.zeros(kernel.programs, np.int32)
-        self.memory["acquired"] = jnp.asarray(False)
+        self.locks = [
+            buffer
+            for buffer in kernel.outputs
+            if any(_kind(op) == "atomic" and op.results for op, _ in kernel.uses[buffer])
+        ]
+        self.memory["released"] = jnp.zeros((kernel.programs, len(self.locks)), np.int32)
+        self.start(np.int32(0))
         for buffer in kernel.outputs if kernel.programs > 1 else ():
             for kind in {_kind(op) for op, _ in kernel.uses[buffer]}:
                 self.memory[buffer, kind] = jnp.full((buffer.size, 3), -1, np.int32)
 
     def start(self, program: Any) -> None:
         self.program = program
-        self.memory["acquired"] = jnp.asarray(False)
+        self.memory["atomics"] = jnp.int32(0)
+        self.memory["acquired"] = jnp.zeros(len(self.locks), bool)
 
     def changes(self, blocks: Sequence[Block]) -> list[Any]:
         return super().changes(blocks) + [key for key in self.memory if not isinstance(key, Buffer)]
@@ -108,17 +115,18 @@ class Machine(Interpreter):
         foreign = lambda rows: touched & (rows[:, 0] >= 0) & (rows[:, 0] != self.program)
         own = memory[buffer, kind][address]
         if kind == "atomic" and op.results:
-            memory["acquired"] |= foreign(own).any()
+            memory["acquired"] |= np.array([x is buffer for x in self.locks]) & foreign(own).any()
         for other in _CONFLICTS[kind]:
             if (buffer, other) in memory:
                 rows = memory[buffer, other][address]
-                locked = memory["acquired"] & (memory["atomics"][rows[:, 0]] > rows[:, 1])
+                released = memory["released"][rows[:, 0]] > rows[:, 1:2]
+                locked = (memory["acquired"] & released).any(1)
                 self._report(op, foreign(rows) & ~locked, coordinates, [self.program], rows)
-        if kind == "atomic":
-            memory["atomics"] = (
-                memory["atomics"].at[self.program].add(touched.any().astype(np.int32))
-            )
-        row = jnp.stack([self.program, memory["atomics"][self.program], self.numbers[op]])
+        if op.kind in ("atomic", "cas") and buffer in self.locks:
+            memory["atomics"] += 1
+            at = self.program, self.locks.index(buffer)
+            memory["released"] = memory["released"].at[at].max(memory["atomics"] * touched.any())
+        row = jnp.stack([self.program, memory["atomics"], self.numbers[op]])
         record = touched if kind == "write" else touched & ~foreign(own)  # Keep the first reader.
         where = jnp.where(record, address, buffer.size)
         memory[buffer, kind] = memory[buffer, kind].at[where].set(row, mode="drop")

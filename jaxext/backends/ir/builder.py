@@ -112,8 +112,7 @@ class Builder(ValueBuilder):
             buffer = Buffer("tile", x.shape, x.dtype)
             buffer.level = self.outermost([x])
             self.append("alloc", (x,), (), level=buffer.level, buffer=buffer, zeroed=False)
-            known: dict[Any, Any] = self.frames[buffer.level].known
-            known["snapshot", x] = buffer
+            self.remember(("snapshot", x), buffer, buffer.level)
             self.constant.add(buffer)
             self.snapshots[buffer] = x
         return buffer
@@ -178,7 +177,9 @@ class Builder(ValueBuilder):
             shape = tuple(1 if a in still else n for a, n in enumerate(access.shape))
             mask = place.mask
             if mask is not None and mask.shape and any(mask.shape[a] > 1 for a in still):
-                x, mask = self.select(mask, x, identity_of(fn, x.dtype)), None
+                x = self.select(mask, x, identity_of(fn, x.dtype))
+                small = [1 if a in still else n for a, n in enumerate(mask.shape)]
+                mask = self.shrink(self.reshape(self.reduce("or", mask, still), small))
             x = self.reshape(self.reduce(fn, x, still), shape)
             place = Place(place.buffer, Access(shape, access.dims), place.indices, mask)
         self.append(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -30,20 +30,38 @@ _IDENTITIES = (
         "random_clone",
     ),
 )
+_POSITIONS = ("program_id", "num_programs")
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {n: n for n in ("max", "min", "and", "or", "xor")}
 
 
 @functools.lru_cache(maxsize=4096)
-def _trace(
-    fn: Callable[..., Any], types: tuple[Any, ...], x64: bool, shape: tuple[int, ...]
-) -> Any:
-    with _compat.internal_tracing(), grid.tracing_grid(shape):
+def _trace(fn: Callable[..., Any], types: tuple[Any, ...], x64: bool) -> Any:
+    # With the widest grid, a custom rule that asks for its position gets the importer's error.
+    with _compat.internal_tracing(), grid.tracing_grid((1,) * 64):
         return jax.make_jaxpr(fn)(*types)
 
 
 def apply(b: Builder, fn: Callable[..., Any], *args: Value) -> list[Value]:
     """Build what a JAX function does to tiles. Its results come back as a flat list."""
     return Importer(b).apply(fn, *args)
+
+
+def trace(b: Builder, fn: Callable[..., Any], *args: Any) -> Any:
+    """The jaxpr of a function of tiles and refs."""
+    types = []
+    for x in args:
+        aval = core.ShapedArray(x.shape, getattr(x, "buffer", x).dtype)
+        types.append(aval if isinstance(x, Value) else AbstractRef(aval))
+    x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+    return _trace(fn, tuple(types), x64)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """The equations of a jaxpr and of all those inside it."""
+    for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
 
 
 class Importer:
@@ -58,13 +76,8 @@ class Importer:
         self.located = False  # Whether equations are the user's, so that their lines count.
 
     def apply(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
-        types = []
-        for x in args:
-            aval = core.ShapedArray(x.shape, getattr(x, "buffer", x).dtype)
-            types.append(aval if isinstance(x, Value) else AbstractRef(aval))
         located, self.located = self.located, False
-        x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-        results = self.run(_trace(fn, tuple(types), x64, self.b.grid), args)
+        results = self.run(trace(self.b, fn, *args), args)
         self.located = located
         return results
 
@@ -103,7 +116,9 @@ class Importer:
         for rules in (control.RULES, refs.RULES):
             if name in rules:
                 return rules[name](self, eqn, args)
-        if name in ("program_id", "num_programs"):
+        if name in _POSITIONS:
+            if not self.located:
+                raise _hidden_position(name, self.b.source)
             axis = grid.check_axis(name, params["axis"], self.b.grid)
             if name == "program_id":
                 return [self.b.program_ids[axis]]
@@ -118,6 +133,9 @@ class Importer:
             return self.b.append("print", args, (), fmt=params["fmt"])
         if _has_effects(eqn) or not all(isinstance(x, Value) for x in args):
             raise NotImplementedError(_refusal(name, self.b.source))
+        for inner in (e for jaxpr in core.jaxprs_in_params(params) for e in equations(jaxpr)):
+            if inner.primitive.name in _POSITIONS:
+                raise _hidden_position(inner.primitive.name, inner.source_info.traceback)
         if fn := keys.on_raw_data(eqn):
             return self.apply(fn, *args)
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
@@ -130,6 +148,14 @@ class Importer:
 def _has_effects(eqn: Any) -> bool:
     harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
     return any(not isinstance(effect, harmless) for effect in eqn.effects)
+
+
+def _hidden_position(name: str, source: Any) -> Exception:
+    """Passes change the grid, and would not see this use of it."""
+    return NotImplementedError(
+        f"`{name}` is called inside a function with a custom derivative, or inside its rule, at "
+        f"{source_line(source)}. Call it in the kernel's body, and pass the result as an argument."
+    )
 
 
 def _refusal(name: str, source: Any) -> str:

@@ -20,7 +20,7 @@ def check_limits(kernel: Kernel) -> None:
                     f"but a tile may hold at most {MAX_TILE:,} elements. "
                     "Split the work with a `grid` and smaller blocks."
                 )
-    if count > MAX_OPERATIONS:
+    if count > MAX_OPERATIONS and kernel.settled is None:  # Its derivatives may be longer.
         raise ValueError(
             f"{kernel.name}: the body has {count:,} operations, but may have at most "
             f"{MAX_OPERATIONS:,}. Turn its Python loops into `jax.lax.fori_loop`, or into the grid."

@@ -195,6 +195,7 @@ class Kernel:
     body: Block
     backend: str | None = None
     options: tuple[tuple[str, Any], ...] = ()
+    settled: frozenset[Buffer] | None = None  # After a pass: the buffers that it took as constant.
 
     def replace(self, **changes: Any) -> "Kernel":
         return dataclasses.replace(self, **changes)
@@ -219,6 +220,7 @@ class Kernel:
         return math.prod(self.grid)
 
 
+@functools.lru_cache(maxsize=2**14)
 def canonical(access: Access) -> Access:
     """The same access, with no stride on an axis of length 1."""
     dims = [

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxext.backends.ir.nodes import WRITES, Block, Buffer, Kernel, Op, Value
+from jaxext.backends.ir.nodes import PURE, WRITES, Block, Buffer, Kernel, Op, Value
 from jaxext.backends.ir.rewrite import Rewriter
 
 
@@ -94,29 +94,23 @@ def prune(kernel: Kernel, wanted: Iterable[Buffer] | None = None, effects: bool 
     It keeps any other output that it reads back, and only the inputs that it uses.
     """
     wanted = kernel.outputs if wanted is None else tuple(wanted)
-    for _ in range(2):  # The first round drops old values and folds, which frees more.
+    for _ in range(3):  # A round drops old values and folds, which frees more.
         live = live_set(kernel, wanted, effects)
         inputs, outputs = (
-            [b for b in group if b in live] for group in (kernel.inputs, kernel.outputs)
+            tuple(b for b in group if b in live) for group in (kernel.inputs, kernel.outputs)
         )
-        kernel = _Prune(kernel, live).run(inputs=tuple(inputs), outputs=tuple(outputs))
-    return sweep(kernel)
+        kernel = kernel.replace(inputs=inputs, outputs=outputs)
+        if _is_tidy(kernel, live):
+            break
+        kernel = _Prune(kernel, live).run()
+    return kernel
 
 
-def sweep(kernel: Kernel) -> Kernel:
-    """Drop, in place, the unused values that a builder leaves behind as it simplifies."""
-    used: set[Value] = set()
-
-    def visit(block: Block) -> None:
-        used.update(block.results)
-        kept = []
-        for op in reversed(block.ops):
-            if op.blocks or op.kind in WRITES or not op.results or used.intersection(op.results):
-                kept.append(op)
-                used.update(op.operands)
-                for inner in op.blocks:
-                    visit(inner)
-        block.ops = kept[::-1]
-
-    visit(kernel.body)
-    return kernel.replace()
+def _is_tidy(kernel: Kernel, live: set[Any]) -> bool:
+    """Whether building a kernel again would change nothing."""
+    if kernel.settled is None or set(kernel.inputs) - set(kernel.outputs) - kernel.settled:
+        return False
+    return all(
+        op in live and (op.kind in PURE or op.kind == "cas" or live.issuperset(op.results))
+        for op, _ in kernel.body.walk()
+    )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxext.backends.ir.builder import Builder
-from jaxext.backends.ir.nodes import I32, PURE, Block, Buffer, Kernel, Op, Place, Value
+from jaxext.backends.ir.nodes import I32, PURE, WRITES, Block, Buffer, Kernel, Op, Place, Value
 
 
 class Rewriter:
@@ -21,7 +21,8 @@ class Rewriter:
         """The new kernel, with these changes to its fields."""
         with self.b.program(changes.get("grid", self.kernel.grid)) as body:
             self.program(self.b.program_ids)
-        return self.kernel.replace(body=body, **changes)
+        _sweep(body, set())
+        return self.kernel.replace(body=body, settled=frozenset(self.b.constant), **changes)
 
     def program(self, ids: Sequence[Value]) -> None:
         self.block(self.kernel.body, self.known_ids(ids))
@@ -78,6 +79,19 @@ class Rewriter:
     def loop(self, op: Op, carries: Sequence[Value], body: Callable[..., Any]) -> Sequence[Value]:
         """A loop with the trip count of `op`."""
         return self.b.loop(None if op.attrs["conditional"] else self.env[op.args[0]], carries, body)
+
+
+def _sweep(block: Block, used: set[Value]) -> None:
+    """Drop the unused values that a builder leaves behind as it simplifies."""
+    used.update(block.results)
+    kept = []
+    for op in reversed(block.ops):
+        if op.blocks or op.kind in WRITES or not op.results or not used.isdisjoint(op.results):
+            kept.append(op)
+            used.update(op.operands)
+            for inner in op.blocks:
+                _sweep(inner, used)
+    block.ops = kept[::-1]
 
 
 def rebuild(b: Builder, op: Op, args: Sequence[Value], place: Any = None) -> Sequence[Value]:

@@ -35,7 +35,7 @@ _PREDICATES = (*affine.COMPARISONS, "is_finite")
 class _Frame:
     block: Block
     is_loop: bool
-    known: dict[Any, tuple[Value, ...]] = dataclasses.field(default_factory=dict)
+    keys: list[Any] = dataclasses.field(default_factory=list)
 
 
 def scalar_of(x: Value) -> Any:
@@ -49,6 +49,7 @@ def scalar_of(x: Value) -> Any:
 class ValueBuilder:
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
+        self.known: dict[Any, Any] = {}
         self.source: Any = None
 
     @contextlib.contextmanager
@@ -60,7 +61,8 @@ class ValueBuilder:
         try:
             yield self.frames[-1].block
         finally:
-            self.frames.pop()
+            for key in self.frames.pop().keys:
+                self.known.pop(key, None)
 
     def append(
         self, kind: str, args: Sequence[Value], types: Sequence[Type], at: Place | None = None,
@@ -83,7 +85,12 @@ class ValueBuilder:
         return level
 
     def recall(self, key: Any) -> Any:
-        return next((frame.known[key] for frame in self.frames if key in frame.known), None)
+        return self.known.get(key)
+
+    def remember(self, key: Any, found: Any, level: int) -> None:
+        """Let `recall` find something until the block at this level ends."""
+        self.known[key] = found
+        self.frames[level].keys.append(key)
 
     def pure(
         self, kind: str, args: Sequence[Value], types: Sequence[Type], at: Place | None = None,
@@ -96,7 +103,7 @@ class ValueBuilder:
             results = self.append(kind, args, types, at, (), level, **attrs)
             if kind == "map":
                 results = (self._settle(results[0]),)
-            self.frames[level].known[key] = results
+            self.remember(key, results, level)
         return results
 
     def _settle(self, x: Value) -> Value:
@@ -138,6 +145,8 @@ class ValueBuilder:
 
     def broadcast(self, x: Value, shape: Sequence[int], axes: Sequence[int] | None = None) -> Value:
         """Broadcast as NumPy does, or with the axes of `x` going to `axes`."""
+        if axes is None and x.size and x.shape == tuple(shape):
+            return x
         rank = len(shape)
         axes = range(rank - len(x.shape), rank) if axes is None else axes
         dims = tuple(Dim(0, unit(rank, a, int(n > 1))) for a, n in zip(axes, x.shape))
@@ -174,10 +183,10 @@ class ValueBuilder:
     def from_form(self, form: Form, dtype: Any, shape: Sequence[int] = ()) -> Value:
         terms = [(self.convert(value, dtype), c) for value, c in form.symbols]
         terms += [(self.iota(dtype, shape, axis), stride) for axis, stride in form.strides]
-        total = self.const(form.const, dtype, shape)
+        wrapped = lambda number: np.array(number % 2**64, np.uint64).astype(dtype)
+        total = self.const(wrapped(form.const), dtype, shape)
         for term, coefficient in terms:
-            wrapped = np.array(coefficient % 2**64, np.uint64).astype(dtype)
-            total = self.map("add", total, self.map("mul", term, wrapped))
+            total = self.map("add", total, self.map("mul", term, wrapped(coefficient)))
         return total
 
     def convert(self, x: Value, dtype: Any) -> Value:
@@ -195,14 +204,18 @@ class ValueBuilder:
         common = typed[0].dtype if typed else dtype
         args = [x if isinstance(x, Value) else self.const(x, common) for x in operands]
         dtype = np.dtype(dtype or (BOOL if fn in _PREDICATES else common))
-        shape = np.broadcast_shapes(*(x.shape for x in args))
+        shape = _common_shape(args)
         if 0 in shape:
             return self.const(0, dtype, shape)
-        args = [self.shrink(self.broadcast(x, shape)) for x in args]
+        args = [
+            self.shrink(x if len(x.shape) in (0, len(shape)) else self.broadcast(x, shape))
+            for x in args
+        ]
+        if fn == "or" and dtype == BOOL and _are_opposite(*args):
+            return self.const(True, dtype, shape)
         result = _fold(fn, args)
         if result is None:
-            small = np.broadcast_shapes(*(x.shape for x in args))
-            (result,) = self.pure("map", args, [Type(small, dtype)], fn=fn)
+            (result,) = self.pure("map", args, [Type(_common_shape(args), dtype)], fn=fn)
         return self.broadcast(result, shape)
 
     def select(self, predicate: Value | None, a: Any, b: Any) -> Value:
@@ -225,6 +238,15 @@ class ValueBuilder:
         if not a.size or not b.size:
             return self.zeros(type_)
         return self.pure("dot", (a, b), [type_], precision=precision)[0]
+
+
+def _common_shape(args: Sequence[Value]) -> tuple[int, ...]:
+    shapes = {x.shape for x in args if x.shape} or {()}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
+
+def _are_opposite(x: Value, y: Value) -> bool:
+    return any((op := p.made_by("map", "not")) and op.args[0] is q for p, q in ((x, y), (y, x)))
 
 
 def _fold(fn: str, args: Sequence[Value]) -> Value | None:

@@ -8,12 +8,21 @@ import jax
 import jax.numpy as jnp
 
 from jaxext.backends.ir.builder import Builder
-from jaxext.backends.ir.evaluate import Function
-from jaxext.backends.ir.importer import apply
+from jaxext.backends.ir.evaluate import ELEMENTWISE, Function
+from jaxext.backends.ir.importer import apply, equations, trace
 from jaxext.backends.ir.nodes import Op, Value
 from jaxext.backends.ir.values import scalar_of
 
 Maybe = Sequence[Value | None]
+
+_LANEWISE = {*ELEMENTWISE} | set(
+    """
+    acos acosh add_any asin asinh atan atanh cbrt clamp complex conj convert_element_type copy cosh
+    digamma erf erf_inv erfc exp2 imag integer_pow lgamma log2 logistic one_minus_square polygamma
+    pow real round select_n sinh square tan
+    """.split()
+)
+_WRAPPERS = ("jit", "pjit", "custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +63,24 @@ def push_forward(
         return [None] * len(outputs)
     rule = _Derivative(Function.of(op), inputs, outputs, reverse=False)
     return _spread(outputs, apply(b, rule, *args, *filter(None, tangents)))
+
+
+def is_lanewise(b: Builder, op: Op, args: Sequence[Value], inputs: Sequence[bool]) -> bool:
+    """Whether each lane of an operation's cotangent goes to that lane of its arguments alone."""
+    if op.kind != "call" or len(op.results) != 1:
+        return op.kind == "map"
+    (result,), name = op.results, str(op.attrs["fn"])
+    if name not in _WRAPPERS:
+        return name in _LANEWISE and name != "clamp"  # Its bounds do not broadcast.
+    if any(on and x.shape != result.shape for x, on in zip(args, inputs)):
+        return False
+    rule = _Derivative(Function.of(op), tuple(inputs), (True,), reverse=True)
+    return all(
+        eqn.primitive.name in _LANEWISE
+        or eqn.primitive.name in _WRAPPERS
+        or (eqn.primitive.name.startswith("broadcast") and not eqn.invars[0].aval.shape)
+        for eqn in equations(trace(b, rule, *args, result))
+    )
 
 
 def pull_back(

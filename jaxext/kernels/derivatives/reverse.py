@@ -16,7 +16,9 @@ from jaxext.backends.ir import ownership
 from jaxext.backends.ir.nodes import F32, PURE, WRITES, Block, Buffer, Kernel, Op, Value, is_narrow
 from jaxext.backends.ir.promote import promote
 from jaxext.backends.ir.prune import live_set, prune
+from jaxext.backends.ir.values import scalar_of
 from jaxext.kernels.derivatives import cotangents
+from jaxext.kernels.derivatives.carried import Carried, Masks
 from jaxext.kernels.derivatives.activity import active_set
 from jaxext.kernels.derivatives.checkpoints import Checkpoints
 from jaxext.kernels.derivatives.cotangents import Cotangent
@@ -32,10 +34,14 @@ class _Reverse(Replay):
     """`saved` says which carries of a loop to keep. A loop that is not in it keeps them all."""
 
     def __init__(
-        self, kernel: Kernel, inputs: Sequence[Buffer], saved: Mapping[Op, Sequence[int]]
+        self,
+        kernel: Kernel,
+        inputs: Sequence[Buffer],
+        saved: Mapping[Op, Sequence[int]],
+        masks: Masks,
     ) -> None:
         super().__init__(kernel)
-        self.inputs, self.saved = inputs, saved
+        self.inputs, self.saved, self.masks = inputs, saved, masks
         self.active = active_set(kernel, inputs)
         self.parents = dict(kernel.body.walk())
         self.plans: dict[Op, list[Checkpoints]] = {}
@@ -82,8 +88,9 @@ class _Reverse(Replay):
         if ct and x in self.active:
             sums[x] = cotangents.plus(self.b, sums.get(x), ct)
 
-    def _take(self, sums: Sums, values: Values) -> list[Value]:
-        return [sums[x].value if x in sums else self.b.zeros(x) for x in values]
+    def _take(self, sums: Sums, values: Values) -> list[Cotangent]:
+        nowhere = self.b.const(False, bool)
+        return [sums.get(x) or Cotangent(self.b.zeros(x), nowhere) for x in values]
 
     def _step(self, op: Op, cts: Sequence[Cotangent | None], sums: Sums) -> None:
         if op.kind in PURE:
@@ -107,11 +114,12 @@ class _Reverse(Replay):
         place = self.place(op.place, self.env.get(("ct", buffer)))
         if op.kind == "load":
             if ct and buffer in self.active:
-                b.accumulate("add", place, b.convert(ct.value, place.buffer.dtype))
+                x = ct.raw if ct.live is place.mask else ct.value(b)
+                b.accumulate("add", place, b.convert(x, place.buffer.dtype))
             if not (ct and place.mask and op.args[0] in self.active):
                 return None
-            unread = b.select(place.mask, b.zeros(ct.value), ct.value)
-            return Cotangent(cotangents.unbroadcast(b, unread, op.args[0].shape))
+            unread = cotangents.within(b, ct.raw, b.both(ct.live, b.map("not", place.mask)), True)
+            return cotangents.unbroadcast(b, unread, op.args[0].shape)
         if buffer not in self.active:
             return None
         fn, zeros = op.attrs.get("fn", "xchg"), b.zeros(op.args[0])
@@ -122,8 +130,9 @@ class _Reverse(Replay):
             b.store(place, zeros)
         else:
             reverse = not op.attrs.get("reverse")
-            found = b.atomic(fn, place, ct.value if ct else zeros, reverse, poison=False)
-        return Cotangent(found, place.mask)
+            found = b.atomic(fn, place, ct.value(b) if ct else zeros, reverse, poison=False)
+        live = place.mask or b.in_range(b.coordinates(place), buffer.shape)
+        return cotangents.within(b, found, live)
 
     def _is_only_write(self, op: Op) -> bool:
         """Whether nothing that an operation overwrites has a cotangent."""
@@ -136,18 +145,27 @@ class _Reverse(Replay):
         return ownership.lanes_differ(op.place) and ownership.is_owned(self.kernel, op.place.buffer)
 
     def _branch(self, op: Op, cts: Sequence[Cotangent | None], sums: Sums) -> None:
-        free = [x for x in op.free_values() if x in self.active]
+        b, free = self.b, [x for x in op.free_values() if x in self.active]
+        lives: list[list[Value | None]] = []
 
         def run(block: Block) -> Values:
             inner: Sums = {}
             for x, ct in zip(block.results, cts):
                 self._add(inner, x, ct)
             with self.again():
-                return self._take(self.backwards(block, (), inner), free)
+                found = self._take(self.backwards(block, (), inner), free)
+            lives.append([ct.live for ct in found])
+            masks = [ct.live or b.const(True, bool) for ct in found]
+            wide = [b.broadcast(mask, x.shape) for mask, x in zip(masks, free)]
+            return [*(ct.value(b) for ct in found), *wide]
 
-        found = self.b.branch(self.env[op.args[0]], *(lambda x=x: run(x) for x in op.blocks))
-        for x, ct in zip(free, found):
-            self._add(sums, x, Cotangent(ct))
+        predicate = self.env[op.args[0]]
+        found = b.branch(predicate, *(lambda x=x: run(x) for x in op.blocks))
+        for x, total, live, *sides in zip(free, found, found[len(free) :], *lives):
+            known = [True if side is None else scalar_of(side) for side in sides]
+            if None not in known and len(known) == 2:
+                live = b.select(predicate, *(b.const(side, bool) for side in known))
+            self._add(sums, x, cotangents.within(b, total, live))
 
     def _kept(self, op: Op) -> Sequence[int]:
         return self.saved.get(op, range(len(op.results)))
@@ -184,18 +202,22 @@ class _Reverse(Replay):
             return [results[k] for k in kept]
 
         def visit(i: Value, carries: Values, state: Values) -> Values:
-            inner = {x: Cotangent(total) for x, total in zip(free, state[len(chosen) :])}
-            for k, ct in zip(chosen, state):
-                self._add(inner, block.results[k], Cotangent(ct))
+            found = carried.unpack(state)
+            inner = dict(zip(free, found[len(chosen) :]))
+            for k, ct in zip(chosen, found):
+                self._add(inner, block.results[k], ct)
             with self.again():
                 self.backwards(block, params(i, carries), inner)
-            return self._take(inner, [block.params[1 + k] for k in chosen] + free)
+            return carried.pack(self._take(inner, [block.params[1 + k] for k in chosen] + free))
 
         given = {x: ct for x, ct in zip(op.results, cts) if ct}
         start = self._take(given, [op.results[k] for k in chosen] + free)
-        found = plan.walk(count, advance, start, visit)
-        for x, ct in zip([op.args[1 + k] for k in chosen] + free, found):
-            self._add(sums, x, Cotangent(ct))
+        carried = Carried(b, self.masks, op, start)
+        found = carried.unpack(plan.walk(count, advance, carried.pack(start), visit))
+        for k, ct in zip(chosen, found):
+            self._add(sums, op.args[1 + k], ct)
+        for x, ct in zip(free, found[len(chosen) :]):  # It may have been moved out of the loop.
+            self._add(sums, x, cotangents.within(b, ct.raw, ct.live or b.map("gt", count, 0)))
 
 
 def reverse(
@@ -207,8 +229,9 @@ def reverse(
     """
     kernel = prune(kernel, outputs, effects=False).replace(inputs=kernel.inputs)
     saved: dict[Op, list[int]] = {}
+    masks: Masks = {}
     while True:
-        rewriter = _Reverse(kernel, inputs, saved)
+        rewriter, assumed = _Reverse(kernel, inputs, saved, masks), dict(masks)
         partners = rewriter.partners
         given = [partners[b] for b in dict.fromkeys((*outputs, *in_place)) if b in partners]
         derived = rewriter.run(
@@ -231,7 +254,7 @@ def reverse(
                     for b in plan.tapes[k : k + 1] + plan.slots[k : k + 1]
                 )
                 saved[op] = list(filter(needed, range(len(op.results))))
-        else:
+        elif masks == assumed:
             break
     written = {b for b, uses in derived.uses.items() if any(op.kind in WRITES for op, _ in uses)}
     kept = [b for b in derived.outputs if b in written or b in wanted or b not in derived.inputs]

@@ -1,5 +1,7 @@
 """Compare a random kernel's values and derivatives with those of the NumPy model."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -42,6 +44,7 @@ def check(case, backends=("debug", "xla", "cpu"), derivatives=True):
 class _Check:
     def __init__(self, case):
         self.case, self.arrays = case, case.arrays()
+        self.kernel = functools.cache(case.kernel)
         self.rng = np.random.default_rng(case.seed + 1)
         self.wide = np.promote_types(case.real, np.float64)
         self.tolerance = 1e-3 if case.real == "float32" else 1e-9
@@ -70,7 +73,7 @@ class _Check:
         return [(a - b) / (2 * step) for a, b in zip(self.moved(step), self.moved(-step))]
 
     def function(self, backend, arrays):
-        kernel = self.case.kernel(backend)
+        kernel = self.kernel(backend)
 
         def fn(*primals):
             outputs = kernel(*self.merged(arrays, primals))
@@ -87,14 +90,15 @@ class _Check:
             backends.remove("debug")
             with pytest.raises(IndexError, match="out of range"):
                 self.case.kernel("debug")(*self.arrays)
-        for backend in backends:
-            found = _run(self.case.kernel(backend), *self.arrays)
+        pick = lambda: str(self.rng.choice(backends + backends[-1:] * 3))
+        first = pick() if derivatives and backends else None  # Its values come with its tangents.
+        for backend in (name for name in backends if name != first):
+            found = _run(self.kernel(backend), *self.arrays)
             _close(f"values on {backend}", found, self.expected, self.tolerance)
         done = ["values", *["strays"] * self.strays]
-        if not derivatives or not backends:
+        if first is None:
             return done
-        pick = lambda: str(self.rng.choice(backends + backends[-1:] * 3))
-        tangents = self.forward(pick(), slope)
+        tangents = self.forward(first, slope)
         self.reverse(pick(), tangents)
         extra = self.rng.choice(["second", "batch", *[""] * 8])
         if extra and self.case.real == "float64":
@@ -102,10 +106,13 @@ class _Check:
         return [*done, "forward", "reverse"]
 
     def forward(self, backend, slope):
-        fn = lambda arrays, xs, dxs: jax.jvp(self.function(backend, arrays), xs, dxs)
+        def fn(arrays, xs, dxs):
+            call = lambda *xs: self.kernel(backend)(*self.merged(arrays, xs))
+            values, tangents = jax.jvp(call, xs, dxs)
+            return values, [tangents[k] for k in self.results]
+
         values, found = _run(fn, self.arrays, self.primals, self.tangents)
-        expected = [self.expected[k] for k in self.results]
-        _close(f"values under jvp on {backend}", values, expected, self.tolerance)
+        _close(f"values under jvp on {backend}", values, self.expected, self.tolerance)
         try:
             _close(f"jvp on {backend}", found, slope, max(self.tolerance, 1e-6))
         except AssertionError:  # The step may have crossed a kink.

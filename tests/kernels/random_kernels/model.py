@@ -69,7 +69,7 @@ class _At(NamedTuple):
 
 
 def _poison(dtype):
-    return np.iinfo(dtype).min if dtype.kind in "iu" else False if dtype == bool else np.nan
+    return np.iinfo(dtype).min if dtype.kind in "iu" else False if dtype.kind == "b" else np.nan
 
 
 def _lanes(ref, idx, mask):
