@@ -39,7 +39,8 @@ def raise_fault(kernel: Kernel, fault: Fault) -> None:
     if op.kind == "check":
         raise IndexOutOfRange(
             f"{kernel.name}: `{cell}` is out of range for the shape {buffer.shape}, in program "
-            f"{tuple(fault.ids[: len(op.args)])} at {line}. Correct the index, or mask the lane off."
+            f"{tuple(fault.ids[: len(op.args)])} at {line}. "
+            "Correct the index, or mask the lane off."
         )
     other = accesses(kernel)[fault.other_op]
     first, second = (

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxext.backends.ir.importer import apply
 from jaxext.backends.ir.nodes import BOOL, Block, Buffer, Kernel, Op, Place, Value
@@ -35,6 +36,33 @@ def _log(a: Any, b: Any) -> Any:
     return jnp.log(jnp.hypot(a, b)), jnp.arctan2(b, a)
 
 
+def _expm1(a: Any, b: Any) -> Any:
+    return jnp.expm1(a) * jnp.cos(b) - 2 * jnp.sin(b / 2) ** 2, _exp(a, b)[1]
+
+
+def _log1p(a: Any, b: Any) -> Any:
+    far, angle = _log(1 + a, b)
+    return jnp.where(jnp.hypot(a, b) < 0.5, jnp.log1p(a * (2 + a) + b * b) / 2, far), angle
+
+
+def _pow(a: Any, b: Any, c: Any, d: Any) -> Any:
+    x, y = _exp(*_multiply(c, d, *_log(a, b)))
+    one, zero = (c == 0) & (d == 0), (a == 0) & (b == 0) & (c > 0)
+    return jnp.where(one, 1, jnp.where(zero, 0, x)), jnp.where(one | zero, 0, y)
+
+
+def _sign(a: Any, b: Any) -> Any:
+    size = jnp.hypot(a, b)
+    return [jnp.where(size == 0, 0, part / size) for part in (a, b)]
+
+
+def _product(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
+    shape = [n for axis, n in enumerate(a.shape) if axis not in axes]
+    rows = [jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *shape) for x in (a, b)]
+    step = lambda total, row: (_multiply(*total, *row), None)
+    return lax.scan(step, tuple(x[0] for x in rows), [x[1:] for x in rows])[0]
+
+
 def _sqrt(a: Any, b: Any) -> Any:
     large = jnp.sqrt((jnp.hypot(a, b) + jnp.abs(a)) / 2)
     small = jnp.where(large == 0, 0, jnp.abs(b) / (2 * large))
@@ -53,12 +81,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "eq": lambda a, b, c, d: (a == c) & (b == d),
     "exp": _exp,
+    "expm1": _expm1,
     "log": _log,
+    "log1p": _log1p,
     "mul": _multiply,
     "ne": lambda a, b, c, d: (a != c) | (b != d),
     "neg": lambda a, b: (-a, -b),
+    "pow": _pow,
     "rsqrt": lambda a, b: _divide(jnp.ones_like(a), jnp.zeros_like(a), *_sqrt(a, b)),
     "select": lambda p, a, b, c, d: (jnp.where(p, a, c), jnp.where(p, b, d)),
+    "sign": _sign,
     "sin": lambda a, b: (jnp.sin(a) * jnp.cosh(b), jnp.cos(a) * jnp.sinh(b)),
     "sqrt": _sqrt,
     "stop_gradient": lambda a, b: (a, b),
@@ -137,6 +169,8 @@ class _Split(Rewriter):
                 return [rebuild(b, op, [x])[0] for x in parts]
             case "reduce", "add", parts:
                 return [b.reduce("add", x, op.attrs["axes"]) for x in parts]
+            case "reduce", "mul", parts:
+                return apply(b, lambda x, y: _product(x, y, op.attrs["axes"]), *parts)
             case "dot", _, [p, q, r, s]:
                 dot = lambda x, y: b.dot(x, y, _real_dtype(out), op.attrs["precision"])
                 return [b.map("sub", dot(p, r), dot(q, s)), b.map("add", dot(p, s), dot(q, r))]

@@ -51,8 +51,15 @@ class Bound:
             self._key = self._hash = id(self)
 
     def __call__(self, *args: Any) -> list[Array]:
+        return self._apply(self.primitive.bind, args, self.primitive.get_bind_params(self.params))
+
+    def expand(self, *args: Any) -> list[Array]:
+        """What a high-level primitive of JAX stands for."""
+        return self._apply(self.primitive.to_lojax, args, self.params)
+
+    def _apply(self, fn: Callable[..., Any], args: Sequence[Any], params: Any) -> list[Array]:
         wrapped = [jax.random.wrap_key_data(x, impl=k) if k else x for x, k in zip(args, self.keys)]
-        out = self.primitive.bind(*wrapped, **self.primitive.get_bind_params(self.params))
+        out = fn(*wrapped, **params)
         return [raw(x) for x in (out if self.primitive.multiple_results else [out])]
 
     def __hash__(self) -> int:

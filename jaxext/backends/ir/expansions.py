@@ -13,14 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxext.backends.ir import special
+from jaxext.backends.ir import sorting, special
 from jaxext.backends.ir.nodes import Type, is_narrow
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
 
-def _in_f32(fn: Callable[[Any], Any], x: Any, **_: Any) -> Any:
-    if x.dtype.kind == "c" and fn not in map(special.FUNCTIONS.get, ("logistic", "tan")):
-        raise NotImplementedError
+def _special(name: str, x: Any, **_: Any) -> Any:
+    if x.dtype.kind == "c":
+        if name not in special.OF_COMPLEX:
+            raise NotImplementedError
+        return special.OF_COMPLEX[name](x)
+    fn = special.FUNCTIONS[name]
     return fn(x.astype(np.float32)).astype(x.dtype) if is_narrow(x.dtype) else fn(x)
 
 
@@ -48,13 +51,7 @@ def _nextafter(x: Any, y: Any, **_: Any) -> Any:
 
 
 def _total_order(compare: Callable[[Any, Any], Any], x: Any, y: Any, **_: Any) -> Any:
-    def key(z: Any) -> Any:
-        if not jnp.issubdtype(z.dtype, np.floating):
-            return z
-        bits = _as_bits(z)
-        return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
-
-    return compare(key(x), key(y))
+    return compare(sorting.total_order(x), sorting.total_order(y))
 
 
 def _reduce_precision(x: Any, *, exponent_bits: int, mantissa_bits: int, **_: Any) -> Any:
@@ -204,6 +201,16 @@ def _scatter(
     return ref[...]
 
 
+def _multiply_at(ref: Any, at: Any, x: Any, mask: Any) -> None:
+    def lane(_: None, operands: Any) -> tuple[None, None]:
+        factor, live, *cell = operands
+        store(ref, tuple(cell), load(ref, tuple(cell)) * factor, mask=live)
+        return None, None
+
+    live = jnp.broadcast_to(True if mask is None else mask, x.shape)
+    lax.scan(lane, None, [operand.ravel() for operand in (x, live, *at)])
+
+
 def _threefry(k0: Any, k1: Any, x0: Any, x1: Any, **_: Any) -> Any:
     """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
     keys = k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA)
@@ -222,7 +229,7 @@ def _counters(*, shape: Any, **_: Any) -> Any:
 
 _partial = functools.partial
 EXPANSIONS: dict[str, Callable[..., Any]] = {
-    **{name: _partial(_in_f32, fn) for name, fn in special.FUNCTIONS.items()},
+    **{name: _partial(_special, name) for name in special.FUNCTIONS},
     "argmax": _partial(_arg_extreme, jnp.max),
     "argmin": _partial(_arg_extreme, jnp.min),
     "bitcast_convert_type": _bitcast,
@@ -253,11 +260,14 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "scatter-add": _partial(_scatter, atomic_add),
     "scatter-max": _partial(_scatter, atomic_max),
     "scatter-min": _partial(_scatter, atomic_min),
+    "scatter-mul": _partial(_scatter, _multiply_at),
     "scatter-sub": _partial(_scatter, lambda ref, at, x, mask: atomic_add(ref, at, -x, mask=mask)),
+    "sort": sorting.sort,
     "split": _split,
     "square": lambda x, **_: x * x,
     "stack": _stack,
     "threefry2x32": _threefry,
     "tile": _tile,
+    "top_k": sorting.top_k,
     "unstack": _unstack,
 }

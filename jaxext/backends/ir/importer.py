@@ -14,7 +14,7 @@ from jaxext.backends.ir import control, keys, refs
 from jaxext.backends.ir.builder import Builder, window
 from jaxext.backends.ir.evaluate import ELEMENTWISE, Bound
 from jaxext.backends.ir.nodes import I32, Type, Value
-from jaxext.backends.ir.source import source_line
+from jaxext.backends.ir.source import is_jax_function, source_line
 from jaxext.primitives import grid
 from jaxext.primitives.access import Access, Dim, unit
 
@@ -74,6 +74,7 @@ class Importer:
     def __init__(self, b: Builder, backend: str | None = None) -> None:
         self.b, self.backend = b, backend
         self.located = False  # Whether equations are the user's, so that their lines count.
+        self.in_library = False
 
     def apply(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
         located, self.located = self.located, False
@@ -94,7 +95,7 @@ class Importer:
             return env[atom]
 
         for eqn in jaxpr.eqns:
-            if self.located:
+            if self.located and not self.in_library:
                 self.b.source = eqn.source_info.traceback
             env.update(zip(eqn.outvars, self.equation(eqn, [read(x) for x in eqn.invars])))
         return [read(x) for x in jaxpr.outvars]
@@ -110,7 +111,11 @@ class Importer:
     def equation(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
         name, params = eqn.primitive.name, eqn.params
         if name in _INLINED:
-            return self.run(params.get("jaxpr") or params["call_jaxpr"], args)
+            inner, outer = params.get("jaxpr") or params["call_jaxpr"], self.in_library
+            self.in_library |= name == "jit" and is_jax_function(_compat.open_jaxpr(inner)[0])
+            results = self.run(inner, args)
+            self.in_library = outer
+            return results
         if name in _IDENTITIES:
             return args
         for rules in (control.RULES, refs.RULES):

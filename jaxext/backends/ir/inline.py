@@ -1,4 +1,4 @@
-"""Replace the calls of functions with custom derivatives by their bodies."""
+"""Replace the calls of functions with derivative rules of their own by their bodies."""
 
 from collections.abc import Sequence
 
@@ -8,19 +8,22 @@ from jaxext.backends.ir.prune import prune
 from jaxext.backends.ir.rewrite import Rewriter
 
 
-def body_of(op: Op) -> object | None:
-    """The jaxpr of a `custom_jvp` or `custom_vjp` call."""
-    return op.attrs["fn"].params.get("call_jaxpr") if op.kind == "call" else None
+def _has_body(op: Op) -> bool:
+    fn = op.attrs["fn"] if op.kind == "call" else None
+    return fn is not None and ("call_jaxpr" in fn.params or str(fn) == "call_hi_primitive")
 
 
 class _Inline(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
-        if (body := body_of(op)) is None:
+        if not _has_body(op):
             return super().visit(op)
-        return Importer(self.b).run(body, self.values(op.args))
+        fn, args = op.attrs["fn"], self.values(op.args)
+        if "call_jaxpr" in fn.params:
+            return Importer(self.b).run(fn.params["call_jaxpr"], args)
+        return Importer(self.b).apply(fn.expand, *args)
 
 
 def inline(kernel: Kernel) -> Kernel:
-    while any(body_of(op) is not None for op, _ in kernel.body.walk()):
+    while any(_has_body(op) for op, _ in kernel.body.walk()):
         kernel = prune(_Inline(kernel).run(), kernel.outputs).replace(inputs=kernel.inputs)
     return kernel

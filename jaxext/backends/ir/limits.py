@@ -28,5 +28,6 @@ def check_limits(kernel: Kernel) -> None:
     if local > MAX_LOCAL_BYTES:
         raise ValueError(
             f"{kernel.name}: each program needs {local:,} bytes of scratch and saved values, but "
-            f"may have at most {MAX_LOCAL_BYTES:,}. Split the work with a `grid` and smaller blocks."
+            f"may have at most {MAX_LOCAL_BYTES:,}. "
+            "Split the work with a `grid` and smaller blocks."
         )

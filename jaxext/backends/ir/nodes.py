@@ -71,6 +71,11 @@ class _Shaped:
         return self.size * self.dtype.itemsize
 
 
+@functools.cache
+def _range_of(dtype: np.dtype) -> tuple[int, int]:
+    return (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) if dtype.kind in "iu" else (0, 1)
+
+
 class Value(_Shaped):
     """A tile. For integers and bools, `bounds` holds every element and `form` may describe it."""
 
@@ -79,9 +84,7 @@ class Value(_Shaped):
         self.serial = next(_serial)
         self.op: Op | None = None
         self.form: Form | None = None
-        self.bounds = (0, 1)
-        if self.dtype.kind in "iu":
-            self.bounds = (int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max))
+        self.bounds = _range_of(self.dtype)
 
     def made_by(self, kind: str, fn: str | None = None) -> "Op | None":
         """The operation that defines this value, if it is of this kind."""
@@ -232,8 +235,13 @@ def canonical(access: Access) -> Access:
     return Access(access.shape, tuple(dims))
 
 
+@functools.cache
+def _is_inexact(dtype: np.dtype) -> bool:
+    return bool(jnp.issubdtype(dtype, np.inexact))
+
+
 def is_inexact(x: Value | Buffer) -> bool:
-    return bool(jnp.issubdtype(x.dtype, np.inexact))
+    return _is_inexact(x.dtype)
 
 
 def is_narrow(dtype: np.dtype) -> bool:

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxext.backends.ir.nodes import PURE, WRITES, Block, Buffer, Kernel, Op, Value
-from jaxext.backends.ir.rewrite import Rewriter
+from jaxext.backends.ir.rewrite import Rewriter, sweep
+
+__all__ = ["live_set", "prune", "sweep", "waits"]
 
 
 def waits(kernel: Kernel) -> list[Op]:

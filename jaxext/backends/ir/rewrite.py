@@ -21,8 +21,7 @@ class Rewriter:
         """The new kernel, with these changes to its fields."""
         with self.b.program(changes.get("grid", self.kernel.grid)) as body:
             self.program(self.b.program_ids)
-        _sweep(body, set())
-        return self.kernel.replace(body=body, settled=frozenset(self.b.constant), **changes)
+        return sweep(self.kernel.replace(body=body, settled=frozenset(self.b.constant), **changes))
 
     def program(self, ids: Sequence[Value]) -> None:
         self.block(self.kernel.body, self.known_ids(ids))
@@ -81,8 +80,13 @@ class Rewriter:
         return self.b.loop(None if op.attrs["conditional"] else self.env[op.args[0]], carries, body)
 
 
+def sweep(kernel: Kernel) -> Kernel:
+    """Drop, in place, the unused values that a builder leaves behind as it simplifies."""
+    _sweep(kernel.body, set())
+    return kernel.replace()
+
+
 def _sweep(block: Block, used: set[Value]) -> None:
-    """Drop the unused values that a builder leaves behind as it simplifies."""
     used.update(block.results)
     kept = []
     for op in reversed(block.ops):

@@ -1,11 +1,20 @@
 """Point at the user's code in messages."""
 
+import os
 import pathlib
 from typing import Any
+
+import jax
 
 from jaxext import _compat
 
 _PACKAGE = pathlib.Path(__file__).parents[2]
+_JAX = str(pathlib.Path(jax.__file__).parent) + os.sep
+
+
+def is_jax_function(jaxpr: Any) -> bool:
+    """Whether a jaxpr is that of `jnp.sort` or its like, which JAX traces once for all callers."""
+    return (jaxpr.debug_info.func_filename or "").startswith(_JAX)
 
 
 def source_line(traceback: Any) -> str:

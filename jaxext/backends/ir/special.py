@@ -41,19 +41,28 @@ def _erfcx(x: float) -> float:
 
 
 def _scaled_tail(x: Any) -> Any:
-    """`exp(x**2) * erfc(x)` for `x >= 0`. It is `t` times a smooth function of `t = 2 / (2 + x)`."""
+    """`exp(x**2) * erfc(x)` for `x >= 0`. It is `t = 2 / (2 + x)` times a smooth function."""
     t = 2 / (2 + x)
     return t * _fit(lambda t: _erfcx(2 / t - 2) / t, 0, 1, 26 if _is_double(x) else 10)(t)
 
 
-def erfc(x: Any) -> Any:
-    tail = jnp.exp(-x * x) * _scaled_tail(jnp.abs(x))
-    return jnp.where(x < 0, 2 - tail, tail)
+def _erfc_far(x: Any) -> Any:
+    return jnp.exp(-x * x) * _scaled_tail(jnp.abs(x))
+
+
+def _erf_near(x: Any) -> Any:
+    terms = range(18 if _is_double(x) else 10)
+    series = [(-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in terms]
+    return x * horner(x * x, series)
 
 
 def erf(x: Any) -> Any:
-    ratio = _fit(lambda s: math.erf(math.sqrt(s)) / math.sqrt(s), 0, 1, 11 if _is_double(x) else 6)
-    return jnp.where(jnp.abs(x) < 1, x * ratio(x * x), jnp.sign(x) * (1 - erfc(jnp.abs(x))))
+    return jnp.where(jnp.abs(x) < 1, _erf_near(x), jnp.sign(x) * (1 - _erfc_far(x)))
+
+
+def erfc(x: Any) -> Any:
+    far = jnp.where(x < 0, 2 - _erfc_far(x), _erfc_far(x))
+    return jnp.where(jnp.abs(x) < 0.5, 1 - _erf_near(x), far)
 
 
 def erf_inv(y: Any) -> Any:
@@ -64,7 +73,7 @@ def erf_inv(y: Any) -> Any:
     x = jnp.sqrt(jnp.sqrt(middle * middle - w / 0.147) - middle)
     x = jnp.where(a < 0.1, a * (math.sqrt(math.pi) / 2), x)
     for _ in range(3 if _is_double(y) else 2):
-        residual = jnp.where(a < 0.5, erf(x) - a, (1 - a) - erfc(x))
+        residual = jnp.where(a < 0.5, _erf_near(x) - a, (1 - a) - _erfc_far(x))
         step = residual * jnp.exp(x * x) * (math.sqrt(math.pi) / 2)
         x = x - step / (1 + x * step)
     return jnp.where(a == 1, y * np.inf, jnp.where(y < 0, -x, x))
@@ -92,7 +101,8 @@ def lgamma(x: Any) -> Any:
     )
     sine = jnp.abs(jnp.sin(math.pi * (x - jnp.round(x))))
     value = jnp.where(x < 0.5, math.log(math.pi) - jnp.log(sine) - value, value)
-    return jnp.where(jnp.isinf(x), np.inf, jnp.where((x == 1) | (x == 2), 0, value))
+    pole = jnp.isinf(x) | ((x <= 0) & (sine == 0))
+    return jnp.where(pole, np.inf, jnp.where((x == 1) | (x == 2), 0, value))
 
 
 def digamma(x: Any) -> Any:
@@ -103,7 +113,7 @@ def digamma(x: Any) -> Any:
     value = jnp.log(z) - 0.5 / z - series - steps
     angle = math.pi * (x - jnp.round(x))
     value = jnp.where(x < 0.5, value - math.pi * jnp.cos(angle) / jnp.sin(angle), value)
-    return jnp.where((x <= 0) & (x == jnp.floor(x)), np.nan, value)
+    return jnp.where(x == 0, -1 / x, jnp.where((x < 0) & (x == jnp.floor(x)), np.nan, value))
 
 
 def sinh(x: Any) -> Any:
@@ -129,7 +139,8 @@ def acosh(x: Any) -> Any:
 
 
 def cbrt(x: Any) -> Any:
-    return jnp.sign(x) * lax.pow(jnp.abs(x), jnp.full_like(x, 1 / 3))
+    y = jnp.sign(x) * lax.pow(jnp.abs(x), jnp.full_like(x, 1 / 3))
+    return jnp.where(jnp.isfinite(x) & (x != 0), y + (x / (y * y) - y) / 3, y)
 
 
 def _cosine(x: Any) -> Any:
@@ -155,4 +166,12 @@ FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
     "sinh": sinh,
     "tan": lambda x: jnp.sin(x) / jnp.cos(x),
+}
+OF_COMPLEX: dict[str, Callable[[Any], Any]] = {
+    "cosh": lambda z: jnp.cos(1j * z),
+    "exp2": lambda z: jnp.exp(z * math.log(2)),
+    "log2": FUNCTIONS["log2"],
+    "logistic": FUNCTIONS["logistic"],
+    "sinh": lambda z: -1j * jnp.sin(1j * z),
+    "tan": lambda z: -1j * jnp.tanh(1j * z),
 }

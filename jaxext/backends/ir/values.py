@@ -175,6 +175,8 @@ class ValueBuilder:
     def shrink(self, x: Value) -> Value:
         """`x` with length 1 on the axes along which it is a broadcast, or as a scalar."""
         if x.size and (view := x.made_by("view")):
+            if not view.args[0].shape:
+                return view.args[0]
             dims = view.attrs["access"].dims
             shape = [n if any(d.strides[a] for d in dims) else 1 for a, n in enumerate(x.shape)]
             x = self.view(view.args[0], Access(tuple(shape), dims))

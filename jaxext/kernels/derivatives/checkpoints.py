@@ -91,7 +91,7 @@ class Checkpoints:
         state: Values,
         visit: Callable[[Value, Values, Values], Values],
     ) -> Values:
-        """Thread `state` through `visit(i, carries, state)`, from the last iteration to the first."""
+        """Thread `state` through `visit(i, carries, state)`, from the last iteration back."""
         b, size = self.b, self.chunk
 
         def backwards(first: Value, length: Value, state: Values) -> Values:

@@ -1,4 +1,4 @@
-"""Bring a kernel to the form that the two modes take: linear memory operations, in a fixed order."""
+"""Bring a kernel to the form that both modes take: linear memory operations, in a fixed order."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

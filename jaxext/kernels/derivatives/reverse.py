@@ -18,8 +18,8 @@ from jaxext.backends.ir.promote import promote
 from jaxext.backends.ir.prune import live_set, prune
 from jaxext.backends.ir.values import scalar_of
 from jaxext.kernels.derivatives import cotangents
-from jaxext.kernels.derivatives.carried import Carried, Masks
 from jaxext.kernels.derivatives.activity import active_set
+from jaxext.kernels.derivatives.carried import Carried, Masks
 from jaxext.kernels.derivatives.checkpoints import Checkpoints
 from jaxext.kernels.derivatives.cotangents import Cotangent
 from jaxext.kernels.derivatives.forward import Derived
@@ -248,12 +248,8 @@ def reverse(
             kernel, saved = as_value(*localize(kernel, missing[0])), {}
         elif not saved and any(p.chunk for plans in rewriter.plans.values() for p in plans):
             for op, plans in rewriter.plans.items():  # Plan again for the carries that are needed.
-                needed = lambda k, plans=plans: any(
-                    b in live
-                    for plan in plans
-                    for b in plan.tapes[k : k + 1] + plan.slots[k : k + 1]
-                )
-                saved[op] = list(filter(needed, range(len(op.results))))
+                rows = [row for plan in plans for row in (plan.tapes, plan.slots) if row]
+                saved[op] = [k for k, kept in enumerate(zip(*rows)) if not live.isdisjoint(kept)]
         elif masks == assumed:
             break
     written = {b for b, uses in derived.uses.items() if any(op.kind in WRITES for op, _ in uses)}

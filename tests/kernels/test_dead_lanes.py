@@ -1,0 +1,106 @@
+"""A lane that reaches no output may hold NaN or infinity. None of it may reach a gradient."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxext as jx
+from tests.kernels.helpers import assert_close, assert_same_function, compiled, f32, normal, run
+
+X = np.abs(normal(6, 5)) + 0.5
+W = np.float32(0.7)
+
+
+def _branch(x, w):
+    y = w / x
+    return lax.cond(w > 0, lambda: y * w, lambda: y + w)
+
+
+def _loops(x, w):
+    y = w / x
+    inner = lambda _, c: c * w / x + y
+    return lax.fori_loop(0, 2, lambda _, c: lax.fori_loop(0, 2, inner, c), y)
+
+
+#: Each is NaN or infinite on a row of zeros, and keeps rows apart.
+ROWS = {
+    "arithmetic": lambda x, w: jnp.log(x) * w + (w / x) ** 2,
+    "reduction": lambda x, w: x / (w * x).sum(1, keepdims=True) + (w / x).max(1, keepdims=True),
+    "dot": lambda x, w: (w / x) @ (w * X[:5]),
+    "custom rule": lambda x, w: jax.nn.softplus(w * jnp.log(x) / x - 1 / x) + jax.nn.silu(w / x),
+    "moves": lambda x, w: (
+        jnp.cumsum(jnp.roll(w / x, 1, 1)[:, ::-1], 1).reshape(-1).reshape(x.shape)
+    ),
+    "branch": _branch,
+    "loops": _loops,
+}
+
+
+def ragged(fn, backend):
+    block = jx.BlockSpec((4, 5), lambda i: (i, 0))
+
+    def body(x, w, out):
+        out[...] = fn(x[...], w[...])
+
+    return jx.kernel(
+        body, out_shape=X, grid=2, in_specs=[block, None], out_specs=block, backend=backend
+    )
+
+
+@compiled
+@pytest.mark.parametrize("name", ROWS)
+def test_overhanging_rows(backend, name):
+    gradient = lambda fn: run(jax.grad(lambda x, w: (fn(x, w) * X).sum(), (0, 1)), X, W)
+    assert_close(gradient(ragged(ROWS[name], backend)), gradient(ROWS[name]), 1e-4)
+
+
+@compiled
+def test_second_derivatives(backend):
+    def second(fn):
+        return run(jax.grad(jax.grad(lambda w: fn(X, w).sum())), W)
+
+    assert_close(second(ragged(ROWS["arithmetic"], backend)), second(ROWS["arithmetic"]), 1e-4)
+
+
+@compiled
+@pytest.mark.parametrize("way", ["mask", "where", "dropped", "when", "loop"])
+def test_other_ways_to_be_dead(backend, way):
+    @jx.kernel(out_shape=f32(5), grid=2, backend=backend)
+    def kernel(x, w, out):
+        lane = jx.program_id(0) * 4 + jnp.arange(4)
+        y = w[...] / jx.load(x, lane, mask=lane < 5)
+        if way == "mask":
+            jx.atomic_add(out, lane, y, mask=lane < 5)
+        elif way == "where":
+            jx.atomic_add(out, lane % 5, jnp.where(lane < 5, y, 0))
+        elif way == "dropped":
+            out[lane] = y
+        elif way == "when":
+            jx.when(lane[0] < 5)(lambda: jx.store(out, lane, y, mask=lane < 5))
+        else:
+            step = lambda *_: jx.store(out, lane, y * 1.0, mask=lane < 5)
+            lax.fori_loop(0, 2, step, None)
+
+    assert_same_function(kernel, lambda x, w: w / x, X[0], W)
+
+
+@compiled
+def test_a_branch_that_is_not_taken(backend):
+    row = jx.BlockSpec((None,), lambda i: i)
+
+    @jx.kernel(out_shape=f32(2), grid=2, in_specs=row, out_specs=row, backend=backend)
+    def root(x, out):
+        x = x[...]
+        out[...] = lax.cond(jnp.sqrt(x) > 0, lambda: jnp.sqrt(x), lambda: x)
+
+    assert run(jax.grad(lambda x: root(x).sum()), np.array([0.0, 4.0])).tolist() == [1, 0.25]
+
+
+@compiled
+def test_a_live_nan_is_kept(backend):
+    x = X.copy()
+    x[5, 0] = np.nan
+    gradient = run(jax.grad(lambda w: ragged(ROWS["arithmetic"], backend)(x, w).sum()), W)
+    assert np.isnan(gradient)
