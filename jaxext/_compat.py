@@ -61,7 +61,7 @@ with _internals():
         TransposeTransform,
         WriteEffect,
     )
-    from jax._src.util import cache, weakref_lru_cache
+    from jax._src.util import cache, weakref_cache_key_types, weakref_lru_cache
 
 if not TYPE_CHECKING:
     ad, ad_util, batching, config = map(_explained, (ad, ad_util, batching, config))
@@ -207,6 +207,19 @@ def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
     """The file and line of each frame of an equation's traceback that lies outside JAX."""
     for frame in source_info_util.user_frames(traceback):
         yield frame.file_name, frame.start_line
+
+
+def is_library_call(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation calls a jitted function of JAX's own, whose trace is shared."""
+    if eqn.primitive.name != "jit":
+        return False
+    file = open_jaxpr(eqn.params["jaxpr"])[0].debug_info.func_filename
+    return not file or not source_info_util.is_user_filename(file)
+
+
+def hold_weakly(cls: type) -> None:
+    """Keep JAX's caches from pinning the parameters of this class, as it does for jaxprs."""
+    weakref_cache_key_types.add(cls)
 
 
 def written_inputs(closed: Any) -> list[bool]:

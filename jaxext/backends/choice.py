@@ -27,7 +27,8 @@ class _WatchedEnviron(type(os.environ)):  # pyright: ignore[reportGeneralTypeIss
             _environment.set_global(None)
 
 
-os.environ.__class__ = _WatchedEnviron
+if type(os.environ) is not dict:  # A test's stand-in cannot be watched.
+    os.environ.__class__ = _WatchedEnviron
 
 
 def check_name(what: str, name: Any) -> None:

@@ -32,6 +32,7 @@ Arrays = Mapping[Buffer, Any]
 kernel_call_p = Primitive("kernel_call", multiple_results=True)
 kernel_tangent_p = Primitive("kernel_tangent", multiple_results=True)
 
+_compat.hold_weakly(Kernel)
 _derived: "weakref.WeakKeyDictionary[Kernel, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 

@@ -1,4 +1,4 @@
-"""The `kernel` decorator."""
+"""The `kernel` decorator. The compiler is imported at the first call, to keep `import` quick."""
 
 import dataclasses
 import functools
@@ -9,8 +9,8 @@ import jax
 
 from jaxext import _compat, backends
 from jaxext._compat import AbstractRef, TransformedRef, core
-from jaxext.kernels import reuse
-from jaxext.kernels.definition import Definition, run, trace_call
+from jaxext.kernels.definition import Definition
+from jaxext.kernels.specs import is_hashable
 from jaxext.primitives.indexing import is_ref
 
 
@@ -33,10 +33,12 @@ class Kernel:
             _check_arguments(self.__name__, args)
             raise
         keywords = _Keywords(_identify(static), static)
-        plan = (_cached_plan if reuse.is_hashable(keywords) else _plan)(self, tree, types, keywords)
+        plan = (_cached_plan if is_hashable(keywords) else _plan)(self, tree, types, keywords)
         if plan.has_refs:
             refs = [id(x) for x in (*plan.consts, *leaves) if is_ref(x)]
             if len(set(refs)) < len(refs):  # `jit` takes no ref twice.
+                from jaxext.kernels.launch import run
+
                 return run(self._definition, args, static)
         operands = *plan.consts, *leaves
         derivatives = plan.has_refs or any(isinstance(x, core.Tracer) for x in operands)
@@ -44,6 +46,8 @@ class Kernel:
 
     def source(self, /, *args: Any, backend: str | None = None, **static: Any) -> str:
         """The code that a back end generates for these arguments, or for their shapes."""
+        from jaxext.kernels.launch import trace_call
+
         _check_arguments(self.__name__, args, shapes=True)
         backend = backends.resolve(backend or self._definition.backend)
         definition, found = dataclasses.replace(self._definition, backend=backend), []
@@ -79,6 +83,9 @@ class _Plan(NamedTuple):
 
 
 def _plan(kernel: Kernel, tree: Any, types: Sequence[Any], keywords: _Keywords) -> _Plan:
+    from jaxext.kernels import reuse
+    from jaxext.kernels.launch import run
+
     definition, results = kernel._definition, []
     for key, value in keywords.values.items():
         if any(isinstance(x, jax.Array) or is_ref(x) for x in jax.tree.leaves(value)):

@@ -1,20 +1,25 @@
-"""What describes a kernel, and how its arguments and results meet the traced body."""
+"""What describes a kernel before it is traced."""
 
+import contextlib
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+from jaxext.backends.ir.nodes import Buffer, Kernel
 
-from jaxext import _compat, backends
-from jaxext.backends.ir import keys
-from jaxext.backends.ir.evaluate import raw
-from jaxext.kernels import specs
-from jaxext.kernels.call import call
-from jaxext.kernels.tracing import Dialect, Operand, Traced, ref_names, trace
-from jaxext.primitives.indexing import is_ref
+
+class Dialect(NamedTuple):
+    """What a body from another library needs.
+
+    Attributes:
+        context: Is entered while the body and the index maps are traced.
+        rule_for: Gives an equation's import rule, or `None` for the importer's own.
+        sequential: Gives more axes to run in order, from the kernel and its scratch.
+    """
+
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    rule_for: Callable[[Any], Any] = lambda eqn: None
+    sequential: Callable[[Kernel, Sequence[Buffer]], set[int]] = lambda kernel, scratch: set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,131 +38,3 @@ class Definition:
     backend: str | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dialect: Dialect = Dialect()
-
-
-def _operands(
-    name: str, argument: str, tree: Any, labels: Sequence[str], spec_tree: Any
-) -> list[Operand]:
-    """An operand for each leaf of a tuple of parts, each of which has a label."""
-    leaves = jax.tree.leaves_with_path(tree)
-    found = []
-    for (path, x), spec in zip(leaves, spec_tree or [None] * len(leaves)):
-        label = labels[path[0].idx] + jax.tree_util.keystr(path[1:])
-        type_ = specs.check_type(name, argument, x)
-        found.append(Operand(label, type_, specs.check_spec(name, label, spec, type_.shape)))
-    return found
-
-
-def _alias(
-    name: str, aliases: Mapping[int, int], inputs: list[Operand], outputs: list[Operand]
-) -> None:
-    for i, o in aliases.items():
-        known = i in range(len(inputs)) and o in range(len(outputs))
-        if not known or outputs[o].array is not None:
-            raise ValueError(
-                f"{name}: `input_output_aliases` maps {i!r} to {o!r}. It must map positions among "
-                f"the {len(inputs)} input arrays to distinct ones among the {len(outputs)} outputs."
-            )
-        if inputs[i].type != outputs[o].type or is_ref(inputs[i].array):
-            raise ValueError(
-                f"{name}: `input_output_aliases` pairs `{inputs[i].name}`, a "
-                f"{jax.typeof(inputs[i].array)}, with `{outputs[o].name}`, of shape "
-                f"{outputs[o].type.shape} and dtype {outputs[o].type.dtype}. "
-                "They must be arrays of the same shape and dtype."
-            )
-        inputs[i].alias, outputs[o].array = outputs[o], inputs[i].array
-
-
-def _parts(tree: Any) -> tuple[Any, ...]:
-    """What the body gets as separate parameters."""
-    return () if tree is None else tuple(tree) if type(tree) in (list, tuple) else (tree,)
-
-
-def _evaluate(name: str, argument: str, x: Any, args: Any, static: Mapping[str, Any]) -> Any:
-    """A setting, which may be a function of the call's arguments."""
-    if not callable(x) or dataclasses.is_dataclass(x) or isinstance(x, type):
-        return x
-    try:
-        inspect.signature(x).bind(*args, **static)
-    except ValueError:
-        pass  # Some builtins have no signature.
-    except TypeError as error:
-        raise TypeError(
-            f"{name}: `{argument}` is a function, so it must take the call's {len(args)} arguments "
-            f"and the keywords {sorted(static)}: {error}. Add `**_` to ignore keywords."
-        ) from None
-    return x(*args, **static)
-
-
-def trace_call(
-    definition: Definition, args: Any, static: Mapping[str, Any]
-) -> tuple[Traced, list[Operand], Any]:
-    """The traced body, its inputs and outputs, and the `out_shape` of this call."""
-    name = definition.name
-    args = jax.tree.map(lambda x: x if is_ref(x) else jnp.asarray(x), args)
-
-    settings = {**vars(definition), **definition.options}
-
-    def setting(argument: str) -> Any:
-        return _evaluate(name, argument, settings[argument], args, static)
-
-    grid = specs.check_grid(name, setting("grid"))
-    sequential = specs.check_axes(name, definition.sequential, grid)
-    out_shape = setting("out_shape")
-    groups = args, _parts(out_shape), _parts(setting("scratch_shapes"))
-    labels = ref_names(name, definition.body, list(map(len, groups)), static)
-    in_specs = specs.spread_specs(name, "in_specs", setting("in_specs"), args)
-    out_specs = specs.spread_specs(name, "out_specs", setting("out_specs"), out_shape)
-    inputs = _operands(name, "args", args, labels, in_specs)
-    outputs = _operands(name, "out_shape", groups[1], labels[len(args) :], out_specs)
-    scratch = _operands(
-        name, "scratch_shapes", groups[2], labels[len(args) + len(groups[1]) :], None
-    )
-    for operand, x in zip(inputs, jax.tree.leaves(args)):
-        operand.array = x
-    for operand in outputs:
-        operand.is_output = True
-    for operand in scratch:
-        operand.is_scratch = True
-    _alias(name, definition.aliases, inputs, outputs)
-    structure = jax.tree.structure(sum(groups, ()))
-
-    def body(*refs: Any) -> None:
-        if (result := definition.body(*jax.tree.unflatten(structure, refs), **static)) is not None:
-            kind = "an array" if isinstance(result, jax.Array) else f"a {type(result).__name__}"
-            raise TypeError(
-                f"{name}: the body returned {kind}, but it must return nothing. "
-                "Write the result to its output ref, as in `out[...] = result`."
-            )
-
-    traced = trace(
-        name,
-        body,
-        inputs + outputs + scratch,
-        grid,
-        sequential,
-        definition.dialect,
-        backend=backends.resolve(definition.backend),
-        options=tuple((k, setting(k)) for k, x in definition.options.items() if x is not None),
-    )
-    return traced, inputs + outputs, out_shape
-
-
-def run(definition: Definition, args: Any, static: Mapping[str, Any]) -> Any:
-    """Trace the body and call it."""
-    traced, operands, out_shape = trace_call(definition, args, static)
-    arrays = {
-        b: _compat.replicate(raw(x[...] if is_ref(x) else x)) for b, x in traced.arrays.items()
-    }
-    results = call(traced.kernel, arrays)
-    for buffer, ref in traced.arrays.items():
-        if is_ref(ref) and buffer in results:
-            ref[...] = _like(results[buffer], jax.typeof(ref))
-    found = [results[b] for b, x in zip(traced.buffers, operands) if x.is_output]
-    templates, structure = jax.tree.flatten(out_shape)
-    return jax.tree.unflatten(structure, map(_like, found, templates))
-
-
-def _like(x: Any, template: Any) -> Any:
-    impl = keys.impl_of(template)
-    return _compat.shard_like(jax.random.wrap_key_data(x, impl=impl) if impl else x, template)

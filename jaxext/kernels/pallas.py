@@ -7,10 +7,9 @@ from typing import Any
 import jax
 
 from jaxext import _compat
-from jaxext.kernels import order, pallas_rules, specs
+from jaxext.kernels import specs
 from jaxext.kernels.decorator import Kernel, name_of
-from jaxext.kernels.definition import Definition
-from jaxext.kernels.tracing import Dialect
+from jaxext.kernels.definition import Definition, Dialect
 
 
 def pallas_call(
@@ -47,6 +46,8 @@ def pallas_call(
     jax.grad(lambda x: jx.pallas_call(square, x, grid=4)(x).sum())(x)  # [0, 2, 4, 6]
     ```
     """
+    from jaxext.kernels import order, pallas_rules
+
     label = name_of("pallas_call: `kernel`", kernel, name)
     in_specs, out_specs = _ours(in_specs), _ours(out_specs)
     if grid_spec is not None:

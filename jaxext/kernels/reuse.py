@@ -16,6 +16,7 @@ from jaxext._compat import core
 from jaxext.backends.ir.inline import inline
 from jaxext.backends.ir.nodes import Block, Buffer, Constant, Kernel, Op
 from jaxext.backends.ir.source import source_line
+from jaxext.kernels.specs import is_hashable
 
 
 def _describe_kernel(kernel: Kernel) -> Hashable:
@@ -88,11 +89,3 @@ def compiled(name: str, jaxpr: core.Jaxpr, derivatives: bool) -> Callable[..., A
     """
     call = _Call(name, (derivatives, _describe(jaxpr, derivatives)), jaxpr)
     return _compile_once(call) if is_hashable(call) else _compile(call)
-
-
-def is_hashable(x: Any) -> bool:
-    try:
-        hash(x)
-    except TypeError:
-        return False
-    return True

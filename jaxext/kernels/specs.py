@@ -49,6 +49,14 @@ def is_spec(x: Any) -> bool:
     return hasattr(x, "block_shape") and hasattr(x, "index_map")
 
 
+def is_hashable(x: Any) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
 def check_grid(name: str, grid: Any) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, grid if isinstance(grid, Sequence) else (grid,)))

@@ -1,10 +1,9 @@
 """Trace a body into a kernel of the IR."""
 
-import contextlib
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +21,7 @@ from jaxext.backends.ir.promote import promote
 from jaxext.backends.ir.prune import live_set, prune
 from jaxext.backends.ir.rewrite import sequence
 from jaxext.backends.ir.source import source_line
+from jaxext.kernels.definition import Dialect
 from jaxext.kernels.specs import Blocking
 from jaxext.primitives import grid as grid_primitives
 from jaxext.primitives.indexing import is_ref
@@ -54,20 +54,6 @@ class Traced:
     kernel: Kernel
     arrays: dict[Buffer, Any]
     buffers: list[Buffer]
-
-
-class Dialect(NamedTuple):
-    """What a body from another library needs.
-
-    Attributes:
-        context: Is entered while the body and the index maps are traced.
-        rule_for: Gives an equation's import rule, or `None` for the importer's own.
-        sequential: Gives more axes to run in order, from the kernel and its scratch.
-    """
-
-    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    rule_for: Callable[[Any], Any] = lambda eqn: None
-    sequential: Callable[[Kernel, Sequence[Buffer]], set[int]] = lambda kernel, scratch: set()
 
 
 class _BodyImporter(Importer):
@@ -109,7 +95,11 @@ class _BodyImporter(Importer):
                 f"A kernel cannot hold the collective `{name}`, at {source_line(self.b.source)}. "
                 "Apply it to the kernel's arguments or results."
             )
-        return super().equation(eqn, args)
+        located = self.located
+        self.located = located and not _compat.is_library_call(eqn)  # Its line is the call's.
+        results = super().equation(eqn, args)
+        self.located = located
+        return results
 
 
 def _is_constant(x: Any) -> bool:

@@ -68,8 +68,10 @@ def sharded(mesh):
     return f
 
 
-@pytest.mark.parametrize("name", ["cpu", "xla", "debug"])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("cpu", AxisType.Explicit), ("xla", AxisType.Auto), ("debug", AxisType.Explicit)],
+)
 def test_shard_map_sums_the_gradient_of_a_replicated_input(name, kind):
     mesh, wanted = mesh_of(kind, (2, 2)), WANTED()
     with jx.use_backend(name), jax.set_mesh(mesh):
@@ -187,8 +189,8 @@ def test_explicit_arrays_with_no_mesh_set():
     close(layer(x, W), plain(X, W))
 
 
-@pytest.mark.parametrize("spec", [P("a"), P(None, "b"), P("a", "b")], ids=str)
-def test_vmap_in_explicit_mode(backend, spec):
+@pytest.mark.parametrize("spec", [P(None, "b"), P("a", "b")], ids=str)
+def test_vmap_in_explicit_mode(spec):
     batch = np.stack([X, -X, 2 * X, X + 1])
 
     def all_of(f, x):

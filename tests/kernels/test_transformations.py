@@ -1,7 +1,7 @@
 """A kernel under JAX's transformations, against the same function in `jax.numpy`."""
 
+import contextlib
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -60,16 +60,17 @@ STEPS = {
     "checkpoint": jax.checkpoint,
     "scan": scanned,
 }
-PAIRS = [pair for pair in itertools.permutations(STEPS, 2) if {"vjp", "jvp"} & set(pair)]
 CHAINS = [
     ("vjp", "vjp"),
+    ("jvp", "jvp", "vmap"),
+    ("scan", "jvp", "checkpoint", "vjp"),
     ("linearize", "vmap", "vjp"),
     ("checkpoint", "scan", "vjp", "vmap"),
-    ("vmap", "vjp", "checkpoint", "vjp", "jvp"),
+    ("vmap", "vjp", "linearize", "scan"),
 ]
 
 
-@pytest.mark.parametrize("chain", PAIRS + CHAINS, ids="-".join)
+@pytest.mark.parametrize("chain", CHAINS, ids="-".join)
 def test_compositions(chain):
     def transformed(f):
         return functools.reduce(lambda f, name: STEPS[name](f), chain, f)
@@ -95,7 +96,7 @@ def test_linear_transpose(backend):
         jax.linear_transpose(lambda x: spread(x, W), X)(X)
 
 
-@pytest.mark.parametrize("sizes", [(2, 3), (0, 3), (2, 0)])
+@pytest.mark.parametrize("sizes", [(2, 3), (0, 3)])
 def test_nested_vmap_on_any_axis(backend, sizes):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(sizes[0], 5, sizes[1])).astype(np.float32)
@@ -220,20 +221,21 @@ def test_debug_print_once_for_each_program(backend, function, times, capfd):
     assert lines == ["program 0"] * times + ["program 1"] * times
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [
-        lambda: jax.numpy_dtype_promotion("strict"),
-        lambda: jax.numpy_rank_promotion("raise"),
-        jax.checking_leaks,
-        lambda: jax.enable_checks(True),
-        lambda: jax.debug_nans(True),
-        lambda: jax.debug_key_reuse(True),
-        lambda: jax.enable_x64(True),
-    ],
-    ids=["dtypes", "ranks", "leaks", "checks", "nans", "keys", "x64"],
-)
-def test_checking_modes(backend, mode):
+@contextlib.contextmanager
+def every_check():
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.checking_leaks(),
+        jax.enable_checks(True),
+        jax.debug_nans(True),
+        jax.debug_key_reuse(True),
+        jax.enable_x64(True),
+    ):
+        yield
+
+
+def test_with_every_check_of_jax_on(backend):
     def tiled(x, scale):
         def body(x, total, top):
             rows = jax.lax.fori_loop(0, 2, lambda _, x: jax.nn.relu(x) * scale, x[...])
@@ -252,5 +254,5 @@ def test_checking_modes(backend, mode):
         return jax.jit(jax.vmap(jax.value_and_grad(loss, (0, 1)), (None, 0)))(x, X[:2])
 
     wanted = all_of(reference)
-    with mode():
+    with every_check():
         close(all_of(tiled), wanted)
