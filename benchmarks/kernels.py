@@ -97,7 +97,7 @@ def main_table(names: list[str], rounds: int, targets: Targets) -> dict[str, lis
 
 
 def small_table(names: list[str], rounds: int, targets: Targets) -> None:
-    """Pallas's interpreter at a size that it can finish, and the growth from a tenth of the size."""
+    """Pallas's interpreter at a size that it can finish, and the growth over tenfold input."""
     import pallas_peers
 
     rows = []
@@ -152,9 +152,8 @@ def overheads(rounds: int, targets: Targets) -> None:
     race(scans, rounds)
     race(grids, rounds)
     added = 1e6 * (scans["cpu"].median - scans["plain"].median) / steps
-    print(
-        f"\nA tiny kernel in `lax.scan` adds {targets.at_most('a tiny kernel', added, 5, ' µs')} a step."
-    )
+    verdict = targets.at_most("a tiny kernel", added, 5, " µs")
+    print(f"\nA tiny kernel in `lax.scan` adds {verdict} a step.")
     print(f"A million scalar programs take {grids['cpu']} ms, and XLA's loop {grids['plain']} ms.")
 
 
@@ -226,9 +225,7 @@ def main() -> None:
         parser.error("--rounds must be at least 2")
     jax.config.update("jax_platforms", "cpu")
     names, targets = args.workloads or list(WORKLOADS), Targets()
-    print(
-        f"jax {jax.__version__}, {os.cpu_count()} cores. Times are medians ± half the interquartile range."
-    )
+    print(f"jax {jax.__version__}, {os.cpu_count()} cores. Medians ± half the interquartile range.")
     if args.variants:
         variants_table(names, args.rounds, targets)
     else:

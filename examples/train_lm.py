@@ -207,9 +207,8 @@ def compare(model: Model, optimizer, batch) -> None:
     for name, speed in speeds.items():
         memory = compiled[name].memory_analysis().temp_size_in_bytes / 2**20
         print(f"{name:<40} {speed:9,.0f} tokens per second {memory:7.1f} MiB")
-    print(
-        f"jaxext is {speeds.pop('jaxext') / max(speeds.values()):.1f}x as fast as the best of the others."
-    )
+    ratio = speeds.pop("jaxext") / max(speeds.values())
+    print(f"jaxext is {ratio:.1f}x as fast as the best of the others.")
 
 
 def main(argv: list[str] | None = None) -> None:

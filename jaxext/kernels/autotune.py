@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxext import backends
+from jaxext._compat import core
 from jaxext.primitives.indexing import is_ref
 
 Config = Mapping[str, Any]
@@ -89,9 +90,8 @@ class Autotuned:
         medians = {k: statistics.median(found) for k, found in times.items()}
         best = min(medians, key=medians.__getitem__)
         if self._verbose:
-            print(
-                f"autotune {self._name}({', '.join(str(jax.typeof(x)) for x in jax.tree.leaves(args))})"
-            )
+            types = ", ".join(str(jax.typeof(x)) for x in jax.tree.leaves(args))
+            print(f"autotune {self._name}({types})")
             for k, config in enumerate(configs):
                 outcome = f"{1e3 * medians[k]:.3f} ms" if k in runs else f"failed: {failures[k]}"
                 words = ", ".join(f"{name}={value!r}" for name, value in config.items())
@@ -102,11 +102,7 @@ class Autotuned:
 def _stand_in(x: Any) -> Any:
     """What to time in place of an argument. A ref is copied, and a tracer becomes zeros."""
     value = (
-        jnp.zeros(x.shape, x.dtype)
-        if isinstance(x, jax.core.Tracer)
-        else x[...]
-        if is_ref(x)
-        else x
+        jnp.zeros(x.shape, x.dtype) if isinstance(x, core.Tracer) else x[...] if is_ref(x) else x
     )
     return jax.new_ref(value) if is_ref(x) else jax.device_put(value)
 
@@ -158,7 +154,7 @@ def autotune(
     def decorate(fn: Callable[..., Any]) -> Autotuned:
         if not callable(fn):
             raise TypeError(
-                f"autotune: `fn` must be a function, but it is {fn!r}. Pass candidates as `configs=`."
+                f"autotune: `fn` is {fn!r}, not a function. Pass candidates as `configs=`."
             )
         return Autotuned(fn, candidates, verbose)
 

@@ -46,9 +46,10 @@ def _segment(op: str, atomic: Any, data: Any, ids: Any, count: int | None) -> Ar
     data = checked(op, "data", data, np.number, (..., "rows"))
     ids = checked(op, "segment_ids", ids, np.integer, data.shape[:1])
     if count is None:
-        if isinstance(ids, jax.core.Tracer):
-            raise ValueError(f"{op}: `segment_ids` is traced, so pass `num_segments` too.")
-        count = int(np.asarray(ids).astype(np.int64).max(initial=-1)) + 1
+        try:
+            count = int(np.asarray(ids).astype(np.int64).max(initial=-1)) + 1
+        except jax.errors.TracerArrayConversionError:
+            raise ValueError(f"{op}: `segment_ids` is traced, so pass `num_segments`.") from None
     rows = as_rows(data)
     like = sums((size(op, "num_segments", count), rows.shape[1]), data.dtype)
     if atomic is atomic_add:

@@ -30,7 +30,8 @@ def test_picks_remembers_and_reports(capsys):
 
 
 def test_under_jit_and_grad_with_given_keywords(capsys):
-    tuned = jx.autotune(configs=[{"block": 32}, {"block": 100}], waste=[0, 1], verbose=False)(square)
+    configs = [{"block": 32}, {"block": 100}]
+    tuned = jx.autotune(configs=configs, waste=[0, 1], verbose=False)(square)
     gradient = jax.jit(jax.grad(lambda x: tuned(x, waste=0).sum()))(X)
     np.testing.assert_allclose(gradient, 2 * X)
     assert set(tuned.tune(X, waste=0)) == {"block"}
@@ -56,7 +57,8 @@ def test_failing_candidates(capsys):
 
 
 @pytest.mark.parametrize(
-    "options, message", [({}, "give candidates"), ({"block": 64}, r"`block` is 64. List its values")]
+    "options, message",
+    [({}, "give candidates"), ({"block": 64}, r"`block` is 64. List its values")],
 )
 def test_bad_input(options, message):
     with pytest.raises(TypeError, match=message):

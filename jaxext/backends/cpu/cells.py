@@ -98,9 +98,11 @@ class Cells:
         return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
 
     def prefetch(self, writes: bool) -> None:
-        """A hint, which never faults: fetch the cache line of the first lane."""
-        flags = (index(k, "i32") for k in (writes, 3, 1))
-        self.f.call("llvm.prefetch.p0", None, self._pointer(), *flags)
+        """A hint, which never faults: fetch the cache lines of the lanes, if they form a run."""
+        flags, step = [index(k, "i32") for k in (writes, 3, 1)], self.offset.step
+        if 0 <= step <= _MAX_INTERLEAVE:
+            for shift in range(0, max(step * self.f.lanes, 1), 64 // self.dtype.itemsize):
+                self.f.call("llvm.prefetch.p0", None, self._pointer(shift), *flags)
 
     def store(self, x: Reg) -> None:
         f, align = self.f, self.dtype.itemsize

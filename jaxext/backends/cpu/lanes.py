@@ -9,14 +9,12 @@ import numpy as np
 from jaxext.backends.cpu import arithmetic
 from jaxext.backends.cpu.asm import Function, Reg, index, literal
 from jaxext.backends.cpu.cells import Cells, Tile, row_major
+from jaxext.backends.cpu.prefetch import prefetch
 from jaxext.backends.ir.nodes import Buffer, Op, Place, Value
 from jaxext.primitives.access import Access, Dim
 from jaxext.primitives.functional import poison_of
 
 Position = Sequence[Reg]
-
-_PREFETCH_BYTES = 2**21
-_PREFETCH_DISTANCE = 16
 
 
 class Evaluator:
@@ -50,7 +48,7 @@ class Evaluator:
         if op.kind == "iota":
             return f.resize(position[0], "i32")
         if op.kind == "view":
-            inner = [self._affine(dim, position) for dim in op.attrs["access"].dims]
+            inner = [self.affine(dim, position) for dim in op.attrs["access"].dims]
             return self.value(op.args[0], inner)
         if op.kind == "load":
             return self.access(op, position, lambda cells: cells.load())
@@ -77,14 +75,14 @@ class Evaluator:
             row_major(array.shape),
         )
 
-    def _affine(self, dim: Dim, position: Position) -> Reg:
+    def affine(self, dim: Dim, position: Position) -> Reg:
         total = index(dim.offset)
         for stride, coordinate in zip(dim.strides, position):
             total = self.f.add(total, self.f.scale(coordinate, stride))
         return total
 
     def access(self, op: Op, position: Position, action: Callable[[Cells], Any]) -> Reg:
-        """Run `action` on the live cells of a memory operation, and return the operation's result."""
+        """Run `action` on the live cells of a memory operation, and return its result."""
         f, place = self.f, op.place
         mask = place.mask and self.value(place.mask, position)
         operands = place.access.spread([self.value(x, position) for x in place.indices])
@@ -105,7 +103,7 @@ class Evaluator:
             outside = poison_of(place.buffer.dtype) if op.attrs.get("poison", True) else 0
             return f.select(mask, f.select(valid, found, literal(outside, cells.dtype)), other)
 
-        self._prefetch(op, position, operands)
+        prefetch(self, op, position, operands)
         ordinary, simpler = self._ordinary(place, position, operands)
         if ordinary is None:
             return run(operands)
@@ -114,42 +112,6 @@ class Evaluator:
         usually, rarely = lambda: run(operands, simpler), lambda: run(scattered())
         f.branch(ordinary, lambda: result.set(usually()), lambda: result.set(rarely()), likely=True)
         return result.get()
-
-    def _upcoming(self, x: Value, position: Position) -> Reg | None:
-        """If `x` is read from a list of indices, the entry a little further on in that list."""
-        position = [p if n > 1 else index(0) for p, n in zip(position, x.shape)]
-        if view := x.made_by("view"):
-            inner = [self._affine(dim, position) for dim in view.attrs["access"].dims]
-            return self._upcoming(view.args[0], inner)
-        op = x.made_by("load")
-        if not op or len(op.place.buffer.shape) != 1 or op.place.buffer not in self.inputs:
-            return None
-        place = op.place
-        if any(y.size > 1 for y in place.indices):
-            return None
-        f, at = self.f, self._affine(place.access.dims[0], position)
-        for y in place.indices:
-            at = f.add(at, f.resize(self.value(y, position), "i64"))
-        if not at.uniform:
-            return None
-        at = f.intrinsic("umin", f.add(at, index(_PREFETCH_DISTANCE)), index(place.buffer.size - 1))
-        return Cells(f, self.buffers[place.buffer], x.dtype, at).load()
-
-    def _prefetch(self, op: Op, position: Position, operands: Sequence[Reg | None]) -> None:
-        """Ask for the cells that a list of indices will lead to. The processor cannot guess them."""
-        f, place = self.f, op.place
-        if place.buffer.nbytes < _PREFETCH_BYTES or any(x and x.width for x in operands):
-            return
-        ahead = place.access.spread([self._upcoming(x, position) for x in place.indices])
-        if not any(ahead):
-            return
-        offset = index(0)
-        for dim, later, x, stride in zip(
-            place.access.dims, ahead, operands, row_major(place.buffer.shape)
-        ):
-            coordinate = f.add(self._affine(dim, position), f.resize(later or x or index(0), "i64"))
-            offset = f.add(offset, f.scale(coordinate, stride))
-        Cells(f, self.buffers[place.buffer], place.buffer.dtype, offset).prefetch(op.kind != "load")
 
     def _ordinary(
         self, place: Place, position: Position, operands: Sequence[Reg | None]
@@ -203,7 +165,7 @@ class Evaluator:
         for dim, x, size, stride in zip(
             place.access.dims, operands, buffer.shape, row_major(buffer.shape)
         ):
-            coordinate = self._affine(dim, position)
+            coordinate = self.affine(dim, position)
             if x is not None:
                 x = x._replace(step=x.step * (f.lanes > 1))
                 if dim.wraps and not x.step:

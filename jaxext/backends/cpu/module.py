@@ -17,6 +17,7 @@ from jaxext.backends.cpu.interior import split_interior
 from jaxext.backends.cpu.program import Program, clear
 from jaxext.backends.cpu.schedule import Schedule, schedule
 from jaxext.backends.cpu.target import Target
+from jaxext.backends.cpu.widen import widen
 from jaxext.backends.ir import ownership
 from jaxext.backends.ir.limits import MAX_LOCAL_BYTES
 from jaxext.backends.ir.lower import lower
@@ -72,7 +73,8 @@ class _Writer:
             *(f.text() for f in functions),
             runtime.handler(threads, ends),
             *self.declarations,
-            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}" }}',
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}"',
+            f'  "prefer-vector-width"="{width}" }}',
         ]
         return Module("\n".join(lines) + "\n", size + 64 if size else 0)
 
@@ -187,7 +189,7 @@ def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
 
 
 def write(kernel: Kernel, target: Target, cores: int) -> Module:
-    kernel = lower(kernel)
+    kernel = widen(lower(kernel))
     values = [x for op, _ in kernel.body.walk() for x in op.results]
     if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
         raise Unsupported("float16 on a processor without F16C")

@@ -1,17 +1,18 @@
 """Write the function that runs a range of a kernel's programs."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxext.backends.cpu import arithmetic, printing
+from jaxext.backends.cpu import arithmetic, fusion, printing
 from jaxext.backends.cpu.arena import SMALL_BYTES, Arena, layout
 from jaxext.backends.cpu.asm import Function, Reg, Variable, index, literal
 from jaxext.backends.cpu.cells import Cells, Tile, row_major
 from jaxext.backends.cpu.lanes import Evaluator, Position
 from jaxext.backends.cpu.nests import Nests
-from jaxext.backends.cpu.plan import Plan, own_cost
+from jaxext.backends.cpu.plan import Plan
 from jaxext.backends.cpu.target import Target
 from jaxext.backends.ir import ownership
 from jaxext.backends.ir.nodes import BOOL, Block, Buffer, Kernel, Op, Value
@@ -66,11 +67,14 @@ class Program:
         for x, home in zip(block.results, results):
             if isinstance(home, Tile) and x.op in block.ops:
                 self.destinations[x] = home
-        for op in block.ops:
+        for op in fusion.steps(block, self.plan):
+            if isinstance(op, fusion.Group):
+                self._group(op)
+                continue
             self.now = self.plan.start[op]
             if step := getattr(self, f"_{op.kind}", None):
                 step(op, block)
-            elif op.results[0] in self.plan.stored:
+            else:
                 self._compute(op.results[0])
         for x, home in zip(block.results, results):
             self._assign(home, x)
@@ -141,34 +145,43 @@ class Program:
         elif op.attrs["zeroed"] and not ownership.is_overwritten(self.kernel, buffer):
             clear(self.f, tile.base, index(buffer.nbytes))
 
-    def _write(self, op: Op, action: Any) -> None:
-        """A store or an atomic without results. Lanes that may share a cell go in order."""
-        shape, axis = op.place.access.shape, None
-        if op.attrs.get("fn", "xchg") == "xchg" and not ownership.lanes_differ(op.place):
-            axis = max((a for a, n in enumerate(shape) if n > 1), default=-1)
+    def _group(self, group: fusion.Group) -> None:
+        f, first, last = self.f, group.ops[0], self.plan.start[group.ops[-1]]
+        self.now, shape = self.plan.start[first], fusion.squeezed(fusion.lanes_of(first))
+        kept = [x for op in group.ops for x in op.results if self.plan.expires[x] > last]
+        tiles = {x: self._tile(x) for x in kept}
+
+        def run(op: Op, position: Position) -> None:
+            x = self.evaluator.value((*op.results, *op.args)[0], position)
+            if op.kind == "store":
+                self.evaluator.access(op, position, lambda cells: cells.store(x))
+            elif op.kind == "atomic":
+                combine = functools.partial(self._combine, op)
+                self.evaluator.access(op, position, lambda cells: cells.update(x, combine))
+            elif tile := tiles.get(op.results[0]):
+                tile.at(f, position).store(x)
 
         def body(position: Position) -> None:
-            x = self.evaluator.value(op.args[0], position)
-            self.evaluator.access(op, position, lambda cells: action(cells, x))
+            for op in group.ops:
+                rest = iter(position)
+                run(op, [index(0) if n == 1 else next(rest) for n in fusion.lanes_of(op)])
 
-        self.nests.nest(shape, body, own_cost(op) + self.plan.fused_cost(*op.operands), axis)
+        axis = len(shape) - 1 if fusion.in_lane_order(first) else None
+        self.nests.nest(shape, body, group.cost, axis)
+        self.homes.update(tiles)
 
-    def _store(self, op: Op, block: Block) -> None:
-        self._write(op, Cells.store)
+    def _combine(self, op: Op, old: Reg, *args: Reg) -> Reg:
+        """What an atomic leaves in a cell."""
+        f, dtype = self.f, op.place.buffer.dtype
+        if op.kind == "atomic":
+            return arithmetic.apply(f, op.attrs["fn"], [old, *args], dtype, dtype)
+        equal = lambda a, b: arithmetic.apply(f, "eq", [a, b], dtype, BOOL)
+        is_number = f.binary("or", equal(old, old), equal(args[0], args[0]))
+        return f.select(f.select(is_number, equal(old, args[0]), index(1, "i1")), args[1], old)
 
     def _atomic(self, op: Op, block: Block) -> None:
-        f, dtype, shape = self.f, op.place.buffer.dtype, op.place.access.shape
-
-        def combine(old: Reg, *args: Reg) -> Reg:
-            if op.kind == "atomic":
-                return arithmetic.apply(f, op.attrs["fn"], [old, *args], dtype, dtype)
-            equal = lambda a, b: arithmetic.apply(f, "eq", [a, b], dtype, BOOL)
-            is_number = f.binary("or", equal(old, old), equal(args[0], args[0]))
-            return f.select(f.select(is_number, equal(old, args[0]), index(1, "i1")), args[1], old)
-
-        if not op.results and not op.attrs["reverse"]:
-            self._write(op, lambda cells, x: cells.update(x, combine))
-            return
+        """One lane at a time, as their order shows."""
+        f, shape = self.f, op.place.access.shape
         home, write = (
             self._result(op.results[0]) if op.results else (None, lambda position, y: None)
         )
@@ -180,7 +193,7 @@ class Program:
 
             def exchange(cells: Cells) -> Reg:
                 old = cells.load()
-                cells.store(combine(old, *args))
+                cells.store(self._combine(op, old, *args))
                 return old
 
             write(position, self.evaluator.access(op, position, exchange))

@@ -49,7 +49,8 @@ declare void @{SYMBOL}(ptr, ptr, ptr, i64, i64, i64, i64)"""
 
 
 def _field(name: str, type_: str, base: str, offset: int | str) -> str:
-    return f"%{name}.at = getelementptr i8, ptr %{base}, i64 {offset}\n  %{name} = load {type_}, ptr %{name}.at"
+    address = f"%{name}.at = getelementptr i8, ptr %{base}, i64 {offset}"
+    return f"{address}\n  %{name} = load {type_}, ptr %{name}.at"
 
 
 def _put(name: str, value: str, base: str, offset: int) -> str:
@@ -181,7 +182,8 @@ exit:
   ret void
 }}
 
-define void @{SYMBOL}(ptr %frame, ptr %prepare, ptr %task, i64 %threads, i64 %end0, i64 %end1, i64 %end2) {{
+define void @{SYMBOL}(ptr %frame, ptr %prepare, ptr %task,
+    i64 %threads, i64 %end0, i64 %end1, i64 %end2) {{
 entry:
   {_field("extension", "ptr", "frame", 8)}
   %plain = icmp eq ptr %extension, null

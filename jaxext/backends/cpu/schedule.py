@@ -21,7 +21,7 @@ _GUESSED_TRIPS = 16
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The programs run in `parts` equal ranges. Each but the first has its own copy of `private`."""
+    """The programs run in `parts` equal ranges. Each but the first has a copy of `private`."""
 
     kernel: Kernel
     threads: int

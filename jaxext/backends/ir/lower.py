@@ -94,15 +94,17 @@ def _expand(kernel: Kernel) -> Kernel:
 
 
 class _Overwrite(Rewriter):
-    """An addition that is the first and last thing to happen to a cell of zeros is a store."""
+    """An addition that is the only write to its cells, which hold zeros, is a store."""
 
     def visit(self, op: Op) -> Sequence[Value]:
         kernel = self.kernel
         if op.kind == "atomic" and op.attrs["fn"] == "add" and not op.results:
             buffer = op.place.buffer
             uses = kernel.uses[buffer]
-            alone = all(o is op or o.kind not in WRITES for o, _ in uses) and uses[0][0] is op
-            if alone and buffer not in kernel.inputs and ownership.touches_once(kernel, *uses[0]):
+            writes = [use for use in uses if use[0].kind in WRITES]
+            alone = all(o is op or ownership.apart(op.place, o.place) for o, _ in writes)
+            once = alone and all(ownership.touches_once(kernel, *use) for use in writes)
+            if once and buffer not in kernel.inputs:
                 self.b.store(self.place(op.place), self.env[op.args[0]])
                 return ()
         return super().visit(op)

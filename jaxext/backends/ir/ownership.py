@@ -1,5 +1,6 @@
 """Prove from affine indices which programs and lanes can touch the same cell."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,8 @@ from jaxext.backends.ir.affine import Form
 from jaxext.backends.ir.nodes import Buffer, Kernel, Op, Place, Value
 from jaxext.backends.ir.values import scalar_of
 from jaxext.primitives.access import Access
+
+_MOST_STORES = 64
 
 
 class Sum(NamedTuple):
@@ -137,44 +140,59 @@ def touches_once(kernel: Kernel, op: Op, parents: Sequence[Op]) -> bool:
     return lanes_differ(op.place) and all(_told(x, [op.place]) for x in counters)
 
 
-def covers(kernel: Kernel, op: Op, parents: Sequence[Op]) -> bool:
-    """Whether an operation, over all programs and iterations, touches every cell."""
+def apart(a: Place, b: Place) -> bool:
+    """Whether two places of one buffer share no cell, whichever programs they belong to."""
+    for x, y in zip(a.access.dims, b.access.dims):
+        first, second = x.reach(a.access.shape), y.reach(b.access.shape)
+        if first and second and not (x.wraps or y.wraps):
+            if first[1] < second[0] or second[1] < first[0]:
+                return True
+    return False
+
+
+def _covered(kernel: Kernel, op: Op, parents: Sequence[Op]) -> list[tuple[int, int]] | None:
+    """The box in which an operation, over all programs and iterations, touches every cell."""
     place = op.place
     fixed = lambda parent: parent.kind == "loop" and scalar_of(parent.args[0]) is not None
     if not all(fixed(p) and not p.attrs["conditional"] for p in parents[place.buffer.level :]):
-        return False
-    edges = dict(zip(forms(place), place.buffer.shape))
+        return None
+    edges = list(zip(forms(place), place.buffer.shape))
     for limit in _limits(place.mask):
-        cut = _lane_limit(limit)
-        if not (cut[1] > 0 if cut else limit and limit[1] >= edges.get(limit[0], math.inf)):
-            return False
+        if cut := _lane_limit(limit):
+            harmless = cut[1] > 0
+        else:
+            harmless = limit and any(form == limit[0] and n <= limit[1] for form, n in edges)
+        if not harmless:
+            return None
     free: set[Any] = {*_counters(kernel, place.buffer, parents), *range(len(place.access.shape))}
+    box = []
     for coordinate, size in zip(sums(place), place.buffer.shape):
         if not coordinate or not free.issuperset(coordinate.terms):
-            return False
+            return None
         free -= set(coordinate.terms)
         start, length = coordinate.const, 1
         for c, low, high in sorted(coordinate.terms.values(), key=lambda term: abs(term[0])):
             if abs(c) > length:
-                return False
+                return None
             start, length = start + min(c * low, c * high), length + abs(c) * (high - low)
-        if start > 0 or start + length < size:
-            return False
-    return len(edges) == len(place.buffer.shape) or place.mask is None
+        box.append((max(start, 0), max(min(start + length, size), start, 0)))
+    return box
 
 
 def is_overwritten(kernel: Kernel, buffer: Buffer) -> bool:
-    """Whether a buffer's first contents never show, as a store comes first and covers it."""
+    """Whether a buffer's first contents never show, as stores come first and cover it."""
     uses = kernel.uses[buffer]
-    if not uses or uses[0][0].kind != "store":
+    stores = list(itertools.takewhile(lambda use: use[0].kind == "store", uses))
+    rest, loop_of = uses[len(stores) :], lambda parents: parents[buffer.level :][:1]
+    shared = {loop_of(parents) for _, parents in stores} - {()}
+    if rest and (buffer in kernel.outputs or any(loop_of(p) in shared for _, p in rest)):
         return False
-    (op, parents), rest = uses[0], uses[1:]
-    loops = parents[buffer.level :]
-    if rest and (
-        buffer in kernel.outputs or any(loops[:1] == p[buffer.level :][:1] != () for _, p in rest)
-    ):
-        return False
-    return covers(kernel, op, parents)
+    boxes: list[list[tuple[int, int]]] = []
+    for box in (_covered(kernel, *use) for use in stores[:_MOST_STORES]):
+        disjoint = lambda a, b: any(x[1] <= y[0] or y[1] <= x[0] for x, y in zip(a, b))
+        if box is not None and all(disjoint(box, other) for other in boxes):
+            boxes.append(box)
+    return sum(math.prod(high - low for low, high in box) for box in boxes) == buffer.size
 
 
 def accumulation(kernel: Kernel, buffer: Buffer) -> str | None:

@@ -13,8 +13,14 @@ from jaxext.backends.cpu import jit, target
 from jaxext.backends.cpu.target import Target
 
 TARGETS = {
-    "avx512": (Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+f16c"), r"vfmadd\w+ps.*zmm"),
-    "avx2": (Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"), r"vfmadd\w+ps.*ymm"),
+    "avx512": (
+        Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+f16c"),
+        r"vfmadd\w+ps.*zmm",
+    ),
+    "avx2": (
+        Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"),
+        r"vfmadd\w+ps.*ymm",
+    ),
     "neon": (Target("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmla\s+v\d+\.4s"),
 }
 rng = np.random.default_rng(0)
@@ -31,7 +37,9 @@ def mixed(x, w, ids, out):
     row = jx.program_id(0) * 24 + jnp.arange(24)
     y = jnp.exp(jx.dot(x[...], w[...], trans_b=True) / 40)
     live = row < len(ids)
-    jx.atomic_add(out, jx.load(ids, row, mask=live), y / y.sum(1, keepdims=True), mask=live[:, None])
+    jx.atomic_add(
+        out, jx.load(ids, row, mask=live), y / y.sum(1, keepdims=True), mask=live[:, None]
+    )
 
 
 ARGS = (*(rng.normal(size=(n, 40)).astype(np.float32) for n in (61, 37)), rng.integers(0, 5, 61))
@@ -101,3 +109,23 @@ def test_prefetching_past_the_end_of_wild_indices():
     dst = np.arange(len(src), dtype=np.int32)
     expected = jnp.asarray(x).at[src].get(mode="fill")
     np.testing.assert_array_equal(jx.ops.gather_scatter(x, src, dst)[: len(src)], expected)
+
+
+@pytest.mark.parametrize("n", [256, 1000])
+def test_tiny_programs_share_vectors(n):
+    def plain(x, ids):
+        y = jnp.exp(x[..., ::-1]) * np.arange(3)
+        return y, jnp.zeros(7).at[ids].add(y.sum((0, 2))), y.sum()
+
+    @jx.kernel(out_shape=lambda *args: jax.eval_shape(plain, *args), grid=(2, n), backend="cpu")
+    def tiny(x, ids, out, bins, total):
+        at = jx.program_id(0), jx.program_id(1)
+        out[at] = jnp.exp(x[at][::-1]) * jnp.arange(3)
+        jx.atomic_add(bins, ids[at[1]], out[at].sum())
+        jx.atomic_add(total, ..., out[at].sum())
+
+    x, ids = rng.normal(size=(2, n, 3)).astype(np.float32), rng.integers(-7, 9, n)
+    assert re.search(r"fmul <(8|16) x float>", tiny.source(x, ids))
+    loss = lambda fn: lambda x: sum(jnp.sum(y**2) for y in fn(x, ids))
+    for found, expected in zip(*((*fn(x, ids), jax.grad(loss(fn))(x)) for fn in (tiny, plain))):
+        np.testing.assert_allclose(found, expected, rtol=1e-4)

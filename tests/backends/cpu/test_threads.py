@@ -19,7 +19,9 @@ def cores(request, monkeypatch):
 
 
 def scatter(atomic, dtype=np.float32, cells=1000):
-    @jx.kernel(out_shape=jax.ShapeDtypeStruct((cells,), dtype), grid=jx.cdiv(N, BLOCK), backend="cpu")
+    @jx.kernel(
+        out_shape=jax.ShapeDtypeStruct((cells,), dtype), grid=jx.cdiv(N, BLOCK), backend="cpu"
+    )
     def body(values, ids, out):
         lane = jx.program_id(0) * BLOCK + jnp.arange(BLOCK)
         atomic(out, jx.load(ids, lane), jx.load(values, lane), mask=lane < N)
@@ -76,7 +78,9 @@ def test_counters_follow_the_order_of_programs(cores):
 def test_gradients_with_owned_and_shared_outputs(cores):
     x, scale = rng.normal(size=(3, 701, 300)).astype(np.float32), VALUES[:300]
     plain = lambda x, scale: jax.nn.standardize(x) * scale
-    gradient = lambda fn: jax.jit(jax.grad(lambda *args: jnp.sin(jax.vmap(fn, (0, None))(*args)).sum(), (0, 1)))
+    gradient = lambda fn: jax.jit(
+        jax.grad(lambda *args: jnp.sin(jax.vmap(fn, (0, None))(*args)).sum(), (0, 1))
+    )
     jax.clear_caches()
     for found, expected in zip(gradient(jx.ops.layer_norm)(x, scale), gradient(plain)(x, scale)):
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())

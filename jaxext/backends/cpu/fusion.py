@@ -1,0 +1,115 @@
+"""Let neighbouring loop nests of the same shape share one nest.
+
+Their common values then stay in registers, and one's arithmetic hides another's cache misses.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxext.backends.cpu.plan import Plan, own_cost
+from jaxext.backends.ir import ownership
+from jaxext.backends.ir.nodes import WRITES, Block, Buffer, Op, Value
+
+_MOST_COST = 160  # A longer body runs out of registers.
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n != 1)
+
+
+def lanes_of(op: Op) -> tuple[int, ...]:
+    return op.at.access.shape if op.at else op.results[0].shape
+
+
+def in_lane_order(op: Op) -> bool:
+    """Whether it overwrites cells that several lanes may share."""
+    overwrites = op.kind in WRITES and op.attrs.get("fn", "xchg") == "xchg"
+    return overwrites and not ownership.lanes_differ(op.place)
+
+
+@dataclasses.dataclass
+class Group:
+    """Operations that run in one nest, with the buffers that they read."""
+
+    ops: list[Op]
+    reads: set[Buffer]
+    cost: int
+
+
+def _keeps_lanes(view: Op) -> bool:
+    """Whether a view only adds or drops axes of length 1."""
+    (x,), (y,), dims = view.args, view.results, view.attrs["access"].dims
+    axes = [dim.strides.index(1) for dim, n in zip(dims, x.shape) if n > 1 and 1 in dim.strides]
+    return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
+
+
+def _sources(op: Op, plan: Plan) -> tuple[dict[Value, bool], set[Buffer]]:
+    """The stored values that an operation reads, each with whether only at the lane's own
+    position, and the buffers that it reads."""
+    stored: dict[Value, bool] = {}
+    buffers, pending, seen = set(), [(op, True)], set()
+    while pending:
+        op, aligned = item = pending.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        buffers.update([op.place.buffer] if op.kind == "load" else [])
+        for x in op.operands:
+            same = _keeps_lanes(op) if op.kind == "view" else x.shape == lanes_of(op)
+            if x in plan.stored or x.op is None:
+                stored[x] = stored.get(x, True) and aligned and same
+            else:
+                pending.append((x.op, aligned and same))
+    return stored, buffers
+
+
+def _commute(a: Op, b: Op) -> bool:
+    if a.place.buffer is not b.place.buffer or ownership.apart(a.place, b.place):
+        return True
+    return a.attrs.get("fn", "xchg") == b.attrs.get("fn", "xchg") != "xchg"
+
+
+def _is_nest(op: Op, plan: Plan) -> bool:
+    if op.kind in ("store", "atomic"):
+        return not op.results and not op.attrs.get("reverse")
+    return op.kind in ("map", "load") and op.results[0] in plan.stored
+
+
+def steps(block: Block, plan: Plan) -> Iterator[Op | Group]:
+    """The operations of a block that emit code, in an order that keeps their meaning."""
+    group = None
+    for op in block.ops:
+        if len(op.results) == 1 and not op.blocks and op.results[0] not in plan.stored:
+            continue
+        is_scalar = op.kind in ("const", "view", "map", "load") and op.results[0].size == 1
+        if not (is_scalar or _is_nest(op, plan)):
+            yield from filter(None, (group, op))
+            group = None
+            continue
+        stored, reads = _sources(op, plan)
+        cost = (
+            plan.cost[op.results[0]] if op.results else own_cost(op) + plan.fused_cost(*op.operands)
+        )
+        if group:
+            writes = [other for other in group.ops if other.kind in WRITES]
+            inside = [aligned for x, aligned in stored.items() if x.op in group.ops]
+            fits = reads.isdisjoint(other.place.buffer for other in writes)
+            if is_scalar:
+                fits = fits and not inside
+            else:
+                fits = fits and all(inside) and group.cost + cost <= _MOST_COST
+                fits = fits and squeezed(lanes_of(op)) == squeezed(lanes_of(group.ops[0]))
+                fits = fits and not in_lane_order(op) and not in_lane_order(group.ops[0])
+            if op.kind in WRITES:
+                fits = fits and op.place.buffer not in group.reads
+                fits = fits and all(_commute(op, other) for other in writes)
+            if not fits:
+                yield group
+                group = None
+        if is_scalar:
+            yield op
+        elif group:
+            group = Group([*group.ops, op], group.reads | reads, group.cost + cost)
+        else:
+            group = Group([op], reads, cost)
+    yield from filter(None, [group])
