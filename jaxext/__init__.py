@@ -1,9 +1,11 @@
 """Kernels that differentiate themselves, and scans that fit a memory budget, for JAX."""
 
-from . import axes, extend, nn, ops
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import axes, extend
 from .axes import Axis, NamedArray, named, vmap
 from .kernels import BlockSpec, kernel, pallas_call, use_backend
-from .kernels.autotune import autotune
 from .loops import ScanCheckpointPolicy, checkpoint_name, fold, map, remat_report, scan
 from .primitives import (
     AtomicOpType,
@@ -29,6 +31,10 @@ from .primitives import (
     swap,
     when,
 )
+
+if TYPE_CHECKING:
+    from . import nn, ops, testing
+    from .kernels.autotune import autotune
 
 __all__ = [
     "AtomicOpType",
@@ -69,7 +75,21 @@ __all__ = [
     "scan",
     "store",
     "swap",
+    "testing",
     "use_backend",
     "vmap",
     "when",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the parts that many programs never use on first use, to keep the import quick."""
+    if name in ("nn", "ops", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "autotune":
+        return importlib.import_module(f"{__name__}.kernels.autotune").autotune
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
