@@ -12,11 +12,15 @@ from jaxext.ops.common import as_rows, block_rows, checked, my_rows, row_grid, s
 from jaxext.primitives import atomic_add, atomic_max, load
 
 
+def _signed(ids: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    return ids.astype(np.int64 if ids.dtype.itemsize > 4 else np.int32)
+
+
 @kernel(out_shape=lambda ids, *, bins, block: sums((bins,), ids.dtype), grid=row_grid)
 def _count(ids: Any, out: Any, *, bins: int, block: int) -> None:
     row, live = my_rows(block, ids.shape[0])
     bin_ = load(ids, row, mask=live, other=-1)
-    atomic_add(out, bin_, 1, mask=bin_ >= 0)
+    atomic_add(out, bin_, 1, mask=(bin_ >= 0) & (bin_ < bins))
 
 
 def histogram(
@@ -30,7 +34,7 @@ def histogram(
     if weights is not None:
         weights = checked("histogram", "weights", weights, np.number, indices.shape)
         return segment_sum(weights.ravel(), indices.ravel(), bins)
-    ids = indices.ravel().astype(np.int64 if indices.dtype.itemsize > 4 else np.int32)
+    ids = _signed(indices.ravel())
     return _count(ids, bins=bins, block=block_rows(ids.size))
 
 
@@ -39,7 +43,7 @@ def _segments(data: Any, ids: Any, start: Any, out: Any, *, atomic: Any, block: 
     row, live = my_rows(block, data.shape[0])
     segment = load(ids, row, mask=live)
     rows = load(data, row, mask=live[:, None]).astype(out.dtype)
-    atomic(out, segment, rows, mask=(live & (segment >= 0))[:, None])
+    atomic(out, segment, rows, mask=(live & (segment >= 0) & (segment < out.shape[0]))[:, None])
 
 
 def _segment(op: str, atomic: Any, data: Any, ids: Any, count: int | None) -> Array:
@@ -58,7 +62,7 @@ def _segment(op: str, atomic: Any, data: Any, ids: Any, count: int | None) -> Ar
         start = jnp.full_like(
             like, np.iinfo(like.dtype).min if like.dtype.kind in "iu" else -np.inf
         )
-    out = _segments(rows, ids, start, atomic=atomic, block=block_rows(*rows.shape))
+    out = _segments(rows, _signed(ids), start, atomic=atomic, block=block_rows(*rows.shape))
     return out.astype(data.dtype).reshape(count, *data.shape[1:])
 
 
@@ -104,7 +108,7 @@ def _splat(points: Any, values: Any, image: Any, *, shape: tuple[int, int], bloc
         corners.append([(cell, 1 - part), (cell + 1, part)])
     for i, weight_i in corners[0]:
         for j, weight_j in corners[1]:
-            inside = live & (i >= 0) & (j >= 0)  # A negative index would count from the end.
+            inside = live & (i >= 0) & (i < shape[0]) & (j >= 0) & (j < shape[1])
             atomic_add(image, (i, j), (weight_i * weight_j)[:, None] * value, mask=inside[:, None])
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxext.backends.cpu import vector_math
 from jaxext.backends.cpu.asm import Function, Reg, index, literal, scalar_type
+from jaxext.backends.cpu.vector_math import Math, libm
 from jaxext.backends.ir.nodes import BOOL, F32, is_narrow
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -37,22 +37,6 @@ def apply(f: Function, fn: str, args: Sequence[Reg], dtype: np.dtype, result: np
     return _float(f, fn, *args) if dtype.kind == "f" else _integer(f, fn, dtype, *args)
 
 
-def _libm(f: Function, name: str, *args: Reg) -> Reg:
-    args = f.align(*args)
-    x, name = args[0], name + "f" * (args[0].scalar == "float")
-    if not x.width:
-        return f.call(name, x, *args)
-    slots = [f.variable(arg).slot for arg in args]
-
-    def lane(k: Reg) -> None:
-        cells = [f.emit(f"getelementptr {x.scalar}, {slot}, {k}", "ptr") for slot in slots]
-        scalars = [f.emit(f"load {x.scalar}, {cell}", x.scalar) for cell in cells]
-        f.do(f"store {f.call(name, scalars[0], *scalars)}, {cells[0]}")
-
-    f.times(x.width, lane)
-    return f.emit(f"load {x.type}, {slots[0]}", x.scalar, x.width)
-
-
 def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
     def c(value: float) -> Reg:
         return literal(value, np.float32 if x.scalar == "float" else np.float64)
@@ -63,8 +47,8 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
         return f.intrinsic(_FLOAT_INTRINSICS[fn], x)
     if fn in _FLOAT_COMPARISONS:
         return f.compare(f"fcmp {_FLOAT_COMPARISONS[fn]}", x, *rest)
-    if fn in vector_math.FUNCTIONS and x.scalar == "float":
-        return vector_math.FUNCTIONS[fn](f, x)
+    if fn in Math.FUNCTIONS:
+        return getattr(Math(f, x.scalar), fn)(x, *rest)
     match fn:
         case "neg":
             return f.pure(f"fneg {x}", x.scalar, x.width)
@@ -79,7 +63,8 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
                 f.compare("fcmp ogt" if fn == "max" else "fcmp olt", x, *rest), x, *rest
             )
             return f.select(f.compare("fcmp uno", x, x), x, best)
-    return _libm(f, "fmod" if fn == "rem" else fn, x, *rest)
+    assert fn == "rem", fn
+    return libm(f, "fmod", x, *rest)
 
 
 def _integer(f: Function, fn: str, dtype: np.dtype, x: Reg, *rest: Reg) -> Reg:

@@ -12,7 +12,7 @@ from jaxext.backends.ir.nodes import WRITES, Block, Kernel, Op, Value
 _FUSIBLE = ("const", "iota", "view", "map", "load", "hint")
 _COSTS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
-_COSTS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 200)
+_COSTS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 48)
 _MAX_DEPTH = 48
 
 

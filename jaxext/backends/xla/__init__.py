@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxext.backends.ir import ownership
 from jaxext.backends.ir.inline import inline
 from jaxext.backends.ir.interpret import stablehlo
 from jaxext.backends.ir.nodes import Kernel
@@ -36,10 +37,21 @@ def _chunk(kernel: Kernel, on_cpu: bool) -> list[int]:
     return chunk[::-1]
 
 
+def _serial_axes(kernel: Kernel) -> set[int]:
+    """The grid axes along which lock-step would not give the results of the serial order.
+
+    One atomic on a buffer meets the programs in their order. Several would interleave them.
+    """
+    if kernel.prints or waits(kernel):
+        return set(range(len(kernel.grid)))
+    visits = lambda parents: 1 + any(parent.kind == "loop" for parent in parents)
+    revisited = [b for b in kernel.outputs if sum(visits(p) for _, p in kernel.uses[b]) > 1]
+    return ownership.ordered_axes(kernel) if ownership.ordered_axes(kernel, revisited) else set()
+
+
 def run(kernel: Kernel, arrays: Sequence[Any], on_cpu: bool) -> list[Any]:
     given = dict(zip(kernel.inputs, arrays))
-    if kernel.prints or waits(kernel):
-        kernel = sequence(kernel, range(len(kernel.grid)))
+    kernel = sequence(kernel, sorted(_serial_axes(kernel)))
     padded, wider = pad(inline(kernel))
     padded = prune(padded)
     for old, new in wider.items():

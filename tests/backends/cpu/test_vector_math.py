@@ -1,0 +1,38 @@
+"""The inline functions against NumPy in the next wider precision."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxext as jx
+
+SPECIAL = [0.0, -0.0, 1, -1, 2, 0.5, np.inf, -np.inf, np.nan, 88.7, 88.8, 709.7, 709.8, -87, -708]
+
+
+def samples(seed, dtype):
+    rng = np.random.default_rng(seed)
+    wide = rng.choice([-1, 1], 3000) * 10 ** rng.uniform(-30, 30, 3000)
+    special = np.tile(SPECIAL, len(SPECIAL)) if seed else np.repeat(SPECIAL, len(SPECIAL))
+    near = [rng.normal(size=3000) * scale for scale in (0.1, 1, 30, 1e4)]
+    return np.concatenate([special, wide, *near, np.arange(100) * np.pi / 2]).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype, wider", [(np.float32, np.float64), (np.float64, np.longdouble)])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "arctan2", "power"]
+)
+def test_within_four_ulps(name, dtype, wider):
+    args = [samples(seed, dtype) for seed in range(getattr(np, name).nin)]
+
+    @jx.kernel(out_shape=lambda x, *_: x, backend="cpu")
+    def apply(*refs):
+        refs[-1][...] = getattr(jnp, name)(*(ref[...] for ref in refs[:-1]))
+
+    with jax.enable_x64():
+        found = np.asarray(apply(*args))
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(*(x.astype(wider) for x in args)).astype(dtype)
+    limits = np.finfo(dtype)
+    np.testing.assert_allclose(found, expected, rtol=4 * limits.eps, atol=limits.tiny)
+    np.testing.assert_array_equal(*(np.signbit(x[expected == 0]) for x in (found, expected)))
