@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _schedule
-from ._cost import arithmetic, device_bytes, host_bytes, peak_bytes, size_in_bytes
+from ._cost import Peak, arithmetic, device_bytes, host_bytes, peak_bytes, size_in_bytes
 from ._jaxprs import Mask, marked_names, pick
 from ._loop import Loop
 from ._plan import Plan, fixed_plan, internals_saved_by, saving
@@ -56,7 +56,7 @@ class _Costs:
         return min(arithmetic(self.step.replay) / max(arithmetic(self.step.advance), 1), 1)
 
     @functools.cached_property
-    def working(self) -> int:
+    def peak(self) -> Peak:
         """The bytes that running one step takes, forward or backward."""
         step, loop = self.step, self.step.loop
         pullback = step.pullback()
@@ -65,13 +65,19 @@ class _Costs:
         sliced = [False] * len(step.invariants) + pick(changing, step.reads)
         sliced += [True] * (len(pullback.jaxpr.in_avals) - len(sliced))
         carry = sum(map(size_in_bytes, loop.inputs(loop.step.in_avals)[1]))
-        peak = max(peak_bytes(pullback.jaxpr, sliced), peak_bytes(step.forward, scanned))
-        return peak + carry + device_bytes(step.invariants) + _COUNTERS
+        fixed = carry + device_bytes(step.invariants) + _COUNTERS
+        passes = peak_bytes(pullback.jaxpr, sliced), peak_bytes(step.forward, scanned)
+        return Peak(fixed + max(p.best for p in passes), fixed + max(p.worst for p in passes))
+
+    @property
+    def working(self) -> int:
+        """The prediction for one step lies midway. A budget starts from the worst case."""
+        return (self.peak.best + self.peak.worst) // 2
 
     @property
     def headroom(self) -> int:
         """What a budget leaves spare, as XLA may lay out a step worse than is predicted."""
-        return self.working // 2
+        return self.peak.worst * 3 // 2 - self.working
 
     def estimate(self, loop: Loop, plan: Plan) -> Estimate:
         length = plan.length

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend import core as jex
 
@@ -93,7 +93,7 @@ def _flatten(jaxpr: Jaxpr, args: Sequence[_Value], out: list[_Operation]) -> lis
             writes = reads
         else:
             writes = [_Value(device_bytes([var.aval])) for var in eqn.outvars]
-            scratch = max((peak_bytes(part) for part in inner), default=0)
+            scratch = max((peak_bytes(part).worst for part in inner), default=0)
             if name in _PRODUCTS:  # Beyond matrices, the operands are copied into another layout.
                 operands = (*eqn.invars, *eqn.outvars)
                 scratch = device_bytes(var.aval for var in operands if var.aval.ndim > 2)
@@ -102,7 +102,17 @@ def _flatten(jaxpr: Jaxpr, args: Sequence[_Value], out: list[_Operation]) -> lis
     return [find(var) for var in jaxpr.outvars]
 
 
-def peak_bytes(jaxpr: Jaxpr, sliced: Sequence[bool] = ()) -> int:
+class Peak(NamedTuple):
+    """Bytes, in a good and in a bad order of the operations that are ready at the same time.
+
+    XLA takes either, depending on its version and on details of the program.
+    """
+
+    best: int
+    worst: int
+
+
+def peak_bytes(jaxpr: Jaxpr, sliced: Sequence[bool] = ()) -> Peak:
     """The most memory that `jaxpr` holds at once, with its results but not its arguments.
 
     An argument marked in `sliced` is cut from a larger array, which may take a copy.
@@ -117,7 +127,10 @@ def peak_bytes(jaxpr: Jaxpr, sliced: Sequence[bool] = ()) -> int:
     results = _flatten(jaxpr, args, operations)
     operations.append(_Operation("return", results, []))
     operations = _fuse(operations)
-    return max(_high_water(operations), _high_water(_breadth_first(operations)))
+    levels = _levels(operations)
+    eager = _high_water([operation for level in levels for operation in level])
+    thrifty = _high_water(_freeing_first(levels))
+    return Peak(min(thrifty, eager), max(_high_water(operations), eager))
 
 
 def _fuse(operations: list[_Operation]) -> list[_Operation]:
@@ -144,14 +157,30 @@ def _fuse(operations: list[_Operation]) -> list[_Operation]:
     return kept
 
 
-def _breadth_first(operations: list[_Operation]) -> list[_Operation]:
-    """The order that runs everything as early as it can, as XLA does to keep many cores busy."""
+def _levels(operations: list[_Operation]) -> list[list[_Operation]]:
+    """Group operations by the earliest that they can run. XLA does so to keep many cores busy."""
     ready: dict[_Value, int] = {}
-    levels: list[int] = []
+    levels: list[list[_Operation]] = [[] for _ in operations]
     for operation in operations:
-        levels.append(max((ready.get(value, 0) for value in operation.reads), default=0))
-        ready |= {value: levels[-1] + 1 for value in operation.writes}
-    return [operations[i] for i in sorted(range(len(operations)), key=levels.__getitem__)]
+        level = max((ready.get(value, 0) for value in operation.reads), default=0)
+        levels[level].append(operation)
+        ready |= {value: level + 1 for value in operation.writes}
+    return levels
+
+
+def _freeing_first(levels: list[list[_Operation]]) -> list[_Operation]:
+    """The order that starts each level with the operations that add the least live memory."""
+    readers = collections.Counter(v for level in levels for op in level for v in op.reads)
+
+    def growth(operation: _Operation) -> int:
+        freed = sum(value.size for value in operation.reads if readers[value] == 1)
+        return sum(value.size for value in operation.writes) - freed
+
+    order: list[_Operation] = []
+    for level in levels:
+        order += sorted(level, key=growth)
+        readers.subtract(value for operation in level for value in operation.reads)
+    return order
 
 
 def _high_water(operations: list[_Operation]) -> int:

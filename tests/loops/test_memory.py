@@ -155,14 +155,12 @@ def test_saved_internals_are_never_recomputed():
     assert str(jaxpr).count("dot_general") == 2  # One for each cotangent.
 
 
-@pytest.mark.parametrize("remat", [False, True, "nested", Policy(checkpoints=16)], ids=repr)
+@pytest.mark.parametrize("remat", [False, True, "nested", "full", Policy(checkpoints=16)], ids=repr)
 @pytest.mark.parametrize("workload", [recurrent, layers])
 def test_prediction(workload, remat):
     name = "checkpoints=16" if isinstance(remat, Policy) else str(remat)
     ratio = report(workload, False)[name].memory / measured(workload, remat)
-    # The XLA of jax 0.10 fuses one more hidden activation of these layers than is predicted.
-    fuses_more = workload is layers and jax.__version_info__ < (0, 11)
-    assert 0.85 <= ratio <= (1.25 if fuses_more else 1.15)
+    assert 0.85 <= ratio <= 1.15
 
 
 @pytest.mark.parametrize(
