@@ -29,11 +29,22 @@ def in_lane_order(op: Op) -> bool:
 
 @dataclasses.dataclass
 class Group:
-    """Operations that run in one nest, with the buffers that they read."""
+    """Operations that run in one nest, with all that is fused into them."""
 
     ops: list[Op]
-    reads: set[Buffer]
-    cost: int
+    fused: set[Op]
+
+    @property
+    def cost(self) -> int:
+        return _cost(self.fused)
+
+
+def _cost(ops: set[Op]) -> int:
+    return sum(map(own_cost, ops))
+
+
+def _reads(ops: set[Op]) -> set[Buffer]:
+    return {op.place.buffer for op in ops if op.kind == "load"}
 
 
 def _keeps_lanes(view: Op) -> bool:
@@ -43,24 +54,23 @@ def _keeps_lanes(view: Op) -> bool:
     return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
 
 
-def _sources(op: Op, plan: Plan) -> tuple[dict[Value, bool], set[Buffer]]:
+def _sources(op: Op, plan: Plan) -> tuple[dict[Value, bool], set[Op]]:
     """The stored values that an operation reads, each with whether only at the lane's own
-    position, and the buffers that it reads."""
+    position, and the operations that it evaluates."""
     stored: dict[Value, bool] = {}
-    buffers, pending, seen = set(), [(op, True)], set()
+    pending, seen = [(op, True)], set()
     while pending:
         op, aligned = item = pending.pop()
         if item in seen:
             continue
         seen.add(item)
-        buffers.update([op.place.buffer] if op.kind == "load" else [])
         for x in op.operands:
             same = _keeps_lanes(op) if op.kind == "view" else x.shape == lanes_of(op)
             if x in plan.stored or x.op is None:
                 stored[x] = stored.get(x, True) and aligned and same
             else:
                 pending.append((x.op, aligned and same))
-    return stored, buffers
+    return stored, {op for op, _ in seen}
 
 
 def _commute(a: Op, b: Op) -> bool:
@@ -86,22 +96,19 @@ def steps(block: Block, plan: Plan) -> Iterator[Op | Group]:
             yield from filter(None, (group, op))
             group = None
             continue
-        stored, reads = _sources(op, plan)
-        cost = (
-            plan.cost[op.results[0]] if op.results else own_cost(op) + plan.fused_cost(*op.operands)
-        )
+        stored, fused = _sources(op, plan)
         if group:
             writes = [other for other in group.ops if other.kind in WRITES]
             inside = [aligned for x, aligned in stored.items() if x.op in group.ops]
-            fits = reads.isdisjoint(other.place.buffer for other in writes)
+            fits = _reads(fused).isdisjoint(other.place.buffer for other in writes)
             if is_scalar:
                 fits = fits and not inside
             else:
-                fits = fits and all(inside) and group.cost + cost <= _MOST_COST
+                fits = fits and all(inside) and _cost(group.fused | fused) <= _MOST_COST
                 fits = fits and squeezed(lanes_of(op)) == squeezed(lanes_of(group.ops[0]))
                 fits = fits and not in_lane_order(op) and not in_lane_order(group.ops[0])
             if op.kind in WRITES:
-                fits = fits and op.place.buffer not in group.reads
+                fits = fits and op.place.buffer not in _reads(group.fused)
                 fits = fits and all(_commute(op, other) for other in writes)
             if not fits:
                 yield group
@@ -109,7 +116,7 @@ def steps(block: Block, plan: Plan) -> Iterator[Op | Group]:
         if is_scalar:
             yield op
         elif group:
-            group = Group([*group.ops, op], group.reads | reads, group.cost + cost)
+            group = Group([*group.ops, op], group.fused | fused)
         else:
-            group = Group([op], reads, cost)
+            group = Group([op], fused)
     yield from filter(None, [group])

@@ -1,7 +1,7 @@
 """Evaluate a tile at a vector of positions, and find the cells that a memory operation touches."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from jaxext.backends.cpu.asm import Function, Reg, index, literal
 from jaxext.backends.cpu.cells import Cells, Tile, row_major
 from jaxext.backends.cpu.prefetch import prefetch
 from jaxext.backends.ir.nodes import Buffer, Op, Place, Value
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives.access import Dim
 from jaxext.primitives.functional import poison_of
 
 Position = Sequence[Reg]
@@ -92,8 +92,8 @@ class Evaluator:
             else literal(0, place.buffer.dtype)
         )
 
-        def run(operands: Sequence[Reg | None], place: Place = place) -> Reg:
-            cells, valid = self._locate(place, position, operands)
+        def run(operands: Sequence[Reg | None], checked: Collection[int] = ()) -> Reg:
+            cells, valid = self._locate(place, position, operands, checked)
             if op.kind == "load":  # Its cells are safe to read whether or not the lanes are live.
                 found, valid = action(cells), f.both(valid, cells.mask)
             else:
@@ -104,36 +104,36 @@ class Evaluator:
             return f.select(mask, f.select(valid, found, literal(outside, cells.dtype)), other)
 
         prefetch(self, op, position, operands)
-        ordinary, simpler = self._ordinary(place, position, operands)
+        ordinary, checked = self._ordinary(place, position, operands)
         if ordinary is None:
             return run(operands)
         result = f.variable(f.vector(other))
         scattered = lambda: [f.vector(x) if x and x.step else x for x in operands]
-        usually, rarely = lambda: run(operands, simpler), lambda: run(scattered())
+        usually, rarely = lambda: run(operands, checked), lambda: run(scattered())
         f.branch(ordinary, lambda: result.set(usually()), lambda: result.set(rarely()), likely=True)
         return result.get()
 
     def _ordinary(
         self, place: Place, position: Position, operands: Sequence[Reg | None]
-    ) -> tuple[Reg | None, Place]:
-        """A test that is worth a branch, and the place as it is when the test holds.
+    ) -> tuple[Reg | None, set[int]]:
+        """A test that is worth a branch, and the dimensions that it shows to be in range.
 
-        A single cell is almost always in range. Evenly spaced lanes almost never count from the
-        end, and so stay evenly spaced.
+        A single cell, or a run that starts where the data says, is almost always in range. Other
+        evenly spaced lanes almost never count from the end, and so stay evenly spaced.
         """
-        f, access, test, dims = self.f, place.access, None, []
-        for dim, x, size in zip(access.dims, operands, place.buffer.shape):
-            if x and access.size == 1 and not dim.inside(access.shape, size):
-                coordinate = f.add(f.resize(x, "i64"), index(dim.offset))
-                test = f.both(test, f.compare("icmp ult", coordinate, index(size)))
-                limits = -dim.offset, size - 1 - dim.offset
-                dim = dataclasses.replace(dim, wraps=False, limits=limits)
-            elif x and x.step and dim.wraps and f.lanes > 1:
-                first = f.resize(x._replace(step=0), "i64")
-                least = f.add(first, index(min(0, x.step * (f.lanes - 1))))
-                test = f.both(test, f.compare("icmp sge", least, index(0)))
-            dims.append(dim)
-        return test, dataclasses.replace(place, access=Access(access.shape, tuple(dims)))
+        f, access, test, checked = self.f, place.access, None, set()
+        for d, (dim, x, size) in enumerate(zip(access.dims, operands, place.buffer.shape)):
+            if x and not x.width and not dim.inside(access.shape, size):
+                lanes = f.add(self.affine(dim, position), f.resize(x, "i64"))
+                span = lanes.step * (f.lanes - 1)
+                least = f.add(lanes._replace(step=0), index(min(span, 0)))
+                anywhere = not dim.limits or dim.limits[1] - dim.limits[0] >= 2**30
+                if (access.size == 1 or (span and anywhere)) and abs(span) < size:
+                    test = f.both(test, f.compare("icmp ult", least, index(size - abs(span))))
+                    checked.add(d)
+                elif span and dim.wraps:
+                    test = f.both(test, f.compare("icmp sge", least, index(0)))
+        return test, checked
 
     def _guarded(
         self,
@@ -156,19 +156,22 @@ class Evaluator:
         return old.get()
 
     def _locate(
-        self, place: Place, position: Position, operands: Sequence[Reg | None]
+        self,
+        place: Place,
+        position: Position,
+        operands: Sequence[Reg | None],
+        checked: Collection[int],
     ) -> tuple[Cells, Reg | None]:
         """The cells, masked to the range, and whether the coordinates that all lanes share are in
         range. If those are not, the cells are others of the same buffer."""
         f, buffer, shape = self.f, place.buffer, place.access.shape
         offset, extra, lanes, shared = index(0), None, None, None
-        for dim, x, size, stride in zip(
-            place.access.dims, operands, buffer.shape, row_major(buffer.shape)
-        ):
+        strides = row_major(buffer.shape)
+        for d, (dim, x, size) in enumerate(zip(place.access.dims, operands, buffer.shape)):
             coordinate = self.affine(dim, position)
             if x is not None:
                 x = x._replace(step=x.step * (f.lanes > 1))
-                if dim.wraps and not x.step:
+                if dim.wraps and not x.step and d not in checked:
                     x = f.select(
                         f.compare("icmp slt", x, index(0, x.scalar)),
                         f.add(x, index(size, x.scalar)),
@@ -176,7 +179,7 @@ class Evaluator:
                     )
                 scalar = x.scalar if x.width and buffer.size < 2**30 else "i64"
                 coordinate = f.add(f.resize(coordinate, scalar), f.resize(x, scalar))
-            if not dim.inside(shape, size):
+            if d not in checked and not dim.inside(shape, size):
                 valid = self._in_range(coordinate, size, dim.reach(shape))
                 if valid.uniform:
                     shared, coordinate = (
@@ -185,7 +188,7 @@ class Evaluator:
                     )
                 else:
                     lanes = f.both(lanes, valid)
-            term = f.scale(coordinate, stride)
+            term = f.scale(coordinate, strides[d])
             if not term.width:
                 offset = f.add(offset, term)
             elif extra is None:

@@ -12,6 +12,7 @@ from typing import Any
 from jaxext.backends.cpu import arithmetic, runtime
 from jaxext.backends.cpu.asm import Function, Reg, index, literal
 from jaxext.backends.cpu.cells import Cells
+from jaxext.backends.cpu.columns import split_columns
 from jaxext.backends.cpu.direction import run_forwards
 from jaxext.backends.cpu.interior import split_interior
 from jaxext.backends.cpu.program import Program, clear
@@ -189,7 +190,7 @@ def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
 
 
 def write(kernel: Kernel, target: Target, cores: int) -> Module:
-    kernel = widen(lower(kernel))
+    kernel = split_columns(widen(lower(kernel)))
     values = [x for op, _ in kernel.body.walk() for x in op.results]
     if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
         raise Unsupported("float16 on a processor without F16C")

@@ -129,3 +129,18 @@ def test_tiny_programs_share_vectors(n):
     loss = lambda fn: lambda x: sum(jnp.sum(y**2) for y in fn(x, ids))
     for found, expected in zip(*((*fn(x, ids), jax.grad(loss(fn))(x)) for fn in (tiny, plain))):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_columns_of_a_narrow_tile():
+    def plain(x, w):
+        y = jnp.where(x > 0, jnp.exp(x) * w, x.sum(1, keepdims=True))
+        return y[:, 0] * y[::-1, 2] + y.sum(1)
+
+    @jx.kernel(out_shape=lambda x, w: x[:, 0], backend="cpu")
+    def columns(x, w, out):
+        out[...] = plain(jx.load(x, ..., mask=np.arange(3) != 1, other=w[...]), w[...])
+
+    x, w = rng.normal(size=(50, 3)).astype(np.float32), np.float32([[1, 2, 3]])
+    np.testing.assert_allclose(
+        columns(x, w), plain(np.where([1, 0, 1], x, w), w), rtol=1e-5, atol=1e-6
+    )
