@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import re
 import sys
 import types
@@ -149,7 +150,7 @@ def array_type(shape: Sequence[int], dtype: Any, like: Any = None) -> core.Shape
 @contextlib.contextmanager
 def plain_tracing() -> Iterator[None]:
     """Trace as `jit` does on one device, whatever mode the caller is in."""
-    with config._check_vma(False), jax.disable_jit(False):
+    with config._check_vma(False), jax.disable_jit(False), config.eager_constant_folding(False):
         yield
 
 
@@ -210,11 +211,12 @@ def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
 
 
 def is_library_call(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation calls a jitted function of JAX's own, whose trace is shared."""
+    """Whether an equation calls a jitted function of JAX's or ours, whose trace is shared."""
     if eqn.primitive.name != "jit":
         return False
     file = open_jaxpr(eqn.params["jaxpr"])[0].debug_info.func_filename
-    return not file or not source_info_util.is_user_filename(file)
+    ours = os.path.dirname(__file__) + os.sep
+    return not file or file.startswith(ours) or not source_info_util.is_user_filename(file)
 
 
 def hold_weakly(cls: type) -> None:

@@ -156,12 +156,10 @@ def _batched(kernel: Kernel, size: int, dims: tuple[int | None, ...]) -> Kernel:
     return batch(kernel, size, axes | {b: d for b, d in zip(kernel.inputs, dims) if d is not None})
 
 
-@functools.partial(kernel_call_p.def_batching, always=True)
+@kernel_call_p.def_batching
 def _call_batch(
     size: int, args: Sequence[Any], dims: Sequence[int | None], *, kernel: Kernel
 ) -> Any:
-    if not kernel.prints and all(dim is None for dim in dims):
-        return kernel_call_p.bind(*args, kernel=kernel), [None] * len(kernel.outputs)
     axes = dict(zip(kernel.inputs, dims))
     out_dims = [axes.get(buffer) or 0 for buffer in kernel.outputs]
     shardings = [(jax.typeof(x).sharding, d) for x, d in zip(args, dims) if d is not None]

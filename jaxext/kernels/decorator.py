@@ -40,9 +40,8 @@ class Kernel:
                 from jaxext.kernels.launch import run
 
                 return run(self._definition, args, static)
-        operands = *plan.consts, *leaves
-        derivatives = plan.has_refs or any(isinstance(x, core.Tracer) for x in operands)
-        return plan.results.unflatten(plan.function(derivatives)(*operands))
+        function = plan.function(not core.trace_state_clean())
+        return plan.results.unflatten(function(*plan.consts, *leaves))
 
     def source(self, /, *args: Any, backend: str | None = None, **static: Any) -> str:
         """The code that a back end generates for these arguments, or for their shapes."""

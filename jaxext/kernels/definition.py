@@ -3,23 +3,25 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxext.backends.ir.nodes import Buffer, Kernel
 
 
-class Dialect(NamedTuple):
-    """What a body from another library needs.
+class Dialect:
+    """The hooks for a body that was written for another library."""
 
-    Attributes:
-        context: Is entered while the body and the index maps are traced.
-        rule_for: Gives an equation's import rule, or `None` for the importer's own.
-        sequential: Gives more axes to run in order, from the kernel and its scratch.
-    """
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which the body and the index maps are traced."""
+        return contextlib.nullcontext()
 
-    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    rule_for: Callable[[Any], Any] = lambda eqn: None
-    sequential: Callable[[Kernel, Sequence[Buffer]], set[int]] = lambda kernel, scratch: set()
+    def rule_for(self, eqn: Any) -> Callable[..., Sequence[Any]] | None:
+        """An equation's import rule, or `None` for the importer's own."""
+        return None
+
+    def sequential(self, kernel: Kernel, scratch: Sequence[Buffer]) -> set[int]:
+        """More axes of the grid to run in order."""
+        return set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,4 +39,4 @@ class Definition:
     sequential: Any = ()
     backend: str | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    dialect: Dialect = Dialect()
+    dialect: Dialect = dataclasses.field(default_factory=Dialect)

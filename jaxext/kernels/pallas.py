@@ -1,15 +1,13 @@
 """`pallas_call`: run a kernel that was written for Pallas."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
-from jaxext import _compat
 from jaxext.kernels import specs
 from jaxext.kernels.decorator import Kernel, name_of
-from jaxext.kernels.definition import Definition, Dialect
+from jaxext.kernels.definition import Definition
 
 
 def pallas_call(
@@ -46,7 +44,7 @@ def pallas_call(
     jax.grad(lambda x: jx.pallas_call(square, x, grid=4)(x).sum())(x)  # [0, 2, 4, 6]
     ```
     """
-    from jaxext.kernels import order, pallas_rules
+    from jaxext.kernels import pallas_rules
 
     label = name_of("pallas_call: `kernel`", kernel, name)
     in_specs, out_specs = _ours(in_specs), _ours(out_specs)
@@ -77,18 +75,10 @@ def pallas_call(
     def outputs(*args: Any) -> Any:
         return _with_tables(out_specs, args[:prefetched])
 
-    def rule_for(eqn: Any) -> Any:
-        if eqn.primitive.name == "axis_index" and eqn.params["axis_name"] in names:
-            axis = names.index(eqn.params["axis_name"])
-            return lambda importer, eqn, args: [importer.b.program_ids[axis]]
-        return pallas_rules.rule_for(eqn)
-
     out_shape = tuple(out_shape) if isinstance(out_shape, list) else out_shape
     body = _with_parameters(kernel, out_shape, scratch_shapes)
     settings = out_shape, grid, inputs, outputs, scratch_shapes, dict(input_output_aliases or {})
-    context = functools.partial(_compat.pallas_tracing, grid, names)
-    dialect = Dialect(context, rule_for, order.dependent_axes)
-    return Kernel(Definition(body, label, *settings, dialect=dialect))
+    return Kernel(Definition(body, label, *settings, dialect=pallas_rules.Pallas(grid, names)))
 
 
 def _ours(tree: Any) -> Any:

@@ -1,5 +1,6 @@
 """Import the primitives of Pallas. Several have the names of ours, and other parameters."""
 
+import contextlib
 import dataclasses
 import string
 from collections.abc import Callable, Sequence
@@ -12,8 +13,10 @@ from jaxext import _compat, primitives
 from jaxext._compat import TransformedRef
 from jaxext.backends.ir import keys
 from jaxext.backends.ir.importer import Importer
-from jaxext.backends.ir.nodes import Value
+from jaxext.backends.ir.nodes import Buffer, Kernel, Value
 from jaxext.backends.ir.source import source_line
+from jaxext.kernels.definition import Dialect
+from jaxext.kernels.order import dependent_axes
 
 Rule = Callable[[Importer, Any, list[Any]], Sequence[Any]]
 
@@ -152,13 +155,28 @@ _RULES: dict[str, Rule | None] = {
 }
 
 
-def rule_for(eqn: Any) -> Rule | None:
-    """How to import an equation of Pallas's, or `None` if the importer knows it."""
-    name = eqn.primitive.name
-    if name == "debug_print" and "in_tree" in eqn.params:
-        return _debug_print
-    if name == "run_state":
-        return _run_state
-    if _compat.is_pallas_primitive(eqn.primitive):
-        return _RULES.get(name.removesuffix("_p"), _refuse)
-    return None
+@dataclasses.dataclass(frozen=True)
+class Pallas(Dialect):
+    """Pallas's meaning of a body, for a grid whose axes may have names."""
+
+    grid: tuple[int, ...]
+    names: tuple[Any, ...]
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        return _compat.pallas_tracing(self.grid, self.names)
+
+    def rule_for(self, eqn: Any) -> Rule | None:
+        name = eqn.primitive.name
+        if name == "axis_index" and eqn.params["axis_name"] in self.names:
+            axis = self.names.index(eqn.params["axis_name"])
+            return lambda importer, eqn, args: [importer.b.program_ids[axis]]
+        if name == "debug_print" and "in_tree" in eqn.params:
+            return _debug_print
+        if name == "run_state":
+            return _run_state
+        if _compat.is_pallas_primitive(eqn.primitive):
+            return _RULES.get(name.removesuffix("_p"), _refuse)
+        return None
+
+    def sequential(self, kernel: Kernel, scratch: Sequence[Buffer]) -> set[int]:
+        return dependent_axes(kernel, scratch)

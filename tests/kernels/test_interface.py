@@ -207,6 +207,22 @@ def test_x64(backend):
         assert scale(np.array([2**40]))[0] == 2**41
 
 
+def test_at_compile_time():
+    def f():
+        with jax.ensure_compile_time_eval():
+            return float(anew(X, 3.0)[1])
+
+    assert jax.jit(f)() == 12
+
+
+def test_a_kernel_may_call_another():
+    def body(x, out):
+        out[...] = scale(x[...]) * x[...]
+
+    outer = jx.kernel(body, out_shape=X, backend="xla")
+    assert_array_equal(jax.value_and_grad(lambda x: outer(x).sum())(X)[1], 4 * X)
+
+
 def test_source():
     assert "define" in scale.source(X) and "stablehlo" in scale.source(X, backend="xla")
     assert "mul" in scale.source(Type((4,), np.float32), backend="debug", by=3)

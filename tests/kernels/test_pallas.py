@@ -263,6 +263,18 @@ def test_pallas_block_specs_in_a_jaxext_kernel():
     close(jx.pallas_call(body, out, **settings)(x), wanted)
 
 
+def test_where_pallas_leaves_it_undefined():
+    def body(x, out, aliased, spare):
+        aliased[...] = jnp.full(3, 9.0)
+        spare[0] += x[...].sum()
+        out[...] += spare[0] + plt.load(x.at[0], mask=False)
+
+    spec, x = pl.BlockSpec((3,), lambda: (0,)), jnp.array([1.0, 2.0])
+    settings = dict(in_specs=[spec], out_specs=spec, input_output_aliases={0: 1})
+    found = jx.pallas_call(body, [x, x], scratch_shapes=[pltpu.VMEM((1,), F32)], **settings)(x)
+    assert [part.tolist() for part in found] == [[3, 3], [9, 9]]
+
+
 def test_debug_print(capfd):
     def body(x, out):
         i = pl.program_id(0)

@@ -210,7 +210,7 @@ def noisy(x, out):
         (jax.hessian(lambda x: (noisy(x) ** 2).sum()), 1),
         (lambda x: (noisy(x), x)[1], 1),
         (lambda x: jax.vmap(noisy)(jnp.stack([x, x, x])), 3),
-        (lambda x: jax.vmap(lambda _: noisy(x))(jnp.arange(3)), 3),
+        (lambda x: jax.vmap(lambda _: noisy(x))(jnp.arange(3)), 1),
     ],
     ids=["grad", "checkpoint", "hessian", "unused", "vmap", "vmap-unbatched"],
 )
