@@ -49,10 +49,10 @@ with _internals():
     from jax._src import mesh as mesh_lib
     from jax._src import pretty_printer as pp
     from jax._src.debugging import debug_effect
-    from jax._src.interpreters import ad, batching, mlir
+    from jax._src.interpreters import ad, batching, mlir, remat
     from jax._src.interpreters import partial_eval as pe
     from jax._src.state import discharge
-    from jax._src.state.indexing import NDIndexer, Slice
+    from jax._src.state.indexing import NDIndexer, Slice  # pyright: ignore
     from jax._src.state.types import (
         AbstractRef,
         AccumEffect,
@@ -68,7 +68,7 @@ if not TYPE_CHECKING:
     ad, ad_util, batching, config = map(_explained, (ad, ad_util, batching, config))
     core, discharge, dispatch, effects = map(_explained, (core, discharge, dispatch, effects))
     mesh_lib, mlir, pe, pp = map(_explained, (mesh_lib, mlir, pe, pp))
-    source_info_util = _explained(source_info_util)
+    remat, source_info_util = map(_explained, (remat, source_info_util))
 
 __all__ = [
     "AbstractRef",
@@ -108,6 +108,33 @@ def register_dce(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     else:
         older: Any = lambda used, eqn: rule(used, [True] * len(eqn.invars), eqn)
         pe.dce_rules[primitive] = older
+
+
+def register_linearization(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """Register `rule(*primals, **params)`, which returns the output, which of its tangents may be
+    nonzero, the residuals, and `linear(residuals, *tangents)`."""
+    structured = "structured_residuals" in ad.LinearizeTrace.__annotations__
+
+    def linearize(is_vjp: bool, nonzeros: Any, *primals: Any, **params: Any) -> Any:
+        out, moving, residuals, linear = rule(*primals, **params)
+        if not structured:
+            return out, moving, residuals, linear
+        return out, moving, residuals, None, lambda saved, _, *tangents: linear(saved, *tangents)
+
+    ad.primitive_linearizations[primitive] = linearize
+
+
+def register_remat3(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """Register `rule(*args, **params)` for `jax_remat3`. It returns the output, what to save, and
+    `again(saved, *args)`, which stands for the primitive when the backward pass recomputes."""
+
+    def split(context: Any, /, *args: Any, **params: Any) -> Any:
+        out, saved, again = rule(*args, **params)
+        if isinstance(context, core.Trace):
+            return out, saved, again
+        return out, lambda *args: again(saved, *args)
+
+    remat.rules[primitive] = split
 
 
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:

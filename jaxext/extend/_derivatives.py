@@ -101,7 +101,7 @@ def accumulate(rule: Rule, writes: Callable[[], Sequence[int]]) -> Function:
 
 
 def linearization(forward: Rule, linear: Rule) -> Function:
-    """The rule that `_versions.register_linearization` takes."""
+    """The rule that `_compat.register_linearization` takes."""
 
     def linearize(*primals: Any, **params: Any) -> Any:
         out, residuals = forward.items(forward(*primals, **params), 2, "the output and residuals")

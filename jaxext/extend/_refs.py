@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from jaxext import _compat
 from jaxext._compat import AbstractRef, ReadEffect, WriteEffect, core, effects, pe
-from jaxext.extend import _versions
 from jaxext.extend._checks import Rule
 from jaxext.extend._lowering import lower_fun
 
@@ -189,7 +189,7 @@ def save_output(primitive: core.Primitive, *, linear: bool) -> None:
         out = primitive.bind(*args, **params)
         return out, out, again
 
-    _versions.register_remat3(primitive, rule)
+    _compat.register_remat3(primitive, rule)
 
 
 def split_once(saveable: Any, unknown: list[bool], staged: list[bool], eqn: Any) -> Any:

@@ -8,7 +8,7 @@ import jax
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, ad, batching, core, dispatch, mlir, pe
-from jaxext.extend import _checks, _derivatives, _derived, _lowering, _refs, _versions
+from jaxext.extend import _checks, _derivatives, _derived, _lowering, _refs
 from jaxext.extend._checks import Rule, missing
 from jaxext.extend._tangents import is_zero, zero_tangent
 
@@ -188,7 +188,7 @@ class Primitive(core.Primitive):
             Rule(self, "linearization (forward)", forward),
             Rule(self, "linearization (linear)", linear),
         )
-        _versions.register_linearization(self, rule)
+        _compat.register_linearization(self, rule)
         if "JVP" not in self._defined:
             ad.primitive_jvps[self] = _derivatives.linearization_jvp(rule)
 
@@ -224,7 +224,7 @@ class Primitive(core.Primitive):
         mlir.register_lowering(self, use.lowering(checked), cacheable=False)
         self.def_dce(use.dce)
         self.def_partial_eval(use.split)
-        _versions.register_remat3(self, use.remat3)
+        _compat.register_remat3(self, use.remat3)
         pe.custom_partial_eval_rules[self] = use.stage
         return rule
 

@@ -22,10 +22,10 @@ def _operands(
     name: str, argument: str, tree: Any, labels: Sequence[str], spec_tree: Any
 ) -> list[Operand]:
     """An operand for each leaf of a tuple of parts, each of which has a label."""
-    leaves = jax.tree.leaves_with_path(tree)
+    leaves: list[Any] = jax.tree.leaves_with_path(tree)
     found = []
     for (path, x), spec in zip(leaves, spec_tree or [None] * len(leaves)):
-        label = labels[path[0].idx] + jax.tree_util.keystr(path[1:])
+        label = labels[int(path[0].idx)] + jax.tree_util.keystr(path[1:])
         type_ = specs.check_type(name, argument, x)
         found.append(Operand(label, type_, specs.check_spec(name, label, spec, type_.shape)))
     return found

@@ -57,7 +57,7 @@ def _atomic(*args: Any, args_tree: Any, atomic_type: Any) -> Any:
     return primitives.atomic_rmw(view, ..., values, mask=mask, atomic_type=op)
 
 
-def _roll(x: Any, shift: Any, *, axis: int, stride: int | None, stride_axis: int | None) -> Any:
+def _roll(x: Any, shift: Any, *, axis: int, stride: Any, stride_axis: int | None) -> Any:
     position = lambda along: jax.lax.broadcasted_iota(shift.dtype, x.shape, along)
     shift = shift if stride_axis is None else shift + stride * position(stride_axis)
     return jnp.take_along_axis(x, (position(axis) - shift) % x.shape[axis], axis)
@@ -98,7 +98,7 @@ def _debug_print(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]
 
 
 def _run_scoped(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
-    jaxpr = _compat.without_constants(eqn.params["jaxpr"])
+    jaxpr: Any = _compat.without_constants(eqn.params["jaxpr"])
     avals = [var.aval.inner_aval for var in jaxpr.invars[len(args) :]]
     for aval in avals:
         check_allocation(f"`run_scoped` at {source_line(importer.b.source)}", aval)

@@ -131,6 +131,7 @@ def check_spec(name: str, array: str, spec: Any, shape: tuple[int, ...]) -> Bloc
             "Give a size for each dimension, or `None` for one that the body should not see."
         )
     dims = []
+    size: Any
     for size in block:
         kind = type(size).__name__
         if size is None or kind == "Squeezed":
