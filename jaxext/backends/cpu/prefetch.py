@@ -49,7 +49,9 @@ def _next_block(place: Place) -> int:
     if not all(forms) or not steps or place.access.size == 1 or nbytes > _LARGEST_BLOCK:
         return 0
     innermost = max(steps, key=lambda x: (x.level, x.serial))
-    return 0 if innermost.op else steps[innermost] * min(-(-_BYTES_AHEAD // nbytes), 8)
+    clamp = innermost.made_by("map", "min")  # Interior programs see their counter through one.
+    is_counter = (clamp.args[0] if clamp else innermost).op is None
+    return steps[innermost] * min(-(-_BYTES_AHEAD // nbytes), 8) * is_counter
 
 
 def prefetch(
