@@ -16,7 +16,7 @@ def normal(*shape):
 
 
 IDS = np.array([2, 0, 2, 1, 0], np.int32)
-POINTS = np.array([[0.3, 1.6], [0.7, -0.4], [0.6, 1.2]], np.float32)
+POINTS = np.array([[0.3, 1.6], [1.7, -0.4], [0.6, 1.2]], np.float32)
 CASES = {
     "histogram": (lambda ids, w: ops.histogram(ids, 3, w), IDS, normal(5)),
     "segment_sum": (functools.partial(ops.segment_sum, num_segments=3), normal(5), IDS),
