@@ -1,0 +1,66 @@
+"""The Triton functions that generated code may call. A module gets the text of those it uses."""
+
+import re
+
+_COMBINE = {
+    "product": "a * b",
+    "larger": "tl.maximum(a, b, tl.PropagateNan.ALL)",
+    "smaller": "tl.minimum(a, b, tl.PropagateNan.ALL)",
+    "bits_and": "a & b",
+    "bits_or": "a | b",
+    "bits_xor": "a ^ b",
+}
+FUNCTIONS = {name: f"def {name}(a, b):\n    return {body}" for name, body in _COMBINE.items()}
+
+FUNCTIONS["turns"] = """
+def turns(cell, live, REVERSE: tl.constexpr):
+    # For each lane, how many live lanes come before it at its cell.
+    lane = tl.arange(0, cell.shape[0])
+    if REVERSE:
+        lane = -lane
+    before = (cell[:, None] == cell[None, :]) & (lane[None, :] < lane[:, None]) & live[None, :]
+    return tl.where(live, tl.sum(before.to(tl.int32), 1), -1)
+"""
+
+for _fn in ("max", "min"):
+    FUNCTIONS[f"float_atomic_{_fn}"] = f"""
+def float_atomic_{_fn}(cell, x, mask, nan, SEM: tl.constexpr):
+    # Triton compares the bits as integers, so only a NaN with the sign of `nan` beats every number.
+    old = tl.atomic_{_fn}(cell, tl.where(x != x, nan, x), mask, sem=SEM)
+    tl.atomic_{_fn}(cell, nan, mask & (old != old), sem=SEM)
+    return old
+"""
+
+FUNCTIONS["matches"] = """
+def matches(bits, expected, CELL: tl.constexpr):
+    a, b = bits.to(CELL, bitcast=True).to(expected.dtype).to(CELL), expected.to(CELL)
+    return (a == b) | ((a != a) & (b != b))
+"""
+
+FUNCTIONS["float_atomic_cas"] = """
+def float_atomic_cas(cell, expected, x, BITS: tl.constexpr):
+    # The hardware compares bits, but the zeros are equal, and a NaN matches any other.
+    word = cell.to(tl.pointer_type(BITS))
+    seen = tl.atomic_or(word, 0)
+    trying = matches(seen, expected, x.dtype)
+    while trying:
+        found = tl.atomic_cas(word, seen, x.to(BITS, bitcast=True))
+        trying = (found != seen) & matches(found, expected, x.dtype)
+        seen = found
+    return seen.to(x.dtype, bitcast=True)
+"""
+
+FUNCTIONS["agreed"] = """
+def agreed(x, THREADS: tl.constexpr):
+    # Each thread read the scalar at its own time. All must go on with the same value.
+    return tl.sum(tl.where(tl.arange(0, THREADS) == 0, x, 0), 0).to(x.dtype)
+"""
+
+
+def definitions(body: str) -> list[str]:
+    """The functions that a kernel's text mentions, and those that they call."""
+    found: list[str] = []
+    for name, text in reversed(FUNCTIONS.items()):
+        if re.search(rf"\b{name}[()]", "".join([body, *found])):
+            found.append(f"@triton.jit\n{text.strip()}")
+    return found[::-1]
