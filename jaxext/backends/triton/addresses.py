@@ -14,7 +14,7 @@ from typing import Any
 
 from jaxext.backends.ir import ownership
 from jaxext.backends.ir.affine import Form
-from jaxext.backends.ir.nodes import I32, I64, Kernel, Op, Place, Value, is_inexact
+from jaxext.backends.ir.nodes import I32, I64, Kernel, Op, Place, Value
 from jaxext.backends.ir.prune import sweep
 from jaxext.backends.ir.rewrite import Rewriter
 from jaxext.backends.ir.values import scalar_of
@@ -42,9 +42,8 @@ def _without_hints(x: Value) -> Value:
 
 
 class _Flatten(Rewriter):
-    def __init__(self, kernel: Kernel, repeatable: bool) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
-        self.repeatable = repeatable
         self.parents = dict(kernel.body.walk())
         self.shared = {
             buffer
@@ -94,10 +93,7 @@ class _Flatten(Rewriter):
         return Place(buffer, Access(shape, ()), (offset,), b.both(place.mask, valid)), valid
 
     def _ordered(self, op: Op, place: Place) -> tuple[int, ...]:
-        fn = op.attrs.get("fn", "xchg")
-        rounds = fn == "add" and self.repeatable and is_inexact(place.buffer)
-        rounds = rounds and not ownership.accumulation(self.kernel, place.buffer)
-        if op.kind == "load" or not (op.results or fn == "xchg" or rounds):
+        if op.kind == "load" or not (op.results or op.attrs.get("fn", "xchg") == "xchg"):
             return ()
         bare = [_without_hints(index) for index in place.indices]
         place = self.b.place(place.buffer, place.access, bare, place.mask)
@@ -107,6 +103,5 @@ class _Flatten(Rewriter):
         return tuple(a for a, n in enumerate(place.access.shape) if n > 1 and a not in apart)
 
 
-def flatten(kernel: Kernel, repeatable: bool) -> Kernel:
-    """With `repeatable`, sums that a program reads back are made in a fixed order too."""
-    return sweep(_Flatten(kernel, repeatable).run())
+def flatten(kernel: Kernel) -> Kernel:
+    return sweep(_Flatten(kernel).run())

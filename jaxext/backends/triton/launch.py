@@ -24,7 +24,7 @@ needs_gpu_p = Primitive("triton_needs_gpu", multiple_results=True)
 needs_gpu_p.def_abstract_eval(lambda *, name: [])
 
 
-def _no_gpu(ctx: Any, *, name: str) -> list[Any]:
+def refuse_platform(ctx: Any, *, name: str) -> list[Any]:
     raise RuntimeError(
         f"{name}: the `triton` back end needs an NVIDIA or AMD GPU, but the kernel is being "
         f"lowered for {', '.join(ctx.platforms or ctx.module_context.platforms)}. On a machine with "
@@ -38,7 +38,7 @@ def _on_gpu(ctx: Any, *, name: str) -> list[Any]:
     return []
 
 
-needs_gpu_p.def_lowering(_no_gpu)
+needs_gpu_p.def_lowering(refuse_platform)
 needs_gpu_p.def_lowering(_on_gpu, platform="cuda")
 needs_gpu_p.def_lowering(_on_gpu, platform="rocm")
 
@@ -85,7 +85,6 @@ def run(original: Kernel, module: Module, arrays: Sequence[Any]) -> list[Any]:
             out_type=[jax.ShapeDtypeStruct(p.buffer.shape, p.storage.cell) for p in fresh],
             grid=(module.launched,),
             name=module.entry,
-            backend_options={"enable_fp_fusion": False},  # A recomputed value must round alike.
             **module.options,
         )
         updated = [(p, ref[...]) for p, ref in zip(given, operands) if p.role == "updated"]

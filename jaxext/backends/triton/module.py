@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxext.backends.ir import ownership
 from jaxext.backends.ir.lower import lower
-from jaxext.backends.ir.nodes import I32, I64, Buffer, Kernel, Op, Value, is_inexact
+from jaxext.backends.ir.nodes import I32, I64, Buffer, Kernel
 from jaxext.backends.ir.prune import sweep
 from jaxext.backends.ir.source import Unsupported
 from jaxext.backends.triton import arithmetic, library, printing, tiles
@@ -58,26 +58,6 @@ class Module:
 def _identifier(name: str) -> str:
     name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:40]
     return name if name[:1].isalpha() else f"x{name}"
-
-
-def _must_repeat(kernel: Kernel) -> bool:
-    """Whether a float must come out with the same bits here as in another kernel.
-
-    The gradient of `atomic_max` goes to the lanes whose recomputed value equals the stored result.
-    """
-
-    def is_loaded(x: Value) -> bool:
-        op = x.op
-        if op and (op.kind in ("view", "reshape") or op.attrs.get("fn") == "convert"):
-            return is_loaded(op.args[0])
-        return op is not None and op.kind == "load" and op.place.buffer in kernel.inputs
-
-    def compares(op: Op) -> bool:
-        if op.kind == "map" and op.attrs["fn"] == "eq":
-            return is_inexact(op.args[0]) and any(map(is_loaded, op.args))
-        return op.kind == "atomic" and op.attrs["fn"] in ("max", "min") and is_inexact(op.args[0])
-
-    return any(compares(op) for op, _ in kernel.body.walk())
 
 
 def _largest_tile(kernel: Kernel) -> int:
@@ -168,9 +148,9 @@ def _program(writer: MemoryWriter, dtype: np.dtype) -> None:
     writer.block(kernel.body)
 
 
-def _body(kernel: Kernel, layout: _Layout, warps: int, repeatable: bool) -> str:
+def _body(kernel: Kernel, layout: _Layout, warps: int) -> str:
     folded = layout.launched < kernel.programs
-    writer = MemoryWriter(kernel, place_barriers(kernel.body, folded), repeatable)
+    writer = MemoryWriter(kernel, place_barriers(kernel.body, folded))
     writer.pointers, writer.storage, writer.threads = layout.pointers, layout.storage, 64 * warps
     for line in layout.declarations():
         writer.line(line)
@@ -188,13 +168,12 @@ def _body(kernel: Kernel, layout: _Layout, warps: int, repeatable: bool) -> str:
 
 def write(kernel: Kernel) -> Module:
     kernel = lower(kernel)
-    repeatable = _must_repeat(kernel)
     kernel, logs = printing.record(kernel)
     kernel, tables = reshape(arithmetic.Define(kernel).run())
     kernel = sweep(kernel)
-    layout, flat = _Layout(kernel), flatten(kernel, repeatable)
+    layout, flat = _Layout(kernel), flatten(kernel)
     options, entry = _options(flat), f"{_identifier(kernel.name)}_kernel"
-    body = _body(flat, layout, options["num_warps"], repeatable)
+    body = _body(flat, layout, options["num_warps"])
 
     imports = "import triton\nimport triton.language as tl"
     imports += "\nfrom triton.language.extra import libdevice" * ("libdevice." in body)

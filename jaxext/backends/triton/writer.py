@@ -26,11 +26,10 @@ class Writer:
 
     Args:
         fenced: The operations that need a barrier before them.
-        repeatable: Sums must round alike in every kernel, however Triton lays out their tiles.
     """
 
-    def __init__(self, kernel: Kernel, fenced: set[Op], repeatable: bool) -> None:
-        self.kernel, self.fenced, self.repeatable = kernel, fenced, repeatable
+    def __init__(self, kernel: Kernel, fenced: set[Op]) -> None:
+        self.kernel, self.fenced = kernel, fenced
         self.lines: list[str] = []
         self.depth = 1
         self.texts: dict[Value, str] = {}
@@ -150,16 +149,10 @@ class Writer:
         return f"{text}.to({type_name(dtype)})" if counts_bits else text
 
     def do_reduce(self, op: Op, x: Value) -> str:
-        fn, axes, shape = op.attrs["fn"], op.attrs["axes"], padded(x.shape)
+        fn, axes = op.attrs["fn"], op.attrs["axes"]
         text = tiles.filled(self.exact(x), x.shape, identity_of(fn, x.dtype), axes)
         for axis in reversed(axes):
-            if fn in ("add", "mul") and self.repeatable and is_inexact(x):
-                while shape[axis] > 2:  # Two terms round alike in either order.
-                    shape[axis] //= 2
-                    pairs = [*shape[: axis + 1], 2, *shape[axis + 1 :]]
-                    text = self.let(_reduce(fn, x, f"tl.reshape({text}, {pairs})", axis + 1))
             text = _reduce(fn, x, text, axis)
-            del shape[axis]
         return text
 
     def do_dot(self, op: Op, x: Value, y: Value) -> str:
@@ -176,7 +169,7 @@ class Writer:
             ]
         if x.dtype.itemsize == 8:
             texts.append('input_precision="ieee", out_dtype=tl.float64')
-        elif x.dtype == F32 and (self.repeatable or not _allows_tf32(op.attrs["precision"])):
+        elif x.dtype == F32 and not _allows_tf32(op.attrs["precision"]):
             texts.append('input_precision="ieee"')
         text = f"tl.dot({', '.join(texts)})"
         return f"tl.reshape({text}, {out})" if rank > 3 else text
