@@ -37,10 +37,6 @@ def _upper_limits(mask: Value | None) -> Iterator[tuple[Form, int]]:
             yield form, int(limit)
 
 
-def _without_hints(x: Value) -> Value:
-    return _without_hints(hint.args[0]) if (hint := x.made_by("hint")) else x
-
-
 class _Flatten(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
@@ -92,10 +88,23 @@ class _Flatten(Rewriter):
             offset = b.map("add", offset, step)
         return Place(buffer, Access(shape, ()), (offset,), b.both(place.mask, valid)), valid
 
+    def _pattern(self, index: Value, size: int) -> Value:
+        """An index whose lanes meet where these do, without the hints and the start that hide it."""
+        if hint := index.made_by("hint"):
+            return self._pattern(hint.args[0], size)
+        if view := index.made_by("view"):
+            return self.b.view(self._pattern(view.args[0], size), view.attrs["access"])
+        if (add := index.made_by("map", "add")) and not index.form:
+            start, lanes = sorted(add.args, key=lambda x: x.size)
+            if not start.shape and lanes.bounds[1] - lanes.bounds[0] < size:  # Else one may wrap.
+                return lanes
+        return index
+
     def _ordered(self, op: Op, place: Place) -> tuple[int, ...]:
         if op.kind == "load" or not (op.results or op.attrs.get("fn", "xchg") == "xchg"):
             return ()
-        bare = [_without_hints(index) for index in place.indices]
+        indices = zip(place.access.spread(place.indices), place.buffer.shape)
+        bare = [self._pattern(index, size) for index, size in indices if index]
         place = self.b.place(place.buffer, place.access, bare, place.mask)
         if ownership.lanes_differ(place):
             return ()

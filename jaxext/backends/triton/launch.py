@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxext.backends.ir.nodes import Kernel
 from jaxext.backends.triton import printing
-from jaxext.backends.triton.module import Module
+from jaxext.backends.triton.module import COMPILER_OPTIONS, Module
 from jaxext.extend import Primitive
 
 _EXTRA = "`pip install 'jaxext[triton]'` (it needs Python 3.12 or later)"
@@ -85,6 +85,7 @@ def run(original: Kernel, module: Module, arrays: Sequence[Any]) -> list[Any]:
             out_type=[jax.ShapeDtypeStruct(p.buffer.shape, p.storage.cell) for p in fresh],
             grid=(module.launched,),
             name=module.entry,
+            backend_options=COMPILER_OPTIONS,
             **module.options,
         )
         updated = [(p, ref[...]) for p, ref in zip(given, operands) if p.role == "updated"]

@@ -23,6 +23,8 @@ from jaxext.backends.triton.storage import Storage
 MAX_LAUNCHED = 2**21
 #: The bytes of local buffers over all launched programs. Past it, each takes several turns.
 MAX_WORKSPACE = 2**28
+#: Triton may compute a value twice, in two layouts. Unfused, both copies round alike.
+COMPILER_OPTIONS = {"enable_fp_fusion": False}
 #: Triton's vector loads need addresses that are multiples of this many cells.
 _ALIGNMENT = 16
 

@@ -11,6 +11,7 @@ from triton.compiler import ASTSource
 
 import jaxext as jx
 from jaxext.backends.triton import launch
+from jaxext.backends.triton.module import COMPILER_OPTIONS
 
 #: Each target, and the bytes of shared memory that it lets a program have.
 TARGETS = {
@@ -47,7 +48,7 @@ def build(module, name):
     signature = {p.name: f"*{names[p.storage.cell]}" for p in module.parameters}
     aligned = {(k,): [["tt.divisibility", 16]] for k in range(len(signature))}
     source = ASTSource(launch.load(module.text, module.entry), signature, attrs=aligned)
-    compiled = triton.compile(source, target, dict(module.options))
+    compiled = triton.compile(source, target, {**COMPILER_OPTIONS, **module.options})
     assert compiled.metadata.shared <= shared, f"{module.entry} cannot launch on {name}"
     binary, text = ("cubin", "ptx") if target.backend == "cuda" else ("hsaco", "amdgcn")
     assert compiled.asm[binary].startswith(b"\x7fELF")

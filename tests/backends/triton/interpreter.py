@@ -164,7 +164,7 @@ def _call(self, *args, **kwargs):
 
 
 def _execute(fn, grid, arrays, writable):
-    memory = _Memory(arrays, writable)
+    memory, semantic = _Memory(arrays, writable), interpreter.interpreter_semantic
     names = triton_lib._JAX_TO_TRITON_TYPE_MAP
     pointers = [
         tl.tensor(_Handle(np.array([x.ctypes.data], np.uint64), kind), kind)
@@ -174,7 +174,7 @@ def _execute(fn, grid, arrays, writable):
     with _lock, np.errstate(all="ignore"), contextlib.ExitStack() as stack:
         for patch in (
             mock.patch.dict(vars(_builder), memory.patches(), create_dot=_dot, **_REPAIRS),
-            mock.patch.dict(fn.__globals__, libdevice=_LIBDEVICE),
+            mock.patch.dict(fn.__globals__, libdevice=_LIBDEVICE, interpreter_semantic=semantic),
             mock.patch.object(triton.JITFunction, "__call__", _call),
             mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
         ):
