@@ -1,7 +1,8 @@
 """The GPU back end: Triton source, launched through `jax-triton`.
 
-The passes `printing`, `arithmetic`, `reshaping` and `addresses` bring a lowered kernel down to what
-Triton has. `module` prints the result, and `launch` runs it. Only `launch` needs Triton.
+The passes `registers`, `printing`, `arithmetic`, `reshaping` and `addresses` bring a lowered kernel
+down to what Triton has. `module` prints the result, and `launch` runs it. Only `launch`
+needs Triton.
 """
 
 from collections.abc import Sequence

@@ -12,7 +12,7 @@ from jaxext.backends.ir.lower import lower
 from jaxext.backends.ir.nodes import I32, I64, Buffer, Kernel
 from jaxext.backends.ir.prune import sweep
 from jaxext.backends.ir.source import Unsupported
-from jaxext.backends.triton import arithmetic, library, printing, tiles
+from jaxext.backends.triton import arithmetic, library, printing, registers, tiles
 from jaxext.backends.triton.addresses import flatten
 from jaxext.backends.triton.barriers import place_barriers
 from jaxext.backends.triton.memory import MemoryWriter
@@ -169,8 +169,7 @@ def _body(kernel: Kernel, layout: _Layout, warps: int) -> str:
 
 
 def write(kernel: Kernel) -> Module:
-    kernel = lower(kernel)
-    kernel, logs = printing.record(kernel)
+    kernel, logs = printing.record(registers.hold(lower(kernel)))
     kernel, tables = reshape(arithmetic.Define(kernel).run())
     kernel = sweep(kernel)
     layout, flat = _Layout(kernel), flatten(kernel)

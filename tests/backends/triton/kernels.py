@@ -221,3 +221,19 @@ def hints(x, starts, out):
     total += jx.load(x, lane, cache_modifier=".cv", eviction_policy="evict_first")
     total += jx.load(x, lane, eviction_policy="evict_last")
     jx.store(out, lane, total, eviction_policy="evict_first")
+
+
+@case(normal(7, 5), normal(7, 3), wrap=with_gradient)
+@jx.kernel(out_shape=lambda x, start: start, grid=2, input_output_aliases={1: 0})
+def accumulator(x, start, out):
+    """Its block hangs over the edge, and a loop reads and writes it under changing masks."""
+    rows = jx.ds(4 * jx.program_id(0), 4)
+    live = (4 * jx.program_id(0) + jnp.arange(4) < 7)[:, None]
+
+    def step(k, _):
+        jx.when(k == 1)(lambda: jx.store(out, rows, 1.0, mask=live & (jnp.arange(3) == 1)))
+        seen = jx.load(out, rows, mask=live & (jnp.arange(3) != k), other=2.0)
+        new = seen.sum(0) * jx.load(x, (rows, jx.ds(k, 1)), mask=live)
+        jx.store(out, rows, new, mask=live & (new < 1))
+
+    lax.fori_loop(0, 5, step, None)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxext as jx
-from tests.backends.programs import ints, spec
+from tests.backends.programs import ints, matmul, spec
 from tests.backends.triton.kernels import hints
 
 
@@ -160,3 +160,9 @@ def test_users_text_stays_out_of_the_code():
     assert text.isascii() and "%s" not in text and len(imports) == 2
     names = [argument.arg for argument in function.args.args]
     assert function.name == "x1_import_marker_kernel" and len(set(names)) == len(names)
+
+
+def test_a_matmul_accumulates_in_registers():
+    text = matmul.source(spec(500, 250), spec(250, 300), backend="triton")
+    loop = "".join(line for line in text.splitlines() if line.startswith(" " * 8))
+    assert "tl.dot(" in loop and "out_ptr" not in loop and "barrier" not in loop
