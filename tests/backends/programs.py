@@ -54,8 +54,14 @@ OPS = {
     "histogram": (functools.partial(ops.histogram, num_bins=256), [ints(10_000)]),
     "layer_norm": (ops.layer_norm, [spec(256, 1024), spec(1024), spec(1024)]),
     "rms_norm": (ops.rms_norm, [spec(250, 768), spec(768)]),
-    "segment_max": (functools.partial(ops.segment_max, num_segments=50), [spec(999, 32), ints(999)]),
-    "segment_sum": (functools.partial(ops.segment_sum, num_segments=50), [spec(999, 32), ints(999)]),
+    "segment_max": (
+        functools.partial(ops.segment_max, num_segments=50),
+        [spec(999, 32), ints(999)],
+    ),
+    "segment_sum": (
+        functools.partial(ops.segment_sum, num_segments=50),
+        [spec(999, 32), ints(999)],
+    ),
     "selective_scan": (
         ops.selective_scan,
         [*[spec(2, 256, 128)] * 2, spec(128, 16), *[spec(2, 256, 16)] * 2],
@@ -145,7 +151,9 @@ BLOCKED = {
 def training_step():
     """One step of the main example."""
     optax = pytest.importorskip("optax")
-    with mock.patch.object(sys, "path", [str(pathlib.Path(__file__).parents[2] / "examples"), *sys.path]):
+    with mock.patch.object(
+        sys, "path", [str(pathlib.Path(__file__).parents[2] / "examples"), *sys.path]
+    ):
         example = importlib.import_module("train_lm")
     optimizer = optax.adamw(1e-2)
 

@@ -94,7 +94,7 @@ def test_blocks_become_slices_and_products(name):
     text = lowered(with_gradient(fn), args)
     assert ("stablehlo.dot_general" in text) == multiplies
     windows = re.findall(r"stablehlo\.gather.*slice_sizes = array<i64: ([\d, ]+)>", text)
-    assert len(windows) == text.count("stablehlo.gather\"")
+    assert len(windows) == text.count('stablehlo.gather"')
     assert all(math.prod(map(int, sizes.split(","))) >= 16 for sizes in windows)
     for numbers in re.findall(r"#stablehlo\.scatter<[^>]*>", text):
         assert "update_window_dims" in numbers

@@ -33,7 +33,7 @@ def chips():
 @pytest.fixture(scope="session")
 def compiled(chips):
     """Compile a function for one chip."""
-    sharding = jax.sharding.SingleDeviceSharding(chips[0, 0])
+    sharding = jax.NamedSharding(jax.sharding.Mesh(chips[0, :1], "chip"), jax.P())
 
     def compile_(fn, args):
         place = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)

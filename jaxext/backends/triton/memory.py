@@ -66,7 +66,11 @@ class MemoryWriter(Writer):
         text = f"tl.load({self._address(op)}{masked}{_hints(op)})"
         if op.attrs["shared"] and "volatile" in dict(op.attrs["hints"]) and op.results[0].size == 1:
             text = f"agreed({text}, {self.threads})"
-            text = f"tl.broadcast_to({text}, {shape})" if (shape := padded(op.results[0].shape)) else text
+            text = (
+                f"tl.broadcast_to({text}, {shape})"
+                if (shape := padded(op.results[0].shape))
+                else text
+            )
         return storage.decode(text)
 
     def do_store(self, op: Op, x: Value) -> None:
@@ -77,7 +81,9 @@ class MemoryWriter(Writer):
             return
         address, text = self.let(address, "cell"), self.let(text)
         live = self.let(mask or tiles.full(True, BOOL), "live")
-        self.line("# Lanes may share a cell. If one does not find its value there, redo it in order.")
+        self.line(
+            "# Lanes may share a cell. If one does not find its value there, redo it in order."
+        )
         self.line(f"tl.store({address}, {text}, {live}{_hints(op)})")
         self.line("tl.debug_barrier()")
         found = _bits(f"tl.load({address}, {live}, {text})", storage.cell)
@@ -142,7 +148,11 @@ class MemoryWriter(Writer):
 
     def do_cas(self, op: Op, expected: Value, x: Value) -> str:
         storage, mask = self.storage[op.place.buffer], self._mask(op)
-        address, wanted, new = self._address(op), self.exact(expected), storage.encode(self.exact(x))
+        address, wanted, new = (
+            self._address(op),
+            self.exact(expected),
+            storage.encode(self.exact(x)),
+        )
         if storage.cell.kind == "f":
             call = f"float_atomic_cas({address}, {wanted}, {new}, {type_name(_word(storage.cell))})"
         else:

@@ -1,7 +1,7 @@
 """Rewrite the constants, views, reshapes, products and swaps that Triton has no form for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,6 +17,10 @@ _GATHER_BYTES = 2**14
 _TERMS = 2**13
 #: The shortest axis that `tl.dot` takes on every GPU.
 _DOT_SIDE = 16
+#: The bytes of operands that one product, and all those of a block, may have and stay whole.
+_DOT_BYTES, _BLOCK_BYTES = 2**16, 3 * 2**15
+#: The bytes of operands in each step of a product that does not.
+_STEP_BYTES = 2**15
 
 
 class _Reshape(Rewriter):
@@ -25,17 +29,14 @@ class _Reshape(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self.tables: dict[Buffer, np.ndarray] = {}
+        self.crowded = _crowded(kernel)
 
     def visit(self, op: Op) -> Sequence[Value]:
         b, args = self.b, self.values(op.args)
         if op.kind == "cas" and op.place.access.shape:
             return [self._swap_lanes(self.place(op.place), *args)]
-        if op.kind == "dot" and not _is_native(*args):
-            return [self._dot(*args)]
-        if op.kind == "dot" and args[0].dtype == F32:
-            x, y = map(self._narrow, args)  # Products of 16-bit floats are exact in f32.
-            x, y = (x, y) if x.dtype == y.dtype else args
-            return [b.dot(x, y, F32, op.attrs["precision"])]
+        if op.kind == "dot":
+            return [self._dot(op, *args)]
         if op.kind not in ("const", "view", "reshape") or not self._moves(op, args):
             return super().visit(op)
         (out,) = op.results
@@ -50,7 +51,7 @@ class _Reshape(Rewriter):
             flat = b.alloc("reshaped", [out.size], out.dtype, zeroed=False)
             b.store(b.place(flat, _row_major(args[0].shape)), args[0])
             return [b.load(b.place(flat, _row_major(out.shape)))]
-        if tiles.padded_size(args[0].shape) * out.dtype.itemsize <= _GATHER_BYTES:
+        if _bytes(args[0]) <= _GATHER_BYTES:
             return super().visit(op)
         return [b.load(b.place(b.snapshot(args[0]), op.attrs["access"]))]
 
@@ -66,23 +67,39 @@ class _Reshape(Rewriter):
         """The 16-bit floats that a tile was widened from, or else the tile."""
         if view := x.made_by("view"):
             return self.b.view(self._narrow(view.args[0]), view.attrs["access"])
-        wider = x.made_by("map", "convert")
-        return wider.args[0] if wider and is_narrow(wider.args[0].dtype) else x
+        return _before_widening(x)
 
-    def _dot(self, x: Value, y: Value) -> Value:
-        b, (*batch, m, k), n = self.b, x.shape, y.shape[-1]
-        if tiles.padded_size([*x.shape, n]) <= _TERMS:
+    def _dot(self, op: Op, x: Value, y: Value) -> Value:
+        b, (*batch, m, k), n, dtype = self.b, x.shape, y.shape[-1], x.dtype
+        if not _is_native(x, y):
+            if tiles.padded_size([*x.shape, n]) > _TERMS:
+                return self._in_steps(x, y, 1, dtype, lambda x, y: b.map("mul", x, y))
             terms = b.map("mul", b.reshape(x, [*x.shape, 1]), b.reshape(y, [*batch, 1, k, n]))
             return b.reduce("add", terms, [len(batch) + 1])
+        narrow = self._narrow(x), self._narrow(y)  # Products of 16-bit floats are exact in f32.
+        x, y = narrow if dtype == F32 and narrow[0].dtype == narrow[1].dtype else (x, y)
+        product = lambda x, y: b.dot(x, y, dtype, op.attrs["precision"])
+        each = (_bytes(x) + _bytes(y)) // tiles.pad(k)
+        step = max(tiles.pad(_STEP_BYTES // each + 1) // 2, _DOT_SIDE)
+        if op in self.crowded and step < k:
+            return self._in_steps(x, y, step, dtype, product)
+        return product(x, y)
+
+    def _in_steps(
+        self, x: Value, y: Value, step: int, dtype: np.dtype, product: Callable[..., Value]
+    ) -> Value:
+        """A product as a loop over stretches of the summed axis, which come from memory."""
+        b, (*batch, m, k), n = self.b, x.shape, y.shape[-1]
         left, right, zero = b.snapshot(x), b.snapshot(y), b.const(0, np.int32)
-        corner = [zero] * len(batch)
 
-        def step(i: Value, total: Sequence[Value]) -> list[Value]:
-            column = b.load(b.place(left, window([*batch, m, 1]), [*corner, zero, i]))
-            row = b.load(b.place(right, window([*batch, 1, n]), [*corner, i, zero]))
-            return [b.map("add", total[0], b.map("mul", column, row))]
+        def add(i: Value, total: Sequence[Value]) -> list[Value]:
+            corner, start = [zero] * len(batch), b.map("mul", i, step)
+            columns = b.place(left, window([*batch, m, step]), [*corner, zero, start])
+            rows = b.place(right, window([*batch, step, n]), [*corner, start, zero])
+            part = product(b.load(columns, poison=False), b.load(rows, poison=False))
+            return [b.map("add", total[0], part)]
 
-        return b.loop(k, [b.const(0, x.dtype, [*batch, m, n])], step)[0]
+        return b.loop(-(-k // step), [b.const(0, dtype, [*batch, m, n])], add)[0]
 
     def _swap_lanes(self, place: Place, expected: Value, x: Value) -> Value:
         """`tl.atomic_cas` has no mask, so each lane becomes a scalar, which a branch can skip."""
@@ -107,6 +124,32 @@ class _Reshape(Rewriter):
 def _is_native(x: Value, y: Value) -> bool:
     (m, k), n = tiles.padded(x.shape[-2:]), tiles.pad(y.shape[-1])
     return is_inexact(x) and k >= _DOT_SIDE and (min(m, n) >= _DOT_SIDE or m * k * n > _TERMS)
+
+
+def _before_widening(x: Value) -> Value:
+    wider = x.made_by("map", "convert")
+    return wider.args[0] if wider and is_narrow(wider.args[0].dtype) else x
+
+
+def _bytes(x: Value) -> int:
+    return tiles.padded_size(x.shape) * x.dtype.itemsize
+
+
+def _crowded(kernel: Kernel) -> set[Op]:
+    """The products whose operands may not fit in shared memory, where `tl.dot` puts them.
+
+    Whoever sets `num_stages` has taken charge of that memory, and gets the products as written.
+    """
+    blocks = [kernel.body, *(block for op, _ in kernel.body.walk() for block in op.blocks)]
+    source = lambda x: _before_widening(view.args[0] if (view := x.made_by("view")) else x)
+    found: set[Op] = set()
+    for block in blocks if "num_stages" not in dict(kernel.options) else ():
+        dots = {op: set(map(source, op.args)) for op in block.ops if op.kind == "dot"}
+        together = sum(map(_bytes, set().union(*dots.values())))
+        for op, operands in dots.items():
+            if together > _BLOCK_BYTES or sum(map(_bytes, operands)) > _DOT_BYTES:
+                found.add(op)
+    return found
 
 
 def _row_major(shape: tuple[int, ...]) -> Access:

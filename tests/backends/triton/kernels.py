@@ -29,7 +29,9 @@ def on_tiles(fn):
         for out, x in zip(outputs["all"], fn(*(ref[...] for ref in inputs))):
             out[...] = x
 
-    kernel = jx.kernel(body, out_shape=lambda xs: {"all": jax.eval_shape(fn, *xs)}, name=fn.__name__)
+    kernel = jx.kernel(
+        body, out_shape=lambda xs: {"all": jax.eval_shape(fn, *xs)}, name=fn.__name__
+    )
     return lambda *args: kernel(args)["all"]
 
 
@@ -75,7 +77,10 @@ def reductions(x):
     fns = [jnp.max, jnp.min, functools.partial(jnp.sum, dtype=x.dtype), jnp.argmax]
     fns += [functools.partial(jnp.prod, dtype=x.dtype)]
     if x.dtype.kind in "biu":
-        fns += [lambda x, axis: lax.reduce_xor(x, [axis]), lambda x, axis: lax.reduce_and(x, [axis])]
+        fns += [
+            lambda x, axis: lax.reduce_xor(x, [axis]),
+            lambda x, axis: lax.reduce_and(x, [axis]),
+        ]
     return [fn(x, axis=k % 2) for k, fn in enumerate(fns)] + [x.max()]
 
 
@@ -121,7 +126,15 @@ def random_bits(seed):
 
 
 def product(a, b):
-    return [jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, np.int32 if a.dtype.kind == "i" else np.float32))]
+    return [
+        jnp.matmul(
+            a,
+            b,
+            preferred_element_type=jnp.promote_types(
+                a.dtype, np.int32 if a.dtype.kind == "i" else np.float32
+            ),
+        )
+    ]
 
 
 for _batch, _m, _k, _n, _dtype in [

@@ -33,7 +33,9 @@ def test_small_kernels(compiler, name):
             compiler.build(module, target)
 
 
-@pytest.mark.parametrize(("target", "instruction"), [("sm_80", "mma.sync"), ("sm_90", "wgmma"), ("gfx942", "v_mfma")])
+@pytest.mark.parametrize(
+    ("target", "instruction"), [("sm_80", "mma.sync"), ("sm_90", "wgmma"), ("gfx942", "v_mfma")]
+)
 def test_narrow_products_use_the_matrix_units(compiler, target, instruction):
     args = [spec(256, 256, dtype=jnp.bfloat16)] * 2
     (module,) = compiler.modules(programs.matmul, *args)

@@ -71,7 +71,9 @@ def test_the_custom_call(plugin):
     kernel = mixed(num_warps=2)
     text = jax.jit(kernel).trace(*SHAPES).lower(lowering_platforms=("cuda",)).as_text()
     (call,) = [line for line in text.splitlines() if "custom_call @triton_kernel_call" in line]
-    operands, results = (re.findall(r"tensor<(\w+)>", x) for x in call.split(" : (")[-1].split("->"))
+    operands, results = (
+        re.findall(r"tensor<(\w+)>", x) for x in call.split(" : (")[-1].split("->")
+    )
     # The runtime hands out the operands and then the results, so the aliased ones must come last.
     assert operands == ["2x3xf32", "3xf32", "2xi32"]
     assert results == ["2x3xf32", "6x16xf32", "3xf32", "2xi32"]
@@ -88,7 +90,9 @@ def test_the_custom_call(plugin):
 
 def test_gradients_lower_under_shard_map(plugin):
     mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
-    norm = jax.shard_map(jx.ops.rms_norm, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    norm = jax.shard_map(
+        jx.ops.rms_norm, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data")
+    )
     with jx.use_backend("triton"):
         traced = jax.jit(jax.value_and_grad(lambda x: norm(x).sum())).trace(spec(8, 32))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()

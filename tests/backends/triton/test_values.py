@@ -31,7 +31,9 @@ def agree(fn, *args):
             np.testing.assert_array_equal(x, y, f"result {k}")
             continue
         tolerance = float(jnp.finfo(y.dtype).eps) * (2 if y.dtype.itemsize < 4 else 64)
-        x, y = (np.asarray(z).astype(np.complex128 if z.dtype.kind == "c" else float) for z in (x, y))
+        x, y = (
+            np.asarray(z).astype(np.complex128 if z.dtype.kind == "c" else float) for z in (x, y)
+        )
         typical = np.median(np.abs(y[np.isfinite(y)])) if np.isfinite(y).any() else 0
         np.testing.assert_allclose(x, y, tolerance, tolerance * typical, err_msg=f"result {k}")
 
@@ -56,7 +58,7 @@ OPS = {
     "segment_sum": (lambda *a: ops.segment_sum(*a, 60), [normal(700, 5), integers(50, 700)]),
     "selective_scan": (
         ops.selective_scan,
-        [normal(5, 70), normal(5, 70) ** 2, -normal(70, 3) ** 2, *normal(2, 5, 3)],
+        [normal(5, 70), normal(5, 70) ** 2, -(normal(70, 3) ** 2), *normal(2, 5, 3)],
     ),
     "splat": (lambda *a: ops.splat(*a, (12, 13)), [5.5 + normal(300, 2), normal(300)]),
 }
