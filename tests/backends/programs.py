@@ -85,10 +85,13 @@ POLICIES = {
 
 
 def recurrence(remat, length=50, rows=8, width=128):
-    """The gradient of a loop whose carry is f32[rows, width]."""
+    """The gradient of a loop whose carry is f32[rows, width].
+
+    A carry that only a product reads would be saved as bf16 on a TPU, so this one is a factor too.
+    """
 
     def loss(w, init, xs):
-        step = lambda c, x: jnp.tanh(jx.checkpoint_name(c @ w, "hidden") + x)
+        step = lambda c, x: c * jnp.tanh(jx.checkpoint_name(c @ w, "hidden") + x)
         return jx.fold(step, "t", remat=remat)(init, xs).sum()
 
     return jax.value_and_grad(loss), [spec(width, width), spec(rows, width), spec(length, width)]

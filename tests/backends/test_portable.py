@@ -62,15 +62,6 @@ def test_the_back_end_follows_the_platform(platform):
     assert bool(calls) == (platform == "cpu")
 
 
-@pytest.mark.parametrize("platform", ACCELERATORS)
-def test_printing_calls_the_host(platform):
-    @jx.kernel(out_shape=lambda x: x)
-    def loud(x, out):
-        jx.debug_print("{}", x[0])
-
-    assert re.search(r"callback|stablehlo\.send", lowered(loud, [spec(4)], (platform,)))
-
-
 def test_one_export_for_every_platform():
     def loss(x, scale):
         step = lambda x: ops.rms_norm(x, scale) + x

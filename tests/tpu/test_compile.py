@@ -14,7 +14,7 @@ from tests.backends.programs import with_gradient
 def checked_text(executable):
     text = executable.as_text()
     assert ":T(" in text, "only a TPU has tiled layouts"
-    assert "is_host_transfer=true" not in text and "callback" not in text.split("\n\nFileNames")[0]
+    assert not re.search(r'is_host_transfer=true|custom_call_target="[^"]*(callback|jaxext)', text)
     return text
 
 

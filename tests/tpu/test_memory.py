@@ -8,7 +8,7 @@ from tests.backends.programs import Policy, recurrence
 ROWS, WIDTH, LENGTH = 4096, 1024, 200
 CARRY = ROWS * WIDTH * 4
 #: The carries that one step and its transpose may hold, beside those that are saved.
-WORKING = 10
+WORKING = 4
 
 
 @pytest.fixture
@@ -48,4 +48,4 @@ def test_checkpoints_hold_their_bound(carries, k):
 @pytest.mark.parametrize("budget", [16, 64])
 def test_a_memory_budget_holds(carries, budget):
     device, host = carries(Policy(memory_budget=budget * CARRY))
-    assert budget / 4 <= device <= budget and host == 0
+    assert budget / 2 <= device <= budget and host == 0

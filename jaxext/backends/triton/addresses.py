@@ -89,7 +89,7 @@ class _Flatten(Rewriter):
         return Place(buffer, Access(shape, ()), (offset,), b.both(place.mask, valid)), valid
 
     def _pattern(self, index: Value, size: int) -> Value:
-        """An index whose lanes meet where these do, without the hints and the start that hide it."""
+        """An index whose lanes meet where these do, with no hint or start to hide it."""
         if hint := index.made_by("hint"):
             return self._pattern(hint.args[0], size)
         if view := index.made_by("view"):

@@ -27,8 +27,8 @@ needs_gpu_p.def_abstract_eval(lambda *, name: [])
 def refuse_platform(ctx: Any, *, name: str) -> list[Any]:
     raise RuntimeError(
         f"{name}: the `triton` back end needs an NVIDIA or AMD GPU, but the kernel is being "
-        f"lowered for {', '.join(ctx.platforms or ctx.module_context.platforms)}. On a machine with "
-        f"a GPU, install {_GPU}. Elsewhere, leave `backend` unset."
+        f"lowered for {', '.join(ctx.platforms or ctx.module_context.platforms)}. On a machine "
+        f"with a GPU, install {_GPU}. Elsewhere, leave `backend` unset."
     )
 
 

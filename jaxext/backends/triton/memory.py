@@ -140,7 +140,7 @@ class MemoryWriter(Writer):
             return storage.decode(call) if op.results else self.line(call)
         address, text = self.let(address, "cell"), self.let(text)
         live = self.let(mask or tiles.full(True, BOOL), "live")
-        old = op.results and self.let(tiles.full(0, storage.cell, x.shape), "old")
+        old = self.let(tiles.full(0, storage.cell, x.shape), "old") if op.results else None
         with self._in_order(op, live) as now:
             call = self._atomic(op, address, text, now)
             self.line(f"{old} = tl.where({now}, {call}, {old})" if old else call)

@@ -68,7 +68,7 @@ def _largest_tile(kernel: Kernel) -> int:
         for x in op.results:
             largest = max(largest, tiles.padded_size(x.shape))
             if largest > tiles.MAX_ELEMENTS:
-                what = f"a tile of shape {x.shape}, which pads to over {tiles.MAX_ELEMENTS:,} elements,"
+                what = f"a tile of shape {x.shape}, which pads to over 2**20 elements,"
                 raise Unsupported(what, op.source)
     return largest
 

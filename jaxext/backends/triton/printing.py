@@ -25,13 +25,13 @@ class Log(NamedTuple):
 
     fmt: str
     pairs: tuple[bool, ...]
-    count: Buffer
+    lines: Buffer
     order: Buffer
     values: tuple[Buffer, ...]
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return self.count, self.order, *self.values
+        return self.lines, self.order, *self.values
 
 
 class _Record(Rewriter):
@@ -58,7 +58,7 @@ class _Record(Rewriter):
         b, log = self.b, self.logs[op]
         row, ticket = (
             b.atomic("add", b.whole(counter), b.const(1, I32))
-            for counter in (log.count, self.tickets)
+            for counter in (log.lines, self.tickets)
         )
         for column, x in enumerate([*b.program_ids, ticket]):
             b.store(b.row(log.order, [row, b.const(column, I32)]), x)

@@ -70,7 +70,7 @@ class _Reshape(Rewriter):
         return _before_widening(x)
 
     def _dot(self, op: Op, x: Value, y: Value) -> Value:
-        b, (*batch, m, k), n, dtype = self.b, x.shape, y.shape[-1], x.dtype
+        b, (*batch, _, k), n, dtype = self.b, x.shape, y.shape[-1], x.dtype
         if not _is_native(x, y):
             if tiles.padded_size([*x.shape, n]) > _TERMS:
                 return self._in_steps(x, y, 1, dtype, lambda x, y: b.map("mul", x, y))

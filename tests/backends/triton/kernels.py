@@ -144,6 +144,7 @@ for _batch, _m, _k, _n, _dtype in [
     ((), 50, 3, 50, "float32"),
     ((), 3, 70, 40, "float32"),
     ((2, 3), 16, 9, 16, "float32"),
+    ((), 100, 70, 100, "float32"),
     ((), 17, 20, 33, "bfloat16"),
     ((), 16, 16, 16, "float16"),
     ((), 17, 20, 16, "float64"),
@@ -169,7 +170,7 @@ for _dtype in map(jnp.dtype, "float32 float64 bfloat16 int8 uint16 int32 uint64 
     if jnp.issubdtype(_dtype, np.floating):
         _start, _x = _start / 31, _x / 31
         _start[1::2, 0], _start[1:5:2, 2], _x[5] = np.nan, -np.nan, np.nan
-    _start, _x = (z > 0 if _dtype == bool else z.astype(_dtype) for z in (_start, _x))
+    _start, _x = (z > 0 if _dtype.kind == "b" else z.astype(_dtype) for z in (_start, _x))
     case(_start, integers(4, 11), _x, name=f"atomics on {_dtype}")(atomics)
 
 
