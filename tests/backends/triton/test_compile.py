@@ -22,6 +22,14 @@ def test_ops_and_their_gradients(compiler, name):
             compiler.build(module, target)
 
 
+def test_training_step(compiler):
+    step, args = programs.training_step()
+    modules = compiler.modules(step, *args)
+    assert len(modules) >= 8  # Four kernels and their gradients.
+    for module in modules:
+        compiler.build(module, "sm_90")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_small_kernels(compiler, name):
     fn, args = CASES[name]

@@ -75,12 +75,12 @@ def test_the_custom_call(plugin):
         re.findall(r"tensor<(\w+)>", x) for x in call.split(" : (")[-1].split("->")
     )
     # The runtime hands out the operands and then the results, so the aliased ones must come last.
-    assert operands == ["2x3xf32", "3xf32", "2xi32"]
-    assert results == ["2x3xf32", "6x16xf32", "3xf32", "2xi32"]
+    assert operands == ["2x3xf32", "2xi32", "3xf32"]
+    assert results == ["2x3xf32", "6x16xf32", "2xi32", "3xf32"]
     aliases = re.findall(r"output_tuple_indices = \[(\d)\], operand_index = (\d)", call)
     assert aliases == [("2", "1"), ("3", "2")]
     parameters = re.findall(r"^    (\w+)_ptr,", kernel.source(*SHAPES), re.MULTILINE)
-    assert parameters == ["x", "sums", "counts", "whole", "workspace_float32"]
+    assert parameters == ["x", "counts", "sums", "whole", "workspace_float32"]
 
     name, warps, _, _, ptx, *_ = plugin.TritonKernel.call_args.args
     assert (name, warps) == ("mixed_kernel", 2) and ".target sm_80" in ptx

@@ -34,7 +34,8 @@ def agree(fn, *args):
         x, y = (
             np.asarray(z).astype(np.complex128 if z.dtype.kind == "c" else float) for z in (x, y)
         )
-        typical = np.median(np.abs(y[np.isfinite(y)])) if np.isfinite(y).any() else 0
+        sizes = np.abs(y[np.isfinite(y) & (y != 0)])  # A sum that cancels errs as the others do.
+        typical = np.median(sizes) if sizes.size else 0
         np.testing.assert_allclose(x, y, tolerance, tolerance * typical, err_msg=f"result {k}")
 
 
