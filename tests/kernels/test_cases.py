@@ -114,7 +114,7 @@ def test_debug_print(backend, capfd):
     jax.block_until_ready(run(talk, X))
     jax.effects_barrier()
     lines = ["{a} 3", "{a} 3", '%s %n "\\ [1. 2. 3. 4.] True', "1.0", "2.0"]
-    assert sorted(capfd.readouterr().out.splitlines()) == sorted(lines)
+    assert capfd.readouterr().out.splitlines() == lines
 
 
 @everywhere

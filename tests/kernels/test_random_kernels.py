@@ -1,9 +1,17 @@
+import random
+
+import pytest
 from hypothesis import given, settings
 
-from tests.kernels.random_kernels import cases, check
+from tests.kernels.random_kernels import cases, check, generate
 
 
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(cases())
 def test_random_kernels_agree_with_the_model(case):
     check(case)
+
+
+@pytest.mark.parametrize("number", [75, 90])
+def test_kernels_that_once_failed(number):
+    assert check(generate(random.Random(number)), ["cpu"], derivatives=False)

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxext.backends.debug.report import Fault, accesses
 from jaxext.backends.ir.interpret import Interpreter
-from jaxext.backends.ir.nodes import Block, Buffer, Kernel, Op
+from jaxext.backends.ir.nodes import Kernel, Op
 from jaxext.primitives.functional import COMBINE, poison_of, same_value
 
 _CONFLICTS = {
@@ -60,9 +60,6 @@ class Machine(Interpreter):
         self.program = program
         self.memory["atomics"] = jnp.int32(0)
         self.memory["acquired"] = jnp.zeros(len(self.locks), bool)
-
-    def changes(self, blocks: Sequence[Block]) -> list[Any]:
-        return super().changes(blocks) + [key for key in self.memory if not isinstance(key, Buffer)]
 
     def do_alloc(self, op: Op, *init: Any) -> Sequence[Any]:
         buffer = op.attrs["buffer"]

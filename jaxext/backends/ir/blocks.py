@@ -27,22 +27,22 @@ def locate(
     """The place that an access makes in the ref as the body sees it, and in its buffer.
 
     The second is masked off where the block hangs over the buffer's edge. A lane that is outside
-    the block stays live, and goes outside the buffer too.
+    the block goes outside the buffer too, and stays live unless it overhangs in another dimension.
     """
     if isinstance(ref, Buffer):
         return (b.place(ref, access, indices, mask),) * 2
     buffer = ref.buffer
     seen = b.place(Buffer(buffer.name, ref.shape, buffer.dtype), access, indices, mask)
-    inner, outer, present, within = iter(b.coordinates(seen)), [], None, None
+    inner, outer, present = iter(b.coordinates(seen)), [], None
     for start, size, length in zip(ref.starts, ref.sizes, buffer.shape):
         position = b.const(0, start.dtype) if size is None else next(inner)
         dtype = max(start.dtype, position.dtype, key=lambda dtype: dtype.itemsize)
         coordinate = b.map("add", b.convert(start, dtype), b.convert(position, dtype))
         if start.bounds != (0, 0) or size != length:
-            present = b.both(present, b.in_range([coordinate], [length]))
+            live = b.in_range([coordinate], [length])
             if size is not None and (valid := b.in_range([position], [size])):
-                coordinate, within = b.select(valid, coordinate, -1), b.both(within, valid)
+                coordinate = b.select(valid, coordinate, -1)
+                live = live and b.map("or", live, b.map("not", valid))
+            present = b.both(present, live)
         outer.append(coordinate)
-    if present and within:
-        present = b.map("or", present, b.map("not", within))
     return seen, b.explicit(buffer, access.shape, outer, b.both(seen.mask, present))

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxext.backends.ir.importer import apply
 from jaxext.backends.ir.nodes import BOOL, Block, Buffer, Kernel, Op, Place, Value
+from jaxext.backends.ir.ownership import is_owned
 from jaxext.backends.ir.rewrite import Rewriter, rebuild
 from jaxext.backends.ir.source import Unsupported
 from jaxext.primitives.access import Access, Dim
@@ -61,6 +62,10 @@ def _product(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
     rows = [jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *shape) for x in (a, b)]
     step = lambda total, row: (_multiply(*total, *row), None)
     return lax.scan(step, tuple(x[0] for x in rows), [x[1:] for x in rows])[0]
+
+
+def _matches(a: Any, b: Any, c: Any, d: Any) -> Any:
+    return ((a == c) & (b == d)) | (((a != a) | (b != b)) & ((c != c) | (d != d)))
 
 
 def _sqrt(a: Any, b: Any) -> Any:
@@ -161,6 +166,13 @@ class _Split(Rewriter):
         if op.kind in ("load", "store", "atomic"):
             found = [rebuild(b, op, [x], self._part(op.place, k)) for k, x in enumerate(args[0])]
             return [x for results in found for x in results]
+        if op.kind == "cas" and not out.shape and is_owned(self.kernel, op.place.buffer):
+            places = [self._part(op.place, k) for k in range(2)]
+            old = [b.load(place) for place in places]
+            (hit,) = apply(b, _matches, *old, *args[0])
+            for place, x, new in zip(places, old, args[1]):
+                b.store(place, b.select(hit, new, x))
+            return old
         match op.kind, fn, self._flat(args):
             case "const", _, _:
                 array = op.attrs["value"].array

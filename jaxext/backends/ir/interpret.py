@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import io_callback
 
 from jaxext.backends.ir.evaluate import Function
-from jaxext.backends.ir.nodes import PURE, WRITES, Block, Kernel, Op
+from jaxext.backends.ir.nodes import PURE, WRITES, Block, Buffer, Kernel, Op
 from jaxext.primitives import debug
 
 
@@ -20,6 +21,8 @@ class Interpreter:
         self.kernel = kernel
         self.env: dict[Any, Any] = {}
         self.memory: dict[Any, Any] = dict(zip(kernel.inputs, arrays))
+        if kernel.prints:
+            self.memory["turn"] = jnp.asarray(True)
         for buffer in kernel.outputs:
             self.memory.setdefault(buffer, jnp.zeros(buffer.shape, buffer.dtype))
 
@@ -41,7 +44,7 @@ class Interpreter:
         written = {
             op.place.buffer for block in blocks for op, _ in block.walk() if op.kind in WRITES
         }
-        return [key for key in self.memory if key in written]
+        return [key for key in self.memory if key in written or not isinstance(key, Buffer)]
 
     def threaded(self, keys: Sequence[Any], fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` as a pure function, which takes and returns these parts of memory first."""
@@ -83,7 +86,12 @@ class Interpreter:
         return carries
 
     def do_print(self, op: Op, *args: Any) -> Sequence[Any]:
-        jax.debug.callback(functools.partial(debug.emit, op.attrs["fmt"]), *args)
+        def emit(turn: Any, *values: Any) -> Any:
+            debug.emit(op.attrs["fmt"], *values)
+            return turn
+
+        turn = self.memory["turn"]  # Each print waits for the one before it.
+        self.memory["turn"] = io_callback(emit, jax.ShapeDtypeStruct((), bool), turn, *args)
         return ()
 
     def outputs(self) -> list[Any]:

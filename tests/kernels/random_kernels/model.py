@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-OVERHANG, OUTSIDE = -1, -2
+#: Addresses past the array's edge, outside the ref, and one in each of two dimensions.
+OVERHANG, OUTSIDE, BOTH = -1, -2, -3
 COMBINE = {
     "add": np.add,
     "max": np.maximum,
@@ -40,7 +41,8 @@ class Ref:
         items = () if idx is ... else idx if type(idx) is tuple else (idx,)
         table, rest = self.addresses, []
         for axis, (item, n) in enumerate(zip(items, self.shape)):
-            table = np.insert(table, n, OUTSIDE, axis)
+            hangs = np.isin(table, (OVERHANG, BOTH)).all(axis, keepdims=True)
+            table = np.concatenate([table, np.where(hangs, BOTH, OUTSIDE)], axis)
             if isinstance(item, slice):
                 at = np.arange(n)[item]
             elif isinstance(item, Window):
@@ -75,7 +77,7 @@ def _poison(dtype):
 def _lanes(ref, idx, mask):
     at = ref.view(idx).addresses
     live = np.broadcast_to(True if mask is None else mask, at.shape)
-    if (live & (at == OUTSIDE)).any():
+    if (live & (at <= OUTSIDE)).any():
         ref.strays.append(idx)
     return at, live
 
@@ -83,7 +85,7 @@ def _lanes(ref, idx, mask):
 def load(ref, idx, mask=None, other=0):
     at, live = _lanes(ref, idx, mask)
     found = np.array(ref.cells[np.maximum(at, 0)])
-    found[at == OVERHANG], found[at == OUTSIDE] = 0, _poison(ref.dtype)
+    found[at < 0], found[at == OUTSIDE] = 0, _poison(ref.dtype)
     return np.where(live, found, np.asarray(other, ref.dtype))
 
 

@@ -1,0 +1,134 @@
+"""Reverse mode through loops of every length, under each way to keep their carries."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxext as jx
+from jaxext.kernels.derivatives import checkpoints
+from tests.kernels.helpers import assert_close, compiled, f32, normal, run
+
+ROW = jx.BlockSpec((None,), lambda i: i)
+
+
+@pytest.fixture(autouse=True)
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def schemes(monkeypatch):
+    """The schemes that reverse mode plans, with so little cache that short loops get chunks."""
+    found, plan = set(), checkpoints.Checkpoints.plan
+
+    def record(*args):
+        made = plan(*args)
+        found.add("sparse" if made.sparse else "chunks" if made.chunk else "tape")
+        return made
+
+    monkeypatch.setattr(checkpoints.Checkpoints, "plan", record)
+    monkeypatch.setattr(checkpoints, "_CACHE_BYTES", 64)
+    return found
+
+
+def step(i, pair, x):
+    """A rotation, so that no iteration's part in the gradient fades."""
+    angle = x * (i % 7 + 1) / 10 + pair[0] / 100
+    c, s = jnp.cos(angle), jnp.sin(angle)
+    return c * pair[0] - s * pair[1], s * pair[0] + c * pair[1]
+
+
+def counted(n, x, start):
+    return lax.fori_loop(0, n, lambda i, pair: step(i, pair, x), start)
+
+
+def conditional(n, x, start):
+    advance = lambda s: (s[0] + 1, step(s[0], s[1], x))
+    return lax.while_loop(lambda s: s[0] != n, advance, (0, start))[1]
+
+
+def nested(n, x, start):
+    outer = lambda i, pair: lax.switch(
+        i % 3, [lambda: counted(i, x, pair), lambda: conditional(n - i, x, pair), lambda: pair]
+    )
+    return lax.fori_loop(0, n, outer, start)
+
+
+def in_a_ref(n, x, start):
+    """The carry is in memory, and indexed at run time."""
+    ref = jax.new_ref(jnp.stack(start))
+
+    def one(i, _):
+        ref[i % 2], ref[1 - i % 2] = step(i, (ref[i % 2], ref[1 - i % 2]), x)
+
+    lax.fori_loop(0, n, one, None)
+    return ref[0], ref[1]
+
+
+def check(loop, counts, backend, most=None):
+    """A program for each count, against JAX's forward mode, which needs no checkpoints."""
+    fn = lambda x, n: loop(n, x, (x, x * x))[1]
+    xs = normal(len(counts)).astype(float)
+
+    @jx.kernel(out_shape=xs, grid=len(xs), in_specs=ROW, out_specs=ROW, backend=backend)
+    def kernel(x, n, out):
+        out[...] = fn(x[...], n[...] if most is None else jnp.clip(n[...], 0, most))
+
+    found = run(jax.grad(lambda x, n: kernel(x, n).sum()), xs, counts)
+    slope = lambda args: jax.jvp(lambda x: fn(x, args[1]), args[:1], (1.0,))[1]
+    assert_close(found, run(lambda *args: lax.map(slope, args), xs, counts), 1e-8)
+
+
+@compiled
+@pytest.mark.parametrize(
+    "loop, most, scheme",
+    [
+        (counted, 8, "tape"),
+        (counted, 67, "chunks"),
+        (counted, None, "sparse"),
+        (conditional, None, "sparse"),
+        (in_a_ref, 40, None),
+        (in_a_ref, None, "sparse"),
+    ],
+)
+def test_every_length(backend, schemes, loop, most, scheme):
+    check(loop, np.arange((most or 140) + 1, dtype=np.int32), backend, most)
+    assert scheme is None or scheme in schemes
+
+
+@compiled
+@pytest.mark.parametrize("most", [20, None])
+def test_nested_loops(backend, schemes, most):
+    check(nested, np.arange(21, dtype=np.int32), backend, most)
+
+
+@pytest.mark.parametrize("length", [9, 36, 37])
+def test_fixed_lengths(schemes, length):
+    check(lambda n, x, start: counted(length, x, start), np.zeros(2, np.int32), "cpu")
+    assert "chunks" in schemes
+
+
+def test_long_loops_with_the_real_sizes():
+    check(counted, np.array([0, 1, 63, 64, 65, 4097, 20_000], np.int64), "cpu")
+
+
+def test_a_sum_keeps_no_carries():
+    @jx.kernel(out_shape=f32())
+    def total(x, n, out):
+        out[...] = lax.fori_loop(0, n[...], lambda i, c: c + jnp.sin(x[i]), jnp.float32(0))
+
+    text = str(jax.make_jaxpr(jax.grad(total))(normal(5), 3))
+    assert "total_vjp" in text and "tape" not in text and "slot" not in text
+
+
+@compiled
+def test_second_derivative_of_a_run_time_loop(backend):
+    @jx.kernel(out_shape=lambda x, n: x, backend=backend)
+    def power(x, n, out):
+        out[...] = lax.fori_loop(0, n[...], lambda _, p: p * x[...], 1.0)
+
+    found = run(jax.grad(jax.grad(power)), 1.01, np.int32(150))
+    assert_close(found, 150 * 149 * 1.01**148, 1e-10)
