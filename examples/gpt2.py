@@ -193,9 +193,16 @@ def find(source: str, filename: str) -> Path:
 def load_model(source: str) -> GPT2:
     """The model in a folder or on Hugging Face, in float32."""
     config = Config.from_json(json.loads(find(source, "config.json").read_bytes()))
-    state = safetensors.numpy.load_file(find(source, "model.safetensors"))
-    prefix = "transformer" if "transformer.wte.weight" in state else None
-    return jx.nn.from_state_dict(eqx.filter_eval_shape(GPT2, config), state, prefix)
+    path = find(source, "model.safetensors")
+    try:
+        state = safetensors.numpy.load_file(path)
+        prefix = "transformer" if "transformer.wte.weight" in state else None
+        return jx.nn.from_state_dict(eqx.filter_eval_shape(GPT2, config), state, prefix)
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise ValueError(
+            f"{path} does not hold this model's weights: {error}. "
+            "Download it again, or run `git lfs pull` if the folder is a clone."
+        ) from error
 
 
 def tokenize(source: str, text: str) -> np.ndarray:

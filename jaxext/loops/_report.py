@@ -145,7 +145,7 @@ def _row(planner: Planner, estimate: Estimate, policy: ScanCheckpointPolicy) -> 
     elif plan.block == 1 and (plan.throughout or plan.saves is NOTHING):
         keeps = checkpoints + ", the internals of every step" * plan.throughout
     else:
-        keeps = f"{checkpoints}, {each} of {plan.block} steps"
+        keeps = f"{checkpoints}, {each} of {plan.block} step" + "s" * (plan.block != 1)
     costs = estimate.memory, estimate.budget, estimate.host_memory, estimate.work
     return PlanReport(_name(policy), policy, *costs, tuple(sorted(saved)), keeps)
 

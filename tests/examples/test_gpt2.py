@@ -132,6 +132,8 @@ def test_fine_tuning(example, folder, state, capsys):
         ([], {"text.txt": "w1 w2"}, "has 2 tokens, but --length 16 needs 34"),
         ([], {"text.txt": ""}, "text.txt is empty"),
         ([], {"tokenizer.json": None}, "has no tokenizer.json"),
+        ([], {"model.safetensors": "a git-lfs pointer"}, "does not hold this model's weights"),
+        ([], {"config.json": json.dumps(SETTINGS | {"n_layer": 4})}, "no key 'transformer.h.3"),
         ([], {"config.json": '{"model_type": "llama"}'}, "model_type='llama'"),
     ],
 )
