@@ -170,8 +170,6 @@ def _call_batch(
     # The batch lies along explicit mesh axes, so each device runs its own part.
     spec = lambda dim: jax.P() if dim is None else jax.P(*[None] * dim, split)
     place = lambda x, dim: jax.sharding.reshard(x, jax.NamedSharding(mesh, spec(dim)))
-    if kernel.prints:  # The devices along the mesh's other axes would each print too.
-        return list(map(place, _run_batch(kernel, size, args, dims), out_dims)), out_dims
 
     def part(*args: Any) -> list[Any]:
         return _run_batch(kernel, size // jax.lax.axis_size(split), args, dims)
@@ -183,7 +181,14 @@ def _call_batch(
         in_specs=tuple(map(spec, dims)),
         out_specs=list(map(spec, out_dims)),
     )
-    return mapped(*map(place, args, dims)), out_dims
+
+    def run(*args: Any) -> list[Any]:
+        if kernel.prints:  # The devices along the mesh's other axes would each print too.
+            return list(map(place, _run_batch(kernel, size, args, dims), out_dims))
+        return mapped(*map(place, args, dims))
+
+    # With no mesh set, only a `jit` can find the devices, from its arguments.
+    return (jax.jit(run) if jax.sharding.get_abstract_mesh().empty else run)(*args), out_dims
 
 
 def _run_batch(kernel: Kernel, size: int, args: Sequence[Any], dims: Sequence[int | None]) -> Any:

@@ -73,7 +73,7 @@ def _identify(x: Any) -> Hashable:
 
 
 class _Plan(NamedTuple):
-    """A traced call. `function(derivatives)` takes `consts`, and then the arguments' leaves."""
+    """A traced call. `function(traced)` takes `consts`, and then the arguments' leaves."""
 
     function: Callable[[bool], Callable[..., Any]]
     consts: Sequence[Any]
@@ -102,9 +102,9 @@ def _plan(kernel: Kernel, tree: Any, types: Sequence[Any], keywords: _Keywords) 
     closed = jax.make_jaxpr(flat)(*(t.update() if isinstance(t, AbstractRef) else t for t in types))
     jaxpr = _compat.without_constants(closed)
     if backends.resolve(definition.backend) == "debug":  # Outside `jit`, it raises from Python.
-        function = lambda derivatives: functools.partial(core.eval_jaxpr, jaxpr, ())
+        function = lambda traced: functools.partial(core.eval_jaxpr, jaxpr, ())
     else:
-        function = functools.cache(functools.partial(reuse.compiled, definition.name, jaxpr))
+        function = functools.cache(functools.partial(reuse.function_of, definition.name, jaxpr))
     has_refs = any(isinstance(var.aval, AbstractRef) for var in jaxpr.invars)
     return _Plan(function, closed.consts, results[0], has_refs)
 

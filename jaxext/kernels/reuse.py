@@ -64,28 +64,30 @@ def _describe(jaxpr: core.Jaxpr, derivatives: bool) -> Hashable:
 @dataclasses.dataclass(frozen=True)
 class _Call:
     name: str
+    traced: bool
     description: Hashable
     jaxpr: core.Jaxpr = dataclasses.field(compare=False)
 
 
-def _compile(call: _Call) -> Callable[..., Any]:
+def _build(call: _Call) -> Callable[..., Any]:
     jaxpr = call.jaxpr
 
     def run(*args: Any) -> Any:
         return core.eval_jaxpr(jaxpr, (), *args)
 
     run.__name__ = run.__qualname__ = call.name
-    return jax.jit(run, inline=True)
+    # A `jit` of our own would hide from the transpose that two arguments share an accumulator.
+    return run if call.traced else jax.jit(run)
 
 
-_compile_once = _compat.cache(256)(_compile)
+_build_once = _compat.cache(256)(_build)
 
 
-def compiled(name: str, jaxpr: core.Jaxpr, derivatives: bool) -> Callable[..., Any]:
-    """A jitted function that runs a jaxpr with no constants.
+def function_of(name: str, jaxpr: core.Jaxpr, traced: bool) -> Callable[..., Any]:
+    """A function that runs a jaxpr with no constants, under a transformation if `traced`.
 
-    Custom derivative rules never compare equal. Without `derivatives` they do not count, so the
-    function may hold another kernel's and must not be differentiated.
+    Custom derivative rules never compare equal. They count only if `traced`, so otherwise the
+    function may hold another kernel's.
     """
-    call = _Call(name, (derivatives, _describe(jaxpr, derivatives)), jaxpr)
-    return _compile_once(call) if is_hashable(call) else _compile(call)
+    call = _Call(name, traced, _describe(jaxpr, traced), jaxpr)
+    return _build_once(call) if is_hashable(call) else _build(call)

@@ -187,6 +187,15 @@ def test_explicit_mode(backend):
 def test_explicit_arrays_with_no_mesh_set():
     x = jax.device_put(X, NamedSharding(mesh_of(AxisType.Explicit), P("a")))
     close(layer(x, W), plain(X, W))
+    close(jax.jit(with_gradients(layer))(x, W), WANTED())
+
+
+def test_eager_transformations_in_explicit_mode():
+    batch = np.stack([X, -X, 2 * X, X + 1])
+    mapped = lambda f: jax.vmap(with_gradients(f), (0, None))
+    wanted = jax.jit(mapped(plain))(batch, W)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        close(mapped(layer)(jax.device_put(batch, P("a")), W), wanted)
 
 
 @pytest.mark.parametrize("spec", [P(None, "b"), P("a", "b")], ids=str)
