@@ -295,3 +295,23 @@ def test_extremes_share_ties_between_programs(backend, op, prepare):
     start = prepare(np.array([0, 0, 4, 8, 1], np.float32))
     plain = lambda x, start: getattr(start.at[at], op)(prepare(x))
     assert_same_function(lambda x, start: kernel(x, start, at), plain, x, start)
+
+
+@compiled
+def test_a_tie_is_even_where_lanes_are_known_to_share_a_cell(backend):
+    block = jx.BlockSpec((2,), lambda i: i)
+
+    @jx.kernel(out_shape=f32(1), grid=2, in_specs=block, backend=backend)
+    def best(x, out):
+        jx.atomic_max(out, jnp.zeros(2, int), x[...])
+
+    gradient = run(jax.grad(lambda x: best(x)[0]), np.array([5.0, 5, 5, 1]))
+    assert_close(gradient, np.array([1, 1, 1, 0]) / 3)
+
+
+@compiled
+def test_a_clipped_gradient_is_clipped_in_each_iteration(backend):
+    clipped = jax.custom_vjp(lambda x: x)
+    clipped.defvjp(lambda x: (x, None), lambda _, ct: (jnp.clip(ct, -1, 1),))
+    fn = lambda w: lax.fori_loop(0, 4, lambda i, total: total + 3 * clipped(w), 0 * w)
+    assert run(jax.grad(as_kernel(fn, backend)), 1.0) == jax.grad(fn)(1.0) == 4

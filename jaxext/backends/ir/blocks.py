@@ -30,7 +30,8 @@ def locate(
     the block goes outside the buffer too, and stays live unless it overhangs in another dimension.
     """
     if isinstance(ref, Buffer):
-        return (b.place(ref, access, indices, mask),) * 2
+        place = b.place(ref, access, indices, mask)
+        return place, place
     buffer = ref.buffer
     seen = b.place(Buffer(buffer.name, ref.shape, buffer.dtype), access, indices, mask)
     inner, outer, present = iter(b.coordinates(seen)), [], None

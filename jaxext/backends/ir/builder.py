@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxext.backends.ir import affine
 from jaxext.backends.ir.affine import Form
-from jaxext.backends.ir.nodes import I32, I64, Buffer, Place, Type, Value, canonical
+from jaxext.backends.ir.nodes import I32, I64, Buffer, Place, Type, Value, canonical, is_inexact
 from jaxext.backends.ir.values import ValueBuilder, scalar_of
 from jaxext.primitives.access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of, poison_of
@@ -173,7 +173,8 @@ class Builder(ValueBuilder):
         moving = {a for index in place.indices for a, n in enumerate(index.shape) if n > 1}
         moving |= {a for dim in access.dims for a, stride in enumerate(dim.strides) if stride}
         still = [a for a, n in enumerate(access.shape) if n > 1 and a not in moving]
-        if still and fn != "xchg":
+        ties = fn in ("max", "min") and is_inexact(x)  # Each lane has its own share of a tie.
+        if still and fn != "xchg" and not ties:
             shape = tuple(1 if a in still else n for a, n in enumerate(access.shape))
             mask = place.mask
             if mask is not None and mask.shape and any(mask.shape[a] > 1 for a in still):

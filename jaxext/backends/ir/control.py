@@ -73,7 +73,7 @@ def _trip_count(b: Builder, cond: Any, args: Sequence[Any], carries: _Carries) -
     first, ends = len(args) - len(carries.inits), []
     for atom, step in zip(jaxpr.eqns[0].invars, (1, 0)):
         if isinstance(atom, core.Literal):
-            value, found = b.const(atom.val, atom.aval.dtype), 0
+            value, found = b.const(atom.val, keys.raw_type(atom.aval).dtype), 0
         else:
             k = jaxpr.invars.index(atom)
             value, found = args[k], carries.steps.get(k - first) if k >= first else 0

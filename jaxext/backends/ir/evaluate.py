@@ -53,6 +53,12 @@ class Bound:
     def __call__(self, *args: Any) -> list[Array]:
         return self._apply(self.primitive.bind, args, self.primitive.get_bind_params(self.params))
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its backward rule may be nonlinear, so that calls must not merge or move."""
+        name = self.primitive.name + type(self.params.get("_prim")).__name__
+        return "custom_vjp" in name or "CustomVJP" in name
+
     def expand(self, *args: Any) -> list[Array]:
         """What a high-level primitive of JAX stands for."""
         return self._apply(self.primitive.to_lojax, args, self.params)

@@ -91,7 +91,7 @@ class Importer:
 
         def read(atom: Any) -> Any:
             if isinstance(atom, core.Literal):
-                return self.b.const(np.asarray(atom.val), atom.aval.dtype)
+                return self.b.const(np.asarray(atom.val), keys.raw_type(atom.aval).dtype)
             return env[atom]
 
         for eqn in jaxpr.eqns:

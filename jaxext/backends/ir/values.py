@@ -97,6 +97,8 @@ class ValueBuilder:
         **attrs: Any,
     ) -> tuple[Value, ...]:  # fmt: skip
         """Add an operation that depends on its operands alone."""
+        if kind == "call" and attrs["fn"].is_pinned:
+            return self.append(kind, args, types, **attrs)
         key = kind, tuple(args), tuple(types), at, tuple(sorted(attrs.items()))
         if (results := self.recall(key)) is None:
             level = self.outermost([*args, *((at.buffer, *at.operands) if at else ())])
@@ -113,11 +115,11 @@ class ValueBuilder:
 
     def const(self, value: Any, dtype: Any, shape: Sequence[int] | None = None) -> Value:
         array = np.asarray(value, dtype)
-        shape = array.shape if shape is None else shape
+        full = tuple(array.shape if shape is None else shape)
         if array.ndim and array.size <= 1:
             array = array.reshape(()) if array.size else np.zeros((), dtype)
         (x,) = self.pure("const", (), [Type(array.shape, array.dtype)], value=Constant(array))
-        return self.broadcast(x, shape)
+        return self.broadcast(x, full)
 
     def zeros(self, like: Any) -> Value:
         return self.const(0, like.dtype, like.shape)

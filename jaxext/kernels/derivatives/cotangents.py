@@ -15,7 +15,7 @@ from jaxext.backends.ir.values import scalar_of
 from jaxext.kernels.derivatives.local import is_lanewise, pull_back
 
 #: The calls whose lanes mix along one axis alone, and the parameter that names it.
-_ONE_AXIS = dict.fromkeys(
+_ONE_AXIS: dict[str, str] = dict.fromkeys(
     ("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "split"), "axis"
 )
 _ONE_AXIS |= {"concatenate": "dimension", "sort": "dimension", "top_k": "axis"}

@@ -42,9 +42,10 @@ class _Forward(Rewriter):
             )
             self.dots.update(zip(op.results, dots))
         elif op.kind == "alloc" and (buffer := op.attrs["buffer"]) in self.active:
+            name = f"d_{buffer.name}"
             self.partners[buffer] = (
                 self.b.snapshot(self.dot(op.args[0])) if op.args
-                else self.b.alloc(f"d_{buffer.name}", *buffer.type, op.attrs["zeroed"])
+                else self.b.alloc(name, buffer.shape, buffer.dtype, op.attrs["zeroed"])
             )  # fmt: skip
         elif op.at and op.at.buffer in self.active:
             attrs = {**op.attrs, "poison": False} if "poison" in op.attrs else op.attrs

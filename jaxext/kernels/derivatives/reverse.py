@@ -246,11 +246,13 @@ def reverse(
         ]
         if missing:
             kernel, saved = as_value(*localize(kernel, missing[0])), {}
+        elif masks != assumed:
+            continue
         elif not saved and any(p.chunk for plans in rewriter.plans.values() for p in plans):
             for op, plans in rewriter.plans.items():  # Plan again for the carries that are needed.
                 rows = [row for plan in plans for row in (plan.tapes, plan.slots) if row]
                 saved[op] = [k for k, kept in enumerate(zip(*rows)) if not live.isdisjoint(kept)]
-        elif masks == assumed:
+        else:
             break
     written = {b for b, uses in derived.uses.items() if any(op.kind in WRITES for op, _ in uses)}
     kept = [b for b in derived.outputs if b in written or b in wanted or b not in derived.inputs]
