@@ -96,7 +96,7 @@ def atomic_cas(ref: Any, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""]:
 
     ```python
     locks = jax.new_ref(jnp.zeros(4, int))
-    jax.jit(lambda: jx.atomic_cas(locks.at[2], 0, 1))()  # 0: the lock was free, and is now taken
+    jax.jit(lambda locks: jx.atomic_cas(locks.at[2], 0, 1))(locks)  # 0: it was free, and is taken
     ```
     """
     if shape := indexing.resolve("atomic_cas", ref, ...)[1].shape:
