@@ -27,7 +27,7 @@ from jaxext.backends.triton import launch
 _builder, _Handle = interpreter.interpreter_builder, interpreter.TensorHandle
 _lock = threading.Lock()
 _GAP = 256
-state = types.SimpleNamespace(is_gpu=True, launches=[])
+state = types.SimpleNamespace(is_gpu=True)
 
 
 class _Memory:
@@ -196,9 +196,8 @@ def _own(x):
     return copy
 
 
-def _launch(*operands, fn, grid, out_shapes, input_output_aliases, **params):
+def _launch(*operands, fn, grid, out_shapes, input_output_aliases, **_):
     """As on a GPU, the parameters take the operands and then the results, in order."""
-    state.launches.append(dict(params, fn=fn, grid=grid, aliases=dict(input_output_aliases)))
     sources = {result: operand for operand, result in input_output_aliases.items()}
 
     def callback(*operands):

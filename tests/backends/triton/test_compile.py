@@ -78,7 +78,7 @@ def test_a_carry_that_starts_as_another_is_carried(compiler):
         out[...] = jax.lax.fori_loop(0, 1000, lambda _, c: (c[1], c[0] + c[1]), (start, start))[0]
 
     (module,) = compiler.modules(fibonacci, spec(4))
-    assert "add.rn.f32" in (ptx := compiler.build(module, "sm_80")) or "add.f32" in ptx
+    assert "add.rn.f32" in compiler.build(module, "sm_80")  # Else the loop would be dead code.
 
 
 def test_huge_grids_and_arrays(compiler):

@@ -99,19 +99,23 @@ def test_gradients_lower_under_shard_map(plugin):
     assert text.count("custom_call @triton_kernel_call") == 2 and "callback" not in text
 
 
-def test_options_may_depend_on_keywords(interpreter):
+def test_options_are_autotuned(gpu):
+    import jax_triton
+
+    @jx.autotune(warps=[1, 8], stages=[1, 4], verbose=False)
     @jx.kernel(
         out_shape=lambda x, **_: x,
         num_warps=lambda x, warps, stages: warps,
         num_stages=lambda x, warps, stages: stages,
         backend="triton",
     )
-    def copy(x, out, *, warps, stages):
-        out[...] = x[...]
+    def double(x, out, *, warps, stages):
+        out[...] = 2 * x[...]
 
-    jax.jit(lambda x: copy(x, warps=8, stages=4)).trace(spec(4)).lower(lowering_platforms=("cpu",))
-    options = interpreter.launches[-1]["backend_options"]
-    assert (options["num_warps"], options["num_stages"]) == (8, 4)
+    with mock.patch.object(jax_triton, "triton_call", wraps=jax_triton.triton_call) as spy:
+        np.testing.assert_array_equal(double(jnp.arange(3.0)), [0, 2, 4])
+    tried = {(call.kwargs["num_warps"], call.kwargs["num_stages"]) for call in spy.call_args_list}
+    assert tried == {(1, 1), (1, 4), (8, 1), (8, 4)}
 
 
 @pytest.mark.parametrize("setting", [{"num_warps": 3}, {"num_stages": 0}, {"num_warps": 4.0}])

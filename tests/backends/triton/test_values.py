@@ -107,6 +107,18 @@ def test_programs_take_turns_in_a_folded_grid(monkeypatch, limit, value):
     agree(shift, normal(7, 5))
 
 
+@pytest.mark.skipif("jax.default_backend() != 'cpu'", reason="it tests the interpreter")
+def test_the_interpreter_notices_a_missing_barrier(monkeypatch):
+    @jx.kernel(out_shape=lambda x: x)
+    def twice(x, out):
+        out[...] = x[...]
+        out[:2] = out[2:]
+
+    monkeypatch.setattr(module, "place_barriers", lambda body, repeats: set())
+    with pytest.raises(Exception, match="no barrier from store to load"):
+        jax.block_until_ready(run("triton", twice, normal(4)))
+
+
 def test_swaps_of_many_lanes():
     @jx.kernel(out_shape=lambda x: (spec(dtype=np.int32), x))
     def claim(x, cell, old):
