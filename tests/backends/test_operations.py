@@ -65,7 +65,7 @@ LANEWISE = {
     **_unary("ifc", "abs"),
     **_unary("biu", "bitwise_not"),
     **_unary("iu", "clz population_count"),
-    **_unary("fc", "exp expm1 log log1p sqrt rsqrt sin cos tan tanh logistic sinh cosh exp2"),
+    **_unary("fc", "exp expm1 log log1p sqrt rsqrt sin cos tan tanh logistic sinh cosh"),
     **_unary("f", "floor ceil round is_finite cbrt erf erfc erf_inv lgamma"),
     **_unary("f", "asin acos atan asinh acosh atanh"),
     **_unary("c", "real imag conj"),
@@ -73,6 +73,8 @@ LANEWISE = {
     "complex pow": ("c", lambda x, y: (x + 5) ** y),
     "frexp": ("f", lambda x, y: jnp.ldexp(*jnp.frexp(x))),
     "digamma": ("f", lambda x, y: lax.digamma(jnp.where(x == 0, 7, x))),  # At 0, versions differ.
+    # JAX 0.10 takes `exp(x * log(2))`, which loses digits at large `x`. See `ACCURACY` for those.
+    "exp2": ("fc", lambda x, y: lax.exp2(jnp.where(jnp.isfinite(x) & (abs(x) > 2), 0, x))),
     "log2": ("f", lambda x, y: jnp.log2(x)),
     "round to even": ("f", lambda x, y: jnp.round(x)),
     "powers": ("iufc", lambda x, y: [x**0, x**3]),
@@ -139,7 +141,8 @@ def compare(cases, dtype, x, y):
         same = a == b
         if jnp.issubdtype(a.dtype, np.inexact):
             info = jnp.finfo(a.dtype)
-            ulps, floor = (2, 0) if info.bits == 16 else (32, 4 * float(info.eps))
+            ulps = 2 if info.bits == 16 else 32
+            floor = 4 * min(float(info.eps), 2**-23)  # Narrow floats are computed in f32.
             a, b = a.astype(np.complex128), b.astype(np.complex128)
             with np.errstate(all="ignore"):
                 same = np.isclose(a, b, ulps * float(info.eps), floor + float(info.tiny), True)

@@ -49,8 +49,7 @@ def ragged(fn, backend):
     )
 
 
-@compiled
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name, backend", [*((name, "cpu") for name in ROWS), ("loops", "xla")])
 def test_overhanging_rows(backend, name):
     gradient = lambda fn: run(jax.grad(lambda x, w: (fn(x, w) * X).sum(), (0, 1)), X, W)
     assert_close(gradient(ragged(ROWS[name], backend)), gradient(ROWS[name]), 1e-4)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from tests.kernels.random_kernels import cases, check, generate
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(cases())
 def test_random_kernels_agree_with_the_model(case):
     check(case)

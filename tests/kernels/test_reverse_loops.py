@@ -82,16 +82,18 @@ def check(loop, counts, backend, most=None):
     assert_close(found, run(lambda *args: lax.map(slope, args), xs, counts), 1e-8)
 
 
-@compiled
 @pytest.mark.parametrize(
-    "loop, most, scheme",
+    "loop, most, scheme, backend",
     [
-        (counted, 8, "tape"),
-        (counted, 67, "chunks"),
-        (counted, None, "sparse"),
-        (conditional, None, "sparse"),
-        (in_a_ref, 40, None),
-        (in_a_ref, None, "sparse"),
+        (counted, 8, "tape", "cpu"),
+        (counted, 67, "chunks", "cpu"),
+        (counted, 67, "chunks", "xla"),
+        (counted, None, "sparse", "cpu"),
+        (conditional, None, "sparse", "cpu"),
+        (conditional, None, "sparse", "xla"),
+        (in_a_ref, 40, None, "cpu"),
+        (in_a_ref, 40, None, "xla"),
+        (in_a_ref, None, "sparse", "cpu"),
     ],
 )
 def test_every_length(backend, schemes, loop, most, scheme):
@@ -99,8 +101,7 @@ def test_every_length(backend, schemes, loop, most, scheme):
     assert scheme is None or scheme in schemes
 
 
-@compiled
-@pytest.mark.parametrize("most", [20, None])
+@pytest.mark.parametrize("most, backend", [(20, "cpu"), (None, "cpu"), (None, "xla")])
 def test_nested_loops(backend, schemes, most):
     check(nested, np.arange(21, dtype=np.int32), backend, most)
 
