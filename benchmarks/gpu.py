@@ -31,7 +31,7 @@ def run_tests(backends: list[str]) -> bool:
     commands += [
         [sys.executable, "-m", "tests.kernels.random_kernels", "30", "--backends", *backends]
     ]
-    environment = os.environ | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
+    environment = {"XLA_FLAGS": ""} | dict(os.environ) | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
     return not any([subprocess.call(command, cwd=ROOT, env=environment) for command in commands])
 
 

@@ -1,6 +1,10 @@
+import os
+
 import jax
 from hypothesis import HealthCheck, settings
 
+# Most of the suite's time goes into XLA's code generation for programs that run once.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(
