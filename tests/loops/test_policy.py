@@ -120,7 +120,7 @@ EVERYTHING = {"carry": N, "a": 2 * N, "b": 2 * N}  # The sine and the cosine of 
         (Policy(memory_budget="1MiB"), EVERYTHING),
         (Policy(memory_budget="1MiB", offload_block_internals="b"), {"carry": N, "host b": N}),
     ],
-    ids=repr,
+    ids=lambda x: getattr(x, "__qualname__", repr(x)),  # A function's repr holds its address.
 )
 def test_what_is_kept(remat, expected):
     assert kept(remat) == expected
