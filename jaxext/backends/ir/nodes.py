@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from jaxext.backends.ir.affine import Form
 
 BOOL, I32, I64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
-F32, F64 = np.dtype(np.float32), np.dtype(np.float64)
+F32 = np.dtype(np.float32)
 PURE = frozenset({"const", "iota", "view", "reshape", "map", "reduce", "dot", "hint", "call"})
 WRITES = frozenset({"store", "atomic", "cas"})
 
