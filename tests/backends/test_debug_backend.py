@@ -95,6 +95,16 @@ def test_masked_off_lanes_and_sequential_axes_do_not_race():
     assert debug(running, sequential=0)()[0][0, 0] == 3
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_race_names_the_programs_as_the_body_sees_them(batched):
+    def body(x, out, _):
+        out[0, jx.program_id(0) + 2 * jx.program_id(1)] = x[0]
+
+    kernel = debug(body, (3, 2), sequential=0)
+    with pytest.raises(RuntimeError, match=r"Program \(2, 0\) wrote.*program \(0, 1\) wrote"):
+        jax.vmap(kernel)(np.ones((2, 1))) if batched else kernel(np.ones(1))
+
+
 def test_a_lane_out_of_range():
     def body(table, out, _):
         lanes = jx.program_id(0) * 2 + jnp.arange(2)

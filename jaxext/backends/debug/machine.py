@@ -9,12 +9,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxext.backends.debug.report import Fault, accesses
+from jaxext.backends.debug.report import accesses, program_ids
 from jaxext.backends.ir.interpret import Interpreter
 from jaxext.backends.ir.nodes import Kernel, Op
 from jaxext.primitives.functional import COMBINE, poison_of, same_value
@@ -34,32 +33,33 @@ def _kind(op: Op) -> str:
 
 class Machine(Interpreter):
     """For each shared buffer and kind of access, memory has a table with a row for each cell: the
-    program, its count of atomics so far, and the operation. `released` holds that count at each
-    program's last atomic on each of the `locks`."""
+    program, its count of atomics so far, the operation, and the ids that the user knows the program
+    by. `released` holds that count at each program's last atomic on each of the `locks`."""
 
     def __init__(self, kernel: Kernel, arrays: Sequence[Any]) -> None:
         super().__init__(kernel, arrays)
         self.numbers = {op: np.int32(k) for k, op in enumerate(accesses(kernel))}
-        self.width = max(
-            [1] + [max(len(op.place.buffer.shape), len(op.args)) for op in self.numbers]
-        )
-        none, padding = jnp.int32(-1), jnp.zeros(self.width, np.int32)
-        self.memory["fault"] = Fault(none, padding, padding, none, none)
+        self.ids = program_ids(kernel)
+        self.width = max([0] + [len(op.place.buffer.shape) for op in self.numbers])
+        self.width = max([self.width, *map(len, self.ids.values())])
+        self.memory["fault"] = jnp.full((3, 1 + self.width), -1, np.int32)
         self.locks = [
             buffer
             for buffer in kernel.outputs
             if any(_kind(op) == "atomic" and op.results for op, _ in kernel.uses[buffer])
         ]
-        self.memory["released"] = jnp.zeros((kernel.programs, len(self.locks)), np.int32)
+        if self.locks:
+            self.memory["released"] = jnp.zeros((kernel.programs, len(self.locks)), np.int32)
         self.start(np.int32(0))
         for buffer in kernel.outputs if kernel.programs > 1 else ():
             for kind in {_kind(op) for op, _ in kernel.uses[buffer]}:
-                self.memory[buffer, kind] = jnp.full((buffer.size, 3), -1, np.int32)
+                self.memory[buffer, kind] = jnp.full((buffer.size, 3 + self.width), -1, np.int32)
 
     def start(self, program: Any) -> None:
         self.program = program
-        self.memory["atomics"] = jnp.int32(0)
-        self.memory["acquired"] = jnp.zeros(len(self.locks), bool)
+        if self.locks:
+            self.memory["atomics"] = jnp.int32(0)
+            self.memory["acquired"] = jnp.zeros(len(self.locks), bool)
 
     def do_alloc(self, op: Op, *init: Any) -> Sequence[Any]:
         buffer = op.attrs["buffer"]
@@ -89,20 +89,26 @@ class Machine(Interpreter):
             address, valid = address * size + x.astype(np.int32), valid & (x >= 0) & (x < size)
         return coordinates, address, flat(self.env[place.mask] if place.mask else True), valid
 
-    def _report(self, op: Op, bad: Any, coordinates: Any, ids: Any, other: Any = None) -> None:
-        lane = jnp.argmax(bad)
-        padded = lambda xs: jnp.array([*xs, *[0] * (self.width - len(xs))], np.int32)
-        program, _, number = (jnp.int32(-1),) * 3 if other is None else other[lane]
-        new = Fault(
-            self.numbers[op], padded([x[lane] for x in coordinates]), padded(ids), number, program
-        )
-        old = self.memory["fault"]
-        is_first = bad.any() & (old.op < 0)
-        self.memory["fault"] = jax.tree.map(lambda a, b: jnp.where(is_first, a, b), new, old)
+    def _row(self, first: Any, rest: Sequence[Any]) -> Any:
+        return jnp.array([first, *rest, *[-1] * (self.width - len(rest))], np.int32)
+
+    def _who(self, op: Op) -> Any:
+        return self._row(self.numbers[op], [self.env[x] for x in self.ids[op]])
+
+    def _report(self, op: Op, bad: Any, coordinates: Any, others: Any = None) -> None:
+        """Keep the first fault, as the rows that `raise_fault` reads."""
+        lane, old = jnp.argmax(bad), self.memory["fault"]
+        cell = self._row(0, [x[lane] for x in coordinates])
+        new = jnp.stack([cell, self._who(op), old[2] if others is None else others[lane]])
+        self.memory["fault"] = jnp.where(bad[lane] & (old[0, 0] < 0), new, old)
 
     def do_check(self, op: Op, *ids: Any) -> Sequence[Any]:
-        coordinates, _, live, valid = self._lanes(op)
-        self._report(op, live & ~valid, coordinates, ids)
+        access, sizes = op.place.access, op.place.buffer.shape
+        if op.place.indices or not all(
+            d.inside(access.shape, n) for d, n in zip(access.dims, sizes)
+        ):
+            coordinates, _, live, valid = self._lanes(op)
+            self._report(op, live & ~valid, coordinates)
         return ()
 
     def _track(self, op: Op, coordinates: Any, address: Any, touched: Any) -> None:
@@ -116,14 +122,16 @@ class Machine(Interpreter):
         for other in _CONFLICTS[kind]:
             if (buffer, other) in memory:
                 rows = memory[buffer, other][address]
-                released = memory["released"][rows[:, 0]] > rows[:, 1:2]
-                locked = (memory["acquired"] & released).any(1)
-                self._report(op, foreign(rows) & ~locked, coordinates, [self.program], rows)
+                bad = foreign(rows)
+                if self.locks:
+                    released = memory["released"][rows[:, 0]] > rows[:, 1:2]
+                    bad &= ~(memory["acquired"] & released).any(1)
+                self._report(op, bad, coordinates, rows[:, 2:])
         if op.kind in ("atomic", "cas") and buffer in self.locks:
             memory["atomics"] += 1
             at = self.program, self.locks.index(buffer)
             memory["released"] = memory["released"].at[at].max(memory["atomics"] * touched.any())
-        row = jnp.stack([self.program, memory["atomics"], self.numbers[op]])
+        row = jnp.hstack([self.program, memory.get("atomics", np.int32(0)), self._who(op)])
         record = touched if kind == "write" else touched & ~foreign(own)  # Keep the first reader.
         where = jnp.where(record, address, buffer.size)
         memory[buffer, kind] = memory[buffer, kind].at[where].set(row, mode="drop")

@@ -1,10 +1,10 @@
 """Turn the first fault of a run into an error."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxext.backends.ir.nodes import Kernel, Op
+from jaxext.backends.ir.nodes import Kernel, Op, Value
 from jaxext.backends.ir.source import source_line
 
 _VERBS = {
@@ -15,38 +15,39 @@ _VERBS = {
 }
 
 
-class Fault(NamedTuple):
-    """`op` and `other_op` are positions in `accesses`, or -1. The lists are padded."""
-
-    op: Any
-    index: Any
-    ids: Any
-    other_op: Any
-    other_program: Any
-
-
 def accesses(kernel: Kernel) -> list[Op]:
     return [op for op, _ in kernel.body.walk() if op.at]
 
 
-def raise_fault(kernel: Kernel, fault: Fault) -> None:
-    fault = Fault(*(np.asarray(x).tolist() for x in fault))
-    if fault.op < 0:
+def program_ids(kernel: Kernel) -> dict[Op, tuple[Value, ...]]:
+    """The ids to report for each access. The check before it has them as the user's body sees
+    them: with the sequential axes, which are loops here, and without the axes of `vmap`."""
+    found = {}
+    for block in [kernel.body, *(b for op, _ in kernel.body.walk() for b in op.blocks)]:
+        ids = kernel.body.params
+        for op in block.ops:
+            ids = op.args if op.kind == "check" else ids
+            if op.at:
+                found[op] = ids
+    return found
+
+
+def raise_fault(kernel: Kernel, fault: Any) -> None:
+    """`fault` has three rows, padded with -1: a flag and the cell's index, then for this access and
+    for the one that it races with, its position in `accesses` and its program's ids."""
+    (flag, *index), (number, *ids), (other_number, *other_ids) = np.asarray(fault).tolist()
+    if flag < 0:
         return
-    op = accesses(kernel)[fault.op]
+    op = accesses(kernel)[number]
     buffer, line = op.place.buffer, source_line(op.source)
-    cell = f"{buffer.name}[{', '.join(map(str, fault.index[: len(buffer.shape)]))}]"
+    cell = f"{buffer.name}[{', '.join(map(str, index[: len(buffer.shape)]))}]"
+    first, second = (tuple(i for i in xs if i >= 0) for xs in (other_ids, ids))
     if op.kind == "check":
         raise IndexOutOfRange(
             f"{kernel.name}: `{cell}` is out of range for the shape {buffer.shape}, in program "
-            f"{tuple(fault.ids[: len(op.args)])} at {line}. "
-            "Correct the index, or mask the lane off."
+            f"{second} at {line}. Correct the index, or mask the lane off."
         )
-    other = accesses(kernel)[fault.other_op]
-    first, second = (
-        tuple(map(int, np.unravel_index(n, kernel.grid)))
-        for n in (fault.other_program, fault.ids[0])
-    )
+    other = accesses(kernel)[other_number]
     kind = "read-write" if "load" in (op.kind, other.kind) else "write-write"
     raise RuntimeError(
         f"{kernel.name}: a {kind} race on `{cell}`. Program {first} {_VERBS[other.kind]} it at "
