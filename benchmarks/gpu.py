@@ -18,7 +18,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 from timing import Contender, compiled, race, table
-from workloads import WORKLOADS, Workload, with_gradients
+from workloads import WORKLOADS, Workload, parse_arguments, with_gradients
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -66,19 +66,9 @@ def measure(w: Workload, backends: list[str], rounds: int) -> tuple[list[list[st
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument(
-        "workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)"
-    )
-    parser.add_argument("--rounds", type=int, default=25, help="timed calls of each contender")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-tests", action="store_true", help="only time the workloads")
-    args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"there is no workload {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
-    if args.rounds < 2:
-        parser.error("--rounds must be at least 2")
+    args = parse_arguments(parser, rounds=25)
     if jax.default_backend() != "gpu":
         print("Skipped: JAX sees no GPU. With one, install its support: pip install 'jax[cuda13]'.")
         return 0
@@ -88,7 +78,7 @@ def main() -> int:
         print("`triton` is left out. To include it: pip install '.[triton]'.")
     fine, rows = args.no_tests or run_tests(backends), []
     with jax.default_matmul_precision("highest"):  # So that the results can be checked equal.
-        for name in args.workloads or WORKLOADS:
+        for name in args.workloads:
             print(f"timing {name}", file=sys.stderr)
             found, agreed = measure(WORKLOADS[name][0](), backends, args.rounds)
             rows, fine = rows + found, fine and agreed

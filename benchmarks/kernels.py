@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from spellings import SPELLINGS
 from timing import Contender, Targets, compiled, race, table
-from workloads import WORKLOADS, Workload, with_gradients
+from workloads import WORKLOADS, Workload, parse_arguments, with_gradients
 
 import jaxext as jx
 
@@ -207,24 +207,14 @@ def chart(ratios: dict[str, list[float]], path: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument(
-        "workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)} (default: all)"
-    )
-    parser.add_argument("--rounds", type=int, default=9, help="timed calls of each contender")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--variants", action="store_true", help="time other sizes and spellings instead"
     )
     parser.add_argument("--chart", metavar="FILE", help="save a chart of the speed-ups")
-    args = parser.parse_args()
-    if unknown := set(args.workloads) - set(WORKLOADS):
-        parser.error(f"there is no workload {unknown.pop()!r}; choose from {', '.join(WORKLOADS)}")
-    if args.rounds < 2:
-        parser.error("--rounds must be at least 2")
+    args = parse_arguments(parser, rounds=9)
     jax.config.update("jax_platforms", "cpu")
-    names, targets = args.workloads or list(WORKLOADS), Targets()
+    names, targets = args.workloads, Targets()
     print(f"jax {jax.__version__}, {os.cpu_count()} cores. Medians ± half the interquartile range.")
     if args.variants:
         variants_table(names, args.rounds, targets)

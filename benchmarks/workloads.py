@@ -1,5 +1,6 @@
 """The kernel workloads: their data, their plain `jax.numpy` baselines and their targets."""
 
+import argparse
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -223,3 +224,18 @@ def with_gradients(fn: Fn, workload: Workload) -> Fn:
         return out, *pull_back(cotangent)
 
     return both
+
+
+def parse_arguments(parser: argparse.ArgumentParser, rounds: int) -> argparse.Namespace:
+    """Read the command line, with the choice of workloads and of rounds added to it."""
+    names = ", ".join(WORKLOADS)
+    parser.formatter_class = argparse.RawTextHelpFormatter
+    parser.add_argument("workloads", nargs="*", help=f"any of {names} (default: all)")
+    parser.add_argument("--rounds", type=int, default=rounds, help="timed calls of each contender")
+    args = parser.parse_args()
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {unknown.pop()!r}; choose from {names}")
+    if args.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    args.workloads = args.workloads or list(WORKLOADS)
+    return args
