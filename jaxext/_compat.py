@@ -150,6 +150,14 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """The equations of a jaxpr, open or closed, and of all those inside it."""
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
 def without_constants(jaxpr: Any) -> core.Jaxpr:
     """A jaxpr that takes the constants of this one as its first arguments."""
     return pe.convert_constvars_jaxpr(open_jaxpr(jaxpr)[0])

@@ -201,6 +201,8 @@ def trace(
     for x, changes in zip(plain, written):
         if changes and x.alias:
             own[id(x)] = own[id(x.alias)]
+        elif not (changes or x.is_output or is_ref(x.array)):
+            importer.read_only.add(own[id(x)])
     buffers = [own[id(x)] for x in plain]
 
     with b.program(grid) as block:

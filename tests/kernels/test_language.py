@@ -50,6 +50,24 @@ def test_newton_iteration(backend):
     assert_same_function(root, jnp.sqrt, np.array([0.3, 2, 1e4], np.float32))
 
 
+@everywhere
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_while_loop_whose_limit_is_in_a_ref(backend, moves):
+    @jx.kernel(out_shape=f32(3), grid=3, in_specs=[None, ROW], out_specs=ROW, backend=backend)
+    def product(x, count, out):
+        def step(state):
+            if moves:
+                count[...] -= 1
+            return state[0] + 1, state[1] * x[state[0]]
+
+        out[...] = lax.while_loop(lambda s: count[...] + 1 > s[0], step, (np.int32(1), 1.0))[1]
+
+    counts, lengths = np.array([4, -2, 3], np.int32), [2, 0, 2] if moves else [4, 0, 3]
+    plain = lambda x: jnp.stack([x[1 : 1 + n].prod() for n in lengths])
+    assert_same_function(lambda x: product(x, counts), plain, normal(6))
+    assert ("conditional" in product.source(normal(6), counts, backend="debug")) == moves
+
+
 @compiled
 def test_tiled_matmul_with_ragged_edges(backend):
     @jx.kernel(

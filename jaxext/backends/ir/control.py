@@ -63,24 +63,30 @@ def _scan(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
     return [*carries.all(b.const(length, I32), rest), *(b.load(b.whole(y)) for y in ys)]
 
 
-def _trip_count(b: Builder, cond: Any, args: Sequence[Any], carries: _Carries) -> Value | None:
-    """The count of a loop that runs while a counter is below a fixed limit."""
-    jaxpr, _ = _compat.open_jaxpr(cond)
-    if [eqn.primitive.name for eqn in jaxpr.eqns] != ["lt"] or jaxpr.constvars:
+def _trip_count(
+    importer: "Importer", cond: Any, args: Sequence[Any], carries: _Carries
+) -> Value | None:
+    """The count of a loop that runs while a counter is below a limit that cannot change."""
+    b, (jaxpr, _) = importer.b, _compat.open_jaxpr(cond)
+    if not jaxpr.eqns or jaxpr.constvars:
         return None
-    if jaxpr.outvars[0] is not jaxpr.eqns[0].outvars[0]:
+    *before, test = jaxpr.eqns
+    if test.primitive.name not in ("lt", "gt") or jaxpr.outvars[0] is not test.outvars[0]:
         return None
-    first, ends = len(args) - len(carries.inits), []
-    for atom, step in zip(jaxpr.eqns[0].invars, (1, 0)):
-        if isinstance(atom, core.Literal):
-            value, found = b.const(atom.val, keys.raw_type(atom.aval).dtype), 0
-        else:
-            k = jaxpr.invars.index(atom)
-            value, found = args[k], carries.steps.get(k - first) if k >= first else 0
-        if found != step or value.dtype.kind != "i" or value.dtype.itemsize < 4:
-            return None
-        ends.append(value)
-    low, high = ends
+    counter, limit = test.invars if test.primitive.name == "lt" else test.invars[::-1]
+    state = jaxpr.invars[len(args) - len(carries.inits) :]
+    steps = {id(var): carries.steps.get(k) for k, var in enumerate(state)}
+    for var, x in zip(jaxpr.invars, args):
+        if not isinstance(x, Value) and getattr(x, "buffer", x) not in importer.read_only:
+            steps[id(var)] = None
+    used = [limit, *(var for eqn in before for var in eqn.invars)]
+    if steps.get(id(counter)) != 1 or any(steps.get(id(var), 0) != 0 for var in used):
+        return None
+    (shape, dtype), (limit_shape, _) = keys.raw_type(counter.aval), keys.raw_type(limit.aval)
+    only_reads = all(isinstance(effect, _compat.ReadEffect) for effect in jaxpr.effects)
+    if not only_reads or dtype.kind != "i" or dtype.itemsize < 4 or shape or limit_shape:
+        return None
+    low, high = importer.run(jaxpr.replace(eqns=before, outvars=[counter, limit]), args)
     return b.map("max", b.map("sub", b.map("max", high, low), low), 0)
 
 
@@ -89,7 +95,7 @@ def _while(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
     n_cond, n_body = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
     cond_consts, consts, inits = args[:n_cond], args[n_cond:][:n_body], args[n_cond + n_body :]
     carries = _Carries(b, body, n_body, inits)
-    if count := _trip_count(b, cond, [*cond_consts, *inits], carries):
+    if count := _trip_count(importer, cond, [*cond_consts, *inits], carries):
 
         def step(i: Value, rest: Sequence[Value]) -> list[Value]:
             return carries.rest(importer.run(body, [*consts, *carries.all(i, rest)]))

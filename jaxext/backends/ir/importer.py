@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,23 +13,16 @@ from jaxext._compat import AbstractRef, core
 from jaxext.backends.ir import control, keys, refs
 from jaxext.backends.ir.builder import Builder, window
 from jaxext.backends.ir.evaluate import ELEMENTWISE, Bound
-from jaxext.backends.ir.nodes import I32, Type, Value
+from jaxext.backends.ir.nodes import I32, Buffer, Type, Value
 from jaxext.backends.ir.source import is_jax_function, source_line
 from jaxext.primitives import grid
 from jaxext.primitives.access import Access, Dim, unit
 
 _INLINED = ("jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "remat2", "checkpoint")
-_IDENTITIES = (
-    *("copy", "copy_p", "name", "pvary", "stage", "optimization_barrier", "device_put"),
-    *(
-        "sharding_constraint",
-        "reshard",
-        "mesh_cast",
-        "random_wrap",
-        "random_unwrap",
-        "random_clone",
-    ),
-)
+_IDENTITIES = """
+    copy copy_p device_put mesh_cast name optimization_barrier pvary random_clone random_unwrap
+    random_wrap reshard sharding_constraint stage
+""".split()
 _POSITIONS = ("program_id", "num_programs")
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {n: n for n in ("max", "min", "and", "or", "xor")}
 
@@ -56,14 +49,6 @@ def trace(b: Builder, fn: Callable[..., Any], *args: Any) -> Any:
     return _trace(fn, tuple(types), x64)
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """The equations of a jaxpr and of all those inside it."""
-    for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
-
-
 class Importer:
     """Refs are `Buffer`s or `BlockRef`s, and all else is a `Value`.
 
@@ -75,6 +60,7 @@ class Importer:
         self.b, self.backend = b, backend
         self.located = False  # Whether equations are the user's, so that their lines count.
         self.in_library = False
+        self.read_only: set[Buffer] = set()  # No program writes these.
 
     def apply(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
         located, self.located = self.located, False
@@ -138,7 +124,9 @@ class Importer:
             return self.b.append("print", args, (), fmt=params["fmt"])
         if _has_effects(eqn) or not all(isinstance(x, Value) for x in args):
             raise NotImplementedError(_refusal(name, self.b.source))
-        for inner in (e for jaxpr in core.jaxprs_in_params(params) for e in equations(jaxpr)):
+        for inner in (
+            e for jaxpr in core.jaxprs_in_params(params) for e in _compat.equations(jaxpr)
+        ):
             if inner.primitive.name in _POSITIONS:
                 raise _hidden_position(inner.primitive.name, inner.source_info.traceback)
         if fn := keys.on_raw_data(eqn):
