@@ -3,11 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import axes, extend
-from .axes import Axis, NamedArray, named, vmap
-from .kernels import BlockSpec, kernel, pallas_call, use_backend
-from .loops import ScanCheckpointPolicy, checkpoint_name, fold, map, remat_report, scan
-from .primitives import (
+from jaxext import axes, extend
+from jaxext.axes import Axis, NamedArray, named, vmap
+from jaxext.kernels import BlockSpec, kernel, pallas_call, use_backend
+from jaxext.loops import ScanCheckpointPolicy, checkpoint_name, fold, map, remat_report, scan
+from jaxext.primitives import (
     AtomicOpType,
     atomic_add,
     atomic_and,
@@ -33,8 +33,8 @@ from .primitives import (
 )
 
 if TYPE_CHECKING:
-    from . import nn, ops, testing
-    from .kernels.autotune import autotune
+    from jaxext import nn, ops, testing
+    from jaxext.kernels.autotune import autotune
 
 __all__ = [
     "AtomicOpType",

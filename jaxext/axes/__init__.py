@@ -1,9 +1,9 @@
 """Named arrays and their functions."""
 
-from . import random
-from ._array import NamedArray, named
-from ._axis import Axis
-from ._creation import (
+from jaxext.axes import random
+from jaxext.axes._array import NamedArray, named
+from jaxext.axes._axis import Axis
+from jaxext.axes._creation import (
     arange,
     full,
     full_like,
@@ -16,8 +16,8 @@ from ._creation import (
     zeros,
     zeros_like,
 )
-from ._dot import dot
-from ._elementwise import (
+from jaxext.axes._dot import dot
+from jaxext.axes._elementwise import (
     abs,
     add,
     arccos,
@@ -81,8 +81,8 @@ from ._elementwise import (
     tanh,
     where,
 )
-from ._indexing import take
-from ._reductions import (
+from jaxext.axes._indexing import take
+from jaxext.axes._reductions import (
     all,
     any,
     argmax,
@@ -102,7 +102,7 @@ from ._reductions import (
     sum,
     var,
 )
-from ._shapes import (
+from jaxext.axes._shapes import (
     broadcast_axis,
     broadcast_to,
     concatenate,
@@ -115,7 +115,7 @@ from ._shapes import (
     unbind,
     unflatten_axis,
 )
-from ._vmap import vmap
+from jaxext.axes._vmap import vmap
 
 __all__ = [
     "Axis",

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Shaped
 
-from ._axis import (
+from jaxext.axes._axis import (
     Axis,
     AxisSelection,
     AxisSelector,

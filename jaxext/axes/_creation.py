@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike
 
-from ._array import NamedArray, NamedOrScalar, aligned, apply, as_named
-from ._axis import Axis, AxisSelector, AxisSpec, as_axes
+from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, apply, as_named
+from jaxext.axes._axis import Axis, AxisSelector, AxisSpec, as_axes
 
 
 def full(shape: AxisSpec, fill_value: NamedOrScalar, dtype: DTypeLike | None = None) -> NamedArray:

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from ._array import NamedArray, as_named
-from ._axis import as_selectors, describe, name_of, position, union
-from ._shapes import rearrange
+from jaxext.axes._array import NamedArray, as_named
+from jaxext.axes._axis import as_selectors, describe, name_of, position, union
+from jaxext.axes._shapes import rearrange
 
 _UNSET: Any = object()
 

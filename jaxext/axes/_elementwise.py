@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ._array import NamedArray, NamedOrScalar, apply
+from jaxext.axes._array import NamedArray, NamedOrScalar, apply
 
 
 def _lift(function: Callable[..., Any], name: str) -> Callable[..., NamedArray]:

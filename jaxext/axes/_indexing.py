@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ._array import NamedArray, NamedOrScalar, aligned, dimension
-from ._axis import Axis, AxisSelector, as_selectors, union
+from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, dimension
+from jaxext.axes._axis import Axis, AxisSelector, as_selectors, union
 
 
 def _by_dimension(x: NamedArray, key: Any) -> list[Any]:

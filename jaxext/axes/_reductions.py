@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ._array import NamedArray, aligned, as_named, axes_of, dimension
-from ._axis import AxisSelection, AxisSelector, as_selectors
+from jaxext.axes._array import NamedArray, aligned, as_named, axes_of, dimension
+from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
 
 
 def _dimensions(array: NamedArray, axis: AxisSelection | None) -> tuple[int, ...]:

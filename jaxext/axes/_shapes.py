@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from ._array import NamedArray, NamedOrScalar, aligned, as_named, axes_of, dimension
-from ._axis import (
+from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, as_named, axes_of, dimension
+from jaxext.axes._axis import (
     Axis,
     AxisSelection,
     AxisSelector,

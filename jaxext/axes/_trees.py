@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ._array import NamedArray
-from ._axis import Axis, AxisSelector, as_selector, describe, name_of, position
+from jaxext.axes._array import NamedArray
+from jaxext.axes._axis import Axis, AxisSelector, as_selector, describe, name_of, position
 
 
 def is_named(leaf: Any) -> bool:

@@ -5,8 +5,14 @@ from typing import Any
 
 import jax
 
-from ._axis import AxisSelection, AxisSelector, as_selectors
-from ._trees import Sliced, argument_names, is_named_or_shaped, slice_arguments, take_arrays
+from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
+from jaxext.axes._trees import (
+    Sliced,
+    argument_names,
+    is_named_or_shaped,
+    slice_arguments,
+    take_arrays,
+)
 
 
 def vmap(

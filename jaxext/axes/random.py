@@ -4,9 +4,9 @@ import jax
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
-from ._array import NamedArray, NamedOrScalar, aligned, dimension
-from ._axis import AxisSelector, AxisSpec, as_axes
-from ._shapes import broadcast_to
+from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, dimension
+from jaxext.axes._axis import AxisSelector, AxisSpec, as_axes
+from jaxext.axes._shapes import broadcast_to
 
 __all__ = [
     "bernoulli",

@@ -2,6 +2,7 @@
 
 from jaxext._compat import ad, ad_util
 from jaxext.extend._lowering import lower_fun
+from jaxext.extend._primitive import Primitive
 from jaxext.extend._tangents import (
     cotangent_ref,
     instantiate_zeros,
@@ -11,7 +12,6 @@ from jaxext.extend._tangents import (
     with_logs,
     zero_tangent,
 )
-from jaxext.extend.primitive import Primitive
 
 Zero = ad_util.Zero
 ValAccum, RefAccum, NullAccum = ad.ValAccum, ad.RefAccum, ad.NullAccum

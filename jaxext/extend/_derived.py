@@ -16,7 +16,7 @@ from jaxext.extend._checks import Rule
 from jaxext.extend._tangents import instantiate_zeros, is_linear, is_zero, wants, zero_tangent
 
 if TYPE_CHECKING:
-    from jaxext.extend.primitive import Primitive
+    from jaxext.extend._primitive import Primitive
 
 Function = Callable[..., Any]
 Dims = Sequence[int | None]

@@ -1,8 +1,8 @@
 """Loops over a named axis, and what they keep for the backward pass."""
 
-from ._policy import ScanCheckpointPolicy, checkpoint_name
-from ._report import PlanReport, RematReport, remat_report
-from ._scan import fold, map, scan
+from jaxext.loops._policy import ScanCheckpointPolicy, checkpoint_name
+from jaxext.loops._report import PlanReport, RematReport, remat_report
+from jaxext.loops._scan import fold, map, scan
 
 __all__ = [
     "PlanReport",

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jaxtyping import PyTree
 
-from .._compat import vary, varying_axes
-from ..axes._trees import Label, Skeleton, Sliced, is_named, take_arrays
-from ._jaxprs import Aval, Jaxpr, lift_constants, trace, types
+from jaxext._compat import vary, varying_axes
+from jaxext.axes._trees import Label, Skeleton, Sliced, is_named, take_arrays
+from jaxext.loops._jaxprs import Aval, Jaxpr, lift_constants, trace, types
 
 
 class Body(NamedTuple):

@@ -8,14 +8,14 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import _schedule
-from ._cost import Peak, arithmetic, device_bytes, host_bytes, peak_bytes, size_in_bytes
-from ._jaxprs import Mask, marked_names, pick
-from ._loop import Loop
-from ._plan import Plan, fixed_plan, internals_saved_by, saving
-from ._policy import ScanCheckpointPolicy
-from ._step import EVERYTHING, NOTHING, SplitStep
-from ._sweeps import Layout
+from jaxext.loops import _schedule
+from jaxext.loops._cost import Peak, arithmetic, device_bytes, host_bytes, peak_bytes, size_in_bytes
+from jaxext.loops._jaxprs import Mask, marked_names, pick
+from jaxext.loops._loop import Loop
+from jaxext.loops._plan import Plan, fixed_plan, internals_saved_by, saving
+from jaxext.loops._policy import ScanCheckpointPolicy
+from jaxext.loops._step import EVERYTHING, NOTHING, SplitStep
+from jaxext.loops._sweeps import Layout
 
 _COUNTERS = 1024  # Bytes for loop counters and the padding of small buffers.
 _EXHAUSTIVE = 3  # With at most this many marked names, every subset of them is tried.

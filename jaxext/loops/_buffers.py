@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jax.interpreters import ad
 
-from .._compat import vary, varying_axes
-from . import _host
-from ._host import DEVICE, HOST
-from ._jaxprs import Aval
+from jaxext._compat import vary, varying_axes
+from jaxext.loops import _host
+from jaxext.loops._host import DEVICE, HOST
+from jaxext.loops._jaxprs import Aval
 
 
 def is_on_host(aval: Aval) -> bool:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from jax.extend import core as jex
 
-from ._buffers import is_on_host
-from ._jaxprs import Aval, Jaxpr
+from jaxext.loops._buffers import is_on_host
+from jaxext.loops._jaxprs import Aval, Jaxpr
 
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _ALIASES = {"name", "reshape", "squeeze", "stop_gradient", "pvary", "copy", "optimization_barrier"}

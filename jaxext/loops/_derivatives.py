@@ -11,25 +11,24 @@ from typing import Any
 
 import jax
 
-from .._compat import ad, ad_util, batching, pe
-from ._budget import choose_plan
-from ._jaxprs import (
+from jaxext._compat import ad, ad_util, batching, equations, pe
+from jaxext.loops._budget import choose_plan
+from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
     as_rerun,
     call,
     compact,
     either,
-    equations,
     pick,
     present,
     prune,
     spread,
     trace,
 )
-from ._loop import Loop
-from ._routine import Routine, push, routine_p, vjp
-from ._sweeps import Sweeps
+from jaxext.loops._loop import Loop
+from jaxext.loops._routine import Routine, push, routine_p, vjp
+from jaxext.loops._sweeps import Sweeps
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

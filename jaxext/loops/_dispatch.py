@@ -7,14 +7,14 @@ from typing import Any
 import jax
 from jax import ad_checkpoint
 
-from .._compat import AbstractRef, effects
-from ..axes._trees import warn
-from ._derivatives import refuse_reverse_mode, run_planned
-from ._jaxprs import Jaxpr, equations, makes_refs, marked_names
-from ._loop import Loop
-from ._plan import fixed_plan
-from ._policy import ScanCheckpointPolicy
-from ._step import EVERYTHING
+from jaxext._compat import AbstractRef, effects, equations
+from jaxext.axes._trees import warn
+from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
+from jaxext.loops._jaxprs import Jaxpr, makes_refs, marked_names
+from jaxext.loops._loop import Loop
+from jaxext.loops._plan import fixed_plan
+from jaxext.loops._policy import ScanCheckpointPolicy
+from jaxext.loops._step import EVERYTHING
 
 
 def check_names(policy: ScanCheckpointPolicy, step: Jaxpr) -> None:

@@ -11,7 +11,7 @@ import jax
 from jax.extend import core as jex
 from jax.interpreters import ad, batching, mlir
 
-from ._jaxprs import Aval
+from jaxext.loops._jaxprs import Aval
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 

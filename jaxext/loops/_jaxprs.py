@@ -1,6 +1,6 @@
 """Small helpers for closed jaxprs, and for lists with masks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any, TypeAlias
 
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
 
-from .._compat import core, debug_effect, pe
+from jaxext._compat import core, debug_effect, equations, pe
 
 Jaxpr: TypeAlias = Any  # A closed jaxpr, whose class depends on the version of JAX.
 Aval: TypeAlias = Any
@@ -86,14 +86,6 @@ def as_rerun(jaxpr: Jaxpr) -> Jaxpr:
 
 def makes_refs(jaxpr: Jaxpr) -> bool:
     return any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)
-
-
-def equations(jaxpr: Jaxpr) -> Iterator[Any]:
-    """Every equation of `jaxpr`, at any depth."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in jex.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
 
 
 def marked_names(jaxpr: Jaxpr) -> list[str]:

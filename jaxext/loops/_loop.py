@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._compat import ad
-from ._jaxprs import Jaxpr, Mask, as_rerun, call, either
-from ._policy import ScanCheckpointPolicy
-from ._progress import Bar
+from jaxext._compat import ad
+from jaxext.loops._jaxprs import Jaxpr, Mask, as_rerun, call, either
+from jaxext.loops._policy import ScanCheckpointPolicy
+from jaxext.loops._progress import Bar
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

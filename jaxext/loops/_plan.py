@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax import ad_checkpoint
 
-from ._policy import ScanCheckpointPolicy
-from ._step import EVERYTHING, NOTHING
+from jaxext.loops._policy import ScanCheckpointPolicy
+from jaxext.loops._step import EVERYTHING, NOTHING
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import jax
 from jax import ad_checkpoint
 
-from ..axes._trees import is_array
+from jaxext.axes._trees import is_array
 
 T = TypeVar("T")
 

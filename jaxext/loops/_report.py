@@ -9,14 +9,15 @@ from typing import Any
 import jax
 from jax import ad_checkpoint
 
-from ..axes._trees import is_array
-from ._budget import Estimate, Planner, format_bytes
-from ._cost import size_in_bytes
-from ._jaxprs import equations, is_inexact
-from ._loop import Loop
-from ._plan import fixed_plan
-from ._policy import ScanCheckpointPolicy, as_policy
-from ._step import EVERYTHING, NOTHING
+from jaxext._compat import equations
+from jaxext.axes._trees import is_array
+from jaxext.loops._budget import Estimate, Planner, format_bytes
+from jaxext.loops._cost import size_in_bytes
+from jaxext.loops._jaxprs import is_inexact
+from jaxext.loops._loop import Loop
+from jaxext.loops._plan import fixed_plan
+from jaxext.loops._policy import ScanCheckpointPolicy, as_policy
+from jaxext.loops._step import EVERYTHING, NOTHING
 
 _observed: contextvars.ContextVar[list[Loop] | None] = contextvars.ContextVar("loops", default=None)
 

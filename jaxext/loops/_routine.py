@@ -19,8 +19,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
 
-from .._compat import ad, ad_util, batching, core, mlir, pe
-from ._jaxprs import (
+from jaxext._compat import ad, ad_util, batching, core, mlir, pe
+from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
     call,

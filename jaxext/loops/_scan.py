@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import jax
 from jaxtyping import PyTree
 
-from ..axes._axis import AxisSelector, as_selector
-from ..axes._trees import Sliced, argument_names, is_named_or_shaped, slice_arguments
-from ._body import trace_body
-from ._dispatch import check_names, run_loop
-from ._loop import Loop
-from ._policy import Remat, ScanCheckpointPolicy, as_policy
-from ._report import observe
+from jaxext.axes._axis import AxisSelector, as_selector
+from jaxext.axes._trees import Sliced, argument_names, is_named_or_shaped, slice_arguments
+from jaxext.loops._body import trace_body
+from jaxext.loops._dispatch import check_names, run_loop
+from jaxext.loops._loop import Loop
+from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from jaxext.loops._report import observe
 
 Selection: TypeAlias = bool | Callable[[Any], bool]
 

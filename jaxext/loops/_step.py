@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax.extend import core as jex
 
-from .._compat import ad, ad_util, pe
-from ._buffers import is_on_host, move
-from ._jaxprs import (
+from jaxext._compat import ad, ad_util, pe
+from jaxext.loops._buffers import is_on_host, move
+from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
     as_rerun,
@@ -24,7 +24,7 @@ from ._jaxprs import (
     trace,
     with_body,
 )
-from ._loop import Loop
+from jaxext.loops._loop import Loop
 
 EVERYTHING = jax.checkpoint_policies.everything_saveable
 NOTHING = jax.checkpoint_policies.nothing_saveable

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from ._buffers import allocate, is_on_host, move, on_host, read, write
-from ._jaxprs import Aval, as_rerun, call, compact, pick, present, spread
-from ._loop import Loop
-from ._plan import Plan
-from ._schedule import traced_stride
-from ._step import SplitStep
+from jaxext.loops._buffers import allocate, is_on_host, move, on_host, read, write
+from jaxext.loops._jaxprs import Aval, as_rerun, call, compact, pick, present, spread
+from jaxext.loops._loop import Loop
+from jaxext.loops._plan import Plan
+from jaxext.loops._schedule import traced_stride
+from jaxext.loops._step import SplitStep
 
 
 class Checkpoints(NamedTuple):

@@ -9,19 +9,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from ..axes._axis import Axis
-from ..axes._trees import Sliced, take_arrays
-from ._body import split_result, trace_body
-from ._budget import Planner, nothing_fits
-from ._derivatives import refuse_reverse_mode, run_planned
-from ._dispatch import cannot_rerun, check_names, obstacle_to_rerun, offloads
-from ._jaxprs import Jaxpr, call, is_inexact, lift_constants, makes_refs, trace, types
-from ._loop import Loop
-from ._plan import fixed_plan
-from ._policy import ScanCheckpointPolicy
-from ._report import is_observed, observe
-from ._schedule import stride
-from ._step import EVERYTHING, NOTHING
+from jaxext.axes._axis import Axis
+from jaxext.axes._trees import Sliced, take_arrays
+from jaxext.loops._body import split_result, trace_body
+from jaxext.loops._budget import Planner, nothing_fits
+from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
+from jaxext.loops._dispatch import cannot_rerun, check_names, obstacle_to_rerun, offloads
+from jaxext.loops._jaxprs import Jaxpr, call, is_inexact, lift_constants, makes_refs, trace, types
+from jaxext.loops._loop import Loop
+from jaxext.loops._plan import fixed_plan
+from jaxext.loops._policy import ScanCheckpointPolicy
+from jaxext.loops._report import is_observed, observe
+from jaxext.loops._schedule import stride
+from jaxext.loops._step import EVERYTHING, NOTHING
 
 Step = Callable[[PyTree], tuple[PyTree, PyTree]]
 

@@ -1,7 +1,7 @@
 """Sequences of Equinox layers, and their state dicts."""
 
-from ._block_seq import BlockSeq
-from ._stacked import Stacked
-from ._state_dict import from_state_dict, to_state_dict
+from jaxext.nn._block_seq import BlockSeq
+from jaxext.nn._stacked import Stacked
+from jaxext.nn._state_dict import from_state_dict, to_state_dict
 
 __all__ = ["BlockSeq", "Stacked", "from_state_dict", "to_state_dict"]

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from ..axes._axis import Axis, as_axes
-from ..axes._trees import Label, Sliced, argument_names, slice_arguments, take_arrays
-from ..loops._policy import Remat, ScanCheckpointPolicy, as_policy
-from ..loops._unrolled import run_unrolled
-from ._layers import Layers, M, Unroll
+from jaxext.axes._axis import Axis, as_axes
+from jaxext.axes._trees import Label, Sliced, argument_names, slice_arguments, take_arrays
+from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from jaxext.loops._unrolled import run_unrolled
+from jaxext.nn._layers import Layers, M, Unroll
 
 
 def _call_on_slice(fn: Callable[..., Any], sliced: Sliced, index: int, *leading: Any) -> Any:

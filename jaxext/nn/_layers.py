@@ -12,9 +12,9 @@ import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from ..axes._axis import Axis, as_axes
-from ..axes._trees import Sliced, argument_names, is_array, slice_arguments
-from ..loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from jaxext.axes._axis import Axis, as_axes
+from jaxext.axes._trees import Sliced, argument_names, is_array, slice_arguments
+from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
 
 M = TypeVar("M")
 Unroll = int | bool | None
@@ -138,12 +138,12 @@ class Layers(eqx.Module, Generic[M]):
 
     def to_state_dict(self, prefix: str | None = None) -> dict[str, Array]:
         """The arrays of the layers, under keys such as `"prefix.0.mlp.weight"`."""
-        from ._state_dict import to_state_dict  # That module imports this one.
+        from jaxext.nn._state_dict import to_state_dict  # That module imports this one.
 
         return to_state_dict(self, prefix)
 
     def from_state_dict(self, state_dict: Mapping[str, Any], prefix: str | None = None) -> Self:
         """A copy of this module that holds the arrays of `state_dict`."""
-        from ._state_dict import from_state_dict
+        from jaxext.nn._state_dict import from_state_dict
 
         return from_state_dict(self, state_dict, prefix)

@@ -7,12 +7,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from ..axes._axis import Axis, position
-from ..axes._trees import Label, Sliced, argument_names, is_array, is_named, slice_arguments
-from ..axes._vmap import map_sliced
-from ..loops._policy import Remat, ScanCheckpointPolicy, as_policy
-from ..loops._scan import Options, scan_sliced
-from ._layers import Layers, M, Unroll
+from jaxext.axes._axis import Axis, position
+from jaxext.axes._trees import Label, Sliced, argument_names, is_array, is_named, slice_arguments
+from jaxext.axes._vmap import map_sliced
+from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from jaxext.loops._scan import Options, scan_sliced
+from jaxext.nn._layers import Layers, M, Unroll
 
 
 class Stacked(Layers[M]):

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..axes._trees import Label, is_array, is_named
-from ._layers import Layers
+from jaxext.axes._trees import Label, is_array, is_named
+from jaxext.nn._layers import Layers
 
 T = TypeVar("T")
 

@@ -70,6 +70,12 @@ class Access:
         rest = iter(indices)
         return [next(rest) if dim.dynamic else None for dim in self.dims]
 
+    def still_axes(self, indices: Sequence[Any]) -> tuple[int, ...]:
+        """The axes along which several lanes lie, and no coordinate moves."""
+        moving = {a for index in indices for a, n in enumerate(index.shape) if n > 1}
+        moving |= {a for dim in self.dims for a, stride in enumerate(dim.strides) if stride}
+        return tuple(a for a, n in enumerate(self.shape) if n > 1 and a not in moving)
+
     def coordinates(
         self, sizes: Sequence[int], indices: Sequence[Int[Array, "..."]]
     ) -> tuple[list[Int[Array, "..."]], Bool[Array, "..."] | None]:

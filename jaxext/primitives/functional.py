@@ -145,10 +145,7 @@ def _reduce_repeats(
     op: str, access: Access, indices: Indices, values: Values, mask: Mask
 ) -> tuple[Access, Values, Mask]:
     """Combine the lanes along each axis that moves no coordinate."""
-    moving = {a for index in indices for a, n in enumerate(index.shape) if n > 1}
-    moving |= {a for dim in access.dims for a, stride in enumerate(dim.strides) if stride}
-    still = tuple(a for a, n in enumerate(access.shape) if n > 1 and a not in moving)
-    if not still:
+    if not (still := access.still_axes(indices)):
         return access, values, mask
     if mask is not None:
         values = jnp.where(mask, values, identity_of(op, values.dtype))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxext._compat import core
+from jaxext._compat import core, equations
 from jaxext.backends.choice import use_backend
 from jaxext.testing._compare import (
     Problems,
@@ -35,11 +35,7 @@ def _pull(function: Function) -> Callable[[Arrays, Arrays], Any]:
 
 
 def _holds_kernel(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive.name in ("kernel_call", "kernel_tangent")
-        or any(map(_holds_kernel, core.jaxprs_in_params(eqn.params)))
-        for eqn in jaxpr.eqns
-    )
+    return any(eqn.primitive.name in ("kernel_call", "kernel_tangent") for eqn in equations(jaxpr))
 
 
 class _Checks:

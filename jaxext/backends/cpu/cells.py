@@ -137,9 +137,8 @@ class Cells:
             x = f.vector(x)
             stored = f.cast("zext", x, "i8") if x.scalar == "i1" else x
             slot = f.stack(stored.type)
-            f.do(
-                f"store volatile {stored}, {slot}"
-            )  # Reloading a lane is faster than extracting it.
+            # Reloading a lane is faster than extracting it.
+            f.do(f"store volatile {stored}, {slot}")
 
             def pick(k: Reg) -> Reg:
                 cell = f.emit(f"getelementptr {stored.scalar}, {slot}, {k}", "ptr")

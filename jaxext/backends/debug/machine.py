@@ -83,7 +83,8 @@ class Machine(Interpreter):
         for dim, index, size in zip(place.access.dims, operands, place.buffer.shape):
             x = flat(jnp.int32(0) if index is None else index) + dim.offset
             for axis, stride in enumerate(dim.strides):
-                x += stride * lax.broadcasted_iota(x.dtype, shape, axis).ravel()
+                if stride:
+                    x += stride * lax.broadcasted_iota(x.dtype, shape, axis).ravel()
             coordinates.append(x)
             x = jnp.where(x < 0, x + size, x) if dim.wraps else x
             address, valid = address * size + x.astype(np.int32), valid & (x >= 0) & (x < size)

@@ -170,9 +170,7 @@ class Builder(ValueBuilder):
         if self._untouched(place, x, False):
             return
         access, x = place.access, self.broadcast(x, place.access.shape)
-        moving = {a for index in place.indices for a, n in enumerate(index.shape) if n > 1}
-        moving |= {a for dim in access.dims for a, stride in enumerate(dim.strides) if stride}
-        still = [a for a, n in enumerate(access.shape) if n > 1 and a not in moving]
+        still = access.still_axes(place.indices)
         ties = fn in ("max", "min") and is_inexact(x)  # Each lane has its own share of a tie.
         if still and fn != "xchg" and not ties:
             shape = tuple(1 if a in still else n for a, n in enumerate(access.shape))

@@ -10,17 +10,10 @@ from jaxext._compat import core
 from jaxext.backends.ir.evaluate import is_key
 from jaxext.backends.ir.nodes import Type
 
-_STRUCTURAL = (
-    *(
-        "broadcast_in_dim",
-        "concatenate",
-        "dynamic_slice",
-        "dynamic_update_slice",
-        "gather",
-        "reshape",
-    ),
-    *("rev", "select_n", "slice", "split", "squeeze", "stack", "transpose", "unstack"),
-)
+_STRUCTURAL = """
+    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather reshape rev select_n
+    slice split squeeze stack transpose unstack
+""".split()
 
 
 def raw_type(aval: Any) -> Type:

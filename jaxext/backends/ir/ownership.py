@@ -20,17 +20,17 @@ class Sum(NamedTuple):
     terms: dict[Any, tuple[int, int, int]]
 
 
-def _limits(
+def mask_limits(
     mask: Value | None, through: Sequence[Access] = ()
 ) -> Iterator[tuple[Form, int] | None]:
     """A mask as a conjunction of `form < limit`, with `None` for each part of another kind."""
     if mask is None:
         return
     if view := mask.made_by("view"):
-        yield from _limits(view.args[0], [view.attrs["access"], *through])
+        yield from mask_limits(view.args[0], [view.attrs["access"], *through])
     elif both := mask.made_by("map", "and"):
         for arg in both.args:
-            yield from _limits(arg, through)
+            yield from mask_limits(arg, through)
     elif (less := mask.made_by("map", "lt")) and (form := less.args[0].form):
         for access in through:
             form = form.seen_through(access)
@@ -51,7 +51,7 @@ def _lane_limit(limit: tuple[Form, int] | None) -> tuple[int, int] | None:
 
 def _extents(place: Place) -> list[int]:
     extents = list(place.access.shape)
-    for axis, count in filter(None, map(_lane_limit, _limits(place.mask))):
+    for axis, count in filter(None, map(_lane_limit, mask_limits(place.mask))):
         extents[axis] = max(min(extents[axis], count), 1)
     return extents
 
@@ -157,7 +157,7 @@ def _covered(kernel: Kernel, op: Op, parents: Sequence[Op]) -> list[tuple[int, i
     if not all(fixed(p) and not p.attrs["conditional"] for p in parents[place.buffer.level :]):
         return None
     edges = list(zip(forms(place), place.buffer.shape))
-    for limit in _limits(place.mask):
+    for limit in mask_limits(place.mask):
         if cut := _lane_limit(limit):
             harmless = cut[1] > 0
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jaxext.backends.ir.flows import Flows, joins
 from jaxext.backends.ir.nodes import PURE, WRITES, Block, Buffer, Kernel, Op, Value
 from jaxext.backends.ir.rewrite import Rewriter, sweep
 
@@ -22,10 +23,10 @@ def waits(kernel: Kernel) -> list[Op]:
 
 def live_set(kernel: Kernel, wanted: Iterable[Buffer], effects: bool = True) -> set[Any]:
     """The operations, values and buffers that the wanted buffers and the effects depend on."""
-    needs: dict[Any, list[Any]] = {}
+    needs = Flows()
 
     def edge(node: Any, *needed: Any) -> None:
-        needs.setdefault(node, []).extend(needed)
+        needs.add([node], *needed)
 
     roots: list[Any] = list(wanted)
     for op, parents in kernel.body.walk():
@@ -39,29 +40,12 @@ def live_set(kernel: Kernel, wanted: Iterable[Buffer], effects: bool = True) -> 
         elif op.at:
             edge(op, op.at.buffer)
             edge(op.at.buffer, *[op] * (op.kind in WRITES))
-        elif op.kind == "if":
-            for result, *yields in zip(op.results, *(block.results for block in op.blocks)):
-                edge(result, *yields)
-        elif op.kind == "loop":
-            (block,) = op.blocks
-            for result, param, *sources in zip(
-                op.results, block.params[1:], op.args[1:], block.results
-            ):
-                edge(result, param)
-                edge(param, op, *sources)
-            edge(op, *block.params[1:2] * op.attrs["conditional"])
-    live: set[Any] = set()
-
-    def mark(nodes: list[Any]) -> None:
-        while nodes:
-            if (node := nodes.pop()) not in live:
-                live.add(node)
-                nodes += needs.get(node, ())
-
-    mark(roots)
+        elif op.attrs.get("conditional"):
+            edge(op, op.blocks[0].params[1])
+        for sources, targets in joins(op):
+            needs.add(targets, op, *sources, *targets[1:])
     # A lock guards its section by timing alone, so it stays for as long as anything does.
-    mark(waits(kernel) if live else [])
-    return live
+    return needs.reach(roots + waits(kernel)) if roots else set()
 
 
 class _Prune(Rewriter):

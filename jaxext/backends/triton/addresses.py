@@ -9,32 +9,15 @@ the dimensions showed is left in three attributes:
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jaxext.backends.ir import ownership
-from jaxext.backends.ir.affine import Form
 from jaxext.backends.ir.nodes import I32, I64, Kernel, Op, Place, Value
 from jaxext.backends.ir.prune import sweep
 from jaxext.backends.ir.rewrite import Rewriter
-from jaxext.backends.ir.values import scalar_of
 from jaxext.primitives.access import Access
 from jaxext.primitives.functional import poison_of
-
-
-def _upper_limits(mask: Value | None) -> Iterator[tuple[Form, int]]:
-    """Each `form < limit` that a mask implies."""
-    if mask is None:
-        return
-    if view := mask.made_by("view"):
-        for form, limit in _upper_limits(view.args[0]):
-            yield form.seen_through(view.attrs["access"]), limit
-    elif both := mask.made_by("map", "and"):
-        for arg in both.args:
-            yield from _upper_limits(arg)
-    elif (less := mask.made_by("map", "lt")) and (form := less.args[0].form):
-        if (limit := scalar_of(less.args[1])) is not None:
-            yield form, int(limit)
 
 
 class _Flatten(Rewriter):
@@ -77,7 +60,8 @@ class _Flatten(Rewriter):
     def _flat(self, place: Place) -> tuple[Place, Value | None]:
         """The flat place, and which lanes are in range, unless every live one is."""
         b, buffer, shape = self.b, place.buffer, place.access.shape
-        dtype, limits = I64 if buffer.size >= 2**31 else I32, list(_upper_limits(place.mask))
+        dtype = I64 if buffer.size >= 2**31 else I32
+        limits = list(filter(None, ownership.mask_limits(place.mask)))
         offset, valid = b.const(0, dtype, shape), None
         for d, (x, size) in enumerate(zip(b.coordinates(place), buffer.shape)):
             if x.bounds[0] < 0:

@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxext.backends.ir import ownership
 from jaxext.backends.ir.evaluate import Function
+from jaxext.backends.ir.flows import Flows, joins
 from jaxext.backends.ir.interpret import Interpreter
 from jaxext.backends.ir.nodes import WRITES, Block, Buffer, Kernel, Op, Value
 from jaxext.primitives import functional
@@ -23,43 +24,24 @@ from jaxext.primitives.access import Access, Dim, both, unit
 
 def _varying(kernel: Kernel) -> list[set[Any]]:
     """For each axis of the grid, the values and local buffers that may differ along it."""
-    flows: dict[Any, list[Any]] = {}
-
-    def flow(sources: Sequence[Any], *targets: Any) -> None:
-        for source in sources:
-            flows.setdefault(source, []).extend(targets)
-
-    shared = set(kernel.inputs + kernel.outputs)
+    flows, shared = Flows(), set(kernel.inputs + kernel.outputs)
     for op, parents in kernel.body.walk():
         if not op.blocks:
-            flow(op.operands, *op.results)
+            flows.add(op.operands, *op.results)
         if op.kind == "alloc":
-            flow(op.args, op.attrs["buffer"])
+            flows.add(op.args, op.attrs["buffer"])
         elif op.at and op.at.buffer not in shared:
-            flow([op.at.buffer], *op.results)
-            flow([*op.operands, *parents[op.at.buffer.level :]] * (op.kind in WRITES), op.at.buffer)
+            flows.add([op.at.buffer], *op.results)
+            flows.add(
+                [*op.operands, *parents[op.at.buffer.level :]] * (op.kind in WRITES), op.at.buffer
+            )
         elif op.at and op.kind in WRITES:
-            flow(kernel.body.params, *op.results)
-        elif op.kind == "if":
-            flow(op.args, op)
-            for result, *yields in zip(op.results, *(block.results for block in op.blocks)):
-                flow([op, *yields], result)
-        elif op.kind == "loop":
-            (block,) = op.blocks
-            flow([block.params[1] if op.attrs["conditional"] else op.args[0]], op)
-            for result, param, *sources in zip(
-                op.results, block.params[1:], op.args[1:], block.results
-            ):
-                flow([op, *sources], result, param)
-    found = []
-    for id_ in kernel.body.params:
-        reached, pending = set(), [id_]
-        while pending:
-            if (node := pending.pop()) not in reached:
-                reached.add(node)
-                pending += flows.get(node, ())
-        found.append(reached)
-    return found
+            flows.add(kernel.body.params, *op.results)
+        elif op.blocks:
+            flows.add([op.blocks[0].params[1] if op.attrs.get("conditional") else op.args[0]], op)
+            for sources, targets in joins(op):
+                flows.add([op, *sources], *targets)
+    return [flows.reach([id_]) for id_ in kernel.body.params]
 
 
 class LockStep(Interpreter):

@@ -27,18 +27,7 @@ from jaxext.backends.ir.nodes import (
 from jaxext.backends.ir.rewrite import Rewriter
 from jaxext.primitives.functional import same_value
 
-_UNROUNDED = (
-    "select",
-    "neg",
-    "abs",
-    "max",
-    "min",
-    "floor",
-    "ceil",
-    "round",
-    "sign",
-    "stop_gradient",
-)
+_UNROUNDED = "abs ceil floor max min neg round select sign stop_gradient".split()
 
 
 def is_nonlinear(op: Op) -> bool:

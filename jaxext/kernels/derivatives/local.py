@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxext._compat import equations
 from jaxext.backends.ir.builder import Builder
 from jaxext.backends.ir.evaluate import ELEMENTWISE, Function
-from jaxext.backends.ir.importer import apply, equations, trace
+from jaxext.backends.ir.importer import apply, trace
 from jaxext.backends.ir.nodes import Op, Value
 from jaxext.backends.ir.values import scalar_of
 

@@ -6,8 +6,8 @@ the back ends and the derivatives with it. For a long run, see `python -m` of th
 
 from hypothesis import strategies as st
 
-from .checks import check
-from .generate import Case, generate
+from tests.kernels.random_kernels.checks import check
+from tests.kernels.random_kernels.generate import Case, generate
 
 __all__ = ["Case", "cases", "check", "generate"]
 

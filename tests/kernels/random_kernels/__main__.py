@@ -1,3 +1,3 @@
-from .runs import main
+from tests.kernels.random_kernels.runs import main
 
 raise SystemExit(main())

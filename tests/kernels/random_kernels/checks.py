@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from . import model
-from .generate import random_like
+from tests.kernels.random_kernels import model
+from tests.kernels.random_kernels.generate import random_like
 
 #: A kernel's speed does not matter here, and compiling is nearly all of the cost.
 QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxext as jx
-
-from .writer import BOOL, INDEX, Memory, Writer, atomics
+from tests.kernels.random_kernels.writer import BOOL, INDEX, Memory, Writer, atomics
 
 INTEGERS = ("int32", "int8", "uint8", "int16", "uint16", "uint32", "int64", "uint64")
 

@@ -13,11 +13,11 @@ import traceback
 import jax
 import pytest
 
-from . import check, generate
+from tests.kernels.random_kernels import check, generate
 
 
 def attempt(number, **options):
-    if number % 20 == 0:
+    if number % 100 == 0:
         jax.clear_caches()
     try:
         return {"number": number, "checks": check(generate(random.Random(number)), **options)}

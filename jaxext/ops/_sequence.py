@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxext.kernels import BlockSpec, kernel
-from jaxext.ops.common import checked, wide
+from jaxext.ops._common import checked, wide
 from jaxext.primitives import cdiv, dot, ds, load, program_id
 
 _CHANNELS = 64

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
 from jaxext.kernels import kernel
-from jaxext.ops.common import as_rows, block_rows, checked, my_rows, row_grid, size, sums
+from jaxext.ops._common import as_rows, block_rows, checked, my_rows, row_grid, size, sums
 from jaxext.primitives import atomic_add, atomic_max, load
 
 

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxext.kernels import BlockSpec, kernel
-from jaxext.ops.common import as_rows, block_rows, checked, row_grid, sums, wide
+from jaxext.ops._common import as_rows, block_rows, checked, row_grid, sums, wide
 from jaxext.primitives import load
 
 
@@ -79,9 +79,8 @@ def _labels(*_: Any, block: int) -> BlockSpec:
 )
 def _cross_entropy(logits: Any, labels: Any, out: Any, *, block: int) -> None:
     rows = logits[...].astype(out.dtype)
-    top = lax.stop_gradient(
-        rows.max(1, initial=-np.inf)
-    )  # The result does not depend on the shift.
+    # The result does not depend on the shift.
+    top = lax.stop_gradient(rows.max(1, initial=-np.inf))
     label = load(logits, (jnp.arange(block), labels[...])).astype(out.dtype)
     out[...] = jnp.log(jnp.exp(rows - top[:, None]).sum(1)) + (top - label)
 
