@@ -1,5 +1,7 @@
 """Just below each limit a kernel works. Past it, it is refused before anything is compiled."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,3 +85,22 @@ def test_more_cells_than_an_int32_counts(shape):
         x = jax.device_put(cells.reshape(shape), may_alias=True)
         at = np.array(np.unravel_index(2**31 + 3, shape))
         assert kernel(x, x, at).tolist() == [7, 7, 9]
+
+
+@compiled
+@pytest.mark.skipif(os.environ.get("JAXEXT_TEST_SLOW") != "1", reason="it takes 2 GiB or more")
+@pytest.mark.parametrize("shape", [(2**31 + 2**16,), (2**15 + 1, 2**16)], ids=["long", "wide"])
+def test_writing_more_cells_than_an_int32_counts(backend, shape):
+    @jx.kernel(out_shape=(jax.ShapeDtypeStruct(shape, np.int8), i32(2)), backend=backend)
+    def kernel(at, out, found):
+        cells = tuple(at[...])
+        out[cells] = jnp.array([3, 4], np.int8)
+        jx.atomic_add(out, cells, jnp.array([10, 20], np.int8))
+        found[...] = out[cells].astype(np.int32)
+
+    flat = [5, 2**31 + 3]
+    with jax.enable_x64(len(shape) == 1):
+        out, found = kernel(np.array(np.unravel_index(flat, shape)))
+    out = np.asarray(out).ravel()
+    assert out[flat].tolist() == found.tolist() == [13, 24]
+    assert np.count_nonzero(out) == 2

@@ -12,6 +12,6 @@ def test_random_kernels_agree_with_the_model(case):
     check(case)
 
 
-@pytest.mark.parametrize("number", [75, 90])
+@pytest.mark.parametrize("number", [75, 90, 406])
 def test_kernels_that_once_failed(number):
     assert check(generate(random.Random(number)), ["cpu"], derivatives=False)

@@ -9,8 +9,8 @@ from jax import lax
 
 from jaxext.backends.ir.importer import apply
 from jaxext.backends.ir.nodes import BOOL, Block, Buffer, Kernel, Op, Place, Value
-from jaxext.backends.ir.ownership import is_owned
-from jaxext.backends.ir.rewrite import Rewriter, rebuild
+from jaxext.backends.ir.ownership import is_owned, owned_axes
+from jaxext.backends.ir.rewrite import Rewriter, rebuild, sequence
 from jaxext.backends.ir.source import Unsupported
 from jaxext.primitives.access import Access, Dim
 
@@ -206,6 +206,10 @@ def split_complex(kernel: Kernel) -> Kernel:
     values = [x for op, _ in kernel.body.walk() for x in op.results]
     if not any(map(_is_complex, [*values, *kernel.uses])):
         return kernel
+    for buffer in filter(_is_complex, kernel.outputs):  # Two cells cannot swap atomically.
+        if any(op.kind == "cas" for op, _ in kernel.uses[buffer]):
+            shared = set(range(len(kernel.grid))) - owned_axes(kernel, buffer)
+            kernel = sequence(kernel, sorted(shared))
     rewriter = _Split(kernel)
     inputs, outputs = (
         tuple(map(rewriter.buffer, group)) for group in (kernel.inputs, kernel.outputs)
