@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxext.backends.cpu.target import Target
+
 
 class Reg(NamedTuple):
     """A value for each lane. If `width` is 0, `text` is a scalar: lane k has `text + k * step`."""
@@ -65,8 +67,8 @@ def literal(value: Any, dtype: Any) -> Reg:
 class Function:
     """`lanes` is the vector width of the code that is being written."""
 
-    def __init__(self, header: str, declarations: dict[str, None]) -> None:
-        self.header, self.declarations = header, declarations
+    def __init__(self, header: str, declarations: dict[str, None], target: Target) -> None:
+        self.header, self.declarations, self.target = header, declarations, target
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.lanes = 1
@@ -158,6 +160,16 @@ class Function:
 
     def both(self, a: Reg | None, b: Reg | None) -> Reg | None:
         return b if a is None else a if b is None else self.binary("and", a, b)
+
+    def bits(self, mask: Reg) -> Reg:
+        """A mask as an integer with a bit for each lane."""
+        return (
+            self.pure(f"bitcast {mask} to i{mask.width}", f"i{mask.width}") if mask.width else mask
+        )
+
+    def every(self, mask: Reg) -> Reg:
+        bits = self.bits(mask)
+        return self.compare("icmp eq", bits, index(-1, bits.scalar))
 
     def cast(self, instruction: str, x: Reg, scalar: str) -> Reg:
         (x,) = self.align(x)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxext.backends.cpu.asm import Function, Reg, index, scalar_type
+from jaxext.backends.cpu.asm import Function, Reg, index, literal, scalar_type
 
 _MAX_INTERLEAVE = 4
 
@@ -65,8 +65,26 @@ class Cells:
         n = self.f.lanes
         return [spots.index(k) if k in spots else n for k in range(n * abs(self.offset.step))]
 
+    def _unmasked_if_possible(self, action: "Callable[[Cells], None]") -> None:
+        """Most masks are all true, so test for that where a mask is costly."""
+        f, plain = self.f, dataclasses.replace(self, mask=None)
+        assert self.mask
+        f.branch(f.every(self.mask), lambda: action(plain), lambda: action(self), likely=True)
+
+    def _has_costly_mask(self, writes: bool) -> bool:
+        is_dense = self.f.lanes > 1 and self._is_run and abs(self.offset.step) == 1
+        cheap = self.f.target.masks_cheaply(self.dtype.itemsize, writes)
+        return is_dense and self.mask is not None and not cheap
+
     def load(self) -> Reg:
         """Lanes that are masked off get any value."""
+        if not self._has_costly_mask(writes=False):
+            return self._load()
+        result = self.f.variable(self.f.vector(literal(0, self.dtype)))
+        self._unmasked_if_possible(lambda cells: result.set(cells._load()))
+        return result.get()
+
+    def _load(self) -> Reg:
         f, scalar, align = self.f, memory_type(self.dtype), self.dtype.itemsize
         if self._is_scalar:
             x = f.emit(f"load {scalar}, {self._pointer()}, align {align}", scalar)
@@ -105,6 +123,12 @@ class Cells:
                 self.f.call("llvm.prefetch.p0", None, self._pointer(shift), *flags)
 
     def store(self, x: Reg) -> None:
+        if self._has_costly_mask(writes=True):
+            self._unmasked_if_possible(lambda cells: cells._store(x))
+        else:
+            self._store(x)
+
+    def _store(self, x: Reg) -> None:
         f, align = self.f, self.dtype.itemsize
         if f.lanes > 1 and not self._is_run:
             self._each(x, lambda cell, x: cell.store(x))
@@ -167,12 +191,11 @@ class Cells:
 
             f.repeat(lambda _: f.compare("icmp ne", rest.get(), zero), lowest, index(0))
 
-        if self.mask is None:
+        if (mask := self.mask) is None:
             f.times(count, lane, unroll=count)
             return
-        bits = f.pure(f"bitcast {self.mask} to i{count}", f"i{count}")
-        every = f.compare("icmp eq", bits, index(-1, bits.scalar))
-        f.branch(every, lambda: f.times(count, lane, unroll=count), lambda: some(bits))
+        together = lambda: f.times(count, lane, unroll=count)
+        f.branch(f.every(mask), together, lambda: some(f.bits(mask)))
 
 
 @dataclasses.dataclass(frozen=True)

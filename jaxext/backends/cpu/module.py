@@ -83,7 +83,9 @@ class _Writer:
         pointers = {buffer: Reg(f"%buffer{k}", "ptr") for buffer, k in self.slots.items()}
         params = ["ptr noalias align 64 %arena", "i64 %begin", "i64 %end"]
         params += [f"ptr noalias {pointer.text}" for pointer in pointers.values()]
-        f = Function(f"internal void @programs({', '.join(params)}) noinline", self.declarations)
+        f = Function(
+            f"internal void @programs({', '.join(params)}) noinline", self.declarations, self.target
+        )
         program = Program(
             f, split_interior(run_forwards(self.kernel)), pointers, self.constants, self.target
         )
@@ -104,7 +106,7 @@ class _Writer:
 
     def _prepare(self, workspace: int) -> Function:
         """Ask Linux for huge pages. A fresh result otherwise spends most of its time in faults."""
-        f = Function("internal void @prepare(ptr %table)", self.declarations)
+        f = Function("internal void @prepare(ptr %table)", self.declarations, self.target)
         sizes = {
             self.slots[b]: b.nbytes for b in self.kernel.outputs if b not in self.kernel.inputs
         }
@@ -116,7 +118,11 @@ class _Writer:
         return f
 
     def _task(self, ends: list[int]) -> Function:
-        f = Function("internal void @task(ptr %table, i64 %ticket, i64 %thread)", self.declarations)
+        f = Function(
+            "internal void @task(ptr %table, i64 %ticket, i64 %thread)",
+            self.declarations,
+            self.target,
+        )
         pointers = {buffer: self._pointer(f, slot) for buffer, slot in self.slots.items()}
         workspace, ticket = (
             self._aligned(f, self._pointer(f, self.count), 64),

@@ -33,6 +33,11 @@ class Target:
         """The elements in one vector. Narrow registers go in pairs."""
         return max(self.register_bytes // 4, 8)
 
+    def masks_cheaply(self, itemsize: int, writes: bool) -> bool:
+        """Whether a masked access is about as fast as a plain one. AMD's AVX2 stores are not, and
+        where there is no instruction, LLVM goes lane by lane."""
+        return self.has("avx512f") or (self.has("avx") and itemsize >= 4 and not writes)
+
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

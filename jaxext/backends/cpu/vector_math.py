@@ -124,11 +124,9 @@ class Math:
 
     def _or_libm(self, covered: Reg, result: Reg, name: str, *args: Reg) -> Reg:
         f = self.f
-        variable, bits = f.variable(result), covered
-        if covered.width:
-            bits = f.pure(f"bitcast {covered} to i{covered.width}", f"i{covered.width}")
+        variable = f.variable(result)
         mend = lambda: variable.set(f.select(covered, result, libm(f, name, *args)))
-        f.branch(f.compare("icmp eq", bits, index(-1, bits.scalar)), lambda: None, mend, True)
+        f.branch(f.every(covered), lambda: None, mend, True)
         return variable.get()
 
     def _reduce(self, x: Reg, period: Sequence[float]) -> tuple[Reg, Reg]:

@@ -235,6 +235,8 @@ class ValueBuilder:
             return self.const(identity_of(fn, x.dtype), x.dtype, shape)
         if all(x.shape[a] == 1 for a in axes):
             return self.reshape(x, shape)
+        if fn == "or" and math.prod(shape) == 1 and _holds_somewhere(x):
+            return self.const(True, BOOL, shape)
         return self.pure("reduce", (x,), [Type(shape, x.dtype)], fn=fn, axes=tuple(sorted(axes)))[0]
 
     def dot(self, a: Value, b: Value, dtype: Any, precision: Any = None) -> Value:
@@ -247,6 +249,14 @@ class ValueBuilder:
 def _common_shape(args: Sequence[Value]) -> tuple[int, ...]:
     shapes = {x.shape for x in args if x.shape} or {()}
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+
+
+def _holds_somewhere(mask: Value) -> bool:
+    """Whether a mask is like `arange(8) < 5`. Positions with no symbol reach their bounds."""
+    less = mask.made_by("map", "lt")
+    if less is None or (form := less.args[0].form) is None or form.symbols:
+        return False
+    return less.args[0].bounds[0] < less.args[1].bounds[0]
 
 
 def _are_opposite(x: Value, y: Value) -> bool:

@@ -103,6 +103,24 @@ def test_transposes_and_strides(shape, dtype):
         np.testing.assert_array_equal(found, expected)
 
 
+@pytest.mark.parametrize("live", [0, 5, 37, 64])
+def test_a_mask_that_is_full_in_some_vectors(live):
+    def plain(x):
+        return jnp.where(np.arange(64) < live, x * jnp.where(np.arange(64) < live, x, 0).sum(), 0)
+
+    @jx.kernel(out_shape=lambda x: x, backend="cpu")
+    def scaled(x, out):
+        mask = jnp.arange(64) < live
+        values = jx.load(x, ..., mask=mask)
+        jx.store(out, ..., values * values.sum(), mask=mask)
+
+    for dtype in (np.float32, np.float16):
+        x = rng.integers(-1, 2, 64).astype(dtype)
+        np.testing.assert_array_equal(scaled(x), plain(x))
+        found, expected = (jax.vjp(fn, x)[1](x)[0] for fn in (scaled, plain))
+        np.testing.assert_array_equal(found, expected)
+
+
 def test_prefetching_past_the_end_of_wild_indices():
     x = np.arange(2**20, dtype=np.float32).reshape(-1, 64)
     src = np.array([3, 2**31 - 1, -(2**31), -1, 7] * 9, np.int32)
