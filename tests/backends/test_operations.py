@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxext.backends.ir.importer import equations
+from jaxext._compat import equations
 from jaxext.backends.ir.lower import SUPPORTED
 from tests.kernels.helpers import as_kernel, run
 
