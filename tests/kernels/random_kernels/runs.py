@@ -45,7 +45,11 @@ def main():
     one = functools.partial(attempt, backends=args.backends, derivatives=not args.values)
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(args.jobs, context) as pool:
-        for record in (pool.map if args.jobs > 1 else map)(one, pending):
+        found = map(one, pending)
+        if args.jobs > 1:  # In any order, so that a kernel that hangs holds up no other.
+            futures = [pool.submit(one, number) for number in pending]
+            found = (future.result() for future in concurrent.futures.as_completed(futures))
+        for record in found:
             number = record["number"]
             records[number] = record
             if "error" in record:
