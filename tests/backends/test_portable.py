@@ -89,3 +89,23 @@ def test_blocks_become_slices_and_products(name):
     assert all(math.prod(map(int, sizes.split(","))) >= 16 for sizes in windows)
     for numbers in re.findall(r"#stablehlo\.scatter<[^>]*>", text):
         assert "update_window_dims" in numbers
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="an older XLA drops barriers too soon")
+def test_a_loop_updates_single_cells_in_place():
+    cells = jax.ShapeDtypeStruct((5000,), np.float32)
+
+    @jx.kernel(out_shape=lambda ids: (cells, cells), backend="xla")
+    def visits(ids, count, before):
+        def step(i, _):
+            old = count[ids[i]]
+            count[ids[i]] = old + 1
+            before[i] = old
+
+        jax.lax.fori_loop(0, len(ids), step, None)
+
+    ids = np.array([3, 1, 3, 3], np.int32)
+    assert visits(ids)[1][:4].tolist() == [0, 0, 1, 2]
+    assert not re.search(
+        r"f32\[5000\]\S* copy\(%get-tuple", jax.jit(visits).lower(ids).compile().as_text()
+    )

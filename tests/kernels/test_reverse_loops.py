@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxext as jx
+from jaxext._compat import equations
 from jaxext.kernels.derivatives import checkpoints
 from tests.kernels.helpers import assert_close, compiled, f32, normal, run
 
@@ -133,3 +134,27 @@ def test_second_derivative_of_a_run_time_loop(backend):
 
     found = run(jax.grad(jax.grad(power)), 1.01, np.int32(150))
     assert_close(found, 150 * 149 * 1.01**148, 1e-10)
+
+
+@compiled
+def test_a_loop_of_unknown_length_does_not_copy_a_buffer_for_each_lane(backend):
+    cells, x, ids = 4096, normal(2, 50), np.arange(100).reshape(2, 50) * 7 % 60
+
+    @jx.kernel(out_shape=f32(cells), backend=backend)
+    def largest(x, ids, count, out):
+        def step(i, _):
+            jx.atomic_max(out, ids[i], jnp.tanh(x[i]))
+
+        lax.fori_loop(0, count[...], step, None)
+
+    loss = lambda x: largest(x, ids, 2).sum()
+    plain = lambda x: jnp.zeros(cells).at[ids].max(jnp.tanh(x)).sum()
+    np.testing.assert_allclose(jax.grad(loss)(x), jax.grad(plain)(x), rtol=1e-5)
+    derived = [
+        e.params["kernel"]
+        for e in equations(jax.make_jaxpr(jax.grad(loss))(x))
+        if "kernel" in e.params
+    ]
+    loops = [op for kernel in derived for op, _ in kernel.body.walk() if op.kind == "loop"]
+    over_lanes = [op for op in loops if op.args[0].bounds == (50, 50)]
+    assert over_lanes and all(carry.size < cells for op in over_lanes for carry in op.results)

@@ -44,10 +44,23 @@ def _varying(kernel: Kernel) -> list[set[Any]]:
     return [flows.reach([id_]) for id_ in kernel.body.params]
 
 
+def _reads_before_writes(kernel: Kernel) -> set[Op]:
+    """The reads whose innermost loop, which may be that over the grid, writes their buffer."""
+    found = set()
+    for buffer, uses in kernel.uses.items():
+        writes = [parents for op, parents in uses if op.kind in WRITES]
+        for op, parents in uses:
+            loops = [parent for parent in parents[buffer.level :] if parent.kind == "loop"]
+            if any(loops[-1] in around for around in writes) if loops else buffer in kernel.outputs:
+                found.add(op)
+    return found
+
+
 class LockStep(Interpreter):
     def __init__(self, kernel: Kernel, arrays: Sequence[Any]) -> None:
         super().__init__(kernel, arrays)
         self.varying, self.rank = _varying(kernel), len(kernel.grid)
+        self.fenced = _reads_before_writes(kernel)
         self.chunk: tuple[int, ...] = ()
         self.live: Any = None
 
@@ -125,25 +138,31 @@ class LockStep(Interpreter):
     def _injective(self, op: Op) -> bool:
         return ownership.lanes_differ(op.place) and ownership.is_owned(self.kernel, op.place.buffer)
 
+    def _fence(self, op: Op, found: Any) -> Any:
+        """Finish a small read before the next write. XLA would fuse it into its later users, and
+        keep the old cells for them by copying the whole buffer in every iteration."""
+        buffer = op.place.buffer
+        if op in self.fenced and 8 * found.size < self.memory[buffer].size:
+            found, self.memory[buffer] = lax.optimization_barrier((found, self.memory[buffer]))
+        return found
+
     def do_load(self, op: Op, other: Any) -> Sequence[Any]:
         other = self._ranked(other, len(op.place.access.shape))
-        return [functional.read(*self._locate(op), other, op.attrs["poison"])]
+        return [self._fence(op, functional.read(*self._locate(op), other, op.attrs["poison"]))]
 
     def do_atomic(self, op: Op, x: Any) -> Sequence[Any]:
+        fn, buffer = op.attrs.get("fn", "xchg"), op.place.buffer
         array, access, indices, mask = self._locate(op)
-        args = (
-            op.attrs.get("fn", "xchg"),
-            array,
-            access,
-            indices,
-            jnp.broadcast_to(x, access.shape),
-            mask,
-        )
+        lanes = access, indices, jnp.broadcast_to(x, access.shape), mask
         order = dict(reverse=op.attrs.get("reverse", False), injective=self._injective(op))
-        self.memory[op.place.buffer] = functional.update(*args, **order)
-        return [
-            functional.old_values(*args, poison=op.attrs["poison"], **order) for _ in op.results
+        olds = [
+            self._fence(
+                op, functional.old_values(fn, array, *lanes, poison=op.attrs["poison"], **order)
+            )
+            for _ in op.results
         ]
+        self.memory[buffer] = functional.update(fn, self.memory[buffer], *lanes, **order)
+        return olds
 
     do_store = do_atomic
 

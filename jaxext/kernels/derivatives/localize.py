@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from jaxext.backends.ir import ownership
 from jaxext.backends.ir.affine import Form
 from jaxext.backends.ir.builder import window
-from jaxext.backends.ir.nodes import I32, Buffer, Kernel, Op, Place, Value
+from jaxext.backends.ir.nodes import I32, WRITES, Block, Buffer, Kernel, Op, Place, Value
 from jaxext.backends.ir.promote import promote
-from jaxext.backends.ir.rewrite import Rewriter, rebuild, sequence
+from jaxext.backends.ir.rewrite import Rewriter, sequence
+from jaxext.kernels.derivatives.replay import fits_a_tape
 
 
 def _box(kernel: Kernel, buffer: Buffer) -> list[tuple[Form, int]]:
@@ -74,18 +75,24 @@ def localize(kernel: Kernel, buffer: Buffer) -> tuple[Kernel, Buffer]:
 
 
 class _AsValue(Rewriter):
+    """Each access works on a copy of the buffer. A loop whose reads fit on tapes needs only one."""
+
     def __init__(self, kernel: Kernel, target: Buffer) -> None:
         super().__init__(kernel)
         self.target = target
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.at is None or op.at.buffer is not self.target:
+        uses = [(o, up) for o, up in Block((), [op]).walk() if o.at and o.at.buffer is self.target]
+        loops = lambda parents: [parent for parent in parents if parent.kind == "loop"]
+        if not uses or not all(fits_a_tape(o, loops(up)) for o, up in uses if o.reads and up):
             return super().visit(op)
         b, home = self.b, self.b.whole(self.buffer(self.target))
         copy = b.alloc(self.target.name, *self.target.type, zeroed=False)
         b.store(b.whole(copy), b.load(home))
-        results = rebuild(b, op, self.values(op.args), self.place(op.at, copy))
-        if op.kind != "load":
+        plain = Rewriter(self.kernel)
+        plain.b, plain.env = b, self.env.new_child({self.target: copy})
+        results = plain.visit(op)
+        if any(o.kind in WRITES for o, _ in uses):
             b.store(home, b.load(b.whole(copy)))
         return results
 

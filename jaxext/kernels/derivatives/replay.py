@@ -16,6 +16,12 @@ from jaxext.backends.ir.rewrite import Rewriter
 _TAPE_BYTES = 2**28
 
 
+def fits_a_tape(read: Op, loops: Sequence[Op]) -> bool:
+    """Whether there is room for what a read finds in every iteration of these loops."""
+    rows = math.prod(loop.args[0].bounds[1] for loop in loops)
+    return rows * read.results[0].nbytes <= _TAPE_BYTES
+
+
 def _unstable_reads(kernel: Kernel, buffer: Buffer) -> Iterator[tuple[Op, list[Op]]]:
     """The reads in inner blocks that a write may follow, with the loops around each."""
     uses = kernel.uses[buffer]
@@ -51,7 +57,7 @@ class Replay(Rewriter):
         self.own.add(buffer)
         for op, loops in self.unstable[buffer].items():
             rows, (result,) = [loop.args[0].bounds[1] for loop in loops], op.results
-            fits = math.prod(rows) * result.nbytes <= _TAPE_BYTES
+            fits = fits_a_tape(op, loops)
             tape = fits and self.b.alloc("tape", (*rows, *result.shape), result.dtype, zeroed=False)
             self.env["tape", op] = tape
 
