@@ -4,6 +4,8 @@ import argparse
 import collections
 import concurrent.futures
 import functools
+import gc
+import itertools
 import json
 import multiprocessing
 import pathlib
@@ -15,10 +17,14 @@ import pytest
 
 from tests.kernels.random_kernels import check, generate
 
+_attempts = itertools.count()
+
 
 def attempt(number, **options):
-    if number % 100 == 0:
+    if next(_attempts) % 50 == 0:  # Collecting more often takes a large share of the time.
+        gc.disable()
         jax.clear_caches()
+        gc.collect()
     try:
         return {"number": number, "checks": check(generate(random.Random(number)), **options)}
     except (Exception, pytest.fail.Exception):
