@@ -36,5 +36,5 @@ def dependent_axes(kernel: Kernel, scratch: Sequence[Buffer]) -> set[int]:
     kernel = prune(kernel)
     for buffer in kernel.outputs:
         if not ownership.accumulation(kernel, buffer):
-            axes |= set(range(rank)) - ownership.owned_axes(kernel, buffer)
+            axes |= ownership.shared_axes(kernel, buffer)
     return axes

@@ -163,9 +163,8 @@ class Plan:
         if op.kind != "load" or op.place.mask or any(x.shape for x in op.place.indices):
             return False
         access, sizes = op.place.access, op.place.buffer.shape
-        inside = all(dim.inside(access.shape, n) for dim, n in zip(access.dims, sizes))
         return (
-            inside
+            op.place.is_inside
             and len(sizes) > 1
             and access.shape[-1] == sizes[-1]
             and access.dims[-1].strides[-1] == 1

@@ -104,10 +104,7 @@ class Machine(Interpreter):
         self.memory["fault"] = jnp.where(bad[lane] & (old[0, 0] < 0), new, old)
 
     def do_check(self, op: Op, *ids: Any) -> Sequence[Any]:
-        access, sizes = op.place.access, op.place.buffer.shape
-        if op.place.indices or not all(
-            d.inside(access.shape, n) for d, n in zip(access.dims, sizes)
-        ):
+        if op.place.indices or not op.place.is_inside:
             coordinates, _, live, valid = self._lanes(op)
             self._report(op, live & ~valid, coordinates)
         return ()

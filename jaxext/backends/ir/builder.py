@@ -143,8 +143,7 @@ class Builder(ValueBuilder):
     def _forward(self, place: Place, other: Value) -> Value | None:
         """Index the memory that a snapshot was loaded from, and spare the copy."""
         origin, lanes = self.snapshots[place.buffer].made_by("load"), place.access.shape
-        inside = all(d.inside(lanes, n) for d, n in zip(place.access.dims, place.buffer.shape))
-        if not (inside and origin and origin.place.buffer in self.constant) or place.mask:
+        if not (place.is_inside and origin and origin.place.buffer in self.constant) or place.mask:
             return None
         outer = origin.place
         if outer.mask is not None or any(index.shape for index in outer.indices):

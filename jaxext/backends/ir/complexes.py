@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxext.backends.ir.importer import apply
 from jaxext.backends.ir.nodes import BOOL, Block, Buffer, Kernel, Op, Place, Value
-from jaxext.backends.ir.ownership import is_owned, owned_axes
+from jaxext.backends.ir.ownership import is_owned, shared_axes
 from jaxext.backends.ir.rewrite import Rewriter, rebuild, sequence
 from jaxext.backends.ir.source import Unsupported
 from jaxext.primitives.access import Access, Dim
@@ -208,8 +208,7 @@ def split_complex(kernel: Kernel) -> Kernel:
         return kernel
     for buffer in filter(_is_complex, kernel.outputs):  # Two cells cannot swap atomically.
         if any(op.kind == "cas" for op, _ in kernel.uses[buffer]):
-            shared = set(range(len(kernel.grid))) - owned_axes(kernel, buffer)
-            kernel = sequence(kernel, sorted(shared))
+            kernel = sequence(kernel, sorted(shared_axes(kernel, buffer)))
     rewriter = _Split(kernel)
     inputs, outputs = (
         tuple(map(rewriter.buffer, group)) for group in (kernel.inputs, kernel.outputs)

@@ -131,6 +131,12 @@ class Place:
         return self.indices if self.mask is None else (*self.indices, self.mask)
 
     @property
+    def is_inside(self) -> bool:
+        """Whether every lane is known to be in range."""
+        lanes = self.access.shape
+        return all(dim.inside(lanes, n) for dim, n in zip(self.access.dims, self.buffer.shape))
+
+    @property
     def is_whole(self) -> bool:
         """Whether it is every cell of the buffer, in order."""
         return self.mask is None and self.access == canonical(Access.whole(self.buffer.shape))

@@ -111,6 +111,10 @@ def owned_axes(kernel: Kernel, buffer: Buffer) -> set[int]:
     }
 
 
+def shared_axes(kernel: Kernel, buffer: Buffer) -> set[int]:
+    return set(range(len(kernel.grid))) - owned_axes(kernel, buffer)
+
+
 def is_owned(kernel: Kernel, buffer: Buffer) -> bool:
     return buffer not in kernel.outputs or len(owned_axes(kernel, buffer)) == len(kernel.grid)
 
@@ -208,5 +212,5 @@ def ordered_axes(kernel: Kernel, buffers: Sequence[Buffer] | None = None) -> set
     for buffer in kernel.outputs if buffers is None else buffers:
         atomics = any(op.kind in ("atomic", "cas") for op, _ in kernel.uses[buffer])
         if atomics and not accumulation(kernel, buffer):
-            axes |= set(range(len(kernel.grid))) - owned_axes(kernel, buffer)
+            axes |= shared_axes(kernel, buffer)
     return axes

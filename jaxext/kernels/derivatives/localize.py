@@ -70,7 +70,7 @@ def localize(kernel: Kernel, buffer: Buffer) -> tuple[Kernel, Buffer]:
     local = rewriter.run()
     if ownership.is_owned(local, buffer):
         return local, rewriter.copy
-    shared = set(range(len(kernel.grid))) - ownership.owned_axes(local, buffer)
+    shared = ownership.shared_axes(local, buffer)
     return localize(sequence(kernel, sorted(shared)), buffer)
 
 
