@@ -4,14 +4,24 @@
 the back ends and the derivatives with it. For a long run, see `python -m` of this package.
 """
 
+import random
+
 from hypothesis import strategies as st
 
 from tests.kernels.random_kernels.checks import check
 from tests.kernels.random_kernels.generate import Case, generate
 
-__all__ = ["Case", "cases", "check", "generate"]
+__all__ = ["Case", "attempt", "cases", "check", "generate", "numbered"]
 
 
 def cases():
     """A Hypothesis strategy. A failure shrinks, and prints as source."""
     return st.randoms(note_method_calls=False).map(generate)
+
+
+def numbered(number):
+    return generate(random.Random(number))
+
+
+def attempt(number, **options):
+    return check(numbered(number), **options)
