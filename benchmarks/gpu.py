@@ -25,8 +25,8 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 def run_tests(backends: list[str]) -> bool:
     """The suite compares each back end with `debug`, with NumPy and with `jax.numpy`."""
-    runs = [["tests/backends/test_portable.py"], ["tests/ops", "-k", "xla"]]
-    runs += [["tests/backends/triton"]] * ("triton" in backends)
+    runs = [["tests/compiler/backends/test_portable.py"], ["tests/ops", "-k", "xla"]]
+    runs += [["tests/compiler/backends/triton"]] * ("triton" in backends)
     commands = [[sys.executable, "-m", "pytest", "-q", *run] for run in runs]
     commands += [
         [sys.executable, "-m", "tests.kernels.random_kernels", "30", "--backends", *backends]

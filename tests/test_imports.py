@@ -16,12 +16,12 @@ import jaxext
 
 PACKAGE = Path(jaxext.__file__).parent
 CHAINS = [
-    ["ops", "kernels", "backends", "primitives", "extend", "_compat"],
+    ["ops", "kernels", "_compiler", "primitives", "extend", "_compat"],
     ["nn", "loops", "axes"],
     ["loops", "extend", "_compat"],
     ["axes", "_compat"],
     ["nn", "_compat"],
-    ["testing", "kernels", "backends", "primitives", "extend", "_compat"],
+    ["testing", "kernels", "_compiler", "primitives", "extend", "_compat"],
 ]
 BACK_ENDS = {"cpu", "xla", "triton", "debug"}
 
@@ -46,9 +46,9 @@ def test_imports_run_one_way():
 
 
 def test_no_back_end_imports_another():
-    inside = [(a, b) for a, b in imports() if a[1:2] == b[1:2] == ("backends",)]
+    inside = [(a, b) for a, b in imports() if a[2:3] == b[2:3] == ("backends",)]
     assert inside
-    assert not [(a, b) for a, b in inside if b[2] in BACK_ENDS and a[2] != b[2]]
+    assert not [(a, b) for a, b in inside if b[3] in BACK_ENDS and a[3] != b[3]]
 
 
 def test_only_compat_touches_the_internals_of_jax():
@@ -90,7 +90,7 @@ import jaxext
 after = state()
 changed = [k for k in before if after.get(k) is not before[k] and after.get(k) != before[k]]
 changed += [k for k in after if k not in before and len(k) == 4 and k[3] in known]
-heavy = ("llvmlite", "triton", "pallas.", "backends.cpu", "backends.ir.builder")
+heavy = ("llvmlite", "triton", "pallas.", "backends.cpu", "_compiler.ir.builder")
 loaded = [name for name in set(sys.modules) - modules if any(word in name + "." for word in heavy)]
 loaded = [name for name in loaded if name != "jaxext.kernels.pallas"]
 print(json.dumps([len(before), list(map(str, changed)), loaded, list(xla_bridge._backends)]))

@@ -1,6 +1,6 @@
 """Kernels: the decorator, the call primitive, and its derivatives and batching."""
 
-from jaxext.backends import use_backend
+from jaxext._compiler.backends import use_backend
 from jaxext.kernels.decorator import kernel
 from jaxext.kernels.pallas import pallas_call
 from jaxext.kernels.specs import BlockSpec

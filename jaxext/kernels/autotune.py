@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxext import backends
 from jaxext._compat import core
+from jaxext._compiler import backends
 from jaxext.primitives.indexing import is_ref
 
 Config = Mapping[str, Any]

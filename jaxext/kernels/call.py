@@ -14,17 +14,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxext import _compat, backends
+from jaxext import _compat
 from jaxext._compat import ad, core, debug_effect, mlir, pp
-from jaxext.backends.ir.nodes import Buffer, Kernel, is_inexact
-from jaxext.backends.ir.prune import prune
-from jaxext.backends.ir.text import to_text
+from jaxext._compiler import backends
+from jaxext._compiler.analysis.activity import active_set
+from jaxext._compiler.autodiff.forward import forward
+from jaxext._compiler.autodiff.prepare import prepare
+from jaxext._compiler.autodiff.reverse import reverse
+from jaxext._compiler.ir.nodes import Buffer, Kernel, is_inexact
+from jaxext._compiler.ir.printer import to_text
+from jaxext._compiler.passes.batch import batch
+from jaxext._compiler.passes.dce import prune
 from jaxext.extend import Primitive
-from jaxext.kernels.batching import batch
-from jaxext.kernels.derivatives.activity import active_set
-from jaxext.kernels.derivatives.forward import forward
-from jaxext.kernels.derivatives.prepare import prepare
-from jaxext.kernels.derivatives.reverse import reverse
 from jaxext.primitives.rules import is_zero, wants, zero_tangent
 
 Arrays = Mapping[Buffer, Any]

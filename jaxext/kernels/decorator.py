@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, overload
 
 import jax
 
-from jaxext import _compat, backends
+from jaxext import _compat
 from jaxext._compat import AbstractRef, TransformedRef, core
+from jaxext._compiler import backends
 from jaxext.kernels.definition import Definition
 from jaxext.kernels.specs import is_hashable
 from jaxext.primitives.indexing import is_ref

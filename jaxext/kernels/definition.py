@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxext.backends.ir.nodes import Buffer, Kernel
+from jaxext._compiler.ir.nodes import Buffer, Kernel
 
 
 class Dialect:

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxext import _compat, backends
-from jaxext.backends.ir import keys
-from jaxext.backends.ir.evaluate import raw
+from jaxext import _compat
+from jaxext._compiler import backends
+from jaxext._compiler.frontend import keys
+from jaxext._compiler.ir.evaluate import raw
 from jaxext.kernels import specs
 from jaxext.kernels.call import call
 from jaxext.kernels.definition import Definition

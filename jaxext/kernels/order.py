@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from jaxext.backends.ir import ownership
-from jaxext.backends.ir.nodes import I32, Buffer, Kernel, Value
-from jaxext.backends.ir.prune import prune, sweep
-from jaxext.backends.ir.rewrite import Rewriter
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.ir.nodes import I32, Buffer, Kernel, Value
+from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.passes.dce import prune, sweep
 
 
 class _FirstProgram(Rewriter):

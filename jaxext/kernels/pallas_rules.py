@@ -11,10 +11,10 @@ import jax.numpy as jnp
 
 from jaxext import _compat, primitives
 from jaxext._compat import TransformedRef
-from jaxext.backends.ir import keys
-from jaxext.backends.ir.importer import Importer
-from jaxext.backends.ir.nodes import Buffer, Kernel, Value
-from jaxext.backends.ir.source import source_line
+from jaxext._compiler.frontend import keys
+from jaxext._compiler.frontend.importer import Importer
+from jaxext._compiler.ir.nodes import Buffer, Kernel, Value
+from jaxext._compiler.ir.source import source_line
 from jaxext.kernels.definition import Dialect
 from jaxext.kernels.order import dependent_axes
 

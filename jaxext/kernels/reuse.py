@@ -13,9 +13,9 @@ import jax
 
 from jaxext import _compat
 from jaxext._compat import core
-from jaxext.backends.ir.inline import inline
-from jaxext.backends.ir.nodes import Block, Buffer, Constant, Kernel, Op
-from jaxext.backends.ir.source import source_line
+from jaxext._compiler.ir.nodes import Block, Buffer, Constant, Kernel, Op
+from jaxext._compiler.ir.source import source_line
+from jaxext._compiler.passes.inline import inline
 from jaxext.kernels.specs import is_hashable
 
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, core
-from jaxext.backends.ir import keys
-from jaxext.backends.ir.blocks import BlockRef
-from jaxext.backends.ir.builder import Builder
-from jaxext.backends.ir.importer import Importer
-from jaxext.backends.ir.limits import check_limits
-from jaxext.backends.ir.nodes import I32, I64, WRITES, Buffer, Kernel, Type, Value
-from jaxext.backends.ir.promote import promote
-from jaxext.backends.ir.prune import live_set, prune
-from jaxext.backends.ir.rewrite import sequence
-from jaxext.backends.ir.source import source_line
+from jaxext._compiler.analysis.limits import check_limits
+from jaxext._compiler.frontend import keys
+from jaxext._compiler.frontend.blocks import BlockRef
+from jaxext._compiler.frontend.importer import Importer
+from jaxext._compiler.ir.builder import Builder
+from jaxext._compiler.ir.nodes import I32, I64, WRITES, Buffer, Kernel, Type, Value
+from jaxext._compiler.ir.rewrite import sequence
+from jaxext._compiler.ir.source import source_line
+from jaxext._compiler.passes.dce import live_set, prune
+from jaxext._compiler.passes.mem2reg import promote
 from jaxext.kernels.definition import Dialect
 from jaxext.kernels.specs import Blocking
 from jaxext.primitives import grid as grid_primitives

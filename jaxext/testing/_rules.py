@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxext._compat import core, equations
-from jaxext.backends.choice import use_backend
+from jaxext._compiler.backends.choice import use_backend
 from jaxext.testing._compare import (
     Problems,
     Tolerance,

@@ -17,7 +17,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxext as jx
-from jaxext.backends.ir.nodes import Kernel
+from jaxext._compiler.ir.nodes import Kernel
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's view of a process.")
 
@@ -170,7 +170,7 @@ def test_many_threads():
 def test_many_threads_on_one_core():
     """The code is made for four cores, so it asks for helpers that XLA's pool cannot spare."""
     code = """
-        from jaxext.backends.cpu import target
+        from jaxext._compiler.backends.cpu import target
 
         target.threads = lambda: 4
         print(hammer())

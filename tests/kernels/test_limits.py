@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxext as jx
-from jaxext.backends.ir import limits
+from jaxext._compiler.analysis import limits
 from tests.kernels.helpers import as_kernel, assert_close, compiled, f32, i32, normal, run
 
 

@@ -8,7 +8,7 @@ from jax import lax
 
 import jaxext as jx
 from jaxext._compat import equations
-from jaxext.kernels.derivatives import checkpoints
+from jaxext._compiler.autodiff import checkpoints
 from tests.kernels.helpers import assert_close, compiled, f32, normal, run
 
 ROW = jx.BlockSpec((None,), lambda i: i)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxext as jx
-from jaxext.backends import xla
+from jaxext._compiler.backends import xla
 from jaxext.testing import check_rules
 
 X = np.float32([0.5, -1.0, 2.0, 1.5])

@@ -7,8 +7,8 @@ import jax
 import pytest
 
 from jaxext import ops
-from tests.backends import programs
-from tests.backends.programs import with_gradient
+from tests.compiler.backends import programs
+from tests.compiler.backends.programs import with_gradient
 
 
 def checked_text(executable):

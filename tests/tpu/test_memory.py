@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.backends.programs import Policy, recurrence
+from tests.compiler.backends.programs import Policy, recurrence
 
 #: A carry is too large for the chip's vector memory to hide, and there are `LENGTH` of them.
 ROWS, WIDTH, LENGTH = 4096, 1024, 200

@@ -1,0 +1,167 @@
+"""Make `atomic_max`, `atomic_min` and `atomic_cas` differentiable.
+
+The tangent of a maximum is the mean over the values that tie for it. Where a buffer only collects
+extremes, the final values tell the winners, in any order and in parallel: see `among_winners`.
+Otherwise `lane_by_lane` follows the operations one at a time.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.frontend.importer import apply
+from jaxext._compiler.ir.nodes import (
+    I32,
+    WRITES,
+    Buffer,
+    Kernel,
+    Op,
+    Place,
+    Value,
+    is_inexact,
+    is_narrow,
+)
+from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext.primitives.functional import same_value
+
+_UNROUNDED = "abs ceil floor max min neg round select sign stop_gradient".split()
+
+
+def is_nonlinear(op: Op) -> bool:
+    return op.kind == "cas" or (op.kind == "atomic" and op.attrs["fn"] in ("max", "min"))
+
+
+def _reproducible(kernel: Kernel, x: Value) -> bool:
+    """Whether every compilation computes the same bits. One rounding at most may come before:
+    a compiler may fuse two, reorder a sum, or skip rounding to a narrow float."""
+    pending, seen = [(x, 1)], set()
+    while pending:
+        x, roundings = item = pending.pop()
+        if item in seen or not is_inexact(x):
+            continue
+        seen.add(item)
+        if (op := x.op) is None or (op.at and op.at.buffer in kernel.outputs):
+            return False
+        fn = op.attrs.get("fn")
+        if op.kind == "map" and fn in ("add", "sub", "mul", "convert") and not is_narrow(x.dtype):
+            roundings -= 1
+        elif op.kind == "load" and op.place.buffer not in kernel.inputs:
+            return False
+        elif op.kind not in ("const", "view", "reshape", "load") and fn not in _UNROUNDED:
+            return False
+        if roundings < 0:
+            return False
+        pending += [(arg, roundings) for arg in op.args]
+    return True
+
+
+def collects_extremes(kernel: Kernel, buffer: Buffer) -> bool:
+    """Whether `among_winners` applies to an output."""
+    return ownership.accumulation(kernel, buffer) in ("max", "min") and all(
+        _reproducible(kernel, op.args[0]) for op, _ in kernel.uses[buffer]
+    )
+
+
+class _Winners(Rewriter):
+    def __init__(self, kernel: Kernel, finals: Mapping[Buffer, Buffer], count: bool) -> None:
+        super().__init__(kernel)
+        self.finals, self.count = finals, count
+        self.b.constant.update(finals.values())
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.at is None or op.at.buffer not in self.finals:
+            return super().visit(op)
+        b, x = self.b, self.env[op.args[0]]
+        wins = b.map("eq", x, b.load(self.place(op.at, self.finals[op.at.buffer])))
+        b.accumulate(
+            "add", self.place(op.at), b.convert(wins, I32) if self.count else b.select(wins, x, 0)
+        )
+        return ()
+
+
+def among_winners(
+    kernel: Kernel, finals: Mapping[Buffer, Buffer], counts: Mapping[Buffer, Buffer] | None = None
+) -> Kernel:
+    """Sum the values that equal the final ones, which are new inputs, or count them in `counts`."""
+    rewriter = _Winners(kernel, finals, counts is not None)
+    rewriter.env.update(counts or {})
+    inputs = [buffer for buffer in kernel.inputs if buffer not in finals]
+    return rewriter.run(
+        inputs=(*inputs, *finals.values()), outputs=tuple(map(rewriter.buffer, kernel.outputs))
+    )
+
+
+@jax.custom_jvp
+def _blend(exact: Any, old: Any, new: Any, weight: Any) -> Any:
+    """`exact`, with the tangent of `old` moved towards that of `new` by `weight`."""
+    return exact
+
+
+@_blend.defjvp
+def _blend_jvp(primals: Any, tangents: Any) -> Any:
+    weight, (_, old, new, _) = primals[3], tangents
+    kept, gained = jnp.where(weight == 1, 0, old), jnp.where(weight == 0, 0, new)
+    return _blend(*primals), kept * (1 - weight) + gained * weight
+
+
+def _extreme(old: Any, new: Any, ties: Any, is_max: Any) -> Any:
+    """A cell's next value, and how many values beside the first tie for it."""
+    beats = jnp.where(is_max, new > old, new < old)
+    ties = jnp.where(beats, 0, ties + (new == old))
+    weight = jnp.where(beats | (new == old), 1 / (1 + ties).astype(old.dtype), 0)
+    exact = jax.lax.stop_gradient(jnp.where(beats | (new != new), new, old))
+    return _blend(exact, old, new, weight), ties
+
+
+def _swapped(old: Any, expected: Any, new: Any) -> Any:
+    return jnp.where(same_value(old, expected), new, old)
+
+
+class _LaneByLane(Rewriter):
+    def __init__(self, kernel: Kernel, target: Buffer) -> None:
+        super().__init__(kernel)
+        self.target = target
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        b = self.b
+        if op.kind == "alloc" and op.attrs["buffer"] is self.target:
+            self.ties = b.alloc("ties", self.target.shape, I32)
+        if op.kind not in WRITES or op.place.buffer is not self.target:
+            return super().visit(op)
+        if not is_nonlinear(op):
+            b.store(self.place(op.place, self.ties), b.const(0, I32))
+            return super().visit(op)
+        place = self.place(op.place)
+        shape, count = place.access.shape, place.access.size
+        operands = [place.mask or b.const(True, bool), *self.values(op.args), *b.coordinates(place)]
+        tables = [b.snapshot(b.reshape(b.broadcast(x, shape), [count])) for x in operands]
+        olds = b.alloc("old", [count], self.target.dtype, zeroed=False)
+
+        def lane(i: Value, _: Any) -> Sequence[Value]:
+            live, *rest = (b.load(b.row(table, [i])) for table in tables)
+            cell, tally = (b.row(x, rest[len(op.args) :], live) for x in (place.buffer, self.ties))
+            b.store(b.row(olds, [i]), self._lane(op, cell, tally, rest[: len(op.args)]))
+            return ()
+
+        b.loop(count, (), lane)
+        return [b.reshape(b.load(b.whole(olds)), shape)]
+
+    def _lane(self, op: Op, cell: Place, tally: Place, args: Sequence[Value]) -> Value:
+        b = self.b
+        old = b.load(cell)
+        if op.kind == "cas":
+            (new,), ties = apply(b, _swapped, old, *args), b.const(0, I32)
+        else:
+            is_max = b.const(op.attrs["fn"] == "max", bool)
+            new, ties = apply(b, _extreme, old, args[0], b.load(tally, poison=False), is_max)
+        b.store(cell, new)
+        b.store(tally, ties)
+        return old
+
+
+def lane_by_lane(kernel: Kernel, buffer: Buffer) -> Kernel:
+    """Turn the nonlinear atomics on a local buffer into loads and stores."""
+    return _LaneByLane(kernel, buffer).run()

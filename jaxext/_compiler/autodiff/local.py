@@ -1,0 +1,93 @@
+"""The derivatives of pure operations, which are JAX's own."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxext._compat import equations
+from jaxext._compiler.frontend.importer import apply, trace
+from jaxext._compiler.ir.builder import Builder
+from jaxext._compiler.ir.evaluate import ELEMENTWISE, Function
+from jaxext._compiler.ir.nodes import Op, Value
+from jaxext._compiler.ir.values import scalar_of
+
+Maybe = Sequence[Value | None]
+
+_LANEWISE = {*ELEMENTWISE} | set(
+    """
+    acos acosh add_any asin asinh atan atanh cbrt clamp complex conj convert_element_type copy cosh
+    digamma erf erf_inv erfc exp2 imag integer_pow lgamma log2 logistic one_minus_square polygamma
+    pow real round select_n sinh square tan
+    """.split()
+)
+_WRAPPERS = ("jit", "pjit", "custom_jvp_call", "custom_vjp_call")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Derivative:
+    """A function of the primal arguments and then the (co)tangents, between chosen positions."""
+
+    fn: Function
+    inputs: tuple[bool, ...]
+    outputs: tuple[bool, ...]
+    reverse: bool
+
+    def __call__(self, *args: Any) -> Any:
+        primals, vectors = args[: len(self.inputs)], args[len(self.inputs) :]
+
+        def restricted(*varying: Any) -> list[Any]:
+            rest = iter(varying)
+            out = self.fn(*[next(rest) if on else x for x, on in zip(primals, self.inputs)])
+            return [y for y, on in zip(out, self.outputs) if on]
+
+        at = tuple(jnp.asarray(x) for x, on in zip(primals, self.inputs) if on)
+        if self.reverse:
+            return jax.vjp(restricted, *at)[1](list(vectors))
+        return jax.jvp(restricted, at, vectors)[1]
+
+
+def _spread(chosen: Sequence[bool], found: Sequence[Value]) -> Maybe:
+    rest = iter(found)
+    spread = [next(rest) if on else None for on in chosen]
+    return [None if x is None or scalar_of(x) == 0 else x for x in spread]
+
+
+def push_forward(
+    b: Builder, op: Op, args: Sequence[Value], tangents: Maybe, is_active: Callable[[Value], bool]
+) -> Maybe:
+    """The tangents of an operation's results. `None` is zero."""
+    inputs, outputs = tuple(t is not None for t in tangents), tuple(map(is_active, op.results))
+    if not any(inputs) or not any(outputs):
+        return [None] * len(outputs)
+    rule = _Derivative(Function.of(op), inputs, outputs, reverse=False)
+    return _spread(outputs, apply(b, rule, *args, *filter(None, tangents)))
+
+
+def is_lanewise(b: Builder, op: Op, args: Sequence[Value], inputs: Sequence[bool]) -> bool:
+    """Whether each lane of an operation's cotangent goes to that lane of its arguments alone."""
+    if op.kind != "call" or len(op.results) != 1:
+        return op.kind == "map"
+    (result,), name = op.results, str(op.attrs["fn"])
+    if name not in _WRAPPERS:
+        return name in _LANEWISE and name != "clamp"  # Its bounds do not broadcast.
+    if any(on and x.shape != result.shape for x, on in zip(args, inputs)):
+        return False
+    rule = _Derivative(Function.of(op), tuple(inputs), (True,), reverse=True)
+    return all(
+        eqn.primitive.name in _LANEWISE
+        or eqn.primitive.name in _WRAPPERS
+        or (eqn.primitive.name.startswith("broadcast") and not eqn.invars[0].aval.shape)
+        for eqn in equations(trace(b, rule, *args, result))
+    )
+
+
+def pull_back(
+    b: Builder, fn: Function, args: Sequence[Value], inputs: Sequence[bool], cotangents: Maybe
+) -> Maybe:
+    """The cotangents of the chosen arguments of an operation. `None` is zero."""
+    outputs = tuple(ct is not None for ct in cotangents)
+    rule = _Derivative(fn, tuple(inputs), outputs, reverse=True)
+    return _spread(inputs, apply(b, rule, *args, *filter(None, cotangents)))

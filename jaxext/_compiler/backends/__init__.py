@@ -1,0 +1,92 @@
+"""The back ends, and the choice among them when a kernel is lowered.
+
+Each is a module with `source(kernel)` and the JAX function `run(kernel, arrays, on_cpu)`. It is
+imported on first use, and may raise `Unsupported`.
+"""
+
+import functools
+import importlib
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxext import _compat
+from jaxext._compat import dispatch, mlir
+from jaxext._compiler.analysis.limits import check_limits
+from jaxext._compiler.backends.choice import check_name, resolve, use_backend
+from jaxext._compiler.ir.nodes import Kernel
+from jaxext._compiler.ir.source import Unsupported
+from jaxext.extend import Primitive
+
+__all__ = ["check_name", "register", "resolve", "source", "use_backend"]
+
+_warned: set[str] = set()
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def source(kernel: Kernel) -> str:
+    """The generated code of a kernel, for its back end or the default platform's."""
+    name = kernel.backend or ("cpu" if jax.default_backend() == "cpu" else "xla")
+    try:
+        return _module(name).source(kernel)
+    except Unsupported as error:
+        _step_aside(kernel, name, error)
+        return _module("xla").source(kernel)
+
+
+def _step_aside(kernel: Kernel, name: str, error: Unsupported) -> None:
+    message = f"{kernel.name}: the `{name}` back end cannot compile {error}."
+    if kernel.backend:
+        raise NotImplementedError(f"{message} Use `backend='xla'`, or rewrite it.") from None
+    if str(error) not in _warned:
+        _warned.add(str(error))
+        warnings.warn(f"{message} It runs on `xla`, which is slower.", stacklevel=2)
+
+
+def _run(name: str, on_cpu: bool, kernel: Kernel, *arrays: Any) -> Any:
+    if not kernel.programs:
+        given = dict(zip(kernel.inputs, arrays))
+        return [given[b] if b in given else jnp.zeros(b.shape, b.dtype) for b in kernel.outputs]
+    # An interpreter's tables outlive the loops that fill them, which looks like a leak to JAX.
+    with _compat.plain_tracing(), _compat.lenient_promotion(), jax.check_tracer_leaks(False):
+        try:
+            return _module(name).run(kernel, arrays, on_cpu)
+        except Unsupported as error:
+            _step_aside(kernel, name, error)
+            return _module("xla").run(kernel, arrays, on_cpu)
+
+
+def _lower(on_cpu: bool, ctx: Any, *args: Any, kernel: Kernel) -> Any:
+    check_limits(kernel)
+    name = kernel.backend or ("cpu" if on_cpu else "xla")
+    if name == "cpu" and _compat.is_exporting(ctx):
+        name = "xla"  # The artifact must run where jaxext is not installed.
+    elif name == "cpu" and not on_cpu:
+        raise ValueError(
+            f"{kernel.name}: the `cpu` back end was asked for, but the kernel is being lowered for "
+            "an accelerator. Leave `backend` unset, or use `'xla'`."
+        )
+    elif name == "cpu" and kernel.prints and _compat.is_partitioned(ctx):
+        name = "xla"  # XLA cannot partition a foreign call that has a side effect.
+    return mlir.lower_fun(functools.partial(_run, name, on_cpu, kernel), multiple_results=True)(
+        ctx, *args
+    )
+
+
+def register(primitive: Primitive) -> None:
+    """Give the primitive that runs a `kernel` its implementation and lowering."""
+
+    @primitive.def_impl
+    def _(*arrays: Any, kernel: Kernel) -> Any:
+        if kernel.backend == "debug" and kernel.programs:
+            with jax.check_tracer_leaks(False):
+                return _module("debug").run_now(kernel, arrays)
+        return dispatch.apply_primitive(primitive, *arrays, kernel=kernel)
+
+    primitive.def_lowering(functools.partial(_lower, False))
+    primitive.def_lowering(functools.partial(_lower, True), platform="cpu")

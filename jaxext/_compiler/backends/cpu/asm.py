@@ -1,0 +1,289 @@
+"""Write the text of an LLVM function: registers, vectors, loops and branches."""
+
+import collections
+import contextlib
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxext._compiler.backends.cpu.target import Target
+
+
+class Reg(NamedTuple):
+    """A value for each lane. If `width` is 0, `text` is a scalar: lane k has `text + k * step`."""
+
+    text: str
+    scalar: str
+    width: int = 0
+    step: int = 0
+
+    @property
+    def type(self) -> str:
+        return f"<{self.width} x {self.scalar}>" if self.width else self.scalar
+
+    @property
+    def suffix(self) -> str:
+        """The type as it stands in the name of an intrinsic."""
+        name = {"float": "f32", "double": "f64", "ptr": "p0"}.get(self.scalar, self.scalar)
+        return f"v{self.width}{name}" if self.width else name
+
+    @property
+    def uniform(self) -> bool:
+        return not self.width and not self.step
+
+    @property
+    def number(self) -> int | None:
+        """The scalar, if it is an integer literal."""
+        return int(self.text) if self.text.lstrip("-").isdigit() else None
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.text}"
+
+
+def scalar_type(dtype: np.dtype) -> str:
+    """The type in a register. A narrow float is held as its bits."""
+    if dtype == np.bool_:
+        return "i1"
+    return {"float32": "float", "float64": "double"}.get(dtype.name, f"i{8 * dtype.itemsize}")
+
+
+def index(n: int, scalar: str = "i64") -> Reg:
+    bits = int(scalar[1:])
+    return Reg(
+        str((n + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1) if bits > 1 else n & 1), scalar
+    )
+
+
+def literal(value: Any, dtype: Any) -> Reg:
+    array = np.asarray(value, dtype)
+    scalar = scalar_type(array.dtype)
+    if scalar in ("float", "double"):
+        return Reg(f"0x{struct.pack('>d', float(array)).hex()}", scalar)
+    return index(int(array.view(f"u{array.itemsize}")), scalar)
+
+
+class Function:
+    """`lanes` is the vector width of the code that is being written."""
+
+    def __init__(self, header: str, declarations: dict[str, None], target: Target) -> None:
+        self.header, self.declarations, self.target = header, declarations, target
+        self.entry: list[str] = []
+        self.lines: list[str] = []
+        self.lanes = 1
+        self.memo: collections.ChainMap[Any, Any] = collections.ChainMap()
+        self._count = 0
+
+    def text(self) -> str:
+        body = [line if line.endswith(":") else f"  {line}" for line in (*self.entry, *self.lines)]
+        return "\n".join([f"define {self.header} #0 {{", "entry:", *body, "  ret void", "}"])
+
+    def fresh(self, stem: str) -> str:
+        self._count += 1
+        return f"{stem}{self._count}"
+
+    def do(self, line: str) -> None:
+        self.lines.append(line)
+
+    def emit(self, instruction: str, scalar: str, width: int = 0) -> Reg:
+        result = Reg(self.fresh("%v"), scalar, width)
+        self.do(f"{result.text} = {instruction}")
+        return result
+
+    def pure(self, instruction: str, scalar: str, width: int = 0) -> Reg:
+        if instruction not in self.memo:
+            self.memo[instruction] = self.emit(instruction, scalar, width)
+        return self.memo[instruction]
+
+    def call(self, name: str, result: Reg | None, *args: Reg) -> Reg:
+        """Call an external function, whose result has the type of `result`."""
+        type_ = result.type if result else "void"
+        self.declarations[f"declare {type_} @{name}({', '.join(x.type for x in args)})"] = None
+        instruction = f"call {type_} @{name}({', '.join(map(str, args))})"
+        if result is None:
+            self.do(instruction)
+            return index(0)
+        return self.emit(instruction, result.scalar, result.width)
+
+    def intrinsic(self, name: str, *args: Reg) -> Reg:
+        args = self.align(*args)
+        return self.call(f"llvm.{name}.{args[0].suffix}", args[0], *args)
+
+    def vector(self, x: Reg) -> Reg:
+        n = self.lanes
+        if x.width or n == 1:
+            return x._replace(step=0)
+        if x.text.startswith("%") or x.text.startswith("@"):
+            one = self.pure(f"insertelement <1 x {x.scalar}> poison, {x}, i32 0", x.scalar, 1)
+            splat = self.shuffle(one, [0] * n)
+        else:
+            splat = Reg(f"splat ({x})", x.scalar, n)
+        if not x.step:
+            return splat
+        return self.binary(
+            "add", splat, self.constants([index(k * x.step, x.scalar) for k in range(n)])
+        )
+
+    def constants(self, items: Sequence[Reg]) -> Reg:
+        return Reg(f"<{', '.join(map(str, items))}>", items[0].scalar, len(items))
+
+    def align(self, *args: Reg) -> tuple[Reg, ...]:
+        """The arguments as all scalars, or all vectors."""
+        if all(x.uniform for x in args):
+            return args
+        with self.width(max(x.width for x in args) or self.lanes):
+            return tuple(map(self.vector, args))
+
+    def shuffle(self, a: Reg, picks: Sequence[int], b: Reg | None = None) -> Reg:
+        order = self.constants([index(k, "i32") for k in picks])
+        return self.pure(
+            f"shufflevector {a}, {b or f'{a.type} poison'}, {order}", a.scalar, len(picks)
+        )
+
+    def binary(self, instruction: str, a: Reg, b: Reg) -> Reg:
+        a, b = self.align(a, b)
+        return self.pure(f"{instruction} {a}, {b.text}", a.scalar, a.width)
+
+    def compare(self, instruction: str, a: Reg, b: Reg) -> Reg:
+        a, b = self.align(a, b)
+        return self.pure(f"{instruction} {a}, {b.text}", "i1", a.width)
+
+    def select(self, predicate: Reg | None, a: Reg, b: Reg) -> Reg:
+        if predicate is None:
+            return a
+        if predicate.uniform:
+            a, b = self.align(a, b)
+        else:
+            predicate, a, b = self.align(predicate, a, b)
+        return self.pure(f"select {predicate}, {a}, {b}", a.scalar, a.width)
+
+    def both(self, a: Reg | None, b: Reg | None) -> Reg | None:
+        return b if a is None else a if b is None else self.binary("and", a, b)
+
+    def bits(self, mask: Reg) -> Reg:
+        """A mask as an integer with a bit for each lane."""
+        return (
+            self.pure(f"bitcast {mask} to i{mask.width}", f"i{mask.width}") if mask.width else mask
+        )
+
+    def every(self, mask: Reg) -> Reg:
+        bits = self.bits(mask)
+        return self.compare("icmp eq", bits, index(-1, bits.scalar))
+
+    def cast(self, instruction: str, x: Reg, scalar: str) -> Reg:
+        (x,) = self.align(x)
+        target = x._replace(scalar=scalar)
+        return (
+            x if target == x else self.pure(f"{instruction} {x} to {target.type}", scalar, x.width)
+        )
+
+    def resize(self, x: Reg, scalar: str) -> Reg:
+        """A signed integer at another width. Its step stays, so the lanes must not overflow."""
+        if x.number is not None:
+            return index(x.number, scalar)._replace(step=x.step)
+        instruction = "sext" if int(x.scalar[1:]) < int(scalar[1:]) else "trunc"
+        return self.cast(instruction, x._replace(step=0), scalar)._replace(step=x.step)
+
+    def add(self, a: Reg, b: Reg) -> Reg:
+        """The sum of integers, which keeps lanes that are evenly spaced as a scalar and a step."""
+        if a.width or b.width:
+            return self.binary("add", a, b)
+        if a.number is not None and b.number is not None:
+            total = index(a.number + b.number, a.scalar)
+        elif 0 in (a.number, b.number):
+            total = b if a.number == 0 else a
+        else:
+            total = self.binary("add", a._replace(step=0), b._replace(step=0))
+        return total._replace(step=a.step + b.step)
+
+    def scale(self, a: Reg, factor: int) -> Reg:
+        if factor == 1:
+            return a
+        if a.number is not None or not factor:
+            product = index((a.number or 0) * factor, a.scalar)
+        else:
+            product = self.binary("mul", a._replace(step=0), index(factor, a.scalar))
+        return product._replace(step=a.step * factor)
+
+    def stack(self, type_: str) -> Reg:
+        """The address of a variable. LLVM keeps it in registers where it can."""
+        slot = Reg(self.fresh("%s"), "ptr")
+        self.entry.append(f"{slot.text} = alloca {type_}, align 64")
+        return slot
+
+    def variable(self, initial: Reg) -> "Variable":
+        variable = Variable(self, self.stack(initial.type), initial)
+        variable.set(initial)
+        return variable
+
+    @contextlib.contextmanager
+    def width(self, lanes: int) -> Iterator[None]:
+        outer, self.lanes = self.lanes, lanes
+        yield
+        self.lanes = outer
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget afterwards what is computed meanwhile."""
+        self.memo = self.memo.new_child()
+        yield
+        self.memo = self.memo.parents
+
+    def branch(
+        self,
+        predicate: Reg | None,
+        then: Callable[[], Any],
+        otherwise: Callable[[], Any] = lambda: None,
+        likely: bool = False,
+    ) -> None:
+        if predicate is None:
+            then()
+            return
+        yes, no, done = (self.fresh(stem) for stem in ("then", "else", "join"))
+        weights = ', !prof !{!"branch_weights", i32 2000, i32 1}' if likely else ""
+        self.do(f"br {predicate}, label %{yes}, label %{no}{weights}")
+        for label, body in ((yes, then), (no, otherwise)):
+            self.do(f"{label}:")
+            with self.scope():
+                body()
+            self.do(f"br label %{done}")
+        self.do(f"{done}:")
+
+    def repeat(self, go: Callable[[Reg], Reg], body: Callable[[Reg], Any], start: Reg) -> None:
+        """Run `body(i)` for `i = start, start + 1, ...` while `go(i)`."""
+        counter = self.variable(start)
+        head, inside, done = (self.fresh(stem) for stem in ("head", "body", "exit"))
+        self.do(f"br label %{head}")
+        self.do(f"{head}:")
+        with self.scope():
+            i = counter.get()
+            self.do(f"br {go(i)}, label %{inside}, label %{done}")
+            self.do(f"{inside}:")
+            body(i)
+            counter.set(self.binary("add nsw", i, index(1, i.scalar)))
+        self.do(f"br label %{head}")
+        self.do(f"{done}:")
+
+    def between(self, start: Reg, stop: Reg, body: Callable[[Reg], Any]) -> None:
+        self.repeat(lambda i: self.compare("icmp slt", i, stop), body, start)
+
+    def times(self, count: int, body: Callable[[Reg], Any], unroll: int = 1) -> None:
+        """A loop of fixed length, which is written out if that is at most `unroll`."""
+        if count > unroll:
+            self.between(index(0), index(count), body)
+        else:
+            for i in range(count):
+                body(index(i))
+
+
+class Variable(NamedTuple):
+    f: Function
+    slot: Reg
+    like: Reg
+
+    def get(self) -> Reg:
+        return self.f.emit(f"load {self.like.type}, {self.slot}", self.like.scalar, self.like.width)
+
+    def set(self, x: Reg) -> None:
+        self.f.do(f"store {self.f.align(x, self.like)[0]}, {self.slot}")

@@ -1,0 +1,213 @@
+"""Load, store and update the cells that the lanes of a vector point at."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal, scalar_type
+
+_MAX_INTERLEAVE = 4
+
+
+def memory_type(dtype: np.dtype) -> str:
+    return "i8" if dtype == np.bool_ else scalar_type(dtype)
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(int(np.prod(shape[d + 1 :], dtype=np.int64)) for d in range(len(shape)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    """Lane k points at `base[offset[k] + extra[k]]`, if `mask[k]`. `offset` is never a vector."""
+
+    f: Function
+    base: Reg
+    dtype: np.dtype
+    offset: Reg
+    extra: Reg | None = None
+    mask: Reg | None = None
+
+    def _pointer(self, shift: int = 0) -> Reg:
+        offset = self.f.add(self.offset._replace(step=0), index(shift))
+        return self.f.pure(f"getelementptr {memory_type(self.dtype)}, {self.base}, {offset}", "ptr")
+
+    @property
+    def _is_scalar(self) -> bool:
+        return self.f.lanes == 1 or (self.offset.uniform and not self.extra and not self.mask)
+
+    @property
+    def _is_run(self) -> bool:
+        """Whether the cells lie near enough to one another for one wide access."""
+        return not self.extra and 0 < abs(self.offset.step) <= _MAX_INTERLEAVE
+
+    def _offsets(self) -> Reg:
+        f, step = self.f, self.offset.step
+        scalar = self.extra.scalar if self.extra else "i32"
+        if abs(step) * f.lanes >= 2**30:
+            scalar = "i64"
+        spaced = f.vector(index(0, scalar)._replace(step=step))
+        return f.add(f.resize(self.extra, scalar), spaced) if self.extra else spaced
+
+    def _run(self) -> tuple[Reg, list[int], Reg | None]:
+        """The start of a run, each lane's position in it, and the mask of its cells."""
+        f, step = self.f, self.offset.step
+        first = min(0, step * (f.lanes - 1))
+        spots = [k * step - first for k in range(f.lanes)]
+        mask = self.mask
+        if abs(step) > 1 or (mask and step < 0):
+            lanes = f.vector(mask or index(1, "i1"))
+            mask = f.shuffle(lanes, self._owners(spots), f.vector(index(0, "i1")))
+        return self._pointer(first), spots, mask
+
+    def _owners(self, spots: Sequence[int]) -> list[int]:
+        n = self.f.lanes
+        return [spots.index(k) if k in spots else n for k in range(n * abs(self.offset.step))]
+
+    def _unmasked_if_possible(self, action: "Callable[[Cells], None]") -> None:
+        """Most masks are all true, so test for that where a mask is costly."""
+        f, plain = self.f, dataclasses.replace(self, mask=None)
+        assert self.mask
+        f.branch(f.every(self.mask), lambda: action(plain), lambda: action(self), likely=True)
+
+    def _has_costly_mask(self, writes: bool) -> bool:
+        is_dense = self.f.lanes > 1 and self._is_run and abs(self.offset.step) == 1
+        cheap = self.f.target.masks_cheaply(self.dtype.itemsize, writes)
+        return is_dense and self.mask is not None and not cheap
+
+    def load(self) -> Reg:
+        """Lanes that are masked off get any value."""
+        if not self._has_costly_mask(writes=False):
+            return self._load()
+        result = self.f.variable(self.f.vector(literal(0, self.dtype)))
+        self._unmasked_if_possible(lambda cells: result.set(cells._load()))
+        return result.get()
+
+    def _load(self) -> Reg:
+        f, scalar, align = self.f, memory_type(self.dtype), self.dtype.itemsize
+        if self._is_scalar:
+            x = f.emit(f"load {scalar}, {self._pointer()}, align {align}", scalar)
+        elif self._is_run:
+            start, spots, mask = self._run()
+            like = Reg("zeroinitializer", scalar, f.lanes * abs(self.offset.step))
+            if mask:
+                x = f.call(
+                    f"llvm.masked.load.{like.suffix}.p0",
+                    like,
+                    start,
+                    index(align, "i32"),
+                    mask,
+                    like,
+                )
+            else:
+                x = f.emit(f"load {like.type}, {start}, align {align}", scalar, f.lanes)
+            x = x if self.offset.step == 1 else f.shuffle(x, spots)
+        else:
+            like, mask = (
+                Reg("zeroinitializer", scalar, f.lanes),
+                f.vector(self.mask or index(1, "i1")),
+            )
+            pointers = f.emit(
+                f"getelementptr {scalar}, {self._pointer()}, {self._offsets()}", "ptr", f.lanes
+            )
+            name = f"llvm.masked.gather.{like.suffix}.{pointers.suffix}"
+            x = f.call(name, like, pointers, index(align, "i32"), mask, like)
+        return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
+
+    def prefetch(self, writes: bool) -> None:
+        """A hint, which never faults: fetch the cache lines of the lanes, if they form a run."""
+        flags, step = [index(k, "i32") for k in (writes, 3, 1)], self.offset.step
+        if 0 <= step <= _MAX_INTERLEAVE:
+            for shift in range(0, max(step * self.f.lanes, 1), 64 // self.dtype.itemsize):
+                self.f.call("llvm.prefetch.p0", None, self._pointer(shift), *flags)
+
+    def store(self, x: Reg) -> None:
+        if self._has_costly_mask(writes=True):
+            self._unmasked_if_possible(lambda cells: cells._store(x))
+        else:
+            self._store(x)
+
+    def _store(self, x: Reg) -> None:
+        f, align = self.f, self.dtype.itemsize
+        if f.lanes > 1 and not self._is_run:
+            self._each(x, lambda cell, x: cell.store(x))
+            return
+        x = f.vector(f.cast("zext", x, "i8") if self.dtype == np.bool_ else x)
+        if f.lanes == 1:
+            f.do(f"store {x}, {self._pointer()}, align {align}")
+            return
+        start, spots, mask = self._run()
+        x = x if self.offset.step == 1 else f.shuffle(x, self._owners(spots), x)
+        if mask:
+            f.call(f"llvm.masked.store.{x.suffix}.p0", None, x, start, index(align, "i32"), mask)
+        else:
+            f.do(f"store {x}, {start}, align {align}")
+
+    def update(self, x: Reg, combine: Callable[[Reg, Reg], Reg]) -> None:
+        """Replace each cell by `combine(cell, x)`, in lane order."""
+        if self.f.lanes == 1 or self._is_run:
+            self.store(combine(self.load(), x))
+        else:
+            self._each(x, lambda cell, x: cell.update(x, combine))
+
+    def _each(self, x: Reg, action: "Callable[[Cells, Reg], None]") -> None:
+        """Act on one lane at a time, with no test of the mask if it is all true."""
+        f, count, start = self.f, self.f.lanes, self._pointer()
+
+        def spill(x: Reg) -> Callable[[Reg], Reg]:
+            if x.uniform:
+                return lambda k: x
+            x = f.vector(x)
+            stored = f.cast("zext", x, "i8") if x.scalar == "i1" else x
+            slot = f.stack(stored.type)
+            # Reloading a lane is faster than extracting it.
+            f.do(f"store volatile {stored}, {slot}")
+
+            def pick(k: Reg) -> Reg:
+                cell = f.emit(f"getelementptr {stored.scalar}, {slot}, {k}", "ptr")
+                return f.cast(
+                    "trunc",
+                    f.emit(f"load volatile {stored.scalar}, {cell}", stored.scalar),
+                    x.scalar,
+                )
+
+            return pick
+
+        offsets, values = spill(self._offsets()), spill(x)
+
+        def lane(k: Reg) -> None:
+            with f.width(1):
+                action(Cells(f, start, self.dtype, f.resize(offsets(k), "i64")), values(k))
+
+        def some(bits: Reg) -> None:
+            rest, zero = f.variable(bits), index(0, bits.scalar)
+
+            def lowest(_: Reg) -> None:
+                x = rest.get()
+                k = f.call(f"llvm.cttz.{x.suffix}", x, x, index(1, "i1"))
+                lane(f.cast("zext", k, "i64"))
+                rest.set(f.binary("and", x, f.add(x, index(-1, x.scalar))))
+
+            f.repeat(lambda _: f.compare("icmp ne", rest.get(), zero), lowest, index(0))
+
+        if (mask := self.mask) is None:
+            f.times(count, lane, unroll=count)
+            return
+        together = lambda: f.times(count, lane, unroll=count)
+        f.branch(f.every(mask), together, lambda: some(f.bits(mask)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """An array in memory, all of whose cells may be touched."""
+
+    base: Reg
+    dtype: np.dtype
+    strides: tuple[int, ...]
+
+    def at(self, f: Function, position: Sequence[Reg]) -> Cells:
+        offset = index(0)
+        for coordinate, stride in zip(position, self.strides):
+            offset = f.add(offset, f.scale(coordinate, stride))
+        return Cells(f, self.base, self.dtype, offset)

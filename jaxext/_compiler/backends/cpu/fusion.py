@@ -1,0 +1,122 @@
+"""Let neighbouring loop nests of the same shape share one nest.
+
+Their common values then stay in registers, and one's arithmetic hides another's cache misses.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.backends.cpu.plan import Plan, own_cost
+from jaxext._compiler.ir.nodes import WRITES, Block, Buffer, Op, Value
+
+_MOST_COST = 160  # A longer body runs out of registers.
+
+
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n != 1)
+
+
+def lanes_of(op: Op) -> tuple[int, ...]:
+    return op.at.access.shape if op.at else op.results[0].shape
+
+
+def in_lane_order(op: Op) -> bool:
+    """Whether it overwrites cells that several lanes may share."""
+    overwrites = op.kind in WRITES and op.attrs.get("fn", "xchg") == "xchg"
+    return overwrites and not ownership.lanes_differ(op.place)
+
+
+@dataclasses.dataclass
+class Group:
+    """Operations that run in one nest, with all that is fused into them."""
+
+    ops: list[Op]
+    fused: set[Op]
+
+    @property
+    def cost(self) -> int:
+        return _cost(self.fused)
+
+
+def _cost(ops: set[Op]) -> int:
+    return sum(map(own_cost, ops))
+
+
+def _reads(ops: set[Op]) -> set[Buffer]:
+    return {op.place.buffer for op in ops if op.kind == "load"}
+
+
+def _keeps_lanes(view: Op) -> bool:
+    """Whether a view only adds or drops axes of length 1."""
+    (x,), (y,), dims = view.args, view.results, view.attrs["access"].dims
+    axes = [dim.strides.index(1) for dim, n in zip(dims, x.shape) if n > 1 and 1 in dim.strides]
+    return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
+
+
+def _sources(op: Op, plan: Plan) -> tuple[dict[Value, bool], set[Op]]:
+    """The stored values that an operation reads, each with whether only at the lane's own
+    position, and the operations that it evaluates."""
+    stored: dict[Value, bool] = {}
+    pending, seen = [(op, True)], set()
+    while pending:
+        op, aligned = item = pending.pop()
+        if item in seen:
+            continue
+        seen.add(item)
+        for x in op.operands:
+            same = _keeps_lanes(op) if op.kind == "view" else x.shape == lanes_of(op)
+            if x in plan.stored or x.op is None:
+                stored[x] = stored.get(x, True) and aligned and same
+            else:
+                pending.append((x.op, aligned and same))
+    return stored, {op for op, _ in seen}
+
+
+def _commute(a: Op, b: Op) -> bool:
+    if a.place.buffer is not b.place.buffer or ownership.apart(a.place, b.place):
+        return True
+    return a.attrs.get("fn", "xchg") == b.attrs.get("fn", "xchg") != "xchg"
+
+
+def _is_nest(op: Op, plan: Plan) -> bool:
+    if op.kind in ("store", "atomic"):
+        return not op.results and not op.attrs.get("reverse")
+    return op.kind in ("map", "load") and op.results[0] in plan.stored
+
+
+def steps(block: Block, plan: Plan) -> Iterator[Op | Group]:
+    """The operations of a block that emit code, in an order that keeps their meaning."""
+    group = None
+    for op in block.ops:
+        if len(op.results) == 1 and not op.blocks and op.results[0] not in plan.stored:
+            continue
+        is_scalar = op.kind in ("const", "view", "map", "load") and op.results[0].size == 1
+        if not (is_scalar or _is_nest(op, plan)):
+            yield from filter(None, (group, op))
+            group = None
+            continue
+        stored, fused = _sources(op, plan)
+        if group:
+            writes = [other for other in group.ops if other.kind in WRITES]
+            inside = [aligned for x, aligned in stored.items() if x.op in group.ops]
+            fits = _reads(fused).isdisjoint(other.place.buffer for other in writes)
+            if is_scalar:
+                fits = fits and not inside
+            else:
+                fits = fits and all(inside) and _cost(group.fused | fused) <= _MOST_COST
+                fits = fits and squeezed(lanes_of(op)) == squeezed(lanes_of(group.ops[0]))
+                fits = fits and not in_lane_order(op) and not in_lane_order(group.ops[0])
+            if op.kind in WRITES:
+                fits = fits and op.place.buffer not in _reads(group.fused)
+                fits = fits and all(_commute(op, other) for other in writes)
+            if not fits:
+                yield group
+                group = None
+        if is_scalar:
+            yield op
+        elif group:
+            group = Group([*group.ops, op], group.fused | fused)
+        else:
+            group = Group([op], fused)
+    yield from filter(None, [group])

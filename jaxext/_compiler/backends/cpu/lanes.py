@@ -1,0 +1,205 @@
+"""Evaluate a tile at a vector of positions, and find the cells that a memory operation touches."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxext._compiler.backends.cpu import arithmetic
+from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
+from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.prefetch import prefetch
+from jaxext._compiler.ir.nodes import Buffer, Op, Place, Value
+from jaxext.primitives.access import Dim
+from jaxext.primitives.functional import poison_of
+
+Position = Sequence[Reg]
+
+
+class Evaluator:
+    """`homes` holds the values that are in registers or tiles. All others are computed anew."""
+
+    def __init__(self, f: Function, constants: list[str], inputs: Sequence[Buffer]) -> None:
+        self.f, self.constants, self.inputs = f, constants, inputs
+        self.homes: dict[Value, Reg | Tile] = {}
+        self.buffers: dict[Buffer, Reg] = {}
+
+    def value(self, x: Value, position: Position) -> Reg:
+        """`x` at a position in a tile that it broadcasts to."""
+        home = self.homes.get(x)
+        if isinstance(home, Reg):
+            return home
+        position = tuple(p if n > 1 else index(0) for p, n in zip(position, x.shape))
+        key = x, position, self.f.lanes if any(p.step for p in position) else 1
+        if key not in self.f.memo:
+            assert home or x.op
+            self.f.memo[key] = (
+                home.at(self.f, position).load() if home else self.compute(x, position)
+            )
+        return self.f.memo[key]
+
+    def compute(self, x: Value, position: Position) -> Reg:
+        f, op = self.f, x.op
+        assert op
+        if op.kind == "const":
+            array = op.attrs["value"].array
+            return self._table(array).at(f, position).load() if x.shape else literal(array, x.dtype)
+        if op.kind == "iota":
+            return f.resize(position[0], "i32")
+        if op.kind == "view":
+            inner = [self.affine(dim, position) for dim in op.attrs["access"].dims]
+            return self.value(op.args[0], inner)
+        if op.kind == "load":
+            return self.access(op, position, lambda cells: cells.load())
+        args = [self.value(arg, position) for arg in op.args]
+        if op.kind == "hint":
+            return args[0]
+        if (
+            op.attrs["fn"] == "convert"
+            and args[0].step
+            and x.dtype.kind == op.args[0].dtype.kind == "i"
+        ):
+            if x.form or x.dtype.itemsize < op.args[0].dtype.itemsize:
+                return f.resize(args[0], f"i{8 * x.dtype.itemsize}")
+        return arithmetic.apply(f, op.attrs["fn"], args, op.args[-1].dtype, x.dtype)
+
+    def _table(self, array: np.ndarray) -> Tile:
+        data = "".join(f"\\{byte:02x}" for byte in array.tobytes())
+        definition = f'private constant [{array.nbytes} x i8] c"{data}", align 64'
+        if definition not in self.constants:
+            self.constants.append(definition)
+        return Tile(
+            Reg(f"@table{self.constants.index(definition)}", "ptr"),
+            array.dtype,
+            row_major(array.shape),
+        )
+
+    def affine(self, dim: Dim, position: Position) -> Reg:
+        total = index(dim.offset)
+        for stride, coordinate in zip(dim.strides, position):
+            total = self.f.add(total, self.f.scale(coordinate, stride))
+        return total
+
+    def access(self, op: Op, position: Position, action: Callable[[Cells], Any]) -> Reg:
+        """Run `action` on the live cells of a memory operation, and return its result."""
+        f, place = self.f, op.place
+        mask = place.mask and self.value(place.mask, position)
+        operands = place.access.spread([self.value(x, position) for x in place.indices])
+        other = (
+            self.value(op.args[0], position)
+            if op.kind == "load"
+            else literal(0, place.buffer.dtype)
+        )
+
+        def run(operands: Sequence[Reg | None], checked: Collection[int] = ()) -> Reg:
+            cells, valid = self._locate(place, position, operands, checked)
+            if op.kind == "load":  # Its cells are safe to read whether or not the lanes are live.
+                found, valid = action(cells), f.both(valid, cells.mask)
+            else:
+                found = self._guarded(op, cells, valid, mask, action)
+            if not op.results:
+                return other
+            outside = poison_of(place.buffer.dtype) if op.attrs.get("poison", True) else 0
+            return f.select(mask, f.select(valid, found, literal(outside, cells.dtype)), other)
+
+        prefetch(self, op, position, operands)
+        ordinary, checked = self._ordinary(place, position, operands)
+        if ordinary is None:
+            return run(operands)
+        result = f.variable(f.vector(other))
+        scattered = lambda: [f.vector(x) if x and x.step else x for x in operands]
+        usually, rarely = lambda: run(operands, checked), lambda: run(scattered())
+        f.branch(ordinary, lambda: result.set(usually()), lambda: result.set(rarely()), likely=True)
+        return result.get()
+
+    def _ordinary(
+        self, place: Place, position: Position, operands: Sequence[Reg | None]
+    ) -> tuple[Reg | None, set[int]]:
+        """A test that is worth a branch, and the dimensions that it shows to be in range.
+
+        A single cell, or a run that starts where the data says, is almost always in range. Other
+        evenly spaced lanes almost never count from the end, and so stay evenly spaced.
+        """
+        f, access, test, checked = self.f, place.access, None, set()
+        for d, (dim, x, size) in enumerate(zip(access.dims, operands, place.buffer.shape)):
+            if x and not x.width and not dim.inside(access.shape, size):
+                lanes = f.add(self.affine(dim, position), f.resize(x, "i64"))
+                span = lanes.step * (f.lanes - 1)
+                least = f.add(lanes._replace(step=0), index(min(span, 0)))
+                anywhere = not dim.limits or dim.limits[1] - dim.limits[0] >= 2**30
+                if (access.size == 1 or (span and anywhere)) and abs(span) < size:
+                    test = f.both(test, f.compare("icmp ult", least, index(size - abs(span))))
+                    checked.add(d)
+                elif span and dim.wraps:
+                    test = f.both(test, f.compare("icmp sge", least, index(0)))
+        return test, checked
+
+    def _guarded(
+        self,
+        op: Op,
+        cells: Cells,
+        valid: Reg | None,
+        mask: Reg | None,
+        action: Callable[[Cells], Any],
+    ) -> Reg:
+        f = self.f
+        if mask and not mask.uniform:
+            cells = dataclasses.replace(cells, mask=f.both(cells.mask, mask))
+        else:
+            valid = f.both(valid, mask)
+        if not op.results:
+            f.branch(valid, lambda: action(cells))
+            return index(0)
+        old = f.variable(literal(0, cells.dtype))
+        f.branch(valid, lambda: old.set(action(cells)))
+        return old.get()
+
+    def _locate(
+        self,
+        place: Place,
+        position: Position,
+        operands: Sequence[Reg | None],
+        checked: Collection[int],
+    ) -> tuple[Cells, Reg | None]:
+        """The cells, masked to the range, and whether the coordinates that all lanes share are in
+        range. If those are not, the cells are others of the same buffer."""
+        f, buffer, shape = self.f, place.buffer, place.access.shape
+        offset, extra, lanes, shared = index(0), None, None, None
+        strides = row_major(buffer.shape)
+        for d, (dim, x, size) in enumerate(zip(place.access.dims, operands, buffer.shape)):
+            coordinate = self.affine(dim, position)
+            if x is not None:
+                x = x._replace(step=x.step * (f.lanes > 1))
+                if dim.wraps and not x.step and d not in checked:
+                    x = f.select(
+                        f.compare("icmp slt", x, index(0, x.scalar)),
+                        f.add(x, index(size, x.scalar)),
+                        x,
+                    )
+                scalar = x.scalar if x.width and buffer.size < 2**30 else "i64"
+                coordinate = f.add(f.resize(coordinate, scalar), f.resize(x, scalar))
+            if d not in checked and not dim.inside(shape, size):
+                valid = self._in_range(coordinate, size, dim.reach(shape))
+                if valid.uniform:
+                    shared, coordinate = (
+                        f.both(shared, valid),
+                        f.select(valid, coordinate, index(0)),
+                    )
+                else:
+                    lanes = f.both(lanes, valid)
+            term = f.scale(coordinate, strides[d])
+            if not term.width:
+                offset = f.add(offset, term)
+            elif extra is None:
+                extra = term
+            else:
+                scalar = max(extra.scalar, term.scalar)
+                extra = f.add(f.resize(extra, scalar), f.resize(term, scalar))
+        return Cells(f, self.buffers[buffer], buffer.dtype, offset, extra, lanes), shared
+
+    def _in_range(self, coordinate: Reg, size: int, reach: tuple[int, int] | None) -> Reg:
+        f = self.f
+        if coordinate.step and size < 2**30 and reach and max(map(abs, reach)) < 2**31 + 2**30:
+            coordinate = f.resize(coordinate, "i32")  # What wraps stays out of range.
+        return f.compare("icmp ult", coordinate, index(size, coordinate.scalar))

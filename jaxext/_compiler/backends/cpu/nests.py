@@ -1,0 +1,267 @@
+"""The loop nests that fill a tile, reduce one, transpose one and multiply two."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxext._compiler.backends.cpu import arithmetic
+from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, literal
+from jaxext._compiler.backends.cpu.cells import Tile
+from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
+from jaxext._compiler.backends.cpu.plan import Plan, crossed_axis, vector_axis
+from jaxext._compiler.backends.cpu.target import Target
+from jaxext._compiler.ir.nodes import Op, Value
+from jaxext.primitives.functional import identity_of
+
+
+def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Cover a length with `(start, count, width)`, using each width in turn and then the rest."""
+    found, start = [], 0
+    for width in widths:
+        if count := (length - start) // width:
+            found.append((start, count, width))
+            start += count * width
+    return found + [(start, 1, length - start)] * (start < length)
+
+
+class Nests:
+    def __init__(self, f: Function, evaluator: Evaluator, plan: Plan, target: Target) -> None:
+        self.f, self.evaluator, self.plan, self.target = f, evaluator, plan, target
+
+    def steps(
+        self, length: int, widths: Sequence[int], body: Callable[[Reg, int], Any], unroll: int = 1
+    ) -> None:
+        """Call `body(start, width)` for pieces that cover a length."""
+        f = self.f
+        for start, count, width in pieces(length, widths):
+            at = lambda i, start=start, width=width: body(
+                f.add(f.scale(i, width), index(start)), width
+            )
+            f.times(count, at, unroll)
+
+    def loops(
+        self,
+        shape: Sequence[int],
+        axes: Sequence[int],
+        position: Position,
+        body: Callable[..., Any],
+    ) -> None:
+        """Call `body(position)` for each position along some axes, in order."""
+        if not axes:
+            body(position)
+            return
+        inner = lambda i: self.loops(shape, axes[1:], _set(position, axes[0], i), body)
+        self.f.times(shape[axes[0]], inner)
+
+    def along(
+        self,
+        length: int,
+        axis: int,
+        position: Position,
+        widths: Sequence[int],
+        body: Callable[..., Any],
+        unroll: int = 1,
+    ) -> None:
+        """Call `body(position)` for each vector along one axis."""
+
+        def vector(start: Reg, width: int) -> None:
+            with self.f.width(width):
+                body(_set(position, axis, start._replace(step=int(width > 1))))
+
+        self.steps(length, widths, vector, unroll)
+
+    def nest(
+        self,
+        shape: Sequence[int],
+        body: Callable[..., Any],
+        cost: int = 1,
+        axis: int | None = None,
+        wide: int = 1,
+    ) -> None:
+        """Call `body(position)` for vectors that cover a shape."""
+        axis, lanes = vector_axis(shape) if axis is None else axis, self.target.lanes
+        outer, origin = [a for a in range(len(shape)) if a != axis], [index(0)] * len(shape)
+        with self.f.scope():
+            if axis < 0:
+                self.loops(shape, outer, origin, body)
+            elif math.prod(shape):
+                widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
+                self.loops(
+                    shape,
+                    outer,
+                    origin,
+                    lambda p: self.along(shape[axis], axis, p, widths, body, unroll),
+                )
+
+    def fill(self, tile: Tile, x: Value, defining: bool = False) -> None:
+        """Write `x` to a tile. If `defining`, it is being computed for the first time."""
+        f, evaluate = self.f, self.evaluator.compute if defining else self.evaluator.value
+        copy = lambda position: tile.at(f, position).store(evaluate(x, position))
+        if defining and (crossed := crossed_axis(x)) is not None:
+            self._transpose(tile, x, crossed)
+        else:
+            self.nest(
+                x.shape, copy, self.plan.cost.get(x, 1) if defining else self.plan.fused_cost(x)
+            )
+
+    def _transpose(self, tile: Tile, x: Value, crossed: int) -> None:
+        """Read square blocks along `crossed`, and turn them in registers."""
+        f, own = self.f, vector_axis(x.shape)
+        n = min(self.target.lanes, 2 ** (min(x.shape[own], x.shape[crossed]).bit_length() - 1))
+        interleave = [k // 2 + k % 2 * n for k in range(2 * n)]
+
+        def square(position: Position) -> None:
+            def line(fixed: int, k: int, moving: int) -> Position:
+                shifted = _set(position, fixed, f.add(position[fixed], index(k)))
+                return _set(shifted, moving, position[moving]._replace(step=1))
+
+            with f.width(n):
+                rows = [
+                    f.vector(self.evaluator.compute(x, line(own, k, crossed))) for k in range(n)
+                ]
+                for _ in range(n.bit_length() - 1):
+                    halves = interleave[:n], interleave[n:]
+                    rows = [
+                        f.shuffle(a, half, b)
+                        for a, b in zip(rows, rows[n // 2 :])
+                        for half in halves
+                    ]
+                for k, row in enumerate(rows):
+                    tile.at(f, line(crossed, k, own)).store(row)
+
+        def blocks(axes: Sequence[int], position: Position) -> None:
+            """The last block along an axis overlaps the one before it."""
+            if not axes:
+                square(position)
+                return
+            last = index(x.shape[axes[0]] - n)
+            inner = lambda i: blocks(
+                axes[1:], _set(position, axes[0], f.intrinsic("smin", f.scale(i, n), last))
+            )
+            f.times(-(-x.shape[axes[0]] // n), inner)
+
+        others = [a for a in range(len(x.shape)) if a not in (own, crossed)]
+        with f.scope():
+            self.loops(
+                x.shape, others, [index(0)] * len(x.shape), lambda p: blocks([own, crossed], p)
+            )
+
+    def reduce(self, op: Op, write: Callable[[Position, Reg], Any]) -> None:
+        f, (x,), axes, lanes = self.f, op.args, op.attrs["axes"], self.target.lanes
+        axis, cost = vector_axis(x.shape), self.plan.fused_cost(x)
+        kept = [a for a in range(len(x.shape)) if a not in axes]
+        identity = literal(identity_of(op.attrs["fn"], x.dtype), x.dtype)
+        wide = 4 if cost <= 12 else 2 if cost <= 40 else 1
+
+        def combine(a: Reg, b: Reg) -> Reg:
+            return arithmetic.apply(f, op.attrs["fn"], [a, b], x.dtype, x.dtype)
+
+        def whole(position: Position) -> Position:
+            given = dict(zip(kept, position))
+            return [given.get(a, index(0)) for a in range(len(x.shape))]
+
+        def across(position: Position) -> None:
+            """The lanes are results, each with its own total."""
+            total = f.variable(f.vector(identity))
+            add = lambda p: total.set(combine(total.get(), self.evaluator.value(x, p)))
+            self.loops(x.shape, axes, whole(position), add)
+            write(position, total.get())
+
+        def within(position: Position) -> None:
+            """The lanes are partial totals of one result."""
+            widths, totals = [wide * lanes, lanes], {}
+            for _, _, width in pieces(x.shape[axis], widths):
+                with f.width(width):
+                    totals[width] = f.variable(f.vector(identity))
+            add = lambda p: totals[f.lanes].set(
+                combine(totals[f.lanes].get(), self.evaluator.value(x, p))
+            )
+            row = lambda p: self.along(x.shape[axis], axis, p, widths, add)
+            self.loops(x.shape, [a for a in axes if a != axis], whole(position), row)
+            write(position, self._fold(list(totals.values()), combine, identity))
+
+        shape = op.results[0].shape
+        if axis in axes:
+            self.nest(shape, within, axis=-1)
+        else:
+            self.nest(shape, across, cost=99, axis=kept.index(axis), wide=wide)
+
+    def _fold(
+        self, totals: Sequence[Variable], combine: Callable[[Reg, Reg], Reg], identity: Reg
+    ) -> Reg:
+        """Combine all the lanes of some vectors, the widest first."""
+        f = self.f
+
+        def halve(x: Reg, width: int) -> Reg:
+            while x.width > width:
+                half = x.width // 2
+                x = combine(f.shuffle(x, range(half)), f.shuffle(x, range(half, x.width)))
+            return x
+
+        result = None
+        for total in totals:
+            x = total.get()
+            if x.width:
+                width = 2 ** (x.width - 1).bit_length()
+                x = f.shuffle(x, [min(k, x.width) for k in range(width)], f.align(identity, x)[0])
+            if result:
+                result = halve(result, x.width or 1)
+            result = combine(result if x.width else _first(f, result), x) if result else x
+        assert result
+        return _first(f, halve(result, 1))
+
+    def dot(self, op: Op, tile: Tile) -> None:
+        """Hold a block of the result in registers while the sum runs."""
+        f, (a, b), dtype = self.f, op.args, op.results[0].dtype
+        (*batch, m, k), n = a.shape, b.shape[-1]
+        lanes = max(self.target.register_bytes // max(dtype.itemsize, 4), 2)
+        vectors = 4 if self.target.registers >= 32 else 2
+
+        def block(outer: Position, row: Reg, rows: int, column: Reg, width: int) -> None:
+            spans = [
+                (start + i * w, w)
+                for start, count, w in pieces(width, [lanes])
+                for i in range(count)
+            ]
+            columns = [f.add(column, index(start))._replace(step=int(w > 1)) for start, w in spans]
+            lines = [f.add(row, index(r)) for r in range(rows)]
+            totals = {}
+            for r in range(rows):
+                for c, (_, w) in enumerate(spans):
+                    with f.width(w):
+                        totals[r, c] = f.variable(f.vector(literal(0, dtype)))
+
+            def step(i: Reg) -> None:
+                for (r, c), total in totals.items():
+                    with f.width(spans[c][1]):
+                        y = self.evaluator.value(b, [*outer, i, columns[c]])
+                        x = self.evaluator.value(a, [*outer, lines[r], i])
+                        if dtype.kind == "f":
+                            total.set(f.intrinsic("fmuladd", x, y, total.get()))
+                        else:
+                            total.set(f.add(f.binary("mul", x, y), total.get()))
+
+            f.times(k, step)
+            for (r, c), total in totals.items():
+                with f.width(spans[c][1]):
+                    tile.at(f, [*outer, lines[r], columns[c]]).store(total.get())
+
+        def panel(outer: Position, column: Reg, width: int) -> None:
+            used = -(-width // lanes)
+            most = min((self.target.registers - used - 2) // used, 8)
+            rows = next((r for r in range(most, most * 2 // 3 - 1, -1) if m % r == 0), most)
+            self.steps(m, [rows], lambda row, count: block(outer, row, count, column, width))
+
+        def matrix(outer: Position) -> None:
+            self.steps(n, [vectors * lanes], lambda column, width: panel(outer, column, width))
+
+        with f.scope():
+            self.loops(batch, range(len(batch)), [index(0)] * len(batch), matrix)
+
+
+def _set(position: Position, axis: int, coordinate: Reg) -> Position:
+    return [coordinate if a == axis else p for a, p in enumerate(position)]
+
+
+def _first(f: Function, x: Reg) -> Reg:
+    return f.pure(f"extractelement {x}, i32 0", x.scalar) if x.width else x

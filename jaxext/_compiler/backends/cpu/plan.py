@@ -1,0 +1,184 @@
+"""Decide which tiles go to memory. Every other tile is computed inside the loops that use it."""
+
+import bisect
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.ir.nodes import WRITES, Block, Kernel, Op, Value
+
+_FUSIBLE = ("const", "iota", "view", "map", "load", "hint")
+_COSTS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
+_COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
+_COSTS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 48)
+_MAX_DEPTH = 48
+
+
+def vector_axis(shape: Sequence[int]) -> int:
+    """The axis along which a tile is vectorised: the last, unless that is short. -1 if none."""
+    axes = [a for a, n in enumerate(shape) if n > 1]
+    if not axes or shape[axes[-1]] >= 8:
+        return axes[-1] if axes else -1
+    return max(reversed(axes), key=lambda a: shape[a])
+
+
+def crossed_axis(x: Value) -> int | None:
+    """If `x` is a large transpose, its axis along which the source is contiguous."""
+    if not (view := x.made_by("view")) or view.args[0].size == 1:
+        return None
+    dims, own = view.attrs["access"].dims, vector_axis(x.shape)
+    strides = dims[vector_axis(view.args[0].shape)].strides
+    if 1 not in strides or strides.index(1) == own or not any(dim.strides[own] for dim in dims):
+        return None
+    return strides.index(1) if min(x.shape[own], x.shape[strides.index(1)]) >= 8 else None
+
+
+def own_cost(op: Op) -> int:
+    """Roughly the instructions for one vector of an operation's result."""
+    if op.kind == "map":
+        return 0 if op.results[0].form else _COSTS.get(op.attrs["fn"], 1)
+    if op.at is None:
+        return 0
+    axis = vector_axis(op.at.access.shape)
+    scattered = any(x.shape and x.shape[axis] > 1 for x in op.at.indices)
+    return 16 if scattered else 1 + (op.at.mask is not None)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Use:
+    """A loop nest that evaluates a value, at a time, by way of a view."""
+
+    time: int
+    loops: tuple[Op, ...]
+    op: Op | None
+    view: Op | None = None
+    repeats: bool = False
+
+
+class Plan:
+    """What is stored, and for how long. Time counts operations in the order of the text.
+
+    Attributes:
+        stored: The values that go to memory or, if they are scalars, to registers.
+        cost: The cost of evaluating each value, with all that is fused into it.
+        expires: The time after which each stored value is not read.
+        start: The time of each operation.
+        end: The time at which each operation and block is over.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.start: dict[Op, int] = {}
+        self.end: dict[Op | Block, int] = {}
+        self._loops: dict[Any, tuple[Op, ...]] = {}
+        self._uses: dict[Value, set[_Use]] = collections.defaultdict(set)
+        self._clock = 0
+        self._number(kernel.body, ())
+        self._writes = {
+            buffer: [op for op, _ in uses if op.kind in WRITES]
+            for buffer, uses in kernel.uses.items()
+        }
+        ops = list(self.start)
+        self.stored = {
+            x for op in ops for x in op.results if op.kind not in _FUSIBLE or x.size == 1
+        }
+        self._measure(ops)
+        self.expires: dict[Value, int] = {}
+        for op in reversed(ops):
+            self._decide(op)
+        self._measure(ops)
+
+    def _number(self, block: Block, loops: tuple[Op, ...]) -> None:
+        for op in block.ops:
+            self._clock += 1
+            self.start[op], self._loops[op] = self._clock, loops
+            for inner in op.blocks:
+                self._number(inner, (*loops, op) if op.kind == "loop" else loops)
+            self.end[op] = self._clock
+        self._clock += 1
+        self.end[block] = self._clock
+        for x in block.results:
+            self._uses[x].add(_Use(self._clock, loops, None))
+
+    def _measure(self, ops: Sequence[Op]) -> None:
+        """Find the costs, and cut chains that are too long to evaluate by recursion."""
+        self.cost: dict[Value, int] = {}
+        below: dict[Value, frozenset[Op]] = {}
+        depth: dict[Value, int] = {}
+        for op in ops:
+            if op.kind in _FUSIBLE:
+                (x,), fused = (
+                    op.results,
+                    [y for y in op.operands if y in below and y not in self.stored],
+                )
+                below[x] = frozenset([op]).union(*(below[y] for y in fused))
+                depth[x] = 1 + max((depth[y] for y in fused), default=0)
+                self.cost[x] = sum(map(own_cost, below[x]))
+                if (depth[x] > _MAX_DEPTH or len(below[x]) > 4 * _MAX_DEPTH) and op.kind == "map":
+                    self.stored.add(x)
+
+    def fused_cost(self, *values: Value) -> int:
+        return sum(1 if x in self.stored else self.cost.get(x, 1) for x in values)
+
+    def _last(self, op: Op, use: _Use) -> int:
+        """When a use is over. One in a later loop lasts as long as that loop."""
+        inner = use.loops[len(self._loops[op]) :]
+        return self.end[inner[0]] if inner else use.time
+
+    def _decide(self, op: Op) -> None:
+        for x in op.results:
+            uses = self._uses[x]
+            if x not in self.stored and self._must_store(op, x, uses):
+                self.stored.add(x)
+            self.expires[x] = max((self._last(op, use) for use in uses), default=self.end[op])
+        fused = op.kind in _FUSIBLE and op.results[0] not in self.stored
+        uses = self._uses[op.results[0]] if fused else {_Use(self.start[op], self._loops[op], op)}
+        size = op.at.access.size if op.at else op.results[0].size if op.kind in _FUSIBLE else 0
+        for x in op.operands:
+            repeats = op.kind == "dot" or x.size < size
+            for use in uses:
+                view = op if op.kind == "view" else use.view
+                self._uses[x].add(
+                    dataclasses.replace(use, view=view, repeats=use.repeats or repeats)
+                )
+
+    def _must_store(self, op: Op, x: Value, uses: set[_Use]) -> bool:
+        rights = any(u.op and u.op.kind == "dot" and u.op.args[1] is x for u in uses)
+        if op.kind == "view":  # The left side of a product is read one element at a time.
+            lefts = all(u.op and u.op.kind == "dot" and u.op.args[0] is x for u in uses)
+            return crossed_axis(x) is not None and (rights or not lefts)
+        if op.kind == "load" and self._is_overwritten(op, uses):
+            return True
+        if op.kind not in ("map", "load"):
+            return False
+        if any(u.op and u.op.kind == "dot" for u in uses):
+            return not self._is_packed(op)
+        if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
+            return self.cost[x] > 2
+        return len(uses) > 1 and self.cost[x] * (len(uses) - 1) > 6
+
+    def _is_packed(self, op: Op) -> bool:
+        """Whether it is a load that a product can read as well as it could a copy."""
+        if op.kind != "load" or op.place.mask or any(x.shape for x in op.place.indices):
+            return False
+        access, sizes = op.place.access, op.place.buffer.shape
+        return (
+            op.place.is_inside
+            and len(sizes) > 1
+            and access.shape[-1] == sizes[-1]
+            and access.dims[-1].strides[-1] == 1
+        )
+
+    def _is_overwritten(self, op: Op, uses: set[_Use]) -> bool:
+        """Whether a load's cells may change before its last use has read them."""
+        writes = self._writes[op.place.buffer]
+        first = bisect.bisect(writes, self.start[op], key=self.start.__getitem__)
+        for use in uses:
+            for write in writes[first : first + 2]:
+                if self.start[write] > self._last(op, use):
+                    break
+                in_place = write is use.op and use.view is None and use.loops == self._loops[op]
+                if not (in_place and write.place == op.place and ownership.lanes_differ(op.place)):
+                    return True
+        return False

@@ -1,0 +1,263 @@
+"""Write the function that runs a range of a kernel's programs."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.backends.cpu import arithmetic, fusion, printing
+from jaxext._compiler.backends.cpu.arena import SMALL_BYTES, Arena, layout
+from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, literal
+from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
+from jaxext._compiler.backends.cpu.nests import Nests
+from jaxext._compiler.backends.cpu.plan import Plan
+from jaxext._compiler.backends.cpu.target import Target
+from jaxext._compiler.ir.nodes import BOOL, Block, Buffer, Kernel, Op, Value
+
+Home = Variable | Tile
+
+
+class Program:
+    """`f` takes the arena, the range of programs, and a pointer for each buffer."""
+
+    def __init__(
+        self,
+        f: Function,
+        kernel: Kernel,
+        pointers: Mapping[Buffer, Reg],
+        constants: list[str],
+        target: Target,
+    ) -> None:
+        self.f, self.kernel, self.plan = f, kernel, Plan(kernel)
+        self.evaluator = Evaluator(
+            f, constants, [b for b in kernel.inputs if b not in kernel.outputs]
+        )
+        self.evaluator.buffers.update(pointers)
+        self.homes = self.evaluator.homes
+        self.nests = Nests(f, self.evaluator, self.plan, target)
+        self.arena = Arena(f, Reg("%arena", "ptr"))
+        self.now = 0
+        self.destinations: dict[Value, Tile] = {}
+
+    def run(self, begin: Reg, end: Reg) -> None:
+        """Loop over the rows of the grid, so that the last axis is a tight loop."""
+        f, body = self.f, self.kernel.body
+        *outer, width = self.kernel.grid or (1,)
+
+        def row(r: Reg) -> None:
+            ids = [
+                f.binary("urem", f.binary("udiv", r, index(math.prod(outer[a + 1 :]))), index(n))
+                for a, n in enumerate(outer)
+            ]
+            shift = f.scale(r, -width)
+            low = f.intrinsic("smax", f.add(begin, shift), index(0))
+            high = f.intrinsic("smin", f.add(end, shift), index(width))
+            f.between(
+                low, high, lambda i: self.block(body, [f.resize(x, "i32") for x in (*ids, i)], [])
+            )
+
+        last = f.binary("udiv", f.add(end, index(width - 1)), index(width))
+        f.between(f.binary("udiv", begin, index(width)), last, row)
+
+    def block(self, block: Block, params: Sequence[Reg | Tile], results: Sequence[Home]) -> None:
+        self.homes.update(zip(block.params, params))
+        for x, home in zip(block.results, results):
+            if isinstance(home, Tile) and x.op in block.ops:
+                self.destinations[x] = home
+        for op in fusion.steps(block, self.plan):
+            if isinstance(op, fusion.Group):
+                self._group(op)
+                continue
+            self.now = self.plan.start[op]
+            if step := getattr(self, f"_{op.kind}", None):
+                step(op, block)
+            else:
+                self._compute(op.results[0])
+        for x, home in zip(block.results, results):
+            self._assign(home, x)
+
+    def _assign(self, home: Home, x: Value) -> None:
+        if isinstance(home, Variable):
+            home.set(self._scalar(x))
+        elif self.homes.get(x) != home:
+            self.nests.fill(home, x)
+
+    def _scalar(self, x: Value) -> Reg:
+        return self.evaluator.value(x, [index(0)] * len(x.shape))
+
+    def _tile(self, x: Value, strides: Sequence[int] | None = None) -> Tile:
+        """The memory of a stored value: where its block must leave it, if the layout is right."""
+        home = self.destinations.get(x)
+        if home and home.strides == tuple(strides or home.strides):
+            return home
+        return self.arena.tile(x.shape, x.dtype, self.now, self.plan.expires[x], strides)
+
+    def _home(self, x: Value, until: int) -> Home:
+        if x.size == 1:
+            return self.f.variable(literal(0, x.dtype))
+        return self.arena.tile(x.shape, x.dtype, self.now, until)
+
+    def _read(self, home: Home) -> Reg | Tile:
+        return home.get() if isinstance(home, Variable) else home
+
+    def _compute(self, x: Value) -> None:
+        if x.size == 1:
+            with self.f.scope():
+                self.homes[x] = self.evaluator.compute(x, [index(0)] * len(x.shape))
+        else:
+            tile = self._tile(x)
+            self.nests.fill(tile, x, defining=True)
+            self.homes[x] = tile
+
+    def _result(self, x: Value) -> tuple[Home, Any]:
+        """A home for a result, and the function that writes it at a position."""
+        if x.size == 1:
+            variable = self.f.variable(literal(0, x.dtype))
+            return variable, lambda position, y: variable.set(y)
+        tile = self._tile(x)
+        return tile, lambda position, y: tile.at(self.f, position).store(y)
+
+    def _reshape(self, op: Op, block: Block) -> None:
+        (x,), (y,) = op.args, op.results
+        tile = self.homes[y] = self._tile(y, row_major(y.shape))
+        self.nests.fill(dataclasses.replace(tile, strides=row_major(x.shape)), x)
+
+    def _reduce(self, op: Op, block: Block) -> None:
+        home, write = self._result(op.results[0])
+        self.nests.reduce(op, write)
+        self.homes[op.results[0]] = self._read(home)
+
+    def _dot(self, op: Op, block: Block) -> None:
+        (y,) = op.results
+        tile = self.homes[y] = self._tile(y, row_major(y.shape))
+        self.nests.dot(op, tile)
+
+    def _alloc(self, op: Op, block: Block) -> None:
+        buffer = op.attrs["buffer"]
+        until = self.plan.end[block]
+        tile = self.arena.tile(buffer.shape, buffer.dtype, self.now, until, row_major(buffer.shape))
+        self.evaluator.buffers[buffer] = tile.base
+        if op.args:
+            self.nests.fill(tile, op.args[0])
+        elif op.attrs["zeroed"] and not ownership.is_overwritten(self.kernel, buffer):
+            clear(self.f, tile.base, index(buffer.nbytes))
+
+    def _group(self, group: fusion.Group) -> None:
+        f, first, last = self.f, group.ops[0], self.plan.start[group.ops[-1]]
+        self.now, shape = self.plan.start[first], fusion.squeezed(fusion.lanes_of(first))
+        kept = [x for op in group.ops for x in op.results if self.plan.expires[x] > last]
+        tiles = {x: self._tile(x) for x in kept}
+
+        def run(op: Op, position: Position) -> None:
+            x = self.evaluator.value((*op.results, *op.args)[0], position)
+            if op.kind == "store":
+                self.evaluator.access(op, position, lambda cells: cells.store(x))
+            elif op.kind == "atomic":
+                combine = functools.partial(self._combine, op)
+                self.evaluator.access(op, position, lambda cells: cells.update(x, combine))
+            elif tile := tiles.get(op.results[0]):
+                tile.at(f, position).store(x)
+
+        def body(position: Position) -> None:
+            for op in group.ops:
+                rest = iter(position)
+                run(op, [index(0) if n == 1 else next(rest) for n in fusion.lanes_of(op)])
+
+        axis = len(shape) - 1 if fusion.in_lane_order(first) else None
+        self.nests.nest(shape, body, group.cost, axis)
+        self.homes.update(tiles)
+
+    def _combine(self, op: Op, old: Reg, *args: Reg) -> Reg:
+        """What an atomic leaves in a cell."""
+        f, dtype = self.f, op.place.buffer.dtype
+        if op.kind == "atomic":
+            return arithmetic.apply(f, op.attrs["fn"], [old, *args], dtype, dtype)
+        equal = lambda a, b: arithmetic.apply(f, "eq", [a, b], dtype, BOOL)
+        is_number = f.binary("or", equal(old, old), equal(args[0], args[0]))
+        return f.select(f.select(is_number, equal(old, args[0]), index(1, "i1")), args[1], old)
+
+    def _atomic(self, op: Op, block: Block) -> None:
+        """One lane at a time, as their order shows."""
+        f, shape = self.f, op.place.access.shape
+        home, write = (
+            self._result(op.results[0]) if op.results else (None, lambda position, y: None)
+        )
+
+        def lane(position: Position) -> None:
+            if op.attrs.get("reverse"):
+                position = [f.add(f.scale(p, -1), index(n - 1)) for p, n in zip(position, shape)]
+            args = [self.evaluator.value(x, position) for x in op.args]
+
+            def exchange(cells: Cells) -> Reg:
+                old = cells.load()
+                cells.store(self._combine(op, old, *args))
+                return old
+
+            write(position, self.evaluator.access(op, position, exchange))
+
+        self.nests.nest(shape, lane, axis=-1)
+        if home:
+            self.homes[op.results[0]] = self._read(home)
+
+    _cas = _atomic
+
+    def _if(self, op: Op, block: Block) -> None:
+        homes = [self._home(x, self.plan.expires[x]) for x in op.results]
+        then, otherwise = (lambda inner=inner: self.block(inner, (), homes) for inner in op.blocks)
+        self.f.branch(self._scalar(op.args[0]), then, otherwise)
+        self.homes.update(zip(op.results, map(self._read, homes)))
+
+    def _loop(self, op: Op, block: Block) -> None:
+        """A large carry has two tiles that swap roles. A small one is copied, in registers."""
+        f, (body,) = self.f, op.blocks
+        pairs = [[self._home(x, self.plan.expires[x]) for _ in range(2)] for x in op.results]
+        swapped: dict[int, list[Variable]] = {}
+        for k, (pair, x) in enumerate(zip(pairs, op.args[1:])):
+            self._assign(pair[0], x)
+            if x.nbytes > SMALL_BYTES:
+                swapped[k] = [f.variable(tile.base) for tile in pair if isinstance(tile, Tile)]
+
+        def side(which: int) -> list[Home]:
+            return [
+                Tile(swapped[k][which].get(), x.dtype, layout(x.shape))
+                if k in swapped
+                else pair[which]
+                for k, (pair, x) in enumerate(zip(pairs, op.results))
+            ]
+
+        def step(i: Reg) -> None:
+            now, later = side(0), side(1)
+            self.block(body, [f.resize(i, count.scalar), *map(self._read, now)], later)
+            for k, (x, old, new) in enumerate(zip(op.results, now, later)):
+                if isinstance(old, Variable) and isinstance(new, Variable):
+                    old.set(new.get())
+                elif isinstance(old, Tile) and isinstance(new, Tile) and k in swapped:
+                    swapped[k][0].set(new.base)
+                    swapped[k][1].set(old.base)
+                elif isinstance(old, Tile) and isinstance(new, Tile):
+                    self.nests.nest(
+                        x.shape, lambda p, a=old, b=new: a.at(f, p).store(b.at(f, p).load())
+                    )
+
+        count, flag = self._scalar(op.args[0]), pairs[0][0] if pairs else None
+        if op.attrs["conditional"] and isinstance(flag, Variable):
+            f.repeat(lambda i: flag.get(), step, index(0))
+        else:
+            f.between(index(0), f.resize(count, "i64"), step)
+        self.homes.update(zip(op.results, map(self._read, side(0))))
+
+    def _print(self, op: Op, block: Block) -> None:
+        f = self.f
+        table = f.stack(f"[{len(op.args) + 1} x ptr]")
+        for k, x in enumerate(op.args):
+            tile = self.arena.tile(x.shape, x.dtype, self.now, self.now, row_major(x.shape))
+            self.nests.fill(tile, x)
+            f.do(f"store {tile.base}, {f.emit(f'getelementptr ptr, {table}, i64 {k}', 'ptr')}")
+        f.call(printing.SYMBOL, None, index(printing.register(op)), table)
+
+
+def clear(f: Function, start: Reg, nbytes: Reg) -> None:
+    f.call("llvm.memset.p0.i64", None, start, index(0, "i8"), nbytes, index(0, "i1"))

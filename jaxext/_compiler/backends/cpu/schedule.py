@@ -1,0 +1,75 @@
+"""Share the programs among threads, with no atomic instruction and the same bits on every run.
+
+Programs whose order can show run in one thread, in order. Programs that accumulate into the same
+cells either do too, or accumulate into private copies that are merged in a fixed order.
+"""
+
+import dataclasses
+import math
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.backends.cpu.plan import own_cost
+from jaxext._compiler.ir.nodes import Block, Buffer, Kernel
+from jaxext._compiler.ir.rewrite import sequence
+from jaxext._compiler.passes.dce import prune, waits
+
+#: All the private copies of one call together stay under this.
+PRIVATE_BYTES = 2**28
+_WORK_PER_THREAD = 2**19
+_GUESSED_TRIPS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The programs run in `parts` equal ranges. Each but the first has a copy of `private`."""
+
+    kernel: Kernel
+    threads: int
+    parts: int
+    private: dict[Buffer, str]
+
+
+def work(block: Block) -> int:
+    """A guess of the time of a block, in operations on one element of a vector."""
+    total = 0
+    for op in block.ops:
+        size = max((x.size for x in (*op.args, *op.results)), default=0)
+        if op.kind == "loop":
+            low, high = op.args[0].bounds
+            total += work(op.blocks[0]) * (high if low == high else min(high, _GUESSED_TRIPS))
+        elif op.kind == "dot":
+            total += op.results[0].size * op.args[0].shape[-1]
+        elif op.kind not in ("const", "view"):
+            total += sum(map(work, op.blocks)) + max(size, 8) * max(own_cost(op), 1)
+    return total
+
+
+def _in_order(kernel: Kernel, axes: set[int]) -> Kernel:
+    if not axes:
+        return kernel
+    return prune(sequence(kernel, sorted(axes))).replace(inputs=kernel.inputs)
+
+
+def schedule(kernel: Kernel, cores: int) -> Schedule:
+    every = set(range(len(kernel.grid)))
+    kernel = _in_order(
+        kernel, every if kernel.prints or waits(kernel) else ownership.ordered_axes(kernel)
+    )
+    total = work(kernel.body) * kernel.programs
+    threads = max(min(cores, kernel.programs, total // _WORK_PER_THREAD), 1)
+    private = {
+        buffer: fn
+        for buffer in kernel.outputs
+        if (fn := ownership.accumulation(kernel, buffer)) and not ownership.is_owned(kernel, buffer)
+    }
+    if private and threads > 1:
+        every = set(range(len(kernel.grid)))
+        shared = every - every.intersection(*(ownership.owned_axes(kernel, b) for b in private))
+        apart = math.prod(kernel.grid[axis] for axis in every - shared)
+        nbytes = sum(buffer.nbytes for buffer in private)
+        copies = min(threads, 1 + PRIVATE_BYTES // nbytes, total // (2 * nbytes))
+        if copies > 1.2 * apart / -(-apart // threads):
+            return Schedule(kernel, copies, copies, private)
+        kernel = _in_order(kernel, shared)
+        threads = min(threads, apart)
+    return Schedule(kernel, threads, min(kernel.programs, 32 * threads) if threads > 1 else 1, {})

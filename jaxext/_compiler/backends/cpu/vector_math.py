@@ -1,0 +1,244 @@
+"""Inline `exp`, `log`, `sin` and their kin. They vectorise, which calls of libm do not.
+
+Each reduces its argument to a small interval and evaluates a polynomial there. Lanes that a
+formula does not cover, such as a huge angle, go to libm.
+"""
+
+import dataclasses
+import decimal
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
+
+_DIGITS = decimal.Context(prec=50)
+_LN2 = _DIGITS.ln(2)
+_HALF_PI = decimal.Decimal("1.5707963267948966192313216916397514420985846996876")
+
+
+def _pieces(x: decimal.Decimal, bits: int, count: int) -> list[float]:
+    """Floats that sum to `x`. All but the last are short, so products with them are exact."""
+    if count == 1:
+        return [float(x)]
+    fraction, exponent = math.frexp(float(x))
+    first = math.ldexp(round(fraction * 2**bits), exponent - bits)
+    return [first, *_pieces(_DIGITS.subtract(x, decimal.Decimal(first)), bits, count - 1)]
+
+
+def _fit(fn: Callable[..., np.ndarray], low: float, high: float, degree: int) -> list[float]:
+    fit = np.polynomial.Chebyshev.interpolate(fn, degree, (low, high))
+    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Format:
+    """`exp` approximates `(exp(r) - 1 - r) / r**2`, and `log` approximates
+    `(2 * atanh(s) - 2 * s) / s**3` as a function of `s**2`."""
+
+    dtype: type
+    integer: str
+    mantissa: int
+    bias: int
+    ln2: list[float]
+    exp: list[float]
+    log: list[float]
+    sine_terms: int
+    arctangent_terms: int
+
+
+_FORMATS = {
+    "float": _Format(
+        *(np.float32, "i32", 23, 127, _pieces(_LN2, 15, 2)),
+        exp=_fit(lambda r: (np.expm1(r) - r) / r**2, -0.3466, 0.3467, 4),
+        log=_fit(lambda z: 2 * (np.arctanh(np.sqrt(z)) / np.sqrt(z) - 1) / z, 0, 0.0295, 2),
+        sine_terms=5,
+        arctangent_terms=9,
+    ),
+    "double": _Format(
+        *(np.float64, "i64", 52, 1023, _pieces(_LN2, 32, 2)),
+        exp=[1 / math.factorial(k) for k in range(2, 14)],
+        log=[2 / (2 * k + 1) for k in range(1, 11)],
+        sine_terms=9,
+        arctangent_terms=21,
+    ),
+}
+
+
+def libm(f: Function, name: str, *args: Reg) -> Reg:
+    args = f.align(*args)
+    x, name = args[0], name + "f" * (args[0].scalar == "float")
+    if not x.width:
+        return f.call(name, x, *args)
+    slots = [f.variable(arg).slot for arg in args]
+
+    def lane(k: Reg) -> None:
+        cells = [f.emit(f"getelementptr {x.scalar}, {slot}, {k}", "ptr") for slot in slots]
+        scalars = [f.emit(f"load {x.scalar}, {cell}", x.scalar) for cell in cells]
+        f.do(f"store {f.call(name, scalars[0], *scalars)}, {cells[0]}")
+
+    f.times(x.width, lane)
+    return f.emit(f"load {x.type}, {slots[0]}", x.scalar, x.width)
+
+
+Operand = Reg | float
+
+
+class Math:
+    """The functions for one type of float. A Python number stands for a constant of that type."""
+
+    FUNCTIONS = ("atan2", "cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh")
+
+    def __init__(self, f: Function, scalar: str) -> None:
+        self.f, self.scalar, self.format = f, scalar, _FORMATS[scalar]
+
+    def _regs(self, *args: Operand) -> list[Reg]:
+        return [x if isinstance(x, Reg) else literal(x, self.format.dtype) for x in args]
+
+    def _op(self, instruction: str, a: Operand, b: Operand) -> Reg:
+        return self.f.binary(instruction, *self._regs(a, b))
+
+    def _bits_op(self, instruction: str, a: Reg, b: Reg | int) -> Reg:
+        return self.f.binary(instruction, a, b if isinstance(b, Reg) else index(b, a.scalar))
+
+    def _is(self, comparison: str, a: Operand, b: Operand) -> Reg:
+        return self.f.compare(f"fcmp {comparison}", *self._regs(a, b))
+
+    def _where(self, predicate: Reg, a: Operand, b: Operand) -> Reg:
+        return self.f.select(predicate, *self._regs(a, b))
+
+    def _fma(self, a: Operand, b: Operand, c: Operand) -> Reg:
+        return self.f.intrinsic("fmuladd", *self._regs(a, b, c))
+
+    def _horner(self, x: Reg, coefficients: Sequence[float]) -> Reg:
+        (total,) = self._regs(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            total = self._fma(total, x, coefficient)
+        return total
+
+    def _clamp(self, x: Reg, low: float, high: float) -> Reg:
+        """NaN passes through."""
+        x = self._where(self._is("ogt", low, x), low, x)
+        return self._where(self._is("olt", high, x), high, x)
+
+    def _or_libm(self, covered: Reg, result: Reg, name: str, *args: Reg) -> Reg:
+        f = self.f
+        variable = f.variable(result)
+        mend = lambda: variable.set(f.select(covered, result, libm(f, name, *args)))
+        f.branch(f.every(covered), lambda: None, mend, True)
+        return variable.get()
+
+    def _reduce(self, x: Reg, period: Sequence[float]) -> tuple[Reg, Reg]:
+        """The integer `n` and the rest `x - n * sum(period)`. Adding `magic` rounds."""
+        magic = 1.5 * 2**self.format.mantissa
+        shifted = self._fma(x, 1 / sum(period), magic)
+        for piece in period:
+            x = self._fma(self._op("fsub", shifted, magic), -piece, x)
+        bits = [self.f.cast("bitcast", y, self.format.integer) for y in self._regs(shifted, magic)]
+        return self._bits_op("sub", *bits), x
+
+    def _split(self, x: Reg) -> tuple[Reg, Reg]:
+        """`n` and `q` with `exp(x) = 2**n * (1 + q)`."""
+        n, r = self._reduce(x, self.format.ln2)
+        return n, self._fma(self._horner(r, self.format.exp), self._op("fmul", r, r), r)
+
+    def _power_of_two(self, n: Reg) -> Reg:
+        bits = self._bits_op("shl", self._bits_op("add", n, self.format.bias), self.format.mantissa)
+        return self.f.cast("bitcast", bits, self.scalar)
+
+    @property
+    def _overflow(self) -> float:
+        return (self.format.bias + 1.4) * math.log(2)
+
+    def exp(self, x: Reg) -> Reg:
+        n, q = self._split(self._clamp(x, -1.2 * self._overflow, self._overflow))
+        half = self._bits_op("ashr", n, 1)  # Two factors reach both overflow and underflow.
+        first, second = self._power_of_two(half), self._power_of_two(self._bits_op("sub", n, half))
+        return self._op("fmul", self._fma(q, first, first), second)
+
+    def expm1(self, x: Reg) -> Reg:
+        n, q = self._split(self._clamp(x, -40, self._overflow))
+        half = self._power_of_two(self._bits_op("sub", n, 1))
+        result = self._op("fmul", self._fma(q, half, self._op("fsub", half, 0.5)), 2)
+        return self._where(self._is("olt", self.f.intrinsic("fabs", x), 1e-20), x, result)
+
+    def tanh(self, x: Reg) -> Reg:
+        n, q = self._split(self._clamp(self._op("fmul", self.f.intrinsic("fabs", x), 2), 0, 40))
+        scale = self._power_of_two(n)
+        t = self._fma(q, scale, self._op("fsub", scale, 1))
+        return self.f.intrinsic("copysign", self._op("fdiv", t, self._op("fadd", t, 2)), x)
+
+    def log(self, x: Reg) -> Reg:
+        """With `x = 2**e * m` and `m` near 1, `log(m) = 2 * atanh((m - 1) / (m + 1))`."""
+        f, form = self.f, self.format
+        bits, root = (f.cast("bitcast", y, form.integer) for y in self._regs(x, math.sqrt(0.5)))
+        e = self._bits_op("ashr", self._bits_op("sub", bits, root), form.mantissa)
+        m = self._bits_op("sub", bits, self._bits_op("shl", e, form.mantissa))
+        m = f.cast("bitcast", m, self.scalar)
+        d = self._op("fsub", m, 1)
+        s = self._op("fdiv", d, self._op("fadd", m, 1))
+        z = self._op("fmul", s, s)
+        rest = self._op("fsub", self._op("fmul", z, self._horner(z, form.log)), d)
+        exponent = f.cast("sitofp", f.resize(e, "i32"), self.scalar)
+        result = self._fma(exponent, math.log(2), self._fma(s, rest, d))  # As 2 * s = d - s * d.
+        result = self._where(self._is("olt", x, 2.0 ** (1 - form.bias)), -np.inf, result)
+        result = self._where(self._is("ueq", x, np.inf), x, result)
+        return self._where(self._is("olt", x, 0), np.nan, result)
+
+    def log1p(self, x: Reg) -> Reg:
+        """`log(u)` for `u = 1 + x`, corrected by what the sum rounded away."""
+        u = self._op("fadd", x, 1)
+        lost = self._op("fdiv", self._op("fsub", x, self._op("fsub", u, 1)), u)
+        result = self._op("fadd", self.log(u), self._where(self._is("ord", lost, lost), lost, 0))
+        return self._where(self._is("oeq", x, 0), x, result)
+
+    def _wave(self, name: str, x: Reg) -> Reg:
+        """The angle is reduced to a quarter turn in f64, whatever its type."""
+        f, terms = self.f, self.format.sine_terms
+        wide = f.cast("fpext", x, "double")
+        n, r = Math(f, "double")._reduce(wide, _pieces(_HALF_PI, 32, 3))
+        n = self._bits_op("add", f.resize(n, "i32"), int(name == "cos"))
+        r = f.cast("fptrunc", r, self.scalar)
+        z = self._op("fmul", r, r)
+        series = [(-1) ** (k // 2) / math.factorial(k) for k in range(2 * terms + 1)]
+        sine = self._op("fmul", r, self._horner(z, series[1::2]))
+        odd, flipped = (f.cast("trunc", self._bits_op("lshr", n, k), "i1") for k in (0, 1))
+        result = f.select(odd, self._horner(z, series[::2]), sine)
+        result = self._where(flipped, self._op("fmul", result, -1), result)
+        result = self._where(self._is("oeq", x, 0), x if name == "sin" else 1, result)
+        return self._or_libm(self._is("olt", f.intrinsic("fabs", x), 2**20), result, name, x)
+
+    def sin(self, x: Reg) -> Reg:
+        return self._wave("sin", x)
+
+    def cos(self, x: Reg) -> Reg:
+        return self._wave("cos", x)
+
+    def atan2(self, y: Reg, x: Reg) -> Reg:
+        """By symmetry the angle is at most an eighth of a turn from an axis or a diagonal."""
+        f = self.f
+        a, b = f.intrinsic("fabs", y), f.intrinsic("fabs", x)
+        steep = self._is("ogt", a, b)
+        t = self._op("fdiv", f.select(steep, b, a), f.select(steep, a, b))
+        diagonal = self._is("ogt", t, math.tan(math.pi / 8))
+        turned = self._op("fdiv", self._op("fsub", t, 1), self._op("fadd", t, 1))
+        u = f.select(diagonal, turned, t)
+        series = [(-1) ** k / (2 * k + 1) for k in range(self.format.arctangent_terms)]
+        series = self._horner(self._op("fmul", u, u), series)
+        angle = self._fma(u, series, self._where(diagonal, math.pi / 4, 0))
+        angle = f.select(steep, self._op("fsub", math.pi / 2, angle), angle)
+        angle = f.select(self._is("olt", x, 0), self._op("fsub", math.pi, angle), angle)
+        result = f.intrinsic("copysign", angle, y)
+        return self._or_libm(self._is("ord", t, t), result, "atan2", y, x)
+
+    def pow(self, x: Reg, y: Reg) -> Reg:
+        """In f32 it is `exp(y * log(x))`, whose digits f64 keeps."""
+        f, wide = self.f, Math(self.f, "double")
+        if self.scalar == "double":
+            return libm(f, "pow", x, y)
+        exponent = wide._op(
+            "fmul", f.cast("fpext", y, "double"), wide.log(f.cast("fpext", x, "double"))
+        )
+        covered = wide._is("olt", f.intrinsic("fabs", exponent), np.inf)
+        return self._or_libm(covered, f.cast("fptrunc", wide.exp(exponent), "float"), "pow", x, y)

@@ -1,0 +1,98 @@
+"""Run a generated module through `jax-triton`."""
+
+import functools
+import hashlib
+import importlib
+import linecache
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxext._compiler.backends.triton import printing
+from jaxext._compiler.backends.triton.module import COMPILER_OPTIONS, Module
+from jaxext._compiler.ir.nodes import Kernel
+from jaxext.extend import Primitive
+
+_EXTRA = "`pip install 'jaxext[triton]'` (it needs Python 3.12 or later)"
+_GPU = "JAX's GPU support, as with `pip install 'jax[cuda13]'`"
+
+#: Stands before a launch. Only a lowering rule can see the platform, so it checks that.
+needs_gpu_p = Primitive("triton_needs_gpu", multiple_results=True)
+needs_gpu_p.def_abstract_eval(lambda *, name: [])
+
+
+def refuse_platform(ctx: Any, *, name: str) -> list[Any]:
+    raise RuntimeError(
+        f"{name}: the `triton` back end needs an NVIDIA or AMD GPU, but the kernel is being "
+        f"lowered for {', '.join(ctx.platforms or ctx.module_context.platforms)}. On a machine "
+        f"with a GPU, install {_GPU}. Elsewhere, leave `backend` unset."
+    )
+
+
+def _on_gpu(ctx: Any, *, name: str) -> list[Any]:
+    if not hasattr(importlib.import_module("jaxlib.gpu_triton"), "TritonKernel"):
+        raise RuntimeError(f"{name}: the `triton` back end needs {_GPU}.")
+    return []
+
+
+needs_gpu_p.def_lowering(refuse_platform)
+needs_gpu_p.def_lowering(_on_gpu, platform="cuda")
+needs_gpu_p.def_lowering(_on_gpu, platform="rocm")
+
+
+def _jax_triton(name: str) -> Any:
+    try:
+        return importlib.import_module("jax_triton")
+    except ImportError as error:
+        raise ImportError(
+            f"{name}: the `triton` back end needs `triton` and `jax-triton`, and a GPU. Run "
+            f"{_EXTRA}, or leave `backend` unset."
+        ) from error
+
+
+@functools.lru_cache(maxsize=1024)
+def load(text: str, entry: str) -> Any:
+    """The `triton.jit` function in a module's text. Triton reads its source from `linecache`."""
+    name = f"jaxext_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    file, namespace = f"<{name}>", {"__name__": name}
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    exec(compile(text, file, "exec"), namespace)
+    return namespace[entry]
+
+
+def _as_pairs(x: Any) -> Any:
+    return jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
+
+
+def run(original: Kernel, module: Module, arrays: Sequence[Any]) -> list[Any]:
+    jax_triton, kernel = _jax_triton(original.name), module.kernel
+    needs_gpu_p.bind(name=original.name)
+    memory = {buffer: jnp.zeros(buffer.shape, buffer.dtype) for buffer in kernel.outputs}
+    memory |= zip(kernel.inputs, map(_as_pairs, arrays))
+    memory |= {buffer: jnp.asarray(array) for buffer, array in module.tables.items()}
+
+    given = [p for p in module.parameters if p.role != "fresh"]
+    fresh = [p for p in module.parameters if p.role == "fresh"]
+    operands = [p.storage.pack(memory[p.buffer]) for p in given]
+    operands = [jax.new_ref(x) if p.role == "updated" else x for p, x in zip(given, operands)]
+    if any(p.role != "input" for p in module.parameters):
+        results = jax_triton.triton_call(
+            *operands,
+            kernel=load(module.text, module.entry),
+            out_type=[jax.ShapeDtypeStruct(p.buffer.shape, p.storage.cell) for p in fresh],
+            grid=(module.launched,),
+            name=module.entry,
+            backend_options=COMPILER_OPTIONS,
+            **module.options,
+        )
+        updated = [(p, ref[...]) for p, ref in zip(given, operands) if p.role == "updated"]
+        memory |= {p.buffer: p.storage.unpack(x) for p, x in [*updated, *zip(fresh, results)]}
+    if module.logs:
+        printing.show(module.logs, memory)
+    return [
+        lax.complex(x[..., 0], x[..., 1]) if like.dtype.kind == "c" else x
+        for like, x in zip(original.outputs, map(memory.__getitem__, kernel.outputs))
+    ]

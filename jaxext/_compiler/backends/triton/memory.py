@@ -1,0 +1,164 @@
+"""Print the memory operations of a kernel, in the flat form that `addresses` gives them."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxext._compiler.backends.triton import tiles
+from jaxext._compiler.backends.triton.storage import Storage
+from jaxext._compiler.backends.triton.tiles import atom, conjunction, padded, type_name
+from jaxext._compiler.backends.triton.writer import Writer
+from jaxext._compiler.ir.nodes import BOOL, Buffer, Op, Value
+
+#: Up to this many lanes are compared in pairs, to find those that can go at the same time.
+_PAIRED_LANES = 128
+#: The cells of a local buffer that are zeroed at once.
+_STRETCH = 1024
+
+
+def _word(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def _bits(text: str, dtype: np.dtype) -> str:
+    if dtype.kind in "biu":
+        return text
+    return f"{atom(text)}.to({type_name(_word(dtype))}, bitcast=True)"
+
+
+def _hints(op: Op) -> str:
+    """PTX allows only one of them on an instruction, so the strongest stays."""
+    hints = dict(op.attrs["hints"])
+    given = [key for key in ("volatile", "cache_modifier", "eviction_policy") if key in hints]
+    return f", {given[0]}={hints[given[0]]!r}".replace("'", '"') if given else ""
+
+
+class MemoryWriter(Writer):
+    pointers: dict[Buffer, str]
+    storage: dict[Buffer, Storage]
+    threads: int
+
+    def _address(self, op: Op) -> str:
+        return f"{self.pointers[op.place.buffer]} + {atom(self.exact(op.place.indices[0]))}"
+
+    def _mask(self, op: Op) -> str | None:
+        place = op.place
+        return conjunction(
+            place.mask and self.loose(place.mask), tiles.real_lanes(place.access.shape)
+        )
+
+    def do_alloc(self, op: Op) -> None:
+        buffer = op.attrs["buffer"]
+        if op.attrs["zeroed"] and buffer.size:
+            step, start = min(tiles.pad(buffer.size), _STRETCH), self.fresh("start")
+            with self.suite(f"for {start} in tl.range(0, {buffer.size}, {step})"):
+                at = self.let(f"{start} + tl.arange(0, {step})", "offset")
+                zero = tiles.full(0, self.storage[buffer].cell)
+                self.line(f"tl.store({self.pointers[buffer]} + {at}, {zero}, {at} < {buffer.size})")
+
+    def do_load(self, op: Op, other: Value) -> str:
+        storage, masked = self.storage[op.place.buffer], ""
+        if mask := self._mask(op):
+            plain = storage.cell == storage.dtype
+            masked = f", {mask}, {self.bare(other) if plain else storage.encode(self.loose(other))}"
+        text = f"tl.load({self._address(op)}{masked}{_hints(op)})"
+        if op.attrs["shared"] and "volatile" in dict(op.attrs["hints"]) and op.results[0].size == 1:
+            text = f"agreed({text}, {self.threads})"
+            text = (
+                f"tl.broadcast_to({text}, {shape})"
+                if (shape := padded(op.results[0].shape))
+                else text
+            )
+        return storage.decode(text)
+
+    def do_store(self, op: Op, x: Value) -> None:
+        storage, mask = self.storage[op.place.buffer], self._mask(op)
+        address, text = self._address(op), storage.encode(self.loose(x))
+        if not op.attrs["ordered"]:
+            self.line(f"tl.store({address}, {text}{f', {mask}' if mask else ''}{_hints(op)})")
+            return
+        address, text = self.let(address, "cell"), self.let(text)
+        live = self.let(mask or tiles.full(True, BOOL), "live")
+        self.line(
+            "# Lanes may share a cell. If one does not find its value there, redo it in order."
+        )
+        self.line(f"tl.store({address}, {text}, {live}{_hints(op)})")
+        self.line("tl.debug_barrier()")
+        found = _bits(f"tl.load({address}, {live}, {text})", storage.cell)
+        lost = self.let(f"{found} != {_bits(text, storage.cell)}", "lost")
+        with self.suite(f"if tl.max({lost}.to(tl.int32)) > 0"), self._in_order(op, live) as now:
+            self.line(f"tl.store({address}, {text}, {now})")
+
+    @contextlib.contextmanager
+    def _in_order(self, op: Op, live: str) -> Iterator[str]:
+        """A loop in which lanes that share a cell take turns. It yields the mask of a turn."""
+        shape, axes = op.place.access.shape, op.attrs["ordered"]
+        reverse, lanes = op.attrs.get("reverse", False), tiles.padded_size(shape)
+        if lanes <= _PAIRED_LANES:
+            flat = [
+                f"tl.reshape(tl.broadcast_to({text}, {padded(shape)}), [{lanes}])"
+                for text in (self.loose(op.place.indices[0]), live)
+            ]
+            turn = f"tl.reshape(turns({', '.join(flat)}, {reverse}), {padded(shape)})"
+            turn = self.let(turn, "turn")
+            count = f"tl.max({turn}) + 1"
+        else:
+            count = math.prod(shape[a] for a in axes)
+            turn = " + ".join(
+                f"{tiles.positions(shape, a)} * {math.prod(shape[b] for b in axes if b > a)}"
+                for a in axes
+            )
+            turn = self.let(f"{count - 1} - ({turn})" if reverse else turn, "turn")
+        step = self.fresh("step")
+        with self.suite(f"for {step} in tl.range(0, {count}, num_stages=1)"):
+            self.line("tl.debug_barrier()")
+            yield self.let(f"{live} & ({turn} == {step})", "now")
+
+    def _atomic(self, op: Op, address: str, text: str, mask: str | None) -> str:
+        fn, cell = op.attrs["fn"], self.storage[op.place.buffer].cell
+        fn = "or" if fn == "add" and op.place.buffer.dtype == BOOL else fn
+        sem = '"acq_rel"' if op.attrs["shared"] else '"relaxed"'
+        if cell.kind == "f" and fn in ("max", "min"):
+            nan = tiles.full(np.iinfo(_word(cell)).max if fn == "max" else -1, _word(cell))
+            nan = f"{nan}.to({type_name(cell)}, bitcast=True)"
+            mask = mask or tiles.full(True, BOOL)
+            return f"float_atomic_{fn}({address}, {text}, {mask}, {nan}, {sem})"
+        rest = f"{f', {mask}' if mask else ''}, sem={sem}"
+        if cell.kind == "f" and fn == "xchg":
+            word = f"{atom(address)}.to(tl.pointer_type({type_name(_word(cell))}))"
+            old = f"tl.atomic_xchg({word}, {_bits(text, cell)}{rest})"
+            return f"{old}.to({type_name(cell)}, bitcast=True)"
+        return f"tl.atomic_{fn}({address}, {text}{rest})"
+
+    def do_atomic(self, op: Op, x: Value) -> str | None:
+        storage, mask = self.storage[op.place.buffer], self._mask(op)
+        address, text = self._address(op), storage.encode(self.loose(x))
+        if not op.attrs["ordered"]:
+            call = self._atomic(op, address, text, mask)
+            return storage.decode(call) if op.results else self.line(call)
+        address, text = self.let(address, "cell"), self.let(text)
+        live = self.let(mask or tiles.full(True, BOOL), "live")
+        old = self.let(tiles.full(0, storage.cell, x.shape), "old") if op.results else None
+        with self._in_order(op, live) as now:
+            call = self._atomic(op, address, text, now)
+            self.line(f"{old} = tl.where({now}, {call}, {old})" if old else call)
+        return storage.decode(old) if old else None
+
+    def do_cas(self, op: Op, expected: Value, x: Value) -> str:
+        storage, mask = self.storage[op.place.buffer], self._mask(op)
+        address, wanted, new = (
+            self._address(op),
+            self.exact(expected),
+            storage.encode(self.exact(x)),
+        )
+        if storage.cell.kind == "f":
+            call = f"float_atomic_cas({address}, {wanted}, {new}, {type_name(_word(storage.cell))})"
+        else:
+            call = f"tl.atomic_cas({address}, {storage.encode(wanted)}, {new})"
+        old = self.let(tiles.full(0, storage.cell) if mask else call, "old")
+        if mask:
+            with self.suite(f"if {mask}"):
+                self.line(f"{old} = {call}")
+        return storage.decode(old)

@@ -1,0 +1,47 @@
+"""How a buffer lies in GPU memory.
+
+Triton's atomics need cells of 32 or 64 bits. A narrower buffer with an atomic is widened: a float
+to f32, a bool to 0 or 1, and an integer to the *high* bits of a word, where it wraps and compares
+as it does in its own type.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxext._compiler.backends.triton.tiles import atom, type_name
+from jaxext._compiler.ir.nodes import F32, I32, Buffer, Kernel, is_narrow
+
+
+class Storage(NamedTuple):
+    dtype: np.dtype
+    cell: np.dtype
+
+    @staticmethod
+    def of(kernel: Kernel, buffer: Buffer) -> "Storage":
+        dtype = buffer.dtype
+        if dtype.itemsize >= 4 or all(o.kind in ("load", "store") for o, _ in kernel.uses[buffer]):
+            return Storage(dtype, dtype)
+        cell = F32 if is_narrow(dtype) else np.dtype(np.uint32) if dtype.kind == "u" else I32
+        return Storage(dtype, cell)
+
+    @property
+    def shift(self) -> int:
+        return 8 * (self.cell.itemsize - self.dtype.itemsize) if self.dtype.kind in "iu" else 0
+
+    def encode(self, text: str) -> str:
+        if self.cell == self.dtype:
+            return text
+        return f"{atom(text)}.to({type_name(self.cell)})" + f" << {self.shift}" * bool(self.shift)
+
+    def decode(self, text: str) -> str:
+        if self.cell == self.dtype:
+            return text
+        text = f"{atom(text)} >> {self.shift}" if self.shift else text
+        return f"{atom(text)}.to({type_name(self.dtype)})"
+
+    def pack(self, array: Any) -> Any:
+        return array.astype(self.cell) << self.shift if self.shift else array.astype(self.cell)
+
+    def unpack(self, array: Any) -> Any:
+        return (array >> self.shift if self.shift else array).astype(self.dtype)

@@ -1,0 +1,273 @@
+"""JAX primitives that the IR lacks, written with those that it has.
+
+Each takes the primitive's operands and parameters, and `out`, the type of its first result.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxext._compiler.frontend import sorting, special
+from jaxext._compiler.ir.nodes import Type, is_narrow
+from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
+
+
+def _special(name: str, x: Any, **_: Any) -> Any:
+    if x.dtype.kind == "c":
+        if name not in special.OF_COMPLEX:
+            raise NotImplementedError
+        return special.OF_COMPLEX[name](x)
+    fn = special.FUNCTIONS[name]
+    return fn(x.astype(np.float32)).astype(x.dtype) if is_narrow(x.dtype) else fn(x)
+
+
+def _integer_pow(x: Any, *, y: int, **_: Any) -> Any:
+    result, power = jnp.ones_like(x), x
+    for bit in reversed(bin(abs(y))[2:]):
+        result, power = result * power if bit == "1" else result, power * power
+    return 1 / result if y < 0 else result
+
+
+def _round_away(x: Any, **_: Any) -> Any:
+    whole = lax.floor(jnp.abs(x))
+    return lax.sign(x) * jnp.where(jnp.abs(x) - whole >= 0.5, whole + 1, whole)
+
+
+def _as_bits(x: Any) -> Any:
+    return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
+
+
+def _nextafter(x: Any, y: Any, **_: Any) -> Any:
+    step = jnp.where((y > x) == (x > 0), 1, -1).astype(_as_bits(x).dtype)
+    tiny = _as_bits(y) & np.iinfo(step.dtype).min | 1
+    moved = lax.bitcast_convert_type(jnp.where(x == 0, tiny, _as_bits(x) + step), x.dtype)
+    return jnp.where((x != x) | (y != y), np.nan, jnp.where(x == y, y, moved))
+
+
+def _total_order(compare: Callable[[Any, Any], Any], x: Any, y: Any, **_: Any) -> Any:
+    return compare(sorting.total_order(x), sorting.total_order(y))
+
+
+def _reduce_precision(x: Any, *, exponent_bits: int, mantissa_bits: int, **_: Any) -> Any:
+    for dtype in (jnp.bfloat16, np.float16, np.float32, np.float64):
+        if (jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant) == (exponent_bits, mantissa_bits):
+            y = x.astype(dtype).astype(x.dtype)
+            return jnp.where(jnp.abs(y) < float(jnp.finfo(dtype).tiny), 0 * y, y)
+    raise NotImplementedError
+
+
+def _bitcast(x: Any, *, out: Type, **_: Any) -> Any:
+    """Between sizes, the narrow type has a last axis more, with the low bits first."""
+    source, target = (np.dtype(f"u{dtype.itemsize}") for dtype in (x.dtype, out.dtype))
+    narrow, wide = sorted((source, target), key=lambda dtype: dtype.itemsize)
+    shifts = jnp.arange(0, 8 * wide.itemsize, 8 * narrow.itemsize).astype(wide)
+    bits = lax.bitcast_convert_type(x, source)
+    if source == wide:
+        bits = (bits[..., None] >> shifts).astype(target)
+    else:
+        bits = lax.reduce_or(bits.astype(wide) << shifts, [x.ndim - 1])
+    return lax.bitcast_convert_type(bits, out.dtype)
+
+
+def _arg_extreme(best: Callable[..., Any], x: Any, *, axes: Any, index_dtype: Any, **_: Any) -> Any:
+    hit = (x == best(x, axes[0], keepdims=True)) | (x != x)
+    position = lax.broadcasted_iota(np.int32, x.shape, axes[0])
+    return jnp.min(jnp.where(hit, position, x.shape[axes[0]]), axes[0]).astype(index_dtype)
+
+
+def _cumulative(
+    op: Callable[[Any, Any], Any], x: Any, *, axis: int, reverse: bool, **_: Any
+) -> Any:
+    rows = jnp.moveaxis(jnp.flip(x, axis) if reverse else x, axis, 0)
+    rows = rows.astype(np.float32) if is_narrow(x.dtype) else rows
+    ref = jax.new_ref(rows)
+
+    def step(i: Any, total: Any) -> Any:
+        total = op(total, load(ref, i))
+        store(ref, i, total)
+        return total
+
+    lax.fori_loop(1, len(rows), step, rows[0])
+    result = jnp.moveaxis(ref[...], 0, axis).astype(x.dtype)
+    return jnp.flip(result, axis) if reverse else result
+
+
+def _concatenate(*xs: Any, dimension: int, out: Type, **_: Any) -> Any:
+    ref, start = jax.new_ref(jnp.zeros(*out)), 0
+    for x in xs:
+        store(ref, (slice(None),) * dimension + (slice(start, start + x.shape[dimension]),), x)
+        start += x.shape[dimension]
+    return ref[...]
+
+
+def _stack(*xs: Any, axis: int, out: Type, **_: Any) -> Any:
+    return _concatenate(*(jnp.expand_dims(x, axis) for x in xs), dimension=axis, out=out)
+
+
+def _split(x: Any, *, sizes: Any, axis: int, **_: Any) -> Any:
+    ends = np.cumsum(sizes).tolist()
+    return [lax.slice_in_dim(x, end - size, end, axis=axis) for size, end in zip(sizes, ends)]
+
+
+def _unstack(x: Any, *, axis: int, **_: Any) -> Any:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+
+
+def _tile(x: Any, *, reps: Any, out: Type, **_: Any) -> Any:
+    shape = [n for pair in zip(reps, x.shape) for n in pair]
+    return lax.broadcast_in_dim(x, shape, range(1, 2 * x.ndim, 2)).reshape(out.shape)
+
+
+def _pad(x: Any, fill: Any, *, padding_config: Any, out: Type, **_: Any) -> Any:
+    ref = jax.new_ref(jnp.full(out.shape, fill))
+    store(
+        ref,
+        tuple(ds(int(low), n, int(gap) + 1) for (low, _, gap), n in zip(padding_config, x.shape)),
+        x,
+    )
+    return ref[...]
+
+
+def _clamp_index(index: Any, high: int) -> Any:
+    return jnp.clip(index, 0, min(high, np.iinfo(index.dtype).max)).astype(np.int32)
+
+
+def _dynamic_update_slice(x: Any, update: Any, *starts: Any, **_: Any) -> Any:
+    ref = jax.new_ref(x)
+    windows = [ds(_clamp_index(s, n - m), m) for s, n, m in zip(starts, x.shape, update.shape)]
+    store(ref, tuple(windows), update)
+    return ref[...]
+
+
+def _windows(
+    x: Any, table: Any, shape: tuple[int, ...], inner: Any, points: Any, mapped: Any, batches: Any
+) -> tuple[tuple[Any, ...], Any]:
+    """The clamped coordinates of a gather or a scatter, and which windows were in range.
+
+    Of the lanes' axes, `inner` run inside a window, and the others along the table. The windows
+    have no axis for the dimensions in `points`, and `batches` pairs dimensions with table axes.
+    """
+    outer = [a for a in range(len(shape)) if a not in inner]
+    ones = (1,) * len(shape)
+
+    def along(axis: int) -> Any:
+        return lax.broadcasted_iota(np.int32, (*ones[:axis], shape[axis], *ones[axis + 1 :]), axis)
+
+    axes, coordinates, valid = iter(inner), [], jnp.ones(ones, bool)
+    for d, size in enumerate(x.shape):
+        axis = None if d in points or d in batches else next(axes)
+        coordinate = jnp.zeros(ones, np.int32) if axis is None else along(axis)
+        if d in batches:
+            coordinate = along(outer[batches[d]])
+        elif d in mapped:
+            start = jnp.expand_dims(table[..., mapped.index(d)], inner)
+            clamped = _clamp_index(start, size - (1 if axis is None else shape[axis]))
+            coordinate, valid = coordinate + clamped, valid & (clamped.astype(start.dtype) == start)
+        coordinates.append(coordinate)
+    return tuple(coordinates), valid
+
+
+def _gather(
+    x: Any, table: Any, *, dimension_numbers: Any, mode: Any, out: Type, **params: Any
+) -> Any:
+    n = dimension_numbers
+    batches = dict(zip(n.operand_batching_dims, n.start_indices_batching_dims))
+    at, valid = _windows(
+        x, table, out.shape, n.offset_dims, n.collapsed_slice_dims, n.start_index_map, batches
+    )
+    values = jnp.broadcast_to(load(jax.new_ref(x), at), out.shape)
+    if mode != lax.GatherScatterMode.FILL_OR_DROP:
+        return values
+    return jnp.where(valid, values, np.asarray(params["fill_value"]).astype(x.dtype))
+
+
+def _scatter(
+    write: Any, x: Any, table: Any, values: Any, *, dimension_numbers: Any, **params: Any
+) -> Any:
+    if write is store and params["update_jaxpr"] is not None:
+        raise NotImplementedError
+    n, ref = dimension_numbers, jax.new_ref(x)
+    batches = dict(zip(n.operand_batching_dims, n.scatter_indices_batching_dims))
+    layout = n.update_window_dims, n.inserted_window_dims, n.scatter_dims_to_operand_dims, batches
+    at, valid = _windows(x, table, values.shape, *layout)
+    mask = None if params["mode"] == lax.GatherScatterMode.CLIP else valid
+    write(ref, tuple(jnp.broadcast_to(c, values.shape) for c in at), values, mask=mask)
+    return ref[...]
+
+
+def _multiply_at(ref: Any, at: Any, x: Any, mask: Any) -> None:
+    def lane(_: None, operands: Any) -> tuple[None, None]:
+        factor, live, *cell = operands
+        store(ref, tuple(cell), load(ref, tuple(cell)) * factor, mask=live)
+        return None, None
+
+    live = jnp.broadcast_to(True if mask is None else mask, x.shape)
+    lax.scan(lane, None, [operand.ravel() for operand in (x, live, *at)])
+
+
+def _threefry(k0: Any, k1: Any, x0: Any, x1: Any, **_: Any) -> Any:
+    """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
+    keys = k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA)
+    x0, x1 = x0 + k0, x1 + k1
+    for group in range(1, 6):
+        for bits in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            x0 = x0 + x1
+            x1 = (x1 << bits | x1 >> 32 - bits) ^ x0
+        x0, x1 = x0 + keys[group % 3], x1 + keys[(group + 1) % 3] + group
+    return x0, x1
+
+
+def _counters(*, shape: Any, **_: Any) -> Any:
+    return jnp.zeros(shape, np.uint32), lax.iota(np.uint32, math.prod(shape)).reshape(shape)
+
+
+_partial = functools.partial
+EXPANSIONS: dict[str, Callable[..., Any]] = {
+    **{name: _partial(_special, name) for name in special.FUNCTIONS},
+    "argmax": _partial(_arg_extreme, jnp.max),
+    "argmin": _partial(_arg_extreme, jnp.min),
+    "bitcast_convert_type": _bitcast,
+    "clamp": lambda low, x, high, **_: jnp.minimum(jnp.maximum(x, low), high),
+    "concatenate": _concatenate,
+    "cumlogsumexp": _partial(_cumulative, jnp.logaddexp),
+    "cummax": _partial(_cumulative, jnp.maximum),
+    "cummin": _partial(_cumulative, jnp.minimum),
+    "cumprod": _partial(_cumulative, jnp.multiply),
+    "cumsum": _partial(_cumulative, jnp.add),
+    "dynamic_update_slice": _dynamic_update_slice,
+    "eq_to": _partial(_total_order, jnp.equal),
+    "fma": lambda x, y, z, **_: x * y + z,
+    "fmuladd": lambda x, y, z, **_: x * y + z,
+    "gather": _gather,
+    "integer_pow": _integer_pow,
+    "iota_2x32_shape": _counters,
+    "le_to": _partial(_total_order, jnp.less_equal),
+    "lt_to": _partial(_total_order, jnp.less),
+    "nextafter": _nextafter,
+    "one_minus_square": lambda x, **_: (1 + x) * (1 - x),
+    "pad": _pad,
+    "polynomial": lambda x, *cs, out, **_: special.horner(jnp.broadcast_to(x, out.shape), cs),
+    "pow": lambda x, y, **_: jnp.power(x, y.astype(x.dtype)),
+    "reduce_precision": _reduce_precision,
+    "round": _round_away,
+    "scatter": _partial(_scatter, store),
+    "scatter-add": _partial(_scatter, atomic_add),
+    "scatter-max": _partial(_scatter, atomic_max),
+    "scatter-min": _partial(_scatter, atomic_min),
+    "scatter-mul": _partial(_scatter, _multiply_at),
+    "scatter-sub": _partial(_scatter, lambda ref, at, x, mask: atomic_add(ref, at, -x, mask=mask)),
+    "sort": sorting.sort,
+    "split": _split,
+    "square": lambda x, **_: x * x,
+    "stack": _stack,
+    "threefry2x32": _threefry,
+    "tile": _tile,
+    "top_k": sorting.top_k,
+    "unstack": _unstack,
+}

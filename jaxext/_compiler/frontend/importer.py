@@ -1,0 +1,246 @@
+"""Translate a jaxpr into the tile IR."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxext import _compat
+from jaxext._compat import AbstractRef, core
+from jaxext._compiler.frontend import control, keys, refs
+from jaxext._compiler.ir.builder import Builder, window
+from jaxext._compiler.ir.evaluate import ELEMENTWISE, Bound
+from jaxext._compiler.ir.nodes import I32, Buffer, Type, Value
+from jaxext._compiler.ir.source import is_jax_function, source_line
+from jaxext.primitives import grid
+from jaxext.primitives.access import Access, Dim, unit
+
+_INLINED = ("jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "remat2", "checkpoint")
+_IDENTITIES = """
+    copy copy_p device_put mesh_cast name optimization_barrier pvary random_clone random_unwrap
+    random_wrap reshard sharding_constraint stage
+""".split()
+_POSITIONS = ("program_id", "num_programs")
+_REDUCTIONS = {"sum": "add", "prod": "mul"} | {n: n for n in ("max", "min", "and", "or", "xor")}
+
+
+@functools.lru_cache(maxsize=4096)
+def _trace(fn: Callable[..., Any], types: tuple[Any, ...], x64: bool) -> Any:
+    # With the widest grid, a custom rule that asks for its position gets the importer's error.
+    with _compat.internal_tracing(), grid.tracing_grid((1,) * 64):
+        return jax.make_jaxpr(fn)(*types)
+
+
+def apply(b: Builder, fn: Callable[..., Any], *args: Value) -> list[Value]:
+    """Build what a JAX function does to tiles. Its results come back as a flat list."""
+    return Importer(b).apply(fn, *args)
+
+
+def trace(b: Builder, fn: Callable[..., Any], *args: Any) -> Any:
+    """The jaxpr of a function of tiles and refs."""
+    types = []
+    for x in args:
+        aval = core.ShapedArray(x.shape, getattr(x, "buffer", x).dtype)
+        types.append(aval if isinstance(x, Value) else AbstractRef(aval))
+    x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
+    return _trace(fn, tuple(types), x64)
+
+
+class Importer:
+    """Refs are `Buffer`s or `BlockRef`s, and all else is a `Value`.
+
+    Args:
+        backend: `debug` gets range checks, and `triton` gets hints.
+    """
+
+    def __init__(self, b: Builder, backend: str | None = None) -> None:
+        self.b, self.backend = b, backend
+        self.located = False  # Whether equations are the user's, so that their lines count.
+        self.in_library = False
+        self.read_only: set[Buffer] = set()  # No program writes these.
+
+    def apply(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
+        located, self.located = self.located, False
+        results = self.run(trace(self.b, fn, *args), args)
+        self.located = located
+        return results
+
+    def run(
+        self, jaxpr: Any, args: Sequence[Any], consts: Sequence[Any] | None = None
+    ) -> list[Any]:
+        jaxpr, own = _compat.open_jaxpr(jaxpr)
+        consts = [self.constant(x) for x in own] if consts is None else consts
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def read(atom: Any) -> Any:
+            if isinstance(atom, core.Literal):
+                return self.b.const(np.asarray(atom.val), keys.raw_type(atom.aval).dtype)
+            return env[atom]
+
+        for eqn in jaxpr.eqns:
+            if self.located and not self.in_library:
+                self.b.source = eqn.source_info.traceback
+            env.update(zip(eqn.outvars, self.equation(eqn, [read(x) for x in eqn.invars])))
+        return [read(x) for x in jaxpr.outvars]
+
+    def constant(self, x: Any) -> Value:
+        if isinstance(x, core.Tracer):
+            raise TypeError(
+                f"The derivative rule of the function at {source_line(self.b.source)} closes over "
+                "a traced value. Pass that value to the function as an argument."
+            )
+        return self.b.const(np.asarray(x), jax.typeof(x).dtype)
+
+    def equation(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in _INLINED:
+            inner, outer = params.get("jaxpr") or params["call_jaxpr"], self.in_library
+            self.in_library |= name == "jit" and is_jax_function(_compat.open_jaxpr(inner)[0])
+            results = self.run(inner, args)
+            self.in_library = outer
+            return results
+        if name in _IDENTITIES:
+            return args
+        for rules in (control.RULES, refs.RULES):
+            if name in rules:
+                return rules[name](self, eqn, args)
+        if name in _POSITIONS:
+            if not self.located:
+                raise _hidden_position(name, self.b.source)
+            axis = grid.check_axis(name, params["axis"], self.b.grid)
+            if name == "program_id":
+                return [self.b.program_ids[axis]]
+            return [self.b.const(self.b.grid[axis], I32)]
+        if name in ("multiple_of", "max_contiguous"):
+            if self.backend != "triton":
+                return args
+            return self.b.pure(
+                "hint", args, [args[0].type], name=name, values=tuple(params["values"])
+            )
+        if name == "debug_print" and set(params) == {"fmt"}:
+            return self.b.append("print", args, (), fmt=params["fmt"])
+        if _has_effects(eqn) or not all(isinstance(x, Value) for x in args):
+            raise NotImplementedError(_refusal(name, self.b.source))
+        for inner in (
+            e for jaxpr in core.jaxprs_in_params(params) for e in _compat.equations(jaxpr)
+        ):
+            if inner.primitive.name in _POSITIONS:
+                raise _hidden_position(inner.primitive.name, inner.source_info.traceback)
+        if fn := keys.on_raw_data(eqn):
+            return self.apply(fn, *args)
+        types = [keys.raw_type(var.aval) for var in eqn.outvars]
+        if len(types) == 1 and (result := _pure(self.b, name, params, args, types[0])):
+            return [result]
+        bound = Bound(eqn.primitive, params, [keys.impl_of(var.aval) for var in eqn.invars])
+        return self.b.pure("call", args, types, fn=bound)
+
+
+def _has_effects(eqn: Any) -> bool:
+    harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
+    return any(not isinstance(effect, harmless) for effect in eqn.effects)
+
+
+def _hidden_position(name: str, source: Any) -> Exception:
+    """Passes change the grid, and would not see this use of it."""
+    return NotImplementedError(
+        f"`{name}` is called inside a function with a custom derivative, or inside its rule, at "
+        f"{source_line(source)}. Call it in the kernel's body, and pass the result as an argument."
+    )
+
+
+def _refusal(name: str, source: Any) -> str:
+    if name.startswith("custom_"):
+        advice = (
+            "A function with a custom derivative must be pure: load, store and print outside it."
+        )
+    elif name.startswith("debug_"):
+        advice = "Use `jx.debug_print`."
+    else:
+        advice = "A body may have no side effect but on its refs. Move it out of the kernel."
+    return f"A kernel cannot hold `{name}`, at {source_line(source)}. {advice}"
+
+
+def _pure(b: Builder, name: str, params: Any, args: list[Value], out: Type) -> Value | None:
+    """The IR's own operation for a primitive, if it has one."""
+    shape, dtype = out
+    complex_ = any(x.dtype.kind == "c" for x in args)
+    if name in ELEMENTWISE or (name == "pow" and args[0].dtype == args[1].dtype):
+        if params.get("out_dtype") is not None:
+            args = [b.convert(x, dtype) for x in args]
+        return b.map(name, *args, dtype=dtype)
+    if name.startswith("reduce_") and name[7:] in _REDUCTIONS:
+        return b.reduce(_REDUCTIONS[name[7:]], args[0], params["axes"])
+    match name:
+        case "add_any":
+            return b.map("add", *args)
+        case "convert_element_type":
+            if complex_ and dtype.kind not in "cb":
+                return b.convert(apply(b, jax.lax.real, args[0])[0], dtype)
+            return b.convert(args[0], dtype)
+        case "bitcast_convert_type" if args[0].shape == shape:
+            return b.map("bitcast", args[0], dtype=dtype)
+        case "round" if params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+            return b.map("round", args[0])
+        case "select_n":
+            which, *cases = args
+            if which.dtype == np.bool_:
+                return b.select(which, cases[-1], cases[0])
+            result = cases[0]
+            for i, case in enumerate(cases[1:], 1):
+                result = b.select(b.map("ge", which, i), case, result)
+            return result
+        case "clamp" if dtype.kind in "iu":
+            return b.map("min", b.map("max", args[1], args[0]), args[2])
+        case "iota":
+            return b.iota(dtype, shape, params["dimension"])
+        case "empty" | "empty2":
+            return b.zeros(out)
+        case "broadcast_in_dim":
+            return b.broadcast(args[0], shape, params["broadcast_dimensions"])
+        case "broadcast_to":
+            return b.broadcast(args[0], shape)
+        case "transpose":
+            return b.transpose(args[0], params["permutation"])
+        case "reshape" | "squeeze":
+            order = params["dimensions"] if name == "reshape" else None
+            return b.reshape(b.transpose(args[0], order) if order else args[0], shape)
+        case "slice" | "rev":
+            rank = len(shape)
+            starts, steps = params.get("start_indices"), params.get("strides") or (1,) * rank
+            if name == "rev":
+                steps = [-1 if a in params["dimensions"] else 1 for a in range(rank)]
+                starts = [(n - 1) * (step < 0) for n, step in zip(shape, steps)]
+            dims = tuple(Dim(int(starts[a]), unit(rank, a, int(steps[a]))) for a in range(rank))
+            return b.view(args[0], Access(shape, dims))
+        case "dynamic_slice":
+            x, *starts = args
+            starts = [clamped(b, s, n - size) for s, n, size in zip(starts, x.shape, shape)]
+            return b.load(b.place(b.snapshot(x), window(shape), starts))
+        case "dot_general":
+            return _dot(b, args[0], args[1], params, out)
+    return None
+
+
+def clamped(b: Builder, x: Value, high: int) -> Value:
+    """An integer of any type, brought into `[0, high]` as an int32."""
+    high = min(high, np.iinfo(x.dtype).max)
+    return b.convert(b.map("min", b.map("max", x, 0), high), I32)
+
+
+def _dot(b: Builder, x: Value, y: Value, params: Any, out: Type) -> Value:
+    (x_sum, y_sum), (x_batch, y_batch) = params["dimension_numbers"]
+    x_free = [a for a in range(len(x.shape)) if a not in (*x_sum, *x_batch)]
+    y_free = [a for a in range(len(y.shape)) if a not in (*y_sum, *y_batch)]
+
+    def matrix(z: Value, batch: Any, rows: Any, columns: Any) -> Value:
+        sizes = [math.prod(z.shape[a] for a in group) for group in (rows, columns)]
+        z = b.transpose(z, [*batch, *rows, *columns])
+        return b.reshape(z, [*z.shape[: len(batch)], *sizes])
+
+    if x.dtype != y.dtype:
+        x, y = b.convert(x, out.dtype), b.convert(y, out.dtype)
+    x, y = matrix(x, x_batch, x_free, x_sum), matrix(y, y_batch, y_sum, y_free)
+    return b.reshape(b.dot(x, y, out.dtype, params["precision"]), out.shape)

@@ -1,0 +1,1 @@
+"""Rewrites from IR to IR, one in each file."""

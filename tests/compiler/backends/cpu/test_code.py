@@ -1,0 +1,164 @@
+"""The generated code for each kind of processor, and the layouts that it must get right."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxext as jx
+from jaxext._compiler.backends.cpu import jit, target
+from jaxext._compiler.backends.cpu.target import Target
+
+TARGETS = {
+    "avx512": (
+        Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+f16c"),
+        r"vfmadd\w+ps.*zmm",
+    ),
+    "avx2": (
+        Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"),
+        r"vfmadd\w+ps.*ymm",
+    ),
+    "neon": (Target("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmla\s+v\d+\.4s"),
+}
+rng = np.random.default_rng(0)
+rows = jx.BlockSpec((24, 40), lambda i: (i, 0))
+
+
+def mixed_plain(x, w, ids):
+    y = jnp.exp(x @ w.T / 40)
+    return jnp.zeros((5, 37)).at[ids].add(y / y.sum(1, keepdims=True))
+
+
+@jx.kernel(out_shape=jax.ShapeDtypeStruct((5, 37), np.float32), grid=3, in_specs=[rows, None, None])
+def mixed(x, w, ids, out):
+    row = jx.program_id(0) * 24 + jnp.arange(24)
+    y = jnp.exp(jx.dot(x[...], w[...], trans_b=True) / 40)
+    live = row < len(ids)
+    jx.atomic_add(
+        out, jx.load(ids, row, mask=live), y / y.sum(1, keepdims=True), mask=live[:, None]
+    )
+
+
+ARGS = (*(rng.normal(size=(n, 40)).astype(np.float32) for n in (61, 37)), rng.integers(0, 5, 61))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_compiles_to_vector_instructions(name, monkeypatch):
+    machine, instruction = TARGETS[name]
+    monkeypatch.setattr(target, "host", lambda: machine)
+    module, emitter = jit.optimize(mixed.source(*ARGS, backend="cpu"), machine)
+    assembly = emitter.emit_assembly(module)
+    assert re.search(instruction, assembly)
+    assert not re.search(r"\bexpf\b|\block\b|ldaxr", assembly)
+    assert ("zmm" in assembly) == (name == "avx512")
+
+
+def test_narrower_registers_give_the_same_results(monkeypatch):
+    host = target.host()
+    narrow = dataclasses.replace(host, features=host.features.replace("+avx512", "-avx512"))
+    monkeypatch.setattr(target, "host", lambda: narrow)
+    monkeypatch.setattr(jit, "host", lambda: narrow)
+    jax.clear_caches()
+    gradient = lambda fn: jax.jit(jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1)))
+    with jx.use_backend("cpu"):
+        found = gradient(mixed)(*ARGS)
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(gradient(mixed_plain)(*ARGS))):
+        np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-6)
+
+
+def test_runs_as_one_native_call():
+    text = jax.jit(mixed).lower(*ARGS).as_text()
+    assert re.findall(r"custom_call @(\w{7})", text) == ["jaxext_"]
+
+
+def test_only_ragged_programs_have_masks_and_whole_outputs_are_not_cleared():
+    @jx.kernel(out_shape=lambda x: x, grid=lambda x: jx.cdiv(len(x), 64))
+    def double(x, out):
+        lane = jx.program_id(0) * 64 + jnp.arange(64)
+        jx.store(out, lane, 2 * jx.load(x, lane, mask=lane < len(x)), mask=lane < len(x))
+
+    even, ragged = (double.source(jnp.ones(n), backend="cpu") for n in (640, 641))
+    assert "masked" not in even and "masked" in ragged
+    assert re.search(r"store <\d+ x float>", ragged)
+    assert "memset" not in even + ragged
+    np.testing.assert_array_equal(double(jnp.arange(641.0)), 2 * np.arange(641))
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (16, 33), (70, 9), (3, 17, 20), (50, 2)])
+@pytest.mark.parametrize("dtype", [np.float32, np.int8, bool])
+def test_transposes_and_strides(shape, dtype):
+    def moves(x):
+        return x.mT, x[..., ::-1], x[..., ::2], x[..., ::-3], x[..., 1::5].mT
+
+    @jx.kernel(out_shape=lambda x: jax.eval_shape(moves, x), backend="cpu")
+    def move(x, *outs):
+        for out, y in zip(outs, moves(x[...])):
+            out[...] = y
+
+    x = rng.integers(0, 3, shape).astype(dtype)
+    for found, expected in zip(move(x), moves(x)):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("live", [0, 5, 37, 64])
+def test_a_mask_that_is_full_in_some_vectors(live):
+    def plain(x):
+        return jnp.where(np.arange(64) < live, x * jnp.where(np.arange(64) < live, x, 0).sum(), 0)
+
+    @jx.kernel(out_shape=lambda x: x, backend="cpu")
+    def scaled(x, out):
+        mask = jnp.arange(64) < live
+        values = jx.load(x, ..., mask=mask)
+        jx.store(out, ..., values * values.sum(), mask=mask)
+
+    for dtype in (np.float32, np.float16):
+        x = rng.integers(-1, 2, 64).astype(dtype)
+        np.testing.assert_array_equal(scaled(x), plain(x))
+        found, expected = (jax.vjp(fn, x)[1](x)[0] for fn in (scaled, plain))
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_prefetching_past_the_end_of_wild_indices():
+    x = np.arange(2**20, dtype=np.float32).reshape(-1, 64)
+    src = np.array([3, 2**31 - 1, -(2**31), -1, 7] * 9, np.int32)
+    dst = np.arange(len(src), dtype=np.int32)
+    expected = jnp.asarray(x).at[src].get(mode="fill")
+    np.testing.assert_array_equal(jx.ops.gather_scatter(x, src, dst)[: len(src)], expected)
+
+
+@pytest.mark.parametrize("n", [256, 1000])
+def test_tiny_programs_share_vectors(n):
+    def plain(x, ids):
+        y = jnp.exp(x[..., ::-1]) * np.arange(3)
+        return y, jnp.zeros(7).at[ids].add(y.sum((0, 2))), y.sum()
+
+    @jx.kernel(out_shape=lambda *args: jax.eval_shape(plain, *args), grid=(2, n), backend="cpu")
+    def tiny(x, ids, out, bins, total):
+        at = jx.program_id(0), jx.program_id(1)
+        out[at] = jnp.exp(x[at][::-1]) * jnp.arange(3)
+        jx.atomic_add(bins, ids[at[1]], out[at].sum())
+        jx.atomic_add(total, ..., out[at].sum())
+
+    x, ids = rng.normal(size=(2, n, 3)).astype(np.float32), rng.integers(-7, 9, n)
+    assert re.search(r"fmul <(8|16) x float>", tiny.source(x, ids))
+    loss = lambda fn: lambda x: sum(jnp.sum(y**2) for y in fn(x, ids))
+    for found, expected in zip(*((*fn(x, ids), jax.grad(loss(fn))(x)) for fn in (tiny, plain))):
+        np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_columns_of_a_narrow_tile():
+    def plain(x, w):
+        y = jnp.where(x > 0, jnp.exp(x) * w, x.sum(1, keepdims=True))
+        return y[:, 0] * y[::-1, 2] + y.sum(1)
+
+    @jx.kernel(out_shape=lambda x, w: x[:, 0], backend="cpu")
+    def columns(x, w, out):
+        out[...] = plain(jx.load(x, ..., mask=np.arange(3) != 1, other=w[...]), w[...])
+
+    x, w = rng.normal(size=(50, 3)).astype(np.float32), np.float32([[1, 2, 3]])
+    np.testing.assert_allclose(
+        columns(x, w), plain(np.where([1, 0, 1], x, w), w), rtol=1e-5, atol=1e-6
+    )
