@@ -285,3 +285,8 @@ def shard_like(x: Any, like: Any) -> Any:
         if explicit >= set(jax.tree.leaves(tuple(sharding.spec)))
         else x
     )
+
+
+def free_refs() -> contextlib.AbstractContextManager[Any]:
+    """Let a traced function return a ref, as a loop's body does with one that it carries."""
+    return config.mutable_array_checks(False)

@@ -5,11 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, ad, core
 from jaxext.extend._tangents import is_zero, zero_tangent
+
+
+def as_arrays(args: Sequence[Any]) -> list[Any]:
+    """JAX passes on Python's scalars as they came, and a rule expects a shape and a dtype."""
+    return [jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in args]
 
 
 def describe(x: Any) -> str:
@@ -166,6 +172,7 @@ def batching(rule: Rule, always: bool) -> Callable[..., Any]:
         if not always and all(dim is None for dim in dims):
             out = primitive.bind(*args, **params)
             return out, [None] * len(out) if primitive.multiple_results else None
+        args = as_arrays(args)
         result = rule(axis.size, args, dims, **params)
         out, out_dim = rule.items(result, 2, "the output and its batch dimension")
         avals = [core.mapped_aval(axis.size, d, jax.typeof(x)) for x, d in zip(args, dims)]

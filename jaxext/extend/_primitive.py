@@ -137,7 +137,7 @@ class Primitive(core.Primitive):
                 return self._constant(primals, params)
             for i in self._refs.writes:
                 _refs.anchor(tangents[i], [t for t in tangents if isinstance(t, jax.Array)])
-            return checked(primals, tangents, **params)
+            return checked(_checks.as_arrays(primals), _checks.as_arrays(tangents), **params)
 
         self._defined.add("JVP")
         ad.primitive_jvps[self] = jvp

@@ -190,7 +190,8 @@ def trace(
     blocked = [x for x in operands if x.blocking]
     with _compat.plain_tracing(), grid_primitives.tracing_grid(grid), dialect.tracing():
         maps = jax.make_jaxpr(lambda: [_block_indices(name, x, len(grid)) for x in blocked])()
-        jaxpr = jax.make_jaxpr(body)(*(x.aval for x in operands))
+        with _compat.free_refs():  # The importer follows refs through loops.
+            jaxpr = jax.make_jaxpr(body)(*(x.aval for x in operands))
     written = _compat.written_inputs(jaxpr)[-len(operands) :] if operands else []
 
     b = Builder()

@@ -4,8 +4,10 @@ Each is a module with `source(kernel)` and the JAX function `run(kernel, arrays,
 imported on first use, and may raise `Unsupported`.
 """
 
+import contextlib
 import functools
 import importlib
+import sys
 import warnings
 from typing import Any
 
@@ -90,3 +92,10 @@ def register(primitive: Primitive) -> None:
 
     primitive.def_lowering(functools.partial(_lower, False))
     primitive.def_lowering(functools.partial(_lower, True), platform="cpu")
+
+
+# XLA wants the handler before it loads a saved executable. That takes LLVM, which is slow to
+# import, so only a process that can load one gets the handler ahead of its first kernel.
+if "jax.experimental.serialize_executable" in sys.modules:
+    with contextlib.suppress(Unsupported):
+        _module("cpu").jit.start()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.nodes import Buffer, Place, Value
+from jaxext._compiler.ir.nodes import I32, Buffer, Place, Value
 from jaxext.primitives.access import Access
 
 
@@ -19,6 +19,16 @@ class BlockRef:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(size for size in self.sizes if size is not None)
+
+
+def row_of(b: Builder, ref: Buffer | BlockRef, i: Value) -> BlockRef:
+    """`ref.at[i]`, for an `i` that is in range."""
+    if isinstance(ref, Buffer):
+        ref = BlockRef(ref, (b.const(0, I32),) * len(ref.shape), ref.shape)
+    starts, sizes = list(ref.starts), list(ref.sizes)
+    d = next(d for d, size in enumerate(sizes) if size is not None)
+    starts[d], sizes[d] = b.map("add", starts[d], b.convert(i, starts[d].dtype)), None
+    return BlockRef(ref.buffer, tuple(starts), tuple(sizes))
 
 
 def locate(

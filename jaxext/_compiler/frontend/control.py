@@ -6,23 +6,41 @@ from typing import TYPE_CHECKING, Any
 from jaxext import _compat
 from jaxext._compat import core
 from jaxext._compiler.frontend import keys
+from jaxext._compiler.frontend.blocks import row_of
 from jaxext._compiler.ir.builder import Builder
 from jaxext._compiler.ir.nodes import I32, Value
+from jaxext._compiler.ir.source import source_line
 
 if TYPE_CHECKING:
     from jaxext._compiler.frontend.importer import Importer
 
 
+def _values(items: Sequence[Any], refs: Sequence[Any], source: Any) -> list[Value]:
+    """The items that are not refs. A ref is known statically, so each must be that in `refs`."""
+    if any(x != ref for x, ref in zip(items, refs, strict=True) if not isinstance(x, Value)):
+        raise NotImplementedError(
+            f"The loop at {source_line(source)} picks a ref at run time. Return each ref "
+            "in the place where it came in, or index one larger ref, as in `both.at[i % 2]`."
+        )
+    return [x for x in items if isinstance(x, Value)]
+
+
+def _with_refs(values: Sequence[Value], refs: Sequence[Any]) -> list[Any]:
+    """The inverse of `_values`."""
+    rest = iter(values)
+    return [next(rest) if isinstance(x, Value) else x for x in refs]
+
+
 class _Carries:
-    """A loop's carries, less the counters, which are functions of the iteration's number."""
+    """A loop's carries, less refs and counters, which are functions of the iteration's number."""
 
     def __init__(self, b: Builder, body: Any, first: int, inits: Sequence[Value]) -> None:
         jaxpr, _ = _compat.open_jaxpr(body)
         makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
-        self.b, self.inits, self.steps = b, inits, {}
+        self.b, self.inits, self.steps, self.source = b, inits, {}, b.source
         for k, (var, out) in enumerate(zip(jaxpr.invars[first:][: len(inits)], jaxpr.outvars)):
             eqn = None if isinstance(out, core.Literal) else makers.get(out)
-            if out is var:
+            if out is var or not isinstance(inits[k], Value):
                 self.steps[k] = 0
             elif eqn and eqn.primitive.name == "add" and inits[k].dtype.kind in "iu":
                 x, step = eqn.invars
@@ -30,6 +48,7 @@ class _Carries:
                     self.steps[k] = int(step.val)
 
     def rest(self, carries: Sequence[Value]) -> list[Value]:
+        _values(carries, self.inits, self.source)
         return [x for k, x in enumerate(carries) if k not in self.steps]
 
     def all(self, i: Value, rest: Sequence[Value]) -> list[Value]:
@@ -46,14 +65,19 @@ def _scan(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
     n_consts, n_carries = _compat.scan_counts(eqn)
     consts, xs = args[:n_consts], args[n_consts + n_carries :]
     carries = _Carries(b, body, n_consts, args[n_consts : n_consts + n_carries])
-    if not all(isinstance(x, Value) for x in xs):
-        raise NotImplementedError("A kernel cannot scan over a ref. Index it in the loop's body.")
-    sources = [b.snapshot(x) for x in xs]
+    if any(isinstance(var.aval, _compat.AbstractRef) for var in eqn.outvars[n_carries:]):
+        raise TypeError(
+            f"The scan at {source_line(b.source)} stacks a ref. Return its values, as `ref[...]`."
+        )
+    sources = [b.snapshot(x) if isinstance(x, Value) else x for x in xs]
     ys = [b.alloc("stack", *keys.raw_type(v.aval), zeroed=False) for v in eqn.outvars[n_carries:]]
 
     def step(i: Value, rest: Sequence[Value]) -> list[Value]:
         at = [b.map("sub", length - 1, i) if eqn.params["reverse"] else i]
-        slices = [b.load(b.row(source, at)) for source in sources]
+        slices = [
+            b.load(b.row(source, at)) if isinstance(x, Value) else row_of(b, source, at[0])
+            for x, source in zip(xs, sources, strict=True)
+        ]
         out = importer.run(body, [*consts, *carries.all(i, rest), *slices])
         for stack, y in zip(ys, out[n_carries:]):
             b.store(b.row(stack, at), y)
@@ -104,18 +128,20 @@ def _while(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
 
     def tested(state: Sequence[Value]) -> list[Value]:
         """The state behind the loop's flag. Under `vmap`, each element has a condition."""
-        (go,) = importer.run(cond, [*cond_consts, *state])
+        (go,) = importer.run(cond, [*cond_consts, *_with_refs(state, inits)])
         return [b.reduce("or", go, range(len(go.shape))), go, *state]
 
     def advance(i: Value, flagged: Sequence[Value]) -> list[Value]:
         _, go, *state = flagged
-        new = importer.run(body, [*consts, *state])
+        new = importer.run(body, [*consts, *_with_refs(state, inits)])
+        new = _values(new, inits, carries.source)
         if go.shape:
             axes = range(len(go.shape))
             new = [b.select(b.broadcast(go, x.shape, axes), x, old) for x, old in zip(new, state)]
         return tested(new)
 
-    return b.loop(None, tested(inits), advance)[2:]
+    first = tested(_values(inits, inits, carries.source))
+    return _with_refs(b.loop(None, first, advance)[2:], inits)
 
 
 def _cond(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:

@@ -15,14 +15,14 @@ def run(kernel: Kernel, arrays: Sequence[Any], on_cpu: bool) -> list[Any]:
     code = module.write(kernel, target.host(), target.threads())
     results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.outputs]
     call = jax.ffi.ffi_call(
-        jit.register(code.text),
+        jit.TARGET,
         [*results, jax.ShapeDtypeStruct((code.workspace,), np.uint8)],
         has_side_effect=kernel.prints,
         input_output_aliases={
             kernel.inputs.index(b): k for k, b in enumerate(kernel.outputs) if b in kernel.inputs
         },
     )
-    return list(call(*arrays)[:-1])
+    return list(call(*arrays, code=jit.register(code.text))[:-1])
 
 
 def source(kernel: Kernel) -> str:

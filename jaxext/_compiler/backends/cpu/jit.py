@@ -1,51 +1,110 @@
-"""Compile a module with LLVM, and register its handler with XLA."""
+"""Compile a module with LLVM, and make it known to the FFI handler.
 
+A call carries its module in an attribute, so an executable also runs in a process that never traced
+the kernel. Only the machine code stays after compiling. It is never freed: XLA may still be running
+an executable that Python has dropped.
+"""
+
+import base64
 import ctypes
+import functools
 import hashlib
+import json
 import threading
-from typing import Any
+import zlib
 
 import jax
 import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
 
 from jaxext._compiler.backends.cpu import printing, runtime
 from jaxext._compiler.backends.cpu.target import Target, host
 
-_lock = threading.Lock()
-_engines: dict[str, Any] = {}  # XLA keeps the addresses of their code for good.
+#: The name is all that XLA shows to a process that lacks the handler, so it says what to do.
+TARGET = "jaxext_kernel__to_load_it_import_jaxext_after_serialize_executable_or_use_jax_export"
+
+_lock = threading.RLock()
+_entries: dict[str, runtime.Entry] = {}
 
 
 def optimize(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     machine = target.machine()
-    module = llvm.parse_assembly(text)
+    module = llvm.parse_assembly(text, llvm.create_context())  # A context never frees a constant.
     module.data_layout = str(machine.target_data)
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False  # The code has its vectors.
     options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    NewPassManager._dispose(passes)  # Its own `close` finds another base's method, which is empty.
+    passes.detach()
     return module, machine
 
 
-def _load(name: str, text: str, symbol: str) -> int:
-    engine = llvm.create_mcjit_compiler(*optimize(text, host()))
+def _link(engine: llvm.ExecutionEngine, text: str) -> None:
+    module, machine = optimize(text, host())
+    with module, machine:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
     engine.finalize_object()
-    _engines[name] = engine
-    return engine.get_function_address(symbol)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[: runtime.KEY_BYTES]
+
+
+@functools.cache
+def _interface() -> str:
+    """What a module takes for granted. On x86, f16 without F16C would call missing functions."""
+    return _digest(f"{host().triple} {host().has('f16c')} {runtime.launcher()}")
+
+
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    for symbol, callback in ((printing.SYMBOL, printing.callback), (runtime.LOAD, _load_late)):
+        llvm.add_symbol(symbol, ctypes.cast(callback, ctypes.c_void_p).value)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
+    _link(engine, runtime.launcher())
+    handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(runtime.DISPATCH))
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
+    return engine
+
+
+def start() -> None:
+    """Register the handler that runs every kernel."""
+    with _lock:
+        _engine()
+
+
+def _load(key: str, text: str) -> None:
+    with _lock:
+        if key not in _entries:
+            engine, symbol = _engine(), f"jaxext_{key}"
+            _link(engine, text.replace("define ptr @handler(", f"define ptr @{symbol}("))
+            entry = _entries[key] = runtime.Entry(key.encode(), engine.get_function_address(symbol))
+            insert = ctypes.CFUNCTYPE(None, ctypes.POINTER(runtime.Entry))
+            insert(engine.get_function_address(runtime.INSERT))(entry)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
+def _load_late(address: int, length: int) -> None:
+    """The handler met a module of another process. It reports one that this leaves unloaded."""
+    code = ctypes.string_at(address, length).decode()
+    key, packed = code[: runtime.KEY_BYTES], code[runtime.KEY_BYTES :]
+    interface, text, prints = json.loads(zlib.decompress(base64.b64decode(packed)))
+    if interface == _interface():
+        for description in prints:
+            printing.restore(description)
+        _load(key, text)
 
 
 def register(text: str) -> str:
-    """The FFI target of a module. It is named by its code, so a cached executable cannot get
-    another kernel's."""
-    name = f"jaxext_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
-    with _lock:
-        if not _engines:
-            llvm.add_symbol(runtime.SYMBOL, _load("runtime", runtime.launcher(), runtime.SYMBOL))
-            llvm.add_symbol(printing.SYMBOL, ctypes.cast(printing.callback, ctypes.c_void_p).value)
-        if name not in _engines:
-            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
-                _load(name, text, "handler")
-            )
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    return name
+    """Compile a module, and return the attribute of its calls: a key, then the module itself.
+
+    The key is a hash of the rest, so a cached executable cannot get another kernel's code.
+    """
+    contents = json.dumps([_interface(), text, printing.descriptions(text)])
+    key = _digest(contents)
+    _load(key, text)
+    return key + base64.b64encode(zlib.compress(contents.encode(), 1)).decode()

@@ -2,6 +2,8 @@
 
 import ctypes
 import hashlib
+import json
+import re
 from typing import Any
 
 import numpy as np
@@ -11,27 +13,33 @@ from jaxext.primitives import debug
 
 SYMBOL = "jaxext_print"
 
-_formats: dict[int, Any] = {}
+_descriptions: dict[int, str] = {}
 
 
 def register(op: Op) -> int:
     """The number of a print, which is the same in every process."""
-    entry = (
-        op.attrs["fmt"],
-        [x.type for x in op.args],
-        op.attrs.get("pairs", (False,) * len(op.args)),
-    )
-    number = int.from_bytes(hashlib.sha256(ascii(entry).encode()).digest()[:7])
-    _formats[number] = entry
+    types = [([int(n) for n in x.shape], x.dtype.name) for x in op.args]
+    pairs = op.attrs.get("pairs", (False,) * len(op.args))
+    return restore(json.dumps([op.attrs["fmt"], types, pairs]))
+
+
+def restore(description: str) -> int:
+    number = int.from_bytes(hashlib.sha256(description.encode()).digest()[:7])
+    _descriptions[number] = description
     return number
+
+
+def descriptions(module: str) -> list[str]:
+    """What another process must `restore` to run the prints of a module."""
+    return [_descriptions[int(number)] for number in re.findall(rf"@{SYMBOL}\(i64 (\d+)", module)]
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
 def callback(number: int, pointers: Any) -> None:
-    fmt, types, pairs = _formats[number]
+    fmt, types, pairs = json.loads(_descriptions[number])
     parts = (
         np.frombuffer(
-            ctypes.string_at(pointers[k], int(np.prod(shape)) * dtype.itemsize), dtype
+            ctypes.string_at(pointers[k], int(np.prod(shape)) * np.dtype(dtype).itemsize), dtype
         ).reshape(shape)
         for k, (shape, dtype) in enumerate(types)
     )

@@ -1,11 +1,15 @@
 """The XLA FFI handler, in LLVM IR. The offsets are those of `xla/ffi/api/c_api.h`.
 
+One handler serves every kernel. It finds the code in a hash table, by the key with which the call's
+only attribute starts.
+
 A call is a list of tickets in three phases. The calling thread and its helpers from XLA's pool
 each take the next ticket, wait for the phase before it, and run it. Only a running thread holds a
 ticket, so the call ends even if the pool never gets round to a helper. A helper that comes late
 touches nothing but the job, which the last thread to leave frees.
 """
 
+import ctypes
 import functools
 import pathlib
 import re
@@ -17,8 +21,26 @@ import jax
 from jaxext._compiler.ir.source import Unsupported
 
 SYMBOL = "jaxext_launch"
+DISPATCH, INSERT, LOAD = "jaxext_dispatch", "jaxext_insert", "jaxext_load"
+KEY_BYTES = 32
+_BUCKETS = 4093
+_FAILED_PRECONDITION = 9
+_FOREIGN = (
+    "This executable holds a jaxext kernel for another kind of processor, or another version of "
+    "jaxext or jaxlib. Compile the function again here, or ship it with jax.export."
+)
 _KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
-_API_FIELDS = {2: "Error_Destroy", 11: "ThreadPool_Schedule"}
+_API_FIELDS = {0: "Error_Create", 2: "Error_Destroy", 11: "ThreadPool_Schedule"}
+
+
+class Entry(ctypes.Structure):
+    """A kernel in the handler's table. `next` is the following entry of its bucket."""
+
+    _fields_ = [
+        ("key", ctypes.c_char * KEY_BYTES),
+        ("handler", ctypes.c_void_p),
+        ("next", ctypes.c_void_p),
+    ]
 
 
 @functools.cache
@@ -59,14 +81,105 @@ def _put(name: str, value: str, base: str, offset: int) -> str:
     )
 
 
+def _dispatcher() -> str:
+    """The handler and its table. Entries are only ever added, so readers need no lock."""
+    major, minor = api_version()
+    return f"""\
+declare i32 @memcmp(ptr, ptr, i64)
+declare void @{LOAD}(ptr, i64)
+@buckets = internal global [{_BUCKETS} x ptr] zeroinitializer
+@foreign = private constant [{len(_FOREIGN) + 1} x i8] c"{_FOREIGN}\\00"
+
+define internal ptr @bucket(ptr %key) {{
+  %hash = load i64, ptr %key, align 1
+  %number = urem i64 %hash, {_BUCKETS}
+  %bucket = getelementptr ptr, ptr @buckets, i64 %number
+  ret ptr %bucket
+}}
+
+define void @{INSERT}(ptr %new) {{
+  %bucket = call ptr @bucket(ptr %new)
+  %first = load ptr, ptr %bucket
+  {_put("next", "ptr %first", "new", Entry.next.offset)}
+  store atomic ptr %new, ptr %bucket release, align 8
+  ret void
+}}
+
+define internal ptr @find(ptr %key) {{
+entry:
+  %bucket = call ptr @bucket(ptr %key)
+  %first = load atomic ptr, ptr %bucket acquire, align 8
+  br label %test
+test:
+  %item = phi ptr [%first, %entry], [%next, %compare]
+  %ended = icmp eq ptr %item, null
+  br i1 %ended, label %exit, label %compare
+compare:
+  {_field("next", "ptr", "item", Entry.next.offset)}
+  %order = call i32 @memcmp(ptr %item, ptr %key, i64 {KEY_BYTES})
+  %same = icmp eq i32 %order, 0
+  br i1 %same, label %exit, label %test
+exit:
+  ret ptr %item
+}}
+
+define ptr @{DISPATCH}(ptr %frame) {{
+entry:
+  %args = alloca [4 x i64]
+  {_field("extension", "ptr", "frame", 8)}
+  %plain = icmp eq ptr %extension, null
+  br i1 %plain, label %call, label %extended
+extended:
+  {_field("kind", "i32", "extension", 8)}
+  %is_query = icmp eq i32 %kind, 1
+  br i1 %is_query, label %query, label %call
+query:
+  {_field("metadata", "ptr", "extension", 24)}
+  {_put("size", "i64 24", "metadata", 8)}
+  {_put("chain", "ptr null", "metadata", 16)}
+  {_put("major", f"i32 {major}", "metadata", 24)}
+  {_put("minor", f"i32 {minor}", "metadata", 28)}
+  {_put("traits", "i32 0", "metadata", 32)}
+  ret ptr null
+call:
+  {_field("attributes", "ptr", "frame", 160)}
+  {_field("span", "ptr", "attributes", 0)}
+  {_field("code", "ptr", "span", 0)}
+  %known = call ptr @find(ptr %code)
+  %is_new = icmp eq ptr %known, null
+  br i1 %is_new, label %load, label %run
+load:
+  {_field("length", "i64", "span", 8)}
+  call void @{LOAD}(ptr %code, i64 %length)
+  %loaded = call ptr @find(ptr %code)
+  %failed = icmp eq ptr %loaded, null
+  br i1 %failed, label %refuse, label %run
+run:
+  %item = phi ptr [%known, %call], [%loaded, %load]
+  {_field("handler", "ptr", "item", Entry.handler.offset)}
+  %status = call ptr %handler(ptr %frame)
+  ret ptr %status
+refuse:
+  {_field("api", "ptr", "frame", 16)}
+  {_field("create", "ptr", "api", 48)}
+  store i64 28, ptr %args
+  {_put("no_extension", "ptr null", "args", 8)}
+  {_put("message", "ptr @foreign", "args", 16)}
+  {_put("reason", f"i32 {_FAILED_PRECONDITION}", "args", 24)}
+  %error = call ptr %create(ptr %args)
+  ret ptr %error
+}}
+"""
+
+
 def launcher() -> str:
     """The module that all kernels share.
 
     A job holds: the next ticket (0), the tickets done (64), its threads so far (128), its owners
     (136), the task (144), the table of buffers (152), and the ends of the phases (160, 168, 176).
     """
-    major, minor = api_version()
     return f"""\
+{_dispatcher()}
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()
@@ -185,22 +298,6 @@ exit:
 define void @{SYMBOL}(ptr %frame, ptr %prepare, ptr %task,
     i64 %threads, i64 %end0, i64 %end1, i64 %end2) {{
 entry:
-  {_field("extension", "ptr", "frame", 8)}
-  %plain = icmp eq ptr %extension, null
-  br i1 %plain, label %call, label %extended
-extended:
-  {_field("kind", "i32", "extension", 8)}
-  %is_query = icmp eq i32 %kind, 1
-  br i1 %is_query, label %query, label %call
-query:
-  {_field("metadata", "ptr", "extension", 24)}
-  {_put("size", "i64 24", "metadata", 8)}
-  {_put("chain", "ptr null", "metadata", 16)}
-  {_put("major", f"i32 {major}", "metadata", 24)}
-  {_put("minor", f"i32 {minor}", "metadata", 28)}
-  {_put("traits", "i32 0", "metadata", 32)}
-  ret void
-call:
   {_field("n_args", "i64", "frame", 56)}
   {_field("args", "ptr", "frame", 72)}
   {_field("n_results", "i64", "frame", 96)}
@@ -218,7 +315,7 @@ allocate:
   %failed = icmp eq ptr %job, null
   br i1 %failed, label %serial, label %share
 serial:
-  %ticket = phi i64 [0, %call], [0, %allocate], [%next, %serial]
+  %ticket = phi i64 [0, %entry], [0, %allocate], [%next, %serial]
   call void %task(ptr %table, i64 %ticket, i64 0)
   %next = add i64 %ticket, 1
   %left = icmp slt i64 %next, %end2

@@ -1,0 +1,94 @@
+"""The life of compiled code: in another process, and after its kernel is gone."""
+
+import gc
+import os
+import pathlib
+import pickle
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable
+
+import jaxext as jx
+from jaxext._compiler.backends.cpu import jit
+
+X = np.arange(4, dtype=np.float32)
+LOAD = """
+import pickle, sys
+import jax, numpy as np
+{imports}
+assert not jax._src.xla_bridge._backends
+for saved in pickle.loads(sys.stdin.buffer.read()):
+    try:
+        loaded = serialize_executable.deserialize_and_load(
+            *saved, execution_devices=jax.devices()[:1]
+        )
+        print([loaded(np.arange(4, dtype=np.float32)).tolist() for _ in range(2)])
+    except jax.errors.JaxRuntimeError as error:
+        print(error)
+"""
+
+
+def scaled(factor, loud=False):
+    @jx.kernel(out_shape=lambda x: x, backend="cpu")
+    def scale(x, out):
+        if loud:
+            jx.debug_print('"{}" {}', x[1], x[2].astype(jnp.bfloat16))
+        out[...] = x[...] * factor
+
+    return scale
+
+
+def save(fn):
+    return serialize_executable.serialize(jax.jit(fn).lower(X).compile())
+
+
+def load_elsewhere(imports, *saved):
+    env = os.environ | {"PYTHONPATH": str(pathlib.Path(jx.__file__).parents[1])}
+    command = [sys.executable, "-c", LOAD.format(imports=imports)]
+    result = subprocess.run(command, input=pickle.dumps(saved), env=env, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout.decode()
+
+
+def test_an_executable_runs_in_a_new_process(monkeypatch):
+    plain, loud = save(lambda x: scaled(2)(scaled(3)(x) + 1)), save(scaled(5, loud=True))
+    monkeypatch.setattr(jit, "_interface", lambda: "another processor")
+    imports = "from jax.experimental import serialize_executable; import jaxext"
+    printed = load_elsewhere(imports, save(scaled(7)), plain, loud)
+    assert "Compile the function again here" in printed
+    assert str([[2.0, 8.0, 14.0, 20.0]] * 2) in printed
+    assert printed.endswith('"1.0" 2.0\n' * 2 + f"{[[0.0, 5.0, 10.0, 15.0]] * 2}\n")
+
+
+def test_a_process_without_the_handler_is_told_what_to_do():
+    printed = load_elsewhere("from jax.experimental import serialize_executable", save(scaled(2)))
+    assert "import_jaxext_after_serialize_executable_or_use_jax_export" in printed
+
+
+def test_an_executable_outlives_its_kernel_and_every_cache():
+    compiled = jax.jit(scaled(11)).lower(X).compile()
+    pending = jax.jit(scaled(13))(X)
+    jax.clear_caches()
+    gc.collect()
+    assert compiled(X).tolist() == [0, 11, 22, 33] and pending.tolist() == [0, 13, 26, 39]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_little_more_than_the_machine_code_stays():
+    """At a megabyte for each module, these would take 100."""
+    text = scaled(2).source(X, backend="cpu")
+
+    def resident_after(numbers):
+        for number in numbers:
+            jit.register(f"{text}; {number}\n")
+        gc.collect()
+        pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE")
+
+    before = resident_after(range(10))
+    assert resident_after(range(10, 110)) - before < 15 * 2**20
