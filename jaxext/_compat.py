@@ -7,7 +7,7 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -63,6 +63,8 @@ with _internals():
         WriteEffect,
     )
     from jax._src.util import cache, weakref_cache_key_types, weakref_lru_cache
+    from jaxlib._jax import Traceback
+    from jaxlib._jax.pytree import PyTreeDef
 
 if not TYPE_CHECKING:
     ad, ad_util, batching, config = map(_explained, (ad, ad_util, batching, config))
@@ -70,12 +72,25 @@ if not TYPE_CHECKING:
     mesh_lib, mlir, pe, pp = map(_explained, (mesh_lib, mlir, pe, pp))
     remat, source_info_util = map(_explained, (remat, source_info_util))
 
+#: The parameters of a primitive. Only its own rules know their types.
+Params = Mapping[str, Any]
+#: The generator behind a PRNG key. Its class is in no one place in all versions.
+KeyImpl = Any
+Eqn = core.JaxprEqn
+#: A jaxpr, with or without the values of its constants. Before jax 0.12 those were two classes.
+Jaxpr = core.Jaxpr
+#: The type of an array or of a ref.
+Aval = core.ShapedArray | AbstractRef | core.AbstractValue
+LoweringContext = mlir.LoweringRuleContext
+
 __all__ = [
     "AbstractRef",
     "NDIndexer",
+    "PyTreeDef",
     "ReadEffect",
     "ReshapeTransform",
     "Slice",
+    "Traceback",
     "TransformedRef",
     "TransposeTransform",
     "WriteEffect",
@@ -150,12 +165,16 @@ def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
-    """The equations of a jaxpr, open or closed, and of all those inside it."""
-    for eqn in open_jaxpr(jaxpr)[0].eqns:
-        yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from equations(inner)
+def equations(jaxpr: Any) -> Iterator[Eqn]:
+    """The equations of a jaxpr, open or closed, and of each one inside it, once."""
+    pending, seen = [open_jaxpr(jaxpr)[0]], set()
+    while pending:
+        for eqn in pending.pop().eqns:
+            yield eqn
+            for inner in core.jaxprs_in_params(eqn.params):
+                if id(inner) not in seen:  # Calls share jaxprs, so as a tree it may be vast.
+                    seen.add(id(inner))
+                    pending.append(open_jaxpr(inner)[0])
 
 
 def without_constants(jaxpr: Any) -> core.Jaxpr:
@@ -290,3 +309,18 @@ def shard_like(x: Any, like: Any) -> Any:
 def free_refs() -> contextlib.AbstractContextManager[Any]:
     """Let a traced function return a ref, as a loop's body does with one that it carries."""
     return config.mutable_array_checks(False)
+
+
+def physical_type(aval: Any) -> tuple[tuple[int, ...], Any]:
+    """The shape and dtype of the data of an array or a ref. A key's has dimensions of its own."""
+    aval = core.physical_aval(getattr(aval, "inner_aval", aval))
+    return tuple(aval.shape), aval.dtype
+
+
+def key_impl(typed: Any) -> KeyImpl | None:
+    return typed.dtype._impl if jax.numpy.issubdtype(typed.dtype, jax.dtypes.prng_key) else None
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    """The shape of a variable or a literal of a jaxpr."""
+    return tuple(atom.aval.shape)

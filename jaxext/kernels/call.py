@@ -6,6 +6,7 @@ lowered or transposed does it become the forward-mode or the reverse-mode kernel
 a `custom_vjp` function, and nothing is derived that is not used.
 """
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import ad, core, debug_effect, mlir, pp
@@ -21,28 +23,29 @@ from jaxext._compiler.analysis.activity import active_set
 from jaxext._compiler.autodiff.forward import forward
 from jaxext._compiler.autodiff.prepare import prepare
 from jaxext._compiler.autodiff.reverse import reverse
-from jaxext._compiler.ir.nodes import Buffer, Kernel, is_inexact
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.printer import to_text
+from jaxext._compiler.ir.types import is_inexact
 from jaxext._compiler.passes.batch import batch
-from jaxext._compiler.passes.dce import prune
+from jaxext._compiler.passes.dce import slice_outputs
 from jaxext.extend import Primitive
 from jaxext.primitives.rules import is_zero, wants, zero_tangent
 
-Arrays = Mapping[Buffer, Any]
+Arrays = Mapping[Buffer, Array]
 
 kernel_call_p = Primitive("kernel_call", multiple_results=True)
 kernel_tangent_p = Primitive("kernel_tangent", multiple_results=True)
 
-_compat.hold_weakly(Kernel)
-_derived: "weakref.WeakKeyDictionary[Kernel, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+_compat.hold_weakly(KernelIR)
+_derived: "weakref.WeakKeyDictionary[KernelIR, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
-def _derive(transform: Callable[..., Any], kernel: Kernel, *args: Any) -> Any:
+def _derive(transform: Callable[..., Any], kernel: KernelIR, *args: Any) -> Any:
     """`transform(kernel, *args)`, kept for as long as the kernel lives."""
     known = _derived.setdefault(kernel, {})
     if (transform, args) not in known:
         # A copy does not pin its key. If two threads race, both go on with the first's result.
-        known.setdefault((transform, args), transform(kernel.replace(), *args))
+        known.setdefault((transform, args), transform(dataclasses.replace(kernel), *args))
     return known[transform, args]
 
 
@@ -52,7 +55,7 @@ def _same_axes(args: Sequence[Any], also: Sequence[Any] = ()) -> list[Any]:
     return [_compat.vary(x, axes) for x in args]
 
 
-def call(kernel: Kernel, arrays: Arrays) -> dict[Buffer, Any]:
+def call(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Any]:
     """Run a kernel on the arrays of its inputs."""
     operands = _same_axes([arrays[buffer] for buffer in kernel.inputs], list(arrays.values()))
     results = kernel_call_p.bind(*operands, kernel=kernel)
@@ -65,7 +68,7 @@ def _types(avals: Sequence[Any], buffers: Sequence[Buffer]) -> list[Any]:
 
 
 @kernel_call_p.def_effectful_abstract_eval
-def _call_types(*avals: Any, kernel: Kernel) -> Any:
+def _call_types(*avals: Any, kernel: KernelIR) -> Any:
     return _types(avals, kernel.outputs), {debug_effect} if kernel.prints else set()
 
 
@@ -73,14 +76,18 @@ backends.register(kernel_call_p)
 
 
 @kernel_call_p.def_jvp
-def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel) -> Any:
+def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: KernelIR) -> Any:
     arrays = dict(zip(kernel.inputs, primals))
-    dots = {b: dot for b, dot in zip(kernel.inputs, tangents) if is_inexact(b) and not is_zero(dot)}
+    dots = {
+        b: dot
+        for b, dot in zip(kernel.inputs, tangents)
+        if is_inexact(b.dtype) and not is_zero(dot)
+    }
     out, out_dots = _differentiate(kernel, arrays, dots)
     return list(out.values()), [out_dots.get(b, zero_tangent(x)) for b, x in out.items()]
 
 
-def _differentiate(kernel: Kernel, arrays: Arrays, dots: Arrays) -> tuple[Arrays, Arrays]:
+def _differentiate(kernel: KernelIR, arrays: Arrays, dots: Arrays) -> tuple[Arrays, Arrays]:
     plan = _derive(prepare, kernel, tuple(dots))
     out = call(plan.primal, arrays)
     if not plan.outputs:
@@ -88,7 +95,7 @@ def _differentiate(kernel: Kernel, arrays: Arrays, dots: Arrays) -> tuple[Arrays
     linear = plan.linear
     arrays = {
         **arrays,
-        **{final: jax.lax.stop_gradient(out[b]) for b, final in plan.finals.items()},
+        **{x.final: jax.lax.stop_gradient(out[b]) for b, x in plan.extremes.items()},
     }
     inputs = tuple(buffer for buffer in linear.inputs if buffer in dots)
     outputs = tuple(b for b in plan.outputs if b in _derive(active_set, linear, inputs))
@@ -98,38 +105,43 @@ def _differentiate(kernel: Kernel, arrays: Arrays, dots: Arrays) -> tuple[Arrays
     )
     out_dots = dict(zip(outputs, found))
     counts = call(plan.counter, arrays) if plan.counter else {}
-    for buffer in plan.finals:
+    for buffer, extreme in plan.extremes.items():
         kept = out[buffer] == arrays.get(buffer, 0)
-        total = out_dots.get(buffer)
+        total = out_dots.pop(extreme.total, None)
         if buffer in dots:
-            initial = jnp.where(kept, dots[buffer], 0)
+            initial = jnp.where(kept, dots[buffer], 0).astype(extreme.total.dtype)
             total = initial if total is None else total + initial
         if total is not None:
-            ties = jnp.maximum(counts[plan.counts[buffer]] + kept.astype(jnp.int32), 1)
-            out_dots[buffer] = total / ties.astype(buffer.dtype)
+            ties = jnp.maximum(counts[extreme.ties] + kept.astype(jnp.int32), 1)
+            out_dots[buffer] = (total / ties.astype(total.dtype)).astype(buffer.dtype)
     return out, out_dots
 
 
 @kernel_call_p.def_accumulating_transpose
-def _call_transpose(cts: Sequence[Any], *args: Any, kernel: Kernel) -> None:
+def _call_transpose(cts: Sequence[Any], *args: Any, kernel: KernelIR) -> None:
     """The transpose of a linear kernel is its VJP, which then needs no linear input's value."""
     linear = {b: x for b, x in zip(kernel.inputs, args) if isinstance(x, ad.GradAccum)}
     plan = _derive(prepare, kernel, tuple(linear))
-    if plan.finals:
-        raise _not_linear(kernel, next(iter(plan.finals)))
+    if plan.extremes:
+        raise _not_linear(kernel, next(iter(plan.extremes)))
     arrays = {b: x for b, x in zip(kernel.inputs, args) if b not in linear}
     cotangents = {b: ct for b, ct in zip(kernel.outputs, cts) if b in plan.outputs}
     _pull_back(plan.linear, arrays, linear, cotangents)
 
 
-def _not_linear(kernel: Kernel, buffer: Buffer) -> Exception:
+def _not_linear(kernel: KernelIR, buffer: Buffer) -> Exception:
     return TypeError(
         f"The kernel `{kernel.name}` is not linear in `{buffer.name}`, so it has no transpose. "
         "Use `jax.vjp`, which linearizes it first."
     )
 
 
-def _pull_back(kernel: Kernel, arrays: Arrays, accumulators: Arrays, cotangents: Arrays) -> None:
+def _pull_back(
+    kernel: KernelIR,
+    arrays: Arrays,
+    accumulators: Mapping[Buffer, ad.GradAccum],
+    cotangents: Arrays,
+) -> None:
     inputs = tuple(b for b in kernel.inputs if wants(accumulators.get(b)))
     reached = _derive(active_set, kernel, inputs)
     outputs = tuple(b for b, ct in cotangents.items() if b in reached and not is_zero(ct))
@@ -140,7 +152,7 @@ def _pull_back(kernel: Kernel, arrays: Arrays, accumulators: Arrays, cotangents:
     if len({id(ref) for ref in refs.values()}) < len(refs):
         refs = {}
     derived, partners = _derive(reverse, kernel, inputs, outputs, tuple(refs))
-    given = {partners[b]: cotangents[b] for b in outputs}
+    given = {partners[b]: cotangents[b].astype(partners[b].dtype) for b in outputs}
     given |= {partners[b]: ref[...] for b, ref in refs.items()} | dict(arrays)
     if needed := [buffer for buffer in derived.inputs if buffer not in given]:
         raise _not_linear(kernel, needed[0])
@@ -152,14 +164,14 @@ def _pull_back(kernel: Kernel, arrays: Arrays, accumulators: Arrays, cotangents:
             accumulators[buffer].accum(results[partners[buffer]].astype(buffer.dtype))
 
 
-def _batched(kernel: Kernel, size: int, dims: tuple[int | None, ...]) -> Kernel:
+def _batched(kernel: KernelIR, size: int, dims: tuple[int | None, ...]) -> KernelIR:
     axes = dict.fromkeys(kernel.outputs, 0)
     return batch(kernel, size, axes | {b: d for b, d in zip(kernel.inputs, dims) if d is not None})
 
 
 @kernel_call_p.def_batching
 def _call_batch(
-    size: int, args: Sequence[Any], dims: Sequence[int | None], *, kernel: Kernel
+    size: int, args: Sequence[Any], dims: Sequence[int | None], *, kernel: KernelIR
 ) -> Any:
     axes = dict(zip(kernel.inputs, dims))
     out_dims = [axes.get(buffer) or 0 for buffer in kernel.outputs]
@@ -192,7 +204,7 @@ def _call_batch(
     return (jax.jit(run) if jax.sharding.get_abstract_mesh().empty else run)(*args), out_dims
 
 
-def _run_batch(kernel: Kernel, size: int, args: Sequence[Any], dims: Sequence[int | None]) -> Any:
+def _run_batch(kernel: KernelIR, size: int, args: Sequence[Any], dims: Sequence[int | None]) -> Any:
     batched = _derive(_batched, kernel, size, tuple(dims))
     args = [_compat.replicate(x) for x in args]
     args = [
@@ -209,7 +221,7 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
         return [False] * len(eqn.invars), None
     if all(used):
         return [True] * len(eqn.invars), eqn
-    pruned = _derive(prune, kernel, tuple(b for b, on in zip(kernel.outputs, used) if on))
+    pruned = _derive(slice_outputs, kernel, tuple(b for b, on in zip(kernel.outputs, used) if on))
     if len(pruned.outputs) == len(kernel.outputs) or (eqn.invars and not pruned.inputs):
         return [True] * len(eqn.invars), eqn
     kept = [buffer in pruned.inputs for buffer in kernel.inputs]
@@ -220,7 +232,7 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
     )
 
 
-def _tangent(*args: Any, kernel: Kernel, inputs: Any, outputs: Any) -> list[Any]:
+def _tangent(*args: Any, kernel: KernelIR, inputs: Any, outputs: Any) -> list[Any]:
     """What `kernel_tangent` computes, as a call of the forward-mode kernel."""
     derived, partners = _derive(forward, kernel, inputs, outputs)
     results = call(derived, dict(zip([*kernel.inputs, *(partners[b] for b in inputs)], args)))
@@ -233,7 +245,7 @@ kernel_tangent_p.def_lowering(mlir.lower_fun(_tangent, multiple_results=True))
 
 @kernel_tangent_p.def_jvp
 def _tangent_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: Kernel, **params: Any
+    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: KernelIR, **params: Any
 ) -> Any:
     derived, partners = _derive(forward, kernel, params["inputs"], params["outputs"])
     buffers = [*kernel.inputs, *(partners[b] for b in params["inputs"])]
@@ -245,7 +257,7 @@ def _tangent_jvp(
 
 @kernel_tangent_p.def_accumulating_transpose
 def _tangent_transpose(
-    cts: Sequence[Any], *args: Any, kernel: Kernel, inputs: Any, outputs: Any
+    cts: Sequence[Any], *args: Any, kernel: KernelIR, inputs: Any, outputs: Any
 ) -> None:
     arrays = dict(zip(kernel.inputs, args))
     for buffer, x in arrays.items():

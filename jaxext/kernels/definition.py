@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxext._compiler.ir.nodes import Buffer, Kernel
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
 
 
 class Dialect:
@@ -19,7 +19,7 @@ class Dialect:
         """An equation's import rule, or `None` for the importer's own."""
         return None
 
-    def sequential(self, kernel: Kernel, scratch: Sequence[Buffer]) -> set[int]:
+    def sequential(self, kernel: KernelIR, scratch: Sequence[Buffer]) -> set[int]:
         """More axes of the grid to run in order."""
         return set()
 

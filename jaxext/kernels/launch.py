@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxext import _compat
 from jaxext._compiler import backends
 from jaxext._compiler.frontend import keys
-from jaxext._compiler.ir.evaluate import raw
+from jaxext._compiler.ir.primitive import raw
 from jaxext.kernels import specs
 from jaxext.kernels.call import call
 from jaxext.kernels.definition import Definition

@@ -3,37 +3,39 @@
 from collections.abc import Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.ir.nodes import I32, Buffer, Kernel, Value
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext._compiler.passes.dce import prune, sweep
+from jaxext._compiler.ir.types import I32
+from jaxext._compiler.passes.dce import eliminate_dead_code
 
 
 class _FirstProgram(Rewriter):
     """The kernel where every program id from `axis` on is 0."""
 
-    def __init__(self, kernel: Kernel, axis: int) -> None:
+    def __init__(self, kernel: KernelIR, axis: int) -> None:
         super().__init__(kernel)
         self.axis = axis
 
-    def program(self, ids: Sequence[Value]) -> None:
+    def program(self, ids: Values) -> None:
         zeros = [self.b.const(0, I32) for _ in ids[self.axis :]]
-        self.block(self.kernel.body, [*self.known_ids(ids[: self.axis]), *zeros])
+        self.block(self.kernel.body, [*ids[: self.axis], *zeros])
 
 
-def _restarts(kernel: Kernel, scratch: Sequence[Buffer], axis: int) -> bool:
+def _restarts(kernel: KernelIR, scratch: Sequence[Buffer], axis: int) -> bool:
     """Whether the first program along the axes from `axis` on overwrites all the scratch."""
     rewriter = _FirstProgram(kernel, axis)
-    first = sweep(rewriter.run())
+    first = rewriter.run()
     return all(ownership.is_overwritten(first, rewriter.buffer(buffer)) for buffer in scratch)
 
 
-def dependent_axes(kernel: Kernel, scratch: Sequence[Buffer]) -> set[int]:
+def dependent_axes(kernel: KernelIR, scratch: Sequence[Buffer]) -> set[int]:
     """The axes along which a program may see another's work, if the scratch lives on throughout."""
     rank = len(kernel.grid)
     scratch = [buffer for buffer in scratch if kernel.uses[buffer]]
     outer = next((a for a in range(rank, 0, -1) if not scratch or _restarts(kernel, scratch, a)), 0)
     axes = set(range(outer, rank))
-    kernel = prune(kernel)
+    kernel = eliminate_dead_code(kernel)
     for buffer in kernel.outputs:
         if not ownership.accumulation(kernel, buffer):
             axes |= ownership.shared_axes(kernel, buffer)

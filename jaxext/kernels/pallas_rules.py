@@ -10,15 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxext import _compat, primitives
-from jaxext._compat import TransformedRef
+from jaxext._compat import Eqn, TransformedRef
 from jaxext._compiler.frontend import keys
-from jaxext._compiler.frontend.importer import Importer
-from jaxext._compiler.ir.nodes import Buffer, Kernel, Value
+from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.source import source_line
 from jaxext.kernels.definition import Dialect
 from jaxext.kernels.order import dependent_axes
-
-Rule = Callable[[Importer, Any, list[Any]], Sequence[Any]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +30,7 @@ class _With:
         return self.function(*args, **dict(self.params))
 
 
-def _as(function: Callable[..., Any]) -> Rule:
+def _as(function: Callable[..., Any]) -> ImportRule:
     """The rule for a primitive that does what `function(*args, **params)` does."""
     return lambda importer, eqn, args: importer.apply(
         _With(function, tuple(eqn.params.items())), *args
@@ -48,7 +46,10 @@ def _load(*args: Any, args_tree: Any, is_volatile: bool, **hints: Any) -> Any:
 
 def _swap(*args: Any, args_tree: Any, **hints: Any) -> Any:
     ref, transforms, values, mask = args_tree.unflatten(args)
-    return primitives.swap(TransformedRef(ref, tuple(transforms)), ..., values, mask=mask, **hints)
+    old = primitives.swap(TransformedRef(ref, tuple(transforms)), ..., values, mask=mask, **hints)
+    if mask is None:
+        return old
+    return jnp.where(mask, old, values)  # In Pallas, a masked-off lane gets its own value back.
 
 
 def _atomic(*args: Any, args_tree: Any, atomic_type: Any) -> Any:
@@ -92,12 +93,12 @@ def _print(*args: Any, fmt: str, in_tree: Any, static_args: Any, has_placeholder
     primitives.debug_print(text, *values)
 
 
-def _debug_print(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+def _debug_print(importer: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     wanted = ("fmt", "in_tree", "static_args", "has_placeholders")
     return importer.apply(_With(_print, tuple((k, eqn.params[k]) for k in wanted)), *args)
 
 
-def _run_scoped(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+def _run_scoped(importer: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     jaxpr: Any = _compat.without_constants(eqn.params["jaxpr"])
     avals = [var.aval.inner_aval for var in jaxpr.invars[len(args) :]]
     for aval in avals:
@@ -106,24 +107,24 @@ def _run_scoped(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
     return importer.run(jaxpr, [*args, *refs])
 
 
-def _run_state(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+def _run_state(importer: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     b, refs = importer.b, []
     if not all(eqn.params["is_initialized"]) or not all(isinstance(x, Value) for x in args):
         return _refuse(importer, eqn, args)
-    for x in args:
+    for x in as_values(args):
         refs.append(b.alloc("state", x.shape, x.dtype, zeroed=False))
         b.store(b.whole(refs[-1]), x)
     importer.run(eqn.params["jaxpr"], refs)
     return [b.load(b.whole(ref)) for ref in refs]
 
 
-def _inline_asm(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+def _inline_asm(importer: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     if eqn.params["asm"] in [f"tanh.approx.{t} $0, $1;" for t in ("f16", "bf16", "f32", "f64")]:
         return importer.apply(jnp.tanh, *args)
     return _refuse(importer, eqn, args)
 
 
-def _refuse(importer: Importer, eqn: Any, args: list[Any]) -> Sequence[Any]:
+def _refuse(importer: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     raise NotImplementedError(
         f"pallas_call: `{eqn.primitive.name}` at {source_line(importer.b.source)} is specific to "
         "one chip. Use plain loads, stores and atomics, or keep Pallas's own `pallas_call` here."
@@ -140,7 +141,7 @@ def check_allocation(what: str, x: Any) -> None:
         )
 
 
-_RULES: dict[str, Rule | None] = {
+_RULES: dict[str, ImportRule | None] = {
     "masked_load": _as(_load),
     "masked_swap": _as(_swap),
     "atomic_rmw": _as(_atomic),
@@ -165,7 +166,7 @@ class Pallas(Dialect):
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         return _compat.pallas_tracing(self.grid, self.names)
 
-    def rule_for(self, eqn: Any) -> Rule | None:
+    def rule_for(self, eqn: Eqn) -> ImportRule | None:
         name = eqn.primitive.name
         if name == "axis_index" and eqn.params["axis_name"] in self.names:
             axis = self.names.index(eqn.params["axis_name"])
@@ -178,5 +179,5 @@ class Pallas(Dialect):
             return _RULES.get(name.removesuffix("_p"), _refuse)
         return None
 
-    def sequential(self, kernel: Kernel, scratch: Sequence[Buffer]) -> set[int]:
+    def sequential(self, kernel: KernelIR, scratch: Sequence[Buffer]) -> set[int]:
         return dependent_axes(kernel, scratch)

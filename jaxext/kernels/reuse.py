@@ -13,13 +13,14 @@ import jax
 
 from jaxext import _compat
 from jaxext._compat import core
-from jaxext._compiler.ir.nodes import Block, Buffer, Constant, Kernel, Op
+from jaxext._compiler.ir.nodes import Block, Buffer, CallOp, KernelIR, Op, PlacedOp, attributes
 from jaxext._compiler.ir.source import source_line
+from jaxext._compiler.ir.types import Constant
 from jaxext._compiler.passes.inline import inline
 from jaxext.kernels.specs import is_hashable
 
 
-def _describe_kernel(kernel: Kernel) -> Hashable:
+def _describe_kernel(kernel: KernelIR) -> Hashable:
     """Equal for kernels that differ only in the identity of their values and buffers."""
     numbers: dict[Any, int] = {}
 
@@ -29,11 +30,14 @@ def _describe_kernel(kernel: Kernel) -> Hashable:
         )
 
     def operation(op: Op) -> Hashable:
-        attrs = tuple((k, number([v]) if isinstance(v, Buffer) else v) for k, v in op.attrs.items())
-        place = op.at and (number([op.at.buffer]), op.at.access, len(op.at.indices))
+        attrs = tuple(
+            (k, number([v]) if isinstance(v, Buffer) else v) for k, v in attributes(op).items()
+        )
+        at = op.place if isinstance(op, PlacedOp) else None
+        place = at and (number([at.buffer]), at.access, len(at.indices))
         inner = tuple(map(block, op.blocks))
-        line = source_line(op.source) if op.at or op.kind == "call" else None  # For messages.
-        return op.kind, number(op.operands), number(op.results), attrs, place, inner, line
+        line = source_line(op.source) if at or isinstance(op, CallOp) else None  # For messages.
+        return type(op), number(op.operands), number(op.results), attrs, place, inner, line
 
     def block(block: Block) -> Hashable:
         return number(block.params), tuple(map(operation, block.ops)), number(block.results)
@@ -54,7 +58,7 @@ def _describe(jaxpr: core.Jaxpr, derivatives: bool) -> Hashable:
 
     def equation(eqn: core.JaxprEqn) -> Hashable:
         params = dict(eqn.params)
-        if isinstance(kernel := params.get("kernel"), Kernel):
+        if isinstance(kernel := params.get("kernel"), KernelIR):
             params["kernel"] = _describe_kernel(kernel if derivatives else inline(kernel))
         return eqn.primitive, number(eqn.invars), number(eqn.outvars), tuple(params.items())
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxext._compiler.ir.evaluate import is_key
-from jaxext._compiler.ir.nodes import Type
+from jaxext._compiler.ir.primitive import is_key
+from jaxext._compiler.ir.types import Type
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,17 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, core
+from jaxext._compat import AbstractRef, Eqn, core
+from jaxext._compiler import pipeline
 from jaxext._compiler.analysis.limits import check_limits
+from jaxext._compiler.analysis.liveness import live_set
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.blocks import BlockRef
 from jaxext._compiler.frontend.importer import Importer
-from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.nodes import I32, I64, WRITES, Buffer, Kernel, Type, Value
-from jaxext._compiler.ir.rewrite import sequence
+from jaxext._compiler.frontend.reader import Item, as_values
+from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.manager import record, within_limits
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, StoreOp, WriteOp, walk
 from jaxext._compiler.ir.source import source_line
-from jaxext._compiler.passes.dce import live_set, prune
-from jaxext._compiler.passes.mem2reg import promote
+from jaxext._compiler.ir.types import I32, I64, Type
+from jaxext._compiler.passes.dce import slice_outputs
+from jaxext._compiler.passes.serialize import serialize
 from jaxext.kernels.definition import Dialect
 from jaxext.kernels.specs import Blocking
 from jaxext.primitives import grid as grid_primitives
@@ -51,7 +55,7 @@ class Operand:
 class Traced:
     """A kernel, what each input starts as, and the buffer of each operand but the scratch."""
 
-    kernel: Kernel
+    kernel: KernelIR
     arrays: dict[Buffer, Any]
     buffers: list[Buffer]
 
@@ -84,7 +88,7 @@ class _BodyImporter(Importer):
         self.b.constant.add(buffer)
         return self.b.load(self.b.whole(buffer))
 
-    def equation(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
+    def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         if rule := self.dialect.rule_for(eqn):
             return rule(self, eqn, args)
         name = eqn.primitive.name
@@ -109,7 +113,7 @@ def _is_constant(x: Any) -> bool:
     return np.size(x) <= _SMALL_TABLE and getattr(x.dtype, "kind", "V") in "iub"
 
 
-def _is_collective(eqn: Any) -> bool:
+def _is_collective(eqn: Eqn) -> bool:
     """Whether an equation works along a named axis."""
     if eqn.primitive.name.startswith("custom_"):  # It is not inlined, so nothing looks inside.
         return any(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
@@ -163,7 +167,7 @@ def _block_indices(name: str, operand: Operand, rank: int) -> list[Any]:
     return found
 
 
-def _block(b: Builder, buffer: Buffer, blocking: Blocking, indices: Sequence[Value]) -> BlockRef:
+def _block(b: Builder, buffer: Buffer, blocking: Blocking, indices: Values) -> BlockRef:
     starts, extra = [], buffer.shape[len(indices) :]  # The data of a PRNG key is always whole.
     for index, size, step, low, length in zip(
         indices, blocking.sizes, blocking.steps, blocking.lows, buffer.shape
@@ -186,7 +190,7 @@ def trace(
     dialect: Dialect,
     **fields: Any,
 ) -> Traced:
-    """`body` takes a ref for each operand. `fields` go to the `Kernel`."""
+    """`body` takes a ref for each operand. `fields` go to the `KernelIR`."""
     blocked = [x for x in operands if x.blocking]
     with _compat.plain_tracing(), grid_primitives.tracing_grid(grid), dialect.tracing():
         maps = jax.make_jaxpr(lambda: [_block_indices(name, x, len(grid)) for x in blocked])()
@@ -206,12 +210,12 @@ def trace(
             importer.read_only.add(own[id(x)])
     buffers = [own[id(x)] for x in plain]
 
-    with b.program(grid) as block:
+    with within_limits(name), b.program(grid) as block:
         scratch = [
             b.alloc(x.name, *keys.raw_type(x.aval.inner_aval)) for x in operands if x.is_scratch
         ]
         allocations = list(block.ops)
-        indices = iter(importer.run(maps, (), [*map(importer.capture, maps.consts)]))
+        indices = iter(as_values(importer.run(maps, (), [*map(importer.capture, maps.consts)])))
         refs: list[Any] = [
             _block(b, buffer, x.blocking, [next(indices) for _ in x.blocking.sizes])
             if x.blocking
@@ -220,21 +224,24 @@ def trace(
         ]
         importer.run(jaxpr, refs + scratch, [*map(importer.capture, jaxpr.consts)])
 
-    stores = {op.place.buffer for op, _ in block.walk() if op.kind in WRITES}
+    stores = {op.place.buffer for op, _ in walk(block.ops) if isinstance(op, WriteOp)}
     outputs = [buffer for x, buffer in zip(plain, buffers) if x.is_output]
     outputs += [buffer for buffer in arrays if buffer in stores and buffer not in outputs]
-    kernel = Kernel(name, grid, tuple(arrays), tuple(outputs), block, **fields)
+    kernel = KernelIR(name, grid, tuple(arrays), tuple(outputs), block, **fields)
     check_limits(kernel)
 
     axes = sequential | dialect.sequential(kernel, scratch)
     for x, ref in zip(plain, refs):
         if x.blocking and x.blocking.index_map and isinstance(ref, BlockRef):
-            if any(op.kind == "store" for op, _ in kernel.uses[ref.buffer]):
+            if any(isinstance(op, StoreOp) for op, _ in kernel.uses[ref.buffer]):
                 axes |= _ignored_axes(kernel, ref)
-    kernel = prune(promote(prune(sequence(kernel, sorted(axes), allocations))))
+    kernel = pipeline.SIMPLIFY(serialize(record("import", kernel), axes, allocations))
+    kernel = slice_outputs(kernel, kernel.outputs)
     return Traced(kernel, arrays, buffers)
 
 
-def _ignored_axes(kernel: Kernel, ref: BlockRef) -> set[int]:
-    used = live_set(kernel.replace(outputs=()), ref.starts, effects=False)  # pyright: ignore[reportArgumentType]
+def _ignored_axes(kernel: KernelIR, ref: BlockRef) -> set[int]:
+    used = live_set(
+        kernel.with_signature(kernel.inputs + kernel.outputs, ()), ref.starts, effects=False
+    )
     return {axis for axis, id_ in enumerate(kernel.body.params) if id_ not in used}

@@ -17,7 +17,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxext as jx
-from jaxext._compiler.ir.nodes import Kernel
+from jaxext._compiler.ir.nodes import KernelIR
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's view of a process.")
 
@@ -233,7 +233,7 @@ def test_kernels_made_for_each_call_leak_nothing():
         for _ in range(count):
             jx.kernel(body, out_shape=X)(X)
         gc.collect()
-        return sum(type(x) is Kernel for x in gc.get_objects()), len(gc.get_objects())
+        return sum(type(x) is KernelIR for x in gc.get_objects()), len(gc.get_objects())
 
     before = calls(5)
     kernels, objects = np.subtract(calls(100), before)

@@ -9,6 +9,7 @@ from jax import lax
 import jaxext as jx
 from jaxext._compat import equations
 from jaxext._compiler.autodiff import checkpoints
+from jaxext._compiler.ir.nodes import LoopOp
 from tests.kernels.helpers import assert_close, compiled, f32, normal, run
 
 ROW = jx.BlockSpec((None,), lambda i: i)
@@ -23,14 +24,14 @@ def x64():
 @pytest.fixture
 def schemes(monkeypatch):
     """The schemes that reverse mode plans, with so little cache that short loops get chunks."""
-    found, plan = set(), checkpoints.Checkpoints.plan
+    found, plan = set(), checkpoints.CarryStore.plan
 
     def record(*args):
         made = plan(*args)
         found.add("sparse" if made.sparse else "chunks" if made.chunk else "tape")
         return made
 
-    monkeypatch.setattr(checkpoints.Checkpoints, "plan", record)
+    monkeypatch.setattr(checkpoints.CarryStore, "plan", record)
     monkeypatch.setattr(checkpoints, "_CACHE_BYTES", 64)
     return found
 
@@ -155,6 +156,6 @@ def test_a_loop_of_unknown_length_does_not_copy_a_buffer_for_each_lane(backend):
         for e in equations(jax.make_jaxpr(jax.grad(loss))(x))
         if "kernel" in e.params
     ]
-    loops = [op for kernel in derived for op, _ in kernel.body.walk() if op.kind == "loop"]
+    loops = [op for kernel in derived for op in kernel.ops if isinstance(op, LoopOp)]
     over_lanes = [op for op in loops if op.args[0].bounds == (50, 50)]
     assert over_lanes and all(carry.size < cells for op in over_lanes for carry in op.results)

@@ -1,31 +1,37 @@
 """Find what depends differentiably on a kernel's differentiated inputs."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import assert_never
 
 from jaxext._compiler.analysis.flows import Flows, joins
-from jaxext._compiler.ir.nodes import PURE, Buffer, Kernel, is_inexact
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Node, Value
+from jaxext._compiler.ir.types import is_inexact
 
 _FLAT = ("stop_gradient", "floor", "ceil", "round", "bitcast")
 
 
-def active_set(kernel: Kernel, inputs: Iterable[Buffer]) -> set[Any]:
+def active_set(kernel: KernelIR, inputs: Iterable[Buffer]) -> set[Node]:
     """The values and buffers that may have a derivative other than zero."""
     flows = Flows()
 
-    def flow(sources: Iterable[Any], *targets: Any) -> None:
-        flows.add(sources, *filter(is_inexact, targets))
+    def flow(sources: Iterable[Node], *targets: Value | Buffer) -> None:
+        flows.add(sources, *(x for x in targets if is_inexact(x.dtype)))
 
-    for op, _ in kernel.body.walk():
-        if op.kind in PURE:
-            flow(() if op.attrs.get("fn") in _FLAT else op.args, *op.results)
-        elif op.kind == "alloc":
-            flow(op.args, op.attrs["buffer"])
-        elif op.kind == "load":
-            flow([op.place.buffer, *op.args], *op.results)
-        elif op.at and op.kind != "check":
-            flow(op.args[-1:], op.at.buffer)
-            flow([op.at.buffer], *op.results)
-        for sources, targets in joins(op):
-            flow(sources, *targets)
-    return flows.reach(filter(is_inexact, inputs))
+    for op in kernel.ops:
+        if isinstance(op, nodes.PureOp):
+            if not (isinstance(op, nodes.MapOp) and op.fn in _FLAT):
+                flow(op.args, *op.results)
+        elif isinstance(op, nodes.LocalOp):
+            flow(op.args, op.buffer)
+        elif isinstance(op, nodes.LoadOp):
+            flow([op.place.buffer, op.other], op.result)
+        elif isinstance(op, nodes.WriteOp):
+            flow([op.x], op.place.buffer)
+            flow([op.place.buffer], *op.results)
+        elif isinstance(op, nodes.ControlOp):
+            for sources, targets in joins(op):
+                flow(sources, *targets)
+        elif not isinstance(op, nodes.CheckOp | nodes.PrintOp):
+            assert_never(op)
+    return flows.reach(buffer for buffer in inputs if is_inexact(buffer.dtype))

@@ -1,23 +1,24 @@
 """Follow a property of values, such as having a derivative, through a kernel."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import NamedTuple
 
-from jaxext._compiler.ir.nodes import Op, Value
+from jaxext._compiler.ir.nodes import IfOp, LoopOp, Node, Op, Value
 
 
 class Flows:
     """A directed graph of operations, values and buffers."""
 
     def __init__(self) -> None:
-        self._targets: dict[Any, list[Any]] = {}
+        self._targets: dict[Node, list[Node]] = {}
 
-    def add(self, sources: Iterable[Any], *targets: Any) -> None:
+    def add(self, sources: Iterable[Node], *targets: Node) -> None:
         for source in sources:
             self._targets.setdefault(source, []).extend(targets)
 
-    def reach(self, starts: Iterable[Any]) -> set[Any]:
-        reached, pending = set(), list(starts)
+    def reach(self, starts: Iterable[Node]) -> set[Node]:
+        reached: set[Node] = set()
+        pending = list(starts)
         while pending:
             if (node := pending.pop()) not in reached:
                 reached.add(node)
@@ -25,15 +26,18 @@ class Flows:
         return reached
 
 
-def joins(op: Op) -> Iterator[tuple[list[Value], list[Value]]]:
-    """For each result of a branch or a loop, the values that flow into it, and what they become:
-    the result and, in a loop, the carry."""
-    if op.kind == "if":
-        for result, *yields in zip(op.results, *(block.results for block in op.blocks)):
-            yield yields, [result]
-    elif op.kind == "loop":
-        (block,) = op.blocks
-        for result, param, *sources in zip(
-            op.results, block.params[1:], op.args[1:], block.results
-        ):
-            yield sources, [result, param]
+class Join(NamedTuple):
+    """The values that flow into a result of a branch or a loop, and what they become: the result
+    and, in a loop, the carry."""
+
+    sources: list[Value]
+    targets: list[Value]
+
+
+def joins(op: Op) -> Iterator[Join]:
+    if isinstance(op, IfOp):
+        for k, result in enumerate(op.results):
+            yield Join([op.then.results[k], op.otherwise.results[k]], [result])
+    elif isinstance(op, LoopOp):
+        for k, (result, param) in enumerate(zip(op.results, op.params, strict=True)):
+            yield Join([op.carries[k], op.body.results[k]], [result, param])

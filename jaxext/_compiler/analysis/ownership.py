@@ -3,49 +3,79 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxext._compiler.ir.affine import Form
-from jaxext._compiler.ir.nodes import Buffer, Kernel, Op, Place, Value
+from jaxext._compiler.ir.nodes import (
+    Affine,
+    AtomicOp,
+    Buffer,
+    CasOp,
+    ControlOp,
+    KernelIR,
+    LoopOp,
+    Place,
+    StoreOp,
+    Use,
+    Value,
+    ViewOp,
+    loops_among,
+)
 from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.access import Access
 
 _MOST_STORES = 64
+_MOST_CONJUNCTS = 64
+
+#: A symbol, or an axis of the lanes.
+Variable = Value | int
 
 
-class Sum(NamedTuple):
-    """A coordinate. Its terms map a symbol or a lanes' axis to a coefficient and a range."""
+class Term(NamedTuple):
+    coefficient: int
+    low: int
+    high: int
 
+
+class Coordinate(NamedTuple):
     const: int
-    terms: dict[Any, tuple[int, int, int]]
+    terms: dict[Variable, Term]
 
 
-def mask_limits(
-    mask: Value | None, through: Sequence[Access] = ()
-) -> Iterator[tuple[Form, int] | None]:
-    """A mask as a conjunction of `form < limit`, with `None` for each part of another kind."""
-    if mask is None:
-        return
-    if view := mask.made_by("view"):
-        yield from mask_limits(view.args[0], [view.attrs["access"], *through])
-    elif both := mask.made_by("map", "and"):
-        for arg in both.args:
-            yield from mask_limits(arg, through)
-    elif (less := mask.made_by("map", "lt")) and (form := less.args[0].form):
-        for access in through:
-            form = form.seen_through(access)
-        limit = scalar_of(less.args[1])
-        yield None if limit is None else (form, int(limit))
-    else:
+class Limit(NamedTuple):
+    """The test `affine < bound`."""
+
+    affine: Affine
+    bound: int
+
+
+def mask_limits(mask: Value | None) -> Iterator[Limit | None]:
+    """A mask as a conjunction of limits, with `None` for each part of another kind."""
+    pending: list[tuple[Value, tuple[Access, ...]]] = [(mask, ())] if mask else []
+    for _ in range(_MOST_CONJUNCTS):  # What is left of a longer mask counts as unknown.
+        if not pending:
+            return
+        x, through = pending.pop()
+        if isinstance(x.op, ViewOp):
+            pending.append((x.op.x, (x.op.access, *through)))
+        elif both := x.args_of("and"):
+            pending += [(arg, through) for arg in both]
+        elif (less := x.args_of("lt")) and (affine := less[0].affine):
+            for access in through:
+                affine = affine.seen_through(access)
+            bound = scalar_of(less[1])
+            yield None if bound is None else Limit(affine, bound.item())
+        else:
+            yield None
+    if pending:
         yield None
 
 
-def _lane_limit(limit: tuple[Form, int] | None) -> tuple[int, int] | None:
+def _lane_limit(limit: Limit | None) -> tuple[int, int] | None:
     """The axis and the count of live lanes, if a limit cuts off the end of one axis."""
-    if limit and not limit[0].symbols and len(limit[0].strides) == 1:
-        ((axis, stride),) = limit[0].strides
+    if limit and not limit.affine.symbols and len(limit.affine.strides) == 1:
+        ((axis, stride),) = limit.affine.strides
         if stride > 0:
-            return axis, -((limit[0].const - limit[1]) // stride)
+            return axis, -((limit.affine.const - limit.bound) // stride)
     return None
 
 
@@ -56,27 +86,27 @@ def _extents(place: Place) -> list[int]:
     return extents
 
 
-def forms(place: Place) -> list[Form | None]:
+def affines(place: Place) -> list[Affine | None]:
     """The coordinate along each dimension, where it is affine."""
     result = []
-    for dim, index in zip(place.access.dims, place.access.spread(place.indices)):
-        form = Form() if index is None else None if dim.wraps else index.form
-        result.append(form and form + Form(dim.offset, (), tuple(enumerate(dim.strides))))
+    for dim, index in zip(place.access.dims, place.access.spread(place.indices), strict=True):
+        affine = Affine() if index is None else None if dim.wraps else index.affine
+        result.append(affine and affine + Affine.along(dim.offset, dim.strides))
     return result
 
 
-def sums(place: Place) -> list[Sum | None]:
+def _coordinates(place: Place) -> list[Coordinate | None]:
     extents, result = _extents(place), []
-    for form in forms(place):
-        terms: dict[Any, Any] = {}
-        if form:
-            terms = {value: (c, *value.bounds) for value, c in form.symbols}
-            terms |= {axis: (stride, 0, extents[axis] - 1) for axis, stride in form.strides}
-        result.append(form and Sum(form.const, terms))
+    for affine in affines(place):
+        terms: dict[Variable, Term] = {}
+        if affine:
+            terms.update((value, Term(c, *value.bounds)) for value, c in affine.symbols)
+            terms.update((a, Term(stride, 0, extents[a] - 1)) for a, stride in affine.strides)
+        result.append(affine and Coordinate(affine.const, terms))
     return result
 
 
-def _tells(key: Any, coordinates: Sequence[Sum | None]) -> bool:
+def _tells(key: Variable, coordinates: Sequence[Coordinate | None]) -> bool:
     """Whether a coordinate that is any of these sums shows the value of `key`.
 
     The smaller terms must span less than one step of `key`, and the greater terms must be
@@ -97,33 +127,37 @@ def _tells(key: Any, coordinates: Sequence[Sum | None]) -> bool:
     return span < step and (not modulus or step * (last - first) + span < modulus)
 
 
-def _told(key: Any, places: Sequence[Place]) -> bool:
-    return any(_tells(key, coordinates) for coordinates in zip(*map(sums, places)))
+def _told(keys: Sequence[Value], places: Sequence[Place]) -> list[bool]:
+    """For each key, whether a cell that any of these places touches shows its value."""
+    dimensions = list(zip(*map(_coordinates, places), strict=True)) if keys else []
+    return [any(_tells(key, coordinates) for coordinates in dimensions) for key in keys]
 
 
-def owned_axes(kernel: Kernel, buffer: Buffer) -> set[int]:
+def owned_axes(kernel: KernelIR, buffer: Buffer) -> set[int]:
     """The grid axes along which different programs never touch the same cell of a buffer."""
-    places = [op.place for op, _ in kernel.uses[buffer]]
-    return {
-        axis
-        for axis, (n, id_) in enumerate(zip(kernel.grid, kernel.body.params))
-        if n <= 1 or not places or _told(id_, places)
-    }
+    if buffer not in kernel.owned:
+        places = [op.place for op, _ in kernel.uses[buffer]]
+        told = _told(kernel.body.params, places)
+        axes = (a for a, n in enumerate(kernel.grid) if n <= 1 or not places or told[a])
+        kernel.owned[buffer] = frozenset(axes)
+    return set(kernel.owned[buffer])
 
 
-def shared_axes(kernel: Kernel, buffer: Buffer) -> set[int]:
+def shared_axes(kernel: KernelIR, buffer: Buffer) -> set[int]:
     return set(range(len(kernel.grid))) - owned_axes(kernel, buffer)
 
 
-def is_owned(kernel: Kernel, buffer: Buffer) -> bool:
-    return buffer not in kernel.outputs or len(owned_axes(kernel, buffer)) == len(kernel.grid)
+def is_owned(kernel: KernelIR, buffer: Buffer) -> bool:
+    return buffer not in kernel.outputs or not shared_axes(kernel, buffer)
 
 
 def lanes_differ(place: Place) -> bool:
     """Whether no two live lanes share a cell."""
+    if place.access.size <= 1:
+        return True
     coordinates = [
-        s and Sum(s.const, {k: term for k, term in s.terms.items() if isinstance(k, int)})
-        for s in sums(place)
+        s and Coordinate(s.const, {k: term for k, term in s.terms.items() if isinstance(k, int)})
+        for s in _coordinates(place)
     ]
     return all(
         n <= 1 or any(_tells(axis, [s]) for s in coordinates)
@@ -131,22 +165,22 @@ def lanes_differ(place: Place) -> bool:
     )
 
 
-def _counters(kernel: Kernel, buffer: Buffer, parents: Sequence[Op]) -> list[Value]:
+def _counters(kernel: KernelIR, buffer: Buffer, parents: Sequence[ControlOp]) -> list[Value]:
     """The ids and iteration numbers that tell apart the runs of an operation on one buffer."""
-    ids = [] if buffer not in kernel.inputs + kernel.outputs else list(kernel.body.params)
-    loops = [op.blocks[0].params[0] for op in parents[buffer.level :] if op.kind == "loop"]
+    ids = list(kernel.body.params) if buffer in kernel.arguments else []
+    loops = [loop.counter for loop in loops_among(parents[buffer.level :])]
     return [x for x in ids + loops if x.bounds[1] > 0]
 
 
-def touches_once(kernel: Kernel, op: Op, parents: Sequence[Op]) -> bool:
+def touches_once(kernel: KernelIR, use: Use) -> bool:
     """Whether an operation, over all programs and iterations, touches no cell twice."""
-    counters = _counters(kernel, op.place.buffer, parents)
-    return lanes_differ(op.place) and all(_told(x, [op.place]) for x in counters)
+    place = use.op.place
+    return lanes_differ(place) and all(_told(_counters(kernel, place.buffer, use.parents), [place]))
 
 
 def apart(a: Place, b: Place) -> bool:
     """Whether two places of one buffer share no cell, whichever programs they belong to."""
-    for x, y in zip(a.access.dims, b.access.dims):
+    for x, y in zip(a.access.dims, b.access.dims, strict=True):
         first, second = x.reach(a.access.shape), y.reach(b.access.shape)
         if first and second and not (x.wraps or y.wraps):
             if first[1] < second[0] or second[1] < first[0]:
@@ -154,63 +188,65 @@ def apart(a: Place, b: Place) -> bool:
     return False
 
 
-def _covered(kernel: Kernel, op: Op, parents: Sequence[Op]) -> list[tuple[int, int]] | None:
+def _covered(kernel: KernelIR, use: Use) -> list[range] | None:
     """The box in which an operation, over all programs and iterations, touches every cell."""
-    place = op.place
-    fixed = lambda parent: parent.kind == "loop" and scalar_of(parent.args[0]) is not None
-    if not all(fixed(p) and not p.attrs["conditional"] for p in parents[place.buffer.level :]):
+    place, parents = use.op.place, use.parents
+    if not all(isinstance(p, LoopOp) and p.is_fixed for p in parents[place.buffer.level :]):
         return None
-    edges = list(zip(forms(place), place.buffer.shape))
+    edges = list(zip(affines(place), place.buffer.shape, strict=True))
     for limit in mask_limits(place.mask):
         if cut := _lane_limit(limit):
             harmless = cut[1] > 0
         else:
-            harmless = limit and any(form == limit[0] and n <= limit[1] for form, n in edges)
+            harmless = limit and any(x == limit.affine and n <= limit.bound for x, n in edges)
         if not harmless:
             return None
-    free: set[Any] = {*_counters(kernel, place.buffer, parents), *range(len(place.access.shape))}
+    free = {*_counters(kernel, place.buffer, parents), *range(len(place.access.shape))}
     box = []
-    for coordinate, size in zip(sums(place), place.buffer.shape):
+    for coordinate, size in zip(_coordinates(place), place.buffer.shape, strict=True):
         if not coordinate or not free.issuperset(coordinate.terms):
             return None
         free -= set(coordinate.terms)
         start, length = coordinate.const, 1
-        for c, low, high in sorted(coordinate.terms.values(), key=lambda term: abs(term[0])):
+        for c, low, high in sorted(coordinate.terms.values(), key=lambda t: abs(t.coefficient)):
             if abs(c) > length:
                 return None
             start, length = start + min(c * low, c * high), length + abs(c) * (high - low)
-        box.append((max(start, 0), max(min(start + length, size), start, 0)))
+        box.append(range(max(start, 0), max(min(start + length, size), start, 0)))
     return box
 
 
-def is_overwritten(kernel: Kernel, buffer: Buffer) -> bool:
+def _disjoint(a: Sequence[range], b: Sequence[range]) -> bool:
+    return any(x.stop <= y.start or y.stop <= x.start for x, y in zip(a, b, strict=True))
+
+
+def is_overwritten(kernel: KernelIR, buffer: Buffer) -> bool:
     """Whether a buffer's first contents never show, as stores come first and cover it."""
     uses = kernel.uses[buffer]
-    stores = list(itertools.takewhile(lambda use: use[0].kind == "store", uses))
+    stores = list(itertools.takewhile(lambda use: isinstance(use.op, StoreOp), uses))
     rest, loop_of = uses[len(stores) :], lambda parents: parents[buffer.level :][:1]
     shared = {loop_of(parents) for _, parents in stores} - {()}
     if rest and (buffer in kernel.outputs or any(loop_of(p) in shared for _, p in rest)):
         return False
-    boxes: list[list[tuple[int, int]]] = []
-    for box in (_covered(kernel, *use) for use in stores[:_MOST_STORES]):
-        disjoint = lambda a, b: any(x[1] <= y[0] or y[1] <= x[0] for x, y in zip(a, b))
-        if box is not None and all(disjoint(box, other) for other in boxes):
+    boxes: list[list[range]] = []
+    for box in (_covered(kernel, use) for use in stores[:_MOST_STORES]):
+        if box is not None and all(_disjoint(box, other) for other in boxes):
             boxes.append(box)
-    return sum(math.prod(high - low for low, high in box) for box in boxes) == buffer.size
+    return sum(math.prod(map(len, box)) for box in boxes) == buffer.size
 
 
-def accumulation(kernel: Kernel, buffer: Buffer) -> str | None:
+def accumulation(kernel: KernelIR, buffer: Buffer) -> str | None:
     """The one commutative atomic that is all that happens to a buffer, if there is one."""
     ops = [op for op, _ in kernel.uses[buffer]]
-    fns = {op.attrs["fn"] if op.kind == "atomic" and not op.results else "xchg" for op in ops}
+    fns = {op.fn if isinstance(op, AtomicOp) and not op.results else "xchg" for op in ops}
     return fns.pop() if len(fns) == 1 and "xchg" not in fns else None
 
 
-def ordered_axes(kernel: Kernel, buffers: Sequence[Buffer] | None = None) -> set[int]:
+def ordered_axes(kernel: KernelIR, buffers: Sequence[Buffer] | None = None) -> set[int]:
     """The grid axes along which the order of programs can show, by way of atomics."""
     axes: set[int] = set()
     for buffer in kernel.outputs if buffers is None else buffers:
-        atomics = any(op.kind in ("atomic", "cas") for op, _ in kernel.uses[buffer])
+        atomics = any(isinstance(op, AtomicOp | CasOp) for op, _ in kernel.uses[buffer])
         if atomics and not accumulation(kernel, buffer):
             axes |= shared_axes(kernel, buffer)
     return axes

@@ -13,18 +13,22 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.nodes import Buffer, Type, Value
+from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.nodes import Buffer, Value
+from jaxext._compiler.ir.types import Type
 from jaxext._compiler.ir.values import scalar_of
-
-Values = Sequence[Value]
 
 _CACHE_BYTES = 2**19
 _SLOT_BYTES = 2**24
 
 
+def _last(b: Builder, count: Value) -> Value:
+    """The number of the last iteration, or 0. The count may be unsigned."""
+    return b.map("sub", b.map("max", count, 1), 1)
+
+
 @dataclasses.dataclass
-class Checkpoints:
+class CarryStore:
     """The saved carries of one run of a loop. `chunk` is `None` if one tape holds them all."""
 
     b: Builder
@@ -34,7 +38,7 @@ class Checkpoints:
     slots: list[Buffer]
 
     @staticmethod
-    def plan(b: Builder, most: int, types: Sequence[Type]) -> "Checkpoints":
+    def plan(b: Builder, most: int, types: Sequence[Type]) -> "CarryStore":
         """Allocate for a loop of at most `most` iterations."""
 
         def rows(name: str, count: int) -> list[Buffer]:
@@ -42,16 +46,14 @@ class Checkpoints:
 
         nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in types)
         if most * nbytes <= _CACHE_BYTES or most <= 8:
-            return Checkpoints(b, None, False, rows("tape", most), [])
+            return CarryStore(b, None, False, rows("tape", most), [])
         root = math.isqrt(most)
         if most < 2**24 and root * nbytes <= _SLOT_BYTES:
             chunk = next((n for n in range(root, root // 2, -1) if most % n == 0), root)
-            return Checkpoints(
-                b, chunk, False, rows("tape", chunk), rows("slot", -(-most // chunk))
-            )
+            return CarryStore(b, chunk, False, rows("tape", chunk), rows("slot", -(-most // chunk)))
         chunk = 2 ** max(2, min(6, (_CACHE_BYTES // 8 // nbytes).bit_length()))
         slots = rows("slot", (most // chunk).bit_length() + 1)
-        return Checkpoints(b, chunk, True, rows("tape", chunk), slots)
+        return CarryStore(b, chunk, True, rows("tape", chunk), slots)
 
     def _slot(self, chunk: Value) -> Value:
         return self.b.map("population_count", chunk) if self.sparse else chunk
@@ -59,7 +61,7 @@ class Checkpoints:
     def _put(
         self, buffers: Sequence[Buffer], at: Value, carries: Values, when: Value | None
     ) -> None:
-        for buffer, x in zip(buffers, carries):
+        for buffer, x in zip(buffers, carries, strict=True):
             self.b.store(self.b.row(buffer, [at], when), x)
 
     def _get(self, buffers: Sequence[Buffer], at: Value) -> list[Value]:
@@ -80,9 +82,7 @@ class Checkpoints:
         b = self.b
         if self.chunk is None:
             return None
-        return b.map(
-            "mul", b.map("div", b.map("max", b.map("sub", count, 1), 0), self.chunk), self.chunk
-        )
+        return b.map("mul", b.map("div", _last(b, count), self.chunk), self.chunk)
 
     def walk(
         self,
@@ -104,13 +104,13 @@ class Checkpoints:
         if size is None:
             return backwards(b.zeros(count), count, state)
         total = scalar_of(count)
-        chunks = b.map("div", b.map("max", b.map("sub", count, 1), 0), size)
+        chunks = b.map("div", _last(b, count), size)
         chunks = b.select(b.map("gt", count, 0), b.map("add", chunks, 1), b.zeros(count))
 
         def one_chunk(k: Value, state: Values) -> Values:
             chunk = b.map("sub", b.map("sub", chunks, 1), k)
             first, length = b.map("mul", chunk, size), b.const(size, count.dtype)
-            if total is None or total % size:
+            if total is None or total.item() % size:
                 length = b.map("min", b.map("sub", count, first), size)
             origin = b.map("and", chunk, b.map("add", chunk, 1)) if self.sparse else chunk
             start = b.map("mul", origin, size)

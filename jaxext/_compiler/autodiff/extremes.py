@@ -6,51 +6,65 @@ Otherwise `lane_by_lane` follows the operations one at a time.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.frontend.importer import apply
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import (
-    I32,
-    WRITES,
+    AtomicOp,
     Buffer,
-    Kernel,
+    CasOp,
+    ConstOp,
+    KernelIR,
+    LoadOp,
+    LocalOp,
+    MapOp,
+    MemoryOp,
     Op,
     Place,
+    ReduceOp,
+    ReshapeOp,
     Value,
-    is_inexact,
-    is_narrow,
+    ViewOp,
+    WriteOp,
 )
 from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.types import I32, is_inexact, is_narrow, widened
 from jaxext.primitives.functional import same_value
 
 _UNROUNDED = "abs ceil floor max min neg round select sign stop_gradient".split()
 
 
 def is_nonlinear(op: Op) -> bool:
-    return op.kind == "cas" or (op.kind == "atomic" and op.attrs["fn"] in ("max", "min"))
+    return isinstance(op, CasOp) or (isinstance(op, AtomicOp) and op.fn in ("max", "min"))
 
 
-def _reproducible(kernel: Kernel, x: Value) -> bool:
+def _reproducible(kernel: KernelIR, x: Value) -> bool:
     """Whether every compilation computes the same bits. One rounding at most may come before:
     a compiler may fuse two, reorder a sum, or skip rounding to a narrow float."""
     pending, seen = [(x, 1)], set()
     while pending:
         x, roundings = item = pending.pop()
-        if item in seen or not is_inexact(x):
+        if item in seen or not is_inexact(x.dtype):
             continue
         seen.add(item)
-        if (op := x.op) is None or (op.at and op.at.buffer in kernel.outputs):
+        if (op := x.op) is None or (isinstance(op, MemoryOp) and op.place.buffer in kernel.outputs):
             return False
-        fn = op.attrs.get("fn")
-        if op.kind == "map" and fn in ("add", "sub", "mul", "convert") and not is_narrow(x.dtype):
+        fn = op.fn if isinstance(op, MapOp | ReduceOp) else None
+        if (
+            isinstance(op, MapOp)
+            and fn in ("add", "sub", "mul", "convert")
+            and not is_narrow(x.dtype)
+        ):
             roundings -= 1
-        elif op.kind == "load" and op.place.buffer not in kernel.inputs:
+        elif isinstance(op, LoadOp) and op.place.buffer not in kernel.inputs:
             return False
-        elif op.kind not in ("const", "view", "reshape", "load") and fn not in _UNROUNDED:
+        elif not isinstance(op, ConstOp | ViewOp | ReshapeOp | LoadOp) and fn not in _UNROUNDED:
             return False
         if roundings < 0:
             return False
@@ -58,7 +72,7 @@ def _reproducible(kernel: Kernel, x: Value) -> bool:
     return True
 
 
-def collects_extremes(kernel: Kernel, buffer: Buffer) -> bool:
+def collects_extremes(kernel: KernelIR, buffer: Buffer) -> bool:
     """Whether `among_winners` applies to an output."""
     return ownership.accumulation(kernel, buffer) in ("max", "min") and all(
         _reproducible(kernel, op.args[0]) for op, _ in kernel.uses[buffer]
@@ -66,48 +80,46 @@ def collects_extremes(kernel: Kernel, buffer: Buffer) -> bool:
 
 
 class _Winners(Rewriter):
-    def __init__(self, kernel: Kernel, finals: Mapping[Buffer, Buffer], count: bool) -> None:
+    def __init__(self, kernel: KernelIR, finals: Mapping[Buffer, Buffer], count: bool) -> None:
         super().__init__(kernel)
         self.finals, self.count = finals, count
         self.b.constant.update(finals.values())
 
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.at is None or op.at.buffer not in self.finals:
+    def visit(self, op: Op) -> Values:
+        if not isinstance(op, AtomicOp) or op.place.buffer not in self.finals:
             return super().visit(op)
-        b, x = self.b, self.env[op.args[0]]
-        wins = b.map("eq", x, b.load(self.place(op.at, self.finals[op.at.buffer])))
-        b.accumulate(
-            "add", self.place(op.at), b.convert(wins, I32) if self.count else b.select(wins, x, 0)
-        )
+        b, x, place = self.b, self.env[op.x], self.place(op.place)
+        wins = b.map("eq", x, b.load(self.place(op.place, self.finals[op.place.buffer])))
+        term = wins if self.count else b.select(wins, x, 0)
+        b.accumulate("add", place, b.convert(term, place.buffer.dtype))
         return ()
 
 
+@compiler_pass
 def among_winners(
-    kernel: Kernel, finals: Mapping[Buffer, Buffer], counts: Mapping[Buffer, Buffer] | None = None
-) -> Kernel:
-    """Sum the values that equal the final ones, which are new inputs, or count them in `counts`."""
-    rewriter = _Winners(kernel, finals, counts is not None)
-    rewriter.env.update(counts or {})
+    kernel: KernelIR, finals: Mapping[Buffer, Buffer], totals: Mapping[Buffer, Buffer], count: bool
+) -> KernelIR:
+    """Sum or `count` into `totals` the values that equal the final ones, which are new inputs."""
+    rewriter = _Winners(kernel, finals, count)
+    rewriter.buffers.update(totals)
     inputs = [buffer for buffer in kernel.inputs if buffer not in finals]
-    return rewriter.run(
-        inputs=(*inputs, *finals.values()), outputs=tuple(map(rewriter.buffer, kernel.outputs))
-    )
+    return rewriter.run(inputs=(*inputs, *finals.values()))
 
 
 @jax.custom_jvp
-def _blend(exact: Any, old: Any, new: Any, weight: Any) -> Any:
+def _blend(exact: Array, old: Array, new: Array, weight: Array) -> Array:
     """`exact`, with the tangent of `old` moved towards that of `new` by `weight`."""
     return exact
 
 
 @_blend.defjvp
-def _blend_jvp(primals: Any, tangents: Any) -> Any:
+def _blend_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     weight, (_, old, new, _) = primals[3], tangents
     kept, gained = jnp.where(weight == 1, 0, old), jnp.where(weight == 0, 0, new)
     return _blend(*primals), kept * (1 - weight) + gained * weight
 
 
-def _extreme(old: Any, new: Any, ties: Any, is_max: Any) -> Any:
+def _extreme(old: Array, new: Array, ties: Array, is_max: Array) -> tuple[Array, Array]:
     """A cell's next value, and how many values beside the first tie for it."""
     beats = jnp.where(is_max, new > old, new < old)
     ties = jnp.where(beats, 0, ties + (new == old))
@@ -116,20 +128,20 @@ def _extreme(old: Any, new: Any, ties: Any, is_max: Any) -> Any:
     return _blend(exact, old, new, weight), ties
 
 
-def _swapped(old: Any, expected: Any, new: Any) -> Any:
+def _swapped(old: Array, expected: Array, new: Array) -> Array:
     return jnp.where(same_value(old, expected), new, old)
 
 
 class _LaneByLane(Rewriter):
-    def __init__(self, kernel: Kernel, target: Buffer) -> None:
+    def __init__(self, kernel: KernelIR, target: Buffer) -> None:
         super().__init__(kernel)
         self.target = target
 
-    def visit(self, op: Op) -> Sequence[Value]:
+    def visit(self, op: Op) -> Values:
         b = self.b
-        if op.kind == "alloc" and op.attrs["buffer"] is self.target:
+        if isinstance(op, LocalOp) and op.buffer is self.target:
             self.ties = b.alloc("ties", self.target.shape, I32)
-        if op.kind not in WRITES or op.place.buffer is not self.target:
+        if not isinstance(op, WriteOp) or op.place.buffer is not self.target:
             return super().visit(op)
         if not is_nonlinear(op):
             b.store(self.place(op.place, self.ties), b.const(0, I32))
@@ -140,7 +152,7 @@ class _LaneByLane(Rewriter):
         tables = [b.snapshot(b.reshape(b.broadcast(x, shape), [count])) for x in operands]
         olds = b.alloc("old", [count], self.target.dtype, zeroed=False)
 
-        def lane(i: Value, _: Any) -> Sequence[Value]:
+        def lane(i: Value, _: Values) -> Values:
             live, *rest = (b.load(b.row(table, [i])) for table in tables)
             cell, tally = (b.row(x, rest[len(op.args) :], live) for x in (place.buffer, self.ties))
             b.store(b.row(olds, [i]), self._lane(op, cell, tally, rest[: len(op.args)]))
@@ -149,19 +161,21 @@ class _LaneByLane(Rewriter):
         b.loop(count, (), lane)
         return [b.reshape(b.load(b.whole(olds)), shape)]
 
-    def _lane(self, op: Op, cell: Place, tally: Place, args: Sequence[Value]) -> Value:
+    def _lane(self, op: WriteOp, cell: Place, tally: Place, args: Values) -> Value:
         b = self.b
         old = b.load(cell)
-        if op.kind == "cas":
+        if isinstance(op, CasOp):
             (new,), ties = apply(b, _swapped, old, *args), b.const(0, I32)
         else:
-            is_max = b.const(op.attrs["fn"] == "max", bool)
-            new, ties = apply(b, _extreme, old, args[0], b.load(tally, poison=False), is_max)
-        b.store(cell, new)
+            is_max = b.const(op.fn == "max", bool)
+            wide = (b.convert(x, widened(x.dtype)) for x in (old, args[0]))  # For `1 / ties`.
+            new, ties = apply(b, _extreme, *wide, b.load(tally, poison=False), is_max)
+        b.store(cell, b.convert(new, old.dtype))
         b.store(tally, ties)
         return old
 
 
-def lane_by_lane(kernel: Kernel, buffer: Buffer) -> Kernel:
+@compiler_pass
+def lane_by_lane(kernel: KernelIR, buffer: Buffer) -> KernelIR:
     """Turn the nonlinear atomics on a local buffer into loads and stores."""
     return _LaneByLane(kernel, buffer).run()

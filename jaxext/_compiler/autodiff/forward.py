@@ -1,24 +1,43 @@
 """Forward mode: a tangent beside each active value, and a tangent buffer beside each buffer."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 from jaxext._compiler.analysis.activity import active_set
-from jaxext._compiler.autodiff.local import push_forward
-from jaxext._compiler.ir.nodes import PURE, Block, Buffer, Kernel, Op, Value
-from jaxext._compiler.ir.rewrite import Rewriter, rebuild
-from jaxext._compiler.passes.dce import prune
+from jaxext._compiler.autodiff.local import Maybe, push_forward
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import record, within_limits
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    Block,
+    Buffer,
+    CheckOp,
+    ControlOp,
+    IfOp,
+    KernelIR,
+    LoadOp,
+    LocalOp,
+    MemoryOp,
+    Op,
+    PlacedOp,
+    PrintOp,
+    PureOp,
+    SnapshotOp,
+    Value,
+)
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
+from jaxext._compiler.passes.dce import slice_outputs
 
 
 class Derived(NamedTuple):
     """A derived kernel, and its (co)tangent buffer for each active buffer of the original."""
 
-    kernel: Kernel
+    kernel: KernelIR
     partners: dict[Buffer, Buffer]
 
 
 class _Forward(Rewriter):
-    def __init__(self, kernel: Kernel, inputs: Sequence[Buffer]) -> None:
+    def __init__(self, kernel: KernelIR, inputs: Sequence[Buffer]) -> None:
         super().__init__(kernel)
         self.active = active_set(kernel, inputs)
         self.dots: dict[Value, Value | None] = {}
@@ -31,62 +50,68 @@ class _Forward(Rewriter):
     def dot(self, x: Value) -> Value:
         return self.dots.get(x) or self.b.zeros(x)
 
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.blocks:
+    def visit(self, op: Op) -> Values:
+        if isinstance(op, ControlOp):
             return self._control(op)
         results = super().visit(op)
-        if op.kind in PURE:
-            tangents = [self.dots.get(x) for x in op.args]
-            dots = push_forward(
-                self.b, op, self.values(op.args), tangents, self.active.__contains__
-            )
-            self.dots.update(zip(op.results, dots))
-        elif op.kind == "alloc" and (buffer := op.attrs["buffer"]) in self.active:
-            name = f"d_{buffer.name}"
-            self.partners[buffer] = (
-                self.b.snapshot(self.dot(op.args[0])) if op.args
-                else self.b.alloc(name, buffer.shape, buffer.dtype, op.attrs["zeroed"])
-            )  # fmt: skip
-        elif op.at and op.at.buffer in self.active:
-            attrs = {**op.attrs, "poison": False} if "poison" in op.attrs else op.attrs
-            linear = Op(op.kind, op.args, op.results, attrs)
-            place = self.place(op.at, self.partners[op.at.buffer])
-            self.dots.update(
-                zip(op.results, rebuild(self.b, linear, [self.dot(op.args[0])], place))
-            )
-        elif op.kind == "load" and (other := self.dots.get(op.args[0])):
-            mask = self.place(op.place).mask
-            self.dots[op.results[0]] = self.b.select(mask, self.b.zeros(op.results[0]), other)
+        if dots := self._tangents(op):
+            self.dots.update(zip(op.results, dots, strict=True))
         return results
 
-    def _control(self, op: Op) -> Sequence[Value]:
+    def _tangents(self, op: PureOp | LocalOp | PlacedOp | PrintOp) -> Maybe:
+        b = self.b
+        if isinstance(op, PureOp):
+            tangents = [self.dots.get(x) for x in op.args]
+            return push_forward(b, op, self.values(op.args), tangents, self.active.__contains__)
+        if isinstance(op, MemoryOp):
+            if op.place.buffer in self.active:
+                place = self.place(op.place, self.partners[op.place.buffer])
+                return rebuild_at(b, op, [self.dot(x) for x in op.args], place, linear=True)
+            if isinstance(op, LoadOp) and (other := self.dots.get(op.other)):
+                return [b.select(self.place(op.place).mask, b.zeros(op.result), other)]
+            return ()
+        match op:
+            case AllocOp(buffer=old) if old in self.active:
+                self.partners[old] = b.alloc(f"d_{old.name}", *old.type, op.zeroed)
+            case SnapshotOp(buffer=old) if old in self.active:
+                self.partners[old] = b.snapshot(self.dot(op.x))
+            case AllocOp() | SnapshotOp() | CheckOp() | PrintOp():
+                pass
+            case _:
+                assert_never(op)
+        return ()
+
+    def _control(self, op: ControlOp) -> Values:
         n = len(op.results)
         chosen = [k for k, x in enumerate(op.results) if x in self.active]
 
-        def run(block: Block, params: Sequence[Value]) -> list[Value]:
+        def run(block: Block, params: Values = ()) -> Values:
             return self.block(block, params) + [self.dot(block.results[k]) for k in chosen]
 
-        def step(i: Value, state: Sequence[Value]) -> list[Value]:
-            self.dots.update((op.blocks[0].params[1 + k], dot) for k, dot in zip(chosen, state[n:]))
-            return run(op.blocks[0], [i, *state[:n]])
-
-        if op.kind == "if":
-            then, otherwise = (lambda block=block: run(block, ()) for block in op.blocks)
-            results = self.b.branch(self.env[op.args[0]], then, otherwise)
+        if isinstance(op, IfOp):
+            predicate = self.env[op.predicate]
+            results = self.b.branch(predicate, lambda: run(op.then), lambda: run(op.otherwise))
         else:
-            start = self.values(op.args[1:]) + [self.dot(op.args[1 + k]) for k in chosen]
+
+            def step(i: Value, state: Values) -> Values:
+                self.dots.update(zip((op.params[k] for k in chosen), state[n:], strict=True))
+                return run(op.body, [i, *state[:n]])
+
+            start = self.values(op.carries) + [self.dot(op.carries[k]) for k in chosen]
             results = self.loop(op, start, step)
-        self.dots.update((op.results[k], dot) for k, dot in zip(chosen, results[n:]))
+        self.dots.update(zip((op.results[k] for k in chosen), results[n:], strict=True))
         return results[:n]
 
 
-def forward(kernel: Kernel, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Derived:
+def forward(kernel: KernelIR, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Derived:
     """The kernel that maps the tangents of `inputs` to those of `outputs`."""
     rewriter = _Forward(kernel, inputs)
     partners = dict(rewriter.partners)
-    derived = rewriter.run(
-        name=f"{kernel.name}_jvp",
-        inputs=kernel.inputs + tuple(partners[buffer] for buffer in inputs),
-        outputs=kernel.outputs + tuple(partners[b] for b in kernel.outputs if b in partners),
-    )
-    return Derived(prune(derived, [partners[buffer] for buffer in outputs]), partners)
+    with within_limits(kernel.name):
+        derived = rewriter.run(
+            name=f"{kernel.name}_jvp",
+            inputs=kernel.inputs + tuple(partners[buffer] for buffer in inputs),
+            outputs=kernel.outputs + tuple(partners[b] for b in kernel.outputs if b in partners),
+        )
+    wanted = [partners[buffer] for buffer in outputs]
+    return Derived(slice_outputs(record("forward", derived), wanted), partners)

@@ -2,21 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
+from jaxext import _compat
 from jaxext._compat import equations
-from jaxext._compiler.frontend.importer import apply, trace
-from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.evaluate import ELEMENTWISE, Function
-from jaxext._compiler.ir.nodes import Op, Value
+from jaxext._compiler.frontend.importer import apply
+from jaxext._compiler.frontend.reader import trace
+from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.evaluate import ELEMENTWISE, PureFunction
+from jaxext._compiler.ir.nodes import CallOp, MapOp, PureOp, Value
 from jaxext._compiler.ir.values import scalar_of
 
 Maybe = Sequence[Value | None]
 
-_LANEWISE = {*ELEMENTWISE} | set(
+LANEWISE = {*ELEMENTWISE} | set(
     """
     acos acosh add_any asin asinh atan atanh cbrt clamp complex conj convert_element_type copy cosh
     digamma erf erf_inv erfc exp2 imag integer_pow lgamma log2 logistic one_minus_square polygamma
@@ -30,62 +32,64 @@ _WRAPPERS = ("jit", "pjit", "custom_jvp_call", "custom_vjp_call")
 class _Derivative:
     """A function of the primal arguments and then the (co)tangents, between chosen positions."""
 
-    fn: Function
+    fn: PureFunction
     inputs: tuple[bool, ...]
     outputs: tuple[bool, ...]
     reverse: bool
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Array) -> Sequence[Array]:
         primals, vectors = args[: len(self.inputs)], args[len(self.inputs) :]
 
-        def restricted(*varying: Any) -> list[Any]:
+        def restricted(*varying: Array) -> list[Array]:
             rest = iter(varying)
-            out = self.fn(*[next(rest) if on else x for x, on in zip(primals, self.inputs)])
-            return [y for y, on in zip(out, self.outputs) if on]
+            out = self.fn(
+                *[next(rest) if on else x for x, on in zip(primals, self.inputs, strict=True)]
+            )
+            return [y for y, on in zip(out, self.outputs, strict=True) if on]
 
-        at = tuple(jnp.asarray(x) for x, on in zip(primals, self.inputs) if on)
+        at = tuple(jnp.asarray(x) for x, on in zip(primals, self.inputs, strict=True) if on)
         if self.reverse:
             return jax.vjp(restricted, *at)[1](list(vectors))
         return jax.jvp(restricted, at, vectors)[1]
 
 
-def _spread(chosen: Sequence[bool], found: Sequence[Value]) -> Maybe:
+def _spread(chosen: Sequence[bool], found: Values) -> Maybe:
     rest = iter(found)
     spread = [next(rest) if on else None for on in chosen]
     return [None if x is None or scalar_of(x) == 0 else x for x in spread]
 
 
 def push_forward(
-    b: Builder, op: Op, args: Sequence[Value], tangents: Maybe, is_active: Callable[[Value], bool]
+    b: Builder, op: PureOp, args: Values, tangents: Maybe, is_active: Callable[[Value], bool]
 ) -> Maybe:
     """The tangents of an operation's results. `None` is zero."""
     inputs, outputs = tuple(t is not None for t in tangents), tuple(map(is_active, op.results))
     if not any(inputs) or not any(outputs):
         return [None] * len(outputs)
-    rule = _Derivative(Function.of(op), inputs, outputs, reverse=False)
+    rule = _Derivative(PureFunction(op), inputs, outputs, reverse=False)
     return _spread(outputs, apply(b, rule, *args, *filter(None, tangents)))
 
 
-def is_lanewise(b: Builder, op: Op, args: Sequence[Value], inputs: Sequence[bool]) -> bool:
+def is_lanewise(op: PureOp, args: Values, inputs: Sequence[bool]) -> bool:
     """Whether each lane of an operation's cotangent goes to that lane of its arguments alone."""
-    if op.kind != "call" or len(op.results) != 1:
-        return op.kind == "map"
-    (result,), name = op.results, str(op.attrs["fn"])
+    if not isinstance(op, CallOp) or len(op.results) != 1:
+        return isinstance(op, MapOp)
+    (result,), name = op.results, op.fn.name
     if name not in _WRAPPERS:
-        return name in _LANEWISE and name != "clamp"  # Its bounds do not broadcast.
-    if any(on and x.shape != result.shape for x, on in zip(args, inputs)):
+        return name in LANEWISE and name != "clamp"  # Its bounds do not broadcast.
+    if any(on and x.shape != result.shape for x, on in zip(args, inputs, strict=True)):
         return False
-    rule = _Derivative(Function.of(op), tuple(inputs), (True,), reverse=True)
+    rule = _Derivative(PureFunction(op), tuple(inputs), (True,), reverse=True)
     return all(
-        eqn.primitive.name in _LANEWISE
+        eqn.primitive.name in LANEWISE
         or eqn.primitive.name in _WRAPPERS
-        or (eqn.primitive.name.startswith("broadcast") and not eqn.invars[0].aval.shape)
-        for eqn in equations(trace(b, rule, *args, result))
+        or (eqn.primitive.name.startswith("broadcast") and not _compat.shape_of(eqn.invars[0]))
+        for eqn in equations(trace(rule, *args, result))
     )
 
 
 def pull_back(
-    b: Builder, fn: Function, args: Sequence[Value], inputs: Sequence[bool], cotangents: Maybe
+    b: Builder, fn: PureFunction, args: Values, inputs: Sequence[bool], cotangents: Maybe
 ) -> Maybe:
     """The cotangents of the chosen arguments of an operation. `None` is zero."""
     outputs = tuple(ct is not None for ct in cotangents)

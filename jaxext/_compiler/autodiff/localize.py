@@ -1,47 +1,62 @@
 """Move a buffer nearer to the program, for the cases that reverse mode cannot take as they are."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.autodiff.replay import fits_a_tape
-from jaxext._compiler.ir.affine import Form
-from jaxext._compiler.ir.builder import window
-from jaxext._compiler.ir.nodes import I32, WRITES, Block, Buffer, Kernel, Op, Place, Value
-from jaxext._compiler.ir.rewrite import Rewriter, sequence
-from jaxext._compiler.passes.mem2reg import promote
+from jaxext._compiler.ir.builder import Values, window
+from jaxext._compiler.ir.manager import compiler_pass, record
+from jaxext._compiler.ir.nodes import (
+    Affine,
+    Buffer,
+    KernelIR,
+    MemoryOp,
+    Op,
+    Place,
+    loops_among,
+    touched_by,
+    walk,
+)
+from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.types import I32
+from jaxext._compiler.passes.mem2reg import mem2reg
+from jaxext._compiler.passes.serialize import serialize
 
 
-def _box(kernel: Kernel, buffer: Buffer) -> list[tuple[Form, int]]:
+def _box(kernel: KernelIR, buffer: Buffer) -> list[tuple[Affine, int]]:
     """The corner and the size of a box that holds all that a program touches of a buffer."""
     places, box = [op.place for op, _ in kernel.uses[buffer]], []
-    for size, forms in zip(buffer.shape, zip(*map(ownership.forms, places))):
+    for size, affines in zip(
+        buffer.shape, zip(*map(ownership.affines, places), strict=True), strict=True
+    ):
         corners, bounds = set(), []
-        for form, place in zip(forms, places):
-            ids = form and Form(0, tuple(t for t in form.symbols if t[0] in kernel.body.params))
+        for affine, place in zip(affines, places, strict=True):
+            ids = affine and Affine(
+                0, tuple(t for t in affine.symbols if t[0] in kernel.body.params)
+            )
             corners.add(ids)
-            bounds += (form + ids * -1).bounds(place.access.shape) if form and ids else ()
+            bounds += (affine + ids * -1).bounds(place.access.shape) if affine and ids else ()
         corner = corners.pop()
         if corners or not corner or max(bounds) - min(bounds) >= size:
-            box.append((Form(), size))
+            box.append((Affine(), size))
         else:
-            box.append((corner + Form(min(bounds)), max(bounds) - min(bounds) + 1))
+            box.append((corner + Affine(min(bounds)), max(bounds) - min(bounds) + 1))
     return box
 
 
 class _Localize(Rewriter):
-    def __init__(self, kernel: Kernel, target: Buffer) -> None:
+    def __init__(self, kernel: KernelIR, target: Buffer) -> None:
         super().__init__(kernel)
         self.target = target
 
-    def program(self, ids: Sequence[Value]) -> None:
+    def program(self, ids: Values) -> None:
         b, box = self.b, _box(self.kernel, self.target)
-        renamed = dict(zip(self.kernel.body.params, ids))
-        forms = [
+        renamed = dict(zip(self.kernel.body.params, ids, strict=True))
+        affines = [
             dataclasses.replace(f, symbols=tuple((renamed[x], c) for x, c in f.symbols))
             for f, _ in box
         ]
-        self.corner = [b.from_form(form, I32) for form in forms]
+        self.corner = [b.from_affine(affine, I32) for affine in affines]
         self.copy = b.alloc(self.target.name, [n for _, n in box], self.target.dtype, zeroed=False)
         home = b.place(self.target, window(self.copy.shape), self.corner)
         b.store(b.whole(self.copy), b.load(home, poison=False))
@@ -53,13 +68,15 @@ class _Localize(Rewriter):
         if old.buffer is not self.target:
             return place
         moved = []
-        for x, corner, size in zip(b.coordinates(place), self.corner, self.target.shape):
+        for x, corner, size in zip(
+            b.coordinates(place), self.corner, self.target.shape, strict=True
+        ):
             inner = b.map("sub", x, b.convert(corner, x.dtype))
             moved.append(b.select(b.in_range([x], [size]), inner, -1))
         return b.explicit(self.copy, place.access.shape, moved, place.mask)
 
 
-def localize(kernel: Kernel, buffer: Buffer) -> tuple[Kernel, Buffer]:
+def localize(kernel: KernelIR, buffer: Buffer) -> tuple[KernelIR, Buffer]:
     """Let each program work on its own copy of its part of a buffer. Returns that copy too.
 
     If the parts are not disjoint boxes, the grid becomes one program.
@@ -67,36 +84,41 @@ def localize(kernel: Kernel, buffer: Buffer) -> tuple[Kernel, Buffer]:
     if buffer not in kernel.outputs:
         return kernel, buffer
     rewriter = _Localize(kernel, buffer)
-    local = rewriter.run()
+    local = record("localize", rewriter.run())
     if ownership.is_owned(local, buffer):
         return local, rewriter.copy
     shared = ownership.shared_axes(local, buffer)
-    return localize(sequence(kernel, sorted(shared)), buffer)
+    return localize(serialize(kernel, shared), buffer)
 
 
 class _AsValue(Rewriter):
     """Each access works on a copy of the buffer. A loop whose reads fit on tapes needs only one."""
 
-    def __init__(self, kernel: Kernel, target: Buffer) -> None:
+    def __init__(self, kernel: KernelIR, target: Buffer) -> None:
         super().__init__(kernel)
         self.target = target
 
-    def visit(self, op: Op) -> Sequence[Value]:
-        uses = [(o, up) for o, up in Block((), [op]).walk() if o.at and o.at.buffer is self.target]
-        loops = lambda parents: [parent for parent in parents if parent.kind == "loop"]
-        if not uses or not all(fits_a_tape(o, loops(up)) for o, up in uses if o.reads and up):
+    def visit(self, op: Op) -> Values:
+        if self.target not in touched_by(op):
+            return super().visit(op)
+        sites = [(o, up) for o, up in walk([op]) if isinstance(o, MemoryOp) and up and o.results]
+        if not all(
+            fits_a_tape(o, loops_among(up)) for o, up in sites if o.place.buffer is self.target
+        ):
             return super().visit(op)
         b, home = self.b, self.b.whole(self.buffer(self.target))
-        copy = b.alloc(self.target.name, *self.target.type, zeroed=False)
+        self.buffers[self.target] = copy = b.alloc(
+            self.target.name, *self.target.type, zeroed=False
+        )
         b.store(b.whole(copy), b.load(home))
-        plain = Rewriter(self.kernel)
-        plain.b, plain.env = b, self.env.new_child({self.target: copy})
-        results = plain.visit(op)
-        if any(o.kind in WRITES for o, _ in uses):
+        results = self.plain().visit(op)
+        self.buffers[self.target] = home.buffer
+        if touched_by(op)[self.target]:
             b.store(home, b.load(b.whole(copy)))
         return results
 
 
-def as_value(kernel: Kernel, buffer: Buffer) -> Kernel:
+@compiler_pass
+def as_value(kernel: KernelIR, buffer: Buffer) -> KernelIR:
     """Turn a local buffer into a value, so that loops carry it and checkpoints hold it."""
-    return promote(_AsValue(kernel, buffer).run())
+    return mem2reg(_AsValue(kernel, buffer).run())

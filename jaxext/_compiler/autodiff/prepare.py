@@ -3,13 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.activity import active_set
 from jaxext._compiler.autodiff import extremes
 from jaxext._compiler.autodiff.localize import localize
-from jaxext._compiler.ir.nodes import I32, Buffer, Kernel
-from jaxext._compiler.ir.rewrite import sequence
-from jaxext._compiler.passes.dce import prune, waits
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.ir.types import I32, widened
+from jaxext._compiler.passes.dce import slice_outputs
+from jaxext._compiler.passes.serialize import axes_in_order, serialize
+
+
+class Extreme(NamedTuple):
+    """For an output that collects extremes: the input that takes its final values, the output for
+    the sum of the winners, and that for their number."""
+
+    final: Buffer
+    total: Buffer
+    ties: Buffer
 
 
 class Prepared(NamedTuple):
@@ -17,42 +26,49 @@ class Prepared(NamedTuple):
 
     Attributes:
         primal: Computes the outputs, with its programs in the order that `linear` assumes.
-        linear: Has the same derivative, but for the outputs in `finals`. There it gives the sum
-            of the winners' tangents.
-        outputs: The outputs that have a tangent.
-        finals: For each output that collects extremes, the input that takes its final values.
-        counter: Counts the winners of those outputs into `counts`.
+        linear: Has the same derivative, but for the outputs in `extremes`. For those it gives the
+            sum of the winners' tangents.
+        outputs: The outputs of `linear` that have a tangent.
+        counter: Counts the winners.
     """
 
-    primal: Kernel
-    linear: Kernel
+    primal: KernelIR
+    linear: KernelIR
     outputs: tuple[Buffer, ...]
-    finals: dict[Buffer, Buffer]
-    counter: Kernel | None
-    counts: dict[Buffer, Buffer]
+    extremes: dict[Buffer, Extreme]
+    counter: KernelIR | None
 
 
-def prepare(kernel: Kernel, inputs: Sequence[Buffer]) -> Prepared:
+def prepare(kernel: KernelIR, inputs: Sequence[Buffer]) -> Prepared:
     active = active_set(kernel, inputs)
     outputs = tuple(buffer for buffer in kernel.outputs if buffer in active)
-    linear = prune(kernel, outputs, effects=False)
-    collecting = [b for b in outputs if extremes.collects_extremes(linear, b)]
+    linear = slice_outputs(kernel, outputs, effects=False)
+    collecting = {
+        b: Extreme(
+            Buffer(f"final_{b.name}", b.shape, b.dtype),
+            Buffer(b.name, b.shape, widened(b.dtype)),
+            Buffer(f"ties_{b.name}", b.shape, I32),
+        )
+        for b in outputs
+        if extremes.collects_extremes(linear, b)
+    }
 
     # Where the order of programs shows, the value and its derivative must follow the same one.
-    ordered = set(range(len(kernel.grid))) if waits(linear) else ownership.ordered_axes(linear)
-    primal, linear = sequence(kernel, sorted(ordered)), sequence(linear, sorted(ordered))
+    ordered = axes_in_order(linear)
+    primal, linear, counter = serialize(kernel, ordered), serialize(linear, ordered), None
 
-    finals = {b: Buffer(f"final_{b.name}", b.shape, b.dtype) for b in collecting}
-    counts = {b: Buffer(f"ties_{b.name}", b.shape, I32) for b in collecting}
-    counter = None
     if collecting:
-        counter = prune(extremes.among_winners(linear, finals, counts), counts.values())
-        linear = extremes.among_winners(linear, finals)
+        finals, totals, counts = ({b: x[k] for b, x in collecting.items()} for k in range(3))
+        counter = slice_outputs(
+            extremes.among_winners(linear, finals, counts, True), counts.values()
+        )
+        linear = extremes.among_winners(linear, finals, totals, False)
+        outputs = tuple(totals.get(buffer, buffer) for buffer in outputs)
     while True:
         active = active_set(linear, inputs)
         hard = [
             b for b, uses in linear.uses.items() if any(extremes.is_nonlinear(op) for op, _ in uses)
         ]
         if (buffer := next(filter(active.__contains__, hard), None)) is None:
-            return Prepared(primal, linear, outputs, finals, counter, counts)
+            return Prepared(primal, linear, outputs, collecting, counter)
         linear = extremes.lane_by_lane(*localize(linear, buffer))

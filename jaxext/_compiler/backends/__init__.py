@@ -1,24 +1,23 @@
-"""The back ends, and the choice among them when a kernel is lowered.
-
-Each is a module with `source(kernel)` and the JAX function `run(kernel, arrays, on_cpu)`. It is
-imported on first use, and may raise `Unsupported`.
-"""
+"""The back ends, and the choice among them when a kernel is lowered."""
 
 import contextlib
 import functools
-import importlib
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import dispatch, mlir
+from jaxext._compat import LoweringContext, dispatch, mlir
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends.choice import check_name, resolve, use_backend
-from jaxext._compiler.ir.nodes import Kernel
+from jaxext._compiler.backends.protocol import Backend
+from jaxext._compiler.ir.manager import within_limits
+from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import Unsupported
 from jaxext.extend import Primitive
 
@@ -27,11 +26,20 @@ __all__ = ["check_name", "register", "resolve", "source", "use_backend"]
 _warned: set[str] = set()
 
 
-def _module(name: str) -> Any:
-    return importlib.import_module(f"{__name__}.{name}")
+def _module(name: str) -> Backend:
+    """Each is imported on first use, as LLVM and Triton take long to load."""
+    if name == "cpu":
+        from jaxext._compiler.backends import cpu as module
+    elif name == "xla":
+        from jaxext._compiler.backends import xla as module
+    elif name == "triton":
+        from jaxext._compiler.backends import triton as module
+    else:
+        from jaxext._compiler.backends import debug as module
+    return module
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: KernelIR) -> str:
     """The generated code of a kernel, for its back end or the default platform's."""
     name = kernel.backend or ("cpu" if jax.default_backend() == "cpu" else "xla")
     try:
@@ -41,7 +49,7 @@ def source(kernel: Kernel) -> str:
         return _module("xla").source(kernel)
 
 
-def _step_aside(kernel: Kernel, name: str, error: Unsupported) -> None:
+def _step_aside(kernel: KernelIR, name: str, error: Unsupported) -> None:
     message = f"{kernel.name}: the `{name}` back end cannot compile {error}."
     if kernel.backend:
         raise NotImplementedError(f"{message} Use `backend='xla'`, or rewrite it.") from None
@@ -50,20 +58,21 @@ def _step_aside(kernel: Kernel, name: str, error: Unsupported) -> None:
         warnings.warn(f"{message} It runs on `xla`, which is slower.", stacklevel=2)
 
 
-def _run(name: str, on_cpu: bool, kernel: Kernel, *arrays: Any) -> Any:
+def _run(name: str, on_cpu: bool, kernel: KernelIR, *arrays: Array) -> list[Array]:
     if not kernel.programs:
-        given = dict(zip(kernel.inputs, arrays))
+        given = dict(zip(kernel.inputs, arrays, strict=True))
         return [given[b] if b in given else jnp.zeros(b.shape, b.dtype) for b in kernel.outputs]
     # An interpreter's tables outlive the loops that fill them, which looks like a leak to JAX.
     with _compat.plain_tracing(), _compat.lenient_promotion(), jax.check_tracer_leaks(False):
         try:
-            return _module(name).run(kernel, arrays, on_cpu)
+            with within_limits(kernel.name):
+                return _module(name).run(kernel, arrays, on_cpu)
         except Unsupported as error:
             _step_aside(kernel, name, error)
             return _module("xla").run(kernel, arrays, on_cpu)
 
 
-def _lower(on_cpu: bool, ctx: Any, *args: Any, kernel: Kernel) -> Any:
+def _lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) -> Sequence[object]:
     check_limits(kernel)
     name = kernel.backend or ("cpu" if on_cpu else "xla")
     if name == "cpu" and _compat.is_exporting(ctx):
@@ -84,10 +93,12 @@ def register(primitive: Primitive) -> None:
     """Give the primitive that runs a `kernel` its implementation and lowering."""
 
     @primitive.def_impl
-    def _(*arrays: Any, kernel: Kernel) -> Any:
+    def _(*arrays: Array, kernel: KernelIR) -> list[Array]:
         if kernel.backend == "debug" and kernel.programs:
+            from jaxext._compiler.backends import debug
+
             with jax.check_tracer_leaks(False):
-                return _module("debug").run_now(kernel, arrays)
+                return debug.run_now(kernel, arrays)
         return dispatch.apply_primitive(primitive, *arrays, kernel=kernel)
 
     primitive.def_lowering(functools.partial(_lower, False))
@@ -98,4 +109,6 @@ def register(primitive: Primitive) -> None:
 # import, so only a process that can load one gets the handler ahead of its first kernel.
 if "jax.experimental.serialize_executable" in sys.modules:
     with contextlib.suppress(Unsupported):
-        _module("cpu").jit.start()
+        from jaxext._compiler.backends.cpu import jit
+
+        jit.start()

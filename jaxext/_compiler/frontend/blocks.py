@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.nodes import I32, Buffer, Place, Value
+from jaxext._compiler.ir.nodes import Buffer, Place, Value
+from jaxext._compiler.ir.types import I32
 from jaxext.primitives.access import Access
 
 
@@ -21,7 +22,10 @@ class BlockRef:
         return tuple(size for size in self.sizes if size is not None)
 
 
-def row_of(b: Builder, ref: Buffer | BlockRef, i: Value) -> BlockRef:
+Ref = Buffer | BlockRef
+
+
+def row_of(b: Builder, ref: Ref, i: Value) -> BlockRef:
     """`ref.at[i]`, for an `i` that is in range."""
     if isinstance(ref, Buffer):
         ref = BlockRef(ref, (b.const(0, I32),) * len(ref.shape), ref.shape)
@@ -32,7 +36,7 @@ def row_of(b: Builder, ref: Buffer | BlockRef, i: Value) -> BlockRef:
 
 
 def locate(
-    b: Builder, ref: Buffer | BlockRef, access: Access, indices: Sequence[Value], mask: Value | None
+    b: Builder, ref: Ref, access: Access, indices: Sequence[Value], mask: Value | None
 ) -> tuple[Place, Place]:
     """The place that an access makes in the ref as the body sees it, and in its buffer.
 
@@ -45,7 +49,7 @@ def locate(
     buffer = ref.buffer
     seen = b.place(Buffer(buffer.name, ref.shape, buffer.dtype), access, indices, mask)
     inner, outer, present = iter(b.coordinates(seen)), [], None
-    for start, size, length in zip(ref.starts, ref.sizes, buffer.shape):
+    for start, size, length in zip(ref.starts, ref.sizes, buffer.shape, strict=True):
         position = b.const(0, start.dtype) if size is None else next(inner)
         dtype = max(start.dtype, position.dtype, key=lambda dtype: dtype.itemsize)
         coordinate = b.map("add", b.convert(start, dtype), b.convert(position, dtype))

@@ -5,20 +5,21 @@ Each takes the primitive's operands and parameters, and `out`, the type of its f
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array
 
 from jaxext._compiler.frontend import sorting, special
-from jaxext._compiler.ir.nodes import Type, is_narrow
+from jaxext._compiler.ir.types import Shape, Type, is_narrow
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
 
-def _special(name: str, x: Any, **_: Any) -> Any:
+def _special(name: str, x: Array, **_: object) -> Array:
     if x.dtype.kind == "c":
         if name not in special.OF_COMPLEX:
             raise NotImplementedError
@@ -27,34 +28,36 @@ def _special(name: str, x: Any, **_: Any) -> Any:
     return fn(x.astype(np.float32)).astype(x.dtype) if is_narrow(x.dtype) else fn(x)
 
 
-def _integer_pow(x: Any, *, y: int, **_: Any) -> Any:
+def _integer_pow(x: Array, *, y: int, **_: object) -> Array:
     result, power = jnp.ones_like(x), x
     for bit in reversed(bin(abs(y))[2:]):
         result, power = result * power if bit == "1" else result, power * power
     return 1 / result if y < 0 else result
 
 
-def _round_away(x: Any, **_: Any) -> Any:
+def _round_away(x: Array, **_: object) -> Array:
     whole = lax.floor(jnp.abs(x))
     return lax.sign(x) * jnp.where(jnp.abs(x) - whole >= 0.5, whole + 1, whole)
 
 
-def _as_bits(x: Any) -> Any:
+def _as_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
 
 
-def _nextafter(x: Any, y: Any, **_: Any) -> Any:
+def _nextafter(x: Array, y: Array, **_: object) -> Array:
     step = jnp.where((y > x) == (x > 0), 1, -1).astype(_as_bits(x).dtype)
     tiny = _as_bits(y) & np.iinfo(step.dtype).min | 1
     moved = lax.bitcast_convert_type(jnp.where(x == 0, tiny, _as_bits(x) + step), x.dtype)
     return jnp.where((x != x) | (y != y), np.nan, jnp.where(x == y, y, moved))
 
 
-def _total_order(compare: Callable[[Any, Any], Any], x: Any, y: Any, **_: Any) -> Any:
+def _total_order(
+    compare: Callable[[Array, Array], Array], x: Array, y: Array, **_: object
+) -> Array:
     return compare(sorting.total_order(x), sorting.total_order(y))
 
 
-def _reduce_precision(x: Any, *, exponent_bits: int, mantissa_bits: int, **_: Any) -> Any:
+def _reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int, **_: object) -> Array:
     for dtype in (jnp.bfloat16, np.float16, np.float32, np.float64):
         if (jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant) == (exponent_bits, mantissa_bits):
             y = x.astype(dtype).astype(x.dtype)
@@ -62,7 +65,7 @@ def _reduce_precision(x: Any, *, exponent_bits: int, mantissa_bits: int, **_: An
     raise NotImplementedError
 
 
-def _bitcast(x: Any, *, out: Type, **_: Any) -> Any:
+def _bitcast(x: Array, *, out: Type, **_: object) -> Array:
     """Between sizes, the narrow type has a last axis more, with the low bits first."""
     source, target = (np.dtype(f"u{dtype.itemsize}") for dtype in (x.dtype, out.dtype))
     narrow, wide = sorted((source, target), key=lambda dtype: dtype.itemsize)
@@ -75,20 +78,22 @@ def _bitcast(x: Any, *, out: Type, **_: Any) -> Any:
     return lax.bitcast_convert_type(bits, out.dtype)
 
 
-def _arg_extreme(best: Callable[..., Any], x: Any, *, axes: Any, index_dtype: Any, **_: Any) -> Any:
+def _arg_extreme(
+    best: Callable, x: Array, *, axes: Sequence[int], index_dtype: np.dtype, **_: object
+) -> Array:
     hit = (x == best(x, axes[0], keepdims=True)) | (x != x)
     position = lax.broadcasted_iota(np.int32, x.shape, axes[0])
     return jnp.min(jnp.where(hit, position, x.shape[axes[0]]), axes[0]).astype(index_dtype)
 
 
 def _cumulative(
-    op: Callable[[Any, Any], Any], x: Any, *, axis: int, reverse: bool, **_: Any
-) -> Any:
+    op: Callable[[Array, Array], Array], x: Array, *, axis: int, reverse: bool, **_: object
+) -> Array:
     rows = jnp.moveaxis(jnp.flip(x, axis) if reverse else x, axis, 0)
     rows = rows.astype(np.float32) if is_narrow(x.dtype) else rows
     ref = jax.new_ref(rows)
 
-    def step(i: Any, total: Any) -> Any:
+    def step(i: Array, total: Array) -> Array:
         total = op(total, load(ref, i))
         store(ref, i, total)
         return total
@@ -98,7 +103,7 @@ def _cumulative(
     return jnp.flip(result, axis) if reverse else result
 
 
-def _concatenate(*xs: Any, dimension: int, out: Type, **_: Any) -> Any:
+def _concatenate(*xs: Array, dimension: int, out: Type, **_: object) -> Array:
     ref, start = jax.new_ref(jnp.zeros(*out)), 0
     for x in xs:
         store(ref, (slice(None),) * dimension + (slice(start, start + x.shape[dimension]),), x)
@@ -106,25 +111,27 @@ def _concatenate(*xs: Any, dimension: int, out: Type, **_: Any) -> Any:
     return ref[...]
 
 
-def _stack(*xs: Any, axis: int, out: Type, **_: Any) -> Any:
+def _stack(*xs: Array, axis: int, out: Type, **_: object) -> Array:
     return _concatenate(*(jnp.expand_dims(x, axis) for x in xs), dimension=axis, out=out)
 
 
-def _split(x: Any, *, sizes: Any, axis: int, **_: Any) -> Any:
+def _split(x: Array, *, sizes: Sequence[int], axis: int, **_: object) -> Sequence[Array]:
     ends = np.cumsum(sizes).tolist()
     return [lax.slice_in_dim(x, end - size, end, axis=axis) for size, end in zip(sizes, ends)]
 
 
-def _unstack(x: Any, *, axis: int, **_: Any) -> Any:
+def _unstack(x: Array, *, axis: int, **_: object) -> Sequence[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
-def _tile(x: Any, *, reps: Any, out: Type, **_: Any) -> Any:
+def _tile(x: Array, *, reps: Sequence[int], out: Type, **_: object) -> Array:
     shape = [n for pair in zip(reps, x.shape) for n in pair]
     return lax.broadcast_in_dim(x, shape, range(1, 2 * x.ndim, 2)).reshape(out.shape)
 
 
-def _pad(x: Any, fill: Any, *, padding_config: Any, out: Type, **_: Any) -> Any:
+def _pad(
+    x: Array, fill: Array, *, padding_config: Sequence[tuple[int, int, int]], out: Type, **_: object
+) -> Array:
     ref = jax.new_ref(jnp.full(out.shape, fill))
     store(
         ref,
@@ -134,11 +141,11 @@ def _pad(x: Any, fill: Any, *, padding_config: Any, out: Type, **_: Any) -> Any:
     return ref[...]
 
 
-def _clamp_index(index: Any, high: int) -> Any:
+def _clamp_index(index: Array, high: int) -> Array:
     return jnp.clip(index, 0, min(high, np.iinfo(index.dtype).max)).astype(np.int32)
 
 
-def _dynamic_update_slice(x: Any, update: Any, *starts: Any, **_: Any) -> Any:
+def _dynamic_update_slice(x: Array, update: Array, *starts: Array, **_: object) -> Array:
     ref = jax.new_ref(x)
     windows = [ds(_clamp_index(s, n - m), m) for s, n, m in zip(starts, x.shape, update.shape)]
     store(ref, tuple(windows), update)
@@ -146,8 +153,14 @@ def _dynamic_update_slice(x: Any, update: Any, *starts: Any, **_: Any) -> Any:
 
 
 def _windows(
-    x: Any, table: Any, shape: tuple[int, ...], inner: Any, points: Any, mapped: Any, batches: Any
-) -> tuple[tuple[Any, ...], Any]:
+    x: Array,
+    table: Array,
+    shape: tuple[int, ...],
+    inner: Sequence[int],
+    points: Sequence[int],
+    mapped: Sequence[int],
+    batches: Mapping[int, int],
+) -> tuple[tuple[Array, ...], Array]:
     """The clamped coordinates of a gather or a scatter, and which windows were in range.
 
     Of the lanes' axes, `inner` run inside a window, and the others along the table. The windows
@@ -156,7 +169,7 @@ def _windows(
     outer = [a for a in range(len(shape)) if a not in inner]
     ones = (1,) * len(shape)
 
-    def along(axis: int) -> Any:
+    def along(axis: int) -> Array:
         return lax.broadcasted_iota(np.int32, (*ones[:axis], shape[axis], *ones[axis + 1 :]), axis)
 
     axes, coordinates, valid = iter(inner), [], jnp.ones(ones, bool)
@@ -174,8 +187,14 @@ def _windows(
 
 
 def _gather(
-    x: Any, table: Any, *, dimension_numbers: Any, mode: Any, out: Type, **params: Any
-) -> Any:
+    x: Array,
+    table: Array,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    out: Type,
+    **params: Any,
+) -> Array:
     n = dimension_numbers
     batches = dict(zip(n.operand_batching_dims, n.start_indices_batching_dims))
     at, valid = _windows(
@@ -188,8 +207,14 @@ def _gather(
 
 
 def _scatter(
-    write: Any, x: Any, table: Any, values: Any, *, dimension_numbers: Any, **params: Any
-) -> Any:
+    write: Callable,
+    x: Array,
+    table: Array,
+    values: Array,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    **params: Any,
+) -> Array:
     if write is store and params["update_jaxpr"] is not None:
         raise NotImplementedError
     n, ref = dimension_numbers, jax.new_ref(x)
@@ -201,8 +226,8 @@ def _scatter(
     return ref[...]
 
 
-def _multiply_at(ref: Any, at: Any, x: Any, mask: Any) -> None:
-    def lane(_: None, operands: Any) -> tuple[None, None]:
+def _multiply_at(ref: jax.Ref, at: Sequence[Array], x: Array, mask: Array | None) -> None:
+    def lane(_: None, operands: Sequence[Array]) -> tuple[None, None]:
         factor, live, *cell = operands
         store(ref, tuple(cell), load(ref, tuple(cell)) * factor, mask=live)
         return None, None
@@ -211,7 +236,7 @@ def _multiply_at(ref: Any, at: Any, x: Any, mask: Any) -> None:
     lax.scan(lane, None, [operand.ravel() for operand in (x, live, *at)])
 
 
-def _threefry(k0: Any, k1: Any, x0: Any, x1: Any, **_: Any) -> Any:
+def _threefry(k0: Array, k1: Array, x0: Array, x1: Array, **_: object) -> Sequence[Array]:
     """Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011)."""
     keys = k0, k1, k0 ^ k1 ^ np.uint32(0x1BD11BDA)
     x0, x1 = x0 + k0, x1 + k1
@@ -223,12 +248,12 @@ def _threefry(k0: Any, k1: Any, x0: Any, x1: Any, **_: Any) -> Any:
     return x0, x1
 
 
-def _counters(*, shape: Any, **_: Any) -> Any:
+def _counters(*, shape: Shape, **_: object) -> Sequence[Array]:
     return jnp.zeros(shape, np.uint32), lax.iota(np.uint32, math.prod(shape)).reshape(shape)
 
 
 _partial = functools.partial
-EXPANSIONS: dict[str, Callable[..., Any]] = {
+EXPANSIONS: dict[str, Callable] = {
     **{name: _partial(_special, name) for name in special.FUNCTIONS},
     "argmax": _partial(_arg_extreme, jnp.max),
     "argmin": _partial(_arg_extreme, jnp.min),

@@ -1,20 +1,21 @@
 """Translate a jaxpr into the tile IR."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, core
+from jaxext._compat import Eqn, Params, Traceback, core
 from jaxext._compiler.frontend import control, keys, refs
-from jaxext._compiler.ir.builder import Builder, window
-from jaxext._compiler.ir.evaluate import ELEMENTWISE, Bound
-from jaxext._compiler.ir.nodes import I32, Buffer, Type, Value
+from jaxext._compiler.frontend.reader import Item, Reader, as_values
+from jaxext._compiler.ir.builder import Builder, Values, window
+from jaxext._compiler.ir.evaluate import ELEMENTWISE
+from jaxext._compiler.ir.nodes import CallOp, HintOp, PrintOp, Value
+from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import is_jax_function, source_line
+from jaxext._compiler.ir.types import I32, Type
 from jaxext.primitives import grid
 from jaxext.primitives.access import Access, Dim, unit
 
@@ -27,74 +28,13 @@ _POSITIONS = ("program_id", "num_programs")
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {n: n for n in ("max", "min", "and", "or", "xor")}
 
 
-@functools.lru_cache(maxsize=4096)
-def _trace(fn: Callable[..., Any], types: tuple[Any, ...], x64: bool) -> Any:
-    # With the widest grid, a custom rule that asks for its position gets the importer's error.
-    with _compat.internal_tracing(), grid.tracing_grid((1,) * 64):
-        return jax.make_jaxpr(fn)(*types)
-
-
-def apply(b: Builder, fn: Callable[..., Any], *args: Value) -> list[Value]:
+def apply(b: Builder, fn: Callable, *args: Value) -> list[Value]:
     """Build what a JAX function does to tiles. Its results come back as a flat list."""
     return Importer(b).apply(fn, *args)
 
 
-def trace(b: Builder, fn: Callable[..., Any], *args: Any) -> Any:
-    """The jaxpr of a function of tiles and refs."""
-    types = []
-    for x in args:
-        aval = core.ShapedArray(x.shape, getattr(x, "buffer", x).dtype)
-        types.append(aval if isinstance(x, Value) else AbstractRef(aval))
-    x64 = jax.dtypes.canonicalize_dtype(np.int64) == np.int64
-    return _trace(fn, tuple(types), x64)
-
-
-class Importer:
-    """Refs are `Buffer`s or `BlockRef`s, and all else is a `Value`.
-
-    Args:
-        backend: `debug` gets range checks, and `triton` gets hints.
-    """
-
-    def __init__(self, b: Builder, backend: str | None = None) -> None:
-        self.b, self.backend = b, backend
-        self.located = False  # Whether equations are the user's, so that their lines count.
-        self.in_library = False
-        self.read_only: set[Buffer] = set()  # No program writes these.
-
-    def apply(self, fn: Callable[..., Any], *args: Any) -> list[Any]:
-        located, self.located = self.located, False
-        results = self.run(trace(self.b, fn, *args), args)
-        self.located = located
-        return results
-
-    def run(
-        self, jaxpr: Any, args: Sequence[Any], consts: Sequence[Any] | None = None
-    ) -> list[Any]:
-        jaxpr, own = _compat.open_jaxpr(jaxpr)
-        consts = [self.constant(x) for x in own] if consts is None else consts
-        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-        def read(atom: Any) -> Any:
-            if isinstance(atom, core.Literal):
-                return self.b.const(np.asarray(atom.val), keys.raw_type(atom.aval).dtype)
-            return env[atom]
-
-        for eqn in jaxpr.eqns:
-            if self.located and not self.in_library:
-                self.b.source = eqn.source_info.traceback
-            env.update(zip(eqn.outvars, self.equation(eqn, [read(x) for x in eqn.invars])))
-        return [read(x) for x in jaxpr.outvars]
-
-    def constant(self, x: Any) -> Value:
-        if isinstance(x, core.Tracer):
-            raise TypeError(
-                f"The derivative rule of the function at {source_line(self.b.source)} closes over "
-                "a traced value. Pass that value to the function as an argument."
-            )
-        return self.b.const(np.asarray(x), jax.typeof(x).dtype)
-
-    def equation(self, eqn: Any, args: list[Any]) -> Sequence[Any]:
+class Importer(Reader):
+    def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         name, params = eqn.primitive.name, eqn.params
         if name in _INLINED:
             inner, outer = params.get("jaxpr") or params["call_jaxpr"], self.in_library
@@ -114,36 +54,38 @@ class Importer:
             if name == "program_id":
                 return [self.b.program_ids[axis]]
             return [self.b.const(self.b.grid[axis], I32)]
-        if name in ("multiple_of", "max_contiguous"):
-            if self.backend != "triton":
-                return args
-            return self.b.pure(
-                "hint", args, [args[0].type], name=name, values=tuple(params["values"])
-            )
-        if name == "debug_print" and set(params) == {"fmt"}:
-            return self.b.append("print", args, (), fmt=params["fmt"])
-        if _has_effects(eqn) or not all(isinstance(x, Value) for x in args):
+        is_print = name == "debug_print" and set(params) == {"fmt"}
+        if not all(isinstance(x, Value) for x in args) or (_has_effects(eqn) and not is_print):
             raise NotImplementedError(_refusal(name, self.b.source))
-        for inner in (
-            e for jaxpr in core.jaxprs_in_params(params) for e in _compat.equations(jaxpr)
-        ):
-            if inner.primitive.name in _POSITIONS:
-                raise _hidden_position(inner.primitive.name, inner.source_info.traceback)
+        values = tuple(as_values(args))
+        if is_print:
+            return self.b.append(PrintOp(params["fmt"], values, (False,) * len(values)))
+        return self._pure(eqn, values)
+
+    def _pure(self, eqn: Eqn, args: tuple[Value, ...]) -> Values:
+        name, params = eqn.primitive.name, eqn.params
+        if name in ("multiple_of", "max_contiguous"):
+            hint = HintOp(args[0], name, tuple(params["values"]))
+            return self.b.pure(hint, args[0].type) if self.backend == "triton" else args
+        for jaxpr in core.jaxprs_in_params(params):
+            for inner in _compat.equations(jaxpr):
+                if inner.primitive.name in _POSITIONS:
+                    raise _hidden_position(inner.primitive.name, inner.source_info.traceback)
         if fn := keys.on_raw_data(eqn):
             return self.apply(fn, *args)
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
-        if len(types) == 1 and (result := _pure(self.b, name, params, args, types[0])):
+        if len(types) == 1 and (result := _direct(self.b, name, params, args, types[0])):
             return [result]
-        bound = Bound(eqn.primitive, params, [keys.impl_of(var.aval) for var in eqn.invars])
-        return self.b.pure("call", args, types, fn=bound)
+        bound = BoundPrimitive(eqn.primitive, params, [keys.impl_of(v.aval) for v in eqn.invars])
+        return self.b.pure(CallOp(bound, args), *types)
 
 
-def _has_effects(eqn: Any) -> bool:
+def _has_effects(eqn: Eqn) -> bool:
     harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
     return any(not isinstance(effect, harmless) for effect in eqn.effects)
 
 
-def _hidden_position(name: str, source: Any) -> Exception:
+def _hidden_position(name: str, source: Traceback | None) -> Exception:
     """Passes change the grid, and would not see this use of it."""
     return NotImplementedError(
         f"`{name}` is called inside a function with a custom derivative, or inside its rule, at "
@@ -151,7 +93,7 @@ def _hidden_position(name: str, source: Any) -> Exception:
     )
 
 
-def _refusal(name: str, source: Any) -> str:
+def _refusal(name: str, source: Traceback | None) -> str:
     if name.startswith("custom_"):
         advice = (
             "A function with a custom derivative must be pure: load, store and print outside it."
@@ -163,7 +105,7 @@ def _refusal(name: str, source: Any) -> str:
     return f"A kernel cannot hold `{name}`, at {source_line(source)}. {advice}"
 
 
-def _pure(b: Builder, name: str, params: Any, args: list[Value], out: Type) -> Value | None:
+def _direct(b: Builder, name: str, params: Params, args: Values, out: Type) -> Value | None:
     """The IR's own operation for a primitive, if it has one."""
     shape, dtype = out
     complex_ = any(x.dtype.kind == "c" for x in args)
@@ -207,17 +149,19 @@ def _pure(b: Builder, name: str, params: Any, args: list[Value], out: Type) -> V
         case "reshape" | "squeeze":
             order = params["dimensions"] if name == "reshape" else None
             return b.reshape(b.transpose(args[0], order) if order else args[0], shape)
-        case "slice" | "rev":
-            rank = len(shape)
-            starts, steps = params.get("start_indices"), params.get("strides") or (1,) * rank
-            if name == "rev":
-                steps = [-1 if a in params["dimensions"] else 1 for a in range(rank)]
-                starts = [(n - 1) * (step < 0) for n, step in zip(shape, steps)]
-            dims = tuple(Dim(int(starts[a]), unit(rank, a, int(steps[a]))) for a in range(rank))
-            return b.view(args[0], Access(shape, dims))
+        case "slice":
+            rank, starts = len(shape), params["start_indices"]
+            steps = params["strides"] or (1,) * rank
+            dims = (Dim(int(starts[a]), unit(rank, a, int(steps[a]))) for a in range(rank))
+            return b.view(args[0], Access(shape, tuple(dims)))
+        case "rev":
+            dims = list(Access.whole(shape).dims)
+            for a in params["dimensions"]:
+                dims[a] = Dim(shape[a] - 1, unit(len(shape), a, -1))
+            return b.view(args[0], Access(shape, tuple(dims)))
         case "dynamic_slice":
             x, *starts = args
-            starts = [clamped(b, s, n - size) for s, n, size in zip(starts, x.shape, shape)]
+            starts = [clamped(b, start, x.shape[a] - shape[a]) for a, start in enumerate(starts)]
             return b.load(b.place(b.snapshot(x), window(shape), starts))
         case "dot_general":
             return _dot(b, args[0], args[1], params, out)
@@ -230,12 +174,14 @@ def clamped(b: Builder, x: Value, high: int) -> Value:
     return b.convert(b.map("min", b.map("max", x, 0), high), I32)
 
 
-def _dot(b: Builder, x: Value, y: Value, params: Any, out: Type) -> Value:
+def _dot(b: Builder, x: Value, y: Value, params: Params, out: Type) -> Value:
     (x_sum, y_sum), (x_batch, y_batch) = params["dimension_numbers"]
     x_free = [a for a in range(len(x.shape)) if a not in (*x_sum, *x_batch)]
     y_free = [a for a in range(len(y.shape)) if a not in (*y_sum, *y_batch)]
 
-    def matrix(z: Value, batch: Any, rows: Any, columns: Any) -> Value:
+    def matrix(
+        z: Value, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+    ) -> Value:
         sizes = [math.prod(z.shape[a] for a in group) for group in (rows, columns)]
         z = b.transpose(z, [*batch, *rows, *columns])
         return b.reshape(z, [*z.shape[: len(batch)], *sizes])

@@ -1,14 +1,14 @@
 """PRNG keys. The IR holds their raw data, which has trailing dimensions of its own."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
-from jaxext._compat import core
-from jaxext._compiler.ir.evaluate import is_key
-from jaxext._compiler.ir.nodes import Type
+from jaxext import _compat
+from jaxext._compat import Aval, Eqn, KeyImpl
+from jaxext._compiler.ir.types import Shape, Type
 
 _STRUCTURAL = """
     broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather reshape rev select_n
@@ -16,30 +16,30 @@ _STRUCTURAL = """
 """.split()
 
 
-def raw_type(aval: Any) -> Type:
-    aval = core.physical_aval(aval)
-    return Type(tuple(aval.shape), aval.dtype)
+def raw_type(aval: Aval) -> Type:
+    """The type of the data of an array, or of what a ref holds."""
+    return Type(*_compat.physical_type(aval))
 
 
-def impl_of(aval: Any) -> Any:
+def impl_of(x: Aval | Array | jax.ShapeDtypeStruct) -> KeyImpl | None:
     """The generator of a key type, or `None` for any other type."""
-    return aval.dtype._impl if is_key(aval.dtype) else None
+    return _compat.key_impl(x)
 
 
-def on_raw_data(eqn: Any) -> Callable[..., Any] | None:
+def on_raw_data(eqn: Eqn) -> Callable | None:
     """What an equation on keys does to their raw data, unless it must stay a call."""
     impls = [impl_of(var.aval) for var in (*eqn.invars, *eqn.outvars)]
-    impl: Any = next(filter(None, impls), None)
+    impl = next(filter(None, impls), None)
     name, params = eqn.primitive.name, eqn.params
     if impl is None or len(impl.key_shape) != 1:
         return None
 
-    def over(fn: Callable[..., Any], batch: tuple[int, ...], *args: Any) -> Any:
+    def over(fn: Callable, batch: Shape, *args: Array) -> Array:
         for _ in batch:
             fn = jax.vmap(fn)
         return fn(*args)
 
-    batch = eqn.invars[0].aval.shape if eqn.invars else ()
+    batch = _compat.shape_of(eqn.invars[0]) if eqn.invars else ()
     if name == "random_seed":
         return lambda seeds: over(impl.seed, batch, seeds)
     if name == "random_split":
@@ -50,7 +50,7 @@ def on_raw_data(eqn: Any) -> Callable[..., Any] | None:
     if name == "raw_bits" and impl.raw_bits:
         return lambda keys: over(lambda key: impl.raw_bits(key, params["shape"]), batch, keys)
     if name == "random_fold_in":
-        batch = eqn.outvars[0].aval.shape
+        batch = _compat.shape_of(eqn.outvars[0])
         return lambda keys, data: over(
             impl.fold_in,
             batch,

@@ -2,56 +2,57 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import jax
+from jaxtyping import Array
 
-from jaxext._compat import TransformedRef
+from jaxext._compat import Eqn, PyTreeDef, TransformedRef
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.blocks import locate
-from jaxext._compiler.ir.nodes import Place, Value
+from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.nodes import Buffer, CheckOp, Place, Value
+from jaxext._compiler.ir.types import BOOL
 from jaxext.primitives import atomic_add, load, swap
 
-if TYPE_CHECKING:
-    from jaxext._compiler.frontend.importer import Importer
 
-
-def _place(
-    importer: "Importer", eqn: Any, ref: Any, mask: Any, indices: Any
-) -> tuple[Place, Place]:
-    b, params = importer.b, eqn.params
+def _places(
+    reader: Reader, eqn: Eqn, args: list[Item], values: int = 1
+) -> tuple[Place, Place, list[Value]]:
+    """The place as the body sees it, that in the buffer, and the lane-shaped operands."""
+    b, params, ref = reader.b, eqn.params, args[0]
+    first, mask, *rest = as_values(args[1:])
+    assert not isinstance(ref, Value)
+    indices = rest[values - 1 :]
     seen, place = locate(b, ref, params["access"], indices, mask if params["masked"] else None)
-    if importer.backend == "debug" and params["poison"] and seen.access.size:
-        b.append("check", b.program_ids, (), seen)
-    return seen, place
+    if reader.backend == "debug" and params["poison"] and seen.access.size:
+        b.append(CheckOp(seen, tuple(b.program_ids)))
+    return seen, place, [first, *rest[: values - 1]]
 
 
-def _load(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
-    b, (ref, other, mask, *indices) = importer.b, args
-    seen, place = _place(importer, eqn, ref, mask, indices)
+def _load(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
+    b, (seen, place, (other,)) = reader.b, _places(reader, eqn, args)
     if seen.mask is not place.mask:  # Over the edge of the array, a block reads zeros.
         other = b.select(seen.mask, b.zeros(other), other)
     return [b.load(place, other, eqn.params["poison"], eqn.params["hints"])]
 
 
-def _swap(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
-    ref, values, mask, *indices = args
-    _, place = _place(importer, eqn, ref, mask, indices)
-    old = importer.b.load(place, None, eqn.params["poison"])
-    importer.b.store(place, values, eqn.params["hints"])
+def _swap(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
+    _, place, (x,) = _places(reader, eqn, args)
+    old = reader.b.load(place, None, eqn.params["poison"])
+    reader.b.store(place, x, eqn.params["hints"])
     return [old]
 
 
-def _atomic(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
-    (ref, values, mask, *indices), params = args, eqn.params
-    _, place = _place(importer, eqn, ref, mask, indices)
-    fn = "or" if params["op"] == "add" and values.dtype == bool else params["op"]
-    return [importer.b.atomic(fn, place, values, params["reverse"], params["poison"])]
+def _atomic(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
+    params, (_, place, (x,)) = eqn.params, _places(reader, eqn, args)
+    fn = "or" if params["op"] == "add" and x.dtype == BOOL else params["op"]
+    return [reader.b.atomic(fn, place, x, params["reverse"], params["poison"])]
 
 
-def _cas(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
-    ref, values, mask, expected, *indices = args
-    return [importer.b.cas(_place(importer, eqn, ref, mask, indices)[1], expected, values)]
+def _cas(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
+    _, place, (x, expected) = _places(reader, eqn, args, values=2)
+    return [reader.b.cas(place, expected, x)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,29 +60,32 @@ class _Plain:
     """`ref[idx]`, `ref[idx] = x` or `ref.addupdate`, in terms of our primitives."""
 
     name: str
-    tree: Any
+    tree: PyTreeDef
 
-    def __call__(self, ref: Any, *args: Any) -> Any:
-        first = int(self.name != "get")
-        view = TransformedRef(ref, tuple(jax.tree.unflatten(self.tree, args[first:])))
-        return {"get": load, "swap": swap, "addupdate": atomic_add}[self.name](
-            view, ..., *args[:first]
-        )
+    def __call__(self, ref: jax.Ref, *args: Array) -> Array:
+        values = args[: int(self.name != "get")]
+        view = TransformedRef(ref, tuple(jax.tree.unflatten(self.tree, args[len(values) :])))
+        return {"get": load, "swap": swap, "addupdate": atomic_add}[self.name](view, ..., *values)
 
 
-def _plain(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Value]:
-    return importer.apply(_Plain(eqn.primitive.name, eqn.params["tree"]), *args)
+def _plain(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
+    return reader.apply(_Plain(eqn.primitive.name, eqn.params["tree"]), *args)
 
 
-def _new_ref(importer: "Importer", eqn: Any, args: list[Any]) -> Sequence[Any]:
-    b = importer.b
-    buffer = b.alloc("ref", *keys.raw_type(eqn.outvars[0].aval.inner_aval), zeroed=not args)
-    if args:
-        b.store(b.whole(buffer), args[0])
+def _new_ref(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
+    b, type_ = reader.b, keys.raw_type(eqn.outvars[0].aval)
+    buffer = b.alloc("ref", *type_, zeroed=not args)
+    for x in as_values(args):
+        b.store(b.whole(buffer), x)
     return [buffer]
 
 
-RULES = {
+def _freeze(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
+    assert isinstance(args[0], Buffer)
+    return [reader.b.load(reader.b.whole(args[0]))]
+
+
+RULES: dict[str, ImportRule] = {
     "masked_load": _load,
     "masked_swap": _swap,
     "atomic_rmw": _atomic,
@@ -91,6 +95,6 @@ RULES = {
     "addupdate": _plain,
     "new_ref": _new_ref,
     "empty_ref": _new_ref,
-    "free_ref": lambda importer, eqn, args: [],
-    "freeze": lambda importer, eqn, args: [importer.b.load(importer.b.whole(args[0]))],
+    "free_ref": lambda reader, eqn, args: [],
+    "freeze": _freeze,
 }

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array
 
 
-def horner(x: Any, coefficients: Sequence[Any]) -> Any:
+def horner(x: Array, coefficients: Sequence[Array | float]) -> Array:
     """The polynomial with these coefficients, the constant first."""
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -19,14 +19,14 @@ def horner(x: Any, coefficients: Sequence[Any]) -> Any:
 
 def _fit(
     fn: Callable[[float], float], low: float, high: float, degree: int
-) -> Callable[[Any], Any]:
+) -> Callable[[Array], Array]:
     """The Chebyshev interpolant of `fn` on an interval, as a JAX function."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(fn), degree, (low, high))
     coefficients = np.polynomial.chebyshev.cheb2poly(series.coef).tolist()
     return lambda x: horner(x * (2 / (high - low)) - (high + low) / (high - low), coefficients)
 
 
-def _is_double(x: Any) -> bool:
+def _is_double(x: Array) -> bool:
     return x.dtype.itemsize == 8
 
 
@@ -40,32 +40,32 @@ def _erfcx(x: float) -> float:
     return 1 / (math.sqrt(math.pi) * tail)
 
 
-def _scaled_tail(x: Any) -> Any:
+def _scaled_tail(x: Array) -> Array:
     """`exp(x**2) * erfc(x)` for `x >= 0`. It is `t = 2 / (2 + x)` times a smooth function."""
     t = 2 / (2 + x)
     return t * _fit(lambda t: _erfcx(2 / t - 2) / t, 0, 1, 26 if _is_double(x) else 10)(t)
 
 
-def _erfc_far(x: Any) -> Any:
+def _erfc_far(x: Array) -> Array:
     return jnp.exp(-x * x) * _scaled_tail(jnp.abs(x))
 
 
-def _erf_near(x: Any) -> Any:
+def _erf_near(x: Array) -> Array:
     terms = range(18 if _is_double(x) else 10)
     series = [(-1) ** k * 2 / math.sqrt(math.pi) / math.factorial(k) / (2 * k + 1) for k in terms]
     return x * horner(x * x, series)
 
 
-def erf(x: Any) -> Any:
+def erf(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 1, _erf_near(x), jnp.sign(x) * (1 - _erfc_far(x)))
 
 
-def erfc(x: Any) -> Any:
+def erfc(x: Array) -> Array:
     far = jnp.where(x < 0, 2 - _erfc_far(x), _erfc_far(x))
     return jnp.where(jnp.abs(x) < 0.5, 1 - _erf_near(x), far)
 
 
-def erf_inv(y: Any) -> Any:
+def erf_inv(y: Array) -> Array:
     """Halley's method from a closed-form guess, on `erfc` in the tails to keep their digits."""
     a = jnp.abs(y)
     w = jnp.log1p(-a) + jnp.log1p(a)
@@ -82,12 +82,12 @@ def erf_inv(y: Any) -> Any:
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
-def _shift(x: Any) -> int:
+def _shift(x: Array) -> int:
     """How far to move up by the recurrence before the asymptotic series holds."""
     return 12 if _is_double(x) else 4
 
 
-def lgamma(x: Any) -> Any:
+def lgamma(x: Array) -> Array:
     """Stirling's series, with the reflection formula below one half."""
     z = jnp.where(x < 0.5, 1 - x, x)
     small = z < _shift(x)
@@ -105,7 +105,7 @@ def lgamma(x: Any) -> Any:
     return jnp.where(pole, np.inf, jnp.where((x == 1) | (x == 2), 0, value))
 
 
-def digamma(x: Any) -> Any:
+def digamma(x: Array) -> Array:
     z = jnp.where(x < 0.5, 1 - x, x)
     steps = sum(1 / (z + k) for k in range(_shift(x)))
     z = z + _shift(x)
@@ -116,38 +116,38 @@ def digamma(x: Any) -> Any:
     return jnp.where(x == 0, -1 / x, jnp.where((x < 0) & (x == jnp.floor(x)), np.nan, value))
 
 
-def sinh(x: Any) -> Any:
+def sinh(x: Array) -> Array:
     a = jnp.abs(x)
     t, half = jnp.expm1(a), jnp.exp(a / 2)
     return jnp.sign(x) * jnp.where(a < 20, (t + t / (t + 1)) / 2, half / 2 * half)
 
 
-def cosh(x: Any) -> Any:
+def cosh(x: Array) -> Array:
     half = jnp.exp(jnp.abs(x) / 2)
     return half / 2 * half + 0.5 / half / half
 
 
-def asinh(x: Any) -> Any:
+def asinh(x: Array) -> Array:
     a = jnp.abs(x)
     near = jnp.log1p(a + a * a / (1 + jnp.sqrt(1 + a * a)))
     return jnp.sign(x) * jnp.where(a < 1e9, near, jnp.log(a) + math.log(2))
 
 
-def acosh(x: Any) -> Any:
+def acosh(x: Array) -> Array:
     near = jnp.log1p(x - 1 + jnp.sqrt(x - 1) * jnp.sqrt(x + 1))
     return jnp.where(x < 1e9, near, jnp.log(x) + math.log(2))
 
 
-def cbrt(x: Any) -> Any:
+def cbrt(x: Array) -> Array:
     y = jnp.sign(x) * lax.pow(jnp.abs(x), jnp.full_like(x, 1 / 3))
     return jnp.where(jnp.isfinite(x) & (x != 0), y + (x / (y * y) - y) / 3, y)
 
 
-def _cosine(x: Any) -> Any:
+def _cosine(x: Array) -> Array:
     return jnp.sqrt((1 - x) * (1 + x))
 
 
-FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "acos": lambda x: jnp.arctan2(_cosine(x), x),
     "acosh": acosh,
     "asin": lambda x: jnp.arctan2(x, _cosine(x)),
@@ -167,7 +167,7 @@ FUNCTIONS: dict[str, Callable[[Any], Any]] = {
     "sinh": sinh,
     "tan": lambda x: jnp.sin(x) / jnp.cos(x),
 }
-OF_COMPLEX: dict[str, Callable[[Any], Any]] = {
+OF_COMPLEX: dict[str, Callable[[Array], Array]] = {
     "cosh": lambda z: jnp.cos(1j * z),
     "exp2": lambda z: jnp.exp(z * math.log(2)),
     "log2": FUNCTIONS["log2"],

@@ -1,1 +1,1 @@
-"""The tile IR that every kernel becomes, and the passes that back ends and derivatives share."""
+"""The tile IR that every kernel becomes, and the tools that build, check and run it."""

@@ -1,19 +1,40 @@
 """Build memory operations and control flow."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxext._compiler.ir import affine
-from jaxext._compiler.ir.affine import Form
-from jaxext._compiler.ir.nodes import I32, I64, Buffer, Place, Type, Value, canonical, is_inexact
+from jaxext._compiler.ir.bounds import symbol
+from jaxext._compiler.ir.nodes import (
+    Affine,
+    AllocOp,
+    AtomicOp,
+    Block,
+    Buffer,
+    CasOp,
+    Hints,
+    IfOp,
+    LoadOp,
+    LoopOp,
+    Place,
+    SnapshotOp,
+    StoreOp,
+    Value,
+    canonical,
+)
+from jaxext._compiler.ir.types import I32, I64, Type, is_inexact
 from jaxext._compiler.ir.values import ValueBuilder, scalar_of
 from jaxext.primitives.access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of, poison_of
 
 Values = Sequence[Value]
+LoopBody = Callable[[Value, Values], Values]
+
+#: The count of a conditional loop that makes no promise.
+UNBOUNDED = 2**31 - 1
 
 
 class Builder(ValueBuilder):
@@ -23,13 +44,14 @@ class Builder(ValueBuilder):
         super().__init__()
         self.constant = set(constant)
         self.snapshots: dict[Buffer, Value] = {}
+        self._copies: dict[Value, tuple[Buffer, Block]] = {}
         self.program_ids: Values = ()
         self.grid: tuple[int, ...] = ()
 
-    def program(self, grid: Sequence[int]) -> Any:
+    def program(self, grid: Sequence[int]) -> contextlib.AbstractContextManager[Block]:
         """The outermost block, whose parameters are the program ids."""
         self.grid = tuple(grid)
-        self.program_ids = [affine.symbol(Value((), I32), (0, max(n - 1, 0))) for n in grid]
+        self.program_ids = [symbol(Value((), I32), (0, max(n - 1, 0))) for n in grid]
         return self.block(self.program_ids)
 
     def place(
@@ -37,31 +59,37 @@ class Builder(ValueBuilder):
     ) -> Place:
         """A place in normal form: the affine part of each operand becomes offsets and strides."""
         dims, operands = [], []
-        for dim, index, size in zip(access.dims, access.spread(indices), buffer.shape):
+        for dim, index, size in zip(access.dims, access.spread(indices), buffer.shape, strict=True):
             if index is not None:
-                dim, index = self._normalize(dim, self.shrink(index), size)
+                dim, index = self._normalize(dim, self.shrink(index), size, access.shape)
             dims.append(dim)
             operands += [] if index is None else [index]
         if mask is not None:
             mask = None if scalar_of(mask) else self.shrink(self.broadcast(mask, access.shape))
         return Place(buffer, canonical(Access(access.shape, tuple(dims))), tuple(operands), mask)
 
-    def _normalize(self, dim: Dim, index: Value, size: int) -> tuple[Dim, Value | None]:
+    def _normalize(
+        self, dim: Dim, index: Value, size: int, lanes: Sequence[int]
+    ) -> tuple[Dim, Value | None]:
         if size >= 2**31:
             index = self.convert(index, I64)
+        elif index.dtype not in (I32, I64):  # Only counters are, and those that index are small.
+            index = self.convert(index, I32)
         if dim.wraps and index.bounds[1] < 0:
             index, dim = self.map("add", index, size), dataclasses.replace(dim, wraps=False)
-        wraps, form = dim.wraps and index.bounds[0] < 0, index.form
-        offset, strides = dim.offset, dim.strides
-        if form and not wraps:
-            rest = Form(0, form.symbols)
-            if max(map(abs, (*rest.bounds(()), offset + form.const))) < np.iinfo(index.dtype).max:
-                offset += form.const
-                strides = tuple(s + dict(form.strides).get(a, 0) for a, s in enumerate(strides))
-                if not form.symbols:
-                    return Dim(offset, strides), None
-                index = self.from_form(rest, index.dtype)
-        return Dim(offset, strides, True, wraps, index.bounds), index
+        wraps, affine = dim.wraps and index.bounds[0] < 0, index.affine
+        if affine and not wraps:
+            rest = Affine(0, affine.symbols)
+            strides = tuple(s + affine.stride(a) for a, s in enumerate(dim.strides))
+            static = Dim(dim.offset + affine.const, strides)
+            low, high = static.span(lanes)
+            # Back ends add the parts up in 32 bits, so each part must fit as well as the total.
+            if max(map(abs, (*rest.bounds(()), low, high, high - low))) < max(2**31 - 1, 4 * size):
+                if not affine.symbols:
+                    return static, None
+                if max(map(abs, (*rest.bounds(()), low, high))) < np.iinfo(index.dtype).max:
+                    dim, index = static, self.from_affine(rest, index.dtype)
+        return Dim(dim.offset, dim.strides, True, wraps, index.bounds), index
 
     def whole(self, buffer: Buffer) -> Place:
         return self.place(buffer, Access.whole(buffer.shape))
@@ -75,10 +103,10 @@ class Builder(ValueBuilder):
     def coordinates(self, place: Place) -> list[Value]:
         """Each lane's coordinate along each dimension, with the lanes' shape."""
         access, result = place.access, []
-        for dim, index, size in zip(access.dims, access.spread(place.indices), place.buffer.shape):
+        indices = access.spread(place.indices)
+        for dim, index, size in zip(access.dims, indices, place.buffer.shape, strict=True):
             dtype = I64 if size >= 2**31 or (index and index.dtype == I64) else I32
-            form = Form(dim.offset, (), tuple(enumerate(dim.strides))) + Form()
-            total = self.from_form(form, dtype, access.shape)
+            total = self.from_affine(Affine.along(dim.offset, dim.strides), dtype, access.shape)
             if index is not None:
                 total = self.map("add", total, self.convert(index, dtype))
             if dim.wraps:
@@ -88,33 +116,38 @@ class Builder(ValueBuilder):
 
     def in_range(self, coordinates: Values, sizes: Sequence[int]) -> Value | None:
         valid = None
-        for x, size in zip(coordinates, sizes):
+        for x, size in zip(coordinates, sizes, strict=True):
             valid = self.both(valid, self.both(self.map("ge", x, 0), self.map("lt", x, size)))
         return None if valid is None or scalar_of(valid) else valid
 
     def explicit(
-        self, buffer: Buffer, shape: Sequence[int], coordinates: Values, mask: Any
+        self, buffer: Buffer, shape: Sequence[int], coordinates: Values, mask: Value | None
     ) -> Place:
         """The place with these coordinates, which do not wrap."""
         dims = (Dim(0, (0,) * len(shape), True),) * len(coordinates)
         return self.place(buffer, Access(tuple(shape), dims), coordinates, mask)
 
-    def alloc(self, name: str, shape: Sequence[int], dtype: Any, zeroed: bool = True) -> Buffer:
+    def alloc(
+        self, name: str, shape: Sequence[int], dtype: DTypeLike, zeroed: bool = True
+    ) -> Buffer:
         """A buffer of the program's own. Unless `zeroed`, it must be written before it is read."""
-        buffer = Buffer(name, tuple(shape), dtype)
+        buffer = Buffer(name, shape, dtype)
         buffer.level = len(self.frames) - 1
-        self.append("alloc", (), (), buffer=buffer, zeroed=zeroed)
+        self.append(AllocOp(buffer, zeroed))
         return buffer
 
     def snapshot(self, x: Value) -> Buffer:
         """A read-only buffer that holds `x`, so that it can be indexed at run time."""
-        if (buffer := self.recall(("snapshot", x))) is None:
-            buffer = Buffer("tile", x.shape, x.dtype)
-            buffer.level = self.outermost([x])
-            self.append("alloc", (x,), (), level=buffer.level, buffer=buffer, zeroed=False)
-            self.remember(("snapshot", x), buffer, buffer.level)
-            self.constant.add(buffer)
-            self.snapshots[buffer] = x
+        if x in self._copies:
+            buffer, home = self._copies[x]
+            if buffer.level < len(self.frames) and self.frames[buffer.level].block is home:
+                return buffer
+        buffer = Buffer("tile", x.shape, x.dtype)
+        buffer.level = self.outermost([x])
+        self.append(SnapshotOp(x, buffer), level=buffer.level)
+        self._copies[x] = buffer, self.frames[buffer.level].block
+        self.constant.add(buffer)
+        self.snapshots[buffer] = x
         return buffer
 
     def _untouched(self, place: Place, other: Value, poison: bool) -> Value | None:
@@ -127,7 +160,7 @@ class Builder(ValueBuilder):
         return self.select(place.mask, outside, other)
 
     def load(
-        self, place: Place, other: Value | None = None, poison: bool = True, hints: Any = ()
+        self, place: Place, other: Value | None = None, poison: bool = True, hints: Hints = ()
     ) -> Value:
         buffer, shape = place.buffer, place.access.shape
         other = self.const(0, buffer.dtype) if other is None or place.mask is None else other
@@ -135,34 +168,33 @@ class Builder(ValueBuilder):
             return result
         if buffer in self.snapshots and (result := self._forward(place, other)):
             return result
-        other, types = self.shrink(self.broadcast(other, shape)), [Type(shape, buffer.dtype)]
-        if buffer in self.constant:
-            return self.pure("load", (other,), types, place, poison=poison, hints=hints)[0]
-        return self.append("load", (other,), types, place, poison=poison, hints=hints)[0]
+        other = self.shrink(self.broadcast(other, shape)) if other.shape else other
+        op, type_ = LoadOp(place, other, poison, hints), Type(shape, buffer.dtype)
+        return (self.pure(op, type_) if buffer in self.constant else self.append(op, [type_]))[0]
 
     def _forward(self, place: Place, other: Value) -> Value | None:
         """Index the memory that a snapshot was loaded from, and spare the copy."""
-        origin, lanes = self.snapshots[place.buffer].made_by("load"), place.access.shape
-        if not (place.is_inside and origin and origin.place.buffer in self.constant) or place.mask:
+        origin = self.snapshots[place.buffer].op
+        if not isinstance(origin, LoadOp) or origin.place.buffer not in self.constant:
             return None
         outer = origin.place
-        if outer.mask is not None or any(index.shape for index in outer.indices):
+        if not place.is_inside or outer.mask or any(index.shape for index in outer.indices):
             return None
         corner = Access((), tuple(dataclasses.replace(d, strides=()) for d in outer.access.dims))
         starts = self.coordinates(dataclasses.replace(outer, access=corner))
         inner, coordinates = self.coordinates(place), []
-        for dim, total in zip(outer.access.dims, starts):
-            for stride, position in zip(dim.strides, inner):
-                step = self.map("mul", self.convert(position, total.dtype), stride)
-                total = self.map("add", total, step)
+        for dim, total in zip(outer.access.dims, starts, strict=True):
+            for stride, position in zip(dim.strides, inner, strict=True):
+                if stride:
+                    step = self.map("mul", self.convert(position, total.dtype), stride)
+                    total = self.map("add", total, step)
             coordinates.append(total)
-        return self.load(
-            self.explicit(outer.buffer, lanes, coordinates, None), other, **origin.attrs
-        )
+        direct = self.explicit(outer.buffer, place.access.shape, coordinates, place.mask)
+        return self.load(direct, other, origin.poison, origin.hints)
 
-    def store(self, place: Place, x: Value, hints: Any = ()) -> None:
+    def store(self, place: Place, x: Value, hints: Hints = ()) -> None:
         if not self._untouched(place, x, False):
-            self.append("store", (self.broadcast(x, place.access.shape),), (), place, hints=hints)
+            self.append(StoreOp(self.broadcast(x, place.access.shape), place, hints))
 
     def accumulate(self, fn: str, place: Place, x: Value, reverse: bool = False) -> None:
         """An atomic whose old values nobody uses."""
@@ -170,19 +202,17 @@ class Builder(ValueBuilder):
             return
         access, x = place.access, self.broadcast(x, place.access.shape)
         still = access.still_axes(place.indices)
-        ties = fn in ("max", "min") and is_inexact(x)  # Each lane has its own share of a tie.
+        ties = fn in ("max", "min") and is_inexact(x.dtype)  # Each lane has its own share of a tie.
         if still and fn != "xchg" and not ties:
             shape = tuple(1 if a in still else n for a, n in enumerate(access.shape))
             mask = place.mask
             if mask is not None and mask.shape and any(mask.shape[a] > 1 for a in still):
                 x = self.select(mask, x, identity_of(fn, x.dtype))
                 small = [1 if a in still else n for a, n in enumerate(mask.shape)]
-                mask = self.shrink(self.reshape(self.reduce("or", mask, still), small))
+                mask = self.reshape(self.reduce("or", mask, still), small)
             x = self.reshape(self.reduce(fn, x, still), shape)
-            place = Place(place.buffer, Access(shape, access.dims), place.indices, mask)
-        self.append(
-            "atomic", (x,), (), place, fn=fn, reverse=reverse and fn == "xchg", poison=False
-        )
+            place = self.place(place.buffer, Access(shape, access.dims), place.indices, mask)
+        self.append(AtomicOp(x, place, fn, reverse and fn == "xchg", poison=False))
 
     def atomic(
         self, fn: str, place: Place, x: Value, reverse: bool = False, poison: bool = True
@@ -190,48 +220,47 @@ class Builder(ValueBuilder):
         x = self.broadcast(x, place.access.shape)
         if result := self._untouched(place, self.zeros(x), poison):
             return result
-        return self.append("atomic", (x,), [x.type], place, fn=fn, reverse=reverse, poison=poison)[
-            0
-        ]
+        return self.append(AtomicOp(x, place, fn, reverse, poison), [x.type])[0]
 
     def cas(self, place: Place, expected: Value, x: Value) -> Value:
         if result := self._untouched(place, self.zeros(x), True):
             return result
-        return self.append("cas", (expected, x), [x.type], place)[0]
+        return self.append(CasOp(place, expected, x), [x.type])[0]
 
     def branch(
         self, predicate: Value, then: Callable[[], Values], otherwise: Callable[[], Values]
     ) -> Values:
         if (known := scalar_of(predicate)) is not None:
             return then() if known else otherwise()
-        blocks, source = [], self.source
-        for build in (then, otherwise):
-            with self.block() as block:
-                block.results = tuple(build())
-            blocks.append(block)
+        source = self.source
+        with self.block() as first:
+            first.results = tuple(then())
+        with self.block() as second:
+            second.results = tuple(otherwise())
         self.source = source
-        results = self.append("if", (predicate,), [x.type for x in blocks[0].results], None, blocks)
-        for result, a, b in zip(results, blocks[0].results, blocks[1].results):
+        results = self.append(IfOp(predicate, first, second), [x.type for x in first.results])
+        for result, a, b in zip(results, first.results, second.results, strict=True):
             result.bounds = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
         return results
 
     def loop(
-        self, count: Value | int | None, carries: Values, body: Callable[[Value, Values], Values]
+        self, count: Value | int, carries: Values, body: LoopBody, conditional: bool = False
     ) -> Values:
-        """Run `body(i, carries)` `count` times or, with `None`, while the first carry holds."""
-        conditional, source = count is None, self.source
+        """Run `body(i, carries)` `count` times or, if `conditional`, while the first carry holds."""
+        source = self.source
         if not isinstance(count, Value):
-            count = self.const(2**31 - 1 if count is None else count, I32)
+            count = self.const(count, I32)
         if count.bounds[1] <= 0:
             return carries
-        if count.bounds == (1, 1):
+        if count.bounds == (1, 1) and not conditional:
             return body(self.const(0, count.dtype), carries)
-        index = affine.symbol(Value((), count.dtype), (0, count.bounds[1] - 1))
-        params = [affine.symbol(Value(*x.type)) for x in carries]
+        index = symbol(Value((), count.dtype), (0, count.bounds[1] - 1))
+        params = [symbol(Value(*x.type)) for x in carries]
         with self.block([index, *params], is_loop=True) as block:
             block.results = tuple(body(index, params))
-        self.source, types = source, [x.type for x in carries]
-        return self.append("loop", (count, *carries), types, None, [block], conditional=conditional)
+        self.source = source
+        op = LoopOp(count, tuple(carries), block, conditional)
+        return self.append(op, [x.type for x in carries])
 
 
 def window(shape: Sequence[int]) -> Access:

@@ -1,16 +1,29 @@
 """What each pure operation means, as a JAX function."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import assert_never
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxext._compiler.ir.nodes import Op, Type
+from jaxext._compiler.ir.nodes import (
+    CallOp,
+    ConstOp,
+    DotOp,
+    HintOp,
+    IotaOp,
+    MapOp,
+    PureOp,
+    ReduceOp,
+    ReshapeOp,
+    Value,
+    ViewOp,
+    attributes,
+)
+from jaxext._compiler.ir.types import Type
 from jaxext.primitives.access import Access
 
 _SAME_NAME = """
@@ -19,16 +32,17 @@ _SAME_NAME = """
     sqrt stop_gradient sub tanh
 """
 #: The elementwise functions that keep the name and the operands of their JAX primitive.
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., Array]] = {
     name: getattr(lax, name) for name in _SAME_NAME.split()
 }
 ELEMENTWISE |= {name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")}
-_OTHERS = {
+#: Every function of a `MapOp`, but for `convert` and `bitcast`, which need the result's type.
+MAPS: dict[str, Callable[..., Array]] = ELEMENTWISE | {
     "select": jnp.where,
     "pow": lax.pow,
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
 }
-_REDUCTIONS = {
+REDUCTIONS: dict[str, Callable[[Array, Sequence[int]], Array]] = {
     "add": lax.reduce_sum,
     "mul": lax.reduce_prod,
     "max": lax.reduce_max,
@@ -39,105 +53,67 @@ _REDUCTIONS = {
 }
 
 
-class Bound:
-    """A JAX primitive with its parameters. PRNG keys go in and out as their raw data."""
+def evaluate(op: PureOp, out: Type, args: Sequence[Array]) -> list[Array]:
+    """The results of an operation on arrays, the first of which has the type `out`."""
+    match op:
+        case ConstOp():
+            return [jnp.asarray(op.value.array)]
+        case IotaOp():
+            return [lax.iota(out.dtype, out.shape[0])]
+        case ViewOp():
+            return [_view(args[0], op.access)]
+        case ReshapeOp():
+            return [lax.reshape(args[0], out.shape)]
+        case HintOp():
+            return [args[0]]
+        case ReduceOp():
+            fn = "or" if op.fn == "add" and out.dtype == np.bool_ else op.fn
+            return [REDUCTIONS[fn](args[0], op.axes)]
+        case DotOp():
+            rank = len(out.shape)
+            batch = tuple(range(rank - 2))
+            numbers = ((rank - 1,), (rank - 2,)), (batch, batch)
+            return [lax.dot_general(args[0], args[1], numbers, op.precision, out.dtype)]
+        case MapOp(fn="convert"):
+            return [lax.convert_element_type(args[0], out.dtype)]
+        case MapOp(fn="bitcast"):
+            return [lax.bitcast_convert_type(args[0], out.dtype)]
+        case MapOp():
+            return [MAPS[op.fn](*args)]
+        case CallOp():
+            return op.fn(*args)
+        case _:
+            assert_never(op)
 
-    def __init__(self, primitive: Any, params: Mapping[str, Any], keys: Sequence[Any]) -> None:
-        self.primitive, self.params, self.keys = primitive, params, tuple(keys)
-        self._key: Any = primitive, tuple(sorted(params.items())), self.keys
-        try:
-            self._hash = hash(self._key)
-        except TypeError:
-            self._key = self._hash = id(self)
 
-    def __call__(self, *args: Any) -> list[Array]:
-        return self._apply(self.primitive.bind, args, self.primitive.get_bind_params(self.params))
+class PureFunction:
+    """A pure operation as a function of arrays. Equal ones share a trace."""
 
-    @property
-    def is_pinned(self) -> bool:
-        """Whether its backward rule may be nonlinear, so that calls must not merge or move."""
-        name = self.primitive.name + type(self.params.get("_prim")).__name__
-        return "custom_vjp" in name or "CustomVJP" in name
+    def __init__(self, op: PureOp, out: Type | None = None) -> None:
+        self._out = out or op.results[0].type
+        self._key = type(op), tuple(attributes(op).values()), self._out
+        # A cache holds on to this, and must not hold the kernel by way of the operands.
+        blank = {name: Value(*x.type) for name, x in vars(op).items() if isinstance(x, Value)}
+        has_args = isinstance(op, MapOp | CallOp)
+        self._op = (
+            dataclasses.replace(op, args=()) if has_args else dataclasses.replace(op, **blank)
+        )
 
-    def expand(self, *args: Any) -> list[Array]:
-        """What a high-level primitive of JAX stands for."""
-        return self._apply(self.primitive.to_lojax, args, self.params)
-
-    def _apply(self, fn: Callable[..., Any], args: Sequence[Any], params: Any) -> list[Array]:
-        wrapped = [jax.random.wrap_key_data(x, impl=k) if k else x for x, k in zip(args, self.keys)]
-        out = fn(*wrapped, **params)
-        return [raw(x) for x in (out if self.primitive.multiple_results else [out])]
+    def __call__(self, *args: Array) -> list[Array]:
+        return evaluate(self._op, self._out, args)
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Bound) and self._key == other._key
-
-    def __str__(self) -> str:
-        return self.primitive.name
-
-
-def is_key(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
-
-
-def raw(x: Any) -> Array:
-    return jax.random.key_data(x) if is_key(jax.typeof(x).dtype) else x
-
-
-@dataclasses.dataclass(frozen=True)
-class Function:
-    """A pure operation without its operands. Call it on arrays to get its results."""
-
-    kind: str
-    attrs: tuple[tuple[str, Any], ...]
-    types: tuple[Type, ...]
-
-    @staticmethod
-    def of(op: Op) -> "Function":
-        return Function(op.kind, tuple(op.attrs.items()), tuple(x.type for x in op.results))
-
-    def __call__(self, *args: Any) -> list[Array]:
-        attrs = dict(self.attrs)
-        if self.kind == "call":
-            return attrs["fn"](*args)
-        return [_evaluate(self.kind, attrs, *self.types[0], *args)]
-
-
-def _evaluate(kind: str, attrs: Any, shape: tuple[int, ...], dtype: np.dtype, *args: Any) -> Array:
-    match kind, attrs.get("fn"):
-        case "const", _:
-            return jnp.asarray(attrs["value"].array)
-        case "iota", _:
-            return lax.iota(dtype, shape[0])
-        case "view", _:
-            return _view(args[0], attrs["access"])
-        case "reshape", _:
-            return lax.reshape(args[0], shape)
-        case "hint", _:
-            return args[0]
-        case "reduce", "add" if dtype == np.bool_:
-            return lax.reduce_or(args[0], attrs["axes"])
-        case "reduce", fn:
-            return _REDUCTIONS[fn](args[0], attrs["axes"])
-        case "dot", _:
-            batch = tuple(range(len(shape) - 2))
-            numbers = ((len(shape) - 1,), (len(shape) - 2,)), (batch, batch)
-            return lax.dot_general(args[0], args[1], numbers, attrs["precision"], dtype)
-        case "map", "convert":
-            return lax.convert_element_type(args[0], dtype)
-        case "map", "bitcast":
-            return lax.bitcast_convert_type(args[0], dtype)
-        case _, fn:
-            return (ELEMENTWISE.get(fn) or _OTHERS[fn])(*args)
+        return isinstance(other, PureFunction) and self._key == other._key
 
 
 def _view(x: Array, access: Access) -> Array:
     axes = [next((a for a, s in enumerate(dim.strides) if s), None) for dim in access.dims]
-    steps = [1 if a is None else dim.strides[a] for a, dim in zip(axes, access.dims)]
+    steps = [1 if a is None else dim.strides[a] for a, dim in zip(axes, access.dims, strict=True)]
     spans = [dim.span(access.shape) for dim in access.dims]
-    if any(span != (0, n - 1) or abs(s) > 1 for span, n, s in zip(spans, x.shape, steps)):
+    if spans != [(0, n - 1) for n in x.shape] or any(abs(step) > 1 for step in steps):
         x = lax.slice(x, [s[0] for s in spans], [s[1] + 1 for s in spans], list(map(abs, steps)))
     if flipped := [d for d, step in enumerate(steps) if step < 0]:
         x = lax.rev(x, flipped)

@@ -1,105 +1,155 @@
 """The base of the back ends that run the IR as a JAX function, with arrays for buffers."""
 
+import abc
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import assert_never
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import io_callback
+from jaxtyping import Array, ArrayLike
 
-from jaxext._compiler.ir.evaluate import Function
-from jaxext._compiler.ir.nodes import PURE, WRITES, Block, Buffer, Kernel, Op
+from jaxext._compiler.ir.evaluate import evaluate
+from jaxext._compiler.ir.nodes import (
+    Block,
+    Buffer,
+    CheckOp,
+    IfOp,
+    KernelIR,
+    LocalOp,
+    LoopOp,
+    MemoryOp,
+    Op,
+    PrintOp,
+    PureOp,
+    Value,
+    touched_by,
+)
 from jaxext.primitives import debug
 
+Arrays = Sequence[Array]
 
-class Interpreter:
+
+class Interpreter(abc.ABC):
     """`memory` holds all that changes: each buffer's array, and whatever a subclass adds."""
 
-    def __init__(self, kernel: Kernel, arrays: Sequence[Any]) -> None:
+    def __init__(self, kernel: KernelIR, arrays: Arrays) -> None:
         self.kernel = kernel
-        self.env: dict[Any, Any] = {}
-        self.memory: dict[Any, Any] = dict(zip(kernel.inputs, arrays))
+        self.env: dict[Value, Array] = {}
+        self.memory: dict[Hashable, Array] = dict(zip(kernel.inputs, arrays, strict=True))
         if kernel.prints:
             self.memory["turn"] = jnp.asarray(True)
         for buffer in kernel.outputs:
             self.memory.setdefault(buffer, jnp.zeros(buffer.shape, buffer.dtype))
 
-    def block(self, block: Block, params: Sequence[Any]) -> list[Any]:
-        self.env.update(zip(block.params, params))
+    def block(self, block: Block, params: Arrays = ()) -> list[Array]:
+        self.env.update(zip(block.params, params, strict=True))
         for op in block.ops:
-            step = self.pure if op.kind in PURE else getattr(self, f"do_{op.kind}")
-            self.env.update(zip(op.results, step(op, *(self.env[x] for x in op.args))))
+            results = self._step(op, [self.env[x] for x in op.args])
+            if op.results:
+                self.env.update(zip(op.results, results, strict=True))
         for op in block.ops:
-            if op.kind == "alloc":
-                del self.memory[op.attrs["buffer"]]
+            if isinstance(op, LocalOp):
+                del self.memory[op.buffer]
         return [self.env[x] for x in block.results]
 
-    def pure(self, op: Op, *args: Any) -> Sequence[Any]:
-        return Function.of(op)(*args)
+    def _step(self, op: Op, args: Arrays) -> Arrays:
+        if isinstance(op, PureOp):
+            return self.pure(op, args)
+        if isinstance(op, MemoryOp):
+            return self.access(op, args)
+        if isinstance(op, LocalOp):
+            self.allocate(op.buffer, args[0] if args else jnp.zeros((), op.buffer.dtype))
+            return ()
+        match op:
+            case IfOp():
+                return self.branch(op, args[0])
+            case LoopOp():
+                return self.loop(op, args[0], args[1:])
+            case CheckOp():
+                self.check(op)
+            case PrintOp():
+                self._print(op, args)
+            case _:
+                assert_never(op)
+        return ()
 
-    def changes(self, blocks: Sequence[Block]) -> list[Any]:
+    def pure(self, op: PureOp, args: Arrays) -> Arrays:
+        return evaluate(op, op.results[0].type, args)
+
+    @abc.abstractmethod
+    def allocate(self, buffer: Buffer, start: Array) -> None: ...
+
+    @abc.abstractmethod
+    def access(self, op: MemoryOp, args: Arrays) -> Arrays: ...
+
+    @abc.abstractmethod
+    def branch(self, op: IfOp, predicate: Array) -> Arrays: ...
+
+    @abc.abstractmethod
+    def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays: ...
+
+    @abc.abstractmethod
+    def check(self, op: CheckOp) -> None: ...
+
+    def _changes(self, blocks: Sequence[Block]) -> list[Hashable]:
         """The keys of `memory` that these blocks may change."""
-        written = {
-            op.place.buffer for block in blocks for op, _ in block.walk() if op.kind in WRITES
-        }
+        touched = (touched_by(op) for block in blocks for op in block.ops)
+        written = {buffer for found in touched for buffer, writes in found.items() if writes}
         return [key for key in self.memory if key in written or not isinstance(key, Buffer)]
 
-    def threaded(self, keys: Sequence[Any], fn: Callable[..., Any]) -> Callable[..., Any]:
+    def _threaded(
+        self, keys: Sequence[Hashable], fn: Callable[..., Arrays]
+    ) -> Callable[..., tuple[Arrays, Arrays]]:
         """`fn` as a pure function, which takes and returns these parts of memory first."""
 
-        def run(state: Sequence[Any], *args: Any) -> Any:
+        def run(state: Arrays, *args: Array | Arrays) -> tuple[Arrays, Arrays]:
             outer = self.memory
-            self.memory = outer | dict(zip(keys, state))
-            results = fn(*args)
+            self.memory = outer | dict(zip(keys, state, strict=True))
+            results = list(fn(*args))
             state, self.memory = [self.memory[key] for key in keys], outer
             return state, results
 
         return run
 
-    def choose(self, op: Op, predicate: Any, run: Callable[[Block], Any]) -> Any:
-        keys = self.changes(op.blocks)
-        branches = (self.threaded(keys, functools.partial(run, block)) for block in op.blocks)
+    def choose(self, op: IfOp, predicate: Array, run: Callable[[Block], Arrays]) -> Arrays:
+        keys = self._changes(op.blocks)
+        branches = (self._threaded(keys, functools.partial(run, block)) for block in op.blocks)
         state, results = lax.cond(predicate, *branches, [self.memory[key] for key in keys])
-        self.memory.update(zip(keys, state))
+        self.memory.update(zip(keys, state, strict=True))
         return results
 
     def repeat(
         self,
         block: Block,
-        count: Any,
-        go: Callable[..., Any] | None,
-        step: Callable[..., Any],
-        carries: Any,
-    ) -> Any:
+        count: ArrayLike,
+        step: Callable[[Array, Arrays], Arrays],
+        carries: Arrays = (),
+        go: Callable[[Array, Arrays], Array] | None = None,
+    ) -> Arrays:
         """Run `carries = step(i, carries)` while `go(i, carries)`, or `count` times without it."""
-        keys = self.changes([block])
-        body, start = self.threaded(keys, step), ([self.memory[key] for key in keys], carries)
-        go = go or (lambda i, _: i < count)
-        _, (state, carries) = lax.while_loop(
-            lambda s: go(s[0], s[1][1]),
-            lambda s: (s[0] + 1, body(s[1][0], s[0], s[1][1])),
-            (jnp.zeros((), jnp.result_type(count)), start),
+        keys = self._changes([block])
+        body, test = self._threaded(keys, step), go or (lambda i, _: i < count)
+        start = [self.memory[key] for key in keys], list(carries)
+        _, state, carries = lax.while_loop(
+            lambda s: test(s[0], s[2]),
+            lambda s: (s[0] + 1, *body(s[1], s[0], s[2])),
+            (jnp.zeros((), jnp.result_type(count)), *start),
         )
-        self.memory.update(zip(keys, state))
+        self.memory.update(zip(keys, state, strict=True))
         return carries
 
-    def do_print(self, op: Op, *args: Any) -> Sequence[Any]:
-        def emit(turn: Any, *values: Any) -> Any:
-            debug.emit(op.attrs["fmt"], *values)
+    def _print(self, op: PrintOp, args: Arrays) -> None:
+        fmt = op.fmt
+
+        def emit(turn: Array, *values: Array) -> Array:
+            debug.emit(fmt, *values)
             return turn
 
         turn = self.memory["turn"]  # Each print waits for the one before it.
         self.memory["turn"] = io_callback(emit, jax.ShapeDtypeStruct((), bool), turn, *args)
-        return ()
 
-    def outputs(self) -> list[Any]:
+    def outputs(self) -> list[Array]:
         return [self.memory[buffer] for buffer in self.kernel.outputs]
-
-
-def stablehlo(run: Callable[..., Any], kernel: Kernel) -> str:
-    """The text of a back end's `run`."""
-    shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.inputs]
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(lambda *arrays: run(kernel, arrays, on_cpu)).lower(*shapes).as_text()

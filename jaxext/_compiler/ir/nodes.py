@@ -1,64 +1,40 @@
-"""The data structures of the tile IR.
+"""The data structures of the tile IR: values, buffers, a class for each operation, and kernels.
 
 A kernel is a block of operations that runs once for each point of a grid. Values are immutable
-tiles of static shape, and buffers are the only memory. These are all the kinds of operation:
-
-| Kind | Arguments | Attributes | Meaning |
-| --- | --- | --- | --- |
-| `const` | | `value` | a `Constant` |
-| `iota` | | | `0, 1, ...` along one axis |
-| `view` | `x` | `access` | a broadcast, transpose, slice or reversal of `x` |
-| `reshape` | `x` | | `x` in row-major order |
-| `map` | any | `fn` | an elementwise function. Arguments are scalars, or broadcast at equal rank |
-| `reduce` | `x` | `fn`, `axes` | `fn` over the axes |
-| `dot` | `a, b` | `precision` | `a[..., m, k] @ b[..., k, n]` |
-| `hint` | `x` | `name`, `values` | `x`, with a promise for Triton |
-| `call` | any | `fn` | any other pure JAX primitive |
-| `alloc` | `[init]` | `buffer`, `zeroed` | a program's own buffer. With `init`, it is read-only |
-| `load` | `other` | `poison`, `hints` | read the place |
-| `store` | `x` | `hints` | write the place. The last live lane wins |
-| `atomic` | `x` | `fn`, `reverse`, `poison` | it has a result only if the old values are used |
-| `cas` | `expected, x` | | compare and swap |
-| `if` | `predicate` | | one of two blocks |
-| `loop` | `count, *carries` | `conditional` | see below |
-| `print` | any | `fmt` | `debug_print` |
-| `check` | `*program ids` | | for `debug`: the place's live lanes must be in range |
-
-A loop's block takes the iteration's number and the carries, and returns the carries. It runs
-`count` times or, if `conditional`, for as long as the first carry is true.
+tiles of static shape, and buffers are the only memory. Consumers `match` on an `Op` and end in
+`assert_never`, so the type checker finds each one that a new operation is missing from.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
+from jaxext._compat import Traceback
+from jaxext._compiler.ir.primitive import BoundPrimitive
+from jaxext._compiler.ir.types import Bounds, Constant, Shape, Type, range_of
 from jaxext.primitives.access import Access
 
-if TYPE_CHECKING:
-    from jaxext._compiler.ir.affine import Form
-
-BOOL, I32, I64 = np.dtype(np.bool_), np.dtype(np.int32), np.dtype(np.int64)
-F32 = np.dtype(np.float32)
-PURE = frozenset({"const", "iota", "view", "reshape", "map", "reduce", "dot", "hint", "call"})
-WRITES = frozenset({"store", "atomic", "cas"})
-
 _serial = itertools.count()
+_Key = TypeVar("_Key")
 
-
-class Type(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
+#: Advice to a GPU about a load or a store, such as `(("volatile", True),)`.
+Hints = tuple[tuple[str, str | bool], ...]
 
 
 class _Shaped:
-    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
-        self.shape, self.dtype = tuple(shape), np.dtype(dtype)
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype: np.dtype = np.dtype(dtype)
         self.size = math.prod(self.shape)
         self.level = 0  # How many blocks deep it is defined.
 
@@ -71,53 +47,104 @@ class _Shaped:
         return self.size * self.dtype.itemsize
 
 
-@functools.cache
-def _range_of(dtype: np.dtype) -> tuple[int, int]:
-    return (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) if dtype.kind in "iu" else (0, 1)
-
-
 class Value(_Shaped):
-    """A tile. For integers and bools, `bounds` holds every element and `form` may describe it."""
+    """A tile.
 
-    def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
+    Attributes:
+        op: The operation that defines it, unless it is a block's parameter.
+        bounds: For integers and bools, a range that holds every element.
+        affine: For integers, a formula for the elements, if one is known.
+    """
+
+    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
         super().__init__(shape, dtype)
         self.serial = next(_serial)
         self.op: Op | None = None
-        self.form: Form | None = None
-        self.bounds = _range_of(self.dtype)
+        self.affine: Affine | None = None
+        self.bounds = range_of(self.dtype)
 
-    def made_by(self, kind: str, fn: str | None = None) -> "Op | None":
-        """The operation that defines this value, if it is of this kind."""
-        op = self.op
-        return op if op and op.kind == kind and fn in (None, op.attrs.get("fn")) else None
+    def args_of(self, fn: str) -> tuple[Value, ...]:
+        """The arguments of this elementwise function if it made the value, and else none."""
+        return self.op.args if isinstance(self.op, MapOp) and self.op.fn == fn else ()
 
 
 class Buffer(_Shaped):
     """A row-major array in memory."""
 
-    def __init__(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
+    def __init__(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> None:
         super().__init__(shape, dtype)
         self.name = name
 
 
-class Constant:
-    """An array that compares by its bits."""
+@dataclass(frozen=True)
+class Affine:
+    """`const + sum(coefficient * symbol) + sum(stride * position)`, with no overflow.
 
-    def __init__(self, array: Any) -> None:
-        self.array = np.asarray(array)
-        self._key = self.array.shape, self.array.dtype, self.array.tobytes()
+    A symbol is a scalar. `strides` pairs an axis of the tile with its stride.
+    """
 
-    def __hash__(self) -> int:
-        return hash(self._key)
+    const: int = 0
+    symbols: tuple[tuple[Value, int], ...] = ()
+    strides: tuple[tuple[int, int], ...] = ()
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constant) and self._key == other._key
+    def __add__(self, other: Affine) -> Affine:
+        symbols = _merge(self.symbols + other.symbols, lambda value: value.serial)
+        return Affine(self.const + other.const, symbols, _merge(self.strides + other.strides, int))
 
-    def __str__(self) -> str:
-        return " ".join(str(self.array).split())
+    def __mul__(self, factor: int) -> Affine:
+        if not factor:
+            return Affine()
+        symbols = tuple((value, c * factor) for value, c in self.symbols)
+        return Affine(self.const * factor, symbols, tuple((a, s * factor) for a, s in self.strides))
+
+    @staticmethod
+    def along(offset: int, strides: Sequence[int]) -> Affine:
+        """The formula with a stride for each axis."""
+        return Affine(offset, (), tuple((a, s) for a, s in enumerate(strides) if s))
+
+    @property
+    def is_const(self) -> bool:
+        return not self.symbols and not self.strides
+
+    def stride(self, axis: int) -> int:
+        return next((s for a, s in self.strides if a == axis), 0)
+
+    def bounds(self, shape: Sequence[int]) -> Bounds:
+        ends = [(c * v.bounds[0], c * v.bounds[1]) for v, c in self.symbols]
+        ends += [(0, s * max(shape[a] - 1, 0)) for a, s in self.strides]
+        return self.const + sum(map(min, ends)), self.const + sum(map(max, ends))
+
+    def seen_through(self, access: Access) -> Affine:
+        """The formula for a view of this tile."""
+        total = Affine(self.const, self.symbols)
+        for axis, stride in self.strides:
+            dim = access.dims[axis]
+            total += Affine.along(dim.offset, dim.strides) * stride
+        return total
 
 
-@dataclasses.dataclass(frozen=True)
+def _merge(
+    terms: Sequence[tuple[_Key, int]], order: Callable[[_Key], int]
+) -> tuple[tuple[_Key, int], ...]:
+    if not terms:
+        return ()
+    total: dict[_Key, int] = {}
+    for key, coefficient in terms:
+        total[key] = total.get(key, 0) + coefficient
+    return tuple((key, total[key]) for key in sorted(total, key=order) if total[key])
+
+
+@functools.lru_cache(maxsize=2**14)
+def canonical(access: Access) -> Access:
+    """The same access, with no stride on an axis of length 1."""
+    dims = []
+    for dim in access.dims:
+        strides = (s if n > 1 else 0 for s, n in zip(dim.strides, access.shape, strict=True))
+        dims.append(dataclasses.replace(dim, strides=tuple(strides)))
+    return Access(access.shape, tuple(dims))
+
+
+@dataclass(frozen=True)
 class Place:
     """The cells of a buffer that a memory operation touches."""
 
@@ -133,8 +160,8 @@ class Place:
     @property
     def is_inside(self) -> bool:
         """Whether every lane is known to be in range."""
-        lanes = self.access.shape
-        return all(dim.inside(lanes, n) for dim, n in zip(self.access.dims, self.buffer.shape))
+        pairs = zip(self.access.dims, self.buffer.shape, strict=True)
+        return all(dim.inside(self.access.shape, n) for dim, n in pairs)
 
     @property
     def is_whole(self) -> bool:
@@ -142,59 +169,369 @@ class Place:
         return self.mask is None and self.access == canonical(Access.whole(self.buffer.shape))
 
 
-@dataclasses.dataclass(eq=False)
+@dataclass(frozen=True)
+class FlatPlace(Place):
+    """A place whose one index is an offset into the buffer, and whose mask keeps it in range.
+
+    Attributes:
+        ordered: The axes along which lanes may share a cell, if their order shows.
+        once: The operation never touches a cell twice.
+        shared: Other programs may see or change its cells while it runs, as they do a lock's.
+    """
+
+    ordered: tuple[int, ...] = ()
+    once: bool = False
+    shared: bool = False
+
+
+class Site(NamedTuple):
+    """An operation, with the loops and branches around it, the outermost first."""
+
+    op: Op
+    parents: tuple[ControlOp, ...]
+
+
+@dataclass(eq=False)
 class Block:
     params: tuple[Value, ...]
-    ops: "list[Op]"
+    ops: list[Op]
     results: tuple[Value, ...] = ()
 
-    def walk(self, parents: "tuple[Op, ...]" = ()) -> "Iterator[tuple[Op, tuple[Op, ...]]]":
-        """Every operation in order, with the loops and branches around it."""
-        for op in self.ops:
-            yield op, parents
-            for block in op.blocks:
-                yield from block.walk((*parents, op))
+
+def walk(ops: Iterable[Op]) -> Iterator[Site]:
+    """These operations and all those inside them, in the order of the text."""
+    pending: list[tuple[Iterator[Op], tuple[ControlOp, ...]]] = [(iter(ops), ())]
+    while pending:
+        rest, parents = pending[-1]
+        for op in rest:
+            yield Site(op, parents)
+            if isinstance(op, ControlOp):
+                pending += [(iter(block.ops), (*parents, op)) for block in reversed(op.blocks)]
+                break
+        else:
+            pending.pop()
 
 
-@dataclasses.dataclass(eq=False)
-class Op:
-    kind: str
+class Operation:
+    """What all operations have. A builder sets these when it adds one to a block.
+
+    Attributes:
+        operands: Its `args`, and then the indices and the mask of its place.
+        source: Where the user's code made it.
+    """
+
+    results: tuple[Value, ...] = ()
+    operands: tuple[Value, ...] = ()
+    source: Traceback | None = None
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return ()
+
+
+class _Nullary(Operation):
+    @property
+    def args(self) -> tuple[Value, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class _Unary(Operation):
+    x: Value
+
+    @property
+    def args(self) -> tuple[Value, ...]:
+        return (self.x,)
+
+
+@dataclass(frozen=True, eq=False)
+class ConstOp(_Nullary):
+    value: Constant
+
+
+@dataclass(frozen=True, eq=False)
+class IotaOp(_Nullary):
+    """`0, 1, ...` as a vector of int32."""
+
+
+@dataclass(frozen=True, eq=False)
+class ViewOp(_Unary):
+    """A broadcast, transpose, slice or reversal of `x`."""
+
+    access: Access
+
+
+@dataclass(frozen=True, eq=False)
+class ReshapeOp(_Unary):
+    """`x` in row-major order."""
+
+
+@dataclass(frozen=True, eq=False)
+class MapOp(Operation):
+    """An elementwise function. Arguments are scalars, or broadcast at the result's rank."""
+
+    fn: str
     args: tuple[Value, ...]
-    results: tuple[Value, ...]
-    attrs: Mapping[str, Any]
-    at: Place | None = None
-    blocks: tuple[Block, ...] = ()
-    source: Any = None  # The traceback of the user's code.
+
+
+@dataclass(frozen=True, eq=False)
+class ReduceOp(_Unary):
+    fn: str
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class DotOp(Operation):
+    """`a[..., m, k] @ b[..., k, n]`."""
+
+    a: Value
+    b: Value
+    precision: lax.PrecisionLike
 
     @property
-    def place(self) -> Place:
-        assert self.at is not None, f"{self.kind} touches no memory"
-        return self.at
+    def args(self) -> tuple[Value, ...]:
+        return self.a, self.b
+
+
+@dataclass(frozen=True, eq=False)
+class HintOp(_Unary):
+    """`x`, with the promise `multiple_of` or `max_contiguous` for Triton."""
+
+    name: str
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class CallOp(Operation):
+    """Any other pure primitive of JAX's."""
+
+    fn: BoundPrimitive
+    args: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class AllocOp(_Nullary):
+    """A program's own buffer. Unless `zeroed`, each cell must be written before it is read."""
+
+    buffer: Buffer
+    zeroed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class SnapshotOp(_Unary):
+    """A read-only buffer that holds `x`, so that it can be indexed at run time."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class LoadOp(Operation):
+    """A masked-off lane gives `other`. A live one out of range gives 0, or NaN if `poison`."""
+
+    place: Place
+    other: Value
+    poison: bool
+    hints: Hints
 
     @property
-    def operands(self) -> tuple[Value, ...]:
-        return self.args if self.at is None else (*self.args, *self.at.operands)
+    def args(self) -> tuple[Value, ...]:
+        return (self.other,)
+
+
+@dataclass(frozen=True, eq=False)
+class StoreOp(_Unary):
+    """The last live lane on a cell wins, as in an atomic exchange."""
+
+    place: Place
+    hints: Hints
+
+    fn: ClassVar[str] = "xchg"
+    reverse: ClassVar[bool] = False
+    poison: ClassVar[bool] = True
+
+
+@dataclass(frozen=True, eq=False)
+class AtomicOp(_Unary):
+    """Each lane in turn, or in `reverse`, combines `x` into its cell with `fn`.
+
+    It has a result only if the old values are used.
+    """
+
+    place: Place
+    fn: str
+    reverse: bool
+    poison: bool
+
+
+@dataclass(frozen=True, eq=False)
+class CasOp(Operation):
+    """Each lane in turn exchanges its cell for `x`, if that holds `expected`."""
+
+    place: Place
+    expected: Value
+    x: Value
+
+    fn: ClassVar[str] = "xchg"
+    reverse: ClassVar[bool] = False
+    poison: ClassVar[bool] = True
 
     @property
-    def reads(self) -> bool:
-        """Whether its result comes from memory."""
-        return self.at is not None and bool(self.results)
+    def args(self) -> tuple[Value, ...]:
+        return self.expected, self.x
 
-    def free_values(self) -> list[Value]:
+
+@dataclass(frozen=True, eq=False)
+class CheckOp(Operation):
+    """For `debug`: the place's live lanes must be in range. `args` are the ids to report."""
+
+    place: Place
+    args: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class PrintOp(Operation):
+    """`debug_print`. Where `pairs` is true, two arguments are the parts of one complex number."""
+
+    fmt: str
+    args: tuple[Value, ...]
+    pairs: tuple[bool, ...]
+
+
+class _Nested(Operation):
+    @functools.cached_property
+    def free_values(self) -> tuple[Value, ...]:
         """The values from outside that its blocks use."""
-        used, bound = {}, set()
-        for op, _ in Block((), [self]).walk():
-            bound.update(op.results, *(block.params for block in op.blocks))
-            used.update(dict.fromkeys(op.operands if op is not self else ()))
-            used.update(dict.fromkeys(v for block in op.blocks for v in block.results))
-        return [value for value in used if value not in bound]
+        used: dict[Value, None] = {}
+        bound: set[Value] = set()
+        for block in self.blocks:
+            bound.update(block.params)
+            for op in block.ops:
+                bound.update(op.results)
+                used.update(dict.fromkeys(op.operands))
+                if isinstance(op, _Nested):
+                    used.update(dict.fromkeys(op.free_values))
+            used.update(dict.fromkeys(block.results))
+        return tuple(x for x in used if x not in bound)
+
+    @functools.cached_property
+    def touches(self) -> Mapping[Buffer, bool]:
+        """The buffers that its blocks read or write, each with whether they write it."""
+        found: dict[Buffer, bool] = {}
+        for op in (op for block in self.blocks for op in block.ops):
+            for buffer, writes in touched_by(op).items():
+                found[buffer] = writes or found.get(buffer, False)
+        return found
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Kernel:
+@dataclass(frozen=True, eq=False)
+class IfOp(_Nested):
+    predicate: Value
+    then: Block
+    otherwise: Block
+
+    @property
+    def args(self) -> tuple[Value, ...]:
+        return (self.predicate,)
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return self.then, self.otherwise
+
+
+@dataclass(frozen=True, eq=False)
+class LoopOp(_Nested):
+    """The body takes the iteration's number and the carries, and returns the carries.
+
+    It runs `count` times or, if `conditional`, for as long as the first carry is true. `count` is
+    then only a promise that it runs no longer.
+    """
+
+    count: Value
+    carries: tuple[Value, ...]
+    body: Block
+    conditional: bool
+
+    @property
+    def args(self) -> tuple[Value, ...]:
+        return self.count, *self.carries
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.body,)
+
+    @property
+    def counter(self) -> Value:
+        return self.body.params[0]
+
+    @property
+    def params(self) -> tuple[Value, ...]:
+        """The carries, as the body sees them."""
+        return self.body.params[1:]
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the number of iterations is known."""
+        return not self.conditional and self.count.bounds[0] == self.count.bounds[1]
+
+
+PureOp = ConstOp | IotaOp | ViewOp | ReshapeOp | MapOp | ReduceOp | DotOp | HintOp | CallOp
+LocalOp = AllocOp | SnapshotOp
+WriteOp = StoreOp | AtomicOp | CasOp
+MemoryOp = LoadOp | WriteOp
+PlacedOp = MemoryOp | CheckOp
+ControlOp = IfOp | LoopOp
+Op = PureOp | LocalOp | PlacedOp | PrintOp | ControlOp
+#: What an analysis can say something about.
+Node = Op | Value | Buffer
+
+
+def define(op: Op, results: tuple[Value, ...], source: Traceback | None) -> None:
+    """Complete a new operation. It and its results refer to each other, so this is a second step."""
+    operands = op.args + op.place.operands if isinstance(op, PlacedOp) else op.args
+    vars(op).update(results=results, operands=operands, source=source)
+
+
+def attributes(op: Op) -> dict[str, Hashable]:
+    """The fields of an operation that are not values, places or blocks."""
+    fields = {name: getattr(op, name) for name in op.__match_args__}
+    return {
+        name: field
+        for name, field in fields.items()
+        if name not in ("args", "carries") and not isinstance(field, Value | Place | Block)
+    }
+
+
+def touched_by(op: Op) -> Mapping[Buffer, bool]:
+    """The buffers that an operation reads or writes, each with whether it writes it."""
+    if isinstance(op, MemoryOp):
+        return {op.place.buffer: not isinstance(op, LoadOp)}
+    return op.touches if isinstance(op, ControlOp) else {}
+
+
+def loops_among(parents: Iterable[ControlOp]) -> list[LoopOp]:
+    return [parent for parent in parents if isinstance(parent, LoopOp)]
+
+
+class Use(NamedTuple):
+    """A memory operation, with the loops and branches around it."""
+
+    op: MemoryOp
+    parents: tuple[ControlOp, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelIR:
     """A body whose parameters are the program ids.
 
     An output starts as zeros, unless it is an input too. No other input is written.
+
+    Attributes:
+        settled: After a pass, the buffers that it took as constant.
     """
 
     name: str
@@ -203,53 +540,52 @@ class Kernel:
     outputs: tuple[Buffer, ...]
     body: Block
     backend: str | None = None
-    options: tuple[tuple[str, Any], ...] = ()
-    settled: frozenset[Buffer] | None = None  # After a pass: the buffers that it took as constant.
+    options: tuple[tuple[str, Hashable], ...] = ()
+    settled: frozenset[Buffer] | None = None
 
-    def replace(self, **changes: Any) -> "Kernel":
-        return dataclasses.replace(self, **changes)
+    def with_signature(self, inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> KernelIR:
+        inputs, outputs = tuple(inputs), tuple(outputs)
+        if (inputs, outputs) == (self.inputs, self.outputs):
+            return self
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
 
     @functools.cached_property
-    def uses(self) -> Mapping[Buffer, list[tuple[Op, tuple[Op, ...]]]]:
-        """The memory operations on each buffer, with the loops and branches around them."""
-        uses: dict[Buffer, list[Any]] = {buffer: [] for buffer in self.inputs + self.outputs}
-        for op, parents in self.body.walk():
-            if op.kind == "alloc":
-                uses[op.attrs["buffer"]] = []
-            elif op.at is not None and op.kind != "check":
-                uses[op.at.buffer].append((op, parents))
+    def sites(self) -> list[Site]:
+        return list(walk(self.body.ops))
+
+    @functools.cached_property
+    def ops(self) -> list[Op]:
+        """Every operation, in the order of the text."""
+        return [site.op for site in self.sites]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [self.body, *(block for op in self.ops for block in op.blocks)]
+
+    @functools.cached_property
+    def arguments(self) -> frozenset[Buffer]:
+        """The buffers that all programs share."""
+        return frozenset(self.inputs + self.outputs)
+
+    @functools.cached_property
+    def uses(self) -> Mapping[Buffer, list[Use]]:
+        uses: dict[Buffer, list[Use]] = {buffer: [] for buffer in self.inputs + self.outputs}
+        for op, parents in self.sites:
+            if isinstance(op, LocalOp):
+                uses[op.buffer] = []
+            elif isinstance(op, MemoryOp):
+                uses[op.place.buffer].append(Use(op, parents))
         return uses
 
     @functools.cached_property
+    def owned(self) -> dict[Buffer, frozenset[int]]:
+        """Where the analysis of ownership keeps its answers, which passes ask for at each access."""
+        return {}
+
+    @functools.cached_property
     def prints(self) -> bool:
-        return any(op.kind == "print" for op, _ in self.body.walk())
+        return any(isinstance(op, PrintOp) for op in self.ops)
 
     @property
     def programs(self) -> int:
         return math.prod(self.grid)
-
-
-@functools.lru_cache(maxsize=2**14)
-def canonical(access: Access) -> Access:
-    """The same access, with no stride on an axis of length 1."""
-    dims = [
-        dataclasses.replace(
-            dim, strides=tuple(s * (n > 1) for s, n in zip(dim.strides, access.shape))
-        )
-        for dim in access.dims
-    ]
-    return Access(access.shape, tuple(dims))
-
-
-@functools.cache
-def _is_inexact(dtype: np.dtype) -> bool:
-    return bool(jnp.issubdtype(dtype, np.inexact))
-
-
-def is_inexact(x: Value | Buffer) -> bool:
-    return _is_inexact(x.dtype)
-
-
-def is_narrow(dtype: np.dtype) -> bool:
-    """Whether it is a float of fewer than 32 bits."""
-    return dtype.itemsize < 4 and bool(jnp.issubdtype(dtype, np.floating))

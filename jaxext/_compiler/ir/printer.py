@@ -1,58 +1,87 @@
 """The IR as text."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import assert_never
 
-from jaxext._compiler.ir.nodes import Block, Buffer, Kernel, Op, Value
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, Buffer, ConstOp, KernelIR, Op, PlacedOp, Value
 
 
 def _type(x: Value | Buffer) -> str:
     return f"{x.dtype}[{','.join(map(str, x.shape))}]"
 
 
+def mnemonic(op: Op) -> str:
+    """The word by which the text and messages call an operation."""
+    match op:
+        case nodes.MapOp() | nodes.CallOp():
+            return str(op.fn)
+        case nodes.LoadOp():
+            return "masked_load"
+        case nodes.StoreOp():
+            return "masked_store"
+        case nodes.AtomicOp():
+            return "atomic_rmw"
+        case (
+            nodes.ConstOp() | nodes.IotaOp() | nodes.ViewOp() | nodes.ReshapeOp() | nodes.DotOp()
+            | nodes.ReduceOp() | nodes.HintOp() | nodes.AllocOp() | nodes.SnapshotOp()
+            | nodes.CasOp() | nodes.CheckOp() | nodes.PrintOp() | nodes.IfOp() | nodes.LoopOp()
+        ):  # fmt: skip
+            return type(op).__name__.removesuffix("Op").lower()
+        case _:
+            assert_never(op)
+
+
 class _Printer:
     def __init__(self) -> None:
-        self.names: dict[Any, str] = {}
+        self.names: dict[Value | Buffer, str] = {}
         self.lines: list[str] = []
 
     def name(self, x: Value | Buffer) -> str:
-        if isinstance(x, Value) and not x.shape and (op := x.made_by("const")):
-            return str(op.attrs["value"])
+        if isinstance(x, Value) and not x.shape and isinstance(x.op, ConstOp):
+            return str(x.op.value)
         stem = f"{x.name}@" if isinstance(x, Buffer) else "%"
         return self.names.setdefault(x, f"{stem}{len(self.names)}")
 
-    def declare(self, items: Any) -> str:
+    def declare(self, items: Iterable[Value | Buffer]) -> str:
         return ", ".join(f"{self.name(x)}:{_type(x)}" for x in items)
 
     def block(self, block: Block, indent: str) -> None:
         for op in block.ops:
-            if op.kind != "const" or op.results[0].shape:
+            if not isinstance(op, ConstOp) or op.result.shape:
                 self.lines.append(indent + self.op(op))
-            for inner, word in zip(op.blocks, ("do", "else")):
-                self.lines.append(f"{indent}{word} {self.declare(inner.params)}".rstrip())
+            for k, inner in enumerate(op.blocks):
+                head = f"{indent}{'else' if k else 'do'} {self.declare(inner.params)}"
+                self.lines.append(head.rstrip())
                 self.block(inner, indent + "  ")
         if block.results:
             self.lines.append(f"{indent}yield {', '.join(map(self.name, block.results))}")
 
     def op(self, op: Op) -> str:
-        attrs = {k: v for k, v in op.attrs.items() if v not in (None, (), False) and k != "poison"}
-        kind = {"load": "masked_load", "store": "masked_store", "atomic": "atomic_rmw"}.get(op.kind)
-        words = [str(attrs.pop("fn")) if op.kind in ("map", "call") else kind or op.kind]
-        if op.at:
-            indices = [self.name(index) for index in op.at.indices]
-            words.append(f"{self.name(op.at.buffer)}[{op.at.access.describe(indices)}]")
-            attrs |= {"mask": self.name(op.at.mask)} if op.at.mask else {}
+        fields, words = nodes.attributes(op), [mnemonic(op)]
+        for hidden in ("poison", "pairs", "access", "buffer"):
+            fields.pop(hidden, None)
+        if isinstance(op, nodes.MapOp | nodes.CallOp):
+            del fields["fn"]
+        if isinstance(op, PlacedOp):
+            place, indices = op.place, [self.name(index) for index in op.place.indices]
+            at = (
+                indices[0] if isinstance(place, nodes.FlatPlace) else place.access.describe(indices)
+            )
+            words.append(f"{self.name(place.buffer)}[{at}]")
+            fields["mask"] = place.mask and self.name(place.mask)
         words += map(self.name, op.args)
-        if op.kind == "view":
-            words[-1] += f"[{attrs.pop('access').describe(())}]"
-        if op.kind == "alloc":
-            words.append(self.declare([attrs.pop("buffer")]))
-        words += [
-            f"{key}={value!r}" if key == "fmt" else f"{key}={value}" for key, value in attrs.items()
-        ]
+        if isinstance(op, nodes.ViewOp):
+            words[-1] += f"[{op.access.describe(())}]"
+        if isinstance(op, nodes.LocalOp):
+            words.append(self.declare([op.buffer]))
+        for key, value in fields.items():
+            if value not in (None, (), False):
+                words.append(f"{key}={value!r}" if key == "fmt" else f"{key}={value}")
         return (f"{self.declare(op.results)} = " if op.results else "") + " ".join(words)
 
 
-def to_text(kernel: Kernel) -> str:
+def to_text(kernel: KernelIR) -> str:
     printer = _Printer()
     inputs, outputs = printer.declare(kernel.inputs), printer.declare(kernel.outputs)
     printer.lines.append(f"kernel {kernel.name}({inputs}) -> ({outputs})")

@@ -1,153 +1,197 @@
 """The base of every pass: copy a kernel through a builder, changing what a subclass overrides."""
 
-import collections
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import assert_never
 
-from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.nodes import I32, PURE, WRITES, Block, Buffer, Kernel, Op, Place, Value
+from jaxext._compiler.ir.builder import Builder, LoopBody, Values
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    AtomicOp,
+    Block,
+    Buffer,
+    CallOp,
+    CasOp,
+    CheckOp,
+    ConstOp,
+    DotOp,
+    HintOp,
+    IfOp,
+    IotaOp,
+    KernelIR,
+    LoadOp,
+    LoopOp,
+    MapOp,
+    MemoryOp,
+    Op,
+    Place,
+    PrintOp,
+    PureOp,
+    ReduceOp,
+    ReshapeOp,
+    SnapshotOp,
+    StoreOp,
+    Value,
+    ViewOp,
+)
+from jaxext._compiler.ir.types import I32
 
 
 class Rewriter:
-    """`env` maps the old values and buffers to the new. A buffer that is not there stays."""
+    """`env` and `buffers` map the old to the new. A buffer that is not there stays."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
         self.b = Builder(set(kernel.inputs) - set(kernel.outputs))
-        self.env: collections.ChainMap[Any, Any] = collections.ChainMap()
+        self.env: dict[Value, Value] = {}
+        self.buffers: dict[Buffer, Buffer] = {}
 
-    def run(self, **changes: Any) -> Kernel:
-        """The new kernel, with these changes to its fields."""
-        with self.b.program(changes.get("grid", self.kernel.grid)) as body:
-            self.program(self.b.program_ids)
-        return sweep(self.kernel.replace(body=body, settled=frozenset(self.b.constant), **changes))
+    def plain(self) -> "Rewriter":
+        """A rewriter that continues this one's kernel, and copies operations as they are."""
+        other = Rewriter(self.kernel)
+        other.b, other.env, other.buffers = self.b, self.env, self.buffers
+        return other
 
-    def program(self, ids: Sequence[Value]) -> None:
-        self.block(self.kernel.body, self.known_ids(ids))
+    def replace_buffer(self, old: Buffer, new: Buffer) -> None:
+        self.buffers[old] = new
+        if old in self.b.constant:
+            self.b.constant.add(new)
 
-    def known_ids(self, ids: Sequence[Value]) -> list[Value]:
-        return [x if x.bounds[1] else self.b.const(0, I32) for x in ids]
+    def run(
+        self,
+        grid: Sequence[int] | None = None,
+        inputs: Iterable[Buffer] | None = None,
+        outputs: Iterable[Buffer] | None = None,
+        name: str | None = None,
+    ) -> KernelIR:
+        """The new kernel. What is not given stays, with its buffers replaced."""
+        old = self.kernel
+        with self.b.program(old.grid if grid is None else grid) as body:
+            self.program([x if x.bounds[1] else self.b.const(0, I32) for x in self.b.program_ids])
+        sweep(body, set())
+        return dataclasses.replace(
+            old,
+            name=name or old.name,
+            grid=self.b.grid,
+            inputs=tuple(map(self.buffer, old.inputs) if inputs is None else inputs),
+            outputs=tuple(map(self.buffer, old.outputs) if outputs is None else outputs),
+            body=body,
+            settled=frozenset(self.b.constant),
+        )
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
-        self.env = self.env.new_child()
-        try:
-            yield
-        finally:
-            self.env = self.env.parents
+    def program(self, ids: Values) -> None:
+        self.block(self.kernel.body, ids)
 
     def values(self, old: Iterable[Value]) -> list[Value]:
         return [self.env[x] for x in old]
 
     def buffer(self, old: Buffer) -> Buffer:
-        return self.env.get(old, old)
+        return self.buffers.get(old, old)
 
     def place(self, old: Place, buffer: Buffer | None = None) -> Place:
         mask = old.mask and self.env[old.mask]
         buffer = buffer or self.buffer(old.buffer)
         return self.b.place(buffer, old.access, self.values(old.indices), mask)
 
-    def block(self, block: Block, params: Sequence[Value]) -> list[Value]:
-        self.env.update(zip(block.params, params))
+    def block(self, block: Block, params: Values = ()) -> list[Value]:
+        self.env.update(zip(block.params, params, strict=True))
         self.ops(block.ops)
         return self.values(block.results)
 
     def ops(self, ops: Iterable[Op]) -> None:
         for op in ops:
             self.b.source = op.source
-            self.env.update(zip(op.results, self.visit(op)))
+            results = self.visit(op)
+            if op.results:
+                self.env.update(zip(op.results, results, strict=True))
 
-    def visit(self, op: Op) -> Sequence[Value]:
+    def visit(self, op: Op) -> Values:
         """Build what replaces an operation, and return its results."""
-        args = self.values(op.args)
-        if op.kind == "if":
-            then, otherwise = (lambda block=block: self.block(block, ()) for block in op.blocks)
-            return self.b.branch(args[0], then, otherwise)
-        if op.kind == "loop":
-            return self.loop(op, args[1:], lambda i, state: self.block(op.blocks[0], [i, *state]))
-        if op.kind == "alloc":
-            old = op.attrs["buffer"]
-            self.env[old] = (
-                self.b.snapshot(args[0]) if args
-                else self.b.alloc(old.name, old.shape, old.dtype, op.attrs["zeroed"])
-            )  # fmt: skip
-            return ()
-        return rebuild(self.b, op, args, op.at and self.place(op.at))
+        b, args = self.b, self.values(op.args)
+        if isinstance(op, PureOp):
+            return rebuild(b, op, args)
+        if isinstance(op, MemoryOp):
+            return rebuild_at(b, op, args, self.place(op.place))
+        match op:
+            case IfOp():
+                return b.branch(
+                    args[0], lambda: self.block(op.then), lambda: self.block(op.otherwise)
+                )
+            case LoopOp():
+                return self.loop(op, args[1:], lambda i, state: self.block(op.body, [i, *state]))
+            case AllocOp(buffer=old):
+                self.buffers[old] = b.alloc(old.name, old.shape, old.dtype, op.zeroed)
+            case SnapshotOp():
+                self.buffers[op.buffer] = b.snapshot(args[0])
+            case CheckOp():  # Its buffer gives only a name and a shape.
+                b.append(CheckOp(Rewriter.place(self, op.place, op.place.buffer), tuple(args)))
+            case PrintOp():
+                b.append(PrintOp(op.fmt, tuple(args), op.pairs))
+            case _:
+                assert_never(op)
+        return ()
 
-    def loop(self, op: Op, carries: Sequence[Value], body: Callable[..., Any]) -> Sequence[Value]:
+    def loop(self, op: LoopOp, carries: Values, body: LoopBody) -> Values:
         """A loop with the trip count of `op`."""
-        return self.b.loop(None if op.attrs["conditional"] else self.env[op.args[0]], carries, body)
+        return self.b.loop(self.env[op.count], carries, body, op.conditional)
 
 
-def sweep(kernel: Kernel) -> Kernel:
-    """Drop, in place, the unused values that a builder leaves behind as it simplifies."""
-    _sweep(kernel.body, set())
-    return kernel.replace()
-
-
-def _sweep(block: Block, used: set[Value]) -> None:
+def sweep(block: Block, used: set[Value]) -> None:
+    """Drop from a new block the unused values that its builder left behind as it simplified."""
     used.update(block.results)
     kept = []
     for op in reversed(block.ops):
-        if op.blocks or op.kind in WRITES or not op.results or not used.isdisjoint(op.results):
+        if not used.isdisjoint(op.results) or not isinstance(op, PureOp | LoadOp):
             kept.append(op)
             used.update(op.operands)
             for inner in op.blocks:
-                _sweep(inner, used)
+                sweep(inner, used)
     block.ops = kept[::-1]
 
 
-def rebuild(b: Builder, op: Op, args: Sequence[Value], place: Any = None) -> Sequence[Value]:
-    """An operation without blocks, on new operands."""
-    attrs, types = op.attrs, [x.type for x in op.results]
-    match op.kind:
-        case "view":
-            return [b.view(args[0], attrs["access"])]
-        case "reshape":
-            return [b.reshape(args[0], types[0].shape)]
-        case "map" if attrs["fn"] == "convert":
-            return [b.convert(args[0], types[0].dtype)]
-        case "map":
-            return [b.map(attrs["fn"], *args, dtype=types[0].dtype)]
-        case "load":
-            return [b.load(place, args[0], **attrs)]
-        case "store":
-            b.store(place, args[0], **attrs)
-            return []
-        case "atomic" if op.results:
-            return [b.atomic(attrs["fn"], place, args[0], attrs["reverse"], attrs["poison"])]
-        case "atomic":
-            b.accumulate(attrs["fn"], place, args[0], attrs["reverse"])
-            return []
-        case "cas":
-            return [b.cas(place, *args)]
-    if op.kind in PURE:
-        return b.pure(op.kind, args, types, **attrs)
-    return b.append(op.kind, args, types, place, **attrs)
+def rebuild(b: Builder, op: PureOp, args: Values) -> Values:
+    """A pure operation on new arguments."""
+    match op:
+        case MapOp(fn="convert"):
+            return [b.convert(args[0], op.result.dtype)]
+        case MapOp():
+            return [b.map(op.fn, *args, dtype=op.result.dtype)]
+        case ConstOp():
+            return b.pure(ConstOp(op.value), op.result.type)
+        case IotaOp():
+            return b.pure(IotaOp(), op.result.type)
+        case ViewOp():
+            return [b.view(args[0], op.access)]
+        case ReshapeOp():
+            return [b.reshape(args[0], op.result.shape)]
+        case ReduceOp():
+            return [b.reduce(op.fn, args[0], op.axes)]
+        case DotOp():
+            return [b.dot(args[0], args[1], op.result.dtype, op.precision)]
+        case HintOp():
+            return b.pure(HintOp(args[0], op.name, op.values), args[0].type)
+        case CallOp():
+            return b.pure(CallOp(op.fn, tuple(args)), *(x.type for x in op.results))
+        case _:
+            assert_never(op)
 
 
-class _Sequence(Rewriter):
-    def __init__(self, kernel: Kernel, axes: Sequence[int], shared: Sequence[Op]) -> None:
-        super().__init__(kernel)
-        self.axes, self.shared = sorted(axes), shared
-
-    def program(self, ids: Sequence[Value]) -> None:
-        self.ops(self.shared)
-        body = self.kernel.body
-        body = Block(body.params, [op for op in body.ops if op not in self.shared])
-
-        def nest(ids: list[Value], axes: list[int]) -> Sequence[Value]:
-            if not axes:
-                return self.block(body, ids)
-            at = axes[0]
-            inner = lambda i, _: nest([*ids[:at], i, *ids[at:]], axes[1:])
-            return self.b.loop(self.kernel.grid[at], (), inner)
-
-        nest(self.known_ids(ids), self.axes)
-
-
-def sequence(kernel: Kernel, axes: Sequence[int], shared: Sequence[Op] = ()) -> Kernel:
-    """Turn these axes of the grid into loops. The `shared` allocations live on along them."""
-    grid = tuple(n for axis, n in enumerate(kernel.grid) if axis not in axes)
-    return _Sequence(kernel, axes, shared).run(grid=grid) if axes else kernel
+def rebuild_at(
+    b: Builder, op: MemoryOp, args: Values, place: Place, linear: bool = False
+) -> Values:
+    """A memory operation on new arguments. If `linear`, a lane out of range reads zero."""
+    poison = op.poison and not linear
+    match op:
+        case LoadOp():
+            return [b.load(place, args[0], poison, op.hints)]
+        case StoreOp():
+            b.store(place, args[0], op.hints)
+        case AtomicOp() if op.results:
+            return [b.atomic(op.fn, place, args[0], op.reverse, poison)]
+        case AtomicOp():
+            b.accumulate(op.fn, place, args[0], op.reverse)
+        case CasOp():
+            return [b.cas(place, args[0], args[1])]
+        case _:
+            assert_never(op)
+    return ()

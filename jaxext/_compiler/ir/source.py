@@ -2,22 +2,22 @@
 
 import os
 import pathlib
-from typing import Any
 
 import jax
 
 from jaxext import _compat
+from jaxext._compat import Traceback, core
 
 _PACKAGE = pathlib.Path(__file__).parents[2]
 _JAX = str(pathlib.Path(jax.__file__).parent) + os.sep
 
 
-def is_jax_function(jaxpr: Any) -> bool:
+def is_jax_function(jaxpr: core.Jaxpr) -> bool:
     """Whether a jaxpr is that of `jnp.sort` or its like, which JAX traces once for all callers."""
     return (jaxpr.debug_info.func_filename or "").startswith(_JAX)
 
 
-def source_line(traceback: Any) -> str:
+def source_line(traceback: Traceback | None) -> str:
     """The file and line of the kernel's body that made an operation."""
     for file, line in _compat.user_frames(traceback) if traceback else ():
         path = pathlib.Path(file)
@@ -29,5 +29,9 @@ def source_line(traceback: Any) -> str:
 class Unsupported(NotImplementedError):
     """A back end cannot compile an operation, though `xla` can."""
 
-    def __init__(self, what: str, traceback: Any = None) -> None:
+    def __init__(self, what: str, traceback: Traceback | None = None) -> None:
         super().__init__(f"{what} at {source_line(traceback)}" if traceback else what)
+
+
+class TooLarge(Exception):
+    """A kernel is past a limit. The message follows the kernel's name."""

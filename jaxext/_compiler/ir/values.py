@@ -7,50 +7,70 @@ loop does not change is placed before it.
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import overload
 
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
-from jaxext._compiler.ir import affine
-from jaxext._compiler.ir.affine import Form
+from jaxext._compat import Traceback
+from jaxext._compiler.ir import bounds
 from jaxext._compiler.ir.nodes import (
-    BOOL,
+    Affine,
     Block,
-    Constant,
+    Buffer,
+    CallOp,
+    ConstOp,
+    DotOp,
+    IotaOp,
+    LoadOp,
+    MapOp,
     Op,
-    Place,
-    Type,
+    PureOp,
+    ReduceOp,
+    ReshapeOp,
     Value,
+    ViewOp,
     canonical,
-    is_inexact,
+    define,
 )
+from jaxext._compiler.ir.source import TooLarge
+from jaxext._compiler.ir.types import BOOL, I32, Constant, Shape, Type, is_inexact
 from jaxext.primitives.access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of
 
-_PREDICATES = (*affine.COMPARISONS, "is_finite")
+#: The most steps in building one kernel, its derivatives and expansions included.
+MAX_STEPS = 1_000_000
+PREDICATES = (*bounds.COMPARISONS, "is_finite")
+
+#: A value, or a number that takes the dtype of the values beside it.
+Operand = Value | float | np.generic | np.ndarray
 
 
 @dataclasses.dataclass
 class _Frame:
+    """An open block. `keys` are those of the builder's memo that end with it."""
+
     block: Block
     is_loop: bool
-    keys: list[Any] = dataclasses.field(default_factory=list)
+    keys: list[Hashable] = dataclasses.field(default_factory=list)
 
 
-def scalar_of(x: Value) -> Any:
+def scalar_of(x: Value) -> np.generic | None:
     """The number that fills `x`, if it is a constant."""
-    if view := x.made_by("view"):
-        x = view.args[0]
-    op = x.made_by("const")
-    return op.attrs["value"].array[()] if op and not x.shape else None
+    if isinstance(x.op, ViewOp):
+        x = x.op.x
+    return x.op.value.array.flat[0] if isinstance(x.op, ConstOp) and not x.shape else None
 
 
 class ValueBuilder:
     def __init__(self) -> None:
         self.frames: list[_Frame] = []
-        self.known: dict[Any, Any] = {}
-        self.source: Any = None
+        self.source: Traceback | None = None
+        self.steps = 0
+        self._known: dict[Hashable, tuple[Value, ...]] = {}
 
     @contextlib.contextmanager
     def block(self, params: Sequence[Value] = (), is_loop: bool = False) -> Iterator[Block]:
@@ -62,88 +82,93 @@ class ValueBuilder:
             yield self.frames[-1].block
         finally:
             for key in self.frames.pop().keys:
-                self.known.pop(key, None)
+                del self._known[key]
 
-    def append(
-        self, kind: str, args: Sequence[Value], types: Sequence[Type], at: Place | None = None,
-        blocks: Sequence[Block] = (), level: int = -1, **attrs: Any,
-    ) -> tuple[Value, ...]:  # fmt: skip
+    def step(self) -> None:
+        """Count some work, so that a body that explodes as it is inlined or derived is refused."""
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise TooLarge(
+                f"compiling it takes more than {MAX_STEPS:,} operations. Turn its Python loops "
+                "and repeated calls into `jax.lax.fori_loop`, or into the grid."
+            )
+
+    def append(self, op: Op, types: Sequence[Type] = (), level: int = -1) -> tuple[Value, ...]:
         """Add an operation as it is."""
+        self.step()
         results = tuple(Value(*type_) for type_ in types)
-        op = Op(kind, tuple(args), results, attrs, at, tuple(blocks), self.source)
+        define(op, results, self.source)
         for result in results:
             result.op, result.level = op, level % len(self.frames)
-            affine.annotate(result, kind, args, attrs)
+            bounds.annotate(result, op)
         self.frames[level].block.ops.append(op)
         return results
 
-    def outermost(self, operands: Sequence[Any]) -> int:
+    def outermost(self, operands: Sequence[Value | Buffer]) -> int:
         """The level to which an operation can move. It leaves loops, but never a branch."""
-        needed, level = max((x.level for x in operands), default=0), len(self.frames) - 1
-        while level > needed and (self.frames[level].is_loop or not operands):
+        if not operands:
+            return 0
+        needed, level = max(x.level for x in operands), len(self.frames) - 1
+        while level > needed and self.frames[level].is_loop:
             level -= 1
         return level
 
-    def recall(self, key: Any) -> Any:
-        return self.known.get(key)
-
-    def remember(self, key: Any, found: Any, level: int) -> None:
-        """Let `recall` find something until the block at this level ends."""
-        self.known[key] = found
-        self.frames[level].keys.append(key)
-
-    def pure(
-        self, kind: str, args: Sequence[Value], types: Sequence[Type], at: Place | None = None,
-        **attrs: Any,
-    ) -> tuple[Value, ...]:  # fmt: skip
-        """Add an operation that depends on its operands alone."""
-        if kind == "call" and attrs["fn"].is_pinned:
-            return self.append(kind, args, types, **attrs)
-        key = kind, tuple(args), tuple(types), at, tuple(sorted(attrs.items()))
-        if (results := self.recall(key)) is None:
-            level = self.outermost([*args, *((at.buffer, *at.operands) if at else ())])
-            results = self.append(kind, args, types, at, (), level, **attrs)
-            if kind == "map":
+    def pure(self, op: PureOp | LoadOp, *types: Type) -> tuple[Value, ...]:
+        """Add a new operation that depends on its operands alone, unless an equal one is there."""
+        if isinstance(op, CallOp) and op.fn.is_pinned:
+            return self.append(op, types)
+        key = type(op), *vars(op).values(), types
+        if (results := self._known.get(key)) is None:
+            place = (op.place.buffer, *op.place.operands) if isinstance(op, LoadOp) else ()
+            level = self.outermost(op.args + place)
+            results = self.append(op, types, level)
+            if isinstance(op, MapOp):
                 results = (self._settle(results[0]),)
-            self.remember(key, results, level)
+            self._known[key] = results
+            self.frames[level].keys.append(key)
         return results
 
     def _settle(self, x: Value) -> Value:
-        if not is_inexact(x) and x.bounds[0] == x.bounds[1]:
+        if x.bounds[0] == x.bounds[1]:
             return self.const(x.bounds[0], x.dtype, x.shape)
         return x
 
-    def const(self, value: Any, dtype: Any, shape: Sequence[int] | None = None) -> Value:
+    def const(
+        self, value: ArrayLike, dtype: DTypeLike, shape: Sequence[int] | None = None
+    ) -> Value:
         array = np.asarray(value, dtype)
         full = tuple(array.shape if shape is None else shape)
         if array.ndim and array.size <= 1:
             array = array.reshape(()) if array.size else np.zeros((), dtype)
-        (x,) = self.pure("const", (), [Type(array.shape, array.dtype)], value=Constant(array))
+        elif array.dtype == BOOL and array.ndim and array.all() == array.any():
+            array = np.asarray(array.any())
+        (x,) = self.pure(ConstOp(Constant(array)), Type(array.shape, array.dtype))
         return self.broadcast(x, full)
 
-    def zeros(self, like: Any) -> Value:
+    def zeros(self, like: Value | Buffer | Type) -> Value:
         return self.const(0, like.dtype, like.shape)
 
-    def iota(self, dtype: Any, shape: Sequence[int], axis: int) -> Value:
+    def iota(self, dtype: DTypeLike, shape: Sequence[int], axis: int) -> Value:
         if shape[axis] <= 1:
             return self.const(0, dtype, shape)
-        (line,) = self.pure("iota", (), [Type((shape[axis],), np.dtype(np.int32))])
+        (line,) = self.pure(IotaOp(), Type((shape[axis],), I32))
         return self.broadcast(self.convert(line, dtype), shape, (axis,))
 
     def view(self, x: Value, access: Access) -> Value:
         access = canonical(access)
         if not access.size and (x.shape or scalar_of(x) is None):
             return self.const(0, x.dtype, access.shape)
-        if inner := x.made_by("view"):
-            dims = []
-            for dim in inner.attrs["access"].dims:
-                form = Form(dim.offset, (), tuple(enumerate(dim.strides))).seen_through(access)
-                strides = tuple(dict(form.strides).get(a, 0) for a in range(len(access.shape)))
-                dims.append(Dim(form.const, strides))
-            x, access = inner.args[0], Access(access.shape, tuple(dims))
-        if access == canonical(Access.whole(x.shape)):
+        if isinstance(inner := x.op, ViewOp):
+            dims, axes = [], range(len(access.shape))
+            for dim in inner.access.dims:
+                affine = Affine.along(dim.offset, dim.strides).seen_through(access)
+                dims.append(Dim(affine.const, tuple(map(affine.stride, axes))))
+            x, access = inner.x, Access(access.shape, tuple(dims))
+        if access.shape == x.shape and access == canonical(Access.whole(x.shape)):
             return x
-        return self.pure("view", (x,), [Type(access.shape, x.dtype)], access=access)[0]
+        if not access.shape and isinstance(x.op, ConstOp):
+            return self.const(x.op.value.array[tuple(dim.offset for dim in access.dims)], x.dtype)
+        return self.pure(ViewOp(x, access), Type(access.shape, x.dtype))[0]
 
     def broadcast(self, x: Value, shape: Sequence[int], axes: Sequence[int] | None = None) -> Value:
         """Broadcast as NumPy does, or with the axes of `x` going to `axes`."""
@@ -151,63 +176,72 @@ class ValueBuilder:
             return x
         rank = len(shape)
         axes = range(rank - len(x.shape), rank) if axes is None else axes
-        dims = tuple(Dim(0, unit(rank, a, int(n > 1))) for a, n in zip(axes, x.shape))
-        return self.view(x, Access(tuple(shape), dims))
+        dims = (Dim(0, unit(rank, a, int(n > 1))) for a, n in zip(axes, x.shape, strict=True))
+        return self.view(x, Access(tuple(shape), tuple(dims)))
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         axes = [list(order).index(d) for d in range(len(order))]
         return self.broadcast(x, [x.shape[d] for d in order], axes)
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        shape = tuple(shape)
-        if not x.size or scalar_of(x) is not None:
-            return self.const(scalar_of(x) if x.size else 0, x.dtype, shape)
+        shape, number = tuple(shape), scalar_of(x)
+        if not x.size:
+            return self.const(0, x.dtype, shape)
+        if number is not None:
+            return self.const(number, x.dtype, shape)
         if [n for n in x.shape if n > 1] == [n for n in shape if n > 1]:
             axes, rank = iter(a for a, n in enumerate(shape) if n > 1), len(shape)
             dims = tuple(Dim(0, unit(rank, next(axes) if n > 1 else -1)) for n in x.shape)
             return self.view(x, Access(shape, dims))
-        if inner := x.made_by("reshape"):
-            return self.reshape(inner.args[0], shape)
-        if len(x.shape) == 1 and x.form:
-            stride = dict(x.form.strides).get(0, 0)
-            strides = tuple((a, stride * math.prod(shape[a + 1 :])) for a in range(len(shape)))
-            return self.from_form(Form(x.form.const, x.form.symbols, strides), x.dtype, shape)
-        return self.pure("reshape", (x,), [Type(shape, x.dtype)])[0]
+        if isinstance(x.op, ReshapeOp):
+            return self.reshape(x.op.x, shape)
+        if len(x.shape) == 1 and x.affine:
+            strides = [x.affine.stride(0) * math.prod(shape[a + 1 :]) for a in range(len(shape))]
+            affine = Affine(0, x.affine.symbols) + Affine.along(x.affine.const, strides)
+            return self.from_affine(affine, x.dtype, shape)
+        return self.pure(ReshapeOp(x), Type(shape, x.dtype))[0]
 
     def shrink(self, x: Value) -> Value:
         """`x` with length 1 on the axes along which it is a broadcast, or as a scalar."""
-        if x.size and (view := x.made_by("view")):
-            if not view.args[0].shape:
-                return view.args[0]
-            dims = view.attrs["access"].dims
-            shape = [n if any(d.strides[a] for d in dims) else 1 for a, n in enumerate(x.shape)]
-            x = self.view(view.args[0], Access(tuple(shape), dims))
+        if x.size and isinstance(view := x.op, ViewOp):
+            if not view.x.shape:
+                return view.x
+            dims = view.access.dims
+            shape = tuple(
+                n if any(d.strides[a] for d in dims) else 1 for a, n in enumerate(x.shape)
+            )
+            if shape != x.shape:
+                x = self.view(view.x, Access(shape, dims))
         return self.reshape(x, ()) if x.size == 1 and x.shape else x
 
-    def from_form(self, form: Form, dtype: Any, shape: Sequence[int] = ()) -> Value:
-        terms = [(self.convert(value, dtype), c) for value, c in form.symbols]
-        terms += [(self.iota(dtype, shape, axis), stride) for axis, stride in form.strides]
+    def from_affine(self, affine: Affine, dtype: DTypeLike, shape: Sequence[int] = ()) -> Value:
+        terms = [(self.convert(value, dtype), c) for value, c in affine.symbols]
+        terms += [(self.iota(dtype, shape, axis), stride) for axis, stride in affine.strides]
+        # The terms may wrap, but sums and products modulo the type's range still give the total.
         wrapped = lambda number: np.array(number % 2**64, np.uint64).astype(dtype)
-        total = self.const(wrapped(form.const), dtype, shape)
+        total = self.const(wrapped(affine.const), dtype, shape)
         for term, coefficient in terms:
             total = self.map("add", total, self.map("mul", term, wrapped(coefficient)))
         return total
 
-    def convert(self, x: Value, dtype: Any) -> Value:
-        dtype, number = np.dtype(dtype), scalar_of(x)
+    def convert(self, x: Value, dtype: DTypeLike) -> Value:
+        dtype = np.dtype(dtype)
         if x.dtype == dtype:
             return x
-        if number is not None and (not is_inexact(x) or x.dtype.kind == dtype.kind == "f"):
+        number = scalar_of(x)
+        # Where a float is concerned, NumPy keeps the subnormals that XLA takes for zero.
+        if number is not None and (not is_inexact(x.dtype) or _converts_plainly(number, dtype)):
             with np.errstate(over="ignore"):
                 return self.const(np.asarray(number).astype(dtype), dtype, x.shape)
         return self.map("convert", x, dtype=dtype)
 
-    def map(self, fn: str, *operands: Any, dtype: Any = None) -> Value:
+    def map(self, fn: str, *operands: Operand, dtype: DTypeLike | None = None) -> Value:
         """An elementwise function. Python numbers take the dtype of the other operands."""
-        typed = [x for x in operands[fn == "select" :] if isinstance(x, Value)]
-        common = typed[0].dtype if typed else dtype
+        data = operands[1:] if fn == "select" else operands
+        common = next((x.dtype for x in data if isinstance(x, Value)), dtype)
+        assert common is not None, "Some operand, or `dtype`, must give the type."
         args = [x if isinstance(x, Value) else self.const(x, common) for x in operands]
-        dtype = np.dtype(dtype or (BOOL if fn in _PREDICATES else common))
+        dtype = np.dtype(dtype or (BOOL if fn in PREDICATES else common))
         shape = _common_shape(args)
         if 0 in shape:
             return self.const(0, dtype, shape)
@@ -215,16 +249,28 @@ class ValueBuilder:
             self.shrink(x if len(x.shape) in (0, len(shape)) else self.broadcast(x, shape))
             for x in args
         ]
-        if fn == "or" and dtype == BOOL and _are_opposite(*args):
-            return self.const(True, dtype, shape)
+        if dtype == BOOL and (known := _fold_mask(fn, args)) is not None:
+            return self.const(known, dtype, shape)
         result = _fold(fn, args)
         if result is None:
-            (result,) = self.pure("map", args, [Type(_common_shape(args), dtype)], fn=fn)
+            (result,) = self.pure(MapOp(fn, tuple(args)), Type(_common_shape(args), dtype))
         return self.broadcast(result, shape)
 
-    def select(self, predicate: Value | None, a: Any, b: Any) -> Value:
+    @overload
+    def select(self, predicate: Value | None, a: Value, b: Operand) -> Value: ...
+    @overload
+    def select(self, predicate: Value | None, a: Operand, b: Value) -> Value: ...
+
+    def select(self, predicate: Value | None, a: Operand, b: Operand) -> Value:
         """`a` where the predicate holds, and everywhere if it is `None`."""
-        return a if predicate is None else self.map("select", predicate, a, b)
+        return self.map("select", predicate or self.const(True, BOOL), a, b)
+
+    @overload
+    def both(self, a: Value, b: Value | None) -> Value: ...
+    @overload
+    def both(self, a: Value | None, b: Value) -> Value: ...
+    @overload
+    def both(self, a: Value | None, b: Value | None) -> Value | None: ...
 
     def both(self, a: Value | None, b: Value | None) -> Value | None:
         return b if a is None else a if b is None else self.map("and", a, b)
@@ -237,30 +283,45 @@ class ValueBuilder:
             return self.reshape(x, shape)
         if fn == "or" and math.prod(shape) == 1 and _holds_somewhere(x):
             return self.const(True, BOOL, shape)
-        return self.pure("reduce", (x,), [Type(shape, x.dtype)], fn=fn, axes=tuple(sorted(axes)))[0]
+        return self.pure(ReduceOp(x, fn, tuple(sorted(map(int, axes)))), Type(shape, x.dtype))[0]
 
-    def dot(self, a: Value, b: Value, dtype: Any, precision: Any = None) -> Value:
+    def dot(
+        self, a: Value, b: Value, dtype: DTypeLike, precision: lax.PrecisionLike = None
+    ) -> Value:
         type_ = Type((*a.shape[:-1], b.shape[-1]), np.dtype(dtype))
         if not a.size or not b.size:
             return self.zeros(type_)
-        return self.pure("dot", (a, b), [type_], precision=precision)[0]
+        return self.pure(DotOp(a, b, precision), type_)[0]
 
 
-def _common_shape(args: Sequence[Value]) -> tuple[int, ...]:
+def _converts_plainly(number: np.generic, dtype: np.dtype) -> bool:
+    if number.dtype.kind != "f" or dtype.kind != "f":
+        return False
+    return not 0 < abs(float(number.item())) < float(np.finfo(np.float32).tiny)
+
+
+def _common_shape(args: Sequence[Value]) -> Shape:
     shapes = {x.shape for x in args if x.shape} or {()}
     return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
 
 def _holds_somewhere(mask: Value) -> bool:
     """Whether a mask is like `arange(8) < 5`. Positions with no symbol reach their bounds."""
-    less = mask.made_by("map", "lt")
-    if less is None or (form := less.args[0].form) is None or form.symbols:
+    if isinstance(mask.op, ConstOp):
+        return mask.dtype == BOOL and bool(mask.op.value.array.any())
+    if not (less := mask.args_of("lt")) or less[0].affine is None or less[0].affine.symbols:
         return False
-    return less.args[0].bounds[0] < less.args[1].bounds[0]
+    return less[0].bounds[0] < less[1].bounds[0]
 
 
-def _are_opposite(x: Value, y: Value) -> bool:
-    return any((op := p.made_by("map", "not")) and op.args[0] is q for p, q in ((x, y), (y, x)))
+def _fold_mask(fn: str, args: Sequence[Value]) -> np.ndarray | None:
+    """The result of a logical function, if it is known."""
+    if fn == "or" and any(p.args_of("not") == (q,) for p, q in (args, args[::-1])):
+        return np.array(True)
+    tables = [x.op.value.array for x in args if isinstance(x.op, ConstOp)]
+    if fn in ("and", "or", "not") and len(tables) == len(args):
+        return getattr(np, f"logical_{fn}")(*tables)
+    return None
 
 
 def _fold(fn: str, args: Sequence[Value]) -> Value | None:
@@ -272,7 +333,7 @@ def _fold(fn: str, args: Sequence[Value]) -> Value | None:
         return args[1] if numbers[0] else args[2]
     if len(args) != 2:
         return None
-    exact = not is_inexact(args[0])
+    exact = not is_inexact(args[0].dtype)  # For floats, `-0.0 + 0.0` is not the first operand.
     for (x, y), number in ((args, numbers[1]), (args[::-1], numbers[0])):
         if (fn == "mul" and number == 1) or (exact and fn in ("add", "or", "xor") and number == 0):
             return x

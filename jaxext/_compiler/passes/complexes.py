@@ -1,85 +1,111 @@
 """Turn complex values into pairs of real ones. A complex buffer gets a last dimension of 2."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array
 
-from jaxext._compiler.analysis.ownership import is_owned, shared_axes
+from jaxext._compiler.analysis import ownership
 from jaxext._compiler.frontend.importer import apply
-from jaxext._compiler.ir.nodes import BOOL, Block, Buffer, Kernel, Op, Place, Value
-from jaxext._compiler.ir.rewrite import Rewriter, rebuild, sequence
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    Block,
+    Buffer,
+    CallOp,
+    CasOp,
+    ConstOp,
+    ControlOp,
+    DotOp,
+    IfOp,
+    KernelIR,
+    LocalOp,
+    MapOp,
+    MemoryOp,
+    Op,
+    Place,
+    PrintOp,
+    ReduceOp,
+    ReshapeOp,
+    Value,
+    ViewOp,
+)
+from jaxext._compiler.ir.printer import mnemonic
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
 from jaxext._compiler.ir.source import Unsupported
+from jaxext._compiler.ir.types import BOOL
+from jaxext._compiler.passes.serialize import serialize
 from jaxext.primitives.access import Access, Dim
 
 CALLS = ("real", "imag", "complex", "conj")
 
 
-def _multiply(a: Any, b: Any, c: Any, d: Any) -> Any:
+def _multiply(a: Array, b: Array, c: Array, d: Array) -> Sequence[Array]:
     return a * c - b * d, a * d + b * c
 
 
-def _divide(a: Any, b: Any, c: Any, d: Any) -> Any:
+def _divide(a: Array, b: Array, c: Array, d: Array) -> Sequence[Array]:
     scale = jnp.maximum(jnp.abs(c), jnp.abs(d))
     x, y = c / scale, d / scale
     norm = c * x + d * y
     parts = (a * x + b * y) / norm, (b * x - a * y) / norm
-    return [jnp.where(scale == 0, z / scale, part) for z, part in zip((a, b), parts)]
+    return [jnp.where(scale == 0, z / scale, part) for z, part in zip((a, b), parts, strict=True)]
 
 
-def _exp(a: Any, b: Any) -> Any:
+def _exp(a: Array, b: Array) -> Sequence[Array]:
     return jnp.exp(a) * jnp.cos(b), jnp.where(b == 0, b, jnp.exp(a) * jnp.sin(b))
 
 
-def _log(a: Any, b: Any) -> Any:
+def _log(a: Array, b: Array) -> Sequence[Array]:
     return jnp.log(jnp.hypot(a, b)), jnp.arctan2(b, a)
 
 
-def _expm1(a: Any, b: Any) -> Any:
+def _expm1(a: Array, b: Array) -> Sequence[Array]:
     return jnp.expm1(a) * jnp.cos(b) - 2 * jnp.sin(b / 2) ** 2, _exp(a, b)[1]
 
 
-def _log1p(a: Any, b: Any) -> Any:
+def _log1p(a: Array, b: Array) -> Sequence[Array]:
     far, angle = _log(1 + a, b)
     return jnp.where(jnp.hypot(a, b) < 0.5, jnp.log1p(a * (2 + a) + b * b) / 2, far), angle
 
 
-def _pow(a: Any, b: Any, c: Any, d: Any) -> Any:
+def _pow(a: Array, b: Array, c: Array, d: Array) -> Sequence[Array]:
     x, y = _exp(*_multiply(c, d, *_log(a, b)))
     one, zero = (c == 0) & (d == 0), (a == 0) & (b == 0) & (c > 0)
     return jnp.where(one, 1, jnp.where(zero, 0, x)), jnp.where(one | zero, 0, y)
 
 
-def _sign(a: Any, b: Any) -> Any:
+def _sign(a: Array, b: Array) -> Sequence[Array]:
     size = jnp.hypot(a, b)
     return [jnp.where(size == 0, 0, part / size) for part in (a, b)]
 
 
-def _product(a: Any, b: Any, axes: tuple[int, ...]) -> Any:
+def _product(a: Array, b: Array, axes: tuple[int, ...]) -> Sequence[Array]:
     shape = [n for axis, n in enumerate(a.shape) if axis not in axes]
     rows = [jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *shape) for x in (a, b)]
     step = lambda total, row: (_multiply(*total, *row), None)
     return lax.scan(step, tuple(x[0] for x in rows), [x[1:] for x in rows])[0]
 
 
-def _matches(a: Any, b: Any, c: Any, d: Any) -> Any:
+def _matches(a: Array, b: Array, c: Array, d: Array) -> Array:
     return ((a == c) & (b == d)) | (((a != a) | (b != b)) & ((c != c) | (d != d)))
 
 
-def _sqrt(a: Any, b: Any) -> Any:
+def _sqrt(a: Array, b: Array) -> Sequence[Array]:
     large = jnp.sqrt((jnp.hypot(a, b) + jnp.abs(a)) / 2)
     small = jnp.where(large == 0, 0, jnp.abs(b) / (2 * large))
     return jnp.where(a >= 0, large, small), jnp.copysign(jnp.where(a >= 0, small, large), b)
 
 
-def _tanh(a: Any, b: Any) -> Any:
+def _tanh(a: Array, b: Array) -> Sequence[Array]:
     return _divide(jnp.tanh(a), jnp.tan(b), jnp.ones_like(a), jnp.tanh(a) * jnp.tan(b))
 
 
 #: Each takes the real and imaginary parts of its arguments.
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable] = {
     "abs": jnp.hypot,
     "add": lambda a, b, c, d: (a + c, b + d),
     "cos": lambda a, b: (jnp.cos(a) * jnp.cosh(b), -jnp.sin(a) * jnp.sinh(b)),
@@ -116,101 +142,117 @@ def _paired(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, (*buffer.shape, 2), _real_dtype(buffer))
 
 
-class _Split(Rewriter):
-    """`env` maps a complex value to the tuple of its parts."""
+class _SplitComplex(Rewriter):
+    """`env` maps a complex value to its real part, and `imaginary` to the other."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
-        self.env.update((b, _paired(b)) for b in kernel.inputs + kernel.outputs if _is_complex(b))
-        self.b.constant |= set(map(self.buffer, self.b.constant))
+        self.imaginary: dict[Value, Value] = {}
+        for buffer in filter(_is_complex, kernel.arguments):
+            self.replace_buffer(buffer, _paired(buffer))
 
-    def _flat(self, parts: Sequence[Any]) -> list[Value]:
-        return [x for part in parts for x in (part if isinstance(part, tuple) else (part,))]
+    def _parts(self, values: Values) -> list[Value]:
+        pair = lambda x: (self.env[x], self.imaginary[x]) if _is_complex(x) else (self.env[x],)
+        return [part for x in values for part in pair(x)]
 
-    def _group(self, like: Sequence[Value], flat: Sequence[Value]) -> list[Any]:
-        rest = iter(flat)
-        return [(next(rest), next(rest)) if _is_complex(x) else next(rest) for x in like]
+    def _join(self, values: Values, parts: Values) -> list[Value]:
+        """The real parts among these, after a note of the others."""
+        rest, real = iter(parts), []
+        for x in values:
+            real.append(next(rest))
+            if _is_complex(x):
+                self.imaginary[x] = next(rest)
+        return real
 
     def _part(self, place: Place, k: int) -> Place:
-        access = Access(
-            place.access.shape, (*place.access.dims, Dim(k, (0,) * len(place.access.shape)))
-        )
+        lanes = place.access.shape
+        access = Access(lanes, (*place.access.dims, Dim(k, (0,) * len(lanes))))
         return self.place(Place(place.buffer, access, place.indices, place.mask))
 
-    def visit(self, op: Op) -> Sequence[Any]:
-        b, args = self.b, self.values(op.args)
-        if op.blocks:
-            return self._group(op.results, self._control(op, self._flat(args)))
-        if op.kind == "alloc" and _is_complex(old := op.attrs["buffer"]):
-            self.env[old] = b.alloc(old.name, *_paired(old).type, op.attrs["zeroed"])
-            for k, x in enumerate(self._flat(args)):
+    def visit(self, op: Op) -> Values:
+        b, parts = self.b, self._parts(op.args)
+        if isinstance(op, ControlOp):
+            return self._join(op.results, self._control(op, parts))
+        if isinstance(op, LocalOp) and _is_complex(old := op.buffer):
+            zeroed = isinstance(op, AllocOp) and op.zeroed
+            self.buffers[old] = b.alloc(old.name, *_paired(old).type, zeroed)
+            for k, x in enumerate(parts):
                 b.store(self._part(Place(old, Access.whole(old.shape)), k), x)
             return ()
         if not any(map(_is_complex, (*op.args, *op.results))):
             return super().visit(op)
-        if op.kind == "print":
-            pairs = tuple(map(_is_complex, op.args))
-            return b.append("print", self._flat(args), (), fmt=op.attrs["fmt"], pairs=pairs)
-        return self._group(op.results, self._split(op, args))
+        if isinstance(op, PrintOp):
+            return b.append(PrintOp(op.fmt, tuple(parts), tuple(map(_is_complex, op.args))))
+        if isinstance(op, MemoryOp):
+            return self._join(op.results, self._memory(op, parts))
+        return self._join(op.results, self._pure(op, parts))
 
-    def _control(self, op: Op, args: Sequence[Value]) -> Sequence[Value]:
-        def run(block: Block, params: Sequence[Value] = ()) -> list[Value]:
-            return self._flat(self.block(block, self._group(block.params, params)))
+    def _control(self, op: ControlOp, args: Values) -> Values:
+        def run(block: Block, params: Values = ()) -> Values:
+            self.block(block, self._join(block.params, params))
+            return self._parts(block.results)
 
-        if op.kind == "if":
-            return self.b.branch(args[0], *(lambda block=block: run(block) for block in op.blocks))
-        return self.loop(op, args[1:], lambda i, state: run(op.blocks[0], [i, *state]))
+        if isinstance(op, IfOp):
+            return self.b.branch(args[0], lambda: run(op.then), lambda: run(op.otherwise))
+        return self.loop(op, args[1:], lambda i, state: run(op.body, [i, *state]))
 
-    def _split(self, op: Op, args: list[Any]) -> Sequence[Value]:
-        b, fn, out = self.b, str(op.attrs.get("fn")), (*op.results, *op.args)[0]
-        if op.kind in ("load", "store", "atomic"):
-            found = [rebuild(b, op, [x], self._part(op.place, k)) for k, x in enumerate(args[0])]
-            return [x for results in found for x in results]
-        if op.kind == "cas" and not out.shape and is_owned(self.kernel, op.place.buffer):
-            places = [self._part(op.place, k) for k in range(2)]
-            old = [b.load(place) for place in places]
-            (hit,) = apply(b, _matches, *old, *args[0])
-            for place, x, new in zip(places, old, args[1]):
-                b.store(place, b.select(hit, new, x))
-            return old
-        match op.kind, fn, self._flat(args):
-            case "const", _, _:
-                array = op.attrs["value"].array
-                return [b.const(part, part.dtype) for part in (array.real, array.imag)]
-            case "view" | "reshape", _, parts:
-                return [rebuild(b, op, [x])[0] for x in parts]
-            case "reduce", "add", parts:
-                return [b.reduce("add", x, op.attrs["axes"]) for x in parts]
-            case "reduce", "mul", parts:
-                return apply(b, lambda x, y: _product(x, y, op.attrs["axes"]), *parts)
-            case "dot", _, [p, q, r, s]:
-                dot = lambda x, y: b.dot(x, y, _real_dtype(out), op.attrs["precision"])
+    def _memory(self, op: MemoryOp, parts: Values) -> Values:
+        b, places = self.b, [self._part(op.place, k) for k in range(2)]
+        if not isinstance(op, CasOp):
+            return [y for k in range(2) for y in rebuild_at(b, op, [parts[k]], places[k])]
+        if op.result.shape or not ownership.is_owned(self.kernel, op.place.buffer):
+            raise Unsupported("`cas` of complex numbers", op.source)
+        old = [b.load(place) for place in places]
+        (hit,) = apply(b, _matches, *old, *parts[:2])
+        for k in range(2):
+            b.store(places[k], b.select(hit, parts[2 + k], old[k]))
+        return old
+
+    def _pure(self, op: Op, parts: list[Value]) -> Values:
+        b, out, name = self.b, op.result, mnemonic(op)
+        match op, name, parts:
+            case ConstOp(value=value), _, _:
+                return [
+                    b.const(part, part.dtype)
+                    for part in (np.real(value.array), np.imag(value.array))
+                ]
+            case (ViewOp() | ReshapeOp()) as moves, _, _:
+                return [rebuild(b, moves, [x])[0] for x in parts]
+            case ReduceOp(fn="add", axes=axes), _, _:
+                return [b.reduce("add", x, axes) for x in parts]
+            case ReduceOp(fn="mul", axes=axes), _, _:
+                return apply(b, lambda x, y: _product(x, y, axes), *parts)
+            case DotOp(precision=precision), _, [p, q, r, s]:
+                dot = lambda x, y: b.dot(x, y, _real_dtype(out), precision)
                 return [b.map("sub", dot(p, r), dot(q, s)), b.map("add", dot(p, s), dot(q, r))]
-            case "call", "real" | "imag", parts:
-                return [parts[fn == "imag"]]
-            case "call", "complex", parts:
+            case DotOp(precision=precision), _, [p, q]:
+                return [
+                    b.dot(p, q, _real_dtype(out), precision),
+                    b.const(0, _real_dtype(out), out.shape),
+                ]
+            case CallOp(), "real" | "imag", _:
+                return [parts[0] if name == "real" else parts[1]]
+            case CallOp(), "complex", _:
                 return [b.broadcast(x, out.shape) for x in parts]
-            case "call", "conj", [x, *rest]:
+            case CallOp(), "conj", [x, *rest]:
                 return [x, b.map("neg", rest[0]) if rest else b.zeros(x)]
-            case "map", "convert", [x, y] if out.dtype == BOOL:
+            case MapOp(), "convert", [x, y] if out.dtype == BOOL:
                 return [b.map("or", b.convert(x, BOOL), b.convert(y, BOOL))]
-            case "map", "convert", [x, *rest]:
+            case MapOp(), "convert", [x, *rest]:
                 return [b.convert(part, _real_dtype(out)) for part in (x, *(rest or [b.zeros(x)]))]
-            case "map", _, parts if fn in FUNCTIONS:
-                return [b.broadcast(x, out.shape) for x in apply(b, FUNCTIONS[fn], *parts)]
-        raise Unsupported(f"`{op.attrs.get('fn', op.kind)}` of complex numbers", op.source)
+            case MapOp(), _, _ if name in FUNCTIONS:
+                return [b.broadcast(x, out.shape) for x in apply(b, FUNCTIONS[name], *parts)]
+        name = op.fn if isinstance(op, ReduceOp) else name
+        raise Unsupported(f"`{name}` of complex numbers", op.source)
 
 
-def split_complex(kernel: Kernel) -> Kernel:
+@compiler_pass
+def split_complex(kernel: KernelIR) -> KernelIR:
     """The kernel on real buffers with the same bytes, in the same order."""
-    values = [x for op, _ in kernel.body.walk() for x in op.results]
+    values = [x for op in kernel.ops for x in op.results]
     if not any(map(_is_complex, [*values, *kernel.uses])):
         return kernel
     for buffer in filter(_is_complex, kernel.outputs):  # Two cells cannot swap atomically.
-        if any(op.kind == "cas" for op, _ in kernel.uses[buffer]):
-            kernel = sequence(kernel, sorted(shared_axes(kernel, buffer)))
-    rewriter = _Split(kernel)
-    inputs, outputs = (
-        tuple(map(rewriter.buffer, group)) for group in (kernel.inputs, kernel.outputs)
-    )
-    return rewriter.run(inputs=inputs, outputs=outputs)
+        if any(isinstance(op, CasOp) for op, _ in kernel.uses[buffer]):
+            kernel = serialize(kernel, ownership.shared_axes(kernel, buffer))
+    return _SplitComplex(kernel).run()

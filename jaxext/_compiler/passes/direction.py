@@ -3,38 +3,36 @@
 The processor predicts rising addresses, but not short falling runs that start ever higher.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-from jaxext._compiler.ir.nodes import WRITES, Kernel, Op, Value
+from jaxext._compiler.ir.builder import LoopBody, Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, MemoryOp, Op, PrintOp, WriteOp, walk
 from jaxext._compiler.ir.rewrite import Rewriter
 
 
 def _counts_down_freely(loop: Op) -> bool:
     """Whether a loop's iterations only add to memory, and so may come in any order."""
-    (block,) = loop.blocks
-    counter, *carries = block.params
-    ops = [op for op, _ in block.walk()]
-    users = [op for op in ops if counter in op.operands]
-    if loop.attrs["conditional"] or list(block.results) != carries or not users:
+    if not isinstance(loop, LoopOp) or loop.conditional or loop.body.results != loop.params:
         return False
-    if not all(op.attrs.get("fn") == "sub" and op.args[1] is counter for op in users):
+    ops = [op for op, _ in walk(loop.body.ops)]
+    users = [op for op in ops if loop.counter in op.operands]
+    subtracts = lambda op: isinstance(op, MapOp) and op.fn == "sub" and op.args[1] is loop.counter
+    if not users or not all(map(subtracts, users)) or any(isinstance(op, PrintOp) for op in ops):
         return False
-    read = {op.place.buffer for op in ops if op.reads}
-    adds = lambda op: op.attrs.get("fn") == "add" and op.place.buffer not in read
-    return all(adds(op) if op.kind in WRITES else op.kind != "print" for op in ops)
+    read = {op.place.buffer for op in ops if isinstance(op, MemoryOp) and op.results}
+    writes = [op for op in ops if isinstance(op, WriteOp)]
+    return all(op.fn == "add" and op.place.buffer not in read for op in writes)
 
 
 class _Turn(Rewriter):
-    def loop(self, op: Op, carries: Sequence[Value], body: Callable[..., Any]) -> Sequence[Value]:
+    def loop(self, op: LoopOp, carries: Values, body: LoopBody) -> Values:
         if not _counts_down_freely(op):
             return super().loop(op, carries, body)
         b = self.b
-        last = b.map("sub", self.env[op.args[0]], 1)
+        last = b.map("sub", self.env[op.count], 1)
         super().loop(op, (), lambda i, _: body(b.map("sub", last, i), carries)[:0])
         return carries
 
 
-def run_forwards(kernel: Kernel) -> Kernel:
-    loops = (op for op, _ in kernel.body.walk() if op.kind == "loop")
-    return _Turn(kernel).run() if any(map(_counts_down_freely, loops)) else kernel
+@compiler_pass
+def run_forwards(kernel: KernelIR) -> KernelIR:
+    return _Turn(kernel).run() if any(map(_counts_down_freely, kernel.ops)) else kernel

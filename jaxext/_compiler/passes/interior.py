@@ -3,60 +3,70 @@
 In that copy the counter has tighter bounds, so the builder folds the masks and range checks away.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.ir.affine import Form
-from jaxext._compiler.ir.nodes import Block, Kernel, Value
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import (
+    Affine,
+    Block,
+    ConstOp,
+    KernelIR,
+    MapOp,
+    MemoryOp,
+    Value,
+    ViewOp,
+    walk,
+)
 from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.types import Shape
 from jaxext._compiler.ir.values import scalar_of
-from jaxext._compiler.passes.dce import prune
 
 _MOST_OPERATIONS = 120  # Past this, compiling twice costs more than the masks do.
 
 
-def _limits(block: Block) -> Iterator[tuple[Form, tuple[int, ...], int]]:
-    """Each test of the kind `form < limit`, with the shape of its lanes."""
-    for op, _ in block.walk():
-        if op.at:
-            for form, size in zip(ownership.forms(op.at), op.at.buffer.shape):
-                yield from [(form, op.at.access.shape, size)] if form else ()
-        elif op.kind == "map" and op.attrs["fn"] == "lt":
+def _limits(block: Block) -> Iterator[tuple[Affine, Shape, int]]:
+    """Each test of the kind `affine < limit`, with the shape of its lanes."""
+    for op, _ in walk(block.ops):
+        if isinstance(op, MemoryOp):
+            for x, size in zip(ownership.affines(op.place), op.place.buffer.shape, strict=True):
+                if x:
+                    yield x, op.place.access.shape, size
+        elif isinstance(op, MapOp) and op.fn == "lt":
             x, limit = op.args[0], scalar_of(op.args[1])
-            yield from [(x.form, x.shape, int(limit))] if x.form and limit is not None else ()
+            if x.affine and limit is not None:
+                yield x.affine, x.shape, limit.item()
 
 
 def _interior(block: Block) -> dict[Value, int]:
     """For each parameter of a block, its last value at which the tests near its end all pass."""
     last: dict[Value, int] = {}
-    for form, shape, limit in _limits(block):
-        excess = form.bounds(shape)[1] - (limit - 1)
-        for x, step in form.symbols:
+    for affine, shape, limit in _limits(block):
+        excess = affine.bounds(shape)[1] - (limit - 1)
+        for x, step in affine.symbols:
             if x in block.params and step > 0 and 0 < excess <= step and x.bounds[1] >= 2:
                 last[x] = x.bounds[1] - 1
     return last
 
 
-class _Split(Rewriter):
-    def block(self, block: Block, params: Sequence[Value]) -> list[Value]:
-        b, last, plain = self.b, _interior(block), super().block
+class _Peel(Rewriter):
+    def block(self, block: Block, params: Values = ()) -> list[Value]:
+        b, last, inside = self.b, _interior(block), super().block
         test, clamped = None, []
-        for old, x in zip(block.params, params):
+        for old, x in zip(block.params, params, strict=True):
             if old in last:
                 test, x = b.both(test, b.map("le", x, last[old])), b.map("min", x, last[old])
             clamped.append(x)
         if test is None:
-            return plain(block, params)
-        edge = Rewriter(self.kernel)
-        edge.b, edge.env = b, self.env
-        return list(
-            b.branch(test, lambda: plain(block, clamped), lambda: edge.block(block, params))
-        )
+            return inside(block, params)
+        edge = self.plain().block
+        return list(b.branch(test, lambda: inside(block, clamped), lambda: edge(block, params)))
 
 
-def split_interior(kernel: Kernel) -> Kernel:
-    ops = [op for op, _ in kernel.body.walk() if op.kind not in ("const", "view")]
-    blocks = [kernel.body, *(block for op in ops for block in op.blocks)]
-    if len(ops) > _MOST_OPERATIONS or not any(map(_interior, blocks)):
+@compiler_pass
+def split_interior(kernel: KernelIR) -> KernelIR:
+    count = sum(not isinstance(op, ConstOp | ViewOp) for op in kernel.ops)
+    if count > _MOST_OPERATIONS or not any(map(_interior, kernel.blocks)):
         return kernel
-    return prune(_Split(kernel).run()).replace(inputs=kernel.inputs)
+    return _Peel(kernel).run()

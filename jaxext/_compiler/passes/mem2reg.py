@@ -1,54 +1,82 @@
 """Turn the local buffers that are only ever touched whole into values."""
 
-from collections.abc import Sequence
+import functools
 
-from jaxext._compiler.ir.nodes import WRITES, Block, Buffer, Kernel, Op, Value
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import (
+    AtomicOp,
+    Block,
+    Buffer,
+    CasOp,
+    ControlOp,
+    IfOp,
+    KernelIR,
+    LoadOp,
+    LocalOp,
+    MemoryOp,
+    Op,
+    SnapshotOp,
+    Value,
+)
 from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.types import is_inexact
 
 
 class _Promote(Rewriter):
-    def __init__(self, kernel: Kernel, chosen: set[Buffer]) -> None:
+    def __init__(self, kernel: KernelIR, chosen: set[Buffer]) -> None:
         super().__init__(kernel)
         self.chosen = chosen
         self.state: dict[Buffer, Value] = {}
 
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.kind == "alloc" and (buffer := op.attrs["buffer"]) in self.chosen:
-            self.state[buffer] = self.env[op.args[0]] if op.args else self.b.zeros(buffer)
+    def visit(self, op: Op) -> Values:
+        if isinstance(op, LocalOp) and op.buffer in self.chosen:
+            is_copy = isinstance(op, SnapshotOp)
+            self.state[op.buffer] = self.env[op.x] if is_copy else self.b.zeros(op.buffer)
             return ()
-        if op.at and op.kind != "check" and (buffer := op.at.buffer) in self.chosen:
+        if isinstance(op, MemoryOp) and (buffer := op.place.buffer) in self.chosen:
             old = self.state[buffer]
-            if op.kind != "load":
-                new, fn = self.env[op.args[0]], op.attrs.get("fn", "xchg")
-                self.state[buffer] = new if fn == "xchg" else self.b.map(fn, old, new)
+            if not isinstance(op, LoadOp):
+                new = self.env[op.x]
+                self.state[buffer] = new if op.fn == "xchg" else self.b.map(op.fn, old, new)
             return [old]
-        return self._control(op) if op.blocks else super().visit(op)
+        return self._control(op) if isinstance(op, ControlOp) else super().visit(op)
 
-    def _control(self, op: Op) -> Sequence[Value]:
-        written = {o.place.buffer for o, _ in Block((), [op]).walk() if o.kind in WRITES}
-        before = dict(self.state)
-        carried = [buffer for buffer in before if buffer in written]
+    def _control(self, op: ControlOp) -> Values:
+        carried = [
+            buffer for buffer, writes in op.touches.items() if writes and buffer in self.state
+        ]
+        n, start = len(op.results), [self.state[buffer] for buffer in carried]
 
-        def run(block: Block, params: Sequence[Value], state: Sequence[Value]) -> list[Value]:
-            self.state = before | dict(zip(carried, state))
-            return self.block(block, params) + [self.state[buffer] for buffer in carried]
+        def run(block: Block, params: Values, state: Values) -> Values:
+            self.state.update(zip(carried, state, strict=True))
+            results = self.block(block, params) + [self.state[buffer] for buffer in carried]
+            for inner in block.ops:
+                if isinstance(inner, LocalOp):
+                    self.state.pop(inner.buffer, None)
+            return results
 
-        n, start = len(op.results), [before[buffer] for buffer in carried]
-        if op.kind == "if":
-            then, otherwise = (lambda block=block: run(block, (), start) for block in op.blocks)
-            results = self.b.branch(self.env[op.args[0]], then, otherwise)
+        if isinstance(op, IfOp):
+            then, otherwise = (functools.partial(run, block, (), start) for block in op.blocks)
+            results = self.b.branch(self.env[op.predicate], then, otherwise)
         else:
-            body = lambda i, state: run(op.blocks[0], [i, *state[:n]], state[n:])
-            results = self.loop(op, self.values(op.args[1:]) + start, body)
-        self.state = before | dict(zip(carried, results[n:]))
+            body = lambda i, state: run(op.body, [i, *state[:n]], state[n:])
+            results = self.loop(op, self.values(op.carries) + start, body)
+        self.state.update(zip(carried, results[n:], strict=True))
         return results[:n]
 
 
-def promote(kernel: Kernel) -> Kernel:
+def _is_plain(op: MemoryOp) -> bool:
+    if isinstance(op, AtomicOp) and op.fn in ("max", "min") and is_inexact(op.x.dtype):
+        return False  # `maximum` halves a tie, but three tying atomics get a third each.
+    return op.place.is_whole and not isinstance(op, CasOp)
+
+
+@compiler_pass
+def mem2reg(kernel: KernelIR) -> KernelIR:
     chosen = {
         buffer
         for buffer, uses in kernel.uses.items()
-        if buffer not in kernel.inputs + kernel.outputs
-        and all(op.place.is_whole and op.kind != "cas" for op, _ in uses)
+        if buffer not in kernel.arguments and all(_is_plain(op) for op, _ in uses)
     }
     return _Promote(kernel, chosen).run() if chosen else kernel

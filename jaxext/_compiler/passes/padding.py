@@ -1,17 +1,18 @@
 """Pad the arrays that blocks hang over, so that ragged blocks are slices like the others."""
 
-from collections.abc import Sequence
-
-from jaxext._compiler.ir.nodes import Buffer, Kernel, Op, Value
-from jaxext._compiler.ir.rewrite import Rewriter, rebuild
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, MemoryOp, Op
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
+from jaxext._compiler.ir.types import Shape
 from jaxext.primitives.functional import poison_of
 
 
-def _padded_shape(kernel: Kernel, buffer: Buffer) -> tuple[int, ...]:
+def _padded_shape(kernel: KernelIR, buffer: Buffer) -> Shape:
     shape = list(buffer.shape)
     for op, _ in kernel.uses[buffer]:
         access = op.place.access
-        for d, (dim, size) in enumerate(zip(access.dims, buffer.shape)):
+        for d, (dim, size) in enumerate(zip(access.dims, buffer.shape, strict=True)):
             reach = dim.reach(access.shape)
             if any(dim.strides) and reach and reach[0] >= 0 and reach[1] < 2 * size + 1024:
                 shape[d] = max(shape[d], reach[1] + 1)
@@ -19,32 +20,28 @@ def _padded_shape(kernel: Kernel, buffer: Buffer) -> tuple[int, ...]:
 
 
 class _Pad(Rewriter):
-    def __init__(self, kernel: Kernel, wider: dict[Buffer, Buffer]) -> None:
-        super().__init__(kernel)
-        self.wider = wider
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.at is None or op.at.buffer not in self.wider:
+    def visit(self, op: Op) -> Values:
+        if not isinstance(op, MemoryOp):
             return super().visit(op)
-        b, old = self.b, self.place(op.at)
-        coordinates = b.coordinates(old)
-        valid = b.in_range(coordinates, old.buffer.shape)
-        place = b.explicit(
-            self.wider[old.buffer], old.access.shape, coordinates, b.both(old.mask, valid)
-        )
-        results = rebuild(b, op, self.values(op.args), place)
+        b, old, wider = self.b, op.place.buffer, self.buffer(op.place.buffer)
+        if wider.shape == old.shape:
+            return super().visit(op)
+        place = self.place(op.place, old)
+        coordinates = b.coordinates(place)
+        valid = b.in_range(coordinates, old.shape)
+        inside = b.explicit(wider, place.access.shape, coordinates, b.both(place.mask, valid))
+        results = rebuild_at(b, op, self.values(op.args), inside)
         if not results or valid is None:
             return results
-        outside = b.map("not", valid)
-        fill = poison_of(old.buffer.dtype) if op.attrs.get("poison", True) else 0
-        return [b.select(b.both(old.mask, outside), fill, results[0])]
+        fill = poison_of(old.dtype) if op.poison else 0
+        return [b.select(b.both(place.mask, b.map("not", valid)), fill, results[0])]
 
 
-def pad(kernel: Kernel) -> tuple[Kernel, dict[Buffer, Buffer]]:
-    """The kernel on larger buffers, whose added cells it masks off, and those buffers."""
-    shapes = {buffer: _padded_shape(kernel, buffer) for buffer in kernel.inputs + kernel.outputs}
-    wider = {b: Buffer(b.name, shape, b.dtype) for b, shape in shapes.items() if shape != b.shape}
-    if not wider:
-        return kernel, wider
-    inputs, outputs = (tuple(wider.get(b, b) for b in bs) for bs in (kernel.inputs, kernel.outputs))
-    return _Pad(kernel, wider).run(inputs=inputs, outputs=outputs), wider
+@compiler_pass
+def pad_ragged(kernel: KernelIR) -> KernelIR:
+    """The kernel on inputs and outputs that may be larger. It masks their added cells off."""
+    rewriter = _Pad(kernel)
+    for old in kernel.arguments:
+        if (shape := _padded_shape(kernel, old)) != old.shape:
+            rewriter.replace_buffer(old, Buffer(old.name, shape, old.dtype))
+    return rewriter.run() if rewriter.buffers else kernel

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.nodes import I32, Buffer, Kernel
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.ir.types import I32
 
 GRID, TRIPS, LANES = (2, 3), 2, (2, 3)
 RANGES = (*GRID, TRIPS, *LANES)
@@ -51,7 +52,7 @@ def build(shape, specs):
 
     with b.program(GRID) as body:
         b.loop(TRIPS, (), step)
-    return Kernel("k", GRID, (), (buffer,), body), buffer
+    return KernelIR("k", GRID, (), (buffer,), body), buffer
 
 
 def touched(shape, rows, limit):
@@ -84,11 +85,11 @@ def test_claims_hold():
         if ownership.is_overwritten(kernel, buffer):
             claims["overwritten"] += 1
             assert len(cells) == buffer.size
-        for (op, parents), some in zip(uses, lanes):
-            if ownership.touches_once(kernel, op, parents):
+        for use, some in zip(uses, lanes):
+            if ownership.touches_once(kernel, use):
                 claims["once"] += 1
                 assert len({cell for _, cell in some}) == len(some)
-            if ownership.lanes_differ(op.place):
+            if ownership.lanes_differ(use.op.place):
                 claims["lanes"] += 1
                 assert len({(point[:3], cell) for point, cell in some}) == len(some)
 

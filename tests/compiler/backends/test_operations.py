@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 from jaxext._compat import equations
-from jaxext._compiler.passes.expand import SUPPORTED
+from jaxext._compiler.passes.expand_calls import SUPPORTED
 from tests.kernels.helpers import as_kernel, run
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]

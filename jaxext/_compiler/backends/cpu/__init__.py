@@ -1,16 +1,16 @@
 """The native back end: LLVM code that XLA calls through its FFI."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from jaxext._compiler.backends.cpu import jit, module, runtime, target
-from jaxext._compiler.ir.nodes import Kernel
+from jaxext._compiler.ir.nodes import KernelIR
 
 
-def run(kernel: Kernel, arrays: Sequence[Any], on_cpu: bool) -> list[Any]:
+def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
     runtime.api_version()
     code = module.write(kernel, target.host(), target.threads())
     results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.outputs]
@@ -25,5 +25,5 @@ def run(kernel: Kernel, arrays: Sequence[Any], on_cpu: bool) -> list[Any]:
     return list(call(*arrays, code=jit.register(code.text))[:-1])
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: KernelIR) -> str:
     return module.write(kernel, target.host(), target.threads()).text

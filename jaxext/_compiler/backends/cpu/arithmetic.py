@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal, scalar_type
 from jaxext._compiler.backends.cpu.vector_math import Math, libm
-from jaxext._compiler.ir.nodes import BOOL, F32, is_narrow
+from jaxext._compiler.ir.types import BOOL, F32, is_narrow
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_INTRINSICS = {

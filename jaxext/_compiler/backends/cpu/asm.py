@@ -3,10 +3,11 @@
 import collections
 import contextlib
 import struct
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxext._compiler.backends.cpu.target import Target
 
@@ -56,7 +57,7 @@ def index(n: int, scalar: str = "i64") -> Reg:
     )
 
 
-def literal(value: Any, dtype: Any) -> Reg:
+def literal(value: np.typing.ArrayLike, dtype: DTypeLike) -> Reg:
     array = np.asarray(value, dtype)
     scalar = scalar_type(array.dtype)
     if scalar in ("float", "double"):
@@ -72,7 +73,7 @@ class Function:
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.lanes = 1
-        self.memo: collections.ChainMap[Any, Any] = collections.ChainMap()
+        self.memo: collections.ChainMap[Hashable, Reg] = collections.ChainMap()
         self._count = 0
 
     def text(self) -> str:
@@ -233,8 +234,8 @@ class Function:
     def branch(
         self,
         predicate: Reg | None,
-        then: Callable[[], Any],
-        otherwise: Callable[[], Any] = lambda: None,
+        then: Callable[[], object],
+        otherwise: Callable[[], object] = lambda: None,
         likely: bool = False,
     ) -> None:
         if predicate is None:
@@ -250,7 +251,7 @@ class Function:
             self.do(f"br label %{done}")
         self.do(f"{done}:")
 
-    def repeat(self, go: Callable[[Reg], Reg], body: Callable[[Reg], Any], start: Reg) -> None:
+    def repeat(self, go: Callable[[Reg], Reg], body: Callable[[Reg], object], start: Reg) -> None:
         """Run `body(i)` for `i = start, start + 1, ...` while `go(i)`."""
         counter = self.variable(start)
         head, inside, done = (self.fresh(stem) for stem in ("head", "body", "exit"))
@@ -265,10 +266,10 @@ class Function:
         self.do(f"br label %{head}")
         self.do(f"{done}:")
 
-    def between(self, start: Reg, stop: Reg, body: Callable[[Reg], Any]) -> None:
+    def between(self, start: Reg, stop: Reg, body: Callable[[Reg], object]) -> None:
         self.repeat(lambda i: self.compare("icmp slt", i, stop), body, start)
 
-    def times(self, count: int, body: Callable[[Reg], Any], unroll: int = 1) -> None:
+    def times(self, count: int, body: Callable[[Reg], object], unroll: int = 1) -> None:
         """A loop of fixed length, which is written out if that is at most `unroll`."""
         if count > unroll:
             self.between(index(0), index(count), body)

@@ -7,8 +7,21 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu.plan import Plan, own_cost
-from jaxext._compiler.ir.nodes import WRITES, Block, Buffer, Op, Value
+from jaxext._compiler.backends.cpu.plan import TilePlan, own_cost
+from jaxext._compiler.ir.nodes import (
+    AtomicOp,
+    Block,
+    Buffer,
+    ConstOp,
+    LoadOp,
+    MapOp,
+    MemoryOp,
+    Op,
+    StoreOp,
+    Value,
+    ViewOp,
+    WriteOp,
+)
 
 _MOST_COST = 160  # A longer body runs out of registers.
 
@@ -18,13 +31,12 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def lanes_of(op: Op) -> tuple[int, ...]:
-    return op.at.access.shape if op.at else op.results[0].shape
+    return op.place.access.shape if isinstance(op, MemoryOp) else op.result.shape
 
 
 def in_lane_order(op: Op) -> bool:
     """Whether it overwrites cells that several lanes may share."""
-    overwrites = op.kind in WRITES and op.attrs.get("fn", "xchg") == "xchg"
-    return overwrites and not ownership.lanes_differ(op.place)
+    return isinstance(op, WriteOp) and op.fn == "xchg" and not ownership.lanes_differ(op.place)
 
 
 @dataclasses.dataclass
@@ -44,17 +56,17 @@ def _cost(ops: set[Op]) -> int:
 
 
 def _reads(ops: set[Op]) -> set[Buffer]:
-    return {op.place.buffer for op in ops if op.kind == "load"}
+    return {op.place.buffer for op in ops if isinstance(op, LoadOp)}
 
 
-def _keeps_lanes(view: Op) -> bool:
+def _keeps_lanes(view: ViewOp) -> bool:
     """Whether a view only adds or drops axes of length 1."""
-    (x,), (y,), dims = view.args, view.results, view.attrs["access"].dims
+    (x,), (y,), dims = view.args, view.results, view.access.dims
     axes = [dim.strides.index(1) for dim, n in zip(dims, x.shape) if n > 1 and 1 in dim.strides]
     return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
 
 
-def _sources(op: Op, plan: Plan) -> tuple[dict[Value, bool], set[Op]]:
+def _sources(op: Op, plan: TilePlan) -> tuple[dict[Value, bool], set[Op]]:
     """The stored values that an operation reads, each with whether only at the lane's own
     position, and the operations that it evaluates."""
     stored: dict[Value, bool] = {}
@@ -65,7 +77,7 @@ def _sources(op: Op, plan: Plan) -> tuple[dict[Value, bool], set[Op]]:
             continue
         seen.add(item)
         for x in op.operands:
-            same = _keeps_lanes(op) if op.kind == "view" else x.shape == lanes_of(op)
+            same = _keeps_lanes(op) if isinstance(op, ViewOp) else x.shape == lanes_of(op)
             if x in plan.stored or x.op is None:
                 stored[x] = stored.get(x, True) and aligned and same
             else:
@@ -73,32 +85,32 @@ def _sources(op: Op, plan: Plan) -> tuple[dict[Value, bool], set[Op]]:
     return stored, {op for op, _ in seen}
 
 
-def _commute(a: Op, b: Op) -> bool:
+def _commute(a: WriteOp, b: WriteOp) -> bool:
     if a.place.buffer is not b.place.buffer or ownership.apart(a.place, b.place):
         return True
-    return a.attrs.get("fn", "xchg") == b.attrs.get("fn", "xchg") != "xchg"
+    return a.fn == b.fn != "xchg"
 
 
-def _is_nest(op: Op, plan: Plan) -> bool:
-    if op.kind in ("store", "atomic"):
-        return not op.results and not op.attrs.get("reverse")
-    return op.kind in ("map", "load") and op.results[0] in plan.stored
+def _is_nest(op: Op, plan: TilePlan) -> bool:
+    if isinstance(op, StoreOp | AtomicOp):
+        return not op.results and not op.reverse
+    return isinstance(op, MapOp | LoadOp) and op.result in plan.stored
 
 
-def steps(block: Block, plan: Plan) -> Iterator[Op | Group]:
+def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
     """The operations of a block that emit code, in an order that keeps their meaning."""
     group = None
     for op in block.ops:
-        if len(op.results) == 1 and not op.blocks and op.results[0] not in plan.stored:
+        if len(op.results) == 1 and not op.blocks and op.result not in plan.stored:
             continue
-        is_scalar = op.kind in ("const", "view", "map", "load") and op.results[0].size == 1
+        is_scalar = isinstance(op, ConstOp | ViewOp | MapOp | LoadOp) and op.result.size == 1
         if not (is_scalar or _is_nest(op, plan)):
             yield from filter(None, (group, op))
             group = None
             continue
         stored, fused = _sources(op, plan)
         if group:
-            writes = [other for other in group.ops if other.kind in WRITES]
+            writes = [other for other in group.ops if isinstance(other, WriteOp)]
             inside = [aligned for x, aligned in stored.items() if x.op in group.ops]
             fits = _reads(fused).isdisjoint(other.place.buffer for other in writes)
             if is_scalar:
@@ -107,7 +119,7 @@ def steps(block: Block, plan: Plan) -> Iterator[Op | Group]:
                 fits = fits and all(inside) and _cost(group.fused | fused) <= _MOST_COST
                 fits = fits and squeezed(lanes_of(op)) == squeezed(lanes_of(group.ops[0]))
                 fits = fits and not in_lane_order(op) and not in_lane_order(group.ops[0])
-            if op.kind in WRITES:
+            if isinstance(op, WriteOp):
                 fits = fits and op.place.buffer not in _reads(group.fused)
                 fits = fits and all(_commute(op, other) for other in writes)
             if not fits:

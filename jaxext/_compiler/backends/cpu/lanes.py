@@ -2,15 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import assert_never
 
 import numpy as np
 
 from jaxext._compiler.backends.cpu import arithmetic
 from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
 from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.plan import FusibleOp
 from jaxext._compiler.backends.cpu.prefetch import prefetch
-from jaxext._compiler.ir.nodes import Buffer, Op, Place, Value
+from jaxext._compiler.ir.nodes import (
+    Buffer,
+    ConstOp,
+    HintOp,
+    IotaOp,
+    LoadOp,
+    MapOp,
+    MemoryOp,
+    Place,
+    Value,
+    ViewOp,
+    WriteOp,
+)
 from jaxext.primitives.access import Dim
 from jaxext.primitives.functional import poison_of
 
@@ -30,7 +43,7 @@ class Evaluator:
         home = self.homes.get(x)
         if isinstance(home, Reg):
             return home
-        position = tuple(p if n > 1 else index(0) for p, n in zip(position, x.shape))
+        position = tuple(p if n > 1 else index(0) for p, n in zip(position, x.shape, strict=False))
         key = x, position, self.f.lanes if any(p.step for p in position) else 1
         if key not in self.f.memo:
             assert home or x.op
@@ -41,28 +54,46 @@ class Evaluator:
 
     def compute(self, x: Value, position: Position) -> Reg:
         f, op = self.f, x.op
-        assert op
-        if op.kind == "const":
-            array = op.attrs["value"].array
-            return self._table(array).at(f, position).load() if x.shape else literal(array, x.dtype)
-        if op.kind == "iota":
-            return f.resize(position[0], "i32")
-        if op.kind == "view":
-            inner = [self.affine(dim, position) for dim in op.attrs["access"].dims]
-            return self.value(op.args[0], inner)
-        if op.kind == "load":
-            return self.access(op, position, lambda cells: cells.load())
-        args = [self.value(arg, position) for arg in op.args]
-        if op.kind == "hint":
-            return args[0]
-        if (
-            op.attrs["fn"] == "convert"
-            and args[0].step
-            and x.dtype.kind == op.args[0].dtype.kind == "i"
-        ):
-            if x.form or x.dtype.itemsize < op.args[0].dtype.itemsize:
-                return f.resize(args[0], f"i{8 * x.dtype.itemsize}")
-        return arithmetic.apply(f, op.attrs["fn"], args, op.args[-1].dtype, x.dtype)
+        assert isinstance(op, FusibleOp)
+        match op:
+            case ConstOp(value=value) if x.shape:
+                return self._table(value.array).at(f, position).load()
+            case ConstOp(value=value):
+                return literal(value.array, x.dtype)
+            case IotaOp():
+                return f.resize(position[0], "i32")
+            case ViewOp():
+                return self.value(op.x, [self.affine(dim, position) for dim in op.access.dims])
+            case LoadOp():
+                return self.access(op, position, lambda cells: cells.load())
+            case HintOp():
+                return self.value(op.x, position)
+            case MapOp():
+                args, source = [self.value(arg, position) for arg in op.args], op.args[-1].dtype
+                if op.fn == "convert" and args[0].step and x.dtype.kind == source.kind == "i":
+                    if x.affine or x.dtype.itemsize < source.itemsize:  # The lanes do not wrap.
+                        return f.resize(args[0], f"i{8 * x.dtype.itemsize}")
+                return arithmetic.apply(f, op.fn, args, source, x.dtype)
+            case _:
+                assert_never(op)
+
+    def _indices(self, place: Place, position: Position) -> list[Reg | None]:
+        """Each dimension's operand. Evenly spaced lanes stay a scalar and a step only if it is safe.
+
+        Addresses are computed in 64 bits from the first lane, as if no lane wrapped. If the lanes
+        lie close together and one does wrap, all are near the type's ends, and so are out of range
+        both ways.
+        """
+        f, found = self.f, []
+        indices = place.access.spread(place.indices)
+        for dim, index_, size in zip(place.access.dims, indices, place.buffer.shape, strict=True):
+            x = index_ and self.value(index_, position)
+            if index_ and x and x.step and not index_.affine:
+                extent = abs(x.step) * f.lanes + size + max(map(abs, dim.span(place.access.shape)))
+                if extent >= 2 ** (8 * index_.dtype.itemsize - 2):
+                    x = f.vector(x)
+            found.append(x)
+        return found
 
     def _table(self, array: np.ndarray) -> Tile:
         data = "".join(f"\\{byte:02x}" for byte in array.tobytes())
@@ -81,26 +112,30 @@ class Evaluator:
             total = self.f.add(total, self.f.scale(coordinate, stride))
         return total
 
-    def access(self, op: Op, position: Position, action: Callable[[Cells], Any]) -> Reg:
+    def access(
+        self, op: MemoryOp, position: Position, action: Callable[[Cells], Reg | None]
+    ) -> Reg:
         """Run `action` on the live cells of a memory operation, and return its result."""
         f, place = self.f, op.place
         mask = place.mask and self.value(place.mask, position)
-        operands = place.access.spread([self.value(x, position) for x in place.indices])
+        operands = self._indices(place, position)
         other = (
-            self.value(op.args[0], position)
-            if op.kind == "load"
+            self.value(op.other, position)
+            if isinstance(op, LoadOp)
             else literal(0, place.buffer.dtype)
         )
 
         def run(operands: Sequence[Reg | None], checked: Collection[int] = ()) -> Reg:
             cells, valid = self._locate(place, position, operands, checked)
-            if op.kind == "load":  # Its cells are safe to read whether or not the lanes are live.
-                found, valid = action(cells), f.both(valid, cells.mask)
+            if isinstance(
+                op, LoadOp
+            ):  # Its cells are safe to read whether or not the lanes are live.
+                found, valid = cells.load(), f.both(valid, cells.mask)
             else:
                 found = self._guarded(op, cells, valid, mask, action)
             if not op.results:
                 return other
-            outside = poison_of(place.buffer.dtype) if op.attrs.get("poison", True) else 0
+            outside = poison_of(place.buffer.dtype) if op.poison else 0
             return f.select(mask, f.select(valid, found, literal(outside, cells.dtype)), other)
 
         prefetch(self, op, position, operands)
@@ -137,11 +172,11 @@ class Evaluator:
 
     def _guarded(
         self,
-        op: Op,
+        op: WriteOp,
         cells: Cells,
         valid: Reg | None,
         mask: Reg | None,
-        action: Callable[[Cells], Any],
+        action: Callable[[Cells], Reg | None],
     ) -> Reg:
         f = self.f
         if mask and not mask.uniform:
@@ -152,7 +187,7 @@ class Evaluator:
             f.branch(valid, lambda: action(cells))
             return index(0)
         old = f.variable(literal(0, cells.dtype))
-        f.branch(valid, lambda: old.set(action(cells)))
+        f.branch(valid, lambda: old.set(action(cells) or index(0)))
         return old.get()
 
     def _locate(

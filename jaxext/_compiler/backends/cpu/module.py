@@ -7,8 +7,8 @@ last result is a workspace, which holds each thread's arena and then each part's
 import dataclasses
 import sys
 from collections.abc import Callable
-from typing import Any
 
+from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import arithmetic, runtime
@@ -17,20 +17,16 @@ from jaxext._compiler.backends.cpu.cells import Cells
 from jaxext._compiler.backends.cpu.program import Program, clear
 from jaxext._compiler.backends.cpu.schedule import Schedule, schedule
 from jaxext._compiler.backends.cpu.target import Target
-from jaxext._compiler.ir.nodes import Buffer, Kernel
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.passes.columns import split_columns
-from jaxext._compiler.passes.direction import run_forwards
-from jaxext._compiler.passes.expand import lower
-from jaxext._compiler.passes.interior import split_interior
-from jaxext._compiler.passes.vectorize import widen
+from jaxext._compiler.ir.verify import verify
 from jaxext.primitives.functional import identity_of
 
 _PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 2**12, 2**21, 14
 
 
 @dataclasses.dataclass(frozen=True)
-class Module:
+class LLVMModule:
     text: str
     workspace: int
 
@@ -39,7 +35,7 @@ def _rounded(nbytes: int) -> int:
     return nbytes + -nbytes % 128
 
 
-class _Writer:
+class _ModuleWriter:
     def __init__(self, plan: Schedule, target: Target) -> None:
         self.plan, self.kernel, self.target = plan, plan.kernel, target
         self.declarations: dict[str, None] = {}
@@ -53,7 +49,7 @@ class _Writer:
             if b not in kernel.inputs and not ownership.is_overwritten(kernel, b)
         ]
 
-    def module(self) -> Module:
+    def module(self) -> LLVMModule:
         programs, arena = self._programs()
         if arena > MAX_LOCAL_BYTES:
             raise Unsupported(f"a program that needs {arena:,} bytes for its tiles")
@@ -63,9 +59,9 @@ class _Writer:
         for buffer in self.plan.private:
             self.offsets[buffer] = size
             size += (self.plan.parts - 1) * _rounded(buffer.nbytes)
-        ends = [threads * bool(self.cleared)]
+        ends = [threads if self.cleared else 0]
         ends += [ends[0] + self.plan.parts]
-        ends += [ends[1] + threads * bool(self.plan.private)]
+        ends += [ends[1] + (threads if self.plan.private else 0)]
         functions = [programs, self._prepare(size), self._task(ends)]
         width = 8 * self.target.register_bytes
         lines = [
@@ -77,7 +73,7 @@ class _Writer:
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}"',
             f'  "prefer-vector-width"="{width}" }}',
         ]
-        return Module("\n".join(lines) + "\n", size + 64 if size else 0)
+        return LLVMModule("\n".join(lines) + "\n", size + 64 if size else 0)
 
     def _programs(self) -> tuple[Function, int]:
         pointers = {buffer: Reg(f"%buffer{k}", "ptr") for buffer, k in self.slots.items()}
@@ -86,9 +82,9 @@ class _Writer:
         f = Function(
             f"internal void @programs({', '.join(params)}) noinline", self.declarations, self.target
         )
-        program = Program(
-            f, split_interior(run_forwards(self.kernel)), pointers, self.constants, self.target
-        )
+        final = pipeline.CPU_LOOPS(self.kernel)
+        verify(final)
+        program = Program(f, final, pointers, self.constants, self.target)
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
         return f, program.arena.size
 
@@ -164,7 +160,9 @@ class _Writer:
             for buffer, fn in self.plan.private.items():
                 span = _share(f, buffer.size, f.add(ticket, index(-ends[1])), ends[2] - ends[1])
 
-                def add(part: Reg, b: Buffer = buffer, fn: str = fn, span: Any = span) -> None:
+                def add(
+                    part: Reg, b: Buffer = buffer, fn: str = fn, span: list[Reg] = span
+                ) -> None:
                     own = copy(b, part)
                     combine = lambda x, y: arithmetic.apply(f, fn, [x, y], b.dtype, b.dtype)
                     step = lambda i: Cells(f, pointers[b], b.dtype, i).update(
@@ -195,9 +193,9 @@ def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
     return [f.add(f.scale(k, size), f.intrinsic("smin", k, index(rest))) for k in edges]
 
 
-def write(kernel: Kernel, target: Target, cores: int) -> Module:
-    kernel = split_columns(widen(lower(kernel)))
-    values = [x for op, _ in kernel.body.walk() for x in op.results]
+def write(kernel: KernelIR, target: Target, cores: int) -> LLVMModule:
+    kernel = pipeline.CPU(kernel)
+    values = [x for op in kernel.ops for x in op.results]
     if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
         raise Unsupported("float16 on a processor without F16C")
-    return _Writer(schedule(kernel, cores), target).module()
+    return _ModuleWriter(schedule(kernel, cores), target).module()

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jaxext._compiler.backends.cpu import arithmetic
 from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.cells import Tile
 from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
-from jaxext._compiler.backends.cpu.plan import Plan, crossed_axis, vector_axis
+from jaxext._compiler.backends.cpu.plan import TilePlan, crossed_axis, vector_axis
 from jaxext._compiler.backends.cpu.target import Target
-from jaxext._compiler.ir.nodes import Op, Value
+from jaxext._compiler.ir.nodes import DotOp, ReduceOp, Value
 from jaxext.primitives.functional import identity_of
 
 
@@ -21,15 +20,19 @@ def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
         if count := (length - start) // width:
             found.append((start, count, width))
             start += count * width
-    return found + [(start, 1, length - start)] * (start < length)
+    return [*found, (start, 1, length - start)] if start < length else found
 
 
 class Nests:
-    def __init__(self, f: Function, evaluator: Evaluator, plan: Plan, target: Target) -> None:
+    def __init__(self, f: Function, evaluator: Evaluator, plan: TilePlan, target: Target) -> None:
         self.f, self.evaluator, self.plan, self.target = f, evaluator, plan, target
 
     def steps(
-        self, length: int, widths: Sequence[int], body: Callable[[Reg, int], Any], unroll: int = 1
+        self,
+        length: int,
+        widths: Sequence[int],
+        body: Callable[[Reg, int], object],
+        unroll: int = 1,
     ) -> None:
         """Call `body(start, width)` for pieces that cover a length."""
         f = self.f
@@ -44,7 +47,7 @@ class Nests:
         shape: Sequence[int],
         axes: Sequence[int],
         position: Position,
-        body: Callable[..., Any],
+        body: Callable[[Position], object],
     ) -> None:
         """Call `body(position)` for each position along some axes, in order."""
         if not axes:
@@ -59,7 +62,7 @@ class Nests:
         axis: int,
         position: Position,
         widths: Sequence[int],
-        body: Callable[..., Any],
+        body: Callable[[Position], object],
         unroll: int = 1,
     ) -> None:
         """Call `body(position)` for each vector along one axis."""
@@ -73,7 +76,7 @@ class Nests:
     def nest(
         self,
         shape: Sequence[int],
-        body: Callable[..., Any],
+        body: Callable[[Position], object],
         cost: int = 1,
         axis: int | None = None,
         wide: int = 1,
@@ -123,7 +126,7 @@ class Nests:
                     halves = interleave[:n], interleave[n:]
                     rows = [
                         f.shuffle(a, half, b)
-                        for a, b in zip(rows, rows[n // 2 :])
+                        for a, b in zip(rows[: n // 2], rows[n // 2 :], strict=True)
                         for half in halves
                     ]
                 for k, row in enumerate(rows):
@@ -146,15 +149,15 @@ class Nests:
                 x.shape, others, [index(0)] * len(x.shape), lambda p: blocks([own, crossed], p)
             )
 
-    def reduce(self, op: Op, write: Callable[[Position, Reg], Any]) -> None:
-        f, (x,), axes, lanes = self.f, op.args, op.attrs["axes"], self.target.lanes
+    def reduce(self, op: ReduceOp, write: Callable[[Position, Reg], object]) -> None:
+        f, (x,), axes, lanes = self.f, op.args, op.axes, self.target.lanes
         axis, cost = vector_axis(x.shape), self.plan.fused_cost(x)
         kept = [a for a in range(len(x.shape)) if a not in axes]
-        identity = literal(identity_of(op.attrs["fn"], x.dtype), x.dtype)
+        identity = literal(identity_of(op.fn, x.dtype), x.dtype)
         wide = 4 if cost <= 12 else 2 if cost <= 40 else 1
 
         def combine(a: Reg, b: Reg) -> Reg:
-            return arithmetic.apply(f, op.attrs["fn"], [a, b], x.dtype, x.dtype)
+            return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
 
         def whole(position: Position) -> Position:
             given = dict(zip(kept, position))
@@ -180,7 +183,7 @@ class Nests:
             self.loops(x.shape, [a for a in axes if a != axis], whole(position), row)
             write(position, self._fold(list(totals.values()), combine, identity))
 
-        shape = op.results[0].shape
+        shape = op.result.shape
         if axis in axes:
             self.nest(shape, within, axis=-1)
         else:
@@ -193,9 +196,11 @@ class Nests:
         f = self.f
 
         def halve(x: Reg, width: int) -> Reg:
+            """A vector of one lane is no scalar to LLVM, so that comes out as a scalar."""
             while x.width > width:
                 half = x.width // 2
-                x = combine(f.shuffle(x, range(half)), f.shuffle(x, range(half, x.width)))
+                parts = f.shuffle(x, range(half)), f.shuffle(x, range(half, x.width))
+                x = combine(*(_first(f, part) if half == 1 else part for part in parts))
             return x
 
         result = None
@@ -210,9 +215,9 @@ class Nests:
         assert result
         return _first(f, halve(result, 1))
 
-    def dot(self, op: Op, tile: Tile) -> None:
+    def dot(self, op: DotOp, tile: Tile) -> None:
         """Hold a block of the result in registers while the sum runs."""
-        f, (a, b), dtype = self.f, op.args, op.results[0].dtype
+        f, (a, b), dtype = self.f, op.args, op.result.dtype
         (*batch, m, k), n = a.shape, b.shape[-1]
         lanes = max(self.target.register_bytes // max(dtype.itemsize, 4), 2)
         vectors = 4 if self.target.registers >= 32 else 2

@@ -4,12 +4,26 @@ import bisect
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.ir.nodes import WRITES, Block, Kernel, Op, Value
+from jaxext._compiler.ir.nodes import (
+    Block,
+    ConstOp,
+    DotOp,
+    HintOp,
+    IotaOp,
+    KernelIR,
+    LoadOp,
+    LoopOp,
+    MapOp,
+    MemoryOp,
+    Op,
+    Value,
+    ViewOp,
+    WriteOp,
+)
 
-_FUSIBLE = ("const", "iota", "view", "map", "load", "hint")
+FusibleOp = ConstOp | IotaOp | ViewOp | MapOp | LoadOp | HintOp
 _COSTS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
 _COSTS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 48)
@@ -26,10 +40,10 @@ def vector_axis(shape: Sequence[int]) -> int:
 
 def crossed_axis(x: Value) -> int | None:
     """If `x` is a large transpose, its axis along which the source is contiguous."""
-    if not (view := x.made_by("view")) or view.args[0].size == 1:
+    if not isinstance(view := x.op, ViewOp) or view.x.size == 1:
         return None
-    dims, own = view.attrs["access"].dims, vector_axis(x.shape)
-    strides = dims[vector_axis(view.args[0].shape)].strides
+    dims, own = view.access.dims, vector_axis(x.shape)
+    strides = dims[vector_axis(view.x.shape)].strides
     if 1 not in strides or strides.index(1) == own or not any(dim.strides[own] for dim in dims):
         return None
     return strides.index(1) if min(x.shape[own], x.shape[strides.index(1)]) >= 8 else None
@@ -37,13 +51,13 @@ def crossed_axis(x: Value) -> int | None:
 
 def own_cost(op: Op) -> int:
     """Roughly the instructions for one vector of an operation's result."""
-    if op.kind == "map":
-        return 0 if op.results[0].form else _COSTS.get(op.attrs["fn"], 1)
-    if op.at is None:
+    if isinstance(op, MapOp):
+        return 0 if op.result.affine else _COSTS.get(op.fn, 1)
+    if not isinstance(op, MemoryOp):
         return 0
-    axis = vector_axis(op.at.access.shape)
-    scattered = any(x.shape and x.shape[axis] > 1 for x in op.at.indices)
-    return 16 if scattered else 1 + (op.at.mask is not None)
+    axis = vector_axis(op.place.access.shape)
+    scattered = any(x.shape and x.shape[axis] > 1 for x in op.place.indices)
+    return 16 if scattered else 1 + (op.place.mask is not None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +71,7 @@ class _Use:
     repeats: bool = False
 
 
-class Plan:
+class TilePlan:
     """What is stored, and for how long. Time counts operations in the order of the text.
 
     Attributes:
@@ -68,20 +82,20 @@ class Plan:
         end: The time at which each operation and block is over.
     """
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self.start: dict[Op, int] = {}
         self.end: dict[Op | Block, int] = {}
-        self._loops: dict[Any, tuple[Op, ...]] = {}
+        self._loops: dict[Op, tuple[Op, ...]] = {}
         self._uses: dict[Value, set[_Use]] = collections.defaultdict(set)
         self._clock = 0
         self._number(kernel.body, ())
         self._writes = {
-            buffer: [op for op, _ in uses if op.kind in WRITES]
+            buffer: [op for op, _ in uses if isinstance(op, WriteOp)]
             for buffer, uses in kernel.uses.items()
         }
         ops = list(self.start)
         self.stored = {
-            x for op in ops for x in op.results if op.kind not in _FUSIBLE or x.size == 1
+            x for op in ops for x in op.results if not isinstance(op, FusibleOp) or x.size == 1
         }
         self._measure(ops)
         self.expires: dict[Value, int] = {}
@@ -94,7 +108,7 @@ class Plan:
             self._clock += 1
             self.start[op], self._loops[op] = self._clock, loops
             for inner in op.blocks:
-                self._number(inner, (*loops, op) if op.kind == "loop" else loops)
+                self._number(inner, (*loops, op) if isinstance(op, LoopOp) else loops)
             self.end[op] = self._clock
         self._clock += 1
         self.end[block] = self._clock
@@ -107,7 +121,7 @@ class Plan:
         below: dict[Value, frozenset[Op]] = {}
         depth: dict[Value, int] = {}
         for op in ops:
-            if op.kind in _FUSIBLE:
+            if isinstance(op, FusibleOp):
                 (x,), fused = (
                     op.results,
                     [y for y in op.operands if y in below and y not in self.stored],
@@ -115,7 +129,8 @@ class Plan:
                 below[x] = frozenset([op]).union(*(below[y] for y in fused))
                 depth[x] = 1 + max((depth[y] for y in fused), default=0)
                 self.cost[x] = sum(map(own_cost, below[x]))
-                if (depth[x] > _MAX_DEPTH or len(below[x]) > 4 * _MAX_DEPTH) and op.kind == "map":
+                is_long = depth[x] > _MAX_DEPTH or len(below[x]) > 4 * _MAX_DEPTH
+                if is_long and isinstance(op, MapOp | LoadOp):
                     self.stored.add(x)
 
     def fused_cost(self, *values: Value) -> int:
@@ -132,27 +147,33 @@ class Plan:
             if x not in self.stored and self._must_store(op, x, uses):
                 self.stored.add(x)
             self.expires[x] = max((self._last(op, use) for use in uses), default=self.end[op])
-        fused = op.kind in _FUSIBLE and op.results[0] not in self.stored
-        uses = self._uses[op.results[0]] if fused else {_Use(self.start[op], self._loops[op], op)}
-        size = op.at.access.size if op.at else op.results[0].size if op.kind in _FUSIBLE else 0
+        fused = isinstance(op, FusibleOp) and op.result not in self.stored
+        uses = self._uses[op.result] if fused else {_Use(self.start[op], self._loops[op], op)}
+        size = (
+            op.place.access.size
+            if isinstance(op, MemoryOp)
+            else op.result.size
+            if isinstance(op, FusibleOp)
+            else 0
+        )
         for x in op.operands:
-            repeats = op.kind == "dot" or x.size < size
+            repeats = isinstance(op, DotOp) or x.size < size
             for use in uses:
-                view = op if op.kind == "view" else use.view
+                view = op if isinstance(op, ViewOp) else use.view
                 self._uses[x].add(
                     dataclasses.replace(use, view=view, repeats=use.repeats or repeats)
                 )
 
     def _must_store(self, op: Op, x: Value, uses: set[_Use]) -> bool:
-        rights = any(u.op and u.op.kind == "dot" and u.op.args[1] is x for u in uses)
-        if op.kind == "view":  # The left side of a product is read one element at a time.
-            lefts = all(u.op and u.op.kind == "dot" and u.op.args[0] is x for u in uses)
+        rights = any(isinstance(u.op, DotOp) and u.op.b is x for u in uses)
+        if isinstance(op, ViewOp):  # The left side of a product is read one element at a time.
+            lefts = all(isinstance(u.op, DotOp) and u.op.a is x for u in uses)
             return crossed_axis(x) is not None and (rights or not lefts)
-        if op.kind == "load" and self._is_overwritten(op, uses):
+        if isinstance(op, LoadOp) and self._is_overwritten(op, uses):
             return True
-        if op.kind not in ("map", "load"):
+        if not isinstance(op, MapOp | LoadOp):
             return False
-        if any(u.op and u.op.kind == "dot" for u in uses):
+        if any(isinstance(u.op, DotOp) for u in uses):
             return not self._is_packed(op)
         if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
             return self.cost[x] > 2
@@ -160,7 +181,7 @@ class Plan:
 
     def _is_packed(self, op: Op) -> bool:
         """Whether it is a load that a product can read as well as it could a copy."""
-        if op.kind != "load" or op.place.mask or any(x.shape for x in op.place.indices):
+        if not isinstance(op, LoadOp) or op.place.mask or any(x.shape for x in op.place.indices):
             return False
         access, sizes = op.place.access, op.place.buffer.shape
         return (
@@ -170,7 +191,7 @@ class Plan:
             and access.dims[-1].strides[-1] == 1
         )
 
-    def _is_overwritten(self, op: Op, uses: set[_Use]) -> bool:
+    def _is_overwritten(self, op: LoadOp, uses: set[_Use]) -> bool:
         """Whether a load's cells may change before its last use has read them."""
         writes = self._writes[op.place.buffer]
         first = bisect.bisect(writes, self.start[op], key=self.start.__getitem__)

@@ -5,15 +5,13 @@ bursts of a program that loads its block and then computes.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu.asm import Reg, index
+from jaxext._compiler.backends.cpu.asm import Function, Reg, index
 from jaxext._compiler.backends.cpu.cells import Cells, row_major
-from jaxext._compiler.ir.nodes import Op, Place, Value
-
-if TYPE_CHECKING:
-    from jaxext._compiler.backends.cpu.lanes import Evaluator
+from jaxext._compiler.ir.nodes import Buffer, LoadOp, MemoryOp, Place, Value, ViewOp
+from jaxext.primitives.access import Dim
 
 _LARGE_BYTES = 2**21
 _INDICES_AHEAD = 16
@@ -21,14 +19,32 @@ _BYTES_AHEAD = 2**10
 _LARGEST_BLOCK = 2**14
 
 
-def _upcoming(evaluator: "Evaluator", x: Value, position: Sequence[Reg]) -> Reg | None:
+class Lanes(Protocol):
+    """What evaluates tiles."""
+
+    f: Function
+    inputs: Sequence[Buffer]
+    buffers: dict[Buffer, Reg]
+
+    def value(self, x: Value, position: Sequence[Reg]) -> Reg: ...
+
+    def affine(self, dim: Dim, position: Sequence[Reg]) -> Reg: ...
+
+
+def _upcoming(evaluator: Lanes, x: Value, position: Sequence[Reg]) -> Reg | None:
     """If `x` is read from a list of indices, the entry a little further on in that list."""
-    f, position = evaluator.f, [p if n > 1 else index(0) for p, n in zip(position, x.shape)]
-    if view := x.made_by("view"):
-        inner = [evaluator.affine(dim, position) for dim in view.attrs["access"].dims]
-        return _upcoming(evaluator, view.args[0], inner)
-    op = x.made_by("load")
-    if not op or len(op.place.buffer.shape) != 1 or any(y.size > 1 for y in op.place.indices):
+    f, position = (
+        evaluator.f,
+        [p if n > 1 else index(0) for p, n in zip(position, x.shape, strict=False)],
+    )
+    if isinstance(view := x.op, ViewOp):
+        inner = [evaluator.affine(dim, position) for dim in view.access.dims]
+        return _upcoming(evaluator, view.x, inner)
+    if (
+        not isinstance(op := x.op, LoadOp)
+        or len(op.place.buffer.shape) != 1
+        or any(y.size > 1 for y in op.place.indices)
+    ):
         return None
     buffer, at = op.place.buffer, evaluator.affine(op.place.access.dims[0], position)
     for y in op.place.indices:
@@ -41,21 +57,21 @@ def _upcoming(evaluator: "Evaluator", x: Value, position: Sequence[Reg]) -> Reg 
 
 def _next_block(place: Place) -> int:
     """How many cells further on the same lane lies, a few turns of the innermost counter later."""
-    forms, steps = ownership.forms(place), {}
-    for form, stride in zip(forms, row_major(place.buffer.shape)):
-        for x, coefficient in form.symbols if form else ():
+    affines, steps = ownership.affines(place), {}
+    for affine, stride in zip(affines, row_major(place.buffer.shape)):
+        for x, coefficient in affine.symbols if affine else ():
             steps[x] = steps.get(x, 0) + coefficient * stride
     nbytes = place.access.size * place.buffer.dtype.itemsize
-    if not all(forms) or not steps or place.access.size == 1 or nbytes > _LARGEST_BLOCK:
+    if not all(affines) or not steps or place.access.size == 1 or nbytes > _LARGEST_BLOCK:
         return 0
     innermost = max(steps, key=lambda x: (x.level, x.serial))
-    clamp = innermost.made_by("map", "min")  # Interior programs see their counter through one.
-    is_counter = (clamp.args[0] if clamp else innermost).op is None
-    return steps[innermost] * min(-(-_BYTES_AHEAD // nbytes), 8) * is_counter
+    clamp = innermost.args_of("min")  # Interior programs see their counter through one.
+    is_counter = (clamp[0] if clamp else innermost).op is None
+    return steps[innermost] * min(-(-_BYTES_AHEAD // nbytes), 8) if is_counter else 0
 
 
 def prefetch(
-    evaluator: "Evaluator", op: Op, position: Sequence[Reg], operands: Sequence[Reg | None]
+    evaluator: Lanes, op: MemoryOp, position: Sequence[Reg], operands: Sequence[Reg | None]
 ) -> None:
     f, place, buffer = evaluator.f, op.place, op.place.buffer
     if buffer.nbytes < _LARGE_BYTES or any(x and x.width for x in operands):
@@ -67,4 +83,4 @@ def prefetch(
     for dim, later, x, stride in zip(place.access.dims, ahead, operands, row_major(buffer.shape)):
         coordinate = f.add(evaluator.affine(dim, position), f.resize(later or x or index(0), "i64"))
         offset = f.add(offset, f.scale(coordinate, stride))
-    Cells(f, evaluator.buffers[buffer], buffer.dtype, offset).prefetch(op.kind != "load")
+    Cells(f, evaluator.buffers[buffer], buffer.dtype, offset).prefetch(not isinstance(op, LoadOp))

@@ -4,11 +4,11 @@ import ctypes
 import hashlib
 import json
 import re
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from jaxext._compiler.ir.nodes import Op
+from jaxext._compiler.ir.nodes import PrintOp
 from jaxext.primitives import debug
 
 SYMBOL = "jaxext_print"
@@ -16,11 +16,10 @@ SYMBOL = "jaxext_print"
 _descriptions: dict[int, str] = {}
 
 
-def register(op: Op) -> int:
+def register(op: PrintOp) -> int:
     """The number of a print, which is the same in every process."""
     types = [([int(n) for n in x.shape], x.dtype.name) for x in op.args]
-    pairs = op.attrs.get("pairs", (False,) * len(op.args))
-    return restore(json.dumps([op.attrs["fmt"], types, pairs]))
+    return restore(json.dumps([op.fmt, types, op.pairs]))
 
 
 def restore(description: str) -> int:
@@ -35,7 +34,7 @@ def descriptions(module: str) -> list[str]:
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
-def callback(number: int, pointers: Any) -> None:
+def callback(number: int, pointers: Sequence[int]) -> None:
     fmt, types, pairs = json.loads(_descriptions[number])
     parts = (
         np.frombuffer(

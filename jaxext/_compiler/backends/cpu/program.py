@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import assert_never
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.backends.cpu import arithmetic, fusion, printing
@@ -13,9 +13,39 @@ from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, li
 from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
 from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
 from jaxext._compiler.backends.cpu.nests import Nests
-from jaxext._compiler.backends.cpu.plan import Plan
+from jaxext._compiler.backends.cpu.plan import TilePlan
 from jaxext._compiler.backends.cpu.target import Target
-from jaxext._compiler.ir.nodes import BOOL, Block, Buffer, Kernel, Op, Value
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    AtomicOp,
+    Block,
+    Buffer,
+    CallOp,
+    CasOp,
+    CheckOp,
+    ConstOp,
+    DotOp,
+    HintOp,
+    IfOp,
+    IotaOp,
+    KernelIR,
+    LoadOp,
+    LocalOp,
+    LoopOp,
+    MapOp,
+    Op,
+    PrintOp,
+    ReduceOp,
+    ReshapeOp,
+    SnapshotOp,
+    StoreOp,
+    Value,
+    ViewOp,
+    WriteOp,
+)
+from jaxext._compiler.ir.printer import mnemonic
+from jaxext._compiler.ir.source import Unsupported
+from jaxext._compiler.ir.types import BOOL, I64
 
 Home = Variable | Tile
 
@@ -26,12 +56,12 @@ class Program:
     def __init__(
         self,
         f: Function,
-        kernel: Kernel,
+        kernel: KernelIR,
         pointers: Mapping[Buffer, Reg],
         constants: list[str],
         target: Target,
     ) -> None:
-        self.f, self.kernel, self.plan = f, kernel, Plan(kernel)
+        self.f, self.kernel, self.plan = f, kernel, TilePlan(kernel)
         self.evaluator = Evaluator(
             f, constants, [b for b in kernel.inputs if b not in kernel.outputs]
         )
@@ -55,29 +85,51 @@ class Program:
             shift = f.scale(r, -width)
             low = f.intrinsic("smax", f.add(begin, shift), index(0))
             high = f.intrinsic("smin", f.add(end, shift), index(width))
-            f.between(
-                low, high, lambda i: self.block(body, [f.resize(x, "i32") for x in (*ids, i)], [])
-            )
+            params = lambda i: [f.resize(x, "i32") for x in (*ids, i)][: len(body.params)]
+            f.between(low, high, lambda i: self.block(body, params(i), []))
 
         last = f.binary("udiv", f.add(end, index(width - 1)), index(width))
         f.between(f.binary("udiv", begin, index(width)), last, row)
 
     def block(self, block: Block, params: Sequence[Reg | Tile], results: Sequence[Home]) -> None:
-        self.homes.update(zip(block.params, params))
-        for x, home in zip(block.results, results):
-            if isinstance(home, Tile) and x.op in block.ops:
+        self.homes.update(zip(block.params, params, strict=True))
+        own = set(block.ops) if results else ()
+        for x, home in zip(block.results, results, strict=True):
+            if isinstance(home, Tile) and x.op in own:
                 self.destinations[x] = home
         for op in fusion.steps(block, self.plan):
             if isinstance(op, fusion.Group):
                 self._group(op)
-                continue
-            self.now = self.plan.start[op]
-            if step := getattr(self, f"_{op.kind}", None):
-                step(op, block)
             else:
-                self._compute(op.results[0])
-        for x, home in zip(block.results, results):
+                self.now = self.plan.start[op]
+                self._emit(op, block)
+        for x, home in zip(block.results, results, strict=True):
             self._assign(home, x)
+
+    def _emit(self, op: Op, block: Block) -> None:
+        match op:
+            case ConstOp() | IotaOp() | ViewOp() | MapOp() | LoadOp() | HintOp():
+                self._compute(op.result)
+            case ReshapeOp():
+                self._reshape(op)
+            case ReduceOp():
+                self._reduce(op)
+            case DotOp():
+                self._dot(op)
+            case AllocOp() | SnapshotOp():
+                self._alloc(op, block)
+            case StoreOp() | AtomicOp() | CasOp():
+                self._atomic(op)
+            case IfOp():
+                self._if(op)
+            case LoopOp():
+                self._loop(op)
+            case PrintOp():
+                self._print(op)
+            case CallOp() | CheckOp():
+                raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
+            case _:
+                assert_never(op)
 
     def _assign(self, home: Home, x: Value) -> None:
         if isinstance(home, Variable):
@@ -112,7 +164,7 @@ class Program:
             self.nests.fill(tile, x, defining=True)
             self.homes[x] = tile
 
-    def _result(self, x: Value) -> tuple[Home, Any]:
+    def _result(self, x: Value) -> tuple[Home, Callable[[Position, Reg], None]]:
         """A home for a result, and the function that writes it at a position."""
         if x.size == 1:
             variable = self.f.variable(literal(0, x.dtype))
@@ -120,29 +172,29 @@ class Program:
         tile = self._tile(x)
         return tile, lambda position, y: tile.at(self.f, position).store(y)
 
-    def _reshape(self, op: Op, block: Block) -> None:
+    def _reshape(self, op: ReshapeOp) -> None:
         (x,), (y,) = op.args, op.results
         tile = self.homes[y] = self._tile(y, row_major(y.shape))
         self.nests.fill(dataclasses.replace(tile, strides=row_major(x.shape)), x)
 
-    def _reduce(self, op: Op, block: Block) -> None:
-        home, write = self._result(op.results[0])
+    def _reduce(self, op: ReduceOp) -> None:
+        home, write = self._result(op.result)
         self.nests.reduce(op, write)
-        self.homes[op.results[0]] = self._read(home)
+        self.homes[op.result] = self._read(home)
 
-    def _dot(self, op: Op, block: Block) -> None:
+    def _dot(self, op: DotOp) -> None:
         (y,) = op.results
         tile = self.homes[y] = self._tile(y, row_major(y.shape))
         self.nests.dot(op, tile)
 
-    def _alloc(self, op: Op, block: Block) -> None:
-        buffer = op.attrs["buffer"]
+    def _alloc(self, op: LocalOp, block: Block) -> None:
+        buffer = op.buffer
         until = self.plan.end[block]
         tile = self.arena.tile(buffer.shape, buffer.dtype, self.now, until, row_major(buffer.shape))
         self.evaluator.buffers[buffer] = tile.base
-        if op.args:
-            self.nests.fill(tile, op.args[0])
-        elif op.attrs["zeroed"] and not ownership.is_overwritten(self.kernel, buffer):
+        if isinstance(op, SnapshotOp):
+            self.nests.fill(tile, op.x)
+        elif op.zeroed and not ownership.is_overwritten(self.kernel, buffer):
             clear(self.f, tile.base, index(buffer.nbytes))
 
     def _group(self, group: fusion.Group) -> None:
@@ -153,12 +205,12 @@ class Program:
 
         def run(op: Op, position: Position) -> None:
             x = self.evaluator.value((*op.results, *op.args)[0], position)
-            if op.kind == "store":
+            if isinstance(op, StoreOp):
                 self.evaluator.access(op, position, lambda cells: cells.store(x))
-            elif op.kind == "atomic":
+            elif isinstance(op, AtomicOp):
                 combine = functools.partial(self._combine, op)
                 self.evaluator.access(op, position, lambda cells: cells.update(x, combine))
-            elif tile := tiles.get(op.results[0]):
+            elif tile := tiles.get(op.result):
                 tile.at(f, position).store(x)
 
         def body(position: Position) -> None:
@@ -170,24 +222,22 @@ class Program:
         self.nests.nest(shape, body, group.cost, axis)
         self.homes.update(tiles)
 
-    def _combine(self, op: Op, old: Reg, *args: Reg) -> Reg:
+    def _combine(self, op: WriteOp, old: Reg, *args: Reg) -> Reg:
         """What an atomic leaves in a cell."""
         f, dtype = self.f, op.place.buffer.dtype
-        if op.kind == "atomic":
-            return arithmetic.apply(f, op.attrs["fn"], [old, *args], dtype, dtype)
+        if not isinstance(op, CasOp):
+            return arithmetic.apply(f, op.fn, [old, *args], dtype, dtype)
         equal = lambda a, b: arithmetic.apply(f, "eq", [a, b], dtype, BOOL)
         is_number = f.binary("or", equal(old, old), equal(args[0], args[0]))
         return f.select(f.select(is_number, equal(old, args[0]), index(1, "i1")), args[1], old)
 
-    def _atomic(self, op: Op, block: Block) -> None:
+    def _atomic(self, op: WriteOp) -> None:
         """One lane at a time, as their order shows."""
         f, shape = self.f, op.place.access.shape
-        home, write = (
-            self._result(op.results[0]) if op.results else (None, lambda position, y: None)
-        )
+        home, write = self._result(op.result) if op.results else (None, lambda position, y: None)
 
         def lane(position: Position) -> None:
-            if op.attrs.get("reverse"):
+            if op.reverse:
                 position = [f.add(f.scale(p, -1), index(n - 1)) for p, n in zip(position, shape)]
             args = [self.evaluator.value(x, position) for x in op.args]
 
@@ -200,17 +250,15 @@ class Program:
 
         self.nests.nest(shape, lane, axis=-1)
         if home:
-            self.homes[op.results[0]] = self._read(home)
+            self.homes[op.result] = self._read(home)
 
-    _cas = _atomic
-
-    def _if(self, op: Op, block: Block) -> None:
+    def _if(self, op: IfOp) -> None:
         homes = [self._home(x, self.plan.expires[x]) for x in op.results]
         then, otherwise = (lambda inner=inner: self.block(inner, (), homes) for inner in op.blocks)
         self.f.branch(self._scalar(op.args[0]), then, otherwise)
         self.homes.update(zip(op.results, map(self._read, homes)))
 
-    def _loop(self, op: Op, block: Block) -> None:
+    def _loop(self, op: LoopOp) -> None:
         """A large carry has two tiles that swap roles. A small one is copied, in registers."""
         f, (body,) = self.f, op.blocks
         pairs = [[self._home(x, self.plan.expires[x]) for _ in range(2)] for x in op.results]
@@ -243,13 +291,13 @@ class Program:
                     )
 
         count, flag = self._scalar(op.args[0]), pairs[0][0] if pairs else None
-        if op.attrs["conditional"] and isinstance(flag, Variable):
+        if op.conditional and isinstance(flag, Variable):
             f.repeat(lambda i: flag.get(), step, index(0))
         else:
-            f.between(index(0), f.resize(count, "i64"), step)
+            f.between(index(0), arithmetic.convert(f, count, op.count.dtype, I64), step)
         self.homes.update(zip(op.results, map(self._read, side(0))))
 
-    def _print(self, op: Op, block: Block) -> None:
+    def _print(self, op: PrintOp) -> None:
         f = self.f
         table = f.stack(f"[{len(op.args) + 1} x ptr]")
         for k, x in enumerate(op.args):

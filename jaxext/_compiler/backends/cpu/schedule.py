@@ -9,9 +9,8 @@ import math
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.backends.cpu.plan import own_cost
-from jaxext._compiler.ir.nodes import Block, Buffer, Kernel
-from jaxext._compiler.ir.rewrite import sequence
-from jaxext._compiler.passes.dce import prune, waits
+from jaxext._compiler.ir.nodes import Block, Buffer, ConstOp, DotOp, KernelIR, LoopOp, ViewOp
+from jaxext._compiler.passes.serialize import serialize
 
 #: All the private copies of one call together stay under this.
 PRIVATE_BYTES = 2**28
@@ -23,7 +22,7 @@ _GUESSED_TRIPS = 16
 class Schedule:
     """The programs run in `parts` equal ranges. Each but the first has a copy of `private`."""
 
-    kernel: Kernel
+    kernel: KernelIR
     threads: int
     parts: int
     private: dict[Buffer, str]
@@ -34,27 +33,17 @@ def work(block: Block) -> int:
     total = 0
     for op in block.ops:
         size = max((x.size for x in (*op.args, *op.results)), default=0)
-        if op.kind == "loop":
-            low, high = op.args[0].bounds
-            total += work(op.blocks[0]) * (high if low == high else min(high, _GUESSED_TRIPS))
-        elif op.kind == "dot":
-            total += op.results[0].size * op.args[0].shape[-1]
-        elif op.kind not in ("const", "view"):
+        if isinstance(op, LoopOp):
+            low, high = op.count.bounds
+            total += work(op.body) * (high if low == high else min(high, _GUESSED_TRIPS))
+        elif isinstance(op, DotOp):
+            total += op.result.size * op.a.shape[-1]
+        elif not isinstance(op, ConstOp | ViewOp):
             total += sum(map(work, op.blocks)) + max(size, 8) * max(own_cost(op), 1)
     return total
 
 
-def _in_order(kernel: Kernel, axes: set[int]) -> Kernel:
-    if not axes:
-        return kernel
-    return prune(sequence(kernel, sorted(axes))).replace(inputs=kernel.inputs)
-
-
-def schedule(kernel: Kernel, cores: int) -> Schedule:
-    every = set(range(len(kernel.grid)))
-    kernel = _in_order(
-        kernel, every if kernel.prints or waits(kernel) else ownership.ordered_axes(kernel)
-    )
+def schedule(kernel: KernelIR, cores: int) -> Schedule:
     total = work(kernel.body) * kernel.programs
     threads = max(min(cores, kernel.programs, total // _WORK_PER_THREAD), 1)
     private = {
@@ -70,6 +59,6 @@ def schedule(kernel: Kernel, cores: int) -> Schedule:
         copies = min(threads, 1 + PRIVATE_BYTES // nbytes, total // (2 * nbytes))
         if copies > 1.2 * apart / -(-apart // threads):
             return Schedule(kernel, copies, copies, private)
-        kernel = _in_order(kernel, shared)
+        kernel = serialize(kernel, shared)
         threads = min(threads, apart)
     return Schedule(kernel, threads, min(kernel.programs, 32 * threads) if threads > 1 else 1, {})

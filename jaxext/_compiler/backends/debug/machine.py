@@ -6,16 +6,27 @@ its access, and the later one has used the old value of a cell where another pro
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike
 
 from jaxext._compiler.backends.debug.report import accesses, program_ids
-from jaxext._compiler.ir.interpret import Interpreter
-from jaxext._compiler.ir.nodes import Kernel, Op
+from jaxext._compiler.ir.interpret import Arrays, Interpreter
+from jaxext._compiler.ir.nodes import (
+    AtomicOp,
+    Buffer,
+    CasOp,
+    CheckOp,
+    IfOp,
+    KernelIR,
+    LoadOp,
+    LoopOp,
+    MemoryOp,
+    PlacedOp,
+    StoreOp,
+)
 from jaxext.primitives.functional import COMBINE, poison_of, same_value
 
 _CONFLICTS = {
@@ -25,10 +36,17 @@ _CONFLICTS = {
 }
 
 
-def _kind(op: Op) -> str:
-    if op.kind == "load":
-        return "atomic" if dict(op.attrs["hints"]).get("volatile") else "read"
-    return "write" if op.kind == "store" else "atomic"
+def _kind(op: MemoryOp) -> str:
+    if isinstance(op, LoadOp):
+        return "atomic" if dict(op.hints).get("volatile") else "read"
+    return "write" if isinstance(op, StoreOp) else "atomic"
+
+
+def table_bytes(kernel: KernelIR) -> int:
+    """About the memory of a machine's tables."""
+    width = 3 + max([len(kernel.grid), *(len(buffer.shape) for buffer in kernel.uses)])
+    kinds = lambda buffer: len({_kind(op) for op, _ in kernel.uses[buffer]})
+    return 4 * width * sum(kinds(b) * b.size for b in kernel.outputs) if kernel.programs > 1 else 0
 
 
 class Machine(Interpreter):
@@ -36,7 +54,7 @@ class Machine(Interpreter):
     program, its count of atomics so far, the operation, and the ids that the user knows the program
     by. `released` holds that count at each program's last atomic on each of the `locks`."""
 
-    def __init__(self, kernel: Kernel, arrays: Sequence[Any]) -> None:
+    def __init__(self, kernel: KernelIR, arrays: Arrays) -> None:
         super().__init__(kernel, arrays)
         self.numbers = {op: np.int32(k) for k, op in enumerate(accesses(kernel))}
         self.ids = program_ids(kernel)
@@ -55,26 +73,24 @@ class Machine(Interpreter):
             for kind in {_kind(op) for op, _ in kernel.uses[buffer]}:
                 self.memory[buffer, kind] = jnp.full((buffer.size, 3 + self.width), -1, np.int32)
 
-    def start(self, program: Any) -> None:
+    def start(self, program: Array | np.int32) -> None:
         self.program = program
         if self.locks:
             self.memory["atomics"] = jnp.int32(0)
             self.memory["acquired"] = jnp.zeros(len(self.locks), bool)
 
-    def do_alloc(self, op: Op, *init: Any) -> Sequence[Any]:
-        buffer = op.attrs["buffer"]
-        self.memory[buffer] = init[0] if init else jnp.zeros(buffer.shape, buffer.dtype)
-        return ()
+    def allocate(self, buffer: Buffer, start: Array) -> None:
+        self.memory[buffer] = jnp.broadcast_to(start, buffer.shape)
 
-    def do_if(self, op: Op, predicate: Any) -> Sequence[Any]:
-        return self.choose(op, predicate, lambda block: self.block(block, ()))
+    def branch(self, op: IfOp, predicate: Array) -> Arrays:
+        return self.choose(op, predicate, self.block)
 
-    def do_loop(self, op: Op, count: Any, *carries: Any) -> Sequence[Any]:
-        go = (lambda i, carries: carries[0]) if op.attrs["conditional"] else None
-        step = lambda i, carries: self.block(op.blocks[0], [i, *carries])
-        return self.repeat(op.blocks[0], count, go, step, list(carries))
+    def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays:
+        go = (lambda i, carries: carries[0]) if op.conditional else None
+        step = lambda i, carries: self.block(op.body, [i, *carries])
+        return self.repeat(op.body, count, step, carries, go)
 
-    def _lanes(self, op: Op) -> tuple[list[Any], Any, Any, Any]:
+    def _lanes(self, op: PlacedOp) -> tuple[list[Array], Array, Array, Array]:
         """Each lane's coordinates and flat address, and whether it is live, and in range."""
         place, shape = op.place, op.place.access.shape
         flat = lambda x: jnp.broadcast_to(x, shape).ravel()
@@ -90,26 +106,27 @@ class Machine(Interpreter):
             address, valid = address * size + x.astype(np.int32), valid & (x >= 0) & (x < size)
         return coordinates, address, flat(self.env[place.mask] if place.mask else True), valid
 
-    def _row(self, first: Any, rest: Sequence[Any]) -> Any:
+    def _row(self, first: ArrayLike, rest: Arrays) -> Array:
         return jnp.array([first, *rest, *[-1] * (self.width - len(rest))], np.int32)
 
-    def _who(self, op: Op) -> Any:
+    def _who(self, op: PlacedOp) -> Array:
         return self._row(self.numbers[op], [self.env[x] for x in self.ids[op]])
 
-    def _report(self, op: Op, bad: Any, coordinates: Any, others: Any = None) -> None:
+    def _report(
+        self, op: PlacedOp, bad: Array, coordinates: Arrays, others: Array | None = None
+    ) -> None:
         """Keep the first fault, as the rows that `raise_fault` reads."""
         lane, old = jnp.argmax(bad), self.memory["fault"]
         cell = self._row(0, [x[lane] for x in coordinates])
         new = jnp.stack([cell, self._who(op), old[2] if others is None else others[lane]])
         self.memory["fault"] = jnp.where(bad[lane] & (old[0, 0] < 0), new, old)
 
-    def do_check(self, op: Op, *ids: Any) -> Sequence[Any]:
+    def check(self, op: CheckOp) -> None:
         if op.place.indices or not op.place.is_inside:
             coordinates, _, live, valid = self._lanes(op)
             self._report(op, live & ~valid, coordinates)
-        return ()
 
-    def _track(self, op: Op, coordinates: Any, address: Any, touched: Any) -> None:
+    def _track(self, op: MemoryOp, coordinates: Arrays, address: Array, touched: Array) -> None:
         memory, buffer, kind = self.memory, op.place.buffer, _kind(op)
         if (buffer, kind) not in memory:
             return
@@ -125,7 +142,7 @@ class Machine(Interpreter):
                     released = memory["released"][rows[:, 0]] > rows[:, 1:2]
                     bad &= ~(memory["acquired"] & released).any(1)
                 self._report(op, bad, coordinates, rows[:, 2:])
-        if op.kind in ("atomic", "cas") and buffer in self.locks:
+        if isinstance(op, AtomicOp | CasOp) and buffer in self.locks:
             memory["atomics"] += 1
             at = self.program, self.locks.index(buffer)
             memory["released"] = memory["released"].at[at].max(memory["atomics"] * touched.any())
@@ -134,38 +151,32 @@ class Machine(Interpreter):
         where = jnp.where(record, address, buffer.size)
         memory[buffer, kind] = memory[buffer, kind].at[where].set(row, mode="drop")
 
-    def _access(self, op: Op, *args: Any) -> Sequence[Any]:
+    def access(self, op: MemoryOp, args: Arrays) -> Arrays:
         buffer, shape = op.place.buffer, op.place.access.shape
         coordinates, address, live, valid = self._lanes(op)
         address = jnp.where(live & valid, address, 0)
         self._track(op, coordinates, address, live & valid)
-        cells = self.memory[buffer].ravel()
+        cells, fn = self.memory[buffer].ravel(), "" if isinstance(op, LoadOp) else op.fn
 
-        def lane(cells: Any, operands: Any) -> Any:
+        def lane(cells: Array, operands: Arrays) -> tuple[Array, Array]:
             at, touched, *args = operands
             old = cells[at]
-            if op.kind == "cas":
+            if isinstance(op, CasOp):
                 new = jnp.where(same_value(old, args[0]), args[1], old)
             else:
-                new = COMBINE[op.attrs.get("fn", "xchg")](old, args[0])
+                new = COMBINE[fn](old, args[0])
             return cells.at[at].set(jnp.where(touched, new, old)), old
 
-        if op.kind == "load":
+        if isinstance(op, LoadOp):
             old = cells[address]
         else:
             operands = [address, live & valid, *(x.ravel() for x in args)]
-            cells, old = lax.scan(
-                lane, cells, operands, math.prod(shape), op.attrs.get("reverse", False)
-            )
+            cells, old = lax.scan(lane, cells, operands, math.prod(shape), op.reverse)
             self.memory[buffer] = cells.reshape(buffer.shape)
         zero = np.zeros((), buffer.dtype)
-        old = jnp.where(
-            valid, old, poison_of(buffer.dtype) if op.attrs.get("poison", True) else zero
-        )
+        old = jnp.where(valid, old, poison_of(buffer.dtype) if op.poison else zero)
         return [
             jnp.where(
-                live.reshape(shape), old.reshape(shape), args[0] if op.kind == "load" else zero
+                live.reshape(shape), old.reshape(shape), args[0] if isinstance(op, LoadOp) else zero
             )
         ]
-
-    do_load = do_store = do_atomic = do_cas = _access

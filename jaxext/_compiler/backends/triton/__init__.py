@@ -1,20 +1,19 @@
 """The GPU back end: Triton source, launched through `jax-triton`.
 
-The passes `registers`, `printing`, `arithmetic`, `reshaping` and `addresses` bring a lowered kernel
-down to what Triton has. `module` prints the result, and `launch` runs it. Only `launch`
-needs Triton.
+`module` prints the kernel, and `launch` runs it. Only `launch` needs Triton.
 """
 
 from collections.abc import Sequence
-from typing import Any
+
+from jaxtyping import Array
 
 from jaxext._compiler.backends.triton import launch, module
-from jaxext._compiler.ir.nodes import Kernel
+from jaxext._compiler.ir.nodes import KernelIR
 
 
-def run(kernel: Kernel, arrays: Sequence[Any], on_cpu: bool) -> list[Any]:
+def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
     return launch.run(kernel, module.write(kernel), arrays)
 
 
-def source(kernel: Kernel) -> str:
+def source(kernel: KernelIR) -> str:
     return module.write(kernel).text

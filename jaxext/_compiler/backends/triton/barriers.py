@@ -4,65 +4,106 @@ Triton spreads a tile over threads as it likes, and orders nothing between them.
 on one buffer need a barrier between them, unless both read or both accumulate in the same way.
 """
 
-from jaxext._compiler.ir.nodes import WRITES, Block, Buffer, Op
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    AtomicOp,
+    Block,
+    Buffer,
+    CasOp,
+    FlatPlace,
+    IfOp,
+    LoadOp,
+    LoopOp,
+    MemoryOp,
+    Op,
+    walk,
+)
 
 
-def _buffer(op: Op) -> Buffer | None:
-    return op.at.buffer if op.at else op.attrs.get("buffer")
+def flat(op: MemoryOp) -> FlatPlace:
+    assert isinstance(op.place, FlatPlace)
+    return op.place
 
 
-def _accumulates(op: Op) -> str | None:
-    free = op.kind == "atomic" and not op.results and not op.attrs["ordered"]
-    return op.attrs["fn"] if free and op.attrs["fn"] != "xchg" else None
+class _Touch(NamedTuple):
+    """What matters of an access for barriers.
+
+    Attributes:
+        manner: Accesses in one manner commute: `"read"`, or the function that they accumulate with.
+        synchronizes: It may take or release a lock, on behalf of all the program's threads.
+        only: The operation, if it never touches a cell twice and so commutes with itself.
+    """
+
+    buffer: Buffer
+    manner: str | None = None
+    synchronizes: bool = False
+    only: Op | None = None
 
 
-def _synchronizes(op: Op) -> bool:
-    """Whether it may take or release a lock, on behalf of all the program's threads."""
-    signals = op.kind in ("atomic", "cas") or dict(op.attrs.get("hints", ())).get("volatile")
-    return bool(signals and op.attrs["shared"])
+def _touch(op: Op) -> _Touch | None:
+    if isinstance(op, AllocOp):
+        return _Touch(op.buffer)
+    if not isinstance(op, MemoryOp):
+        return None
+    place = flat(op)
+    signals = isinstance(op, AtomicOp | CasOp) or bool(dict(op.hints).get("volatile"))
+    manner = "read" if isinstance(op, LoadOp) else None
+    if isinstance(op, AtomicOp) and not op.results and not place.ordered and op.fn != "xchg":
+        manner = op.fn
+    return _Touch(
+        place.buffer, manner, signals and place.shared, op if place.once and not manner else None
+    )
 
 
-def _conflict(earlier: Op, later: Op) -> bool:
-    if _synchronizes(earlier) or _synchronizes(later):
+def _conflict(earlier: _Touch, later: _Touch) -> bool:
+    if earlier.synchronizes or later.synchronizes:
         return True
-    if _buffer(earlier) is not _buffer(later) or earlier.kind == later.kind == "load":
+    if earlier.buffer is not later.buffer or (earlier.only and earlier.only is later.only):
         return False
-    if earlier is later and earlier.attrs.get("once"):
-        return False
-    return not _accumulates(earlier) or _accumulates(earlier) != _accumulates(later)
+    return not earlier.manner or earlier.manner != later.manner
 
 
-def _accesses(op: Op) -> list[Op]:
-    return [inner for inner, _ in Block((), [op]).walk() if _buffer(inner)]
+def _touches(ops: Iterable[Op]) -> set[_Touch]:
+    return {touch for op, _ in walk(ops) if (touch := _touch(op))}
 
 
 def place_barriers(body: Block, repeats: bool) -> set[Op]:
     """The operations that need a barrier before them. With `repeats`, the body runs in a loop."""
     marked: set[Op] = set()
+    at_end: dict[Block, set[_Touch]] = {}
 
-    def visit(block: Block, pending: set[Op]) -> set[Op]:
+    def visit(block: Block, pending: set[_Touch]) -> set[_Touch]:
         for op in block.ops:
-            coming = [] if op.kind == "if" else _accesses(op)
+            coming = set() if isinstance(op, IfOp) else _touches([op])
             if op in marked or any(_conflict(a, b) for b in coming for a in pending):
                 marked.add(op)
                 pending = set()
-            if op.kind == "if":
-                pending = visit(op.blocks[0], pending) | visit(op.blocks[1], pending)
-            elif op.kind == "loop":
-                pending = pending | twice(op.blocks[0], pending)
-            elif op.at or op.attrs.get("zeroed"):
-                pending = pending | {op}
+            if isinstance(op, IfOp):
+                pending = visit(op.then, pending) | visit(op.otherwise, pending)
+            elif isinstance(op, LoopOp):
+                pending = pending | repeatedly(op.body)
+            elif not isinstance(op, AllocOp) or op.zeroed:
+                pending = pending | coming
         return pending
 
-    def twice(block: Block, pending: set[Op]) -> set[Op]:
-        return visit(block, pending | visit(block, pending))
+    def repeatedly(block: Block) -> set[_Touch]:
+        """What comes before a loop conflicts with nothing inside it, so one answer serves."""
+        if block not in at_end:
+            at_end[block] = visit(block, visit(block, set()))
+        return at_end[block]
 
-    (twice if repeats else visit)(body, set())
+    if repeats:
+        repeatedly(body)
+    else:
+        visit(body, set())
     return marked
 
 
-def can_prefetch(loop: Op) -> bool:
+def can_prefetch(loop: LoopOp) -> bool:
     """Whether Triton may start a loop's loads early, which it does whatever the loop writes."""
-    accesses = _accesses(loop)
-    written = {_buffer(op) for op in accesses if op.kind in WRITES}
-    return not any(_synchronizes(op) or (op.reads and _buffer(op) in written) for op in accesses)
+    accesses = [op for op, _ in walk([loop]) if isinstance(op, MemoryOp)]
+    rereads = any(op.results and loop.touches[op.place.buffer] for op in accesses)
+    return not rereads and not any(touch.synchronizes for touch in _touches(accesses))

@@ -4,16 +4,20 @@ import functools
 import hashlib
 import importlib
 import linecache
+import types
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
+from jaxext._compat import LoweringContext
 from jaxext._compiler.backends.triton import printing
-from jaxext._compiler.backends.triton.module import COMPILER_OPTIONS, Module
-from jaxext._compiler.ir.nodes import Kernel
+from jaxext._compiler.backends.triton.module import COMPILER_OPTIONS, TritonModule
+from jaxext._compiler.ir.nodes import KernelIR
+from jaxext._compiler.passes.gpu.logs import Log
+from jaxext._compiler.passes.gpu.reshaping import Table
 from jaxext.extend import Primitive
 
 _EXTRA = "`pip install 'jaxext[triton]'` (it needs Python 3.12 or later)"
@@ -24,7 +28,7 @@ needs_gpu_p = Primitive("triton_needs_gpu", multiple_results=True)
 needs_gpu_p.def_abstract_eval(lambda *, name: [])
 
 
-def refuse_platform(ctx: Any, *, name: str) -> list[Any]:
+def refuse_platform(ctx: LoweringContext, *, name: str) -> list[object]:
     raise RuntimeError(
         f"{name}: the `triton` back end needs an NVIDIA or AMD GPU, but the kernel is being "
         f"lowered for {', '.join(ctx.platforms or ctx.module_context.platforms)}. On a machine "
@@ -32,7 +36,7 @@ def refuse_platform(ctx: Any, *, name: str) -> list[Any]:
     )
 
 
-def _on_gpu(ctx: Any, *, name: str) -> list[Any]:
+def _on_gpu(ctx: LoweringContext, *, name: str) -> list[object]:
     if not hasattr(importlib.import_module("jaxlib.gpu_triton"), "TritonKernel"):
         raise RuntimeError(f"{name}: the `triton` back end needs {_GPU}.")
     return []
@@ -43,7 +47,7 @@ needs_gpu_p.def_lowering(_on_gpu, platform="cuda")
 needs_gpu_p.def_lowering(_on_gpu, platform="rocm")
 
 
-def _jax_triton(name: str) -> Any:
+def _jax_triton(name: str) -> types.ModuleType:
     try:
         return importlib.import_module("jax_triton")
     except ImportError as error:
@@ -54,7 +58,7 @@ def _jax_triton(name: str) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def load(text: str, entry: str) -> Any:
+def load(text: str, entry: str) -> object:
     """The `triton.jit` function in a module's text. Triton reads its source from `linecache`."""
     name = f"jaxext_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     file, namespace = f"<{name}>", {"__name__": name}
@@ -63,16 +67,16 @@ def load(text: str, entry: str) -> Any:
     return namespace[entry]
 
 
-def _as_pairs(x: Any) -> Any:
+def _as_pairs(x: Array) -> Array:
     return jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x
 
 
-def run(original: Kernel, module: Module, arrays: Sequence[Any]) -> list[Any]:
+def run(original: KernelIR, module: TritonModule, arrays: Sequence[Array]) -> list[Array]:
     jax_triton, kernel = _jax_triton(original.name), module.kernel
     needs_gpu_p.bind(name=original.name)
     memory = {buffer: jnp.zeros(buffer.shape, buffer.dtype) for buffer in kernel.outputs}
-    memory |= zip(kernel.inputs, map(_as_pairs, arrays))
-    memory |= {buffer: jnp.asarray(array) for buffer, array in module.tables.items()}
+    memory |= zip(kernel.inputs[: len(arrays)], map(_as_pairs, arrays), strict=True)
+    memory |= {b: jnp.asarray(b.array) for b in kernel.inputs if isinstance(b, Table)}
 
     given = [p for p in module.parameters if p.role != "fresh"]
     fresh = [p for p in module.parameters if p.role == "fresh"]
@@ -90,9 +94,9 @@ def run(original: Kernel, module: Module, arrays: Sequence[Any]) -> list[Any]:
         )
         updated = [(p, ref[...]) for p, ref in zip(given, operands) if p.role == "updated"]
         memory |= {p.buffer: p.storage.unpack(x) for p, x in [*updated, *zip(fresh, results)]}
-    if module.logs:
-        printing.show(module.logs, memory)
+    if logs := [buffer for buffer in kernel.outputs if isinstance(buffer, Log)]:
+        printing.show(logs, memory)
     return [
         lax.complex(x[..., 0], x[..., 1]) if like.dtype.kind == "c" else x
-        for like, x in zip(original.outputs, map(memory.__getitem__, kernel.outputs))
+        for like, x in zip(original.outputs, map(memory.__getitem__, kernel.outputs), strict=False)
     ]

@@ -1,16 +1,30 @@
-"""Print the memory operations of a kernel, in the flat form that `addresses` gives them."""
+"""Print the memory operations of a kernel, whose places are flat."""
 
 import contextlib
 import math
 from collections.abc import Iterator
+from typing import assert_never
 
 import numpy as np
 
 from jaxext._compiler.backends.triton import tiles
+from jaxext._compiler.backends.triton.barriers import flat
 from jaxext._compiler.backends.triton.storage import Storage
-from jaxext._compiler.backends.triton.tiles import atom, conjunction, padded, type_name
+from jaxext._compiler.backends.triton.tiles import atom, conjunction, type_name
 from jaxext._compiler.backends.triton.writer import Writer
-from jaxext._compiler.ir.nodes import BOOL, Buffer, Op, Value
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    AtomicOp,
+    Buffer,
+    CasOp,
+    LoadOp,
+    MemoryOp,
+    StoreOp,
+    Value,
+    WriteOp,
+)
+from jaxext._compiler.ir.types import BOOL
+from jaxext._compiler.passes.gpu.shapes import pad, padded, padded_size
 
 #: Up to this many lanes are compared in pairs, to find those that can go at the same time.
 _PAIRED_LANES = 128
@@ -28,9 +42,9 @@ def _bits(text: str, dtype: np.dtype) -> str:
     return f"{atom(text)}.to({type_name(_word(dtype))}, bitcast=True)"
 
 
-def _hints(op: Op) -> str:
+def _hints(op: LoadOp | StoreOp) -> str:
     """PTX allows only one of them on an instruction, so the strongest stays."""
-    hints = dict(op.attrs["hints"])
+    hints = dict(op.hints)
     given = [key for key in ("volatile", "cache_modifier", "eviction_policy") if key in hints]
     return f", {given[0]}={hints[given[0]]!r}".replace("'", '"') if given else ""
 
@@ -40,43 +54,56 @@ class MemoryWriter(Writer):
     storage: dict[Buffer, Storage]
     threads: int
 
-    def _address(self, op: Op) -> str:
+    def memory(self, op: AllocOp | MemoryOp) -> str | None:
+        match op:
+            case AllocOp():
+                return self.do_alloc(op)
+            case LoadOp():
+                return self.do_load(op, op.other)
+            case StoreOp():
+                return self.do_store(op, op.x)
+            case AtomicOp():
+                return self.do_atomic(op, op.x)
+            case CasOp():
+                return self.do_cas(op, op.expected, op.x)
+            case _:
+                assert_never(op)
+
+    def _address(self, op: MemoryOp) -> str:
         return f"{self.pointers[op.place.buffer]} + {atom(self.exact(op.place.indices[0]))}"
 
-    def _mask(self, op: Op) -> str | None:
+    def _mask(self, op: MemoryOp) -> str | None:
         place = op.place
         return conjunction(
             place.mask and self.loose(place.mask), tiles.real_lanes(place.access.shape)
         )
 
-    def do_alloc(self, op: Op) -> None:
-        buffer = op.attrs["buffer"]
-        if op.attrs["zeroed"] and buffer.size:
-            step, start = min(tiles.pad(buffer.size), _STRETCH), self.fresh("start")
+    def do_alloc(self, op: AllocOp) -> None:
+        buffer = op.buffer
+        if op.zeroed and buffer.size:
+            step, start = min(pad(buffer.size), _STRETCH), self.fresh("start")
             with self.suite(f"for {start} in tl.range(0, {buffer.size}, {step})"):
                 at = self.let(f"{start} + tl.arange(0, {step})", "offset")
                 zero = tiles.full(0, self.storage[buffer].cell)
                 self.line(f"tl.store({self.pointers[buffer]} + {at}, {zero}, {at} < {buffer.size})")
 
-    def do_load(self, op: Op, other: Value) -> str:
+    def do_load(self, op: LoadOp, other: Value) -> str:
         storage, masked = self.storage[op.place.buffer], ""
         if mask := self._mask(op):
             plain = storage.cell == storage.dtype
             masked = f", {mask}, {self.bare(other) if plain else storage.encode(self.loose(other))}"
         text = f"tl.load({self._address(op)}{masked}{_hints(op)})"
-        if op.attrs["shared"] and "volatile" in dict(op.attrs["hints"]) and op.results[0].size == 1:
+        if flat(op).shared and "volatile" in dict(op.hints) and op.result.size == 1:
             text = f"agreed({text}, {self.threads})"
             text = (
-                f"tl.broadcast_to({text}, {shape})"
-                if (shape := padded(op.results[0].shape))
-                else text
+                f"tl.broadcast_to({text}, {shape})" if (shape := padded(op.result.shape)) else text
             )
         return storage.decode(text)
 
-    def do_store(self, op: Op, x: Value) -> None:
+    def do_store(self, op: StoreOp, x: Value) -> None:
         storage, mask = self.storage[op.place.buffer], self._mask(op)
         address, text = self._address(op), storage.encode(self.loose(x))
-        if not op.attrs["ordered"]:
+        if not flat(op).ordered:
             self.line(f"tl.store({address}, {text}{f', {mask}' if mask else ''}{_hints(op)})")
             return
         address, text = self.let(address, "cell"), self.let(text)
@@ -92,16 +119,16 @@ class MemoryWriter(Writer):
             self.line(f"tl.store({address}, {text}, {now})")
 
     @contextlib.contextmanager
-    def _in_order(self, op: Op, live: str) -> Iterator[str]:
+    def _in_order(self, op: WriteOp, live: str) -> Iterator[str]:
         """A loop in which lanes that share a cell take turns. It yields the mask of a turn."""
-        shape, axes = op.place.access.shape, op.attrs["ordered"]
-        reverse, lanes = op.attrs.get("reverse", False), tiles.padded_size(shape)
+        shape, axes = op.place.access.shape, flat(op).ordered
+        reverse, lanes = op.reverse, padded_size(shape)
         if lanes <= _PAIRED_LANES:
-            flat = [
+            lines = [
                 f"tl.reshape(tl.broadcast_to({text}, {padded(shape)}), [{lanes}])"
                 for text in (self.loose(op.place.indices[0]), live)
             ]
-            turn = f"tl.reshape(turns({', '.join(flat)}, {reverse}), {padded(shape)})"
+            turn = f"tl.reshape(turns({', '.join(lines)}, {reverse}), {padded(shape)})"
             turn = self.let(turn, "turn")
             count = f"tl.max({turn}) + 1"
         else:
@@ -116,10 +143,10 @@ class MemoryWriter(Writer):
             self.line("tl.debug_barrier()")
             yield self.let(f"{live} & ({turn} == {step})", "now")
 
-    def _atomic(self, op: Op, address: str, text: str, mask: str | None) -> str:
-        fn, cell = op.attrs["fn"], self.storage[op.place.buffer].cell
+    def _atomic(self, op: AtomicOp, address: str, text: str, mask: str | None) -> str:
+        fn, cell = op.fn, self.storage[op.place.buffer].cell
         fn = "or" if fn == "add" and op.place.buffer.dtype == BOOL else fn
-        sem = '"acq_rel"' if op.attrs["shared"] else '"relaxed"'
+        sem = '"acq_rel"' if flat(op).shared else '"relaxed"'
         if cell.kind == "f" and fn in ("max", "min"):
             nan = tiles.full(np.iinfo(_word(cell)).max if fn == "max" else -1, _word(cell))
             nan = f"{nan}.to({type_name(cell)}, bitcast=True)"
@@ -132,10 +159,10 @@ class MemoryWriter(Writer):
             return f"{old}.to({type_name(cell)}, bitcast=True)"
         return f"tl.atomic_{fn}({address}, {text}{rest})"
 
-    def do_atomic(self, op: Op, x: Value) -> str | None:
+    def do_atomic(self, op: AtomicOp, x: Value) -> str | None:
         storage, mask = self.storage[op.place.buffer], self._mask(op)
         address, text = self._address(op), storage.encode(self.loose(x))
-        if not op.attrs["ordered"]:
+        if not flat(op).ordered:
             call = self._atomic(op, address, text, mask)
             return storage.decode(call) if op.results else self.line(call)
         address, text = self.let(address, "cell"), self.let(text)
@@ -146,7 +173,7 @@ class MemoryWriter(Writer):
             self.line(f"{old} = tl.where({now}, {call}, {old})" if old else call)
         return storage.decode(old) if old else None
 
-    def do_cas(self, op: Op, expected: Value, x: Value) -> str:
+    def do_cas(self, op: CasOp, expected: Value, x: Value) -> str:
         storage, mask = self.storage[op.place.buffer], self._mask(op)
         address, wanted, new = (
             self._address(op),

@@ -3,21 +3,21 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.triton import arithmetic, library, printing, registers, tiles
-from jaxext._compiler.backends.triton.addresses import flatten
+from jaxext._compiler.backends.triton import library, tiles
 from jaxext._compiler.backends.triton.barriers import place_barriers
 from jaxext._compiler.backends.triton.memory import MemoryWriter
-from jaxext._compiler.backends.triton.reshaping import reshape
 from jaxext._compiler.backends.triton.storage import Storage
-from jaxext._compiler.ir.nodes import I32, I64, Buffer, Kernel
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, loops_among
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.passes.dce import sweep
-from jaxext._compiler.passes.expand import lower
+from jaxext._compiler.ir.types import I32, I64
+from jaxext._compiler.ir.verify import verify
+from jaxext._compiler.passes.gpu.shapes import MAX_ELEMENTS, padded_size
 
 #: The most programs in a launch. AMD counts all their threads, up to 1024 each, in 32 bits.
 MAX_LAUNCHED = 2**21
@@ -27,6 +27,8 @@ MAX_WORKSPACE = 2**28
 COMPILER_OPTIONS = {"enable_fp_fusion": False}
 #: Triton's vector loads need addresses that are multiples of this many cells.
 _ALIGNMENT = 16
+#: Python compiles 20 nested blocks, and the grid and an ordered write may each need one.
+_MOST_LOOPS = 18
 
 
 class Parameter(NamedTuple):
@@ -44,17 +46,15 @@ class Parameter(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Module:
-    """`kernel` has the inputs and outputs of the original, then `tables` and the logs' buffers."""
+class TritonModule:
+    """`kernel` has the inputs and outputs of the original, then its tables and logs."""
 
     text: str
     entry: str
-    kernel: Kernel
+    kernel: KernelIR
     parameters: list[Parameter]
     launched: int
     options: Mapping[str, int]
-    tables: Mapping[Buffer, np.ndarray]
-    logs: list[printing.Log]
 
 
 def _identifier(name: str) -> str:
@@ -62,41 +62,43 @@ def _identifier(name: str) -> str:
     return name if name[:1].isalpha() else f"x{name}"
 
 
-def _largest_tile(kernel: Kernel) -> int:
+def _largest_tile(kernel: KernelIR) -> int:
     largest = 1
-    for op, _ in kernel.body.walk():
+    for op in kernel.ops:
         for x in op.results:
-            largest = max(largest, tiles.padded_size(x.shape))
-            if largest > tiles.MAX_ELEMENTS:
+            largest = max(largest, padded_size(x.shape))
+            if largest > MAX_ELEMENTS:
                 what = f"a tile of shape {x.shape}, which pads to over 2**20 elements,"
                 raise Unsupported(what, op.source)
     return largest
 
 
-def _options(kernel: Kernel) -> dict[str, int]:
+def _options(kernel: KernelIR) -> dict[str, int]:
     largest = _largest_tile(kernel)
     warps = 1 if largest <= 64 else min(max(largest // 2048, 4), 16)
-    options: dict[str, Any] = {"num_warps": warps, "num_stages": 2, **dict(kernel.options)}
+    options: dict[str, object] = {"num_warps": warps, "num_stages": 2, **dict(kernel.options)}
+    checked = {}
     for key, allowed, advice in (
         ("num_warps", (1, 2, 4, 8, 16, 32), "a power of two from 1 to 32"),
         ("num_stages", range(1, 33), "an integer from 1 to 32"),
     ):
-        if not isinstance(options[key], int | np.integer) or options[key] not in allowed:
-            raise ValueError(f"{kernel.name}: `{key}` is {options[key]!r}. Use {advice}.")
-    return {key: int(options[key]) for key in ("num_warps", "num_stages")}
+        if not isinstance(value := options[key], int | np.integer) or value not in allowed:
+            raise ValueError(f"{kernel.name}: `{key}` is {value!r}. Use {advice}.")
+        checked[key] = int(value)
+    return checked
 
 
 class _Layout:
     """The pointers of a kernel. The local buffers of each dtype share a workspace."""
 
-    def __init__(self, kernel: Kernel) -> None:
-        self.storage = {buffer: Storage.of(kernel, buffer) for buffer in kernel.uses}
+    def __init__(self, kernel: KernelIR, flat: KernelIR) -> None:
+        self.storage = {buffer: Storage.of(flat, buffer) for buffer in flat.uses}
         self.pointers: dict[Buffer, str] = {}
         self.parameters: list[Parameter] = []
         self.locals: dict[Buffer, int] = {}
         self.sizes: dict[np.dtype, int] = {}
-        for buffer, uses in kernel.uses.items():
-            if buffer not in kernel.inputs + kernel.outputs:
+        for buffer, uses in flat.uses.items():
+            if buffer not in flat.arguments:
                 cell = self.storage[buffer].cell
                 self.locals[buffer] = start = self.sizes.get(cell, 0)
                 self.sizes[cell] = start + -(-max(buffer.size, 1) // _ALIGNMENT) * _ALIGNMENT
@@ -115,7 +117,9 @@ class _Layout:
 
     def _name(self, buffer: Buffer) -> str:
         name = f"{_identifier(buffer.name)}_ptr"
-        self.pointers[buffer] = name + str(len(self.pointers)) * (name in self.pointers.values())
+        self.pointers[buffer] = (
+            f"{name}{len(self.pointers)}" if name in self.pointers.values() else name
+        )
         return self.pointers[buffer]
 
     def _add(self, buffer: Buffer, role: str, storage: Storage) -> None:
@@ -130,7 +134,7 @@ class _Layout:
         return lines
 
 
-def _role(kernel: Kernel, buffer: Buffer) -> str:
+def _role(kernel: KernelIR, buffer: Buffer) -> str:
     if buffer not in kernel.outputs:
         return "input"
     fresh = buffer not in kernel.inputs and ownership.is_overwritten(kernel, buffer)
@@ -143,14 +147,15 @@ def _program(writer: MemoryWriter, dtype: np.dtype) -> None:
     for axis, (id_, n) in enumerate(zip(kernel.body.params, kernel.grid)):
         inner //= max(n, 1)
         text = f"program // {tiles.literal(inner, dtype)}" if inner > 1 else "program"
-        text += f" % {n}" * bool(axis)
+        if axis:
+            text += f" % {n}"
         if writer.uses[id_]:
             writer.texts[id_] = f"id{axis}"
             writer.line(f"id{axis} = {text if dtype == I32 else f'({text}).to(tl.int32)'}")
     writer.block(kernel.body)
 
 
-def _body(kernel: Kernel, layout: _Layout, warps: int) -> str:
+def _body(kernel: KernelIR, layout: _Layout, warps: int) -> str:
     folded = layout.launched < kernel.programs
     writer = MemoryWriter(kernel, place_barriers(kernel.body, folded))
     writer.pointers, writer.storage, writer.threads = layout.pointers, layout.storage, 64 * warps
@@ -168,16 +173,19 @@ def _body(kernel: Kernel, layout: _Layout, warps: int) -> str:
     return "\n".join(writer.lines)
 
 
-def write(kernel: Kernel) -> Module:
-    kernel, logs = printing.record(registers.hold(lower(kernel)))
-    kernel, tables = reshape(arithmetic.Define(kernel).run())
-    kernel = sweep(kernel)
-    layout, flat = _Layout(kernel), flatten(kernel)
+def write(kernel: KernelIR) -> TritonModule:
+    kernel = pipeline.TRITON(kernel)
+    flat = pipeline.TRITON_ADDRESSES(kernel)
+    verify(flat)
+    if any(len(loops_among(parents)) > _MOST_LOOPS for _, parents in flat.sites):
+        raise Unsupported(f"loops that are nested more than {_MOST_LOOPS} deep")
+    layout = _Layout(kernel, flat)
     options, entry = _options(flat), f"{_identifier(kernel.name)}_kernel"
     body = _body(flat, layout, options["num_warps"])
 
     imports = "import triton\nimport triton.language as tl"
-    imports += "\nfrom triton.language.extra import libdevice" * ("libdevice." in body)
+    if "libdevice." in body:
+        imports += "\nfrom triton.language.extra import libdevice"
     settings = ", ".join(f"{key}={value}" for key, value in options.items())
     head = [f"# The grid {kernel.grid} is launched as ({layout.launched},), with {settings}."]
     head += ["@triton.jit", f"def {entry}("]
@@ -186,6 +194,4 @@ def write(kernel: Kernel) -> Module:
         for name, role, buffer, storage in layout.parameters
     ]
     text = "\n\n\n".join([imports, *library.definitions(body), "\n".join([*head, "):", body])])
-    return Module(
-        text + "\n", entry, kernel, layout.parameters, layout.launched, options, tables, logs
-    )
+    return TritonModule(text + "\n", entry, kernel, layout.parameters, layout.launched, options)

@@ -5,12 +5,14 @@ to f32, a bool to 0 or 1, and an integer to the *high* bits of a word, where it 
 as it does in its own type.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Array
 
 from jaxext._compiler.backends.triton.tiles import atom, type_name
-from jaxext._compiler.ir.nodes import F32, I32, Buffer, Kernel, is_narrow
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoadOp, StoreOp
+from jaxext._compiler.ir.types import F32, I32, is_narrow
 
 
 class Storage(NamedTuple):
@@ -18,9 +20,11 @@ class Storage(NamedTuple):
     cell: np.dtype
 
     @staticmethod
-    def of(kernel: Kernel, buffer: Buffer) -> "Storage":
+    def of(kernel: KernelIR, buffer: Buffer) -> "Storage":
         dtype = buffer.dtype
-        if dtype.itemsize >= 4 or all(o.kind in ("load", "store") for o, _ in kernel.uses[buffer]):
+        if dtype.itemsize >= 4 or all(
+            isinstance(o, LoadOp | StoreOp) for o, _ in kernel.uses[buffer]
+        ):
             return Storage(dtype, dtype)
         cell = F32 if is_narrow(dtype) else np.dtype(np.uint32) if dtype.kind == "u" else I32
         return Storage(dtype, cell)
@@ -40,8 +44,8 @@ class Storage(NamedTuple):
         text = f"{atom(text)} >> {self.shift}" if self.shift else text
         return f"{atom(text)}.to({type_name(self.dtype)})"
 
-    def pack(self, array: Any) -> Any:
+    def pack(self, array: Array) -> Array:
         return array.astype(self.cell) << self.shift if self.shift else array.astype(self.cell)
 
-    def unpack(self, array: Any) -> Any:
+    def unpack(self, array: Array) -> Array:
         return (array >> self.shift if self.shift else array).astype(self.dtype)

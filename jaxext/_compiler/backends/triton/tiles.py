@@ -2,49 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from jaxext._compiler.ir.nodes import BOOL, F32, I32
+from jaxext._compiler.ir.types import BOOL, F32, I32
+from jaxext._compiler.passes.gpu.shapes import gathered_dims, moving_axes, pad, padded
 from jaxext.primitives.access import Access
-
-Shape = Sequence[int]
-
-#: Triton's limit on the elements of a tensor.
-MAX_ELEMENTS = 2**20
-
-
-def pad(n: int) -> int:
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def padded(shape: Shape) -> list[int]:
-    return [pad(n) for n in shape]
-
-
-def padded_size(shape: Shape) -> int:
-    return math.prod(padded(shape))
 
 
 def type_name(dtype: np.dtype) -> str:
     return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
 
 
-def number(value: Any) -> str:
+def number(value: np.typing.ArrayLike) -> str:
     value = np.asarray(value)
     if value.dtype.kind in "biu":
         return str(value.item())
     return repr(float(value)) if math.isfinite(float(value)) else f'float("{float(value)}")'
 
 
-def full(value: Any, dtype: np.dtype, shape: Shape = ()) -> str:
+def full(value: np.typing.ArrayLike, dtype: np.dtype, shape: Sequence[int] = ()) -> str:
     return f"tl.full({padded(shape)}, {number(np.asarray(value, dtype))}, {type_name(dtype)})"
 
 
-def literal(value: Any, dtype: np.dtype) -> str:
+def literal(value: np.typing.ArrayLike, dtype: np.dtype) -> str:
     """A scalar that stands beside a tensor: a bare number, if Triton reads that as this dtype."""
-    plain = dtype == F32 and (abs(value) >= np.finfo(F32).tiny or number(value) == "0.0")
+    plain = dtype == F32 and (np.abs(value) >= np.finfo(F32).tiny or number(value) == "0.0")
     return number(np.asarray(value, dtype)) if plain or dtype == I32 else full(value, dtype)
 
 
@@ -65,7 +48,7 @@ def expand(text: str, axes: Sequence[int], rank: int) -> str:
     return f"{atom(text)}[{', '.join(':' if a in axes else 'None' for a in range(rank))}]"
 
 
-def positions(shape: Shape, axis: int) -> str:
+def positions(shape: Sequence[int], axis: int) -> str:
     return expand(f"tl.arange(0, {pad(shape[axis])})", [axis], len(shape))
 
 
@@ -74,7 +57,7 @@ def conjunction(*masks: str | None) -> str | None:
     return " & ".join(map(atom, given)) if len(given) > 1 else given[0] if given else None
 
 
-def real_lanes(shape: Shape, axes: Sequence[int] | None = None) -> str | None:
+def real_lanes(shape: Sequence[int], axes: Sequence[int] | None = None) -> str | None:
     """The mask that leaves out the padding along these axes, if there is any."""
     axes = range(len(shape)) if axes is None else axes
     return conjunction(
@@ -82,32 +65,17 @@ def real_lanes(shape: Shape, axes: Sequence[int] | None = None) -> str | None:
     )
 
 
-def filled(text: str, shape: Shape, fill: np.ndarray, axes: Sequence[int] | None = None) -> str:
+def filled(
+    text: str, shape: Sequence[int], fill: np.ndarray, axes: Sequence[int] | None = None
+) -> str:
     """A tile with `fill` in its padding."""
     real = real_lanes(shape, axes)
     return f"tl.where({real}, {text}, {literal(fill[()], fill.dtype)})" if real else text
 
 
-def _moving_axes(access: Access) -> list[int | None]:
-    return [next((a for a, s in enumerate(dim.strides) if s), None) for dim in access.dims]
-
-
-def gathered_dims(shape: Shape, access: Access) -> list[int]:
-    """The dimensions along which a view moves elements, which Triton cannot do by indexing."""
-    return [
-        d
-        for d, (dim, axis) in enumerate(zip(access.dims, _moving_axes(access)))
-        if shape[d] > 1
-        and (
-            axis is None
-            or (dim.offset, dim.strides[axis], pad(access.shape[axis])) != (0, 1, pad(shape[d]))
-        )
-    ]
-
-
-def view(text: str, shape: Shape, dtype: np.dtype, access: Access) -> tuple[str, list[int]]:
+def view(text: str, shape: Sequence[int], dtype: np.dtype, access: Access) -> tuple[str, list[int]]:
     """A view before it is broadcast, and its padded shape."""
-    axes, now = _moving_axes(access), padded(shape)
+    axes, now = moving_axes(access), padded(shape)
     for d in gathered_dims(shape, access):
         dim, axis = access.dims[d], axes[d]
         now[d] = 1 if axis is None else pad(access.shape[axis])
@@ -124,23 +92,8 @@ def view(text: str, shape: Shape, dtype: np.dtype, access: Access) -> tuple[str,
     if not moving:
         return f"{atom(text)}.item()" if shape else text, []
     if len(moving) < len(axes):
-        text = f"tl.reshape({text}, {[n for n, a in zip(now, axes) if a is not None]})"
+        text = f"tl.reshape({text}, {[n for n, a in zip(now, axes, strict=True) if a is not None]})"
     if moving != sorted(moving):
         text = f"tl.permute({text}, {np.argsort(moving).tolist()})"
     small = [pad(n) if a in moving else 1 for a, n in enumerate(access.shape)]
     return expand(text, sorted(moving), len(access.shape)), small
-
-
-def reshapes_freely(old: Shape, new: Shape) -> bool:
-    """Whether reshaping the padded tile puts each real element in its place."""
-
-    def runs(shape: Shape) -> list[tuple[int, int]]:
-        """The real and the padded lengths of the stretches that no padding interrupts."""
-        found = [(1, 1)]
-        for n in reversed([n for n in shape if n > 1]):
-            if found[-1][0] != found[-1][1]:
-                found.append((1, 1))
-            found[-1] = found[-1][0] * n, found[-1][1] * pad(n)
-        return found
-
-    return runs(old) == runs(new)

@@ -1,19 +1,49 @@
 """Print the pure operations and the control flow of a kernel."""
 
+import abc
 import collections
 import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import assert_never
 
 import numpy as np
 from jax import lax
 
 from jaxext._compiler.backends.triton import arithmetic, barriers, tiles
-from jaxext._compiler.backends.triton.tiles import atom, padded, type_name
-from jaxext._compiler.ir.nodes import F32, I32, Block, Kernel, Op, Value, is_inexact
+from jaxext._compiler.backends.triton.tiles import atom, type_name
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    AtomicOp,
+    Block,
+    CallOp,
+    CasOp,
+    CheckOp,
+    ConstOp,
+    DotOp,
+    HintOp,
+    IfOp,
+    IotaOp,
+    KernelIR,
+    LoadOp,
+    LoopOp,
+    MapOp,
+    MemoryOp,
+    Op,
+    PrintOp,
+    ReduceOp,
+    ReshapeOp,
+    SnapshotOp,
+    StoreOp,
+    Value,
+    ViewOp,
+)
+from jaxext._compiler.ir.printer import mnemonic
+from jaxext._compiler.ir.source import Unsupported
+from jaxext._compiler.ir.types import F32, I32, U32, is_inexact
 from jaxext._compiler.ir.values import scalar_of
+from jaxext._compiler.passes.gpu.shapes import pad, padded
 from jaxext.primitives.functional import identity_of
 
 #: An expression that is used once stays unnamed up to this length.
@@ -21,14 +51,14 @@ _INLINE = 48
 _COMBINE = {"mul": "product", "max": "larger", "min": "smaller"}
 
 
-class Writer:
+class Writer(abc.ABC):
     """A `do_` method prints one kind of operation, and returns the text of any result.
 
     Args:
         fenced: The operations that need a barrier before them.
     """
 
-    def __init__(self, kernel: Kernel, fenced: set[Op]) -> None:
+    def __init__(self, kernel: KernelIR, fenced: set[Op]) -> None:
         self.kernel, self.fenced = kernel, fenced
         self.lines: list[str] = []
         self.depth = 1
@@ -92,20 +122,49 @@ class Writer:
         for op in block.ops:
             if op in self.fenced:
                 self.line("tl.debug_barrier()")
-            if text := getattr(self, f"do_{op.kind}")(op, *op.args):
+            if text := self._print(op):
                 (x,) = op.results
-                cheap = op.kind in ("map", "iota", "reshape") and len(text) <= _INLINE
+                cheap = isinstance(op, MapOp | IotaOp | ReshapeOp) and len(text) <= _INLINE
                 self.texts[x] = text if cheap and self.uses[x] == 1 else self.let(text)
         return [self.exact(x) for x in block.results]
 
-    def do_const(self, op: Op) -> None:
-        """A scalar is written where it is used."""
+    def _print(self, op: Op) -> str | None:
+        match op:
+            case ConstOp():  # A scalar is written where it is used.
+                return None
+            case IotaOp():
+                return self.do_iota(op)
+            case ViewOp():
+                return self.do_view(op, op.x)
+            case ReshapeOp():
+                return self.do_reshape(op, op.x)
+            case HintOp():
+                return self.do_hint(op, op.x)
+            case MapOp():
+                return self.do_map(op, *op.args)
+            case ReduceOp():
+                return self.do_reduce(op, op.x)
+            case DotOp():
+                return self.do_dot(op, op.a, op.b)
+            case IfOp():
+                return self.do_if(op, op.predicate)
+            case LoopOp():
+                return self.do_loop(op, op.count, *op.carries)
+            case AllocOp() | LoadOp() | StoreOp() | AtomicOp() | CasOp():
+                return self.memory(op)
+            case CallOp() | SnapshotOp() | CheckOp() | PrintOp():
+                raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
+            case _:
+                assert_never(op)
 
-    def do_iota(self, op: Op) -> str:
-        return tiles.positions(op.results[0].shape, 0)
+    @abc.abstractmethod
+    def memory(self, op: AllocOp | MemoryOp) -> str | None: ...
 
-    def do_view(self, op: Op, x: Value) -> None:
-        (out,), access = op.results, op.attrs["access"]
+    def do_iota(self, op: IotaOp) -> str:
+        return tiles.positions(op.result.shape, 0)
+
+    def do_view(self, op: ViewOp, x: Value) -> None:
+        (out,), access = op.results, op.access
         if scalar_of(out) is not None:
             return
         text, shape = tiles.view(self.exact(x), x.shape, x.dtype, access)
@@ -115,24 +174,24 @@ class Writer:
         if shape != padded(out.shape):
             self.texts[out] = f"tl.broadcast_to({text}, {padded(out.shape)})"
 
-    def do_reshape(self, op: Op, x: Value) -> str:
-        return f"tl.reshape({self.exact(x)}, {padded(op.results[0].shape)})"
+    def do_reshape(self, op: ReshapeOp, x: Value) -> str:
+        return f"tl.reshape({self.exact(x)}, {padded(op.result.shape)})"
 
-    def do_hint(self, op: Op, x: Value) -> str:
+    def do_hint(self, op: HintOp, x: Value) -> str:
         """Triton takes powers of two, and a promise about a padded axis would not be kept."""
-        name, text = op.attrs["name"], self.exact(x)
+        name, text = op.name, self.exact(x)
         if x.dtype.kind not in "iu" or (name == "max_contiguous" and not x.shape):
             return text
-        values = [v & -v for v in op.attrs["values"]]
+        values = [v & -v for v in op.values]
         for axis, n in enumerate(x.shape):
             most = n if name == "max_contiguous" else values[axis]
-            values[axis] = min(values[axis], most) if tiles.pad(n) == n else 1
+            values[axis] = min(values[axis], most) if pad(n) == n else 1
         return f"tl.{name}({text}, {values})"
 
-    def do_map(self, op: Op, *args: Value) -> str:
-        fn, dtype = op.attrs["fn"], op.results[0].dtype
+    def do_map(self, op: MapOp, *args: Value) -> str:
+        fn, dtype = op.fn, op.result.dtype
         if fn in ("convert", "bitcast"):
-            how = ", bitcast=True" * (fn == "bitcast")
+            how = ", bitcast=True" if fn == "bitcast" else ""
             return f"{atom(self.exact(args[0]))}.to({type_name(dtype)}{how})"
         template = arithmetic.template(fn, args[-1].dtype)
         is_call = template.endswith(")")
@@ -143,20 +202,20 @@ class Writer:
             texts[1] = tiles.filled(texts[1], args[1].shape, np.ones((), dtype))
             texts[0] = self.exact(args[0])
         if template.startswith("libdevice") and len({x.shape for x in args}) > 1:
-            texts = [f"tl.broadcast_to({text}, {padded(op.results[0].shape)})" for text in texts]
+            texts = [f"tl.broadcast_to({text}, {padded(op.result.shape)})" for text in texts]
         text = template.format(*(texts if is_call else map(atom, texts)))
         counts_bits = fn in ("clz", "population_count") and dtype != I32
         return f"{text}.to({type_name(dtype)})" if counts_bits else text
 
-    def do_reduce(self, op: Op, x: Value) -> str:
-        fn, axes = op.attrs["fn"], op.attrs["axes"]
+    def do_reduce(self, op: ReduceOp, x: Value) -> str:
+        fn, axes = op.fn, op.axes
         text = tiles.filled(self.exact(x), x.shape, identity_of(fn, x.dtype), axes)
         for axis in reversed(axes):
             text = _reduce(fn, x, text, axis)
         return text
 
-    def do_dot(self, op: Op, x: Value, y: Value) -> str:
-        rank, zero, out = len(x.shape), np.zeros((), x.dtype), padded(op.results[0].shape)
+    def do_dot(self, op: DotOp, x: Value, y: Value) -> str:
+        rank, zero, out = len(x.shape), np.zeros((), x.dtype), padded(op.result.shape)
         texts = [
             tiles.filled(self.exact(z), z.shape, zero, [axis])
             for z, axis in ((x, rank - 1), (y, rank - 2))
@@ -169,12 +228,12 @@ class Writer:
             ]
         if x.dtype.itemsize == 8:
             texts.append('input_precision="ieee", out_dtype=tl.float64')
-        elif x.dtype == F32 and not _allows_tf32(op.attrs["precision"]):
+        elif x.dtype == F32 and not _allows_tf32(op.precision):
             texts.append('input_precision="ieee"')
         text = f"tl.dot({', '.join(texts)})"
         return f"tl.reshape({text}, {out})" if rank > 3 else text
 
-    def do_if(self, op: Op, predicate: Value) -> None:
+    def do_if(self, op: IfOp, predicate: Value) -> None:
         names = [self.fresh() for _ in op.results]
         for head, block in zip((f"if {self.exact(predicate)}", "else"), op.blocks):
             if block.ops or names or head != "else":
@@ -182,8 +241,8 @@ class Writer:
                     self.assign(names, self.block(block))
         self.texts.update(zip(op.results, names))
 
-    def do_loop(self, op: Op, count: Value, *carries: Value) -> None:
-        (block,), names = op.blocks, [self.fresh("carry") for _ in carries]
+    def do_loop(self, op: LoopOp, count: Value, *carries: Value) -> None:
+        block, names = op.body, [self.fresh("carry") for _ in carries]
         index, counter = block.params[0], self.fresh("i")
         self.texts.update(zip([*block.params, *op.results], [counter, *names, *names]))
         varying = [padded(x.shape) for x in carries if scalar_of(x) is None]
@@ -193,25 +252,27 @@ class Writer:
                 # Triton misses a carry that takes another's value if both start as one object.
                 text = "tl.where(True, {0}, {0})".format(self.let(text))
             self.line(f"{name} = {text}")
-        if op.attrs["conditional"]:
+        if op.conditional:
             self.line(f"{counter} = {tiles.full(0, index.dtype)}")
             with self.suite(f"while {names[0]}"):
                 self.assign([*names, counter], [*self.block(block), f"{counter} + 1"])
             return
         step, stages = self.fresh("step"), "" if barriers.can_prefetch(op) else ", num_stages=1"
-        with self.suite(f"for {step} in tl.range(0, {self.bare(count)}{stages})"):
+        # Triton's loops compare as signed.
+        stop = f"{atom(self.exact(count))}.to(tl.int64)" if count.dtype == U32 else self.bare(count)
+        with self.suite(f"for {step} in tl.range(0, {stop}{stages})"):
             if self.uses[index]:
                 self.line(f"{counter} = tl.cast({step}, {type_name(index.dtype)})")
             self.assign(names, self.block(block))
 
 
-def _allows_tf32(precision: Any) -> bool:
+def _allows_tf32(precision: lax.PrecisionLike) -> bool:
     """As in JAX on a GPU, all precisions but the highest do."""
     fast = None, lax.Precision.DEFAULT, lax.Precision.HIGH, lax.DotAlgorithmPreset.TF32_TF32_F32
     return all(p in fast for p in (precision if type(precision) is tuple else (precision,)))
 
 
 def _reduce(fn: str, x: Value, text: str, axis: int) -> str:
-    if fn == "add" or (fn in ("max", "min") and not is_inexact(x)):
+    if fn == "add" or (fn in ("max", "min") and not is_inexact(x.dtype)):
         return f"tl.{'sum' if fn == 'add' else fn}({text}, {axis})"
     return f"tl.reduce({text}, {axis}, {_COMBINE.get(fn, f'bits_{fn}')})"

@@ -6,88 +6,83 @@ programs. Where programs disagree on a branch or a trip count, all go along unde
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.flows import Flows, joins
-from jaxext._compiler.ir.evaluate import Function
-from jaxext._compiler.ir.interpret import Interpreter
-from jaxext._compiler.ir.nodes import WRITES, Block, Buffer, Kernel, Op, Value
+from jaxext._compiler.analysis.uniformity import varying_sets
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.evaluate import evaluate
+from jaxext._compiler.ir.interpret import Arrays, Interpreter
+from jaxext._compiler.ir.nodes import (
+    Block,
+    Buffer,
+    CasOp,
+    CheckOp,
+    IfOp,
+    KernelIR,
+    LoadOp,
+    LoopOp,
+    MapOp,
+    MemoryOp,
+    Op,
+    PureOp,
+    Value,
+    WriteOp,
+    loops_among,
+)
 from jaxext.primitives import functional
 from jaxext.primitives.access import Access, Dim, both, unit
 
 
-def _varying(kernel: Kernel) -> list[set[Any]]:
-    """For each axis of the grid, the values and local buffers that may differ along it."""
-    flows, shared = Flows(), set(kernel.inputs + kernel.outputs)
-    for op, parents in kernel.body.walk():
-        if not op.blocks:
-            flows.add(op.operands, *op.results)
-        if op.kind == "alloc":
-            flows.add(op.args, op.attrs["buffer"])
-        elif op.at and op.at.buffer not in shared:
-            flows.add([op.at.buffer], *op.results)
-            flows.add(
-                [*op.operands, *parents[op.at.buffer.level :]] * (op.kind in WRITES), op.at.buffer
-            )
-        elif op.at and op.kind in WRITES:
-            flows.add(kernel.body.params, *op.results)
-        elif op.blocks:
-            flows.add([op.blocks[0].params[1] if op.attrs.get("conditional") else op.args[0]], op)
-            for sources, targets in joins(op):
-                flows.add([op, *sources], *targets)
-    return [flows.reach([id_]) for id_ in kernel.body.params]
-
-
-def _reads_before_writes(kernel: Kernel) -> set[Op]:
+def _reads_before_writes(kernel: KernelIR) -> set[Op]:
     """The reads whose innermost loop, which may be that over the grid, writes their buffer."""
-    found = set()
+    found: set[Op] = set()
     for buffer, uses in kernel.uses.items():
-        writes = [parents for op, parents in uses if op.kind in WRITES]
         for op, parents in uses:
-            loops = [parent for parent in parents[buffer.level :] if parent.kind == "loop"]
-            if any(loops[-1] in around for around in writes) if loops else buffer in kernel.outputs:
+            loops = loops_among(parents[buffer.level :])
+            if loops[-1].touches[buffer] if loops else buffer in kernel.outputs:
                 found.add(op)
     return found
 
 
 class LockStep(Interpreter):
-    def __init__(self, kernel: Kernel, arrays: Sequence[Any]) -> None:
+    def __init__(self, kernel: KernelIR, arrays: Arrays) -> None:
         super().__init__(kernel, arrays)
-        self.varying, self.rank = _varying(kernel), len(kernel.grid)
+        self.varying, self.rank = varying_sets(kernel), len(kernel.grid)
         self.fenced = _reads_before_writes(kernel)
         self.chunk: tuple[int, ...] = ()
-        self.live: Any = None
+        self.live: Array | None = None
 
-    def programs(self, corner: Sequence[Any], chunk: Sequence[int]) -> None:
+    def programs(self, corner: Sequence[Array | int], chunk: Sequence[int]) -> Arrays:
         self.chunk, ids = tuple(chunk), []
         for axis, start in enumerate(corner):
             shape = [n if a == axis else 1 for a, n in enumerate(chunk)]
             ids.append(lax.broadcasted_iota(np.int32, shape, axis) + jnp.asarray(start, np.int32))
-        self.block(self.kernel.body, ids)
+        return self.block(self.kernel.body, ids)
 
     def _lead(self, x: Value | Buffer) -> tuple[int, ...]:
         return tuple(n if x in along else 1 for n, along in zip(self.chunk, self.varying))
 
-    def _fit(self, arrays: Sequence[Any], values: Sequence[Value]) -> list[Any]:
+    def _fit(self, arrays: Arrays, values: Values) -> list[Array]:
         return [jnp.broadcast_to(x, self._lead(v) + v.shape) for x, v in zip(arrays, values)]
 
-    def _ranked(self, x: Any, rank: int) -> Any:
+    def _ranked(self, x: Array, rank: int) -> Array:
         """A scalar of each program, ready to broadcast against tiles of this rank."""
-        return None if x is None else x.reshape(x.shape + (1,) * (self.rank + rank - x.ndim))
+        return x.reshape(x.shape + (1,) * (self.rank + rank - x.ndim))
 
-    def pure(self, op: Op, *args: Any) -> Sequence[Any]:
-        if op.kind == "map":
-            return Function.of(op)(*(self._ranked(x, len(op.results[0].shape)) for x in args))
+    def pure(self, op: PureOp, args: Arrays) -> Arrays:
+        out = op.results[0].type
+        if isinstance(op, MapOp):
+            return evaluate(op, out, [self._ranked(x, len(out.shape)) for x in args])
 
-        def lift(depth: int, *args: Any) -> Any:
+        def lift(depth: int, *args: Array) -> Arrays:
             if depth == self.rank:
-                return Function.of(op)(*args)
+                return evaluate(op, out, args)
             axes = tuple(0 if len(x) > 1 else None for x in args)
             args = tuple(x if len(x) > 1 else x.squeeze(0) for x in args)
             if 0 not in axes:
@@ -96,31 +91,31 @@ class LockStep(Interpreter):
 
         return lift(0, *args)
 
-    def do_alloc(self, op: Op, *init: Any) -> Sequence[Any]:
-        buffer = op.attrs["buffer"]
-        start = init[0] if init else jnp.zeros((), buffer.dtype)
+    def allocate(self, buffer: Buffer, start: Array) -> None:
         self.memory[buffer] = jnp.broadcast_to(start, self._lead(buffer) + buffer.shape)
-        return ()
 
-    def _locate(self, op: Op) -> tuple[Any, Access, list[Any], Any]:
+    def check(self, op: CheckOp) -> None:
+        """Only `debug` checks ranges."""
+
+    def _locate(self, op: MemoryOp) -> tuple[Array, Access, list[Array], Array | None]:
         """The array, access, indices and mask of an operation, with the programs as lanes too."""
         place, ids = op.place, self.kernel.body.params
         rank, array = len(place.access.shape), self.memory[place.buffer]
         own = array.shape[: array.ndim - len(place.buffer.shape)]
-        mask = self._ranked(place.mask and self.env[place.mask], rank)
-        if op.kind == "load":
-            lead = self._lead(op.results[0])
+        mask = self._ranked(self.env[place.mask], rank) if place.mask else None
+        if isinstance(op, LoadOp):
+            lead = self._lead(op.result)
         else:
             lead, live = own or self.chunk, self.live
             if live is not None:  # Programs that share a local buffer agree on what they write.
                 live = live.any([a for a, n in enumerate(lead) if n == 1], keepdims=True)
-            mask = both(mask, self._ranked(live, rank))
+                mask = both(mask, self._ranked(live, rank))
         dims = [Dim(0, unit(self.rank + rank, a, int(n > 1))) for a, n in enumerate(own)]
         indices = []
         for dim, index in zip(place.access.dims, place.access.spread(place.indices)):
             steps = [0] * self.rank
             if index is not None:
-                x, terms = self.env[index], dict(index.form.symbols) if index.form else None
+                x, terms = self.env[index], dict(index.affine.symbols) if index.affine else None
                 regular = terms and all(
                     v in ids or max(self._lead(v), default=1) == 1 for v in terms
                 )
@@ -135,10 +130,10 @@ class LockStep(Interpreter):
             dims.append(dataclasses.replace(dim, strides=(*steps, *dim.strides)))
         return array, Access(lead + place.access.shape, tuple(dims)), indices, mask
 
-    def _injective(self, op: Op) -> bool:
+    def _injective(self, op: WriteOp) -> bool:
         return ownership.lanes_differ(op.place) and ownership.is_owned(self.kernel, op.place.buffer)
 
-    def _fence(self, op: Op, found: Any) -> Any:
+    def _fence(self, op: MemoryOp, found: Array) -> Array:
         """Finish a small read before the next write. XLA would fuse it into its later users, and
         keep the old cells for them by copying the whole buffer in every iteration."""
         buffer = op.place.buffer
@@ -146,60 +141,53 @@ class LockStep(Interpreter):
             found, self.memory[buffer] = lax.optimization_barrier((found, self.memory[buffer]))
         return found
 
-    def do_load(self, op: Op, other: Any) -> Sequence[Any]:
-        other = self._ranked(other, len(op.place.access.shape))
-        return [self._fence(op, functional.read(*self._locate(op), other, op.attrs["poison"]))]
-
-    def do_atomic(self, op: Op, x: Any) -> Sequence[Any]:
-        fn, buffer = op.attrs.get("fn", "xchg"), op.place.buffer
-        array, access, indices, mask = self._locate(op)
-        lanes = access, indices, jnp.broadcast_to(x, access.shape), mask
-        order = dict(reverse=op.attrs.get("reverse", False), injective=self._injective(op))
-        olds = [
-            self._fence(
-                op, functional.old_values(fn, array, *lanes, poison=op.attrs["poison"], **order)
-            )
-            for _ in op.results
-        ]
-        self.memory[buffer] = functional.update(fn, self.memory[buffer], *lanes, **order)
+    def access(self, op: MemoryOp, args: Arrays) -> Arrays:
+        buffer, (array, access, indices, mask) = op.place.buffer, self._locate(op)
+        if isinstance(op, LoadOp):
+            other = self._ranked(args[0], len(op.place.access.shape))
+            return [
+                self._fence(op, functional.read(array, access, indices, mask, other, op.poison))
+            ]
+        *expected, x = (jnp.broadcast_to(arg, access.shape) for arg in args)
+        if isinstance(op, CasOp):
+            found = functional.compare_and_swap(array, access, indices, expected[0], x, mask)
+            self.memory[buffer] = found[0]
+            return found[1:]
+        lanes, olds = (access, indices, x, mask), []
+        order = dict(reverse=op.reverse, injective=self._injective(op))
+        if op.results:
+            old = functional.old_values(op.fn, array, *lanes, poison=op.poison, **order)
+            olds = [self._fence(op, old)]
+        self.memory[buffer] = functional.update(op.fn, self.memory[buffer], *lanes, **order)
         return olds
 
-    do_store = do_atomic
-
-    def do_cas(self, op: Op, *args: Any) -> Sequence[Any]:
-        array, access, indices, mask = self._locate(op)
-        expected, x = (jnp.broadcast_to(arg, access.shape) for arg in args)
-        found = functional.compare_and_swap(array, access, indices, expected, x, mask)
-        self.memory[op.place.buffer] = found[0]
-        return found[1:]
-
-    def _under(self, mask: Any, block: Block, params: Sequence[Any]) -> list[Any]:
+    def _under(self, mask: Array, block: Block, params: Arrays) -> list[Array]:
         outer, self.live = self.live, both(self.live, mask)
         results = self.block(block, params)
         self.live = outer
         return results
 
-    def _where(self, mask: Any, a: Sequence[Any], b: Sequence[Any]) -> list[Any]:
+    def _where(self, mask: Array, a: Arrays, b: Arrays) -> list[Array]:
         return [jnp.where(self._ranked(mask, x.ndim - self.rank), x, y) for x, y in zip(a, b)]
 
-    def do_if(self, op: Op, predicate: Any) -> Sequence[Any]:
+    def branch(self, op: IfOp, predicate: Array) -> Arrays:
         if predicate.size == 1:
             return self.choose(
                 op, predicate.reshape(()), lambda b: self._fit(self.block(b, ()), op.results)
             )
         then, otherwise = (
-            self._under(predicate, op.blocks[0], ()),
-            self._under(~predicate, op.blocks[1], ()),
+            self._under(predicate, op.then, ()),
+            self._under(~predicate, op.otherwise, ()),
         )
         return self._fit(self._where(predicate, then, otherwise), op.results)
 
-    def do_loop(self, op: Op, count: Any, *carries: Any) -> Sequence[Any]:
-        (block,) = op.blocks
+    def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays:
+        block = op.body
 
-        def running(i: Any, carries: Sequence[Any]) -> Any:
-            return carries[0] if op.attrs["conditional"] else i < count
+        def running(i: Array, carries: Arrays) -> Array:
+            return carries[0] if op.conditional else i < count
 
-        def step(i: Any, carries: Sequence[Any]) -> list[Any]:
+        def step(i: Array, carries: Arrays) -> list[Array]:
             mask, params = running(i, carries), [i.reshape((1,) * self.rank), *carries]
             if mask.size == 1:
                 return self._fit(self.block(block, params), op.results)
@@ -207,8 +195,10 @@ class LockStep(Interpreter):
                 self._where(mask, self._under(mask, block, params), carries), op.results
             )
 
-        def go(i: Any, carries: Sequence[Any]) -> Any:
-            fixed = op.args[0].bounds[0] == op.args[0].bounds[1] and not op.attrs["conditional"]
-            return i < op.args[0].bounds[0] if fixed else both(running(i, carries), self.live).any()
+        def go(i: Array, carries: Arrays) -> Array:
+            if op.is_fixed:
+                return i < np.asarray(op.count.bounds[0], op.count.dtype)
+            mask = running(i, carries)
+            return (mask if self.live is None else mask & self.live).any()
 
-        return self.repeat(block, count, go, step, self._fit(carries, op.results))
+        return self.repeat(block, count, step, self._fit(carries, op.results), go)

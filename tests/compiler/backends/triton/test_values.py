@@ -9,7 +9,8 @@ import pytest
 
 import jaxext as jx
 from jaxext import ops
-from jaxext._compiler.backends.triton import module, printing
+from jaxext._compiler.backends.triton import module
+from jaxext._compiler.passes.gpu import logs
 from tests.compiler.backends.programs import matmul, spec, with_gradient
 from tests.compiler.backends.triton.kernels import CASES, integers, normal
 from tests.kernels.random_kernels import check, generate
@@ -155,7 +156,7 @@ def test_printing(capsys):
 
 
 def test_a_full_log_says_so(capsys, monkeypatch):
-    monkeypatch.setattr(printing, "MAX_LINES", 4)
+    monkeypatch.setattr(logs, "MAX_LINES", 4)
     run("triton", loud, normal(4, 2))
     jax.effects_barrier()
     printed = capsys.readouterr().out

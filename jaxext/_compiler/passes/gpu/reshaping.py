@@ -5,10 +5,23 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxext._compiler.backends.triton import tiles
 from jaxext._compiler.ir.builder import window
-from jaxext._compiler.ir.nodes import F32, Buffer, Kernel, Op, Place, Value, is_inexact, is_narrow
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import (
+    Buffer,
+    CasOp,
+    ConstOp,
+    DotOp,
+    KernelIR,
+    Op,
+    Place,
+    ReshapeOp,
+    Value,
+    ViewOp,
+)
 from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.types import F32, is_inexact, is_narrow
+from jaxext._compiler.passes.gpu import shapes
 from jaxext.primitives.access import Access, Dim
 
 #: A gather passes through shared memory. A larger tile goes through the workspace.
@@ -23,64 +36,69 @@ _DOT_BYTES, _BLOCK_BYTES = 2**16, 3 * 2**15
 _STEP_BYTES = 2**15
 
 
-class _Reshape(Rewriter):
-    """`tables` collects the new inputs that hold constant arrays."""
+class Table(Buffer):
+    """A new input, which holds a constant."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, array: np.ndarray) -> None:
+        super().__init__("table", array.shape, array.dtype)
+        self.array = array
+
+
+class _Reshape(Rewriter):
+    def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
-        self.tables: dict[Buffer, np.ndarray] = {}
+        self.tables: list[Table] = []
         self.crowded = _crowded(kernel)
 
     def visit(self, op: Op) -> Sequence[Value]:
         b, args = self.b, self.values(op.args)
-        if op.kind == "cas" and op.place.access.shape:
+        if isinstance(op, CasOp) and op.place.access.shape:
             return [self._swap_lanes(self.place(op.place), *args)]
-        if op.kind == "dot":
+        if isinstance(op, DotOp):
             return [self._dot(op, *args)]
-        if op.kind not in ("const", "view", "reshape") or not self._moves(op, args):
+        if not isinstance(op, ConstOp | ViewOp | ReshapeOp) or not self._moves(op, args):
             return super().visit(op)
         (out,) = op.results
-        if out.form and not out.form.symbols:
-            return [b.from_form(out.form, out.dtype, out.shape)]
-        if op.kind == "const":
-            table = Buffer("table", *out.type)
-            self.tables[table] = op.attrs["value"].array
+        if out.affine and not out.affine.symbols:
+            return [b.from_affine(out.affine, out.dtype, out.shape)]
+        if isinstance(op, ConstOp):
+            self.tables.append(table := Table(op.value.array))
             b.constant.add(table)
             return [b.load(b.whole(table))]
-        if op.kind == "reshape":
+        if isinstance(op, ReshapeOp):
             flat = b.alloc("reshaped", [out.size], out.dtype, zeroed=False)
             b.store(b.place(flat, _row_major(args[0].shape)), args[0])
             return [b.load(b.place(flat, _row_major(out.shape)))]
         if _bytes(args[0]) <= _GATHER_BYTES:
             return super().visit(op)
-        return [b.load(b.place(b.snapshot(args[0]), op.attrs["access"]))]
+        return [b.load(b.place(b.snapshot(args[0]), op.access))]
 
     def _moves(self, op: Op, args: Sequence[Value]) -> bool:
         """Whether an operation does more than rename or broadcast a thread's registers."""
-        if op.kind == "const" or not op.results[0].size:
+        if isinstance(op, ConstOp) or not op.results[0].size:
             return op.results[0].size > 1
-        if op.kind == "view":
-            return bool(tiles.gathered_dims(args[0].shape, op.attrs["access"]))
-        return not tiles.reshapes_freely(args[0].shape, op.results[0].shape)
+        if isinstance(op, ViewOp):
+            return bool(shapes.gathered_dims(args[0].shape, op.access))
+        return not shapes.reshapes_freely(args[0].shape, op.results[0].shape)
 
     def _narrow(self, x: Value) -> Value:
         """The 16-bit floats that a tile was widened from, or else the tile."""
-        if view := x.made_by("view"):
-            return self.b.view(self._narrow(view.args[0]), view.attrs["access"])
+        if isinstance(x.op, ViewOp):
+            return self.b.view(self._narrow(x.op.x), x.op.access)
         return _before_widening(x)
 
-    def _dot(self, op: Op, x: Value, y: Value) -> Value:
+    def _dot(self, op: DotOp, x: Value, y: Value) -> Value:
         b, (*batch, _, k), n, dtype = self.b, x.shape, y.shape[-1], x.dtype
         if not _is_native(x, y):
-            if tiles.padded_size([*x.shape, n]) > _TERMS:
+            if shapes.padded_size([*x.shape, n]) > _TERMS:
                 return self._in_steps(x, y, 1, dtype, lambda x, y: b.map("mul", x, y))
             terms = b.map("mul", b.reshape(x, [*x.shape, 1]), b.reshape(y, [*batch, 1, k, n]))
             return b.reduce("add", terms, [len(batch) + 1])
         narrow = self._narrow(x), self._narrow(y)  # Products of 16-bit floats are exact in f32.
         x, y = narrow if dtype == F32 and narrow[0].dtype == narrow[1].dtype else (x, y)
-        product = lambda x, y: b.dot(x, y, dtype, op.attrs["precision"])
-        each = (_bytes(x) + _bytes(y)) // tiles.pad(k)
-        step = max(tiles.pad(_STEP_BYTES // each + 1) // 2, _DOT_SIDE)
+        product = lambda x, y: b.dot(x, y, dtype, op.precision)
+        each = (_bytes(x) + _bytes(y)) // shapes.pad(k)
+        step = max(shapes.pad(_STEP_BYTES // each + 1) // 2, _DOT_SIDE)
         if op in self.crowded and step < k:
             return self._in_steps(x, y, step, dtype, product)
         return product(x, y)
@@ -122,29 +140,28 @@ class _Reshape(Rewriter):
 
 
 def _is_native(x: Value, y: Value) -> bool:
-    (m, k), n = tiles.padded(x.shape[-2:]), tiles.pad(y.shape[-1])
-    return is_inexact(x) and k >= _DOT_SIDE and (min(m, n) >= _DOT_SIDE or m * k * n > _TERMS)
+    (m, k), n = shapes.padded(x.shape[-2:]), shapes.pad(y.shape[-1])
+    return is_inexact(x.dtype) and k >= _DOT_SIDE and (min(m, n) >= _DOT_SIDE or m * k * n > _TERMS)
 
 
 def _before_widening(x: Value) -> Value:
-    wider = x.made_by("map", "convert")
-    return wider.args[0] if wider and is_narrow(wider.args[0].dtype) else x
+    before = x.args_of("convert")
+    return before[0] if before and is_narrow(before[0].dtype) else x
 
 
 def _bytes(x: Value) -> int:
-    return tiles.padded_size(x.shape) * x.dtype.itemsize
+    return shapes.padded_size(x.shape) * x.dtype.itemsize
 
 
-def _crowded(kernel: Kernel) -> set[Op]:
+def _crowded(kernel: KernelIR) -> set[Op]:
     """The products whose operands may not fit in shared memory, where `tl.dot` puts them.
 
     Whoever sets `num_stages` has taken charge of that memory, and gets the products as written.
     """
-    blocks = [kernel.body, *(block for op, _ in kernel.body.walk() for block in op.blocks)]
-    source = lambda x: _before_widening(view.args[0] if (view := x.made_by("view")) else x)
+    source = lambda x: _before_widening(x.op.x if isinstance(x.op, ViewOp) else x)
     found: set[Op] = set()
-    for block in blocks if "num_stages" not in dict(kernel.options) else ():
-        dots = {op: set(map(source, op.args)) for op in block.ops if op.kind == "dot"}
+    for block in kernel.blocks if "num_stages" not in dict(kernel.options) else ():
+        dots = {op: set(map(source, op.args)) for op in block.ops if isinstance(op, DotOp)}
         together = sum(map(_bytes, set().union(*dots.values())))
         for op, operands in dots.items():
             if together > _BLOCK_BYTES or sum(map(_bytes, operands)) > _DOT_BYTES:
@@ -156,8 +173,11 @@ def _row_major(shape: tuple[int, ...]) -> Access:
     return Access(shape, (Dim(0, tuple(math.prod(shape[a + 1 :]) for a in range(len(shape)))),))
 
 
-def reshape(kernel: Kernel) -> tuple[Kernel, dict[Buffer, np.ndarray]]:
-    """The rewritten kernel, and the arrays of the inputs that it gains."""
+@compiler_pass
+def lower_reshapes(kernel: KernelIR) -> KernelIR:
+    """The kernel may gain inputs, each of which is a `Table`."""
+    if not any(isinstance(op, CasOp | DotOp | ViewOp | ReshapeOp | ConstOp) for op in kernel.ops):
+        return kernel
     rewriter = _Reshape(kernel)
     kernel = rewriter.run()
-    return kernel.replace(inputs=(*kernel.inputs, *rewriter.tables)), rewriter.tables
+    return kernel.with_signature((*kernel.inputs, *rewriter.tables), kernel.outputs)

@@ -7,21 +7,35 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.ir.nodes import I32, Block, Buffer, Kernel, Op, Place, Value
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import (
+    Buffer,
+    KernelIR,
+    LoadOp,
+    LoopOp,
+    MemoryOp,
+    Op,
+    Place,
+    StoreOp,
+    Value,
+    walk,
+)
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext._compiler.passes.mem2reg import promote
+from jaxext._compiler.ir.types import I32
+from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext.primitives.functional import poison_of
 
 
-def _fixed_place(loop: Op, uses: Sequence[Op]) -> Place | None:
+def _fixed_place(loop: LoopOp, uses: Sequence[MemoryOp]) -> Place | None:
     """The one box that all these operations read and write in every iteration, if there is one."""
-    if {op.kind for op in uses} != {"load", "store"} or any(op.attrs["hints"] for op in uses):
+    plain = all(isinstance(op, LoadOp | StoreOp) and not op.hints for op in uses)
+    if not plain or {type(op) for op in uses} != {LoadOp, StoreOp}:
         return None
-    place, inside = uses[0].place, loop.blocks[0].params[0].level
-    forms = ownership.forms(place)
-    steady = all(form and all(x.level < inside for x, _ in form.symbols) for form in forms)
+    place, inside = uses[0].place, loop.counter.level
+    affines = ownership.affines(place)
+    steady = all(affine and all(x.level < inside for x, _ in affine.symbols) for affine in affines)
     same = all(
-        (op.place.access.shape, ownership.forms(op.place)) == (place.access.shape, forms)
+        (op.place.access.shape, ownership.affines(op.place)) == (place.access.shape, affines)
         for op in uses
     )
     unmasked = Place(place.buffer, place.access, place.indices)
@@ -29,26 +43,29 @@ def _fixed_place(loop: Op, uses: Sequence[Op]) -> Place | None:
 
 
 class _Hold(Rewriter):
-    def __init__(self, kernel: Kernel, buffer: Buffer) -> None:
+    def __init__(self, kernel: KernelIR, buffer: Buffer) -> None:
         super().__init__(kernel)
         self.target = buffer
         self.held: tuple[Place, Value | None] | None = None
         self.changed = False
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if self.held and op.at and op.at.buffer is self.target:
+        if self.held and isinstance(op, MemoryOp) and op.place.buffer is self.target:
             return self._access(op, *self.held)
-        if op.kind != "loop" or self.held:
+        if not isinstance(op, LoopOp) or self.held:
             return super().visit(op)
-        uses = [o for o, _ in Block((), [op]).walk() if o.at and o.at.buffer is self.target]
+        inside = (o for o, _ in walk([op]) if isinstance(o, MemoryOp))
+        uses = [o for o in inside if o.place.buffer is self.target]
         if not (old := _fixed_place(op, uses)):
             return super().visit(op)
         b, shape, coordinates = self.b, old.access.shape, []
-        for form, index in zip(ownership.forms(old), old.access.spread(old.indices)):
-            assert form is not None
-            symbols = tuple((self.env[x], c) for x, c in form.symbols)
-            form = dataclasses.replace(form, symbols=symbols)
-            coordinates.append(b.from_form(form, index.dtype if index else I32, shape))
+        for affine, index in zip(
+            ownership.affines(old), old.access.spread(old.indices), strict=True
+        ):
+            assert affine is not None
+            symbols = tuple((self.env[x], c) for x, c in affine.symbols)
+            affine = dataclasses.replace(affine, symbols=symbols)
+            coordinates.append(b.from_affine(affine, index.dtype if index else I32, shape))
         place = b.explicit(self.target, shape, coordinates, None)
         local = b.whole(b.alloc("held", shape, self.target.dtype, zeroed=False))
         b.store(local, b.load(place, poison=False))
@@ -57,21 +74,22 @@ class _Hold(Rewriter):
         b.store(place, b.load(local))
         return results
 
-    def _access(self, op: Op, local: Place, valid: Value | None) -> Sequence[Value]:
+    def _access(self, op: MemoryOp, local: Place, valid: Value | None) -> Sequence[Value]:
         b, x, mask = self.b, self.env[op.args[0]], op.place.mask and self.env[op.place.mask]
-        if op.kind == "store":
+        if isinstance(op, StoreOp):
             b.store(local, b.broadcast(b.select(mask, x, b.load(local)), local.access.shape))
             return ()
-        outside = poison_of(x.dtype) if op.attrs["poison"] else 0
+        outside = poison_of(x.dtype) if op.poison else 0
         return [b.select(mask, b.select(valid, b.load(local), outside), x)]
 
 
-def hold(kernel: Kernel) -> Kernel:
+@compiler_pass
+def hold_in_registers(kernel: KernelIR) -> KernelIR:
     """The whole box is written back, so no other program may touch any of it."""
     for buffer in kernel.outputs:
-        if any(op.kind == "load" and parents for op, parents in kernel.uses[buffer]):
+        if any(isinstance(op, LoadOp) and parents for op, parents in kernel.uses[buffer]):
             rewriter = _Hold(kernel, buffer)
             rewritten = rewriter.run()
             if rewriter.changed and ownership.is_owned(rewritten, buffer):
-                kernel = promote(rewritten)
+                kernel = mem2reg(rewritten)
     return kernel

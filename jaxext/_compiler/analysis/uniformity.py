@@ -1,0 +1,29 @@
+"""Find what may differ from one program to the next."""
+
+from jaxext._compiler.analysis.flows import Flows, joins
+from jaxext._compiler.ir.nodes import ControlOp, KernelIR, LocalOp, LoopOp, MemoryOp, Node, WriteOp
+
+
+def varying_sets(kernel: KernelIR) -> list[set[Node]]:
+    """For each axis of the grid, the values, local buffers, loops and branches that differ along it.
+
+    A loop differs if its number of iterations does, and a branch if its predicate does.
+    """
+    flows = Flows()
+    for op, parents in kernel.sites:
+        if isinstance(op, ControlOp):
+            flag = op.params[0] if isinstance(op, LoopOp) and op.conditional else op.args[0]
+            flows.add([flag], op)
+            for sources, targets in joins(op):
+                flows.add([op, *sources], *targets)
+            continue
+        flows.add(op.operands, *op.results)
+        if isinstance(op, LocalOp):
+            flows.add(op.args, op.buffer)
+        elif isinstance(op, MemoryOp) and (buffer := op.place.buffer) not in kernel.arguments:
+            flows.add([buffer], *op.results)
+            if isinstance(op, WriteOp):
+                flows.add([*op.operands, *parents[buffer.level :]], buffer)
+        elif isinstance(op, WriteOp):  # Each program finds what the ones before it have left.
+            flows.add(kernel.body.params, *op.results)
+    return [flows.reach([id_]) for id_ in kernel.body.params]

@@ -1,0 +1,64 @@
+"""What happens around every pass: the verifier, the dump, and the errors of a kernel too large."""
+
+import contextlib
+import functools
+import itertools
+import os
+import pathlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Concatenate, ParamSpec
+
+from jaxext._compiler.ir.nodes import KernelIR
+from jaxext._compiler.ir.printer import to_text
+from jaxext._compiler.ir.source import TooLarge
+from jaxext._compiler.ir.verify import verify
+
+_P = ParamSpec("_P")
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def within_limits(name: str) -> Iterator[None]:
+    """Name the kernel in the error for one that is too large to compile."""
+    try:
+        yield
+    except TooLarge as error:
+        raise ValueError(f"{name}: {error}") from None
+    except RecursionError:
+        raise ValueError(
+            f"{name}: its loops, branches and calls are nested too deeply for Python's stack. "
+            "Flatten them, or allow more with `sys.setrecursionlimit`."
+        ) from None
+
+
+def record(step: str, kernel: KernelIR) -> KernelIR:
+    """Write the result of a step to `JAXEXT_DUMP_IR`, and verify it if `JAXEXT_VERIFY_IR=1`."""
+    if folder := os.environ.get("JAXEXT_DUMP_IR"):
+        name = re.sub(r"[^A-Za-z0-9]+", "_", kernel.name)[:64]
+        path = pathlib.Path(folder, f"{os.getpid()}-{next(_numbers):05}-{name}-{step}.ir")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(to_text(kernel) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise ValueError(
+                f"JAXEXT_DUMP_IR is {folder!r}, which cannot be written to: {error}. "
+                "Name another folder, or unset it."
+            ) from None
+    if os.environ.get("JAXEXT_VERIFY_IR") == "1":
+        verify(kernel, f" after `{step}`")
+    return kernel
+
+
+def compiler_pass(
+    fn: Callable[Concatenate[KernelIR, _P], KernelIR],
+) -> Callable[Concatenate[KernelIR, _P], KernelIR]:
+    """Mark a function from IR to IR. It must return its input if it changes nothing."""
+
+    @functools.wraps(fn)
+    def run(kernel: KernelIR, /, *args: _P.args, **kwargs: _P.kwargs) -> KernelIR:
+        with within_limits(kernel.name):
+            result = fn(kernel, *args, **kwargs)
+        return result if result is kernel else record(fn.__name__, result)
+
+    return run

@@ -1,0 +1,64 @@
+"""A primitive of JAX's for which the IR has no operation of its own."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxext._compat import KeyImpl, Params, core
+
+
+def is_key(dtype: DTypeLike) -> bool:
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def raw(x: Array) -> Array:
+    return jax.random.key_data(x) if is_key(jax.typeof(x).dtype) else x
+
+
+class BoundPrimitive:
+    """A primitive with its parameters. PRNG keys go in and out as their raw data.
+
+    Args:
+        keys: For each argument, its generator if it is a key.
+    """
+
+    def __init__(
+        self, primitive: core.Primitive, params: Params, keys: Sequence[KeyImpl | None]
+    ) -> None:
+        self.primitive, self.params, self.keys = primitive, params, tuple(keys)
+        self.name = primitive.name
+        self._key: Hashable = primitive, tuple(sorted(params.items())), self.keys
+        try:
+            self._hash = hash(self._key)
+        except TypeError:
+            self._key = self._hash = id(self)
+
+    def __call__(self, *args: Array) -> list[Array]:
+        return self._apply(self.primitive.bind, args, self.primitive.get_bind_params(self.params))
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its backward rule may be nonlinear, so that calls must not merge or move."""
+        name = self.name + type(self.params.get("_prim")).__name__
+        return "custom_vjp" in name or "CustomVJP" in name
+
+    def expand(self, *args: Array) -> list[Array]:
+        """What a high-level primitive of JAX stands for."""
+        return self._apply(self.primitive.to_lojax, args, self.params)
+
+    def _apply(self, fn: Callable, args: Sequence[Array], params: Params) -> list[Array]:
+        pairs = zip(args, self.keys, strict=True)
+        out = fn(*(jax.random.wrap_key_data(x, impl=k) if k else x for x, k in pairs), **params)
+        return [raw(x) for x in (out if self.primitive.multiple_results else [out])]
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BoundPrimitive) and self._key == other._key
+
+    def __str__(self) -> str:
+        return self.name

@@ -1,0 +1,1 @@
+"""The passes that bring a lowered kernel down to what Triton has."""

@@ -1,0 +1,74 @@
+"""Bring sums and products to the forms that the compiled back ends emit.
+
+They come out in at least 32 bits, and a product with a vector or a very short sum becomes a
+multiplication and a reduction. `stop_gradient` goes too, as nothing is derived after this.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import DotOp, KernelIR, MapOp, Op, ReduceOp, Value
+from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.source import Unsupported
+from jaxext._compiler.ir.types import BOOL, is_narrow, widened
+
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_FLOATS = (jnp.bfloat16, np.float16, np.float32, np.float64)
+
+
+def _is_matrix_product(op: DotOp) -> bool:
+    return min(op.a.shape[-2:]) > 1 and op.b.shape[-1] > 3 and op.result.dtype != BOOL
+
+
+def _is_legal(op: Op) -> bool:
+    if isinstance(op, ReduceOp):
+        return not is_narrow(op.x.dtype) and not (op.x.dtype == BOOL and op.fn in _ON_BOOLS)
+    if isinstance(op, DotOp):
+        return _is_matrix_product(op) and op.a.dtype == op.result.dtype == widened(op.a.dtype)
+    return not (isinstance(op, MapOp) and op.fn == "stop_gradient")
+
+
+class _Legalize(Rewriter):
+    def visit(self, op: Op) -> Values:
+        if _is_legal(op):
+            return super().visit(op)
+        b, dtype = self.b, op.result.dtype
+        if not isinstance(op, ReduceOp | DotOp):
+            return self.values(op.args)
+        args = [b.convert(x, widened(dtype)) for x in self.values(op.args)]
+        if isinstance(op, DotOp):
+            return [b.convert(self._dot(op, *args), dtype)]
+        fn = _ON_BOOLS.get(op.fn, op.fn) if dtype == BOOL else op.fn
+        return [b.convert(b.reduce(fn, args[0], op.axes), dtype)]
+
+    def _dot(self, op: DotOp, x: Value, y: Value) -> Value:
+        b, (*batch, m, k), n = self.b, x.shape, y.shape[-1]
+        if _is_matrix_product(op):
+            return b.dot(x, y, x.dtype, op.precision)
+        multiply, add = ("and", "or") if x.dtype == BOOL else ("mul", "add")
+        if m > 1 and k > 1:  # Sum along the rows of `x`, where it is contiguous.
+            y = b.transpose(y, [*range(len(batch)), len(batch) + 1, len(batch)])
+            x, y = b.reshape(x, [*batch, m, 1, k]), b.reshape(y, [*batch, 1, n, k])
+            return b.reduce(add, b.map(multiply, x, y), [len(batch) + 2])
+        x, y = b.reshape(x, [*batch, m, k, 1]), b.reshape(y, [*batch, 1, k, n])
+        return b.reduce(add, b.map(multiply, x, y), [len(batch) + 1])
+
+
+def has_instructions(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuc" or dtype in _FLOATS
+
+
+@compiler_pass
+def check_dtypes(kernel: KernelIR) -> KernelIR:
+    typed = [(x.dtype, op.source) for op in kernel.ops for x in op.results]
+    for dtype, source in typed + [(buffer.dtype, None) for buffer in kernel.uses]:
+        if not has_instructions(dtype):
+            raise Unsupported(f"the dtype {dtype}", source)
+    return kernel
+
+
+@compiler_pass
+def legalize(kernel: KernelIR) -> KernelIR:
+    return kernel if all(map(_is_legal, kernel.ops)) else _Legalize(kernel).run()
