@@ -48,6 +48,7 @@ with _internals():
     from jax._src import ad_util, config, core, dispatch, effects, source_info_util
     from jax._src import mesh as mesh_lib
     from jax._src import pretty_printer as pp
+    from jax._src.ad_checkpoint import name_p
     from jax._src.debugging import debug_effect
     from jax._src.interpreters import ad, batching, mlir, remat
     from jax._src.interpreters import partial_eval as pe
@@ -103,6 +104,7 @@ __all__ = [
     "dispatch",
     "effects",
     "mlir",
+    "name_p",
     "pe",
     "pp",
     "source_info_util",
@@ -160,9 +162,128 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carries)
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, Sequence[Any]]:
+def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr and the values of its `constvars`, whether or not it is closed."""
-    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+    return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr, getattr(jaxpr, "consts", ())
+
+
+def close_jaxpr(jaxpr: Any, consts: Sequence[Any] = ()) -> Jaxpr:
+    """A jaxpr that can be called, with these values for its `constvars`."""
+    if hasattr(jaxpr, "with_consts"):
+        return jaxpr.with_consts(consts) if consts else jaxpr
+    return core.ClosedJaxpr(jaxpr, consts)  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _with_equations(jaxpr: Jaxpr, eqns: list[Eqn]) -> Jaxpr:
+    """A jaxpr with other equations. It notes if they make refs, or are high-level."""
+    local, updated = core.internal_mutable_array_effect, []
+    for eqn in eqns:
+        inside = any(local in inner.effects for inner in core.jaxprs_in_params(eqn.params))
+        updated.append(eqn.replace(effects={*eqn.effects, local}) if inside else eqn)
+    effects = {*jaxpr.effects, *(local for eqn in updated if local in eqn.effects)}
+    high = (e.primitive.is_high(*(x.aval for x in e.invars), **e.params) for e in updated)
+    return jaxpr.replace(eqns=updated, effects=effects, is_high=jaxpr.is_high or any(high))
+
+
+def map_equations(jaxpr: Any, fn: Callable[[Eqn], Eqn]) -> Jaxpr:
+    """The jaxpr with `fn` applied to each equation in it, the inner ones first."""
+    done: dict[int, Any] = {}
+
+    def visit(x: Any) -> Any:
+        if type(x) is tuple:
+            found = tuple(map(visit, x))
+            return x if all(a is b for a, b in zip(x, found, strict=True)) else found
+        if type(x).__name__ not in ("Jaxpr", "ClosedJaxpr"):
+            return x
+        if id(x) not in done:
+            inner, consts = open_jaxpr(x)
+            eqns = []
+            for eqn in inner.eqns:
+                changed = {k: new for k, v in eqn.params.items() if (new := visit(v)) is not v}
+                eqns.append(fn(eqn.replace(params=eqn.params | changed) if changed else eqn))
+            done[id(x)] = x
+            if any(a is not b for a, b in zip(eqns, inner.eqns, strict=True)):
+                new = _with_equations(inner, eqns)
+                done[id(x)] = new if inner is x else close_jaxpr(new, consts)
+        return done[id(x)]
+
+    return visit(jaxpr)
+
+
+class _Sealed:
+    def __init__(self, eqn: Eqn) -> None:
+        self.eqn = eqn
+
+
+_sealed_p = core.Primitive("sealed")
+_sealed_p.multiple_results = True
+_sealed_p.def_abstract_eval(lambda *avals, held: [var.aval for var in held.eqn.outvars])
+
+
+def without_local_refs(closed: Any) -> Jaxpr:
+    """The same function, with arrays for the refs that it makes.
+
+    Discharging drops custom derivative rules, so their calls are sealed off meanwhile.
+    """
+
+    def seal(eqn: Eqn) -> Eqn:
+        is_custom = eqn.primitive.name.startswith(("custom_", "call_hi_primitive"))
+        if not is_custom or any(isinstance(x.aval, AbstractRef) for x in eqn.invars):
+            return eqn
+        if not eqn.effects <= {core.internal_mutable_array_effect}:
+            return eqn
+        return eqn.replace(primitive=_sealed_p, params={"held": _Sealed(eqn)}, effects=set())
+
+    def unseal(eqn: Eqn) -> Eqn:
+        if eqn.primitive is not _sealed_p:
+            return eqn
+        return eqn.params["held"].eqn.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+    sealed = map_equations(closed, seal)
+    return map_equations(
+        discharge.discharge_state(sealed, should_discharge=False, lower=False), unseal
+    )
+
+
+def transpose(closed: Any, known: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """The cotangents of the arguments after `known`, in which a jaxpr is linear."""
+    jaxpr, consts = open_jaxpr(closed)
+    totals = [ad.ValAccum(var.aval.to_ct_aval()) for var in jaxpr.invars[len(known) :]]
+    ad.backward_pass3(jaxpr, False, consts, [*known, *totals], cotangents)
+    return [total.freeze() for total in totals]
+
+
+def marked_name(eqn: Eqn) -> str | None:
+    """The name that an equation gives to a value, if `checkpoint_name` made it."""
+    if eqn.primitive.name == "name":
+        return eqn.params["name"]
+    high = eqn.params.get("_prim")
+    return getattr(high, "name", None) if type(high).__name__.startswith("CheckpointName") else None
+
+
+def inner_jaxprs(eqn: Eqn) -> Iterator[Jaxpr]:
+    """The jaxprs in an equation's parameters, those of a high-level primitive too."""
+    yield from core.jaxprs_in_params(eqn.params)
+    if "_prim" in eqn.params:
+        params = eqn.params["_prim"].params
+        yield from core.jaxprs_in_params({k: getattr(v, "jaxpr", v) for k, v in params.items()})
+
+
+def register_expansion(primitive: core.Primitive, inner: Callable[..., Jaxpr]) -> None:
+    """Let a primitive hold JAX's high-level primitives in the jaxpr `inner(**params)`.
+
+    JAX removes those once all transformations are done, and the primitive then becomes its jaxpr.
+    """
+    vars(primitive).update(
+        is_high=lambda *avals, **params: inner(**params).is_high,
+        to_lojax=lambda *args, **params: core.jaxpr_as_fun(inner(**params))(*args),
+    )
+
+
+def weaken(x: jax.Array) -> jax.Array:
+    """`x` with a weak type, so that it promotes as a Python scalar does."""
+    convert = jax.lax.convert_element_type_p
+    return convert.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def equations(jaxpr: Any) -> Iterator[Eqn]:
@@ -171,7 +292,7 @@ def equations(jaxpr: Any) -> Iterator[Eqn]:
     while pending:
         for eqn in pending.pop().eqns:
             yield eqn
-            for inner in core.jaxprs_in_params(eqn.params):
+            for inner in inner_jaxprs(eqn):
                 if id(inner) not in seen:  # Calls share jaxprs, so as a tree it may be vast.
                     seen.add(id(inner))
                     pending.append(open_jaxpr(inner)[0])

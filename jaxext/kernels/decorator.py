@@ -1,15 +1,18 @@
 """The `kernel` decorator. The compiler is imported at the first call, to keep `import` quick."""
 
 import dataclasses
+import decimal
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import jax
+import numpy as np
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, TransformedRef, core
 from jaxext._compiler import backends
+from jaxext._compiler.backends.choice import BackendName
 from jaxext.kernels.definition import Definition
 from jaxext.kernels.specs import is_hashable
 from jaxext.primitives.indexing import is_ref
@@ -44,7 +47,7 @@ class Kernel:
         function = plan.function(not core.trace_state_clean())
         return plan.results.unflatten(function(*plan.consts, *leaves))
 
-    def source(self, /, *args: Any, backend: str | None = None, **static: Any) -> str:
+    def source(self, /, *args: Any, backend: BackendName | None = None, **static: Any) -> str:
         """The code that a back end generates for these arguments, or for their shapes."""
         from jaxext.kernels.launch import trace_call
 
@@ -64,13 +67,25 @@ class _Keywords:
     values: Mapping[str, Any] = dataclasses.field(compare=False)
 
 
-def _identify(x: Any) -> Hashable:
+def _identify(x: object) -> Hashable:
     """A key for a static value that, unlike `==`, tells 1 from 1.0 and 0.0 from -0.0."""
+    if isinstance(x, np.generic | np.ndarray):
+        return type(x), x.dtype, x.shape, x.tobytes()
+    if isinstance(x, float | complex | decimal.Decimal):
+        return type(x), repr(x)
     if type(x) is dict:
         return dict, _identify(list(x.items()))
-    if type(x) in (tuple, list):
+    if isinstance(x, tuple | list | frozenset):
         return type(x), tuple(map(_identify, x))
-    return type(x), repr(x) if isinstance(x, float | complex) else x
+    if (
+        dataclasses.is_dataclass(x)
+        and not isinstance(x, type)
+        and type(x).__eq__ is not object.__eq__
+    ):
+        # Its own `==` may look at more than the fields, so it stays in the key.
+        fields = [getattr(x, field.name, None) for field in dataclasses.fields(x) if field.compare]
+        return type(x), x, _identify(fields)
+    return type(x), x
 
 
 class _Plan(NamedTuple):
@@ -159,7 +174,7 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
     scratch_shapes: Any = (),
     input_output_aliases: Mapping[int, int] | None = None,
     sequential: int | Sequence[int] = (),
-    backend: str | None = None,
+    backend: BackendName | None = None,
     name: str | None = None,
     num_warps: Any = None,
     num_stages: Any = None,

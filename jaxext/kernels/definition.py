@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 
 
@@ -37,6 +38,8 @@ class Definition:
     scratch_shapes: Any
     aliases: Mapping[int, int]
     sequential: Any = ()
-    backend: str | None = None
+    backend: BackendName | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
+    #: The lines whose races it has warned of.
+    warned: set[str] = dataclasses.field(default_factory=set)

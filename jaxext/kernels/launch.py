@@ -12,9 +12,11 @@ from jaxext import _compat
 from jaxext._compiler import backends
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.primitive import raw
+from jaxext._compiler.ir.source import source_line
 from jaxext.kernels import specs
 from jaxext.kernels.call import call
 from jaxext.kernels.definition import Definition
+from jaxext.kernels.mistakes import warn_of_race
 from jaxext.kernels.tracing import Operand, Traced, ref_names, trace
 from jaxext.primitives.indexing import is_ref
 
@@ -98,7 +100,7 @@ def trace_call(
         name, "scratch_shapes", groups[2], labels[len(args) + len(groups[1]) :], None
     )
     for operand, x in zip(inputs, jax.tree.leaves(args)):
-        operand.array = x
+        operand.array, operand.is_weak = x, not is_ref(x) and jax.typeof(x).weak_type
     for operand in outputs:
         operand.is_output = True
     for operand in scratch:
@@ -124,6 +126,9 @@ def trace_call(
         backend=backends.resolve(definition.backend),
         options=tuple((k, setting(k)) for k, x in definition.options.items() if x is not None),
     )
+    if traced.race and (line := source_line(traced.race.ops[0].source)) not in definition.warned:
+        warn_of_race(name, traced.race)
+        definition.warned.add(line)
     return traced, inputs + outputs, out_shape
 
 

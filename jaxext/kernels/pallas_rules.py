@@ -17,6 +17,7 @@ from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.source import source_line
 from jaxext.kernels.definition import Dialect
 from jaxext.kernels.order import dependent_axes
+from jaxext.primitives.indexing import is_ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +86,9 @@ def _print(*args: Any, fmt: str, in_tree: Any, static_args: Any, has_placeholder
             raise ValueError(
                 f"debug_print: `fmt` is {fmt!r}, which has more placeholders than arguments."
             ) from None
-        if isinstance(value, jax.Array):
+        if is_ref(value) or isinstance(value, jax.Array):
             text += f"{{:{spec}}}"
-            values.append(value)
+            values.append(primitives.load(value, ...) if is_ref(value) else value)
         else:
             text += escape(format(value, spec or ""))
     primitives.debug_print(text, *values)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, Eqn, core
+from jaxext._compat import AbstractRef, Eqn, Jaxpr, core
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.analysis.liveness import live_set
+from jaxext._compiler.analysis.races import Race, find_race
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.blocks import BlockRef
 from jaxext._compiler.frontend.importer import Importer
@@ -26,6 +27,7 @@ from jaxext._compiler.ir.types import I32, I64, Type
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._compiler.passes.serialize import serialize
 from jaxext.kernels.definition import Dialect
+from jaxext.kernels.mistakes import explained
 from jaxext.kernels.specs import Blocking
 from jaxext.primitives import grid as grid_primitives
 from jaxext.primitives.indexing import is_ref
@@ -43,12 +45,13 @@ class Operand:
     array: Any = None
     is_output: bool = False
     is_scratch: bool = False
+    is_weak: bool = False  # It came as a Python scalar, and promotes like one.
     alias: "Operand | None" = None  # The output that starts as this input.
 
     @property
     def aval(self) -> Any:
         shape = self.blocking.shape if self.blocking else self.type.shape
-        return AbstractRef(core.ShapedArray(shape, self.type.dtype))
+        return AbstractRef(core.ShapedArray(shape, self.type.dtype, self.is_weak))
 
 
 @dataclasses.dataclass
@@ -58,6 +61,7 @@ class Traced:
     kernel: KernelIR
     arrays: dict[Buffer, Any]
     buffers: list[Buffer]
+    race: Race | None
 
 
 class _BodyImporter(Importer):
@@ -181,6 +185,21 @@ def _block(b: Builder, buffer: Buffer, blocking: Blocking, indices: Values) -> B
     return BlockRef(buffer, (*starts, *(b.const(0, I32) for _ in extra)), blocking.sizes + extra)
 
 
+def _trace_body(name: str, body: Callable[..., None], operands: Sequence[Operand]) -> Jaxpr:
+    def attempt(operands: Iterable[Operand]) -> Jaxpr:
+        # The importer follows refs through loops.
+        with within_limits(name), explained(name), _compat.free_refs():
+            return jax.make_jaxpr(lambda *refs: body(*refs))(*(x.aval for x in operands))
+
+    try:
+        return attempt(operands)
+    except (TypeError, ValueError):
+        if not any(x.is_weak for x in operands):
+            raise
+    # A body may count on a scalar's full width, as when it stores `bf16 * scalar` in f32.
+    return attempt(dataclasses.replace(x, is_weak=False) for x in operands)
+
+
 def trace(
     name: str,
     body: Callable[..., Any],
@@ -194,8 +213,7 @@ def trace(
     blocked = [x for x in operands if x.blocking]
     with _compat.plain_tracing(), grid_primitives.tracing_grid(grid), dialect.tracing():
         maps = jax.make_jaxpr(lambda: [_block_indices(name, x, len(grid)) for x in blocked])()
-        with _compat.free_refs():  # The importer follows refs through loops.
-            jaxpr = jax.make_jaxpr(body)(*(x.aval for x in operands))
+        jaxpr = _trace_body(name, body, operands)
     written = _compat.written_inputs(jaxpr)[-len(operands) :] if operands else []
 
     b = Builder()
@@ -235,9 +253,10 @@ def trace(
         if x.blocking and x.blocking.index_map and isinstance(ref, BlockRef):
             if any(isinstance(op, StoreOp) for op, _ in kernel.uses[ref.buffer]):
                 axes |= _ignored_axes(kernel, ref)
+    race = None if kernel.backend == "debug" else find_race(kernel, axes)
     kernel = pipeline.SIMPLIFY(serialize(record("import", kernel), axes, allocations))
     kernel = slice_outputs(kernel, kernel.outputs)
-    return Traced(kernel, arrays, buffers)
+    return Traced(kernel, arrays, buffers, race)
 
 
 def _ignored_axes(kernel: KernelIR, ref: BlockRef) -> set[int]:

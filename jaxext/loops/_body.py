@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jaxtyping import PyTree
 
-from jaxext._compat import vary, varying_axes
+from jaxext._compat import vary, varying_axes, without_local_refs
 from jaxext.axes._trees import Label, Skeleton, Sliced, is_named, take_arrays
-from jaxext.loops._jaxprs import Aval, Jaxpr, lift_constants, trace, types
+from jaxext.loops._jaxprs import Aval, Jaxpr, lift_constants, makes_refs, trace, types
 
 
 class Body(NamedTuple):
@@ -104,4 +104,6 @@ def trace_body(f: Callable[..., Any], init: PyTree, sliced: Sliced) -> Body:
                 f"{_paths(carry)[number]} goes in as {old.str_short()} and comes out as "
                 f"{new.str_short()}. Give `init` the shape and dtype that the body returns."
             )
+    if makes_refs(jaxpr):  # JAX would move a ref out of the loop, and leave its writes behind.
+        jaxpr = without_local_refs(jaxpr)
     return Body(*lift_constants(jaxpr), values, carry, outputs[-1])

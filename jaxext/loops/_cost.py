@@ -6,10 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend import core as jex
-
+from jaxext._compat import Eqn, inner_jaxprs, marked_name
 from jaxext.loops._buffers import is_on_host
-from jaxext.loops._jaxprs import Aval, Jaxpr
+from jaxext.loops._jaxprs import Aval, Jaxpr, body_of
 
 _CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _ALIASES = {"name", "reshape", "squeeze", "stop_gradient", "pvary", "copy", "optimization_barrier"}
@@ -44,13 +43,22 @@ def host_bytes(avals: Iterable[Aval]) -> int:
     return sum(size_in_bytes(aval) for aval in avals if is_on_host(aval))
 
 
+def _kind(eqn: Eqn) -> str:
+    """The name of an equation's primitive, or of the plain one that a high-level one acts as."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return eqn.primitive.name
+    if marked_name(eqn) is not None:
+        return "name"
+    return "closed_call" if any(inner_jaxprs(eqn)) else eqn.primitive.name
+
+
 def arithmetic(jaxpr: Jaxpr) -> float:
     """About how many operations `jaxpr` does. A loop of unknown length counts once."""
     total = 0.0
     for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
+        name = _kind(eqn)
         sizes = [math.prod(getattr(v.aval, "shape", ())) for v in (*eqn.invars, *eqn.outvars)]
-        inner = [arithmetic(part) for part in jex.jaxprs_in_params(eqn.params)]
+        inner = [arithmetic(part) for part in inner_jaxprs(eqn)]
         if name == "dot_general":
             (summed, _), _ = eqn.params["dimension_numbers"]
             total += 2 * sizes[-1] * math.prod(eqn.invars[0].aval.shape[d] for d in summed)
@@ -81,12 +89,12 @@ class _Operation:
 
 def _flatten(jaxpr: Jaxpr, args: Sequence[_Value], out: list[_Operation]) -> list[_Value]:
     """Append the operations of `jaxpr` to `out`, with calls inlined, and return its results."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr = body_of(jaxpr)
     values = {id(var): arg for var, arg in zip(jaxpr.invars, args)}
     find = lambda var: values.get(id(var)) or _Value(0)
     for eqn in jaxpr.eqns:
-        name, reads = eqn.primitive.name, [find(var) for var in eqn.invars]
-        inner = list(jex.jaxprs_in_params(eqn.params))
+        name, reads = _kind(eqn), [find(var) for var in eqn.invars]
+        inner = list(inner_jaxprs(eqn))
         if name in _CALLS and len(inner) == 1:
             writes = _flatten(inner[0], reads, out)
         elif name in _ALIASES or (name == "transpose" and eqn.outvars[0].aval.ndim <= 2):
@@ -117,7 +125,7 @@ def peak_bytes(jaxpr: Jaxpr, sliced: Sequence[bool] = ()) -> Peak:
 
     An argument marked in `sliced` is cut from a larger array, which may take a copy.
     """
-    invars = getattr(jaxpr, "jaxpr", jaxpr).invars
+    invars = body_of(jaxpr).invars
     args = [_Value(0) for _ in invars]
     operations: list[_Operation] = []
     for arg, var, is_slice in zip(args, invars, sliced):

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import ad_checkpoint
 
-from jaxext._compat import AbstractRef, effects, equations
+from jaxext._compat import AbstractRef, Eqn, effects, equations, marked_name, name_p
 from jaxext.axes._trees import warn
 from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
-from jaxext.loops._jaxprs import Jaxpr, makes_refs, marked_names
+from jaxext.loops._jaxprs import Jaxpr, body_of, makes_refs, marked_names, prune, spread
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy
@@ -30,6 +32,13 @@ def check_names(policy: ScanCheckpointPolicy, step: Jaxpr) -> None:
             )
 
 
+def _verdict(saves: Callable[..., object], eqn: Eqn) -> object:
+    avals = [var.aval for var in eqn.invars]
+    if (name := marked_name(eqn)) is not None:
+        return saves(name_p, *avals, name=name)
+    return saves(eqn.primitive, *avals, **eqn.params)
+
+
 def offloads(policy: ScanCheckpointPolicy, step: Jaxpr) -> bool:
     """Whether `policy` puts anything of `step` in host memory."""
     saves = policy.save_block_internals
@@ -39,7 +48,7 @@ def offloads(policy: ScanCheckpointPolicy, step: Jaxpr) -> bool:
         return True
     return callable(saves) and any(
         isinstance(
-            saves(eqn.primitive, *(var.aval for var in eqn.invars), **eqn.params),
+            _verdict(saves, eqn),
             ad_checkpoint.Offloadable,
         )
         for eqn in equations(step)
@@ -63,6 +72,22 @@ def cannot_rerun(name: str, obstacle: str) -> Exception:
 
 
 def run_loop(loop: Loop, *args: Any) -> list[Any]:
+    """An output that is just a scanned input is that input, and is not stacked again."""
+    body = body_of(loop.step)
+    scanned = zip(loop.inputs(body.invars)[2], loop.inputs(args)[2], loop.dims, strict=True)
+    inputs = {id(var): (x, dim) for var, x, dim in scanned}
+    computed = [k < loop.num_carry or id(var) not in inputs for k, var in enumerate(body.outvars)]
+    if all(computed):
+        return _run(loop, *args)
+    returned = [
+        None if is_new else jnp.moveaxis(*inputs[id(var)], 0)
+        for var, is_new in zip(body.outvars, computed, strict=True)
+    ]
+    step, _ = prune(loop.step, computed, keep_inputs=True)
+    return spread(_run(dataclasses.replace(loop, step=step), *args), computed, returned)
+
+
+def _run(loop: Loop, *args: Any) -> list[Any]:
     """A plan of one block on the device is a plain `lax.scan`. Any other needs our own sweeps."""
     policy = loop.policy
     if loop.length == 0:

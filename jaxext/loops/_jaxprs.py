@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
 
-from jaxext._compat import core, debug_effect, equations, pe
+from jaxext._compat import (
+    close_jaxpr,
+    core,
+    debug_effect,
+    equations,
+    marked_name,
+    open_jaxpr,
+    pe,
+    without_constants,
+)
 
 Jaxpr: TypeAlias = Any  # A closed jaxpr, whose class depends on the version of JAX.
 Aval: TypeAlias = Any
@@ -56,17 +65,22 @@ def call(jaxpr: Jaxpr, *args: Any) -> list[Any]:
 
 def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     """A jaxpr that takes its constants as leading arguments, and those constants."""
-    return pe.close_jaxpr(pe.convert_constvars_jaxpr(jaxpr.jaxpr)), list(jaxpr.consts)
+    return close_jaxpr(without_constants(jaxpr)), list(jaxpr.consts)
+
+
+def body_of(jaxpr: Jaxpr) -> core.Jaxpr:
+    """The variables and equations of a jaxpr."""
+    return open_jaxpr(jaxpr)[0]
 
 
 def with_body(jaxpr: Jaxpr, body: Any) -> Jaxpr:
     """The open jaxpr `body`, closed with the constants of `jaxpr`."""
-    return type(jaxpr)(body, jaxpr.consts)
+    return close_jaxpr(body, jaxpr.consts)
 
 
 def prune(jaxpr: Jaxpr, outputs: Mask, *, keep_inputs: bool = False) -> tuple[Jaxpr, list[bool]]:
     """The part of `jaxpr` that `outputs` need, and which inputs it takes."""
-    pruned, inputs = pe.dce_jaxpr(jaxpr.jaxpr, list(outputs), instantiate=keep_inputs)
+    pruned, inputs = pe.dce_jaxpr(body_of(jaxpr), list(outputs), instantiate=keep_inputs)
     return with_body(jaxpr, pruned), list(inputs)
 
 
@@ -77,11 +91,11 @@ def as_rerun(jaxpr: Jaxpr) -> Jaxpr:
     lifted, consts = lift_constants(jaxpr)
     nothing = jax.checkpoint_policies.nothing_saveable
     _, rerun, _, _, *kept = pe.partial_eval_jaxpr_stateful(
-        lifted.jaxpr, [False] * len(lifted.in_avals), True, False, True, nothing
+        body_of(lifted), [False] * len(lifted.in_avals), True, False, True, nothing
     )
     if any(kept):
         return jaxpr
-    return trace(lambda *args: call(pe.close_jaxpr(rerun), *consts, *args), jaxpr.in_avals)
+    return trace(lambda *args: call(close_jaxpr(rerun), *consts, *args), jaxpr.in_avals)
 
 
 def makes_refs(jaxpr: Jaxpr) -> bool:
@@ -90,4 +104,4 @@ def makes_refs(jaxpr: Jaxpr) -> bool:
 
 def marked_names(jaxpr: Jaxpr) -> list[str]:
     """The names that `checkpoint_name` gives to values in `jaxpr`."""
-    return sorted({e.params["name"] for e in equations(jaxpr) if e.primitive.name == "name"})
+    return sorted({name for eqn in equations(jaxpr) if (name := marked_name(eqn)) is not None})

@@ -3,13 +3,14 @@
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 from jax import ad_checkpoint
 
-from jaxext._compat import equations
+from jaxext._compat import equations, marked_name, name_p
 from jaxext.axes._trees import is_array
 from jaxext.loops._budget import Estimate, Planner, format_bytes
 from jaxext.loops._cost import size_in_bytes
@@ -20,6 +21,8 @@ from jaxext.loops._policy import ScanCheckpointPolicy, as_policy
 from jaxext.loops._step import EVERYTHING, NOTHING
 
 _observed: contextvars.ContextVar[list[Loop] | None] = contextvars.ContextVar("loops", default=None)
+#: Part of the key of JAX's caches. A new value makes it trace again what it has already seen.
+_visit, _visits = jax.make_user_context(None), itertools.count()
 
 
 def is_observed() -> bool:
@@ -131,10 +134,10 @@ def _name(policy: ScanCheckpointPolicy) -> str:
 def _row(planner: Planner, estimate: Estimate, policy: ScanCheckpointPolicy) -> PlanReport:
     plan = estimate.plan
     saved = {
-        eqn.params["name"]
+        name
         for eqn in equations(planner.loop.step)
-        if eqn.primitive.name == "name"
-        and plan.saves(eqn.primitive, eqn.invars[0].aval, **eqn.params)
+        if (name := marked_name(eqn)) is not None
+        and plan.saves(name_p, eqn.invars[0].aval, name=name)
         not in (False, ad_checkpoint.Recompute)
     }
     each = {EVERYTHING: "everything", NOTHING: "the carry"}.get(
@@ -164,13 +167,14 @@ def _find_loop(function: Callable[..., Any], args: Any, kwargs: Any) -> Loop:
     loops: list[Loop] = []
     token = _observed.set(loops)
     try:
-        jax.eval_shape(run, traced)
+        with _visit(next(_visits)):
+            jax.eval_shape(run, traced)
     finally:
         _observed.reset(token)
     if len(loops) != 1:
         raise ValueError(
             f"`scanned_fn` must run exactly one loop, but it ran {len(loops)}. Pass what jx.scan, "
-            "jx.fold or jx.map returns, or the fold of a Stacked, without jit around it."
+            "jx.fold or jx.map returns, or the fold of a Stacked."
         )
     return loops[0]
 

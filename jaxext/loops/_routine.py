@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
 
-from jaxext._compat import ad, ad_util, batching, core, mlir, pe
+from jaxext._compat import ad, ad_util, batching, core, mlir, pe, register_expansion
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
@@ -220,6 +220,7 @@ def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Jaxpr, routine: Routine) -
     return routine.batch(jaxpr, axis, args, dims)
 
 
+register_expansion(routine_p, lambda *, jaxpr, routine: jaxpr)
 routine_p.def_impl(_impl)
 routine_p.def_effectful_abstract_eval(_abstract_eval)
 ad.primitive_jvps[routine_p] = _jvp

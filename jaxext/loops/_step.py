@@ -8,12 +8,13 @@ from typing import Any
 import jax
 from jax.extend import core as jex
 
-from jaxext._compat import ad, ad_util, pe
+from jaxext._compat import ad, ad_util, pe, transpose
 from jaxext.loops._buffers import is_on_host, move
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
     as_rerun,
+    body_of,
     call,
     compact,
     either,
@@ -59,14 +60,14 @@ class SplitStep:
 
         self.num_outputs = len(loop.step.out_avals)
         outputs = [True] * self.num_outputs
-        residuals = whole.jaxpr.outvars[self.num_outputs :]
+        residuals = body_of(whole).outvars[self.num_outputs :]
         none = [False] * len(residuals)
         self._invariant = self._internal = none
         if self._recomputes:
             wanted = [False] * self.num_outputs + [True] * len(residuals)
             self._recompute, self.reads = prune(as_rerun(whole), wanted)
         else:
-            inputs = {id(var): i for i, var in enumerate(whole.jaxpr.invars)}
+            inputs = {id(var): i for i, var in enumerate(body_of(whole).invars)}
             self._sources = [inputs.get(id(var)) for var in residuals]
             self.reads = [i in self._sources for i in range(len(inputs))]
             self._find_invariants(whole)
@@ -124,14 +125,14 @@ class SplitStep:
     @functools.cached_property
     def replay(self) -> Jaxpr:
         """`(*inputs, *internals) -> carry`, which skips the work that the internals stand for."""
-        jaxpr = self.forward.jaxpr
+        jaxpr = body_of(self.forward)
         producers = {id(var): eqn for eqn in jaxpr.eqns for var in eqn.outvars}
         given: dict[int, Any] = {}
         binders = []
         for var in jaxpr.outvars[self.num_outputs :]:
             producer = producers[id(var)]
             if is_on_host(var.aval) and producer.primitive.name == "device_put":
-                var = producer.invars[producer.outvars.index(var)]
+                var = producer.invars[[*map(id, producer.outvars)].index(id(var))]
             if id(var) in given or id(var) not in producers:
                 var = jex.Var(var.aval)
             binders.append(given.setdefault(id(var), var))
@@ -189,11 +190,7 @@ class SplitStep:
             residuals = self._residuals(args[: len(needed)])
             zeros = [ad_util.Zero(aval.to_ct_aval()) for aval in loop.step.out_avals]
             seeds = pick(spread(args[len(needed) :], takes, zeros), self._varies)
-            unknowns = [ad.UndefinedPrimal(aval) for aval in linear.in_avals[len(residuals) :]]
-            results = ad.backward_pass(
-                linear.jaxpr, False, linear.consts, [*residuals, *unknowns], seeds
-            )
-            results = spread(results[len(residuals) :], self.wrt)
+            results = spread(transpose(linear, residuals, seeds), self.wrt)
             found = [None if isinstance(ct, ad_util.Zero) else ct for ct in results]
             # A carry that takes a cotangent must hand one on to the step before.
             carried = [False] * loop.num_consts + loop.outputs(takes)[0] + [False] * len(loop.dims)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jaxext._compat import weaken
 from jaxext.loops._buffers import allocate, is_on_host, move, on_host, read, write
 from jaxext.loops._jaxprs import Aval, as_rerun, call, compact, pick, present, spread
 from jaxext.loops._loop import Loop
@@ -282,8 +283,7 @@ def _retype(value: Any, like: Aval) -> Any:
     """`value`, weakly typed if `like` is, so that it promotes as it does with no gradient."""
     if not like.weak_type or jax.typeof(value).weak_type:
         return value
-    convert = jax.lax.convert_element_type_p
-    return convert.bind(value, new_dtype=like.dtype, weak_type=True, sharding=None)
+    return weaken(value)
 
 
 def _push(stack: Checkpoints, block: Any, carry: Sequence[Any]) -> Checkpoints:

@@ -66,3 +66,24 @@ def size(op: str, name: str, n: Any) -> int:
     if not isinstance(n, int | np.integer) or n < 0:
         raise ValueError(f"{op}: `{name}` must be a non-negative Python integer, but it is {n!r}.")
     return int(n)
+
+
+def number(op: str, name: str, x: ArrayLike, cast: str = "float") -> float:
+    """An option that is fixed when the op is compiled."""
+    if isinstance(x, jax.Array) or np.ndim(x) or not isinstance(np.asarray(x).item(), int | float):
+        raise TypeError(
+            f"{op}: `{name}` must be a Python number, but it is {x!r}. Pass `{cast}({name})`, "
+            "and under `jax.jit` list it in `static_argnames`."
+        )
+    return np.asarray(x).item()
+
+
+def signed(ids: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+    """Indices in a type that also holds any size or option that they are compared with.
+
+    An unsigned index that the type cannot hold is out of range either way, and stays so.
+    """
+    dtype = np.dtype(np.int64 if ids.dtype.itemsize > 4 else np.int32)
+    if ids.dtype.kind == "u" and ids.dtype.itemsize >= 4:
+        ids = jnp.minimum(ids, np.array(np.iinfo(dtype).max, ids.dtype))
+    return ids.astype(dtype)

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxext.kernels import BlockSpec, kernel
-from jaxext.ops._common import as_rows, block_rows, checked, row_grid, sums, wide
+from jaxext.ops._common import as_rows, block_rows, checked, number, row_grid, sums, wide
 from jaxext.primitives import load
 
 
@@ -36,7 +36,15 @@ def _norm(
     out[...] = rows.astype(out.dtype)
 
 
-def _normalize(op: str, x: Any, scale: Any, bias: Any, **static: Any) -> Array:
+def _normalize(
+    op: str,
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    center: bool,
+    epsilon: float,
+) -> Array:
+    static = dict(center=center, epsilon=number(op, "epsilon", epsilon))
     x = checked(op, "x", x, np.floating, (..., "width"))
     scale, bias = (
         None if y is None else checked(op, name, y, np.floating, x.shape[-1:])

@@ -8,12 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
 from jaxext.kernels import kernel
-from jaxext.ops._common import as_rows, block_rows, checked, my_rows, row_grid, size, sums
+from jaxext.ops._common import as_rows, block_rows, checked, my_rows, row_grid, signed, size, sums
 from jaxext.primitives import atomic_add, atomic_max, load
-
-
-def _signed(ids: Int[Array, " rows"]) -> Int[Array, " rows"]:
-    return ids.astype(np.int64 if ids.dtype.itemsize > 4 else np.int32)
 
 
 @kernel(out_shape=lambda ids, *, bins, block: sums((bins,), ids.dtype), grid=row_grid)
@@ -34,7 +30,7 @@ def histogram(
     if weights is not None:
         weights = checked("histogram", "weights", weights, np.number, indices.shape)
         return segment_sum(weights.ravel(), indices.ravel(), bins)
-    ids = _signed(indices.ravel())
+    ids = signed(indices.ravel())
     return _count(ids, bins=bins, block=block_rows(ids.size))
 
 
@@ -62,7 +58,7 @@ def _segment(op: str, atomic: Any, data: Any, ids: Any, count: int | None) -> Ar
         start = jnp.full_like(
             like, np.iinfo(like.dtype).min if like.dtype.kind in "iu" else -np.inf
         )
-    out = _segments(rows, _signed(ids), start, atomic=atomic, block=block_rows(*rows.shape))
+    out = _segments(rows, signed(ids), start, atomic=atomic, block=block_rows(*rows.shape))
     return out.astype(data.dtype).reshape(count, *data.shape[1:])
 
 

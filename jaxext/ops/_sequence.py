@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxext.kernels import BlockSpec, kernel
-from jaxext.ops._common import checked, wide
+from jaxext.ops._common import checked, number, wide
 from jaxext.primitives import cdiv, dot, ds, load, program_id
 
 _CHANNELS = 64
@@ -44,8 +45,7 @@ def _scan(x: Any, delta: Any, a: Any, b: Any, c: Any, y: Any, *, block: int) -> 
         y[t] = (c_t[:, None] * state).sum(0).astype(y.dtype)
         return state
 
-    if x.shape[0]:
-        lax.fori_loop(0, x.shape[0], step, jnp.zeros_like(rate))
+    lax.fori_loop(0, x.shape[0], step, jnp.zeros_like(rate))
 
 
 def selective_scan(
@@ -68,7 +68,10 @@ def selective_scan(
     C = checked("selective_scan", "C", C, np.floating, B.shape)
     flat = lambda z: z.reshape(math.prod(z.shape[:-2]), *z.shape[-2:])
     block = max(min(x.shape[-1], _CHANNELS), 1)
-    y = _scan(flat(x), flat(delta), A.T, flat(B), flat(C), block=block).reshape(x.shape)
+    if x.size and A.size:
+        y = _scan(flat(x), flat(delta), A.T, flat(B), flat(C), block=block).reshape(x.shape)
+    else:
+        y = jnp.zeros_like(x)
     if D is None:
         return y
     D = checked("selective_scan", "D", D, np.floating, x.shape[-1:])
@@ -106,7 +109,8 @@ def _attend(q: Any, k: Any, v: Any, out: Any, *, scale: float, causal: bool, blo
         visible = exists & (key <= position[None]) if causal else exists
         scores = jnp.where(visible, dot(k_j, queries), -np.inf)
         new_top = lax.stop_gradient(jnp.maximum(top, scores.max(0, keepdims=True)))
-        weights, decay = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        shift = jnp.where(new_top == -np.inf, 0, new_top)  # No key may have been live so far.
+        weights, decay = jnp.exp(scores - shift), jnp.exp(top - shift)
         total = total * decay + weights.sum(0, keepdims=True)
         return new_top, total, result * decay + dot(v_j, weights, trans_a=True)
 
@@ -147,6 +151,8 @@ def attention(
             "`key`. Give each key head the same number of query heads."
         )
     flat = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+    if isinstance(scale, jax.core.Tracer):
+        number("attention", "scale", scale)
     scale = width**-0.5 if scale is None else float(scale)
     return _attend(*flat, scale=scale, causal=is_causal, block=min(_QUERIES, length)).reshape(
         query.shape

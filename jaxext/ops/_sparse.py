@@ -8,7 +8,17 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxext.kernels import kernel
-from jaxext.ops._common import as_rows, block_rows, checked, my_rows, row_grid, size, sums
+from jaxext.ops._common import (
+    as_rows,
+    block_rows,
+    checked,
+    my_rows,
+    number,
+    row_grid,
+    signed,
+    size,
+    sums,
+)
 from jaxext.primitives import atomic_add, load, program_id, store
 
 
@@ -87,12 +97,19 @@ def embedding_bag(
     indices = checked("embedding_bag", "indices", indices, np.integer, (..., "bag"))
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"embedding_bag: `mode` is {mode!r}. Use 'sum', 'mean' or 'max'.")
-    ids = as_rows(indices, indices.ndim - 1)
+    ids, padding = signed(as_rows(indices, indices.ndim - 1)), None
+    if padding_idx is not None:
+        if not isinstance(
+            padding := number("embedding_bag", "padding_idx", padding_idx, "int"), int
+        ):
+            raise TypeError(f"embedding_bag: `padding_idx` is {padding_idx!r}. Pass an integer.")
+        own, held = np.iinfo(indices.dtype), np.iinfo(ids.dtype)
+        padding = min(padding, held.max) if own.min <= padding <= own.max else None
     if weights is not None:
         weights = checked("embedding_bag", "weights", weights, np.floating, indices.shape)
         table, weights = table.astype(jnp.result_type(table, weights)), weights.reshape(ids.shape)
     block = block_rows(len(ids), ids.shape[1] * table.shape[1])
-    out = _bags(ids, weights, table, mode=mode, padding=padding_idx, block=block)
+    out = _bags(ids, weights, table, mode=mode, padding=padding, block=block)
     return out.astype(table.dtype).reshape(*indices.shape[:-1], table.shape[1])
 
 
@@ -123,5 +140,5 @@ def csr_matvec(
     if not len(indptr):
         raise ValueError("csr_matvec: `indptr` is empty. A matrix with no rows has `indptr=[0]`.")
     dtype = jnp.result_type(data, x)
-    out = _csr(indptr, indices, data, as_rows(x).astype(dtype))
+    out = _csr(signed(indptr), indices, data, as_rows(x).astype(dtype))
     return out.astype(dtype).reshape(len(indptr) - 1, *x.shape[1:])

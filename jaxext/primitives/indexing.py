@@ -72,15 +72,19 @@ def resolve(name: str, ref: Any, idx: Any) -> tuple[Any, Access, list[Int[Array,
     base = base_of(name, ref)
     shape, views = base.shape, []
     for transform in ref.transforms if isinstance(ref, TransformedRef) else ():
-        views.append((_view(name, transform, shape), shape))
-        shape = views[-1][0][0].shape
+        views.append((transform, _view(name, transform, shape), shape))
+        shape = views[-1][1][0].shape
     indexed = _parse(name, () if idx is None else idx, shape)
-    for view, parent_shape in reversed(views):
-        indexed = _compose(name, view, parent_shape, indexed)
+    for transform, view, sizes in reversed(views):
+        if isinstance(transform, ReshapeTransform) and len(view[0].dims) != len(sizes):
+            indexed = _unflatten(_compose(name, view, [math.prod(sizes)], indexed), sizes)
+        else:
+            indexed = _compose(name, view, sizes, indexed)
     return base, *indexed
 
 
-def _view(name: str, transform: Any, shape: tuple[int, ...]) -> Indexed:
+def _view(name: str, transform: object, shape: tuple[int, ...]) -> Indexed:
+    """The access that a view makes. For a reshape that joins dimensions, it is to the flat array."""
     if isinstance(transform, NDIndexer):
         return _parse(name, tuple(transform.indices), shape)
     rank = len(shape)
@@ -90,13 +94,40 @@ def _view(name: str, transform: Any, shape: tuple[int, ...]) -> Indexed:
         return Access(tuple(shape[d] for d in order), dims), []
     if isinstance(transform, ReshapeTransform):
         lanes = tuple(transform.shape)
-        flat = jnp.arange(math.prod(shape), dtype=np.int32).reshape(lanes)
-        indices = [flat // max(math.prod(shape[d + 1 :]), 1) % shape[d] for d in range(rank)]
-        return Access(lanes, (Dim(0, (0,) * len(lanes), True),) * rank), indices
+        strides = [math.prod(lanes[a + 1 :]) if n > 1 else 0 for a, n in enumerate(lanes)]
+        return Access(lanes, _split(shape, lanes, strides) or (Dim(0, tuple(strides)),)), []
     raise NotImplementedError(
         f"{name}: `ref` is a view made by {type(transform).__name__}, which is not supported. "
         "Load the values, then convert them."
     )
+
+
+def _split(sizes: Sequence[int], lanes: Sequence[int], strides: Sequence[int]) -> tuple[Dim, ...]:
+    """The dimensions of a reshape in which each axis is a part of one of them, or else none."""
+    dims, placed = [], 0
+    for d in range(len(sizes) if all(sizes) else 0):
+        low, high = math.prod(sizes[d + 1 :]), math.prod(sizes[d:])
+        inside = lambda a, low=low, high=high: low <= strides[a] <= high // lanes[a]
+        own = [s // low if inside(a) and not s % low else 0 for a, s in enumerate(strides)]
+        dims.append(Dim(0, tuple(own)))
+        placed += np.count_nonzero(own)
+    return tuple(dims) if placed == np.count_nonzero(strides) else ()
+
+
+def _unflatten(indexed: Indexed, sizes: Sequence[int]) -> Indexed:
+    """An access to the flat form of an array, as one to the array."""
+    access, indices = indexed
+    lanes, total = access.shape, math.prod(sizes)
+    if not sizes and not access.dims[0].inside(lanes, 1):
+        raise IndexError(
+            "`ref` is a reshaped scalar, and `idx` may be out of its range. "
+            "Index it with static zeros, or use the scalar ref itself."
+        )
+    flat, found = coordinate_of(access.dims[0], lanes, access.spread(indices)[0], total), []
+    for d, size in enumerate(sizes):
+        x = flat // max(math.prod(sizes[d + 1 :]), 1)
+        found.append(x % max(size, 1) if d else x)  # Out of range, the first one is too.
+    return Access(lanes, (Dim(0, (0,) * len(lanes), True),) * len(sizes)), found
 
 
 def _tame(name: str, indexed: Indexed, sizes: Sequence[int]) -> Indexed:

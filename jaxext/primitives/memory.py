@@ -55,7 +55,9 @@ def load(
     hints = _hints(
         "load", cache_modifier=cache_modifier, eviction_policy=eviction_policy, volatile=volatile
     )
-    return masked_load_p.bind(*args, hints=hints, **params)
+    found = masked_load_p.bind(*args, hints=hints, **params)
+    # The ref of a Python scalar gives values that promote as that would, as with `ref[...]`.
+    return _compat.weaken(found) if jax.typeof(args[0]).inner_aval.weak_type else found
 
 
 def _swap(name: str, ref: Any, idx: Any, val: Any, mask: Any, eviction_policy: Any) -> Array:

@@ -41,9 +41,8 @@ def nothing(b: Builder, x: Value) -> Cotangent:
 def within(b: Builder, x: Value, live: Value | None, dirty: bool = False) -> Cotangent:
     """A cotangent whose mask is as small a tile as it can be."""
     x = b.convert(x, widened(x.dtype))
-    if live is None or scalar_of(live):
-        return Cotangent(x)
-    return Cotangent(x, b.shrink(b.broadcast(live, x.shape)), dirty)
+    live = live and b.shrink(b.broadcast(live, x.shape))
+    return Cotangent(x) if live is None or scalar_of(live) else Cotangent(x, live, dirty)
 
 
 def plus(b: Builder, x: Cotangent | None, y: Cotangent) -> Cotangent:

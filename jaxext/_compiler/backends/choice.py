@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import sys
 import threading
-from typing import Literal, get_args
+from typing import Literal, SupportsIndex, get_args
 
 import jax
 
@@ -15,29 +14,41 @@ _VARIABLE = "JAXEXT_BACKEND"
 _chosen = jax.make_user_context(None)
 _environment = jax.make_user_context(None)
 _lock = threading.Lock()
-_is_watching = False
 
 
-def _watch_environment() -> None:
-    """Follow the variable from now on.
+class _Variables(dict):
+    """The store behind `os.environ`, once a kernel has been traced.
 
     A cached `jit` runs no Python, so it can learn of a new value only at the moment when that is
-    set. `os.environ` reports each change as an audit event, just before it makes it.
+    set. A copy of the store is a plain dict, and has no such effect.
     """
-    global _is_watching
-    key = _VARIABLE if os.name == "nt" else os.fsencode(_VARIABLE)
 
-    def hear(event: str, args: tuple) -> None:
-        if event == "os.putenv" and args[0] == key:
-            _environment.set_global(os.fsdecode(args[1]) or None)
-        elif event == "os.unsetenv" and args[0] == key:
-            _environment.set_global(None)
+    def __setitem__(self, key: str | bytes, value: str | bytes) -> None:
+        super().__setitem__(key, value)
+        _read_variable()
 
+    def __delitem__(self, key: str | bytes) -> None:
+        super().__delitem__(key)
+        _read_variable()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type, tuple[dict]]:
+        return dict, (dict(self),)
+
+
+def _read_variable() -> None:
+    if (value := os.environ.get(_VARIABLE) or None) != _environment.get_global():
+        _environment.set_global(value)
+
+
+def _follow_variable() -> None:
     with _lock:
-        if not _is_watching:
-            sys.addaudithook(hear)
-            _environment.set_global(os.environ.get(_VARIABLE) or None)
-            _is_watching = True
+        store = getattr(os.environ, "_data", None)  # A test's stand-in has none.
+        if type(store) is dict:
+            watched = _Variables(store)
+            for mapping in (os.environ, getattr(os, "environb", None)):
+                if getattr(mapping, "_data", None) is store:
+                    vars(mapping)["_data"] = watched
+        _read_variable()
 
 
 def check_name(what: str, name: object) -> None:
@@ -63,7 +74,7 @@ def use_backend(backend: BackendName | None) -> contextlib.AbstractContextManage
 def resolve(backend: BackendName | None) -> BackendName | None:
     """The back end of a kernel that asks for this one. `None` leaves it to the platform."""
     check_name("`backend`", backend)
-    _watch_environment()
+    _follow_variable()
     if chosen := backend or _chosen.value:
         return chosen
     check_name(f"The environment variable {_VARIABLE}", _environment.value)

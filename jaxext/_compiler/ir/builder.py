@@ -65,7 +65,8 @@ class Builder(ValueBuilder):
             dims.append(dim)
             operands += [] if index is None else [index]
         if mask is not None:
-            mask = None if scalar_of(mask) else self.shrink(self.broadcast(mask, access.shape))
+            mask = self.shrink(self.broadcast(mask, access.shape))
+            mask = None if scalar_of(mask) else mask
         return Place(buffer, canonical(Access(access.shape, tuple(dims))), tuple(operands), mask)
 
     def _normalize(

@@ -1,5 +1,6 @@
 """Point at the user's code in messages."""
 
+import contextlib
 import os
 import pathlib
 
@@ -17,13 +18,17 @@ def is_jax_function(jaxpr: core.Jaxpr) -> bool:
     return (jaxpr.debug_info.func_filename or "").startswith(_JAX)
 
 
+def is_users(file: str) -> bool:
+    """Whether a file can hold a kernel's body."""
+    path = pathlib.Path(file)
+    ours = path.is_relative_to(_PACKAGE) and not path.is_relative_to(_PACKAGE / "ops")
+    return not ours and not file.startswith(_JAX) and file != contextlib.__file__
+
+
 def source_line(traceback: Traceback | None) -> str:
     """The file and line of the kernel's body that made an operation."""
-    for file, line in _compat.user_frames(traceback) if traceback else ():
-        path = pathlib.Path(file)
-        if not path.is_relative_to(_PACKAGE) or path.is_relative_to(_PACKAGE / "ops"):
-            return f"{file}:{line}"
-    return "an unknown line"
+    frames = _compat.user_frames(traceback) if traceback else ()
+    return next((f"{file}:{line}" for file, line in frames if is_users(file)), "an unknown line")
 
 
 class Unsupported(NotImplementedError):
