@@ -3,6 +3,7 @@ import random
 import pytest
 from hypothesis import given, settings
 
+from tests.kernels import harsh_kernels
 from tests.kernels.random_kernels import cases, check, generate
 
 
@@ -15,3 +16,8 @@ def test_random_kernels_agree_with_the_model(case):
 @pytest.mark.parametrize("number", [75, 90, 406])
 def test_kernels_that_once_failed(number):
     assert check(generate(random.Random(number)), ["cpu"], derivatives=False)
+
+
+@pytest.mark.parametrize("number", range(20))
+def test_harsh_kernels_agree_with_the_model(number):
+    assert harsh_kernels.attempt(number)

@@ -62,7 +62,9 @@ def test_a_ref_made_in_the_body(remat):
 def looked_up(c):
     table = jnp.linspace(0, 3, 7)
     h = jx.checkpoint_name(jnp.interp(c, table, jnp.cos(table)), "h")
-    return jax.checkpoint(jax.nn.softplus)(h * h) + jnp.searchsorted(table, c) / 8 + jax.nn.relu(c) / 4
+    return (
+        jax.checkpoint(jax.nn.softplus)(h * h) + jnp.searchsorted(table, c) / 8 + jax.nn.relu(c) / 4
+    )
 
 
 @pytest.mark.parametrize("remat", POLICIES, ids=str)

@@ -76,7 +76,7 @@ def erf_inv(y: Array) -> Array:
         residual = jnp.where(a < 0.5, _erf_near(x) - a, (1 - a) - _erfc_far(x))
         step = residual * jnp.exp(x * x) * (math.sqrt(math.pi) / 2)
         x = x - step / (1 + x * step)
-    return jnp.where(a == 1, y * np.inf, jnp.where(y < 0, -x, x))
+    return jnp.where(a == 1, y * np.inf, jnp.copysign(x, y))
 
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
@@ -102,7 +102,12 @@ def lgamma(x: Array) -> Array:
     sine = jnp.abs(jnp.sin(math.pi * (x - jnp.round(x))))
     value = jnp.where(x < 0.5, math.log(math.pi) - jnp.log(sine) - value, value)
     pole = jnp.isinf(x) | ((x <= 0) & (sine == 0))
-    return jnp.where(pole, np.inf, jnp.where((x == 1) | (x == 2), 0, value))
+    # The series cancels near the roots 1 and 2, so there they are factors of the result.
+    rest = _fit(
+        lambda x: math.lgamma(x) / ((x - 1) * (x - 2)), 0.75, 2.3, 27 if _is_double(x) else 11
+    )
+    value = jnp.where((x > 0.75) & (x < 2.3), (x - 1) * (x - 2) * rest(x) + 0.0, value)
+    return jnp.where(pole, np.inf, value)
 
 
 def digamma(x: Array) -> Array:
@@ -140,7 +145,7 @@ def acosh(x: Array) -> Array:
 
 def cbrt(x: Array) -> Array:
     y = jnp.sign(x) * lax.pow(jnp.abs(x), jnp.full_like(x, 1 / 3))
-    return jnp.where(jnp.isfinite(x) & (x != 0), y + (x / (y * y) - y) / 3, y)
+    return jnp.where(jnp.isfinite(x) & (y * y > 0), y + (x / (y * y) - y) / 3, y)
 
 
 def _cosine(x: Array) -> Array:

@@ -15,6 +15,7 @@ from jax import lax
 from jaxext._compat import equations
 from jaxext._compiler.passes.expand_calls import SUPPORTED
 from tests.kernels.helpers import as_kernel, run
+from tests.kernels.random_kernels.checks import QUICK
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -157,6 +158,61 @@ def compare(cases, dtype, x, y):
 def test_lanewise_operations(dtype):
     x, y = np.array(list(itertools.product(awkward(dtype), repeat=2))).T
     compare(LANEWISE, dtype, x, y)
+
+
+def edges(dtype):
+    info = jnp.finfo(dtype)
+    small, tiny, eps, top = map(float, (info.smallest_subnormal, info.tiny, info.eps, info.max))
+    sizes = [
+        0,
+        small,
+        tiny / 4,
+        tiny,
+        4 * tiny,
+        tiny**0.5,
+        eps,
+        0.5,
+        1 - eps / 2,
+        1,
+        1 + eps,
+        2,
+        2.5,
+    ]
+    sizes += [3, math.log(top), 1 / eps, top**0.5, top / 2, top, np.inf]
+    return np.array([*sizes, *(-x for x in sizes), -0.0, np.nan], jnp.dtype(dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_edge_values(dtype):
+    """NaN, infinities and the signs of zeros are XLA's.
+
+    XLA takes a subnormal for a zero, except where it calls the C library, which can then give
+    nonsense, such as a negative `cbrt(1e-40)`. So the result for that zero is right too.
+    """
+    x, y = np.array(list(itertools.product(edges(dtype), repeat=2))).T
+    tiny = np.finfo(np.float64 if dtype == "float64" else np.float32).tiny
+    flush = lambda x: np.where(
+        np.abs(x.astype(float)) < tiny, np.copysign(0, x.astype(float)), x.astype(float)
+    ).astype(x.dtype)
+    fn = functools.partial(results, LANEWISE, dtype)
+    reference = jax.jit(fn, compiler_options=QUICK)
+    answers = map(jax.tree.leaves, (reference(x, y), reference(flush(x), flush(y))))
+    wrong = {}
+    found = jax.tree.leaves_with_path(run(as_kernel(fn, "cpu"), x, y))
+    for (path, a), b, c in zip(found, *answers, strict=True):
+        if len(lanes := np.flatnonzero(~(_agree(a, b) | _agree(a, c)).reshape(len(x), -1).all(1))):
+            wrong[jax.tree_util.keystr(path)] = [(x[k], y[k], a[k], b[k]) for k in lanes[:3]]
+    assert not wrong
+
+
+def _agree(a, b):
+    if not jnp.issubdtype(a.dtype, np.inexact):
+        return np.asarray(a == b)
+    info = jnp.finfo(a.dtype)
+    a, b = (np.asarray(x).astype(complex if a.dtype.kind == "c" else float) for x in (a, b))
+    with np.errstate(all="ignore"):
+        close = np.isclose(a, b, 2 ** (-info.nmant / 2), float(info.tiny), True)
+    return close & ((a != 0) | (b != 0) | (np.signbit(a.real) == np.signbit(b.real)))
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ _FLOAT_INTRINSICS = {
     "floor": "floor",
     "ceil": "ceil",
     "sqrt": "sqrt",
+    "max": "maximum",
+    "min": "minimum",
 }
 _FLOAT_COMPARISONS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
@@ -44,7 +46,7 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
     if fn in _FLOAT_INSTRUCTIONS:
         return f.binary(_FLOAT_INSTRUCTIONS[fn], x, *rest)
     if fn in _FLOAT_INTRINSICS:
-        return f.intrinsic(_FLOAT_INTRINSICS[fn], x)
+        return f.intrinsic(_FLOAT_INTRINSICS[fn], x, *rest)
     if fn in _FLOAT_COMPARISONS:
         return f.compare(f"fcmp {_FLOAT_COMPARISONS[fn]}", x, *rest)
     if fn in Math.FUNCTIONS:
@@ -58,11 +60,6 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
             return f.select(f.compare("fcmp ueq", x, c(0)), x, f.intrinsic("copysign", c(1), x))
         case "is_finite":
             return f.compare("fcmp olt", f.intrinsic("fabs", x), c(np.inf))
-        case "max" | "min":  # The inner choice is one instruction, and gives `y` if that is NaN.
-            best = f.select(
-                f.compare("fcmp ogt" if fn == "max" else "fcmp olt", x, *rest), x, *rest
-            )
-            return f.select(f.compare("fcmp uno", x, x), x, best)
     assert fn == "rem", fn
     return libm(f, "fmod", x, *rest)
 
