@@ -49,7 +49,7 @@ def main_table(names: list[str], rounds: int, targets: Targets) -> dict[str, lis
         fields = passes(w, {"cpu": (w.kernel, "cpu"), "xla": (w.kernel, "xla")})
         arrays = [np.array(x) for x in (*w.args, fields[0]["cpu"].run())]
         fields[0]["numba"] = Contender(functools.partial(getattr(numba_peers, name), *arrays))
-        for kind, field, target in zip(("forward", "both"), fields, w.targets):
+        for kind, field, target in zip(("forward", "both"), fields, w.targets, strict=False):
             race(field, rounds)
             base, cpu, xla, what = best(w, field), field["cpu"], field["xla"], f"{name}, {kind}"
             ratios.setdefault(name, []).append(base.median / cpu.median)
@@ -174,7 +174,7 @@ def variants_table(names: list[str], rounds: int, targets: Targets) -> None:
                     targets.at_least(
                         f"{what}, {kind}", best(w, field).median / field[spelling].median, target
                     )
-                    for kind, field, target in zip(("forward", "both"), fields, w.targets)
+                    for kind, field, target in zip(("forward", "both"), fields, w.targets, strict=False)
                 ]
                 rows.setdefault((name, spelling), []).append(" / ".join(cells))
     header = ["Workload", "Spelling", "Usual size", "Odd size"]
@@ -192,7 +192,7 @@ def chart(ratios: dict[str, list[float]], path: str) -> None:
     axes = figure.subplots()
     for k, (label, color) in enumerate((("forward", "#4477aa"), ("with gradients", "#ee7733"))):
         places, values = zip(
-            *((i + 0.4 * k - 0.2, r[k]) for i, r in enumerate(ratios.values()) if len(r) > k)
+            *((i + 0.4 * k - 0.2, r[k]) for i, r in enumerate(ratios.values()) if len(r) > k), strict=False
         )
         axes.bar_label(
             axes.barh(places, values, 0.38, label=label, color=color), fmt="%.1f×", padding=2

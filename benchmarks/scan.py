@@ -101,7 +101,7 @@ def median_times(programs, args, repeats):
     results = (jax.tree.leaves(program(*args)) for program in programs.values())
     expected = next(results)
     for result in results:
-        for found, wanted in zip(result, expected):
+        for found, wanted in zip(result, expected, strict=False):
             np.testing.assert_allclose(found, wanted, atol=1e-3 * float(abs(wanted).max()))
     times = {name: [] for name in programs}
     for _ in range(repeats):
@@ -181,7 +181,7 @@ def recurrent_tables(repeats):
     optima = (4 * 1009 - 1140 + 1009 + 2) / 1009, (5 * 10_000 - 5985 + 10_000 + 2) / 10_000
     labels = [f"{what} at N = {n}" for n in ("1009", "10,000") for what in ("carries", "work")]
     for name, bounds in [(binomial, (26, optima[0], 26, optima[1])), (nested, (80, 3, 220, 3))]:
-        for label, cost, bound in zip(labels, costs[name], bounds):
+        for label, cost, bound in zip(labels, costs[name], bounds, strict=False):
             yield f"W, {name.removeprefix('jaxext ')}: {label}", cost, bound
     yield "W, time over Equinox's, `checkpoints=16`", times[binomial] / times[rival], 1 / 1.15
     yield "W, time over Equinox's, in its memory", times[budget] / times[rival], 1 / 1.15

@@ -82,7 +82,7 @@ def splat(n: int = 2**22, side: int = 512) -> Workload:
         (i, j), (u, v) = cell.astype(np.int32).T, (points - cell).T
         weights = (1 - u) * (1 - v), (1 - u) * v, u * (1 - v), u * v
         return [
-            (i * side + j + step, w * values) for step, w in zip((0, 1, side, side + 1), weights)
+            (i * side + j + step, w * values) for step, w in zip((0, 1, side, side + 1), weights, strict=False)
         ]
 
     def four(points: Any, values: Any) -> Any:
@@ -92,7 +92,7 @@ def splat(n: int = 2**22, side: int = 512) -> Workload:
         return image.reshape(side, side)
 
     def one(points: Any, values: Any) -> Any:
-        at, w = map(jnp.concatenate, zip(*corners(points, values)))
+        at, w = map(jnp.concatenate, zip(*corners(points, values), strict=False))
         return jnp.zeros(side * side).at[at].add(w).reshape(side, side)
 
     return Workload(

@@ -54,7 +54,7 @@ def main(argv=None):
         memory = compiled.memory_analysis().temp_size_in_bytes
         print(f"{function.__name__:10} {memory / 2**20:7.2f} MiB of temporaries for the gradient")
 
-    for ours, theirs in zip(*results):
+    for ours, theirs in zip(*results, strict=False):
         np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
     print("The gradients for x and w agree.")
 

@@ -94,7 +94,7 @@ def fit(blobs, target, steps):
 def draw(path, images, psnr):
     figure = Figure(figsize=(13, 3.6), layout="constrained")
     *panels, curve = figure.subplots(1, len(images) + 1)
-    for panel, (title, image) in zip(panels, images.items()):
+    for panel, (title, image) in zip(panels, images.items(), strict=False):
         panel.imshow(np.clip(image, 0, 1))
         panel.set(title=title, xticks=[], yticks=[])
     curve.plot(psnr)

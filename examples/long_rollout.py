@@ -110,7 +110,7 @@ def draw_fit(path, truth, speed, observed, losses):
         ("true speed", truth, scale),
         ("fitted speed", speed, scale),
     ]
-    for panel, (title, field, style) in zip(maps, panels):
+    for panel, (title, field, style) in zip(maps, panels, strict=False):
         figure.colorbar(panel.imshow(field.rearrange(("y", "x")).array, origin="lower", **style))
         panel.set(title=title, xticks=[], yticks=[])
     curve.semilogy(losses)

@@ -5,8 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 from jaxext import axes, extend
 from jaxext.axes import Axis, NamedArray, named, vmap
-from jaxext.kernels import BlockSpec, kernel, pallas_call, use_backend
-from jaxext.loops import ScanCheckpointPolicy, checkpoint_name, fold, map, remat_report, scan
+from jaxext.kernels import BlockSpec, Kernel, kernel, pallas_call, use_backend
+from jaxext.loops import (
+    PlanReport,
+    RematReport,
+    ScanCheckpointPolicy,
+    checkpoint_name,
+    fold,
+    map,
+    remat_report,
+    scan,
+)
 from jaxext.primitives import (
     AtomicOpType,
     atomic_add,
@@ -36,11 +45,16 @@ if TYPE_CHECKING:
     from jaxext import nn, ops, testing
     from jaxext.kernels.autotune import autotune
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "AtomicOpType",
     "Axis",
     "BlockSpec",
+    "Kernel",
     "NamedArray",
+    "PlanReport",
+    "RematReport",
     "ScanCheckpointPolicy",
     "atomic_add",
     "atomic_and",
@@ -82,7 +96,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> object:
     """Load the parts that many programs never use on first use, to keep the import quick."""
     if name in ("nn", "ops", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
@@ -91,5 +105,9 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+if not TYPE_CHECKING:  # To a type checker, it would make every misspelt name valid.
+    __getattr__ = _load
+
+
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

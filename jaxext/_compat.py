@@ -82,6 +82,8 @@ Eqn = core.JaxprEqn
 Jaxpr = core.Jaxpr
 #: The type of an array or of a ref.
 Aval = core.ShapedArray | AbstractRef | core.AbstractValue
+#: A ref, or a view of one.
+RefLike = jax.Ref | TransformedRef
 LoweringContext = mlir.LoweringRuleContext
 
 __all__ = [
@@ -355,7 +357,7 @@ def pallas_tracing(grid: tuple[int, ...], names: Sequence[Any]) -> Iterator[None
     with _internals():
         from jax._src.pallas.core import tracing_grid_env
 
-    with tracing_grid_env(grid, ()), core.extend_axis_env_nd(list(zip(names, grid))):
+    with tracing_grid_env(grid, ()), core.extend_axis_env_nd(list(zip(names, grid, strict=False))):
         yield
 
 

@@ -1,6 +1,8 @@
 """What the package imports, and what importing it does."""
 
 import ast
+import collections
+import graphlib
 import json
 import os
 import runpy
@@ -43,6 +45,40 @@ def test_imports_run_one_way():
     allowed = {(a, b) for chain in CHAINS for i, a in enumerate(chain) for b in chain[i:]}
     found = {(a[1], b[1]) for a, b in imports() if b[0] == "jaxext" and a[1] != "__init__"}
     assert found and found <= allowed
+
+
+def cycles():
+    """Imports inside functions and for type checkers count too."""
+    graph = {module[:-1] if module[-1] == "__init__" else module: set() for module, _ in imports()}
+    for module, target in imports():
+        module = module[:-1] if module[-1] == "__init__" else module
+        target = target if target in graph else target[:-1]
+        if target in graph and target != module:
+            graph[module].add(target)
+    found = []
+    while True:
+        try:
+            graphlib.TopologicalSorter(graph).prepare()
+            return found
+        except graphlib.CycleError as error:
+            found.append([".".join(module) for module in error.args[1]])
+            graph[error.args[1][1]].remove(error.args[1][0])
+
+
+def test_no_import_cycle():
+    assert cycles() == []
+
+
+def test_the_compiler_imports_one_way():
+    order = ["ir", "analysis", "frontend", "passes", "pipeline", "autodiff", "backends", "explain"]
+    inside = [(a[2], b[2]) for a, b in imports() if a[1:2] == b[1:2] == ("_compiler",)]
+    assert inside and not [(a, b) for a, b in inside if order.index(a) < order.index(b)]
+
+
+def test_no_two_classes_share_a_name():
+    trees = [ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")]
+    names = [n.name for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def test_no_back_end_imports_another():

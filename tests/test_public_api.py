@@ -119,7 +119,7 @@ def test_the_api_is_as_listed():
 
 def test_the_reference_names_everything():
     parts = re.split(r"^## `([\w.]+)`$", REFERENCE.read_text("utf-8"), flags=re.MULTILINE)
-    sections = dict(zip(parts[1::2], parts[2::2]))
+    sections = dict(zip(parts[1::2], parts[2::2], strict=False))
     missing = []
     for module, entries in public_api().items():
         code = " ".join(re.findall(r"`([^`]+)`", sections[module]))

@@ -70,7 +70,7 @@ class NamedArray:
         selectors = as_selectors(axes)
         if len(selectors) != len(value.shape) or any(
             isinstance(axis, Axis) and axis.size != size
-            for axis, size in zip(selectors, value.shape)
+            for axis, size in zip(selectors, value.shape, strict=True)
         ):
             raise ValueError(
                 f"`axes` is {describe(selectors)}, but the array has shape {value.shape}. "
@@ -94,7 +94,7 @@ class NamedArray:
                 "jax.vmap and lax.scan add and remove dimensions without their names: "
                 "use jx.vmap and jx.scan."
             )
-        return tuple(Axis(name, size) for name, size in zip(self.axis_names, shape))
+        return tuple(Axis(name, size) for name, size in zip(self.axis_names, shape, strict=True))
 
     @property
     def shape(self) -> dict[str, int]:

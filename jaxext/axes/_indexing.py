@@ -16,7 +16,7 @@ def _by_dimension(x: NamedArray, key: Any) -> list[Any]:
     if isinstance(key, Mapping):
         pairs = list(key.items())
     elif isinstance(key, tuple) and len(key) % 2 == 0:
-        pairs = list(zip(key[::2], key[1::2]))
+        pairs = list(zip(key[::2], key[1::2], strict=False))
     else:
         raise TypeError(
             f"Index a NamedArray by name, as x['pos', 0] or x[{{'pos': 0}}], not with {key!r}."
@@ -53,7 +53,7 @@ def _positional(x: NamedArray, key: Any) -> tuple[tuple[Any, ...], list[Axis], l
     indices = _by_dimension(x, key)
     kept = {
         dim: axis.resize(len(range(*index.indices(axis.size))))
-        for dim, (axis, index) in enumerate(zip(x.axes, indices))
+        for dim, (axis, index) in enumerate(zip(x.axes, indices, strict=True))
         if isinstance(index, slice)
     }
     arrays = [index for index in indices if isinstance(index, NamedArray)]

@@ -100,15 +100,17 @@ class Rule:
         """Check the primitive's outputs, as a rule computed them from `args`."""
         types = output_types(self.primitive, [jax.typeof(x) for x in args], params)
         outs = self.outputs(result, len(types), "the outputs")
-        for i, (out, wanted) in enumerate(zip(outs, types)):
+        for i, (out, wanted) in enumerate(zip(outs, types, strict=True)):
             self.expect(out, wanted, f"output {i}")
         return outs
 
     def tangents(self, result: Any, outs: Sequence[Any]) -> list[Any]:
         """Check the outputs' tangents, and turn each `None` into a symbolic zero."""
         dots = self.outputs(result, len(outs), "the tangents")
-        dots = [zero_tangent(out) if dot is None else dot for out, dot in zip(outs, dots)]
-        for i, (out, dot) in enumerate(zip(outs, dots)):
+        dots = [
+            zero_tangent(out) if dot is None else dot for out, dot in zip(outs, dots, strict=True)
+        ]
+        for i, (out, dot) in enumerate(zip(outs, dots, strict=True)):
             self.expect(dot, jax.typeof(out).to_tangent_aval(), f"the tangent of output {i}")
         return dots
 
@@ -175,11 +177,13 @@ def batching(rule: Rule, always: bool) -> Callable[..., Any]:
         args = as_arrays(args)
         result = rule(axis.size, args, dims, **params)
         out, out_dim = rule.items(result, 2, "the output and its batch dimension")
-        avals = [core.mapped_aval(axis.size, d, jax.typeof(x)) for x, d in zip(args, dims)]
+        avals = [
+            core.mapped_aval(axis.size, d, jax.typeof(x)) for x, d in zip(args, dims, strict=True)
+        ]
         types = output_types(primitive, avals, params)
         outs = rule.outputs(out, len(types), "the outputs")
         out_dims = rule.outputs(out_dim, len(types), "the batch dimensions")
-        for i, (x, dim, wanted) in enumerate(zip(outs, out_dims, types)):
+        for i, (x, dim, wanted) in enumerate(zip(outs, out_dims, types, strict=True)):
             if dim is None:
                 rule.expect(x, wanted, f"output {i} with no batch dimension")
             elif isinstance(dim, int | np.integer) and 0 <= dim <= wanted.ndim:
@@ -209,7 +213,9 @@ def discharge(rule: Rule, reads: Sequence[int], writes: Sequence[int]) -> Callab
             rule.expect(new, avals[i], f"the new value of argument {i}")
         avals = [AbstractRef(a) if i in (*reads, *writes) else a for i, a in enumerate(avals)]
         types = output_types(rule.primitive, avals, params)
-        for i, (x, wanted) in enumerate(zip(rule.outputs(out, len(types), "the outputs"), types)):
+        for i, (x, wanted) in enumerate(
+            zip(rule.outputs(out, len(types), "the outputs"), types, strict=True)
+        ):
             rule.expect(x, wanted, f"output {i}")
         return news, out
 

@@ -35,7 +35,7 @@ def sum_of_terms(
         out = primitive.bind(*primals, **params)
         outs = out if primitive.multiple_results else [out]
         totals = [zero_tangent(x) for x in outs]
-        for term, tangent in zip(terms, tangents):
+        for term, tangent in zip(terms, tangents, strict=True):
             if term is not None and not is_zero(tangent):
                 part = term(tangent, *[out] * with_output, *primals, **params)
                 totals = list(map(ad.add_tangents, totals, term.tangents(part, outs)))
@@ -56,7 +56,10 @@ def linear_jvp(primitive: core.Primitive) -> Function:
     """The JVP of a primitive that is linear in its inexact arguments, taken together."""
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
-        dots = [instantiate_zeros(t) if _is_inexact(x) else x for x, t in zip(primals, tangents)]
+        dots = [
+            instantiate_zeros(t) if _is_inexact(x) else x
+            for x, t in zip(primals, tangents, strict=True)
+        ]
         out, out_dot = primitive.bind(*primals, **params), primitive.bind(*dots, **params)
         return out, jax.tree.map(lambda x: x if _is_inexact(x) else None, out_dot)
 
@@ -92,7 +95,7 @@ def accumulate(rule: Rule, writes: Callable[[], Sequence[int]]) -> Function:
         undefined = [ad.UndefinedPrimal(x.aval) if is_linear(x) else x for x in args]
         result = rule(cotangent, *undefined, **params)
         parts = rule.items(result, len(args), "a cotangent or None for each argument")
-        for i, (x, part) in enumerate(zip(args, parts)):
+        for i, (x, part) in enumerate(zip(args, parts, strict=True)):
             if is_linear(x) and part is not None and not is_zero(part):
                 rule.expect(part, x.aval, f"the cotangent of argument {i}")
                 x.accum(part)
@@ -110,7 +113,9 @@ def linearization(forward: Rule, linear: Rule) -> Function:
 
         def apply(residuals: Any, *tangents: Any) -> Any:
             dots = linear.tangents(linear(residuals, *tangents, **params), outs)
-            return linear.pack([instantiate_zeros(d) if m else d for d, m in zip(dots, moving)])
+            return linear.pack(
+                [instantiate_zeros(d) if m else d for d, m in zip(dots, moving, strict=True)]
+            )
 
         return forward.pack(outs), forward.pack(moving), residuals, apply
 

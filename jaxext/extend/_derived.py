@@ -6,7 +6,7 @@ Mapping the implementation instead would lose the derivative rules under `grad` 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,6 @@ import jax.numpy as jnp
 from jaxext._compat import AbstractRef, ad, ad_util, core
 from jaxext.extend._checks import Rule
 from jaxext.extend._tangents import instantiate_zeros, is_linear, is_zero, wants, zero_tangent
-
-if TYPE_CHECKING:
-    from jaxext.extend._primitive import Primitive
 
 Function = Callable[..., Any]
 Dims = Sequence[int | None]
@@ -40,7 +37,7 @@ def abstract_eval(rule: Rule) -> Function:
     return run
 
 
-def batching(primitive: "Primitive", implementation: Function) -> Function:
+def batching(primitive: core.Primitive, implementation: Function) -> Function:
     mapped = functools.cache(lambda: _mapped(primitive, implementation))
 
     def batch(size: int, args: Sequence[Any], dims: Dims, /, **params: Any) -> Any:
@@ -50,19 +47,22 @@ def batching(primitive: "Primitive", implementation: Function) -> Function:
     return batch
 
 
-def _mapped(primitive: "Primitive", implementation: Function) -> "Primitive":
+def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primitive:
     """`primitive` along the dimensions `dims` of its arguments, with the batch first on outputs."""
     many = primitive.multiple_results
 
     def run(*args: Any, dims: Dims, inner: Any) -> Any:
         return jax.vmap(functools.partial(implementation, **dict(inner)), tuple(dims))(*args)
 
-    mapped = type(primitive)(f"vmap_{primitive.name}", run, multiple_results=many)
+    define = cast(Callable, type(primitive))  # Ours, which takes an implementation.
+    mapped = define(f"vmap_{primitive.name}", run, multiple_results=many)
 
     @mapped.def_jvp
     def _(primals: Sequence[Any], tangents: Sequence[Any], *, dims: Dims, inner: Any) -> Any:
         def one(primals: Sequence[Any], given: Sequence[Any]) -> Any:
-            dots = [zero_tangent(x) if t is None else t for x, t in zip(primals, given)]
+            dots = [
+                zero_tangent(x) if t is None else t for x, t in zip(primals, given, strict=True)
+            ]
             out, dot = ad.primitive_jvps[primitive](primals, dots, **dict(inner))
             return out, [_or_none(t) for t in dot] if many else _or_none(dot)
 
@@ -76,10 +76,10 @@ def _mapped(primitive: "Primitive", implementation: Function) -> "Primitive":
 
         def one(given: Sequence[Any], values: Sequence[Any]) -> Any:
             zero = lambda ct: ad_util.Zero(core.mapped_aval(size, 0, ct.aval))
-            cts = [zero(ct) if x is None else x for x, ct in zip(given, cotangents)]
+            cts = [zero(ct) if x is None else x for x, ct in zip(given, cotangents, strict=True)]
             operands = [
                 _fresh(x, size, dim) if is_linear(x) else value
-                for x, value, dim in zip(args, values, dims)
+                for x, value, dim in zip(args, values, dims, strict=True)
             ]
             logs = ad.fancy_transposes[primitive](cts if many else cts[0], *operands, **dict(inner))
             return [instantiate_zeros(x.freeze()) if wants(x) else None for x in operands], logs
@@ -87,7 +87,7 @@ def _mapped(primitive: "Primitive", implementation: Function) -> "Primitive":
         values = [None if is_linear(x) else x for x in args]
         given = [_or_none(ct) for ct in cotangents]
         parts, logs = jax.vmap(one, (0, list(dims)), axis_size=size)(given, values)
-        for x, part, dim in zip(args, parts, dims):
+        for x, part, dim in zip(args, parts, dims, strict=True):
             if part is not None:
                 x.accum(part.sum(0) if dim is None else jnp.moveaxis(part, 0, dim))
         return logs

@@ -23,7 +23,7 @@ def checked(rule: Rule) -> Callable[..., Any]:
             rule.fail(f"must return a list of MLIR values, but it returned {describe(results)}")
         results = list(results)
         rule.items(results, len(ctx.avals_out), "an MLIR value for each output")
-        for i, (value, aval) in enumerate(zip(results, ctx.avals_out)):
+        for i, (value, aval) in enumerate(zip(results, ctx.avals_out, strict=True)):
             if not _is_plain(aval):
                 continue
             wanted = ir.RankedTensorType.get(aval.shape, mlir.dtype_to_ir_type(aval.dtype))

@@ -71,7 +71,7 @@ class Primitive(core.Primitive):
             axes = frozenset().union(*map(_compat.varying_axes, types))
             args = tuple(
                 x if isinstance(aval, AbstractRef) else _compat.vary(x, axes)
-                for x, aval in zip(args, types)
+                for x, aval in zip(args, types, strict=True)
             )
         return super().bind(*args, **params)
 

@@ -128,7 +128,7 @@ class RefUse:
 
         def again(held: Sequence[Any], *args: Any) -> Any:
             operands = list(args)
-            for i, values in zip(copied, held):
+            for i, values in zip(copied, held, strict=True):
                 aval = jax.typeof(args[i])
                 values = values if is_untracked(aval) else with_tangent_of(values, args[i][...])
                 operands[i] = jax.new_ref(values, kind=aval.kind)
@@ -214,7 +214,7 @@ def without_constants(name: str, discharge: Callable[..., Any]) -> Callable[...,
 
 
 def _unstaged(staged: list[bool], eqn: Any) -> list[Any]:
-    return [var for var, ready in zip(eqn.invars, staged) if not ready]
+    return [var for var, ready in zip(eqn.invars, staged, strict=True) if not ready]
 
 
 def _contents(avals: Sequence[Any]) -> list[Any]:

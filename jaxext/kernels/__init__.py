@@ -1,8 +1,8 @@
 """Kernels: the decorator, the call primitive, and its derivatives and batching."""
 
 from jaxext._compiler.backends import use_backend
-from jaxext.kernels.decorator import kernel
+from jaxext.kernels.decorator import Kernel, kernel
 from jaxext.kernels.pallas import pallas_call
 from jaxext.kernels.specs import BlockSpec
 
-__all__ = ["BlockSpec", "kernel", "pallas_call", "use_backend"]
+__all__ = ["BlockSpec", "Kernel", "kernel", "pallas_call", "use_backend"]

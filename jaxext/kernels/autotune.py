@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -107,14 +107,34 @@ def _stand_in(x: Any) -> Any:
     return jax.new_ref(value) if is_ref(x) else jax.device_put(value)
 
 
+@overload
+def autotune(
+    fn: Callable,
+    /,
+    configs: Sequence[Config] | None = None,
+    *,
+    verbose: bool = True,
+    **choices: Sequence[object],
+) -> Autotuned: ...
+@overload
+def autotune(
+    fn: None = None,
+    /,
+    configs: Sequence[Config] | None = None,
+    *,
+    verbose: bool = True,
+    **choices: Sequence[object],
+) -> Callable[[Callable], Autotuned]: ...
+
+
 def autotune(
     fn: Callable[..., Any] | None = None,
     /,
     configs: Sequence[Config] | None = None,
     *,
     verbose: bool = True,
-    **choices: Sequence[Any],
-) -> Any:
+    **choices: Sequence[object],
+) -> Autotuned | Callable[[Callable], Autotuned]:
     """Time candidate static keywords on a call's arguments, and keep the best for their shapes.
 
     It is a decorator or a plain call, for a kernel or any JAX function.
@@ -146,7 +166,9 @@ def autotune(
         raise TypeError(
             "autotune: give candidates, as `block=[64, 128]` or `configs=[{'block': 64}]`."
         )
-    combinations = [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
+    combinations = [
+        dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())
+    ]
     candidates = [
         {**config, **combination} for config in configs or [{}] for combination in combinations
     ]

@@ -59,7 +59,7 @@ def call(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Any]:
     """Run a kernel on the arrays of its inputs."""
     operands = _same_axes([arrays[buffer] for buffer in kernel.inputs], list(arrays.values()))
     results = kernel_call_p.bind(*operands, kernel=kernel)
-    return dict(zip(kernel.outputs, _same_axes(results, list(arrays.values()))))
+    return dict(zip(kernel.outputs, _same_axes(results, list(arrays.values())), strict=True))
 
 
 def _types(avals: Sequence[Any], buffers: Sequence[Buffer]) -> list[Any]:
@@ -77,10 +77,10 @@ backends.register(kernel_call_p)
 
 @kernel_call_p.def_jvp
 def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: KernelIR) -> Any:
-    arrays = dict(zip(kernel.inputs, primals))
+    arrays = dict(zip(kernel.inputs, primals, strict=True))
     dots = {
         b: dot
-        for b, dot in zip(kernel.inputs, tangents)
+        for b, dot in zip(kernel.inputs, tangents, strict=True)
         if is_inexact(b.dtype) and not is_zero(dot)
     }
     out, out_dots = _differentiate(kernel, arrays, dots)
@@ -103,7 +103,7 @@ def _differentiate(kernel: KernelIR, arrays: Arrays, dots: Arrays) -> tuple[Arra
     found = outputs and kernel_tangent_p.bind(
         *operands, kernel=linear, inputs=inputs, outputs=outputs
     )
-    out_dots = dict(zip(outputs, found))
+    out_dots = dict(zip(outputs, found, strict=True))
     counts = call(plan.counter, arrays) if plan.counter else {}
     for buffer, extreme in plan.extremes.items():
         kept = out[buffer] == arrays.get(buffer, 0)
@@ -120,12 +120,12 @@ def _differentiate(kernel: KernelIR, arrays: Arrays, dots: Arrays) -> tuple[Arra
 @kernel_call_p.def_accumulating_transpose
 def _call_transpose(cts: Sequence[Any], *args: Any, kernel: KernelIR) -> None:
     """The transpose of a linear kernel is its VJP, which then needs no linear input's value."""
-    linear = {b: x for b, x in zip(kernel.inputs, args) if isinstance(x, ad.GradAccum)}
+    linear = {b: x for b, x in zip(kernel.inputs, args, strict=True) if isinstance(x, ad.GradAccum)}
     plan = _derive(prepare, kernel, tuple(linear))
     if plan.extremes:
         raise _not_linear(kernel, next(iter(plan.extremes)))
-    arrays = {b: x for b, x in zip(kernel.inputs, args) if b not in linear}
-    cotangents = {b: ct for b, ct in zip(kernel.outputs, cts) if b in plan.outputs}
+    arrays = {b: x for b, x in zip(kernel.inputs, args, strict=True) if b not in linear}
+    cotangents = {b: ct for b, ct in zip(kernel.outputs, cts, strict=True) if b in plan.outputs}
     _pull_back(plan.linear, arrays, linear, cotangents)
 
 
@@ -166,16 +166,22 @@ def _pull_back(
 
 def _batched(kernel: KernelIR, size: int, dims: tuple[int | None, ...]) -> KernelIR:
     axes = dict.fromkeys(kernel.outputs, 0)
-    return batch(kernel, size, axes | {b: d for b, d in zip(kernel.inputs, dims) if d is not None})
+    return batch(
+        kernel,
+        size,
+        axes | {b: d for b, d in zip(kernel.inputs, dims, strict=True) if d is not None},
+    )
 
 
 @kernel_call_p.def_batching
 def _call_batch(
     size: int, args: Sequence[Any], dims: Sequence[int | None], *, kernel: KernelIR
 ) -> Any:
-    axes = dict(zip(kernel.inputs, dims))
+    axes = dict(zip(kernel.inputs, dims, strict=True))
     out_dims = [axes.get(buffer) or 0 for buffer in kernel.outputs]
-    shardings = [(jax.typeof(x).sharding, d) for x, d in zip(args, dims) if d is not None]
+    shardings = [
+        (jax.typeof(x).sharding, d) for x, d in zip(args, dims, strict=True) if d is not None
+    ]
     mesh, split = next(((s.mesh, s.spec[d]) for s, d in shardings if s.spec[d]), (None, None))
     if mesh is None:
         return _run_batch(kernel, size, args, dims), out_dims
@@ -209,9 +215,9 @@ def _run_batch(kernel: KernelIR, size: int, args: Sequence[Any], dims: Sequence[
     args = [_compat.replicate(x) for x in args]
     args = [
         x if x.shape == b.shape else jnp.broadcast_to(x, b.shape)
-        for x, b in zip(args, batched.inputs)
+        for x, b in zip(args, batched.inputs, strict=True)
     ]
-    return list(call(batched, dict(zip(batched.inputs, args))).values())
+    return list(call(batched, dict(zip(batched.inputs, args, strict=True))).values())
 
 
 @kernel_call_p.def_dce
@@ -221,13 +227,17 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
         return [False] * len(eqn.invars), None
     if all(used):
         return [True] * len(eqn.invars), eqn
-    pruned = _derive(slice_outputs, kernel, tuple(b for b, on in zip(kernel.outputs, used) if on))
+    pruned = _derive(
+        slice_outputs, kernel, tuple(b for b, on in zip(kernel.outputs, used, strict=True) if on)
+    )
     if len(pruned.outputs) == len(kernel.outputs) or (eqn.invars and not pruned.inputs):
         return [True] * len(eqn.invars), eqn
     kept = [buffer in pruned.inputs for buffer in kernel.inputs]
     return kept, eqn.replace(
-        invars=[var for var, on in zip(eqn.invars, kept) if on],
-        outvars=[var for var, b in zip(eqn.outvars, kernel.outputs) if b in pruned.outputs],
+        invars=[var for var, on in zip(eqn.invars, kept, strict=True) if on],
+        outvars=[
+            var for var, b in zip(eqn.outvars, kernel.outputs, strict=True) if b in pruned.outputs
+        ],
         params={"kernel": pruned},
     )
 
@@ -235,7 +245,9 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
 def _tangent(*args: Any, kernel: KernelIR, inputs: Any, outputs: Any) -> list[Any]:
     """What `kernel_tangent` computes, as a call of the forward-mode kernel."""
     derived, partners = _derive(forward, kernel, inputs, outputs)
-    results = call(derived, dict(zip([*kernel.inputs, *(partners[b] for b in inputs)], args)))
+    results = call(
+        derived, dict(zip([*kernel.inputs, *(partners[b] for b in inputs)], args, strict=True))
+    )
     return [results[partners[buffer]] for buffer in outputs]
 
 
@@ -249,8 +261,12 @@ def _tangent_jvp(
 ) -> Any:
     derived, partners = _derive(forward, kernel, params["inputs"], params["outputs"])
     buffers = [*kernel.inputs, *(partners[b] for b in params["inputs"])]
-    dots = {b: dot for b, dot in zip(buffers, tangents) if b in derived.inputs and not is_zero(dot)}
-    out, out_dots = _differentiate(derived, dict(zip(buffers, primals)), dots)
+    dots = {
+        b: dot
+        for b, dot in zip(buffers, tangents, strict=True)
+        if b in derived.inputs and not is_zero(dot)
+    }
+    out, out_dots = _differentiate(derived, dict(zip(buffers, primals, strict=True)), dots)
     wanted = [partners[buffer] for buffer in params["outputs"]]
     return [out[b] for b in wanted], [out_dots.get(b, zero_tangent(out[b])) for b in wanted]
 
@@ -259,11 +275,16 @@ def _tangent_jvp(
 def _tangent_transpose(
     cts: Sequence[Any], *args: Any, kernel: KernelIR, inputs: Any, outputs: Any
 ) -> None:
-    arrays = dict(zip(kernel.inputs, args))
+    arrays = dict(zip(kernel.inputs, args, strict=False))
     for buffer, x in arrays.items():
         if isinstance(x, ad.GradAccum):
             raise _not_linear(kernel, buffer)
-    _pull_back(kernel, arrays, dict(zip(inputs, args[len(arrays) :])), dict(zip(outputs, cts)))
+    _pull_back(
+        kernel,
+        arrays,
+        dict(zip(inputs, args[len(arrays) :], strict=True)),
+        dict(zip(outputs, cts, strict=True)),
+    )
 
 
 @kernel_tangent_p.def_batching

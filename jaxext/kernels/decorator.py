@@ -3,17 +3,19 @@
 import dataclasses
 import decimal
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Unpack, overload
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, TransformedRef, core
 from jaxext._compiler import backends
 from jaxext._compiler.backends.choice import BackendName
 from jaxext.kernels.definition import Definition
+from jaxext.kernels.settings import Grid, Settings, Tuning
 from jaxext.kernels.specs import is_hashable
 from jaxext.primitives.indexing import is_ref
 
@@ -156,10 +158,12 @@ def name_of(argument: str, body: Any, name: str | None) -> str:
 
 
 @overload
-def kernel(body: Callable[..., None], /, *, out_shape: Any, **settings: Any) -> Kernel: ...
+def kernel(
+    body: Callable[..., None], /, *, out_shape: PyTree, **settings: Unpack[Settings]
+) -> Kernel: ...
 @overload
 def kernel(
-    body: None = None, /, *, out_shape: Any, **settings: Any
+    body: None = None, /, *, out_shape: PyTree, **settings: Unpack[Settings]
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 
 
@@ -168,17 +172,17 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
     /,
     *,
     out_shape: Any,
-    grid: Any = (),
+    grid: Grid | Callable[..., Grid] = (),
     in_specs: Any = None,
     out_specs: Any = None,
     scratch_shapes: Any = (),
     input_output_aliases: Mapping[int, int] | None = None,
-    sequential: int | Sequence[int] = (),
+    sequential: int | Iterable[int] = (),
     backend: BackendName | None = None,
     name: str | None = None,
-    num_warps: Any = None,
-    num_stages: Any = None,
-) -> Any:
+    num_warps: Tuning = None,
+    num_stages: Tuning = None,
+) -> Kernel | Callable[[Callable[..., None]], Kernel]:
     """Make a function of arrays from a body that works on refs. It is a decorator or a plain call.
 
     The body runs once for each point of the grid, with refs for the inputs, then the outputs, then

@@ -27,7 +27,7 @@ def _operands(
     """An operand for each leaf of a tuple of parts, each of which has a label."""
     leaves: list[Any] = jax.tree.leaves_with_path(tree)
     found = []
-    for (path, x), spec in zip(leaves, spec_tree or [None] * len(leaves)):
+    for (path, x), spec in zip(leaves, spec_tree or [None] * len(leaves), strict=True):
         label = labels[int(path[0].idx)] + jax.tree_util.keystr(path[1:])
         type_ = specs.check_type(name, argument, x)
         found.append(Operand(label, type_, specs.check_spec(name, label, spec, type_.shape)))
@@ -99,7 +99,7 @@ def trace_call(
     scratch = _operands(
         name, "scratch_shapes", groups[2], labels[len(args) + len(groups[1]) :], None
     )
-    for operand, x in zip(inputs, jax.tree.leaves(args)):
+    for operand, x in zip(inputs, jax.tree.leaves(args), strict=True):
         operand.array, operand.is_weak = x, not is_ref(x) and jax.typeof(x).weak_type
     for operand in outputs:
         operand.is_output = True
@@ -142,7 +142,7 @@ def run(definition: Definition, args: Any, static: Mapping[str, Any]) -> Any:
     for buffer, ref in traced.arrays.items():
         if is_ref(ref) and buffer in results:
             ref[...] = _like(results[buffer], jax.typeof(ref))
-    found = [results[b] for b, x in zip(traced.buffers, operands) if x.is_output]
+    found = [results[b] for b, x in zip(traced.buffers, operands, strict=True) if x.is_output]
     templates, structure = jax.tree.flatten(out_shape)
     return jax.tree.unflatten(structure, map(_like, found, templates))
 

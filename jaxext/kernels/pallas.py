@@ -55,7 +55,7 @@ def pallas_call(
                 "so leave out `grid`, `in_specs`, `out_specs` and `scratch_shapes`."
             )
         names = grid_spec.grid_names
-        grid = tuple(zip(names, grid_spec.grid)) if names else grid_spec.grid
+        grid = tuple(zip(names, grid_spec.grid, strict=True)) if names else grid_spec.grid
         in_specs, out_specs = _ours(grid_spec.in_specs), _ours(grid_spec.out_specs)
         scratch_shapes = grid_spec.scratch_shapes
     named = isinstance(grid, Sequence) and all(isinstance(axis, tuple) for axis in grid)

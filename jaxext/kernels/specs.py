@@ -146,5 +146,5 @@ def check_spec(name: str, array: str, spec: Any, shape: tuple[int, ...]) -> Bloc
                     "Each size must be a positive Python integer or `None`."
                 )
             dims.append((int(size), int(size), 0))
-    sizes, steps, lows = zip(*dims) if dims else ((), (), ())
+    sizes, steps, lows = zip(*dims, strict=True) if dims else ((), (), ())
     return Blocking(sizes, steps, lows, spec.index_map)

@@ -174,7 +174,7 @@ def _block_indices(name: str, operand: Operand, rank: int) -> list[Any]:
 def _block(b: Builder, buffer: Buffer, blocking: Blocking, indices: Values) -> BlockRef:
     starts, extra = [], buffer.shape[len(indices) :]  # The data of a PRNG key is always whole.
     for index, size, step, low, length in zip(
-        indices, blocking.sizes, blocking.steps, blocking.lows, buffer.shape
+        indices, blocking.sizes, blocking.steps, blocking.lows, buffer.shape, strict=False
     ):
         if index.dtype not in (I32, I64) or length >= 2**30:
             index = b.convert(index, jax.dtypes.canonicalize_dtype(I64))
@@ -221,7 +221,7 @@ def trace(
     arrays = importer.arrays
     plain = [x for x in operands if not x.is_scratch]
     own = {id(x): importer.buffer(x.name, core.ShapedArray(*x.type), x.array) for x in plain}
-    for x, changes in zip(plain, written):
+    for x, changes in zip(plain, written, strict=False):
         if changes and x.alias:
             own[id(x)] = own[id(x.alias)]
         elif not (changes or x.is_output or is_ref(x.array)):
@@ -238,18 +238,18 @@ def trace(
             _block(b, buffer, x.blocking, [next(indices) for _ in x.blocking.sizes])
             if x.blocking
             else buffer
-            for x, buffer in zip(plain, buffers)
+            for x, buffer in zip(plain, buffers, strict=True)
         ]
         importer.run(jaxpr, refs + scratch, [*map(importer.capture, jaxpr.consts)])
 
     stores = {op.place.buffer for op, _ in walk(block.ops) if isinstance(op, WriteOp)}
-    outputs = [buffer for x, buffer in zip(plain, buffers) if x.is_output]
+    outputs = [buffer for x, buffer in zip(plain, buffers, strict=True) if x.is_output]
     outputs += [buffer for buffer in arrays if buffer in stores and buffer not in outputs]
     kernel = KernelIR(name, grid, tuple(arrays), tuple(outputs), block, **fields)
     check_limits(kernel)
 
     axes = sequential | dialect.sequential(kernel, scratch)
-    for x, ref in zip(plain, refs):
+    for x, ref in zip(plain, refs, strict=True):
         if x.blocking and x.blocking.index_map and isinstance(ref, BlockRef):
             if any(isinstance(op, StoreOp) for op, _ in kernel.uses[ref.buffer]):
                 axes |= _ignored_axes(kernel, ref)

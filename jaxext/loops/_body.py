@@ -44,7 +44,7 @@ def _match_carry(expected: Skeleton, carry: PyTree) -> list[Any]:
             f"it returned {jax.tree.structure(carry, is_leaf=is_named)}."
         )
     remaining, matched = iter(arrays), []
-    for number, (old, new) in enumerate(zip(expected.leaves, found.leaves)):
+    for number, (old, new) in enumerate(zip(expected.leaves, found.leaves, strict=True)):
         if isinstance(old, Label) and isinstance(new, Label):
             array = next(remaining)
             if sorted(old.names) == sorted(new.names):
@@ -81,7 +81,7 @@ def trace_body(f: Callable[..., Any], init: PyTree, sliced: Sliced) -> Body:
     count, outputs = len(values), []
     slices = [
         jex.mapped_aval(sliced.axis.size, dim, aval)
-        for aval, dim in zip(types(sliced.arrays), sliced.dims)
+        for aval, dim in zip(types(sliced.arrays), sliced.dims, strict=True)
     ]
 
     def step(*flat: Any) -> Sequence[Any]:
@@ -94,11 +94,13 @@ def trace_body(f: Callable[..., Any], init: PyTree, sliced: Sliced) -> Body:
     while True:
         before = types(values)
         jaxpr = trace(step, before + slices)
-        values = [_promote(value, aval) for value, aval in zip(values, jaxpr.out_avals)]
+        values = [
+            _promote(value, aval) for value, aval in zip(values, jaxpr.out_avals, strict=False)
+        ]
         if types(values) == before:
             break
     numbers = [i for i, leaf in enumerate(carry.leaves) if isinstance(leaf, Label)]
-    for number, old, new in zip(numbers, before, jaxpr.out_avals):
+    for number, old, new in zip(numbers, before, jaxpr.out_avals, strict=False):
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             raise TypeError(
                 f"{_paths(carry)[number]} goes in as {old.str_short()} and comes out as "

@@ -45,7 +45,7 @@ def _zeros(aval: Aval) -> Any:
 def allocate(count: int, avals: Sequence[Aval], dims: Sequence[int] | None = None) -> list[Any]:
     """For each of `avals`, zeros with room for `count` values along its dimension in `dims`."""
     buffers = []
-    for aval, dim in zip(avals, dims or [0] * len(avals)):
+    for aval, dim in zip(avals, dims or [0] * len(avals), strict=True):
         whole = jex.unmapped_aval(count, dim, aval).update(memory_space=aval.memory_space)
         buffers.append(_zeros(whole))
     return buffers
@@ -54,7 +54,7 @@ def allocate(count: int, avals: Sequence[Aval], dims: Sequence[int] | None = Non
 def read(buffers: Sequence[Any], index: Any, dims: Sequence[int] | None = None) -> list[Any]:
     """Slice `index` of each buffer, in the buffer's own memory."""
     slices = []
-    for buffer, dim in zip(buffers, dims or [0] * len(buffers)):
+    for buffer, dim in zip(buffers, dims or [0] * len(buffers), strict=True):
         take = _host.slice_p.bind if is_on_host(jax.typeof(buffer)) else _host.lax_slice
         slices.append(take(buffer, index, dim=dim))
     return slices

@@ -90,7 +90,7 @@ class _Operation:
 def _flatten(jaxpr: Jaxpr, args: Sequence[_Value], out: list[_Operation]) -> list[_Value]:
     """Append the operations of `jaxpr` to `out`, with calls inlined, and return its results."""
     jaxpr = body_of(jaxpr)
-    values = {id(var): arg for var, arg in zip(jaxpr.invars, args)}
+    values = {id(var): arg for var, arg in zip(jaxpr.invars, args, strict=False)}
     find = lambda var: values.get(id(var)) or _Value(0)
     for eqn in jaxpr.eqns:
         name, reads = _kind(eqn), [find(var) for var in eqn.invars]
@@ -106,7 +106,7 @@ def _flatten(jaxpr: Jaxpr, args: Sequence[_Value], out: list[_Operation]) -> lis
                 operands = (*eqn.invars, *eqn.outvars)
                 scratch = device_bytes(var.aval for var in operands if var.aval.ndim > 2)
             out.append(_Operation(name, reads, writes, scratch))
-        values.update(zip(map(id, eqn.outvars), writes))
+        values.update(zip(map(id, eqn.outvars), writes, strict=False))
     return [find(var) for var in jaxpr.outvars]
 
 
@@ -128,7 +128,7 @@ def peak_bytes(jaxpr: Jaxpr, sliced: Sequence[bool] = ()) -> Peak:
     invars = body_of(jaxpr).invars
     args = [_Value(0) for _ in invars]
     operations: list[_Operation] = []
-    for arg, var, is_slice in zip(args, invars, sliced):
+    for arg, var, is_slice in zip(args, invars, sliced, strict=False):
         if is_slice:
             arg.size = size_in_bytes(var.aval)
             operations.append(_Operation("slice", [], [arg]))

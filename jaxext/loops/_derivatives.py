@@ -73,8 +73,8 @@ class _LoopRoutine(Routine):
         loop = self.loop
         consts, init, xs = loop.inputs(args)
         const_dims, init_dims, xs_dims = loop.inputs(dims)
-        scanned = [s + (b is not None and b <= s) for s, b in zip(loop.dims, xs_dims)]
-        x_dims = [None if b is None else b - (b > s) for s, b in zip(scanned, xs_dims)]
+        scanned = [s + (b is not None and b <= s) for s, b in zip(loop.dims, xs_dims, strict=True)]
+        x_dims = [None if b is None else b - (b > s) for s, b in zip(scanned, xs_dims, strict=True)]
         free = [batching.zero_if_mapped] * (len(loop.step.out_avals) - loop.num_carry)
         carry = present(init_dims)
         while True:
@@ -90,7 +90,7 @@ class _LoopRoutine(Routine):
             carry = either(carry, reached)
         init = [
             batching.bdim_at_front(value, dim, axis.size, axis.explicit_mesh_axis) if m else value
-            for value, dim, m in zip(init, init_dims, carry)
+            for value, dim, m in zip(init, init_dims, carry, strict=True)
         ]
         batched = dataclasses.replace(loop, step=step, dims=tuple(scanned))
         out_dims = [0 if m else None for m in carry] + [1 if m else None for m in ys]
@@ -180,10 +180,13 @@ def _tangent_loop(loop: Loop, tangents: Sequence[Any], *args: Any) -> list[Any]:
     # Each tangent joins the group of its primal: the constants, the carry or the scanned inputs.
     own = loop.inputs(range(len(args)))
     added = loop.inputs(spread(range(len(args), len(jvp.in_avals)), perturbed))
-    order = [i for first, second in zip(own, added) for i in first + compact(second)]
+    order = [i for first, second in zip(own, added, strict=True) for i in first + compact(second)]
 
     def step(*values: Any) -> list[Any]:
-        results = call(jvp, *(value for _, value in sorted(zip(order, values), key=lambda p: p[0])))
+        results = call(
+            jvp,
+            *(value for _, value in sorted(zip(order, values, strict=True), key=lambda p: p[0])),
+        )
         return [*results[: loop.num_carry], *results[count:]]
 
     joint = dataclasses.replace(
@@ -195,7 +198,7 @@ def _tangent_loop(loop: Loop, tangents: Sequence[Any], *args: Any) -> list[Any]:
     )
     operands = [*args] + [
         ad_util.zeros_like_aval(jax.typeof(arg).to_tangent_aval()) if tangent is None else tangent
-        for arg, tangent in pick(zip(args, tangents), perturbed)
+        for arg, tangent in pick(zip(args, tangents, strict=True), perturbed)
     ]
     results = run_planned(joint, *(operands[i] for i in order))
     return spread(results[loop.num_carry :], [*carry_varies, *ys_vary])

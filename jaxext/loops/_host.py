@@ -69,7 +69,7 @@ def _update_batch(axis: Any, args: Any, dims: Any, *, dim: int) -> tuple[Any, in
         return update_p.bind(*args, dim=dim), None
     buffer, value = (
         batching.bdim_at_front(arg, own, axis.size, axis.explicit_mesh_axis)
-        for arg, own in zip(args[::2], dims[::2])
+        for arg, own in zip(args[::2], dims[::2], strict=True)
     )
     return update_p.bind(buffer, args[1], value, dim=dim + 1), 0
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
+from jaxtyping import Array
 
 from jaxext._compat import (
     close_jaxpr,
@@ -22,9 +23,10 @@ from jaxext._compat import (
 Jaxpr: TypeAlias = Any  # A closed jaxpr, whose class depends on the version of JAX.
 Aval: TypeAlias = Any
 Mask: TypeAlias = Sequence[bool]
+T = TypeVar("T")
 
 
-def pick(values: Iterable[Any], mask: Iterable[bool]) -> list[Any]:
+def pick(values: Iterable[T], mask: Iterable[bool]) -> list[T]:
     return list(compress(values, mask))
 
 
@@ -34,11 +36,11 @@ def spread(values: Iterable[Any], mask: Mask, others: Sequence[Any] | None = Non
     return [next(remaining) if m else others and others[i] for i, m in enumerate(mask)]
 
 
-def present(values: Iterable[Any]) -> list[bool]:
+def present(values: Iterable[object]) -> list[bool]:
     return [value is not None for value in values]
 
 
-def compact(values: Iterable[Any]) -> list[Any]:
+def compact(values: Iterable[T | None]) -> list[T]:
     return [value for value in values if value is not None]
 
 
@@ -46,7 +48,7 @@ def either(first: Mask, second: Mask) -> list[bool]:
     return [a or b for a, b in zip(first, second, strict=True)]
 
 
-def types(values: Iterable[Any]) -> list[Aval]:
+def types(values: Iterable[Array]) -> list[Aval]:
     return [jax.typeof(value) for value in values]
 
 
@@ -54,16 +56,16 @@ def is_inexact(aval: Aval) -> bool:
     return isinstance(aval, core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
-def trace(function: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
+def trace(function: Callable[..., Sequence[Array]], avals: Sequence[Aval]) -> Jaxpr:
     # The lambda keeps `function` out of JAX's tracing cache, so that it really runs.
     return jax.make_jaxpr(lambda *args: list(function(*args)))(*avals)
 
 
-def call(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+def call(jaxpr: Jaxpr, *args: Array) -> list[Array]:
     return list(jex.jaxpr_as_fun(jaxpr)(*args))
 
 
-def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
+def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
     """A jaxpr that takes its constants as leading arguments, and those constants."""
     return close_jaxpr(without_constants(jaxpr)), list(jaxpr.consts)
 
@@ -73,7 +75,7 @@ def body_of(jaxpr: Jaxpr) -> core.Jaxpr:
     return open_jaxpr(jaxpr)[0]
 
 
-def with_body(jaxpr: Jaxpr, body: Any) -> Jaxpr:
+def with_body(jaxpr: Jaxpr, body: core.Jaxpr) -> Jaxpr:
     """The open jaxpr `body`, closed with the constants of `jaxpr`."""
     return close_jaxpr(body, jaxpr.consts)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxext._compat import ad
-from jaxext.loops._jaxprs import Jaxpr, Mask, as_rerun, call, either
+from jaxext.loops._jaxprs import Jaxpr, Mask, T, as_rerun, call, either
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._progress import Bar
 
@@ -30,12 +30,12 @@ class Loop:
     # A loop made for a higher derivative may exceed a budget that none of its plans meets.
     derived: bool = False
 
-    def inputs(self, values: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    def inputs(self, values: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Split what corresponds to the inputs into constants, carry and scanned inputs."""
         first, second = self.num_consts, self.num_consts + self.num_carry
         return list(values[:first]), list(values[first:second]), list(values[second:])
 
-    def outputs(self, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def outputs(self, values: Sequence[T]) -> tuple[list[T], list[T]]:
         """Split what corresponds to the outputs into carry and stacked outputs."""
         return list(values[: self.num_carry]), list(values[self.num_carry :])
 
@@ -59,7 +59,7 @@ class Loop:
     def scan(self, *args: Any, wrap: Callable[..., Any] = lambda step: step) -> list[Any]:
         """Run the loop as a `lax.scan` of `wrap(step)`."""
         consts, init, xs = self.inputs(args)
-        xs = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(xs, self.dims)]
+        xs = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(xs, self.dims, strict=True)]
         step = wrap(lambda carry, x: self.outputs(call(self.step, *consts, *carry, *x)))
         bar = self.bar("forward")
 

@@ -213,7 +213,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "recompute": {"save_carries": False},
 }
 
-Remat: TypeAlias = ScanCheckpointPolicy | bool | str | Callable[..., Any] | None
+Preset: TypeAlias = Literal["save_all", "offload", "nested", "full", "recompute"]
+Remat: TypeAlias = ScanCheckpointPolicy | bool | Preset | Callable[..., Any] | None
 
 
 def as_policy(remat: Any) -> ScanCheckpointPolicy:

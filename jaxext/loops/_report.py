@@ -106,9 +106,12 @@ class RematReport:
                     plan.keeps,
                 ]
             )
-        widths = [max(map(len, column)) for column in zip(*rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><<", widths))
+            "  ".join(
+                f"{cell:{side}{width}}"
+                for cell, side, width in zip(row, "<<>>><<", widths, strict=True)
+            )
             for row in rows
         ]
         title = f"{self.length} steps over {self.axis!r}, carry {format_bytes(self.carry_bytes)}"

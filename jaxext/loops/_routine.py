@@ -101,13 +101,17 @@ class Routine:
             def lane(args: list[Any], cotangents: list[Any]) -> list[Any]:
                 # The cotangent of an output that the lanes share must be counted once.
                 first = lambda ct: jnp.where(jax.lax.axis_index(name) == 0, ct, jnp.zeros_like(ct))
-                own = [ct if ct is None or m else first(ct) for ct, m in zip(cotangents, mapped)]
+                own = [
+                    ct if ct is None or m else first(ct)
+                    for ct, m in zip(cotangents, mapped, strict=False)
+                ]
                 return list(self.pull(args, wrt, own))
 
             in_dims = list(dims), out_dims[: len(cotangents)]
             results = vmap(lane, in_dims, [dim or 0 for dim in dims])(list(args), list(cotangents))
             return [
-                ct.sum(0) if ct is not None and d is None else ct for ct, d in zip(results, dims)
+                ct.sum(0) if ct is not None and d is None else ct
+                for ct, d in zip(results, dims, strict=True)
             ]
 
         routine = Routine(self.name, functools.partial(call, batched), smooth, pull)
@@ -129,7 +133,7 @@ def vjp(
 
     def chosen(*varied: Any) -> tuple[list[Any], list[Any]]:
         outputs = list(function(*spread(varied, wrt, args)))
-        live = [a is not None and b is not None for a, b in zip(outputs, cotangents)]
+        live = [a is not None and b is not None for a, b in zip(outputs, cotangents, strict=False)]
         seeds.extend(pick(cotangents, live))
         return pick(outputs, live), outputs
 
@@ -191,7 +195,7 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, routine: Routine) -> tupl
     outputs, results = routine.jvp(jaxpr, primals, given)
     return outputs, [
         ad_util.Zero(jax.typeof(output).to_tangent_aval()) if result is None else result
-        for output, result in zip(outputs, _pad(results, len(outputs)))
+        for output, result in zip(outputs, _pad(results, len(outputs)), strict=True)
     ]
 
 
@@ -205,11 +209,16 @@ def _partial_eval(partial: Any, *tracers: Any, jaxpr: Jaxpr, routine: Routine) -
 def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
     # A linear function's transpose is its vector-Jacobian product at any point, such as zero.
     linear = [ad.is_undefined_primal(arg) for arg in args]
-    wrt = [m and jnp.issubdtype(arg.aval.dtype, jnp.inexact) for arg, m in zip(args, linear)]
+    wrt = [
+        m and jnp.issubdtype(arg.aval.dtype, jnp.inexact)
+        for arg, m in zip(args, linear, strict=True)
+    ]
     given = [None if isinstance(ct, ad_util.Zero) else ct for ct in cotangents]
     if not any(present(given)):
         return [None] * len(args)
-    point = [ad_util.zeros_like_aval(arg.aval) if m else arg for arg, m in zip(args, linear)]
+    point = [
+        ad_util.zeros_like_aval(arg.aval) if m else arg for arg, m in zip(args, linear, strict=True)
+    ]
     return spread(pick(routine.pull(point, wrt, given), wrt), wrt)
 
 

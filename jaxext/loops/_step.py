@@ -107,8 +107,10 @@ class SplitStep:
         changing = [i >= self.loop.num_consts for i in range(len(whole.in_avals))]
         known, _, changes, _ = pe.partial_eval_jaxpr_nounits(whole, changing, False)
         computed = [source is None for source in self._sources]
-        self._internal = [a and b for a, b in zip(computed, changes[self.num_outputs :])]
-        self._invariant = [a and not b for a, b in zip(computed, self._internal)]
+        self._internal = [
+            a and b for a, b in zip(computed, changes[self.num_outputs :], strict=True)
+        ]
+        self._invariant = [a and not b for a, b in zip(computed, self._internal, strict=True)]
         wanted = pick([False] * self.num_outputs + self._invariant, [not c for c in changes])
         wanted += [False] * (len(known.out_avals) - len(wanted))
         self._hoisted, _ = prune(as_rerun(known), wanted, keep_inputs=True)
@@ -146,7 +148,9 @@ class SplitStep:
 
         def run(*args: Any) -> list[Any]:
             count = len(jaxpr.invars)
-            loaded = [move(value, var.aval) for value, var in zip(args[count:], binders)]
+            loaded = [
+                move(value, var.aval) for value, var in zip(args[count:], binders, strict=True)
+            ]
             return call(pruned, *args[:count], *loaded)
 
         return trace(run, [*self.forward.in_avals, *self.internals])
@@ -196,7 +200,8 @@ class SplitStep:
             carried = [False] * loop.num_consts + loop.outputs(takes)[0] + [False] * len(loop.dims)
             gives.extend(either(present(found), carried))
             return compact(
-                ad.instantiate_zeros(ct) if wanted else None for ct, wanted in zip(results, gives)
+                ad.instantiate_zeros(ct) if wanted else None
+                for ct, wanted in zip(results, gives, strict=True)
             )
 
         seeds = [aval.to_ct_aval() for aval in pick(loop.step.out_avals, takes)]

@@ -51,7 +51,10 @@ class Layout:
         self.tape: list[Aval] = [] if self.direct else pick(carry, self.carry_read) + taped
 
         offload = loop.policy.save_inputs == "offload"
-        xs = [on_host(x, offload and (plan.blocks > 1 or used)) for x, used in zip(xs, xs_read)]
+        xs = [
+            on_host(x, offload and (plan.blocks > 1 or used))
+            for x, used in zip(xs, xs_read, strict=True)
+        ]
         self.copied = [offload and is_on_host(aval) for aval in xs]
         self.inputs: list[Aval] = pick(xs, self.copied)
 
@@ -191,7 +194,10 @@ class _Reversal:
         consts, carry, xs = self._grouped(self.pullback.jaxpr.out_avals)
         totals = _Totals(
             [ad.zeros_like_aval(aval) for aval in consts],
-            [ad.zeros_like_aval(a) if ct is None else ct for ct, a in zip(self.final_cts, carry)],
+            [
+                ad.zeros_like_aval(a) if ct is None else ct
+                for ct, a in zip(self.final_cts, carry, strict=True)
+            ],
             allocate(self.loop.length, xs, self.total_dims),
         )
         stack, tape, blocks = self.saved.checkpoints, self.saved.tape, self.plan.blocks
@@ -275,7 +281,7 @@ class _Reversal:
         if self.bar:
             self.bar.tick(self.loop.length - position)
         consts, carry, x = self._grouped(results)
-        consts = [total + ct for total, ct in zip(totals.consts, consts)]
+        consts = [total + ct for total, ct in zip(totals.consts, consts, strict=True)]
         return _Totals(consts, carry, write(totals.xs, index, x, self.total_dims))
 
 

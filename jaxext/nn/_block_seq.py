@@ -16,7 +16,7 @@ from jaxext.nn._layers import Layers, M, Unroll
 
 
 def _call_on_slice(fn: Callable[..., Any], sliced: Sliced, index: int, *leading: Any) -> Any:
-    pairs = zip(sliced.arrays, sliced.dims)
+    pairs = zip(sliced.arrays, sliced.dims, strict=True)
     slices = [jax.lax.index_in_dim(array, index, dim, keepdims=False) for array, dim in pairs]
     args, kwargs = sliced.skeleton.fill(slices)
     return fn(*leading, *args, **kwargs)
@@ -39,10 +39,10 @@ def _stack(axis: Axis, outputs: Sequence[PyTree]) -> PyTree:
         rows.append(
             [
                 jnp.transpose(x, [own.names.index(n) for n in label.names]) if label.names else x
-                for x, own, label in zip(arrays, labels, wanted)
+                for x, own, label in zip(arrays, labels, wanted, strict=True)
             ]
         )
-    return first.behind(axis.name).fill([jnp.stack(column) for column in zip(*rows)])
+    return first.behind(axis.name).fill([jnp.stack(column) for column in zip(*rows, strict=True)])
 
 
 class BlockSeq(Layers[M]):

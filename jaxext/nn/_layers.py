@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
 import equinox as eqx
@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 from jaxext.axes._axis import Axis, as_axes
 from jaxext.axes._trees import Sliced, argument_names, is_array, slice_arguments
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from jaxext.nn._state_dict import Numbered, from_state_dict, to_state_dict
 
 M = TypeVar("M")
 Unroll = int | bool | None
@@ -24,7 +25,7 @@ def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return layer(*args, **kwargs)
 
 
-class Layers(eqx.Module, Generic[M]):
+class Layers(Numbered, Generic[M]):
     """A sequence of layers along the axis `Block`.
 
     Extra arguments to `fold`, `scan` and `vmap` follow the rule of `jx.scan`: each layer gets its
@@ -93,13 +94,6 @@ class Layers(eqx.Module, Generic[M]):
     @abc.abstractmethod
     def _layer(self, index: Any) -> M: ...
 
-    @abc.abstractmethod
-    def _templates(self) -> Sequence[M]:
-        """The layers, or stand-ins with their shapes and dtypes."""
-
-    @abc.abstractmethod
-    def _with_layers(self, layers: Sequence[M]) -> Self: ...
-
     @property
     def Layers(self) -> Axis:
         """Another name for `Block`."""
@@ -138,12 +132,8 @@ class Layers(eqx.Module, Generic[M]):
 
     def to_state_dict(self, prefix: str | None = None) -> dict[str, Array]:
         """The arrays of the layers, under keys such as `"prefix.0.mlp.weight"`."""
-        from jaxext.nn._state_dict import to_state_dict  # That module imports this one.
-
         return to_state_dict(self, prefix)
 
     def from_state_dict(self, state_dict: Mapping[str, Any], prefix: str | None = None) -> Self:
         """A copy of this module that holds the arrays of `state_dict`."""
-        from jaxext.nn._state_dict import from_state_dict
-
         return from_state_dict(self, state_dict, prefix)

@@ -5,22 +5,37 @@ dict keys that lead to an array. A `Stacked` or a `BlockSeq` adds the layer's nu
 else. A named array is stored as its plain array, with its axes in the order that it has them.
 """
 
-from collections.abc import Mapping
-from typing import Any, TypeVar
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._trees import Label, is_array, is_named
-from jaxext.nn._layers import Layers
 
 T = TypeVar("T")
 
 
+class Numbered(eqx.Module):
+    """A module whose state is that of its layers, each under its number."""
+
+    @abc.abstractmethod
+    def unstacked(self) -> Sequence[PyTree]: ...
+
+    @abc.abstractmethod
+    def _templates(self) -> Sequence[PyTree]:
+        """The layers, or stand-ins with their shapes and dtypes."""
+
+    @abc.abstractmethod
+    def _with_layers(self, layers: Sequence[PyTree]) -> Self: ...
+
+
 def _is_unit(node: Any) -> bool:
-    return is_named(node) or isinstance(node, Layers)
+    return is_named(node) or isinstance(node, Numbered)
 
 
 def _key(prefix: str | None, path: Any) -> str:
@@ -33,7 +48,7 @@ def to_state_dict(tree: PyTree, prefix: str | None = None) -> dict[str, Array]:
     state: dict[str, Array] = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_unit):
         key = _key(prefix, path)
-        if isinstance(node, Layers):
+        if isinstance(node, Numbered):
             entries = to_state_dict(node.unstacked(), key)
         else:
             array = node.array if is_named(node) else node
@@ -52,11 +67,11 @@ def from_state_dict(tree: T, state_dict: Mapping[str, Any], prefix: str | None =
 
     def load(path: Any, node: Any) -> Any:
         key = _key(prefix, path)
-        if isinstance(node, Layers):
-            beyond = f"{key}.{node.Block.size}." if key else f"{node.Block.size}."
+        if isinstance(node, Numbered):
+            beyond = f"{key}.{len(node._templates())}." if key else f"{len(node._templates())}."
             for extra in (name for name in state_dict if name.startswith(beyond)):
                 raise ValueError(
-                    f"The state dict has the key {extra!r}, but there are only {node.Block.size} "
+                    f"The state dict has the key {extra!r}, but there are only {len(node._templates())} "
                     "layers. Build more layers, or remove the keys of those to leave out."
                 )
             return node._with_layers(from_state_dict(tuple(node._templates()), state_dict, key))

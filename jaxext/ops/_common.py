@@ -55,7 +55,7 @@ def checked(op: str, name: str, x: ArrayLike, kind: Any = None, shape: Any = Non
     if shape is not None:
         sizes = [n for n in shape if n is not ...]
         fits = x.ndim >= len(sizes) if ... in shape else x.ndim == len(sizes)
-        pairs = zip(sizes[::-1], x.shape[::-1])
+        pairs = zip(sizes[::-1], x.shape[::-1], strict=False)
         if not fits or any(n != m for n, m in pairs if not isinstance(n, str)):
             wanted = ", ".join("..." if n is ... else str(n) for n in shape)
             raise ValueError(f"{op}: `{name}` must have the shape [{wanted}], but has {x.shape}.")

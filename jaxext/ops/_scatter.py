@@ -63,12 +63,12 @@ def _segment(op: str, atomic: Any, data: Any, ids: Any, count: int | None) -> Ar
 
 
 def segment_sum(
-    data: Num[ArrayLike, "rows *rest"],
+    data: Num[ArrayLike, " rows *rest"],
     segment_ids: Int[ArrayLike, " rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
-) -> Num[Array, "segments *rest"]:
+) -> Num[Array, " segments *rest"]:
     """Sum the rows of each segment, as `jax.ops.segment_sum` does.
 
     Ids outside `[0, num_segments)` are dropped. The two promises are accepted and not needed.
@@ -77,12 +77,12 @@ def segment_sum(
 
 
 def segment_max(
-    data: Num[ArrayLike, "rows *rest"],
+    data: Num[ArrayLike, " rows *rest"],
     segment_ids: Int[ArrayLike, " rows"],
     num_segments: int | None = None,
     indices_are_sorted: bool = False,
     unique_indices: bool = False,
-) -> Num[Array, "segments *rest"]:
+) -> Num[Array, " segments *rest"]:
     """The greatest row of each segment, as `jax.ops.segment_max` gives it.
 
     An empty segment holds the dtype's least value. Ties share the gradient evenly.
@@ -109,7 +109,9 @@ def _splat(points: Any, values: Any, image: Any, *, shape: tuple[int, int], bloc
 
 
 def splat(
-    points: Float[ArrayLike, "n 2"], values: Float[ArrayLike, "n *channels"], shape: tuple[int, int]
+    points: Float[ArrayLike, "n 2"],
+    values: Float[ArrayLike, " n *channels"],
+    shape: tuple[int, int],
 ) -> Float[Array, "height width *channels"]:
     """Spread each value bilinearly over the four pixels around its point.
 

@@ -35,12 +35,12 @@ def _propagate(src: Any, dst: Any, w: Any, x: Any, out: Any, *, nodes: int, bloc
 
 
 def gather_scatter(
-    x: Float[ArrayLike, "nodes *rest"],
+    x: Float[ArrayLike, " nodes *rest"],
     src: Int[ArrayLike, " edges"],
     dst: Int[ArrayLike, " edges"],
     weights: Float[ArrayLike, " edges"] | None = None,
     num_nodes: int | None = None,
-) -> Float[Array, "num_nodes *rest"]:
+) -> Float[Array, " num_nodes *rest"]:
     """Message passing: `out[dst] += weights * x[src]`, with no array of messages.
 
     `num_nodes` is `len(x)` by default. Negative indices count from the end. A `dst` out of range
@@ -130,8 +130,8 @@ def csr_matvec(
     data: Float[ArrayLike, " nonzeros"],
     indices: Int[ArrayLike, " nonzeros"],
     indptr: Int[ArrayLike, " rows_plus_1"],
-    x: Float[ArrayLike, "columns *rest"],
-) -> Float[Array, "rows *rest"]:
+    x: Float[ArrayLike, " columns *rest"],
+) -> Float[Array, " rows *rest"]:
     """A sparse matrix in SciPy's CSR layout, times a vector or a matrix."""
     data = checked("csr_matvec", "data", data, np.floating, ("nonzeros",))
     indices = checked("csr_matvec", "indices", indices, np.integer, data.shape)

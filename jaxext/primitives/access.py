@@ -31,7 +31,7 @@ class Dim:
 
     def span(self, shape: Sequence[int]) -> tuple[int, int]:
         """The least and greatest coordinate without the operand."""
-        steps = [stride * max(n - 1, 0) for stride, n in zip(self.strides, shape)]
+        steps = [stride * max(n - 1, 0) for stride, n in zip(self.strides, shape, strict=False)]
         low, high = sum(min(s, 0) for s in steps), sum(max(s, 0) for s in steps)
         return self.offset + low, self.offset + high
 
@@ -81,7 +81,7 @@ class Access:
     ) -> tuple[list[Int[Array, "..."]], Bool[Array, "..."] | None]:
         """Each lane's coordinates, and which lanes are in range (`None` if all are known to be)."""
         coordinates, valid = [], None
-        for dim, index, size in zip(self.dims, self.spread(indices), sizes):
+        for dim, index, size in zip(self.dims, self.spread(indices), sizes, strict=True):
             coordinate = coordinate_of(dim, self.shape, index, size)
             if not dim.inside(self.shape, size):
                 valid = both(valid, in_range(coordinate, size))
@@ -90,7 +90,9 @@ class Access:
 
     def describe(self, names: Sequence[str]) -> str:
         """The access as an index expression, given the names of its operands."""
-        return ",".join(self._describe(d, name) for d, name in zip(self.dims, self.spread(names)))
+        return ",".join(
+            self._describe(d, name) for d, name in zip(self.dims, self.spread(names), strict=True)
+        )
 
     def _describe(self, dim: Dim, name: str | None) -> str:
         def start(offset: int) -> str:

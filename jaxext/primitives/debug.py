@@ -106,7 +106,9 @@ debug_print_p.def_accumulating_transpose(lambda cotangents, *values, fmt: None)
 
 def _batch(size: int, values: Sequence[Any], dims: Sequence[int | None], *, fmt: str) -> Any:
     def one(i: Any, _: None) -> None:
-        items = [x if d is None else jnp.take(x, i, axis=d) for x, d in zip(values, dims)]
+        items = [
+            x if d is None else jnp.take(x, i, axis=d) for x, d in zip(values, dims, strict=True)
+        ]
         debug_print_p.bind(*items, fmt=fmt)
 
     if size:

@@ -134,7 +134,7 @@ def _tame(name: str, indexed: Indexed, sizes: Sequence[int]) -> Indexed:
     """Rewrite each dimension whose static part would overflow the index type as an operand."""
     access, indices = indexed
     dims, operands = list(access.dims), access.spread(indices)
-    for d, (dim, size) in enumerate(zip(access.dims, sizes)):
+    for d, (dim, size) in enumerate(zip(access.dims, sizes, strict=True)):
         limit = 2**31 if size < 2**31 else 2**63
         low, high = dim.span(access.shape)
         if max(-low, high, high - low, *map(abs, dim.strides)) < limit:
@@ -145,7 +145,7 @@ def _tame(name: str, indexed: Indexed, sizes: Sequence[int]) -> Indexed:
                 "overflows an index. Use a smaller size or stride."
             )
         exact = np.full((1,) * len(access.shape), dim.offset, object)
-        for lane, stride in zip(np.indices(access.shape, sparse=True), dim.strides):
+        for lane, stride in zip(np.indices(access.shape, sparse=True), dim.strides, strict=True):
             exact = exact + lane.astype(object) * stride if stride else exact
         operands[d] = _index_array(name, np.asarray(np.clip(exact, -1, size), np.int64))
         dims[d] = Dim(0, (0,) * len(access.shape), dynamic=True)
@@ -269,13 +269,13 @@ def _compose(name: str, outer: Indexed, sizes: Sequence[int], inner: Indexed) ->
     if 0 in view.shape:
         return Access(lanes, (Dim(-1, zeros),) * len(sizes)), []
     operands = access.spread(indices)
-    spans = [dim.inside(lanes, n) for dim, n in zip(access.dims, view.shape)]
+    spans = [dim.inside(lanes, n) for dim, n in zip(access.dims, view.shape, strict=True)]
 
     def position(axis: int) -> Int[Array, "..."]:
         return coordinate_of(access.dims[axis], lanes, operands[axis], view.shape[axis])
 
     dims, result, unchecked = [], [], {axis for axis, inside in enumerate(spans) if not inside}
-    for dim, index, size in zip(view.dims, view.spread(view_indices), sizes):
+    for dim, index, size in zip(view.dims, view.spread(view_indices), sizes, strict=True):
         moves = [(axis, stride) for axis, stride in enumerate(dim.strides) if stride]
         if dim == Dim(0, dim.strides) and [(view.shape[a], s) for a, s in moves] == [(size, 1)]:
             dims.append(access.dims[moves[0][0]])
@@ -289,7 +289,9 @@ def _compose(name: str, outer: Indexed, sizes: Sequence[int], inner: Indexed) ->
         for axis, stride in moves:
             if spans[axis]:
                 offset += stride * access.dims[axis].offset
-                strides = tuple(a + stride * b for a, b in zip(strides, access.dims[axis].strides))
+                strides = tuple(
+                    a + stride * b for a, b in zip(strides, access.dims[axis].strides, strict=True)
+                )
             else:
                 index = stride * position(axis) + (0 if index is None else index)
         dims.append(

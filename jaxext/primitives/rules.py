@@ -43,7 +43,9 @@ def operands(
 
 
 def _check_shape(name: str, argument: str, shape: tuple[int, ...], lanes: tuple[int, ...]) -> None:
-    if len(shape) > len(lanes) or any(n not in (1, m) for n, m in zip(shape[::-1], lanes[::-1])):
+    if len(shape) > len(lanes) or any(
+        n not in (1, m) for n, m in zip(shape[::-1], lanes[::-1], strict=False)
+    ):
         hint = f"{argument}[:, None]" if shape == lanes[:1] else f"{argument}.reshape(...)"
         raise ValueError(
             f"{name}: `{argument}` has shape {shape}, which does not broadcast to the indexed "
@@ -145,7 +147,7 @@ def _batch(
     """The batch becomes the lanes' first axis. On an unbatched ref it is simply more lanes."""
     rank = len(access.shape) + 1
     batched = []
-    for position, (x, dim) in enumerate(zip(args[1:], dims[1:])):
+    for position, (x, dim) in enumerate(zip(args[1:], dims[1:], strict=True)):
         if dim is not None:
             x = jnp.moveaxis(x, dim, 0)
             x = x.reshape(x.shape + (1,) * (rank - x.ndim))

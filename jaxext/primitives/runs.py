@@ -28,7 +28,7 @@ class Runs:
         keys = list(coordinates)
         if math.prod(sizes) < 2**31:
             flat = jnp.zeros((), np.int32)
-            for coordinate, size in zip(coordinates, sizes):
+            for coordinate, size in zip(coordinates, sizes, strict=True):
                 flat = flat * size + coordinate.astype(np.int32)
             keys = [flat]
         if live is not None:

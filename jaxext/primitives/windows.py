@@ -36,7 +36,7 @@ def _nested(steps: Sequence[tuple[int, int]], shape: Sequence[int]) -> bool:
 def is_injective(access: Access, indices: Indices) -> bool:
     """Whether the strides alone show that no two lanes share a cell."""
     told = set()
-    for dim, index in zip(access.dims, access.spread(indices)):
+    for dim, index in zip(access.dims, access.spread(indices), strict=True):
         steps = _steps(dim, access.shape)
         if (index is None or index.size == 1) and _nested(steps, access.shape):
             told.update(axis for axis, _ in steps)
@@ -67,11 +67,11 @@ class Box:
         axes = [axis for along in steps for axis, _ in along]
         if len(axes) > len(set(axes)) or any(index.size > 1 for index in indices):
             return None
-        for dim, along, size in zip(access.dims, steps, sizes):
+        for dim, along, size in zip(access.dims, steps, sizes, strict=True):
             if along and not (_nested(along, shape) and dim.inside(shape, size)):
                 return None
         starts, valid = [], None
-        for dim, index, size in zip(access.dims, access.spread(indices), sizes):
+        for dim, index, size in zip(access.dims, access.spread(indices), sizes, strict=True):
             corner = dataclasses.replace(dim, offset=dim.span(shape)[0], strides=())
             start = coordinate_of(corner, (), None if index is None else index.reshape(()), size)
             if not dim.inside(shape, size):
@@ -155,7 +155,7 @@ class Windows:
                 along[d] = axis
         outer = tuple(1 if a in along.values() else n for a, n in enumerate(shape))
         starts, valid = {}, None
-        for d, (dim, index, size) in enumerate(zip(access.dims, operands, sizes)):
+        for d, (dim, index, size) in enumerate(zip(access.dims, operands, sizes, strict=True)):
             if d in along and not dim.dynamic and dim.span(outer) == (0, 0):
                 continue
             starts[d] = coordinate_of(dim, outer, index, size)

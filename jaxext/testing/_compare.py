@@ -61,7 +61,7 @@ def mismatches(
     if len(found) != len(wanted):
         yield f"there are {len(found)} outputs, but {source} gives {len(wanted)}"
         return
-    for name, x, y, scale in zip(names, found, wanted, scales or [0.0] * len(names)):
+    for name, x, y, scale in zip(names, found, wanted, scales or [0.0] * len(names), strict=True):
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             yield f"{name} is {x.dtype}{[*x.shape]}, but {source} gives {y.dtype}{[*y.shape]}"
             continue
@@ -95,11 +95,13 @@ def against_differences(
     steps = [h for h in 2.0 ** -np.arange(2, 27, 2) if h >= min(16 * tolerance.eps, 2**-4)]
 
     def moved(h: float) -> list[np.ndarray]:
-        shifted = [(widen(x) + h * widen(d)).astype(x.dtype) for x, d in zip(point, direction)]
+        shifted = [
+            (widen(x) + h * widen(d)).astype(x.dtype) for x, d in zip(point, direction, strict=True)
+        ]
         return [widen(out) for out in function([jnp.asarray(x) for x in shifted])]
 
     centres, sides = moved(0.0), [(moved(h), moved(-h)) for h in steps]
-    for i, (name, centre) in enumerate(zip(names, centres)):
+    for i, (name, centre) in enumerate(zip(names, centres, strict=True)):
         h = np.reshape(steps, (-1,) + (1,) * centre.ndim)
         slope = widen(found[i])
         with np.errstate(all="ignore"):
@@ -122,7 +124,9 @@ def against_differences(
 def _terms(xs: Arrays, ys: Arrays) -> np.ndarray:
     """The terms of an inner product. Where `xs` is zero, `ys` may hold anything."""
     with np.errstate(all="ignore"):
-        terms = [np.where(x == 0, 0, x * y) for x, y in zip(map(widen, xs), map(widen, ys))]
+        terms = [
+            np.where(x == 0, 0, x * y) for x, y in zip(map(widen, xs), map(widen, ys), strict=True)
+        ]
     return np.concatenate([np.real(term).ravel() for term in terms])
 
 

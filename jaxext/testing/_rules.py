@@ -135,11 +135,11 @@ class _Checks:
         pushed = _push(backward)
         gradients, found = pushed(point, tangents)
         names = [f"the tangent of {name}" for name in self._cotangent_names]
-        scales = [magnitude(g) + slope for g, slope in zip(gradients, self._slopes)]
+        scales = [magnitude(g) + slope for g, slope in zip(gradients, self._slopes, strict=True)]
         yield from against_differences(
             names, backward, point, tangents, found, self._tolerance, scales
         )
-        weights = [subject.cotangent(g) * t for g, t in zip(gradients, self._tangents)]
+        weights = [subject.cotangent(g) * t for g, t in zip(gradients, self._tangents, strict=True)]
         _, pulled = _pull(backward)(point, weights)
         names = [*self._cotangent_names, *(f"the cotangent of {n}" for n in self._value_names)]
         yield from against_adjoint(
@@ -161,11 +161,16 @@ class _Checks:
                 for n in range(_BATCH)
             ]
             axes = [plan.get(i) for i in range(len(inputs))]
-            args = [x if a is None else jnp.stack(v, a) for x, v, a in zip(inputs, variants, axes)]
+            args = [
+                x if a is None else jnp.stack(v, a)
+                for x, v, a in zip(inputs, variants, axes, strict=True)
+            ]
             found = jax.jit(jax.vmap(subject.flat(), (axes,)))(args)
             over = " and ".join(f"axis {a} of {subject.input_names[i]}" for i, a in plan.items())
             names = [f"{name}, mapped over {over}," for name in subject.output_names]
-            yield from self._differ(names, found, [jnp.stack(x) for x in zip(*rows)], "a loop")
+            yield from self._differ(
+                names, found, [jnp.stack(x) for x in zip(*rows, strict=True)], "a loop"
+            )
 
     def checkpoint(self) -> Problems:
         values, found = _pull(jax.checkpoint(self._function()))(self._point, self._cotangents)

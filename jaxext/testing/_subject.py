@@ -61,7 +61,7 @@ class Subject:
 
     def _call(self, function: Callable[..., Any], inputs: Arrays) -> tuple[Any, list[Any]]:
         leaves = list(self._leaves)
-        for i, x in zip(self._traced, inputs):
+        for i, x in zip(self._traced, inputs, strict=True):
             leaves[i] = jax.new_ref(x) if i in self._refs else x
         return function(*self._tree.unflatten(leaves)), [leaves[i][...] for i in self._refs]
 
@@ -78,7 +78,7 @@ class Subject:
         """The inexact outputs as a function of the inputs in `varied`."""
 
         def run(values: Arrays) -> Arrays:
-            given = dict(zip(varied, values))
+            given = dict(zip(varied, values, strict=True))
             outputs = self.flat(function)([given.get(i, x) for i, x in enumerate(self.inputs)])
             return [outputs[i] for i in self.smooth]
 

@@ -43,7 +43,7 @@ def test_operators_broadcast_by_name(left, right, op):
     result = op(x, y)
     assert set(result.axis_names) == set(left + right)
     for position in np.ndindex(result.array.shape):
-        at = dict(zip(result.axis_names, position))
+        at = dict(zip(result.axis_names, position, strict=False))
         element = lambda z, at=at: np.asarray(z.array)[tuple(at[name] for name in z.axis_names)]
         assert_allclose(element(result), op(element(x), element(y)), rtol=1e-6)
 

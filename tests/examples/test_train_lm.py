@@ -28,7 +28,7 @@ def test_kernels_agree_with_the_plain_model_and_need_less_memory(lm):
         .compile()
         for parts in (lm.KERNELS, lm.plain_parts())
     )
-    for x, y in zip(*(jax.tree.leaves(step(model, batch)) for step in (ours, plain))):
+    for x, y in zip(*(jax.tree.leaves(step(model, batch)) for step in (ours, plain)), strict=False):
         np.testing.assert_allclose(x, y, atol=1e-4 * np.abs(y).max())
     assert ours.memory_analysis().temp_size_in_bytes < plain.memory_analysis().temp_size_in_bytes
 

@@ -56,7 +56,7 @@ def test_vmap_keeps_the_transpose(axes):
     outer_p.defbilinear(lambda ct, x, y: ct @ y, lambda ct, x, y: x @ ct)
     args = [X[0] if axis is None else np.moveaxis(X, 0, axis) for axis in axes]
     gradient = lambda f: jax.grad(lambda *xs: jnp.sin(jax.vmap(f, axes)(*xs)).sum(), (0, 1))(*args)
-    for found, wanted in zip(gradient(outer_p.bind), gradient(jnp.outer)):
+    for found, wanted in zip(gradient(outer_p.bind), gradient(jnp.outer), strict=False):
         assert_allclose(found, wanted, rtol=1e-5)
 
 

@@ -35,7 +35,16 @@ def tally(x, w, out, *, power=2):
 def expected(x, w, power=2):
     return np.bincount(np.arange(len(x)) % 7, w * x**power, 7)
 """
-exec(TALLY)
+
+
+def defined(source, *names):
+    """What some source defines, which other processes run too."""
+    namespace = dict(globals())
+    exec(source, namespace)
+    return [namespace[name] for name in names]
+
+
+tally, expected = defined(TALLY, "tally", "expected")
 X = np.arange(16, dtype=np.float32)
 
 
@@ -159,7 +168,7 @@ def hammer(threads=6):
     with ThreadPoolExecutor(threads) as pool:
         return sum(pool.map(work, range(threads)))
 """
-exec(HAMMER)
+(hammer,) = defined(HAMMER, "hammer")
 
 
 def test_many_threads():

@@ -171,7 +171,7 @@ def test_haliax_arrays_come_back_as_haliax_arrays():
     step = lambda c, x: (hax.sin(c + x), c * x)
     expected = hax.scan(step, axes[1])(init, x)
     found = jx.scan(step, axes[1], remat=hax.ScanCheckpointPolicy(nested=True))(init, x)
-    for ours, theirs in zip(found, expected):
+    for ours, theirs in zip(found, expected, strict=False):
         assert type(ours) is hax.NamedArray and ours.axes == theirs.axes
         assert_allclose(ours.array, theirs.array, rtol=1e-6)
     for over in (jx.map, jx.vmap):

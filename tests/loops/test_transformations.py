@@ -49,7 +49,7 @@ def ours(remat):
 
 def assert_close(actual, expected):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=False):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         np.testing.assert_allclose(a, b, rtol=2e-4, atol=2e-5, equal_nan=False)
 
@@ -149,7 +149,7 @@ def test_any_schedule_matches_a_gradient_by_hand(length, schedule, count, revers
         return ours(remat)(step, init, xs, reverse=reverse, unroll=unroll)[1].sum()
 
     actual = jax.jit(jax.grad(loss, ALL))(0.9, 0.3, xs)
-    for found, expected in zip(actual, numpy_gradient(0.9, 0.3, xs, reverse)):
+    for found, expected in zip(actual, numpy_gradient(0.9, 0.3, xs, reverse), strict=False):
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 

@@ -58,5 +58,5 @@ def test_the_gradient_is_right_or_refused(program, place):
         assert "starts from a constant" in str(error)
         assert any(name.endswith("write") for name, _, _ in program)
         return
-    for x, y in zip(found, wanted):
+    for x, y in zip(found, wanted, strict=False):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-4)

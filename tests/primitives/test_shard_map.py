@@ -28,7 +28,7 @@ def test_values_and_gradients_match_vmap(op, check_vma):
     mapped = lambda x, b, w: jax.vmap(body, (0, 0, None))(x.reshape(4, 3), b.reshape(4, 3), w)
     total = lambda f: jax.value_and_grad(lambda x, w: (f(x, BINS, w) ** 2).sum(), (0, 1))
     found, wanted = (jax.tree.leaves(jax.jit(total(f))(X, X[:3])) for f in (split, mapped))
-    for x, y in zip(found, wanted):
+    for x, y in zip(found, wanted, strict=False):
         assert_allclose(x, y, rtol=1e-6)
 
 
@@ -64,6 +64,6 @@ def test_explicit_sharding():
     wanted = run(X, BINS)
     with jax.set_mesh(jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))):
         found = run(*jax.device_put((X, BINS), SPLIT))
-    for x, y in zip(found, wanted):
+    for x, y in zip(found, wanted, strict=False):
         assert x.sharding.spec == SPLIT
         assert_allclose(x, y)

@@ -48,7 +48,7 @@ def test_vmap_is_a_loop_over_any_operands_and_axes(case):
     fixed = len(case.indices) - len(traced(case.idx)) if case.mixes_view_indices else 0
     operands += [(x, None, [x] * size) for x in case.indices[:fixed]]
     operands += [batch(x, lambda x: x ^ x.dtype.type(1)) for x in case.indices[fixed:]]
-    args, axes, items = zip(*operands)
+    args, axes, items = zip(*operands, strict=False)
 
     @jax.jit
     def mapped(array, *args):
@@ -63,7 +63,7 @@ def test_vmap_is_a_loop_over_any_operands_and_axes(case):
         stack = lambda xs: np.stack([np.broadcast_to(True if x is None else x, lanes) for x in xs])
         wanted = model.run(case.op, case.array, stack(addresses), stack(values), stack(masks))
     else:
-        after, outs = zip(*map(model.run, [case.op] * size, arrays, addresses, values, masks))
+        after, outs = zip(*map(model.run, [case.op] * size, arrays, addresses, values, masks), strict=False)
         wanted = np.stack(after, axes[0]), np.stack(outs)
     assert_same(mapped(*args), wanted)
 

@@ -117,7 +117,10 @@ def _stack(*xs: Array, axis: int, out: Type, **_: object) -> Array:
 
 def _split(x: Array, *, sizes: Sequence[int], axis: int, **_: object) -> Sequence[Array]:
     ends = np.cumsum(sizes).tolist()
-    return [lax.slice_in_dim(x, end - size, end, axis=axis) for size, end in zip(sizes, ends)]
+    return [
+        lax.slice_in_dim(x, end - size, end, axis=axis)
+        for size, end in zip(sizes, ends, strict=True)
+    ]
 
 
 def _unstack(x: Array, *, axis: int, **_: object) -> Sequence[Array]:
@@ -125,7 +128,7 @@ def _unstack(x: Array, *, axis: int, **_: object) -> Sequence[Array]:
 
 
 def _tile(x: Array, *, reps: Sequence[int], out: Type, **_: object) -> Array:
-    shape = [n for pair in zip(reps, x.shape) for n in pair]
+    shape = [n for pair in zip(reps, x.shape, strict=True) for n in pair]
     return lax.broadcast_in_dim(x, shape, range(1, 2 * x.ndim, 2)).reshape(out.shape)
 
 
@@ -135,7 +138,10 @@ def _pad(
     ref = jax.new_ref(jnp.full(out.shape, fill))
     store(
         ref,
-        tuple(ds(int(low), n, int(gap) + 1) for (low, _, gap), n in zip(padding_config, x.shape)),
+        tuple(
+            ds(int(low), n, int(gap) + 1)
+            for (low, _, gap), n in zip(padding_config, x.shape, strict=True)
+        ),
         x,
     )
     return ref[...]
@@ -147,7 +153,9 @@ def _clamp_index(index: Array, high: int) -> Array:
 
 def _dynamic_update_slice(x: Array, update: Array, *starts: Array, **_: object) -> Array:
     ref = jax.new_ref(x)
-    windows = [ds(_clamp_index(s, n - m), m) for s, n, m in zip(starts, x.shape, update.shape)]
+    windows = [
+        ds(_clamp_index(s, n - m), m) for s, n, m in zip(starts, x.shape, update.shape, strict=True)
+    ]
     store(ref, tuple(windows), update)
     return ref[...]
 
@@ -196,7 +204,7 @@ def _gather(
     **params: Any,
 ) -> Array:
     n = dimension_numbers
-    batches = dict(zip(n.operand_batching_dims, n.start_indices_batching_dims))
+    batches = dict(zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True))
     at, valid = _windows(
         x, table, out.shape, n.offset_dims, n.collapsed_slice_dims, n.start_index_map, batches
     )
@@ -218,7 +226,7 @@ def _scatter(
     if write is store and params["update_jaxpr"] is not None:
         raise NotImplementedError
     n, ref = dimension_numbers, jax.new_ref(x)
-    batches = dict(zip(n.operand_batching_dims, n.scatter_indices_batching_dims))
+    batches = dict(zip(n.operand_batching_dims, n.scatter_indices_batching_dims, strict=True))
     layout = n.update_window_dims, n.inserted_window_dims, n.scatter_dims_to_operand_dims, batches
     at, valid = _windows(x, table, values.shape, *layout)
     mask = None if params["mode"] == lax.GatherScatterMode.CLIP else valid

@@ -39,10 +39,10 @@ def _order(keys: Sequence[Array], axis: int) -> Array:
     def stage(items: list[Array], mask: Array) -> tuple[list[Array], None]:
         partner = jnp.where(lane ^ mask < n, lane ^ mask, lane)
         others, smaller = [_take(x, partner, axis) for x in items], False
-        for x, other in zip(items[::-1], others[::-1]):
+        for x, other in zip(items[::-1], others[::-1], strict=True):
             smaller = jnp.where(x == other, smaller, other < x)
         swaps = smaller == (lane < partner)
-        return [jnp.where(swaps, other, x) for x, other in zip(items, others)], None
+        return [jnp.where(swaps, other, x) for x, other in zip(items, others, strict=True)], None
 
     return lax.scan(stage, [*keys, lane], jnp.array(masks, np.int32))[0][-1]
 

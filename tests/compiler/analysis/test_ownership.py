@@ -62,7 +62,7 @@ def touched(shape, rows, limit):
             point[4] >= limit[1] if limit[0] == "lane" else cell[0] >= shape[0] - 1 + limit[1]
         ):
             continue
-        if all(0 <= c < n for c, n in zip(cell, shape)):
+        if all(0 <= c < n for c, n in zip(cell, shape, strict=False)):
             yield point, cell
 
 
@@ -85,7 +85,7 @@ def test_claims_hold():
         if ownership.is_overwritten(kernel, buffer):
             claims["overwritten"] += 1
             assert len(cells) == buffer.size
-        for use, some in zip(uses, lanes):
+        for use, some in zip(uses, lanes, strict=False):
             if ownership.touches_once(kernel, use):
                 claims["once"] += 1
                 assert len({cell for _, cell in some}) == len(some)

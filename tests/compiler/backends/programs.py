@@ -32,7 +32,7 @@ def with_gradient(fn):
         floats = [k for k, x in enumerate(args) if jnp.issubdtype(x.dtype, np.floating)]
 
         def of_floats(*values):
-            given = dict(zip(floats, values))
+            given = dict(zip(floats, values, strict=False))
             return fn(*(given.get(k, x) for k, x in enumerate(args)))
 
         if not floats:

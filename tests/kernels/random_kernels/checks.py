@@ -59,18 +59,18 @@ class _Check:
         ]
 
     def merged(self, arrays, primals):
-        given = dict(zip(self.varied, primals))
+        given = dict(zip(self.varied, primals, strict=False))
         return [given.get(k, x) for k, x in enumerate(arrays)]
 
     def moved(self, step, directions=None):
         """The model's float outputs, a step along the tangents."""
         directions = directions or self.tangents
-        at = [x + step * dx.astype(self.wide) for x, dx in zip(self.primals, directions)]
+        at = [x + step * dx.astype(self.wide) for x, dx in zip(self.primals, directions, strict=False)]
         outputs, _ = model.run(self.case, self.merged(self.arrays, at), self.wide)
         return [outputs[k] for k in self.results]
 
     def slope(self, step):
-        return [(a - b) / (2 * step) for a, b in zip(self.moved(step), self.moved(-step))]
+        return [(a - b) / (2 * step) for a, b in zip(self.moved(step), self.moved(-step), strict=False)]
 
     def function(self, backend, arrays):
         kernel = self.kernel(backend)
@@ -152,15 +152,15 @@ class _Check:
         axes = [int(self.rng.integers(x.ndim + 1)) for x in self.primals]
         stacks = [
             np.stack([x, x + 0.01 * dx], axis)
-            for x, dx, axis in zip(self.primals, self.tangents, axes)
+            for x, dx, axis in zip(self.primals, self.tangents, axes, strict=False)
         ]
         fn = lambda arrays, xs: jax.vmap(self.function(backend, arrays), tuple(axes))(*xs)
         if model.run(self.case, self.merged(self.arrays, _seconds(stacks, axes)))[1] > self.strays:
             return False
-        expected = [np.stack(pair) for pair in zip(self.moved(0), self.moved(0.01))]
+        expected = [np.stack(pair) for pair in zip(self.moved(0), self.moved(0.01), strict=False)]
         _close(f"vmap on {backend}", _run(fn, self.arrays, stacks), expected, self.tolerance)
         return True
 
 
 def _seconds(stacks, axes):
-    return [np.take(x, 1, axis) for x, axis in zip(stacks, axes)]
+    return [np.take(x, 1, axis) for x, axis in zip(stacks, axes, strict=False)]

@@ -40,7 +40,7 @@ class Ref:
     def view(self, idx):
         items = () if idx is ... else idx if type(idx) is tuple else (idx,)
         table, rest = self.addresses, []
-        for axis, (item, n) in enumerate(zip(items, self.shape)):
+        for axis, (item, n) in enumerate(zip(items, self.shape, strict=False)):
             hangs = np.isin(table, (OVERHANG, BOTH)).all(axis, keepdims=True)
             table = np.concatenate([table, np.where(hangs, BOTH, OUTSIDE)], axis)
             if isinstance(item, slice):
@@ -142,7 +142,7 @@ LAX = types.SimpleNamespace(
 def _block(ref, spec, ids):
     if spec is None:
         return ref
-    windows = [Window(k * (n or 1), n or 1) for k, n in zip(spec.indices(ids), spec.block)]
+    windows = [Window(k * (n or 1), n or 1) for k, n in zip(spec.indices(ids), spec.block, strict=False)]
     at = ref.view(tuple(windows)).addresses.reshape([n for n in spec.block if n])
     return Ref(ref.cells, np.where(at == OUTSIDE, OVERHANG, at), ref.strays)
 
@@ -177,7 +177,7 @@ def run(case, arrays, real=None):
     for ids[:] in itertools.product(*map(range, case.grid)):
         key = tuple(i for axis, i in enumerate(ids) if axis not in case.sequential)
         own = scratch.setdefault(key, [new_ref(zeros(x)) for x in case.scratch])
-        refs = zip(inputs + outputs, case.inputs + case.outputs)
+        refs = zip(inputs + outputs, case.inputs + case.outputs, strict=False)
         with np.errstate(all="ignore"):
             body(*(_block(ref, x.spec, ids) for ref, x in refs), *own)
     return [ref.cells.reshape(ref.shape) for ref in outputs], bool(strays)

@@ -221,7 +221,7 @@ class Writer:
         elif sizes == shape and (not shape or self.chance(0.5)):
             index = "..."
         elif len(sizes) >= len(shape) and self.chance(0.55):
-            axes = dict(zip(sorted(self.rng.sample(range(len(sizes)), len(shape))), range(2)))
+            axes = dict(zip(sorted(self.rng.sample(range(len(sizes)), len(shape))), range(2), strict=False))
             items = [
                 self.window(n, shape, axes[d], guards) if d in axes else self.point(n, (), guards)
                 for d, n in enumerate(sizes)
@@ -233,7 +233,7 @@ class Writer:
             index = f"({rows}, {self.window(sizes[1], shape, 1, guards)})"
         else:
             shapes = [shape, shape[self.pick(0, 1, 2) :]][: len(sizes)][:: self.pick(1, -1)]
-            index = f"({', '.join(self.point(n, s, guards) for n, s in zip(sizes, shapes))},)"
+            index = f"({', '.join(self.point(n, s, guards) for n, s in zip(sizes, shapes, strict=False))},)"
         strays = bool(guards) and self.wild and self.chance(0.6)
         guards = [] if strays else guards
         if self.chance(0.25):

@@ -126,7 +126,7 @@ def attempt(number):
         smallest = 1
         if "=smallest" in source:
             report = jx.remat_report(lambda *args: named(False, *args), *draw())
-            smallest = min(plan.budget for plan in report.plans)
+            smallest = min(plan.budget for plan in report.plans if not plan.host_memory)
         found, expected = (
             compiled(lambda *args: named(ours["remat"](smallest), *args)),
             compiled(reference),

@@ -16,7 +16,7 @@ _STACK_BYTES = 2**14
 def layout(shape: Sequence[int]) -> tuple[int, ...]:
     """The strides of a tile, whose vector axis is contiguous."""
     order = sorted(range(len(shape)), key=lambda a: a == vector_axis(shape))
-    strides = dict(zip(order, row_major([shape[a] for a in order])))
+    strides = dict(zip(order, row_major([shape[a] for a in order]), strict=True))
     return tuple(strides[a] for a in range(len(shape)))
 
 

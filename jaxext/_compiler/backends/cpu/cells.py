@@ -208,6 +208,6 @@ class Tile:
 
     def at(self, f: Function, position: Sequence[Reg]) -> Cells:
         offset = index(0)
-        for coordinate, stride in zip(position, self.strides):
+        for coordinate, stride in zip(position, self.strides, strict=False):
             offset = f.add(offset, f.scale(coordinate, stride))
         return Cells(f, self.base, self.dtype, offset)

@@ -62,7 +62,11 @@ def _reads(ops: set[Op]) -> set[Buffer]:
 def _keeps_lanes(view: ViewOp) -> bool:
     """Whether a view only adds or drops axes of length 1."""
     (x,), (y,), dims = view.args, view.results, view.access.dims
-    axes = [dim.strides.index(1) for dim, n in zip(dims, x.shape) if n > 1 and 1 in dim.strides]
+    axes = [
+        dim.strides.index(1)
+        for dim, n in zip(dims, x.shape, strict=True)
+        if n > 1 and 1 in dim.strides
+    ]
     return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
 
 

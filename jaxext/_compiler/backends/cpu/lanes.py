@@ -108,7 +108,7 @@ class Evaluator:
 
     def affine(self, dim: Dim, position: Position) -> Reg:
         total = index(dim.offset)
-        for stride, coordinate in zip(dim.strides, position):
+        for stride, coordinate in zip(dim.strides, position, strict=True):
             total = self.f.add(total, self.f.scale(coordinate, stride))
         return total
 
@@ -157,7 +157,9 @@ class Evaluator:
         evenly spaced lanes almost never count from the end, and so stay evenly spaced.
         """
         f, access, test, checked = self.f, place.access, None, set()
-        for d, (dim, x, size) in enumerate(zip(access.dims, operands, place.buffer.shape)):
+        for d, (dim, x, size) in enumerate(
+            zip(access.dims, operands, place.buffer.shape, strict=True)
+        ):
             if x and not x.width and not dim.inside(access.shape, size):
                 lanes = f.add(self.affine(dim, position), f.resize(x, "i64"))
                 span = lanes.step * (f.lanes - 1)
@@ -202,7 +204,9 @@ class Evaluator:
         f, buffer, shape = self.f, place.buffer, place.access.shape
         offset, extra, lanes, shared = index(0), None, None, None
         strides = row_major(buffer.shape)
-        for d, (dim, x, size) in enumerate(zip(place.access.dims, operands, buffer.shape)):
+        for d, (dim, x, size) in enumerate(
+            zip(place.access.dims, operands, buffer.shape, strict=True)
+        ):
             coordinate = self.affine(dim, position)
             if x is not None:
                 x = x._replace(step=x.step * (f.lanes > 1))

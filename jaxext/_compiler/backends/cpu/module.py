@@ -71,7 +71,9 @@ class _ModuleWriter:
             runtime.handler(threads, ends),
             *self.declarations,
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}"',
-            f'  "prefer-vector-width"="{width}" }}',
+            f'  "prefer-vector-width"="{width}"',
+            # XLA's threads take subnormals for zeros. LLVM must not fold tests as if they did not.
+            '  "denormal-fp-math"="preserve-sign,preserve-sign" }',
         ]
         return LLVMModule("\n".join(lines) + "\n", size + 64 if size else 0)
 

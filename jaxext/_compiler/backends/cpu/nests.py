@@ -160,7 +160,7 @@ class Nests:
             return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
 
         def whole(position: Position) -> Position:
-            given = dict(zip(kept, position))
+            given = dict(zip(kept, position, strict=True))
             return [given.get(a, index(0)) for a in range(len(x.shape))]
 
         def across(position: Position) -> None:

@@ -58,7 +58,7 @@ def _upcoming(evaluator: Lanes, x: Value, position: Sequence[Reg]) -> Reg | None
 def _next_block(place: Place) -> int:
     """How many cells further on the same lane lies, a few turns of the innermost counter later."""
     affines, steps = ownership.affines(place), {}
-    for affine, stride in zip(affines, row_major(place.buffer.shape)):
+    for affine, stride in zip(affines, row_major(place.buffer.shape), strict=True):
         for x, coefficient in affine.symbols if affine else ():
             steps[x] = steps.get(x, 0) + coefficient * stride
     nbytes = place.access.size * place.buffer.dtype.itemsize
@@ -80,7 +80,9 @@ def prefetch(
     offset = index(_next_block(place))
     if not any(ahead) and not offset.number:
         return
-    for dim, later, x, stride in zip(place.access.dims, ahead, operands, row_major(buffer.shape)):
+    for dim, later, x, stride in zip(
+        place.access.dims, ahead, operands, row_major(buffer.shape), strict=True
+    ):
         coordinate = f.add(evaluator.affine(dim, position), f.resize(later or x or index(0), "i64"))
         offset = f.add(offset, f.scale(coordinate, stride))
     Cells(f, evaluator.buffers[buffer], buffer.dtype, offset).prefetch(not isinstance(op, LoadOp))

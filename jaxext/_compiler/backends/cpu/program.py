@@ -238,7 +238,10 @@ class Program:
 
         def lane(position: Position) -> None:
             if op.reverse:
-                position = [f.add(f.scale(p, -1), index(n - 1)) for p, n in zip(position, shape)]
+                position = [
+                    f.add(f.scale(p, -1), index(n - 1))
+                    for p, n in zip(position, shape, strict=True)
+                ]
             args = [self.evaluator.value(x, position) for x in op.args]
 
             def exchange(cells: Cells) -> Reg:
@@ -256,14 +259,14 @@ class Program:
         homes = [self._home(x, self.plan.expires[x]) for x in op.results]
         then, otherwise = (lambda inner=inner: self.block(inner, (), homes) for inner in op.blocks)
         self.f.branch(self._scalar(op.args[0]), then, otherwise)
-        self.homes.update(zip(op.results, map(self._read, homes)))
+        self.homes.update(zip(op.results, map(self._read, homes), strict=True))
 
     def _loop(self, op: LoopOp) -> None:
         """A large carry has two tiles that swap roles. A small one is copied, in registers."""
         f, (body,) = self.f, op.blocks
         pairs = [[self._home(x, self.plan.expires[x]) for _ in range(2)] for x in op.results]
         swapped: dict[int, list[Variable]] = {}
-        for k, (pair, x) in enumerate(zip(pairs, op.args[1:])):
+        for k, (pair, x) in enumerate(zip(pairs, op.args[1:], strict=True)):
             self._assign(pair[0], x)
             if x.nbytes > SMALL_BYTES:
                 swapped[k] = [f.variable(tile.base) for tile in pair if isinstance(tile, Tile)]
@@ -273,13 +276,13 @@ class Program:
                 Tile(swapped[k][which].get(), x.dtype, layout(x.shape))
                 if k in swapped
                 else pair[which]
-                for k, (pair, x) in enumerate(zip(pairs, op.results))
+                for k, (pair, x) in enumerate(zip(pairs, op.results, strict=True))
             ]
 
         def step(i: Reg) -> None:
             now, later = side(0), side(1)
             self.block(body, [f.resize(i, count.scalar), *map(self._read, now)], later)
-            for k, (x, old, new) in enumerate(zip(op.results, now, later)):
+            for k, (x, old, new) in enumerate(zip(op.results, now, later, strict=True)):
                 if isinstance(old, Variable) and isinstance(new, Variable):
                     old.set(new.get())
                 elif isinstance(old, Tile) and isinstance(new, Tile) and k in swapped:
@@ -295,7 +298,7 @@ class Program:
             f.repeat(lambda i: flag.get(), step, index(0))
         else:
             f.between(index(0), arithmetic.convert(f, count, op.count.dtype, I64), step)
-        self.homes.update(zip(op.results, map(self._read, side(0))))
+        self.homes.update(zip(op.results, map(self._read, side(0)), strict=True))
 
     def _print(self, op: PrintOp) -> None:
         f = self.f

@@ -96,7 +96,7 @@ class Machine(Interpreter):
         flat = lambda x: jnp.broadcast_to(x, shape).ravel()
         coordinates, address, valid = [], flat(jnp.int32(0)), flat(True)
         operands = place.access.spread([self.env[index] for index in place.indices])
-        for dim, index, size in zip(place.access.dims, operands, place.buffer.shape):
+        for dim, index, size in zip(place.access.dims, operands, place.buffer.shape, strict=True):
             x = flat(jnp.int32(0) if index is None else index) + dim.offset
             for axis, stride in enumerate(dim.strides):
                 if stride:

@@ -81,7 +81,9 @@ def run(original: KernelIR, module: TritonModule, arrays: Sequence[Array]) -> li
     given = [p for p in module.parameters if p.role != "fresh"]
     fresh = [p for p in module.parameters if p.role == "fresh"]
     operands = [p.storage.pack(memory[p.buffer]) for p in given]
-    operands = [jax.new_ref(x) if p.role == "updated" else x for p, x in zip(given, operands)]
+    operands = [
+        jax.new_ref(x) if p.role == "updated" else x for p, x in zip(given, operands, strict=True)
+    ]
     if any(p.role != "input" for p in module.parameters):
         results = jax_triton.triton_call(
             *operands,
@@ -92,8 +94,12 @@ def run(original: KernelIR, module: TritonModule, arrays: Sequence[Array]) -> li
             backend_options=COMPILER_OPTIONS,
             **module.options,
         )
-        updated = [(p, ref[...]) for p, ref in zip(given, operands) if p.role == "updated"]
-        memory |= {p.buffer: p.storage.unpack(x) for p, x in [*updated, *zip(fresh, results)]}
+        updated = [
+            (p, ref[...]) for p, ref in zip(given, operands, strict=True) if p.role == "updated"
+        ]
+        memory |= {
+            p.buffer: p.storage.unpack(x) for p, x in [*updated, *zip(fresh, results, strict=True)]
+        }
     if logs := [buffer for buffer in kernel.outputs if isinstance(buffer, Log)]:
         printing.show(logs, memory)
     return [

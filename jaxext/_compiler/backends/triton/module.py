@@ -144,7 +144,7 @@ def _role(kernel: KernelIR, buffer: Buffer) -> str:
 def _program(writer: MemoryWriter, dtype: np.dtype) -> None:
     """Unfold the number `program` into the ids, the last of which runs fastest."""
     kernel, inner = writer.kernel, writer.kernel.programs
-    for axis, (id_, n) in enumerate(zip(kernel.body.params, kernel.grid)):
+    for axis, (id_, n) in enumerate(zip(kernel.body.params, kernel.grid, strict=True)):
         inner //= max(n, 1)
         text = f"program // {tiles.literal(inner, dtype)}" if inner > 1 else "program"
         if axis:

@@ -98,8 +98,8 @@ class Writer(abc.ABC):
         return name
 
     def assign(self, names: Sequence[str], texts: Sequence[str]) -> None:
-        if changed := [pair for pair in zip(names, texts) if pair[0] != pair[1]]:
-            self.line(" = ".join(", ".join(side) for side in zip(*changed)))
+        if changed := [pair for pair in zip(names, texts, strict=True) if pair[0] != pair[1]]:
+            self.line(" = ".join(", ".join(side) for side in zip(*changed, strict=True)))
 
     def exact(self, x: Value) -> str:
         """A value, with its dtype and its padded shape."""
@@ -224,7 +224,7 @@ class Writer(abc.ABC):
             batch = math.prod(out[:-2])
             texts = [
                 f"tl.reshape({text}, {[batch, *padded(z.shape[-2:])]})"
-                for text, z in zip(texts, (x, y))
+                for text, z in zip(texts, (x, y), strict=True)
             ]
         if x.dtype.itemsize == 8:
             texts.append('input_precision="ieee", out_dtype=tl.float64')
@@ -235,18 +235,18 @@ class Writer(abc.ABC):
 
     def do_if(self, op: IfOp, predicate: Value) -> None:
         names = [self.fresh() for _ in op.results]
-        for head, block in zip((f"if {self.exact(predicate)}", "else"), op.blocks):
+        for head, block in zip((f"if {self.exact(predicate)}", "else"), op.blocks, strict=True):
             if block.ops or names or head != "else":
                 with self.suite(head):
                     self.assign(names, self.block(block))
-        self.texts.update(zip(op.results, names))
+        self.texts.update(zip(op.results, names, strict=True))
 
     def do_loop(self, op: LoopOp, count: Value, *carries: Value) -> None:
         block, names = op.body, [self.fresh("carry") for _ in carries]
         index, counter = block.params[0], self.fresh("i")
-        self.texts.update(zip([*block.params, *op.results], [counter, *names, *names]))
+        self.texts.update(zip([*block.params, *op.results], [counter, *names, *names], strict=True))
         varying = [padded(x.shape) for x in carries if scalar_of(x) is None]
-        for name, x in zip(names, carries):
+        for name, x in zip(names, carries, strict=True):
             text = self.exact(x)
             if scalar_of(x) is None and varying.count(padded(x.shape)) > 1:
                 # Triton misses a carry that takes another's value if both start as one object.

@@ -66,10 +66,15 @@ class LockStep(Interpreter):
         return self.block(self.kernel.body, ids)
 
     def _lead(self, x: Value | Buffer) -> tuple[int, ...]:
-        return tuple(n if x in along else 1 for n, along in zip(self.chunk, self.varying))
+        return tuple(
+            n if x in along else 1 for n, along in zip(self.chunk, self.varying, strict=True)
+        )
 
     def _fit(self, arrays: Arrays, values: Values) -> list[Array]:
-        return [jnp.broadcast_to(x, self._lead(v) + v.shape) for x, v in zip(arrays, values)]
+        return [
+            jnp.broadcast_to(x, self._lead(v) + v.shape)
+            for x, v in zip(arrays, values, strict=True)
+        ]
 
     def _ranked(self, x: Array, rank: int) -> Array:
         """A scalar of each program, ready to broadcast against tiles of this rank."""
@@ -112,7 +117,7 @@ class LockStep(Interpreter):
                 mask = both(mask, self._ranked(live, rank))
         dims = [Dim(0, unit(self.rank + rank, a, int(n > 1))) for a, n in enumerate(own)]
         indices = []
-        for dim, index in zip(place.access.dims, place.access.spread(place.indices)):
+        for dim, index in zip(place.access.dims, place.access.spread(place.indices), strict=True):
             steps = [0] * self.rank
             if index is not None:
                 x, terms = self.env[index], dict(index.affine.symbols) if index.affine else None
@@ -120,7 +125,7 @@ class LockStep(Interpreter):
                     v in ids or max(self._lead(v), default=1) == 1 for v in terms
                 )
                 if terms and regular and not dim.wraps and not index.shape and dim.limits:
-                    steps = [terms.get(id_, 0) * (n > 1) for id_, n in zip(ids, lead)]
+                    steps = [terms.get(id_, 0) * (n > 1) for id_, n in zip(ids, lead, strict=True)]
                     low, high = Dim(0, tuple(steps)).span(lead)
                     x = lax.slice(x, (0,) * self.rank, (1,) * self.rank)
                     dim = dataclasses.replace(
@@ -168,7 +173,10 @@ class LockStep(Interpreter):
         return results
 
     def _where(self, mask: Array, a: Arrays, b: Arrays) -> list[Array]:
-        return [jnp.where(self._ranked(mask, x.ndim - self.rank), x, y) for x, y in zip(a, b)]
+        return [
+            jnp.where(self._ranked(mask, x.ndim - self.rank), x, y)
+            for x, y in zip(a, b, strict=True)
+        ]
 
     def branch(self, op: IfOp, predicate: Array) -> Arrays:
         if predicate.size == 1:

@@ -26,7 +26,7 @@ def on_tiles(fn):
     """A kernel with one program, which applies a function that returns a list of arrays."""
 
     def body(inputs, outputs):
-        for out, x in zip(outputs["all"], fn(*(ref[...] for ref in inputs))):
+        for out, x in zip(outputs["all"], fn(*(ref[...] for ref in inputs)), strict=False):
             out[...] = x
 
     kernel = jx.kernel(
@@ -158,7 +158,7 @@ for _batch, _m, _k, _n, _dtype in [
 def atomics(start, at, x, cells, olds):
     fns = [jx.atomic_add, jx.atomic_max, jx.atomic_xchg, jx.atomic_min]
     fns += [jx.atomic_xor, jx.atomic_or, jx.atomic_and] * (x.dtype.kind in "biu")
-    for k, (fn, old) in enumerate(zip(fns, olds)):
+    for k, (fn, old) in enumerate(zip(fns, olds, strict=False)):
         old[...] = fn(cells.at[k], at[...], x[...], mask=at[...] != 1)
         fn(cells.at[k], slice(3), x[:3])
     for k in range(2):
