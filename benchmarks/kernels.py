@@ -174,7 +174,9 @@ def variants_table(names: list[str], rounds: int, targets: Targets) -> None:
                     targets.at_least(
                         f"{what}, {kind}", best(w, field).median / field[spelling].median, target
                     )
-                    for kind, field, target in zip(("forward", "both"), fields, w.targets, strict=False)
+                    for kind, field, target in zip(
+                        ("forward", "both"), fields, w.targets, strict=False
+                    )
                 ]
                 rows.setdefault((name, spelling), []).append(" / ".join(cells))
     header = ["Workload", "Spelling", "Usual size", "Odd size"]
@@ -192,7 +194,8 @@ def chart(ratios: dict[str, list[float]], path: str) -> None:
     axes = figure.subplots()
     for k, (label, color) in enumerate((("forward", "#4477aa"), ("with gradients", "#ee7733"))):
         places, values = zip(
-            *((i + 0.4 * k - 0.2, r[k]) for i, r in enumerate(ratios.values()) if len(r) > k), strict=False
+            *((i + 0.4 * k - 0.2, r[k]) for i, r in enumerate(ratios.values()) if len(r) > k),
+            strict=False,
         )
         axes.bar_label(
             axes.barh(places, values, 0.38, label=label, color=color), fmt="%.1f×", padding=2

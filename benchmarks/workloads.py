@@ -82,7 +82,8 @@ def splat(n: int = 2**22, side: int = 512) -> Workload:
         (i, j), (u, v) = cell.astype(np.int32).T, (points - cell).T
         weights = (1 - u) * (1 - v), (1 - u) * v, u * (1 - v), u * v
         return [
-            (i * side + j + step, w * values) for step, w in zip((0, 1, side, side + 1), weights, strict=False)
+            (i * side + j + step, w * values)
+            for step, w in zip((0, 1, side, side + 1), weights, strict=False)
         ]
 
     def four(points: Any, values: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Shaped
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
 from jaxext.axes._axis import (
     Axis,
@@ -24,8 +24,8 @@ from jaxext.axes._axis import (
 )
 
 
-def _operator(op: Callable[..., Any], *, reflected: bool = False) -> Callable[..., "NamedArray"]:
-    def method(self: "NamedArray", *other: Any) -> "NamedArray":
+def _operator(op: Callable, *, reflected: bool = False) -> Callable[..., "NamedArray"]:
+    def method(self: "NamedArray", *other: PyTree) -> "NamedArray":
         if other and not isinstance(other[0], _OPERAND_TYPES):
             return NotImplemented
         return apply(op, *other, self) if reflected else apply(op, self, *other)
@@ -33,10 +33,10 @@ def _operator(op: Callable[..., Any], *, reflected: bool = False) -> Callable[..
     return method
 
 
-def _method(module: str, name: str) -> Callable[..., Any]:
+def _method(module: str, name: str) -> Callable:
     """The function `name` as a method. Its module imports this one, so it is found late."""
 
-    def method(self: "NamedArray", *args: Any, **kwargs: Any) -> Any:
+    def method(self: "NamedArray", *args: PyTree, **kwargs: PyTree) -> Any:
         function = getattr(importlib.import_module(module, __package__), name)
         return function(self, *args, **kwargs)
 
@@ -79,7 +79,7 @@ class NamedArray:
         object.__setattr__(self, "array", value)
         object.__setattr__(self, "axis_names", tuple(name_of(axis) for axis in selectors))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A NamedArray is immutable. Build a new one with jx.named.")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -143,7 +143,7 @@ class NamedArray:
     def astype(self, dtype: DTypeLike) -> "NamedArray":
         return NamedArray(self.array.astype(dtype), self.axis_names)
 
-    def dot(self, *args: Any, **kwargs: Any) -> "NamedArray":
+    def dot(self, *args: PyTree, **kwargs: PyTree) -> "NamedArray":
         """`x.dot(y, axis=...)` or `x.dot(axis, y)`: see `jaxext.axes.dot`."""
         dot = importlib.import_module("._dot", __package__).dot
         if args and not isinstance(args[0], NamedArray):
@@ -321,7 +321,7 @@ def aligned(value: NamedOrScalar, axes: Sequence[Axis]) -> Any:
     return jnp.expand_dims(array, [d for d in range(len(axes)) if d not in targets])
 
 
-def apply(function: Callable[..., Any], *operands: Any, **kwargs: Any) -> NamedArray:
+def apply(function: Callable, *operands: PyTree, **kwargs: PyTree) -> NamedArray:
     """Call an elementwise `function` on operands that are broadcast by name."""
     axes = union(*(axes_of(operand) for operand in operands))
     return NamedArray(function(*(aligned(operand, axes) for operand in operands), **kwargs), axes)

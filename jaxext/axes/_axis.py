@@ -45,7 +45,7 @@ AxisSelection: TypeAlias = AxisSelector | Sequence[AxisSelector] | Mapping[str, 
 AxisSpec: TypeAlias = Axis | Sequence[Axis] | Mapping[str, int]
 
 
-def is_axis(value: Any) -> bool:
+def is_axis(value: object) -> bool:
     """Whether `value` is an `Axis`, or another library's equivalent."""
     return isinstance(value, Axis) or (
         type(value).__name__ == "Axis" and hasattr(value, "name") and hasattr(value, "size")
@@ -66,7 +66,7 @@ def name_of(axis: AxisSelector) -> str:
     return axis if isinstance(axis, str) else axis.name
 
 
-def as_selectors(axes: Any) -> tuple[AxisSelector, ...]:
+def as_selectors(axes: object) -> tuple[AxisSelector, ...]:
     """One axis, a sequence of axes or a `{name: size}` mapping, as a tuple with no repeats."""
     if isinstance(axes, Mapping):
         selectors = tuple(Axis(name, size) for name, size in axes.items())
@@ -84,7 +84,7 @@ def as_selectors(axes: Any) -> tuple[AxisSelector, ...]:
     return selectors
 
 
-def as_axes(axes: Any) -> tuple[Axis, ...]:
+def as_axes(axes: object) -> tuple[Axis, ...]:
     """Like `as_selectors`, where every axis needs its size."""
     sized = []
     for axis in as_selectors(axes):
@@ -125,5 +125,5 @@ def union(*groups: Sequence[Axis]) -> tuple[Axis, ...]:
     return tuple(merged.values())
 
 
-def describe(axes: Sequence[Any]) -> str:
+def describe(axes: Sequence[object]) -> str:
     return "[" + ", ".join(str(axis) for axis in axes) + "]"

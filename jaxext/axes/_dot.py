@@ -3,7 +3,9 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from jaxext.axes._array import NamedArray, as_named
 from jaxext.axes._axis import as_selectors, describe, name_of, position, union
@@ -13,9 +15,9 @@ _UNSET: Any = object()
 
 
 def dot(
-    *arrays: Any,
-    axis: Any = _UNSET,
-    precision: Any = None,
+    *arrays: PyTree,
+    axis: object = _UNSET,
+    precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_axes: Any = None,
 ) -> NamedArray:

@@ -1,16 +1,16 @@
 """Elementwise maths, broadcast by name."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from jaxext.axes._array import NamedArray, NamedOrScalar, apply
 
 
-def _lift(function: Callable[..., Any], name: str) -> Callable[..., NamedArray]:
-    def lifted(*operands: NamedOrScalar, **kwargs: Any) -> NamedArray:
+def _lift(function: Callable, name: str) -> Callable[..., NamedArray]:
+    def lifted(*operands: NamedOrScalar, **kwargs: PyTree) -> NamedArray:
         return apply(function, *operands, **kwargs)
 
     lifted.__name__ = lifted.__qualname__ = name

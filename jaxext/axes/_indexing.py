@@ -11,7 +11,7 @@ from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, dimension
 from jaxext.axes._axis import Axis, AxisSelector, as_selectors, union
 
 
-def _by_dimension(x: NamedArray, key: Any) -> list[Any]:
+def _by_dimension(x: NamedArray, key: object) -> list[Any]:
     """The index of each dimension of `x`, from `{axis: index}` or `(axis, index, ...)`."""
     if isinstance(key, Mapping):
         pairs = list(key.items())
@@ -48,7 +48,7 @@ def _by_dimension(x: NamedArray, key: Any) -> list[Any]:
     return indices
 
 
-def _positional(x: NamedArray, key: Any) -> tuple[tuple[Any, ...], list[Axis], list[Axis]]:
+def _positional(x: NamedArray, key: object) -> tuple[tuple[Any, ...], list[Axis], list[Axis]]:
     """A NumPy index for `key`, the axes of what NumPy returns, and the order that we return."""
     indices = _by_dimension(x, key)
     kept = {
@@ -83,7 +83,7 @@ def _positional(x: NamedArray, key: Any) -> tuple[tuple[Any, ...], list[Axis], l
     return plain, produced, wanted
 
 
-def index(x: NamedArray, key: Any) -> NamedArray:
+def index(x: NamedArray, key: object) -> NamedArray:
     """`x[key]`, where `key` is `axis, index, axis, index, ...` or `{axis: index}`.
 
     An integer removes the axis, a slice or an unnamed 1-d array resizes it, and a named integer
@@ -105,7 +105,7 @@ class Updater:
     _x: NamedArray
     _key: Any = ()
 
-    def __getitem__(self, key: Any) -> "Updater":
+    def __getitem__(self, key: object) -> "Updater":
         return Updater(self._x, key)
 
     def _update(self, how: str, value: NamedOrScalar) -> NamedArray:

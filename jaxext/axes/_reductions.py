@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
 
 from jaxext.axes._array import NamedArray, aligned, as_named, axes_of, dimension
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
@@ -22,13 +24,13 @@ def _mask(array: NamedArray, where: NamedArray | None) -> Any:
     return jnp.broadcast_to(aligned(where, array.axes), array.array.shape)
 
 
-def _reduction(function: Callable[..., Any], name: str) -> Callable[..., NamedArray]:
+def _reduction(function: Callable, name: str) -> Callable[..., NamedArray]:
     def reduce(
         array: NamedArray,
         axis: AxisSelection | None = None,
         *,
         where: NamedArray | None = None,
-        **kwargs: Any,
+        **kwargs: PyTree,
     ) -> NamedArray:
         array = as_named(array)
         dims = _dimensions(array, axis)
@@ -45,7 +47,7 @@ def _reduction(function: Callable[..., Any], name: str) -> Callable[..., NamedAr
     return reduce
 
 
-def _extreme(dtype: Any, *, lowest: bool) -> Any:
+def _extreme(dtype: np.dtype, *, lowest: bool) -> Any:
     if dtype == jnp.bool_:
         return not lowest
     if jnp.issubdtype(dtype, jnp.integer):
@@ -53,10 +55,8 @@ def _extreme(dtype: Any, *, lowest: bool) -> Any:
     return -jnp.inf if lowest else jnp.inf
 
 
-def _along(
-    function: Callable[..., Any], name: str, *, removes: bool = False
-) -> Callable[..., NamedArray]:
-    def along(array: NamedArray, axis: AxisSelector, **kwargs: Any) -> NamedArray:
+def _along(function: Callable, name: str, *, removes: bool = False) -> Callable[..., NamedArray]:
+    def along(array: NamedArray, axis: AxisSelector, **kwargs: PyTree) -> NamedArray:
         dim = dimension(array, axis)
         axes = [a for d, a in enumerate(array.axes) if d != dim or not removes]
         return NamedArray(function(array.array, axis=dim, **kwargs), axes)

@@ -17,15 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from jaxext._compat import PyTreeDef
 from jaxext.axes._array import NamedArray
 from jaxext.axes._axis import Axis, AxisSelector, as_selector, describe, name_of, position
 
 
-def is_named(leaf: Any) -> bool:
+def is_named(leaf: object) -> bool:
     return isinstance(leaf, (NamedArray, getattr(sys.modules.get("haliax"), "NamedArray", ())))
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     """Whether `leaf` is a plain array. A `Ref` is not one."""
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU"
@@ -56,7 +57,7 @@ class Label:
     def of(leaf: Any) -> "Label":
         return Label(type(leaf), tuple(a.name for a in leaf.axes)) if is_named(leaf) else Label()
 
-    def wrap(self, array: Any) -> Any:
+    def wrap(self, array: Array) -> Any:
         if self.kind is None:
             return array
         axis_type = Axis if issubclass(self.kind, NamedArray) else sys.modules["haliax"].Axis
@@ -78,10 +79,10 @@ class Label:
 class Skeleton:
     """A pytree with some arrays taken out. Each leaf is a `Label` for one, or is kept as it is."""
 
-    treedef: Any
+    treedef: PyTreeDef
     leaves: tuple[Any, ...]
 
-    def fill(self, arrays: Sequence[Any]) -> PyTree:
+    def fill(self, arrays: Sequence[Array]) -> PyTree:
         remaining = iter(arrays)
         return self.treedef.unflatten(
             [
@@ -109,7 +110,7 @@ def take_arrays(tree: PyTree, *, scalars: bool = True) -> tuple[list[Any], Skele
     return arrays, Skeleton(treedef, tuple(rest))
 
 
-def argument_names(function: Callable[..., Any], count: int, skip: int = 0) -> list[str]:
+def argument_names(function: Callable, count: int, skip: int = 0) -> list[str]:
     """What `function` calls the `count` positional arguments that follow its first `skip`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
@@ -132,9 +133,9 @@ class Sliced:
 
 def slice_arguments(
     axis: AxisSelector,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    selected: bool | Callable[[Any], bool],
+    args: tuple[PyTree, ...],
+    kwargs: dict[str, PyTree],
+    selected: bool | Callable[[object], bool],
     names: Callable[[], Sequence[str]],
     *,
     may_be_empty: bool = False,
@@ -146,7 +147,7 @@ def slice_arguments(
     source = None
     entries, treedef = jax.tree.flatten_with_path((args, kwargs), is_leaf=is_named)
 
-    def where(path: Any) -> str:
+    def where(path: jax.tree_util.KeyPath) -> str:
         head = names()[path[1].idx] if path[0].idx == 0 else path[1].key
         return f"{head}{jax.tree_util.keystr(path[2:])}"
 

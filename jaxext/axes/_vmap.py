@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
 from jaxext.axes._trees import (
@@ -16,11 +17,11 @@ from jaxext.axes._trees import (
 
 
 def vmap(
-    f: Callable[..., Any],
+    f: Callable,
     axis: AxisSelection,
     *,
     is_mapped: bool | Callable[[Any], bool] = is_named_or_shaped,
-) -> Callable[..., Any]:
+) -> Callable:
     """Vectorise `f` over `axis`, or over several axes, the first outermost.
 
     A named array that has the axis is mapped wherever the axis lies, and an unnamed array of rank
@@ -35,8 +36,8 @@ def vmap(
     if not callable(f):
         raise TypeError(f"`f` must be callable, got {f!r}. Write jx.vmap(f, axis)(*args).")
 
-    def over(inner: Callable[..., Any], one: AxisSelector) -> Callable[..., Any]:
-        def mapped(*args: Any, **kwargs: Any) -> Any:
+    def over(inner: Callable, one: AxisSelector) -> Callable:
+        def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
             names = lambda: argument_names(f, len(args))
             return map_sliced(inner, slice_arguments(one, args, kwargs, is_mapped, names))
 
@@ -48,10 +49,10 @@ def vmap(
     return result
 
 
-def map_sliced(f: Callable[..., Any], sliced: Sliced) -> Any:
+def map_sliced(f: Callable, sliced: Sliced) -> PyTree:
     skeletons = []
 
-    def flat(arrays: list[Any]) -> list[Any]:
+    def flat(arrays: list[Array]) -> list[Array]:
         args, kwargs = sliced.skeleton.fill(arrays)
         # Python numbers stay as they are: in a module they are settings, not data.
         outputs, skeleton = take_arrays(f(*args, **kwargs), scalars=False)

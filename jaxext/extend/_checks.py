@@ -7,18 +7,19 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, ad, core
+from jaxext._compat import AbstractRef, Aval, Params, ad, core
 from jaxext.extend._tangents import is_zero, zero_tangent
 
 
-def as_arrays(args: Sequence[Any]) -> list[Any]:
+def as_arrays(args: Sequence[object]) -> list[Any]:
     """JAX passes on Python's scalars as they came, and a rule expects a shape and a dtype."""
     return [jnp.asarray(x) if isinstance(x, int | float | complex) else x for x in args]
 
 
-def describe(x: Any) -> str:
+def describe(x: object) -> str:
     if isinstance(x, list | tuple):
         return f"a {type(x).__name__} of {len(x)}"
     return "None" if x is None else f"a {type(x).__name__}"
@@ -27,13 +28,13 @@ def describe(x: Any) -> str:
 def missing(primitive: core.Primitive, kind: str, fix: str) -> Callable[..., NoReturn]:
     """What stands in for a rule until it is defined."""
 
-    def refuse(*args: Any, **params: Any) -> NoReturn:
+    def refuse(*args: Array, **params: Any) -> NoReturn:
         raise NotImplementedError(f"The primitive `{primitive.name}` has no {kind} rule. {fix}")
 
     return refuse
 
 
-def output_types(primitive: core.Primitive, avals: Sequence[Any], params: Any) -> list[Any]:
+def output_types(primitive: core.Primitive, avals: Sequence[Aval], params: Params) -> list[Any]:
     out, _ = primitive.abstract_eval(*avals, **params)
     return list(out) if primitive.multiple_results else [out]
 
@@ -44,13 +45,13 @@ class Rule:
 
     primitive: core.Primitive
     kind: str
-    function: Callable[..., Any]
+    function: Callable
 
     def __post_init__(self) -> None:
         if not callable(self.function):
             self.fail(f"must be a function, but it is {describe(self.function)}")
 
-    def __call__(self, /, *args: Any, **params: Any) -> Any:
+    def __call__(self, /, *args: object, **params: Any) -> PyTree:
         try:
             return self.function(*args, **params)
         except Exception as error:
@@ -61,14 +62,14 @@ class Rule:
     def fail(self, problem: str) -> NoReturn:
         raise TypeError(f"The {self.kind} rule of `{self.primitive.name}` {problem}.") from None
 
-    def items(self, result: Any, count: int | None, what: str) -> list[Any]:
+    def items(self, result: PyTree, count: int | None, what: str) -> list[Any]:
         """Check that `result` is a sequence, of `count` items if that is given."""
         if not isinstance(result, list | tuple) or count not in (None, len(result)):
             size = "" if count is None else f" of {count}"
             self.fail(f"must return {what} as a tuple{size}, but it returned {describe(result)}")
         return list(result)
 
-    def outputs(self, result: Any, count: int | None, what: str) -> list[Any]:
+    def outputs(self, result: PyTree, count: int | None, what: str) -> list[Any]:
         """One item for each output, whether or not the primitive has multiple results."""
         return self.items(result, count, what) if self.primitive.multiple_results else [result]
 
@@ -81,14 +82,14 @@ class Rule:
         except TypeError:
             self.fail(f"returned {describe(x)} for {what}, which must be an array")
 
-    def arrays(self, result: Any) -> list[Any]:
+    def arrays(self, result: PyTree) -> list[Any]:
         """Check that `result` holds an array for each output."""
         outs = self.outputs(result, None, "the outputs")
         for i, out in enumerate(outs):
             self.typeof(out, f"output {i}")
         return outs
 
-    def expect(self, x: Any, wanted: Any, what: str) -> None:
+    def expect(self, x: object, wanted: object, what: str) -> None:
         """Check the shape and dtype of a value."""
         found = self.typeof(x, what)
         if not isinstance(wanted, core.ShapedArray):
@@ -96,7 +97,7 @@ class Rule:
         if found.shape != wanted.shape or not (is_zero(x) or found.dtype == wanted.dtype):
             self.fail(f"returned {found.str_short()} for {what}, which is {wanted.str_short()}")
 
-    def primals(self, result: Any, args: Sequence[Any], params: Any) -> list[Any]:
+    def primals(self, result: PyTree, args: Sequence[Array], params: Params) -> list[Any]:
         """Check the primitive's outputs, as a rule computed them from `args`."""
         types = output_types(self.primitive, [jax.typeof(x) for x in args], params)
         outs = self.outputs(result, len(types), "the outputs")
@@ -104,7 +105,7 @@ class Rule:
             self.expect(out, wanted, f"output {i}")
         return outs
 
-    def tangents(self, result: Any, outs: Sequence[Any]) -> list[Any]:
+    def tangents(self, result: PyTree, outs: Sequence[Array]) -> list[Any]:
         """Check the outputs' tangents, and turn each `None` into a symbolic zero."""
         dots = self.outputs(result, len(outs), "the tangents")
         dots = [
@@ -115,10 +116,10 @@ class Rule:
         return dots
 
 
-def abstract_eval(rule: Rule) -> Callable[..., Any]:
+def abstract_eval(rule: Rule) -> Callable:
     """Check `rule(*avals, **params) -> (types, effects)`. A type may be a `ShapeDtypeStruct`."""
 
-    def as_type(x: Any, avals: Sequence[Any]) -> Any:
+    def as_type(x: object, avals: Sequence[Aval]) -> Any:
         if isinstance(x, core.AbstractValue):
             return x
         if not isinstance(x, jax.ShapeDtypeStruct):
@@ -127,7 +128,7 @@ def abstract_eval(rule: Rule) -> Callable[..., Any]:
         like = max(arrays, key=lambda aval: len(_compat.varying_axes(aval)), default=None)
         return _compat.array_type(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), like)
 
-    def run(*avals: Any, **params: Any) -> Any:
+    def run(*avals: Aval, **params: Any) -> PyTree:
         out, effects = rule.items(rule(*avals, **params), 2, "the types and the effects")
         types = [as_type(x, avals) for x in rule.outputs(out, None, "the types")]
         return rule.pack(types), effects
@@ -135,8 +136,8 @@ def abstract_eval(rule: Rule) -> Callable[..., Any]:
     return run
 
 
-def jvp(rule: Rule) -> Callable[..., Any]:
-    def run(primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
+def jvp(rule: Rule) -> Callable:
+    def run(primals: Sequence[Array], tangents: Sequence[Array], /, **params: Any) -> PyTree:
         result = rule(primals, tangents, **params)
         out, dot = rule.items(result, 2, "the output and its tangent")
         outs = rule.primals(out, primals, params)
@@ -145,8 +146,8 @@ def jvp(rule: Rule) -> Callable[..., Any]:
     return run
 
 
-def accumulating_transpose(rule: Rule) -> Callable[..., Any]:
-    def run(cotangent: Any, /, *args: Any, **params: Any) -> Any:
+def accumulating_transpose(rule: Rule) -> Callable:
+    def run(cotangent: Array, /, *args: Array, **params: Any) -> PyTree:
         try:
             logs = rule(cotangent, *args, **params)
         except ValueError as error:
@@ -167,10 +168,12 @@ def accumulating_transpose(rule: Rule) -> Callable[..., Any]:
     return run
 
 
-def batching(rule: Rule, always: bool) -> Callable[..., Any]:
+def batching(rule: Rule, always: bool) -> Callable:
     primitive = rule.primitive
 
-    def run(axis: Any, args: Sequence[Any], dims: Sequence[int | None], /, **params: Any) -> Any:
+    def run(
+        axis: Any, args: Sequence[object], dims: Sequence[int | None], /, **params: Any
+    ) -> PyTree:
         if not always and all(dim is None for dim in dims):
             out = primitive.bind(*args, **params)
             return out, [None] * len(out) if primitive.multiple_results else None
@@ -200,8 +203,8 @@ def batching(rule: Rule, always: bool) -> Callable[..., Any]:
     return run
 
 
-def discharge(rule: Rule, reads: Sequence[int], writes: Sequence[int]) -> Callable[..., Any]:
-    def run(*args: Any, **params: Any) -> Any:
+def discharge(rule: Rule, reads: Sequence[int], writes: Sequence[int]) -> Callable:
+    def run(*args: Array, **params: Any) -> PyTree:
         news, out = rule.items(rule(*args, **params), 2, "the new values and the output")
         news = rule.items(news, len(args), "a new value or None for each argument")
         avals = [jax.typeof(x) for x in args]

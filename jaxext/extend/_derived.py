@@ -10,8 +10,9 @@ from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
-from jaxext._compat import AbstractRef, ad, ad_util, core
+from jaxext._compat import AbstractRef, Aval, ad, ad_util, core
 from jaxext.extend._checks import Rule
 from jaxext.extend._tangents import instantiate_zeros, is_linear, is_zero, wants, zero_tangent
 
@@ -25,7 +26,7 @@ def abstract_eval(rule: Rule) -> Function:
         """One function for each set of parameters, so that JAX caches its traces."""
         return lambda *args: rule.arrays(rule(*args, **params))
 
-    def run(*avals: Any, **params: Any) -> Any:
+    def run(*avals: Aval, **params: Any) -> PyTree:
         if any(isinstance(aval, AbstractRef) for aval in avals):
             rule.fail("cannot take a ref. Give the primitive a `def_discharge` rule instead")
         with jax.disable_jit(False):
@@ -40,7 +41,7 @@ def abstract_eval(rule: Rule) -> Function:
 def batching(primitive: core.Primitive, implementation: Function) -> Function:
     mapped = functools.cache(lambda: _mapped(primitive, implementation))
 
-    def batch(size: int, args: Sequence[Any], dims: Dims, /, **params: Any) -> Any:
+    def batch(size: int, args: Sequence[Array], dims: Dims, /, **params: Any) -> Any:
         out = mapped().bind(*args, dims=tuple(dims), inner=tuple(sorted(params.items())))
         return out, [0] * len(out) if primitive.multiple_results else 0
 
@@ -51,15 +52,15 @@ def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primiti
     """`primitive` along the dimensions `dims` of its arguments, with the batch first on outputs."""
     many = primitive.multiple_results
 
-    def run(*args: Any, dims: Dims, inner: Any) -> Any:
+    def run(*args: Array, dims: Dims, inner: Any) -> PyTree:
         return jax.vmap(functools.partial(implementation, **dict(inner)), tuple(dims))(*args)
 
     define = cast(Callable, type(primitive))  # Ours, which takes an implementation.
     mapped = define(f"vmap_{primitive.name}", run, multiple_results=many)
 
     @mapped.def_jvp
-    def _(primals: Sequence[Any], tangents: Sequence[Any], *, dims: Dims, inner: Any) -> Any:
-        def one(primals: Sequence[Any], given: Sequence[Any]) -> Any:
+    def _(primals: Sequence[Array], tangents: Sequence[Array], *, dims: Dims, inner: Any) -> Any:
+        def one(primals: Sequence[Array], given: Sequence[Array]) -> PyTree:
             dots = [
                 zero_tangent(x) if t is None else t for x, t in zip(primals, given, strict=True)
             ]
@@ -95,7 +96,7 @@ def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primiti
     return mapped
 
 
-def _or_none(tangent: Any) -> Any:
+def _or_none(tangent: Array) -> Any:
     return None if is_zero(tangent) else tangent
 
 

@@ -6,18 +6,19 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.mlir import ir
+from jaxtyping import Array, PyTree
 
-from jaxext._compat import core, mlir
+from jaxext._compat import Aval, LoweringContext, core, mlir
 from jaxext.extend._checks import Rule, describe
 
 
-def lower_fun(function: Callable[..., Any]) -> Callable[..., Any]:
+def lower_fun(function: Callable) -> Callable:
     """The lowering rule that emits what the JAX function `function(*args, **params)` does."""
     return mlir.lower_fun(lambda *args, **params: jax.tree.leaves(function(*args, **params)), True)
 
 
-def checked(rule: Rule) -> Callable[..., Any]:
-    def run(ctx: Any, /, *args: Any, **params: Any) -> Any:
+def checked(rule: Rule) -> Callable:
+    def run(ctx: LoweringContext, /, *args: Array, **params: Any) -> PyTree:
         results = rule(ctx, *args, **params)
         if isinstance(results, ir.Value) or not hasattr(results, "__iter__"):
             rule.fail(f"must return a list of MLIR values, but it returned {describe(results)}")
@@ -35,7 +36,7 @@ def checked(rule: Rule) -> Callable[..., Any]:
     return run
 
 
-def _is_plain(aval: Any) -> bool:
+def _is_plain(aval: Aval) -> bool:
     """Whether a type is one tensor of a fixed shape in MLIR."""
     return (
         isinstance(aval, core.ShapedArray)

@@ -5,9 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, ad, batching, core, dispatch, mlir, pe
+from jaxext._compat import (
+    AbstractRef,
+    Aval,
+    Eqn,
+    LoweringContext,
+    Params,
+    ad,
+    batching,
+    core,
+    dispatch,
+    mlir,
+    pe,
+)
 from jaxext.extend import _checks, _derivatives, _derived, _lowering, _refs
 from jaxext.extend._checks import Rule, missing
 from jaxext.extend._tangents import is_zero, zero_tangent
@@ -16,7 +29,7 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
-def _is_nothing(tangent: Any) -> bool:
+def _is_nothing(tangent: Array | None) -> bool:
     return is_zero(tangent) or jax.typeof(tangent).dtype == jax.dtypes.float0
 
 
@@ -64,7 +77,7 @@ class Primitive(core.Primitive):
             self.def_lowering(_lowering.lower_fun(implementation))
             self.def_batching(_derived.batching(self, implementation))
 
-    def bind(self, /, *args: Any, **params: Any) -> Any:
+    def bind(self, /, *args: object, **params: Any) -> Array:
         """Apply the primitive. In `shard_map`, all arrays first come to vary on the same axes."""
         if jax.sharding.get_abstract_mesh().manual_axes:
             types = [jax.typeof(x) for x in args]
@@ -75,16 +88,16 @@ class Primitive(core.Primitive):
             )
         return super().bind(*args, **params)
 
-    def _no_lowering(self, ctx: Any, /, *args: Any, **params: Any) -> Any:
+    def _no_lowering(self, ctx: LoweringContext, /, *args: Array, **params: Any) -> Any:
         platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
         fix = "Pass an implementation to `Primitive`, or call `def_lowering`."
         missing(self, f"{platforms} lowering", fix)()
 
-    def _constant(self, primals: Sequence[Any], params: Any) -> Any:
+    def _constant(self, primals: Sequence[Array], params: Params) -> Any:
         out = self.bind(*primals, **params)
         return out, jax.tree.map(zero_tangent, out)
 
-    def _no_jvp(self, primals: Any, tangents: Any, /, **params: Any) -> Any:
+    def _no_jvp(self, primals: Sequence[Array], tangents: Sequence[Array], /, **params: Any) -> Any:
         if all(map(_is_nothing, tangents)):
             return self._constant(primals, params)
         missing(self, "JVP", "Call `defjvp` or `def_jvp`, or `defjvp_zero` if it is constant.")()
@@ -96,7 +109,7 @@ class Primitive(core.Primitive):
         return abstract_eval
 
     def _def_types(self, types: Function) -> None:
-        def rule(*avals: Any, **params: Any) -> Any:
+        def rule(*avals: Aval, **params: Any) -> Any:
             effects = self._refs.effects(avals)
             return types(*avals, **params), effects
 
@@ -132,7 +145,7 @@ class Primitive(core.Primitive):
         """
         checked = _checks.jvp(Rule(self, "JVP", rule))
 
-        def jvp(primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
+        def jvp(primals: Sequence[Array], tangents: Sequence[Any], /, **params: Any) -> Array:
             if all(map(_is_nothing, tangents)):
                 return self._constant(primals, params)
             for i in self._refs.writes:
@@ -147,7 +160,9 @@ class Primitive(core.Primitive):
         """Register a JVP of a style that has no way to update the tangent of a ref."""
 
         @self.def_jvp
-        def jvp(primals: Sequence[Any], tangents: Sequence[Any], /, **params: Any) -> Any:
+        def jvp(
+            primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: Any
+        ) -> Array:
             if not all(_is_nothing(tangents[i]) for i in self._refs.writes):
                 Rule(self, "JVP", rule).fail("must update the tangents of its refs. Use `def_jvp`")
             return rule(primals, tangents, **params)
@@ -247,7 +262,7 @@ class Primitive(core.Primitive):
         """`rule(used_outputs, live_inputs, eqn)` returns the used inputs and what is left."""
         named = Rule(self, "dead-code", rule)
 
-        def dce(used: list[bool], live: list[bool], eqn: Any) -> Any:
+        def dce(used: list[bool], live: list[bool], eqn: Eqn) -> Any:
             inputs, left = named.items(named(used, live, eqn), 2, "the used inputs and an equation")
             return named.items(inputs, len(eqn.invars), "a bool for each input"), left
 

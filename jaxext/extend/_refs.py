@@ -6,9 +6,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, ReadEffect, WriteEffect, core, effects, pe
+from jaxext._compat import (
+    AbstractRef,
+    Aval,
+    Eqn,
+    LoweringContext,
+    ReadEffect,
+    WriteEffect,
+    core,
+    effects,
+    pe,
+)
 from jaxext.extend._checks import Rule
 from jaxext.extend._lowering import lower_fun
 
@@ -57,7 +68,7 @@ class RefUse:
     def positions(self) -> list[int]:
         return sorted({*self.reads, *self.writes})
 
-    def effects(self, avals: Sequence[Any]) -> set[Any]:
+    def effects(self, avals: Sequence[Aval]) -> set[Any]:
         found = [i for i, aval in enumerate(avals) if isinstance(aval, AbstractRef)]
         if found != self.positions:
             raise TypeError(
@@ -72,13 +83,13 @@ class RefUse:
             *map(OutsideWrite, guarded),
         }
 
-    def runs_once(self, *avals: Any) -> bool:
+    def runs_once(self, *avals: Aval) -> bool:
         """Whether `jax.checkpoint` saves the output. A read does, as the ref may change later."""
         return all(is_untracked(avals[i]) for i in self.writes)
 
-    def abstract_eval(self, discharge: Rule) -> Callable[..., Any]:
-        def run(*avals: Any, **params: Any) -> Any:
-            def outputs(*args: Any) -> Any:
+    def abstract_eval(self, discharge: Rule) -> Callable:
+        def run(*avals: Aval, **params: Any) -> PyTree:
+            def outputs(*args: Array) -> Any:
                 result = discharge(*args, **params)
                 _, out = discharge.items(result, 2, "the new values and the output")
                 return discharge.arrays(out)
@@ -88,11 +99,11 @@ class RefUse:
 
         return run
 
-    def lowering(self, discharge: Callable[..., Any]) -> Callable[..., Any]:
+    def lowering(self, discharge: Callable) -> Callable:
         """`jit` discharges its refs before it lowers. This serves a lowering rule that passes an
         MLIR value off as a ref: such a value can be read, but never written."""
 
-        def lower(ctx: Any, /, *args: Any, **params: Any) -> Any:
+        def lower(ctx: LoweringContext, /, *args: Array, **params: Any) -> Any:
             if self.writes:
                 raise NotImplementedError(
                     f"The primitive `{self.primitive.name}` writes to a ref that is an MLIR value, "
@@ -103,11 +114,11 @@ class RefUse:
 
         return lower
 
-    def dce(self, used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    def dce(self, used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Any]:
         keep = any(used) or any(live[i] for i in self.writes)
         return [keep] * len(eqn.invars), eqn if keep else None
 
-    def split(self, saveable: Any, unknown: list[bool], staged: list[bool], eqn: Any) -> Any:
+    def split(self, saveable: Callable, unknown: list[bool], staged: list[bool], eqn: Eqn) -> Any:
         """Place an equation in the forward pass of `jax.checkpoint`, its backward pass or both."""
         if any(unknown) and not all(unknown[i] for i in self.positions):
             raise NotImplementedError(
@@ -149,7 +160,7 @@ class RefUse:
                     operands[i] = self._unknown_copy(trace, tracers[i].pval.get_known(), i)
         return trace.default_process_primitive(self.primitive, operands, params)
 
-    def _unknown_copy(self, trace: Any, ref: Any, position: int) -> Any:
+    def _unknown_copy(self, trace: Any, ref: jax.Ref, position: int) -> Any:
         written = position in self.writes
         if written and isinstance(ref, pe.DynamicJaxprTracer) and ref.parent is None:
             raise NotImplementedError(
@@ -182,8 +193,8 @@ def save_output(primitive: core.Primitive, *, linear: bool) -> None:
     """Have `jax_remat3` keep a primitive's output. Its derivative is zero, or, if it is `linear`,
     does not depend on the values, and so can come from a second run."""
 
-    def rule(*args: Any, **params: Any) -> Any:
-        def again(out: Any, *args: Any) -> Any:
+    def rule(*args: Array, **params: Any) -> Any:
+        def again(out: Any, *args: Array) -> Any:
             return with_tangent_of(out, primitive.bind(*args, **params)) if linear else out
 
         out = primitive.bind(*args, **params)
@@ -192,7 +203,7 @@ def save_output(primitive: core.Primitive, *, linear: bool) -> None:
     _compat.register_remat3(primitive, rule)
 
 
-def split_once(saveable: Any, unknown: list[bool], staged: list[bool], eqn: Any) -> Any:
+def split_once(saveable: Callable, unknown: list[bool], staged: list[bool], eqn: Eqn) -> Any:
     """Place an equation in one pass of `jax.checkpoint` only: the forward one, if possible."""
     late = [any(unknown)] * len(eqn.outvars)
     if any(unknown):
@@ -200,12 +211,12 @@ def split_once(saveable: Any, unknown: list[bool], staged: list[bool], eqn: Any)
     return eqn, None, late, late, []
 
 
-def without_constants(name: str, discharge: Callable[..., Any]) -> Callable[..., Any]:
+def without_constants(name: str, discharge: Callable) -> Callable:
     """Keep a discharge rule's array constants inside a `jit`. In `checkpoint` and `shard_map`,
     JAX cannot take new ones."""
 
     @functools.lru_cache(maxsize=256, typed=True)
-    def staged(**params: Any) -> Callable[..., Any]:
+    def staged(**params: Any) -> Callable:
         run = lambda *args: discharge(*args, **params)
         run.__name__ = name
         return jax.jit(run)
@@ -213,15 +224,15 @@ def without_constants(name: str, discharge: Callable[..., Any]) -> Callable[...,
     return lambda *args, **params: staged(**params)(*args)
 
 
-def _unstaged(staged: list[bool], eqn: Any) -> list[Any]:
+def _unstaged(staged: list[bool], eqn: Eqn) -> list[Any]:
     return [var for var, ready in zip(eqn.invars, staged, strict=True) if not ready]
 
 
-def _contents(avals: Sequence[Any]) -> list[Any]:
+def _contents(avals: Sequence[Aval]) -> list[Any]:
     return [aval.inner_aval if isinstance(aval, AbstractRef) else aval for aval in avals]
 
 
-def anchor(tangent_ref: Any, tangents: Sequence[Any]) -> None:
+def anchor(tangent_ref: Any, tangents: Sequence[Array]) -> None:
     """Make a tangent ref that starts from a constant depend on a tangent about to go into it.
 
     `jax.checkpoint` tells tangents from primals by what they depend on, and it settles that for a

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jaxtyping import Array
 
 from jaxext._compat import ad, ad_util
 
@@ -12,22 +13,22 @@ def is_zero(tangent: Any) -> bool:
     return type(tangent) is ad_util.Zero
 
 
-def zero_tangent(primal: Any) -> Any:
+def zero_tangent(primal: Array) -> Any:
     """The symbolic zero that stands for the tangent of `primal`."""
     return ad_util.Zero(jax.typeof(primal).to_tangent_aval())
 
 
-def instantiate_zeros(tangent: Any) -> Any:
+def instantiate_zeros(tangent: Array | None) -> Any:
     """An array of zeros for a symbolic zero, and any other tangent as it is."""
     return ad.instantiate_zeros(tangent)
 
 
-def is_linear(x: Any) -> bool:
+def is_linear(x: object) -> bool:
     """Whether an argument of a transpose rule is linear. If so it has an `aval` but no values."""
     return isinstance(x, ad.GradAccum | ad.UndefinedPrimal)
 
 
-def wants(x: Any) -> bool:
+def wants(x: object) -> bool:
     """Whether an argument of an accumulating transpose is linear, and its cotangent is wanted."""
     return isinstance(x, ad.GradAccum) and not isinstance(x, ad.NullAccum)
 

@@ -12,6 +12,7 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from jaxext._compat import core
 from jaxext._compiler import backends
@@ -26,17 +27,17 @@ _ENOUGH_SECONDS = 0.25
 class Autotuned:
     """A function that `jx.autotune` made. It is called like the function that it wraps."""
 
-    def __init__(self, fn: Callable[..., Any], configs: Sequence[Config], verbose: bool) -> None:
+    def __init__(self, fn: Callable, configs: Sequence[Config], verbose: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._configs, self._verbose = fn, configs, verbose
         self._name = getattr(fn, "__name__", "function")
         self._best: dict[Any, Config] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, *args: Any, **static: Any) -> Any:
+    def __call__(self, *args: Any, **static: object) -> PyTree:
         return self._fn(*args, **self.tune(*args, **static), **static)
 
-    def tune(self, *args: Any, **static: Any) -> dict[str, Any]:
+    def tune(self, *args: PyTree, **static: object) -> dict[str, Any]:
         """The best keywords for arguments of these shapes and dtypes, timed on first use.
 
         A keyword that the caller gives is not tuned.
@@ -65,8 +66,8 @@ class Autotuned:
                     )
         return dict(self._best[key])
 
-    def _search(self, configs: Sequence[Config], args: Any, static: Config) -> Config:
-        runs: dict[int, Callable[..., Any]] = {}
+    def _search(self, configs: Sequence[Config], args: PyTree, static: Config) -> Config:
+        runs: dict[int, Callable] = {}
         failures: dict[int, Exception] = {}
         for k, config in enumerate(configs):
             try:
@@ -128,7 +129,7 @@ def autotune(
 
 
 def autotune(
-    fn: Callable[..., Any] | None = None,
+    fn: Callable | None = None,
     /,
     configs: Sequence[Config] | None = None,
     *,
@@ -173,7 +174,7 @@ def autotune(
         {**config, **combination} for config in configs or [{}] for combination in combinations
     ]
 
-    def decorate(fn: Callable[..., Any]) -> Autotuned:
+    def decorate(fn: Callable) -> Autotuned:
         if not callable(fn):
             raise TypeError(
                 f"autotune: `fn` is {fn!r}, not a function. Pass candidates as `configs=`."

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Unpack, overload
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, TransformedRef, core
@@ -29,7 +29,7 @@ class Kernel:
         self.__name__ = definition.name
         self._definition = definition
 
-    def __call__(self, /, *args: Any, **static: Any) -> Any:
+    def __call__(self, /, *args: Any, **static: object) -> PyTree:
         leaves, tree = jax.tree.flatten(args, _is_view)
         if any(isinstance(x, TransformedRef | jax.ShapeDtypeStruct) for x in leaves):
             _check_arguments(self.__name__, args)
@@ -49,7 +49,7 @@ class Kernel:
         function = plan.function(not core.trace_state_clean())
         return plan.results.unflatten(function(*plan.consts, *leaves))
 
-    def source(self, /, *args: Any, backend: BackendName | None = None, **static: Any) -> str:
+    def source(self, /, *args: PyTree, backend: BackendName | None = None, **static: object) -> str:
         """The code that a back end generates for these arguments, or for their shapes."""
         from jaxext.kernels.launch import trace_call
 
@@ -93,13 +93,13 @@ def _identify(x: object) -> Hashable:
 class _Plan(NamedTuple):
     """A traced call. `function(traced)` takes `consts`, and then the arguments' leaves."""
 
-    function: Callable[[bool], Callable[..., Any]]
+    function: Callable[[bool], Callable]
     consts: Sequence[Any]
     results: Any
     has_refs: bool
 
 
-def _plan(kernel: Kernel, tree: Any, types: Sequence[Any], keywords: _Keywords) -> _Plan:
+def _plan(kernel: Kernel, tree: PyTree, types: Sequence[Any], keywords: _Keywords) -> _Plan:
     from jaxext.kernels import reuse
     from jaxext.kernels.launch import run
 
@@ -110,7 +110,7 @@ def _plan(kernel: Kernel, tree: Any, types: Sequence[Any], keywords: _Keywords) 
                 f"{definition.name}: the keyword `{key}` is static, so pass its array by position."
             )
 
-    def flat(*leaves: Any) -> list[Any]:
+    def flat(*leaves: Array) -> list[Array]:
         out, structure = jax.tree.flatten(run(definition, tree.unflatten(leaves), keywords.values))
         results.append(structure)
         return out
@@ -130,11 +130,11 @@ def _plan(kernel: Kernel, tree: Any, types: Sequence[Any], keywords: _Keywords) 
 _cached_plan = _compat.weakref_lru_cache(_plan)
 
 
-def _is_view(x: Any) -> bool:
+def _is_view(x: object) -> bool:
     return isinstance(x, TransformedRef)
 
 
-def _check_arguments(name: str, args: Any, shapes: bool = False) -> None:
+def _check_arguments(name: str, args: PyTree, shapes: bool = False) -> None:
     for path, x in jax.tree.leaves_with_path(args, _is_view):
         where = f"`args{jax.tree_util.keystr(path)}`"
         if _is_view(x):
@@ -150,7 +150,7 @@ def _check_arguments(name: str, args: Any, shapes: bool = False) -> None:
             ) from None
 
 
-def name_of(argument: str, body: Any, name: str | None) -> str:
+def name_of(argument: str, body: Callable, name: str | None) -> str:
     """A kernel's name, after a check that its body is a function."""
     if not callable(body):
         raise TypeError(f"{argument} must be a function of refs, but it is {body!r}.")
@@ -171,11 +171,11 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
     body: Callable[..., None] | None = None,
     /,
     *,
-    out_shape: Any,
+    out_shape: PyTree,
     grid: Grid | Callable[..., Grid] = (),
-    in_specs: Any = None,
-    out_specs: Any = None,
-    scratch_shapes: Any = (),
+    in_specs: PyTree = None,
+    out_specs: PyTree = None,
+    scratch_shapes: PyTree = (),
     input_output_aliases: Mapping[int, int] | None = None,
     sequential: int | Iterable[int] = (),
     backend: BackendName | None = None,

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxext._compat import Eqn
 from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 
@@ -16,7 +17,7 @@ class Dialect:
         """The context in which the body and the index maps are traced."""
         return contextlib.nullcontext()
 
-    def rule_for(self, eqn: Any) -> Callable[..., Sequence[Any]] | None:
+    def rule_for(self, eqn: Eqn) -> Callable[..., Sequence[Any]] | None:
         """An equation's import rule, or `None` for the importer's own."""
         return None
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
+from jaxext._compat import Params
 from jaxext._compiler import backends
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.primitive import raw
@@ -22,7 +24,7 @@ from jaxext.primitives.indexing import is_ref
 
 
 def _operands(
-    name: str, argument: str, tree: Any, labels: Sequence[str], spec_tree: Any
+    name: str, argument: str, tree: PyTree, labels: Sequence[str], spec_tree: PyTree
 ) -> list[Operand]:
     """An operand for each leaf of a tuple of parts, each of which has a label."""
     leaves: list[Any] = jax.tree.leaves_with_path(tree)
@@ -54,12 +56,14 @@ def _alias(
         inputs[i].alias, outputs[o].array = outputs[o], inputs[i].array
 
 
-def _parts(tree: Any) -> tuple[Any, ...]:
+def _parts(tree: PyTree) -> tuple[Any, ...]:
     """What the body gets as separate parameters."""
     return () if tree is None else tuple(tree) if type(tree) in (list, tuple) else (tree,)
 
 
-def _evaluate(name: str, argument: str, x: Any, args: Any, static: Mapping[str, Any]) -> Any:
+def _evaluate(
+    name: str, argument: str, x: object, args: PyTree, static: Mapping[str, Params]
+) -> Any:
     """A setting, which may be a function of the call's arguments."""
     if not callable(x) or dataclasses.is_dataclass(x) or isinstance(x, type):
         return x
@@ -76,7 +80,7 @@ def _evaluate(name: str, argument: str, x: Any, args: Any, static: Mapping[str, 
 
 
 def trace_call(
-    definition: Definition, args: Any, static: Mapping[str, Any]
+    definition: Definition, args: PyTree, static: Mapping[str, Any]
 ) -> tuple[Traced, list[Operand], Any]:
     """The traced body, its inputs and outputs, and the `out_shape` of this call."""
     name = definition.name
@@ -108,7 +112,7 @@ def trace_call(
     _alias(name, definition.aliases, inputs, outputs)
     structure = jax.tree.structure(sum(groups, ()))
 
-    def body(*refs: Any) -> None:
+    def body(*refs: jax.Ref) -> None:
         if (result := definition.body(*jax.tree.unflatten(structure, refs), **static)) is not None:
             kind = "an array" if isinstance(result, jax.Array) else f"a {type(result).__name__}"
             raise TypeError(
@@ -132,7 +136,7 @@ def trace_call(
     return traced, inputs + outputs, out_shape
 
 
-def run(definition: Definition, args: Any, static: Mapping[str, Any]) -> Any:
+def run(definition: Definition, args: PyTree, static: Mapping[str, Any]) -> PyTree:
     """Trace the body and call it."""
     traced, operands, out_shape = trace_call(definition, args, static)
     arrays = {
@@ -147,6 +151,6 @@ def run(definition: Definition, args: Any, static: Mapping[str, Any]) -> Any:
     return jax.tree.unflatten(structure, map(_like, found, templates))
 
 
-def _like(x: Any, template: Any) -> Any:
+def _like(x: Any, template: Any) -> Array:
     impl = keys.impl_of(template)
     return _compat.shard_like(jax.random.wrap_key_data(x, impl=impl) if impl else x, template)

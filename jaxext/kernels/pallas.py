@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jaxtyping import PyTree
 
 from jaxext.kernels import specs
 from jaxext.kernels.decorator import Kernel, name_of
@@ -12,20 +13,20 @@ from jaxext.kernels.definition import Definition
 
 def pallas_call(
     kernel: Callable[..., None],
-    out_shape: Any,
+    out_shape: PyTree,
     *,
     grid_spec: Any = None,
     grid: Any = (),
-    in_specs: Any = None,
-    out_specs: Any = None,
-    scratch_shapes: Any = (),
+    in_specs: PyTree = None,
+    out_specs: PyTree = None,
+    scratch_shapes: PyTree = (),
     input_output_aliases: Mapping[int, int] | None = None,
     debug: bool = False,
-    interpret: Any = False,
+    interpret: object = False,
     name: str | None = None,
-    compiler_params: Any = None,
-    cost_estimate: Any = None,
-    metadata: Any = None,
+    compiler_params: object = None,
+    cost_estimate: object = None,
+    metadata: object = None,
 ) -> Kernel:
     """Pallas's `pallas_call`, with every JAX transformation and the back ends of `jx.kernel`.
 
@@ -67,12 +68,12 @@ def pallas_call(
         pallas_rules.check_allocation("`out_shape`", x)
     prefetched = getattr(grid_spec, "num_scalar_prefetch", 0)
 
-    def inputs(*args: Any) -> Any:
+    def inputs(*args: PyTree) -> PyTree:
         if in_specs is None or not prefetched:
             return in_specs
         return (*[None] * prefetched, *_with_tables(in_specs, args[:prefetched]))
 
-    def outputs(*args: Any) -> Any:
+    def outputs(*args: PyTree) -> Any:
         return _with_tables(out_specs, args[:prefetched])
 
     out_shape = tuple(out_shape) if isinstance(out_shape, list) else out_shape
@@ -81,13 +82,13 @@ def pallas_call(
     return Kernel(Definition(body, label, *settings, dialect=pallas_rules.Pallas(grid, names)))
 
 
-def _ours(tree: Any) -> Any:
+def _ours(tree: PyTree) -> PyTree:
     """Specs, with `None` for Pallas's `no_block_spec`."""
     convert = lambda spec: None if type(spec).__name__ == "NoBlockSpec" else spec
     return jax.tree.map(convert, tree, is_leaf=specs.is_spec)
 
 
-def _with_tables(tree: Any, tables: Sequence[Any]) -> Any:
+def _with_tables(tree: PyTree, tables: Sequence[Any]) -> PyTree:
     """Specs whose index maps get the prefetched arrays after the program ids."""
 
     def convert(spec: Any) -> Any:

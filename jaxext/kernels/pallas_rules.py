@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat, primitives
-from jaxext._compat import Eqn, TransformedRef
+from jaxext._compat import Eqn, PyTreeDef, TransformedRef
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
@@ -24,28 +25,28 @@ from jaxext.primitives.indexing import is_ref
 class _With:
     """A partial application that compares by value, so that its trace is cached."""
 
-    function: Callable[..., Any]
+    function: Callable
     params: tuple[tuple[str, Any], ...]
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> PyTree:
         return self.function(*args, **dict(self.params))
 
 
-def _as(function: Callable[..., Any]) -> ImportRule:
+def _as(function: Callable) -> ImportRule:
     """The rule for a primitive that does what `function(*args, **params)` does."""
     return lambda importer, eqn, args: importer.apply(
         _With(function, tuple(eqn.params.items())), *args
     )
 
 
-def _load(*args: Any, args_tree: Any, is_volatile: bool, **hints: Any) -> Any:
+def _load(*args: Array, args_tree: PyTreeDef, is_volatile: bool, **hints: Any) -> Array:
     ref, transforms, mask, other = args_tree.unflatten(args)
     other = None if other is None else other.astype(ref.dtype)
     view = TransformedRef(ref, tuple(transforms))
     return primitives.load(view, ..., mask=mask, other=other, volatile=is_volatile, **hints)
 
 
-def _swap(*args: Any, args_tree: Any, **hints: Any) -> Any:
+def _swap(*args: Array, args_tree: PyTreeDef, **hints: Any) -> Array:
     ref, transforms, values, mask = args_tree.unflatten(args)
     old = primitives.swap(TransformedRef(ref, tuple(transforms)), ..., values, mask=mask, **hints)
     if mask is None:
@@ -53,19 +54,21 @@ def _swap(*args: Any, args_tree: Any, **hints: Any) -> Any:
     return jnp.where(mask, old, values)  # In Pallas, a masked-off lane gets its own value back.
 
 
-def _atomic(*args: Any, args_tree: Any, atomic_type: Any) -> Any:
+def _atomic(*args: Array, args_tree: PyTreeDef, atomic_type: Any) -> Array:
     ref, transforms, values, mask = args_tree.unflatten(args)
     view, op = TransformedRef(ref, tuple(transforms)), primitives.AtomicOpType[atomic_type.name]
     return primitives.atomic_rmw(view, ..., values, mask=mask, atomic_type=op)
 
 
-def _roll(x: Any, shift: Any, *, axis: int, stride: Any, stride_axis: int | None) -> Any:
+def _roll(x: Any, shift: Any, *, axis: int, stride: Array, stride_axis: int | None) -> Array:
     position = lambda along: jax.lax.broadcasted_iota(shift.dtype, x.shape, along)
     shift = shift if stride_axis is None else shift + stride * position(stride_axis)
     return jnp.take_along_axis(x, (position(axis) - shift) % x.shape[axis], axis)
 
 
-def _print(*args: Any, fmt: str, in_tree: Any, static_args: Any, has_placeholders: bool) -> None:
+def _print(
+    *args: Array, fmt: str, in_tree: PyTreeDef, static_args: Any, has_placeholders: bool
+) -> None:
     """Move what is not an array into the text, and give every other value its own `{}`."""
     fixed, arrays = dict(static_args), iter(args)
     leaves = [fixed[k] if k in fixed else next(arrays) for k in range(in_tree.num_leaves)]
@@ -132,7 +135,7 @@ def _refuse(importer: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     )
 
 
-def check_allocation(what: str, x: Any) -> None:
+def check_allocation(what: str, x: object) -> None:
     """Refuse the semaphores and barriers that Pallas allocates as if they were arrays."""
     described = str(getattr(x, "dtype", type(x).__name__))
     if any(word in described.lower() for word in ("sem", "barrier")):

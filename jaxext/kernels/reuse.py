@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import core
@@ -24,7 +25,7 @@ def _describe_kernel(kernel: KernelIR) -> Hashable:
     """Equal for kernels that differ only in the identity of their values and buffers."""
     numbers: dict[Any, int] = {}
 
-    def number(items: Iterable[Any]) -> Hashable:
+    def number(items: Iterable[PyTree]) -> Hashable:
         return tuple(
             (numbers.setdefault(x, len(numbers)), x.type, getattr(x, "name", None)) for x in items
         )
@@ -73,10 +74,10 @@ class _Call:
     jaxpr: core.Jaxpr = dataclasses.field(compare=False)
 
 
-def _build(call: _Call) -> Callable[..., Any]:
+def _build(call: _Call) -> Callable:
     jaxpr = call.jaxpr
 
-    def run(*args: Any) -> Any:
+    def run(*args: Array) -> PyTree:
         return core.eval_jaxpr(jaxpr, (), *args)
 
     run.__name__ = run.__qualname__ = call.name
@@ -87,7 +88,7 @@ def _build(call: _Call) -> Callable[..., Any]:
 _build_once = _compat.cache(256)(_build)
 
 
-def function_of(name: str, jaxpr: core.Jaxpr, traced: bool) -> Callable[..., Any]:
+def function_of(name: str, jaxpr: core.Jaxpr, traced: bool) -> Callable:
     """A function that runs a jaxpr with no constants, under a transformation if `traced`.
 
     Custom derivative rules never compare equal. They count only if `traced`, so otherwise the

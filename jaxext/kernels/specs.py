@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from jaxext._compiler.ir.primitive import is_key
 from jaxext._compiler.ir.types import Type
@@ -28,7 +29,7 @@ class BlockSpec:
     """
 
     block_shape: Sequence[int | None] | None = None
-    index_map: Callable[..., Any] | None = None
+    index_map: Callable | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,18 +39,18 @@ class Blocking:
     sizes: tuple[int | None, ...]
     steps: tuple[int, ...]
     lows: tuple[int, ...]
-    index_map: Callable[..., Any] | None
+    index_map: Callable | None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(size for size in self.sizes if size is not None)
 
 
-def is_spec(x: Any) -> bool:
+def is_spec(x: object) -> bool:
     return hasattr(x, "block_shape") and hasattr(x, "index_map")
 
 
-def is_hashable(x: Any) -> bool:
+def is_hashable(x: object) -> bool:
     try:
         hash(x)
     except TypeError:
@@ -57,7 +58,7 @@ def is_hashable(x: Any) -> bool:
     return True
 
 
-def check_grid(name: str, grid: Any) -> tuple[int, ...]:
+def check_grid(name: str, grid: object) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, grid if isinstance(grid, Sequence) else (grid,)))
     except TypeError:
@@ -96,10 +97,10 @@ def check_type(name: str, argument: str, x: Any) -> Type:
     return Type(tuple(map(int, x.shape)), dtype)
 
 
-def spread_specs(name: str, argument: str, specs: Any, tree: Any) -> list[Any]:
+def spread_specs(name: str, argument: str, specs: PyTree, tree: PyTree) -> list[Any]:
     """A spec or `None` for each leaf of `tree`, of which `specs` is a prefix."""
 
-    def as_tuples(x: Any) -> Any:
+    def as_tuples(x: Any) -> PyTree:
         return tuple(map(as_tuples, x)) if type(x) in (list, tuple) else x
 
     is_leaf = lambda x: x is None or is_spec(x)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, Eqn, Jaxpr, core
+from jaxext._compat import AbstractRef, Aval, Eqn, Jaxpr, Params, core
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.analysis.liveness import live_set
@@ -73,7 +73,7 @@ class _BodyImporter(Importer):
         self.arrays: dict[Buffer, Any] = {}
         self._refs: dict[int, Buffer] = {}
 
-    def buffer(self, label: str, aval: Any, array: Any) -> Buffer:
+    def buffer(self, label: str, aval: Aval, array: Any) -> Buffer:
         """The buffer of an array. A ref has one however often it is passed."""
         buffer = Buffer(label, *keys.raw_type(aval))
         if is_ref(array):
@@ -126,7 +126,7 @@ def _is_collective(eqn: Eqn) -> bool:
     return named and eqn.primitive.name != "pvary"
 
 
-def ref_names(name: str, body: Callable[..., Any], counts: Sequence[int], static: Any) -> list[str]:
+def ref_names(name: str, body: Callable, counts: Sequence[int], static: Params) -> list[str]:
     """The names of the body's parameters, after a check that it takes this many refs."""
     total = sum(counts)
     try:
@@ -202,7 +202,7 @@ def _trace_body(name: str, body: Callable[..., None], operands: Sequence[Operand
 
 def trace(
     name: str,
-    body: Callable[..., Any],
+    body: Callable,
     operands: Sequence[Operand],
     grid: tuple[int, ...],
     sequential: set[int],

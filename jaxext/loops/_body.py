@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxext._compat import vary, varying_axes, without_local_refs
 from jaxext.axes._trees import Label, Skeleton, Sliced, is_named, take_arrays
@@ -16,12 +16,12 @@ from jaxext.loops._jaxprs import Aval, Jaxpr, lift_constants, makes_refs, trace,
 class Body(NamedTuple):
     step: Jaxpr  # (*consts, *carry, *x) -> (*carry, *y)
     consts: list[Any]
-    init: list[Any]
+    init: list[Array]
     carry: Skeleton
     output: Skeleton
 
 
-def split_result(result: Any) -> tuple[PyTree, PyTree]:
+def split_result(result: PyTree) -> tuple[PyTree, PyTree]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"The body of a scan must return a pair (carry, output), got {type(result).__name__}. "
@@ -35,7 +35,7 @@ def _paths(skeleton: Skeleton) -> list[str]:
     return ["carry" + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
-def _match_carry(expected: Skeleton, carry: PyTree) -> list[Any]:
+def _match_carry(expected: Skeleton, carry: PyTree) -> list[Array]:
     """The arrays of `carry`, with their axes in the order of the initial carry."""
     arrays, found = take_arrays(carry)
     if found.treedef != expected.treedef:
@@ -60,13 +60,13 @@ def _match_carry(expected: Skeleton, carry: PyTree) -> list[Any]:
     return matched
 
 
-def _describe(leaf: Any) -> str:
+def _describe(leaf: object) -> str:
     if not isinstance(leaf, Label):
         return repr(leaf)
     return "an unnamed array" if leaf.kind is None else f"an array with axes {leaf.names}"
 
 
-def _promote(value: Any, after: Aval) -> Any:
+def _promote(value: Array, after: Aval) -> Array:
     """An initial value, given the type that a step gives it where that loses nothing."""
     before = jax.typeof(value)
     if before.weak_type and (before.dtype != after.dtype or not after.weak_type):
@@ -75,7 +75,7 @@ def _promote(value: Any, after: Aval) -> Any:
     return vary(value, varying_axes(after))
 
 
-def trace_body(f: Callable[..., Any], init: PyTree, sliced: Sliced) -> Body:
+def trace_body(f: Callable, init: PyTree, sliced: Sliced) -> Body:
     """Trace `f(carry, *args, **kwargs) -> (carry, output)` on one slice of the arguments."""
     values, carry = take_arrays(init)
     count, outputs = len(values), []
@@ -84,7 +84,7 @@ def trace_body(f: Callable[..., Any], init: PyTree, sliced: Sliced) -> Body:
         for aval, dim in zip(types(sliced.arrays), sliced.dims, strict=True)
     ]
 
-    def step(*flat: Any) -> Sequence[Any]:
+    def step(*flat: Array) -> Sequence[Any]:
         args, kwargs = sliced.skeleton.fill(flat[count:])
         after, output = split_result(f(carry.fill(flat[:count]), *args, **kwargs))
         arrays, skeleton = take_arrays(output)

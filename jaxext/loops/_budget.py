@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from jaxext.loops import _schedule
 from jaxext.loops._cost import Peak, arithmetic, device_bytes, host_bytes, peak_bytes, size_in_bytes
@@ -33,7 +32,7 @@ class Estimate:
 class _Costs:
     """The costs of the plans that keep the same internals."""
 
-    def __init__(self, planner: "Planner", saves: Callable[..., Any]) -> None:
+    def __init__(self, planner: "Planner", saves: Callable) -> None:
         self.planner, self.saves = planner, saves
         self.step = SplitStep(planner.loop, planner.wrt, saves)
 

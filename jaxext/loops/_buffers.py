@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
 from jax.interpreters import ad
+from jaxtyping import Array
 
 from jaxext._compat import vary, varying_axes
 from jaxext.loops import _host
@@ -24,14 +25,14 @@ def on_host(aval: Aval, offload: bool) -> Aval:
     return aval.update(memory_space=HOST) if offload and not small else aval
 
 
-def move(value: Any, like: Aval) -> Any:
+def move(value: Array, like: Aval) -> Array:
     """`value` in the memory that `like` is in."""
     if is_on_host(jax.typeof(value)) == is_on_host(like):
         return value
     return jax.device_put(value, HOST if is_on_host(like) else DEVICE)
 
 
-def _zeros(aval: Aval) -> Any:
+def _zeros(aval: Aval) -> Array:
     if is_on_host(aval):
         return _host.zeros_p.bind(aval=aval)
     if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
@@ -42,7 +43,7 @@ def _zeros(aval: Aval) -> Any:
     return vary(keys, varying_axes(aval))
 
 
-def allocate(count: int, avals: Sequence[Aval], dims: Sequence[int] | None = None) -> list[Any]:
+def allocate(count: int, avals: Sequence[Aval], dims: Sequence[int] | None = None) -> list[Array]:
     """For each of `avals`, zeros with room for `count` values along its dimension in `dims`."""
     buffers = []
     for aval, dim in zip(avals, dims or [0] * len(avals), strict=True):
@@ -51,7 +52,9 @@ def allocate(count: int, avals: Sequence[Aval], dims: Sequence[int] | None = Non
     return buffers
 
 
-def read(buffers: Sequence[Any], index: Any, dims: Sequence[int] | None = None) -> list[Any]:
+def read(
+    buffers: Sequence[Any], index: Array | int, dims: Sequence[int] | None = None
+) -> list[Array]:
     """Slice `index` of each buffer, in the buffer's own memory."""
     slices = []
     for buffer, dim in zip(buffers, dims or [0] * len(buffers), strict=True):
@@ -61,8 +64,11 @@ def read(buffers: Sequence[Any], index: Any, dims: Sequence[int] | None = None) 
 
 
 def write(
-    buffers: Sequence[Any], index: Any, values: Sequence[Any], dims: Sequence[int] | None = None
-) -> list[Any]:
+    buffers: Sequence[Array],
+    index: Array | int,
+    values: Sequence[Any],
+    dims: Sequence[int] | None = None,
+) -> list[Array]:
     """The buffers with `values` at `index`, each moved to its buffer's memory."""
     updated = []
     for buffer, value, dim in zip(buffers, values, dims or [0] * len(buffers), strict=True):

@@ -6,12 +6,13 @@ to `backward`. To either of those the checkpoints are only a cache of the loop's
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jaxtyping import Array
 
-from jaxext._compat import ad, ad_util, batching, equations, pe
+from jaxext._compat import PyTreeDef, ad, ad_util, batching, equations, pe
 from jaxext.loops._budget import choose_plan
 from jaxext.loops._jaxprs import (
     Jaxpr,
@@ -36,7 +37,7 @@ class _LoopRoutine(Routine):
     loop: Loop
 
     def jvp(
-        self, jaxpr: Jaxpr, primals: Sequence[Any], tangents: Sequence[Any]
+        self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array | None]
     ) -> tuple[list[Any], list[Any]]:
         loop, count = self.loop, len(primals)
         smooth = lambda *args: self.smooth(*args[:count])
@@ -68,7 +69,11 @@ class _LoopRoutine(Routine):
         return spread(call(first, *pick(compact(known), used)), [not s for s in staged])
 
     def batch(
-        self, jaxpr: Jaxpr, axis: Any, args: Sequence[Any], dims: Sequence[int | None]
+        self,
+        jaxpr: Jaxpr,
+        axis: batching.AxisData,
+        args: Sequence[Array],
+        dims: Sequence[int | None],
     ) -> tuple[list[Any], list[int | None]]:
         loop = self.loop
         consts, init, xs = loop.inputs(args)
@@ -97,20 +102,20 @@ class _LoopRoutine(Routine):
         return run_planned(batched, *consts, *init, *xs), out_dims
 
 
-def run_planned(loop: Loop, *args: Any) -> list[Any]:
+def run_planned(loop: Loop, *args: Array) -> list[Array]:
     """Run `loop`, so that reverse mode follows its policy."""
     pull = lambda args, wrt, cts: vjp(functools.partial(run_planned, loop), args, wrt, cts)[1]
     return _LoopRoutine(f"scan({loop.name})", loop.scan, loop.quiet().scan, pull, loop)(*args)
 
 
-def refuse_reverse_mode(values: Sequence[Any], error: Exception) -> list[Any]:
+def refuse_reverse_mode(values: Sequence[Array], error: Exception) -> list[Array]:
     """`values`, unchanged. Reverse mode through them raises `error`."""
     identity = lambda *args: args
     return Routine("no_reverse_mode", identity, identity, _raiser(error))(*values)
 
 
-def _raiser(error: Exception) -> Any:
-    def pull(*_: Any) -> Any:
+def _raiser(error: Exception) -> Callable:
+    def pull(*_: object) -> Array:
         raise error
 
     return pull
@@ -122,12 +127,12 @@ class _Passes:
     def __init__(self, sweeps: Sweeps, count: int) -> None:
         self._sweeps, self._count = sweeps, count
         self._loop = dataclasses.replace(sweeps.loop.quiet(), derived=True)
-        self._treedef: Any = None
+        self._treedef: PyTreeDef = None
 
-    def forward(self, args: Sequence[Any]) -> list[Any]:
+    def forward(self, args: Sequence[Array]) -> list[Array]:
         """The loop's outputs, and then the leaves of what is saved."""
 
-        def run(*args: Any) -> list[Any]:
+        def run(*args: Array) -> list[Array]:
             outputs, saved = self._sweeps.forward(args)
             leaves, self._treedef = jax.tree.flatten(saved)
             return [*outputs, *leaves]
@@ -136,22 +141,24 @@ class _Passes:
         pull = lambda args, wrt, cts: vjp(functools.partial(run_planned, loop), args, wrt, cts)[1]
         return Routine(f"forward({loop.name})", run, loop.scan, pull)(*args)
 
-    def backward(self, primals: Sequence[Any], _: Mask, cotangents: Sequence[Any]) -> list[Any]:
+    def backward(self, primals: Sequence[Array], _: Mask, cotangents: Sequence[Array]) -> list[Any]:
         """The cotangents of `primals`, which are the loop's arguments and the saved leaves."""
         sweeps, count, start = self._sweeps, self._count, len(primals)
         given = present(cotangents)
         gives = sweeps.step.pullback(given).gives
 
-        def run(*args: Any) -> list[Any]:
+        def run(*args: Array) -> list[Array]:
             saved = self._treedef.unflatten(args[count:start])
             return compact(sweeps.backward(args[:count], saved, spread(args[start:], given)))
 
-        def smooth(*args: Any) -> list[Any]:
+        def smooth(*args: Array) -> list[Array]:
             quiet = Sweeps(self._loop, sweeps.plan, sweeps.step)
             _, saved = quiet.forward(args[:count])
             return compact(quiet.backward(args[:count], saved, spread(args[start:], given)))
 
-        def pull(args: Sequence[Any], wrt: Mask, directions: Sequence[Any]) -> list[Any]:
+        def pull(
+            args: Sequence[Array], wrt: Mask, directions: Sequence[Array]
+        ) -> list[Array | None]:
             inputs, seeds = args[:count], spread(args[start:], given)
             directions = spread(directions, gives)
             if _has_custom_vjp(self._loop, sweeps.step.wrt):
@@ -170,7 +177,7 @@ class _Passes:
         return [*spread(results, gives), *[None] * (start - count)]
 
 
-def _tangent_loop(loop: Loop, tangents: Sequence[Any], *args: Any) -> list[Any]:
+def _tangent_loop(loop: Loop, tangents: Sequence[Array], *args: Array) -> list[Array]:
     """The tangents of the outputs of `loop`, from one loop that carries primals and tangents."""
     perturbed, varies = loop.perturbed(present(tangents))
     carry_varies, ys_vary = loop.outputs(varies)
@@ -182,7 +189,7 @@ def _tangent_loop(loop: Loop, tangents: Sequence[Any], *args: Any) -> list[Any]:
     added = loop.inputs(spread(range(len(args), len(jvp.in_avals)), perturbed))
     order = [i for first, second in zip(own, added, strict=True) for i in first + compact(second)]
 
-    def step(*values: Any) -> list[Any]:
+    def step(*values: Array) -> list[Any]:
         results = call(
             jvp,
             *(value for _, value in sorted(zip(order, values, strict=True), key=lambda p: p[0])),
@@ -210,7 +217,7 @@ def _has_custom_vjp(loop: Loop, wrt: Mask) -> bool:
     return any(eqn.primitive.name == "custom_lin" for eqn in equations(jvp))
 
 
-def _pull_through_scan(loop: Loop, wrt: Mask) -> Any:
+def _pull_through_scan(loop: Loop, wrt: Mask) -> Callable:
     """`(*args, *cotangents) -> cotangents`, by JAX's own rules, keeping each step's carry."""
     scan = functools.partial(loop.scan, wrap=functools.partial(jax.checkpoint, prevent_cse=False))
     return lambda *args: vjp(scan, args[: len(wrt)], wrt, args[len(wrt) :])[1]

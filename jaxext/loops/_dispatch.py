@@ -3,11 +3,11 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import ad_checkpoint
+from jaxtyping import Array
 
 from jaxext._compat import AbstractRef, Eqn, effects, equations, marked_name, name_p
 from jaxext.axes._trees import warn
@@ -71,7 +71,7 @@ def cannot_rerun(name: str, obstacle: str) -> Exception:
     )
 
 
-def run_loop(loop: Loop, *args: Any) -> list[Any]:
+def run_loop(loop: Loop, *args: Array) -> list[Array]:
     """An output that is just a scanned input is that input, and is not stacked again."""
     body = body_of(loop.step)
     scanned = zip(loop.inputs(body.invars)[2], loop.inputs(args)[2], loop.dims, strict=True)
@@ -87,7 +87,7 @@ def run_loop(loop: Loop, *args: Any) -> list[Any]:
     return spread(_run(dataclasses.replace(loop, step=step), *args), computed, returned)
 
 
-def _run(loop: Loop, *args: Any) -> list[Any]:
+def _run(loop: Loop, *args: Array) -> list[Array]:
     """A plan of one block on the device is a plain `lax.scan`. Any other needs our own sweeps."""
     policy = loop.policy
     if loop.length == 0:

@@ -5,28 +5,30 @@ into transfers. The `lax` operations cannot serve directly: `device_put` of zero
 the whole buffer on the device, and under `vmap` a slice becomes a gather, which the host lacks.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend import core as jex
 from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
 
 from jaxext.loops._jaxprs import Aval
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
-def lax_slice(buffer: Any, index: Any, *, dim: int) -> Any:
+def lax_slice(buffer: Array, index: Array | int, *, dim: int) -> Array:
     return jax.lax.dynamic_index_in_dim(buffer, index, dim, False, allow_negative_indices=False)
 
 
-def lax_update(buffer: Any, index: Any, value: Any, *, dim: int) -> Any:
+def lax_update(buffer: Array, index: Array | int, value: Array, *, dim: int) -> Array:
     return jax.lax.dynamic_update_index_in_dim(
         buffer, value, index, dim, allow_negative_indices=False
     )
 
 
-def _zeros(*, aval: Aval) -> Any:
+def _zeros(*, aval: Aval) -> Array:
     return ad.zeros_like_aval(aval.update(memory_space=DEVICE))
 
 
@@ -39,12 +41,14 @@ def _slice_type(buffer: Aval, index: Aval, *, dim: int) -> Aval:
     return jex.mapped_aval(buffer.shape[dim], dim, buffer).update(memory_space=HOST)
 
 
-def _slice_jvp(primals: Any, tangents: Any, *, dim: int) -> tuple[Any, Any]:
+def _slice_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, dim: int) -> tuple[Any, Any]:
     buffer, index = primals
     return slice_p.bind(buffer, index, dim=dim), slice_p.bind(tangents[0], index, dim=dim)
 
 
-def _slice_batch(axis: Any, args: Any, dims: Any, *, dim: int) -> tuple[Any, int | None]:
+def _slice_batch(
+    axis: Any, args: Sequence[object], dims: Any, *, dim: int
+) -> tuple[Any, int | None]:
     # The index counts steps, so it is never batched.
     if dims[0] is None:
         return slice_p.bind(*args, dim=dim), None
@@ -59,12 +63,16 @@ batching.fancy_primitive_batchers[slice_p] = _slice_batch
 mlir.register_lowering(slice_p, mlir.lower_fun(lax_slice, multiple_results=False))
 
 
-def _update_jvp(primals: Any, tangents: Any, *, dim: int) -> tuple[Any, Any]:
+def _update_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, dim: int
+) -> tuple[Any, Any]:
     buffer, value = (ad.instantiate_zeros(tangent) for tangent in tangents[::2])
     return update_p.bind(*primals, dim=dim), update_p.bind(buffer, primals[1], value, dim=dim)
 
 
-def _update_batch(axis: Any, args: Any, dims: Any, *, dim: int) -> tuple[Any, int | None]:
+def _update_batch(
+    axis: Any, args: Sequence[object], dims: Any, *, dim: int
+) -> tuple[Any, int | None]:
     if dims[0] is None and dims[2] is None:
         return update_p.bind(*args, dim=dim), None
     buffer, value = (

@@ -63,7 +63,7 @@ class Loop:
         step = wrap(lambda carry, x: self.outputs(call(self.step, *consts, *carry, *x)))
         bar = self.bar("forward")
 
-        def body(state: Any, x: Any) -> Any:
+        def body(state: Any, x: object) -> Any:
             carry, done = state
             carry, y = step(carry, x)
             if bar:

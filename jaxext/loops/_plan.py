@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import ad_checkpoint
+from jaxtyping import PyTree
 
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._step import EVERYTHING, NOTHING
@@ -25,7 +26,7 @@ class Plan:
     length: int
     block: int
     slots: int
-    saves: Callable[..., Any] = NOTHING
+    saves: Callable = NOTHING
     # Keep the internals of all the steps from the forward pass, not of one block on the tape.
     throughout: bool = False
 
@@ -35,7 +36,7 @@ class Plan:
 
     @staticmethod
     def of(
-        length: int, block: int, slots: int, saves: Callable[..., Any], throughout: bool = False
+        length: int, block: int, slots: int, saves: Callable, throughout: bool = False
     ) -> "Plan":
         """The plan with `block` and `slots` cut down to what `length` steps can use."""
         block = max(1, min(block, length))
@@ -43,7 +44,7 @@ class Plan:
         return Plan(length, block, slots, saves, throughout and saves is not NOTHING)
 
 
-def saving(names: Sequence[str], offloaded: Sequence[str] = ()) -> Callable[..., Any]:
+def saving(names: Sequence[str], offloaded: Sequence[str] = ()) -> Callable:
     """The JAX policy that keeps `names` on the device and `offloaded` on the host."""
     if not names and not offloaded:
         return NOTHING
@@ -55,7 +56,7 @@ def saving(names: Sequence[str], offloaded: Sequence[str] = ()) -> Callable[...,
     )
 
 
-def internals_saved_by(policy: ScanCheckpointPolicy) -> Callable[..., Any]:
+def internals_saved_by(policy: ScanCheckpointPolicy) -> Callable:
     """The JAX policy for the values inside one step."""
     saved, offloaded = policy.save_block_internals, policy.offload_block_internals
     if policy.disable or saved is True:
@@ -66,7 +67,7 @@ def internals_saved_by(policy: ScanCheckpointPolicy) -> Callable[..., Any]:
         return saved
     by_name = saving((), offloaded)
 
-    def combined(*args: Any, **params: Any) -> Any:
+    def combined(*args: PyTree, **params: Any) -> Any:
         verdict = by_name(*args, **params)
         return saved(*args, **params) if verdict is ad_checkpoint.Recompute else verdict
 

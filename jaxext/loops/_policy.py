@@ -27,11 +27,11 @@ def checkpoint_name(tree: T, name: str) -> T:
     )
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _bytes(budget: Any) -> int:
+def _bytes(budget: object) -> int:
     size = 0.0
     if isinstance(budget, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", budget.lower())
@@ -81,7 +81,7 @@ class ScanCheckpointPolicy:
 
     save_carries: bool | Literal["offload"] = True
     save_inputs: bool | Literal["offload"] = False
-    save_block_internals: bool | Sequence[str] | Callable[..., Any] = False
+    save_block_internals: bool | Sequence[str] | Callable = False
     offload_block_internals: Sequence[str] = ()
     prevent_cse: bool = False
     disable: bool = False

@@ -5,10 +5,10 @@ import contextvars
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 from jax import ad_checkpoint
+from jaxtyping import Array, PyTree
 
 from jaxext._compat import equations, marked_name, name_p
 from jaxext.axes._trees import is_array
@@ -157,13 +157,13 @@ def _row(planner: Planner, estimate: Estimate, policy: ScanCheckpointPolicy) -> 
     return PlanReport(_name(policy), policy, *costs, tuple(sorted(saved)), keeps)
 
 
-def _find_loop(function: Callable[..., Any], args: Any, kwargs: Any) -> Loop:
+def _find_loop(function: Callable, args: PyTree, kwargs: PyTree) -> Loop:
     leaves, treedef = jax.tree.flatten((args, kwargs))
     traced = {
         i: x for i, x in enumerate(leaves) if is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
     }
 
-    def run(values: dict[int, Any]) -> None:
+    def run(values: dict[int, Array]) -> None:
         args, kwargs = treedef.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
         function(*args, **kwargs)
 
@@ -182,7 +182,7 @@ def _find_loop(function: Callable[..., Any], args: Any, kwargs: Any) -> Loop:
     return loops[0]
 
 
-def remat_report(scanned_fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> RematReport:
+def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> RematReport:
     """Predict the memory and the recomputation of each plan for one loop, without running it.
 
     Call it as you would the loop: `remat_report(jx.fold(f, axis), init, *args, **kwargs)`. Any

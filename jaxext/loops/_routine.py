@@ -18,8 +18,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
+from jaxtyping import Array
 
-from jaxext._compat import ad, ad_util, batching, core, mlir, pe, register_expansion
+from jaxext._compat import Aval, ad, ad_util, batching, core, mlir, pe, register_expansion
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
@@ -54,10 +55,10 @@ class Routine:
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: Any) -> list[Array]:
         return self.bind(trace(self.run, types(args)), args)
 
-    def bind(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    def bind(self, jaxpr: Jaxpr, args: Sequence[object]) -> list[Array]:
         """Apply the routine, whose `run` has been traced to `jaxpr`."""
         if not any(isinstance(const, core.Tracer) for const in jaxpr.consts):
             return routine_p.bind(*args, jaxpr=jaxpr, routine=self)
@@ -72,18 +73,22 @@ class Routine:
         )
         return routine_p.bind(*consts, *args, jaxpr=lifted, routine=routine)
 
-    def known_outputs(self, jaxpr: Jaxpr, known: Sequence[Any]) -> list[Any]:
+    def known_outputs(self, jaxpr: Jaxpr, known: Sequence[Array | None]) -> list[Array | None]:
         """Outputs that follow from the `known` arguments alone. None stands for unknown."""
         return [None] * len(jaxpr.out_avals)
 
     def jvp(
-        self, jaxpr: Jaxpr, primals: Sequence[Any], tangents: Sequence[Any]
-    ) -> tuple[list[Any], list[Any]]:
+        self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array | None]
+    ) -> tuple[list[Array | None], list[Array | None]]:
         outputs = routine_p.bind(*primals, jaxpr=jaxpr, routine=self)
         return outputs, push(self.name, self.smooth, self.pull, primals, tangents)
 
     def batch(
-        self, jaxpr: Jaxpr, axis: Any, args: Sequence[Any], dims: Sequence[int | None]
+        self,
+        jaxpr: Jaxpr,
+        axis: batching.AxisData,
+        args: Sequence[Array],
+        dims: Sequence[int | None],
     ) -> tuple[list[Any], list[int | None]]:
         wanted = [batching.zero_if_mapped] * len(jaxpr.out_avals)
         batched, mapped = batching.batch_jaxpr_axes(jaxpr, axis, tuple(dims), wanted)
@@ -93,12 +98,12 @@ class Routine:
             jax.vmap, axis_name=name, axis_size=axis.size, spmd_axis_name=axis.spmd_name
         )
 
-        def smooth(*args: Any) -> list[Any]:
+        def smooth(*args: Array) -> list[Array]:
             padded = lambda *args: _pad(self.smooth(*args), len(out_dims))
             return compact(vmap(padded, tuple(dims), out_dims)(*args))
 
-        def pull(args: Sequence[Any], wrt: Mask, cotangents: Sequence[Any]) -> list[Any]:
-            def lane(args: list[Any], cotangents: list[Any]) -> list[Any]:
+        def pull(args: Sequence[Array], wrt: Mask, cotangents: Sequence[Array]) -> list[Array]:
+            def lane(args: list[Array], cotangents: list[Array]) -> list[Array]:
                 # The cotangent of an output that the lanes share must be counted once.
                 first = lambda ct: jnp.where(jax.lax.axis_index(name) == 0, ct, jnp.zeros_like(ct))
                 own = [
@@ -118,20 +123,20 @@ class Routine:
         return routine_p.bind(*args, jaxpr=batched, routine=routine), out_dims
 
 
-def _pad(values: Sequence[Any], length: int) -> list[Any]:
+def _pad(values: Sequence[Any], length: int) -> list[Array | None]:
     return [*values, *[None] * (length - len(values))]
 
 
 def vjp(
     function: Callable[..., Sequence[Any]],
-    args: Sequence[Any],
+    args: Sequence[Array],
     wrt: Mask,
-    cotangents: Sequence[Any],
-) -> tuple[list[Any], list[Any]]:
+    cotangents: Sequence[Array],
+) -> tuple[list[Array | None], list[Array | None]]:
     """The outputs of `function` and the cotangents of the arguments `wrt`. None stands for zero."""
-    seeds: list[Any] = []
+    seeds: list[Array] = []
 
-    def chosen(*varied: Any) -> tuple[list[Any], list[Any]]:
+    def chosen(*varied: Array) -> tuple[list[Array | None], list[Array | None]]:
         outputs = list(function(*spread(varied, wrt, args)))
         live = [a is not None and b is not None for a, b in zip(outputs, cotangents, strict=False)]
         seeds.extend(pick(cotangents, live))
@@ -147,8 +152,8 @@ def push(
     name: str,
     smooth: Callable[..., Sequence[Any]],
     pull: Pull,
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    primals: Sequence[Array],
+    tangents: Sequence[Array | None],
 ) -> list[Any]:
     """The JVP of `smooth`, as a routine that transposes to `pull`. None stands for zero."""
     count, perturbed = len(primals), present(tangents)
@@ -157,7 +162,9 @@ def push(
         return [None] * len(varies)
     jaxpr, _ = prune(jaxpr, [False] * len(varies) + [True] * sum(varies), keep_inputs=True)
 
-    def pull_tangent(args: Sequence[Any], wrt: Mask, cotangents: Sequence[Any]) -> list[Any]:
+    def pull_tangent(
+        args: Sequence[Array], wrt: Mask, cotangents: Sequence[Array]
+    ) -> list[Array | None]:
         # <c, J(p) v> = <J(p)^T c, v>, so both gradients come from `pull`.
         transposed = lambda *p: pick(pull(p, perturbed, spread(cotangents, varies)), perturbed)
         of_tangents, of_primals = vjp(transposed, args[:count], wrt[:count], args[count:])
@@ -172,22 +179,24 @@ routine_p = jex.Primitive("checkpointed_loop")
 routine_p.multiple_results = True
 
 
-def _run(*args: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
+def _run(*args: Array, jaxpr: Jaxpr, routine: Routine) -> list[Array]:
     return call(jaxpr, *args)
 
 
-def _impl(*args: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
+def _impl(*args: Array, jaxpr: Jaxpr, routine: Routine) -> list[Array]:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(call, jaxpr))(*args)
 
 
-def _abstract_eval(*avals: Any, jaxpr: Jaxpr, routine: Routine) -> tuple[list[Any], set[Any]]:
+def _abstract_eval(*avals: Aval, jaxpr: Jaxpr, routine: Routine) -> tuple[list[Any], set[Any]]:
     # Refs made inside are discharged when the routine is lowered, so nobody outside need know.
     effects = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
     return jaxpr.out_avals, effects
 
 
-def _jvp(primals: Any, tangents: Any, *, jaxpr: Jaxpr, routine: Routine) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, jaxpr: Jaxpr, routine: Routine
+) -> tuple[Any, Any]:
     given = [
         None if isinstance(t, ad_util.Zero) or jax.typeof(t).dtype == jax.dtypes.float0 else t
         for t in tangents
@@ -206,7 +215,9 @@ def _partial_eval(partial: Any, *tracers: Any, jaxpr: Jaxpr, routine: Routine) -
     return spread(compact(known), present(known), results)
 
 
-def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Array], *args: Array, jaxpr: Jaxpr, routine: Routine
+) -> list[Any]:
     # A linear function's transpose is its vector-Jacobian product at any point, such as zero.
     linear = [ad.is_undefined_primal(arg) for arg in args]
     wrt = [
@@ -222,7 +233,14 @@ def _transpose(cotangents: Any, *args: Any, jaxpr: Jaxpr, routine: Routine) -> l
     return spread(pick(routine.pull(point, wrt, given), wrt), wrt)
 
 
-def _batch(axis: Any, args: Any, dims: Any, *, jaxpr: Jaxpr, routine: Routine) -> tuple[Any, Any]:
+def _batch(
+    axis: batching.AxisData,
+    args: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: Jaxpr,
+    routine: Routine,
+) -> tuple[Any, Any]:
     names = {e.name for e in jaxpr.effects if isinstance(e, core.NamedAxisEffect)}
     if not any(present(dims)) and axis.name not in names:
         return routine_p.bind(*args, jaxpr=jaxpr, routine=routine), [None] * len(jaxpr.out_avals)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import AxisSelector, as_selector
 from jaxext.axes._trees import Sliced, argument_names, is_named_or_shaped, slice_arguments
@@ -39,7 +39,7 @@ class Options:
 
 
 def build_loop(
-    f: Callable[..., Any], init: PyTree, sliced: Sliced, options: Options
+    f: Callable, init: PyTree, sliced: Sliced, options: Options
 ) -> tuple[Loop, list[Any], Callable[[Sequence[Any]], tuple[PyTree, PyTree]]]:
     """The flat loop, its arguments, and the function that makes pytrees of its results."""
     axis, unroll = sliced.axis, options.unroll
@@ -59,7 +59,7 @@ def build_loop(
         progress=bool(options.progress),
     )
 
-    def rebuild(results: Sequence[Any]) -> tuple[PyTree, PyTree]:
+    def rebuild(results: Sequence[Array]) -> tuple[PyTree, PyTree]:
         carry, ys = loop.outputs(results)
         return body.carry.fill(carry), output.fill(ys)
 
@@ -67,7 +67,7 @@ def build_loop(
 
 
 def scan_sliced(
-    f: Callable[..., Any], init: PyTree, sliced: Sliced, options: Options
+    f: Callable, init: PyTree, sliced: Sliced, options: Options
 ) -> tuple[PyTree, PyTree]:
     with observe() as record:
         loop, args, rebuild = build_loop(f, init, sliced, options)
@@ -78,8 +78,8 @@ def scan_sliced(
 
 
 def _curry(
-    f: Callable[..., Any],
-    body: Callable[..., Any],
+    f: Callable,
+    body: Callable,
     axis: AxisSelector,
     options: Options,
     selection: Selection,
@@ -95,7 +95,7 @@ def _curry(
         )
     axis = as_selector(axis)
 
-    def scanned(init: PyTree, /, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
+    def scanned(init: PyTree, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         names = lambda: argument_names(f, len(args), carries)
         return scan_sliced(
             body, init, slice_arguments(axis, args, kwargs, selection, names), options
@@ -105,7 +105,7 @@ def _curry(
 
 
 def scan(
-    f: Callable[..., Any],
+    f: Callable,
     axis: AxisSelector,
     *,
     remat: Remat = False,
@@ -139,7 +139,7 @@ def scan(
 
 
 def fold(
-    f: Callable[..., Any],
+    f: Callable,
     axis: AxisSelector,
     *,
     remat: Remat = False,
@@ -153,14 +153,14 @@ def fold(
     body = lambda *args, **kwargs: (f(*args, **kwargs), None)
     scanned = _curry(f, body, axis, options, is_scanned, 1)
 
-    def folded(init: PyTree, /, *args: Any, **kwargs: Any) -> PyTree:
+    def folded(init: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return scanned(init, *args, **kwargs)[0]
 
     return folded
 
 
 def map(
-    f: Callable[..., Any],
+    f: Callable,
     axis: AxisSelector,
     *,
     remat: Remat = False,
@@ -174,7 +174,7 @@ def map(
     body = lambda _, /, *args, **kwargs: (None, f(*args, **kwargs))
     scanned = _curry(f, body, axis, options, is_mapped, 0)
 
-    def mapped(*args: Any, **kwargs: Any) -> PyTree:
+    def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         return scanned(None, *args, **kwargs)[1]
 
     return mapped

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax.extend import core as jex
+from jaxtyping import Array
 
 from jaxext._compat import ad, ad_util, pe, transpose
 from jaxext.loops._buffers import is_on_host, move
@@ -48,7 +49,7 @@ class SplitStep:
     returns after the step's outputs.
     """
 
-    def __init__(self, loop: Loop, wrt: Mask, saves: Callable[..., Any]) -> None:
+    def __init__(self, loop: Loop, wrt: Mask, saves: Callable) -> None:
         self.loop = loop
         self.wrt, self._varies = loop.perturbed(wrt)
         self._recomputes = saves is NOTHING
@@ -81,8 +82,8 @@ class SplitStep:
         """`inputs -> (*outputs, *residuals)` and `(*residuals, *tangents) -> tangents`."""
         rebuilders = []
 
-        def whole(*inputs: Any) -> list[Any]:
-            def varying(*chosen: Any) -> tuple[list[Any], list[Any]]:
+        def whole(*inputs: Array) -> list[Array]:
+            def varying(*chosen: Array) -> tuple[list[Array], list[Array]]:
                 outputs = step(*spread(chosen, self.wrt, inputs))
                 return pick(outputs, self._varies), outputs
 
@@ -115,7 +116,7 @@ class SplitStep:
         wanted += [False] * (len(known.out_avals) - len(wanted))
         self._hoisted, _ = prune(as_rerun(known), wanted, keep_inputs=True)
 
-    def compute_invariants(self, consts: Sequence[Any]) -> list[Any]:
+    def compute_invariants(self, consts: Sequence[Any]) -> list[Array]:
         return call(self._hoisted, *consts) if self.invariants else []
 
     @functools.cached_property
@@ -146,7 +147,7 @@ class SplitStep:
         carry = [i < self.loop.num_carry for i in range(len(jaxpr.outvars))]
         pruned, _ = prune(as_rerun(with_body(self.forward, cut)), carry, keep_inputs=True)
 
-        def run(*args: Any) -> list[Any]:
+        def run(*args: Array) -> list[Array]:
             count = len(jaxpr.invars)
             loaded = [
                 move(value, var.aval) for value, var in zip(args[count:], binders, strict=True)
@@ -155,7 +156,7 @@ class SplitStep:
 
         return trace(run, [*self.forward.in_avals, *self.internals])
 
-    def _residuals(self, values: Sequence[Any]) -> list[Any]:
+    def _residuals(self, values: Sequence[Array]) -> list[Array]:
         """What the linear step needs, from `(*invariants, *inputs read, *internals)`."""
         if self._recomputes:
             if self.loop.policy.prevent_cse:
@@ -190,7 +191,7 @@ class SplitStep:
         needed = [*self.invariants, *pick(loop.step.in_avals, self.reads), *self.internals]
         gives: list[bool] = []
 
-        def backward(*args: Any) -> list[Any]:
+        def backward(*args: Array) -> list[Array]:
             residuals = self._residuals(args[: len(needed)])
             zeros = [ad_util.Zero(aval.to_ct_aval()) for aval in loop.step.out_avals]
             seeds = pick(spread(args[len(needed) :], takes, zeros), self._varies)

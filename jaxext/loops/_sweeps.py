@@ -156,7 +156,9 @@ class Sweeps:
         outputs = list(map(_retype, [*carry, *ys], loop.step.out_avals))
         return outputs, Saved(stack, tape, kept, copies)
 
-    def backward(self, args: Sequence[Any], saved: Saved, cotangents: Sequence[Any]) -> list[Any]:
+    def backward(
+        self, args: Sequence[object], saved: Saved, cotangents: Sequence[Any]
+    ) -> list[Any]:
         """The cotangents of `args`, from those of the outputs. None stands for zero."""
         return _Reversal(self, args, saved, cotangents).run()
 
@@ -173,7 +175,7 @@ class _Reversal:
     """One backward pass. It visits the blocks from last to first."""
 
     def __init__(
-        self, sweeps: Sweeps, args: Sequence[Any], saved: Saved, cotangents: Sequence[Any]
+        self, sweeps: Sweeps, args: Sequence[object], saved: Saved, cotangents: Sequence[Any]
     ) -> None:
         self.sweeps, self.saved = sweeps, saved
         self.loop = loop = sweeps.loop

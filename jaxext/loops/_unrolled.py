@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis
 from jaxext.axes._trees import Sliced, take_arrays
@@ -31,7 +31,7 @@ def _trace_step(step: Step, carry: PyTree) -> tuple[Jaxpr, list[Any], list[Any],
     arrays, skeleton = take_arrays(carry, scalars=False)
     results = []
 
-    def flat(*values: Any) -> list[Any]:
+    def flat(*values: Array) -> list[Array]:
         outputs, result = take_arrays(step(skeleton.fill(values)), scalars=False)
         results.append(result)
         return outputs
@@ -40,7 +40,7 @@ def _trace_step(step: Step, carry: PyTree) -> tuple[Jaxpr, list[Any], list[Any],
 
 
 def _checkpointed(
-    step: Step, carry: PyTree, saves: Callable[..., Any], policy: ScanCheckpointPolicy, name: str
+    step: Step, carry: PyTree, saves: Callable, policy: ScanCheckpointPolicy, name: str
 ) -> tuple[PyTree, PyTree]:
     """`step(carry)`, keeping its carry and what `saves` allows, where `policy` wants them."""
     offload = policy.save_carries == "offload"

@@ -6,7 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, as_axes
 from jaxext.axes._trees import Label, Sliced, argument_names, slice_arguments, take_arrays
@@ -15,7 +15,7 @@ from jaxext.loops._unrolled import run_unrolled
 from jaxext.nn._layers import Layers, M, Unroll
 
 
-def _call_on_slice(fn: Callable[..., Any], sliced: Sliced, index: int, *leading: Any) -> Any:
+def _call_on_slice(fn: Callable, sliced: Sliced, index: int, *leading: Any) -> PyTree:
     pairs = zip(sliced.arrays, sliced.dims, strict=True)
     slices = [jax.lax.index_in_dim(array, index, dim, keepdims=False) for array, dim in pairs]
     args, kwargs = sliced.skeleton.fill(slices)
@@ -74,12 +74,12 @@ class BlockSeq(Layers[M]):
     ) -> Self:
         return cls([_call_on_slice(build, sliced, i) for i in range(Block.size)], Block, policy)
 
-    def _sliced(self, fn: Callable[..., Any], skip: int, args: Any, kwargs: Any) -> Sliced:
+    def _sliced(self, fn: Callable, skip: int, args: PyTree, kwargs: PyTree) -> Sliced:
         names = lambda: argument_names(fn, len(args), skip)
         return slice_arguments(self.Block, args, kwargs, True, names, may_be_empty=True)
 
-    def scan_via(self, fn: Callable[..., Any], *, unroll: Unroll = None) -> Callable[..., Any]:
-        def scan(init: PyTree, /, *args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
+    def scan_via(self, fn: Callable, *, unroll: Unroll = None) -> Callable:
+        def scan(init: PyTree, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
             sliced = self._sliced(fn, 2, args, kwargs)
             steps = [
                 lambda carry, i=i: _call_on_slice(fn, sliced, i, self.blocks[i], carry)
@@ -90,15 +90,15 @@ class BlockSeq(Layers[M]):
 
         return scan
 
-    def vmap_via(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        def vmap(*args: Any, **kwargs: Any) -> PyTree:
+    def vmap_via(self, fn: Callable) -> Callable:
+        def vmap(*args: PyTree, **kwargs: PyTree) -> PyTree:
             sliced = self._sliced(fn, 1, args, kwargs)
             outputs = [_call_on_slice(fn, sliced, i, block) for i, block in enumerate(self.blocks)]
             return _stack(sliced.axis, outputs)
 
         return vmap
 
-    def _layer(self, index: Any) -> M:
+    def _layer(self, index: Array | int) -> M:
         return self.blocks[index]
 
     def _templates(self) -> Sequence[M]:

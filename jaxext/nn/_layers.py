@@ -21,7 +21,7 @@ M = TypeVar("M")
 Unroll = int | bool | None
 
 
-def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(layer: PyTree, /, *args: PyTree, **kwargs: PyTree) -> Any:
     return layer(*args, **kwargs)
 
 
@@ -53,13 +53,13 @@ class Layers(Numbered, Generic[M]):
         policy = as_policy(gradient_checkpointing)
         if prevent_cse is not None:
             policy = dataclasses.replace(policy, prevent_cse=prevent_cse)
-        build: Callable[..., Any] = getattr(module, "init", module)
+        build: Callable = getattr(module, "init", module)
         if not callable(build):
             raise TypeError(
                 f"`module` must be a class or a function that makes one, got {module!r}."
             )
 
-        def make(*args: Any, **kwargs: Any) -> Self:
+        def make(*args: PyTree, **kwargs: PyTree) -> Self:
             for leaf in jax.tree.leaves((args, kwargs)):
                 if (
                     is_array(leaf)
@@ -84,37 +84,39 @@ class Layers(Numbered, Generic[M]):
     ) -> Self: ...
 
     @abc.abstractmethod
-    def scan_via(self, fn: Callable[..., Any], *, unroll: Unroll = None) -> Callable[..., Any]:
+    def scan_via(self, fn: Callable, *, unroll: Unroll = None) -> Callable:
         """`scan`, with `fn(layer, carry, *args, **kwargs)` in place of calling the layer."""
 
     @abc.abstractmethod
-    def vmap_via(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def vmap_via(self, fn: Callable) -> Callable:
         """`vmap`, with `fn(layer, *args, **kwargs)` in place of calling the layer."""
 
     @abc.abstractmethod
-    def _layer(self, index: Any) -> M: ...
+    def _layer(self, index: Array | int) -> M: ...
 
     @property
     def Layers(self) -> Axis:
         """Another name for `Block`."""
         return self.Block
 
-    def fold_via(self, fn: Callable[..., Any], *, unroll: Unroll = None) -> Callable[..., Any]:
+    def fold_via(self, fn: Callable, *, unroll: Unroll = None) -> Callable:
         """`fold`, with `fn(layer, carry, *args, **kwargs)` in place of calling the layer."""
         scan = self.scan_via(lambda *args, **kwargs: (fn(*args, **kwargs), None), unroll=unroll)
         return lambda init, /, *args, **kwargs: scan(init, *args, **kwargs)[0]
 
-    def fold(self, init: PyTree, /, *args: Any, unroll: Unroll = None, **kwargs: Any) -> PyTree:
+    def fold(
+        self, init: PyTree, /, *args: PyTree, unroll: Unroll = None, **kwargs: PyTree
+    ) -> PyTree:
         """Pass a carry through the layers in turn: `carry = layer(carry, *args, **kwargs)`."""
         return self.fold_via(_call, unroll=unroll)(init, *args, **kwargs)
 
     def scan(
-        self, init: PyTree, /, *args: Any, unroll: Unroll = None, **kwargs: Any
+        self, init: PyTree, /, *args: PyTree, unroll: Unroll = None, **kwargs: PyTree
     ) -> tuple[PyTree, PyTree]:
         """Like `fold`, for layers that return `(carry, output)`. The outputs are stacked."""
         return self.scan_via(_call, unroll=unroll)(init, *args, **kwargs)
 
-    def vmap(self, /, *args: Any, **kwargs: Any) -> PyTree:
+    def vmap(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Call every layer on the arguments, independently, and stack the results."""
         return self.vmap_via(_call)(*args, **kwargs)
 

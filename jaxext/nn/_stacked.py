@@ -6,6 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, position
 from jaxext.axes._trees import Label, Sliced, argument_names, is_array, is_named, slice_arguments
@@ -43,18 +44,18 @@ class Stacked(Layers[M]):
     ) -> Self:
         return cls(map_sliced(build, sliced), Block, policy)
 
-    def _sliced(self, fn: Callable[..., Any], skip: int, args: Any, kwargs: Any) -> Sliced:
+    def _sliced(self, fn: Callable, skip: int, args: PyTree, kwargs: PyTree) -> Sliced:
         names = lambda: ["stacked", *argument_names(fn, len(args), skip)]
         return slice_arguments(self.Block, (self.stacked, *args), kwargs, True, names)
 
-    def scan_via(self, fn: Callable[..., Any], *, unroll: Unroll = None) -> Callable[..., Any]:
+    def scan_via(self, fn: Callable, *, unroll: Unroll = None) -> Callable:
         options = Options(self.gradient_checkpointing, unroll=1 if unroll is None else unroll)
         body = lambda carry, layer, /, *args, **kwargs: fn(layer, carry, *args, **kwargs)
         return lambda init, /, *args, **kwargs: scan_sliced(
             body, init, self._sliced(fn, 2, args, kwargs), options
         )
 
-    def vmap_via(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def vmap_via(self, fn: Callable) -> Callable:
         return lambda *args, **kwargs: map_sliced(fn, self._sliced(fn, 1, args, kwargs))
 
     def _dimension(self, leaf: Any) -> int | None:
@@ -67,7 +68,7 @@ class Stacked(Layers[M]):
         return 0 if array.shape else None
 
     def _without_axis(self, remove: Callable[[Any, int], Any]) -> M:
-        def one(leaf: Any) -> Any:
+        def one(leaf: Any) -> PyTree:
             dim = self._dimension(leaf)
             if dim is None:
                 return leaf
@@ -76,7 +77,7 @@ class Stacked(Layers[M]):
 
         return jax.tree.map(one, self.stacked, is_leaf=is_named)
 
-    def _layer(self, index: Any) -> M:
+    def _layer(self, index: Array | int) -> M:
         return self._without_axis(lambda x, dim: jnp.asarray(x)[(*[slice(None)] * dim, index)])
 
     def _templates(self) -> Sequence[M]:
@@ -84,7 +85,7 @@ class Stacked(Layers[M]):
         return [self._without_axis(shape)] * self.Block.size
 
     def _with_layers(self, layers: Sequence[M]) -> Self:
-        def join(path: Any, old: Any, *parts: Any) -> Any:
+        def join(path: jax.tree_util.KeyPath, old: Any, *parts: Any) -> PyTree:
             dim = self._dimension(old)
             arrays = [part.array if is_named(part) else part for part in parts]
             if dim is not None:

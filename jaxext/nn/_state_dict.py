@@ -34,11 +34,11 @@ class Numbered(eqx.Module):
     def _with_layers(self, layers: Sequence[PyTree]) -> Self: ...
 
 
-def _is_unit(node: Any) -> bool:
+def _is_unit(node: PyTree) -> bool:
     return is_named(node) or isinstance(node, Numbered)
 
 
-def _key(prefix: str | None, path: Any) -> str:
+def _key(prefix: str | None, path: jax.tree_util.KeyPath) -> str:
     inner = jax.tree_util.keystr(path, simple=True, separator=".")
     return f"{prefix}.{inner}" if prefix and inner else prefix or inner
 
@@ -65,7 +65,7 @@ def from_state_dict(tree: T, state_dict: Mapping[str, Any], prefix: str | None =
     `tree` may hold `jax.ShapeDtypeStruct`s, as from `eqx.filter_eval_shape`.
     """
 
-    def load(path: Any, node: Any) -> Any:
+    def load(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
         key = _key(prefix, path)
         if isinstance(node, Numbered):
             beyond = f"{key}.{len(node._templates())}." if key else f"{len(node._templates())}."

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
 
 from jaxext.primitives import cdiv, program_id
@@ -19,7 +20,7 @@ def block_rows(rows: int, width: int = 1, most: int = 1024) -> int:
     return max(min(2 ** int(math.log2(max(_TILE // max(width, 1), 1))), most, rows), 1)
 
 
-def row_grid(x: Any, *_: Any, block: int, **__: Any) -> int:
+def row_grid(x: Array, *_: object, block: int, **__: object) -> int:
     """One program for each `block` rows of the first argument."""
     return cdiv(x.shape[0], block)
 
@@ -30,13 +31,13 @@ def my_rows(block: int, rows: int) -> tuple[Int[Array, " block"], Bool[Array, " 
     return row, row < rows
 
 
-def wide(dtype: Any) -> np.dtype:
+def wide(dtype: DTypeLike) -> np.dtype:
     """The dtype in which to accumulate: a float has at least 32 bits."""
     narrow = jnp.issubdtype(dtype, np.floating) and np.dtype(dtype).itemsize < 4
     return np.dtype(np.float32 if narrow else dtype)
 
 
-def sums(shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
+def sums(shape: Sequence[int], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), wide(dtype))
 
 
@@ -62,7 +63,7 @@ def checked(op: str, name: str, x: ArrayLike, kind: Any = None, shape: Any = Non
     return x
 
 
-def size(op: str, name: str, n: Any) -> int:
+def size(op: str, name: str, n: object) -> int:
     if not isinstance(n, int | np.integer) or n < 0:
         raise ValueError(f"{op}: `{name}` must be a non-negative Python integer, but it is {n!r}.")
     return int(n)

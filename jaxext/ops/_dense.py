@@ -1,7 +1,6 @@
 """Ops that reduce each row, and read it from memory only once."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,7 +11,7 @@ from jaxext.ops._common import as_rows, block_rows, checked, number, row_grid, s
 from jaxext.primitives import load
 
 
-def _rows(x: Any, *_: Any, block: int, **__: Any) -> BlockSpec:
+def _rows(x: Array, *_: object, block: int, **__: object) -> BlockSpec:
     return BlockSpec((block, x.shape[1]), lambda i: (i, 0))
 
 
@@ -23,7 +22,14 @@ def _rows(x: Any, *_: Any, block: int, **__: Any) -> BlockSpec:
     out_specs=_rows,
 )
 def _norm(
-    x: Any, scale: Any, bias: Any, out: Any, *, center: bool, epsilon: float, block: int
+    x: jax.Ref,
+    scale: jax.Ref | None,
+    bias: jax.Ref | None,
+    out: jax.Ref,
+    *,
+    center: bool,
+    epsilon: float,
+    block: int,
 ) -> None:
     rows = x[...].astype(wide(x.dtype))
     if center:
@@ -75,7 +81,7 @@ def rms_norm(
     return _normalize("rms_norm", x, scale, None, center=False, epsilon=epsilon)
 
 
-def _labels(*_: Any, block: int) -> BlockSpec:
+def _labels(*_: object, block: int) -> BlockSpec:
     return BlockSpec((block,), lambda i: i)
 
 
@@ -85,7 +91,7 @@ def _labels(*_: Any, block: int) -> BlockSpec:
     in_specs=lambda logits, labels, block: [_rows(logits, block=block), _labels(block=block)],
     out_specs=_labels,
 )
-def _cross_entropy(logits: Any, labels: Any, out: Any, *, block: int) -> None:
+def _cross_entropy(logits: jax.Ref, labels: jax.Ref, out: jax.Ref, *, block: int) -> None:
     rows = logits[...].astype(out.dtype)
     # The result does not depend on the shift.
     top = lax.stop_gradient(rows.max(1, initial=-np.inf))

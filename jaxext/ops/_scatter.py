@@ -1,5 +1,6 @@
 """Ops that accumulate into cells which the data picks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jaxext.primitives import atomic_add, atomic_max, load
 
 
 @kernel(out_shape=lambda ids, *, bins, block: sums((bins,), ids.dtype), grid=row_grid)
-def _count(ids: Any, out: Any, *, bins: int, block: int) -> None:
+def _count(ids: jax.Ref, out: jax.Ref, *, bins: int, block: int) -> None:
     row, live = my_rows(block, ids.shape[0])
     bin_ = load(ids, row, mask=live, other=-1)
     atomic_add(out, bin_, 1, mask=(bin_ >= 0) & (bin_ < bins))
@@ -35,14 +36,16 @@ def histogram(
 
 
 @kernel(out_shape=lambda data, ids, start, **_: start, grid=row_grid, input_output_aliases={2: 0})
-def _segments(data: Any, ids: Any, start: Any, out: Any, *, atomic: Any, block: int) -> None:
+def _segments(
+    data: jax.Ref, ids: jax.Ref, start: jax.Ref, out: jax.Ref, *, atomic: Callable, block: int
+) -> None:
     row, live = my_rows(block, data.shape[0])
     segment = load(ids, row, mask=live)
     rows = load(data, row, mask=live[:, None]).astype(out.dtype)
     atomic(out, segment, rows, mask=(live & (segment >= 0) & (segment < out.shape[0]))[:, None])
 
 
-def _segment(op: str, atomic: Any, data: Any, ids: Any, count: int | None) -> Array:
+def _segment(op: str, atomic: Callable, data: Any, ids: Any, count: int | None) -> Array:
     data = checked(op, "data", data, np.number, (..., "rows"))
     ids = checked(op, "segment_ids", ids, np.integer, data.shape[:1])
     if count is None:
@@ -94,7 +97,9 @@ def segment_max(
     out_shape=lambda points, values, *, shape, block: sums((*shape, values.shape[1]), values.dtype),
     grid=row_grid,
 )
-def _splat(points: Any, values: Any, image: Any, *, shape: tuple[int, int], block: int) -> None:
+def _splat(
+    points: jax.Ref, values: jax.Ref, image: jax.Ref, *, shape: tuple[int, int], block: int
+) -> None:
     row, live = my_rows(block, points.shape[0])
     value = load(values, row, mask=live[:, None]).astype(image.dtype)
     corners = []

@@ -7,7 +7,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxext.kernels import BlockSpec, kernel
 from jaxext.ops._common import checked, number, wide
@@ -17,11 +17,11 @@ _CHANNELS = 64
 _QUERIES = _KEYS = 128
 
 
-def _channels(x: Any, *_: Any, block: int) -> BlockSpec:
+def _channels(x: Array, *_: object, block: int) -> BlockSpec:
     return BlockSpec((None, x.shape[1], block), lambda batch, j: (batch, 0, j))
 
 
-def _scan_specs(x: Any, delta: Any, a: Any, b: Any, c: Any, *, block: int) -> list[BlockSpec]:
+def _scan_specs(x: Array, delta: Any, a: Array, b: Array, c: Any, *, block: int) -> list[BlockSpec]:
     channels, shared = (
         _channels(x, block=block),
         BlockSpec((None, *b.shape[1:]), lambda i, j: (i, 0, 0)),
@@ -35,11 +35,13 @@ def _scan_specs(x: Any, delta: Any, a: Any, b: Any, c: Any, *, block: int) -> li
     in_specs=_scan_specs,
     out_specs=_channels,
 )
-def _scan(x: Any, delta: Any, a: Any, b: Any, c: Any, y: Any, *, block: int) -> None:
+def _scan(
+    x: jax.Ref, delta: jax.Ref, a: jax.Ref, b: jax.Ref, c: jax.Ref, y: jax.Ref, *, block: int
+) -> None:
     dtype = wide(y.dtype)
     rate = a[...].astype(dtype)
 
-    def step(t: Any, state: Any) -> Any:
+    def step(t: Array | int, state: PyTree) -> Any:
         x_t, dt, b_t, c_t = (ref[t].astype(dtype) for ref in (x, delta, b, c))
         state = jnp.exp(dt[None] * rate) * state + b_t[:, None] * (dt * x_t)[None]
         y[t] = (c_t[:, None] * state).sum(0).astype(y.dtype)
@@ -78,7 +80,7 @@ def selective_scan(
     return y + jnp.broadcast_to(D.astype(x.dtype), x.shape) * x
 
 
-def _queries(q: Any, *_: Any, block: int, **__: Any) -> BlockSpec:
+def _queries(q: Any, *_: object, block: int, **__: object) -> BlockSpec:
     return BlockSpec((None, block, None, q.shape[3]), lambda batch, head, i: (batch, i, head, 0))
 
 
@@ -94,14 +96,16 @@ def _attention_specs(q: Any, k: Any, v: Any, **static: Any) -> list[BlockSpec]:
     in_specs=_attention_specs,
     out_specs=_queries,
 )
-def _attend(q: Any, k: Any, v: Any, out: Any, *, scale: float, causal: bool, block: int) -> None:
+def _attend(
+    q: jax.Ref, k: jax.Ref, v: jax.Ref, out: jax.Ref, *, scale: float, causal: bool, block: int
+) -> None:
     """Each block of keys updates a running maximum, sum and result. Queries lie along the last
     axis, so that the softmax's reductions are sums of whole vectors."""
     dtype, keys = wide(q.dtype), min(_KEYS, k.shape[0])
     queries = (q[...].astype(dtype) * scale).T
     position = program_id(2) * block + jnp.arange(block, dtype=np.int32)
 
-    def step(j: Any, carry: Any) -> Any:
+    def step(j: Array | int, carry: Array) -> Any:
         top, total, result = carry
         key = (j * keys + jnp.arange(keys, dtype=np.int32))[:, None]
         exists = key < k.shape[0]

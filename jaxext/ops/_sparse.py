@@ -1,7 +1,6 @@
 """Ops that gather rows which the data picks."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -26,7 +25,16 @@ from jaxext.primitives import atomic_add, load, program_id, store
     out_shape=lambda src, dst, w, x, *, nodes, block: sums((nodes, x.shape[1]), x.dtype),
     grid=row_grid,
 )
-def _propagate(src: Any, dst: Any, w: Any, x: Any, out: Any, *, nodes: int, block: int) -> None:
+def _propagate(
+    src: jax.Ref,
+    dst: jax.Ref,
+    w: jax.Ref | None,
+    x: jax.Ref,
+    out: jax.Ref,
+    *,
+    nodes: int,
+    block: int,
+) -> None:
     edge, live = my_rows(block, src.shape[0])
     rows = load(x, load(src, edge, mask=live), mask=live[:, None]).astype(out.dtype)
     if w is not None:
@@ -64,7 +72,16 @@ def gather_scatter(
     out_shape=lambda ids, w, table, **_: sums((len(ids), table.shape[1]), table.dtype),
     grid=row_grid,
 )
-def _bags(ids: Any, w: Any, table: Any, out: Any, *, mode: str, padding: Any, block: int) -> None:
+def _bags(
+    ids: jax.Ref,
+    w: jax.Ref | None,
+    table: jax.Ref,
+    out: jax.Ref,
+    *,
+    mode: str,
+    padding: int | None,
+    block: int,
+) -> None:
     bag, live = my_rows(block, ids.shape[0])
     members = load(ids, bag, mask=live[:, None])
     real = live[:, None] & (
@@ -117,10 +134,10 @@ def embedding_bag(
     out_shape=lambda indptr, indices, data, x: sums((len(indptr) - 1, x.shape[1]), x.dtype),
     grid=lambda indptr, *_: len(indptr) - 1,
 )
-def _csr(indptr: Any, indices: Any, data: Any, x: Any, out: Any) -> None:
+def _csr(indptr: jax.Ref, indices: jax.Ref, data: jax.Ref, x: jax.Ref, out: jax.Ref) -> None:
     row = program_id(0)
 
-    def add(k: Any, total: Any) -> Any:
+    def add(k: Array | int, total: Array) -> Array:
         return total + data[k].astype(out.dtype) * x[indices[k]].astype(out.dtype)
 
     out[row] = lax.fori_loop(indptr[row], indptr[row + 1], add, jnp.zeros(x.shape[1], out.dtype))

@@ -1,6 +1,6 @@
 """Atomic read-modify-write and compare-and-swap."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
 from jaxext import _compat
+from jaxext._compat import RefLike
 from jaxext.extend import cotangent_ref, instantiate_zeros, is_zero, wants, zero_tangent
 from jaxext.primitives import functional, indexing, rules
 from jaxext.primitives.access import both
@@ -24,7 +25,7 @@ Old = Shaped[Array, "..."]
 
 
 def atomic_rmw(
-    ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None, atomic_type: AtomicOpType
+    ref: RefLike, idx: object, val: ArrayLike, *, mask: Mask = None, atomic_type: AtomicOpType
 ) -> Old:
     """Combine `val` into `ref[idx]` atomically, and return the old values.
 
@@ -54,42 +55,42 @@ def atomic_rmw(
     return atomic_rmw_p.bind(*args, op=op, reverse=False, **params)
 
 
-def atomic_add(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+def atomic_add(ref: RefLike, idx: object, val: ArrayLike, *, mask: Mask = None) -> Old:
     """`ref[idx] += val` atomically. Returns the old values, as `atomic_rmw` does."""
     return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.ADD)
 
 
-def atomic_max(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+def atomic_max(ref: RefLike, idx: object, val: ArrayLike, *, mask: Mask = None) -> Old:
     """Keep the greater of `ref[idx]` and `val`. A tie shares the gradient evenly."""
     return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.MAX)
 
 
-def atomic_min(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+def atomic_min(ref: RefLike, idx: object, val: ArrayLike, *, mask: Mask = None) -> Old:
     """Keep the lesser of `ref[idx]` and `val`. A tie shares the gradient evenly."""
     return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.MIN)
 
 
-def atomic_and(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+def atomic_and(ref: RefLike, idx: object, val: ArrayLike, *, mask: Mask = None) -> Old:
     """`ref[idx] &= val` atomically. Returns the old values."""
     return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.AND)
 
 
-def atomic_or(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+def atomic_or(ref: RefLike, idx: object, val: ArrayLike, *, mask: Mask = None) -> Old:
     """`ref[idx] |= val` atomically. Returns the old values."""
     return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.OR)
 
 
-def atomic_xor(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+def atomic_xor(ref: RefLike, idx: object, val: ArrayLike, *, mask: Mask = None) -> Old:
     """`ref[idx] ^= val` atomically. Returns the old values."""
     return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.XOR)
 
 
-def atomic_xchg(ref: Any, idx: Any, val: ArrayLike, *, mask: Mask = None) -> Old:
+def atomic_xchg(ref: RefLike, idx: object, val: ArrayLike, *, mask: Mask = None) -> Old:
     """`ref[idx] = val` atomically. Returns the old values."""
     return atomic_rmw(ref, idx, val, mask=mask, atomic_type=AtomicOpType.XCHG)
 
 
-def atomic_cas(ref: Any, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""]:
+def atomic_cas(ref: RefLike, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""]:
     """Write `val` to a scalar ref or view if it holds `cmp`, and return the old value.
 
     The comparison is `==`, except that NaN matches NaN.
@@ -109,14 +110,14 @@ def atomic_cas(ref: Any, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""]:
 
 
 @rules.discharge(atomic_rmw_p, writes=True)
-def _rmw_discharge(array: Any, values: Any, mask: Any, *indices: Any, **params: Any) -> Any:
+def _rmw_discharge(array: Array, values: Array, mask: Array, *indices: Array, **params: Any) -> Any:
     args = params["op"], array, params["access"], indices, values, mask
     old = functional.old_values(*args, reverse=params["reverse"], poison=params["poison"])
     return functional.update(*args, reverse=params["reverse"]), old
 
 
 @atomic_rmw_p.def_jvp
-def _rmw_jvp(primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
+def _rmw_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str, **params: Any) -> Any:
     (ref, values, *where), (ref_dot, values_dot, *_) = primals, tangents
     tracked = rules.tracks_tangent(f"atomic_{op}", ref, ref_dot, values_dot)
     old = atomic_rmw_p.bind(*primals, op=op, **params)
@@ -127,7 +128,7 @@ def _rmw_jvp(primals: Any, tangents: Any, *, op: str, **params: Any) -> Any:
         linear = params | {"poison": False}
         return old, atomic_rmw_p.bind(ref_dot, values_dot, *where, op=op, **linear)
 
-    def share(runs: Runs) -> Any:
+    def share(runs: Runs) -> Array:
         """A cell's tangent is the mean over the values that tie for its extreme so far."""
         new, found = runs.sort(lax.stop_gradient(values)), runs.sort(lax.stop_gradient(old))
         beats = new > found if op == "max" else new < found
@@ -164,7 +165,9 @@ def _blend(
 
 
 @atomic_rmw_p.def_accumulating_transpose
-def _rmw_transpose(ct: Any, ref: Any, values: Any, *where: Any, op: str, **params: Any) -> None:
+def _rmw_transpose(
+    ct: Array, ref: RefLike, values: Any, *where: Array, op: str, **params: Any
+) -> None:
     """`add` and `xchg` are their own transposes, with the lanes in the opposite order.
 
     For `add`, lane i finds `cell + sum(values[:i])`, so the cotangent of `values[i]` is the cell's
@@ -186,13 +189,13 @@ def _rmw_transpose(ct: Any, ref: Any, values: Any, *where: Any, op: str, **param
 
 @rules.discharge(atomic_cas_p, writes=True)
 def _cas_discharge(
-    array: Any, values: Any, mask: Any, cmp: Any, *indices: Any, **params: Any
+    array: Array, values: Array, mask: Array, cmp: Array, *indices: Array, **params: Any
 ) -> Any:
     return functional.compare_and_swap(array, params["access"], indices, cmp, values, mask)
 
 
 @atomic_cas_p.def_jvp
-def _cas_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+def _cas_jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
     (ref, _, mask, cmp, *indices), (ref_dot, values_dot, *_) = primals, tangents
     tracked = rules.tracks_tangent("atomic_cas", ref, ref_dot, values_dot)
     old = atomic_cas_p.bind(*primals, **params)

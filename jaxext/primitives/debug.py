@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from jaxext._compat import debug_effect
 from jaxext.extend import Primitive, lower_fun
@@ -45,7 +45,7 @@ class _Shown:
         return np.array2string(self.array, formatter={"all": lambda x: format(x.item(), spec)})
 
 
-def emit(fmt: str, *values: Any) -> None:
+def emit(fmt: str, *values: Array) -> None:
     sys.stdout.write(render(fmt, values) + "\n")
 
 
@@ -89,12 +89,12 @@ debug_print_p.def_effectful_abstract_eval(lambda *avals, fmt: ([], {debug_effect
 
 
 @debug_print_p.def_impl
-def _impl(*values: Any, fmt: str) -> list[Any]:
+def _impl(*values: Array, fmt: str) -> list[Array]:
     emit(fmt, *values)
     return []
 
 
-def _callback(*values: Any, fmt: str) -> list[Any]:
+def _callback(*values: Array, fmt: str) -> list[Array]:
     jax.debug.callback(functools.partial(emit, fmt), *values)
     return []
 
@@ -104,8 +104,8 @@ debug_print_p.def_run_once()
 debug_print_p.def_accumulating_transpose(lambda cotangents, *values, fmt: None)
 
 
-def _batch(size: int, values: Sequence[Any], dims: Sequence[int | None], *, fmt: str) -> Any:
-    def one(i: Any, _: None) -> None:
+def _batch(size: int, values: Sequence[Array], dims: Sequence[int | None], *, fmt: str) -> Any:
+    def one(i: Array | int, _: None) -> None:
         items = [
             x if d is None else jnp.take(x, i, axis=d) for x, d in zip(values, dims, strict=True)
         ]

@@ -1,12 +1,13 @@
 """What each memory operation means, as a pure function of arrays."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Shaped
 
 from jaxext.primitives.access import Access, Dim, both
@@ -41,14 +42,14 @@ _SCATTER = {"add": lax.scatter_add, "max": lax.scatter_max, "min": lax.scatter_m
 _REDUCE = {"add": jnp.sum, "max": jnp.max, "min": jnp.min}
 
 
-def poison_of(dtype: Any) -> np.ndarray:
+def poison_of(dtype: DTypeLike) -> np.ndarray:
     """What a live lane reads when it is out of range."""
     if jnp.issubdtype(dtype, np.inexact):
         return np.array(np.nan, dtype)
     return np.array(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, np.integer) else 0, dtype)
 
 
-def identity_of(op: str, dtype: Any) -> np.ndarray:
+def identity_of(op: str, dtype: DTypeLike) -> np.ndarray:
     """The value that `op` combines with any other without changing it."""
     if op == "and" or (op == "min" and dtype == np.bool_):
         return np.invert(np.zeros((), dtype))
@@ -186,7 +187,7 @@ def compare_and_swap(
         return update("xchg", array, access, indices, values, hit), old
     cell = Access((), (Dim(0, (), dynamic=True),) * array.ndim)
 
-    def lane(array: Values, operands: Any) -> tuple[Values, Values]:
+    def lane(array: Values, operands: Sequence[Array]) -> tuple[Values, Values]:
         expected, value, live, *at = operands
         return compare_and_swap(array, cell, at, expected, value, live)
 

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +26,7 @@ def tracing_grid(grid: tuple[int, ...]) -> Iterator[None]:
         _GRID.reset(token)
 
 
-def check_axis(name: str, axis: Any, grid: tuple[int, ...] | None) -> int:
+def check_axis(name: str, axis: object, grid: tuple[int, ...] | None) -> int:
     if grid is None:
         raise RuntimeError(f"{name} was called outside a kernel. Call it in a `jx.kernel` body.")
     if not isinstance(axis, int | np.integer) or not 0 <= axis < len(grid):

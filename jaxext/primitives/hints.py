@@ -20,7 +20,9 @@ def _define(name: str) -> Primitive:
     primitive.def_transpose(lambda ct, x, *, values: [ct])
 
     @primitive.def_batching
-    def _(size: int, args: Any, dims: Any, *, values: tuple[int, ...]) -> Any:
+    def _(
+        size: int, args: Sequence[Array], dims: Sequence[int | None], *, values: tuple[int, ...]
+    ) -> Any:
         (x,), (dim,) = args, dims
         if x.ndim > 1:
             values = (*values[:dim], 1, *values[dim:])

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Int
 from jaxext._compat import (
     AbstractRef,
     NDIndexer,
+    RefLike,
     ReshapeTransform,
     Slice,  # pyright: ignore[reportPrivateImportUsage]
     TransformedRef,
@@ -51,13 +52,13 @@ def cdiv(a: Any, b: Any) -> Any:
     return whole + 1 * (whole * b != a)
 
 
-def is_ref(x: Any) -> bool:
+def is_ref(x: object) -> bool:
     return isinstance(x, jax.Ref | TransformedRef) or (
         isinstance(x, core.Tracer) and isinstance(jax.typeof(x), AbstractRef)
     )
 
 
-def base_of(name: str, ref: Any) -> Any:
+def base_of(name: str, ref: RefLike) -> Any:
     """The ref behind any views. Under `grad` and `vmap`, JAX cannot tell a view's own type."""
     if not is_ref(ref):
         raise TypeError(
@@ -67,7 +68,7 @@ def base_of(name: str, ref: Any) -> Any:
     return ref.ref if isinstance(ref, TransformedRef) else ref
 
 
-def resolve(name: str, ref: Any, idx: Any) -> tuple[Any, Access, list[Int[Array, "..."]]]:
+def resolve(name: str, ref: RefLike, idx: object) -> tuple[Any, Access, list[Int[Array, "..."]]]:
     """The ref behind any views, and the access that `ref[idx]` makes to it."""
     base = base_of(name, ref)
     shape, views = base.shape, []
@@ -152,7 +153,7 @@ def _tame(name: str, indexed: Indexed, sizes: Sequence[int]) -> Indexed:
     return Access(access.shape, tuple(dims)), [x for x in operands if x is not None]
 
 
-def _index_array(name: str, item: Any) -> Int[Array, "..."]:
+def _index_array(name: str, item: object) -> Int[Array, "..."]:
     """An index as int32 or int64, with values that do not fit moved to the type's ends."""
     if is_ref(item):
         raise TypeError(f"{name}: `idx` holds a ref. Load its values first, as in `indices[...]`.")
@@ -173,7 +174,7 @@ def _index_array(name: str, item: Any) -> Int[Array, "..."]:
     return jnp.asarray(item.astype(signed))
 
 
-def _expand(name: str, idx: Any, rank: int) -> list[Any]:
+def _expand(name: str, idx: object, rank: int) -> list[Any]:
     """One item for each dimension, beside any `None`s and the ellipsis."""
     items = list(idx) if isinstance(idx, tuple) else [idx]
     ellipses = [i for i, item in enumerate(items) if item is ...]
@@ -205,7 +206,7 @@ def _window(name: str, item: slice | Slice, size: int) -> tuple[Any, int, int]:
     return steps.start, len(steps), steps.step if len(steps) > 1 else 1
 
 
-def _parse(name: str, idx: Any, sizes: Sequence[int]) -> Indexed:
+def _parse(name: str, idx: object, sizes: Sequence[int]) -> Indexed:
     """NumPy's rules: the index arrays broadcast together, and their axes stand where the arrays
     stood if those are adjacent, and first otherwise."""
     items = _expand(name, idx, len(sizes))

@@ -1,6 +1,7 @@
 """Masked loads and stores."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Shaped
 
 from jaxext import _compat
+from jaxext._compat import RefLike
 from jaxext.extend import ValAccum, cotangent_ref, instantiate_zeros, is_zero, wants, zero_tangent
 from jaxext.extend._refs import save_output
 from jaxext.primitives import functional, rules
@@ -21,7 +23,7 @@ _CHOICES = {
 }
 
 
-def _hints(name: str, **hints: Any) -> tuple[tuple[str, Any], ...]:
+def _hints(name: str, **hints: object) -> tuple[tuple[str, Any], ...]:
     given = tuple((key, value) for key, value in hints.items() if value)
     for key, value in given:
         if value not in _CHOICES[key]:
@@ -33,7 +35,7 @@ def _hints(name: str, **hints: Any) -> tuple[tuple[str, Any], ...]:
 
 def load(
     ref: Any,
-    idx: Any,
+    idx: object,
     *,
     mask: Bool[ArrayLike, "..."] | None = None,
     other: ArrayLike | None = None,
@@ -60,14 +62,14 @@ def load(
     return _compat.weaken(found) if jax.typeof(args[0]).inner_aval.weak_type else found
 
 
-def _swap(name: str, ref: Any, idx: Any, val: Any, mask: Any, eviction_policy: Any) -> Array:
+def _swap(name: str, ref: RefLike, idx: object, val: Any, mask: Any, eviction_policy: Any) -> Array:
     args, params = rules.operands(name, ref, idx, mask, val=val)
     return masked_swap_p.bind(*args, hints=_hints(name, eviction_policy=eviction_policy), **params)
 
 
 def swap(
-    ref: Any,
-    idx: Any,
+    ref: RefLike,
+    idx: object,
     val: ArrayLike,
     *,
     mask: Bool[ArrayLike, "..."] | None = None,
@@ -78,8 +80,8 @@ def swap(
 
 
 def store(
-    ref: Any,
-    idx: Any,
+    ref: RefLike,
+    idx: object,
     val: ArrayLike,
     *,
     mask: Bool[ArrayLike, "..."] | None = None,
@@ -94,7 +96,7 @@ def store(
 
 
 @rules.discharge(masked_load_p, writes=False)
-def _load_discharge(array: Any, other: Any, mask: Any, *indices: Any, **params: Any) -> Any:
+def _load_discharge(array: Array, other: Array, mask: Array, *indices: Array, **params: Any) -> Any:
     return None, functional.read(array, params["access"], indices, mask, other, params["poison"])
 
 
@@ -102,7 +104,7 @@ save_output(masked_load_p, linear=True)
 
 
 @masked_load_p.def_jvp
-def _load_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+def _load_jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
     (ref, _, mask, *indices), (ref_dot, other_dot, *_) = primals, tangents
     out = masked_load_p.bind(*primals, **params)
     out_dot = zero_tangent(out)
@@ -117,7 +119,9 @@ def _load_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 
 
 @masked_load_p.def_accumulating_transpose
-def _load_transpose(ct: Any, ref: Any, other: Any, mask: Any, *indices: Any, **params: Any) -> None:
+def _load_transpose(
+    ct: Any, ref: RefLike, other: Any, mask: Any, *indices: Array, **params: Any
+) -> None:
     """A gather's transpose adds each lane into its cell."""
     if is_zero(ct):
         return
@@ -128,7 +132,7 @@ def _load_transpose(ct: Any, ref: Any, other: Any, mask: Any, *indices: Any, **p
         other.accum(jnp.where(mask, jnp.zeros_like(ct), ct))
 
 
-def _scatter_back(accumulator: Any, ct: Any, *where: Any, **params: Any) -> None:
+def _scatter_back(accumulator: Any, ct: Any, *where: Array, **params: Any) -> None:
     if isinstance(accumulator, ValAccum):
         raise NotImplementedError(
             f"load: jax {jax.__version__} cannot differentiate a `jax.checkpoint` with respect to "
@@ -146,14 +150,16 @@ def _scatter_back(accumulator: Any, ct: Any, *where: Any, **params: Any) -> None
 
 
 @rules.discharge(masked_swap_p, writes=True)
-def _swap_discharge(array: Any, values: Any, mask: Any, *indices: Any, **params: Any) -> Any:
+def _swap_discharge(
+    array: Array, values: Array, mask: Array, *indices: Array, **params: Any
+) -> Any:
     access = params["access"]
     old = functional.read(array, access, indices, mask, poison=params["poison"])
     return functional.update("xchg", array, access, indices, values, mask), old
 
 
 @masked_swap_p.def_jvp
-def _swap_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+def _swap_jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
     (ref, _, *where), (ref_dot, values_dot, *_) = primals, tangents
     tracked = rules.tracks_tangent("swap", ref, ref_dot, values_dot)
     old = masked_swap_p.bind(*primals, **params)
@@ -164,7 +170,7 @@ def _swap_jvp(primals: Any, tangents: Any, **params: Any) -> Any:
 
 
 @masked_swap_p.def_accumulating_transpose
-def _swap_transpose(ct: Any, ref: Any, values: Any, *where: Any, **params: Any) -> None:
+def _swap_transpose(ct: Array, ref: RefLike, values: Any, *where: Array, **params: Any) -> None:
     """A swap is a load and then a store. To transpose the store, exchange zeros in reverse lane
     order: the last live lane on each cell takes its cotangent, and the others find zero."""
     target = cotangent_ref(ref)

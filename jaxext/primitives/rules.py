@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Shaped
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree, Shaped
 
 from jaxext import _compat
-from jaxext._compat import core, pp
+from jaxext._compat import Eqn, RefLike, core, pp
 from jaxext.extend import Primitive, is_zero
 from jaxext.extend import wants as wants
 from jaxext.extend import zero_tangent as zero_tangent
@@ -27,7 +28,7 @@ from jaxext.primitives.access import Access, Dim, unit
 
 
 def operands(
-    name: str, ref: Any, idx: Any, mask: Any, **values: Any
+    name: str, ref: RefLike, idx: object, mask: Any, **values: object
 ) -> tuple[list[Any], dict[str, Any]]:
     """Check a user's arguments, and return the operands and common parameters."""
     with _compat.lenient_promotion():
@@ -53,7 +54,7 @@ def _check_shape(name: str, argument: str, shape: tuple[int, ...], lanes: tuple[
         )
 
 
-def _as_array(name: str, argument: str, x: Any) -> Shaped[Array, "..."]:
+def _as_array(name: str, argument: str, x: object) -> Shaped[Array, "..."]:
     if indexing.is_ref(x):
         raise TypeError(f"{name}: `{argument}` is a ref. Load it first, as in `{argument}[...]`.")
     try:
@@ -62,7 +63,7 @@ def _as_array(name: str, argument: str, x: Any) -> Shaped[Array, "..."]:
         raise TypeError(f"{name}: `{argument}` must be an array, but it is {x!r}.") from None
 
 
-def _mask(name: str, mask: Any, lanes: tuple[int, ...]) -> Shaped[Array, "..."]:
+def _mask(name: str, mask: Array, lanes: tuple[int, ...]) -> Shaped[Array, "..."]:
     mask = _as_array(name, "mask", mask)
     if mask.dtype != np.bool_:
         raise TypeError(
@@ -72,16 +73,16 @@ def _mask(name: str, mask: Any, lanes: tuple[int, ...]) -> Shaped[Array, "..."]:
     return mask.reshape((1,) * (len(lanes) - mask.ndim) + mask.shape) if mask.ndim else mask
 
 
-def _kind(dtype: Any) -> int:
+def _kind(dtype: DTypeLike) -> int:
     kinds = (np.bool_, np.integer, np.floating, np.complexfloating)
     return next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
 
 
-def _fits(x: int, dtype: Any) -> bool:
+def _fits(x: int, dtype: DTypeLike) -> bool:
     return jnp.iinfo(dtype).min <= x <= jnp.iinfo(dtype).max
 
 
-def _value(name: str, argument: str, x: Any, dtype: Any, lanes: tuple[int, ...]) -> Array:
+def _value(name: str, argument: str, x: object, dtype: DTypeLike, lanes: tuple[int, ...]) -> Array:
     if x is None and argument == "other":
         x = np.zeros((), dtype)
     elif type(x) is int and _kind(dtype) == 1 and not _fits(x, dtype):
@@ -112,11 +113,13 @@ def define(name: str, *, writes: bool, atomic: bool = False, values: int = 1) ->
     return primitive
 
 
-def discharge(primitive: Primitive, *, writes: bool) -> Callable[[Callable[..., Any]], Any]:
+def discharge(primitive: Primitive, *, writes: bool) -> Callable[[Callable], Any]:
     """Register `rule(array, values, mask, *rest) -> (new array or None, result)`."""
 
-    def register(rule: Callable[..., Any]) -> Any:
-        def run(array: Any, values: Any, mask: Any, *rest: Any, masked: bool, **params: Any) -> Any:
+    def register(rule: Callable) -> Any:
+        def run(
+            array: Array, values: Array, mask: Array, *rest: Any, masked: bool, **params: Any
+        ) -> PyTree:
             with _compat.lenient_promotion():
                 whole = _compat.replicate(array)
                 new, out = rule(whole, values, mask if masked else None, *rest, **params)
@@ -130,7 +133,9 @@ def discharge(primitive: Primitive, *, writes: bool) -> Callable[[Callable[..., 
     return register
 
 
-def _abstract_eval(name: str, writes: bool, ref: Any, *args: Any, access: Access, **_: Any) -> Any:
+def _abstract_eval(
+    name: str, writes: bool, ref: RefLike, *args: Array, access: Access, **_: object
+) -> Any:
     axes = frozenset().union(*map(_compat.varying_axes, args))
     if writes and (extra := sorted(axes - _compat.varying_axes(ref))):
         raise TypeError(
@@ -141,7 +146,7 @@ def _abstract_eval(name: str, writes: bool, ref: Any, *args: Any, access: Access
 
 
 def _batch(
-    primitive: Primitive, values: int, size: int, args: Sequence[Any], dims: Sequence[int | None],
+    primitive: Primitive, values: int, size: int, args: Sequence[Array], dims: Sequence[int | None],
     *, access: Access, **params: Any,
 ) -> tuple[Any, int]:  # fmt: skip
     """The batch becomes the lanes' first axis. On an unbatched ref it is simply more lanes."""
@@ -162,7 +167,7 @@ def _batch(
     return primitive.bind(args[0], *batched, access=access, **params), 0
 
 
-def _print(writes: bool, values: int, eqn: Any, context: Any, settings: Any) -> Any:
+def _print(writes: bool, values: int, eqn: Eqn, context: Any, settings: Any) -> Any:
     ref, value, mask, *rest = (
         str(np.asarray(var.val) if isinstance(var, core.Literal) else core.pp_var(var, context))
         for var in eqn.invars
@@ -183,7 +188,7 @@ def has_tangent(ref: Any) -> bool:
     return jnp.issubdtype(ref.dtype, np.inexact) and not is_untracked(jax.typeof(ref))
 
 
-def tracks_tangent(name: str, ref: Any, ref_dot: Any, values_dot: Any) -> bool:
+def tracks_tangent(name: str, ref: Any, ref_dot: Array, values_dot: Array) -> bool:
     """Whether a write has a tangent ref to update. A tangent with no place to go is an error."""
     if not has_tangent(ref):
         return False

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Int, PyTree, Shaped
 
 from jaxext.primitives.access import both
 
@@ -41,7 +41,7 @@ class Runs:
         self.first = jnp.pad(~jnp.asarray(same), (1, 0), constant_values=True)
         self.last = jnp.roll(self.first, -1)
 
-    def _flatten(self, x: Any) -> Shaped[Array, " lanes"]:
+    def _flatten(self, x: Array) -> Shaped[Array, " lanes"]:
         flat = jnp.broadcast_to(x, self.shape).ravel()
         return flat[::-1] if self.reverse else flat
 
@@ -57,35 +57,35 @@ class Runs:
         return jnp.where(self.first, start, jnp.roll(after, 1))
 
     def accumulate(
-        self, op: Callable[[Any, Any], Any], start: Shaped[Array, " lanes"], values: Any
+        self, op: Callable[[Any, Any], Any], start: Shaped[Array, " lanes"], values: Array
     ) -> Shaped[Array, " lanes"]:
         """What each lane leaves in its cell, for an associative `op`."""
 
-        def join(a: Any, b: Any) -> Any:
+        def join(a: Array, b: Array) -> PyTree:
             return a[0] | b[0], jnp.where(b[0], b[1], op(a[1], b[1]))
 
         seeded = jnp.where(self.first, op(start, values), values)
         return _scan(join, (self.first, seeded))[1]
 
-    def recur(self, start: Any, keep: Any, add: Any) -> Shaped[Array, " lanes"]:
+    def recur(self, start: Any, keep: Array, add: Array) -> Shaped[Array, " lanes"]:
         """What each lane leaves in its cell, if it turns `x` into `keep * x + add`."""
 
-        def scale(weight: Any, x: Any) -> Any:
+        def scale(weight: Any, x: Any) -> Array:
             return jnp.where(weight == 0, jnp.zeros_like(x), weight * x)
 
-        def join(a: Any, b: Any) -> Any:
+        def join(a: Array, b: Array) -> PyTree:
             return a[0] * b[0], scale(b[0], a[1]) + b[1]
 
         add = add + scale(jnp.where(self.first, keep, 0), start)
         return _scan(join, (jnp.where(self.first, 0, keep), add))[1]
 
 
-def _scan(join: Callable[[Any, Any], Any], items: Any) -> Any:
+def _scan(join: Callable[[Any, Any], Any], items: PyTree) -> PyTree:
     """An inclusive scan by doubling. It is a rolled loop, so it compiles fast at any length."""
     count = len(items[0])
     position = lax.iota(np.int32, count)
 
-    def double(items: Any, distance: Any) -> Any:
+    def double(items: PyTree, distance: Array) -> PyTree:
         earlier = jax.tree.map(lambda x: x[jnp.maximum(position - distance, 0)], items)
         joined = join(earlier, items)
         return jax.tree.map(lambda a, b: jnp.where(position >= distance, a, b), joined, items), None

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxext.testing._subject import Arrays, Function, is_inexact, magnitude, widen
 
@@ -36,7 +37,7 @@ class Tolerance:
         return self.rtol * np.abs(wanted) + slack
 
 
-def _excess(found: np.ndarray, wanted: np.ndarray, allowed: Any) -> np.ndarray:
+def _excess(found: np.ndarray, wanted: np.ndarray, allowed: object) -> np.ndarray:
     """Each element's error as a multiple of what is allowed. NaN matches NaN."""
     with np.errstate(all="ignore"):
         ratio = np.abs(found - wanted) / allowed
@@ -138,7 +139,7 @@ def against_adjoint(
     zeros = [jnp.zeros_like(t) for t in tangents]
     for i, name in enumerate(names):
 
-        def pushed(tangent: Any, i: int = i) -> np.ndarray:
+        def pushed(tangent: Array, i: int = i) -> np.ndarray:
             return _terms(cotangents, linear([*zeros[:i], tangent, *zeros[i + 1 :]]))
 
         left, right = pushed(tangents[i]), _terms([tangents[i]], [pulled[i]])

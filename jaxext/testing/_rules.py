@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from jaxext._compat import core, equations
 from jaxext._compiler.backends.choice import use_backend
@@ -27,7 +28,7 @@ def _push(function: Function) -> Callable[[Arrays, Arrays], Any]:
 
 
 def _pull(function: Function) -> Callable[[Arrays, Arrays], Any]:
-    def run(xs: Arrays, cotangents: Arrays) -> Any:
+    def run(xs: Arrays, cotangents: Arrays) -> PyTree:
         outs, pullback = jax.vjp(function, list(xs))
         return outs, pullback(list(cotangents))[0]
 
@@ -118,7 +119,7 @@ class _Checks:
 
     def linearize(self) -> Problems:
         @jax.jit
-        def run(xs: Arrays, tangents: Arrays) -> Any:
+        def run(xs: Arrays, tangents: Arrays) -> PyTree:
             values, linear = jax.linearize(self._function(), xs)
             return values, linear(tangents)
 
@@ -214,10 +215,10 @@ def _raised(error: Exception) -> str:
 
 
 def check_rules(
-    fn: Callable[..., Any] | core.Primitive,
-    args: Sequence[Any],
+    fn: Callable | core.Primitive,
+    args: Sequence[PyTree],
     *,
-    reference: Callable[..., Any] | None = None,
+    reference: Callable | None = None,
     skip: Collection[str] = (),
     rtol: float | None = None,
     atol: float = 0.0,

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, PyTree, Shaped
 
 Arrays = Sequence[Shaped[Array, "..."]]
 Function = Callable[[Arrays], Arrays]
@@ -25,13 +25,13 @@ def widen(x: Any) -> np.ndarray:
     return np.asarray(x).astype(complex if jnp.issubdtype(x.dtype, jnp.complexfloating) else float)
 
 
-def magnitude(x: Any) -> float:
+def magnitude(x: object) -> float:
     """The mean absolute value of the finite elements."""
     sizes = np.abs(widen(x))
     return float(sizes[np.isfinite(sizes)].sum() / max(sizes.size, 1))
 
 
-def _names(prefix: str, tree: Any) -> list[str]:
+def _names(prefix: str, tree: PyTree) -> list[str]:
     return [prefix + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
 
@@ -39,7 +39,7 @@ class Subject:
     """A function and its arguments. Arrays, Python floats and refs are traced, and the rest stay
     as they are. Each call gets a fresh copy of each ref, whose last value counts as an output."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+    def __init__(self, function: Callable, args: Sequence[PyTree]) -> None:
         self.function = function
         self._leaves, self._tree = jax.tree.flatten(tuple(args))
         kinds = jax.Array | jax.Ref | np.ndarray | np.generic | float | complex
@@ -59,22 +59,20 @@ class Subject:
         self.smooth = [i for i, x in enumerate(self.outputs) if is_inexact(x)]
         self._rng = np.random.default_rng(0)
 
-    def _call(self, function: Callable[..., Any], inputs: Arrays) -> tuple[Any, list[Any]]:
+    def _call(self, function: Callable, inputs: Arrays) -> tuple[Any, list[Any]]:
         leaves = list(self._leaves)
         for i, x in zip(self._traced, inputs, strict=True):
             leaves[i] = jax.new_ref(x) if i in self._refs else x
         return function(*self._tree.unflatten(leaves)), [leaves[i][...] for i in self._refs]
 
-    def _flatten(self, result: Any, finals: list[Any]) -> list[Any]:
+    def _flatten(self, result: PyTree, finals: list[Array]) -> list[Any]:
         return [jnp.asarray(x) for x in jax.tree.leaves(result)] + finals
 
-    def flat(self, function: Callable[..., Any] | None = None) -> Function:
+    def flat(self, function: Callable | None = None) -> Function:
         """A new function of all the inputs, so that no check meets another's cached trace."""
         return lambda inputs: self._flatten(*self._call(function or self.function, inputs))
 
-    def differentiable(
-        self, varied: Sequence[int], function: Callable[..., Any] | None = None
-    ) -> Function:
+    def differentiable(self, varied: Sequence[int], function: Callable | None = None) -> Function:
         """The inexact outputs as a function of the inputs in `varied`."""
 
         def run(values: Arrays) -> Arrays:
@@ -90,7 +88,7 @@ class Subject:
         values = draw() + 1j * draw() if jnp.iscomplexobj(like) else draw()
         return jnp.asarray(np.asarray(values * scale).astype(like.dtype))
 
-    def direction(self, x: Any) -> Shaped[Array, "..."]:
+    def direction(self, x: object) -> Shaped[Array, "..."]:
         """A random tangent, each element about as large as its own value or the typical one."""
         sizes = np.abs(widen(x))
         typical = np.median(sizes[np.isfinite(sizes) & (sizes > 0)].tolist() or [1.0])

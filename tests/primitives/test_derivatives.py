@@ -89,6 +89,8 @@ def test_grad_of_grad_of_a_square(case):
     function, primals, dots = setup(case)
     clean = lambda x: jnp.where(jnp.isnan(x), 0, x)
     loss = lambda xs: sum(jnp.sum(clean(x) ** 2) for x in function(*xs)) / 2
-    slope = lambda xs: sum(jnp.vdot(g, dot) for g, dot in zip(jax.grad(loss)(xs), dots, strict=False))
+    slope = lambda xs: sum(
+        jnp.vdot(g, dot) for g, dot in zip(jax.grad(loss)(xs), dots, strict=False)
+    )
     curvature = jax.jit(jax.grad(slope))(primals)
     assert_adjoint(case, random_like(case, primals), model_jvp(case, dots), curvature)

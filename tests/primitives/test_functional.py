@@ -15,7 +15,9 @@ EXAMPLES = settings().max_examples
 
 def random_dim(rng, lanes, strides):
     """A `Dim`, its operand, the size of its dimension, and each lane's coordinate."""
-    static = sum((s * p for s, p in zip(strides, np.indices(lanes), strict=False)), np.zeros(lanes, int))
+    static = sum(
+        (s * p for s, p in zip(strides, np.indices(lanes), strict=False)), np.zeros(lanes, int)
+    )
     low, high = (int(static.min()), int(static.max())) if static.size else (0, 0)
     tight = rng.random() < 0.7
     offset = -low + int(rng.integers(3) if tight else rng.integers(-2, 2))

@@ -63,7 +63,9 @@ def test_vmap_is_a_loop_over_any_operands_and_axes(case):
         stack = lambda xs: np.stack([np.broadcast_to(True if x is None else x, lanes) for x in xs])
         wanted = model.run(case.op, case.array, stack(addresses), stack(values), stack(masks))
     else:
-        after, outs = zip(*map(model.run, [case.op] * size, arrays, addresses, values, masks), strict=False)
+        after, outs = zip(
+            *map(model.run, [case.op] * size, arrays, addresses, values, masks), strict=False
+        )
         wanted = np.stack(after, axes[0]), np.stack(outs)
     assert_same(mapped(*args), wanted)
 

@@ -136,7 +136,9 @@ def compare(cases, dtype, x, y):
     fn = functools.partial(results, cases, dtype)
     found, expected = run(as_kernel(fn, "cpu"), x, y), run(fn, x, y)
     wrong = []
-    for (path, b), a in zip(jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=False):
+    for (path, b), a in zip(
+        jax.tree.leaves_with_path(expected), jax.tree.leaves(found), strict=False
+    ):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         a, b = np.asarray(a), np.asarray(b)
         same = a == b
@@ -312,7 +314,9 @@ def test_accuracy_of_special_functions(dtype):
     points = {name: xs.astype(dtype) for name, (_, xs, _) in ACCURACY.items()}
     fn = lambda *xs: [getattr(lax, name)(x) for name, x in zip(points, xs, strict=False)]
     errors = {}
-    for (name, xs), found in zip(points.items(), run(as_kernel(fn, "cpu"), *points.values()), strict=False):
+    for (name, xs), found in zip(
+        points.items(), run(as_kernel(fn, "cpu"), *points.values()), strict=False
+    ):
         exact = np.array([ACCURACY[name][0](float(x)) for x in xs])
         errors[name] = np.max(np.abs(np.asarray(found) / exact - 1)) / np.finfo(dtype).eps
     assert {name: error for name, error in errors.items() if not error <= ACCURACY[name][2]} == {}

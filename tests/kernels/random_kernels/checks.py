@@ -65,12 +65,16 @@ class _Check:
     def moved(self, step, directions=None):
         """The model's float outputs, a step along the tangents."""
         directions = directions or self.tangents
-        at = [x + step * dx.astype(self.wide) for x, dx in zip(self.primals, directions, strict=False)]
+        at = [
+            x + step * dx.astype(self.wide) for x, dx in zip(self.primals, directions, strict=False)
+        ]
         outputs, _ = model.run(self.case, self.merged(self.arrays, at), self.wide)
         return [outputs[k] for k in self.results]
 
     def slope(self, step):
-        return [(a - b) / (2 * step) for a, b in zip(self.moved(step), self.moved(-step), strict=False)]
+        return [
+            (a - b) / (2 * step) for a, b in zip(self.moved(step), self.moved(-step), strict=False)
+        ]
 
     def function(self, backend, arrays):
         kernel = self.kernel(backend)

@@ -142,7 +142,9 @@ LAX = types.SimpleNamespace(
 def _block(ref, spec, ids):
     if spec is None:
         return ref
-    windows = [Window(k * (n or 1), n or 1) for k, n in zip(spec.indices(ids), spec.block, strict=False)]
+    windows = [
+        Window(k * (n or 1), n or 1) for k, n in zip(spec.indices(ids), spec.block, strict=False)
+    ]
     at = ref.view(tuple(windows)).addresses.reshape([n for n in spec.block if n])
     return Ref(ref.cells, np.where(at == OUTSIDE, OVERHANG, at), ref.strays)
 

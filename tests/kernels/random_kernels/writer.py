@@ -221,7 +221,9 @@ class Writer:
         elif sizes == shape and (not shape or self.chance(0.5)):
             index = "..."
         elif len(sizes) >= len(shape) and self.chance(0.55):
-            axes = dict(zip(sorted(self.rng.sample(range(len(sizes)), len(shape))), range(2), strict=False))
+            axes = dict(
+                zip(sorted(self.rng.sample(range(len(sizes)), len(shape))), range(2), strict=False)
+            )
             items = [
                 self.window(n, shape, axes[d], guards) if d in axes else self.point(n, (), guards)
                 for d, n in enumerate(sizes)

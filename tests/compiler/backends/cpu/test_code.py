@@ -65,7 +65,9 @@ def test_narrower_registers_give_the_same_results(monkeypatch):
     gradient = lambda fn: jax.jit(jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1)))
     with jx.use_backend("cpu"):
         found = gradient(mixed)(*ARGS)
-    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(gradient(mixed_plain)(*ARGS)), strict=False):
+    for x, y in zip(
+        jax.tree.leaves(found), jax.tree.leaves(gradient(mixed_plain)(*ARGS)), strict=False
+    ):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-6)
 
 
@@ -145,7 +147,9 @@ def test_tiny_programs_share_vectors(n):
     x, ids = rng.normal(size=(2, n, 3)).astype(np.float32), rng.integers(-7, 9, n)
     assert re.search(r"fmul <(8|16) x float>", tiny.source(x, ids))
     loss = lambda fn: lambda x: sum(jnp.sum(y**2) for y in fn(x, ids))
-    for found, expected in zip(*((*fn(x, ids), jax.grad(loss(fn))(x)) for fn in (tiny, plain)), strict=False):
+    for found, expected in zip(
+        *((*fn(x, ids), jax.grad(loss(fn))(x)) for fn in (tiny, plain)), strict=False
+    ):
         np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 

@@ -82,5 +82,7 @@ def test_gradients_with_owned_and_shared_outputs(cores):
         jax.grad(lambda *args: jnp.sin(jax.vmap(fn, (0, None))(*args)).sum(), (0, 1))
     )
     jax.clear_caches()
-    for found, expected in zip(gradient(jx.ops.layer_norm)(x, scale), gradient(plain)(x, scale), strict=False):
+    for found, expected in zip(
+        gradient(jx.ops.layer_norm)(x, scale), gradient(plain)(x, scale), strict=False
+    ):
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())

@@ -212,13 +212,17 @@ def _launch(*operands, fn, grid, out_shapes, input_output_aliases, **_):
 
     # A callback's thread may have 64-bit types off, so the arrays cross as bytes.
     def on_bytes(*raw):
-        typed = [np.asarray(x).view(y.dtype).reshape(y.shape) for x, y in zip(raw, types_, strict=False)]
+        typed = [
+            np.asarray(x).view(y.dtype).reshape(y.shape) for x, y in zip(raw, types_, strict=False)
+        ]
         return [x.reshape(-1).view(np.uint8) for x in callback(*typed)]
 
     types_ = [jax.typeof(x) for x in operands]
     sizes = [jax.ShapeDtypeStruct((x.size * x.dtype.itemsize,), np.uint8) for x in out_shapes]
     raw = jax.pure_callback(on_bytes, sizes, *(x.ravel().view(np.uint8) for x in operands))
-    return [x.view(like.dtype).reshape(like.shape) for x, like in zip(raw, out_shapes, strict=False)]
+    return [
+        x.view(like.dtype).reshape(like.shape) for x, like in zip(raw, out_shapes, strict=False)
+    ]
 
 
 def install():
