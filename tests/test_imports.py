@@ -19,6 +19,8 @@ import jaxext
 PACKAGE = Path(jaxext.__file__).parent
 CHAINS = [
     ["ops", "kernels", "_compiler", "primitives", "extend", "_compat"],
+    ["fusion", "kernels", "_compiler", "primitives", "extend", "_compat"],
+    ["fusion", "loops"],
     ["nn", "loops", "axes"],
     ["loops", "extend", "_compat"],
     ["axes", "_compat"],
@@ -84,7 +86,7 @@ def test_no_two_classes_share_a_name():
 def test_no_back_end_imports_another():
     inside = [(a, b) for a, b in imports() if a[2:3] == b[2:3] == ("backends",)]
     assert inside
-    assert not [(a, b) for a, b in inside if b[3] in BACK_ENDS and a[3] != b[3]]
+    assert not [(a, b) for a, b in inside if b[3] in BACK_ENDS and a[3] not in (b[3], "__init__")]
 
 
 def test_only_compat_touches_the_internals_of_jax():

@@ -12,6 +12,7 @@ from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.passes.columns import split_columns
 from jaxext._compiler.passes.complexes import split_complex
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
+from jaxext._compiler.passes.direct_outputs import write_outputs_directly
 from jaxext._compiler.passes.direction import run_forwards
 from jaxext._compiler.passes.expand_calls import expand_calls
 from jaxext._compiler.passes.gpu.addresses import flatten_addresses
@@ -19,13 +20,16 @@ from jaxext._compiler.passes.gpu.arithmetic import define_arithmetic
 from jaxext._compiler.passes.gpu.logs import log_prints
 from jaxext._compiler.passes.gpu.registers import hold_in_registers
 from jaxext._compiler.passes.gpu.reshaping import lower_reshapes
+from jaxext._compiler.passes.in_place import update_in_place
 from jaxext._compiler.passes.inline import inline
 from jaxext._compiler.passes.interior import split_interior
 from jaxext._compiler.passes.legalize import check_dtypes, legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext._compiler.passes.padding import pad_ragged
 from jaxext._compiler.passes.serialize import serialize_interleaved, serialize_ordered
+from jaxext._compiler.passes.sink_updates import sink_updates
 from jaxext._compiler.passes.sole_adds import store_sole_adds
+from jaxext._compiler.passes.stencils import gather_stencils
 from jaxext._compiler.passes.vectorize import vectorize
 
 Pass = Callable[[KernelIR], KernelIR]
@@ -51,22 +55,35 @@ class Pipeline:
 SIMPLIFY = Pipeline("simplify", [dce, mem2reg, dce])
 
 #: Down to what a compiled back end must know: no calls, and no complex numbers.
-LOWER = Pipeline(
-    "lower",
+EXPAND = Pipeline(
+    "expand",
     [
         check_dtypes,
         expand_calls,
         split_complex,
         expand_calls,  # The complex functions are written with calls.
-        legalize,
         *SIMPLIFY.passes,
+    ],
+)
+
+#: The `cpu` back end, up to the choice of lanes.
+CPU_PROGRAMS = Pipeline(
+    "cpu_programs",
+    [
+        *EXPAND.passes,
+        sink_updates,
+        update_in_place,
+        dce,
+        write_outputs_directly,
+        gather_stencils,
         store_sole_adds,
+        serialize_ordered,
         dce,
     ],
 )
 
-#: The `cpu` back end, up to the choice of threads.
-CPU = Pipeline("cpu", [*LOWER.passes, vectorize, dce, split_columns, dce, serialize_ordered, dce])
+#: From there to the choice of threads.
+CPU_VECTORS = Pipeline("cpu_vectors", [vectorize, legalize, dce, split_columns, dce])
 
 #: After that choice. These would hide from it which cells a program owns.
 CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce])
@@ -77,7 +94,18 @@ DEBUG = Pipeline("debug", [inline, dce])
 
 #: The `triton` back end, up to the layout of its buffers. It adds tables and logs to them.
 TRITON = Pipeline(
-    "triton", [*LOWER.passes, hold_in_registers, log_prints, define_arithmetic, lower_reshapes]
+    "triton",
+    [
+        *EXPAND.passes,
+        legalize,
+        dce,
+        store_sole_adds,
+        dce,
+        hold_in_registers,
+        log_prints,
+        define_arithmetic,
+        lower_reshapes,
+    ],
 )
 
 #: After that layout.

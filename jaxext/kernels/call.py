@@ -58,7 +58,7 @@ def _same_axes(args: Sequence[Any], also: Sequence[Any] = ()) -> list[Any]:
 def call(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Any]:
     """Run a kernel on the arrays of its inputs."""
     operands = _same_axes([arrays[buffer] for buffer in kernel.inputs], list(arrays.values()))
-    results = kernel_call_p.bind(*operands, kernel=kernel)
+    results = list(kernel_call_p.bind(*operands, kernel=kernel))
     return dict(zip(kernel.outputs, _same_axes(results, list(arrays.values())), strict=True))
 
 

@@ -1,11 +1,20 @@
 """Find what may differ from one program to the next."""
 
 from jaxext._compiler.analysis.flows import Flows, joins
-from jaxext._compiler.ir.nodes import ControlOp, KernelIR, LocalOp, LoopOp, MemoryOp, Node, WriteOp
+from jaxext._compiler.ir.nodes import (
+    ControlOp,
+    KernelIR,
+    LocalOp,
+    LoopOp,
+    MemoryOp,
+    Node,
+    PoolOp,
+    WriteOp,
+)
 
 
 def varying_sets(kernel: KernelIR) -> list[set[Node]]:
-    """For each axis of the grid, the values, local buffers, loops and branches that differ along it.
+    """For each grid axis, the values, local buffers, loops and branches that differ along it.
 
     A loop differs if its number of iterations does, and a branch if its predicate does.
     """
@@ -16,6 +25,9 @@ def varying_sets(kernel: KernelIR) -> list[set[Node]]:
             flows.add([flag], op)
             for sources, targets in joins(op):
                 flows.add([op, *sources], *targets)
+            continue
+        if isinstance(op, PoolOp):  # It is the same in all the programs that run together.
+            flows.add(kernel.body.params if op.fn == "first" else (), op.result)
             continue
         flows.add(op.operands, *op.results)
         if isinstance(op, LocalOp):

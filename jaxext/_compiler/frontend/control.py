@@ -137,9 +137,9 @@ def _while(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     unused = b.const(0, I32)
 
     def tested(rest: Values) -> list[Value]:
-        """The state behind the loop's flag. Under `vmap`, each element has a condition."""
+        """The state behind the loop's flag."""
         (go,) = as_values(reader.run(cond, [*cond_consts, *carries.all(unused, rest)]))
-        return [b.reduce("or", go, range(len(go.shape))), go, *rest]
+        return [*reader.test(go), *rest]
 
     def advance(i: Value, flagged: Values) -> Values:
         _, go, *rest = flagged

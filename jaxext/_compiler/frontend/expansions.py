@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxext._compiler.frontend import sorting, special
+from jaxext._compat import core
+from jaxext._compiler.frontend import linalg, sorting, special
 from jaxext._compiler.ir.types import Shape, Type, is_narrow
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
@@ -260,9 +261,17 @@ def _counters(*, shape: Shape, **_: object) -> Sequence[Array]:
     return jnp.zeros(shape, np.uint32), lax.iota(np.uint32, math.prod(shape)).reshape(shape)
 
 
+def _linear_solve(*args: Array, **params: Any) -> Sequence[Array]:
+    """The operands are the constants of four functions, and then the right-hand sides."""
+    lengths = params["const_lengths"]
+    consts = args[lengths.matvec + lengths.vecmat :][: lengths.solve]
+    return core.jaxpr_as_fun(params["jaxprs"].solve)(*consts, *args[sum(lengths) :])
+
+
 _partial = functools.partial
 EXPANSIONS: dict[str, Callable] = {
     **{name: _partial(_special, name) for name in special.FUNCTIONS},
+    **linalg.EXPANSIONS,
     "argmax": _partial(_arg_extreme, jnp.max),
     "argmin": _partial(_arg_extreme, jnp.min),
     "bitcast_convert_type": _bitcast,
@@ -273,6 +282,7 @@ EXPANSIONS: dict[str, Callable] = {
     "cummin": _partial(_cumulative, jnp.minimum),
     "cumprod": _partial(_cumulative, jnp.multiply),
     "cumsum": _partial(_cumulative, jnp.add),
+    "custom_linear_solve": _linear_solve,
     "dynamic_update_slice": _dynamic_update_slice,
     "eq_to": _partial(_total_order, jnp.equal),
     "fma": lambda x, y, z, **_: x * y + z,

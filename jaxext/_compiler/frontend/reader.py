@@ -61,6 +61,10 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]: ...
 
+    def test(self, go: Value) -> tuple[Value, Value]:
+        """Whether a `while` loop goes on, and for which elements. Under `vmap` each has a test."""
+        return self.b.reduce("or", go, range(len(go.shape))), go
+
     def apply(self, fn: Callable, *args: Item) -> list[Value]:
         """Build what a JAX function does. Its results come back as a flat list."""
         located, self.located = self.located, False

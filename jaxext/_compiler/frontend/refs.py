@@ -74,10 +74,7 @@ def _plain(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
 
 def _new_ref(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     b, type_ = reader.b, keys.raw_type(eqn.outvars[0].aval)
-    buffer = b.alloc("ref", *type_, zeroed=not args)
-    for x in as_values(args):
-        b.store(b.whole(buffer), x)
-    return [buffer]
+    return [b.copy("ref", as_values(args)[0]) if args else b.alloc("ref", *type_)]
 
 
 def _freeze(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:

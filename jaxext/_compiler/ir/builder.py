@@ -26,7 +26,7 @@ from jaxext._compiler.ir.nodes import (
     canonical,
 )
 from jaxext._compiler.ir.types import I32, I64, Type, is_inexact
-from jaxext._compiler.ir.values import ValueBuilder, scalar_of
+from jaxext._compiler.ir.values import ValueBuilder, is_zeros, scalar_of
 from jaxext.primitives.access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of, poison_of
 
@@ -137,6 +137,13 @@ class Builder(ValueBuilder):
         self.append(AllocOp(buffer, zeroed))
         return buffer
 
+    def copy(self, name: str, x: Value) -> Buffer:
+        """A buffer of the program's own that starts as `x`."""
+        buffer = self.alloc(name, x.shape, x.dtype, zeroed=is_zeros(x))
+        if not is_zeros(x):
+            self.store(self.whole(buffer), x)
+        return buffer
+
     def snapshot(self, x: Value) -> Buffer:
         """A read-only buffer that holds `x`, so that it can be indexed at run time."""
         if x in self._copies:
@@ -178,20 +185,23 @@ class Builder(ValueBuilder):
         origin = self.snapshots[place.buffer].op
         if not isinstance(origin, LoadOp) or origin.place.buffer not in self.constant:
             return None
-        outer = origin.place
-        if not place.is_inside or outer.mask or any(index.shape for index in outer.indices):
+        direct = self.through(origin.place, place)
+        return direct and self.load(direct, other, origin.poison, origin.hints)
+
+    def through(self, outer: Place, inner: Place) -> Place | None:
+        """The cells that `inner` picks from the tile at `outer`, if that is a plain window."""
+        if not inner.is_inside or outer.mask or any(index.shape for index in outer.indices):
             return None
         corner = Access((), tuple(dataclasses.replace(d, strides=()) for d in outer.access.dims))
         starts = self.coordinates(dataclasses.replace(outer, access=corner))
-        inner, coordinates = self.coordinates(place), []
+        positions, coordinates = self.coordinates(inner), []
         for dim, total in zip(outer.access.dims, starts, strict=True):
-            for stride, position in zip(dim.strides, inner, strict=True):
+            for stride, position in zip(dim.strides, positions, strict=True):
                 if stride:
                     step = self.map("mul", self.convert(position, total.dtype), stride)
                     total = self.map("add", total, step)
             coordinates.append(total)
-        direct = self.explicit(outer.buffer, place.access.shape, coordinates, place.mask)
-        return self.load(direct, other, origin.poison, origin.hints)
+        return self.explicit(outer.buffer, inner.access.shape, coordinates, inner.mask)
 
     def store(self, place: Place, x: Value, hints: Hints = ()) -> None:
         if not self._untouched(place, x, False):
@@ -247,7 +257,7 @@ class Builder(ValueBuilder):
     def loop(
         self, count: Value | int, carries: Values, body: LoopBody, conditional: bool = False
     ) -> Values:
-        """Run `body(i, carries)` `count` times or, if `conditional`, while the first carry holds."""
+        """Run `body(i, carries)` `count` times or, if `conditional`, while carry 0 holds."""
         source = self.source
         if not isinstance(count, Value):
             count = self.const(count, I32)

@@ -16,6 +16,7 @@ from jaxext._compiler.ir.nodes import (
     HintOp,
     IotaOp,
     MapOp,
+    PoolOp,
     PureOp,
     ReduceOp,
     ReshapeOp,
@@ -64,7 +65,7 @@ def evaluate(op: PureOp, out: Type, args: Sequence[Array]) -> list[Array]:
             return [_view(args[0], op.access)]
         case ReshapeOp():
             return [lax.reshape(args[0], out.shape)]
-        case HintOp():
+        case HintOp() | PoolOp():
             return [args[0]]
         case ReduceOp():
             fn = "or" if op.fn == "add" and out.dtype == np.bool_ else op.fn

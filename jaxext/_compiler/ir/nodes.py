@@ -307,6 +307,18 @@ class HintOp(_Unary):
 
 
 @dataclass(frozen=True, eq=False)
+class PoolOp(_Unary):
+    """`x`, combined over the programs that run as the lanes of one vector. Alone, it is `x`.
+
+    The results of the kernel must not depend on which programs those are. `fn` is `add`, `or`,
+    `max`, or `first`, which keeps a true `x` in just one of them. `each` is the `or` that keeps a
+    batched loop going, whose finished elements stay as they are.
+    """
+
+    fn: str
+
+
+@dataclass(frozen=True, eq=False)
 class CallOp(Operation):
     """Any other pure primitive of JAX's."""
 
@@ -479,7 +491,7 @@ class LoopOp(_Nested):
         return not self.conditional and self.count.bounds[0] == self.count.bounds[1]
 
 
-PureOp = ConstOp | IotaOp | ViewOp | ReshapeOp | MapOp | ReduceOp | DotOp | HintOp | CallOp
+PureOp = ConstOp | IotaOp | ViewOp | ReshapeOp | MapOp | ReduceOp | DotOp | HintOp | PoolOp | CallOp
 LocalOp = AllocOp | SnapshotOp
 WriteOp = StoreOp | AtomicOp | CasOp
 MemoryOp = LoadOp | WriteOp
@@ -491,7 +503,7 @@ Node = Op | Value | Buffer
 
 
 def define(op: Op, results: tuple[Value, ...], source: Traceback | None) -> None:
-    """Complete a new operation. It and its results refer to each other, so this is a second step."""
+    """Complete a new operation. This is a second step, as it and its results name each other."""
     operands = op.args + op.place.operands if isinstance(op, PlacedOp) else op.args
     vars(op).update(results=results, operands=operands, source=source)
 
@@ -579,7 +591,7 @@ class KernelIR:
 
     @functools.cached_property
     def owned(self) -> dict[Buffer, frozenset[int]]:
-        """Where the analysis of ownership keeps its answers, which passes ask for at each access."""
+        """The answers of the analysis of ownership, which passes ask for at each access."""
         return {}
 
     @functools.cached_property

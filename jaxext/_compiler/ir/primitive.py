@@ -9,6 +9,11 @@ from jaxtyping import Array
 
 from jaxext._compat import KeyImpl, Params, core
 
+MARKERS = """
+    linear_solve maybe_set nonbatchable nondifferentiable_backward nontraceable select_if_vmap
+    unvmap_all unvmap_any unvmap_max vprim
+""".split()
+
 
 def is_key(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
@@ -48,6 +53,16 @@ class BoundPrimitive:
     def expand(self, *args: Array) -> list[Array]:
         """What a high-level primitive of JAX stands for."""
         return self._apply(self.primitive.to_lojax, args, self.params)
+
+    @property
+    def is_marker(self) -> bool:
+        """Whether it is one of Equinox's or Lineax's, which only steer JAX's transformations."""
+        module = getattr(self.primitive.impl, "__module__", None) or ""
+        return self.name in MARKERS and not module.startswith("jax.")
+
+    def implement(self, *args: Array) -> list[Array]:
+        """What a marker does once all transformations are over."""
+        return self._apply(self.primitive.impl, args, self.params)
 
     def _apply(self, fn: Callable, args: Sequence[Array], params: Params) -> list[Array]:
         pairs = zip(args, self.keys, strict=True)

@@ -24,7 +24,8 @@ def mnemonic(op: Op) -> str:
             return "atomic_rmw"
         case (
             nodes.ConstOp() | nodes.IotaOp() | nodes.ViewOp() | nodes.ReshapeOp() | nodes.DotOp()
-            | nodes.ReduceOp() | nodes.HintOp() | nodes.AllocOp() | nodes.SnapshotOp()
+            | nodes.ReduceOp() | nodes.HintOp() | nodes.PoolOp()
+            | nodes.AllocOp() | nodes.SnapshotOp()
             | nodes.CasOp() | nodes.CheckOp() | nodes.PrintOp() | nodes.IfOp() | nodes.LoopOp()
         ):  # fmt: skip
             return type(op).__name__.removesuffix("Op").lower()

@@ -25,6 +25,7 @@ from jaxext._compiler.ir.nodes import (
     MemoryOp,
     Op,
     Place,
+    PoolOp,
     PrintOp,
     PureOp,
     ReduceOp,
@@ -170,6 +171,8 @@ def rebuild(b: Builder, op: PureOp, args: Values) -> Values:
             return [b.dot(args[0], args[1], op.result.dtype, op.precision)]
         case HintOp():
             return b.pure(HintOp(args[0], op.name, op.values), args[0].type)
+        case PoolOp():
+            return [b.pool(op.fn, args[0])]
         case CallOp():
             return b.pure(CallOp(op.fn, tuple(args)), *(x.type for x in op.results))
         case _:

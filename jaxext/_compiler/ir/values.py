@@ -28,6 +28,7 @@ from jaxext._compiler.ir.nodes import (
     LoadOp,
     MapOp,
     Op,
+    PoolOp,
     PureOp,
     ReduceOp,
     ReshapeOp,
@@ -63,6 +64,12 @@ def scalar_of(x: Value) -> np.generic | None:
     if isinstance(x.op, ViewOp):
         x = x.op.x
     return x.op.value.array.flat[0] if isinstance(x.op, ConstOp) and not x.shape else None
+
+
+def is_zeros(x: Value) -> bool:
+    """Whether every bit of `x` is known to be clear, which those of `-0.0` are not."""
+    number = scalar_of(x)
+    return number is not None and not any(number.tobytes())
 
 
 class ValueBuilder:
@@ -284,6 +291,9 @@ class ValueBuilder:
         if fn == "or" and math.prod(shape) == 1 and _holds_somewhere(x):
             return self.const(True, BOOL, shape)
         return self.pure(ReduceOp(x, fn, tuple(sorted(map(int, axes)))), Type(shape, x.dtype))[0]
+
+    def pool(self, fn: str, x: Value) -> Value:
+        return self.pure(PoolOp(x, fn), x.type)[0]
 
     def dot(
         self, a: Value, b: Value, dtype: DTypeLike, precision: lax.PrecisionLike = None

@@ -109,7 +109,7 @@ def _check_pure(op: nodes.PureOp) -> None:
             _require(len(a.shape) == len(b.shape) >= 2 and a.dtype == b.dtype, "the sides differ")
             _require((*a.shape[:-2], a.shape[-1]) == b.shape[:-1], "the summed lengths differ")
             _require(out.shape == (*a.shape[:-1], b.shape[-1]), "the shape is not the product's")
-        case nodes.HintOp(x=x):
+        case nodes.HintOp(x=x) | nodes.PoolOp(x=x):
             _require(out.type == x.type, "the type changes")
         case nodes.CallOp():
             _require(len(op.args) == len(op.fn.keys), "the primitive has other arguments")

@@ -52,8 +52,9 @@ class _Expand(Rewriter):
             if op.fn.name not in EXPANSIONS:
                 raise NotImplementedError
             found = apply(b, _Expansion(op.fn, op.results[0].type), *self.values(op.args))
-        except NotImplementedError:
-            raise Unsupported(f"`{op.fn}`", op.source) from None
+        except NotImplementedError as error:
+            why = f" ({error})" if str(error) else ""
+            raise Unsupported(f"`{op.fn}`{why}", op.source) from None
         return [b.broadcast(x, like.shape) for x, like in zip(found, op.results, strict=True)]
 
 

@@ -10,7 +10,7 @@ from jaxext._compiler.ir.rewrite import Rewriter
 
 def _has_body(op: Op) -> bool:
     return isinstance(op, CallOp) and (
-        "call_jaxpr" in op.fn.params or op.fn.name == "call_hi_primitive"
+        "call_jaxpr" in op.fn.params or op.fn.name == "call_hi_primitive" or op.fn.is_marker
     )
 
 
@@ -21,7 +21,7 @@ class _Inline(Rewriter):
         importer, args = Importer(self.b), self.values(op.args)
         if "call_jaxpr" in op.fn.params:
             return as_values(importer.run(op.fn.params["call_jaxpr"], args))
-        return importer.apply(op.fn.expand, *args)
+        return importer.apply(op.fn.implement if op.fn.is_marker else op.fn.expand, *args)
 
 
 @compiler_pass

@@ -1,7 +1,8 @@
 """Bring sums and products to the forms that the compiled back ends emit.
 
 They come out in at least 32 bits, and a product with a vector or a very short sum becomes a
-multiplication and a reduction. `stop_gradient` goes too, as nothing is derived after this.
+multiplication and a reduction. `stop_gradient` and pools go too, as nothing is derived or
+vectorised after this.
 """
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import DotOp, KernelIR, MapOp, Op, ReduceOp, Value
+from jaxext._compiler.ir.nodes import DotOp, KernelIR, MapOp, Op, PoolOp, ReduceOp, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL, is_narrow, widened
@@ -27,7 +28,7 @@ def _is_legal(op: Op) -> bool:
         return not is_narrow(op.x.dtype) and not (op.x.dtype == BOOL and op.fn in _ON_BOOLS)
     if isinstance(op, DotOp):
         return _is_matrix_product(op) and op.a.dtype == op.result.dtype == widened(op.a.dtype)
-    return not (isinstance(op, MapOp) and op.fn == "stop_gradient")
+    return not isinstance(op, PoolOp) and not (isinstance(op, MapOp) and op.fn == "stop_gradient")
 
 
 class _Legalize(Rewriter):

@@ -1,4 +1,7 @@
-"""Turn the local buffers that are only ever touched whole into values."""
+"""Turn the local buffers that are only ever touched whole into values.
+
+One that is filled once and then only read becomes a snapshot, which may need no copy at all.
+"""
 
 import functools
 
@@ -17,6 +20,8 @@ from jaxext._compiler.ir.nodes import (
     MemoryOp,
     Op,
     SnapshotOp,
+    StoreOp,
+    Use,
     Value,
 )
 from jaxext._compiler.ir.rewrite import Rewriter
@@ -24,12 +29,17 @@ from jaxext._compiler.ir.types import is_inexact
 
 
 class _Promote(Rewriter):
-    def __init__(self, kernel: KernelIR, chosen: set[Buffer]) -> None:
+    def __init__(self, kernel: KernelIR, chosen: set[Buffer], copies: set[Buffer]) -> None:
         super().__init__(kernel)
-        self.chosen = chosen
+        self.chosen, self.copies = chosen, copies
         self.state: dict[Buffer, Value] = {}
 
     def visit(self, op: Op) -> Values:
+        if isinstance(op, LocalOp) and op.buffer in self.copies:
+            return ()
+        if isinstance(op, StoreOp) and op.place.buffer in self.copies:
+            self.buffers[op.place.buffer] = self.b.snapshot(self.env[op.x])
+            return ()
         if isinstance(op, LocalOp) and op.buffer in self.chosen:
             is_copy = isinstance(op, SnapshotOp)
             self.state[op.buffer] = self.env[op.x] if is_copy else self.b.zeros(op.buffer)
@@ -72,6 +82,12 @@ def _is_plain(op: MemoryOp) -> bool:
     return op.place.is_whole and not isinstance(op, CasOp)
 
 
+def _is_copy(buffer: Buffer, uses: list[Use]) -> bool:
+    first, parents = uses[0]
+    fills = isinstance(first, StoreOp) and first.place.is_whole and len(parents) == buffer.level
+    return fills and all(isinstance(op, LoadOp) for op, _ in uses[1:])
+
+
 @compiler_pass
 def mem2reg(kernel: KernelIR) -> KernelIR:
     chosen = {
@@ -79,4 +95,6 @@ def mem2reg(kernel: KernelIR) -> KernelIR:
         for buffer, uses in kernel.uses.items()
         if buffer not in kernel.arguments and all(_is_plain(op) for op, _ in uses)
     }
-    return _Promote(kernel, chosen).run() if chosen else kernel
+    others = kernel.uses.keys() - kernel.arguments - chosen
+    copies = {buffer for buffer in others if _is_copy(buffer, kernel.uses[buffer])}
+    return _Promote(kernel, chosen, copies).run() if chosen or copies else kernel

@@ -1,83 +1,251 @@
-"""Run tiny programs as the lanes of one larger program, so that they fill the vectors."""
+"""Run neighbouring programs as the lanes of one larger program, so that they fill the vectors.
+
+Whatever differs between those programs gets a last axis, local buffers too. The rest is computed
+once. Where programs disagree about a branch or about the length of a loop, all of them go through
+it, and a mask keeps the idle ones from changing anything.
+"""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
 
-from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.lanes import Lanes, cell_stride, choose_lanes, lane_stride, run_axis
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    AtomicOp,
-    Buffer,
-    ConstOp,
-    IotaOp,
-    KernelIR,
-    LoadOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    ReduceOp,
-    StoreOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, MemoryOp, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
-from jaxext._compiler.ir.types import I32
+from jaxext._compiler.ir.types import BOOL, I32, Type, widened
 from jaxext.primitives.access import Access, Dim, unit
+from jaxext.primitives.functional import identity_of
 
-_PROGRAMS = 256
-_TINY = 4
-_KINDS = ConstOp | IotaOp | ViewOp | MapOp | ReduceOp | LoadOp | StoreOp | AtomicOp
+#: A shorter branch is run even when no lane takes it, which costs less than finding that out.
+_SHORT = 12
 
 
-class _Widen(Rewriter):
-    """Every value gets a first axis, along which the last program id runs."""
+def _for_lanes(access: Access, lanes: int, first: bool = False) -> Access:
+    """The same cells for each of some lanes, which lie along a new axis."""
+    pad = lambda items, new: (new, *items) if first else (*items, new)
+    dims = (dataclasses.replace(dim, strides=pad(dim.strides, 0)) for dim in access.dims)
+    return Access(pad(access.shape, lanes), tuple(dims))
 
-    def program(self, ids: Sequence[Value]) -> None:
-        b, (*outer, last) = self.b, ids
-        id_ = b.map("add", b.map("mul", last, _PROGRAMS), b.iota(I32, [_PROGRAMS], 0))
-        self.exists = b.map("lt", id_, self.kernel.grid[-1])
-        self.block(self.kernel.body, [*(b.broadcast(x, [_PROGRAMS]) for x in outer), id_])
 
-    def _ranked(self, x: Value, rank: int) -> Value:
-        return self.b.reshape(x, x.shape + (1,) * (rank + 1 - len(x.shape)))
+def _own_lanes(access: Access, lanes: int) -> Access:
+    """An access of something that has a last dimension for the lanes."""
+    wide, rank = _for_lanes(access, lanes), len(access.shape)
+    return Access(wide.shape, (*wide.dims, Dim(0, unit(rank + 1, rank))))
 
-    def place(self, old: Place, buffer: Buffer | None = None) -> Place:
-        rank = len(old.access.shape)
-        indices = [self._ranked(x, rank) for x in self.values(old.indices)]
-        mask = old.mask and self._ranked(self.env[old.mask], rank)
-        mask = self.b.both(mask, self._ranked(self.exists, rank))
-        return self.b.place(old.buffer, _wider(old.access), indices, mask)
 
-    def visit(self, op: Op) -> Sequence[Value]:
-        b, args = self.b, self.values(op.args)
-        if isinstance(op, ConstOp | IotaOp):
-            return [b.broadcast(x, (_PROGRAMS, *x.shape)) for x in rebuild(b, op, ())]
-        if isinstance(op, ViewOp):
-            access = _wider(op.access)
-            first = Dim(0, unit(len(access.shape), 0))
-            return [b.view(args[0], Access(access.shape, (first, *access.dims)))]
-        if isinstance(op, ReduceOp):
-            return [b.reduce(op.fn, args[0], [a + 1 for a in op.axes])]
+class _Vectorize(Rewriter):
+    """`mask` says which lanes are running, and is `None` if all are."""
+
+    def __init__(self, kernel: KernelIR, lanes: Lanes) -> None:
+        super().__init__(kernel)
+        self.axis, self.lanes, self.varying = lanes
+        self.id = kernel.body.params[self.axis]
+        self.mask: Value | None = None
+        self.born: dict[Buffer, Value | None] = {}  # The mask under which a buffer was made.
+        # Programs may run in any order, so the axes that move furthest in memory go outermost.
+        places = [op.place for buffer in kernel.arguments for op, _ in kernel.uses[buffer]]
+        reach = lambda a: max(
+            (abs(cell_stride(p, kernel.body.params[a])) for p in places), default=0
+        )
+        others = (a for a in range(len(kernel.grid)) if a != self.axis)
+        self.order = sorted(others, key=lambda a: -reach(a))
+
+    def program(self, ids: Values) -> None:
+        b, (*outer, group) = self.b, ids
+        id_ = b.map("add", b.map("mul", group, self.lanes), b.iota(I32, [self.lanes], 0))
+        if self.kernel.grid[self.axis] % self.lanes:
+            self.mask = b.map("lt", id_, self.kernel.grid[self.axis])
+        self.exists = self.mask
+        by_axis = dict(zip(self.order, outer, strict=True)) | {self.axis: id_}
+        self.block(self.kernel.body, [by_axis[a] for a in range(len(ids))])
+
+    def _spread(self, x: Value, rank: int) -> Value:
+        """A value for each lane, against tiles of some rank."""
+        return self.b.reshape(x, (1,) * rank + (self.lanes,))
+
+    def _operand(self, old: Value, rank: int) -> Value:
+        """What replaces an operand that broadcasts against tiles of some rank."""
+        x = self.env[old]
+        if old in self.varying:
+            return x if old.shape else self._spread(x, rank)
+        return self.b.reshape(x, (*x.shape, 1)) if old.shape else x
+
+    def _full(self, old: Value) -> Value:
+        return self.b.broadcast(self._operand(old, len(old.shape)), (*old.shape, self.lanes))
+
+    def _like(self, values: Values, targets: Values) -> list[Value]:
+        """Old values, with lanes where their targets have them."""
+        pairs = zip(values, targets, strict=True)
+        return [self._full(x) if target in self.varying else self.env[x] for x, target in pairs]
+
+    def _where(self, mask: Value | None, x: Value, other: Value) -> Value:
+        return self.b.select(mask and self._spread(mask, len(x.shape) - 1), x, other)
+
+    def _active(self, fn: str, x: Value) -> Value:
+        """`x`, with lanes that do not count in a reduction where they are idle."""
+        return self._where(self.mask, x, self.b.const(identity_of(fn, x.dtype), x.dtype))
+
+    def _run(self, block: Block, params: Values, targets: Values, mask: Value | None) -> Values:
+        outer, self.mask = self.mask, mask
+        self.block(block, params)
+        self.mask = outer
+        return self._like(block.results, targets)
+
+    def visit(self, op: Op) -> Values:
+        b = self.b
         if isinstance(op, MemoryOp):
-            rank = len(op.place.access.shape)
-            return rebuild_at(b, op, [self._ranked(x, rank) for x in args], self.place(op.place))
-        assert isinstance(op, MapOp)
-        return rebuild(b, op, [self._ranked(x, len(op.result.shape)) for x in args])
+            return self._memory(op)
+        if isinstance(op, nodes.IfOp):
+            return self._branch(op)
+        if isinstance(op, nodes.LoopOp):
+            return self._loop(op)
+        if isinstance(op, nodes.PoolOp):
+            return [self._pool(op)]
+        if isinstance(op, nodes.AllocOp) and (old := op.buffer) in self.varying:
+            # Idle lanes read what nobody wrote. In a register, that would be undefined.
+            zeroed = op.zeroed or old.size * self.lanes <= 256
+            self.buffers[old] = b.alloc(old.name, (*old.shape, self.lanes), old.dtype, zeroed)
+            self.born[old] = self.mask
+            return ()
+        if self.varying.isdisjoint(op.results):
+            return super().visit(op)
+        x = self.env[op.args[0]]
+        match op:
+            case nodes.MapOp():
+                return rebuild(b, op, [self._operand(y, len(op.result.shape)) for y in op.args])
+            case nodes.ViewOp():
+                return [b.view(x, _own_lanes(op.access, self.lanes))]
+            case nodes.ReshapeOp():
+                return [b.reshape(x, (*op.result.shape, self.lanes))]
+            case nodes.DotOp():
+                return [self._dot(op)]
+            case nodes.HintOp():
+                return [x]
+        assert isinstance(op, nodes.ReduceOp), "Calls are expanded, and prints keep their order."
+        return [b.reduce(op.fn, x, op.axes)]
 
+    def _dot(self, op: nodes.DotOp) -> Value:
+        """A side that all lanes share goes on the left, and the lanes are the columns."""
+        b, x, y, dtype = self.b, self.env[op.a], self.env[op.b], op.result.dtype
+        (*batch, m, k), n = op.a.shape, op.b.shape[-1]
+        r, lead = len(batch), list(range(len(batch)))
+        if op.b not in self.varying:
+            left = b.broadcast(y, (*batch, m, n, k), [*lead, r + 2, r + 1])
+            return b.dot(left, x, dtype, op.precision)
+        y = b.transpose(y, [*lead, r + 1, r, r + 2])
+        if op.a not in self.varying:
+            left = b.broadcast(x, (*batch, n, m, k), [*lead, r + 1, r + 2])
+            return b.transpose(b.dot(left, y, dtype, op.precision), [*lead, r + 1, r, r + 2])
+        x, y = (b.convert(z, widened(dtype)) for z in (x, y))
+        x = b.reshape(x, (*batch, m, 1, k, self.lanes))
+        y = b.reshape(y, (*batch, 1, n, k, self.lanes))
+        terms = b.map("and" if dtype == BOOL else "mul", x, y)
+        return b.convert(b.reduce("add", terms, [r + 2]), dtype)
 
-def _wider(access: Access) -> Access:
-    dims = (dataclasses.replace(dim, strides=(0, *dim.strides)) for dim in access.dims)
-    return Access((_PROGRAMS, *access.shape), tuple(dims))
+    def _pool(self, op: nodes.PoolOp) -> Value:
+        b, product = self.b, op.x.op
+        if op.fn == "first":
+            return b.both(self._full(op.x), b.map("eq", b.iota(I32, [self.lanes], 0), 0))
+        if op.fn == "add" and isinstance(product, nodes.DotOp) and product.a.shape[-1] == 1:
+            # A sum of outer products is a product whose sum runs over the lanes.
+            x, y = (self._active("add", self._full(z)) for z in product.args)
+            *batch, m, n = op.x.shape
+            y, r = b.reshape(y, (*batch, n, self.lanes)), len(batch)
+            y = b.transpose(y, [*range(r), r + 1, r])
+            return b.dot(b.reshape(x, (*batch, m, self.lanes)), y, op.x.dtype, product.precision)
+        return b.reduce(op.fn, self._active(op.fn, self._full(op.x)), [len(op.x.shape)])
+
+    def _memory(self, op: MemoryOp) -> Values:
+        b, old, buffer = self.b, op.place, self.buffer(op.place.buffer)
+        is_shared, rank = old.buffer in self.kernel.arguments, len(old.access.shape)
+        if old.buffer not in self.varying and self.varying.isdisjoint(op.results):
+            if not is_shared or isinstance(op, nodes.LoadOp):
+                return super().visit(op)
+            leader = old.mask and old.mask.op
+            if isinstance(leader, nodes.PoolOp) and self.mask is self.exists:
+                if leader.fn == "first" and self.varying.isdisjoint((*op.args, *old.indices)):
+                    place = b.place(
+                        buffer, old.access, self.values(old.indices), self.env[leader.x]
+                    )
+                    return rebuild_at(b, op, self.values(op.args), place)
+        # A load is safe in any lane. Those past the grid's end get zeros, which compute quickly.
+        if isinstance(op, nodes.LoadOp):
+            running = self.exists if is_shared and op.result in self.varying else None
+        else:
+            running = self.mask if is_shared or self.mask is not self.born[old.buffer] else None
+        args, indices = ([self._operand(x, rank) for x in xs] for xs in (op.args, old.indices))
+        mask = old.mask and self._operand(old.mask, rank)
+        mask = b.both(mask, running and self._spread(running, rank))
+        if isinstance(op, nodes.CasOp):
+            args = [self._full(x) for x in op.args]
+        if old.buffer in self.varying:
+            place = b.place(buffer, _own_lanes(old.access, self.lanes), indices, mask)
+            return rebuild_at(b, op, args, place)
+        if not self._goes_by_rows(old):
+            place = b.place(buffer, _for_lanes(old.access, self.lanes), indices, mask)
+            return rebuild_at(b, op, args, place)
+        turn = lambda x: b.transpose(x, [rank, *range(rank)]) if x.shape else x
+        access = _for_lanes(old.access, self.lanes, first=True)
+        place = b.place(buffer, access, [*map(turn, indices)], mask and turn(mask))
+        found = rebuild_at(b, op, [*map(turn, args)], place)
+        return [b.transpose(x, [*range(1, rank + 1), 0]) for x in found]
+
+    def _goes_by_rows(self, place: Place) -> bool:
+        """Whether to move each program's run of memory whole, and transpose in registers."""
+        stride = lane_stride(place, self.id, self.varying)
+        return run_axis(place) is not None and (stride is None or abs(stride) > 4)
+
+    def _branch(self, op: nodes.IfOp) -> Values:
+        b, predicate = self.b, self.env[op.predicate]
+        if op not in self.varying:
+            run = functools.partial(self._run, params=(), targets=op.results, mask=self.mask)
+            return b.branch(predicate, lambda: run(op.then), lambda: run(op.otherwise))
+
+        def side(block: Block, taken: Value) -> Values:
+            mask = b.both(self.mask, taken)
+            run = lambda: self._run(block, (), op.results, mask)
+            is_cheap = all(not x.blocks and not isinstance(x, nodes.WriteOp) for x in block.ops)
+            if is_cheap and len(block.ops) <= _SHORT:
+                return run()
+            skip = lambda: [b.zeros(Type((*x.shape, self.lanes), x.dtype)) for x in op.results]
+            return b.branch(b.reduce("or", mask, [0]), run, skip)
+
+        sides = side(op.then, predicate), side(op.otherwise, b.map("not", predicate))
+        return [self._where(predicate, x, y) for x, y in zip(*sides, strict=True)]
+
+    def _loop(self, op: nodes.LoopOp) -> Values:
+        b, count, start = self.b, self.env[op.count], self._like(op.carries, op.params)
+        longest = count
+        if op.count in self.varying:
+            longest = b.reduce("max", self._where(self.mask, count, b.const(0, count.dtype)), [0])
+        if op not in self.varying:
+            body = lambda i, state: self._run(op.body, [i, *state], op.params, self.mask)
+            return b.loop(longest, start, body, op.conditional)
+
+        def step(i: Value, state: Values, active: Value) -> list[Value]:
+            new = self._run(op.body, [i, *state], op.params, active)
+            return [self._where(active, x, old) for x, old in zip(new, state, strict=True)]
+
+        if not op.conditional:
+            below = lambda i: b.both(self.mask, b.map("lt", i, count))
+            return b.loop(longest, start, lambda i, state: step(i, state, below(i)))
+
+        def running(flag: Value) -> Value:
+            return b.both(self.mask, flag)
+
+        flagged = lambda state: [b.reduce("or", running(state[0]), [0]), *state]
+        turn = lambda i, state: flagged(step(i, state[1:], running(state[1])))
+        return b.loop(longest, flagged(start), turn, conditional=True)[1:]
 
 
 @compiler_pass
-def vectorize(kernel: KernelIR) -> KernelIR:
-    ops = kernel.body.ops
-    if not kernel.grid or not _PROGRAMS <= kernel.grid[-1] < 2**31 - _PROGRAMS:
+def vectorize(kernel: KernelIR, lanes: Lanes | None = None) -> KernelIR:
+    """The order of programs must not show. Without `lanes`, it takes the best, if any are good."""
+    chosen = lanes or choose_lanes(kernel)
+    if isinstance(chosen, str):
         return kernel
-    tiny = all(x.size <= _TINY for op in ops for x in (*op.args, *op.results))
-    if not tiny or any(not isinstance(op, _KINDS) for op in ops) or ownership.ordered_axes(kernel):
-        return kernel
-    grid = (*kernel.grid[:-1], -(-kernel.grid[-1] // _PROGRAMS))
-    return _Widen(kernel).run(grid)
+    rewriter = _Vectorize(kernel, chosen)
+    groups = -(-kernel.grid[chosen.axis] // chosen.width)
+    return rewriter.run([*(kernel.grid[a] for a in rewriter.order), groups])

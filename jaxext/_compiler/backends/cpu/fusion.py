@@ -7,7 +7,8 @@ import dataclasses
 from collections.abc import Iterator
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu.plan import TilePlan, own_cost
+from jaxext._compiler.analysis.costs import own_cost
+from jaxext._compiler.backends.cpu.plan import TilePlan
 from jaxext._compiler.ir.nodes import (
     AtomicOp,
     Block,

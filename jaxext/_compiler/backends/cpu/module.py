@@ -196,7 +196,7 @@ def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
 
 
 def write(kernel: KernelIR, target: Target, cores: int) -> LLVMModule:
-    kernel = pipeline.CPU(kernel)
+    kernel = pipeline.CPU_VECTORS(pipeline.CPU_PROGRAMS(kernel))
     values = [x for op in kernel.ops for x in op.results]
     if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
         raise Unsupported("float16 on a processor without F16C")

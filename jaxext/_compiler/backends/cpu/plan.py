@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.costs import own_cost, vector_axis
 from jaxext._compiler.ir.nodes import (
     Block,
     ConstOp,
@@ -24,18 +25,7 @@ from jaxext._compiler.ir.nodes import (
 )
 
 FusibleOp = ConstOp | IotaOp | ViewOp | MapOp | LoadOp | HintOp
-_COSTS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
-_COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
-_COSTS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 48)
 _MAX_DEPTH = 48
-
-
-def vector_axis(shape: Sequence[int]) -> int:
-    """The axis along which a tile is vectorised: the last, unless that is short. -1 if none."""
-    axes = [a for a, n in enumerate(shape) if n > 1]
-    if not axes or shape[axes[-1]] >= 8:
-        return axes[-1] if axes else -1
-    return max(reversed(axes), key=lambda a: shape[a])
 
 
 def crossed_axis(x: Value) -> int | None:
@@ -47,17 +37,6 @@ def crossed_axis(x: Value) -> int | None:
     if 1 not in strides or strides.index(1) == own or not any(dim.strides[own] for dim in dims):
         return None
     return strides.index(1) if min(x.shape[own], x.shape[strides.index(1)]) >= 8 else None
-
-
-def own_cost(op: Op) -> int:
-    """Roughly the instructions for one vector of an operation's result."""
-    if isinstance(op, MapOp):
-        return 0 if op.result.affine else _COSTS.get(op.fn, 1)
-    if not isinstance(op, MemoryOp):
-        return 0
-    axis = vector_axis(op.place.access.shape)
-    scattered = any(x.shape and x.shape[axis] > 1 for x in op.place.indices)
-    return 16 if scattered else 1 + (op.place.mask is not None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,6 +34,7 @@ from jaxext._compiler.ir.nodes import (
     LoopOp,
     MapOp,
     Op,
+    PoolOp,
     PrintOp,
     ReduceOp,
     ReshapeOp,
@@ -126,7 +127,7 @@ class Program:
                 self._loop(op)
             case PrintOp():
                 self._print(op)
-            case CallOp() | CheckOp():
+            case CallOp() | CheckOp() | PoolOp():
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
                 assert_never(op)

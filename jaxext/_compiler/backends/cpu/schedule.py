@@ -8,14 +8,13 @@ import dataclasses
 import math
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu.plan import own_cost
-from jaxext._compiler.ir.nodes import Block, Buffer, ConstOp, DotOp, KernelIR, LoopOp, ViewOp
+from jaxext._compiler.analysis.costs import work
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.passes.serialize import serialize
 
 #: All the private copies of one call together stay under this.
 PRIVATE_BYTES = 2**28
 _WORK_PER_THREAD = 2**19
-_GUESSED_TRIPS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,21 +25,6 @@ class Schedule:
     threads: int
     parts: int
     private: dict[Buffer, str]
-
-
-def work(block: Block) -> int:
-    """A guess of the time of a block, in operations on one element of a vector."""
-    total = 0
-    for op in block.ops:
-        size = max((x.size for x in (*op.args, *op.results)), default=0)
-        if isinstance(op, LoopOp):
-            low, high = op.count.bounds
-            total += work(op.body) * (high if low == high else min(high, _GUESSED_TRIPS))
-        elif isinstance(op, DotOp):
-            total += op.result.size * op.a.shape[-1]
-        elif not isinstance(op, ConstOp | ViewOp):
-            total += sum(map(work, op.blocks)) + max(size, 8) * max(own_cost(op), 1)
-    return total
 
 
 def schedule(kernel: KernelIR, cores: int) -> Schedule:

@@ -207,7 +207,7 @@ class Math:
         result = f.select(odd, self._horner(z, series[::2]), sine)
         result = self._where(flipped, self._op("fmul", result, -1), result)
         result = self._where(self._is("oeq", x, 0), x if name == "sin" else 1, result)
-        return self._or_libm(self._is("olt", f.intrinsic("fabs", x), 2**20), result, name, x)
+        return self._or_libm(self._is("ult", f.intrinsic("fabs", x), 2**20), result, name, x)
 
     def sin(self, x: Reg) -> Reg:
         return self._wave("sin", x)

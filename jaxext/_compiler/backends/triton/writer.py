@@ -31,6 +31,7 @@ from jaxext._compiler.ir.nodes import (
     MapOp,
     MemoryOp,
     Op,
+    PoolOp,
     PrintOp,
     ReduceOp,
     ReshapeOp,
@@ -152,7 +153,7 @@ class Writer(abc.ABC):
                 return self.do_loop(op, op.count, *op.carries)
             case AllocOp() | LoadOp() | StoreOp() | AtomicOp() | CasOp():
                 return self.memory(op)
-            case CallOp() | SnapshotOp() | CheckOp() | PrintOp():
+            case CallOp() | SnapshotOp() | CheckOp() | PrintOp() | PoolOp():
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
                 assert_never(op)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxext._compiler import pipeline
-from jaxext._compiler.analysis import ownership
 from jaxext._compiler.backends.xla.lockstep import LockStep
 from jaxext._compiler.ir.interpret import Arrays
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, LocalOp

@@ -1,0 +1,55 @@
+"""Guesses at how long operations take on a CPU."""
+
+from collections.abc import Sequence
+
+from jaxext._compiler.ir.nodes import Block, ConstOp, DotOp, LoopOp, MapOp, MemoryOp, Op, ViewOp
+
+#: The elements that these guesses take a vector to hold.
+VECTOR = 16
+_COSTS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
+_COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
+_COSTS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 48)
+_GUESSED_TRIPS = 16
+
+
+def vector_axis(shape: Sequence[int]) -> int:
+    """The axis along which a tile is vectorised: the last, unless that is short. -1 if none."""
+    axes = [a for a, n in enumerate(shape) if n > 1]
+    if not axes or shape[axes[-1]] >= 8:
+        return axes[-1] if axes else -1
+    return max(reversed(axes), key=lambda a: shape[a])
+
+
+def map_cost(op: MapOp) -> int:
+    """An affine result costs nothing, as it becomes part of an address."""
+    return 0 if op.result.affine else _COSTS.get(op.fn, 1)
+
+
+def own_cost(op: Op) -> int:
+    """Roughly the instructions for one vector of an operation's result."""
+    if isinstance(op, MapOp):
+        return map_cost(op)
+    if not isinstance(op, MemoryOp):
+        return 0
+    axis = vector_axis(op.place.access.shape)
+    scattered = any(x.shape and x.shape[axis] > 1 for x in op.place.indices)
+    return 16 if scattered else 1 + (op.place.mask is not None)
+
+
+def trips(loop: LoopOp) -> int:
+    low, high = loop.count.bounds
+    return high if low == high and not loop.conditional else min(high, _GUESSED_TRIPS)
+
+
+def work(block: Block) -> int:
+    """A guess of the time of a block, in operations on one element of a vector."""
+    total = 0
+    for op in block.ops:
+        size = max((x.size for x in (*op.args, *op.results)), default=0)
+        if isinstance(op, LoopOp):
+            total += work(op.body) * trips(op)
+        elif isinstance(op, DotOp):
+            total += op.result.size * op.a.shape[-1]
+        elif not isinstance(op, ConstOp | ViewOp):
+            total += sum(map(work, op.blocks)) + max(size, 8) * max(own_cost(op), 1)
+    return total

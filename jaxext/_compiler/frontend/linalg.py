@@ -1,0 +1,258 @@
+"""Small linear algebra, with LAPACK's conventions, on matrices that lie in the last two axes.
+
+Rows are chosen with masks and never by index, so each matrix of a batch can be a vector's lane.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+#: The longest side of a matrix. LAPACK's blocked algorithms are faster on larger ones.
+MAX_SIDE = 16
+_UNROLLED, _MOST_SWEEPS = 4, 30
+
+_State = TypeVar("_State")
+Index = int | Array
+
+
+def _check(a: Array) -> tuple[int, int]:
+    m, n = a.shape[-2:]
+    if not 0 < min(m, n) <= max(m, n) <= MAX_SIDE or a.dtype not in (np.float32, np.float64):
+        raise NotImplementedError(f"it takes real matrices of up to {MAX_SIDE} × {MAX_SIDE}")
+    return m, n
+
+
+def _steps(count: int, step: Callable[[Index, _State], _State], state: _State) -> _State:
+    if count > _UNROLLED:
+        return lax.fori_loop(np.int32(0), np.int32(count), step, state)
+    for k in range(count):
+        state = step(k, state)
+    return state
+
+
+def _pick(a: Array, k: Index, axis: int) -> Array:
+    if isinstance(k, int):
+        return lax.slice_in_dim(a, k, k + 1, axis=axis % a.ndim)
+    return lax.dynamic_slice_in_dim(a, k, 1, axis % a.ndim)
+
+
+def _row(a: Array, k: Index) -> Array:
+    return _pick(a, k, -2)
+
+
+def _column(a: Array, k: Index) -> Array:
+    return _pick(a, k, -1)
+
+
+def _positions(a: Array) -> tuple[Array, Array]:
+    m, n = a.shape[-2:]
+    return lax.broadcasted_iota(np.int32, (m, 1), 0), lax.broadcasted_iota(np.int32, (1, n), 1)
+
+
+def _identity(like: Array, n: int) -> Array:
+    return jnp.broadcast_to(jnp.eye(n, dtype=like.dtype), (*like.shape[:-2], n, n))
+
+
+def _scale(a: Array) -> Array:
+    """What to divide by so that squares neither overflow nor vanish."""
+    largest = jnp.abs(a).max((-2, -1), keepdims=True)
+    return jnp.where(largest == 0, 1, largest)
+
+
+def cholesky(a: Array, **_: object) -> Array:
+    """A matrix that is not positive definite gives NaN everywhere."""
+    (n, _n), (i, j) = _check(a), _positions(a)
+
+    def step(k: Index, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, is_positive = state
+        pivot = _row(_column(a, k), k)
+        column = _column(a, k) / jnp.sqrt(pivot)
+        rest = jnp.where(j > k, a - column * column.mT, a)
+        return jnp.where(j == k, column, rest), is_positive & (pivot > 0)
+
+    a, is_positive = _steps(n, step, (a, jnp.ones((*a.shape[:-2], 1, 1), bool)))
+    return jnp.where(is_positive, jnp.where(i >= j, a, 0), np.nan)
+
+
+def triangular_solve(
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    unit_diagonal: bool,
+    **_: object,
+) -> Array:
+    n, _n = _check(a)
+    if transpose_a == left_side:  # `x @ a = b` is `a.T @ x.T = b.T`.
+        a, lower = a.mT, not lower
+    i, _j = _positions(a)
+
+    def step(count: Index, x: Array) -> Array:
+        k = count if lower else n - 1 - count
+        solved = _row(x, k) if unit_diagonal else _row(x, k) / _row(_column(a, k), k)
+        rest = jnp.where(i > k if lower else i < k, x - _column(a, k) * solved, x)
+        return jnp.where(i == k, solved, rest)
+
+    return _steps(n, step, b) if left_side else _steps(n, step, b.mT).mT
+
+
+def lu(a: Array, **_: object) -> Sequence[Array]:
+    """Gaussian elimination with partial pivoting: the factors, the swaps and the permutation."""
+    (m, n), (i, j), batch = _check(a), _positions(a), a.shape[:-2]
+
+    def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
+        a, pivots, order = state
+        sizes = jnp.where(i >= k, jnp.abs(_column(a, k)), -1)
+        p = lax.argmax(sizes, a.ndim - 2, np.int32)[..., None]
+
+        def swap(x: Array) -> tuple[Array, Array]:
+            chosen = jnp.where(i == p, x, 0).sum(-2, x.dtype, keepdims=True)
+            return jnp.where(i == k, chosen, jnp.where(i == p, _row(x, k), x)), chosen
+
+        (a, row), (order, _chosen) = swap(a), swap(order)
+        pivot = _column(row, k)
+        factors = _column(a, k) / jnp.where(pivot == 0, 1, pivot)
+        below = jnp.where(j == k, factors, jnp.where(j > k, a - factors * row, a))
+        return jnp.where(i > k, below, a), jnp.where(i == k, p, pivots), order
+
+    rows = jnp.broadcast_to(i, (*batch, m, 1))
+    a, pivots, order = _steps(min(m, n), step, (a, rows, rows))
+    return a, pivots[..., : min(m, n), 0], order[..., 0]
+
+
+def qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: object) -> Sequence[Array]:
+    """Householder reflections. A column that is clear below its diagonal gets none."""
+    (m, n), (i, j) = _check(a), _positions(a)
+    if pivoting:
+        raise NotImplementedError("it does not pivot")
+
+    def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
+        q, r = state
+        x = jnp.where(i >= k, _column(r, k), 0)
+        x /= _scale(x)
+        head, tail = _row(x, k), jnp.where(i > k, x, 0)
+        beta = -jnp.copysign(jnp.sqrt((x * x).sum(-2, keepdims=True)), head)
+        is_clear = (tail == 0).all(-2, keepdims=True)
+        v = jnp.where(i == k, 1, tail / jnp.where(is_clear, 1, head - beta))
+        w = v * jnp.where(is_clear, 0, (beta - head) / beta)
+        q -= (q * v.mT).sum(-1, keepdims=True) * w.mT
+        return q, r - w * (v * r).sum(-2, keepdims=True)
+
+    q, r = _steps(min(m - 1, n), step, (_identity(a, m), a))
+    kept = m if full_matrices else min(m, n)
+    return q[..., :kept], jnp.where(i <= j, r, 0)[..., :kept, :]
+
+
+def _rotation(p: Array, q: Array, cross: Array) -> tuple[Array, Array]:
+    """The cosine and sine of the smaller turn that makes `[[p, cross], [cross, q]]` diagonal."""
+    gap = (q - p) / 2
+    size = jnp.maximum(jnp.abs(gap), jnp.abs(cross))
+    gap, ratio = gap / size, cross / size
+    tangent = ratio / (gap + jnp.copysign(jnp.sqrt(gap * gap + ratio * ratio), gap))
+    tangent = jnp.where(cross == 0, 0, tangent)
+    cosine = 1 / jnp.sqrt(1 + tangent * tangent)
+    return cosine, tangent * cosine
+
+
+def _turn_columns(a: Array, p: Index, q: Index, cosine: Array, sine: Array) -> Array:
+    x, y, j = _column(a, p), _column(a, q), _positions(a)[1]
+    return jnp.where(j == p, cosine * x - sine * y, jnp.where(j == q, sine * x + cosine * y, a))
+
+
+def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
+    """Turn pairs of columns, and of rows if `two_sided`, until no pair is coupled.
+
+    It returns what is left of `a`, and the product of the turns. A turn that is not needed is the
+    identity, so the result for one matrix does not depend on how long the others take.
+    """
+    n, eps = a.shape[-1], float(jnp.finfo(a.dtype).eps)
+    pairs = list(itertools.combinations(range(n), 2))
+
+    def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
+        a, v, moved = state
+        p, q = pairs[k] if isinstance(k, int) else jnp.asarray(pairs, np.int32)[k]
+        x, y = _column(a, p), _column(a, q)
+        if two_sided:
+            xx, yy, xy = _row(x, p), _row(y, q), _row(x, q)
+        else:
+            xx, yy, xy = (z.sum(-2, keepdims=True) for z in (x * x, y * y, x * y))
+        is_coupled = jnp.abs(xy) > eps * jnp.maximum(jnp.sqrt(jnp.abs(xx * yy)), eps**2)
+        turn = p, q, *_rotation(xx, yy, jnp.where(is_coupled, xy, 0))
+        a = _turn_columns(a, *turn)
+        if two_sided:
+            i, j = _positions(a)
+            is_pair = ((i == p) & (j == q)) | ((i == q) & (j == p))
+            a = jnp.where(is_pair & is_coupled, 0, _turn_columns(a.mT, *turn).mT)
+        return a, _turn_columns(v, *turn), moved | is_coupled
+
+    def sweep(state: tuple[Array, Sequence[Array]]) -> tuple[Array, Sequence[Array]]:
+        count, (a, v, moved) = state
+        return count + 1, _steps(len(pairs), step, (a, v, jnp.zeros_like(moved)))
+
+    start = np.int32(0), (a, _identity(a, n), jnp.ones((*a.shape[:-2], 1, 1), bool))
+    return lax.while_loop(lambda s: (s[0] < _MOST_SWEEPS) & s[1][2].any(), sweep, start)[1][:2]
+
+
+def _sorted_columns(keys: Array, *matrices: Array) -> list[Array]:
+    """The columns in the rising order of `keys`, which is a row."""
+    i, j = _positions(keys.mT * keys)
+    ranks = ((keys < keys.mT) | ((keys == keys.mT) & (j < i))).sum(-1, np.int32, keepdims=True)
+    return [jnp.where((ranks == j)[..., None, :, :], x[..., None], 0).sum(-2) for x in matrices]
+
+
+def _diagonal(a: Array) -> Array:
+    i, j = _positions(a)
+    return jnp.where(i == j, a, 0).sum(-2, keepdims=True)
+
+
+def eigh(
+    a: Array, *, lower: bool, subset_by_index: tuple[int, int] | None = None, **_: object
+) -> Sequence[Array]:
+    """The eigenvectors, whose signs are not LAPACK's, and the eigenvalues in rising order."""
+    (n, _n), (i, j) = _check(a), _positions(a)
+    if subset_by_index not in (None, (0, n)):
+        raise NotImplementedError("it takes no `subset_by_index`")
+    a = jnp.where(i >= j if lower else i <= j, a, a.mT)
+    scale = _scale(a)
+    a, v = _jacobi(a / scale, two_sided=True)
+    v, w = _sorted_columns(_diagonal(a), v, _diagonal(a) * scale)
+    v, w = (jnp.where(jnp.isfinite(scale), x, np.nan) for x in (v, w))
+    return v, w[..., 0, :]
+
+
+def svd(
+    a: Array,
+    *,
+    full_matrices: bool,
+    compute_uv: bool,
+    subset_by_index: tuple[int, int] | None = None,
+    **_: object,
+) -> Sequence[Array]:
+    """The singular values in falling order, and the vectors, whose signs are not LAPACK's."""
+    m, n = _check(a)
+    if subset_by_index not in (None, (0, min(m, n))):
+        raise NotImplementedError("it takes no `subset_by_index`")
+    if m < n:
+        s, *vectors = svd(a.mT, full_matrices=full_matrices, compute_uv=compute_uv)
+        return [s, *(x.mT for x in reversed(vectors))]
+    scale = _scale(a)
+    a, v = _jacobi(a / scale, two_sided=False)
+    norms = jnp.sqrt((a * a).sum(-2, keepdims=True))
+    a, v, s = _sorted_columns(-norms, a, v, norms * scale)
+    # The columns are orthogonal. Reflections complete them to a basis even where some are zero.
+    u, r = qr(a, full_matrices=full_matrices)
+    flipped = jnp.pad(_diagonal(r) < 0, [(0, 0)] * (a.ndim - 1) + [(0, u.shape[-1] - n)])
+    s, u, v = (jnp.where(jnp.isfinite(scale), x, np.nan) for x in (s, jnp.where(flipped, -u, u), v))
+    return [s[..., 0, :], u, v.mT] if compute_uv else [s[..., 0, :]]
+
+
+EXPANSIONS: dict[str, Callable] = {
+    fn.__name__: fn for fn in (cholesky, eigh, lu, qr, svd, triangular_solve)
+}

@@ -1,0 +1,172 @@
+"""Build the part of a gridless kernel that one position along a class of its axes needs.
+
+Each axis in the class gets the length 1, and keeps its place.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from jaxext._compiler.analysis.axes import Cut, Shaped, takes_shares
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
+from jaxext._compiler.ir.types import BOOL, Shape, Type
+from jaxext._compiler.ir.values import is_zeros
+from jaxext.primitives.access import Access, Dim
+
+
+def _narrowed(shape: Sequence[int], axis: int | None) -> Shape:
+    return tuple(1 if a == axis else n for a, n in enumerate(shape))
+
+
+def section(shape: Sequence[int], axis: int) -> Access:
+    """All of an array at one position along an axis, which an operand gives."""
+    dims = list(Access.whole(shape).dims)
+    dims[axis] = Dim(0, (0,) * len(shape), dynamic=True)
+    return Access(_narrowed(shape, axis), tuple(dims))
+
+
+def take(b: Builder, x: Value, axis: int, at: Value, known: dict | None = None) -> Value:
+    """`x` at one position along an axis. Where it is a formula, just that much is computed."""
+    known = {} if known is None else known
+    if not x.shape or x.shape[axis] == 1:
+        return x
+    if (x, axis) not in known:
+        known[x, axis] = _take(b, x, axis, at, known)
+    return known[x, axis]
+
+
+def _take(b: Builder, x: Value, axis: int, at: Value, known: dict) -> Value:
+    op, shape = x.op, _narrowed(x.shape, axis)
+    if isinstance(op, nodes.IotaOp):
+        return b.reshape(at, shape)
+    if isinstance(op, nodes.MapOp):
+        return b.broadcast(rebuild(b, op, [take(b, y, axis, at, known) for y in op.args])[0], shape)
+    if isinstance(op, nodes.ViewOp):
+        dims, source = op.access.dims, op.x
+        moved = [d for d, dim in enumerate(dims) if dim.strides[axis]]
+        if all((dims[d].offset, dims[d].strides[axis]) == (0, 1) for d in moved):
+            for d in moved:
+                source = take(b, source, d, at, known)
+            return b.view(source, Access(shape, dims))
+    return b.load(b.place(b.snapshot(x), section(x.shape, axis), [at]))
+
+
+class _Cutter(Rewriter):
+    def __init__(self, b: Builder, kernel: KernelIR, cut: Cut, at: Value) -> None:
+        super().__init__(kernel)
+        self.b, self.cut, self.at = b, cut, at
+        self.inputs: dict[Buffer, Value] = {}
+        self.results: dict[Buffer, Value] = {}
+
+    def _shape(self, shaped: Shaped, shape: Sequence[int]) -> Shape:
+        return _narrowed(shape, self.cut.axes.get(shaped))
+
+    def _operand(self, holder: Op | Block, k: int, old: Value, is_share: bool = False) -> Value:
+        b, x, axis = self.b, self.env[old], self.cut.axes.get((holder, k))
+        x = x if axis is None else take(b, x, axis, self.at)
+        if (
+            is_share
+            and old not in self.cut.shares
+            and not is_zeros(x)
+            and holder not in self.cut.sums
+        ):
+            return b.select(b.pool("or", b.map("eq", self.at, 0)), x, 0)
+        return x
+
+    def _operands(self, op: Op) -> list[Value]:
+        memory = (op.place.buffer,) if isinstance(op, nodes.MemoryOp) else op.results
+        shares = not self.cut.shares.isdisjoint(memory)
+        return [
+            self._operand(op, k, x, shares and takes_shares(op, k))
+            for k, x in enumerate(op.operands)
+        ]
+
+    def _yield(self, op: Op, block: Block, params: Values = ()) -> list[Value]:
+        self.block(block, params)
+        pairs = enumerate(zip(block.results, op.results, strict=True))
+        return [self._operand(block, k, x, y in self.cut.shares) for k, (x, y) in pairs]
+
+    def visit(self, op: Op) -> Values:
+        b, args = self.b, self._operands(op)
+        match op:
+            case nodes.ViewOp():
+                return [
+                    b.view(args[0], Access(self._shape(op.result, op.result.shape), op.access.dims))
+                ]
+            case nodes.ReshapeOp():
+                return [b.reshape(args[0], self._shape(op.result, op.result.shape))]
+            case nodes.CallOp():
+                type_ = Type(self._shape(op.result, op.result.shape), op.result.dtype)
+                return b.pure(nodes.CallOp(op.fn, tuple(args)), type_)
+            case nodes.PoolOp() if op.fn == "each" or op.result not in self.cut.local:
+                return args
+            case nodes.AllocOp(buffer=old):
+                shape = self._shape(old, old.shape)
+                self.buffers[old] = b.alloc(old.name, shape, old.dtype, op.zeroed)
+                return ()
+            case nodes.SnapshotOp():
+                self.buffers[op.buffer] = b.snapshot(args[0])
+                return ()
+            case nodes.IfOp():
+                sides = (lambda block=block: self._yield(op, block) for block in op.blocks)
+                return b.branch(args[0], *sides)
+            case nodes.LoopOp():
+                return self._loop(op)
+        if isinstance(op, nodes.MemoryOp):
+            return self._memory(op, args)
+        assert isinstance(op, nodes.PureOp)
+        found = rebuild(b, op, args)
+        return [b.pool("add", found[0])] if op in self.cut.sums else found
+
+    def _loop(self, op: nodes.LoopOp) -> Values:
+        pairs = enumerate(zip(op.carries, op.params, strict=True), 1)
+        start = [self._operand(op, k, x, param in self.cut.shares) for k, (x, param) in pairs]
+        flag = op.body.results[0].op if op.conditional else None
+        is_each = isinstance(flag, nodes.PoolOp) and flag.fn == "each"
+        test = flag.x.op if isinstance(flag, nodes.PoolOp) and is_each else None
+
+        def body(i: Value, state: Values) -> Values:
+            # A program with one element of a batched loop runs only while that one's test holds.
+            own = lambda x, old: isinstance(test, nodes.ReduceOp) and old is test.x and x.size == 1
+            state = [
+                self.b.const(True, BOOL, x.shape) if own(x, old) and k == 1 else x
+                for k, (x, old) in enumerate(zip(state, op.body.results, strict=True))
+            ]
+            return self._yield(op, op.body, [i, *state])
+
+        return self.loop(op, start, body)
+
+    def _memory(self, op: nodes.MemoryOp, operands: Values) -> Values:
+        b, old = self.b, op.place
+        args, indices = operands[: len(op.args)], operands[len(op.args) :][: len(old.indices)]
+        if old.buffer in self.inputs:
+            if old.is_whole:
+                return [self.inputs[old.buffer]]
+            self.buffers[old.buffer] = b.snapshot(self.inputs[old.buffer])
+        elif isinstance(op, nodes.StoreOp) and old.buffer in self.kernel.outputs:
+            self.results[old.buffer] = args[0]
+            return ()
+        access = dataclasses.replace(old.access, shape=self._shape(op, old.access.shape))
+        buffer, mask = self.buffer(old.buffer), old.mask and operands[-1]
+        if op not in self.cut.sums:
+            return rebuild_at(b, op, args, b.place(buffer, access, indices, mask))
+        own = b.alloc("terms", buffer.shape, buffer.dtype)
+        b.accumulate("add", b.place(own, access, indices, mask), args[0])
+        b.accumulate("add", b.whole(buffer), b.pool("add", b.load(b.whole(own))))
+        return ()
+
+
+def build_cut(
+    b: Builder, kernel: KernelIR, cut: Cut, at: Value, inputs: Mapping[Buffer, Value]
+) -> dict[Buffer, Value]:
+    """Build the part for the position `at`, and return what the kernel would store.
+
+    Each store to an output must be of all of it. An input is whole, or cut already.
+    """
+    cutter = _Cutter(b, kernel, cut, at)
+    for buffer, x in inputs.items():
+        cutter.inputs[buffer] = take(b, x, cut.axes[buffer], at) if buffer in cut.axes else x
+    cutter.ops(kernel.body.ops)
+    return cutter.results

@@ -1,0 +1,116 @@
+"""Write straight to an output what would be collected in a local buffer and then copied there."""
+
+import collections
+import dataclasses
+from typing import NamedTuple
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.updates import final_loads
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
+from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext.primitives.access import Access, Dim
+
+
+class _Copy(NamedTuple):
+    """For each dimension of the output, `dims` has the local buffer's that fills it, if any."""
+
+    store: nodes.StoreOp
+    dims: list[int | None]
+
+
+def _axis(dim: Dim, size: int, shape: tuple[int, ...]) -> int | None:
+    """The axis of the lanes that runs over all of a dimension, in order."""
+    moving = [a for a, stride in enumerate(dim.strides) if stride]
+    is_plain = len(moving) == 1 and not dim.dynamic and not dim.offset and 1 in dim.strides
+    return moving[0] if is_plain and shape[moving[0]] == size else None
+
+
+def _matched(store: nodes.StoreOp, local: Buffer, view: Access) -> list[int | None] | None:
+    place = store.place
+    sources = {
+        _axis(dim, n, view.shape): d
+        for d, (dim, n) in enumerate(zip(view.dims, local.shape, strict=True))
+    }
+    axes = [
+        _axis(dim, n, view.shape)
+        for dim, n in zip(place.access.dims, place.buffer.shape, strict=True)
+    ]
+    dims = [None if a is None else sources.get(a) for a in axes]
+    still = all(
+        not any(dim.strides) for dim, d in zip(place.access.dims, dims, strict=True) if d is None
+    )
+    filled = sorted(d for d in dims if d is not None)
+    return dims if still and filled == [d for d, n in enumerate(local.shape) if n > 1] else None
+
+
+def _copies(kernel: KernelIR) -> dict[Buffer, _Copy]:
+    loads, found = final_loads(kernel), {}
+    counts = collections.Counter(x for op in kernel.ops for x in op.operands)
+    counts.update(x for block in kernel.blocks for x in block.results)
+    for output in kernel.outputs:
+        uses = kernel.uses[output]
+        if len(uses) != 1 or uses[0].parents or output in kernel.inputs:
+            continue
+        store = uses[0].op
+        if not isinstance(store, nodes.StoreOp) or store.place.mask or not store.place.is_inside:
+            continue
+        view = store.x.op if isinstance(store.x.op, nodes.ViewOp) else None
+        x = view.x if view else store.x
+        if x not in loads or (local := loads[x]) in found or counts[x] > 1 or counts[store.x] > 1:
+            continue
+        # Across a vector of programs, a buffer of their own is faster to read back.
+        reads = sum(bool(use.op.results) for use in kernel.uses[local])
+        is_own = ownership.is_owned(kernel, output) and (reads == 1 or kernel.programs == 1)
+        by_ids = all(index in kernel.body.params for index in store.place.indices)
+        is_written = any(isinstance(use.op, nodes.WriteOp) for use in kernel.uses[local])
+        dims = _matched(store, local, view.access if view else Access.whole(x.shape))
+        if is_own and by_ids and is_written and dims:
+            found[local] = _Copy(store, dims)
+    return found
+
+
+class _Direct(Rewriter):
+    def __init__(self, kernel: KernelIR, copies: dict[Buffer, _Copy]) -> None:
+        super().__init__(kernel)
+        self.copies = copies
+        self.dropped = {copy.store for copy in copies.values()}
+
+    def visit(self, op: Op) -> Values:
+        # An output starts as zeros, as a local buffer may have to.
+        if op in self.dropped or (isinstance(op, nodes.AllocOp) and op.buffer in self.copies):
+            return ()
+        return super().visit(op)
+
+    def place(self, old: Place, buffer: Buffer | None = None) -> Place:
+        if old.buffer not in self.copies:
+            return super().place(old, buffer)
+        b, (store, sources) = self.b, self.copies[old.buffer]
+        inner, outer = super().place(old), super().place(store.place)
+        own, theirs = inner.access.spread(inner.indices), outer.access.spread(outer.indices)
+        still = (0,) * len(old.access.shape)
+        dims: list[Dim] = []
+        indices: list[Value | None] = []
+        for e, d in enumerate(sources):
+            fixed = dataclasses.replace(outer.access.dims[e], strides=still)
+            dims.append(fixed if d is None else inner.access.dims[d])
+            indices.append(theirs[e] if d is None else own[d])
+        access = Access(old.access.shape, tuple(dims))
+        return b.place(outer.buffer, access, [*filter(None, indices)], inner.mask)
+
+
+def _keeps_to_units(kernel: KernelIR, buffer: Buffer) -> bool:
+    """Whether no access can miss a dimension of length 1, which the output may not have."""
+    return all(
+        n > 1 or dim.inside(op.place.access.shape, n)
+        for op, _ in kernel.uses[buffer]
+        for dim, n in zip(op.place.access.dims, buffer.shape, strict=True)
+    )
+
+
+@compiler_pass
+def write_outputs_directly(kernel: KernelIR) -> KernelIR:
+    copies = {b: copy for b, copy in _copies(kernel).items() if _keeps_to_units(kernel, b)}
+    return _Direct(kernel, copies).run() if copies else kernel

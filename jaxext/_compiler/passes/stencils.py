@@ -1,0 +1,119 @@
+"""Turn additions at fixed distances from a program's own cell into one store of their sum.
+
+That is the gradient of a stencil. Program `p` adds to `out[p + d]`, so the cell `q` gets what the
+programs `q - d` would add, for each distance `d`. Each program works those terms out again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.costs import own_cost
+from jaxext._compiler.analysis.liveness import live_set
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Value
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
+from jaxext._compiler.ir.types import widened
+
+#: How many times the work of a program may grow, and how many more programs there may be.
+_MOST_WORK, _MOST_PROGRAMS = 4, 2
+
+Shift = tuple[int, ...]
+
+
+class _Term(NamedTuple):
+    op: nodes.AtomicOp
+    shift: Shift
+
+
+def _terms(kernel: KernelIR, buffer: Buffer) -> list[_Term]:
+    """The additions to a buffer, if they differ only in their distance from the program's ids."""
+    if ownership.accumulation(kernel, buffer) != "add" or ownership.is_owned(kernel, buffer):
+        return []
+    ids, terms, patterns = kernel.body.params, [], set()
+    for op, parents in kernel.uses[buffer]:
+        assert isinstance(op, nodes.AtomicOp)
+        shift, pattern = {}, []
+        for x in ownership.affines(op.place):
+            if x is None or (x.symbols and x.strides) or len(x.symbols) > 1:
+                return []
+            for id_, step in x.symbols:
+                if step != 1 or id_ in shift or id_ not in ids:
+                    return []
+                shift[id_] = x.const
+            pattern.append(x.symbols or x)
+        missing = any(n > 1 and id_ not in shift for id_, n in zip(ids, kernel.grid, strict=True))
+        if parents or missing or not ownership.lanes_differ(op.place):
+            return []
+        patterns.add((op.place.access.shape, *pattern))
+        terms.append(_Term(op, tuple(shift.get(id_, 0) for id_ in ids)))
+    return terms if len(patterns) == 1 else []
+
+
+class _Gather(Rewriter):
+    """The new program `n` stands for the cell `n + low`, and for the old program of that number."""
+
+    def __init__(self, kernel: KernelIR, terms: dict[Buffer, list[_Term]]) -> None:
+        super().__init__(kernel)
+        self.terms = terms
+        shifts = [term.shift for found in terms.values() for term in found]
+        self.low = [min(0, *column) for column in zip(*shifts, strict=True)]
+        high = [max(0, *column) for column in zip(*shifts, strict=True)]
+        self.grid = [n + b - a for n, a, b in zip(kernel.grid, self.low, high, strict=True)]
+
+    def needed(self, ops: Sequence[Op]) -> list[Op]:
+        live = live_set(self.kernel, [x for op in ops for x in op.operands])
+        return [op for op in self.kernel.body.ops if op in live]
+
+    def _become(self, ids: Values, shift: Shift, ops: Sequence[Op]) -> Value | None:
+        """Compute the operands of `ops` as the program at a distance, and say if that exists."""
+        b, kernel = self.b, self.kernel
+        ids = [b.map("add", x, a - d) for x, a, d in zip(ids, self.low, shift, strict=True)]
+        self.env = dict(zip(kernel.body.params, ids, strict=True))
+        self.ops(self.needed(ops))
+        return b.in_range(ids, kernel.grid)
+
+    def program(self, ids: Values) -> None:
+        b = self.b
+        for buffer, terms in self.terms.items():
+            total, place = b.const(0, widened(buffer.dtype)), None
+            for op, shift in terms:
+                exists = self._become(ids, shift, [op])
+                place = self.place(op.place)
+                term = b.select(b.both(exists, place.mask), self.env[op.x], 0)
+                total = b.map("add", total, b.convert(term, total.dtype))
+            assert place
+            whole = b.place(buffer, place.access, place.indices)
+            b.accumulate("add", whole, b.convert(total, buffer.dtype))
+        writes = [op for op in self.kernel.body.ops if isinstance(op, nodes.WriteOp)]
+        others = [op for op in writes if op.place.buffer not in self.terms]
+        exists = self._become(ids, (0,) * len(ids), others)
+        for op in others:
+            place = self.place(op.place)
+            place = b.place(place.buffer, place.access, place.indices, b.both(place.mask, exists))
+            rebuild_at(b, op, self.values(op.args), place)
+
+
+def _only_writes_outputs(kernel: KernelIR) -> bool:
+    """Whether the body is straight-line code that may be run again, but for its writes."""
+    reads = any(op.results for buffer in kernel.outputs for op, _ in kernel.uses[buffer])
+    kinds = nodes.PureOp | nodes.MemoryOp | nodes.SnapshotOp
+    return not reads and all(
+        isinstance(op, kinds) and not isinstance(op, nodes.PoolOp) for op in kernel.ops
+    )
+
+
+@compiler_pass
+def gather_stencils(kernel: KernelIR) -> KernelIR:
+    if kernel.programs <= 1 or not _only_writes_outputs(kernel):
+        return kernel
+    terms = {buffer: found for buffer in kernel.outputs if (found := _terms(kernel, buffer))}
+    if not terms:
+        return kernel
+    rewriter = _Gather(kernel, terms)
+    cost = lambda ops: sum(max(own_cost(op), 1) for op in ops)
+    again = sum(cost(rewriter.needed([op])) for found in terms.values() for op, _ in found)
+    result = rewriter.run(rewriter.grid) if again <= _MOST_WORK * cost(kernel.ops) else kernel
+    return result if result.programs <= _MOST_PROGRAMS * kernel.programs else kernel
