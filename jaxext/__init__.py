@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxext import axes, extend
 from jaxext.axes import Axis, NamedArray, named, vmap
+from jaxext.fusion import Fused, fuse
 from jaxext.kernels import BlockSpec, Kernel, kernel, pallas_call, use_backend
 from jaxext.loops import (
     PlanReport,
@@ -51,6 +52,7 @@ __all__ = [
     "AtomicOpType",
     "Axis",
     "BlockSpec",
+    "Fused",
     "Kernel",
     "NamedArray",
     "PlanReport",
@@ -74,6 +76,7 @@ __all__ = [
     "ds",
     "extend",
     "fold",
+    "fuse",
     "kernel",
     "load",
     "map",

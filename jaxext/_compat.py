@@ -1,7 +1,9 @@
 """The only importer of `jax._src`, and the home of every difference between JAX versions."""
 
 import contextlib
+import functools
 import inspect
+import math
 import os
 import re
 import sys
@@ -11,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 _SUPPORTED = "jaxext supports jax 0.10.2 to 0.12.x"
 _ADVICE = "Upgrade jaxext, or install a supported JAX with `pip install 'jax>=0.10.2,<0.13'`."
@@ -280,6 +283,71 @@ def register_expansion(primitive: core.Primitive, inner: Callable[..., Jaxpr]) -
         is_high=lambda *avals, **params: inner(**params).is_high,
         to_lojax=lambda *args, **params: core.jaxpr_as_fun(inner(**params))(*args),
     )
+
+
+def register_call(primitive: core.Primitive, bind: Callable[..., Sequence[Any]]) -> None:
+    """Let `jax.checkpoint` and high-level primitives see into a primitive that calls its `jaxpr`.
+
+    `bind(jaxpr, args, **other_params)` applies it.
+    """
+    same = lambda *args: args[-2:]
+    rule = functools.partial(pe.closed_call_partial_eval_custom_rule, "jaxpr", same)
+    pe.partial_eval_jaxpr_custom_rules[primitive] = rule
+    vars(primitive).update(
+        is_high=lambda *avals, jaxpr, **_: jaxpr.is_high,
+        to_lojax=lambda *args, jaxpr, **params: bind(pe.lower_jaxpr2(jaxpr), args, **params),
+    )
+
+
+def lowered(jaxpr: Any) -> Jaxpr:
+    """A closed jaxpr as it is when its high-level primitives have been expanded."""
+    return pe.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
+
+
+def bind_again(eqn: Eqn, args: Sequence[Any], params: Params) -> list[Any]:
+    """Apply the primitive of an equation, as if from the line that made it."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        with eqn.ctx.manager:
+            found = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
+    return list(found) if eqn.primitive.multiple_results else [found]
+
+
+def is_plain_call(eqn: Eqn) -> bool:
+    """Whether a call says nothing about where its values lie or how it is compiled."""
+    params = eqn.params
+    shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+    layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
+    is_placed = any(type(x).__name__ != "UnspecifiedValue" for x in shardings) or any(layouts)
+    return not is_placed and all(is_plain_array(x.aval) for x in eqn.invars)
+
+
+def has_effects(eqn: Eqn) -> bool:
+    """Whether an equation does anything but compute, on values and on the refs that it makes."""
+    harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
+    return any(not isinstance(effect, harmless) for effect in eqn.effects)
+
+
+def is_plain_array(aval: Any) -> bool:
+    """Whether a type is that of an array of known shape, and so no ref, token or void tangent."""
+    is_array = isinstance(aval, core.ShapedArray) and aval.dtype != jax.dtypes.float0
+    return is_array and all(isinstance(n, int | np.integer) for n in aval.shape)
+
+
+def is_literal_array(x: object) -> bool:
+    """Whether it is one of the constants that JAX may hand to a function in place of an array."""
+    return type(x).__name__ == "TypedNdArray"
+
+
+def nbytes(aval: Any) -> int:
+    shape, dtype = physical_type(aval) if is_plain_array(aval) else ((0,), np.dtype(bool))
+    return math.prod(shape) * dtype.itemsize
+
+
+def all_files(eqn: Eqn) -> list[str]:
+    """The file of each frame that led to an equation, the innermost first."""
+    traceback = eqn.source_info.traceback
+    return [code.co_filename for code in traceback.raw_frames()[0]] if traceback else []
 
 
 def weaken(x: jax.Array) -> jax.Array:

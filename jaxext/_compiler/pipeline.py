@@ -66,6 +66,9 @@ EXPAND = Pipeline(
     ],
 )
 
+#: For each equation of fused code, before its axes are followed.
+FUSED_EQUATION = Pipeline("fused_equation", [dce, *EXPAND.passes])
+
 #: The `cpu` back end, up to the choice of lanes.
 CPU_PROGRAMS = Pipeline(
     "cpu_programs",

@@ -38,7 +38,7 @@ class Kernel:
         except TypeError:
             _check_arguments(self.__name__, args)
             raise
-        keywords = _Keywords(_identify(static), static)
+        keywords = _Keywords(identify(static), static)
         plan = (_cached_plan if is_hashable(keywords) else _plan)(self, tree, types, keywords)
         if plan.has_refs:
             refs = [id(x) for x in (*plan.consts, *leaves) if is_ref(x)]
@@ -69,16 +69,16 @@ class _Keywords:
     values: Mapping[str, Any] = dataclasses.field(compare=False)
 
 
-def _identify(x: object) -> Hashable:
+def identify(x: object) -> Hashable:
     """A key for a static value that, unlike `==`, tells 1 from 1.0 and 0.0 from -0.0."""
     if isinstance(x, np.generic | np.ndarray):
         return type(x), x.dtype, x.shape, x.tobytes()
     if isinstance(x, float | complex | decimal.Decimal):
         return type(x), repr(x)
     if type(x) is dict:
-        return dict, _identify(list(x.items()))
+        return dict, identify(list(x.items()))
     if isinstance(x, tuple | list | frozenset):
-        return type(x), tuple(map(_identify, x))
+        return type(x), tuple(map(identify, x))
     if (
         dataclasses.is_dataclass(x)
         and not isinstance(x, type)
@@ -86,7 +86,7 @@ def _identify(x: object) -> Hashable:
     ):
         # Its own `==` may look at more than the fields, so it stays in the key.
         fields = [getattr(x, field.name, None) for field in dataclasses.fields(x) if field.compare]
-        return type(x), x, _identify(fields)
+        return type(x), x, identify(fields)
     return type(x), x
 
 

@@ -80,7 +80,9 @@ def with_body(jaxpr: Jaxpr, body: core.Jaxpr) -> Jaxpr:
     return close_jaxpr(body, jaxpr.consts)
 
 
-def prune(jaxpr: Jaxpr, outputs: Mask, *, keep_inputs: bool = False) -> tuple[Jaxpr, list[bool]]:
+def prune(
+    jaxpr: Jaxpr, outputs: Mask, *, keep_inputs: bool | Mask = False
+) -> tuple[Jaxpr, list[bool]]:
     """The part of `jaxpr` that `outputs` need, and which inputs it takes."""
     pruned, inputs = pe.dce_jaxpr(body_of(jaxpr), list(outputs), instantiate=keep_inputs)
     return with_body(jaxpr, pruned), list(inputs)

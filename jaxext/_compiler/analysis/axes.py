@@ -229,10 +229,9 @@ class Axes:
 
         for op, parents in self.kernel.sites:
             if isinstance(op, nodes.ControlOp):
-                is_while = isinstance(op, nodes.LoopOp) and op.conditional
-                add(
-                    [op.args[0], *op.body.params[1:2]] if is_while else op.args[:1], *[op] * control
-                )
+                flags = op.params[:1] if isinstance(op, nodes.LoopOp) and op.conditional else ()
+                if control:
+                    add([op.args[0], *flags], op)
                 for sources, targets in joins(op):
                     add([op, *sources], *targets)
             elif isinstance(op, nodes.LocalOp):

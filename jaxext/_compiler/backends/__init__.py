@@ -15,13 +15,13 @@ from jaxext import _compat
 from jaxext._compat import LoweringContext, dispatch, mlir
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends.choice import check_name, resolve, use_backend
-from jaxext._compiler.backends.protocol import Backend
+from jaxext._compiler.backends.protocol import Backend, Facts
 from jaxext._compiler.ir.manager import within_limits
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import Unsupported
 from jaxext.extend import Primitive
 
-__all__ = ["check_name", "register", "resolve", "source", "use_backend"]
+__all__ = ["check_name", "describe", "register", "resolve", "source", "use_backend"]
 
 _warned: set[str] = set()
 
@@ -47,6 +47,12 @@ def source(kernel: KernelIR) -> str:
     except Unsupported as error:
         _step_aside(kernel, name, error)
         return _module("xla").source(kernel)
+
+
+def describe(kernel: KernelIR, name: str) -> Facts:
+    """How a back end would run a kernel. It raises `Unsupported` if that cannot compile it."""
+    with within_limits(kernel.name):
+        return _module(name).describe(kernel)
 
 
 def _step_aside(kernel: KernelIR, name: str, error: Unsupported) -> None:

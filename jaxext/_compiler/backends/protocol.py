@@ -1,15 +1,26 @@
 """What a back end is."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from jaxtyping import Array
 
 from jaxext._compiler.ir.nodes import KernelIR
+from jaxext._compiler.ir.source import SlowPath
+
+
+class Facts(NamedTuple):
+    """How a kernel runs. `None` stands for what XLA or the GPU decides."""
+
+    threads: int | None
+    vectors: str
+    writes: Mapping[str, str]
+    scratch_bytes: int | None
+    slow_paths: tuple[SlowPath, ...] = ()
 
 
 class Backend(Protocol):
-    """A module with these two functions. Either may raise `Unsupported`."""
+    """A module with these functions. Each may raise `Unsupported`."""
 
     def run(self, kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
         """A JAX function from an array for each of the kernel's inputs to one for each output.
@@ -20,4 +31,8 @@ class Backend(Protocol):
 
     def source(self, kernel: KernelIR) -> str:
         """The generated code."""
+        ...
+
+    def describe(self, kernel: KernelIR) -> Facts:
+        """What `jx.explain` says about it."""
         ...

@@ -55,7 +55,9 @@ class Importer(Reader):
                 return [self.b.program_ids[axis]]
             return [self.b.const(self.b.grid[axis], I32)]
         is_print = name == "debug_print" and set(params) == {"fmt"}
-        if not all(isinstance(x, Value) for x in args) or (_has_effects(eqn) and not is_print):
+        if not all(isinstance(x, Value) for x in args) or (
+            _compat.has_effects(eqn) and not is_print
+        ):
             raise NotImplementedError(_refusal(name, self.b.source))
         values = tuple(as_values(args))
         if is_print:
@@ -78,11 +80,6 @@ class Importer(Reader):
             return [result]
         bound = BoundPrimitive(eqn.primitive, params, [keys.impl_of(v.aval) for v in eqn.invars])
         return self.b.pure(CallOp(bound, args), *types)
-
-
-def _has_effects(eqn: Eqn) -> bool:
-    harmless = (core.NamedAxisEffect, core.InternalMutableArrayEffect)
-    return any(not isinstance(effect, harmless) for effect in eqn.effects)
 
 
 def _hidden_position(name: str, source: Traceback | None) -> Exception:

@@ -196,7 +196,7 @@ def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
         count, (a, v, moved) = state
         return count + 1, _steps(len(pairs), step, (a, v, jnp.zeros_like(moved)))
 
-    start = np.int32(0), (a, _identity(a, n), jnp.ones((*a.shape[:-2], 1, 1), bool))
+    start = jnp.int32(0), (a, _identity(a, n), jnp.ones((*a.shape[:-2], 1, 1), bool))
     return lax.while_loop(lambda s: (s[0] < _MOST_SWEEPS) & s[1][2].any(), sweep, start)[1][:2]
 
 

@@ -32,6 +32,11 @@ def within_limits(name: str) -> Iterator[None]:
         ) from None
 
 
+def is_strict() -> bool:
+    """Whether to look for faults of the compiler itself, and to raise those that are found."""
+    return os.environ.get("JAXEXT_VERIFY_IR") == "1"
+
+
 def record(step: str, kernel: KernelIR) -> KernelIR:
     """Write the result of a step to `JAXEXT_DUMP_IR`, and verify it if `JAXEXT_VERIFY_IR=1`."""
     if folder := os.environ.get("JAXEXT_DUMP_IR"):
@@ -45,7 +50,7 @@ def record(step: str, kernel: KernelIR) -> KernelIR:
                 f"JAXEXT_DUMP_IR is {folder!r}, which cannot be written to: {error}. "
                 "Name another folder, or unset it."
             ) from None
-    if os.environ.get("JAXEXT_VERIFY_IR") == "1":
+    if is_strict():
         verify(kernel, f" after `{step}`")
     return kernel
 

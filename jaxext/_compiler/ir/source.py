@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pathlib
+from typing import NamedTuple
 
 import jax
 
@@ -18,6 +19,10 @@ def is_jax_function(jaxpr: core.Jaxpr) -> bool:
     return (jaxpr.debug_info.func_filename or "").startswith(_JAX)
 
 
+def is_in_jax(file: str) -> bool:
+    return file.startswith(_JAX)
+
+
 def is_users(file: str) -> bool:
     """Whether a file can hold a kernel's body."""
     path = pathlib.Path(file)
@@ -31,11 +36,24 @@ def source_line(traceback: Traceback | None) -> str:
     return next((f"{file}:{line}" for file, line in frames if is_users(file)), "an unknown line")
 
 
+class SlowPath(NamedTuple):
+    """Something that runs slower than it could, or that is left to XLA."""
+
+    operation: str
+    line: str
+    reason: str
+    advice: str
+
+    def __str__(self) -> str:
+        return f"{self.operation} at {self.line}: {self.reason}. {self.advice}"
+
+
 class Unsupported(NotImplementedError):
     """A back end cannot compile an operation, though `xla` can."""
 
     def __init__(self, what: str, traceback: Traceback | None = None) -> None:
         super().__init__(f"{what} at {source_line(traceback)}" if traceback else what)
+        self.what, self.source = what, traceback
 
 
 class TooLarge(Exception):

@@ -169,4 +169,5 @@ def build_cut(
     for buffer, x in inputs.items():
         cutter.inputs[buffer] = take(b, x, cut.axes[buffer], at) if buffer in cut.axes else x
     cutter.ops(kernel.body.ops)
-    return cutter.results
+    empty = lambda y: b.zeros(Type(_narrowed(y.shape, cut.axes.get(y)), y.dtype))
+    return {y: cutter.results.get(y) or empty(y) for y in kernel.outputs}

@@ -27,8 +27,13 @@ _PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 2**12, 2**21, 14
 
 @dataclasses.dataclass(frozen=True)
 class LLVMModule:
+    """`programs` is the kernel before its programs became lanes."""
+
     text: str
     workspace: int
+    programs: KernelIR
+    schedule: Schedule
+    cores: int
 
 
 def _rounded(nbytes: int) -> int:
@@ -49,7 +54,8 @@ class _ModuleWriter:
             if b not in kernel.inputs and not ownership.is_overwritten(kernel, b)
         ]
 
-    def module(self) -> LLVMModule:
+    def module(self) -> tuple[str, int]:
+        """The text, and the bytes of the workspace."""
         programs, arena = self._programs()
         if arena > MAX_LOCAL_BYTES:
             raise Unsupported(f"a program that needs {arena:,} bytes for its tiles")
@@ -75,7 +81,7 @@ class _ModuleWriter:
             # XLA's threads take subnormals for zeros. LLVM must not fold tests as if they did not.
             '  "denormal-fp-math"="preserve-sign,preserve-sign" }',
         ]
-        return LLVMModule("\n".join(lines) + "\n", size + 64 if size else 0)
+        return "\n".join(lines) + "\n", size + 64 if size else 0
 
     def _programs(self) -> tuple[Function, int]:
         pointers = {buffer: Reg(f"%buffer{k}", "ptr") for buffer, k in self.slots.items()}
@@ -196,8 +202,10 @@ def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
 
 
 def write(kernel: KernelIR, target: Target, cores: int) -> LLVMModule:
-    kernel = pipeline.CPU_VECTORS(pipeline.CPU_PROGRAMS(kernel))
+    programs = pipeline.CPU_PROGRAMS(kernel)
+    kernel = pipeline.CPU_VECTORS(programs)
     values = [x for op in kernel.ops for x in op.results]
     if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
         raise Unsupported("float16 on a processor without F16C")
-    return _ModuleWriter(schedule(kernel, cores), target).module()
+    plan = schedule(kernel, cores)
+    return LLVMModule(*_ModuleWriter(plan, target).module(), programs, plan, cores)

@@ -13,9 +13,11 @@ from jaxext._compiler import pipeline
 from jaxext._compiler.analysis.limits import MAX_LIVE_BYTES
 from jaxext._compiler.backends.debug.machine import Machine, table_bytes
 from jaxext._compiler.backends.debug.report import raise_fault
+from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir.interpret import Arrays
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.printer import to_text
+from jaxext._compiler.ir.source import SlowPath, source_line
 from jaxext._compiler.ir.verify import verify
 
 
@@ -62,3 +64,10 @@ def run_now(kernel: KernelIR, arrays: Sequence[Array]) -> list[Array]:
 
 def source(kernel: KernelIR) -> str:
     return to_text(kernel)
+
+
+def describe(kernel: KernelIR) -> Facts:
+    line = source_line(next((op.source for op in kernel.ops if op.source), None))
+    slow = SlowPath("`debug`", line, "it checks every access", "Leave `backend` unset when done.")
+    writes = {f"{k}: {b.name}": "checked for races" for k, b in enumerate(kernel.outputs)}
+    return Facts(1, "along the tiles of each program", writes, table_bytes(kernel), (slow,))

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from jaxtyping import Array
 
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.backends.triton import launch, module
 from jaxext._compiler.ir.nodes import KernelIR
 
@@ -17,3 +19,10 @@ def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
 
 def source(kernel: KernelIR) -> str:
     return module.write(kernel).text
+
+
+def describe(kernel: KernelIR) -> Facts:
+    module.write(kernel)
+    how = lambda b: "each cell by one program" if ownership.is_owned(kernel, b) else "by atomics"
+    writes = {f"{k}: {b.name}": how(b) for k, b in enumerate(kernel.outputs)}
+    return Facts(None, "along the tiles of each program", writes, None)

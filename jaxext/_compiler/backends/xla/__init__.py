@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxext._compiler import pipeline
+from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.backends.xla.lockstep import LockStep
 from jaxext._compiler.ir.interpret import Arrays
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, LocalOp
@@ -76,3 +77,10 @@ def source(kernel: KernelIR) -> str:
     shapes = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.inputs]
     on_cpu = jax.default_backend() == "cpu"
     return jax.jit(lambda *arrays: run(kernel, arrays, on_cpu)).lower(*shapes).as_text()
+
+
+def describe(kernel: KernelIR) -> Facts:
+    padded = pipeline.XLA(kernel)
+    count = math.prod(_chunk(padded, jax.default_backend() == "cpu"))
+    writes = {f"{k}: {b.name}": "by XLA's scatters" for k, b in enumerate(kernel.outputs)}
+    return Facts(None, f"{count:,} programs at a time, as whole arrays", writes, None)

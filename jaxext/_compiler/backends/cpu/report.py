@@ -1,0 +1,130 @@
+"""Say how a kernel runs on the `cpu` back end, and name what is slow in it."""
+
+import math
+from collections.abc import Iterator
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.costs import VECTOR, trips, vector_axis, work
+from jaxext._compiler.analysis.lanes import Lanes, choose_lanes, lane_stride, run_axis
+from jaxext._compiler.analysis.liveness import waits
+from jaxext._compiler.backends.cpu.module import LLVMModule
+from jaxext._compiler.backends.protocol import Facts
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
+from jaxext._compiler.ir.source import SlowPath, source_line
+
+#: With less work than this, nothing in a kernel is worth a remark.
+_NOTABLE = 2**19
+_COPY = 2**8
+
+
+def _at(op: Op, what: str, reason: str, advice: str) -> SlowPath:
+    return SlowPath(what, source_line(op.source), reason, advice)
+
+
+def _in_order(kernel: KernelIR) -> Iterator[SlowPath]:
+    """What keeps the programs of the kernel, as it was written, from running at once."""
+    why = "so the programs run one after another"
+    if kernel.programs <= 1:
+        return
+    for op in kernel.ops:
+        if isinstance(op, nodes.PrintOp):
+            yield _at(op, "`debug_print`", f"it prints in order, {why}", "Remove it when done.")
+    for loop in waits(kernel):
+        yield _at(
+            loop, "a loop on an atomic", f"it may wait for a lock, {why}", "Use `atomic_add`."
+        )
+    for buffer in kernel.outputs:
+        if axes := ownership.ordered_axes(kernel, [buffer]):
+            yield _at(
+                kernel.uses[buffer][0].op,
+                f"an atomic on `{buffer.name}`",
+                f"its order shows, {why} along the grid axes {sorted(axes)}",
+                "Use one kind of atomic on this ref, and neither read it nor use the old values.",
+            )
+
+
+def _in_operations(kernel: KernelIR, lanes: Lanes | str) -> Iterator[SlowPath]:
+    for op, parents in kernel.sites:
+        if isinstance(op, nodes.MapOp) and op.fn == "pow" and op.result.dtype.itemsize == 8:
+            advice = "Use `exp(y * log(x))`, or an integer exponent."
+            yield _at(op, "`pow` in float64", "it calls the C library for each element", advice)
+        if not isinstance(op, nodes.MemoryOp):
+            continue
+        place, name = op.place, f"`{op.place.buffer.name}`"
+        turns = math.prod(map(trips, nodes.loops_among(parents)))
+        if isinstance(op, nodes.WriteOp) and op.results and place.access.size > 1:
+            reason = "its old values are used, so it goes one element at a time"
+            yield _at(op, f"an atomic on {name}", reason, "Drop its result if you can.")
+        elif isinstance(op, nodes.StoreOp) and turns > 1 and _is_copy(kernel, op):
+            reason = f"the old array is still needed, so each turn copies {op.x.nbytes:,} bytes"
+            advice = "Finish with the old array first, and select the new part and not the whole."
+            yield _at(op, "an update in a loop", reason, advice)
+        elif isinstance(lanes, Lanes) and not lanes.varying.isdisjoint(place.operands):
+            stride = lane_stride(place, kernel.body.params[lanes.axis], lanes.varying)
+            if stride is not None and abs(stride) > 4 and run_axis(place) is None:
+                if turns * place.access.size >= VECTOR:
+                    reason = f"neighbouring programs touch cells {abs(stride):,} apart"
+                    yield _at(
+                        op, f"an access of {name}", reason, "Put their axis last in the array."
+                    )
+        elif (axis := vector_axis(place.access.shape)) >= 0 and place.access.size >= _COPY:
+            dims = zip(place.access.dims[:-1], place.buffer.shape, strict=False)
+            if any(dim.strides[axis] for dim, _ in dims) and math.prod(place.buffer.shape[-1:]) > 4:
+                reason = "it runs down a column, so each element is fetched alone"
+                yield _at(op, f"an access of {name}", reason, "Transpose the array, or take rows.")
+
+
+def _is_copy(kernel: KernelIR, op: nodes.StoreOp) -> bool:
+    """Whether a store fills a buffer of which only a small part then changes."""
+    if op.place.buffer in kernel.arguments or not op.place.is_whole or op.x.size < _COPY:
+        return False
+    others = [
+        x for x, _ in kernel.uses[op.place.buffer] if isinstance(x, nodes.WriteOp) and x is not op
+    ]
+    is_copied = op.x.op is None or isinstance(op.x.op, nodes.LoadOp)
+    return is_copied and 0 < 8 * sum(x.place.access.size for x in others) <= op.x.size
+
+
+def _vectors(kernel: KernelIR, lanes: Lanes | str) -> str:
+    if isinstance(lanes, Lanes):
+        controls = (op for op in kernel.ops if isinstance(op, nodes.ControlOp))
+        masks = ", with masks where they diverge" if not lanes.varying.isdisjoint(controls) else ""
+        return (
+            f"{lanes.width} programs at a time, along an axis of {kernel.grid[lanes.axis]:,}{masks}"
+        )
+    is_wide = any(x.size >= 8 for op in kernel.ops for x in (*op.args, *op.results))
+    return "along the tiles of each program" if is_wide else f"none, as {lanes}"
+
+
+def _writes(code: LLVMModule, buffer: Buffer) -> str:
+    plan = code.schedule
+    if buffer in plan.private:
+        return f"added up from {plan.parts} private copies"
+    is_shared = ownership.accumulation(plan.kernel, buffer) and not ownership.is_owned(
+        plan.kernel, buffer
+    )
+    return "shared by the programs, in one thread" if is_shared else "each cell by one thread"
+
+
+def describe(written: KernelIR, code: LLVMModule) -> Facts:
+    kernel, plan = code.programs, code.schedule
+    lanes, slow = choose_lanes(kernel), []
+    vectors = _vectors(kernel, lanes)
+    if work(kernel.body) * kernel.programs >= _NOTABLE:
+        slow = [*_in_order(written), *_in_operations(kernel, lanes)]
+        first = next(op for op in kernel.ops if op.source or op is kernel.ops[-1])
+        if (
+            not slow
+            and (kernel.programs == 1 or vectors.startswith("none"))
+            and written.programs == 1
+        ):
+            advice = "Independent runs belong in a `grid`, or in one `vmap`."
+            slow.append(_at(first, "the body", "it is one program, so it has one thread", advice))
+        elif plan.threads < min(code.cores, kernel.programs) and plan.private:
+            reason = f"private copies of its outputs leave room for {plan.threads} threads"
+            slow.append(
+                _at(first, "the body", reason, "Let each program own the cells it adds to.")
+            )
+    writes = {f"{k}: {b.name}": _writes(code, b) for k, b in enumerate(kernel.outputs)}
+    return Facts(plan.threads, vectors, writes, code.workspace, tuple(dict.fromkeys(slow)))

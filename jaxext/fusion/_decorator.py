@@ -1,0 +1,182 @@
+"""The `fuse` decorator. The compiler is imported at the first call, to keep `import` quick."""
+
+import dataclasses
+import functools
+import sys
+import types
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, ParamSpec, Self, TypeVar, overload
+
+import jax
+import numpy as np
+from jaxtyping import Array, PyTree
+
+from jaxext import _compat
+from jaxext._compat import PyTreeDef
+from jaxext._compiler import backends
+from jaxext._compiler.backends.choice import BackendName
+from jaxext.kernels.decorator import identify
+from jaxext.kernels.specs import is_hashable
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Skeleton:
+    """A pytree without its arrays. `others` has `None` where one was."""
+
+    tree: PyTreeDef
+    others: Sequence[object] = dataclasses.field(compare=False)
+    identity: Hashable
+
+    def fill(self, arrays: Sequence[Array]) -> PyTree:
+        rest = iter(arrays)
+        return self.tree.unflatten([next(rest) if x is None else x for x in self.others])
+
+
+def _is_array(x: object) -> bool:
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSUMm"
+    return isinstance(x, jax.Array | jax.Ref | _compat.core.Tracer) or _compat.is_literal_array(x)
+
+
+def _partition(tree: PyTree) -> tuple[_Skeleton, list[Array]]:
+    leaves, structure = jax.tree.flatten(tree)
+    others = [None if _is_array(x) else x for x in leaves]
+    arrays = [x for x, other in zip(leaves, others, strict=True) if other is None]
+    return _Skeleton(structure, others, tuple(x is None or identify(x) for x in others)), arrays
+
+
+def _name(fn: object) -> str:
+    return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+
+
+def _apply(fn: Callable[..., _R], /, *args: object, **kwargs: object) -> _R:
+    return fn(*args, **kwargs)
+
+
+@_compat.weakref_lru_cache
+def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
+    """The function under `jit`. The cache goes when the function does."""
+    weak = weakref.ref(fn)
+
+    def run(skeleton: _Skeleton, *arrays: Array) -> tuple[_Skeleton, list[Array]]:
+        from jaxext.fusion._primitive import call_fused
+
+        results, held = [], weak()
+
+        def flat(*arrays: Array) -> list[Array]:
+            assert held
+            args, kwargs = skeleton.fill(arrays)
+            result, found = _partition(held(*args, **kwargs))
+            results.append(result)
+            return found
+
+        found = call_fused(flat, arrays, name, backends.resolve(backend))
+        return results[0], found
+
+    run.__name__ = run.__qualname__ = name
+    return jax.jit(run)
+
+
+@jax.tree_util.register_pytree_node_class
+class Fused(Generic[_P, _R]):
+    """A function that `jx.fuse` made. As a pytree it holds the function, which may be a module."""
+
+    def __init__(self, fn: Callable[_P, _R], backend: BackendName | None) -> None:
+        if isinstance(fn, types.FunctionType):
+            functools.update_wrapper(self, fn, updated=())
+        self.__wrapped__, self.__name__, self._backend = fn, _name(fn), backend
+
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        fn: Callable[..., _R] = self.__wrapped__
+        if jax.config.jax_disable_jit:
+            return fn(*args, **kwargs)
+        # Any other callable may hold arrays, so it is an argument itself.
+        is_plain = isinstance(fn, types.FunctionType)
+        skeleton, arrays = _partition((args if is_plain else (fn, *args), kwargs))
+        if not is_hashable(skeleton.identity):
+            _refuse(self.__name__, args=args, kwargs=kwargs, fn=fn)
+        compiled = _compiled(fn if is_plain else _apply, self._backend, self.__name__)
+        result, found = compiled(skeleton, *arrays)
+        return result.fill(found)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., _R]: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., _R]:
+        return self if instance is None else jax.tree_util.Partial(self, instance)
+
+    def __reduce__(self) -> str | tuple[type, tuple[Callable[_P, _R], BackendName | None]]:
+        """Where it has taken the name of its function, pickle finds it by that name."""
+        found = sys.modules.get(self.__module__)
+        for part in getattr(self, "__qualname__", "?").split("."):
+            found = getattr(found, part, None)
+        return self.__qualname__ if found is self else (Fused, (self.__wrapped__, self._backend))
+
+    def __repr__(self) -> str:
+        return f"<jaxext fused {self.__name__}>"
+
+    def tree_flatten(self) -> tuple[tuple[Callable[_P, _R]], BackendName | None]:
+        return (self.__wrapped__,), self._backend
+
+    @classmethod
+    def tree_unflatten(
+        cls, backend: BackendName | None, children: Sequence[Callable[_P, _R]]
+    ) -> Self:
+        return cls(children[0], backend)
+
+
+def _refuse(name: str, **arguments: PyTree) -> None:
+    for label, tree in arguments.items():
+        for path, x in jax.tree.leaves_with_path(tree):
+            if not _is_array(x) and not is_hashable(identify(x)):
+                raise TypeError(
+                    f"{name}: `{label}{jax.tree_util.keystr(path)}` is a {type(x).__name__}. It is "
+                    "not an array, so it is static, and must be hashable. Make it so, register its "
+                    "class as a pytree, or close over it."
+                )
+
+
+@overload
+def fuse(fn: Callable[_P, _R], /, *, backend: BackendName | None = None) -> Fused[_P, _R]: ...
+@overload
+def fuse(
+    fn: None = None, /, *, backend: BackendName | None = None
+) -> Callable[[Callable[_P, _R]], Fused[_P, _R]]: ...
+
+
+def fuse(
+    fn: Callable[_P, _R] | None = None, /, *, backend: BackendName | None = None
+) -> Fused[_P, _R] | Callable[[Callable[_P, _R]], Fused[_P, _R]]:
+    """Make plain JAX code fast on a CPU. It is a decorator or a plain call.
+
+    It compiles the loops and the other regions where jaxext is faster than XLA, and leaves the rest
+    to XLA. Results are the same up to rounding. Every transformation works on either side of it,
+    and reverse mode also goes through `lax.while_loop`. `jx.explain` shows what it chose.
+
+    ```python
+    @jx.fuse
+    def decay(x, rate):
+        return jax.lax.fori_loop(0, 1000, lambda _, x: x - rate * jnp.sin(x), x)
+
+    jax.grad(lambda rate: decay(jnp.ones(64), rate).sum())(jnp.float32(1e-3))
+    ```
+
+    Args:
+        fn: Any function that `jax.jit` takes, a method or an Equinox module. Arguments that are not
+            arrays are static, so each new Python number compiles it again.
+        backend: `"cpu"` compiles the regions, `"debug"` interprets them, and `"xla"` and `"triton"`
+            leave everything to XLA. With `None`, see `use_backend`.
+    """
+    backends.check_name("fuse: `backend`", backend)
+    if fn is None:
+        return lambda fn: fuse(fn, backend=backend)
+    if not callable(fn):
+        raise TypeError(f"fuse: `fn` must be a function, but it is {fn!r}. Options go by keyword.")
+    return Fused(fn, backend)

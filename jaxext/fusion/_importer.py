@@ -1,0 +1,182 @@
+"""Import one equation of fused code as a gridless kernel.
+
+Nothing is derived from that kernel, so calls are inlined at once. Axes are never merged, so that
+each can still be followed.
+"""
+
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxext import _compat
+from jaxext._compat import Eqn, core
+from jaxext._compiler import pipeline
+from jaxext._compiler.frontend import keys
+from jaxext._compiler.frontend.importer import Importer
+from jaxext._compiler.frontend.reader import Item, as_values
+from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
+from jaxext._compiler.ir.primitive import BoundPrimitive
+from jaxext._compiler.ir.source import Unsupported, is_in_jax
+from jaxext._compiler.ir.types import BOOL, I32, widened
+from jaxext.fusion._graph import callee
+from jaxext.fusion._while import any_lane_p
+
+#: These use `unvmap_any` only to keep a batch in step, so their results are the same in any batch.
+_LIBRARIES = {"diffrax", "equinox", "lineax", "optimistix"}
+_POOLS = {"any_lane": "or", "unvmap_any": "or", "unvmap_all": "or", "unvmap_max": "max"}
+
+
+class Check(NamedTuple):
+    """An `eqx.error_if`. If it fails, `status` gets 1 more than the argument of `fail`."""
+
+    status: Buffer
+    fail: Callable[[np.ndarray], object]
+
+
+class Imported(NamedTuple):
+    """`kernel` has an input for each operand that is no literal, and an output for each result."""
+
+    kernel: KernelIR
+    checks: list[Check]
+
+
+def keeps_in_step(eqn: Eqn) -> bool:
+    """Whether an equation looks across a batch only to decide how much work is done."""
+    if eqn.primitive.name not in _POOLS or eqn.primitive is any_lane_p:
+        return eqn.primitive is any_lane_p
+    files = (pathlib.PurePath(file) for file in _compat.all_files(eqn) if not is_in_jax(file))
+    caller = next((file for file in files if file.name != "_unvmap.py"), None)
+    return caller is not None and not _LIBRARIES.isdisjoint(caller.parts[-4:-1])
+
+
+def _failure(eqn: Eqn) -> tuple[Callable[[np.ndarray], object], core.Atom] | None:
+    """If an equation is the branch in `eqx.error_if`, what it calls, and with which operand."""
+    if eqn.primitive.name != "cond" or len(eqn.params["branches"]) != 2:
+        return None
+    body = _compat.open_jaxpr(eqn.params["branches"][1])[0]
+    first = next((x for x in body.eqns if x.primitive.name == "pure_callback"), None)
+    fn = first and getattr(first.params["callback"], "callback_func", None)
+    name = getattr(fn, "__module__", None), getattr(fn, "__name__", None)
+    if not first or not fn or name != ("equinox._errors", "raises"):
+        return None
+    (index,) = first.invars
+    if isinstance(index, core.Literal):
+        return fn, index
+    return (fn, eqn.invars[1 + body.invars.index(index)]) if index in body.invars else None
+
+
+class _FusedImporter(Importer):
+    def __init__(self, b: Builder) -> None:
+        super().__init__(b)
+        self.located = True
+        self.checks: list[Check] = []
+        self.failed = b.alloc("failed", (), BOOL)
+
+    def test(self, go: Value) -> tuple[Value, Value]:
+        """A failed check ends every loop, which might otherwise never end."""
+        b = self.b
+        go = b.both(go, b.map("not", b.load(b.whole(self.failed)))) if self.checks else go
+        flag, go = super().test(go)
+        return b.pool("each", flag) if go.size > 1 else flag, go
+
+    def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
+        b, name = self.b, eqn.primitive.name
+        if inner := callee(eqn):
+            if name != "jit":
+                return self.run(inner, args)
+        elif name == "checkpointed_loop":
+            return self.run(eqn.params["jaxpr"], args)
+        elif keeps_in_step(eqn):
+            (x,), fn = as_values(args), _POOLS[name]
+            flip = lambda x: b.map("not", x) if name == "unvmap_all" else x
+            return [flip(b.pool(fn, b.reduce(fn, flip(x), range(len(x.shape)))))]
+        elif failure := _failure(eqn):
+            return self._check(eqn, as_values(args), *failure)
+        elif name == "dot_general":
+            return [self._dot(eqn, *as_values(args))]
+        elif name == "eigh" or (name == "svd" and eqn.params["compute_uv"]):
+            raise Unsupported(f"`{name}` (the signs of its vectors would not be XLA's)", b.source)
+        elif name in ("kernel_call", "kernel_tangent", "fused"):
+            raise Unsupported("a call of another kernel", b.source)
+        elif name.endswith("callback") or name == "debug_print":
+            raise Unsupported(f"`{name}`", b.source)
+        bound = BoundPrimitive(
+            eqn.primitive, eqn.params, [keys.impl_of(x.aval) for x in eqn.invars]
+        )
+        if not bound.is_marker:
+            return super().equation(eqn, args)
+        found = zip(self.apply(bound.implement, *args), eqn.outvars, strict=True)
+        return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
+
+    def _check(
+        self, eqn: Eqn, args: Values, fail: Callable[[np.ndarray], object], index: core.Atom
+    ) -> Sequence[Item]:
+        b, status = self.b, Buffer("status", (), I32)
+        self.checks.append(Check(status, fail))
+        number = (
+            b.const(index.val, I32)
+            if isinstance(index, core.Literal)
+            else args[eqn.invars.index(index)]
+        )
+
+        def record() -> Values:
+            b.store(b.whole(self.failed), b.const(True, BOOL))
+            b.accumulate("max", b.whole(status), b.map("add", b.convert(number, I32), 1))
+            return ()
+
+        b.branch(b.map("gt", args[0], 0), record, lambda: ())
+        return self.run(eqn.params["branches"][0], args[1:])
+
+    def _dot(self, eqn: Eqn, x: Value, y: Value) -> Value:
+        """The longest axis of each kind is the product's own, and the others count as a batch."""
+        b, dtype = self.b, keys.raw_type(eqn.outvars[0].aval).dtype
+        if x.dtype != y.dtype:
+            x, y = b.convert(x, dtype), b.convert(y, dtype)
+        (x_sum, y_sum), (x_batch, y_batch) = eqn.params["dimension_numbers"]
+        # Each axis gets a number, in the order of the result and then of the sum.
+        rows = [(a, None) for a in range(len(x.shape)) if a not in (*x_sum, *x_batch)]
+        columns = [(None, a) for a in range(len(y.shape)) if a not in (*y_sum, *y_batch)]
+        batch, sums = list(zip(x_batch, y_batch, strict=True)), list(zip(x_sum, y_sum, strict=True))
+        axes: list[tuple[int | None, int | None]] = [*batch, *rows, *columns, *sums]
+        sizes = [x.shape[a] if a is not None else y.shape[c or 0] for a, c in axes]
+        longest = lambda kind: max(map(axes.index, kind), key=sizes.__getitem__, default=None)
+        m, n, k = longest(rows), longest(columns), longest(sums)
+        outer = [a for a in range(len(axes)) if a not in (m, n, k)]
+
+        def side(z: Value, which: int, order: list[int | None]) -> Value:
+            spots = {axes[a][which]: i for i, a in enumerate(order) if a is not None}
+            shape = [1 if a is None else sizes[a] for a in order]
+            return b.broadcast(z, shape, [spots[d] for d in range(len(z.shape))])
+
+        left, right = side(x, 0, [*outer, m, k]), side(y, 1, [*outer, k, n])
+        summed, wide = len(axes) - len(sums), dtype if len(sums) < 2 else widened(dtype)
+        order = [a for a in (*outer, m, n) if a is not None]
+        product = b.dot(left, right, wide, eqn.params["precision"])
+        product = b.reshape(product, [sizes[a] for a in order])
+        product = b.reduce("add", product, [i for i, a in enumerate(order) if a >= summed])
+        order = [a for a in order if a < summed]
+        return b.convert(b.transpose(product, [order.index(a) for a in range(summed)]), dtype)
+
+
+def import_equation(eqn: Eqn) -> Imported:
+    """It raises `NotImplementedError` for what the `cpu` back end lacks."""
+    buffer = lambda name, atom: Buffer(name, *keys.raw_type(atom.aval))
+    inputs = {k: buffer("x", x) for k, x in enumerate(eqn.invars) if isinstance(x, core.Var)}
+    outputs = [buffer("y", var) for var in eqn.outvars]
+    b = Builder(inputs.values())
+    with b.program(()) as body:
+        importer, b.source = _FusedImporter(b), eqn.source_info.traceback
+        args: list[Item] = [
+            b.const(np.asarray(x.val), keys.raw_type(x.aval).dtype)
+            if isinstance(x, core.Literal)
+            else b.load(b.whole(inputs[k]))
+            for k, x in enumerate(eqn.invars)
+        ]
+        for output, x in zip(outputs, as_values(importer.equation(eqn, args)), strict=True):
+            b.store(b.whole(output), x)
+    outputs += [check.status for check in importer.checks]
+    kernel = KernelIR(eqn.primitive.name, (), tuple(inputs.values()), tuple(outputs), body)
+    return Imported(pipeline.FUSED_EQUATION(kernel), importer.checks)

@@ -1,0 +1,160 @@
+"""What is known of each equation: whether it can be compiled, where it can be cut, what it costs."""
+
+import functools
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxext import _compat
+from jaxext._compat import Eqn, core
+from jaxext._compiler.analysis.axes import Axes, Axis, Cut
+from jaxext._compiler.analysis.costs import own_cost, trips
+from jaxext._compiler.analysis.updates import Updates
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.manager import is_strict
+from jaxext._compiler.ir.nodes import Buffer
+from jaxext._compiler.ir.primitive import BoundPrimitive
+from jaxext._compiler.ir.source import SlowPath, TooLarge, Unsupported, source_line
+from jaxext.fusion._importer import import_equation, keeps_in_step
+
+#: XLA's libraries win at a product whose three sides all reach this, or with a matrix this large.
+_LONG_SIDE, _LARGE_MATRIX = 64, 2**18
+#: These go to libraries, so that there is no need to try.
+_FOREIGN = {
+    "conv_general_dilated": "a convolution",
+    "fft": "an FFT",
+    "ragged_dot_general": "a ragged product",
+}
+
+
+class Cost(NamedTuple):
+    """Of one program: the elements of its largest step, and its work on cut and on uncut values."""
+
+    widest: int
+    own: int
+    repeated: int
+
+
+def inside(eqn: Eqn) -> Iterator[Eqn]:
+    """An equation and all those inside it."""
+    yield eqn
+    for jaxpr in _compat.inner_jaxprs(eqn):
+        yield from _compat.equations(jaxpr)
+
+
+def _is_large_product(eqn: Eqn) -> bool:
+    (x, y), ((summed, _), (batch, _)) = (
+        map(_compat.shape_of, eqn.invars),
+        eqn.params["dimension_numbers"],
+    )
+    k, count = (math.prod(x[a] for a in axes) for axes in (summed, batch))
+    m, n = (math.prod(shape) // max(k * count, 1) for shape in (x, y))
+    return min(m, n, k) >= _LONG_SIDE or (
+        min(k, max(m, n)) >= 256 and k * max(m, n) > _LARGE_MATRIX
+    )
+
+
+def _for_libraries(eqn: Eqn) -> SlowPath | None:
+    for x in inside(eqn):
+        what = _FOREIGN.get(x.primitive.name)
+        what = (
+            "a large product"
+            if x.primitive.name == "dot_general" and _is_large_product(x)
+            else what
+        )
+        if what:
+            line = source_line(x.source_info.traceback)
+            return SlowPath(
+                what, line, "XLA's libraries are faster at it", "Nothing needs to change."
+            )
+    return None
+
+
+class Piece:
+    """An equation as a kernel. Its inputs are the operands that are not literals."""
+
+    def __init__(self, eqn: Eqn) -> None:
+        self.kernel, self.checks = import_equation(eqn)
+        self.axes = Axes(self.kernel)
+        self.classes = self.axes.classes()
+        self.cut = functools.cache(self._cut)
+
+    def _cut(self, root: Axis | None, local: frozenset[Buffer]) -> tuple[Cut, Cost] | None:
+        cut = self.axes.cut(root, local)
+        return cut and (cut, self._cost(cut))
+
+    @functools.cached_property
+    def _free(self) -> set[nodes.Op]:
+        """The copies that go away when values are updated in place, or indexed where they lie."""
+        updates = Updates(self.kernel)
+        copies = [op for op in updates.copies.values() if updates.dies_at(op.x, op)]
+        return {*copies, *(x.op for x in updates.loads if x.op)}
+
+    def _cost(self, cut: Cut) -> Cost:
+        widest = own = repeated = 0
+        for op, parents in self.kernel.sites:
+            if isinstance(op, nodes.MemoryOp):
+                is_edge = op.place.is_whole and op.place.buffer in self.kernel.arguments
+                if is_edge or op in self._free:
+                    continue
+                size, is_cut = op.place.access.size, op in cut.axes
+            elif isinstance(op, nodes.MapOp | nodes.DotOp):
+                size, is_cut = op.result.size, op.result in cut.axes or op in cut.sums
+                if op.result in self.axes.formulas and size > 1:
+                    continue
+            elif isinstance(op, nodes.ReduceOp | nodes.ReshapeOp):
+                size, is_cut = op.x.size, (op, 0) in cut.axes
+            else:
+                continue
+            steps = size * (op.a.shape[-1] if isinstance(op, nodes.DotOp) else max(own_cost(op), 1))
+            steps *= math.prod(map(trips, nodes.loops_among(parents)))
+            shrinks = is_cut and not (isinstance(op, nodes.DotOp) and op in cut.sums)
+            widest = max(widest, size // cut.length if shrinks else size)
+            own, repeated = (
+                (own + steps // cut.length, repeated) if is_cut else (own, repeated + steps)
+            )
+        return Cost(widest, own, repeated)
+
+
+class Pieces:
+    """Equal equations, such as those of a model's layers, share a piece."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Piece | SlowPath] = {}
+
+    def __getitem__(self, eqn: Eqn) -> Piece | SlowPath:
+        operands = tuple(
+            (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, core.Literal) else x.aval
+            for x in eqn.invars
+        )
+        key = BoundPrimitive(eqn.primitive, eqn.params, ()), operands, keeps_in_step(eqn)
+        if key not in self._known:
+            self._known[key] = _for_libraries(eqn) or _attempt(eqn)
+        return self._known[key]
+
+
+def _attempt(eqn: Eqn) -> Piece | SlowPath:
+    name, line = f"`{eqn.primitive.name}`", source_line(eqn.source_info.traceback)
+    move = "Move it out of the loop, or write it with other operations."
+    if effect := next((x for x in reversed(list(inside(eqn))) if _compat.has_effects(x)), None):
+        line = source_line(effect.source_info.traceback)
+        return SlowPath(
+            f"`{effect.primitive.name}`", line, "it has a side effect", "Move it out of the loop."
+        )
+    if not all(_compat.is_plain_array(x.aval) for x in (*eqn.invars, *eqn.outvars)):
+        return SlowPath(name, line, "it takes or gives something other than an array", move)
+    try:
+        return Piece(eqn)
+    except Unsupported as error:
+        where = source_line(error.source) if error.source else line
+        return SlowPath(error.what, where, "the `cpu` back end lacks it", move)
+    except (TooLarge, RecursionError):
+        return SlowPath(
+            name, line, "it is too long to compile", "Turn Python loops into `lax.scan`."
+        )
+    except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
+        if is_strict():
+            raise
+        return SlowPath(name, line, f"it could not be imported ({error})", move)

@@ -1,0 +1,230 @@
+"""The primitive that marks fused code, and its rules.
+
+Each transformation is JAX's own, applied to the jaxpr inside, and gives fused code again. Regions
+are chosen only when the result is lowered, so they see the batch and the backward pass too.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import (
+    Aval,
+    Eqn,
+    LoweringContext,
+    ad,
+    ad_util,
+    batching,
+    core,
+    dispatch,
+    mlir,
+    pe,
+)
+from jaxext._compiler.backends.choice import BackendName
+from jaxext.fusion import _lowering, _while
+from jaxext.fusion._graph import fused_p
+from jaxext.fusion._regions import plan
+from jaxext.loops._jaxprs import (
+    Jaxpr,
+    Mask,
+    call,
+    lift_constants,
+    pick,
+    prune,
+    spread,
+    trace,
+    types,
+)
+from jaxext.primitives.indexing import is_ref
+
+#: Fewer bytes of residuals than this are not worth a second forward pass.
+_CHEAP_RESIDUALS = 2**20
+
+
+def _bind(jaxpr: Jaxpr, args: Sequence[Any], **params: Any) -> list[Any]:
+    if any(isinstance(x, core.Tracer) for x in jaxpr.consts):
+        jaxpr, consts = lift_constants(jaxpr)
+        args = [*consts, *args]
+    return list(fused_p.bind(*args, jaxpr=jaxpr, **params))
+
+
+def call_fused(
+    fn: Callable[..., list[Array]], args: Sequence[Any], name: str, backend: BackendName | None
+) -> list[Array]:
+    """Trace a function of arrays and refs, and bind it. The primitive itself takes no ref."""
+    with _while.reversible():
+        jaxpr, consts = lift_constants(trace(fn, types(args)))
+    args = [*consts, *args]
+    refs = list(map(is_ref, args))
+    values = [x[...] if is_one else x for x, is_one in zip(args, refs, strict=True)]
+    written, count = _compat.written_inputs(jaxpr), len(jaxpr.out_avals)
+
+    def pure(*values: Array) -> list[Array]:
+        own = [jax.new_ref(x) if is_one else x for x, is_one in zip(values, refs, strict=True)]
+        return [*call(jaxpr, *own), *(ref[...] for ref in pick(own, written))]
+
+    whole = trace(pure, types(values)) if any(refs) else jaxpr
+    if core.internal_mutable_array_effect in whole.effects:
+        whole = _compat.without_local_refs(whole)
+    results = _bind(whole, values, name=name, backend=backend)
+    for ref, x in zip(pick(args, written), results[count:], strict=True):
+        ref[...] = x
+    return results[:count]
+
+
+@fused_p.def_effectful_abstract_eval
+def _types(*avals: Aval, jaxpr: Jaxpr, **_: object) -> tuple[list[Aval], set[Any]]:
+    effects = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
+    return list(jaxpr.out_avals), effects
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, **params: Any) -> Any:
+    moving = [not isinstance(t, ad_util.Zero) for t in tangents]
+    with _while.reversible():
+        derived, varies = ad.jvp_jaxpr(jaxpr, moving, False)
+    found = _bind(derived, [*primals, *pick(tangents, moving)], **params)
+    outputs = found[: len(varies)]
+    zeros = [ad_util.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
+    return outputs, spread(found[len(varies) :], varies, zeros)
+
+
+class _Halves(NamedTuple):
+    """`first` gives the known outputs and then residuals. `second` takes those, the known inputs
+    that it `needs`, and the unknown inputs."""
+
+    first: Jaxpr
+    second: Jaxpr
+    needs: Mask
+    unknown: Mask
+
+
+@_compat.weakref_lru_cache
+def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) -> _Halves:
+    first, second, outputs, _ = pe.partial_eval_jaxpr_nounits(jaxpr, unknown, False)
+    count, n = len(outputs) - sum(outputs), len(first.in_avals)
+    body = _compat.open_jaxpr(first)[0]
+    positions = {id(var): k for k, var in enumerate(body.invars)}
+    sources = [positions.get(id(var)) for var in body.outvars[count:]]
+    saved = [k is None for k in sources]
+    nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
+    is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu")
+    if is_compiled and nbytes >= _CHEAP_RESIDUALS and not first.effects and plan(first).is_complete:
+        # Made again beside the backward pass, residuals stay in each program's cache.
+        saved = [False] * len(saved)
+    again = [not is_saved for is_saved in saved]
+    rerun = (
+        None
+        if not any(k is None for k in pick(sources, again))
+        else prune(first, [False] * count + again, keep_inputs=True)[0]
+    )
+
+    def rest(*args: Array) -> list[Array]:
+        residuals, known, others = (
+            args[: sum(saved)],
+            args[sum(saved) :][:n],
+            args[sum(saved) + n :],
+        )
+        remade = call(rerun, *known) if rerun else [known[k] for k in sources if k is not None]
+        return call(second, *spread(residuals, saved, spread(remade, again)), *others)
+
+    kept = pick(first.out_avals[count:], saved)
+    whole = trace(rest, [*kept, *first.in_avals, *second.in_avals[len(saved) :]])
+    always = [True] * len(kept) + [False] * n + [True] * sum(unknown)
+    whole, used = prune(whole, [True] * sum(outputs), keep_inputs=always)
+    first = prune(first, [True] * count + saved, keep_inputs=True)[0]
+    return _Halves(first, whole, used[len(kept) :][:n], outputs)
+
+
+def _partial_eval(partial: Any, *tracers: Any, jaxpr: Jaxpr, **params: Any) -> list[Any]:
+    unknown = tuple(not tracer.is_known() for tracer in tracers)
+    known = [tracer.pval.get_known() for tracer in tracers if tracer.is_known()]
+    halves = _split(jaxpr, unknown, params["backend"])
+    count = len(halves.unknown) - sum(halves.unknown)
+    found = _bind(halves.first, known, **params)
+    given = map(partial.new_instantiated_const, [*found[count:], *pick(known, halves.needs)])
+    operands = [*given, *pick(tracers, unknown)]
+    staged = partial.default_process_primitive(fused_p, operands, params | {"jaxpr": halves.second})
+    return spread(staged, halves.unknown, spread(found[:count], [not x for x in halves.unknown]))
+
+
+@_compat.weakref_lru_cache
+def _transposed(
+    jaxpr: Jaxpr, linear: tuple[bool, ...], given: tuple[bool, ...], avals: tuple[Aval, ...]
+) -> tuple[Jaxpr, Mask]:
+    nonzero, count = [], len(linear) - sum(linear)
+
+    def pull(*args: Array) -> list[Array]:
+        first, second, _, _ = pe.partial_eval_jaxpr_nounits(jaxpr, linear, True)
+        zeros = [ad_util.Zero(aval.to_ct_aval()) for aval in jaxpr.out_avals]
+        residuals = call(first, *args[:count])
+        found = _compat.transpose(second, residuals, spread(args[count:], given, zeros))
+        nonzero.extend(not isinstance(ct, ad_util.Zero) for ct in found)
+        return pick(found, nonzero)
+
+    with _while.reversible():
+        return trace(pull, avals), nonzero
+
+
+def _transpose(cts: Sequence[Any], *args: Any, jaxpr: Jaxpr, **params: Any) -> list[Any]:
+    linear = tuple(map(ad.is_undefined_primal, args))
+    given = tuple(not isinstance(ct, ad_util.Zero) for ct in cts)
+    operands = [*pick(args, [not x for x in linear]), *pick(cts, given)]
+    derived, nonzero = _transposed(jaxpr, linear, given, tuple(types(operands)))
+    name = (
+        params["name"]
+        if params["name"].startswith("the gradient")
+        else f"the gradient of {params['name']}"
+    )
+    return spread(spread(_bind(derived, operands, **params | {"name": name}), nonzero), linear)
+
+
+def _batch(
+    axis: batching.AxisData,
+    args: Sequence[Any],
+    dims: Sequence[int | None],
+    *,
+    jaxpr: Jaxpr,
+    **params: Any,
+) -> tuple[list[Any], Sequence[int | None]]:
+    batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
+    return _bind(batched, args, **params), out_dims
+
+
+def _dce(used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
+    if not any(used) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    jaxpr, needed = _pruned(eqn.params["jaxpr"], tuple(used))
+    return needed, eqn.replace(
+        invars=pick(eqn.invars, needed),
+        outvars=pick(eqn.outvars, used),
+        params=eqn.params | {"jaxpr": jaxpr},
+        effects=_types(jaxpr=jaxpr)[1],
+    )
+
+
+_pruned = _compat.weakref_lru_cache(lambda jaxpr, used: prune(jaxpr, used))
+
+
+def _lower(on_cpu: bool, ctx: LoweringContext, *args: object, jaxpr: Jaxpr, **params: Any) -> Any:
+    # An exported artifact must run without jaxext, and XLA cannot partition a kernel.
+    is_free = on_cpu and not _compat.is_exporting(ctx) and not _compat.is_partitioned(ctx)
+    if is_free and params["backend"] not in ("xla", "triton"):
+        run = functools.partial(_lowering.run, jaxpr, params["name"], params["backend"] or "cpu")
+    else:
+        run = functools.partial(call, jaxpr)
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
+
+
+fused_p.def_impl(functools.partial(dispatch.apply_primitive, fused_p))
+ad.primitive_jvps[fused_p] = _jvp
+ad.primitive_transposes[fused_p] = _transpose
+pe.custom_partial_eval_rules[fused_p] = _partial_eval
+batching.fancy_primitive_batchers[fused_p] = _batch
+_compat.register_dce(fused_p, _dce)
+_compat.register_call(fused_p, _bind)
+mlir.register_lowering(fused_p, functools.partial(_lower, False))
+mlir.register_lowering(fused_p, functools.partial(_lower, True), platform="cpu")
