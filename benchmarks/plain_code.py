@@ -19,7 +19,9 @@ class Program(NamedTuple):
 
 
 def normal(*shape: int, scale: float = 1.0, seed: int = 0) -> jax.Array:
-    return jnp.asarray(scale * np.random.default_rng([seed, *shape]).normal(size=shape), jnp.float32)
+    return jnp.asarray(
+        scale * np.random.default_rng([seed, *shape]).normal(size=shape), jnp.float32
+    )
 
 
 def rk4(f, y, dt):
@@ -207,7 +209,9 @@ def _predators():
 
         control = diffrax.PIDController(rtol=1e-5, atol=1e-6)
         term, solver = diffrax.ODETerm(field), diffrax.Tsit5()
-        return diffrax.diffeqsolve(term, solver, 0, 20, 0.1, y, rates, stepsize_controller=control).ys
+        return diffrax.diffeqsolve(
+            term, solver, 0, 20, 0.1, y, rates, stepsize_controller=control
+        ).ys
 
     return solve, jnp.array([1.1, 0.7])
 
@@ -273,5 +277,14 @@ def cnn(batch=32):
 DENSE = [transformer_block, cnn]
 LOOPS = [
     *(pendulums, kalman_filters, kalman_cholesky, bodies, mixture, grus, lstm, hmms, ray_marching),
-    *(scalars, chain, history, wave, diffrax_alone, diffrax_batched, optimistix_roots, blackjax_nuts),
+    *(
+        scalars,
+        chain,
+        history,
+        wave,
+        diffrax_alone,
+        diffrax_batched,
+        optimistix_roots,
+        blackjax_nuts,
+    ),
 ]

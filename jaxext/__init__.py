@@ -44,6 +44,8 @@ from jaxext.primitives import (
 
 if TYPE_CHECKING:
     from jaxext import nn, ops, testing
+    from jaxext._compiler.ir.source import SlowPath
+    from jaxext.fusion._explain import Explanation, KernelReport, explain
     from jaxext.kernels.autotune import autotune
 
 __version__ = "0.2.0.dev0"
@@ -52,12 +54,15 @@ __all__ = [
     "AtomicOpType",
     "Axis",
     "BlockSpec",
+    "Explanation",
     "Fused",
     "Kernel",
+    "KernelReport",
     "NamedArray",
     "PlanReport",
     "RematReport",
     "ScanCheckpointPolicy",
+    "SlowPath",
     "atomic_add",
     "atomic_and",
     "atomic_cas",
@@ -74,6 +79,7 @@ __all__ = [
     "debug_print",
     "dot",
     "ds",
+    "explain",
     "extend",
     "fold",
     "fuse",
@@ -103,6 +109,8 @@ def _load(name: str) -> object:
     """Load the parts that many programs never use on first use, to keep the import quick."""
     if name in ("nn", "ops", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
+    if name in ("Explanation", "KernelReport", "SlowPath", "explain"):
+        return getattr(importlib.import_module(f"{__name__}.fusion._explain"), name)
     if name == "autotune":
         return importlib.import_module(f"{__name__}.kernels.autotune").autotune
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

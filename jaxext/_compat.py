@@ -291,7 +291,7 @@ def register_call(primitive: core.Primitive, bind: Callable[..., Sequence[Any]])
     `bind(jaxpr, args, **other_params)` applies it.
     """
     same = lambda *args: args[-2:]
-    rule = functools.partial(pe.closed_call_partial_eval_custom_rule, "jaxpr", same)
+    rule: Any = functools.partial(pe.closed_call_partial_eval_custom_rule, "jaxpr", same)
     pe.partial_eval_jaxpr_custom_rules[primitive] = rule
     vars(primitive).update(
         is_high=lambda *avals, jaxpr, **_: jaxpr.is_high,

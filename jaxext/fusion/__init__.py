@@ -1,4 +1,4 @@
-"""`fuse` and `explain`: compile the parts of plain JAX code that gain from it, and say which."""
+"""`fuse` compiles the parts of plain JAX code that gain from it, and `explain` says which."""
 
 from jaxext.fusion._decorator import Fused, fuse
 

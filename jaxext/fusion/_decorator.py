@@ -43,9 +43,11 @@ def _is_array(x: object) -> bool:
     return isinstance(x, jax.Array | jax.Ref | _compat.core.Tracer) or _compat.is_literal_array(x)
 
 
-def _partition(tree: PyTree) -> tuple[_Skeleton, list[Array]]:
+def partition(tree: PyTree, shapes: bool = False) -> tuple[_Skeleton, list[Array]]:
+    """Take the arrays out of a pytree and, with `shapes`, what stands for one."""
     leaves, structure = jax.tree.flatten(tree)
-    others = [None if _is_array(x) else x for x in leaves]
+    stands = lambda x: shapes and isinstance(x, jax.ShapeDtypeStruct)
+    others = [None if _is_array(x) or stands(x) else x for x in leaves]
     arrays = [x for x, other in zip(leaves, others, strict=True) if other is None]
     return _Skeleton(structure, others, tuple(x is None or identify(x) for x in others)), arrays
 
@@ -71,7 +73,7 @@ def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
         def flat(*arrays: Array) -> list[Array]:
             assert held
             args, kwargs = skeleton.fill(arrays)
-            result, found = _partition(held(*args, **kwargs))
+            result, found = partition(held(*args, **kwargs))
             results.append(result)
             return found
 
@@ -89,7 +91,9 @@ class Fused(Generic[_P, _R]):
     def __init__(self, fn: Callable[_P, _R], backend: BackendName | None) -> None:
         if isinstance(fn, types.FunctionType):
             functools.update_wrapper(self, fn, updated=())
-        self.__wrapped__, self.__name__, self._backend = fn, _name(fn), backend
+        self.__wrapped__: Callable[_P, _R] = fn
+        self.__name__ = _name(fn)
+        self._backend: BackendName | None = backend
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         fn: Callable[..., _R] = self.__wrapped__
@@ -97,7 +101,7 @@ class Fused(Generic[_P, _R]):
             return fn(*args, **kwargs)
         # Any other callable may hold arrays, so it is an argument itself.
         is_plain = isinstance(fn, types.FunctionType)
-        skeleton, arrays = _partition((args if is_plain else (fn, *args), kwargs))
+        skeleton, arrays = partition((args if is_plain else (fn, *args), kwargs))
         if not is_hashable(skeleton.identity):
             _refuse(self.__name__, args=args, kwargs=kwargs, fn=fn)
         compiled = _compiled(fn if is_plain else _apply, self._backend, self.__name__)
@@ -114,10 +118,10 @@ class Fused(Generic[_P, _R]):
 
     def __reduce__(self) -> str | tuple[type, tuple[Callable[_P, _R], BackendName | None]]:
         """Where it has taken the name of its function, pickle finds it by that name."""
-        found = sys.modules.get(self.__module__)
-        for part in getattr(self, "__qualname__", "?").split("."):
+        found, name = sys.modules.get(self.__module__), str(vars(self).get("__qualname__"))
+        for part in name.split("."):
             found = getattr(found, part, None)
-        return self.__qualname__ if found is self else (Fused, (self.__wrapped__, self._backend))
+        return name if found is self else (Fused, (self.__wrapped__, self._backend))
 
     def __repr__(self) -> str:
         return f"<jaxext fused {self.__name__}>"

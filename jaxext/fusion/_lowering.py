@@ -149,7 +149,9 @@ def _with_regions(eqn: Eqn, name: str, backend: BackendName) -> Params:
         if not any(x is jaxpr for jaxpr in chosen):
             return x
         closed = _compat.close_jaxpr(*_compat.open_jaxpr(x))
-        bind = functools.partial(fused_p.bind, jaxpr=closed, name=name, backend=backend)
+        bind = functools.partial(
+            fused_p.bind, jaxpr=closed, name=name, backend=backend, gradient=None
+        )
         marked = trace(bind, closed.in_avals)
         return _compat.open_jaxpr(marked)[0] if isinstance(x, core.Jaxpr) else marked
 

@@ -64,13 +64,15 @@ def call_fused(
     written, count = _compat.written_inputs(jaxpr), len(jaxpr.out_avals)
 
     def pure(*values: Array) -> list[Array]:
-        own = [jax.new_ref(x) if is_one else x for x, is_one in zip(values, refs, strict=True)]
+        own: list[Any] = [
+            jax.new_ref(x) if is_one else x for x, is_one in zip(values, refs, strict=True)
+        ]
         return [*call(jaxpr, *own), *(ref[...] for ref in pick(own, written))]
 
     whole = trace(pure, types(values)) if any(refs) else jaxpr
     if core.internal_mutable_array_effect in whole.effects:
         whole = _compat.without_local_refs(whole)
-    results = _bind(whole, values, name=name, backend=backend)
+    results = _bind(whole, values, name=name, backend=backend, gradient=None)
     for ref, x in zip(pick(args, written), results[count:], strict=True):
         ref[...] = x
     return results[:count]
@@ -94,12 +96,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, **par
 
 class _Halves(NamedTuple):
     """`first` gives the known outputs and then residuals. `second` takes those, the known inputs
-    that it `needs`, and the unknown inputs."""
+    that it `needs`, and the unknown inputs. `story` tells `explain` so."""
 
     first: Jaxpr
     second: Jaxpr
     needs: Mask
     unknown: Mask
+    story: str
 
 
 @_compat.weakref_lru_cache
@@ -136,7 +139,12 @@ def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None)
     always = [True] * len(kept) + [False] * n + [True] * sum(unknown)
     whole, used = prune(whole, [True] * sum(outputs), keep_inputs=always)
     first = prune(first, [True] * count + saved, keep_inputs=True)[0]
-    return _Halves(first, whole, used[len(kept) :][:n], outputs)
+    story = (
+        "recomputes the forward pass"
+        if rerun
+        else f"takes {nbytes:,} saved bytes from the forward pass"
+    )
+    return _Halves(first, whole, used[len(kept) :][:n], outputs, story)
 
 
 def _partial_eval(partial: Any, *tracers: Any, jaxpr: Jaxpr, **params: Any) -> list[Any]:
@@ -147,7 +155,8 @@ def _partial_eval(partial: Any, *tracers: Any, jaxpr: Jaxpr, **params: Any) -> l
     found = _bind(halves.first, known, **params)
     given = map(partial.new_instantiated_const, [*found[count:], *pick(known, halves.needs)])
     operands = [*given, *pick(tracers, unknown)]
-    staged = partial.default_process_primitive(fused_p, operands, params | {"jaxpr": halves.second})
+    params |= {"jaxpr": halves.second, "gradient": halves.story}
+    staged = partial.default_process_primitive(fused_p, operands, params)
     return spread(staged, halves.unknown, spread(found[:count], [not x for x in halves.unknown]))
 
 
@@ -174,12 +183,7 @@ def _transpose(cts: Sequence[Any], *args: Any, jaxpr: Jaxpr, **params: Any) -> l
     given = tuple(not isinstance(ct, ad_util.Zero) for ct in cts)
     operands = [*pick(args, [not x for x in linear]), *pick(cts, given)]
     derived, nonzero = _transposed(jaxpr, linear, given, tuple(types(operands)))
-    name = (
-        params["name"]
-        if params["name"].startswith("the gradient")
-        else f"the gradient of {params['name']}"
-    )
-    return spread(spread(_bind(derived, operands, **params | {"name": name}), nonzero), linear)
+    return spread(spread(_bind(derived, operands, **params), nonzero), linear)
 
 
 def _batch(

@@ -242,7 +242,7 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
     )
 
 
-def _tangent(*args: Any, kernel: KernelIR, inputs: Any, outputs: Any) -> list[Any]:
+def tangent(*args: Any, kernel: KernelIR, inputs: Any, outputs: Any) -> list[Any]:
     """What `kernel_tangent` computes, as a call of the forward-mode kernel."""
     derived, partners = _derive(forward, kernel, inputs, outputs)
     results = call(
@@ -252,7 +252,7 @@ def _tangent(*args: Any, kernel: KernelIR, inputs: Any, outputs: Any) -> list[An
 
 
 kernel_tangent_p.def_abstract_eval(lambda *avals, kernel, inputs, outputs: _types(avals, outputs))
-kernel_tangent_p.def_lowering(mlir.lower_fun(_tangent, multiple_results=True))
+kernel_tangent_p.def_lowering(mlir.lower_fun(tangent, multiple_results=True))
 
 
 @kernel_tangent_p.def_jvp
@@ -291,7 +291,7 @@ def _tangent_transpose(
 def _tangent_batch(
     size: int, args: Sequence[Any], dims: Sequence[int | None], **params: Any
 ) -> Any:
-    results = jax.vmap(functools.partial(_tangent, **params), tuple(dims), axis_size=size)(*args)
+    results = jax.vmap(functools.partial(tangent, **params), tuple(dims), axis_size=size)(*args)
     return results, [0] * len(results)
 
 

@@ -1,0 +1,217 @@
+"""`explain`: how the kernels and the fused code in a function will run."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+
+from jaxext import _compat
+from jaxext._compat import Eqn
+from jaxext._compiler import backends
+from jaxext._compiler.ir.nodes import KernelIR, LoadOp, WriteOp
+from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
+from jaxext.fusion import _lowering
+from jaxext.fusion._decorator import partition
+from jaxext.fusion._graph import fused_p
+from jaxext.fusion._regions import Region, plan
+from jaxext.kernels.call import kernel_call_p, kernel_tangent_p, tangent
+from jaxext.loops._jaxprs import Jaxpr, prune, trace
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelReport:
+    """One kernel, or one region of fused code.
+
+    Attributes:
+        source: The file and line of its call, or of the loop or reduction that the region is for.
+        threads: `None` where XLA or the GPU decides, as for `scratch_bytes`.
+        vectorised: What fills the vectors.
+        writes: For each output, how threads share it.
+        scratch_bytes: What all its threads need together, beside the inputs and outputs.
+        gradient: For a backward pass, what it saves and what it recomputes.
+    """
+
+    name: str
+    source: str
+    backend: str
+    programs: int
+    threads: int | None
+    vectorised: str
+    writes: Mapping[str, str]
+    scratch_bytes: int | None
+    gradient: str | None
+
+    def __str__(self) -> str:
+        threads = "" if self.threads is None else f" on {_count(self.threads, 'thread')}"
+        kinds = list(self.writes.values())
+        writes = (f"{_count(kinds.count(how), 'output')}, {how}" for how in dict.fromkeys(kinds))
+        rows = {
+            "runs": f"{_count(self.programs, 'program')}{threads}, on `{self.backend}`",
+            "vectors": self.vectorised,
+            "writes": "; ".join(writes),
+            "scratch": None if self.scratch_bytes is None else f"{self.scratch_bytes:,} bytes",
+            "gradient": self.gradient,
+        }
+        lines = (f"  {label:<9}{text}" for label, text in rows.items() if text)
+        return "\n".join([f"{self.name} at {self.source}", *lines])
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    """What `explain` found. Each slow path has an `operation`, `line`, `reason` and `advice`."""
+
+    kernels: tuple[KernelReport, ...]
+    slow_paths: tuple[SlowPath, ...]
+
+    def __str__(self) -> str:
+        parts = list(map(str, self.kernels)) or ["No kernel runs: XLA does all the work."]
+        if self.slow_paths:
+            parts.append(
+                "\n".join(["Slow paths and fallbacks", *(f"  {x}" for x in self.slow_paths)])
+            )
+        return "\n\n".join(parts)
+
+    __repr__ = __str__
+
+
+def _count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"
+
+
+def _kept_bytes(kernel: KernelIR) -> int:
+    """What a program writes in one loop and reads in a later one."""
+    total = 0
+    for buffer, uses in kernel.uses.items():
+        loops = lambda kind, uses=uses, at=buffer.level: {
+            p[at:][:1] for op, p in uses if isinstance(op, kind)
+        }
+        is_tape = buffer.name in ("tape", "stack", "slots") and loops(LoadOp) != loops(WriteOp)
+        total += buffer.nbytes if is_tape else 0
+    return total
+
+
+class _Explainer:
+    def __init__(self) -> None:
+        self.kernels: list[KernelReport] = []
+        self.slow: list[SlowPath] = []
+        self.on_cpu = jax.default_backend() == "cpu"
+        self._seen: set[int] = set()
+        self._held: list[Jaxpr] = []  # So that no other takes the id of one that was seen.
+
+    def jaxpr(self, jaxpr: Jaxpr, line: str | None = None) -> None:
+        if id(jaxpr) not in self._seen:
+            self._seen.add(id(jaxpr))
+            self._held.append(jaxpr)
+            for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
+                self.equation(eqn, line)
+
+    def equation(self, eqn: Eqn, line: str | None = None) -> None:
+        """The trace of a kernel's call is shared, so its `line` is that of the call around it."""
+        here = line or source_line(eqn.source_info.traceback)
+        if eqn.primitive is kernel_call_p:
+            kernel = eqn.params["kernel"]
+            kept = f"recomputes the forward pass, and saves {_kept_bytes(kernel):,} bytes in each program"
+            self.kernel(kernel, here, kept if "_vjp" in kernel.name else None)
+        elif eqn.primitive is kernel_tangent_p:
+            avals = [x.aval for x in eqn.invars]
+            self.jaxpr(trace(functools.partial(tangent, **eqn.params), avals), here)
+        elif eqn.primitive is fused_p:
+            self.fused(eqn.params["jaxpr"], eqn.params, here)
+        else:
+            for inner in _compat.inner_jaxprs(eqn):
+                self.jaxpr(inner, here if line or _compat.is_library_call(eqn) else None)
+
+    def kernel(self, kernel: KernelIR, line: str, gradient: str | None) -> None:
+        if not kernel.programs:
+            return
+        name = kernel.backend or ("cpu" if self.on_cpu else "xla")
+        try:
+            facts = backends.describe(kernel, name)
+        except Unsupported as error:
+            reason = f"the `{name}` back end lacks it, so all of `{kernel.name}` runs on `xla`"
+            where = source_line(error.source) if error.source else line
+            advice = "Compute it outside the kernel, or write it with other operations."
+            self.slow.append(SlowPath(error.what, where, reason, advice))
+            name, facts = "xla", backends.describe(kernel, "xla")
+        self.slow += facts.slow_paths
+        self.kernels.append(
+            KernelReport(kernel.name, line, name, kernel.programs, *facts[:4], gradient)
+        )
+
+    def fused(self, jaxpr: Jaxpr, params: _compat.Params, line: str) -> None:
+        backend, name = params["backend"], params["name"]
+        if not self.on_cpu or backend in ("xla", "triton"):
+            reason = f"its back end is `{backend}`" if self.on_cpu else "it is not on a CPU"
+            self.slow.append(
+                SlowPath(
+                    f"`{name}`", line, f"{reason}, so XLA runs it", "It is as fast as under `jit`."
+                )
+            )
+            self.jaxpr(jaxpr)
+            return
+        found, count = plan(jaxpr), len(self.kernels) + len(self.slow)
+        self.slow += found.refusals.values()
+        for region in found.regions:
+            compiled = _lowering.compile_region(region, name, backend or "cpu")
+            if isinstance(compiled, SlowPath):
+                self.slow.append(compiled)
+                continue
+            source = source_line(region.anchor.source_info.traceback)
+            gradient = params["gradient"] or _backward(region, compiled.kernel)
+            self.kernel(compiled.kernel, source, gradient)
+        for eqn in _left(found.graph.eqns, found.regions):
+            if inner := _lowering.bodies(eqn):
+                for body in inner:
+                    self.fused(body, params, "")
+            else:
+                self.equation(eqn)
+        if line and count == len(self.kernels) + len(self.slow):
+            reason = "it has no loop, no large temporary and no batch of small matrices"
+            self.slow.append(SlowPath(f"`{name}`", line, reason, "XLA does such code well."))
+
+
+def _left(eqns: list[Eqn], regions: list[Region]) -> Iterator[Eqn]:
+    taken = {k for region in regions for k in region.members}
+    return (eqn for k, eqn in enumerate(eqns) if k not in taken)
+
+
+def _backward(region: Region, kernel: KernelIR) -> str | None:
+    """What a region keeps, if it holds a backward pass that JAX derived inside the fused code."""
+    stacks = (str(region.graph.eqns[k].source_info.name_stack) for k in region.members)
+    if not any("transpose(" in stack for stack in stacks):
+        return None
+    return f"saves what JAX saves, of which {_kept_bytes(kernel):,} bytes stay in each program"
+
+
+def explain(f: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
+    """Say how the kernels and the fused code in a function will run, and what is slow in them.
+
+    It runs nothing. The result prints as a report, and has the same facts as fields.
+
+    ```python
+    decay = jx.fuse(lambda x: jax.lax.fori_loop(0, 1000, lambda _, x: x - 1e-3 * jnp.sin(x), x))
+    print(jx.explain(jax.grad(lambda x: decay(x).sum()), jnp.ones(4096)))
+    ```
+
+    Args:
+        f: Any function that calls kernels or fused code, such as a gradient.
+        args: Its arguments, or a `jax.ShapeDtypeStruct` for any array. Those that are not arrays
+            are static, as are such `kwargs`.
+    """
+    if not callable(f):
+        raise TypeError(
+            f"explain: `f` must be a function, but it is {f!r}. Pass its arguments after it."
+        )
+    skeleton, arrays = partition((args, kwargs), shapes=True)
+
+    def flat(*arrays: jax.Array) -> list[jax.Array]:
+        args, kwargs = skeleton.fill(arrays)
+        return partition(f(*args, **kwargs))[1]
+
+    with jax.disable_jit(False):
+        jaxpr = _compat.lowered(jax.make_jaxpr(flat)(*arrays))
+    explainer = _Explainer()
+    with _compat.internal_tracing():
+        explainer.jaxpr(prune(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0])
+    return Explanation(tuple(explainer.kernels), tuple(dict.fromkeys(explainer.slow)))
