@@ -27,6 +27,7 @@ from jaxext._compiler.passes.legalize import check_dtypes, legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext._compiler.passes.padding import pad_ragged
 from jaxext._compiler.passes.serialize import serialize_interleaved, serialize_ordered
+from jaxext._compiler.passes.shifts import read_shifted
 from jaxext._compiler.passes.sink_updates import sink_updates
 from jaxext._compiler.passes.sole_adds import store_sole_adds
 from jaxext._compiler.passes.stencils import gather_stencils
@@ -74,6 +75,8 @@ CPU_PROGRAMS = Pipeline(
     "cpu_programs",
     [
         *EXPAND.passes,
+        read_shifted,
+        dce,
         sink_updates,
         update_in_place,
         dce,

@@ -86,7 +86,7 @@ def _kept_bytes(kernel: KernelIR) -> int:
         loops = lambda kind, uses=uses, at=buffer.level: {
             p[at:][:1] for op, p in uses if isinstance(op, kind)
         }
-        is_tape = buffer.name in ("tape", "stack", "slots") and loops(LoadOp) != loops(WriteOp)
+        is_tape = buffer.name in ("tape", "stack", "slot") and loops(LoadOp) != loops(WriteOp)
         total += buffer.nbytes if is_tape else 0
     return total
 

@@ -1,7 +1,7 @@
 """A jaxpr as one flat list of equations, and which of them depend on which."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from jaxtyping import Array
 
@@ -49,6 +49,10 @@ class Graph:
         self._formulas: dict[core.Var, Eqn] = {}
         self.inputs = [core.Var(var.aval) for var in _compat.open_jaxpr(jaxpr)[0].invars]
         self.outputs = self._inline(jaxpr, self.inputs, None)
+        self.index()
+
+    def index(self) -> None:
+        """Work out the dependencies, with no set merged."""
         self._drop_unused()
         self.makers = {var: k for k, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.users: dict[core.Var, list[int]] = collections.defaultdict(list)
@@ -106,6 +110,23 @@ class Graph:
                 needed.update(variables(eqn.invars))
                 kept.append(eqn)
         self.eqns = kept[::-1]
+
+    def recompute(self, group: int, values: Collection[core.Var]) -> None:
+        """Let the equations outside a set take some of its values from a copy of the set."""
+        eqns: list[Eqn] = []
+        copies: dict[core.Var, core.Var] = {}
+        for k, eqn in enumerate(self.eqns):
+            copied = copies if group >> k & 1 else values
+            operands = [
+                copies[x] if isinstance(x, core.Var) and x in copied else x for x in eqn.invars
+            ]
+            if group >> k & 1:
+                eqns.append(eqn)
+                copies.update((x, core.Var(x.aval)) for x in eqn.outvars)
+                eqn = eqn.replace(outvars=[copies[x] for x in eqn.outvars])
+            eqns.append(eqn.replace(invars=operands))
+        self.eqns = eqns
+        self.index()
 
     def around(self, group: int) -> tuple[int, int]:
         """All that must come before some member of a set, and all that must come after one."""

@@ -12,6 +12,7 @@ from jaxext._compat import Eqn, core
 from jaxext._compiler.analysis.axes import Axes, Axis, Cut
 from jaxext._compiler.analysis.costs import own_cost, trips
 from jaxext._compiler.analysis.updates import Updates
+from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.nodes import Buffer
@@ -56,6 +57,14 @@ def _is_large_product(eqn: Eqn) -> bool:
     )
 
 
+def is_heavy(eqn: Eqn) -> bool:
+    """Whether an equation does much more work than it takes to read and write its values."""
+    return _for_libraries(eqn) is not None or eqn.primitive.name in (
+        "kernel_call",
+        *linalg.EXPANSIONS,
+    )
+
+
 def _for_libraries(eqn: Eqn) -> SlowPath | None:
     for x in inside(eqn):
         what = _FOREIGN.get(x.primitive.name)
@@ -78,11 +87,11 @@ class Piece:
     def __init__(self, eqn: Eqn) -> None:
         self.kernel, self.checks = import_equation(eqn)
         self.axes = Axes(self.kernel)
-        self.classes = self.axes.classes()
+        self.classes = self.axes.classes
         self.cut = functools.cache(self._cut)
 
-    def _cut(self, root: Axis | None, local: frozenset[Buffer]) -> tuple[Cut, Cost] | None:
-        cut = self.axes.cut(root, local)
+    def _cut(self, roots: frozenset[Axis], local: frozenset[Buffer]) -> tuple[Cut, Cost] | None:
+        cut = self.axes.cut(roots, local)
         return cut and (cut, self._cost(cut))
 
     @functools.cached_property

@@ -114,8 +114,9 @@ def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None)
     sources = [positions.get(id(var)) for var in body.outvars[count:]]
     saved = [k is None for k in sources]
     nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
-    is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu")
-    if is_compiled and nbytes >= _CHEAP_RESIDUALS and not first.effects and plan(first).is_complete:
+    is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
+    alone = lambda: prune(first, [True] * count + [False] * len(saved))[0]
+    if is_compiled and nbytes >= _CHEAP_RESIDUALS and plan(alone()).is_complete:
         # Made again beside the backward pass, residuals stay in each program's cache.
         saved = [False] * len(saved)
     again = [not is_saved for is_saved in saved]

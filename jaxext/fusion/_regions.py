@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import enum
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext import _compat
@@ -18,7 +19,7 @@ from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import SlowPath, source_line
 from jaxext.fusion._graph import FORMULAS, Graph, variables
-from jaxext.fusion._pieces import Cost, Piece, Pieces, inside
+from jaxext.fusion._pieces import Cost, Piece, Pieces, inside, is_heavy
 from jaxext.loops._jaxprs import Jaxpr
 
 #: The most elements in one step of one program. XLA shares a larger step among its threads.
@@ -28,6 +29,8 @@ _LARGE, _INFLATION = 2**17, 4
 #: Uncut work is done once for each vector of programs, which holds about this many.
 _GROUP = 32
 _SMALL = 2**10
+#: How often a region may be copied, so that its values are made again where they are needed.
+_MOST_COPIES = 4
 _LOOPS = ("scan", "while")
 _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
 _REDUCTIONS = ("argmax", "argmin", "dot_general", "reduce_max", "reduce_min", "reduce_sum")
@@ -162,59 +165,96 @@ class _Grower:
         region, operands = self.region, variables(eqn.invars)
         held = [region.held.get(x) for x in operands]
         is_formula = eqn.primitive.name in FORMULAS
-        if Held.SHARE in held or (region.length == 1 and not (is_formula and not any(held))):
+        is_small = all(_size(x) <= _SMALL for x in (*operands, *eqn.outvars))
+        if region.length == 1 and not (is_small or (is_formula and not any(held))):
             return None
-        # XLA updates an array in place, and a kernel would copy it.
-        if eqn.primitive.name in _UPDATES and operands and held[0] is None:
-            if (
-                self.graph.eqns[self.graph.makers.get(operands[0], -1)].primitive.name
-                not in FORMULAS
-            ):
-                return None
+        if Held.SHARE in held or self._would_copy(eqn):
+            return None
         if isinstance(piece := self.pieces[eqn], SlowPath):
             return None
-        inputs, outputs = piece.kernel.inputs, piece.kernel.outputs
+        inputs, outputs = (
+            piece.kernel.inputs,
+            list(zip(piece.kernel.outputs, eqn.outvars, strict=False)),
+        )
         axes = [(b, a) for b, a in zip(inputs, held, strict=True) if isinstance(a, int)]
-        wishes = [
-            (b, a) for b, x in zip(outputs, eqn.outvars, strict=False) for a in self.wanted[x]
-        ]
-        roots = [piece.axes.find((b, a)) for b, a in axes + wishes if a is not None][:1]
-        is_small = all(_size(x) <= _SMALL for x in eqn.outvars)
-        if not axes and (
-            (is_formula and not roots) or (Held.LOCAL in held and (is_small or is_formula))
+        wishes = [(b, a) for b, x in outputs for a in self.wanted[x] if a is not None]
+        if not (
+            axes
+            or wishes
+            or is_formula
+            or (is_small and (region.length == 1 or Held.LOCAL in held))
         ):
-            roots = [None]
-        local = frozenset(b for b, a in zip(inputs, held, strict=True) if a is Held.LOCAL)
-        member = fitted(piece, roots[0], local) if roots else None
-        if member is None or any(member.cut.axes.get(b) != a for b, a in axes):
             return None
-        for buffer, x in zip(outputs, eqn.outvars, strict=False):
+        local = frozenset(b for b, a in zip(inputs, held, strict=True) if a is Held.LOCAL)
+        member = fitted(piece, frozenset(map(piece.axes.find, axes + wishes)), local)
+        for buffer, x in outputs if member else ():
             # Those that are in already took this value as one that is the same everywhere.
             now = self._held(member.cut, buffer)
             if self.wanted[x] and now is not Held.WHOLE and self.wanted[x] != {now}:
                 return None
         return member
 
+    def _would_copy(self, eqn: Eqn) -> bool:
+        """Whether an equation updates an array from outside, which XLA can do in place."""
+        if eqn.primitive.name not in _UPDATES or not isinstance(x := eqn.invars[0], core.Var):
+            return False
+        maker = self.graph.makers.get(x)
+        is_new = maker is not None and self.graph.eqns[maker].primitive.name in FORMULAS
+        return x not in self.region.held and not is_new and _size(x) > _SMALL
 
-def fitted(piece: Piece, root: Axis | None, local: frozenset[Buffer]) -> Member | None:
-    found = piece.cut(root, local) if root is None or root in piece.classes else None
-    if found is None:
+
+def fitted(piece: Piece, roots: frozenset[Axis], local: frozenset[Buffer]) -> Member | None:
+    if (found := piece.cut(roots, local)) is None:
         return None
     cut, cost = found
-    is_wasteful = root and cost.repeated > _GROUP * cost.own and cut.length > 4 * _GROUP
+    is_wasteful = cut.length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + _SMALL
     return None if cost.widest > _WIDEST or is_wasteful else Member(piece, cut, cost)
 
 
+def _options(piece: Piece) -> list[Member]:
+    """The cuts of an anchor, of which the first leaves each program the least work."""
+    found: dict[frozenset[Axis], Member] = {}
+    for root, length in piece.classes.items():
+        if any(root in roots for roots in found):
+            continue
+        roots = frozenset([root])
+        # Parts of a batch that never meet, such as a counter, have classes of their own.
+        for other in (x for x, n in piece.classes.items() if n == length):
+            roots = roots | {other} if piece.cut(roots | {other}, frozenset()) else roots
+        if member := fitted(piece, roots, frozenset()):
+            found[roots] = member
+    return sorted(found.values(), key=lambda x: x.cost.own + x.cost.repeated / _GROUP)
+
+
+def _gain(region: Region, outputs: Sequence[core.Var]) -> float:
+    """The elements that straight-line code no longer writes, if it has a large temporary."""
+    edges = sum(map(_size, (*region.inputs, *outputs)))
+    # Each vector of programs adds to all of a sum.
+    sums = sum(_size(x) for x in outputs if region.held[x] is Held.SHARE)
+    edges += sums * region.length / _GROUP / _INFLATION
+    eqns = (region.graph.eqns[k] for k in region.members)
+    sizes = [_size(x) for eqn in eqns if eqn.primitive.name not in FORMULAS for x in eqn.outvars]
+    return sum(sizes) - edges if max(sizes) >= _INFLATION * edges else 0
+
+
+def _needed_after_sum(region: Region) -> list[core.Var]:
+    """The large outputs that are only used once a sum over all the programs is known."""
+    graph, outputs, late = region.graph, region.outputs, 0
+    for k in (k for x in outputs if region.held[x] is Held.SHARE for k in graph.users[x]):
+        late |= graph.after[k] | 1 << k
+    waits = lambda x: all(k in region.members or late >> k & 1 for k in graph.users[x])
+    results = variables(graph.outputs)
+    return [x for x in outputs if _size(x) >= _LARGE and x not in results and waits(x)]
+
+
 class _Planner:
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.graph, self.pieces = Graph(jaxpr), Pieces()
+    def __init__(self, graph: Graph, pieces: Pieces, may_recompute: bool) -> None:
+        self.graph, self.pieces, self.may_recompute = graph, pieces, may_recompute
         self.regions: list[Region] = []
         self.refusals: dict[int, SlowPath] = {}
         self.taken = self.tried = 0
 
-    def _grown(self, k: int, piece: Piece, root: Axis | None) -> Region | None:
-        if (member := fitted(piece, root, frozenset())) is None:
-            return None
+    def _grown(self, k: int, member: Member) -> Region | None:
         region = Region(self.graph, self.graph.eqns[k], member.cut.length)
         grower = _Grower(self.pieces, region, self.taken)
         grower.add(k, member)
@@ -226,26 +266,15 @@ class _Planner:
         self.taken |= region.bits
         self.graph.merge(region.bits)
 
-    def loop(self, k: int) -> None:
+    def _loop(self, k: int) -> None:
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath):
             self.refusals[k] = piece
             return
-        # The best axis leaves each program the least work. With none, one thread does it all.
-        options = [(root, fitted(piece, root, frozenset())) for root in (*piece.classes, None)]
-        ranked = sorted(
-            ((m.cost.own + m.cost.repeated / _GROUP if root else math.inf), i)
-            for i, (root, m) in enumerate(options)
-            if m
-        )
-        whole = piece.cut(None, frozenset())
-        assert whole
-        for _, i in ranked:
-            root, member = options[i]
-            assert member
-            if root and member.cost.own * member.cut.length < whole[1].repeated / 2:
-                continue
-            if region := self._grown(k, piece, root):
+        # A cut must divide most of the work. With none, one thread does it all.
+        cuts = [x for x in _options(piece) if x.cost.own * x.cut.length >= x.cost.repeated]
+        for member in filter(None, (*cuts, fitted(piece, frozenset(), frozenset()))):
+            if region := self._grown(k, member):
                 self._keep(region)
                 return
         self.refusals[k] = SlowPath(
@@ -255,57 +284,44 @@ class _Planner:
             "XLA's threads share each step. Independent runs belong in one `vmap`.",
         )
 
-    def straight(self, k: int) -> None:
+    def _straight(self, k: int) -> bool:
+        """It returns whether it has changed the graph."""
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath):
-            return
-        best, most, is_matrices = None, 0.0, _is_matrix_batch(eqn)
-        for root, length in piece.classes.items():
-            if length >= 4 and (region := self._grown(k, piece, root)):
-                self.tried |= region.bits
-                outputs = region.outputs
-                edges = sum(map(_size, region.inputs + outputs))
-                # Each vector of programs adds to all of a sum.
-                edges += (
-                    sum(_size(x) for x in outputs if region.held[x] is Held.SHARE) * length / _GROUP
-                )
-                eqns = (self.graph.eqns[j] for j in region.members)
-                sizes = [
-                    _size(x) for e in eqns if e.primitive.name not in FORMULAS for x in e.outvars
-                ]
-                gain = sum(sizes) - _INFLATION * edges if max(sizes) >= _INFLATION * edges else 0
-                gain = max(gain, length) if is_matrices else gain
-                if gain > most:
-                    best, most = region, gain
-        if best:
-            self._keep(best)
+            return False
+        grown = (self._grown(k, member) for member in _options(piece) if member.cut.length >= 4)
+        for region in filter(None, grown):
+            self.tried |= region.bits
+            if _is_matrix_batch(eqn) or _gain(region, region.outputs):
+                self._keep(region)
+                return False
+            late = _needed_after_sum(region) if self.may_recompute else []
+            if late and _gain(region, [x for x in region.outputs if x not in late]):
+                self.graph.recompute(region.bits, late)
+                return True
+        return False
 
-    def plan(self) -> Plan:
+    def plan(self) -> Plan | None:
+        """`None` if the graph has changed, and must be planned again."""
         eqns = self.graph.eqns
         for k, eqn in enumerate(eqns):
             if not self.taken >> k & 1 and has_loop(eqn):
-                self.loop(k)
+                self._loop(k)
         for k, eqn in enumerate(eqns):
             is_large = eqn.primitive.name in _REDUCTIONS and max(map(_size, eqn.invars)) >= _LARGE
-            if not self.taken >> k & 1 and (
-                _is_matrix_batch(eqn) or (is_large and not self.tried >> k & 1)
-            ):
-                self.straight(k)
-        left = [eqn for k, eqn in enumerate(eqns) if not self.taken >> k & 1]
-        is_heavy = lambda eqn: (
-            has_loop(eqn)
-            or (
-                eqn.primitive.name not in FORMULAS
-                and max(map(_size, (*eqn.invars, *eqn.outvars)), default=0) >= _LARGE
-            )
-        )
+            is_anchor = _is_matrix_batch(eqn) or (is_large and not self.tried >> k & 1)
+            if is_anchor and not self.taken >> k & 1 and self._straight(k):
+                return None
+        left = (eqn for k, eqn in enumerate(eqns) if not self.taken >> k & 1)
         is_cut = any(region.length > 1 for region in self.regions)
-        return Plan(
-            self.graph, self.regions, self.refusals, is_cut and not any(map(is_heavy, left))
-        )
+        is_complete = is_cut and not any(has_loop(eqn) or is_heavy(eqn) for eqn in left)
+        return Plan(self.graph, self.regions, self.refusals, is_complete)
 
 
 @_compat.weakref_lru_cache
 def plan(jaxpr: Jaxpr) -> Plan:
     with _compat.internal_tracing():
-        return _Planner(jaxpr).plan()
+        graph, pieces, attempts = Graph(jaxpr), Pieces(), 0
+        while not (found := _Planner(graph, pieces, attempts < _MOST_COPIES).plan()):
+            attempts += 1
+        return found

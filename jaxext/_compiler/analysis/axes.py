@@ -7,6 +7,7 @@ under linear operations alone.
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
@@ -29,7 +30,7 @@ _SMALL_TABLE = 2**12
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """One class of axes, with a program for each of its `length` positions.
+    """Some classes of axes, with a program for each of their `length` positions.
 
     Attributes:
         axes: The axis of everything that has one in the class.
@@ -196,19 +197,21 @@ class Axes:
                     self._summed += [((op, a), op)] if is_sum else []
                     self._mixed += [] if is_sum else [(op, a)]
 
+    @functools.cached_property
     def classes(self) -> dict[Axis, int]:
         """The classes that reach an argument and may be cut, with their lengths."""
         buffers = self.kernel.inputs + self.kernel.outputs
         found = {self.find((b, d)): n for b in buffers for d, n in enumerate(b.shape) if n > 1}
         return {root: n for root, n in found.items() if root not in self._bad}
 
-    def cut(self, root: Axis | None, local: Collection[Buffer] = ()) -> Cut | None:
-        """The cut along a class or along none, if it is sound. Some inputs may be `local`."""
-        members = (self._members.get(root) or [root]) if root else []
+    def cut(self, roots: Collection[Axis], local: Collection[Buffer] = ()) -> Cut | None:
+        """The cut along some classes at once, if it is sound. Some inputs may be `local`."""
+        lengths = {self.classes.get(root, 0) for root in roots} or {1}
+        members = [axis for root in roots for axis in self._members.get(root) or [root]]
         axes = dict(members)
-        if root in self._bad or len(axes) < len(members):
+        if len(lengths) > 1 or 0 in lengths or len(axes) < len(members):
             return None
-        over = {op for axis, op in self._summed if self.find(axis) == root}
+        over = {op for axis, op in self._summed if self.find(axis) in roots}
         pooled = {op for op in over if isinstance(op, nodes.ReduceOp) and op.fn != "add"}
         sums = frozenset(over - pooled)
         starts = [op.place.buffer if isinstance(op, nodes.WriteOp) else op.result for op in sums]
@@ -216,8 +219,7 @@ class Axes:
         blocked = shares.union(axes)
         starts = [*local, *(op.result for op in pooled)]
         tainted = self._flows(blocked, control=True).reach(starts) if starts else set()
-        length = self.classes()[root] if root else 1
-        cut = Cut(length, axes, sums, frozenset(shares), frozenset(tainted))
+        cut = Cut(lengths.pop(), axes, sums, frozenset(shares), frozenset(tainted))
         return cut if not sums or self._shares_hold(cut) else None
 
     def _flows(self, blocked: Collection[Hashable], control: bool) -> Flows:

@@ -127,6 +127,19 @@ def lu(a: Array, **_: object) -> Sequence[Array]:
     return a, pivots[..., : min(m, n), 0], order[..., 0]
 
 
+def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int, **_: object) -> Array:
+    if permutation_size > MAX_SIDE:
+        raise NotImplementedError(f"it takes up to {MAX_SIDE} rows")
+    j = lax.iota(pivots.dtype, permutation_size)
+
+    def step(k: Index, order: Array) -> Array:
+        p = _column(pivots, k)
+        chosen = jnp.where(j == p, order, 0).sum(-1, order.dtype, keepdims=True)
+        return jnp.where(j == k, chosen, jnp.where(j == p, _column(order, k), order))
+
+    return _steps(pivots.shape[-1], step, jnp.broadcast_to(j, (*pivots.shape[:-1], len(j))))
+
+
 def qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: object) -> Sequence[Array]:
     """Householder reflections. A column that is clear below its diagonal gets none."""
     (m, n), (i, j) = _check(a), _positions(a)
@@ -254,5 +267,6 @@ def svd(
 
 
 EXPANSIONS: dict[str, Callable] = {
-    fn.__name__: fn for fn in (cholesky, eigh, lu, qr, svd, triangular_solve)
+    fn.__name__: fn
+    for fn in (cholesky, eigh, lu, lu_pivots_to_permutation, qr, svd, triangular_solve)
 }

@@ -12,6 +12,7 @@ from jaxext._compat import Traceback, core
 
 _PACKAGE = pathlib.Path(__file__).parents[2]
 _JAX = str(pathlib.Path(jax.__file__).parent) + os.sep
+_INSTALLED = str(pathlib.Path(jax.__file__).parents[1]) + os.sep
 
 
 def is_jax_function(jaxpr: core.Jaxpr) -> bool:
@@ -32,8 +33,10 @@ def is_users(file: str) -> bool:
 
 def source_line(traceback: Traceback | None) -> str:
     """The file and line of the kernel's body that made an operation."""
-    frames = _compat.user_frames(traceback) if traceback else ()
-    return next((f"{file}:{line}" for file, line in frames if is_users(file)), "an unknown line")
+    frames = [x for x in _compat.user_frames(traceback) if is_users(x[0])] if traceback else []
+    # An installed library's line is of less use than that of the code that called it.
+    own = [x for x in frames if not x[0].startswith(_INSTALLED) or x[0].startswith(str(_PACKAGE))]
+    return next((f"{file}:{line}" for file, line in own + frames), "an unknown line")
 
 
 class SlowPath(NamedTuple):

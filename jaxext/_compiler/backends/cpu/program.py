@@ -190,6 +190,11 @@ class Program:
 
     def _alloc(self, op: LocalOp, block: Block) -> None:
         buffer = op.buffer
+        # A carry stays where it is until the turn of its loop is over.
+        home = self.homes.get(op.x) if isinstance(op, SnapshotOp) and op.x.op is None else None
+        if isinstance(home, Tile) and home.strides == row_major(buffer.shape):
+            self.evaluator.buffers[buffer] = home.base
+            return
         until = self.plan.end[block]
         tile = self.arena.tile(buffer.shape, buffer.dtype, self.now, until, row_major(buffer.shape))
         self.evaluator.buffers[buffer] = tile.base
