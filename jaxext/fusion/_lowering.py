@@ -18,7 +18,7 @@ from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.manager import is_strict, record
+from jaxext._compiler.ir.manager import is_strict, paused_collection, record
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.primitive import raw
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
@@ -88,7 +88,7 @@ def compile_region(region: Region, name: str, backend: BackendName) -> Compiled 
     known = _compiled.setdefault(region, {})
     if backend not in known:
         try:
-            with _compat.internal_tracing():
+            with _compat.internal_tracing(), paused_collection():
                 known[backend] = found = _assemble(region, name, backend)
                 check_limits(found.kernel)
                 backends.describe(found.kernel, backend)

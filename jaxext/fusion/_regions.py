@@ -16,6 +16,7 @@ from jaxext import _compat
 from jaxext._compat import Eqn, core
 from jaxext._compiler.analysis.axes import Axis, Cut
 from jaxext._compiler.frontend import linalg
+from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import SlowPath, source_line
 from jaxext.fusion._graph import FORMULAS, Graph, variables
@@ -187,7 +188,9 @@ class _Grower:
             return None
         local = frozenset(b for b, a in zip(inputs, held, strict=True) if a is Held.LOCAL)
         member = fitted(piece, frozenset(map(piece.axes.find, axes + wishes)), local)
-        for buffer, x in outputs if member else ():
+        if member is None:
+            return None
+        for buffer, x in outputs:
             # Those that are in already took this value as one that is the same everywhere.
             now = self._held(member.cut, buffer)
             if self.wanted[x] and now is not Held.WHOLE and self.wanted[x] != {now}:
@@ -320,7 +323,7 @@ class _Planner:
 
 @_compat.weakref_lru_cache
 def plan(jaxpr: Jaxpr) -> Plan:
-    with _compat.internal_tracing():
+    with _compat.internal_tracing(), paused_collection():
         graph, pieces, attempts = Graph(jaxpr), Pieces(), 0
         while not (found := _Planner(graph, pieces, attempts < _MOST_COPIES).plan()):
             attempts += 1

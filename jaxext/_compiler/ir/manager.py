@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import pathlib
@@ -19,10 +20,23 @@ _numbers = itertools.count()
 
 
 @contextlib.contextmanager
+def paused_collection() -> Iterator[None]:
+    """Passes make many objects, and Python's collector would walk the whole heap again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def within_limits(name: str) -> Iterator[None]:
     """Name the kernel in the error for one that is too large to compile."""
     try:
-        yield
+        with paused_collection():
+            yield
     except TooLarge as error:
         raise ValueError(f"{name}: {error}") from None
     except RecursionError:

@@ -57,8 +57,9 @@ def _is_tidy(kernel: KernelIR, live: set[Node]) -> bool:
     constant = (set(kernel.inputs) - set(kernel.outputs)) & live
     if kernel.settled is None or not constant <= kernel.settled:
         return False
+    given = lambda op: op.params if isinstance(op, LoopOp) else op.results
     return all(
-        op in live and (isinstance(op, PureOp | CasOp) or live.issuperset(op.results))
+        op in live and (isinstance(op, PureOp | CasOp) or live.issuperset(given(op)))
         for op in kernel.ops
     )
 
