@@ -420,12 +420,13 @@ def lenient_promotion() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def pallas_tracing(grid: tuple[int, ...], names: Sequence[Any]) -> Iterator[None]:
+def pallas_tracing(grid: Sequence[Any], names: Sequence[Any]) -> Iterator[None]:
     """Let Pallas's `program_id`, and `axis_index` of the grid's names, work for this grid."""
     with _internals():
-        from jax._src.pallas.core import tracing_grid_env
+        from jax._src.pallas.core import dynamic_grid_dim, tracing_grid_env
 
-    with tracing_grid_env(grid, ()), core.extend_axis_env_nd(list(zip(names, grid, strict=False))):
+    sizes: Any = tuple(n if isinstance(n, int) else dynamic_grid_dim for n in grid)
+    with tracing_grid_env(sizes, ()), core.extend_axis_env_nd(list(zip(names, grid, strict=False))):
         yield
 
 

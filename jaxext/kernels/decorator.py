@@ -202,7 +202,7 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
     Args:
         out_shape: A pytree of anything with a shape and a dtype. Outputs start as zeros. A tuple or
             list gives the body one parameter for each item.
-        grid: The number of programs along each axis.
+        grid: The number of programs along each axis. One may be a traced integer.
         in_specs: A `BlockSpec`, or `None` for the whole array, for each argument.
         out_specs: The same for each output.
         scratch_shapes: Like `out_shape`, for refs that are each program's own.

@@ -62,6 +62,10 @@ def pallas_call(
     named = isinstance(grid, Sequence) and all(isinstance(axis, tuple) for axis in grid)
     names = tuple(name for name, _ in grid) if named else ()
     grid = specs.check_grid(label, tuple(size for _, size in grid) if named else grid)
+    if names and not all(isinstance(n, int) for n in grid):
+        raise NotImplementedError(
+            f"{label}: a `grid` with names cannot have a traced size. Drop the names."
+        )
     for x in jax.tree.leaves(scratch_shapes):
         pallas_rules.check_allocation("`scratch_shapes`", x)
     for x in jax.tree.leaves(out_shape):

@@ -164,7 +164,7 @@ _RULES: dict[str, ImportRule | None] = {
 class Pallas(Dialect):
     """Pallas's meaning of a body, for a grid whose axes may have names."""
 
-    grid: tuple[int, ...]
+    grid: tuple[int | Array, ...]
     names: tuple[Any, ...]
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
+from jaxext._compat import core
 from jaxext._compiler.ir.primitive import is_key
 from jaxext._compiler.ir.types import Type
 
@@ -58,20 +59,29 @@ def is_hashable(x: object) -> bool:
     return True
 
 
-def check_grid(name: str, grid: object) -> tuple[int, ...]:
+def check_grid(name: str, grid: object) -> tuple[int | Array, ...]:
+    """The sizes, of which some may be traced."""
+
+    def size(n: Any) -> int | Array:
+        is_traced = (
+            isinstance(n, core.Tracer) and not n.shape and jnp.issubdtype(n.dtype, np.integer)
+        )
+        return n if is_traced else operator.index(n)
+
     try:
-        sizes = tuple(map(operator.index, grid if isinstance(grid, Sequence) else (grid,)))
+        sizes = tuple(map(size, grid if isinstance(grid, Sequence) else (grid,)))
     except TypeError:
         raise TypeError(
-            f"{name}: `grid` must be Python integers, but it is {grid!r}. Compute it from shapes, "
-            "as in `jx.cdiv(x.shape[0], 128)`. For a traced size, take a bound and use `jx.when`."
+            f"{name}: `grid` must be integers, but it is {grid!r}. Compute it from shapes, as in "
+            "`jx.cdiv(x.shape[0], 128)`. A traced size must be an integer scalar."
         ) from None
-    if not all(0 <= n < 2**31 for n in sizes) or math.prod(sizes) >= 2**62:
+    known = [n for n in sizes if isinstance(n, int)]
+    if not all(0 <= n < 2**31 for n in known) or math.prod(known) >= 2**62:
         raise ValueError(f"{name}: `grid` is {sizes}, but each size must lie in [0, 2**31).")
     return sizes
 
 
-def check_axes(name: str, axes: Any, grid: tuple[int, ...]) -> set[int]:
+def check_axes(name: str, axes: Any, grid: Sequence[object]) -> set[int]:
     axes = tuple(axes) if isinstance(axes, Iterable) else (axes,)
     rank = len(grid)
     if not all(type(a) is not bool and a in range(-rank, rank) for a in axes):

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, Aval, Eqn, Jaxpr, Params, core
@@ -17,6 +18,7 @@ from jaxext._compiler.analysis.liveness import live_set
 from jaxext._compiler.analysis.races import Race, find_race
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.blocks import BlockRef
+from jaxext._compiler.frontend.expansions import clamp_index
 from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import Item, as_values
 from jaxext._compiler.ir.builder import Builder, Values
@@ -25,7 +27,8 @@ from jaxext._compiler.ir.nodes import Buffer, KernelIR, StoreOp, WriteOp, walk
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.ir.types import I32, I64, Type
 from jaxext._compiler.passes.dce import slice_outputs
-from jaxext._compiler.passes.serialize import serialize
+from jaxext._compiler.passes.dynamic_grid import cycle_programs
+from jaxext._compiler.passes.serialize import axes_in_order, serialize
 from jaxext.kernels.definition import Dialect
 from jaxext.kernels.mistakes import explained
 from jaxext.kernels.specs import Blocking
@@ -33,6 +36,7 @@ from jaxext.primitives import grid as grid_primitives
 from jaxext.primitives.indexing import is_ref
 
 _SMALL_TABLE = 2**12
+_LONGEST_AXIS = 2**31 - 1
 
 
 @dataclasses.dataclass
@@ -204,13 +208,14 @@ def trace(
     name: str,
     body: Callable,
     operands: Sequence[Operand],
-    grid: tuple[int, ...],
+    sizes: Sequence[int | Array],
     sequential: set[int],
     dialect: Dialect,
     **fields: Any,
 ) -> Traced:
     """`body` takes a ref for each operand. `fields` go to the `KernelIR`."""
     blocked = [x for x in operands if x.blocking]
+    grid = tuple(n if isinstance(n, int) else _LONGEST_AXIS for n in sizes)
     with _compat.plain_tracing(), grid_primitives.tracing_grid(grid), dialect.tracing():
         maps = jax.make_jaxpr(lambda: [_block_indices(name, x, len(grid)) for x in blocked])()
         jaxpr = _trace_body(name, body, operands)
@@ -227,6 +232,10 @@ def trace(
         elif not (changes or x.is_output or is_ref(x.array)):
             importer.read_only.add(own[id(x)])
     buffers = [own[id(x)] for x in plain]
+    for axis, n in enumerate(sizes):
+        if not isinstance(n, int):
+            length = clamp_index(n, _LONGEST_AXIS)
+            importer.lengths[axis] = importer.buffer("programs", jax.typeof(length), length)
 
     with within_limits(name), b.program(grid) as block:
         scratch = [
@@ -253,8 +262,14 @@ def trace(
         if x.blocking and x.blocking.index_map and isinstance(ref, BlockRef):
             if any(isinstance(op, StoreOp) for op, _ in kernel.uses[ref.buffer]):
                 axes |= _ignored_axes(kernel, ref)
-    race = None if kernel.backend == "debug" else find_race(kernel, axes)
-    kernel = pipeline.SIMPLIFY(serialize(record("import", kernel), axes, allocations))
+    lengths = importer.lengths
+    race = None if kernel.backend == "debug" or lengths else find_race(kernel, axes)
+    if lengths:  # Once programs share a loop, it no longer shows which of them must keep order.
+        axes |= axes_in_order(kernel)
+    kernel = serialize(record("import", kernel), axes, allocations, lengths)
+    parallel = [axis for axis in range(len(grid)) if axis not in axes]
+    kernel = cycle_programs(kernel, {k: lengths[a] for k, a in enumerate(parallel) if a in lengths})
+    kernel = pipeline.SIMPLIFY(kernel)
     kernel = slice_outputs(kernel, kernel.outputs)
     return Traced(kernel, arrays, buffers, race)
 

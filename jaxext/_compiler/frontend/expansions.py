@@ -148,14 +148,14 @@ def _pad(
     return ref[...]
 
 
-def _clamp_index(index: Array, high: int) -> Array:
+def clamp_index(index: Array, high: int) -> Array:
     return jnp.clip(index, 0, min(high, np.iinfo(index.dtype).max)).astype(np.int32)
 
 
 def _dynamic_update_slice(x: Array, update: Array, *starts: Array, **_: object) -> Array:
     ref = jax.new_ref(x)
     windows = [
-        ds(_clamp_index(s, n - m), m) for s, n, m in zip(starts, x.shape, update.shape, strict=True)
+        ds(clamp_index(s, n - m), m) for s, n, m in zip(starts, x.shape, update.shape, strict=True)
     ]
     store(ref, tuple(windows), update)
     return ref[...]
@@ -189,7 +189,7 @@ def _windows(
             coordinate = along(outer[batches[d]])
         elif d in mapped:
             start = jnp.expand_dims(table[..., mapped.index(d)], inner)
-            clamped = _clamp_index(start, size - (1 if axis is None else shape[axis]))
+            clamped = clamp_index(start, size - (1 if axis is None else shape[axis]))
             coordinate, valid = coordinate + clamped, valid & (clamped.astype(start.dtype) == start)
         coordinates.append(coordinate)
     return tuple(coordinates), valid

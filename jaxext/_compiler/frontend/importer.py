@@ -53,6 +53,8 @@ class Importer(Reader):
             axis = grid.check_axis(name, params["axis"], self.b.grid)
             if name == "program_id":
                 return [self.b.program_ids[axis]]
+            if length := self.lengths.get(axis):
+                return [self.b.load(self.b.whole(length))]
             return [self.b.const(self.b.grid[axis], I32)]
         is_print = name == "debug_print" and set(params) == {"fmt"}
         if not all(isinstance(x, Value) for x in args) or (

@@ -51,12 +51,14 @@ class Reader(abc.ABC):
         backend: `debug` gets range checks, and `triton` gets hints.
         located: Whether equations are the user's, so that their lines count.
         read_only: The buffers that no program writes.
+        lengths: For each axis of the grid whose size is traced, the input that holds it.
     """
 
     def __init__(self, b: Builder, backend: str | None = None) -> None:
         self.b, self.backend = b, backend
         self.located = self.in_library = False
         self.read_only: set[Buffer] = set()
+        self.lengths: dict[int, Buffer] = {}
 
     @abc.abstractmethod
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]: ...

@@ -1,19 +1,25 @@
 """Turn axes of the grid into loops, so that their programs run in order."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.liveness import waits
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import Block, KernelIR, Op, Value, loops_among
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value, loops_among
 from jaxext._compiler.ir.rewrite import Rewriter
 
 
 class _Serialize(Rewriter):
-    def __init__(self, kernel: KernelIR, axes: Iterable[int], shared: Sequence[Op]) -> None:
+    def __init__(
+        self,
+        kernel: KernelIR,
+        axes: Iterable[int],
+        shared: Sequence[Op],
+        lengths: Mapping[int, Buffer],
+    ) -> None:
         super().__init__(kernel)
-        self.axes, self.shared = sorted(axes), shared
+        self.axes, self.shared, self.lengths = sorted(axes), shared, lengths
 
     def program(self, ids: Values) -> None:
         self.ops(self.shared)
@@ -25,16 +31,23 @@ class _Serialize(Rewriter):
                 return self.block(body, ids)
             at = axes[0]
             inner = lambda i, _: nest([*ids[:at], i, *ids[at:]], axes[1:])
-            return self.b.loop(self.kernel.grid[at], (), inner)
+            length = self.lengths.get(at)
+            count = self.b.load(self.b.whole(length)) if length else self.kernel.grid[at]
+            return self.b.loop(count, (), inner)
 
         nest(list(ids), self.axes)
 
 
 @compiler_pass
-def serialize(kernel: KernelIR, axes: Collection[int], shared: Sequence[Op] = ()) -> KernelIR:
-    """The `shared` allocations live on along the new loops."""
+def serialize(
+    kernel: KernelIR,
+    axes: Collection[int],
+    shared: Sequence[Op] = (),
+    lengths: Mapping[int, Buffer] | None = None,
+) -> KernelIR:
+    """The `shared` allocations live on along the new loops. Inputs may hold their `lengths`."""
     grid = [n for axis, n in enumerate(kernel.grid) if axis not in axes]
-    return _Serialize(kernel, axes, shared).run(grid) if axes else kernel
+    return _Serialize(kernel, axes, shared, lengths or {}).run(grid) if axes else kernel
 
 
 def axes_in_order(kernel: KernelIR) -> set[int]:
