@@ -10,7 +10,8 @@ from jaxext import _compat
 from jaxext._compat import Eqn
 from jaxext._compiler import backends
 from jaxext._compiler.ir.nodes import KernelIR, LoadOp, WriteOp
-from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
+from jaxext._compiler.ir.printer import first_line
+from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, Unsupported, source_line
 from jaxext.fusion import _lowering
 from jaxext.fusion._decorator import partition
 from jaxext.fusion._graph import fused_p
@@ -24,7 +25,7 @@ class KernelReport:
     """One kernel, or one region of fused code.
 
     Attributes:
-        source: The file and line of its call, or of the loop or reduction that the region is for.
+        source: A line of its body or its call, or the loop or reduction that the region is for.
         threads: `None` where XLA or the GPU decides, as for `scratch_bytes`.
         vectorised: What fills the vectors.
         writes: For each output, how threads share it.
@@ -126,6 +127,8 @@ class _Explainer:
         if not kernel.programs:
             return
         name = kernel.backend or ("cpu" if self.on_cpu else "xla")
+        if line == UNKNOWN_LINE:
+            line = first_line(kernel)
         try:
             facts = backends.describe(kernel, name)
         except Unsupported as error:

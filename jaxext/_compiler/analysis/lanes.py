@@ -16,6 +16,8 @@ from jaxext._compiler.ir.types import Shape
 
 #: What the tiles of all lanes should fit in, and what one tile or all local buffers must.
 _FAST_BYTES, _TILE_BYTES, _LOCAL_BYTES = 2**15, 2**20, 2**27
+#: What their local buffers should fit in.
+_CACHED_BYTES = 2**21
 _GAIN = 1.3
 
 
@@ -111,17 +113,32 @@ def _sizes(kernel: KernelIR, varying: set[Node]) -> tuple[int, int]:
     return max((x.nbytes for x in tiles), default=4), local
 
 
+def _sums_in_loop(kernel: KernelIR, varying: set[Node]) -> bool:
+    adds = lambda op: (
+        isinstance(op, nodes.AtomicOp) and varying.isdisjoint((op.place.buffer, *op.place.indices))
+    )
+    return any(
+        parents and (adds(op) or isinstance(op, nodes.PoolOp)) for op, parents in kernel.sites
+    )
+
+
 def _count(kernel: KernelIR, axis: int, varying: set[Node]) -> int:
     """Many lanes hide latency and the cost of loops. Few stay in cache, and diverge less."""
     length, (tile, local) = kernel.grid[axis], _sizes(kernel, varying)
     controls = [op for op in kernel.ops if isinstance(op, nodes.ControlOp)]
     diverges = any(op in varying or getattr(op, "conditional", False) for op in controls)
-    count = 32 if diverges else 64 if controls else 256
+    # A sum over the lanes costs about the same however many there are.
+    count = 32 if diverges else 256 if not controls or _sums_in_loop(kernel, varying) else 64
     others = kernel.programs // length
     while count > VECTOR:
         is_spread = others * length >= 8 * count or not controls
         is_full = -length % count <= length / 16
-        if is_spread and is_full and 8 * tile * count <= _FAST_BYTES and local * count <= 2**20:
+        if (
+            is_spread
+            and is_full
+            and 8 * tile * count <= _FAST_BYTES
+            and local * count <= _CACHED_BYTES
+        ):
             break
         count //= 2
     return min(count, length)

@@ -5,6 +5,7 @@ from typing import assert_never
 
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, ConstOp, KernelIR, Op, PlacedOp, Value
+from jaxext._compiler.ir.source import UNKNOWN_LINE, source_line
 
 
 def _type(x: Value | Buffer) -> str:
@@ -31,6 +32,12 @@ def mnemonic(op: Op) -> str:
             return type(op).__name__.removesuffix("Op").lower()
         case _:
             assert_never(op)
+
+
+def first_line(kernel: KernelIR) -> str:
+    """The first line of the user's code that is left in a kernel."""
+    lines = (source_line(op.source) for op in kernel.ops)
+    return next((line for line in lines if line != UNKNOWN_LINE), UNKNOWN_LINE)
 
 
 class _Printer:

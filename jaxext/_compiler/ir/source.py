@@ -10,6 +10,7 @@ import jax
 from jaxext import _compat
 from jaxext._compat import Traceback, core
 
+UNKNOWN_LINE = "an unknown line"
 _PACKAGE = pathlib.Path(__file__).parents[2]
 _JAX = str(pathlib.Path(jax.__file__).parent) + os.sep
 _INSTALLED = str(pathlib.Path(jax.__file__).parents[1]) + os.sep
@@ -36,7 +37,7 @@ def source_line(traceback: Traceback | None) -> str:
     frames = [x for x in _compat.user_frames(traceback) if is_users(x[0])] if traceback else []
     # An installed library's line is of less use than that of the code that called it.
     own = [x for x in frames if not x[0].startswith(_INSTALLED) or x[0].startswith(str(_PACKAGE))]
-    return next((f"{file}:{line}" for file, line in own + frames), "an unknown line")
+    return next((f"{file}:{line}" for file, line in own + frames), UNKNOWN_LINE)
 
 
 class SlowPath(NamedTuple):

@@ -4,6 +4,7 @@ That is the gradient of a stencil. Program `p` adds to `out[p + d]`, so the cell
 programs `q - d` would add, for each distance `d`. Each program works those terms out again.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
 from jaxext._compiler.ir.types import widened
+from jaxext.primitives.access import Access
 
 #: How many times the work of a program may grow, and how many more programs there may be.
 _MOST_WORK, _MOST_PROGRAMS = 4, 2
@@ -24,8 +26,11 @@ Shift = tuple[int, ...]
 
 
 class _Term(NamedTuple):
+    """`shift` is along the axes of the grid, and `slide` along those of the tile."""
+
     op: nodes.AtomicOp
     shift: Shift
+    slide: Shift
 
 
 def _terms(kernel: KernelIR, buffer: Buffer) -> list[_Term]:
@@ -35,7 +40,7 @@ def _terms(kernel: KernelIR, buffer: Buffer) -> list[_Term]:
     ids, terms, patterns = kernel.body.params, [], set()
     for op, parents in kernel.uses[buffer]:
         assert isinstance(op, nodes.AtomicOp)
-        shift, pattern = {}, []
+        shift, slide, pattern = {}, {}, []
         for x in ownership.affines(op.place):
             if x is None or (x.symbols and x.strides) or len(x.symbols) > 1:
                 return []
@@ -43,13 +48,32 @@ def _terms(kernel: KernelIR, buffer: Buffer) -> list[_Term]:
                 if step != 1 or id_ in shift or id_ not in ids:
                     return []
                 shift[id_] = x.const
-            pattern.append(x.symbols or x)
+            is_run = len(x.strides) == 1 and x.strides[0][1] == 1 and x.strides[0][0] not in slide
+            if is_run:
+                slide[x.strides[0][0]] = x.const
+            elif x.strides:
+                return []
+            pattern.append(x.symbols or x.strides or x.const)
         missing = any(n > 1 and id_ not in shift for id_, n in zip(ids, kernel.grid, strict=True))
-        if parents or missing or not ownership.lanes_differ(op.place):
+        if parents or missing or len(slide) < sum(n > 1 for n in op.x.shape):
             return []
         patterns.add((op.place.access.shape, *pattern))
-        terms.append(_Term(op, tuple(shift.get(id_, 0) for id_ in ids)))
+        terms.append(
+            _Term(
+                op,
+                tuple(shift.get(id_, 0) for id_ in ids),
+                tuple(slide.get(a, 0) for a in range(len(op.x.shape))),
+            )
+        )
     return terms if len(patterns) == 1 else []
+
+
+def _moved(access: Access, steps: Sequence[int], shape: tuple[int, ...]) -> Access:
+    """Lanes of another shape, which start some steps along each axis from the first."""
+    move = lambda dim: sum(s * step for s, step in zip(dim.strides, steps, strict=True))
+    return Access(
+        shape, tuple(dataclasses.replace(d, offset=d.offset + move(d)) for d in access.dims)
+    )
 
 
 class _Gather(Rewriter):
@@ -78,14 +102,24 @@ class _Gather(Rewriter):
     def program(self, ids: Values) -> None:
         b = self.b
         for buffer, terms in self.terms.items():
-            total, place = b.const(0, widened(buffer.dtype)), None
-            for op, shift in terms:
+            slides = list(zip(*(term.slide for term in terms), strict=True))
+            shape = tuple(
+                n + max(s) - min(s) for n, s in zip(terms[0].op.x.shape, slides, strict=True)
+            )
+            total, whole = b.const(0, widened(buffer.dtype)), None
+            for op, shift, slide in terms:
                 exists = self._become(ids, shift, [op])
-                place = self.place(op.place)
-                term = b.select(b.both(exists, place.mask), self.env[op.x], 0)
+                place, term = self.place(op.place), self.env[op.x]
+                back = [min(s) - offset for s, offset in zip(slides, slide, strict=True)]
+                term = b.select(b.both(exists, place.mask), term, 0)
+                if term.shape != shape:
+                    window = b.place(
+                        b.snapshot(term), _moved(Access.whole(term.shape), back, shape)
+                    )
+                    term = b.load(window, poison=False)
                 total = b.map("add", total, b.convert(term, total.dtype))
-            assert place
-            whole = b.place(buffer, place.access, place.indices)
+                whole = b.place(buffer, _moved(place.access, back, shape), place.indices)
+            assert whole
             b.accumulate("add", whole, b.convert(total, buffer.dtype))
         writes = [op for op in self.kernel.body.ops if isinstance(op, nodes.WriteOp)]
         others = [op for op in writes if op.place.buffer not in self.terms]
@@ -114,6 +148,6 @@ def gather_stencils(kernel: KernelIR) -> KernelIR:
         return kernel
     rewriter = _Gather(kernel, terms)
     cost = lambda ops: sum(max(own_cost(op), 1) for op in ops)
-    again = sum(cost(rewriter.needed([op])) for found in terms.values() for op, _ in found)
+    again = sum(cost(rewriter.needed([op])) for found in terms.values() for op, *_ in found)
     result = rewriter.run(rewriter.grid) if again <= _MOST_WORK * cost(kernel.ops) else kernel
     return result if result.programs <= _MOST_PROGRAMS * kernel.programs else kernel

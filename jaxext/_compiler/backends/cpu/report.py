@@ -11,6 +11,7 @@ from jaxext._compiler.backends.cpu.module import LLVMModule
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
+from jaxext._compiler.ir.printer import first_line
 from jaxext._compiler.ir.source import SlowPath, source_line
 
 #: With less work than this, nothing in a kernel is worth a remark.
@@ -113,18 +114,32 @@ def describe(written: KernelIR, code: LLVMModule) -> Facts:
     vectors = _vectors(kernel, lanes)
     if work(kernel.body) * kernel.programs >= _NOTABLE:
         slow = [*_in_order(written), *_in_operations(kernel, lanes)]
-        first = next(op for op in kernel.ops if op.source or op is kernel.ops[-1])
+        line = first_line(kernel)
         if (
             not slow
             and (kernel.programs == 1 or vectors.startswith("none"))
             and written.programs == 1
         ):
             advice = "Independent runs belong in a `grid`, or in one `vmap`."
-            slow.append(_at(first, "the body", "it is one program, so it has one thread", advice))
+            slow.append(
+                SlowPath("the body", line, "it is one program, so it has one thread", advice)
+            )
+        elif plan.threads < code.cores and plan.kernel.programs < min(
+            kernel.programs // 256, code.cores
+        ):
+            reason = "its programs add to the same cells, and copies of those would cost too much"
+            slow.append(
+                SlowPath(
+                    "the body",
+                    line,
+                    f"{reason}, so it has few threads",
+                    "Let each program own the cells it adds to.",
+                )
+            )
         elif plan.threads < min(code.cores, kernel.programs) and plan.private:
             reason = f"private copies of its outputs leave room for {plan.threads} threads"
             slow.append(
-                _at(first, "the body", reason, "Let each program own the cells it adds to.")
+                SlowPath("the body", line, reason, "Let each program own the cells it adds to.")
             )
     writes = {f"{k}: {b.name}": _writes(code, b) for k, b in enumerate(kernel.outputs)}
     return Facts(plan.threads, vectors, writes, code.workspace, tuple(dict.fromkeys(slow)))

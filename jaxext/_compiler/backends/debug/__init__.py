@@ -16,8 +16,8 @@ from jaxext._compiler.backends.debug.report import raise_fault
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir.interpret import Arrays
 from jaxext._compiler.ir.nodes import KernelIR
-from jaxext._compiler.ir.printer import to_text
-from jaxext._compiler.ir.source import SlowPath, source_line
+from jaxext._compiler.ir.printer import first_line, to_text
+from jaxext._compiler.ir.source import SlowPath
 from jaxext._compiler.ir.verify import verify
 
 
@@ -67,7 +67,7 @@ def source(kernel: KernelIR) -> str:
 
 
 def describe(kernel: KernelIR) -> Facts:
-    line = source_line(next((op.source for op in kernel.ops if op.source), None))
+    line = first_line(kernel)
     slow = SlowPath("`debug`", line, "it checks every access", "Leave `backend` unset when done.")
     writes = {f"{k}: {b.name}": "checked for races" for k, b in enumerate(kernel.outputs)}
     return Facts(1, "along the tiles of each program", writes, table_bytes(kernel), (slow,))
