@@ -1,7 +1,7 @@
 """Every order in which passes run.
 
 Some steps take arguments, and so are called directly: `batch` and the derivatives when JAX
-transforms a kernel, `slice_outputs` when it drops a result, and `serialize` for the axes that the
+transforms a kernel, `slice_outputs` when it drops a result, `vectorize`, and `serialize` for the axes that the
 user or a thread schedule picks. `JAXEXT_DUMP_IR=folder` writes the IR after each step.
 """
 
@@ -31,7 +31,6 @@ from jaxext._compiler.passes.shifts import read_shifted
 from jaxext._compiler.passes.sink_updates import sink_updates
 from jaxext._compiler.passes.sole_adds import store_sole_adds
 from jaxext._compiler.passes.stencils import gather_stencils
-from jaxext._compiler.passes.vectorize import vectorize
 
 Pass = Callable[[KernelIR], KernelIR]
 
@@ -88,8 +87,11 @@ CPU_PROGRAMS = Pipeline(
     ],
 )
 
+#: If `vectorize` then makes lanes of the programs, their small tiles are worth updating in place.
+CPU_LANES = Pipeline("cpu_lanes", [dce, sink_updates, update_in_place])
+
 #: From there to the choice of threads.
-CPU_VECTORS = Pipeline("cpu_vectors", [vectorize, legalize, dce, split_columns, dce])
+CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, split_columns, dce])
 
 #: After that choice. These would hide from it which cells a program owns.
 CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce])

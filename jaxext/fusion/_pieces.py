@@ -20,8 +20,9 @@ from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import SlowPath, TooLarge, Unsupported, source_line
 from jaxext.fusion._importer import import_equation, keeps_in_step
 
-#: XLA's libraries win at a product whose three sides all reach this, or with a matrix this large.
-_LONG_SIDE, _LARGE_MATRIX = 64, 2**18
+#: A longer sort is faster by comparisons than by a network.
+_LONGEST_SORT = 128
+_SHORT_LOOP = 32
 #: These go to libraries, so that there is no need to try.
 _FOREIGN = {
     "conv_general_dilated": "a convolution",
@@ -45,16 +46,23 @@ def inside(eqn: Eqn) -> Iterator[Eqn]:
         yield from _compat.equations(jaxpr)
 
 
-def _is_large_product(eqn: Eqn) -> bool:
+def _is_large_product(eqn: Eqn, in_loop: bool) -> bool:
+    """XLA's libraries win when all three sides are long, or two are and the third is not tiny.
+
+    In a loop a large matrix is a weight, which they multiply better even by a vector. Elsewhere it
+    is likely a temporary, which a kernel never has to write.
+    """
     (x, y), ((summed, _), (batch, _)) = (
         map(_compat.shape_of, eqn.invars),
         eqn.params["dimension_numbers"],
     )
     k, count = (math.prod(x[a] for a in axes) for axes in (summed, batch))
-    m, n = (math.prod(shape) // max(k * count, 1) for shape in (x, y))
-    return min(m, n, k) >= _LONG_SIDE or (
-        min(k, max(m, n)) >= 256 and k * max(m, n) > _LARGE_MATRIX
-    )
+    least, middle, _ = sorted([k, *(math.prod(shape) // max(k * count, 1) for shape in (x, y))])
+    return least >= 64 or (middle >= 128 and (in_loop or least >= 16))
+
+
+def has_loop(eqn: Eqn) -> bool:
+    return any(x.primitive.name in ("scan", "while") for x in inside(eqn))
 
 
 def is_heavy(eqn: Eqn) -> bool:
@@ -66,13 +74,14 @@ def is_heavy(eqn: Eqn) -> bool:
 
 
 def _for_libraries(eqn: Eqn) -> SlowPath | None:
+    in_loop = has_loop(eqn)
     for x in inside(eqn):
-        what = _FOREIGN.get(x.primitive.name)
-        what = (
-            "a large product"
-            if x.primitive.name == "dot_general" and _is_large_product(x)
-            else what
-        )
+        name, what = x.primitive.name, _FOREIGN.get(x.primitive.name)
+        if name == "dot_general" and _is_large_product(x, in_loop):
+            what = "a large product"
+        elif name in ("sort", "top_k"):
+            axis = x.params.get("dimension", x.params.get("axis", -1))
+            what = "a long sort" if _compat.shape_of(x.invars[0])[axis] > _LONGEST_SORT else None
         if what:
             line = source_line(x.source_info.traceback)
             return SlowPath(
@@ -105,7 +114,7 @@ class Piece:
         widest = own = repeated = 0
         for op, parents in self.kernel.sites:
             if isinstance(op, nodes.MemoryOp):
-                is_edge = op.place.is_whole and op.place.buffer in self.kernel.arguments
+                is_edge = op.place.op.place.buffer in self.kernel.arguments
                 if is_edge or op in self._free:
                     continue
                 size, is_cut = op.place.access.size, op in cut.axes
@@ -125,6 +134,13 @@ class Piece:
                 (own + steps // cut.length, repeated) if is_cut else (own, repeated + steps)
             )
         return Cost(widest, own, repeated)
+
+    @property
+    def is_scalar_loop(self) -> bool:
+        """Whether it is one short loop over scalars, which XLA too compiles as a whole."""
+        ops = [op for op, parents in self.kernel.sites if parents]
+        is_plain = lambda op: not op.blocks and all(x.size <= 1 for x in (*op.args, *op.results))
+        return len(ops) <= _SHORT_LOOP and all(map(is_plain, ops))
 
 
 class Pieces:

@@ -20,7 +20,7 @@ from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import SlowPath, source_line
 from jaxext.fusion._graph import FORMULAS, Graph, variables
-from jaxext.fusion._pieces import Cost, Piece, Pieces, inside, is_heavy
+from jaxext.fusion._pieces import Cost, Piece, Pieces, has_loop, inside, is_heavy
 from jaxext.loops._jaxprs import Jaxpr
 
 #: The most elements in one step of one program. XLA shares a larger step among its threads.
@@ -32,7 +32,6 @@ _GROUP = 32
 _SMALL = 2**10
 #: How often a region may be copied, so that its values are made again where they are needed.
 _MOST_COPIES = 4
-_LOOPS = ("scan", "while")
 _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
 _REDUCTIONS = ("argmax", "argmin", "dot_general", "reduce_max", "reduce_min", "reduce_sum")
 _MATRICES = (*linalg.EXPANSIONS, "custom_linear_solve")
@@ -87,10 +86,6 @@ class Plan:
 
 def _size(atom: core.Atom) -> int:
     return math.prod(_compat.shape_of(atom)) if _compat.is_plain_array(atom.aval) else 0
-
-
-def has_loop(eqn: Eqn) -> bool:
-    return any(x.primitive.name in _LOOPS for x in inside(eqn))
 
 
 def _is_matrix_batch(eqn: Eqn) -> bool:
@@ -274,6 +269,11 @@ class _Planner:
         if isinstance(piece := self.pieces[eqn], SlowPath):
             self.refusals[k] = piece
             return
+        line = source_line(eqn.source_info.traceback)
+        if piece.is_scalar_loop:
+            reason = "it is a short loop over scalars, which XLA compiles as well"
+            self.refusals[k] = SlowPath("the loop", line, reason, "Run many at once, with `vmap`.")
+            return
         # A cut must divide most of the work. With none, one thread does it all.
         cuts = [x for x in _options(piece) if x.cost.own * x.cut.length >= x.cost.repeated]
         for member in filter(None, (*cuts, fitted(piece, frozenset(), frozenset()))):
@@ -282,7 +282,7 @@ class _Planner:
                 return
         self.refusals[k] = SlowPath(
             "the loop",
-            source_line(eqn.source_info.traceback),
+            line,
             "its steps are large, and mix the positions along every axis",
             "XLA's threads share each step. Independent runs belong in one `vmap`.",
         )

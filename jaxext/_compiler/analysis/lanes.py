@@ -69,13 +69,20 @@ def _alone(op: Op) -> float:
         scattered = any(x.shape and x.shape[axis] > 1 for x in op.place.indices)
         return math.prod(shape) if scattered else _vectors(shape)
     if isinstance(op, nodes.DotOp):
-        return _vectors(op.result.shape) * op.a.shape[-1]
+        is_thin = min(op.a.shape[-2:]) == 1  # It loads for each term, and reuses no register.
+        return _vectors(op.result.shape) * op.a.shape[-1] * (3 if is_thin else 1)
     if isinstance(op, nodes.ReduceOp):
         across = vector_axis(op.x.shape) in op.axes
         return _vectors(op.x.shape) + (6 * op.result.size if across else 0)
     if isinstance(op, nodes.MapOp):
         return _vectors(op.result.shape) * map_cost(op)
     return 2 if isinstance(op, nodes.ControlOp) else 0
+
+
+def is_pooled_product(op: Op) -> bool:
+    """Whether it sums outer products over the programs, which becomes one product."""
+    product = op.x.op if isinstance(op, nodes.PoolOp) and op.fn == "add" else None
+    return isinstance(product, nodes.DotOp) and product.a.shape[-1] == 1
 
 
 def _together(op: Op, id_: Value, varying: set[Node]) -> float:
@@ -90,7 +97,7 @@ def _together(op: Op, id_: Value, varying: set[Node]) -> float:
             return size * (VECTOR * 0.7 if run_axis(op.place) is None else 5)
         return size * (VECTOR * 1.2 if run_axis(op.place) is None else 6)
     if isinstance(op, nodes.PoolOp):
-        return op.x.size
+        return 0 if is_pooled_product(op) else op.x.size
     if varying.isdisjoint(op.results):
         return _alone(op)
     if isinstance(op, nodes.DotOp):
@@ -108,7 +115,9 @@ def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...
 def _sizes(kernel: KernelIR, varying: set[Node]) -> tuple[int, int]:
     """For one lane, the bytes of the largest tile that is computed, and of the local buffers."""
     computed = nodes.MapOp | nodes.DotOp | nodes.ReduceOp | nodes.LoopOp
-    tiles = (x for op in kernel.ops if isinstance(op, computed) for x in op.results if x in varying)
+    never = {op.args[0] for op in kernel.ops if is_pooled_product(op)}
+    tiles = (x for op in kernel.ops if isinstance(op, computed) for x in op.results)
+    tiles = (x for x in tiles if x in varying and x not in never)
     local = sum(buffer.nbytes for buffer in kernel.uses if buffer in varying)
     return max((x.nbytes for x in tiles), default=4), local
 

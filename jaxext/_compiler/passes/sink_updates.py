@@ -35,7 +35,7 @@ class _Sink(Rewriter):
         self.counts = collections.Counter(x for op in kernel.ops for x in op.operands)
         self.counts.update(x for block in kernel.blocks for x in block.results)
 
-    def _sparse_writes(self, x: Value) -> list[nodes.StoreOp | nodes.AtomicOp]:
+    def sparse_writes(self, x: Value) -> list[nodes.StoreOp | nodes.AtomicOp]:
         """The writes that put a few terms into zeros to make `x`, if nothing else needs it."""
         buffer = self.results.get(x)
         if buffer is None or self.counts[x] > 1 or not self.allocs[buffer].zeroed:
@@ -79,7 +79,7 @@ class _Sink(Rewriter):
         if not isinstance(op, nodes.MapOp) or op.fn != "add":
             return False
         for x, total in (op.args, op.args[::-1]):
-            writes = self._sparse_writes(x) if x.level == op.result.level else []
+            writes = self.sparse_writes(x) if x.level == op.result.level else []
             if writes and x.shape == total.shape and self.results[x] in self.pending:
                 b, self.b.source = self.b, op.source
                 del self.pending[self.results[x]]
@@ -94,6 +94,10 @@ class _Sink(Rewriter):
 
 @compiler_pass
 def sink_updates(kernel: KernelIR) -> KernelIR:
-    """Only an update in a loop is worth it."""
     rewriter = _Sink(kernel)
-    return rewriter.run() if any(buffer.level for buffer in rewriter.sunk) else kernel
+    # Outside loops, a copy is made too seldom to matter.
+    if not any(b.level or rewriter.sparse_writes(x) for x, b in rewriter.results.items()):
+        return kernel
+    result = rewriter.run()
+    kinds = lambda kernel: [type(op) for op in kernel.ops if not isinstance(op, nodes.PureOp)]
+    return kernel if kinds(result) == kinds(kernel) else result

@@ -8,7 +8,13 @@ it, and a mask keeps the idle ones from changing anything.
 import dataclasses
 import functools
 
-from jaxext._compiler.analysis.lanes import Lanes, cell_stride, choose_lanes, lane_stride, run_axis
+from jaxext._compiler.analysis.lanes import (
+    Lanes,
+    cell_stride,
+    is_pooled_product,
+    lane_stride,
+    run_axis,
+)
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -148,8 +154,7 @@ class _Vectorize(Rewriter):
         b, product = self.b, op.x.op
         if op.fn == "first":
             return b.both(self._full(op.x), b.map("eq", b.iota(I32, [self.lanes], 0), 0))
-        if op.fn == "add" and isinstance(product, nodes.DotOp) and product.a.shape[-1] == 1:
-            # A sum of outer products is a product whose sum runs over the lanes.
+        if is_pooled_product(op) and isinstance(product, nodes.DotOp):
             x, y = (self._active("add", self._full(z)) for z in product.args)
             *batch, m, n = op.x.shape
             y, r = b.reshape(y, (*batch, n, self.lanes)), len(batch)
@@ -241,11 +246,8 @@ class _Vectorize(Rewriter):
 
 
 @compiler_pass
-def vectorize(kernel: KernelIR, lanes: Lanes | None = None) -> KernelIR:
-    """The order of programs must not show. Without `lanes`, it takes the best, if any are good."""
-    chosen = lanes or choose_lanes(kernel)
-    if isinstance(chosen, str):
-        return kernel
-    rewriter = _Vectorize(kernel, chosen)
-    groups = -(-kernel.grid[chosen.axis] // chosen.width)
+def vectorize(kernel: KernelIR, lanes: Lanes) -> KernelIR:
+    """The order of programs must not show."""
+    rewriter = _Vectorize(kernel, lanes)
+    groups = -(-kernel.grid[lanes.axis] // lanes.width)
     return rewriter.run([*(kernel.grid[a] for a in rewriter.order), groups])

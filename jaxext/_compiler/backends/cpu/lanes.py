@@ -37,6 +37,7 @@ class Evaluator:
         self.f, self.constants, self.inputs = f, constants, inputs
         self.homes: dict[Value, Reg | Tile] = {}
         self.buffers: dict[Buffer, Reg] = {}
+        self.layouts: dict[Buffer, tuple[int, ...]] = {}  # The strides, where not row-major.
 
     def value(self, x: Value, position: Position) -> Reg:
         """`x` at a position in a tile that it broadcasts to."""
@@ -203,7 +204,7 @@ class Evaluator:
         range. If those are not, the cells are others of the same buffer."""
         f, buffer, shape = self.f, place.buffer, place.access.shape
         offset, extra, lanes, shared = index(0), None, None, None
-        strides = row_major(buffer.shape)
+        strides = self.layouts.get(buffer) or row_major(buffer.shape)
         for d, (dim, x, size) in enumerate(
             zip(place.access.dims, operands, buffer.shape, strict=True)
         ):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.lanes import Lanes, choose_lanes
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import arithmetic, runtime
 from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
@@ -20,6 +21,7 @@ from jaxext._compiler.backends.cpu.target import Target
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.verify import verify
+from jaxext._compiler.passes.vectorize import vectorize
 from jaxext.primitives.functional import identity_of
 
 _PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 2**12, 2**21, 14
@@ -32,6 +34,7 @@ class LLVMModule:
     text: str
     workspace: int
     programs: KernelIR
+    lanes: Lanes | str
     schedule: Schedule
     cores: int
 
@@ -203,9 +206,11 @@ def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
 
 def write(kernel: KernelIR, target: Target, cores: int) -> LLVMModule:
     programs = pipeline.CPU_PROGRAMS(kernel)
-    kernel = pipeline.CPU_VECTORS(programs)
+    lanes = choose_lanes(programs)
+    kernel = programs if isinstance(lanes, str) else pipeline.CPU_LANES(vectorize(programs, lanes))
+    kernel = pipeline.CPU_VECTORS(kernel)
     values = [x for op in kernel.ops for x in op.results]
     if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
         raise Unsupported("float16 on a processor without F16C")
     plan = schedule(kernel, cores)
-    return LLVMModule(*_ModuleWriter(plan, target).module(), programs, plan, cores)
+    return LLVMModule(*_ModuleWriter(plan, target).module(), programs, lanes, plan, cores)

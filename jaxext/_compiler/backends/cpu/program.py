@@ -192,11 +192,13 @@ class Program:
         buffer = op.buffer
         # A carry stays where it is until the turn of its loop is over.
         home = self.homes.get(op.x) if isinstance(op, SnapshotOp) and op.x.op is None else None
-        if isinstance(home, Tile) and home.strides == row_major(buffer.shape):
+        # Without an index that picks rows, a buffer is best laid out as a tile of its shape is.
+        is_tile = not any(use.op.place.indices for use in self.kernel.uses[buffer])
+        strides = self.evaluator.layouts[buffer] = (layout if is_tile else row_major)(buffer.shape)
+        if isinstance(home, Tile) and home.strides == strides:
             self.evaluator.buffers[buffer] = home.base
             return
-        until = self.plan.end[block]
-        tile = self.arena.tile(buffer.shape, buffer.dtype, self.now, until, row_major(buffer.shape))
+        tile = self.arena.tile(buffer.shape, buffer.dtype, self.now, self.plan.end[block], strides)
         self.evaluator.buffers[buffer] = tile.base
         if isinstance(op, SnapshotOp):
             self.nests.fill(tile, op.x)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.costs import VECTOR, trips, vector_axis, work
-from jaxext._compiler.analysis.lanes import Lanes, choose_lanes, lane_stride, run_axis
+from jaxext._compiler.analysis.lanes import Lanes, lane_stride, run_axis
 from jaxext._compiler.analysis.liveness import waits
 from jaxext._compiler.backends.cpu.module import LLVMModule
 from jaxext._compiler.backends.protocol import Facts
@@ -110,7 +110,7 @@ def _writes(code: LLVMModule, buffer: Buffer) -> str:
 
 def describe(written: KernelIR, code: LLVMModule) -> Facts:
     kernel, plan = code.programs, code.schedule
-    lanes, slow = choose_lanes(kernel), []
+    lanes, slow = code.lanes, []
     vectors = _vectors(kernel, lanes)
     if work(kernel.body) * kernel.programs >= _NOTABLE:
         slow = [*_in_order(written), *_in_operations(kernel, lanes)]

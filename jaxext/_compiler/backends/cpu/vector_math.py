@@ -235,7 +235,7 @@ class Math:
     def pow(self, x: Reg, y: Reg) -> Reg:
         """In f32 it is `exp(y * log(x))`, whose digits f64 keeps."""
         f, wide = self.f, Math(self.f, "double")
-        if self.scalar == "double":
+        if self.scalar == "double" or (x.uniform and y.uniform):  # One call is done sooner.
             return libm(f, "pow", x, y)
         exponent = wide._op(
             "fmul", f.cast("fpext", y, "double"), wide.log(f.cast("fpext", x, "double"))
