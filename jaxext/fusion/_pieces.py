@@ -114,7 +114,7 @@ class Piece:
         widest = own = repeated = 0
         for op, parents in self.kernel.sites:
             if isinstance(op, nodes.MemoryOp):
-                is_edge = op.place.op.place.buffer in self.kernel.arguments
+                is_edge = op.place.is_whole and op.place.buffer in self.kernel.arguments
                 if is_edge or op in self._free:
                     continue
                 size, is_cut = op.place.access.size, op in cut.axes

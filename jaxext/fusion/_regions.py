@@ -16,9 +16,9 @@ from jaxext import _compat
 from jaxext._compat import Eqn, core
 from jaxext._compiler.analysis.axes import Axis, Cut
 from jaxext._compiler.frontend import linalg
-from jaxext._compiler.ir.manager import paused_collection
+from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer
-from jaxext._compiler.ir.source import SlowPath, source_line
+from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
 from jaxext.fusion._graph import FORMULAS, Graph, variables
 from jaxext.fusion._pieces import Cost, Piece, Pieces, has_loop, inside, is_heavy
 from jaxext.loops._jaxprs import Jaxpr
@@ -224,15 +224,14 @@ def _options(piece: Piece) -> list[Member]:
     return sorted(found.values(), key=lambda x: x.cost.own + x.cost.repeated / _GROUP)
 
 
-def _gain(region: Region, outputs: Sequence[core.Var]) -> float:
-    """The elements that straight-line code no longer writes, if it has a large temporary."""
+def _gains(region: Region, outputs: Sequence[core.Var]) -> bool:
+    """Whether straight-line code has a large temporary, which a kernel would never write."""
     edges = sum(map(_size, (*region.inputs, *outputs)))
-    # Each vector of programs adds to all of a sum.
-    sums = sum(_size(x) for x in outputs if region.held[x] is Held.SHARE)
-    edges += sums * region.length / _GROUP / _INFLATION
     eqns = (region.graph.eqns[k] for k in region.members)
     sizes = [_size(x) for eqn in eqns if eqn.primitive.name not in FORMULAS for x in eqn.outvars]
-    return sum(sizes) - edges if max(sizes) >= _INFLATION * edges else 0
+    # Each vector of programs adds to all of a sum.
+    sums = sum(_size(x) for x in outputs if region.held[x] is Held.SHARE) * region.length / _GROUP
+    return max(sizes) >= _INFLATION * edges and sum(sizes) >= 2 * sums
 
 
 def _needed_after_sum(region: Region) -> list[core.Var]:
@@ -295,11 +294,11 @@ class _Planner:
         grown = (self._grown(k, member) for member in _options(piece) if member.cut.length >= 4)
         for region in filter(None, grown):
             self.tried |= region.bits
-            if _is_matrix_batch(eqn) or _gain(region, region.outputs):
+            if _is_matrix_batch(eqn) or _gains(region, region.outputs):
                 self._keep(region)
                 return False
             late = _needed_after_sum(region) if self.may_recompute else []
-            if late and _gain(region, [x for x in region.outputs if x not in late]):
+            if late and _gains(region, [x for x in region.outputs if x not in late]):
                 self.graph.recompute(region.bits, late)
                 return True
         return False
@@ -325,6 +324,13 @@ class _Planner:
 def plan(jaxpr: Jaxpr) -> Plan:
     with _compat.internal_tracing(), paused_collection():
         graph, pieces, attempts = Graph(jaxpr), Pieces(), 0
-        while not (found := _Planner(graph, pieces, attempts < _MOST_COPIES).plan()):
-            attempts += 1
+        try:
+            while not (found := _Planner(graph, pieces, attempts < _MOST_COPIES).plan()):
+                attempts += 1
+        except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
+            if is_strict():
+                raise
+            reason = f"planning it failed ({error!r})"
+            fault = SlowPath("the fused code", UNKNOWN_LINE, reason, "Please report this.")
+            return Plan(graph, [], {0: fault}, False)
         return found

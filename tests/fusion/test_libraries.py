@@ -1,0 +1,91 @@
+"""Other libraries' code, unchanged."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxext as jx
+from tests.fusion.helpers import assert_same, check, is_compiled, normal, total
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+def test_diffrax():
+    import diffrax
+
+    def solve(rate, y, max_steps=256):
+        term = diffrax.ODETerm(lambda t, y, _: jnp.stack([y[1], -rate * jnp.sin(y[0])]))
+        options = dict(saveat=diffrax.SaveAt(ts=jnp.linspace(0, 3, 4)), max_steps=max_steps)
+        control = diffrax.PIDController(1e-5, 1e-5)
+        return diffrax.diffeqsolve(
+            term, diffrax.Bosh3(), 0, 3, 0.1, y, stepsize_controller=control, **options
+        ).ys
+
+    f, args = (
+        jax.value_and_grad(total(jax.vmap(solve, (None, 0))), (0, 1)),
+        (jnp.float32(2), normal(21, 2)),
+    )
+    check(f, *args, programs=21, tolerance=1e-3)
+    with pytest.raises(Exception, match="maximum number of solver steps"):
+        jax.block_until_ready(jx.fuse(solve)(args[0], args[1][0], 3))
+
+
+def test_optimistix():
+    import optimistix
+
+    def root(a, target):
+        solver = optimistix.Newton(1e-4, 1e-4)
+        return optimistix.root_find(
+            lambda x, _: a @ x + jnp.tanh(x) - target, solver, jnp.zeros(3)
+        ).value
+
+    f, args = jax.vmap(root, (None, 0)), (3 * jnp.eye(3) + normal(3, 3) / 4, normal(40, 3))
+    check(jax.value_and_grad(total(f), (0, 1)), *args, programs=40, tolerance=1e-3)
+
+
+def test_blackjax():
+    import blackjax
+
+    def sample(key):
+        nuts = blackjax.nuts(lambda x: -(x**2).sum() / 2, 0.4, jnp.ones(3), max_num_doublings=4)
+        step = lambda state, key: (nuts.step(key, state)[0], state.position)
+        return lax.scan(step, nuts.init(jnp.ones(3)), jax.random.split(key, 10))[1]
+
+    check(sample, jax.random.key(0), programs=1)
+
+
+def test_optax():
+    import optax
+
+    def fit(x, y):
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1))
+
+        def step(state, _):
+            loss, slope = jax.value_and_grad(lambda w: optax.l2_loss(x @ w, y).mean())(state[0])
+            updates, moments = optimizer.update(slope, state[1])
+            return (optax.apply_updates(state[0], updates), moments), loss
+
+        return lax.scan(step, (jnp.zeros(3), optimizer.init(jnp.zeros(3))), length=30)[1]
+
+    check(jax.vmap(fit), normal(20, 9, 3), normal(20, 9), programs=20)
+
+
+def test_a_failed_check_is_raised_and_ends_a_loop_that_would_not_end():
+    def f(x):
+        step = lambda x: eqx.error_if(x * 2, (x > 100).any(), "it has diverged")
+        return lax.while_loop(lambda x: x[0] != 8, step, x)
+
+    assert is_compiled(jx.fuse(f), jnp.ones(2))
+    assert_same(jx.fuse(f)(jnp.ones(2)), jnp.full(2, 8.0))
+    with pytest.raises(Exception, match="it has diverged"):
+        jax.block_until_ready(jx.fuse(f)(jnp.full(2, 3.0)))
+
+
+def test_a_look_across_the_batch_by_other_code_sees_all_of_it():
+    def f(x):
+        step = lambda _, x: jnp.where(eqx.internal.unvmap_any(x[0] > 2), x / 2, x[::-1] * 1.1)
+        return lax.fori_loop(0, 9, step, x)
+
+    check(jax.vmap(f), normal(300, 2), programs=1)

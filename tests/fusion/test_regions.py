@@ -1,0 +1,115 @@
+"""Which code becomes a kernel, and along which axis it is cut."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxext as jx
+from tests.fusion.helpers import check, normal, swings, text_of, total
+
+
+def repeat(step, count=5):
+    return lambda *args: lax.fori_loop(0, count, lambda _, x: step(x, *args[1:]), args[0])
+
+
+def forces(x):
+    d = x[None] - x[:, None]
+    return (d / (1 + (d * d).sum(-1, keepdims=True))).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("step", "programs"),
+    [
+        (lambda x: jnp.sin(x) + x[:, ::-1], 40),
+        (lambda x: jnp.sin(x) + x[::-1], 6),
+        (lambda x: jnp.sin(x) + x[::-1, ::-1], 1),
+        (lambda x: x - x.mean(), 1),
+        (lambda x: x / jnp.abs(x).max(), 1),
+        (lambda x: jnp.tanh(x @ (x.T @ x) / 40), 1),
+        (lambda x: jnp.cumsum(x, 1) / 3 + jnp.arange(40.0)[:, None], 40),
+        (lambda x: x.reshape(40, 2, 3).mT.reshape(40, 6), 40),
+        (lambda x: x.reshape(6, 40).T, 1),
+        (lambda x: jnp.roll(x, 1, 1) + jnp.where((x > 2).any(), 1, 0), 1),
+    ],
+)
+def test_a_loop_is_cut_only_where_positions_never_mix(step, programs):
+    check(repeat(step), normal(40, 6), programs=programs)
+
+
+def test_sums_over_the_batch_leave_as_shares():
+    def f(x, start):
+        step = lambda c, _: ((jnp.sin(c[0][:, ::-1]), 0.5 * c[1] + c[0].sum(0) + 1), c[0].sum())
+        return lax.scan(step, (x, start), length=5)
+
+    check(f, normal(70, 3), normal(3), programs=70)
+
+
+def test_a_share_that_is_used_other_than_linearly_is_not_cut():
+    def f(x):
+        return lax.scan(lambda x, _: (jnp.sin(x[:, ::-1]), x.sum() ** 2), x, length=5)
+
+    check(f, normal(70, 3), programs=1)
+
+
+def test_the_gradient_of_a_gathered_table():
+    def f(table, rows):
+        run = lambda row: lax.scan(lambda c, i: (jnp.sin(c) * table[i], None), table[0], row)[0]
+        return jax.vmap(run)(rows)
+
+    rows = jnp.arange(-40, 200).reshape(40, 6) % 9 - 2
+    check(jax.grad(total(f)), normal(5, 3), rows, programs=40)
+
+
+def test_a_large_temporary_is_never_written():
+    x = normal(400, 3)
+    for f in (forces, jax.grad(lambda x: forces(x * 2).sum() + jnp.sqrt((forces(x) ** 2).mean()))):
+        check(f, x, programs=400, tolerance=1e-3)
+        assert "400x400" not in text_of(jx.fuse(f), x)
+
+
+def test_regions_inside_a_loop_that_xla_keeps():
+    check(repeat(lambda x: x + 1e-3 * forces(x), 3), normal(400, 3), programs=400)
+
+
+def test_a_region_does_not_swallow_what_lies_between_its_parts():
+    def f(y):
+        first = swings(1.0, y)[0]
+        return swings(1.0, first + jnp.fft.fft(first, axis=0).real / 9)[0] + first
+
+    assert len(check(f, normal(19, 2), programs=19).kernels) == 2
+
+
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [
+        (repeat(lambda x, w: jnp.tanh(x @ w / 9)), [(64, 64), (64, 64)]),
+        (repeat(lambda x, w: jnp.tanh(x @ w / 16)), [(256,), (256, 256)]),
+        (repeat(lambda x: jnp.sort(-x)), [(500,)]),
+        (repeat(lambda x: x * 0.9 + 1), [()]),
+        (lambda x: jax.nn.softmax(x) * 2, [(512, 512)]),
+    ],
+)
+def test_what_xla_does_well_stays_as_it_is(f, shapes):
+    args = [normal(*shape) for shape in shapes]
+    assert check(f, *args, programs=0).slow_paths
+    operations = lambda f: [x for x in text_of(f, *args).split() if x.startswith("stablehlo.")]
+    assert sorted(operations(jx.fuse(f))) == sorted(operations(f))
+
+
+def test_a_history_is_updated_in_place_in_both_directions():
+    def f(x):
+        def step(i, h):
+            row = jnp.sin(h[i - 1] + x)
+            return lax.cond(i % 3 > 0, lambda: h.at[i].set(row), lambda: h)
+
+        return lax.fori_loop(1, 2000, step, jnp.zeros((2000, 3)).at[0].set(x[::-1]))
+
+    for g in (f, jax.grad(total(f))):
+        assert not [x for x in check(g, normal(3)).slow_paths if "update" in x.operation]
+
+
+def test_batches_of_small_matrices():
+    a = normal(50, 5, 5) + 5 * jnp.eye(5)
+    check(lambda a: (jnp.linalg.inv(a), jnp.linalg.det(a) / 1e3), a, programs=50)
+    check(lambda a: jnp.linalg.eigh(a @ a.mT), a, programs=0)
