@@ -67,7 +67,7 @@ EXPAND = Pipeline(
 )
 
 #: For each equation of fused code, before its axes are followed.
-FUSED_EQUATION = Pipeline("fused_equation", [dce, *EXPAND.passes])
+FUSED_EQUATION = Pipeline("fused_equation", [dce, check_dtypes, expand_calls, *SIMPLIFY.passes])
 
 #: The `cpu` back end, up to the choice of lanes.
 CPU_PROGRAMS = Pipeline(

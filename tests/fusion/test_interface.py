@@ -135,7 +135,7 @@ def test_it_traces_once_and_holds_on_to_nothing():
 
 def test_names_and_pickles():
     assert (named.__name__, named.__doc__) == ("named", "Its own text.")
-    assert pickle.loads(pickle.dumps(jx.fuse(Cell(Y[:2], jax.nn.relu))))(Y).shape == Y.shape
+    assert pickle.loads(pickle.dumps(jx.fuse(Cell(Y[:2], abs))))(Y).shape == Y.shape
 
 
 @pytest.mark.parametrize("backend", ["cpu", "debug", "xla", "triton"])

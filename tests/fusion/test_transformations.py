@@ -112,6 +112,6 @@ def test_a_finished_element_is_not_run_where_it_has_no_derivative():
 
 def test_code_that_is_not_fused_is_as_jax_has_it():
     inner = jax.jit(root)
-    np.testing.assert_allclose(jax.grad(jx.fuse(inner))(RATE, RATE), 0.5, 1e-3)
+    np.testing.assert_allclose(jax.grad(jx.fuse(inner))(RATE, 4 * RATE), 1, 1e-3)
     with pytest.raises(ValueError, match="Reverse-mode differentiation does not work"):
         jax.grad(inner)(RATE, RATE)

@@ -5,6 +5,7 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.lanes import run_axis
 from jaxext._compiler.analysis.updates import final_loads
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
@@ -12,6 +13,8 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext.primitives.access import Access, Dim
+
+_STAGED_BYTES = 2**14
 
 
 class _Copy(NamedTuple):
@@ -46,6 +49,13 @@ def _matched(store: nodes.StoreOp, local: Buffer, view: Access) -> list[int | No
     return dims if still and filled == [d for d, n in enumerate(local.shape) if n > 1] else None
 
 
+def _is_staged(kernel: KernelIR, local: Buffer, store: nodes.StoreOp) -> bool:
+    """Whether a buffer is better filled a cell at a time in cache, and then moved in long runs."""
+    is_piecemeal = any(use.op.place.access.size < 8 for use in kernel.uses[local])
+    is_small = kernel.programs > 1 and local.nbytes <= _STAGED_BYTES
+    return is_small and is_piecemeal and run_axis(store.place) is not None
+
+
 def _copies(kernel: KernelIR) -> dict[Buffer, _Copy]:
     loads, found = final_loads(kernel), {}
     counts = collections.Counter(x for op in kernel.ops for x in op.operands)
@@ -67,7 +77,7 @@ def _copies(kernel: KernelIR) -> dict[Buffer, _Copy]:
         by_ids = all(index in kernel.body.params for index in store.place.indices)
         is_written = any(isinstance(use.op, nodes.WriteOp) for use in kernel.uses[local])
         dims = _matched(store, local, view.access if view else Access.whole(x.shape))
-        if is_own and by_ids and is_written and dims:
+        if is_own and by_ids and is_written and dims and not _is_staged(kernel, local, store):
             found[local] = _Copy(store, dims)
     return found
 

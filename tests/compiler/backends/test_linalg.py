@@ -1,0 +1,91 @@
+"""Small linear algebra in a kernel, against LAPACK by way of JAX, with its derivatives."""
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as sl
+import numpy as np
+import pytest
+
+import jaxext as jx
+
+la = jnp.linalg
+spd = lambda a: a @ a.T + jnp.eye(len(a))
+
+
+def recomposed(a, full_matrices=False):
+    u, s, vt = la.svd(a, full_matrices=full_matrices)
+    return s, u[:, : len(s)] @ vt[: len(s)], u.T @ u, vt @ vt.T
+
+
+def spectral(a):
+    w, v = la.eigh(a + a.T)
+    return w, (v * jnp.sin(w)) @ v.T
+
+
+SQUARE = {
+    "det": la.det,
+    "slogdet": lambda a: tuple(la.slogdet(a)),
+    "inv": la.inv,
+    "solve": lambda a: la.solve(a, a[0] ** 2),
+    "cholesky": lambda a: sl.cho_solve((la.cholesky(spd(a)), True), a),
+    "triangular": lambda a: [
+        jax.lax.linalg.triangular_solve(
+            spd(a), a, left_side=s, lower=t, transpose_a=u, unit_diagonal=s and u
+        )
+        for s, t, u in np.array(list(np.ndindex(2, 2, 2)), bool).tolist()
+    ],
+    "eigh": spectral,
+}
+ANY = {"lu": sl.lu, "qr": lambda a: tuple(la.qr(a)), "svd": recomposed}
+CASES = [(name, (n, n)) for name in SQUARE for n in (4, 7)]
+CASES += [(name, shape) for name in ANY for shape in ((3, 3), (6, 2))]
+
+
+def as_kernel(fn):
+    def body(a, *outs):
+        for out, x in zip(outs, jax.tree.leaves(fn(a[jx.program_id(0)])), strict=True):
+            out[jx.program_id(0)] = x
+
+    shapes = lambda a: jax.tree.leaves(jax.eval_shape(jax.vmap(fn), a))
+    return jx.kernel(body, out_shape=shapes, grid=len, backend="cpu")
+
+
+def compare(found, expected):
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(x, y, 1e-7, 1e-8)
+
+
+@pytest.mark.parametrize(("name", "shape"), CASES)
+def test_values_and_gradients(name, shape):
+    fn = (SQUARE | ANY)[name]
+
+    def both(f):
+        loss = lambda a: sum(jnp.tanh(x).sum() for x in jax.tree.leaves(f(a)))
+        return jax.jit(lambda a: (f(a), jax.grad(loss)(a)))
+
+    with jax.enable_x64():
+        a = np.random.default_rng(0).normal(size=(19, *shape))
+        compare(both(as_kernel(fn))(a), both(jax.vmap(fn))(a))
+
+
+@pytest.mark.parametrize("n", [1, 3, 16])
+def test_degenerate_matrices(n):
+    def fn(a):
+        u, s, vt = la.svd(a[:, : n // 2 + 1].T)
+        w, v = la.eigh(a)
+        q, r = la.qr(a)
+        rebuilt = (u * s) @ vt[: len(s)], (v * w) @ v.T, q @ r
+        return rebuilt, s, w, vt @ vt.T, q @ q.T, la.det(a), la.cholesky(a - 2 * jnp.eye(n))
+
+    with jax.enable_x64():
+        a = np.stack(
+            [np.zeros((n, n)), np.eye(n), np.ones((n, n)), -np.eye(n)[::-1], 3 * np.eye(n)]
+        )
+        compare(as_kernel(fn)(a), jax.vmap(fn)(a))
+
+
+def test_a_larger_matrix_is_refused_by_name():
+    with pytest.raises(
+        NotImplementedError, match=r"`cholesky` \(it takes real matrices of up to 16"
+    ):
+        as_kernel(la.cholesky)(jnp.ones((2, 17, 17)))
