@@ -37,7 +37,9 @@ def ids(count):
 def splatting(side=256, count=512):
     def blend(state, blob, y, x):
         light, clear = state
-        alpha = 0.5 * jnp.exp(-((y / side - blob[0]) ** 2 + (x / side - blob[1]) ** 2) * 200 * blob[2])
+        alpha = 0.5 * jnp.exp(
+            -((y / side - blob[0]) ** 2 + (x / side - blob[1]) ** 2) * 200 * blob[2]
+        )
         return [c + clear * alpha * blob[3 + k] for k, c in enumerate(light)], clear * (1 - alpha)
 
     def shade(blobs, y, x):
@@ -169,7 +171,9 @@ def grid_sample(side=512, channels=3):
     @jx.kernel(out_shape=floats(4, channels, side, side), grid=(4, side, side))
     def pixels(images, flow, out):
         n, y, x = ids(3)
-        out[n, :, y, x] = sample(lambda i, j: images[n, :, i, j], flow[n, y, x, 0], flow[n, y, x, 1])
+        out[n, :, y, x] = sample(
+            lambda i, j: images[n, :, i, j], flow[n, y, x, 0], flow[n, y, x, 1]
+        )
 
     def plain(images, flow):
         one = lambda image, flow: sample(lambda i, j: image[i, j], flow[..., 0], flow[..., 1])

@@ -59,7 +59,6 @@ def main_table(names: list[str], rounds: int, targets: Targets) -> dict[str, lis
                 base,
                 cpu,
                 targets.at_least(what, ratios[name][-1], target),
-                f"{target}×",
             ]
             row += [xla, targets.at_most(f"{what}, xla's time", xla.median / base.median, 2)]
             if numba := field.get("numba"):
@@ -67,7 +66,7 @@ def main_table(names: list[str], rounds: int, targets: Targets) -> dict[str, lis
                     numba,
                     targets.at_least(f"{what}, over Numba", numba.median / cpu.median, 1),
                 ]
-            speed.append(row + [""] * (10 - len(row)))
+            speed.append(row + [""] * (9 - len(row)))
         cpu, least = fields[-1]["cpu"], min(fields[-1][k].memory for k in w.baselines)
         if w.memory_target:
             targets.at_most(f"{name}, memory", cpu.memory / least, w.memory_target)
@@ -86,7 +85,6 @@ def main_table(names: list[str], rounds: int, targets: Targets) -> dict[str, lis
         "XLA",
         "`cpu`",
         "Speed-up",
-        "Target",
         "`xla`",
         "Its time over XLA's",
     ]
@@ -227,7 +225,7 @@ def main() -> None:
         overheads(args.rounds, targets)
         if args.chart:
             chart(ratios, args.chart)
-    print("\nMissed:" if targets.missed else "\nEvery target was met.", *targets.missed, sep="\n- ")
+    targets.report()
 
 
 if __name__ == "__main__":

@@ -44,13 +44,13 @@ def compiled(fn: Callable[..., Any], args: Sequence[Any], backend: str | None = 
     return contender
 
 
-def race(contenders: Mapping[str, Contender], rounds: int) -> None:
+def race(contenders: Mapping[str, Contender], rounds: int, tolerance: float = 1e-4) -> None:
     """Each turn is one call that is not timed, so that the caches and the allocator are as they
     would be in a loop, and then one that is."""
     expected = jax.tree.leaves(next(iter(contenders.values())).run())
     for name, contender in contenders.items():
         for x, y in zip(jax.tree.leaves(contender.run()), expected, strict=True):
-            np.testing.assert_allclose(x, y, rtol=0, atol=1e-4 * np.abs(y).max(), err_msg=name)
+            np.testing.assert_allclose(x, y, 0, tolerance * np.abs(y).max(), err_msg=name)
     del expected
     for _ in range(rounds):
         for contender in contenders.values():
@@ -76,8 +76,11 @@ class Targets:
 
     def _judge(self, what: str, value: float, target: float, unit: str, met: bool) -> str:
         if not met:
-            self.missed.append(f"{what}: {value:.2f}{unit} against {target:g}{unit}")
-        return f"{value:.{2 if value < 3 else 1}f}{unit}{'' if met else ' (miss)'}"
+            self.missed.append(f"{what}: {value:.2f}{unit} against {target:.3g}{unit}")
+        return f"{value:.{2 if value < 3 else 1}f}{unit}"
+
+    def report(self) -> None:
+        print("\nMissed:" if self.missed else "\nEvery target was met.", *self.missed, sep="\n- ")
 
 
 def table(title: str, header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -15,6 +15,7 @@ import gpt2
 import jax
 import numpy as np
 import optax
+from measure import temporary_bytes
 from text_file import read_text
 
 import jaxext as jx
@@ -49,7 +50,7 @@ def held_out_loss(model, tokens, batch, length):
 def gradient_memory(loss, *args):
     """The bytes of temporary memory that XLA takes for a gradient. Nothing is run."""
     compiled = jax.jit(jax.value_and_grad(loss)).lower(*args).compile()
-    return compiled.memory_analysis().temp_size_in_bytes
+    return temporary_bytes(compiled)
 
 
 def compare_memory(model, tokens):
@@ -118,7 +119,7 @@ def positive(text):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
     add("--text", help="a text file (default: the documentation that ships with Python)")

@@ -11,6 +11,7 @@ import argparse
 import jax
 import jax.numpy as jnp
 import numpy as np
+from measure import temporary_bytes
 
 import jaxext as jx
 
@@ -36,7 +37,7 @@ def plain(x, w, src, dst):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("--nodes", type=int, default=10_000)
     parser.add_argument("--edges", type=int, default=200_000)
     options = parser.parse_args(argv)
@@ -51,7 +52,7 @@ def main(argv=None):
         loss = lambda *args, f=function: (f(*args) ** 2).sum() / 2
         compiled = jax.jit(jax.grad(loss, (0, 1))).lower(x, w, src, dst).compile()
         results.append(compiled(x, w, src, dst))
-        memory = compiled.memory_analysis().temp_size_in_bytes
+        memory = temporary_bytes(compiled)
         print(f"{function.__name__:10} {memory / 2**20:7.2f} MiB of temporaries for the gradient")
 
     for ours, theirs in zip(*results, strict=False):

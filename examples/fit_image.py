@@ -80,7 +80,7 @@ def fit(blobs, target, steps):
     def update(blobs, state):
         error, gradient = jax.value_and_grad(loss)(blobs)
         change, state = optimiser.update(gradient, state)
-        return {name: blobs[name] + rates[name] * change[name] for name in blobs}, state, error
+        return jax.tree.map(lambda x, rate, dx: x + rate * dx, blobs, rates, change), state, error
 
     state, psnr = optimiser.init(blobs), []
     for step in range(steps):
@@ -103,7 +103,7 @@ def draw(path, images, psnr):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("--image", help="a picture (default: a portrait that Matplotlib ships)")
     parser.add_argument("--size", type=int, default=192, help="pixels along the longer side")
     parser.add_argument("--blobs", type=int, default=3000)

@@ -10,13 +10,13 @@ This writes fit.png, and plans.png, which shows memory against time for several 
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 from matplotlib.figure import Figure
+from measure import seconds, temporary_bytes
 
 import jaxext as jx
 from jaxext import axes
@@ -72,7 +72,7 @@ def misfit(loop):
 def compile_gradient(loop, *args):
     """The compiled loss and gradient, and the bytes of temporary memory that they take."""
     compiled = jax.jit(jax.value_and_grad(misfit(loop))).lower(*args).compile()
-    return compiled, compiled.memory_analysis().temp_size_in_bytes
+    return compiled, temporary_bytes(compiled)
 
 
 def blur(field):
@@ -122,13 +122,9 @@ def draw_plans(path, plans, args):
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     panel = figure.subplots()
     for name, (compiled, memory) in plans.items():
-        seconds = []
-        for _ in range(3):
-            start = time.perf_counter()
-            jax.block_until_ready(compiled(*args))
-            seconds.append(time.perf_counter() - start)
-        print(f"{name:16} {memory / MIB:9.2f} MiB {min(seconds):7.3f} s")
-        panel.plot(memory / MIB, min(seconds), "o", label=name)
+        taken = seconds(compiled, *args, rounds=3)
+        print(f"{name:16} {memory / MIB:9.2f} MiB {taken:7.3f} s")
+        panel.plot(memory / MIB, taken, "o", label=name)
     panel.set(xscale="log", xlabel="temporary memory (MiB)", ylabel="time for a gradient (s)")
     panel.set_ylim(bottom=0)
     panel.legend()
@@ -136,7 +132,7 @@ def draw_plans(path, plans, args):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("--steps", type=int, default=20_000, help="length of the simulation")
     parser.add_argument("--size", type=int, default=48, help="cells along each side")
     parser.add_argument("--iterations", type=int, default=60, help="steps of gradient descent")

@@ -15,7 +15,8 @@ def thomas(diagonal, b):
 
     def eliminate(above, row):
         pivot = row[0] - above[0]
-        return ((1 / pivot, (row[1] + above[1]) / pivot),) * 2
+        reduced = 1 / pivot, (row[1] + above[1]) / pivot
+        return reduced, reduced
 
     zero = jnp.zeros((), b.dtype)
     _, rows = jax.lax.scan(eliminate, (zero, zero), (diagonal, b))

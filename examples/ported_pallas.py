@@ -61,7 +61,7 @@ def plain(q, k, v):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("--blocks", type=int, default=32, help=f"the length, in blocks of {BLOCK}")
     shape = (3, parser.parse_args(argv).blocks * BLOCK, 64)
     args = list(jax.random.normal(jax.random.key(0), shape))

@@ -54,7 +54,7 @@ def fit(model, bags, targets, steps):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("--steps", type=int, default=50)
     steps = parser.parse_args(argv).steps
 

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from measure import temporary_bytes
 from text_file import read_text
 
 import jaxext as jx
@@ -205,7 +206,7 @@ def compare(model: Model, optimizer, batch) -> None:
         times[name].append(time.perf_counter() - start)
     speeds = {name: BATCH * LENGTH / statistics.median(t[1:]) for name, t in times.items()}
     for name, speed in speeds.items():
-        memory = compiled[name].memory_analysis().temp_size_in_bytes / 2**20
+        memory = temporary_bytes(compiled[name]) / 2**20
         print(f"{name:<40} {speed:9,.0f} tokens per second {memory:7.1f} MiB")
     ratio = speeds.pop("jaxext") / max(speeds.values())
     print(f"jaxext is {ratio:.1f}x as fast as the best of the others.")

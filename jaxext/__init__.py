@@ -1,7 +1,7 @@
 """Kernels that differentiate themselves, and scans that fit a memory budget, for JAX."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxext import axes, extend
 from jaxext.axes import Axis, NamedArray, named, vmap

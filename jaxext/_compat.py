@@ -286,10 +286,19 @@ def register_expansion(primitive: core.Primitive, inner: Callable[..., Jaxpr]) -
 
 
 def register_call(primitive: core.Primitive, bind: Callable[..., Sequence[Any]]) -> None:
-    """Let `jax.checkpoint` and high-level primitives see into a primitive that calls its `jaxpr`.
+    """Let `checkpoint`, `checkify` and high-level primitives see into a call of a `jaxpr`.
 
     `bind(jaxpr, args, **other_params)` applies it.
     """
+    with _internals():
+        from jax._src import checkify
+
+    def checked(*args: Any, jaxpr: Jaxpr, **_: object) -> object:
+        n = int(hasattr(checkify, "CheckifyContext"))
+        error, enabled, *operands = args[n:]
+        return checkify.checkify_jaxpr(*args[:n], *(jaxpr, enabled, error, *operands))
+
+    checkify.error_checks[primitive] = checked
     same = lambda *args: args[-2:]
     rule: Any = functools.partial(pe.closed_call_partial_eval_custom_rule, "jaxpr", same)
     pe.partial_eval_jaxpr_custom_rules[primitive] = rule

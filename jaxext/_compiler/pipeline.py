@@ -1,8 +1,8 @@
 """Every order in which passes run.
 
 Some steps take arguments, and so are called directly: `batch` and the derivatives when JAX
-transforms a kernel, `slice_outputs` when it drops a result, `vectorize`, and `serialize` for the axes that the
-user or a thread schedule picks. `JAXEXT_DUMP_IR=folder` writes the IR after each step.
+transforms a kernel, `slice_outputs` when it drops a result, `vectorize`, and `serialize` for the
+axes that the user or a thread schedule picks. `JAXEXT_DUMP_IR=folder` writes the IR after each.
 """
 
 import dataclasses

@@ -93,7 +93,8 @@ def _kept_bytes(kernel: KernelIR) -> int:
 
 
 class _Explainer:
-    def __init__(self) -> None:
+    def __init__(self, is_sharded: bool) -> None:
+        self.is_sharded = is_sharded
         self.kernels: list[KernelReport] = []
         self.slow: list[SlowPath] = []
         self.on_cpu = jax.default_backend() == "cpu"
@@ -112,7 +113,8 @@ class _Explainer:
         here = line or source_line(eqn.source_info.traceback)
         if eqn.primitive is kernel_call_p:
             kernel = eqn.params["kernel"]
-            kept = f"recomputes the forward pass, and saves {_kept_bytes(kernel):,} bytes in each program"
+            nbytes = _kept_bytes(kernel)
+            kept = f"recomputes the forward pass, and saves {nbytes:,} bytes in each program"
             self.kernel(kernel, here, kept if "_vjp" in kernel.name else None)
         elif eqn.primitive is kernel_tangent_p:
             avals = [x.aval for x in eqn.invars]
@@ -120,8 +122,11 @@ class _Explainer:
         elif eqn.primitive is fused_p:
             self.fused(eqn.params["jaxpr"], eqn.params, here)
         else:
+            outer = self.is_sharded
+            self.is_sharded &= eqn.primitive.name != "shard_map"
             for inner in _compat.inner_jaxprs(eqn):
                 self.jaxpr(inner, here if line or _compat.is_library_call(eqn) else None)
+            self.is_sharded = outer
 
     def kernel(self, kernel: KernelIR, line: str, gradient: str | None) -> None:
         if not kernel.programs:
@@ -137,6 +142,11 @@ class _Explainer:
             advice = "Compute it outside the kernel, or write it with other operations."
             self.slow.append(SlowPath(error.what, where, reason, advice))
             name, facts = "xla", backends.describe(kernel, "xla")
+        if self.is_sharded:
+            reason = "its arguments are on several devices, so each of those runs all of it"
+            self.slow.append(
+                SlowPath(f"`{kernel.name}`", line, reason, "Call it in `jax.shard_map`.")
+            )
         self.slow += facts.slow_paths
         self.kernels.append(
             KernelReport(kernel.name, line, name, kernel.programs, *facts[:4], gradient)
@@ -144,8 +154,12 @@ class _Explainer:
 
     def fused(self, jaxpr: Jaxpr, params: _compat.Params, line: str) -> None:
         backend, name = params["backend"], params["name"]
-        if not self.on_cpu or backend in ("xla", "triton"):
-            reason = f"its back end is `{backend}`" if self.on_cpu else "it is not on a CPU"
+        reasons = {
+            "it is not on a CPU": not self.on_cpu,
+            f"its back end is `{backend}`": backend in ("xla", "triton"),
+            "its arguments are on several devices, and it is in no `shard_map`": self.is_sharded,
+        }
+        if reason := next(filter(reasons.get, reasons), None):
             self.slow.append(
                 SlowPath(
                     f"`{name}`", line, f"{reason}, so XLA runs it", "It is as fast as under `jit`."
@@ -214,7 +228,10 @@ def explain(f: Callable[..., object], /, *args: object, **kwargs: object) -> Exp
 
     with jax.disable_jit(False):
         jaxpr = _compat.lowered(jax.make_jaxpr(flat)(*arrays))
-    explainer = _Explainer()
+    shardings = (
+        getattr(x, "sharding", None) for x in arrays if not isinstance(x, _compat.core.Tracer)
+    )
+    explainer = _Explainer(any(x and x.num_devices > 1 for x in shardings))
     with _compat.internal_tracing():
         explainer.jaxpr(prune(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0])
     return Explanation(tuple(explainer.kernels), tuple(dict.fromkeys(explainer.slow)))

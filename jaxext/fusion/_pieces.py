@@ -1,4 +1,4 @@
-"""What is known of each equation: whether it can be compiled, where it can be cut, what it costs."""
+"""For each equation: whether it can be compiled, where it can be cut, and what it costs."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.primitive import BoundPrimitive
-from jaxext._compiler.ir.source import SlowPath, TooLarge, Unsupported, source_line
+from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, TooLarge, Unsupported, source_line
 from jaxext.fusion._importer import import_equation, keeps_in_step
 
 #: A longer sort is faster by comparisons than by a network.
@@ -44,6 +44,14 @@ def inside(eqn: Eqn) -> Iterator[Eqn]:
     yield eqn
     for jaxpr in _compat.inner_jaxprs(eqn):
         yield from _compat.equations(jaxpr)
+
+
+def _line(eqn: Eqn, target: Eqn) -> str:
+    """The user's line for an equation inside another. JAX's own functions share one trace."""
+    inner = (x for jaxpr in _compat.inner_jaxprs(eqn) for x in _compat.open_jaxpr(jaxpr)[0].eqns)
+    holder = next((x for x in inner if any(y is target for y in inside(x))), None)
+    found = _line(holder, target) if holder and not _compat.is_library_call(eqn) else UNKNOWN_LINE
+    return source_line(eqn.source_info.traceback) if found == UNKNOWN_LINE else found
 
 
 def _is_large_product(eqn: Eqn, in_loop: bool) -> bool:
@@ -83,7 +91,7 @@ def _for_libraries(eqn: Eqn) -> SlowPath | None:
             axis = x.params.get("dimension", x.params.get("axis", -1))
             what = "a long sort" if _compat.shape_of(x.invars[0])[axis] > _LONGEST_SORT else None
         if what:
-            line = source_line(x.source_info.traceback)
+            line = _line(eqn, x)
             return SlowPath(
                 what, line, "XLA's libraries are faster at it", "Nothing needs to change."
             )
@@ -164,7 +172,7 @@ def _attempt(eqn: Eqn) -> Piece | SlowPath:
     name, line = f"`{eqn.primitive.name}`", source_line(eqn.source_info.traceback)
     move = "Move it out of the loop, or write it with other operations."
     if effect := next((x for x in reversed(list(inside(eqn))) if _compat.has_effects(x)), None):
-        line = source_line(effect.source_info.traceback)
+        line = _line(eqn, effect)
         return SlowPath(
             f"`{effect.primitive.name}`", line, "it has a side effect", "Move it out of the loop."
         )
@@ -173,7 +181,7 @@ def _attempt(eqn: Eqn) -> Piece | SlowPath:
     try:
         return Piece(eqn)
     except Unsupported as error:
-        where = source_line(error.source) if error.source else line
+        where = line if (own := source_line(error.source)) == UNKNOWN_LINE else own
         return SlowPath(error.what, where, "the `cpu` back end lacks it", move)
     except (TooLarge, RecursionError):
         return SlowPath(

@@ -19,6 +19,7 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import ad, ad_util, batching, core, mlir, pe
+from jaxext.loops._buffers import allocate
 from jaxext.loops._jaxprs import Jaxpr, Mask, as_rerun, call, either, pick, prune, spread
 
 #: The states of one chunk take about this much, within these lengths.
@@ -44,11 +45,12 @@ class _State(NamedTuple):
 
 def _where(go: Array, new: Array, old: Array) -> Array:
     """The loop's test has the leading axes of each carry."""
-    return lax.select(lax.broadcast_in_dim(go, new.shape, range(go.ndim)), new, old)
+    return jnp.where(go.reshape(go.shape + (1,) * (new.ndim - go.ndim)), new, old)
 
 
 def sweep_back(
     start: _State,
+    goes_on: Callable[[Array], Array],
     step: Callable[[_State], _State],
     pull: Callable[[_State, Any], Any],
     cotangents: Any,
@@ -73,7 +75,7 @@ def sweep_back(
     def one_chunk(carry: tuple[Array, Array, _State, Any]) -> tuple[Array, Array, _State, Any]:
         first, stop, tape, cotangents = carry
         end, _, tape = lax.while_loop(
-            lambda c: (c[0] < stop) & any_lane_p.bind(c[1].go),
+            lambda c: (c[0] < stop) & goes_on(c[1].go),
             lambda c: (c[0] + 1, step(c[1]), write(c[2], c[0], c[1])),
             (first, read(tape, first), tape),
         )
@@ -83,7 +85,7 @@ def sweep_back(
         return begin & (begin - 1), begin, tape, cotangents
 
     zero = jnp.int32(0)
-    tape = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(chunk + slots, *x.shape)), start)
+    tape = jax.tree.map(lambda x: allocate(chunk + slots, [jax.typeof(x)])[0], start)
     carry = zero, jnp.int32(_MOST_STEPS), write(tape, zero, start), cotangents
     return lax.while_loop(lambda carry: carry[1] > 0, one_chunk, carry)[-1]
 
@@ -117,6 +119,16 @@ def _transpose(
     advance = prune(known, [not x for x in saving], keep_inputs=True)[0]
     holds = lambda carries: call(as_rerun(test), *tests, *carries)[0]
 
+    start = _State(jnp.asarray(holds(inits)), list(map(jnp.asarray, inits)))
+    # In `shard_map` the backward step may sum over devices, so none of them may leave early.
+    is_joint = any(eqn.primitive.name == "pvary" for eqn in _compat.equations(pullback))
+    devices = tuple(_compat.varying_axes(jax.typeof(start.go))) if is_joint else ()
+    is_masked = start.go.ndim or devices
+
+    def goes_on(go: Array) -> Array:
+        go = any_lane_p.bind(go)
+        return lax.pmax(go.astype(np.int32), devices) > 0 if devices else go
+
     def step(state: _State) -> _State:
         new = call(advance, *consts, *state.carries)
         go = state.go & holds(new)
@@ -124,22 +136,21 @@ def _transpose(
 
     def pull(state: _State, cotangents: tuple[list[Array], list[Array]]) -> Any:
         (totals, later), go = cotangents, state.go
-        seeds = [_where(go, ct, jnp.zeros_like(ct)) for ct in later] if go.ndim else later
+        seeds = [_where(go, ct, jnp.zeros_like(ct)) for ct in later] if is_masked else later
         found = _compat.transpose(pullback, call(known, *consts, *state.carries)[n:], seeds)
         terms, earlier = found[: len(totals)], map(ad.instantiate_zeros, found[len(totals) :])
 
         def add(total: Array, term: Any) -> Array:
             if isinstance(term, ad_util.Zero):
                 return total
-            return total + term if go.ndim else _where(go, total + term, total)
+            return total + term if is_masked else _where(go, total + term, total)
 
         pairs = zip(earlier, later, strict=True)
         return list(map(add, totals, terms)), [_where(go, ct, old) for ct, old in pairs]
 
     zeros = [ad_util.zeros_like_aval(aval.to_ct_aval()) for aval in pick(body.in_avals, shared)]
     seeds = [jnp.asarray(ad.instantiate_zeros(ct)) for ct in pick(cts, moving)]
-    start = _State(jnp.asarray(holds(inits)), list(map(jnp.asarray, inits)))
-    totals, firsts = sweep_back(start, step, pull, (zeros, seeds))
+    totals, firsts = sweep_back(start, goes_on, step, pull, (zeros, seeds))
     found = [*[None] * n_cond, *spread(totals, shared), *spread(firsts, moving)]
     return spread(pick(found, linear), linear)
 

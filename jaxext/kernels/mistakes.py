@@ -89,7 +89,8 @@ def _needs_a_number(line: _Line, error: Exception) -> str:
         return advice
     if isinstance(first, ast.For) and isinstance(first.iter, ast.Call):
         bounds = ["0", *map(ast.unparse, first.iter.args[:2])][-2:]
-        loop = f"jax.lax.fori_loop({', '.join(bounds)}, lambda {ast.unparse(first.target)}, carry: ..., init)"
+        body = f"lambda {ast.unparse(first.target)}, carry: ..."
+        loop = f"jax.lax.fori_loop({', '.join(bounds)}, {body}, init)"
         return f"{cause} Write the loop as `{loop}`."
     if isinstance(first, ast.While):
         return f"{cause} Write the loop as `jax.lax.while_loop(condition, body, init)`."
@@ -97,7 +98,8 @@ def _needs_a_number(line: _Line, error: Exception) -> str:
         tests = (node.test for node in line.nodes() if isinstance(node, ast.If | ast.IfExp))
         test = next(map(ast.unparse, tests), "condition")
         return (
-            f"{cause} Put the branch in a function under `@jx.when({test})`, or choose a value with "
+            f"{cause} Put the branch in a function under `@jx.when({test})`, or choose a value "
+            "with "
             f"`jnp.where({test}, a, b)`. Combine conditions with `&` and `|`."
         )
     return f"{cause} Use `jax.numpy` on it, and pass what must be a Python number as a keyword."

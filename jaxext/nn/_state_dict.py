@@ -71,7 +71,8 @@ def from_state_dict(tree: T, state_dict: Mapping[str, Any], prefix: str | None =
             beyond = f"{key}.{len(node._templates())}." if key else f"{len(node._templates())}."
             for extra in (name for name in state_dict if name.startswith(beyond)):
                 raise ValueError(
-                    f"The state dict has the key {extra!r}, but there are only {len(node._templates())} "
+                    f"The state dict has the key {extra!r}, but there are only "
+                    f"{len(node._templates())} "
                     "layers. Build more layers, or remove the keys of those to leave out."
                 )
             return node._with_layers(from_state_dict(tuple(node._templates()), state_dict, key))

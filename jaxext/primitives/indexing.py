@@ -85,7 +85,7 @@ def resolve(name: str, ref: RefLike, idx: object) -> tuple[Any, Access, list[Int
 
 
 def _view(name: str, transform: object, shape: tuple[int, ...]) -> Indexed:
-    """The access that a view makes. For a reshape that joins dimensions, it is to the flat array."""
+    """The access that a view makes. If a reshape joins dimensions, it is to the flat array."""
     if isinstance(transform, NDIndexer):
         return _parse(name, tuple(transform.indices), shape)
     rank = len(shape)

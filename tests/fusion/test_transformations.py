@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import jaxext as jx
 from tests.fusion.helpers import assert_same, is_compiled, normal, swing, swings, total
@@ -61,6 +62,46 @@ def test_scan_policies_and_kernels_inside():
     assert_same(grad(jx.fuse(f))(RATE, Y), grad(f)(RATE, Y), 1e-3)
 
 
+def test_checkify():
+    def f(y):
+        checkify.check(y[0, 0] > 9, "too small")
+        return swings(RATE, y)
+
+    error, found = checkify.checkify(jx.fuse(f))(Y)
+    assert "too small" in error.get()
+    assert_same(found, swings(RATE, Y))
+
+
+@pytest.mark.parametrize("flag", ["jax_remat3", "jax_custom_vjp3"])
+def test_high_level_primitives(flag):
+    if flag not in jax.config.values:
+        pytest.skip("This JAX has no such setting.")
+    before = jax.config.values[flag]
+    jax.config.update(flag, True)
+    try:
+        twice = jax.custom_vjp(lambda y: y)
+        twice.defvjp(lambda y: (y, None), lambda _, ct: (2 * ct,))
+        f = lambda rate, y: jax.checkpoint(swings)(rate, twice(y))
+        for g in (grad(jx.fuse(f)), grad(jax.checkpoint(jx.fuse(f)))):
+            assert_same(g(RATE, Y), grad(f)(RATE, Y))
+            assert is_compiled(g, RATE, Y)
+    finally:
+        jax.config.update(flag, before)
+
+
+def test_inside_a_kernel_and_a_planned_scan():
+    @jx.kernel(out_shape=Y, grid=len(Y))
+    def kernel(y, out):
+        out[jx.program_id(0)] = jx.fuse(swing)(2.0, y[jx.program_id(0)])[0]
+
+    assert_same(kernel(Y), swings(RATE, Y)[0])
+    policy = jx.ScanCheckpointPolicy(memory_budget="1MiB")
+    loop = lambda f: (
+        lambda rate, y: jx.scan(lambda y, _: f(rate, y), jx.Axis("t", 3), remat=policy)(y, None)
+    )
+    assert_same(grad(loop(jx.fuse(swings)))(RATE, Y), grad(loop(swings))(RATE, Y))
+
+
 def decay(rate, x, steps):
     return lax.fori_loop(0, steps, lambda i, x: x - rate * jnp.sin(x + i), x)
 
@@ -94,6 +135,19 @@ def test_a_batch_of_loops_of_different_lengths(backend):
         assert is_compiled(f, RATE, x) == (backend == "cpu")
     each = batch(jax.grad(fuse(root), (0, 1)))(RATE, x)
     assert_same((each[0].sum(), each[1]), expected, 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+def test_a_while_loop_on_a_mesh(kind):
+    axis = getattr(jax.sharding.AxisType, "Auto" if kind == "Manual" else kind)
+    f, x = jx.fuse(jax.vmap(root, (None, 0))), jnp.geomspace(0.01, 900, 64)
+    of_sum = lambda f: jax.jit(jax.grad(lambda a, x: f(a, x).sum(), (0, 1)))
+    expected = of_sum(lambda a, x: jnp.sqrt(a * x))(RATE, x)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (axis,))):
+        if kind == "Manual":
+            f = jax.shard_map(f, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d"))
+        found = of_sum(f)(np.float32(RATE), jax.device_put(x, jax.P("d")))
+    assert_same(found, expected, 1e-3)
 
 
 def test_higher_derivatives_of_a_while_loop():

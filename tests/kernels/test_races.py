@@ -69,7 +69,8 @@ def caught(kernel):
 def test_a_race_is_reported_once(body):
     (warning,) = caught(jx.kernel(body, out_shape=f32(4096), grid=256))
     assert warning.filename == __file__
-    pattern = r"race on `out\[\d+\]`. Program \((\d+),\) .*test_races.py:\d+.* program \((\d+),\) .*atomic_add"
+    pattern = r"race on `out\[\d+\]`. Program \((\d+),\) .*test_races.py:\d+.* "
+    pattern += r"program \((\d+),\) .*atomic_add"
     first, second = re.search(pattern, str(warning.message)).groups()
     assert first != second
 

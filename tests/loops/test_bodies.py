@@ -1,4 +1,4 @@
-"""Bodies that hold refs, JAX's high-level primitives or their own inputs, and JAX's coming defaults."""
+"""Bodies that hold refs, JAX's high-level primitives or their inputs, and JAX's next defaults."""
 
 import contextlib
 

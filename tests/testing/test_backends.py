@@ -42,5 +42,8 @@ def test_a_race_is_reported():
     def last(out):
         jx.store(out, 0, jx.program_id(0))
 
-    with pytest.warns(match="a race"), pytest.raises(AssertionError, match="backends: `debug` raised"):
+    with (
+        pytest.warns(match="a race"),
+        pytest.raises(AssertionError, match="backends: `debug` raised"),
+    ):
         check_rules(last, (), skip=OTHERS)

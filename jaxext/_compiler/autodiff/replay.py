@@ -57,7 +57,7 @@ def unstable_reads(kernel: KernelIR, buffer: Buffer) -> dict[Op, list[LoopOp]]:
 
 
 class Replay(Rewriter):
-    """`missing` maps a stand-in for each read with no room for a tape to the buffer that it reads."""
+    """`missing` maps a stand-in for each read with no room for a tape to the buffer it reads."""
 
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)

@@ -5,7 +5,6 @@ import functools
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp

@@ -19,7 +19,7 @@ from jaxext._compiler.ir.types import I32, Type
 from jaxext.primitives import grid
 from jaxext.primitives.access import Access, Dim, unit
 
-_INLINED = ("jit", "pjit", "closed_call", "core_call", "call", "eval_jaxpr", "remat2", "checkpoint")
+_INLINED = "call checkpoint closed_call core_call eval_jaxpr fused jit pjit remat2".split()
 _IDENTITIES = """
     copy copy_p device_put mesh_cast name optimization_barrier pvary random_clone random_unwrap
     random_wrap reshard sharding_constraint stage

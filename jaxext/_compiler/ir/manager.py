@@ -21,7 +21,7 @@ _numbers = itertools.count()
 
 @contextlib.contextmanager
 def paused_collection() -> Iterator[None]:
-    """Passes make many objects, and Python's collector would walk the whole heap again and again."""
+    """Passes make many objects, and Python's collector would walk the heap again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

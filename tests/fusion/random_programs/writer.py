@@ -110,7 +110,8 @@ class Writer:
             f = self.function(names, depth, kinds, [self.fresh("v")], stacked=True)
             results.append(self.fresh("h"))
             options = f"{self.pick(names, 'h')}, reverse={rng.random() < 0.3}"
-            line = f"{target}, {results[-1]} = lax.scan(lambda c, x: {f}(x, c), wide({start}), {options})"
+            loop = f"lax.scan(lambda c, x: {f}(x, c), wide({start}), {options})"
+            line = f"{target}, {results[-1]} = {loop}"
         elif which == "cond":
             branches = [self.function(names, depth, kinds) for _ in range(rng.choice([1, 2, 3]))]
             line = (

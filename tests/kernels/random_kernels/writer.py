@@ -235,7 +235,8 @@ class Writer:
             index = f"({rows}, {self.window(sizes[1], shape, 1, guards)})"
         else:
             shapes = [shape, shape[self.pick(0, 1, 2) :]][: len(sizes)][:: self.pick(1, -1)]
-            index = f"({', '.join(self.point(n, s, guards) for n, s in zip(sizes, shapes, strict=False))},)"
+            points = (self.point(n, s, guards) for n, s in zip(sizes, shapes, strict=False))
+            index = f"({', '.join(points)},)"
         strays = bool(guards) and self.wild and self.chance(0.6)
         guards = [] if strays else guards
         if self.chance(0.25):

@@ -32,18 +32,22 @@ FUNCTIONS = """
     jnp.clip({a}, -0.3, 0.4); jnp.where({a} > 0, {b}, -{a}); jnp.convolve({a}, {b}, 'same')
     jnp.fft.irfft(jnp.fft.rfft({a}) * 0.5j); jnp.polyval({b}, {a}); jnp.gradient({a}); jnp.sinc({a})
     jnp.linalg.solve(w + 5 * jnp.eye(4), {a}); jnp.linalg.det(w) * {a}; {a} / jnp.linalg.norm({b} + 2)
-    jnp.linalg.cholesky(jnp.outer({a}, {a}) + jnp.eye(4))[-1]; jnp.median({a}) + {b}; jnp.var({a}) * {b}
+    jnp.linalg.cholesky(jnp.outer({a}, {a}) + jnp.eye(4))[-1]; jnp.median({a}) + {b}
+    jnp.var({a}) * {b}
     jnp.einsum('i,ij,j->j', {a}, w, {b}); jnp.pad({a}, 1, 'reflect')[1:5] + jnp.flip({b})
-    {a}.at[k % 4].multiply({b}[0]); jnp.take({a}, jnp.arange(4) + k, mode='wrap'); jnp.logaddexp({a}, {b})
+    {a}.at[k % 4].multiply({b}[0]); jnp.take({a}, jnp.arange(4) + k, mode='wrap')
+    jnp.logaddexp({a}, {b})
     lax.top_k({a}, 4)[0]; lax.associative_scan(jnp.add, {a}); jax.nn.softmax({a}); jax.nn.gelu({a})
     jax.nn.relu({a}) + jax.nn.softplus({b}); jsp.special.erf({a}); jsp.special.gammaln(2 + {a})
-    jsp.special.logsumexp({a}) * {b}; jsp.special.expit({a}); jsp.special.i0({a}); jsp.special.ndtr({a})
+    jsp.special.logsumexp({a}) * {b}; jsp.special.expit({a}); jsp.special.i0({a})
+    jsp.special.ndtr({a})
     jsp.special.xlogy({a}, 2 + {b}); jsp.special.digamma(2 + {a}); jsp.stats.norm.logpdf({a}, {b})
     jsp.linalg.solve_triangular(w + 3 * jnp.eye(4), {a}); jsp.integrate.trapezoid({a}) + {b}
     jsp.ndimage.map_coordinates({a}, [1.5 + {b}], 1); jsp.signal.correlate({a}, {b}, 'same')
     {a} + jax.random.normal(jax.random.fold_in(jax.random.key(0), k), (4,))
     lax.cond(k % 2 == 0, jnp.cos, jnp.exp, {a}); lax.fori_loop(0, 3, lambda i, y: y * {b} + i, {a})
-    jax.checkpoint(jnp.cos)({a}); lax.stop_gradient({a}) * {b}; jax.grad(lambda y: jnp.sin(y @ {b}))({a})
+    jax.checkpoint(jnp.cos)({a}); lax.stop_gradient({a}) * {b}
+    jax.grad(lambda y: jnp.sin(y @ {b}))({a})
     through_a_ref({a}, {b}, k); through_a_ref({a}, {b}, k); jax.jit(through_a_ref)({a}, {b}, k)
     accumulated({a}, {b}); accumulated({a}, {b})
 """
@@ -84,9 +88,13 @@ def numbered(number):
     body = textwrap.indent(
         "\n".join(["c, d, k = carry", *lines, f"return {carry}, {output}"]), "    "
     )
-    settings = f"length, reverse, unroll = {rng.choice([1, 2, 5, 7, 12])}, {rng.random() < 0.3}, {rng.choice([1, 1, 1, 2])}"
-    policy = POLICIES[number % len(POLICIES)]
-    return f"{settings}\nfolds = {output == 'None'}\nremat = lambda smallest: {policy}\ndef step(w, carry, x):\n{body}\n"
+    settings = rng.choice([1, 2, 5, 7, 12]), rng.random() < 0.3, rng.choice([1, 1, 1, 2])
+    return (
+        f"length, reverse, unroll = {', '.join(map(str, settings))}\n"
+        f"folds = {output == 'None'}\n"
+        f"remat = lambda smallest: {POLICIES[number % len(POLICIES)]}\n"
+        f"def step(w, carry, x):\n{body}\n"
+    )
 
 
 def _define(source, words):

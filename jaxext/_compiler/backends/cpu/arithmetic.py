@@ -123,6 +123,8 @@ def convert(f: Function, x: Reg, source: np.dtype, target: np.dtype) -> Reg:
             wide = f.cast(
                 "bitcast", f.binary("shl", f.cast("zext", x, "i32"), index(16, "i32")), "float"
             )
+            # Else LLVM would compare the bits, and a subnormal would not equal zero as in XLA.
+            wide = f.intrinsic("arithmetic.fence", wide)
         else:
             wide = f.cast("fpext", f.cast("bitcast", x, "half"), "float")
         return convert(f, wide, F32, target)

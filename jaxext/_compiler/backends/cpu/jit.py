@@ -17,14 +17,14 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from jaxext._compiler.backends.cpu import printing, runtime
+from jaxext._compiler.backends.cpu import layouts, printing, runtime
 from jaxext._compiler.backends.cpu.target import Target, host
 
 #: The name is all that XLA shows to a process that lacks the handler, so it says what to do.
 TARGET = "jaxext_kernel__to_load_it_import_jaxext_after_serialize_executable_or_use_jax_export"
 
 _lock = threading.RLock()
-_entries: dict[str, runtime.Entry] = {}
+_entries: dict[str, layouts.Entry] = {}
 
 
 def optimize(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
@@ -51,7 +51,7 @@ def _link(engine: llvm.ExecutionEngine, text: str) -> None:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[: runtime.KEY_BYTES]
+    return hashlib.sha256(text.encode()).hexdigest()[: layouts.KEY_BYTES]
 
 
 @functools.cache
@@ -82,8 +82,8 @@ def _load(key: str, text: str) -> None:
         if key not in _entries:
             engine, symbol = _engine(), f"jaxext_{key}"
             _link(engine, text.replace("define ptr @handler(", f"define ptr @{symbol}("))
-            entry = _entries[key] = runtime.Entry(key.encode(), engine.get_function_address(symbol))
-            insert = ctypes.CFUNCTYPE(None, ctypes.POINTER(runtime.Entry))
+            entry = _entries[key] = layouts.Entry(key.encode(), engine.get_function_address(symbol))
+            insert = ctypes.CFUNCTYPE(None, ctypes.POINTER(layouts.Entry))
             insert(engine.get_function_address(runtime.INSERT))(entry)
 
 
@@ -91,7 +91,7 @@ def _load(key: str, text: str) -> None:
 def _load_late(address: int, length: int) -> None:
     """The handler met a module of another process. It reports one that this leaves unloaded."""
     code = ctypes.string_at(address, length).decode()
-    key, packed = code[: runtime.KEY_BYTES], code[runtime.KEY_BYTES :]
+    key, packed = code[: layouts.KEY_BYTES], code[layouts.KEY_BYTES :]
     interface, text, prints = json.loads(zlib.decompress(base64.b64decode(packed)))
     if interface == _interface():
         for description in prints:

@@ -79,7 +79,7 @@ class Evaluator:
                 assert_never(op)
 
     def _indices(self, place: Place, position: Position) -> list[Reg | None]:
-        """Each dimension's operand. Evenly spaced lanes stay a scalar and a step only if it is safe.
+        """Each dimension's operand. Evenly spaced lanes stay a scalar and a step only if safe.
 
         Addresses are computed in 64 bits from the first lane, as if no lane wrapped. If the lanes
         lie close together and one does wrap, all are near the type's ends, and so are out of range

@@ -1,4 +1,4 @@
-"""The XLA FFI handler, in LLVM IR. The offsets are those of `xla/ffi/api/c_api.h`.
+"""The XLA FFI handler, in LLVM IR.
 
 One handler serves every kernel. It finds the code in a hash table, by the key with which the call's
 only attribute starts.
@@ -18,11 +18,12 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxext._compiler.backends.cpu import layouts
+from jaxext._compiler.backends.cpu.layouts import KEY_BYTES
 from jaxext._compiler.ir.source import Unsupported
 
 SYMBOL = "jaxext_launch"
 DISPATCH, INSERT, LOAD = "jaxext_dispatch", "jaxext_insert", "jaxext_load"
-KEY_BYTES = 32
 _BUCKETS = 4093
 _FAILED_PRECONDITION = 9
 _FOREIGN = (
@@ -31,16 +32,6 @@ _FOREIGN = (
 )
 _KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
 _API_FIELDS = {0: "Error_Create", 2: "Error_Destroy", 11: "ThreadPool_Schedule"}
-
-
-class Entry(ctypes.Structure):
-    """A kernel in the handler's table. `next` is the following entry of its bucket."""
-
-    _fields_ = [
-        ("key", ctypes.c_char * KEY_BYTES),
-        ("handler", ctypes.c_void_p),
-        ("next", ctypes.c_void_p),
-    ]
 
 
 @functools.cache
@@ -70,15 +61,30 @@ define ptr @handler(ptr %frame) #0 {{
 declare void @{SYMBOL}(ptr, ptr, ptr, i64, i64, i64, i64)"""
 
 
-def _field(name: str, type_: str, base: str, offset: int | str) -> str:
-    address = f"%{name}.at = getelementptr i8, ptr %{base}, i64 {offset}"
-    return f"{address}\n  %{name} = load {type_}, ptr %{name}.at"
+def _at(name: str, base: str, field: str) -> str:
+    """The address of a field, such as `Job.task`, of the structure at `base`."""
+    structure, _, path = field.partition(".")
+    offset = layouts.offset(getattr(layouts, structure), path)
+    return f"%{name} = getelementptr i8, ptr %{base}, i64 {offset}"
 
 
-def _put(name: str, value: str, base: str, offset: int) -> str:
-    return (
-        f"%{name}.to = getelementptr i8, ptr %{base}, i64 {offset}\n  store {value}, ptr %{name}.to"
+def _field(name: str, type_: str, base: str, field: str) -> str:
+    return f"{_at(f'{name}.at', base, field)}\n  %{name} = load {type_}, ptr %{name}.at"
+
+
+def _put(value: str, base: str, field: str) -> str:
+    name = f"{base}.{field}"
+    return f"{_at(name, base, field)}\n  store {value}, ptr %{name}"
+
+
+def _new(name: str, structure: type[layouts.Header]) -> str:
+    size = ctypes.sizeof(structure)
+    lines = (
+        f"%{name} = alloca i8, i64 {size}, align 8",
+        _put(f"i64 {size}", name, "Header.struct_size"),
+        _put("ptr null", name, "Header.extension"),
     )
+    return "\n  ".join(lines)
 
 
 def _dispatcher() -> str:
@@ -100,7 +106,7 @@ define internal ptr @bucket(ptr %key) {{
 define void @{INSERT}(ptr %new) {{
   %bucket = call ptr @bucket(ptr %new)
   %first = load ptr, ptr %bucket
-  {_put("next", "ptr %first", "new", Entry.next.offset)}
+  {_put("ptr %first", "new", "Entry.next")}
   store atomic ptr %new, ptr %bucket release, align 8
   ret void
 }}
@@ -115,7 +121,7 @@ test:
   %ended = icmp eq ptr %item, null
   br i1 %ended, label %exit, label %compare
 compare:
-  {_field("next", "ptr", "item", Entry.next.offset)}
+  {_field("next", "ptr", "item", "Entry.next")}
   %order = call i32 @memcmp(ptr %item, ptr %key, i64 {KEY_BYTES})
   %same = icmp eq i32 %order, 0
   br i1 %same, label %exit, label %test
@@ -125,47 +131,45 @@ exit:
 
 define ptr @{DISPATCH}(ptr %frame) {{
 entry:
-  %args = alloca [4 x i64]
-  {_field("extension", "ptr", "frame", 8)}
+  {_new("args", layouts.CreateError)}
+  {_field("extension", "ptr", "frame", "CallFrame.extension")}
   %plain = icmp eq ptr %extension, null
   br i1 %plain, label %call, label %extended
 extended:
-  {_field("kind", "i32", "extension", 8)}
+  {_field("kind", "i32", "extension", "MetadataExtension.kind")}
   %is_query = icmp eq i32 %kind, 1
   br i1 %is_query, label %query, label %call
 query:
-  {_field("metadata", "ptr", "extension", 24)}
-  {_put("size", "i64 24", "metadata", 8)}
-  {_put("chain", "ptr null", "metadata", 16)}
-  {_put("major", f"i32 {major}", "metadata", 24)}
-  {_put("minor", f"i32 {minor}", "metadata", 28)}
-  {_put("traits", "i32 0", "metadata", 32)}
+  {_field("metadata", "ptr", "extension", "MetadataExtension.metadata")}
+  {_put(f"i64 {ctypes.sizeof(layouts.Version)}", "metadata", "Metadata.version.struct_size")}
+  {_put("ptr null", "metadata", "Metadata.version.extension")}
+  {_put(f"i32 {major}", "metadata", "Metadata.version.major")}
+  {_put(f"i32 {minor}", "metadata", "Metadata.version.minor")}
+  {_put("i32 0", "metadata", "Metadata.traits")}
   ret ptr null
 call:
-  {_field("attributes", "ptr", "frame", 160)}
-  {_field("span", "ptr", "attributes", 0)}
-  {_field("code", "ptr", "span", 0)}
+  {_field("attributes", "ptr", "frame", "CallFrame.attributes.items")}
+  %span = load ptr, ptr %attributes
+  {_field("code", "ptr", "span", "ByteSpan.data")}
   %known = call ptr @find(ptr %code)
   %is_new = icmp eq ptr %known, null
   br i1 %is_new, label %load, label %run
 load:
-  {_field("length", "i64", "span", 8)}
+  {_field("length", "i64", "span", "ByteSpan.length")}
   call void @{LOAD}(ptr %code, i64 %length)
   %loaded = call ptr @find(ptr %code)
   %failed = icmp eq ptr %loaded, null
   br i1 %failed, label %refuse, label %run
 run:
   %item = phi ptr [%known, %call], [%loaded, %load]
-  {_field("handler", "ptr", "item", Entry.handler.offset)}
+  {_field("handler", "ptr", "item", "Entry.handler")}
   %status = call ptr %handler(ptr %frame)
   ret ptr %status
 refuse:
-  {_field("api", "ptr", "frame", 16)}
-  {_field("create", "ptr", "api", 48)}
-  store i64 28, ptr %args
-  {_put("no_extension", "ptr null", "args", 8)}
-  {_put("message", "ptr @foreign", "args", 16)}
-  {_put("reason", f"i32 {_FAILED_PRECONDITION}", "args", 24)}
+  {_field("api", "ptr", "frame", "CallFrame.api")}
+  {_field("create", "ptr", "api", "Api.Error_Create")}
+  {_put("ptr @foreign", "args", "CreateError.message")}
+  {_put(f"i32 {_FAILED_PRECONDITION}", "args", "CreateError.code")}
   %error = call ptr %create(ptr %args)
   ret ptr %error
 }}
@@ -173,11 +177,7 @@ refuse:
 
 
 def launcher() -> str:
-    """The module that all kernels share.
-
-    A job holds: the next ticket (0), the tickets done (64), its threads so far (128), its owners
-    (136), the task (144), the table of buffers (152), and the ends of the phases (160, 168, 176).
-    """
+    """The module that all kernels share."""
     return f"""\
 {_dispatcher()}
 declare ptr @calloc(i64, i64)
@@ -187,7 +187,7 @@ declare i32 @usleep(i32)
 
 define internal void @wait(ptr %job, i64 %count) {{
 entry:
-  %done.at = getelementptr i8, ptr %job, i64 64
+  {_at("done.at", "job", "Job.tickets_done")}
   br label %test
 test:
   %tries = phi i64 [0, %entry], [%more, %yield], [%more, %sleep]
@@ -210,17 +210,18 @@ exit:
 
 define internal void @work(ptr %job) {{
 entry:
-  %threads.at = getelementptr i8, ptr %job, i64 128
+  {_at("threads.at", "job", "Job.threads")}
   %thread = atomicrmw add ptr %threads.at, i64 1 monotonic
-  %done.at = getelementptr i8, ptr %job, i64 64
-  {_field("task", "ptr", "job", 144)}
-  {_field("table", "ptr", "job", 152)}
-  {_field("end0", "i64", "job", 160)}
-  {_field("end1", "i64", "job", 168)}
-  {_field("end2", "i64", "job", 176)}
+  {_at("done.at", "job", "Job.tickets_done")}
+  {_field("task", "ptr", "job", "Job.task")}
+  {_field("table", "ptr", "job", "Job.buffers")}
+  {_field("end0", "i64", "job", "Job.end0")}
+  {_field("end1", "i64", "job", "Job.end1")}
+  {_field("end2", "i64", "job", "Job.end2")}
   br label %take
 take:
-  %ticket = atomicrmw add ptr %job, i64 1 monotonic
+  {_at("next.at", "job", "Job.next_ticket")}
+  %ticket = atomicrmw add ptr %next.at, i64 1 monotonic
   %left = icmp slt i64 %ticket, %end2
   br i1 %left, label %run, label %exit
 run:
@@ -237,7 +238,7 @@ exit:
 }}
 
 define internal void @leave(ptr %job) {{
-  %owners.at = getelementptr i8, ptr %job, i64 136
+  {_at("owners.at", "job", "Job.owners")}
   %owners = atomicrmw sub ptr %owners.at, i64 1 acq_rel
   %last = icmp eq i64 %owners, 1
   %dead = select i1 %last, ptr %job, ptr null
@@ -259,9 +260,9 @@ test:
   %left = icmp slt i64 %i, %count
   br i1 %left, label %copy, label %exit
 copy:
-  %offset = mul i64 %i, 8
-  {_field("buffer", "ptr", "buffers", "%offset")}
-  {_field("data", "ptr", "buffer", 24)}
+  %item = getelementptr ptr, ptr %buffers, i64 %i
+  %buffer = load ptr, ptr %item
+  {_field("data", "ptr", "buffer", "Buffer.data")}
   %slot = getelementptr ptr, ptr %table, i64 %i
   store ptr %data, ptr %slot
   %next = add i64 %i, 1
@@ -272,23 +273,21 @@ exit:
 
 define internal void @summon(ptr %frame, ptr %job) {{
 entry:
-  %args = alloca [5 x i64]
-  {_field("api", "ptr", "frame", 16)}
-  {_field("context", "ptr", "frame", 24)}
-  {_field("destroy", "ptr", "api", 64)}
-  {_field("schedule", "ptr", "api", 136)}
-  store i64 40, ptr %args
-  {_put("extension", "ptr null", "args", 8)}
-  {_put("context", "ptr %context", "args", 16)}
-  {_put("help", "ptr @help", "args", 24)}
-  {_put("job", "ptr %job", "args", 32)}
+  {_new("args", layouts.ScheduleTask)}
+  {_new("unwanted", layouts.DestroyError)}
+  {_field("api", "ptr", "frame", "CallFrame.api")}
+  {_field("context", "ptr", "frame", "CallFrame.context")}
+  {_field("destroy", "ptr", "api", "Api.Error_Destroy")}
+  {_field("schedule", "ptr", "api", "Api.ThreadPool_Schedule")}
+  {_put("ptr %context", "args", "ScheduleTask.context")}
+  {_put("ptr @help", "args", "ScheduleTask.task")}
+  {_put("ptr %job", "args", "ScheduleTask.data")}
   %error = call ptr %schedule(ptr %args)
   %fine = icmp eq ptr %error, null
   br i1 %fine, label %exit, label %no_pool
 no_pool:
-  store i64 24, ptr %args
-  store ptr %error, ptr %context.to
-  call void %destroy(ptr %args)
+  {_put("ptr %error", "unwanted", "DestroyError.error")}
+  call void %destroy(ptr %unwanted)
   call void @leave(ptr %job)
   br label %exit
 exit:
@@ -298,10 +297,10 @@ exit:
 define void @{SYMBOL}(ptr %frame, ptr %prepare, ptr %task,
     i64 %threads, i64 %end0, i64 %end1, i64 %end2) {{
 entry:
-  {_field("n_args", "i64", "frame", 56)}
-  {_field("args", "ptr", "frame", 72)}
-  {_field("n_results", "i64", "frame", 96)}
-  {_field("results", "ptr", "frame", 112)}
+  {_field("n_args", "i64", "frame", "CallFrame.args.size")}
+  {_field("args", "ptr", "frame", "CallFrame.args.items")}
+  {_field("n_results", "i64", "frame", "CallFrame.results.size")}
+  {_field("results", "ptr", "frame", "CallFrame.results.items")}
   %count = add i64 %n_args, %n_results
   %table = alloca ptr, i64 %count
   %second = getelementptr ptr, ptr %table, i64 %n_args
@@ -311,7 +310,7 @@ entry:
   %alone = icmp eq i64 %threads, 1
   br i1 %alone, label %serial, label %allocate
 allocate:
-  %job = call ptr @calloc(i64 1, i64 184)
+  %job = call ptr @calloc(i64 1, i64 {ctypes.sizeof(layouts.Job)})
   %failed = icmp eq ptr %job, null
   br i1 %failed, label %serial, label %share
 serial:
@@ -321,12 +320,12 @@ serial:
   %left = icmp slt i64 %next, %end2
   br i1 %left, label %serial, label %exit
 share:
-  {_put("owners", "i64 %threads", "job", 136)}
-  {_put("task", "ptr %task", "job", 144)}
-  {_put("table", "ptr %table", "job", 152)}
-  {_put("end0", "i64 %end0", "job", 160)}
-  {_put("end1", "i64 %end1", "job", 168)}
-  {_put("end2", "i64 %end2", "job", 176)}
+  {_put("i64 %threads", "job", "Job.owners")}
+  {_put("ptr %task", "job", "Job.task")}
+  {_put("ptr %table", "job", "Job.buffers")}
+  {_put("i64 %end0", "job", "Job.end0")}
+  {_put("i64 %end1", "job", "Job.end1")}
+  {_put("i64 %end2", "job", "Job.end2")}
   br label %invite
 invite:
   %invited = phi i64 [1, %share], [%one_more, %invite]

@@ -56,7 +56,7 @@ class _Reshape(Rewriter):
             return [self._swap_lanes(self.place(op.place), *args)]
         if isinstance(op, DotOp):
             return [self._dot(op, *args)]
-        if not isinstance(op, ConstOp | ViewOp | ReshapeOp) or not self._moves(op, args):
+        if not isinstance(op, ConstOp | ViewOp | ReshapeOp) or not self.moves(op, args):
             return super().visit(op)
         (out,) = op.results
         if out.affine and not out.affine.symbols:
@@ -73,7 +73,7 @@ class _Reshape(Rewriter):
             return super().visit(op)
         return [b.load(b.place(b.snapshot(args[0]), op.access))]
 
-    def _moves(self, op: Op, args: Sequence[Value]) -> bool:
+    def moves(self, op: Op, args: Sequence[Value]) -> bool:
         """Whether an operation does more than rename or broadcast a thread's registers."""
         if isinstance(op, ConstOp) or not op.results[0].size:
             return op.results[0].size > 1
@@ -176,8 +176,10 @@ def _row_major(shape: tuple[int, ...]) -> Access:
 @compiler_pass
 def lower_reshapes(kernel: KernelIR) -> KernelIR:
     """The kernel may gain inputs, each of which is a `Table`."""
-    if not any(isinstance(op, CasOp | DotOp | ViewOp | ReshapeOp | ConstOp) for op in kernel.ops):
-        return kernel
     rewriter = _Reshape(kernel)
+    moving = (op for op in kernel.ops if isinstance(op, ConstOp | ViewOp | ReshapeOp))
+    if not any(isinstance(op, CasOp | DotOp) for op in kernel.ops):
+        if not any(rewriter.moves(op, op.args) for op in moving):
+            return kernel
     kernel = rewriter.run()
     return kernel.with_signature((*kernel.inputs, *rewriter.tables), kernel.outputs)

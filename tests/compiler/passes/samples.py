@@ -1,0 +1,250 @@
+"""A small kernel for each pass. `python -m tests.compiler.passes.samples` rewrites `expected/`."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxext as jx
+from jaxext._compat import equations
+from jaxext._compiler import pipeline as p
+from jaxext._compiler.analysis.lanes import choose_lanes
+from jaxext._compiler.autodiff.extremes import among_winners, lane_by_lane
+from jaxext._compiler.autodiff.localize import as_value
+from jaxext._compiler.autodiff.speculate import speculate
+from jaxext._compiler.ir.nodes import AllocOp, Buffer
+from jaxext._compiler.ir.printer import to_text
+from jaxext._compiler.ir.types import I32
+from jaxext._compiler.passes.batch import batch
+from jaxext._compiler.passes.dce import slice_outputs
+from jaxext._compiler.passes.dynamic_grid import cycle_programs
+from jaxext._compiler.passes.serialize import serialize
+from jaxext._compiler.passes.vectorize import vectorize
+from jaxext.kernels import tracing
+
+EXPECTED = Path(__file__).with_name("expected")
+SAMPLES = {}
+pid = jx.program_id
+
+
+class Sample(NamedTuple):
+    before: object
+    apply: object
+
+    def text(self):
+        return f"{to_text(self.before)}\n\n// becomes\n\n{to_text(self.apply(self.before))}\n"
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def import_kernel(body, x, out=None, **settings):
+    """The IR of a body, as its first pass gets it."""
+    out = x if out is None else out
+    kernel = jx.kernel(body, out_shape=out, name="sample", backend="xla", **settings)
+    same = lambda kernel, *_: kernel
+    with mock.patch.object(p, "SIMPLIFY", same), mock.patch.object(tracing, "slice_outputs", same):
+        (eqn,) = (e for e in equations(jax.make_jaxpr(kernel)(x)) if "kernel" in e.params)
+    return eqn.params["kernel"]
+
+
+def sample(step, x, out=None, first=p.SIMPLIFY.passes, arguments=lambda kernel: (), **settings):
+    def register(body):
+        def make():
+            kernel = p.Pipeline("first", first)(import_kernel(body, x, out, **settings))
+            return Sample(kernel, lambda kernel: step(kernel, *arguments(kernel)))
+
+        SAMPLES[step.__name__] = make
+        return body
+
+    return register
+
+
+def local(kernel):
+    return next(op.buffer for op in kernel.ops if isinstance(op, AllocOp))
+
+
+@sample(p.dce, floats(4), first=(), scratch_shapes=floats(4))
+def _(x, out, unread):
+    unread[...] = jnp.sin(x[...])
+    out[...] = -x[...]
+
+
+@sample(p.mem2reg, floats(4), first=[p.dce], scratch_shapes=floats(4))
+def _(x, out, total):
+    lax.fori_loop(0, 9, lambda i, _: jx.store(total, ..., total[...] + x[...]), None)
+    out[...] = total[...]
+
+
+@sample(slice_outputs, floats(4), (floats(4), floats(4)), arguments=lambda k: [k.outputs[1:]])
+def _(x, sines, cosines):
+    sines[...], cosines[...] = jnp.sin(x[...]), jnp.cos(x[...])
+
+
+@sample(p.inline, floats(4))
+def _(x, out):
+    double = jax.custom_jvp(lambda x: x + x)
+    double.defjvp(lambda x, t: (x[0] + x[0], t[0]))
+    out[...] = double(x[...])
+
+
+@sample(p.expand_calls, floats(4))
+def _(x, out):
+    out[...] = lax.clamp(0.0, x[...], 1.0)
+
+
+@sample(p.split_complex, jax.ShapeDtypeStruct((4,), np.complex64))
+def _(x, out):
+    out[...] = x[...] * x[...]
+
+
+@sample(p.legalize, floats(2, 4), floats(2))
+def _(x, out):
+    out[...] = lax.stop_gradient(x[...] @ x[0])
+
+
+@sample(p.read_shifted, floats(256), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = lax.fori_loop(0, 9, lambda i, u: u + jnp.roll(u, 1), x[...])
+
+
+@sample(p.sink_updates, floats(32), first=p.EXPAND.passes)
+def _(x, out):
+    step = lambda i, u: u + jnp.zeros(32).at[i].set(x[i], mode="promise_in_bounds")
+    out[...] = lax.fori_loop(0, 9, step, x[...])
+
+
+@sample(p.update_in_place, floats(32), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = lax.fori_loop(0, 9, lambda i, u: u.at[i].set(1.0), x[...])
+
+
+@sample(p.write_outputs_directly, floats(32), scratch_shapes=floats(32))
+def _(x, out, rows):
+    lax.fori_loop(0, 32, lambda i, _: jx.store(rows, i, -x[i]), None)
+    out[...] = rows[...]
+
+
+@sample(p.gather_stencils, floats(64), floats(65), grid=64)
+def _(x, out):
+    jx.atomic_add(out, pid(0), x[pid(0)])
+    jx.atomic_add(out, pid(0) + 1, -x[pid(0)])
+
+
+@sample(p.store_sole_adds, floats(4), grid=4)
+def _(x, out):
+    jx.atomic_add(out, pid(0), x[pid(0)])
+
+
+@sample(p.serialize_ordered, floats(4), floats(), grid=4)
+def _(x, out):
+    jx.atomic_xchg(out, ..., x[pid(0)])
+
+
+@sample(p.serialize_interleaved, floats(4), floats(), grid=4)
+def _(x, out):
+    jx.atomic_xchg(out, ..., jx.atomic_xchg(out, ..., x[pid(0)]) + 1)
+
+
+@sample(serialize, floats(4), grid=4, arguments=lambda k: [{0}])
+@sample(batch, floats(4), grid=4, arguments=lambda k: [3, dict.fromkeys(k.arguments, 0)])
+@sample(p.flatten_addresses, floats(4), grid=4)
+def _(x, out):
+    out[pid(0)] = x[3 - pid(0)]
+
+
+def with_length(kernel):
+    return dataclasses.replace(kernel, inputs=(*kernel.inputs, Buffer("length", (), I32)))
+
+
+@sample(
+    cycle_programs, floats(4), first=[with_length], grid=4, arguments=lambda k: [{0: k.inputs[1]}]
+)
+def _(x, out):
+    out[pid(0)] = x[pid(0)]
+
+
+@sample(vectorize, floats(64), grid=64, arguments=lambda k: [choose_lanes(k)])
+def _(x, out):
+    out[pid(0)] = lax.while_loop(lambda y: y > 1, lambda y: y * 0.5, x[pid(0)])
+
+
+@sample(p.split_columns, floats(32, 2), floats(32))
+def _(x, out):
+    out[...] = jnp.floor(x[...])[:, 1]
+
+
+@sample(p.run_forwards, floats(9), floats(), first=p.EXPAND.passes)
+def _(x, out):
+    def add(i, _):
+        jx.atomic_add(out, ..., x[8 - i])
+
+    lax.fori_loop(0, 9, add, None)
+
+
+BLOCKS = dict.fromkeys(["in_specs", "out_specs"], jx.BlockSpec((16,), lambda i: i))
+
+
+@sample(p.split_interior, floats(1000), grid=63, **BLOCKS)
+@sample(p.pad_ragged, floats(1000), grid=63, **BLOCKS)
+def _(x, out):
+    out[...] = -x[...]
+
+
+@sample(p.hold_in_registers, floats(9, 4), floats(4))
+def _(x, out):
+    lax.fori_loop(0, 9, lambda i, _: jx.store(out, ..., out[...] + x[i]), None)
+
+
+@sample(p.log_prints, floats(), ())
+def _(x):
+    jx.debug_print("x is {}", x[...])
+
+
+@sample(p.define_arithmetic, floats(4), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = jnp.sign(x[...])
+
+
+@sample(p.lower_reshapes, floats(3, 5), floats(5, 3), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = x[...].reshape(5, 3)
+
+
+@sample(as_value, floats(4), scratch_shapes=floats(4), arguments=lambda k: [local(k)])
+def _(x, out, cells):
+    lax.fori_loop(0, 4, lambda i, _: jx.store(cells, i, x[i]), None)
+    out[...] = cells[...]
+
+
+@sample(lane_by_lane, floats(4), floats(), scratch_shapes=floats(1), arguments=lambda k: [local(k)])
+def _(x, out, top):
+    jx.atomic_max(top, jnp.zeros(4, np.int32), x[...])
+    out[...] = top[0]
+
+
+def winners(kernel):
+    (out,) = kernel.outputs
+    return [{out: Buffer(name, out.shape, out.dtype)} for name in ("final", "total")] + [False]
+
+
+@sample(among_winners, floats(4), floats(), grid=4, arguments=winners)
+def _(x, out):
+    jx.atomic_max(out, ..., x[pid(0)])
+
+
+@sample(speculate, floats(8), arguments=lambda k: [k.outputs])
+def _(x, out):
+    lax.fori_loop(0, x[0].astype(np.int32), lambda i, _: jx.store(out, i, out[i] * x[i]), None)
+
+
+if __name__ == "__main__":
+    EXPECTED.mkdir(exist_ok=True)
+    for name, make in SAMPLES.items():
+        (EXPECTED / f"{name}.ir").write_text(make().text())
