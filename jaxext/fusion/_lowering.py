@@ -102,8 +102,15 @@ def compile_region(region: Region, name: str, backend: BackendName) -> Compiled 
     return known[backend]
 
 
-def _raise(check: Check, status: np.ndarray) -> None:
-    check.fail(np.asarray(status) - 1)
+def _checked(check: Check, status: Array, x: Array) -> Array:
+    """`x`, unless the check has failed. A callback with an effect would slow every call down."""
+
+    def fail(status: np.ndarray) -> np.ndarray:
+        check.fail(np.asarray(status) - 1)
+        return np.full(x.shape, np.nan if x.dtype.kind == "f" else 0, x.dtype)
+
+    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return lax.cond(status > 0, lambda: jax.pure_callback(fail, like, status), lambda: x)
 
 
 def _call(region: Region, compiled: Compiled, args: Sequence[Any]) -> list[Array]:
@@ -111,8 +118,8 @@ def _call(region: Region, compiled: Compiled, args: Sequence[Any]) -> list[Array
     arrays = {b: jnp.asarray(raw(x), b.dtype) for b, x in zip(kernel.inputs, args, strict=True)}
     results = call_kernel(kernel, arrays)
     for check in compiled.checks:
-        report = functools.partial(jax.debug.callback, functools.partial(_raise, check))
-        lax.cond(results[check.status] > 0, report, lambda _: None, results[check.status])
+        smallest = min(kernel.outputs[: len(region.outputs)], key=lambda b: (not b.size, b.size))
+        results[smallest] = _checked(check, results[check.status], results[smallest])
     found = []
     for var, x in zip(region.outputs, results.values(), strict=False):
         impl = keys.impl_of(var.aval)

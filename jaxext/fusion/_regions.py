@@ -103,6 +103,7 @@ class _Grower:
     def __init__(self, pieces: Pieces, region: Region, taken: int) -> None:
         self.pieces, self.region, self.graph, self.taken = pieces, region, region.graph, taken
         self.before = self.after = 0
+        self.guesses = False  # Whether to cut along an axis only because it has the right length.
         self.wanted: dict[core.Var, set[int | None]] = collections.defaultdict(set)
         self.pending: dict[int, None] = {}
 
@@ -174,6 +175,9 @@ class _Grower:
         )
         axes = [(b, a) for b, a in zip(inputs, held, strict=True) if isinstance(a, int)]
         wishes = [(b, a) for b, x in outputs for a in self.wanted[x] if a is not None]
+        if self.guesses and not axes and not wishes and any(held):
+            shapes = ((b, a, n) for b, _ in outputs for a, n in enumerate(b.shape))
+            wishes = [(b, a) for b, a, n in shapes if n == region.length][:1]
         if not (
             axes
             or wishes
@@ -256,7 +260,12 @@ class _Planner:
         grower = _Grower(self.pieces, region, self.taken)
         grower.add(k, member)
         grower.grow()
-        return None if any(region.held[x] is Held.LOCAL for x in region.outputs) else region
+        leaks = lambda: any(region.held[x] is Held.LOCAL for x in region.outputs)
+        if leaks():  # Whatever takes such a value must join, and so must all that leads there.
+            grower.guesses = True
+            grower.pending = {u: None for x in region.outputs for u in self.graph.users[x]}
+            grower.grow()
+        return None if leaks() else region
 
     def _keep(self, region: Region) -> None:
         self.regions.append(region)

@@ -31,7 +31,8 @@ FUNCTIONS = """
     jnp.sort({a}); {b}[jnp.argsort({a})]; jnp.cumsum({a}); jnp.cumprod({a}); jnp.roll({a}, k)
     jnp.clip({a}, -0.3, 0.4); jnp.where({a} > 0, {b}, -{a}); jnp.convolve({a}, {b}, 'same')
     jnp.fft.irfft(jnp.fft.rfft({a}) * 0.5j); jnp.polyval({b}, {a}); jnp.gradient({a}); jnp.sinc({a})
-    jnp.linalg.solve(w + 5 * jnp.eye(4), {a}); jnp.linalg.det(w) * {a}; {a} / jnp.linalg.norm({b} + 2)
+    jnp.linalg.solve(w + 5 * jnp.eye(4), {a}); jnp.linalg.det(w) * {a}
+    {a} / jnp.linalg.norm({b} + 2)
     jnp.linalg.cholesky(jnp.outer({a}, {a}) + jnp.eye(4))[-1]; jnp.median({a}) + {b}
     jnp.var({a}) * {b}
     jnp.einsum('i,ij,j->j', {a}, w, {b}); jnp.pad({a}, 1, 'reflect')[1:5] + jnp.flip({b})
