@@ -4,7 +4,7 @@ Costs are in instructions on one vector. They only have to rank the choices.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
@@ -107,6 +107,16 @@ def _together(op: Op, id_: Value, varying: set[Node]) -> float:
     return op.x.size if isinstance(op, nodes.ReduceOp) else _alone(op)
 
 
+def _divergence(op: Op, parents: Sequence[Op], varying: set[Node]) -> float:
+    """Lanes that have left a loop or a branch wait for the others.
+
+    A gather pays for the idle lanes too, and breaks up what one program would read as a stream.
+    """
+    if varying.isdisjoint(parents):
+        return 1
+    return 4 if isinstance(op, MemoryOp) and not varying.isdisjoint(op.place.indices) else 1.5
+
+
 def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...], int]]:
     for op, parents in kernel.sites:
         yield op, parents, math.prod(map(trips, nodes.loops_among(parents)))
@@ -166,9 +176,8 @@ def choose_lanes(kernel: KernelIR) -> Lanes | str:
         count, (tile, local) = _count(kernel, axis, varying), _sizes(kernel, varying)
         if tile * count > _TILE_BYTES or local * count > _LOCAL_BYTES:
             continue
-        # Lanes that have left a loop or a branch wait for the others.
         cost = sum(
-            _together(op, id_, varying) * weight * (1 if varying.isdisjoint(parents) else 1.5)
+            _together(op, id_, varying) * weight * _divergence(op, parents, varying)
             for op, parents, weight in _weighted(kernel)
         )
         cost *= -(-length // count) * -(-count // VECTOR) / length
