@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING
 
 from jaxext import axes, extend
 from jaxext.axes import Axis, NamedArray, named, vmap
+from jaxext.budgets import checkpoint, remat_report
 from jaxext.fusion import Fused, fuse
 from jaxext.kernels import BlockSpec, Kernel, kernel, pallas_call, use_backend
 from jaxext.loops import (
+    PartReport,
     PlanReport,
     RematReport,
     ScanCheckpointPolicy,
     checkpoint_name,
     fold,
     map,
-    remat_report,
     scan,
+    while_loop,
 )
 from jaxext.primitives import (
     AtomicOpType,
@@ -59,6 +61,7 @@ __all__ = [
     "Kernel",
     "KernelReport",
     "NamedArray",
+    "PartReport",
     "PlanReport",
     "RematReport",
     "ScanCheckpointPolicy",
@@ -75,6 +78,7 @@ __all__ = [
     "autotune",
     "axes",
     "cdiv",
+    "checkpoint",
     "checkpoint_name",
     "debug_print",
     "dot",
@@ -102,6 +106,7 @@ __all__ = [
     "use_backend",
     "vmap",
     "when",
+    "while_loop",
 ]
 
 

@@ -18,7 +18,9 @@ import numpy as np
 _SUPPORTED = "jaxext supports jax 0.10.2 to 0.12.x"
 _ADVICE = "Upgrade jaxext, or install a supported JAX with `pip install 'jax>=0.10.2,<0.13'`."
 
-if not (0, 10, 2) <= tuple(map(int, re.findall(r"\d+", jax.__version__)[:3])) < (0, 13):
+_VERSION = tuple(map(int, re.findall(r"\d+", jax.__version__)[:3]))
+
+if not (0, 10, 2) <= _VERSION < (0, 13):
     warnings.warn(f"{_SUPPORTED}, but this is jax {jax.__version__}. {_ADVICE}", stacklevel=2)
 
 
@@ -190,8 +192,10 @@ def _with_equations(jaxpr: Jaxpr, eqns: list[Eqn]) -> Jaxpr:
     return jaxpr.replace(eqns=updated, effects=effects, is_high=jaxpr.is_high or any(high))
 
 
-def map_equations(jaxpr: Any, fn: Callable[[Eqn], Eqn]) -> Jaxpr:
-    """The jaxpr with `fn` applied to each equation in it, the inner ones first."""
+def map_equations(
+    jaxpr: Jaxpr, fn: Callable[[Eqn], Eqn], enters: Callable[[Eqn], bool] = lambda eqn: True
+) -> Jaxpr:
+    """The jaxpr with `fn` applied to each equation, and first to those in any that it `enters`."""
     done: dict[int, Any] = {}
 
     def visit(x: Any) -> Any:
@@ -204,7 +208,8 @@ def map_equations(jaxpr: Any, fn: Callable[[Eqn], Eqn]) -> Jaxpr:
             inner, consts = open_jaxpr(x)
             eqns = []
             for eqn in inner.eqns:
-                changed = {k: new for k, v in eqn.params.items() if (new := visit(v)) is not v}
+                params = eqn.params if enters(eqn) else {}
+                changed = {k: new for k, v in params.items() if (new := visit(v)) is not v}
                 eqns.append(fn(eqn.replace(params=eqn.params | changed) if changed else eqn))
             done[id(x)] = x
             if any(a is not b for a, b in zip(eqns, inner.eqns, strict=True)):
@@ -365,6 +370,11 @@ def weaken(x: jax.Array) -> jax.Array:
     return convert.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
+def weak_as(x: jax.Array, like: core.ShapedArray) -> jax.Array:
+    """`x`, weakly typed if `like` is, so that it promotes as it does with no gradient."""
+    return weaken(x) if like.weak_type and not jax.typeof(x).weak_type else x
+
+
 def equations(jaxpr: Any) -> Iterator[Eqn]:
     """The equations of a jaxpr, open or closed, and of each one inside it, once."""
     pending, seen = [open_jaxpr(jaxpr)[0]], set()
@@ -419,6 +429,28 @@ def internal_tracing() -> Iterator[None]:
         lenient_promotion(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def separate_tracing() -> Iterator[None]:
+    """Trace a whole program of our own, whatever is being traced now."""
+    with core.eval_context(), jax.disable_jit(False), lenient_promotion():
+        yield
+
+
+def as_argument(aval: core.ShapedArray) -> jax.ShapeDtypeStruct:
+    """What `lower` takes for an array of this type, on the devices of the current mesh."""
+    mesh = mesh_lib.get_concrete_mesh()
+    is_split = any(axis is not None for axis in aval.sharding.spec)
+    if aval.sharding.mesh.manual_axes or (is_split and mesh.empty):
+        raise NotImplementedError("Its devices are not known.")
+    sharding = None if mesh.empty else jax.NamedSharding(mesh, aval.sharding.spec)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def keeps_barriers() -> bool:
+    """Whether XLA honours `optimization_barrier`. Its older CPU compilers drop it too early."""
+    return jax.default_backend() != "cpu" or _VERSION >= (0, 12)
 
 
 @contextlib.contextmanager
@@ -520,6 +552,11 @@ def physical_type(aval: Any) -> tuple[tuple[int, ...], Any]:
 
 def key_impl(typed: Any) -> KeyImpl | None:
     return typed.dtype._impl if jax.numpy.issubdtype(typed.dtype, jax.dtypes.prng_key) else None
+
+
+def holds_keys(aval: core.ShapedArray) -> bool:
+    """Whether it is the type of PRNG keys, or could be that of raw ones."""
+    return key_impl(aval) is not None or (aval.dtype == np.uint32 and aval.shape[-1:] == (2,))
 
 
 def shape_of(atom: Any) -> tuple[int, ...]:

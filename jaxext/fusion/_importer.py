@@ -22,7 +22,7 @@ from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import Unsupported, is_in_jax
 from jaxext._compiler.ir.types import BOOL, I32, widened
 from jaxext.fusion._graph import callee
-from jaxext.fusion._while import any_lane_p
+from jaxext.loops._online import any_lane_p
 
 #: These use `unvmap_any` only to keep a batch in step, so their results are the same in any batch.
 _LIBRARIES = {"diffrax", "equinox", "lineax", "optimistix"}

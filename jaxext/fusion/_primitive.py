@@ -25,7 +25,7 @@ from jaxext._compat import (
     pe,
 )
 from jaxext._compiler.backends.choice import BackendName
-from jaxext.fusion import _lowering, _while
+from jaxext.fusion import _lowering
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._regions import plan
 from jaxext.loops._jaxprs import (
@@ -39,6 +39,7 @@ from jaxext.loops._jaxprs import (
     trace,
     types,
 )
+from jaxext.loops._transposition import reversible
 from jaxext.primitives.indexing import is_ref
 
 #: Fewer bytes of residuals than this are not worth a second forward pass.
@@ -56,7 +57,7 @@ def call_fused(
     fn: Callable[..., list[Array]], args: Sequence[Any], name: str, backend: BackendName | None
 ) -> list[Array]:
     """Trace a function of arrays and refs, and bind it. The primitive itself takes no ref."""
-    with _while.reversible():
+    with reversible():
         jaxpr, consts = lift_constants(trace(fn, types(args)))
     args = [*consts, *args]
     refs = list(map(is_ref, args))
@@ -86,7 +87,7 @@ def _types(*avals: Aval, jaxpr: Jaxpr, **_: object) -> tuple[list[Aval], set[Any
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, **params: Any) -> Any:
     moving = [not isinstance(t, ad_util.Zero) for t in tangents]
-    with _while.reversible():
+    with reversible():
         derived, varies = ad.jvp_jaxpr(jaxpr, moving, False)
     found = _bind(derived, [*primals, *pick(tangents, moving)], **params)
     outputs = found[: len(varies)]
@@ -175,7 +176,7 @@ def _transposed(
         nonzero.extend(not isinstance(ct, ad_util.Zero) for ct in found)
         return pick(found, nonzero)
 
-    with _while.reversible():
+    with reversible():
         return trace(pull, avals), nonzero
 
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
+from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import vary, varying_axes, without_local_refs
-from jaxext.axes._trees import Label, Skeleton, Sliced, is_named, take_arrays
+from jaxext.axes._trees import Label, Skeleton, Sliced, is_array, is_named, take_arrays
 from jaxext.loops._jaxprs import Aval, Jaxpr, lift_constants, makes_refs, trace, types
 
 
@@ -75,6 +76,22 @@ def _promote(value: Array, after: Aval) -> Array:
     return vary(value, varying_axes(after))
 
 
+def _check_unchanged(
+    before: Sequence[tuple[KeyPath, object]], after: Sequence[tuple[KeyPath, object]]
+) -> None:
+    """The body gets copies of its arguments. A change to one that holds state would be lost."""
+    now = dict(after)
+    for path, leaf in before:
+        is_state = any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
+        if is_state and is_array(leaf) and now.get(path, leaf) is not leaf:
+            where = jax.tree_util.keystr(path[1:])
+            raise ValueError(
+                f"The body of the loop changes its argument {where} in place, and that change would "
+                "be lost. Put the object in the carry and return it, or return its new state as an "
+                "output."
+            )
+
+
 def trace_body(f: Callable, init: PyTree, sliced: Sliced) -> Body:
     """Trace `f(carry, *args, **kwargs) -> (carry, output)` on one slice of the arguments."""
     values, carry = take_arrays(init)
@@ -86,7 +103,9 @@ def trace_body(f: Callable, init: PyTree, sliced: Sliced) -> Body:
 
     def step(*flat: Array) -> Sequence[Any]:
         args, kwargs = sliced.skeleton.fill(flat[count:])
-        after, output = split_result(f(carry.fill(flat[:count]), *args, **kwargs))
+        state, before = carry.fill(flat[:count]), jax.tree.leaves_with_path((args, kwargs))
+        after, output = split_result(f(state, *args, **kwargs))
+        _check_unchanged(before, jax.tree.leaves_with_path((args, kwargs)))
         arrays, skeleton = take_arrays(output)
         outputs.append(skeleton)
         return [*_match_carry(carry, after), *arrays]

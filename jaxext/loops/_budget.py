@@ -4,17 +4,17 @@ import copy
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
 from jaxext.loops import _schedule
 from jaxext.loops._cost import Peak, arithmetic, device_bytes, host_bytes, peak_bytes, size_in_bytes
+from jaxext.loops._fit import Fit, Seed, fit, margin, measure, nothing_fits
 from jaxext.loops._jaxprs import Mask, marked_names, pick
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import Plan, fixed_plan, internals_saved_by, saving
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._step import EVERYTHING, NOTHING, SplitStep
-from jaxext.loops._sweeps import Layout
+from jaxext.loops._sweeps import Layout, Sweeps
 
 _COUNTERS = 1024  # Bytes for loop counters and the padding of small buffers.
 _EXHAUSTIVE = 3  # With at most this many marked names, every subset of them is tried.
@@ -26,7 +26,8 @@ class Estimate:
     memory: int  # Bytes on the device.
     host_memory: int
     work: float  # Runs of the step, divided by the length.
-    budget: int  # The smallest memory budget that admits the plan.
+    budget: int  # A memory budget that admits the plan.
+    stored: int  # The part of `memory` that lasts from the forward to the backward pass.
 
 
 class _Costs:
@@ -75,7 +76,7 @@ class _Costs:
 
     @property
     def headroom(self) -> int:
-        """What a budget leaves spare, as XLA may lay out a step worse than is predicted."""
+        """What a budget leaves spare if XLA cannot be asked, as it may do worse than predicted."""
         return self.peak.worst * 3 // 2 - self.working
 
     def estimate(self, loop: Loop, plan: Plan) -> Estimate:
@@ -95,10 +96,12 @@ class _Costs:
         if reruns and plan.throughout:
             reruns *= self.replayed
         work = 1 + reruns / length + self.recomputed
-        return Estimate(plan, memory, stored(host_bytes), work, memory + self.headroom)
+        return Estimate(
+            plan, memory, stored(host_bytes), work, memory + self.headroom, memory - self.working
+        )
 
     def within(self, loop: Loop, budget: int, throughout: bool) -> Iterator[Estimate]:
-        """Good plans that fit `budget`, and the smallest plans whether they fit or not."""
+        """Good plans whose `memory` fits `budget`, and the smallest whether they do or not."""
         length = loop.length
         plan = lambda block, slots: Plan.of(length, block, slots, self.saves, throughout)
         yield self.estimate(loop, plan(length, 0))
@@ -109,8 +112,8 @@ class _Costs:
         layout = Layout(loop, plan(2, 1), self.step)
         per_slot = device_bytes(layout.carries) + 4
         per_row = max(device_bytes(layout.tape), 1)
-        room = budget - self.working - self.headroom - length * device_bytes(layout.internals)
-        for count in _counts(length):
+        room = budget - self.working - length * device_bytes(layout.internals)
+        for count in counts(length):
             for block, slots in (
                 (count, (room - count * per_row) // per_slot),
                 ((room - count * per_slot) // per_row, count),
@@ -119,13 +122,20 @@ class _Costs:
                     yield self.estimate(loop, plan(block, slots))
         yield self.estimate(loop, plan(1, max(room // per_slot - 1, 1)))
 
+    def spectrum(self, loop: Loop) -> Iterator[Estimate]:
+        """Plans from the least memory to the most."""
+        for block in [*counts(loop.length, 2), loop.length]:
+            blocks = -(-loop.length // block)
+            for slots in [*counts(blocks - 1, 2), blocks - 1]:
+                yield self.estimate(loop, Plan.of(loop.length, block, slots, self.saves))
 
-def _counts(limit: int) -> Iterator[int]:
-    """Every number up to 64, and then one in every 3%."""
+
+def counts(limit: int, fineness: int = 32) -> Iterator[int]:
+    """Numbers below `limit`: all the small ones, and then one in each `1 / fineness` more."""
     count = 1
     while count < limit:
         yield count
-        count += count // 32 or 1
+        count += count // fineness or 1
 
 
 class Planner:
@@ -159,32 +169,63 @@ class Planner:
         ranked = sorted(names, key=worth, reverse=True)
         return [(name,) for name in ranked[1:]] + [tuple(ranked[:count]) for count in counts]
 
-    def _candidates(self, budget: int) -> Iterator[Estimate]:
-        loop = self.loop
+    def _plain(self) -> Estimate | None:
+        length = self.loop.length
+        is_allowed = not self.loop.policy.offload_block_internals
+        return self.estimate(Plan.of(length, length, 0, EVERYTHING)) if is_allowed else None
+
+    def _candidates(self, budget: int, spare: bool) -> list[Estimate]:
+        """With `spare`, plans are sized to leave their headroom free."""
+        loop, plain = self.loop, self._plain()
+        if plain and (plain.budget if spare else plain.memory) <= budget:
+            return [plain]
         required = internals_saved_by(loop.policy)
-        if not loop.policy.offload_block_internals:
-            plain = self.estimate(Plan.of(loop.length, loop.length, 0, EVERYTHING))
-            yield plain
-            if plain.budget <= budget:
-                return
-        if required is not NOTHING:
-            yield from self.costs(required).within(loop, budget, throughout=True)
-            return
-        for saves in (NOTHING, EVERYTHING, *map(self.saving, self.name_choices())):
-            yield from self.costs(saves).within(loop, budget, throughout=False)
+        throughout = required is not NOTHING
+        choices = (
+            [required]
+            if throughout
+            else [NOTHING, EVERYTHING, *map(self.saving, self.name_choices())]
+        )
+        found = [plain] if plain else []
+        for costs in map(self.costs, choices):
+            found += costs.within(loop, budget - (costs.headroom if spare else 0), throughout)
+        return found
 
     def best(self, budget: int) -> Estimate:
-        """The plan that recomputes least within `budget`, or the smallest if none fits."""
-        candidates = list(self._candidates(budget))
+        """By the estimate: the plan that recomputes least within `budget`, or else the smallest."""
+        candidates = self._candidates(budget, spare=True)
         fitting = [estimate for estimate in candidates if estimate.budget <= budget]
         if fitting:
             return min(fitting, key=lambda estimate: (estimate.work, estimate.memory))
         return min(candidates, key=lambda estimate: (estimate.budget, estimate.work))
 
+    def measured(self, budget: int) -> Estimate:
+        """The same by XLA's count, which becomes its `memory`, wherever XLA can be asked."""
+        loop = dataclasses.replace(self.loop, progress=False)
+        seeds = [
+            Seed.LOSS if i < loop.num_carry else Seed.ARGUMENT
+            for i in range(len(loop.step.out_avals))
+        ]
 
-def format_bytes(count: int) -> str:
-    power = min(int(math.log2(max(count, 1))) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+        @functools.cache
+        def ask(estimate: Estimate) -> int | None:
+            sweeps = Sweeps(loop, estimate.plan, self.costs(estimate.plan.saves).step)
+            found = measure(sweeps, loop.in_avals, loop.out_avals, seeds)
+            return None if found is None else found + margin(loop.outputs(loop.step.out_avals)[0])
+
+        def propose(allowance: int) -> Estimate | None:
+            fitting = (x for x in self._candidates(allowance, False) if x.memory <= allowance)
+            return min(fitting, key=lambda x: (x.work, x.memory), default=None)
+
+        smallest = functools.cache(
+            lambda: [min(self._candidates(0, False), key=lambda x: (x.memory, x.work))]
+        )
+        if ask(propose(budget) or smallest()[0]) is None:
+            return self.best(budget)
+        plain = self._plain()
+        plain = plain if plain and plain.memory <= 2 * budget else None
+        best, memory = fit(budget, propose, smallest, lambda x: ask(x) or x.budget, plain)
+        return dataclasses.replace(best, memory=memory, budget=memory)
 
 
 def choose_plan(loop: Loop, wrt: Mask) -> tuple[Plan, SplitStep]:
@@ -193,17 +234,12 @@ def choose_plan(loop: Loop, wrt: Mask) -> tuple[Plan, SplitStep]:
     if not isinstance(budget, int):
         plan = fixed_plan(loop.policy, loop.length)
         return plan, SplitStep(loop, wrt, plan.saves)
-    planner = Planner(loop, wrt)
-    best = planner.best(budget)
+    # An enclosing loop splits its step in many ways, and asks each time.
+    if (key := tuple(wrt)) not in loop.plans:
+        planner = Planner(loop, wrt)
+        best = planner.best(budget) if loop.derived else planner.measured(budget)
+        loop.plans[key] = best, planner.costs(best.plan.saves).step
+    best, step = loop.plans[key]
     if best.budget > budget and not loop.derived:
-        raise nothing_fits(loop, budget, best)
-    return best.plan, planner.costs(best.plan.saves).step
-
-
-def nothing_fits(loop: Loop, budget: int, smallest: Estimate) -> ValueError:
-    return ValueError(
-        f"No plan for the gradient of the loop over {loop.name!r} fits `memory_budget`, which is "
-        f"{format_bytes(budget)}. The smallest budget that would is {smallest.budget} bytes "
-        f"({format_bytes(smallest.budget)}), at {smallest.work:.3g} times the forward work. "
-        "jx.remat_report shows what more memory buys."
-    )
+        raise nothing_fits(f"the loop over {loop.name!r}", budget, Fit(best, best.budget))
+    return best.plan, step

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxext._compat import Eqn, inner_jaxprs, marked_name
+from jaxext._compat import Eqn, inner_jaxprs, marked_name, shape_of
 from jaxext.loops._buffers import is_on_host
 from jaxext.loops._jaxprs import Aval, Jaxpr, body_of
 
@@ -23,6 +23,8 @@ _COSTLY = set(
     "rsqrt sin sqrt tan tanh".split()
 )
 _FUSED = _CHEAP | _COSTLY
+#: Operations for each element, where that is far from one. A kernel's is a guess.
+_WEIGHTS = {"random_bits": 64, "threefry2x32": 64, "sort": 64, "fft": 32, "kernel_call": 32}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
@@ -54,17 +56,23 @@ def _kind(eqn: Eqn) -> str:
 
 def arithmetic(jaxpr: Jaxpr) -> float:
     """About how many operations `jaxpr` does. A loop of unknown length counts once."""
+    return work_of(jaxpr.eqns)
+
+
+def work_of(eqns: Iterable[Eqn]) -> float:
     total = 0.0
-    for eqn in jaxpr.eqns:
+    for eqn in eqns:
         name = _kind(eqn)
         sizes = [math.prod(getattr(v.aval, "shape", ())) for v in (*eqn.invars, *eqn.outvars)]
         inner = [arithmetic(part) for part in inner_jaxprs(eqn)]
         if name == "dot_general":
             (summed, _), _ = eqn.params["dimension_numbers"]
-            total += 2 * sizes[-1] * math.prod(eqn.invars[0].aval.shape[d] for d in summed)
+            total += 2 * sizes[-1] * math.prod(shape_of(eqn.invars[0])[d] for d in summed)
         elif name == "conv_general_dilated":
-            features = eqn.invars[1].aval.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+            features = shape_of(eqn.invars[1])[eqn.params["dimension_numbers"].rhs_spec[0]]
             total += 2 * sizes[-1] * sizes[1] / max(features, 1)
+        elif name in _WEIGHTS:
+            total += _WEIGHTS[name] * max(sizes)
         elif name == "cond":
             total += max(inner)
         elif name in _CALLS or name == "scan":

@@ -12,28 +12,27 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from jaxext._compat import PyTreeDef, ad, ad_util, batching, equations, pe
+from jaxext._compat import PyTreeDef, ad, ad_util, batching, equations
 from jaxext.loops._budget import choose_plan
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
-    as_rerun,
     call,
     compact,
     either,
     pick,
     present,
-    prune,
     spread,
     trace,
 )
 from jaxext.loops._loop import Loop
+from jaxext.loops._passes import Splittable, raiser
 from jaxext.loops._routine import Routine, push, routine_p, vjp
 from jaxext.loops._sweeps import Sweeps
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _LoopRoutine(Routine):
+class _LoopRoutine(Splittable):
     loop: Loop
 
     def jvp(
@@ -48,25 +47,13 @@ class _LoopRoutine(Routine):
         except (ValueError, NotImplementedError) as error:
             # The budget is too small, or the step has no reverse mode. Forward mode needs neither.
             outputs = routine_p.bind(*primals, jaxpr=jaxpr, routine=self)
-            return outputs, push(self.name, smooth, _raiser(error), primals, tangents)
+            return outputs, push(self.name, smooth, raiser(error), primals, tangents)
 
         passes = _Passes(Sweeps(loop, plan, step), count)
         results = passes.forward(primals)
         outputs, saved = results[: step.num_outputs], results[step.num_outputs :]
         tangents = [*tangents, *[None] * len(saved)]
         return outputs, push(self.name, smooth, passes.backward, [*primals, *saved], tangents)
-
-    def known_outputs(self, jaxpr: Jaxpr, known: Sequence[Any]) -> list[Any]:
-        # A custom JVP rule may run primals and tangents through one loop, and needs them apart.
-        unknown = [value is None for value in known]
-        if all(unknown) or not any(unknown):
-            return super().known_outputs(jaxpr, known)
-        first, _, staged, _ = pe.partial_eval_jaxpr_nounits(as_rerun(jaxpr), unknown, False)
-        if all(staged):
-            return super().known_outputs(jaxpr, known)
-        wanted = [i < staged.count(False) for i in range(len(first.out_avals))]
-        first, used = prune(first, wanted)
-        return spread(call(first, *pick(compact(known), used)), [not s for s in staged])
 
     def batch(
         self,
@@ -111,14 +98,7 @@ def run_planned(loop: Loop, *args: Array) -> list[Array]:
 def refuse_reverse_mode(values: Sequence[Array], error: Exception) -> list[Array]:
     """`values`, unchanged. Reverse mode through them raises `error`."""
     identity = lambda *args: args
-    return Routine("no_reverse_mode", identity, identity, _raiser(error))(*values)
-
-
-def _raiser(error: Exception) -> Callable:
-    def pull(*_: object) -> Array:
-        raise error
-
-    return pull
+    return Routine("no_reverse_mode", identity, identity, raiser(error))(*values)
 
 
 class _Passes:

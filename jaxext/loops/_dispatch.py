@@ -80,7 +80,7 @@ def run_loop(loop: Loop, *args: Array) -> list[Array]:
     if all(computed):
         return _run(loop, *args)
     returned = [
-        None if is_new else jnp.moveaxis(*inputs[id(var)], 0)
+        None if is_new else jnp.moveaxis(*inputs[id(var)], 0)[loop.every - 1 :: loop.every]
         for var, is_new in zip(body.outvars, computed, strict=True)
     ]
     step, _ = prune(loop.step, computed, keep_inputs=True)

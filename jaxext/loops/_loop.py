@@ -1,14 +1,18 @@
 """`Loop`: a scan with its pytrees and names taken away."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core as jex
+from jaxtyping import Array, PyTree
 
 from jaxext._compat import ad
-from jaxext.loops._jaxprs import Jaxpr, Mask, T, as_rerun, call, either
+from jaxext.loops._buffers import allocate, read, write
+from jaxext.loops._jaxprs import Aval, Jaxpr, Mask, T, as_rerun, call, either
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._progress import Bar
 
@@ -29,6 +33,50 @@ class Loop:
     progress: bool = False
     # A loop made for a higher derivative may exceed a budget that none of its plans meets.
     derived: bool = False
+    every: int = 1  # Only the outputs at the indices `every - 1`, `2 * every - 1`, ... are kept.
+
+    @functools.cached_property
+    def plans(self) -> dict[tuple[bool, ...], Any]:
+        """What was chosen under a budget, for each set of differentiated inputs."""
+        return {}
+
+    @property
+    def in_avals(self) -> list[Aval]:
+        consts, carry, xs = self.inputs(self.step.in_avals)
+        pairs = zip(self.dims, xs, strict=True)
+        return [*consts, *carry, *(jex.unmapped_aval(self.length, *pair) for pair in pairs)]
+
+    @property
+    def out_avals(self) -> list[Aval]:
+        carry, ys = self.outputs(self.step.out_avals)
+        return [*carry, *(jex.unmapped_aval(self.length // self.every, 0, y) for y in ys)]
+
+    def allocate_outputs(self) -> list[Array]:
+        return allocate(self.length // self.every, self.outputs(self.step.out_avals)[1])
+
+    def _row(self, index: Array) -> tuple[Array, Array]:
+        """A row of the outputs near a step's, and whether it is that step's own."""
+        row = jnp.minimum(index // self.every, self.length // self.every - 1)
+        return row, index % self.every == self.every - 1
+
+    def write_outputs(self, ys: list[Array], index: Array, y: Sequence[Array]) -> list[Array]:
+        if self.every == 1:
+            return write(ys, index, y)
+        if self.every > self.length:
+            return ys
+        row, is_kept = self._row(index)
+        return write(
+            ys, row, [jnp.where(is_kept, *pair) for pair in zip(y, read(ys, row), strict=True)]
+        )
+
+    def read_cotangents(self, stacked: Sequence[Array], index: Array) -> list[Array]:
+        """Those of one step's outputs."""
+        if self.every == 1:
+            return read(stacked, index)
+        if self.every > self.length:
+            return [ct.sum(0) for ct in stacked]
+        row, is_kept = self._row(index)
+        return [jnp.where(is_kept, ct, jnp.zeros_like(ct)) for ct in read(stacked, row)]
 
     def inputs(self, values: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """Split what corresponds to the inputs into constants, carry and scanned inputs."""
@@ -63,14 +111,18 @@ class Loop:
         step = wrap(lambda carry, x: self.outputs(call(self.step, *consts, *carry, *x)))
         bar = self.bar("forward")
 
-        def body(state: Any, x: object) -> Any:
-            carry, done = state
-            carry, y = step(carry, x)
-            if bar:
-                done += 1
-                bar.tick(done)
-            return (carry, done), y
+        is_sparse = self.every > 1
 
-        state = init, jnp.int32(0) if bar else None
-        (carry, _), ys = jax.lax.scan(body, state, xs, self.length, self.reverse, self.unroll)
-        return [*carry, *ys]
+        def body(state: PyTree, x: Sequence[Array]) -> tuple[PyTree, PyTree]:
+            carry, done, kept = state
+            carry, y = step(carry, x)
+            if is_sparse:
+                kept = self.write_outputs(kept, self.length - 1 - done if self.reverse else done, y)
+            if bar:
+                bar.tick(done + 1)
+            return (carry, None if done is None else done + 1, kept), [] if is_sparse else y
+
+        done = jnp.int32(0) if bar or is_sparse else None
+        state = init, done, self.allocate_outputs() if is_sparse else []
+        (carry, _, kept), ys = jax.lax.scan(body, state, xs, self.length, self.reverse, self.unroll)
+        return [*carry, *kept, *ys]

@@ -27,11 +27,11 @@ def checkpoint_name(tree: T, name: str) -> T:
     )
 
 
-def _is_count(value: object) -> bool:
+def is_count(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1
 
 
-def _bytes(budget: object) -> int:
+def budget_in_bytes(budget: object) -> int:
     size = 0.0
     if isinstance(budget, str):
         match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", budget.lower())
@@ -108,12 +108,12 @@ class ScanCheckpointPolicy:
             require(field, isinstance(getattr(self, field), bool), "True or False")
         require(
             "nested",
-            isinstance(self.nested, bool) or _is_count(self.nested),
+            isinstance(self.nested, bool) or is_count(self.nested),
             "True, False or a number of blocks, 1 or more",
         )
         require(
             "checkpoints",
-            self.checkpoints is None or _is_count(self.checkpoints),
+            self.checkpoints is None or is_count(self.checkpoints),
             "None or a number of carries, 1 or more",
         )
 
@@ -124,7 +124,7 @@ class ScanCheckpointPolicy:
         object.__setattr__(self, "save_block_internals", saved)
         object.__setattr__(self, "offload_block_internals", offloaded)
         if self.memory_budget is not None:
-            object.__setattr__(self, "memory_budget", _bytes(self.memory_budget))
+            object.__setattr__(self, "memory_budget", budget_in_bytes(self.memory_budget))
 
     def _check_combination(self) -> None:
         schedules = [f for f in ("nested", "checkpoints", "memory_budget") if getattr(self, f)]
@@ -180,9 +180,9 @@ class ScanCheckpointPolicy:
             return ScanCheckpointPolicy(simple=True)
         if not isinstance(remat_policy, str) or remat_policy not in _PRESETS:
             raise ValueError(
-                f"`remat` must be a bool, one of {list(_PRESETS)}, a ScanCheckpointPolicy or a "
-                f"policy from jax.checkpoint_policies, got {remat_policy!r}. For a number of "
-                "carries or bytes, pass a ScanCheckpointPolicy with checkpoints or memory_budget."
+                f"`remat` must be a bool, one of {list(_PRESETS)}, a size such as '512MiB', a "
+                "ScanCheckpointPolicy or a policy from jax.checkpoint_policies, got "
+                f"{remat_policy!r}. For a number of carries, pass ScanCheckpointPolicy(checkpoints=k)."
             )
         return ScanCheckpointPolicy(**_PRESETS[remat_policy])
 
@@ -214,7 +214,15 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 Preset: TypeAlias = Literal["save_all", "offload", "nested", "full", "recompute"]
-Remat: TypeAlias = ScanCheckpointPolicy | bool | Preset | Callable[..., Any] | None
+#: Any size works. A type checker, which must catch a misspelt preset, can only know a list of them.
+Size: TypeAlias = Literal[
+    "1KiB", "2KiB", "4KiB", "8KiB", "16KiB", "32KiB", "64KiB", "128KiB", "256KiB", "512KiB", "1MiB",
+    "2MiB", "4MiB", "8MiB", "16MiB", "32MiB", "64MiB", "128MiB", "256MiB", "512MiB", "1GiB", "2GiB",
+    "3GiB", "4GiB", "6GiB", "8GiB", "12GiB", "16GiB", "24GiB", "32GiB", "48GiB", "64GiB", "10MiB",
+    "20MiB", "50MiB", "100MiB", "200MiB", "500MiB", "10MB", "20MB", "50MB", "100MB", "200MB",
+    "500MB", "1GB", "2GB", "4GB", "8GB", "10GB", "16GB", "20GB", "40GB", "1MB",
+]  # fmt: skip
+Remat: TypeAlias = ScanCheckpointPolicy | int | Preset | Size | Callable[..., Any] | None
 
 
 def as_policy(remat: Any) -> ScanCheckpointPolicy:
@@ -225,4 +233,9 @@ def as_policy(remat: Any) -> ScanCheckpointPolicy:
         return ScanCheckpointPolicy(**vars(remat))
     if callable(remat):
         return ScanCheckpointPolicy(save_block_internals=remat)
+    # A small number is more likely meant as a number of checkpoints, and so is refused.
+    if (is_count(remat) and remat >= 1024) or (
+        isinstance(remat, str) and re.match(r"\s*[\d.]", remat)
+    ):
+        return ScanCheckpointPolicy(memory_budget=remat)
     return ScanCheckpointPolicy.from_bool_or_str(remat)

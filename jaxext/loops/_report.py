@@ -1,26 +1,34 @@
-"""`remat_report`: what each plan would cost for one loop."""
+"""What `remat_report` returns, and what each plan would cost for one loop."""
 
 import contextlib
 import contextvars
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 from jax import ad_checkpoint
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jaxext._compat import equations, marked_name, name_p
-from jaxext.axes._trees import is_array
-from jaxext.loops._budget import Estimate, Planner, format_bytes
+from jaxext.loops._budget import Estimate, Planner
 from jaxext.loops._cost import size_in_bytes
+from jaxext.loops._fit import format_bytes
 from jaxext.loops._jaxprs import is_inexact
 from jaxext.loops._loop import Loop
-from jaxext.loops._plan import fixed_plan
+from jaxext.loops._plan import Plan, fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy, as_policy
 from jaxext.loops._step import EVERYTHING, NOTHING
 
-_observed: contextvars.ContextVar[list[Loop] | None] = contextvars.ContextVar("loops", default=None)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_observed: contextvars.ContextVar[list[PyTree] | None] = contextvars.ContextVar(
+    "loops", default=None
+)
 #: Part of the key of JAX's caches. A new value makes it trace again what it has already seen.
 _visit, _visits = jax.make_user_context(None), itertools.count()
 
@@ -30,10 +38,10 @@ def is_observed() -> bool:
 
 
 @contextlib.contextmanager
-def observe() -> Iterator[Callable[[Loop], None]]:
-    """Yield a function that hands a loop to `remat_report`, if that is waiting for one.
+def observe() -> Iterator[Callable[[PyTree], None]]:
+    """Yield a function that hands a loop or a budget to `remat_report`, if that is waiting.
 
-    Loops that are traced inside the context are part of that loop's step, and are not reported.
+    Loops that are traced inside the context are part of that one, and are not reported.
     """
     loops = _observed.get()
     token = _observed.set(None)
@@ -43,6 +51,55 @@ def observe() -> Iterator[Callable[[Loop], None]]:
         _observed.reset(token)
 
 
+@contextlib.contextmanager
+def observing() -> Iterator[list[PyTree]]:
+    """Yield the list that `observe` adds to."""
+    token = _observed.set(seen := [])
+    try:
+        with _visit(next(_visits)):
+            yield seen
+    finally:
+        _observed.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class PartReport:
+    """What the chosen plan does with one stretch of a function.
+
+    Attributes:
+        lines: The source lines of its operations.
+        keeps: What it keeps for the backward pass, in words.
+        saved: The operations whose results it keeps while it recomputes others, with their lines.
+        recomputed: The lines of the operations that run again.
+        work: Its operations in all, over those of one run.
+    """
+
+    lines: tuple[str, ...]
+    keeps: str
+    saved: tuple[str, ...]
+    recomputed: tuple[str, ...]
+    work: float
+
+    def __str__(self) -> str:
+        text = f"{_spans(self.lines)}: work {self.work:.2f}, keeps {self.keeps}"
+        if self.saved:
+            text += f"\n      saves {', '.join(map(_short, self.saved))}"
+        return text + (f"\n      recomputes {_spans(self.recomputed)}" if self.recomputed else "")
+
+
+def _short(text: str) -> str:
+    return re.sub(r"(?<![^ ])(?:[A-Z]:)?[/\\].*[/\\]", "", text)
+
+
+def _spans(lines: Sequence[str]) -> str:
+    """Such as `model.py:3,7`."""
+    files: dict[str, list[str]] = {}
+    for file, _, number in (_short(line).rpartition(":") for line in lines):
+        files.setdefault(file, []).append(number)
+    ordered = lambda numbers: ",".join(sorted(numbers, key=lambda x: (len(x), x)))
+    return " ".join(f"{file}:{ordered(numbers)}".lstrip(":") for file, numbers in files.items())
+
+
 @dataclasses.dataclass(frozen=True)
 class PlanReport:
     """One row of a `RematReport`.
@@ -50,8 +107,9 @@ class PlanReport:
     Attributes:
         name: The `remat` argument, or the fields of the policy.
         policy: The policy that gives this plan.
-        memory: The predicted bytes of temporary device memory for the gradient.
-        budget: The smallest `memory_budget` that admits this plan: `memory` and some headroom.
+        memory: The bytes of temporary device memory for the gradient. For the plan that a budget
+            chose, that is XLA's count. For the others it is an estimate.
+        budget: A `memory_budget` that should admit this plan.
         host_memory: The bytes kept in host memory.
         work: Runs of the step divided by the length: 1 means no recomputation.
         saved: The marked values that are kept.
@@ -70,14 +128,15 @@ class PlanReport:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class RematReport:
-    """The plans for one loop. It prints as a table, and `report[name]` is one row.
+    """The plans for a loop or a function. It prints as a table, and `report[name]` is one row.
 
     Attributes:
-        axis: The name of the loop's axis.
-        length: The number of steps.
+        axis: The name of the loop's axis, or of the function.
+        length: The number of steps, which is 1 for a function.
         carry_bytes: The size of one carry.
         plans: The rows, from the most memory to the least.
-        chosen: The row for the loop's own policy.
+        chosen: The row for its own policy or budget.
+        parts: For a function, what that plan does from its start to its end.
     """
 
     axis: str
@@ -85,12 +144,31 @@ class RematReport:
     carry_bytes: int
     plans: tuple[PlanReport, ...]
     chosen: PlanReport
+    parts: tuple[PartReport, ...] = ()
 
     def __getitem__(self, name: str) -> PlanReport:
         for plan in self.plans:
             if plan.name == name:
                 return plan
         raise KeyError(f"No plan is named {name!r}. There are {[p.name for p in self.plans]}.")
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """A Matplotlib figure of work against memory, which is also saved if there is a `path`."""
+        try:
+            from matplotlib.figure import Figure
+        except ImportError as error:
+            raise ImportError("`plot` needs Matplotlib: `pip install matplotlib`.") from error
+        figure = Figure(figsize=(6, 4), layout="constrained")
+        axes = figure.subplots()
+        plans = sorted((x.memory / 2**20, x.work) for x in self.plans if not x.host_memory)
+        axes.plot(*zip(*plans, strict=True), "o-" if self.parts else "o", label="plans")
+        axes.plot(self.chosen.memory / 2**20, self.chosen.work, "*", markersize=16, label="chosen")
+        axes.set(xscale="log", xlabel="temporary memory (MiB)", ylabel="work (forward passes)")
+        axes.set_title(self.axis, parse_math=False)
+        axes.legend()
+        if path is not None:
+            figure.savefig(path)
+        return figure
 
     def __repr__(self) -> str:
         rows = [["", "remat", "memory", "host", "work", "saved names", "keeps"]]
@@ -116,6 +194,13 @@ class RematReport:
         ]
         title = f"{self.length} steps over {self.axis!r}, carry {format_bytes(self.carry_bytes)}"
         note = "* chosen. Work is runs of the step divided by the number of steps."
+        if self.parts:
+            title = f"The gradient of {self.axis}"
+            note = (
+                "* chosen, and counted by XLA. The others are estimates. Work is in forward passes."
+            )
+            for text, group in itertools.groupby(map(str, self.parts)):
+                note += f"\n{len(list(group)):3} × {text}"
         budget = self.chosen.policy.memory_budget
         if isinstance(budget, int) and self.chosen.budget > budget:
             note += f"\nNothing fits. The smallest budget is {self.chosen.budget} bytes."
@@ -134,6 +219,18 @@ def _name(policy: ScanCheckpointPolicy) -> str:
     return repr(policy).removeprefix("ScanCheckpointPolicy(").removesuffix(")") or "default"
 
 
+def describe(plan: Plan) -> str:
+    each = {EVERYTHING: "everything", NOTHING: "the carry"}.get(
+        plan.saves, "the carry and internals"
+    )
+    checkpoints = f"{plan.slots} checkpoint" + "s" * (plan.slots != 1)
+    if plan.blocks == 1:
+        return f"{each} of every step"
+    if plan.block == 1 and (plan.throughout or plan.saves is NOTHING):
+        return checkpoints + ", the internals of every step" * plan.throughout
+    return f"{checkpoints}, {each} of {plan.block} step" + "s" * (plan.block != 1)
+
+
 def _row(planner: Planner, estimate: Estimate, policy: ScanCheckpointPolicy) -> PlanReport:
     plan = estimate.plan
     saved = {
@@ -143,53 +240,11 @@ def _row(planner: Planner, estimate: Estimate, policy: ScanCheckpointPolicy) -> 
         and plan.saves(name_p, eqn.invars[0].aval, name=name)
         not in (False, ad_checkpoint.Recompute)
     }
-    each = {EVERYTHING: "everything", NOTHING: "the carry"}.get(
-        plan.saves, "the carry and internals"
-    )
-    checkpoints = f"{plan.slots} checkpoint" + "s" * (plan.slots != 1)
-    if plan.blocks == 1:
-        keeps = f"{each} of every step"
-    elif plan.block == 1 and (plan.throughout or plan.saves is NOTHING):
-        keeps = checkpoints + ", the internals of every step" * plan.throughout
-    else:
-        keeps = f"{checkpoints}, {each} of {plan.block} step" + "s" * (plan.block != 1)
     costs = estimate.memory, estimate.budget, estimate.host_memory, estimate.work
-    return PlanReport(_name(policy), policy, *costs, tuple(sorted(saved)), keeps)
+    return PlanReport(_name(policy), policy, *costs, tuple(sorted(saved)), describe(plan))
 
 
-def _find_loop(function: Callable, args: PyTree, kwargs: PyTree) -> Loop:
-    leaves, treedef = jax.tree.flatten((args, kwargs))
-    traced = {
-        i: x for i, x in enumerate(leaves) if is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
-    }
-
-    def run(values: dict[int, Array]) -> None:
-        args, kwargs = treedef.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
-        function(*args, **kwargs)
-
-    loops: list[Loop] = []
-    token = _observed.set(loops)
-    try:
-        with _visit(next(_visits)):
-            jax.eval_shape(run, traced)
-    finally:
-        _observed.reset(token)
-    if len(loops) != 1:
-        raise ValueError(
-            f"`scanned_fn` must run exactly one loop, but it ran {len(loops)}. Pass what jx.scan, "
-            "jx.fold or jx.map returns, or the fold of a Stacked."
-        )
-    return loops[0]
-
-
-def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> RematReport:
-    """Predict the memory and the recomputation of each plan for one loop, without running it.
-
-    Call it as you would the loop: `remat_report(jx.fold(f, axis), init, *args, **kwargs)`. Any
-    function that runs one loop will do, and a `jax.ShapeDtypeStruct` may stand for an array. The
-    figures are for a gradient with respect to every floating-point input, closed over or passed.
-    """
-    loop = _find_loop(scanned_fn, args, kwargs)
+def loop_report(loop: Loop) -> RematReport:
     if loop.length == 0:
         raise ValueError(f"The axis {loop.name!r} has size 0, so there is no plan to report on.")
     wrt = [is_inexact(aval) for aval in loop.step.in_avals]
@@ -198,7 +253,7 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
     def row(policy: ScanCheckpointPolicy) -> PlanReport:
         planner = shared.with_policy(policy)
         if isinstance(policy.memory_budget, int):
-            return _row(planner, planner.best(policy.memory_budget), policy)
+            return _row(planner, planner.measured(policy.memory_budget), policy)
         return _row(planner, planner.estimate(fixed_plan(policy, loop.length)), policy)
 
     policies = [as_policy(preset) for preset in _PRESETS]

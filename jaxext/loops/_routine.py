@@ -79,7 +79,7 @@ class Routine:
 
     def jvp(
         self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array | None]
-    ) -> tuple[list[Array | None], list[Array | None]]:
+    ) -> tuple[Sequence[Array | None], Sequence[Array | None]]:
         outputs = routine_p.bind(*primals, jaxpr=jaxpr, routine=self)
         return outputs, push(self.name, self.smooth, self.pull, primals, tangents)
 

@@ -6,17 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxext.axes._axis import AxisSelector, as_selector
+from jaxext.axes._axis import Axis, AxisSelector, as_selector
 from jaxext.axes._trees import Sliced, argument_names, is_named_or_shaped, slice_arguments
 from jaxext.loops._body import trace_body
 from jaxext.loops._dispatch import check_names, run_loop
 from jaxext.loops._loop import Loop
-from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy, is_count
 from jaxext.loops._report import observe
 
-Selection: TypeAlias = bool | Callable[[Any], bool]
+Selection: TypeAlias = bool | Callable[[PyTree], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +28,13 @@ class Options:
     reverse: bool = False
     unroll: int | bool = 1
     progress: bool = False
+    save_every: int = 1
 
     def __post_init__(self) -> None:
+        if not is_count(self.save_every):
+            raise ValueError(
+                f"`save_every` must be a number of steps, 1 or more, got {self.save_every!r}."
+            )
         if not isinstance(self.unroll, numbers.Integral) or self.unroll < 0:
             raise ValueError(
                 f"`unroll` must be a number of steps, or True for all of them, got {self.unroll!r}."
@@ -57,6 +63,7 @@ def build_loop(
         policy=options.policy,
         name=axis.name,
         progress=bool(options.progress),
+        every=int(options.save_every),
     )
 
     def rebuild(results: Sequence[Array]) -> tuple[PyTree, PyTree]:
@@ -80,7 +87,7 @@ def scan_sliced(
 def _curry(
     f: Callable,
     body: Callable,
-    axis: AxisSelector,
+    axis: AxisSelector | int,
     options: Options,
     selection: Selection,
     carries: int,
@@ -93,12 +100,16 @@ def _curry(
             f"`{'is_scanned' if carries else 'is_mapped'}` must be a bool or a function of one "
             f"leaf, got {selection!r}."
         )
-    axis = as_selector(axis)
+    if isinstance(axis, int | np.integer) and not isinstance(axis, bool):
+        if axis < 0:
+            raise ValueError(f"`axis` is {axis}, but a number of steps cannot be negative.")
+        axis = Axis("step", int(axis))
+    selector = as_selector(axis)
 
     def scanned(init: PyTree, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         names = lambda: argument_names(f, len(args), carries)
         return scan_sliced(
-            body, init, slice_arguments(axis, args, kwargs, selection, names), options
+            body, init, slice_arguments(selector, args, kwargs, selection, names), options
         )
 
     return scanned
@@ -106,13 +117,14 @@ def _curry(
 
 def scan(
     f: Callable,
-    axis: AxisSelector,
+    axis: AxisSelector | int,
     *,
     remat: Remat = False,
     reverse: bool = False,
     unroll: int | bool = 1,
     is_scanned: Selection = is_named_or_shaped,
     progress: bool = False,
+    save_every: int = 1,
 ) -> Callable[..., tuple[PyTree, PyTree]]:
     """Loop `f(carry, *args, **kwargs) -> (carry, output)` over `axis`.
 
@@ -127,20 +139,24 @@ def scan(
 
     Args:
         f: The body.
-        axis: An `Axis`, or its name if some argument gives its size.
+        axis: An `Axis`, or its name if some argument gives its size. A number of steps stands
+            for an axis called "step".
         remat: What to keep for the backward pass: a bool, "save_all", "offload", "nested", "full",
-            "recompute", a `ScanCheckpointPolicy` or a policy from `jax.checkpoint_policies`.
+            "recompute", a memory budget such as "1MiB", a `ScanCheckpointPolicy` or a policy from
+            `jax.checkpoint_policies`.
         reverse: Run from the last slice to the first. The outputs stay in the order of the inputs.
         unroll: How many steps to put in each round of the compiled loop, or True for all.
         is_scanned: A function of a leaf, or a bool. The leaves that it rejects are passed whole.
         progress: Show a bar on standard error, for the forward and for the backward pass.
+        save_every: With k, return only `outputs[k - 1 :: k]`. The others take no memory.
     """
-    return _curry(f, f, axis, Options(as_policy(remat), reverse, unroll, progress), is_scanned, 1)
+    options = Options(as_policy(remat), reverse, unroll, progress, save_every)
+    return _curry(f, f, axis, options, is_scanned, 1)
 
 
 def fold(
     f: Callable,
-    axis: AxisSelector,
+    axis: AxisSelector | int,
     *,
     remat: Remat = False,
     reverse: bool = False,
@@ -161,7 +177,7 @@ def fold(
 
 def map(
     f: Callable,
-    axis: AxisSelector,
+    axis: AxisSelector | int,
     *,
     remat: Remat = False,
     reverse: bool = False,

@@ -1,36 +1,41 @@
 """The forward and backward passes of a plan, as rolled loops that index their arrays in place."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
+from jaxtyping import Array, PyTree
 
-from jaxext._compat import weaken
+from jaxext._compat import weak_as
 from jaxext.loops._buffers import allocate, is_on_host, move, on_host, read, write
-from jaxext.loops._jaxprs import Aval, as_rerun, call, compact, pick, present, spread
+from jaxext.loops._jaxprs import Aval, T, as_rerun, call, compact, pick, present, spread
 from jaxext.loops._loop import Loop
+from jaxext.loops._passes import Cotangents
 from jaxext.loops._plan import Plan
 from jaxext.loops._schedule import traced_stride
 from jaxext.loops._step import SplitStep
+
+Index = Array | int
 
 
 class Checkpoints(NamedTuple):
     """A stack of carries, each from the start of a block."""
 
-    carries: list[Any]
-    blocks: Any  # The block that each slot starts.
-    depth: Any  # The number of slots in use.
+    carries: list[Array]
+    blocks: Array  # The block that each slot starts.
+    depth: Array  # The number of slots in use.
 
 
 class Saved(NamedTuple):
     """What the forward pass leaves for the backward pass."""
 
     checkpoints: Checkpoints | None
-    tape: list[Any]
-    internals: list[Any]  # Of every step, if the plan keeps them throughout.
-    inputs: list[Any]  # Copies in host memory.
+    tape: list[Array]
+    internals: list[Array]  # Of every step, if the plan keeps them throughout.
+    inputs: list[Array]  # Copies in host memory.
 
 
 class Layout:
@@ -67,24 +72,31 @@ class Sweeps:
         self.layout = Layout(loop, plan, step)
         self.forward_bar = loop.bar("forward")
 
-    def index(self, position: Any) -> Any:
+    def index(self, position: Array) -> Array:
         return self.loop.length - 1 - position if self.loop.reverse else position
 
-    def origin(self, block: Any) -> Any:
+    def origin(self, block: Index) -> Index:
         """The position at which `block` would start if the first block were not short."""
         return self.loop.length - (self.plan.blocks - block) * self.plan.block
 
-    def start(self, block: Any) -> Any:
+    def start(self, block: Index) -> Index:
         origin = self.origin(block)
         return max(origin, 0) if isinstance(origin, int) else jnp.maximum(origin, 0)
 
-    def repeat(self, start: Any, stop: Any, most: int, body: Callable[..., Any], state: Any) -> Any:
+    def repeat(
+        self,
+        start: Index,
+        stop: Index,
+        most: int,
+        body: Callable[[Array, PyTree], PyTree],
+        state: PyTree,
+    ) -> PyTree:
         """`fori_loop`, unrolled as the loop asks, for at most `most` runs."""
         unroll = min(self.loop.unroll, most)
         start, stop = jnp.int32(start), jnp.int32(stop)
         for width in dict.fromkeys((unroll, 1)):
 
-            def group(counted: Any, width: int = width) -> Any:
+            def group(counted: PyTree, width: int = width) -> PyTree:
                 position, state = counted
                 for _ in range(width):
                     position, state = position + 1, body(position, state)
@@ -95,13 +107,18 @@ class Sweeps:
         return state
 
     def descend(
-        self, stack: Checkpoints, block: Any, target: Any, run: Callable[..., Any], state: Any
-    ) -> tuple[Checkpoints, Any]:
+        self,
+        stack: Checkpoints,
+        block: Index,
+        target: Index,
+        run: Callable[[Array, PyTree], PyTree],
+        state: PyTree,
+    ) -> tuple[Checkpoints, PyTree]:
         """Advance `state = (carry, ...)` from `block` to `target`, pushing checkpoints."""
         plan = self.plan
         stride = traced_stride(plan.blocks, plan.slots)
 
-        def hop(loop_state: Any) -> Any:
+        def hop(loop_state: PyTree) -> PyTree:
             stack, block, state = loop_state
             reached = block + stride(target + 1 - block, plan.slots - stack.depth)
             stack = _push(stack, block, state[0])
@@ -111,18 +128,23 @@ class Sweeps:
         stack, _, state = jax.lax.while_loop(lambda s: s[1] < target, hop, (stack, block, state))
         return stack, state
 
-    def record(self, tape: list[Any], row: Any, carry: list[Any], internals: list[Any]) -> Any:
+    def record(
+        self, tape: list[Array], row: Index, carry: list[Array], internals: list[Array]
+    ) -> PyTree:
         taped = [] if self.plan.throughout else internals
         return write(tape, row, pick(carry, self.layout.carry_read) + taped)
 
-    def forward(self, args: Sequence[Any]) -> tuple[list[Any], Saved]:
+    def advance(self, args: Sequence[Array]) -> list[Array]:
+        return dataclasses.replace(self.loop, step=self.step.advance).scan(*args)
+
+    def forward(self, args: Sequence[Array]) -> tuple[list[Array], Saved]:
         """The loop's outputs, and what `backward` needs."""
         loop, plan, step, layout = self.loop, self.plan, self.step, self.layout
         consts, init, xs = loop.inputs(args)
         last = plan.blocks - 1
         bar = self.forward_bar
 
-        def run(position: Any, state: Any) -> Any:
+        def run(position: Array, state: PyTree) -> PyTree:
             carry, ys, kept, copies, tape = state
             index = self.index(position)
             x = read(xs, index, loop.dims)
@@ -137,10 +159,10 @@ class Sweeps:
             carry, y = loop.outputs(results[: step.num_outputs])
             if bar:
                 bar.tick(position + 1)
-            return carry, write(ys, index, y), kept, copies, tape
+            return carry, loop.write_outputs(ys, index, y), kept, copies, tape
 
-        stacked = loop.outputs(loop.step.out_avals)[1], layout.internals, layout.inputs
-        state: Any = (init, *(allocate(loop.length, avals) for avals in stacked), [])
+        stacked = (allocate(loop.length, avals) for avals in (layout.internals, layout.inputs))
+        state: PyTree = (init, loop.allocate_outputs(), *stacked, [])
         stack = None
         if layout.slots:
             zero = jnp.int32(0)
@@ -153,29 +175,27 @@ class Sweeps:
         carry, ys, kept, copies, tape = self.repeat(
             self.start(last), loop.length, plan.block, run, state
         )
-        outputs = list(map(_retype, [*carry, *ys], loop.step.out_avals))
+        outputs = list(map(weak_as, [*carry, *ys], loop.step.out_avals))
         return outputs, Saved(stack, tape, kept, copies)
 
-    def backward(
-        self, args: Sequence[object], saved: Saved, cotangents: Sequence[Any]
-    ) -> list[Any]:
-        """The cotangents of `args`, from those of the outputs. None stands for zero."""
+    def backward(self, args: Sequence[Array], saved: Saved, cotangents: Cotangents) -> Cotangents:
+        """The cotangents of `args`, from those of the outputs."""
         return _Reversal(self, args, saved, cotangents).run()
 
 
 class _Totals(NamedTuple):
     """The cotangents so far, of those inputs that get one."""
 
-    consts: list[Any]
-    carry: list[Any]
-    xs: list[Any]
+    consts: list[Array]
+    carry: list[Array]
+    xs: list[Array]
 
 
 class _Reversal:
     """One backward pass. It visits the blocks from last to first."""
 
     def __init__(
-        self, sweeps: Sweeps, args: Sequence[object], saved: Saved, cotangents: Sequence[Any]
+        self, sweeps: Sweeps, args: Sequence[Array], saved: Saved, cotangents: Cotangents
     ) -> None:
         self.sweeps, self.saved = sweeps, saved
         self.loop = loop = sweeps.loop
@@ -192,7 +212,7 @@ class _Reversal:
         self.total_dims = pick(loop.dims, loop.inputs(self.pullback.gives)[2])
         self.bar = loop.bar("backward", sweeps.forward_bar)
 
-    def run(self) -> list[Any]:
+    def run(self) -> list[Array]:
         consts, carry, xs = self._grouped(self.pullback.jaxpr.out_avals)
         totals = _Totals(
             [ad.zeros_like_aval(aval) for aval in consts],
@@ -211,11 +231,13 @@ class _Reversal:
             totals = jax.lax.scan(visit, state, length=blocks)[0][-1]
         return spread([*totals.consts, *totals.carry, *totals.xs], self.pullback.gives)
 
-    def _grouped(self, results: Sequence[Any]) -> list[list[Any]]:
+    def _grouped(self, results: Sequence[T]) -> list[list[T]]:
         """The results of the backward step, as those for constants, carry and scanned inputs."""
         return [compact(group) for group in self.loop.inputs(spread(results, self.pullback.gives))]
 
-    def _visit(self, block: Any, stack: Checkpoints, tape: list[Any], totals: _Totals) -> Any:
+    def _visit(
+        self, block: Index, stack: Checkpoints, tape: list[Array], totals: _Totals
+    ) -> PyTree:
         """Reach `block` from the top checkpoint, and reverse it."""
         # The forward pass taped the last block, so the loops that would prepare it are empty.
         ready = (block == self.plan.blocks - 1) & (not self.layout.direct)
@@ -230,20 +252,22 @@ class _Reversal:
         tape = self._retape(block, jnp.where(ready, 0, self.sweeps.start(block + 1)), carry, tape)
         return block - 1, stack, tape, self._reverse_block(block, tape, totals)
 
-    def _inputs(self, position: Any, carry: list[Any]) -> list[Any]:
+    def _inputs(self, position: Array, carry: list[Array]) -> list[Array]:
         x = read(self.xs, self.sweeps.index(position), self.dims)
         return [*self.consts, *carry, *map(move, x, self.x_avals)]
 
-    def _rerun(self, position: Any, carry: list[Any]) -> list[Any]:
+    def _rerun(self, position: Array, carry: list[Array]) -> list[Array]:
         if not self.plan.throughout:
             return call(self.step.rerun, *self._inputs(position, carry))
         kept = read(self.saved.internals, self.sweeps.index(position))
         return call(self.step.replay, *self._inputs(position, carry), *kept)
 
-    def _retape(self, block: Any, stop: Any, carry: list[Any], tape: list[Any]) -> list[Any]:
+    def _retape(
+        self, block: Index, stop: Index, carry: list[Array], tape: list[Array]
+    ) -> list[Array]:
         sweeps, step = self.sweeps, self.step
 
-        def body(position: Any, state: Any) -> Any:
+        def body(position: Array, state: PyTree) -> PyTree:
             carry, tape = state
             if self.plan.throughout:
                 after, internals = self._rerun(position, carry), []
@@ -254,12 +278,12 @@ class _Reversal:
 
         return sweeps.repeat(sweeps.start(block), stop, self.plan.block, body, (carry, tape))[1]
 
-    def _reverse_block(self, block: Any, tape: list[Any], totals: _Totals) -> _Totals:
+    def _reverse_block(self, block: Index, tape: list[Array], totals: _Totals) -> _Totals:
         sweeps = self.sweeps
         start, stop = sweeps.start(block), sweeps.start(block + 1)
         avals = pick(self.carry_avals, self.layout.carry_read)
 
-        def body(mirrored: Any, totals: _Totals) -> _Totals:
+        def body(mirrored: Array, totals: _Totals) -> _Totals:
             position = start + stop - 1 - mirrored
             row = read(tape, position - sweeps.origin(block))
             carry = spread(map(move, row, avals), self.layout.carry_read)
@@ -268,7 +292,7 @@ class _Reversal:
         return sweeps.repeat(start, stop, self.plan.block, body, totals)
 
     def _reverse_step(
-        self, position: Any, carry: list[Any], taped: list[Any], totals: _Totals
+        self, position: Array, carry: list[Array], taped: list[Array], totals: _Totals
     ) -> _Totals:
         index = self.sweeps.index(position)
         results = call(
@@ -278,7 +302,7 @@ class _Reversal:
             *taped,
             *read(self.saved.internals, index),
             *totals.carry,
-            *read(self.y_cts, index),
+            *self.loop.read_cotangents(compact(self.y_cts), index),
         )
         if self.bar:
             self.bar.tick(self.loop.length - position)
@@ -287,13 +311,6 @@ class _Reversal:
         return _Totals(consts, carry, write(totals.xs, index, x, self.total_dims))
 
 
-def _retype(value: Any, like: Aval) -> Any:
-    """`value`, weakly typed if `like` is, so that it promotes as it does with no gradient."""
-    if not like.weak_type or jax.typeof(value).weak_type:
-        return value
-    return weaken(value)
-
-
-def _push(stack: Checkpoints, block: Any, carry: Sequence[Any]) -> Checkpoints:
+def _push(stack: Checkpoints, block: Index, carry: Sequence[Array]) -> Checkpoints:
     (blocks,) = write([stack.blocks], stack.depth, [block])
     return Checkpoints(write(stack.carries, stack.depth, carry), blocks, stack.depth + 1)

@@ -12,9 +12,10 @@ from jaxtyping import Array, PyTree
 from jaxext.axes._axis import Axis
 from jaxext.axes._trees import Sliced, take_arrays
 from jaxext.loops._body import split_result, trace_body
-from jaxext.loops._budget import Planner, nothing_fits
+from jaxext.loops._budget import Planner
 from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
 from jaxext.loops._dispatch import cannot_rerun, check_names, obstacle_to_rerun, offloads
+from jaxext.loops._fit import Fit, nothing_fits
 from jaxext.loops._jaxprs import Jaxpr, call, is_inexact, lift_constants, makes_refs, trace, types
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import fixed_plan
@@ -91,7 +92,9 @@ def run_unrolled(
             plan = best.plan
             if best.budget > policy.memory_budget:
                 plan = dataclasses.replace(plan, block=len(steps), saves=EVERYTHING)
-                refusal = nothing_fits(loop, policy.memory_budget, best)
+                refusal = nothing_fits(
+                    f"the loop over {axis.name!r}", policy.memory_budget, Fit(best, best.budget)
+                )
     alone = plan.block == 1 and plan.blocks > 1 and (plan.throughout or plan.saves is NOTHING)
     between = plan.saves if plan.throughout else NOTHING
 

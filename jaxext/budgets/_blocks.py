@@ -1,0 +1,206 @@
+"""The ways to reverse a block of operations, and what each would cost."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import core
+from jaxext.budgets._graph import Graph, Node
+from jaxext.loops._cost import device_bytes
+from jaxext.loops._jaxprs import Jaxpr, Mask, call, compact, pick, present, spread
+from jaxext.loops._loop import Loop
+from jaxext.loops._passes import Cotangents, Passes
+from jaxext.loops._plan import saving
+from jaxext.loops._policy import as_policy
+from jaxext.loops._step import EVERYTHING, NOTHING, SplitStep
+
+#: A value may be worth keeping if each of its bytes takes this many operations to make.
+_COSTLY = 2
+_MOST_LEVELS = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Option:
+    """One way to reverse a block.
+
+    Attributes:
+        kept: The bytes that last from its forward to its backward pass, beside its results.
+        peak: The most bytes that it has at once, those included.
+        work: The operations that it repeats.
+        keeps: What it keeps, in words.
+        saved: The operations whose results it keeps, if it recomputes others.
+        rerun: Those others.
+    """
+
+    kept: int
+    peak: int
+    work: float
+    build: Callable[[], Passes]
+    keeps: str
+    saved: Sequence[Node] = ()
+    rerun: Sequence[Node] = ()
+
+    @functools.cached_property
+    def passes(self) -> Passes:
+        return self.build()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    """The passes of its options take the `inputs`, and give the `outputs`."""
+
+    span: range
+    inputs: Sequence[core.Atom]
+    outputs: Sequence[core.Var]
+    work: float
+    options: Sequence[Option]
+
+
+def fence(values: Sequence[Array], after: Sequence[Array], is_cheap: Mask) -> list[Array]:
+    """`values`, which XLA may not use before it has `after`, nor take for what they were.
+
+    Where XLA ignores barriers, the values pass through a test that always holds. That may copy
+    them, so it is only done to those for which it `is_cheap`.
+    """
+    if _compat.keeps_barriers():
+        return list(jax.lax.optimization_barrier((list(values), list(after)))[0])
+    signals = [x for x in after if jnp.size(x) and jnp.issubdtype(jnp.result_type(x), jnp.floating)]
+    if not signals:
+        return list(values)
+    first = sum(jnp.ravel(x)[0].astype(jnp.float32) for x in signals)
+    holds = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(first), jnp.int32) | 1 != 0
+    varying = lambda x: _compat.varying_axes(jax.typeof(x))
+    return [
+        _compat.weak_as(jnp.where(holds, x, jnp.zeros_like(x)), jax.typeof(x))
+        if cheap and varying(holds) <= varying(x)
+        else x
+        for x, cheap in zip(values, is_cheap, strict=True)
+    ]
+
+
+def cheap_to_copy(values: Sequence[Array], is_temporary: Mask, after: Sequence[Array]) -> Mask:
+    """A large argument, such as a weight, is not worth a copy."""
+    size = lambda x: device_bytes([jax.typeof(x)])
+    most = max(map(size, after), default=0)
+    return [own or size(x) <= most for x, own in zip(values, is_temporary, strict=True)]
+
+
+class Straight:
+    """The passes of straight-line code, which keeps what `saves` allows."""
+
+    def __init__(self, jaxpr: Jaxpr, wrt: Mask, saves: Callable, is_temporary: Mask = ()) -> None:
+        once = Loop(jaxpr, 0, 0, (0,) * len(wrt), 1, False, 1, as_policy(True), "block")
+        self.step, self.recomputes = SplitStep(once, wrt, saves), saves is not EVERYTHING
+        self.is_temporary = is_temporary
+
+    def advance(self, args: Sequence[Array]) -> list[Array]:
+        return call(self.step.advance, *args)
+
+    def forward(self, args: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        results = call(self.step.forward, *args)
+        return results[: self.step.num_outputs], results[self.step.num_outputs :]
+
+    def backward(
+        self, args: Sequence[Array], saved: list[Array], cotangents: Cotangents
+    ) -> Cotangents:
+        step = self.step
+        pullback, read = step.pullback(present(cotangents)), pick(args, step.reads)
+        needed, seeds = [*read, *saved], compact(pick(cotangents, pullback.takes))
+        if self.recomputes:
+            is_temporary = pick(self.is_temporary, step.reads) + [True] * len(saved)
+            needed = fence(needed, seeds, cheap_to_copy(needed, is_temporary, seeds))
+        found = call(pullback.jaxpr, *step.compute_invariants([]), *needed, *seeds)
+        return spread(found, pullback.gives)
+
+
+def _rerun(graph: Graph, span: range, kept: Collection[core.Var]) -> list[Node]:
+    """The operations that must run again for the derivative, if only `kept` is at hand."""
+    wanted, found = set(), []
+    for node in (graph.nodes[k] for k in reversed(span)):
+        # A derivative reads its own operation's result before that gets a name.
+        is_own = node.needs.results or node.needs.inner_bytes
+        if is_own or any(x in wanted and x not in kept for x in node.eqn.outvars):
+            found.append(node)
+            wanted.update(node.operands)
+        wanted.update(node.residuals)
+    return found[::-1]
+
+
+class Levels:
+    """Ever larger sets of a block's values, with those first that save the most work for a byte."""
+
+    def __init__(self, graph: Graph, span: range, most: int = _MOST_LEVELS) -> None:
+        size = lambda node: graph.bytes_of(node.eqn.outvars)
+        rerun = (
+            x for x in _rerun(graph, span, ()) if not x.needs.results and not x.needs.inner_bytes
+        )
+        costly = [x for x in rerun if x.work >= _COSTLY * size(x) > 0]
+        costly.sort(key=lambda node: -node.work / size(node))
+        self.groups: list[list[Node]] = []
+        total, room = sum(map(size, costly)), 0.0
+        for node in costly:
+            if room <= 0:
+                self.groups.append([])
+                room = total / most
+            self.groups[-1].append(node)
+            room -= size(node)
+        name = lambda k: f"jaxext.level.{k}"
+        pairs = ((k, node) for k, group in enumerate(self.groups) for node in group)
+        self.names = {x: name(k) for k, node in pairs for x in node.eqn.outvars}
+        self.policies = [saving(list(map(name, range(k)))) for k in range(len(self.groups) + 1)]
+
+    def __iter__(self) -> Iterator[tuple[list[Node], Callable]]:
+        for k, policy in enumerate(self.policies):
+            yield [node for group in self.groups[:k] for node in group], policy
+
+
+def straight_block(graph: Graph, span: range) -> Block:
+    nodes, inputs, outputs = (
+        [graph.nodes[k] for k in span],
+        graph.imports(span),
+        graph.exports(span),
+    )
+    own = lambda values: graph.bytes_of(
+        x for x in values if graph.made.get(x, -1) in span and x not in outputs
+    )
+    residuals = own(x for node in nodes for x in node.residuals)
+    residuals += sum(node.needs.inner_bytes for node in nodes)
+    # The cotangents of an operation's operands and results are there at once.
+    passing = max(
+        max(node.needs.scratch, graph.bytes_of([*node.operands, *node.eqn.outvars]))
+        for node in nodes
+    )
+    levels, wrt = Levels(graph, span), [x in graph.moving for x in inputs]
+    is_temporary = [x in graph.made for x in inputs]
+
+    def build(saves: Callable) -> Passes:
+        names = {} if saves in (NOTHING, EVERYTHING) else levels.names
+        return Straight(graph.jaxpr(span, inputs, outputs, names), wrt, saves, is_temporary)
+
+    peak = residuals + passing
+    options = [Option(residuals, peak, 0, functools.partial(build, EVERYTHING), "everything")]
+    for saved, policy in levels:
+        values = {x for node in saved for x in node.eqn.outvars}
+        if (kept := own(values)) < residuals:
+            rerun = _rerun(graph, span, values)
+            work, keeps = (
+                sum(node.work for node in rerun) + 1,
+                "some results" if saved else "its inputs",
+            )
+            options.append(
+                Option(
+                    kept,
+                    peak + kept // 2,
+                    work,
+                    functools.partial(build, policy),
+                    keeps,
+                    saved,
+                    rerun,
+                )
+            )
+    return Block(span, inputs, outputs, sum(node.work for node in nodes), options)

@@ -1,0 +1,227 @@
+"""A function as one list of operations, with what reverse mode would keep of each."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jax import ad_checkpoint
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import Eqn, Params, ad, core, pe
+from jaxext._compiler.ir.source import source_line
+from jaxext.loops._cost import device_bytes, peak_bytes, work_of
+from jaxext.loops._jaxprs import Jaxpr, Mask, body_of, pick, trace
+from jaxext.loops._while import WhileRoutine
+
+#: Of an argument these cost no memory, as XLA reads through them.
+_VIEWS = ("broadcast_in_dim", "iota", "name", "reshape", "squeeze", "stop_gradient", "transpose")
+#: A function of JAX's counts as one operation, unless it holds one of these.
+_HEAVY = ("conv_general_dilated", "dot_general", "fused")
+
+
+class Needs(NamedTuple):
+    """What the derivative of an operation takes from its first run."""
+
+    varies: Mask  # The results that have a derivative.
+    operands: tuple[int, ...] = ()
+    results: tuple[int, ...] = ()
+    inner_bytes: int = 0
+    scratch: int = 0
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """`fused` has the parameters of the `jx.fuse` that the operation came from."""
+
+    eqn: Eqn
+    fused: Params | None
+    needs: Needs
+
+    @functools.cached_property
+    def work(self) -> float:
+        return work_of([self.eqn])
+
+    @functools.cached_property
+    def operands(self) -> list[core.Var]:
+        return variables(self.eqn.invars)
+
+    @functools.cached_property
+    def residuals(self) -> list[core.Var]:
+        eqn, needs = self.eqn, self.needs
+        kept = [*(eqn.invars[k] for k in needs.operands), *(eqn.outvars[k] for k in needs.results)]
+        return variables(kept)
+
+    @property
+    def is_loop(self) -> bool:
+        """Whether it is a loop that the gradient goes through."""
+        return _is_loop(self.eqn) and any(self.needs.varies)
+
+    @property
+    def line(self) -> str:
+        return source_line(self.eqn.source_info.traceback)
+
+
+def variables(atoms: Iterable[core.Atom]) -> list[core.Var]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def _is_loop(eqn: Eqn) -> bool:
+    if eqn.primitive.name == "scan":
+        return eqn.params["length"] > 1
+    return isinstance(eqn.params.get("routine"), WhileRoutine)
+
+
+def has_loops(jaxpr: Jaxpr) -> bool:
+    return any(map(_is_loop, _compat.equations(jaxpr)))
+
+
+def _needs(eqn: Eqn, moving: Mask) -> Needs:
+    if not any(moving):
+        return Needs([False] * len(eqn.outvars))
+    run = lambda *args: _compat.bind_again(eqn, args, eqn.params)
+    jvp, varies = ad.jvp_jaxpr(trace(run, [x.aval for x in eqn.invars]), list(moving), False)
+    if _is_loop(eqn) or not any(varies):
+        return Needs(varies)
+    unknown = [False] * len(moving) + [True] * sum(moving)
+    known, linear, later, _ = pe.partial_eval_jaxpr_nounits(jvp, unknown, False)
+    body, count = body_of(known), later.count(False)
+    operands = {id(x): k for k, x in enumerate(body.invars)}
+    results = {id(x): k for k, x in enumerate(body.outvars[: min(count, len(varies))])}
+    kept = {id(x): x for x in body.outvars[count:]}
+    is_call = any(_compat.inner_jaxprs(eqn))
+    return Needs(
+        varies,
+        tuple(operands[x] for x in kept if x in operands),
+        tuple(results[x] for x in kept if x in results and x not in operands),
+        device_bytes(x.aval for key, x in kept.items() if key not in operands | results),
+        peak_bytes(linear).best if is_call else 0,
+    )
+
+
+def _key(eqn: Eqn, moving: Mask) -> Hashable:
+    params = tuple((k, x if isinstance(x, Hashable) else id(x)) for k, x in eqn.params.items())
+    return eqn.primitive, params, tuple(x.aval for x in eqn.invars), tuple(moving)
+
+
+def _inner(eqn: Eqn) -> tuple[Jaxpr, Params | None] | None:
+    """The jaxpr of a call that a plan may cut up, and its parameters if it is to stay fused."""
+    name = eqn.primitive.name
+    if name == "fused":
+        from jaxext.fusion._regions import plan
+
+        jaxpr = eqn.params["jaxpr"]
+        if has_loops(jaxpr):
+            return jaxpr, eqn.params
+        # Its kernels avoid temporaries that its parts would need.
+        return None if plan(_compat.lowered(jaxpr)).regions else (jaxpr, None)
+    if name not in ("jit", "closed_call") or not _compat.is_plain_call(eqn):
+        return None
+    jaxpr = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    is_heavy = any(x.primitive.name in _HEAVY for x in _compat.equations(jaxpr))
+    is_own = is_heavy or not _compat.is_library_call(eqn)
+    return (jaxpr, None) if is_own else None
+
+
+class Graph:
+    """A function of `inputs`, to be differentiated in those that `wrt` chooses.
+
+    Attributes:
+        moving: The variables that have a derivative.
+        sizes: The temporary bytes of each variable that an operation makes.
+        made: The position of that operation.
+        last: The position of the last use of a variable. For an output, that is past the end.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, wrt: Mask) -> None:
+        self.constants: dict[core.Var, Array] = {}
+        self.inputs = [core.Var(var.aval) for var in body_of(jaxpr).invars]
+        flat: list[tuple[Eqn, Params | None]] = []
+        self.outputs = self._inline(jaxpr, self.inputs, None, None, flat)
+        needed, used = set(variables(self.outputs)), []
+        for eqn, fused in reversed(flat):
+            if _compat.has_effects(eqn) or not needed.isdisjoint(eqn.outvars):
+                needed.update(variables(eqn.invars))
+                used.append((eqn, fused))
+
+        self.moving, self.nodes = set(pick(self.inputs, wrt)), list[Node]()
+        self.sizes: dict[core.Var, int] = {}
+        known: dict[Hashable, Needs] = {}
+        for eqn, fused in reversed(used):
+            moving = [isinstance(x, core.Var) and x in self.moving for x in eqn.invars]
+            try:
+                needs = known.get(key := _key(eqn, moving))
+            except TypeError:  # A parameter holds something that has no hash.
+                needs, key = None, id(eqn)
+            known[key] = needs = needs or _needs(eqn, moving)
+            self.nodes.append(node := Node(eqn, fused, needs))
+            self.moving.update(pick(eqn.outvars, needs.varies))
+            most = self.bytes_of(node.operands) if eqn.primitive.name in _VIEWS else 2**63
+            self.sizes |= {x: min(device_bytes([x.aval]), most) for x in eqn.outvars}
+        self.made = {x: k for k, node in enumerate(self.nodes) for x in node.eqn.outvars}
+        self.last = {x: k for k, node in enumerate(self.nodes) for x in node.operands}
+        self.last |= dict.fromkeys(variables(self.outputs), len(self.nodes))
+
+    def _inline(
+        self,
+        jaxpr: Jaxpr,
+        args: Sequence[core.Atom],
+        fused: Params | None,
+        call: Eqn | None,
+        flat: list[tuple[Eqn, Params | None]],
+    ) -> list[core.Atom]:
+        body, consts = _compat.open_jaxpr(jaxpr)
+        env = dict(zip(body.invars, args, strict=True))
+        for var, x in zip(body.constvars, consts, strict=True):
+            env[var] = new = core.Var(var.aval)
+            self.constants[new] = x
+        read = lambda atom: atom if isinstance(atom, core.Literal) else env[atom]
+        for eqn in body.eqns:
+            operands, inner = list(map(read, eqn.invars)), _inner(eqn)
+            # JAX traces its own functions once, so their lines are those of the first caller.
+            eqn = eqn.replace(source_info=call.source_info) if call else eqn
+            if inner:
+                caller = eqn if call or _compat.is_library_call(eqn) else None
+                results = self._inline(inner[0], operands, fused or inner[1], caller, flat)
+            else:
+                results = [core.Var(var.aval) for var in eqn.outvars]
+                flat.append((eqn.replace(invars=operands, outvars=results), fused))
+            env.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, body.outvars))
+
+    def bytes_of(self, values: Iterable[core.Var]) -> int:
+        return sum(self.sizes.get(x, 0) for x in set(values))
+
+    def imports(self, span: range) -> list[core.Var]:
+        """What some operations take from earlier."""
+        used = (x for k in span for x in self.nodes[k].operands)
+        return list(dict.fromkeys(x for x in used if self.made.get(x, -1) < span.start))
+
+    def exports(self, span: range) -> list[core.Var]:
+        """What they make for later."""
+        made = (x for k in span for x in self.nodes[k].eqn.outvars)
+        return [x for x in made if self.last.get(x, 0) >= span.stop]
+
+    def jaxpr(
+        self,
+        span: range,
+        inputs: Sequence[core.Var],
+        outputs: Sequence[core.Atom],
+        names: Mapping[core.Var, str],
+    ) -> Jaxpr:
+        """Some operations as a function, with `checkpoint_name` on the values that have `names`."""
+
+        def run(*args: Array) -> list[Array]:
+            env = self.constants | dict(zip(inputs, args, strict=True))
+            for eqn in (self.nodes[k].eqn for k in span):
+                results = _compat.bind_again(eqn, lookup(env, eqn.invars), eqn.params)
+                for var, x in zip(eqn.outvars, results, strict=True):
+                    env[var] = ad_checkpoint.checkpoint_name(x, names[var]) if var in names else x
+            return lookup(env, outputs)
+
+        return trace(run, [x.aval for x in inputs])
+
+
+def lookup(env: Mapping[core.Var, Array], atoms: Iterable[core.Atom]) -> list[Array]:
+    return [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]

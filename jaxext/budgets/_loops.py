@@ -1,0 +1,86 @@
+"""The ways to reverse a loop within a function. They come from the planner of `jx.scan`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+from jaxext import _compat
+from jaxext._compat import Eqn, core
+from jaxext.budgets._blocks import Block, Levels, Option
+from jaxext.budgets._graph import Graph
+from jaxext.loops import _while
+from jaxext.loops._budget import Planner
+from jaxext.loops._cost import arithmetic
+from jaxext.loops._jaxprs import Jaxpr, Mask
+from jaxext.loops._loop import Loop
+from jaxext.loops._policy import as_policy
+from jaxext.loops._report import describe
+from jaxext.loops._step import EVERYTHING, NOTHING
+from jaxext.loops._sweeps import Sweeps
+
+#: Forms of a step that follow plans of their own, with the operations that each repeats.
+Variants = Callable[[Jaxpr, Mask], Iterable[tuple[Jaxpr, float]]]
+_STEP_LEVELS = 3
+
+
+def _frontier(options: Iterable[Option]) -> list[Option]:
+    """Those that no other beats, or nearly equals."""
+    found: list[Option] = []
+    for x in sorted(options, key=lambda x: (x.work, x.peak)):
+        if all(x.kept < 0.97 * y.kept or x.peak < 0.97 * y.peak for y in found):
+            found.append(x)
+    return found
+
+
+def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
+    (consts, carries), params = _compat.scan_counts(eqn), eqn.params
+    step, length = params["jaxpr"], params["length"]
+    unroll = length if params["unroll"] is True else int(params["unroll"]) or length
+    dims = (0,) * (len(wrt) - consts - carries)
+    loop = Loop(
+        step, consts, carries, dims, length, params["reverse"], unroll, as_policy(True), "scan"
+    )
+    wrt, work = loop.perturbed(wrt)[0], arithmetic(step) * length
+
+    def plans(step: Jaxpr, policies: Iterable[Callable], more: float) -> Iterator[Option]:
+        planner = Planner(dataclasses.replace(loop, step=step), wrt)
+        for costs in map(planner.costs, policies):
+            for x in costs.spectrum(planner.loop):
+                build = functools.partial(Sweeps, planner.loop, x.plan, costs.step)
+                keeps = describe(x.plan) + (", and plans each step" if more else "")
+                yield Option(x.stored, x.memory, (x.work - 1) * work + more * length, build, keeps)
+
+    yield from plans(step, (EVERYTHING, NOTHING), 0)
+    graph = Graph(step, wrt)
+    whole = range(len(graph.nodes))
+    if (levels := Levels(graph, whole, _STEP_LEVELS)).groups and not any(
+        x.fused for x in graph.nodes
+    ):
+        marked = graph.jaxpr(whole, graph.inputs, graph.outputs, levels.names)
+        yield from plans(marked, levels.policies[1:], 0)
+    for variant, more in variants(step, wrt):
+        yield from plans(variant, (EVERYTHING, NOTHING), more)
+
+
+def _while_options(source: _while.While, wrt: Mask, variants: Variants) -> Iterator[Option]:
+    loop = source.loop
+    wrt, work = wrt[len(wrt) - len(loop.step.in_avals) :], arithmetic(loop.step) * loop.length
+    for step, more in [(loop.step, 0), *variants(loop.step, loop.perturbed(wrt)[0])]:
+        planner = Planner(dataclasses.replace(loop, step=step), wrt)
+        for x in _while.options(source, planner):
+            build = functools.partial(_while.WhileSweeps, source, planner, x.schedule)
+            keeps = "{1} checkpoints, the carry of {0} steps".format(*x.schedule)
+            # Each schedule runs every step twice, as the loop would with no budget.
+            yield Option(x.stored, x.memory, (x.work - 2) * work + more * loop.length, build, keeps)
+
+
+def loop_block(graph: Graph, span: range, variants: Variants) -> Block:
+    node = graph.nodes[span.start]
+    eqn = node.eqn
+    wrt = [isinstance(x, core.Var) and x in graph.moving for x in eqn.invars]
+    if eqn.primitive.name == "scan":
+        options, work = _scan_options(eqn, wrt, variants), node.work
+    else:
+        source = eqn.params["routine"].source
+        options, work = _while_options(source, wrt, variants), node.work * source.loop.length
+    return Block(span, eqn.invars, eqn.outvars, work, _frontier(options))

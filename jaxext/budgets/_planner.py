@@ -1,0 +1,130 @@
+"""Choose the plan for a whole function, and hold it to its budget."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from jaxtyping import Array
+
+from jaxext.budgets._blocks import Straight, straight_block
+from jaxext.budgets._chain import Chain, ChainPlan
+from jaxext.budgets._cuts import cut
+from jaxext.budgets._graph import Graph, has_loops, variables
+from jaxext.budgets._loops import loop_block
+from jaxext.budgets._sweeps import ChainSweeps
+from jaxext.loops._fit import Fit, Seed, fit, measure, nothing_fits
+from jaxext.loops._jaxprs import Jaxpr, Mask, call, is_inexact, trace
+from jaxext.loops._passes import Passes, Planned
+from jaxext.loops._step import EVERYTHING
+
+#: What an estimate is multiplied by where XLA cannot be asked, as inside `shard_map`.
+_UNCHECKED = 1.25
+#: A step that may have a plan of its own gets one for each of these shares of its memory.
+_SHARES = (1 / 2, 1 / 5, 1 / 16, 1 / 64)
+
+
+class FunctionPlanner:
+    """Plans for the gradient of `jaxpr` in the inputs `wrt`.
+
+    A step of a loop gets plans of its own if it holds loops, or with `is_thorough`.
+    """
+
+    def __init__(self, jaxpr: Jaxpr, wrt: Mask, is_thorough: bool = False) -> None:
+        self.jaxpr, self.wrt, self.is_thorough = jaxpr, wrt, is_thorough
+        self.graph = Graph(jaxpr, wrt)
+
+    @functools.cached_property
+    def chain(self) -> Chain:
+        graph = self.graph
+        blocks = [
+            loop_block(graph, span, self._variants)
+            if graph.nodes[span.start].is_loop
+            else straight_block(graph, span)
+            for span in cut(graph)
+        ]
+        return Chain(graph, blocks)
+
+    def _variants(self, step: Jaxpr, wrt: Mask) -> Iterator[tuple[Jaxpr, float]]:
+        if not (self.is_thorough or has_loops(step)):
+            return
+        planner = FunctionPlanner(step, wrt, self.is_thorough)
+        chain = planner.chain
+        found = [chain.within(share * chain.plain.memory) for share in _SHARES]
+        for plan in dict.fromkeys([*found, *chain.smallest] if chain.blocks else ()):
+            if plan and plan.steps:
+                yield planner.following(plan), (plan.work - 1) * chain.work
+
+    def passes(self, plan: ChainPlan) -> Passes:
+        return ChainSweeps(self.chain, plan.steps) if plan.steps else self._plain
+
+    @functools.cached_property
+    def _plain(self) -> Passes:
+        return Straight(self.jaxpr, self.wrt, EVERYTHING)
+
+    def following(self, plan: ChainPlan) -> Jaxpr:
+        """The function, in a form whose gradient follows a plan."""
+
+        def passes(wrt: Mask) -> Passes:
+            is_covered = all(ours or not asked for ours, asked in zip(self.wrt, wrt, strict=True))
+            return self.passes(plan) if is_covered else Straight(self.jaxpr, wrt, EVERYTHING)
+
+        routine = Planned.of("step", self.jaxpr, passes, lambda jaxpr, args: call(jaxpr, *args))
+        return trace(lambda *args: routine.bind(self.jaxpr, args), self.jaxpr.in_avals)
+
+    def _memory(self, plan: ChainPlan, budget: int, seeds: Sequence[Seed] | None) -> int:
+        """The most that the gradient takes, with the function's value or without."""
+        outputs = self.jaxpr.out_avals
+        ask = functools.partial(measure, self.passes(plan), self.jaxpr.in_avals, outputs)
+        alone = seeds or [Seed.LOSS] * len(outputs)
+        if not seeds and is_inexact(outputs[0]) and not outputs[0].shape:
+            alone = [Seed.LOSS, *[Seed.NONE] * (len(outputs) - 1)]  # The others are `aux`.
+        first = ask(alone, with_value=False)
+        if first is None:
+            return int(_UNCHECKED * plan.memory)
+        if first > 2 * budget and plan not in self.chain.smallest:
+            return first
+        every = seeds or [Seed.ARGUMENT if x.shape else Seed.LOSS for x in outputs]
+        return max(first, ask(every) or 0)
+
+    def fit(
+        self, budget: int, seeds: Sequence[Seed] | None = None
+    ) -> tuple["FunctionPlanner", Fit[ChainPlan]]:
+        """The best plan, and the planner that made it. `seeds` say how the gradient is taken."""
+        chain = self.chain
+        is_fused = any(x.fused or x.eqn.primitive.name == "fused" for x in self.graph.nodes)
+        plain = chain.plain if is_fused or chain.plain.memory <= 2 * budget else None
+        memory_of = functools.partial(self._memory, budget=budget, seeds=seeds)
+        best = fit(budget, chain.within, lambda: chain.smallest, memory_of, plain)
+        if (
+            best.memory > budget
+            and not self.is_thorough
+            and any(x.is_loop for x in self.graph.nodes)
+        ):
+            other = FunctionPlanner(self.jaxpr, self.wrt, True).fit(budget, seeds)
+            return other if other[1].memory < best.memory else (self, best)
+        return self, best
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """`name` is for messages. Unless `seeds` say otherwise, the function is a loss."""
+
+    name: str
+    nbytes: int
+    seeds: Sequence[Seed] | None = None
+
+    def _passes(self, jaxpr: Jaxpr, wrt: Mask) -> Passes | None:
+        planner = FunctionPlanner(jaxpr, wrt)
+        if planner.graph.moving.isdisjoint(variables(planner.graph.outputs)):
+            return None
+        if not planner.graph.nodes:
+            return Straight(jaxpr, wrt, EVERYTHING)
+        planner, best = planner.fit(self.nbytes, self.seeds)
+        if best.memory > self.nbytes:
+            raise nothing_fits(self.name, self.nbytes, best)
+        return planner.passes(best.plan)
+
+    def bind(self, jaxpr: Jaxpr, args: Sequence[Array]) -> list[Array]:
+        """Apply a jaxpr, so that its gradient keeps to the budget."""
+        passes = functools.partial(self._passes, jaxpr)
+        return Planned.of("checkpoint", jaxpr, passes, self.bind).bind(jaxpr, args)

@@ -1,0 +1,140 @@
+"""The forward and backward passes of a plan for a chain."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from jaxext import _compat
+from jaxext._compat import core
+from jaxext.budgets._blocks import cheap_to_copy, fence
+from jaxext.budgets._chain import Chain, Redo, Run, Steps, walk
+from jaxext.budgets._graph import lookup, variables
+from jaxext.loops._jaxprs import call, is_inexact
+from jaxext.loops._passes import Cotangents, quietly, staged
+
+Env = dict[core.Var, Array]
+#: For each step: its arguments that are temporaries, and what it saved.
+Tape = list[tuple[list[Array | None], PyTree]]
+
+
+class ChainSweeps:
+    def __init__(self, chain: Chain, steps: Steps) -> None:
+        self.graph, self.blocks, self.steps = chain.graph, chain.blocks, steps
+        self.prints = any(_compat.has_effects(node.eqn) for node in self.graph.nodes)
+
+    def _apply(self, run: Run, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        """A pass of a block. It is fused if the block's code was."""
+        params = self.graph.nodes[self.blocks[run.block].span.start].fused
+        if params is None:
+            return fn(*args)
+        from jaxext.fusion._primitive import call_fused
+
+        fuse = functools.partial(call_fused, name=params["name"], backend=params["backend"])
+        return staged(fn, lambda jaxpr, leaves: fuse(functools.partial(call, jaxpr), leaves), *args)
+
+    def _inputs(self, step: Run | Redo) -> Sequence[core.Atom]:
+        if isinstance(step, Run):
+            return self.blocks[step.block].inputs
+        first, last = self.blocks[step.blocks[0]], self.blocks[step.blocks[-1]]
+        return self.graph.imports(range(first.span.start, last.span.stop))
+
+    def _is_temporary(self, atom: core.Atom) -> bool:
+        return isinstance(atom, core.Var) and atom in self.graph.made
+
+    def _arguments(self, run: Run, env: Env) -> list[Array]:
+        """Keys wait for the block's other operands, or XLA might draw all random bits at once."""
+        atoms = self.blocks[run.block].inputs
+        args = lookup(env, atoms)
+        waits = [k for k, x in enumerate(args) if _compat.holds_keys(jax.typeof(x))]
+        after = [
+            x
+            for a, x in zip(atoms, args, strict=True)
+            if self._is_temporary(a) and is_inexact(a.aval)
+        ]
+        if waits and after:
+            for k, x in zip(
+                waits, fence([args[k] for k in waits], after, [True] * len(waits)), strict=True
+            ):
+                args[k] = x
+        return args
+
+    def _advance(self, steps: Steps, env: Env) -> None:
+        for run, _ in walk(steps):
+            found = self._apply(run, run.option.passes.advance, self._arguments(run, env))
+            env.update(zip(self.blocks[run.block].outputs, found, strict=True))
+
+    def _forward(self, steps: Steps, env: Env) -> Tape:
+        tape: Tape = []
+        for step in steps:
+            own = [env[x] if self._is_temporary(x) else None for x in variables(self._inputs(step))]
+            if isinstance(step, Redo):
+                self._advance(step.steps, env)
+                tape.append((own, None))
+                continue
+            found, saved = self._apply(step, step.option.passes.forward, self._arguments(step, env))
+            env.update(zip(self.blocks[step.block].outputs, found, strict=True))
+            tape.append((own, saved))
+        return tape
+
+    def _backward(
+        self, steps: Steps, tape: Tape, given: Mapping[core.Var, Array], totals: Env
+    ) -> None:
+        for step, (own, saved) in reversed(list(zip(steps, tape, strict=True))):
+            atoms = self._inputs(step)
+            names = variables(atoms)
+            values = [given[var] if x is None else x for var, x in zip(names, own, strict=True)]
+            if isinstance(step, Redo):
+                after = [ct for var, ct in totals.items() if self._is_temporary(var)]
+                values = fence(
+                    values,
+                    after,
+                    cheap_to_copy(values, list(map(self._is_temporary, names)), after),
+                )
+                again = lambda values, step=step, names=names: self._forward(
+                    step.steps, dict(zip(names, values, strict=True))
+                )
+                inner = quietly(again, values) if self.prints else again(values)
+                self._backward(
+                    step.steps, inner, {**given, **dict(zip(names, values, strict=True))}, totals
+                )
+                continue
+            seeds = [totals.pop(var, None) for var in self.blocks[step.block].outputs]
+            if any(ct is not None for ct in seeds):
+                args = lookup(dict(zip(names, values, strict=True)), atoms)
+                _add(
+                    totals,
+                    atoms,
+                    self._apply(step, step.option.passes.backward, args, saved, seeds),
+                )
+
+    def _start(self, args: Sequence[Array]) -> Env:
+        return self.graph.constants | dict(zip(self.graph.inputs, args, strict=True))
+
+    def _results(self, env: Env) -> list[Array]:
+        return [
+            jnp.asarray(x) if isinstance(atom, core.Literal) else x
+            for atom, x in zip(self.graph.outputs, lookup(env, self.graph.outputs), strict=True)
+        ]
+
+    def advance(self, args: Sequence[Array]) -> list[Array]:
+        self._advance(self.steps, env := self._start(args))
+        return self._results(env)
+
+    def forward(self, args: Sequence[Array]) -> tuple[list[Array], Tape]:
+        tape = self._forward(self.steps, env := self._start(args))
+        return self._results(env), tape
+
+    def backward(self, args: Sequence[Array], saved: Tape, cotangents: Cotangents) -> Cotangents:
+        totals: Env = {}
+        _add(totals, self.graph.outputs, cotangents)
+        self._backward(self.steps, saved, self._start(args), totals)
+        return [totals.get(x) if x in self.graph.moving else None for x in self.graph.inputs]
+
+
+def _add(totals: Env, atoms: Sequence[core.Atom], cotangents: Cotangents) -> None:
+    for atom, ct in zip(atoms, cotangents, strict=True):
+        if ct is not None and isinstance(atom, core.Var):
+            totals[atom] = totals[atom] + ct if atom in totals else ct

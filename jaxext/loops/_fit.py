@@ -1,0 +1,168 @@
+"""Hold a plan to its budget, by asking the compiler.
+
+An estimate proposes plans. XLA compiles the gradient under each, and its count of the temporaries
+decides. The ratio of the two then corrects the next proposal.
+"""
+
+import enum
+import hashlib
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext.loops._cost import device_bytes
+from jaxext.loops._jaxprs import Aval, compact, is_inexact, pick, spread
+from jaxext.loops._passes import Passes
+
+#: A plan that takes this share of the budget is good enough, as is the best of this many.
+_FULL, _PROBES = 0.88, 4
+_REMEMBERED = 4096
+_measured: dict[bytes, int] = {}
+
+
+class Seed(enum.Enum):
+    """Where the cotangent of an output comes from, in a program that is measured."""
+
+    NONE = enum.auto()
+    LOSS = enum.auto()  # A loss within the program, so both take temporary memory.
+    ARGUMENT = enum.auto()  # The output is a result, and neither is counted.
+
+
+def measure(
+    passes: Passes,
+    avals: Sequence[Aval],
+    outputs: Sequence[Aval],
+    seeds: Sequence[Seed],
+    with_value: bool = True,
+) -> int | None:
+    """The temporary bytes of a compiled gradient, or None if it cannot be compiled by itself."""
+    seeds = [
+        seed if is_inexact(aval) else Seed.NONE for seed, aval in zip(seeds, outputs, strict=True)
+    ]
+    given = [seed is Seed.ARGUMENT for seed in seeds]
+
+    def gradient(args: list[Array], cotangents: list[Array]) -> tuple[list[Array], list[Array]]:
+        found, saved = passes.forward(args)
+        own = [
+            None if seed is not Seed.LOSS else 2 * x if jnp.ndim(x) else jnp.ones_like(x)
+            for x, seed in zip(found, seeds, strict=True)
+        ]
+        values = [
+            jnp.sum(x * x) if seed is Seed.LOSS and jnp.ndim(x) else x
+            for x, seed in zip(found, seeds, strict=True)
+        ]
+        results = passes.backward(args, saved, spread(cotangents, given, own))
+        return values if with_value else [], compact(results)
+
+    # The plan cannot be told what is wrong here. If that is an error, the real gradient raises it.
+    try:
+        with _compat.separate_tracing():
+            shapes = [_compat.as_argument(aval) for aval in avals]
+            cotangents = [_compat.as_argument(aval.to_ct_aval()) for aval in pick(outputs, given)]
+            lowered = jax.jit(gradient).lower(shapes, cotangents)
+            platform = jax.default_backend()
+            key = hashlib.sha256(f"{platform}{lowered.as_text()}".encode()).digest()
+            if (found := _measured.get(key)) is None:
+                # Buffers are assigned before LLVM runs, so it need not optimise.
+                options = {"xla_backend_optimization_level": 0} if platform == "cpu" else None
+                analysis = lowered.compile(options).memory_analysis()
+                if analysis is None:
+                    return None
+                if len(_measured) >= _REMEMBERED:
+                    _measured.clear()
+                found = _measured[key] = analysis.temp_size_in_bytes
+            return found
+    except Exception:
+        return None
+
+
+def margin(carry: Sequence[Aval]) -> int:
+    """What a loop leaves spare. The program around it may cost it one more copy of its carry."""
+    return 1024 + device_bytes(carry)
+
+
+class Candidate(Hashable, Protocol):
+    @property
+    def memory(self) -> int:
+        """The estimate, in bytes."""
+        ...
+
+    @property
+    def work(self) -> float:
+        """1 means that nothing is recomputed."""
+        ...
+
+
+_C = TypeVar("_C", bound=Candidate)
+
+
+class Fit(NamedTuple, Generic[_C]):
+    """If `memory` is above the budget, nothing fits, and this is the smallest plan."""
+
+    plan: _C
+    memory: int
+
+
+def fit(
+    budget: int,
+    propose: Callable[[int], _C | None],
+    smallest: Callable[[], Sequence[_C]],
+    memory_of: Callable[[_C], int],
+    plain: _C | None = None,
+) -> Fit[_C]:
+    """`propose` gives the least work within some estimated bytes. `plain` is tried first.
+
+    `smallest` must not depend on the budget, so that what is reported as enough is enough.
+    """
+    found: dict[_C, int] = {}
+
+    def fits(plan: _C) -> bool:
+        if plan not in found:
+            found[plan] = memory_of(plan)
+        return found[plan] <= budget
+
+    if plain and fits(plain):
+        return Fit(plain, found[plain])
+    low, high, allowance = 0.0, plain.memory if plain else math.inf, float(budget)
+    allowance = min(allowance, 0.9 * high)
+    for _ in range(4 * _PROBES):
+        proposed = propose(int(allowance))
+        plan = proposed or min(smallest(), key=lambda plan: plan.work)
+        has_room = fits(plan)
+        aim = 0.98 * plan.memory * budget / max(found[plan], 1)
+        if has_room:
+            low = max(low, allowance, plan.memory)
+            is_done = plan.work <= 1 or found[plan] >= _FULL * budget or low > 1.5 * aim
+            allowance = max(aim, 1.1 * low)
+        else:
+            is_done, high = not proposed, min(high, plan.memory, allowance)
+            allowance = aim
+        probes = _PROBES + bool(plain) + (0 if low else 2)
+        if is_done or high < 1.03 * low or len(found) >= probes:
+            break
+        if not low < allowance < high:
+            allowance = (low + high) / 2
+    if not any(map(fits, list(found))) and not any(map(fits, smallest())):
+        plan = min(smallest(), key=found.__getitem__)
+    else:
+        plan = min(filter(fits, found), key=lambda plan: (plan.work, found[plan]))
+    return Fit(plan, found[plan])
+
+
+def format_bytes(count: int) -> str:
+    power = min(int(math.log2(max(count, 1))) // 10, 4)
+    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+
+
+def nothing_fits(what: str, budget: int, smallest: Fit) -> ValueError:
+    return ValueError(
+        f"No plan for the gradient of {what} fits `memory_budget`, which is "
+        f"{format_bytes(budget)}. The smallest budget that would is {smallest.memory} bytes "
+        f"({format_bytes(smallest.memory)}), at {smallest.plan.work:.3g} times the forward work. "
+        "jx.remat_report shows what more memory buys."
+    )

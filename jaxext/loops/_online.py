@@ -1,0 +1,186 @@
+"""Reverse a loop whose length is not known, in bounded memory.
+
+The steps form chunks. A tape holds the states of the latest chunk, and a stack holds those that
+start a few earlier ones. Chunks are numbered in the combinatorial number system: as `slots` digits,
+none greater than the one before it. The stack has the chunk that each prefix of the digits stands
+for. That is the binomial schedule of `_schedule`, built as the loop runs: `C(slots + t, t)` chunks
+are reversed with at most `t` more runs of each.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from jaxext import _compat
+from jaxext._compat import ad, ad_util, batching, core, mlir
+from jaxext.loops._buffers import allocate, read, write
+from jaxext.loops._jaxprs import Jaxpr, types
+
+Arrays = list[Array]
+#: From a state and the cotangents of the next, those of the constants and of that state.
+Pull = Callable[[Arrays, Arrays], tuple[Sequence[Array | ad_util.Zero], Arrays]]
+
+#: Unless a policy says otherwise, the tape takes about this much, and the stack has this depth.
+_TAPE_BYTES, _SHORTEST_CHUNK, _LONGEST_CHUNK, _SLOTS = 2**24, 4, 512, 16
+_NEVER = np.int32(2**31 - 1)
+
+#: Whether any element holds. Under `vmap` it takes in the batch, so that the loops stay in step.
+any_lane_p = core.Primitive("any_lane")
+any_lane_p.def_abstract_eval(lambda x: x.update(shape=(), sharding=x.sharding.update(spec=jax.P())))
+any_lane_p.def_impl(jnp.any)
+batching.primitive_batchers[any_lane_p] = lambda args, dims: (any_lane_p.bind(*args), None)
+mlir.register_lowering(any_lane_p, mlir.lower_fun(jnp.any, multiple_results=False))
+
+
+class Schedule(NamedTuple):
+    """The steps in a chunk, and the checkpoints beside the first state."""
+
+    chunk: int
+    slots: int
+
+    @staticmethod
+    def default(state_bytes: int) -> "Schedule":
+        return Schedule(
+            int(np.clip(_TAPE_BYTES // max(state_bytes, 1), _SHORTEST_CHUNK, _LONGEST_CHUNK)),
+            _SLOTS,
+        )
+
+
+class Stack(NamedTuple):
+    """A state is its carries, and last whether the loop goes on from there."""
+
+    states: Arrays
+    chunks: Int[Array, " slots_plus_1"]
+    digits: Int[Array, " slots"]
+    top: Int[Array, ""]
+
+
+class Saved(NamedTuple):
+    """The tape has `length` states, of the chunk that is on top of the stack."""
+
+    stack: Stack
+    tape: Arrays
+    length: Int[Array, ""]
+
+
+#: The row of the tape, the state, the tape and the final carries.
+_Inner = tuple[Array, Arrays, Arrays, Arrays]
+#: What is saved, the state, the final carries, the chunk, and whether to run it.
+_Outer = tuple[Saved, Arrays, Arrays, Array, Array]
+#: The cotangents of the constants, and of the carries.
+_Sums = tuple[Arrays, Arrays]
+
+
+def _where(go: Bool[Array, "..."], new: Array, old: Array) -> Array:
+    """The loop's test has the leading axes of each carry."""
+    return jnp.where(go.reshape(go.shape + (1,) * (new.ndim - go.ndim)), new, old)
+
+
+def _pushed(stack: Stack, state: Arrays, chunk: Array, is_new: Array) -> Stack:
+    """The stack for the next chunk, which starts at `state`. Unless `is_new`, that is the top."""
+    digits, places = stack.digits, jnp.arange(len(stack.digits), dtype=np.int32)
+    place = jnp.sum(digits > digits[-1], dtype=np.int32)
+    counted = jnp.where(places <= place, digits + (places == place), 0)
+    top = jnp.where(is_new, place + 1, stack.top)
+    (chunks,) = write([stack.chunks], top, [chunk])
+    return Stack(write(stack.states, top, state), chunks, jnp.where(is_new, counted, digits), top)
+
+
+def sums_over_devices(step: Jaxpr) -> bool:
+    """Whether its transpose has a collective of `shard_map` that the step itself lacks."""
+    return any(eqn.primitive.name == "pvary" for eqn in _compat.equations(step))
+
+
+@dataclasses.dataclass(frozen=True)
+class Online:
+    """In a batch, an element that has finished keeps the last state at which the body ran, as that
+    is safe to run again. If `is_joint`, the devices of a `shard_map` stay in step too."""
+
+    test: Callable[[Arrays], Array]
+    body: Callable[[Arrays], Arrays]
+    schedule: Schedule
+    is_joint: bool
+
+    def _devices(self, go: Array) -> tuple[str, ...]:
+        return tuple(_compat.varying_axes(jax.typeof(go))) if self.is_joint else ()
+
+    def _goes_on(self, go: Array) -> Array:
+        go, devices = any_lane_p.bind(go), self._devices(go)
+        return lax.pmax(go.astype(np.int32), devices) > 0 if devices else go
+
+    def start(self, carries: Sequence[Array]) -> Saved:
+        """What is saved before any step has run."""
+        (chunk, slots), zero = self.schedule, jnp.int32(0)
+        state = [*map(jnp.asarray, carries), jnp.asarray(self.test(list(carries)))]
+        states = write(allocate(slots + 1, types(state)), zero, state)
+        stack = Stack(states, jnp.zeros(slots + 1, np.int32), jnp.zeros(slots, np.int32), zero)
+        return Saved(stack, allocate(chunk, types(state)), zero)
+
+    def advance(
+        self, saved: Saved, final: Arrays, stop: Array | np.int32 = _NEVER
+    ) -> tuple[Saved, Arrays]:
+        """Run from the top of the stack to the chunk `stop`, unless the tape is in use.
+
+        `final` is empty, or the carries there. It becomes those with which each element ends.
+        """
+
+        def step(inner: _Inner) -> _Inner:
+            row, state, tape, final = inner
+            *old, ran = state
+            new = self.body(old)
+            go = ran & self.test(new)
+            kept = [_where(go, x, y) for x, y in zip(new, old, strict=True)]
+            final = [_where(ran, x, y) for x, y in zip(new, final, strict=False)]
+            return row + 1, [*kept, go], write(tape, row, state), final
+
+        def one_chunk(outer: _Outer) -> _Outer:
+            (stack, tape, length), state, final, chunk, _ = outer
+            stack = _pushed(stack, state, chunk, length > 0)
+            has_more = lambda x: (x[0] < self.schedule.chunk) & self._goes_on(x[1][-1])
+            length, state, tape, final = lax.while_loop(
+                has_more, step, (jnp.int32(0), state, tape, final)
+            )
+            more = (chunk + 1 < stop) & self._goes_on(state[-1])
+            return Saved(stack, tape, length), state, final, chunk + 1, more
+
+        *state, chunk = read([*saved.stack.states, saved.stack.chunks], saved.stack.top)
+        outer = saved, state, final, chunk, saved.length == 0
+        saved, _, final, _, _ = lax.while_loop(lambda outer: outer[-1], one_chunk, outer)
+        return saved, final
+
+    def reverse(
+        self, saved: Saved, pull: Pull, totals: Arrays, seeds: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """Add the cotangents of the constants to `totals`, and find those of the first carries."""
+
+        def step(state: Arrays, sums: _Sums) -> _Sums:
+            (*carries, go), (totals, later) = state, sums
+            is_masked = go.ndim or self._devices(go)
+            live = [_where(go, ct, jnp.zeros_like(ct)) for ct in later] if is_masked else later
+            terms, earlier = pull(carries, live)
+
+            def add(total: Array, term: Array | ad_util.Zero) -> Array:
+                if isinstance(term, ad_util.Zero):
+                    return total
+                return total + term if is_masked else _where(go, total + term, total)
+
+            pairs = zip(map(ad.instantiate_zeros, earlier), later, strict=True)
+            return list(map(add, totals, terms)), [_where(go, ct, old) for ct, old in pairs]
+
+        def one_chunk(carry: tuple[Array, Saved, _Sums]) -> tuple[Array, Saved, _Sums]:
+            stop, saved, sums = carry
+            (stack, tape, length), _ = self.advance(saved, [], stop)
+            back = lambda k, sums: step(read(tape, length - 1 - k), sums)
+            sums = lax.fori_loop(np.int32(0), length, back, sums)
+            (stop,), top = read([stack.chunks], stack.top), stack.top - 1
+            digits = jnp.where(jnp.arange(len(stack.digits)) < top, stack.digits, 0)
+            return stop, Saved(stack._replace(digits=digits, top=top), tape, jnp.int32(0)), sums
+
+        carry = jnp.asarray(_NEVER), saved, (totals, seeds)
+        return lax.while_loop(lambda carry: carry[0] > 0, one_chunk, carry)[-1]

@@ -1,0 +1,191 @@
+"""A function whose reverse mode is two given passes, with all its other derivatives."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Protocol, Self
+
+import jax
+from jaxtyping import Array, PyTree
+
+from jaxext._compat import PyTreeDef, batching, pe
+from jaxext.loops._jaxprs import (
+    Jaxpr,
+    Mask,
+    as_rerun,
+    call,
+    compact,
+    pick,
+    present,
+    prune,
+    spread,
+    trace,
+    types,
+)
+from jaxext.loops._routine import Pull, Routine, push, routine_p, vjp
+from jaxext.loops._transposition import reversible
+
+#: None stands for zero.
+Cotangents = Sequence[Array | None]
+
+
+class Passes(Protocol):
+    """Reverse mode for a fixed choice of arguments."""
+
+    def advance(self, args: Sequence[Array]) -> list[Array]:
+        """The outputs as `forward` computes them, with nothing saved."""
+        ...
+
+    def forward(self, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
+        """The outputs, and what is saved."""
+        ...
+
+    def backward(self, args: Sequence[Array], saved: PyTree, cotangents: Cotangents) -> Cotangents:
+        """The cotangents of the arguments, from those of the outputs."""
+        ...
+
+
+def staged(
+    fn: Callable[..., PyTree], run: Callable[[Jaxpr, list[Array]], list[Array]], *args: PyTree
+) -> PyTree:
+    """`fn(*args)`, traced to a jaxpr that `run` applies to the leaves."""
+    leaves, tree = jax.tree.flatten(args)
+    trees: list[PyTreeDef] = []
+
+    def flat(*leaves: Array) -> list[Array]:
+        found, structure = jax.tree.flatten(fn(*tree.unflatten(leaves)))
+        trees.append(structure)
+        return found
+
+    found = run(trace(flat, types(leaves)), leaves)
+    return trees[0].unflatten(found)
+
+
+def quietly(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`fn(*args)`, without the printing that a second run should not repeat."""
+    return staged(fn, lambda jaxpr, leaves: call(as_rerun(jaxpr), *leaves), *args)
+
+
+def pull_of(fn: Callable[..., Sequence[Array | None]]) -> Pull:
+    """Reverse mode by JAX's own rules, and through any `lax.while_loop`."""
+
+    def pull(args: Sequence[Array], wrt: Mask, cotangents: Sequence[Array]) -> Cotangents:
+        with reversible():
+            return vjp(fn, args, wrt, cotangents)[1]
+
+    return pull
+
+
+def raiser(error: Exception) -> Pull:
+    def pull(*_: object) -> Cotangents:
+        raise error
+
+    return pull
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Splittable(Routine):
+    """A custom JVP rule may run primals and tangents through it at once, and needs them apart."""
+
+    def known_outputs(self, jaxpr: Jaxpr, known: Sequence[Array | None]) -> list[Array | None]:
+        unknown = [value is None for value in known]
+        if all(unknown) or not any(unknown):
+            return super().known_outputs(jaxpr, known)
+        first, _, later, _ = pe.partial_eval_jaxpr_nounits(as_rerun(jaxpr), unknown, False)
+        if all(later):
+            return super().known_outputs(jaxpr, known)
+        wanted = [i < later.count(False) for i in range(len(first.out_avals))]
+        first, used = prune(first, wanted)
+        return spread(call(first, *pick(compact(known), used)), [not s for s in later])
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Planned(Splittable):
+    """`plan` gives the passes for the arguments that a mask chooses, or None if no output depends
+    on them. `rebind` applies a batched form of the jaxpr as a routine like this one."""
+
+    plan: Callable[[tuple[bool, ...]], Passes | None]
+    rebind: Callable[[Jaxpr, Sequence[Array]], list[Array]]
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        jaxpr: Jaxpr,
+        plan: Callable[[tuple[bool, ...]], Passes | None],
+        rebind: Callable[[Jaxpr, Sequence[Array]], list[Array]],
+        **fields: object,
+    ) -> Self:
+        smooth = lambda *args: call(as_rerun(jaxpr), *args)
+        pull = lambda *args: vjp(lambda *xs: routine.bind(jaxpr, xs), *args)[1]
+        run = functools.partial(call, jaxpr)
+        routine = cls(name, run, smooth, pull, functools.cache(plan), rebind, **fields)
+        return routine
+
+    def batch(
+        self,
+        jaxpr: Jaxpr,
+        axis: batching.AxisData,
+        args: Sequence[Array],
+        dims: Sequence[int | None],
+    ) -> tuple[list[Array], list[int | None]]:
+        batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
+        return self.rebind(batched, args), list(out_dims)
+
+    def jvp(
+        self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Cotangents
+    ) -> tuple[Cotangents, Cotangents]:
+        count, wrt = len(primals), present(tangents)
+        smooth = lambda *args: self.smooth(*args[:count])
+        plainly = lambda: routine_p.bind(*primals, jaxpr=jaxpr, routine=self)
+        try:
+            passes = self.plan(tuple(wrt))
+        except (ValueError, NotImplementedError) as error:
+            # The budget is too small, or there is no reverse mode. Forward mode needs neither.
+            return plainly(), push(self.name, smooth, raiser(error), primals, tangents)
+        if passes is None:
+            return plainly(), []
+        bound = _Bound(self, passes, wrt)
+        results = bound.forward(primals)
+        outputs, saved = results[: len(jaxpr.out_avals)], results[len(jaxpr.out_avals) :]
+        tangents = [*tangents, *[None] * len(saved)]
+        return outputs, push(self.name, smooth, bound.backward, [*primals, *saved], tangents)
+
+
+class _Bound:
+    """Both passes as routines. To those, what is saved is only a cache of the arguments."""
+
+    def __init__(self, routine: Routine, passes: Passes, wrt: Mask) -> None:
+        self.routine, self.passes, self.wrt = routine, passes, wrt
+        self.tree: PyTreeDef = jax.tree.structure(None)
+
+    def forward(self, args: Sequence[Array]) -> list[Array]:
+        def run(*args: Array) -> list[Array]:
+            outputs, saved = self.passes.forward(args)
+            leaves, self.tree = jax.tree.flatten(saved)
+            return [*outputs, *leaves]
+
+        smooth = lambda *args: quietly(self.passes.advance, args)
+        return Routine(f"forward({self.routine})", run, smooth, pull_of(smooth))(*args)
+
+    def backward(self, primals: Sequence[Array], _: Mask, cotangents: Cotangents) -> Cotangents:
+        passes, count, start = self.passes, len(self.wrt), len(primals)
+        given, gives = present(cotangents), []
+
+        def run(*args: Array) -> list[Array]:
+            saved = self.tree.unflatten(args[count:start])
+            found = passes.backward(args[:count], saved, spread(args[start:], given))
+            gives[:] = present(found)
+            return compact(found)
+
+        def smooth(*args: Array) -> list[Array]:
+            _, saved = quietly(passes.forward, args[:count])
+            return compact(passes.backward(args[:count], saved, spread(args[start:], given)))
+
+        def plain(*args: Array) -> Cotangents:
+            seeds = spread(args[start:], given)
+            return pick(pull_of(self.routine.smooth)(args[:count], self.wrt, seeds), gives)
+
+        routine = Routine(f"backward({self.routine})", run, smooth, pull_of(plain))
+        results = routine(*primals, *compact(cotangents))
+        return [*spread(results, gives), *[None] * (start - count)]
