@@ -104,11 +104,9 @@ class ChainSweeps:
             seeds = [totals.pop(var, None) for var in self.blocks[step.block].outputs]
             if any(ct is not None for ct in seeds):
                 args = lookup(dict(zip(names, values, strict=True)), atoms)
-                _add(
-                    totals,
-                    atoms,
-                    self._apply(step, step.option.passes.backward, args, saved, seeds),
-                )
+                found = self._apply(step, step.option.passes.backward, args, saved, seeds)
+                # Together, or XLA may put off a weight's gradient, and keep its operands till then.
+                _add(totals, atoms, jax.lax.optimization_barrier(list(found)))
 
     def _start(self, args: Sequence[Array]) -> Env:
         return self.graph.constants | dict(zip(self.graph.inputs, args, strict=True))
