@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,14 @@ from jaxtyping import Array, PyTree
 from jaxext._compat import PyTreeDef
 from jaxext.axes._array import NamedArray
 from jaxext.axes._axis import Axis, AxisSelector, as_selector, describe, name_of, position
+
+#: Which leaves to slice: a function of a leaf, or one answer for all.
+Selection: TypeAlias = bool | Callable[[PyTree], bool]
+
+
+def check_selection(selection: Selection, name: str) -> None:
+    if not callable(selection) and not isinstance(selection, bool):
+        raise TypeError(f"`{name}` must be a bool or a function of one leaf, got {selection!r}.")
 
 
 def is_named(leaf: object) -> bool:
@@ -135,12 +143,16 @@ def slice_arguments(
     axis: AxisSelector,
     args: tuple[PyTree, ...],
     kwargs: dict[str, PyTree],
-    selected: bool | Callable[[object], bool],
+    selected: Selection,
     names: Callable[[], Sequence[str]],
     *,
     may_be_empty: bool = False,
+    always: int = 0,
 ) -> Sliced:
-    """Find what has `axis` among the arguments, and check the sizes. `names` serves errors."""
+    """Find what has `axis` among the arguments, and check the sizes. `names` serves errors.
+
+    `selected` is not asked about the first `always` arguments.
+    """
     axis = as_selector(axis)
     name = name_of(axis)
     size = axis.size if isinstance(axis, Axis) else None
@@ -154,7 +166,8 @@ def slice_arguments(
     arrays, dims, rest, others = [], [], [], {}
     for path, leaf in entries:
         dim, array = None, leaf.array if is_named(leaf) else leaf
-        if is_array(array) and (selected(leaf) if callable(selected) else selected):
+        is_exempt = path[0].idx == 0 and path[1].idx < always
+        if is_array(array) and (is_exempt or (selected(leaf) if callable(selected) else selected)):
             if is_named(leaf):
                 dim = position(leaf.axes, name)
                 others.update(dict.fromkeys(str(a) for a in leaf.axes))
@@ -171,7 +184,8 @@ def slice_arguments(
             origin = "" if source is None else f", taken from {where(source)}"
             raise ValueError(
                 f"{where(path)} has {found} {length}, but the axis {name!r} has size {size}"
-                f"{origin}. Make the sizes agree, or close over the array to pass it whole."
+                f"{origin}. Make the sizes agree. To pass the array whole, close over it, or reject "
+                "it with `is_scanned` or `is_mapped`."
             )
         arrays.append(jnp.asarray(array))
         dims.append(dim)

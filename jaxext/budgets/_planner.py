@@ -21,6 +21,8 @@ from jaxext.loops._step import EVERYTHING
 _UNCHECKED = 1.25
 #: A step that may have a plan of its own gets one for each of these shares of its memory.
 _SHARES = (1 / 2, 1 / 5, 1 / 16, 1 / 64)
+#: A function of more operations takes long to compile, so the first plan that fits will do.
+_LONG = 1000
 
 
 class FunctionPlanner:
@@ -78,10 +80,13 @@ class FunctionPlanner:
         alone = seeds or [Seed.LOSS] * len(outputs)
         if not seeds and is_inexact(outputs[0]) and not outputs[0].shape:
             alone = [Seed.LOSS, *[Seed.NONE] * (len(outputs) - 1)]  # The others are `aux`.
-        first = ask(alone, with_value=False)
+        is_long = len(self.graph.nodes) > _LONG
+        first = ask(alone, with_value=is_long)
         if first is None:
             return int(_UNCHECKED * plan.memory)
-        if first > 2 * budget and plan not in self.chain.smallest:
+        # Without the value, only the end of the forward pass goes, which is little of a long one.
+        has_room = is_long and first <= 0.97 * budget
+        if has_room or (first > budget and plan not in self.chain.smallest):
             return first
         every = seeds or [Seed.ARGUMENT if x.shape else Seed.LOSS for x in outputs]
         return max(first, ask(every) or 0)
@@ -94,7 +99,8 @@ class FunctionPlanner:
         is_fused = any(x.fused or x.eqn.primitive.name == "fused" for x in self.graph.nodes)
         plain = chain.plain if is_fused or chain.plain.memory <= 2 * budget else None
         memory_of = functools.partial(self._memory, budget=budget, seeds=seeds)
-        best = fit(budget, chain.within, lambda: chain.smallest, memory_of, plain)
+        is_long = len(self.graph.nodes) > _LONG
+        best = fit(budget, chain.within, lambda: chain.smallest, memory_of, plain, is_long)
         if (
             best.memory > budget
             and not self.is_thorough

@@ -21,6 +21,7 @@ from jaxext.loops._passes import Passes
 
 #: A plan that takes this share of the budget is good enough, as is the best of this many.
 _FULL, _PROBES = 0.88, 4
+_HASTILY_FULL = 0.7
 _REMEMBERED = 4096
 _measured: dict[bytes, int] = {}
 
@@ -114,10 +115,12 @@ def fit(
     smallest: Callable[[], Sequence[_C]],
     memory_of: Callable[[_C], int],
     plain: _C | None = None,
+    is_hasty: bool = False,
 ) -> Fit[_C]:
     """`propose` gives the least work within some estimated bytes. `plain` is tried first.
 
-    `smallest` must not depend on the budget, so that what is reported as enough is enough.
+    `smallest` must not depend on the budget, so that what is reported as enough is enough. With
+    `is_hasty`, a plan that leaves a good part of the budget unused is not improved on.
     """
     found: dict[_C, int] = {}
 
@@ -129,15 +132,16 @@ def fit(
     if plain and fits(plain):
         return Fit(plain, found[plain])
     low, high, allowance = 0.0, plain.memory if plain else math.inf, float(budget)
-    allowance = min(allowance, 0.9 * high)
+    allowance = min(0.92 * allowance if is_hasty else allowance, 0.9 * high)
+    full = _HASTILY_FULL if is_hasty else _FULL
     for _ in range(4 * _PROBES):
         proposed = propose(int(allowance))
         plan = proposed or min(smallest(), key=lambda plan: plan.work)
         has_room = fits(plan)
-        aim = 0.98 * plan.memory * budget / max(found[plan], 1)
+        aim = (0.95 if is_hasty else 0.98) * plan.memory * budget / max(found[plan], 1)
         if has_room:
             low = max(low, allowance, plan.memory)
-            is_done = plan.work <= 1 or found[plan] >= _FULL * budget or low > 1.5 * aim
+            is_done = plan.work <= 1 or found[plan] >= full * budget or low > 1.5 * aim
             allowance = max(aim, 1.1 * low)
         else:
             is_done, high = not proposed, min(high, plan.memory, allowance)

@@ -3,21 +3,26 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, AxisSelector, as_selector
-from jaxext.axes._trees import Sliced, argument_names, is_named_or_shaped, slice_arguments
+from jaxext.axes._trees import (
+    Selection,
+    Sliced,
+    argument_names,
+    check_selection,
+    is_named_or_shaped,
+    slice_arguments,
+)
 from jaxext.loops._body import trace_body
 from jaxext.loops._dispatch import check_names, run_loop
 from jaxext.loops._loop import Loop
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy, is_count
 from jaxext.loops._report import observe
-
-Selection: TypeAlias = bool | Callable[[PyTree], bool]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +100,7 @@ def _curry(
     """Scan `body`, which calls the user's `f` with `carries` arguments before the scanned ones."""
     if not callable(f):
         raise TypeError(f"`f` must be callable, got {f!r}. The call is jx.scan(f, axis)(init, xs).")
-    if not callable(selection) and not isinstance(selection, bool):
-        raise TypeError(
-            f"`{'is_scanned' if carries else 'is_mapped'}` must be a bool or a function of one "
-            f"leaf, got {selection!r}."
-        )
+    check_selection(selection, "is_scanned" if carries else "is_mapped")
     if isinstance(axis, int | np.integer) and not isinstance(axis, bool):
         if axis < 0:
             raise ValueError(f"`axis` is {axis}, but a number of steps cannot be negative.")

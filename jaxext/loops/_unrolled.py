@@ -1,6 +1,5 @@
 """Policies for a loop that is unrolled in Python, whose steps may all differ."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,15 +11,12 @@ from jaxtyping import Array, PyTree
 from jaxext.axes._axis import Axis
 from jaxext.axes._trees import Sliced, take_arrays
 from jaxext.loops._body import split_result, trace_body
-from jaxext.loops._budget import Planner
 from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
 from jaxext.loops._dispatch import cannot_rerun, check_names, obstacle_to_rerun, offloads
-from jaxext.loops._fit import Fit, nothing_fits
-from jaxext.loops._jaxprs import Jaxpr, call, is_inexact, lift_constants, makes_refs, trace, types
+from jaxext.loops._jaxprs import Jaxpr, call, lift_constants, makes_refs, trace, types
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy
-from jaxext.loops._report import is_observed, observe
 from jaxext.loops._schedule import stride
 from jaxext.loops._step import EVERYTHING, NOTHING
 
@@ -66,7 +62,7 @@ def _checkpointed(
     return result.fill(outputs)
 
 
-def _typical_loop(step: Step, init: PyTree, axis: Axis, policy: ScanCheckpointPolicy) -> Loop:
+def typical_loop(step: Step, init: PyTree, axis: Axis, policy: ScanCheckpointPolicy) -> Loop:
     """The rolled loop that does `step` throughout, with its parameters as scanned inputs."""
     body = trace_body(step, init, Sliced(axis, [], [], take_arrays(((), {}))[1]))
     consts, count = len(body.consts), len(body.init)
@@ -80,21 +76,8 @@ def _typical_loop(step: Step, init: PyTree, axis: Axis, policy: ScanCheckpointPo
 def run_unrolled(
     steps: Sequence[Step], init: PyTree, axis: Axis, policy: ScanCheckpointPolicy
 ) -> tuple[PyTree, list[PyTree]]:
-    """Run `steps` in order under `policy`, and return the last carry and each step's output."""
-    plan, refusal = fixed_plan(policy, len(steps)), None
-    if isinstance(policy.memory_budget, int) or is_observed():
-        with observe() as record:
-            loop = _typical_loop(steps[0], init, axis, policy)
-            record(loop)
-        if isinstance(policy.memory_budget, int):
-            wrt = [is_inexact(aval) for aval in loop.step.in_avals]
-            best = Planner(loop, wrt).best(policy.memory_budget)
-            plan = best.plan
-            if best.budget > policy.memory_budget:
-                plan = dataclasses.replace(plan, block=len(steps), saves=EVERYTHING)
-                refusal = nothing_fits(
-                    f"the loop over {axis.name!r}", policy.memory_budget, Fit(best, best.budget)
-                )
+    """Run `steps` in order under a policy with no budget. It gives the last carry and each output."""
+    plan = fixed_plan(policy, len(steps))
     alone = plan.block == 1 and plan.blocks > 1 and (plan.throughout or plan.saves is NOTHING)
     between = plan.saves if plan.throughout else NOTHING
 
@@ -119,15 +102,9 @@ def run_unrolled(
         carry, some = block(first, carry)
         return carry, outputs + some
 
-    with observe():
-        whole = functools.partial(sweep, 0, plan.blocks, plan.slots)
-        if not (policy.offload_block_internals or isinstance(policy.save_block_internals, tuple)):
-            result = whole(init)
-        else:
-            jaxpr, consts, arrays, skeleton = _trace_step(whole, init)
-            check_names(policy, jaxpr)
-            result = skeleton.fill(call(jaxpr, *consts, *arrays))
-    if refusal is None:
-        return result
-    arrays, skeleton = take_arrays(result, scalars=False)
-    return skeleton.fill(refuse_reverse_mode(arrays, refusal))
+    whole = functools.partial(sweep, 0, plan.blocks, plan.slots)
+    if not (policy.offload_block_internals or isinstance(policy.save_block_internals, tuple)):
+        return whole(init)
+    jaxpr, consts, arrays, skeleton = _trace_step(whole, init)
+    check_names(policy, jaxpr)
+    return skeleton.fill(call(jaxpr, *consts, *arrays))

@@ -1,5 +1,6 @@
 """`BlockSeq`: layers held one by one, and run in a Python loop."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -9,9 +10,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, as_axes
-from jaxext.axes._trees import Label, Sliced, argument_names, slice_arguments, take_arrays
+from jaxext.axes._trees import (
+    Label,
+    Selection,
+    Sliced,
+    argument_names,
+    check_selection,
+    slice_arguments,
+    take_arrays,
+)
+from jaxext.budgets._decorator import apply, trace_call
+from jaxext.budgets._planner import Budget
+from jaxext.loops._fit import Seed
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
-from jaxext.loops._unrolled import run_unrolled
+from jaxext.loops._report import is_observed, observe
+from jaxext.loops._unrolled import Step, run_unrolled, typical_loop
 from jaxext.nn._layers import Layers, M, Unroll
 
 
@@ -45,6 +58,30 @@ def _stack(axis: Axis, outputs: Sequence[PyTree]) -> PyTree:
     return first.behind(axis.name).fill([jnp.stack(column) for column in zip(*rows, strict=True)])
 
 
+def _run(
+    steps: Sequence[Step], init: PyTree, axis: Axis, policy: ScanCheckpointPolicy
+) -> tuple[PyTree, PyTree]:
+    if is_observed():
+        with observe() as record:
+            record(typical_loop(steps[0], init, axis, policy))
+
+    def run(policy: ScanCheckpointPolicy) -> tuple[PyTree, PyTree]:
+        carry, outputs = run_unrolled(steps, init, axis, policy)
+        return carry, _stack(axis, outputs)
+
+    with observe():
+        if not isinstance(policy.memory_budget, int):
+            return run(policy)
+        # Each step keeps what the other fields ask for, and the planner decides the rest.
+        others = dataclasses.replace(policy, memory_budget=None, simple=False, prevent_cse=False)
+        others = as_policy(False) if others == ScanCheckpointPolicy() else others
+        jaxpr, arrays, skeleton = trace_call(lambda: run(others))
+    carries = len(take_arrays(init)[0])
+    seeds = [Seed.LOSS if k < carries else Seed.ARGUMENT for k in range(len(jaxpr.out_avals))]
+    budget = Budget(f"the loop over {axis.name!r}", policy.memory_budget, seeds)
+    return skeleton.fill(apply(budget, jaxpr, arrays))
+
+
 class BlockSeq(Layers[M]):
     """The interface of `Stacked` for a list of layers, which may differ from each other.
 
@@ -74,25 +111,29 @@ class BlockSeq(Layers[M]):
     ) -> Self:
         return cls([_call_on_slice(build, sliced, i) for i in range(Block.size)], Block, policy)
 
-    def _sliced(self, fn: Callable, skip: int, args: PyTree, kwargs: PyTree) -> Sliced:
+    def _sliced(
+        self, fn: Callable, skip: int, args: PyTree, kwargs: PyTree, is_scanned: Selection
+    ) -> Sliced:
+        check_selection(is_scanned, "is_scanned")
         names = lambda: argument_names(fn, len(args), skip)
-        return slice_arguments(self.Block, args, kwargs, True, names, may_be_empty=True)
+        return slice_arguments(self.Block, args, kwargs, is_scanned, names, may_be_empty=True)
 
-    def scan_via(self, fn: Callable, *, unroll: Unroll = None) -> Callable:
+    def scan_via(
+        self, fn: Callable, *, unroll: Unroll = None, is_scanned: Selection = True
+    ) -> Callable:
         def scan(init: PyTree, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
-            sliced = self._sliced(fn, 2, args, kwargs)
+            sliced = self._sliced(fn, 2, args, kwargs, is_scanned)
             steps = [
                 lambda carry, i=i: _call_on_slice(fn, sliced, i, self.blocks[i], carry)
                 for i in range(len(self.blocks))
             ]
-            carry, outputs = run_unrolled(steps, init, sliced.axis, self.gradient_checkpointing)
-            return carry, _stack(sliced.axis, outputs)
+            return _run(steps, init, sliced.axis, self.gradient_checkpointing)
 
         return scan
 
-    def vmap_via(self, fn: Callable) -> Callable:
+    def vmap_via(self, fn: Callable, *, is_scanned: Selection = True) -> Callable:
         def vmap(*args: PyTree, **kwargs: PyTree) -> PyTree:
-            sliced = self._sliced(fn, 1, args, kwargs)
+            sliced = self._sliced(fn, 1, args, kwargs, is_scanned)
             outputs = [_call_on_slice(fn, sliced, i, block) for i, block in enumerate(self.blocks)]
             return _stack(sliced.axis, outputs)
 

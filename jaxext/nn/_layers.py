@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, as_axes
-from jaxext.axes._trees import Sliced, argument_names, is_array, slice_arguments
+from jaxext.axes._trees import Selection, Sliced, argument_names, is_array, slice_arguments
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
 from jaxext.nn._state_dict import Numbered, from_state_dict, to_state_dict
 
@@ -30,6 +30,7 @@ class Layers(Numbered, Generic[M]):
 
     Extra arguments to `fold`, `scan` and `vmap` follow the rule of `jx.scan`: each layer gets its
     own slice of a named array that has the axis, and of an unnamed array of rank 1 or more.
+    `is_scanned`, a bool or a function of a leaf, rejects those that all layers take whole.
     """
 
     Block: eqx.AbstractVar[Axis]
@@ -84,11 +85,13 @@ class Layers(Numbered, Generic[M]):
     ) -> Self: ...
 
     @abc.abstractmethod
-    def scan_via(self, fn: Callable, *, unroll: Unroll = None) -> Callable:
+    def scan_via(
+        self, fn: Callable, *, unroll: Unroll = None, is_scanned: Selection = True
+    ) -> Callable:
         """`scan`, with `fn(layer, carry, *args, **kwargs)` in place of calling the layer."""
 
     @abc.abstractmethod
-    def vmap_via(self, fn: Callable) -> Callable:
+    def vmap_via(self, fn: Callable, *, is_scanned: Selection = True) -> Callable:
         """`vmap`, with `fn(layer, *args, **kwargs)` in place of calling the layer."""
 
     @abc.abstractmethod
@@ -99,26 +102,44 @@ class Layers(Numbered, Generic[M]):
         """Another name for `Block`."""
         return self.Block
 
-    def fold_via(self, fn: Callable, *, unroll: Unroll = None) -> Callable:
+    def fold_via(
+        self, fn: Callable, *, unroll: Unroll = None, is_scanned: Selection = True
+    ) -> Callable:
         """`fold`, with `fn(layer, carry, *args, **kwargs)` in place of calling the layer."""
-        scan = self.scan_via(lambda *args, **kwargs: (fn(*args, **kwargs), None), unroll=unroll)
+        scan = self.scan_via(
+            lambda *args, **kwargs: (fn(*args, **kwargs), None),
+            unroll=unroll,
+            is_scanned=is_scanned,
+        )
         return lambda init, /, *args, **kwargs: scan(init, *args, **kwargs)[0]
 
     def fold(
-        self, init: PyTree, /, *args: PyTree, unroll: Unroll = None, **kwargs: PyTree
+        self,
+        init: PyTree,
+        /,
+        *args: PyTree,
+        unroll: Unroll = None,
+        is_scanned: Selection = True,
+        **kwargs: PyTree,
     ) -> PyTree:
         """Pass a carry through the layers in turn: `carry = layer(carry, *args, **kwargs)`."""
-        return self.fold_via(_call, unroll=unroll)(init, *args, **kwargs)
+        return self.fold_via(_call, unroll=unroll, is_scanned=is_scanned)(init, *args, **kwargs)
 
     def scan(
-        self, init: PyTree, /, *args: PyTree, unroll: Unroll = None, **kwargs: PyTree
+        self,
+        init: PyTree,
+        /,
+        *args: PyTree,
+        unroll: Unroll = None,
+        is_scanned: Selection = True,
+        **kwargs: PyTree,
     ) -> tuple[PyTree, PyTree]:
         """Like `fold`, for layers that return `(carry, output)`. The outputs are stacked."""
-        return self.scan_via(_call, unroll=unroll)(init, *args, **kwargs)
+        return self.scan_via(_call, unroll=unroll, is_scanned=is_scanned)(init, *args, **kwargs)
 
-    def vmap(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+    def vmap(self, /, *args: PyTree, is_scanned: Selection = True, **kwargs: PyTree) -> PyTree:
         """Call every layer on the arguments, independently, and stack the results."""
-        return self.vmap_via(_call)(*args, **kwargs)
+        return self.vmap_via(_call, is_scanned=is_scanned)(*args, **kwargs)
 
     def get_layer(self, index: int) -> M:
         """Layer `index`, as a module of its own. A negative index counts from the end."""

@@ -9,7 +9,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, position
-from jaxext.axes._trees import Label, Sliced, argument_names, is_array, is_named, slice_arguments
+from jaxext.axes._trees import (
+    Label,
+    Selection,
+    Sliced,
+    argument_names,
+    check_selection,
+    is_array,
+    is_named,
+    slice_arguments,
+)
 from jaxext.axes._vmap import map_sliced
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
 from jaxext.loops._scan import Options, scan_sliced
@@ -44,19 +53,26 @@ class Stacked(Layers[M]):
     ) -> Self:
         return cls(map_sliced(build, sliced), Block, policy)
 
-    def _sliced(self, fn: Callable, skip: int, args: PyTree, kwargs: PyTree) -> Sliced:
+    def _sliced(
+        self, fn: Callable, skip: int, args: PyTree, kwargs: PyTree, is_scanned: Selection
+    ) -> Sliced:
+        check_selection(is_scanned, "is_scanned")
         names = lambda: ["stacked", *argument_names(fn, len(args), skip)]
-        return slice_arguments(self.Block, (self.stacked, *args), kwargs, True, names)
+        return slice_arguments(
+            self.Block, (self.stacked, *args), kwargs, is_scanned, names, always=1
+        )
 
-    def scan_via(self, fn: Callable, *, unroll: Unroll = None) -> Callable:
+    def scan_via(
+        self, fn: Callable, *, unroll: Unroll = None, is_scanned: Selection = True
+    ) -> Callable:
         options = Options(self.gradient_checkpointing, unroll=1 if unroll is None else unroll)
         body = lambda carry, layer, /, *args, **kwargs: fn(layer, carry, *args, **kwargs)
         return lambda init, /, *args, **kwargs: scan_sliced(
-            body, init, self._sliced(fn, 2, args, kwargs), options
+            body, init, self._sliced(fn, 2, args, kwargs, is_scanned), options
         )
 
-    def vmap_via(self, fn: Callable) -> Callable:
-        return lambda *args, **kwargs: map_sliced(fn, self._sliced(fn, 1, args, kwargs))
+    def vmap_via(self, fn: Callable, *, is_scanned: Selection = True) -> Callable:
+        return lambda *args, **kwargs: map_sliced(fn, self._sliced(fn, 1, args, kwargs, is_scanned))
 
     def _dimension(self, leaf: Any) -> int | None:
         """Where `leaf` has the layer axis, or None if the layers share it."""

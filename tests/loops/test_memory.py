@@ -221,5 +221,33 @@ def test_report_reads_as_a_table():
     assert found["save_block_internals=('hidden',)"].saved == ("hidden",)
     assert found["offload"].host_memory == (12 + 48) * MIB
     assert "Nothing fits" in str(report(recurrent, Policy(memory_budget=1)))
-    with pytest.raises(ValueError, match="exactly one loop"):
-        jx.remat_report(jnp.sin, 1.0)
+    assert str(jx.remat_report(jnp.sin, 1.0)).startswith("The gradient of sin")
+
+
+def test_a_budget_holds_with_random_numbers_in_the_body():
+    def loss(a, x, keys):
+        step = lambda x, key: x - 0.01 * a * x + 0.1 * a * jax.random.normal(key, x.shape)
+        return (jx.fold(step, "t", remat="512KiB")(x, keys) ** 2).sum()
+
+    args = (spec(), spec(8192), jax.random.split(jax.random.key(0), 200))
+    assert temporaries(jax.grad(loss), args) <= 512 * 1024
+
+
+def test_an_inner_budget_counts_at_what_it_uses():
+    def loss(a, x):
+        inner = jx.fold(lambda x: jnp.sin(a * x), 100, remat="1MiB")
+        return jx.fold(lambda x: jnp.tanh(inner(x)), 50, remat="2MiB")(x).sum()
+
+    assert temporaries(jax.grad(loss), (spec(), spec(8192))) <= 2 * MIB
+
+
+def test_dropped_outputs_take_no_memory():
+    def memory(length):
+        def loss(a, x):
+            step = lambda x: (jnp.sin(a * x), x * x)
+            scan = jx.scan(step, length, remat=Policy(checkpoints=8), save_every=length // 4)
+            return (scan(x)[1] ** 2).sum()
+
+        return temporaries(jax.grad(loss), (spec(), spec(4096)))
+
+    assert memory(10_000) == memory(100) < 40 * 4096 * 4

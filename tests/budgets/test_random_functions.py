@@ -1,0 +1,8 @@
+import pytest
+
+from tests.budgets import random_functions
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_random_gradients_fit_their_budgets(number):
+    assert random_functions.attempt(number)
