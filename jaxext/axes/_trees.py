@@ -184,8 +184,8 @@ def slice_arguments(
             origin = "" if source is None else f", taken from {where(source)}"
             raise ValueError(
                 f"{where(path)} has {found} {length}, but the axis {name!r} has size {size}"
-                f"{origin}. Make the sizes agree. To pass the array whole, close over it, or reject "
-                "it with `is_scanned` or `is_mapped`."
+                f"{origin}. Make the sizes agree. To pass the array whole, close over it, or "
+                "reject it with `is_scanned` or `is_mapped`."
             )
         arrays.append(jnp.asarray(array))
         dims.append(dim)

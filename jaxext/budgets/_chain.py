@@ -39,7 +39,7 @@ Steps = tuple[Run | Redo, ...]
 
 
 class ChainPlan(NamedTuple):
-    """`memory` is an estimate, `work` is 1 with no recomputation, and no `steps` keep everything."""
+    """`memory` is an estimate, and `work` is 1 with no reruns. Without `steps`, all is kept."""
 
     steps: Steps
     memory: int

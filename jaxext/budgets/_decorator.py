@@ -40,8 +40,8 @@ def trace_call(run: Callable[[], PyTree]) -> tuple[Jaxpr, list[Array], Skeleton]
 def apply(budget: Budget, jaxpr: Jaxpr, arrays: Sequence[Array]) -> list[Array]:
     if obstacle := obstacle_to_rerun(jaxpr):
         error = NotImplementedError(
-            f"{budget.name} {obstacle.replace('the loop', 'it')}, so it cannot be run again for its "
-            "gradient. Pass that state as an argument and a result, or do that part outside."
+            f"{budget.name} {obstacle.replace('the loop', 'it')}, so it cannot be run again for "
+            "its gradient. Pass that state as an argument and a result, or do that part outside."
         )
         return refuse_reverse_mode(call(jaxpr, *arrays), error)
     if not any(isinstance(x, _compat.core.Tracer) for x in arrays):

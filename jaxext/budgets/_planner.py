@@ -12,7 +12,7 @@ from jaxext.budgets._cuts import cut
 from jaxext.budgets._graph import Graph, has_loops, variables
 from jaxext.budgets._loops import loop_block
 from jaxext.budgets._sweeps import ChainSweeps
-from jaxext.loops._fit import Fit, Seed, fit, measure, nothing_fits
+from jaxext.loops._fit import Fit, Seed, fit, margin, measure, nothing_fits
 from jaxext.loops._jaxprs import Jaxpr, Mask, call, is_inexact, trace
 from jaxext.loops._passes import Passes, Planned
 from jaxext.loops._step import EVERYTHING
@@ -98,7 +98,7 @@ class FunctionPlanner:
         chain = self.chain
         is_fused = any(x.fused or x.eqn.primitive.name == "fused" for x in self.graph.nodes)
         plain = chain.plain if is_fused or chain.plain.memory <= 2 * budget else None
-        memory_of = functools.partial(self._memory, budget=budget, seeds=seeds)
+        memory_of = lambda plan: self._memory(plan, budget - margin(()), seeds) + margin(())
         is_long = len(self.graph.nodes) > _LONG
         best = fit(budget, chain.within, lambda: chain.smallest, memory_of, plain, is_long)
         if (

@@ -86,9 +86,9 @@ def _check_unchanged(
         if is_state and is_array(leaf) and now.get(path, leaf) is not leaf:
             where = jax.tree_util.keystr(path[1:])
             raise ValueError(
-                f"The body of the loop changes its argument {where} in place, and that change would "
-                "be lost. Put the object in the carry and return it, or return its new state as an "
-                "output."
+                f"The body of the loop changes its argument {where} in place, and that change "
+                "would be lost. Put the object in the carry and return it, or return its new state "
+                "as an output."
             )
 
 

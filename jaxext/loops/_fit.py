@@ -83,7 +83,7 @@ def measure(
 
 
 def margin(carry: Sequence[Aval]) -> int:
-    """What a loop leaves spare. The program around it may cost it one more copy of its carry."""
+    """What is left spare: the program around may add scalars, and a copy of a loop's carry."""
     return 1024 + device_bytes(carry)
 
 

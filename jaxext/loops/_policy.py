@@ -182,7 +182,8 @@ class ScanCheckpointPolicy:
             raise ValueError(
                 f"`remat` must be a bool, one of {list(_PRESETS)}, a size such as '512MiB', a "
                 "ScanCheckpointPolicy or a policy from jax.checkpoint_policies, got "
-                f"{remat_policy!r}. For a number of carries, pass ScanCheckpointPolicy(checkpoints=k)."
+                f"{remat_policy!r}. For a number of carries, pass "
+                "ScanCheckpointPolicy(checkpoints=k)."
             )
         return ScanCheckpointPolicy(**_PRESETS[remat_policy])
 

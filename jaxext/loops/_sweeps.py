@@ -236,7 +236,7 @@ class _Reversal:
         return [compact(group) for group in self.loop.inputs(spread(results, self.pullback.gives))]
 
     def _visit(
-        self, block: Index, stack: Checkpoints, tape: list[Array], totals: _Totals
+        self, block: Array, stack: Checkpoints, tape: list[Array], totals: _Totals
     ) -> PyTree:
         """Reach `block` from the top checkpoint, and reverse it."""
         # The forward pass taped the last block, so the loops that would prepare it are empty.

@@ -76,7 +76,7 @@ def typical_loop(step: Step, init: PyTree, axis: Axis, policy: ScanCheckpointPol
 def run_unrolled(
     steps: Sequence[Step], init: PyTree, axis: Axis, policy: ScanCheckpointPolicy
 ) -> tuple[PyTree, list[PyTree]]:
-    """Run `steps` in order under a policy with no budget. It gives the last carry and each output."""
+    """The last carry and each output of `steps`, under a policy that has no budget."""
     plan = fixed_plan(policy, len(steps))
     alone = plan.block == 1 and plan.blocks > 1 and (plan.throughout or plan.saves is NOTHING)
     between = plan.saves if plan.throughout else NOTHING

@@ -202,8 +202,8 @@ def _rule(remat: Remat, max_steps: int | None) -> Schedule | int | None:
         return Schedule(1, max((max_steps or 2**24).bit_length(), 1))
     if max_steps is None:
         raise ValueError(
-            f"With `remat={remat!r}` the memory depends on the number of steps, so `max_steps` must "
-            "be given. Or leave `remat` out, which needs no bound."
+            f"With `remat={remat!r}` the memory depends on the number of steps, so `max_steps` "
+            "must be given. Or leave `remat` out, which needs no bound."
         )
     most = max(max_steps, 1)
     blocks = math.isqrt(most) if policy.nested is True else min(policy.nested or 1, most)
@@ -255,7 +255,7 @@ def while_loop(
 
     def test(state: tuple[Arrays, Array | None]) -> Array:
         found = take_arrays(cond(traced.carry.fill(state[0])))[0]
-        if len(found) != 1 or jnp.shape(found[0]) or jnp.result_type(found[0]) != bool:
+        if len(found) != 1 or jnp.shape(found[0]) or jnp.result_type(found[0]) != jnp.bool_:
             raise TypeError(f"`cond` must return one bool scalar, but returned {types(found)}.")
         return (
             found[0] if state[1] is None or max_steps is None else found[0] & (state[1] < max_steps)

@@ -178,3 +178,27 @@ def test_haliax_arrays_come_back_as_haliax_arrays():
         doubled = over(lambda x: 2 * x, axes[1])(x)
         assert doubled.axes == (axes[1], axes[0], axes[2])
         assert_array_equal(doubled.rearrange(axes).array, 2 * X)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("remat", [False, True, "nested", "4KiB"])
+def test_save_every_keeps_the_last_output_of_each_group(remat, reverse):
+    xs = jnp.linspace(0, 1, 11)
+
+    def loss(scan, a):
+        carry, ys = scan(lambda c, x: (jnp.sin(a * c + x), c * x))
+        return carry + (ys**2).sum(), ys
+
+    def plain(step):
+        carry, ys = jax.lax.scan(step, 1.0, xs, reverse=reverse)
+        return carry, ys[2::3]
+
+    ours = lambda step: jx.scan(step, 11, remat=remat, reverse=reverse, save_every=3)(1.0, xs)
+    found, expected = (jax.value_and_grad(loss, 1, has_aux=True)(f, 0.7) for f in (ours, plain))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), found, expected)
+
+
+@pytest.mark.parametrize("every", [0, -1, 1.5, True, None])
+def test_a_bad_save_every(every):
+    with pytest.raises(ValueError, match="`save_every` must be"):
+        jx.scan(lambda c: (c, c), 4, save_every=every)

@@ -21,7 +21,8 @@ FUNCTIONS = """
     jnp.cumsum({a}, 0) / 8; jnp.roll({a}, 1, 0) + jnp.roll({b}, -1, 1) - {a}; jax.nn.relu({a} @ w)
     {a} + 0.1 * w * jax.random.normal(jax.random.fold_in(key, {k}), w.shape)
     jnp.where(jax.random.bernoulli(jax.random.fold_in(key, {k}), 0.9, w.shape), {a}, 0)
-    jnp.fft.irfft(jnp.fft.rfft({a}) * w[:, :33]); jnp.concatenate([{a}, {b}]).T @ jnp.tile(w, (2, 1))
+    jnp.fft.irfft(jnp.fft.rfft({a}) * w[:, :33])
+    jnp.concatenate([{a}, {b}]).T @ jnp.tile(w, (2, 1))
     lax.conv({a}[None, None], w[None, None, :3, :3], (1, 1), 'SAME')[0, 0]
     jnp.sin({a}[:, :, None] * w[0, :8]).mean(2); {a}[jnp.arange(64) * 5 % 64] * {b}
     {a}.at[jnp.arange(64) // 2].add({b}); jax.nn.logsumexp({a}, 0) * {b} / 4
@@ -70,10 +71,9 @@ def numbered(number):
     """The source of a function. An odd number gives the body of a loop of `length` steps."""
     rng, is_loop = random.Random(number), number % 2
     count, depth = (rng.randint(1, 4), 0) if is_loop else (rng.randint(3, 9), 2)
-    return (
-        f"length, share = {rng.choice([8, 50, 200]) * is_loop}, {rng.choice([0.7, 0.4, 0.2, 0.1])}\n"
-        + _function(rng, "function(w, x, key)", ["x"], count, depth)
-    )
+    length, share = rng.choice([8, 50, 200]) * is_loop, rng.choice([0.7, 0.4, 0.2, 0.1])
+    function = _function(rng, "function(w, x, key)", ["x"], count, depth)
+    return f"length, share = {length}, {share}\n{function}"
 
 
 def _repeat(steps, step, x):
