@@ -1,11 +1,10 @@
 """The public names and signatures are those in public_api.txt, and docs/api.md names them all.
 
-A line that goes or changes there breaks somebody's code. After a deliberate change, write the file
-again with `python -m tests.test_public_api`, and read the diff.
+The file only grows. A function that gains an optional argument keeps its old line beside the new
+one. After a deliberate change, add the new lines with `python -m tests.test_public_api`.
 """
 
 import collections
-import difflib
 import enum
 import importlib
 import inspect
@@ -111,10 +110,20 @@ def listing():
     )
 
 
+def extends(new, old):
+    """Whether a signature is another with more keyword-only arguments, which have defaults."""
+    (name, _, before), (same, _, after) = (x.removesuffix(")").partition("(") for x in (old, new))
+    before, after = before.split(", "), after.split(", ")
+    added = [x for x in after if x not in before]
+    first = next((k for k, x in enumerate(after) if x.startswith("*")), len(after))
+    is_optional = all(x == "*" or ("=" in x and after.index(x) > first) for x in added)
+    return name == same and is_optional and [x for x in after if x in before] == before
+
+
 def test_the_api_is_as_listed():
     listed, found = LISTING.read_text("utf-8").splitlines(), listing().splitlines()
-    changes = "\n".join(difflib.unified_diff(listed, found, "listed", "found", lineterm="", n=0))
-    assert not changes, f"{changes}\n\n{__doc__}"
+    assert not [x for x in found if x not in listed], __doc__
+    assert not [x for x in listed if x not in found and not any(extends(y, x) for y in found)]
 
 
 def test_the_reference_names_everything():
@@ -139,4 +148,9 @@ def test_the_reference_gives_true_signatures():
 
 
 if __name__ == "__main__":
-    LISTING.write_text(listing(), "utf-8")
+    lines, place = LISTING.read_text("utf-8").splitlines(), 0
+    for line in listing().splitlines():
+        if line not in lines:
+            lines.insert(place, line)
+        place = lines.index(line) + 1
+    LISTING.write_text("".join(f"{line}\n" for line in lines), "utf-8")

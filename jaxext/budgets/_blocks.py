@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxext import _compat
 from jaxext._compat import core
 from jaxext.budgets._graph import Graph, Node
 from jaxext.loops._cost import device_bytes
 from jaxext.loops._jaxprs import Jaxpr, Mask, call, compact, pick, present, spread
 from jaxext.loops._loop import Loop
+from jaxext.loops._order import fence
 from jaxext.loops._passes import Cotangents, Passes
 from jaxext.loops._plan import saving
 from jaxext.loops._policy import as_policy
@@ -59,28 +59,6 @@ class Block:
     outputs: Sequence[core.Var]
     work: float
     options: Sequence[Option]
-
-
-def fence(values: Sequence[Array], after: Sequence[Array], is_cheap: Mask) -> list[Array]:
-    """`values`, which XLA may not use before it has `after`, nor take for what they were.
-
-    Where XLA ignores barriers, the values pass through a test that always holds. That may copy
-    them, so it is only done to those for which it `is_cheap`.
-    """
-    if _compat.keeps_barriers():
-        return list(jax.lax.optimization_barrier((list(values), list(after)))[0])
-    signals = [x for x in after if jnp.size(x) and jnp.issubdtype(jnp.result_type(x), jnp.floating)]
-    if not signals:
-        return list(values)
-    first = sum(jnp.ravel(x)[0].astype(jnp.float32) for x in signals)
-    holds = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(first), jnp.int32) | 1 != 0
-    varying = lambda x: _compat.varying_axes(jax.typeof(x))
-    return [
-        _compat.weak_as(jnp.where(holds, x, jnp.zeros_like(x)), jax.typeof(x))
-        if cheap and varying(holds) <= varying(x)
-        else x
-        for x, cheap in zip(values, is_cheap, strict=True)
-    ]
 
 
 def cheap_to_copy(values: Sequence[Array], is_temporary: Mask, after: Sequence[Array]) -> Mask:
@@ -139,7 +117,11 @@ class Levels:
         rerun = (
             x for x in _rerun(graph, span, ()) if not x.needs.results and not x.needs.inner_bytes
         )
-        costly = [x for x in rerun if x.work >= _COSTLY * size(x) > 0]
+        # JAX fails to save a complex value by its name.
+        is_real = lambda node: (
+            not any(jnp.issubdtype(x.aval.dtype, jnp.complexfloating) for x in node.eqn.outvars)
+        )
+        costly = [x for x in rerun if x.work >= _COSTLY * size(x) > 0 and is_real(x)]
         costly.sort(key=lambda node: -node.work / size(node))
         self.groups: list[list[Node]] = []
         total, room = sum(map(size, costly)), 0.0

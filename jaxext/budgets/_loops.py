@@ -46,7 +46,7 @@ def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
         planner = Planner(dataclasses.replace(loop, step=step), wrt)
         for costs in map(planner.costs, policies):
             for x in costs.spectrum(planner.loop):
-                build = functools.partial(Sweeps, planner.loop, x.plan, costs.step)
+                build = functools.partial(Sweeps, planner.loop, x.plan, costs.step, is_part=True)
                 keeps = describe(x.plan) + (", and plans each step" if more else "")
                 yield Option(x.stored, x.memory, (x.work - 1) * work + more * length, build, keeps)
 
@@ -68,7 +68,7 @@ def _while_options(source: _while.While, wrt: Mask, variants: Variants) -> Itera
     for step, more in [(loop.step, 0), *variants(loop.step, loop.perturbed(wrt)[0])]:
         planner = Planner(dataclasses.replace(loop, step=step), wrt)
         for x in _while.options(source, planner):
-            build = functools.partial(_while.WhileSweeps, source, planner, x.schedule)
+            build = functools.partial(_while.WhileSweeps, source, planner, x.schedule, is_part=True)
             keeps = "{1} checkpoints, the carry of {0} steps".format(*x.schedule)
             # Each schedule runs every step twice, as the loop would with no budget.
             yield Option(x.stored, x.memory, (x.work - 2) * work + more * loop.length, build, keeps)

@@ -9,10 +9,11 @@ from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import core
-from jaxext.budgets._blocks import cheap_to_copy, fence
+from jaxext.budgets._blocks import cheap_to_copy
 from jaxext.budgets._chain import Chain, Redo, Run, Steps, walk
 from jaxext.budgets._graph import lookup, variables
 from jaxext.loops._jaxprs import call, is_inexact
+from jaxext.loops._order import fence
 from jaxext.loops._passes import Cotangents, quietly, staged
 
 Env = dict[core.Var, Array]

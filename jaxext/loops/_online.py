@@ -114,13 +114,13 @@ class Online:
         go, devices = any_lane_p.bind(go), self._devices(go)
         return lax.pmax(go.astype(np.int32), devices) > 0 if devices else go
 
-    def start(self, carries: Sequence[Array]) -> Saved:
-        """What is saved before any step has run."""
+    def start(self, carries: Sequence[Array], when: Callable[[Arrays], Arrays] = list) -> Saved:
+        """What is saved before any step has run. The empty buffers pass through `when`."""
         (chunk, slots), zero = self.schedule, jnp.int32(0)
         state = [*map(jnp.asarray, carries), jnp.asarray(self.test(list(carries)))]
-        states = write(allocate(slots + 1, types(state)), zero, state)
+        states = write(when(allocate(slots + 1, types(state))), zero, state)
         stack = Stack(states, jnp.zeros(slots + 1, np.int32), jnp.zeros(slots, np.int32), zero)
-        return Saved(stack, allocate(chunk, types(state)), zero)
+        return Saved(stack, when(allocate(chunk, types(state))), zero)
 
     def advance(
         self, saved: Saved, final: Arrays, stop: Array | np.int32 = _NEVER

@@ -13,6 +13,7 @@ from jaxext._compat import weak_as
 from jaxext.loops._buffers import allocate, is_on_host, move, on_host, read, write
 from jaxext.loops._jaxprs import Aval, T, as_rerun, call, compact, pick, present, spread
 from jaxext.loops._loop import Loop
+from jaxext.loops._order import late
 from jaxext.loops._passes import Cotangents
 from jaxext.loops._plan import Plan
 from jaxext.loops._schedule import traced_stride
@@ -65,9 +66,13 @@ class Layout:
 
 
 class Sweeps:
-    """Both passes of `plan`. A *position* counts steps in the order in which they run."""
+    """Both passes of `plan`. A *position* counts steps in the order in which they run.
 
-    def __init__(self, loop: Loop, plan: Plan, step: SplitStep) -> None:
+    With `is_part`, other code shares the budget, so buffers are made only when they are needed.
+    """
+
+    def __init__(self, loop: Loop, plan: Plan, step: SplitStep, is_part: bool = False) -> None:
+        self.late = late if is_part else lambda zeros, _: zeros
         self.loop, self.plan, self.step = loop, plan, step
         self.layout = Layout(loop, plan, step)
         self.forward_bar = loop.bar("forward")
@@ -162,16 +167,18 @@ class Sweeps:
             return carry, loop.write_outputs(ys, index, y), kept, copies, tape
 
         stacked = (allocate(loop.length, avals) for avals in (layout.internals, layout.inputs))
-        state: PyTree = (init, loop.allocate_outputs(), *stacked, [])
+        state: PyTree = (init, *self.late((loop.allocate_outputs(), *stacked), args), [])
         stack = None
         if layout.slots:
             zero = jnp.int32(0)
             blocks = jnp.zeros(layout.slots, jnp.int32)
-            stack = Checkpoints(allocate(layout.slots, layout.carries), blocks, zero)
+            stack = Checkpoints(
+                self.late(allocate(layout.slots, layout.carries), args), blocks, zero
+            )
             stack, state = self.descend(stack, zero, last, run, state)
             if layout.direct:
                 stack = _push(stack, jnp.int32(last), state[0])
-        state = (*state[:-1], allocate(plan.block, layout.tape))
+        state = (*state[:-1], self.late(allocate(plan.block, layout.tape), args))
         carry, ys, kept, copies, tape = self.repeat(
             self.start(last), loop.length, plan.block, run, state
         )
@@ -214,13 +221,14 @@ class _Reversal:
 
     def run(self) -> list[Array]:
         consts, carry, xs = self._grouped(self.pullback.jaxpr.out_avals)
-        totals = _Totals(
-            [ad.zeros_like_aval(aval) for aval in consts],
-            [
-                ad.zeros_like_aval(a) if ct is None else ct
-                for ct, a in zip(self.final_cts, carry, strict=True)
-            ],
+        zeros = _Totals(
+            list(map(ad.zeros_like_aval, consts)),
+            list(map(ad.zeros_like_aval, carry)),
             allocate(self.loop.length, xs, self.total_dims),
+        )
+        totals = self.sweeps.late(zeros, (self.final_cts, self.y_cts))
+        totals = totals._replace(
+            carry=spread(compact(self.final_cts), present(self.final_cts), totals.carry)
         )
         stack, tape, blocks = self.saved.checkpoints, self.saved.tape, self.plan.blocks
         if stack is None:

@@ -37,6 +37,7 @@ from jaxext.loops._jaxprs import (
 )
 from jaxext.loops._loop import Loop
 from jaxext.loops._online import Arrays, Online, Saved, Schedule, sums_over_devices
+from jaxext.loops._order import late
 from jaxext.loops._passes import Cotangents, Planned
 from jaxext.loops._policy import Remat, as_policy
 from jaxext.loops._routine import routine_p
@@ -73,9 +74,12 @@ class While:
 
 
 class WhileSweeps:
-    """Both passes of a `While`. `planner` is for its body."""
+    """Both passes of a `While`. `planner` is for its body, and `is_part` as in `Sweeps`."""
 
-    def __init__(self, source: While, planner: Planner, schedule: Schedule) -> None:
+    def __init__(
+        self, source: While, planner: Planner, schedule: Schedule, is_part: bool = False
+    ) -> None:
+        self.late = late if is_part else lambda zeros, _: zeros
         self.loop, self.step, self.schedule = source.loop, planner.costs(NOTHING).step, schedule
         self.cond, self.n = source.eqn.params["cond_jaxpr"], source.eqn.params["cond_nconsts"]
 
@@ -91,7 +95,8 @@ class WhileSweeps:
 
     def forward(self, args: Sequence[Array]) -> tuple[Arrays, Saved]:
         online, init = self._online(args, self.cond, self.step.advance)
-        saved, final = online.advance(online.start(init), list(map(jnp.asarray, init)))
+        empty = online.start(init, lambda zeros: self.late(zeros, args))
+        saved, final = online.advance(empty, list(map(jnp.asarray, init)))
         return list(map(_compat.weak_as, final, self.loop.step.out_avals)), saved
 
     def backward(self, args: Sequence[Array], saved: Saved, cotangents: Cotangents) -> Cotangents:
@@ -103,7 +108,7 @@ class WhileSweeps:
             found = call(pullback.jaxpr, *pick([*consts, *carries], self.step.reads), *seeds)
             return found[:count], found[count:]
 
-        zeros = list(map(ad_util.zeros_like_aval, pullback.jaxpr.out_avals))
+        zeros = self.late(list(map(ad_util.zeros_like_aval, pullback.jaxpr.out_avals)), cotangents)
         given = pick(cotangents, pullback.takes)
         seeds = spread(compact(given), present(given), zeros[count:])
         totals, firsts = online.reverse(saved, pull, zeros[:count], list(map(jnp.asarray, seeds)))
