@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from jaxtyping import Array
+import jax
+from jaxtyping import Array, PyTree
 
 from jaxext.budgets._blocks import Straight, straight_block
 from jaxext.budgets._chain import Chain, ChainPlan
@@ -13,8 +14,8 @@ from jaxext.budgets._graph import Graph, has_loops, variables
 from jaxext.budgets._loops import loop_block
 from jaxext.budgets._sweeps import ChainSweeps
 from jaxext.loops._fit import Fit, Seed, fit, margin, measure, nothing_fits
-from jaxext.loops._jaxprs import Jaxpr, Mask, call, is_inexact, trace
-from jaxext.loops._passes import Passes, Planned
+from jaxext.loops._jaxprs import Jaxpr, Mask, call, is_inexact, pick, spread, trace
+from jaxext.loops._passes import Cotangents, Passes, Planned
 from jaxext.loops._step import EVERYTHING
 
 #: What an estimate is multiplied by where XLA cannot be asked, as inside `shard_map`.
@@ -23,6 +24,26 @@ _UNCHECKED = 1.25
 _SHARES = (1 / 2, 1 / 5, 1 / 16, 1 / 64)
 #: A function of more operations takes long to compile, so the first plan that fits will do.
 _LONG = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class _AsCalled:
+    """The passes as `jax.grad` gets to them. Even the order of its operations sways XLA's count."""
+
+    advance: Callable[[Sequence[Array]], list[Array]]
+    wrt: Mask
+    seeded: Mask
+
+    def forward(self, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
+        def run(*chosen: Array) -> tuple[list[Array], list[Array]]:
+            outputs = self.advance(spread(chosen, self.wrt, args))
+            return pick(outputs, self.seeded), outputs
+
+        _, pullback, outputs = jax.vjp(run, *pick(args, self.wrt), has_aux=True)
+        return outputs, pullback
+
+    def backward(self, args: Sequence[Array], saved: PyTree, cotangents: Cotangents) -> Cotangents:
+        return spread(saved(pick(cotangents, self.seeded)), self.wrt)
 
 
 class FunctionPlanner:
@@ -63,20 +84,29 @@ class FunctionPlanner:
     def _plain(self) -> Passes:
         return Straight(self.jaxpr, self.wrt, EVERYTHING)
 
-    def following(self, plan: ChainPlan) -> Jaxpr:
-        """The function, in a form whose gradient follows a plan."""
-
+    def _applied(self, plan: ChainPlan) -> Callable[[Sequence[Array]], list[Array]]:
         def passes(wrt: Mask) -> Passes:
             is_covered = all(ours or not asked for ours, asked in zip(self.wrt, wrt, strict=True))
             return self.passes(plan) if is_covered else Straight(self.jaxpr, wrt, EVERYTHING)
 
         routine = Planned.of("step", self.jaxpr, passes, lambda jaxpr, args: call(jaxpr, *args))
-        return trace(lambda *args: routine.bind(self.jaxpr, args), self.jaxpr.in_avals)
+        return functools.partial(routine.bind, self.jaxpr)
+
+    def following(self, plan: ChainPlan) -> Jaxpr:
+        """The function, in a form whose gradient follows a plan."""
+        apply = self._applied(plan)
+        return trace(lambda *args: apply(args), self.jaxpr.in_avals)
 
     def _memory(self, plan: ChainPlan, budget: int, seeds: Sequence[Seed] | None) -> int:
         """The most that the gradient takes, with the function's value or without."""
         outputs = self.jaxpr.out_avals
-        ask = functools.partial(measure, self.passes(plan), self.jaxpr.in_avals, outputs)
+
+        def ask(seeds: Sequence[Seed], with_value: bool = True) -> int | None:
+            pairs = zip(seeds, outputs, strict=True)
+            seeded = [seed is not Seed.NONE and is_inexact(aval) for seed, aval in pairs]
+            passes = _AsCalled(self._applied(plan), self.wrt, seeded)
+            return measure(passes, self.jaxpr.in_avals, outputs, seeds, with_value)
+
         alone = seeds or [Seed.LOSS] * len(outputs)
         if not seeds and is_inexact(outputs[0]) and not outputs[0].shape:
             alone = [Seed.LOSS, *[Seed.NONE] * (len(outputs) - 1)]  # The others are `aux`.

@@ -70,7 +70,7 @@ def _function(rng, head, names, count, depth):
 def numbered(number):
     """The source of a function. An odd number gives the body of a loop of `length` steps."""
     rng, is_loop = random.Random(number), number % 2
-    count, depth = (rng.randint(1, 4), 0) if is_loop else (rng.randint(3, 9), 2)
+    count, depth = (rng.randint(1, 3), 0) if is_loop else (rng.randint(2, 6), 2)
     length, share = rng.choice([8, 50, 200]) * is_loop, rng.choice([0.7, 0.4, 0.2, 0.1])
     function = _function(rng, "function(w, x, key)", ["x"], count, depth)
     return f"length, share = {length}, {share}\n{function}"
@@ -87,6 +87,7 @@ def _loss(source, budget):
     function, length = names["function"], names["length"]
 
     def loss(w, x, key):
+        x = x + w
         if not length:
             return (function(w, x, key) ** 2).sum()
         step = lambda x, i: function(w, x, jax.random.fold_in(key, i))
