@@ -20,3 +20,5 @@ jobs:
             3.11
             3.12
       - run: .ci/run
+        env:
+          JAXEXT_REQUIRE_TPU: "1"
