@@ -1,10 +1,11 @@
-"""Fine-tune a pretrained GPT-2 on a text file, with the layers' gradient under a memory budget.
+"""Fine-tune a pretrained GPT-2 on a text file, with its gradient under a memory budget.
 
     pip install ".[gpt2]"
     python examples/finetune_gpt2.py --text book.txt --budget 256MiB --out tuned
 
-It prints what each checkpoint plan would cost, the memory that XLA takes with and without the
-budget, and the loss on the last tenth of the text, which is held out, before and after training.
+The budget is one line, `jx.checkpoint` on the loss of the whole model. It prints the plan, the
+gradient's measured memory and time at three budgets and with none, and the loss on the last tenth
+of the text, which is held out, before and after training.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import gpt2
 import jax
 import numpy as np
 import optax
-from measure import temporary_bytes
+from measure import seconds, temporary_bytes
 from text_file import read_text
 
 import jaxext as jx
@@ -47,51 +48,50 @@ def held_out_loss(model, tokens, batch, length):
     return float(np.mean([loss(model, tokens) for tokens in batches]))
 
 
-def gradient_memory(loss, *args):
-    """The bytes of temporary memory that XLA takes for a gradient. Nothing is run."""
-    compiled = jax.jit(jax.value_and_grad(loss)).lower(*args).compile()
-    return temporary_bytes(compiled)
+def budgeted_loss(budget):
+    return jx.checkpoint(gpt2.GPT2.loss, memory_budget=budget)
 
 
-def compare_memory(model, tokens):
-    """Print the memory of the whole model and of the layers, which the budget covers."""
-    x = jax.eval_shape(gpt2.GPT2.embed, model, tokens["pos", :-1])
-    print(jx.remat_report(model.h.fold, x))
-    layers = lambda inputs: inputs[0].fold(inputs[1]).sum().scalar()
-    memory = {}
-    print(f"\n{'temporary memory':18}{'layers':>12}{'whole model':>14}")
-    for name, variant in (("with the budget", model), ("without", model.with_remat(False))):
-        part = gradient_memory(layers, (variant.h, x))
-        whole = gradient_memory(gpt2.GPT2.loss, variant, tokens)
-        print(f"{name:18}{part / MIB:8.1f} MiB{whole / MIB:10.1f} MiB")
-        memory[name] = part
-    budget = model.h.gradient_checkpointing.memory_budget
-    verdict = "held" if memory["with the budget"] <= budget else "was exceeded"
-    print(f"The layers' budget of {budget / MIB:.1f} MiB {verdict}.\n")
-    return memory
+def compare_budgets(loss, model, tokens):
+    """Print the gradient's cost with no budget, with that of `loss`, and with two in between."""
+    report = jx.remat_report(loss, model, tokens)
+    print(f"{report}\n\n{'budget':>12}{'memory':>14}{'time':>10}")
+
+    def measure(loss, budget=None):
+        compiled = jax.jit(jax.value_and_grad(loss)).lower(model, tokens).compile()
+        memory, time = temporary_bytes(compiled), seconds(compiled, model, tokens, rounds=3)
+        label = f"{budget / MIB:.1f} MiB" if budget else "none"
+        print(f"{label:>12}{memory / MIB:10.1f} MiB{time:8.2f} s", flush=True)
+        return memory
+
+    plain, budget = measure(gpt2.GPT2.loss), report.chosen.policy.memory_budget
+    for thirds in (2, 1) if budget < plain else ():
+        between = budget + (plain - budget) * thirds // 3
+        measure(budgeted_loss(between), between)
+    return {"without": plain, "with the budget": measure(loss, budget)}
 
 
-def train(model, batches, steps, rate):
+def train(loss, model, batches, steps, rate):
     schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 10, steps + 1)
     optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(model, state, tokens):
-        loss, gradient = jax.value_and_grad(gpt2.GPT2.loss)(model, tokens)
+        value, gradient = jax.value_and_grad(loss)(model, tokens)
         change, state = optimiser.update(gradient, state)
-        return optax.apply_updates(model, change), state, loss
+        return optax.apply_updates(model, change), state, value
 
     state = optimiser.init(model)
     for step in range(steps):
-        model, state, loss = update(model, state, batches())
-        print(f"step {step + 1:4}  loss {float(loss):.3f}", flush=True)
+        model, state, value = update(model, state, batches())
+        print(f"step {step + 1:4}  loss {float(value):.3f}", flush=True)
     return model
 
 
 def finetune(options):
     text = read_text(options.text)
-    policy = jx.ScanCheckpointPolicy(memory_budget=options.budget)
-    model = gpt2.load_model(options.model).with_remat(policy)
+    loss = budgeted_loss(options.budget)
+    model = gpt2.load_model(options.model)
     batch, length = options.batch, options.length
     if length > model.config.Pos.size:
         raise ValueError(f"--length is {length}, but the model takes {model.config.Pos.size}.")
@@ -101,10 +101,10 @@ def finetune(options):
     rng = np.random.default_rng(0)
     batches = lambda: windows(training, rng.integers(len(training) - length, size=batch), length)
 
-    memory = compare_memory(model, batches())
+    memory = compare_budgets(loss, model, batches())
     before = held_out_loss(model, held_out, batch, length)
-    print(f"Held-out loss before training: {before:.3f}", flush=True)
-    model = train(model, batches, options.steps, options.rate)
+    print(f"\nHeld-out loss before training: {before:.3f}", flush=True)
+    model = train(loss, model, batches, options.steps, options.rate)
     after = held_out_loss(model, held_out, batch, length)
     print(f"Held-out loss after training: {after:.3f}")
     if options.out:
@@ -123,7 +123,7 @@ def main(argv=None):
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
     add("--text", help="a text file (default: the documentation that ships with Python)")
-    add("--budget", default="256MiB", help="temporary memory for the layers' gradient")
+    add("--budget", default="256MiB", help="temporary memory for the gradient")
     add("--batch", type=positive, default=4, help="windows of text in a step")
     add("--length", type=positive, default=128, help="tokens in a window")
     add("--steps", type=positive, default=30, help="steps of Adam")

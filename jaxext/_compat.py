@@ -9,11 +9,12 @@ import re
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 _SUPPORTED = "jaxext supports jax 0.10.2 to 0.12.x"
 _ADVICE = "Upgrade jaxext, or install a supported JAX with `pip install 'jax>=0.10.2,<0.13'`."
@@ -24,7 +25,7 @@ if not (0, 10, 2) <= _VERSION < (0, 13):
     warnings.warn(f"{_SUPPORTED}, but this is jax {jax.__version__}. {_ADVICE}", stacklevel=2)
 
 
-def _lacks(what: Any) -> str:
+def _lacks(what: object) -> str:
     return f"{_SUPPORTED}, and jax {jax.__version__} lacks a part that it needs: {what}. {_ADVICE}"
 
 
@@ -39,7 +40,7 @@ def _internals() -> Iterator[None]:
 def _explained(module: types.ModuleType) -> types.ModuleType:
     """A stand-in for a module of JAX's, which says what to do about a missing name."""
 
-    def lookup(name: str) -> Any:
+    def lookup(name: str) -> object:
         if not hasattr(module, name):
             raise AttributeError(_lacks(f"`{module.__name__}.{name}`"))
         return getattr(module, name)
@@ -139,7 +140,7 @@ def register_linearization(primitive: core.Primitive, rule: Callable[..., Any]) 
     nonzero, the residuals, and `linear(residuals, *tangents)`."""
     structured = "structured_residuals" in ad.LinearizeTrace.__annotations__
 
-    def linearize(is_vjp: bool, nonzeros: Any, *primals: Any, **params: Any) -> Any:
+    def linearize(is_vjp: bool, nonzeros: Sequence[bool], *primals: Any, **params: Any) -> Any:
         out, moving, residuals, linear = rule(*primals, **params)
         if not structured:
             return out, moving, residuals, linear
@@ -152,7 +153,7 @@ def register_remat3(primitive: core.Primitive, rule: Callable[..., Any]) -> None
     """Register `rule(*args, **params)` for `jax_remat3`. It returns the output, what to save, and
     `again(saved, *args)`, which stands for the primitive when the backward pass recomputes."""
 
-    def split(context: Any, /, *args: Any, **params: Any) -> Any:
+    def split(context: object, /, *args: Any, **params: Any) -> Any:
         out, saved, again = rule(*args, **params)
         if isinstance(context, core.Trace):
             return out, saved, again
@@ -169,12 +170,12 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carries)
 
 
-def open_jaxpr(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr and the values of its `constvars`, whether or not it is closed."""
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr, getattr(jaxpr, "consts", ())
 
 
-def close_jaxpr(jaxpr: Any, consts: Sequence[Any] = ()) -> Jaxpr:
+def close_jaxpr(jaxpr: Jaxpr, consts: Sequence[Array] = ()) -> Jaxpr:
     """A jaxpr that can be called, with these values for its `constvars`."""
     if hasattr(jaxpr, "with_consts"):
         return jaxpr.with_consts(consts) if consts else jaxpr
@@ -230,7 +231,7 @@ _sealed_p.multiple_results = True
 _sealed_p.def_abstract_eval(lambda *avals, held: [var.aval for var in held.eqn.outvars])
 
 
-def without_local_refs(closed: Any) -> Jaxpr:
+def without_local_refs(closed: Jaxpr) -> Jaxpr:
     """The same function, with arrays for the refs that it makes.
 
     Discharging drops custom derivative rules, so their calls are sealed off meanwhile.
@@ -255,7 +256,7 @@ def without_local_refs(closed: Any) -> Jaxpr:
     )
 
 
-def transpose(closed: Any, known: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+def transpose(closed: Jaxpr, known: Sequence[Array], cotangents: Sequence[object]) -> list[Any]:
     """The cotangents of the arguments after `known`, in which a jaxpr is linear."""
     jaxpr, consts = open_jaxpr(closed)
     totals = [ad.ValAccum(var.aval.to_ct_aval()) for var in jaxpr.invars[len(known) :]]
@@ -290,7 +291,7 @@ def register_expansion(primitive: core.Primitive, inner: Callable[..., Jaxpr]) -
     )
 
 
-def register_call(primitive: core.Primitive, bind: Callable[..., Sequence[Any]]) -> None:
+def register_call(primitive: core.Primitive, bind: Callable[..., Sequence[Array]]) -> None:
     """Let `checkpoint`, `checkify` and high-level primitives see into a call of a `jaxpr`.
 
     `bind(jaxpr, args, **other_params)` applies it.
@@ -313,12 +314,12 @@ def register_call(primitive: core.Primitive, bind: Callable[..., Sequence[Any]])
     )
 
 
-def lowered(jaxpr: Any) -> Jaxpr:
+def lowered(jaxpr: Jaxpr) -> Jaxpr:
     """A closed jaxpr as it is when its high-level primitives have been expanded."""
     return pe.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
 
 
-def bind_again(eqn: Eqn, args: Sequence[Any], params: Params) -> list[Any]:
+def bind_again(eqn: Eqn, args: Sequence[Array], params: Params) -> list[Array]:
     """Apply the primitive of an equation, as if from the line that made it."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
@@ -353,7 +354,7 @@ def is_literal_array(x: object) -> bool:
     return type(x).__name__ == "TypedNdArray"
 
 
-def nbytes(aval: Any) -> int:
+def nbytes(aval: Aval) -> int:
     shape, dtype = physical_type(aval) if is_plain_array(aval) else ((0,), np.dtype(bool))
     return math.prod(shape) * dtype.itemsize
 
@@ -375,7 +376,7 @@ def weak_as(x: jax.Array, like: core.ShapedArray) -> jax.Array:
     return weaken(x) if like.weak_type and not jax.typeof(x).weak_type else x
 
 
-def equations(jaxpr: Any) -> Iterator[Eqn]:
+def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
     """The equations of a jaxpr, open or closed, and of each one inside it, once."""
     pending, seen = [open_jaxpr(jaxpr)[0]], set()
     while pending:
@@ -387,7 +388,7 @@ def equations(jaxpr: Any) -> Iterator[Eqn]:
                     pending.append(open_jaxpr(inner)[0])
 
 
-def without_constants(jaxpr: Any) -> core.Jaxpr:
+def without_constants(jaxpr: Jaxpr) -> core.Jaxpr:
     """A jaxpr that takes the constants of this one as its first arguments."""
     return pe.convert_constvars_jaxpr(open_jaxpr(jaxpr)[0])
 
@@ -397,7 +398,7 @@ def varying_axes(aval: Any) -> frozenset[Any]:
     return aval.mat.varying
 
 
-def vary(x: Any, axes: frozenset[Any]) -> Any:
+def vary(x: object, axes: frozenset[Hashable]) -> Any:
     """Mark `x` as varying along the `shard_map` axes in `axes` too."""
     missing = axes - varying_axes(jax.typeof(x))
     return core.pvary(x, tuple(sorted(missing, key=str))) if missing else x
@@ -478,7 +479,7 @@ def is_pallas_primitive(primitive: core.Primitive) -> bool:
     return any(primitive is x for module in modules for x in vars(module).values())
 
 
-def is_exporting(ctx: Any) -> bool:
+def is_exporting(ctx: LoweringContext) -> bool:
     """Whether a lowering rule is running for `jax.export`."""
     return ctx.module_context.lowering_parameters.for_export
 
@@ -491,7 +492,7 @@ def is_partitioned(ctx: Any) -> bool:
     return getattr(context, "num_devices", 1) > 1
 
 
-def user_frames(traceback: Any) -> Iterator[tuple[str, int]]:
+def user_frames(traceback: Traceback) -> Iterator[tuple[str, int]]:
     """The file and line of each frame of an equation's traceback that lies outside JAX."""
     for frame in source_info_util.user_frames(traceback):
         yield frame.file_name, frame.start_line
@@ -511,14 +512,14 @@ def hold_weakly(cls: type) -> None:
     weakref_cache_key_types.add(cls)
 
 
-def written_inputs(closed: Any) -> list[bool]:
+def written_inputs(closed: Jaxpr) -> list[bool]:
     """For each argument of a jaxpr, whether it is a ref that the jaxpr writes."""
     jaxpr, _ = open_jaxpr(closed)
     writes = [e.input for e in jaxpr.effects if isinstance(e, WriteEffect | AccumEffect)]
     return [any(var is written for written in writes) for var in jaxpr.invars]
 
 
-def replicate(x: Any) -> Any:
+def replicate(x: object) -> Any:
     """`x`, whole on each device of the explicit mesh axes that it is sharded over."""
     sharding = jax.typeof(x).sharding
     if all(axis is None for axis in sharding.spec):
@@ -526,7 +527,7 @@ def replicate(x: Any) -> Any:
     return jax.sharding.reshard(x, sharding.update(spec=jax.P()))
 
 
-def shard_like(x: Any, like: Any) -> Any:
+def shard_like(x: object, like: object) -> Any:
     """`x`, with the sharding over explicit mesh axes that the array or type `like` has."""
     sharding = getattr(jax.typeof(like) if isinstance(like, jax.Array) else like, "sharding", None)
     if not isinstance(sharding, jax.NamedSharding) or all(axis is None for axis in sharding.spec):
@@ -539,7 +540,7 @@ def shard_like(x: Any, like: Any) -> Any:
     )
 
 
-def free_refs() -> contextlib.AbstractContextManager[Any]:
+def free_refs() -> contextlib.AbstractContextManager[object]:
     """Let a traced function return a ref, as a loop's body does with one that it carries."""
     return config.mutable_array_checks(False)
 

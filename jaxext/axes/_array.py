@@ -3,7 +3,7 @@
 import importlib
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 import jax.core
@@ -36,7 +36,7 @@ def _operator(op: Callable, *, reflected: bool = False) -> Callable[..., "NamedA
 def _method(module: str, name: str) -> Callable:
     """The function `name` as a method. Its module imports this one, so it is found late."""
 
-    def method(self: "NamedArray", *args: PyTree, **kwargs: PyTree) -> Any:
+    def method(self: "NamedArray", *args: PyTree, **kwargs: PyTree) -> PyTree:
         function = getattr(importlib.import_module(module, __package__), name)
         return function(self, *args, **kwargs)
 
@@ -82,7 +82,7 @@ class NamedArray:
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("A NamedArray is immutable. Build a new one with jx.named.")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _unflatten, (self.axis_names, (self.array,))
 
     @property
@@ -170,7 +170,7 @@ class NamedArray:
     def __int__(self) -> int:
         return int(self.scalar())
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         if self.axis_names:
             raise TypeError(
                 "Converting a NamedArray would drop its names. "
@@ -178,7 +178,7 @@ class NamedArray:
             )
         return np.array(self.array, dtype=dtype, copy=copy)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> NoReturn:
         raise TypeError("A NamedArray has no first axis to iterate over. Use unbind(axis).")
 
     __getitem__ = _method("._indexing", "index")
@@ -246,7 +246,7 @@ NamedOrScalar: TypeAlias = NamedArray | ArrayLike
 _OPERAND_TYPES = (NamedArray, jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 
 
-def _unflatten(names: tuple[str, ...], leaves: Sequence[Any]) -> NamedArray:
+def _unflatten(names: tuple[str, ...], leaves: Sequence[Array]) -> NamedArray:
     # JAX and Equinox put None, specs and sentinels in place of leaves, so nothing is checked.
     result = object.__new__(NamedArray)
     object.__setattr__(result, "array", leaves[0])
@@ -262,7 +262,7 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def named(array: Any, axes: AxisSelection) -> NamedArray:
+def named(array: object, axes: AxisSelection) -> NamedArray:
     """Name the dimensions of `array`, with an `Axis` or a bare name for each."""
     value: Any = array if isinstance(array, NamedArray) else jnp.asarray(array)
     return NamedArray(value, axes)
@@ -276,7 +276,7 @@ def as_named(value: NamedOrScalar) -> NamedArray:
     return named(value, ())
 
 
-def axes_of(value: Any) -> tuple[Axis, ...]:
+def axes_of(value: object) -> tuple[Axis, ...]:
     """The axes of an operand, which is a named array or a scalar."""
     if isinstance(value, NamedArray):
         return value.axes

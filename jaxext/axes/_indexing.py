@@ -11,7 +11,7 @@ from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, dimension
 from jaxext.axes._axis import Axis, AxisSelector, as_selectors, union
 
 
-def _by_dimension(x: NamedArray, key: object) -> list[Any]:
+def _by_dimension(x: NamedArray, key: object) -> list[object]:
     """The index of each dimension of `x`, from `{axis: index}` or `(axis, index, ...)`."""
     if isinstance(key, Mapping):
         pairs = list(key.items())
@@ -48,7 +48,7 @@ def _by_dimension(x: NamedArray, key: object) -> list[Any]:
     return indices
 
 
-def _positional(x: NamedArray, key: object) -> tuple[tuple[Any, ...], list[Axis], list[Axis]]:
+def _positional(x: NamedArray, key: object) -> tuple[tuple[object, ...], list[Axis], list[Axis]]:
     """A NumPy index for `key`, the axes of what NumPy returns, and the order that we return."""
     indices = _by_dimension(x, key)
     kept = {

@@ -47,7 +47,7 @@ def _reduction(function: Callable, name: str) -> Callable[..., NamedArray]:
     return reduce
 
 
-def _extreme(dtype: np.dtype, *, lowest: bool) -> Any:
+def _extreme(dtype: np.dtype, *, lowest: bool) -> object:
     if dtype == jnp.bool_:
         return not lowest
     if jnp.issubdtype(dtype, jnp.integer):

@@ -1,7 +1,6 @@
 """`jax.vmap` over a named axis."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jaxtyping import Array, PyTree
@@ -20,7 +19,7 @@ def vmap(
     f: Callable,
     axis: AxisSelection,
     *,
-    is_mapped: bool | Callable[[Any], bool] = is_named_or_shaped,
+    is_mapped: bool | Callable[[PyTree], bool] = is_named_or_shaped,
 ) -> Callable:
     """Vectorise `f` over `axis`, or over several axes, the first outermost.
 

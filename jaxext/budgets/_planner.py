@@ -30,9 +30,12 @@ _LONG = 1000
 class _AsCalled:
     """The passes as `jax.grad` gets to them. Even the order of its operations sways XLA's count."""
 
-    advance: Callable[[Sequence[Array]], list[Array]]
+    run: Callable[[Sequence[Array]], list[Array]]
     wrt: Mask
     seeded: Mask
+
+    def advance(self, args: Sequence[Array]) -> list[Array]:
+        return self.run(args)
 
     def forward(self, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
         def run(*chosen: Array) -> tuple[list[Array], list[Array]]:

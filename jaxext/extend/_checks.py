@@ -28,7 +28,7 @@ def describe(x: object) -> str:
 def missing(primitive: core.Primitive, kind: str, fix: str) -> Callable[..., NoReturn]:
     """What stands in for a rule until it is defined."""
 
-    def refuse(*args: Array, **params: Any) -> NoReturn:
+    def refuse(*args: Array, **params: object) -> NoReturn:
         raise NotImplementedError(f"The primitive `{primitive.name}` has no {kind} rule. {fix}")
 
     return refuse
@@ -51,7 +51,7 @@ class Rule:
         if not callable(self.function):
             self.fail(f"must be a function, but it is {describe(self.function)}")
 
-    def __call__(self, /, *args: object, **params: Any) -> PyTree:
+    def __call__(self, /, *args: object, **params: object) -> PyTree:
         try:
             return self.function(*args, **params)
         except Exception as error:
@@ -73,7 +73,7 @@ class Rule:
         """One item for each output, whether or not the primitive has multiple results."""
         return self.items(result, count, what) if self.primitive.multiple_results else [result]
 
-    def pack(self, outputs: Sequence[Any]) -> Any:
+    def pack(self, outputs: Sequence[object]) -> PyTree:
         return list(outputs) if self.primitive.multiple_results else outputs[0]
 
     def typeof(self, x: Any, what: str) -> Any:
@@ -119,7 +119,7 @@ class Rule:
 def abstract_eval(rule: Rule) -> Callable:
     """Check `rule(*avals, **params) -> (types, effects)`. A type may be a `ShapeDtypeStruct`."""
 
-    def as_type(x: object, avals: Sequence[Aval]) -> Any:
+    def as_type(x: object, avals: Sequence[Aval]) -> object:
         if isinstance(x, core.AbstractValue):
             return x
         if not isinstance(x, jax.ShapeDtypeStruct):
@@ -128,7 +128,7 @@ def abstract_eval(rule: Rule) -> Callable:
         like = max(arrays, key=lambda aval: len(_compat.varying_axes(aval)), default=None)
         return _compat.array_type(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), like)
 
-    def run(*avals: Aval, **params: Any) -> PyTree:
+    def run(*avals: Aval, **params: object) -> PyTree:
         out, effects = rule.items(rule(*avals, **params), 2, "the types and the effects")
         types = [as_type(x, avals) for x in rule.outputs(out, None, "the types")]
         return rule.pack(types), effects
@@ -137,7 +137,7 @@ def abstract_eval(rule: Rule) -> Callable:
 
 
 def jvp(rule: Rule) -> Callable:
-    def run(primals: Sequence[Array], tangents: Sequence[Array], /, **params: Any) -> PyTree:
+    def run(primals: Sequence[Array], tangents: Sequence[Array], /, **params: object) -> PyTree:
         result = rule(primals, tangents, **params)
         out, dot = rule.items(result, 2, "the output and its tangent")
         outs = rule.primals(out, primals, params)
@@ -147,7 +147,7 @@ def jvp(rule: Rule) -> Callable:
 
 
 def accumulating_transpose(rule: Rule) -> Callable:
-    def run(cotangent: Array, /, *args: Array, **params: Any) -> PyTree:
+    def run(cotangent: Array, /, *args: Array, **params: object) -> PyTree:
         try:
             logs = rule(cotangent, *args, **params)
         except ValueError as error:
@@ -204,7 +204,7 @@ def batching(rule: Rule, always: bool) -> Callable:
 
 
 def discharge(rule: Rule, reads: Sequence[int], writes: Sequence[int]) -> Callable:
-    def run(*args: Array, **params: Any) -> PyTree:
+    def run(*args: Array, **params: object) -> PyTree:
         news, out = rule.items(rule(*args, **params), 2, "the new values and the output")
         news = rule.items(news, len(args), "a new value or None for each argument")
         avals = [jax.typeof(x) for x in args]

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxext._compat import ad, core
 from jaxext.extend._checks import Rule
@@ -27,7 +27,9 @@ def sum_of_terms(
         for i, function in enumerate(functions)
     ]
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: Any) -> Any:
+    def jvp(
+        primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
+    ) -> tuple[PyTree, PyTree]:
         if len(terms) != len(primals):
             Rule(primitive, "JVP", jvp).fail(
                 f"has {len(terms)} terms for {len(primals)} arguments. "
@@ -46,7 +48,9 @@ def sum_of_terms(
 
 
 def zero_jvp(primitive: core.Primitive) -> Function:
-    def jvp(primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: Any) -> Any:
+    def jvp(
+        primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
+    ) -> tuple[PyTree, PyTree]:
         out = primitive.bind(*primals, **params)
         return out, [None] * len(out) if primitive.multiple_results else None
 
@@ -56,7 +60,9 @@ def zero_jvp(primitive: core.Primitive) -> Function:
 def linear_jvp(primitive: core.Primitive) -> Function:
     """The JVP of a primitive that is linear in its inexact arguments, taken together."""
 
-    def jvp(primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: Any) -> Any:
+    def jvp(
+        primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
+    ) -> tuple[PyTree, PyTree]:
         dots = [
             instantiate_zeros(t) if _is_inexact(x) else x
             for x, t in zip(primals, tangents, strict=True)
@@ -74,7 +80,7 @@ def bilinear_jvp(primitive: core.Primitive) -> Function:
 
 
 def bilinear_transpose(left: Rule, right: Rule) -> Function:
-    def transpose(cotangent: Array, x: Array, y: Array, /, **params: Any) -> Any:
+    def transpose(cotangent: Array, x: Array, y: Array, /, **params: object) -> Sequence[PyTree]:
         if is_linear(x) and is_linear(y):
             left.fail("cannot transpose both arguments at once, as their product is not linear")
         if is_linear(x):
@@ -107,12 +113,12 @@ def accumulate(rule: Rule, writes: Callable[[], Sequence[int]]) -> Function:
 def linearization(forward: Rule, linear: Rule) -> Function:
     """The rule that `_compat.register_linearization` takes."""
 
-    def linearize(*primals: Array, **params: Any) -> Any:
+    def linearize(*primals: Array, **params: object) -> tuple[PyTree, ...]:
         out, residuals = forward.items(forward(*primals, **params), 2, "the output and residuals")
         outs = forward.primals(out, primals, params)
         moving = [_is_inexact(x) for x in outs]
 
-        def apply(residuals: Array, *tangents: Array) -> Any:
+        def apply(residuals: Array, *tangents: Array) -> PyTree:
             dots = linear.tangents(linear(residuals, *tangents, **params), outs)
             return linear.pack(
                 [instantiate_zeros(d) if m else d for d, m in zip(dots, moving, strict=True)]
@@ -124,7 +130,9 @@ def linearization(forward: Rule, linear: Rule) -> Function:
 
 
 def linearization_jvp(linearize: Function) -> Function:
-    def jvp(primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: Any) -> Any:
+    def jvp(
+        primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
+    ) -> tuple[PyTree, PyTree]:
         out, _, residuals, apply = linearize(*primals, **params)
         return out, apply(residuals, *tangents)
 

@@ -22,11 +22,11 @@ Dims = Sequence[int | None]
 
 def abstract_eval(rule: Rule) -> Function:
     @functools.lru_cache(maxsize=256, typed=True)
-    def specialise(**params: Any) -> Function:
+    def specialise(**params: object) -> Function:
         """One function for each set of parameters, so that JAX caches its traces."""
         return lambda *args: rule.arrays(rule(*args, **params))
 
-    def run(*avals: Aval, **params: Any) -> PyTree:
+    def run(*avals: Aval, **params: object) -> PyTree:
         if any(isinstance(aval, AbstractRef) for aval in avals):
             rule.fail("cannot take a ref. Give the primitive a `def_discharge` rule instead")
         with jax.disable_jit(False):
@@ -41,7 +41,9 @@ def abstract_eval(rule: Rule) -> Function:
 def batching(primitive: core.Primitive, implementation: Function) -> Function:
     mapped = functools.cache(lambda: _mapped(primitive, implementation))
 
-    def batch(size: int, args: Sequence[Array], dims: Dims, /, **params: Any) -> Any:
+    def batch(
+        size: int, args: Sequence[Array], dims: Dims, /, **params: object
+    ) -> tuple[PyTree, PyTree]:
         out = mapped().bind(*args, dims=tuple(dims), inner=tuple(sorted(params.items())))
         return out, [0] * len(out) if primitive.multiple_results else 0
 
@@ -52,14 +54,20 @@ def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primiti
     """`primitive` along the dimensions `dims` of its arguments, with the batch first on outputs."""
     many = primitive.multiple_results
 
-    def run(*args: Array, dims: Dims, inner: Any) -> PyTree:
+    def run(*args: Array, dims: Dims, inner: tuple[tuple[str, object], ...]) -> PyTree:
         return jax.vmap(functools.partial(implementation, **dict(inner)), tuple(dims))(*args)
 
     define = cast(Callable, type(primitive))  # Ours, which takes an implementation.
     mapped = define(f"vmap_{primitive.name}", run, multiple_results=many)
 
     @mapped.def_jvp
-    def _(primals: Sequence[Array], tangents: Sequence[Array], *, dims: Dims, inner: Any) -> Any:
+    def _(
+        primals: Sequence[Array],
+        tangents: Sequence[Array],
+        *,
+        dims: Dims,
+        inner: tuple[tuple[str, object], ...],
+    ) -> Any:
         def one(primals: Sequence[Array], given: Sequence[Array]) -> PyTree:
             dots = [
                 zero_tangent(x) if t is None else t for x, t in zip(primals, given, strict=True)
@@ -71,11 +79,11 @@ def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primiti
         return jax.vmap(one, (list(dims), list(dims)))(list(primals), given)
 
     @mapped.def_accumulating_transpose
-    def _(cotangent: Any, *args: Any, dims: Dims, inner: Any) -> Any:
+    def _(cotangent: Any, *args: Any, dims: Dims, inner: tuple[tuple[str, object], ...]) -> Any:
         cotangents = cotangent if many else [cotangent]
         size = cotangents[0].aval.shape[0] if is_zero(cotangents[0]) else len(cotangents[0])
 
-        def one(given: Sequence[Any], values: Sequence[Any]) -> Any:
+        def one(given: Sequence[Array | None], values: Sequence[Any]) -> PyTree:
             zero = lambda ct: ad_util.Zero(core.mapped_aval(size, 0, ct.aval))
             cts = [zero(ct) if x is None else x for x, ct in zip(given, cotangents, strict=True)]
             operands = [
@@ -96,7 +104,7 @@ def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primiti
     return mapped
 
 
-def _or_none(tangent: Array) -> Any:
+def _or_none(tangent: Array) -> Array | None:
     return None if is_zero(tangent) else tangent
 
 

@@ -1,7 +1,6 @@
 """Rules that emit MLIR."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ def lower_fun(function: Callable) -> Callable:
 
 
 def checked(rule: Rule) -> Callable:
-    def run(ctx: LoweringContext, /, *args: Array, **params: Any) -> PyTree:
+    def run(ctx: LoweringContext, /, *args: Array, **params: object) -> PyTree:
         results = rule(ctx, *args, **params)
         if isinstance(results, ir.Value) or not hasattr(results, "__iter__"):
             rule.fail(f"must return a list of MLIR values, but it returned {describe(results)}")

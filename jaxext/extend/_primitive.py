@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import (
@@ -77,7 +77,7 @@ class Primitive(core.Primitive):
             self.def_lowering(_lowering.lower_fun(implementation))
             self.def_batching(_derived.batching(self, implementation))
 
-    def bind(self, /, *args: object, **params: Any) -> Array:
+    def bind(self, /, *args: object, **params: object) -> Array:
         """Apply the primitive. In `shard_map`, all arrays first come to vary on the same axes."""
         if jax.sharding.get_abstract_mesh().manual_axes:
             types = [jax.typeof(x) for x in args]
@@ -88,16 +88,18 @@ class Primitive(core.Primitive):
             )
         return super().bind(*args, **params)
 
-    def _no_lowering(self, ctx: LoweringContext, /, *args: Array, **params: Any) -> Any:
+    def _no_lowering(self, ctx: LoweringContext, /, *args: Array, **params: object) -> PyTree:
         platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
         fix = "Pass an implementation to `Primitive`, or call `def_lowering`."
         missing(self, f"{platforms} lowering", fix)()
 
-    def _constant(self, primals: Sequence[Array], params: Params) -> Any:
+    def _constant(self, primals: Sequence[Array], params: Params) -> PyTree:
         out = self.bind(*primals, **params)
         return out, jax.tree.map(zero_tangent, out)
 
-    def _no_jvp(self, primals: Sequence[Array], tangents: Sequence[Array], /, **params: Any) -> Any:
+    def _no_jvp(
+        self, primals: Sequence[Array], tangents: Sequence[Array], /, **params: object
+    ) -> tuple[PyTree, PyTree]:
         if all(map(_is_nothing, tangents)):
             return self._constant(primals, params)
         missing(self, "JVP", "Call `defjvp` or `def_jvp`, or `defjvp_zero` if it is constant.")()
@@ -109,7 +111,7 @@ class Primitive(core.Primitive):
         return abstract_eval
 
     def _def_types(self, types: Function) -> None:
-        def rule(*avals: Aval, **params: Any) -> Any:
+        def rule(*avals: Aval, **params: object) -> Any:
             effects = self._refs.effects(avals)
             return types(*avals, **params), effects
 
@@ -145,7 +147,7 @@ class Primitive(core.Primitive):
         """
         checked = _checks.jvp(Rule(self, "JVP", rule))
 
-        def jvp(primals: Sequence[Array], tangents: Sequence[Any], /, **params: Any) -> Array:
+        def jvp(primals: Sequence[Array], tangents: Sequence[Any], /, **params: object) -> Array:
             if all(map(_is_nothing, tangents)):
                 return self._constant(primals, params)
             for i in self._refs.writes:
@@ -161,7 +163,7 @@ class Primitive(core.Primitive):
 
         @self.def_jvp
         def jvp(
-            primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: Any
+            primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
         ) -> Array:
             if not all(_is_nothing(tangents[i]) for i in self._refs.writes):
                 Rule(self, "JVP", rule).fail("must update the tangents of its refs. Use `def_jvp`")

@@ -15,6 +15,7 @@ from jaxext._compat import (
     Eqn,
     LoweringContext,
     ReadEffect,
+    RefLike,
     WriteEffect,
     core,
     effects,
@@ -68,7 +69,7 @@ class RefUse:
     def positions(self) -> list[int]:
         return sorted({*self.reads, *self.writes})
 
-    def effects(self, avals: Sequence[Aval]) -> set[Any]:
+    def effects(self, avals: Sequence[Aval]) -> set[effects.Effect]:
         found = [i for i, aval in enumerate(avals) if isinstance(aval, AbstractRef)]
         if found != self.positions:
             raise TypeError(
@@ -88,7 +89,7 @@ class RefUse:
         return all(is_untracked(avals[i]) for i in self.writes)
 
     def abstract_eval(self, discharge: Rule) -> Callable:
-        def run(*avals: Aval, **params: Any) -> PyTree:
+        def run(*avals: Aval, **params: object) -> PyTree:
             def outputs(*args: Array) -> Any:
                 result = discharge(*args, **params)
                 _, out = discharge.items(result, 2, "the new values and the output")
@@ -103,7 +104,7 @@ class RefUse:
         """`jit` discharges its refs before it lowers. This serves a lowering rule that passes an
         MLIR value off as a ref: such a value can be read, but never written."""
 
-        def lower(ctx: LoweringContext, /, *args: Array, **params: Any) -> Any:
+        def lower(ctx: LoweringContext, /, *args: Array, **params: object) -> PyTree:
             if self.writes:
                 raise NotImplementedError(
                     f"The primitive `{self.primitive.name}` writes to a ref that is an MLIR value, "
@@ -114,7 +115,7 @@ class RefUse:
 
         return lower
 
-    def dce(self, used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Any]:
+    def dce(self, used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
         keep = any(used) or any(live[i] for i in self.writes)
         return [keep] * len(eqn.invars), eqn if keep else None
 
@@ -130,14 +131,14 @@ class RefUse:
         count = len(eqn.outvars)
         return eqn, eqn, [False] * count, [True] * count, _unstaged(staged, eqn)
 
-    def remat3(self, /, *args: Any, **params: Any) -> Any:
+    def remat3(self, /, *args: Any, **params: object) -> Any:
         """`split` for `jax_remat3`, which differentiates what it recomputes. Where the refs may
         not be touched again, recompute on copies of what they held."""
         bind = functools.partial(self.primitive.bind, **params)
         copied = self.positions if self.runs_once(*map(jax.typeof, args)) else []
         held = [args[i][...] for i in copied]
 
-        def again(held: Sequence[Any], *args: Any) -> Any:
+        def again(held: Sequence[object], *args: Any) -> Any:
             operands = list(args)
             for i, values in zip(copied, held, strict=True):
                 aval = jax.typeof(args[i])
@@ -147,7 +148,7 @@ class RefUse:
 
         return bind(*args), held, again
 
-    def stage(self, trace: Any, /, *tracers: Any, **params: Any) -> Any:
+    def stage(self, trace: Any, /, *tracers: Any, **params: object) -> Any:
         """Partial evaluation, as when `grad` hoists the constant part of a loop's body.
 
         JAX takes a ref that starts from a constant to be known for good, and would run later reads
@@ -181,7 +182,7 @@ _FIX = "Start the ref from a value that the written one depends on, as in `jax.n
 
 
 @jax.custom_jvp
-def with_tangent_of(saved: Any, recomputed: Any) -> Any:
+def with_tangent_of(saved: Array, recomputed: Array) -> Array:
     """The value of `saved`, with the derivatives of `recomputed`."""
     return saved
 
@@ -193,8 +194,8 @@ def save_output(primitive: core.Primitive, *, linear: bool) -> None:
     """Have `jax_remat3` keep a primitive's output. Its derivative is zero, or, if it is `linear`,
     does not depend on the values, and so can come from a second run."""
 
-    def rule(*args: Array, **params: Any) -> Any:
-        def again(out: Any, *args: Array) -> Any:
+    def rule(*args: Array, **params: object) -> Any:
+        def again(out: object, *args: Array) -> Any:
             return with_tangent_of(out, primitive.bind(*args, **params)) if linear else out
 
         out = primitive.bind(*args, **params)
@@ -216,7 +217,7 @@ def without_constants(name: str, discharge: Callable) -> Callable:
     JAX cannot take new ones."""
 
     @functools.lru_cache(maxsize=256, typed=True)
-    def staged(**params: Any) -> Callable:
+    def staged(**params: object) -> Callable:
         run = lambda *args: discharge(*args, **params)
         run.__name__ = name
         return jax.jit(run)
@@ -224,15 +225,15 @@ def without_constants(name: str, discharge: Callable) -> Callable:
     return lambda *args, **params: staged(**params)(*args)
 
 
-def _unstaged(staged: list[bool], eqn: Eqn) -> list[Any]:
+def _unstaged(staged: list[bool], eqn: Eqn) -> list[object]:
     return [var for var, ready in zip(eqn.invars, staged, strict=True) if not ready]
 
 
-def _contents(avals: Sequence[Aval]) -> list[Any]:
+def _contents(avals: Sequence[Aval]) -> list[Aval]:
     return [aval.inner_aval if isinstance(aval, AbstractRef) else aval for aval in avals]
 
 
-def anchor(tangent_ref: Any, tangents: Sequence[Array]) -> None:
+def anchor(tangent_ref: RefLike, tangents: Sequence[Array]) -> None:
     """Make a tangent ref that starts from a constant depend on a tangent about to go into it.
 
     `jax.checkpoint` tells tangents from primals by what they depend on, and it settles that for a

@@ -1,14 +1,15 @@
 """What derivative rules need to handle symbolic zeros, linear arguments and accumulators."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxext._compat import ad, ad_util
 
 
-def is_zero(tangent: Any) -> bool:
+def is_zero(tangent: object) -> bool:
     """Whether a tangent or cotangent is a symbolic zero, which has an `aval` but no values."""
     return type(tangent) is ad_util.Zero
 
@@ -18,7 +19,7 @@ def zero_tangent(primal: Array) -> Any:
     return ad_util.Zero(jax.typeof(primal).to_tangent_aval())
 
 
-def instantiate_zeros(tangent: Array | None) -> Any:
+def instantiate_zeros(tangent: Array | None) -> Array:
     """An array of zeros for a symbolic zero, and any other tangent as it is."""
     return ad.instantiate_zeros(tangent)
 
@@ -33,7 +34,7 @@ def wants(x: object) -> bool:
     return isinstance(x, ad.GradAccum) and not isinstance(x, ad.NullAccum)
 
 
-def cotangent_ref(accumulator: Any) -> Any:
+def cotangent_ref(accumulator: object) -> Any:
     """The ref behind a `RefAccum`, for a transpose rule to update in place."""
     if not isinstance(accumulator, ad.RefAccum):
         raise TypeError(
@@ -44,7 +45,7 @@ def cotangent_ref(accumulator: Any) -> Any:
     return accumulator.inst().ref
 
 
-def with_logs(pullback: Any) -> Any:
+def with_logs(pullback: Any) -> Callable[..., tuple[PyTree, dict[str, PyTree]]]:
     """`pullback.with_logs`, for the function that `jax.vjp` returns. A call to it gives the
     cotangents and a dict of all that the transpose rules returned."""
     if hasattr(pullback, "with_logs"):

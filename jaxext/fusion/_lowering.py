@@ -113,7 +113,7 @@ def _checked(check: Check, status: Array, x: Array) -> Array:
     return lax.cond(status > 0, lambda: jax.pure_callback(fail, like, status), lambda: x)
 
 
-def _call(region: Region, compiled: Compiled, args: Sequence[Any]) -> list[Array]:
+def _call(region: Region, compiled: Compiled, args: Sequence[Array]) -> list[Array]:
     kernel = compiled.kernel
     arrays = {b: jnp.asarray(raw(x), b.dtype) for b, x in zip(kernel.inputs, args, strict=True)}
     results = call_kernel(kernel, arrays)
@@ -170,7 +170,7 @@ def run(jaxpr: Jaxpr, name: str, backend: BackendName, *args: Array) -> list[Arr
         return call(jaxpr, *args)
     found = plan(jaxpr)
     graph, regions = found.graph, {region.bits: region for region in found.regions}
-    env: dict[core.Var, Any] = graph.constants | dict(zip(graph.inputs, args, strict=True))
+    env: dict[core.Var, Array] = graph.constants | dict(zip(graph.inputs, args, strict=True))
     read = lambda atoms: [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]
     for step in graph.order(list(regions)):
         region = regions.get(step)

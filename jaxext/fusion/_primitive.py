@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import (
@@ -21,6 +21,7 @@ from jaxext._compat import (
     batching,
     core,
     dispatch,
+    effects,
     mlir,
     pe,
 )
@@ -46,7 +47,7 @@ from jaxext.primitives.indexing import is_ref
 _CHEAP_RESIDUALS = 2**20
 
 
-def _bind(jaxpr: Jaxpr, args: Sequence[Any], **params: Any) -> list[Any]:
+def _bind(jaxpr: Jaxpr, args: Sequence[object], **params: object) -> list[Array]:
     if any(isinstance(x, core.Tracer) for x in jaxpr.consts):
         jaxpr, consts = lift_constants(jaxpr)
         args = [*consts, *args]
@@ -54,7 +55,7 @@ def _bind(jaxpr: Jaxpr, args: Sequence[Any], **params: Any) -> list[Any]:
 
 
 def call_fused(
-    fn: Callable[..., list[Array]], args: Sequence[Any], name: str, backend: BackendName | None
+    fn: Callable[..., list[Array]], args: Sequence[Array], name: str, backend: BackendName | None
 ) -> list[Array]:
     """Trace a function of arrays and refs, and bind it. The primitive itself takes no ref."""
     with reversible():
@@ -80,12 +81,14 @@ def call_fused(
 
 
 @fused_p.def_effectful_abstract_eval
-def _types(*avals: Aval, jaxpr: Jaxpr, **_: object) -> tuple[list[Aval], set[Any]]:
+def _types(*avals: Aval, jaxpr: Jaxpr, **_: object) -> tuple[list[Aval], set[effects.Effect]]:
     effects = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
     return list(jaxpr.out_avals), effects
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Jaxpr, **params: Any) -> Any:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, jaxpr: Jaxpr, **params: object
+) -> tuple[Sequence[Array], Sequence[object]]:
     moving = [not isinstance(t, ad_util.Zero) for t in tangents]
     with reversible():
         derived, varies = ad.jvp_jaxpr(jaxpr, moving, False)
@@ -149,7 +152,9 @@ def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None)
     return _Halves(first, whole, used[len(kept) :][:n], outputs, story)
 
 
-def _partial_eval(partial: Any, *tracers: Any, jaxpr: Jaxpr, **params: Any) -> list[Any]:
+def _partial_eval(
+    partial: pe.JaxprTrace, *tracers: pe.JaxprTracer, jaxpr: Jaxpr, **params: Any
+) -> list[Any]:
     unknown = tuple(not tracer.is_known() for tracer in tracers)
     known = [tracer.pval.get_known() for tracer in tracers if tracer.is_known()]
     halves = _split(jaxpr, unknown, params["backend"])
@@ -180,7 +185,7 @@ def _transposed(
         return trace(pull, avals), nonzero
 
 
-def _transpose(cts: Sequence[Any], *args: Any, jaxpr: Jaxpr, **params: Any) -> list[Any]:
+def _transpose(cts: Sequence[Array], *args: object, jaxpr: Jaxpr, **params: object) -> list[Any]:
     linear = tuple(map(ad.is_undefined_primal, args))
     given = tuple(not isinstance(ct, ad_util.Zero) for ct in cts)
     operands = [*pick(args, [not x for x in linear]), *pick(cts, given)]
@@ -190,12 +195,12 @@ def _transpose(cts: Sequence[Any], *args: Any, jaxpr: Jaxpr, **params: Any) -> l
 
 def _batch(
     axis: batching.AxisData,
-    args: Sequence[Any],
+    args: Sequence[Array],
     dims: Sequence[int | None],
     *,
     jaxpr: Jaxpr,
-    **params: Any,
-) -> tuple[list[Any], Sequence[int | None]]:
+    **params: object,
+) -> tuple[list[Array], Sequence[int | None]]:
     batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
     return _bind(batched, args, **params), out_dims
 
@@ -215,7 +220,9 @@ def _dce(used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn 
 _pruned = _compat.weakref_lru_cache(lambda jaxpr, used: prune(jaxpr, used))
 
 
-def _lower(on_cpu: bool, ctx: LoweringContext, *args: object, jaxpr: Jaxpr, **params: Any) -> Any:
+def _lower(
+    on_cpu: bool, ctx: LoweringContext, *args: object, jaxpr: Jaxpr, **params: Any
+) -> PyTree:
     # An exported artifact must run without jaxext, and XLA cannot partition a kernel.
     is_free = on_cpu and not _compat.is_exporting(ctx) and not _compat.is_partitioned(ctx)
     if is_free and params["backend"] not in ("xla", "triton"):

@@ -6,7 +6,7 @@ import itertools
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, overload
 
@@ -31,10 +31,10 @@ class Autotuned:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._configs, self._verbose = fn, configs, verbose
         self._name = getattr(fn, "__name__", "function")
-        self._best: dict[Any, Config] = {}
+        self._best: dict[Hashable, Config] = {}
         self._lock = threading.Lock()
 
-    def __call__(self, *args: Any, **static: object) -> PyTree:
+    def __call__(self, *args: object, **static: object) -> PyTree:
         return self._fn(*args, **self.tune(*args, **static), **static)
 
     def tune(self, *args: PyTree, **static: object) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class Autotuned:
         return configs[best]
 
 
-def _stand_in(x: Any) -> Any:
+def _stand_in(x: Any) -> PyTree:
     """What to time in place of an argument. A ref is copied, and a tracer becomes zeros."""
     value = (
         jnp.zeros(x.shape, x.dtype) if isinstance(x, core.Tracer) else x[...] if is_ref(x) else x

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import ad, core, debug_effect, mlir, pp
+from jaxext._compat import Aval, Eqn, ad, core, debug_effect, effects, mlir, pp
 from jaxext._compiler import backends
 from jaxext._compiler.analysis.activity import active_set
 from jaxext._compiler.autodiff.forward import forward
@@ -40,7 +40,7 @@ _compat.hold_weakly(KernelIR)
 _derived: "weakref.WeakKeyDictionary[KernelIR, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
-def _derive(transform: Callable[..., Any], kernel: KernelIR, *args: Any) -> Any:
+def _derive(transform: Callable[..., object], kernel: KernelIR, *args: object) -> Any:
     """`transform(kernel, *args)`, kept for as long as the kernel lives."""
     known = _derived.setdefault(kernel, {})
     if (transform, args) not in known:
@@ -49,7 +49,7 @@ def _derive(transform: Callable[..., Any], kernel: KernelIR, *args: Any) -> Any:
     return known[transform, args]
 
 
-def _same_axes(args: Sequence[Any], also: Sequence[Any] = ()) -> list[Any]:
+def _same_axes(args: Sequence[Array], also: Sequence[Array] = ()) -> list[object]:
     """Under `shard_map`, make all operands vary along the same axes."""
     axes = frozenset().union(*(_compat.varying_axes(jax.typeof(x)) for x in (*args, *also)))
     return [_compat.vary(x, axes) for x in args]
@@ -62,13 +62,13 @@ def call(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Any]:
     return dict(zip(kernel.outputs, _same_axes(results, list(arrays.values())), strict=True))
 
 
-def _types(avals: Sequence[Any], buffers: Sequence[Buffer]) -> list[Any]:
+def _types(avals: Sequence[core.ShapedArray], buffers: Sequence[Buffer]) -> list[Aval]:
     like = max(avals, key=lambda aval: len(_compat.varying_axes(aval)), default=None)
     return [_compat.array_type(buffer.shape, buffer.dtype, like) for buffer in buffers]
 
 
 @kernel_call_p.def_effectful_abstract_eval
-def _call_types(*avals: Any, kernel: KernelIR) -> Any:
+def _call_types(*avals: Any, kernel: KernelIR) -> tuple[Sequence[Aval], set[effects.Effect]]:
     return _types(avals, kernel.outputs), {debug_effect} if kernel.prints else set()
 
 
@@ -76,7 +76,9 @@ backends.register(kernel_call_p)
 
 
 @kernel_call_p.def_jvp
-def _call_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, kernel: KernelIR) -> Any:
+def _call_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, kernel: KernelIR
+) -> tuple[Sequence[Array], Sequence[object]]:
     arrays = dict(zip(kernel.inputs, primals, strict=True))
     dots = {
         b: dot
@@ -175,7 +177,7 @@ def _batched(kernel: KernelIR, size: int, dims: tuple[int | None, ...]) -> Kerne
 
 @kernel_call_p.def_batching
 def _call_batch(
-    size: int, args: Sequence[Any], dims: Sequence[int | None], *, kernel: KernelIR
+    size: int, args: Sequence[object], dims: Sequence[int | None], *, kernel: KernelIR
 ) -> Any:
     axes = dict(zip(kernel.inputs, dims, strict=True))
     out_dims = [axes.get(buffer) or 0 for buffer in kernel.outputs]
@@ -190,7 +192,7 @@ def _call_batch(
     spec = lambda dim: jax.P() if dim is None else jax.P(*[None] * dim, split)
     place = lambda x, dim: jax.sharding.reshard(x, jax.NamedSharding(mesh, spec(dim)))
 
-    def part(*args: Any) -> list[Any]:
+    def part(*args: object) -> list[Any]:
         return _run_batch(kernel, size // jax.lax.axis_size(split), args, dims)
 
     mapped = jax.shard_map(
@@ -201,7 +203,7 @@ def _call_batch(
         out_specs=list(map(spec, out_dims)),
     )
 
-    def run(*args: Any) -> list[Any]:
+    def run(*args: object) -> list[Any]:
         if kernel.prints:  # The devices along the mesh's other axes would each print too.
             return list(map(place, _run_batch(kernel, size, args, dims), out_dims))
         return mapped(*map(place, args, dims))
@@ -210,7 +212,9 @@ def _call_batch(
     return (jax.jit(run) if jax.sharding.get_abstract_mesh().empty else run)(*args), out_dims
 
 
-def _run_batch(kernel: KernelIR, size: int, args: Sequence[Any], dims: Sequence[int | None]) -> Any:
+def _run_batch(
+    kernel: KernelIR, size: int, args: Sequence[object], dims: Sequence[int | None]
+) -> Any:
     batched = _derive(_batched, kernel, size, tuple(dims))
     args = [_compat.replicate(x) for x in args]
     args = [
@@ -221,7 +225,7 @@ def _run_batch(kernel: KernelIR, size: int, args: Sequence[Any], dims: Sequence[
 
 
 @kernel_call_p.def_dce
-def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool], Eqn | None]:
     kernel = eqn.params["kernel"]
     if not any(used) and not eqn.effects:
         return [False] * len(eqn.invars), None
@@ -242,7 +246,7 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
     )
 
 
-def tangent(*args: Any, kernel: KernelIR, inputs: Any, outputs: Any) -> list[Any]:
+def tangent(*args: Array, kernel: KernelIR, inputs: Any, outputs: Any) -> list[Array]:
     """What `kernel_tangent` computes, as a call of the forward-mode kernel."""
     derived, partners = _derive(forward, kernel, inputs, outputs)
     results = call(
@@ -257,8 +261,8 @@ kernel_tangent_p.def_lowering(mlir.lower_fun(tangent, multiple_results=True))
 
 @kernel_tangent_p.def_jvp
 def _tangent_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, kernel: KernelIR, **params: Any
-) -> Any:
+    primals: Sequence[Array], tangents: Sequence[Array], *, kernel: KernelIR, **params: Any
+) -> tuple[Sequence[Array], Sequence[object]]:
     derived, partners = _derive(forward, kernel, params["inputs"], params["outputs"])
     buffers = [*kernel.inputs, *(partners[b] for b in params["inputs"])]
     dots = {
@@ -273,7 +277,7 @@ def _tangent_jvp(
 
 @kernel_tangent_p.def_accumulating_transpose
 def _tangent_transpose(
-    cts: Sequence[Any], *args: Any, kernel: KernelIR, inputs: Any, outputs: Any
+    cts: Sequence[Array], *args: Any, kernel: KernelIR, inputs: Any, outputs: tuple[Buffer, ...]
 ) -> None:
     arrays = dict(zip(kernel.inputs, args, strict=False))
     for buffer, x in arrays.items():
@@ -289,13 +293,13 @@ def _tangent_transpose(
 
 @kernel_tangent_p.def_batching
 def _tangent_batch(
-    size: int, args: Sequence[Any], dims: Sequence[int | None], **params: Any
-) -> Any:
+    size: int, args: Sequence[Array], dims: Sequence[int | None], **params: object
+) -> object:
     results = jax.vmap(functools.partial(tangent, **params), tuple(dims), axis_size=size)(*args)
     return results, [0] * len(results)
 
 
-def _print(eqn: Any, context: Any, settings: Any) -> Any:
+def _print(eqn: Eqn, context: core.JaxprPpContext, settings: core.JaxprPpSettings) -> pp.Doc:
     text = pp.join(
         pp.brk(" " * 100), [pp.text(line) for line in to_text(eqn.params["kernel"]).splitlines()]
     )

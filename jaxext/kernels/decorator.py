@@ -29,7 +29,7 @@ class Kernel:
         self.__name__ = definition.name
         self._definition = definition
 
-    def __call__(self, /, *args: Any, **static: object) -> PyTree:
+    def __call__(self, /, *args: object, **static: object) -> PyTree:
         leaves, tree = jax.tree.flatten(args, _is_view)
         if any(isinstance(x, TransformedRef | jax.ShapeDtypeStruct) for x in leaves):
             _check_arguments(self.__name__, args)
@@ -99,7 +99,7 @@ class _Plan(NamedTuple):
     has_refs: bool
 
 
-def _plan(kernel: Kernel, tree: PyTree, types: Sequence[Any], keywords: _Keywords) -> _Plan:
+def _plan(kernel: Kernel, tree: PyTree, types: Sequence[object], keywords: _Keywords) -> _Plan:
     from jaxext.kernels import reuse
     from jaxext.kernels.launch import run
 

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxtyping import PyTree
+
 from jaxext._compat import Eqn
 from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
@@ -13,7 +15,7 @@ from jaxext._compiler.ir.nodes import Buffer, KernelIR
 class Dialect:
     """The hooks for a body that was written for another library."""
 
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
         """The context in which the body and the index maps are traced."""
         return contextlib.nullcontext()
 
@@ -30,13 +32,13 @@ class Dialect:
 class Definition:
     """The arguments of `kernel`."""
 
-    body: Callable[..., Any]
+    body: Callable[..., object]
     name: str
-    out_shape: Any
+    out_shape: PyTree
     grid: Any
-    in_specs: Any
-    out_specs: Any
-    scratch_shapes: Any
+    in_specs: PyTree
+    out_specs: PyTree
+    scratch_shapes: PyTree
     aliases: Mapping[int, int]
     sequential: Any = ()
     backend: BackendName | None = None

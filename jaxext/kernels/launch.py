@@ -56,14 +56,14 @@ def _alias(
         inputs[i].alias, outputs[o].array = outputs[o], inputs[i].array
 
 
-def _parts(tree: PyTree) -> tuple[Any, ...]:
+def _parts(tree: PyTree) -> tuple[object, ...]:
     """What the body gets as separate parameters."""
     return () if tree is None else tuple(tree) if type(tree) in (list, tuple) else (tree,)
 
 
 def _evaluate(
     name: str, argument: str, x: object, args: PyTree, static: Mapping[str, Params]
-) -> Any:
+) -> object:
     """A setting, which may be a function of the call's arguments."""
     if not callable(x) or dataclasses.is_dataclass(x) or isinstance(x, type):
         return x
@@ -81,14 +81,14 @@ def _evaluate(
 
 def trace_call(
     definition: Definition, args: PyTree, static: Mapping[str, Any]
-) -> tuple[Traced, list[Operand], Any]:
+) -> tuple[Traced, list[Operand], object]:
     """The traced body, its inputs and outputs, and the `out_shape` of this call."""
     name = definition.name
     args = jax.tree.map(lambda x: x if is_ref(x) else jnp.asarray(x), args)
 
     settings = {**vars(definition), **definition.options}
 
-    def setting(argument: str) -> Any:
+    def setting(argument: str) -> PyTree:
         return _evaluate(name, argument, settings[argument], args, static)
 
     grid = specs.check_grid(name, setting("grid"))
@@ -136,7 +136,7 @@ def trace_call(
     return traced, inputs + outputs, out_shape
 
 
-def run(definition: Definition, args: PyTree, static: Mapping[str, Any]) -> PyTree:
+def run(definition: Definition, args: PyTree, static: Mapping[str, object]) -> PyTree:
     """Trace the body and call it."""
     traced, operands, out_shape = trace_call(definition, args, static)
     arrays = {

@@ -77,7 +77,7 @@ def pallas_call(
             return in_specs
         return (*[None] * prefetched, *_with_tables(in_specs, args[:prefetched]))
 
-    def outputs(*args: PyTree) -> Any:
+    def outputs(*args: PyTree) -> PyTree:
         return _with_tables(out_specs, args[:prefetched])
 
     out_shape = tuple(out_shape) if isinstance(out_shape, list) else out_shape
@@ -103,14 +103,16 @@ def _with_tables(tree: PyTree, tables: Sequence[Any]) -> PyTree:
     return jax.tree.map(convert, tree, is_leaf=specs.is_spec)
 
 
-def _with_parameters(body: Callable[..., None], out_shape: Any, scratch: Any) -> Any:
+def _with_parameters(
+    body: Callable[..., None], out_shape: PyTree, scratch: PyTree
+) -> Callable[..., None]:
     """Pallas spreads a named tuple of outputs over parameters, and a dict of scratch by keyword."""
     spread, keywords = hasattr(out_shape, "_fields"), isinstance(scratch, dict)
     if not spread and not keywords:
         return body
     trailing = 1 if keywords else len(scratch)
 
-    def adapted(*refs: Any) -> None:
+    def adapted(*refs: PyTree) -> None:
         first, rest = refs[: len(refs) - trailing], refs[len(refs) - trailing :]
         first = (*first[:-1], *first[-1]) if spread else first
         return body(*first, **rest[0]) if keywords else body(*first, *rest)

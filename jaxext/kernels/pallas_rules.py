@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import string
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ class _With:
     """A partial application that compares by value, so that its trace is cached."""
 
     function: Callable
-    params: tuple[tuple[str, Any], ...]
+    params: tuple[tuple[str, object], ...]
 
     def __call__(self, *args: object) -> PyTree:
         return self.function(*args, **dict(self.params))
@@ -60,7 +60,7 @@ def _atomic(*args: Array, args_tree: PyTreeDef, atomic_type: Any) -> Array:
     return primitives.atomic_rmw(view, ..., values, mask=mask, atomic_type=op)
 
 
-def _roll(x: Any, shift: Any, *, axis: int, stride: Array, stride_axis: int | None) -> Array:
+def _roll(x: Array, shift: Array, *, axis: int, stride: Array, stride_axis: int | None) -> Array:
     position = lambda along: jax.lax.broadcasted_iota(shift.dtype, x.shape, along)
     shift = shift if stride_axis is None else shift + stride * position(stride_axis)
     return jnp.take_along_axis(x, (position(axis) - shift) % x.shape[axis], axis)
@@ -165,9 +165,9 @@ class Pallas(Dialect):
     """Pallas's meaning of a body, for a grid whose axes may have names."""
 
     grid: tuple[int | Array, ...]
-    names: tuple[Any, ...]
+    names: tuple[Hashable, ...]
 
-    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+    def tracing(self) -> contextlib.AbstractContextManager[object]:
         return _compat.pallas_tracing(self.grid, self.names)
 
     def rule_for(self, eqn: Eqn) -> ImportRule | None:

@@ -23,7 +23,7 @@ from jaxext.kernels.specs import is_hashable
 
 def _describe_kernel(kernel: KernelIR) -> Hashable:
     """Equal for kernels that differ only in the identity of their values and buffers."""
-    numbers: dict[Any, int] = {}
+    numbers: dict[Hashable, int] = {}
 
     def number(items: Iterable[PyTree]) -> Hashable:
         return tuple(
@@ -48,7 +48,7 @@ def _describe_kernel(kernel: KernelIR) -> Hashable:
 
 
 def _describe(jaxpr: core.Jaxpr, derivatives: bool) -> Hashable:
-    numbers: dict[Any, int] = {}
+    numbers: dict[Hashable, int] = {}
 
     def number(atoms: Iterable[Any]) -> Hashable:
         literal = lambda x: isinstance(x, core.Literal)

@@ -107,10 +107,10 @@ def check_type(name: str, argument: str, x: Any) -> Type:
     return Type(tuple(map(int, x.shape)), dtype)
 
 
-def spread_specs(name: str, argument: str, specs: PyTree, tree: PyTree) -> list[Any]:
+def spread_specs(name: str, argument: str, specs: PyTree, tree: PyTree) -> list[object]:
     """A spec or `None` for each leaf of `tree`, of which `specs` is a prefix."""
 
-    def as_tuples(x: Any) -> PyTree:
+    def as_tuples(x: PyTree) -> PyTree:
         return tuple(map(as_tuples, x)) if type(x) in (list, tuple) else x
 
     is_leaf = lambda x: x is None or is_spec(x)

@@ -150,7 +150,7 @@ def ref_names(name: str, body: Callable, counts: Sequence[int], static: Params) 
     return (names + [f"ref{k}" for k in range(len(names), total)])[:total]
 
 
-def _block_indices(name: str, operand: Operand, rank: int) -> list[Any]:
+def _block_indices(name: str, operand: Operand, rank: int) -> list[object]:
     blocking = operand.blocking
     assert blocking
     if blocking.index_map is None:

@@ -1,7 +1,7 @@
 """Tracing the user's body, with its pytrees and named arrays, to a flat step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxext.loops._jaxprs import Aval, Jaxpr, lift_constants, makes_refs, trace,
 
 class Body(NamedTuple):
     step: Jaxpr  # (*consts, *carry, *x) -> (*carry, *y)
-    consts: list[Any]
+    consts: list[Array]
     init: list[Array]
     carry: Skeleton
     output: Skeleton
@@ -101,7 +101,7 @@ def trace_body(f: Callable, init: PyTree, sliced: Sliced) -> Body:
         for aval, dim in zip(types(sliced.arrays), sliced.dims, strict=True)
     ]
 
-    def step(*flat: Array) -> Sequence[Any]:
+    def step(*flat: Array) -> Sequence[Array]:
         args, kwargs = sliced.skeleton.fill(flat[count:])
         state, before = carry.fill(flat[:count]), jax.tree.leaves_with_path((args, kwargs))
         after, output = split_result(f(state, *args, **kwargs))

@@ -61,7 +61,7 @@ class _LoopRoutine(Splittable):
         axis: batching.AxisData,
         args: Sequence[Array],
         dims: Sequence[int | None],
-    ) -> tuple[list[Any], list[int | None]]:
+    ) -> tuple[list[Array], list[int | None]]:
         loop = self.loop
         consts, init, xs = loop.inputs(args)
         const_dims, init_dims, xs_dims = loop.inputs(dims)
@@ -169,7 +169,7 @@ def _tangent_loop(loop: Loop, tangents: Sequence[Array], *args: Array) -> list[A
     added = loop.inputs(spread(range(len(args), len(jvp.in_avals)), perturbed))
     order = [i for first, second in zip(own, added, strict=True) for i in first + compact(second)]
 
-    def step(*values: Array) -> list[Any]:
+    def step(*values: Array) -> list[Array]:
         results = call(
             jvp,
             *(value for _, value in sorted(zip(order, values, strict=True), key=lambda p: p[0])),

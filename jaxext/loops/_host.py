@@ -41,14 +41,16 @@ def _slice_type(buffer: Aval, index: Aval, *, dim: int) -> Aval:
     return jex.mapped_aval(buffer.shape[dim], dim, buffer).update(memory_space=HOST)
 
 
-def _slice_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, dim: int) -> tuple[Any, Any]:
+def _slice_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, dim: int
+) -> tuple[Array, Array]:
     buffer, index = primals
     return slice_p.bind(buffer, index, dim=dim), slice_p.bind(tangents[0], index, dim=dim)
 
 
 def _slice_batch(
-    axis: Any, args: Sequence[object], dims: Any, *, dim: int
-) -> tuple[Any, int | None]:
+    axis: object, args: Sequence[object], dims: Sequence[int], *, dim: int
+) -> tuple[Array, int | None]:
     # The index counts steps, so it is never batched.
     if dims[0] is None:
         return slice_p.bind(*args, dim=dim), None
@@ -65,14 +67,14 @@ mlir.register_lowering(slice_p, mlir.lower_fun(lax_slice, multiple_results=False
 
 def _update_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, dim: int
-) -> tuple[Any, Any]:
+) -> tuple[Array, Array]:
     buffer, value = (ad.instantiate_zeros(tangent) for tangent in tangents[::2])
     return update_p.bind(*primals, dim=dim), update_p.bind(buffer, primals[1], value, dim=dim)
 
 
 def _update_batch(
-    axis: Any, args: Sequence[object], dims: Any, *, dim: int
-) -> tuple[Any, int | None]:
+    axis: Any, args: Sequence[object], dims: Sequence[int], *, dim: int
+) -> tuple[Array, int | None]:
     if dims[0] is None and dims[2] is None:
         return update_p.bind(*args, dim=dim), None
     buffer, value = (

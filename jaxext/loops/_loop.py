@@ -104,7 +104,9 @@ class Loop:
                 return [*consts, *carry, *xs], [*carry, *ys]
             carry = either(carry, reached)
 
-    def scan(self, *args: Any, wrap: Callable[..., Any] = lambda step: step) -> list[Any]:
+    def scan(
+        self, *args: Array, wrap: Callable[[Callable], Callable] = lambda step: step
+    ) -> list[Array]:
         """Run the loop as a `lax.scan` of `wrap(step)`."""
         consts, init, xs = self.inputs(args)
         xs = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(xs, self.dims, strict=True)]

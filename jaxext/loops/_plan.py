@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import ad_checkpoint
@@ -67,7 +66,7 @@ def internals_saved_by(policy: ScanCheckpointPolicy) -> Callable:
         return saved
     by_name = saving((), offloaded)
 
-    def combined(*args: PyTree, **params: Any) -> Any:
+    def combined(*args: PyTree, **params: object) -> object:
         verdict = by_name(*args, **params)
         return saved(*args, **params) if verdict is ad_checkpoint.Recompute else verdict
 

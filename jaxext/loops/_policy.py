@@ -187,7 +187,7 @@ class ScanCheckpointPolicy:
             )
         return ScanCheckpointPolicy(**_PRESETS[remat_policy])
 
-    def _key(self) -> tuple[Any, ...]:
+    def _key(self) -> tuple[object, ...]:
         # `nested=True` and `nested=1` are different policies, though `True == 1`.
         return (self.nested is True, *(getattr(self, f.name) for f in dataclasses.fields(self)))
 
@@ -223,7 +223,7 @@ Size: TypeAlias = Literal[
     "20MiB", "50MiB", "100MiB", "200MiB", "500MiB", "10MB", "20MB", "50MB", "100MB", "200MB",
     "500MB", "1GB", "2GB", "4GB", "8GB", "10GB", "16GB", "20GB", "40GB", "1MB",
 ]  # fmt: skip
-Remat: TypeAlias = ScanCheckpointPolicy | int | Preset | Size | Callable[..., Any] | None
+Remat: TypeAlias = ScanCheckpointPolicy | int | Preset | Size | Callable[..., object] | None
 
 
 def as_policy(remat: Any) -> ScanCheckpointPolicy:

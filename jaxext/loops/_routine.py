@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jaxtyping import Array
 
-from jaxext._compat import Aval, ad, ad_util, batching, core, mlir, pe, register_expansion
+from jaxext._compat import Aval, ad, ad_util, batching, core, effects, mlir, pe, register_expansion
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
@@ -49,13 +49,13 @@ class Routine:
 
     name: str
     run: Callable[..., Sequence[Any]]
-    smooth: Callable[..., Sequence[Any]]
+    smooth: Callable[..., Sequence[Array]]
     pull: Pull
 
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, *args: Any) -> list[Array]:
+    def __call__(self, *args: Array) -> list[Array]:
         return self.bind(trace(self.run, types(args)), args)
 
     def bind(self, jaxpr: Jaxpr, args: Sequence[object]) -> list[Array]:
@@ -89,7 +89,7 @@ class Routine:
         axis: batching.AxisData,
         args: Sequence[Array],
         dims: Sequence[int | None],
-    ) -> tuple[list[Any], list[int | None]]:
+    ) -> tuple[list[Array], list[int | None]]:
         wanted = [batching.zero_if_mapped] * len(jaxpr.out_avals)
         batched, mapped = batching.batch_jaxpr_axes(jaxpr, axis, tuple(dims), wanted)
         out_dims = [0 if is_mapped else None for is_mapped in mapped]
@@ -150,7 +150,7 @@ def vjp(
 
 def push(
     name: str,
-    smooth: Callable[..., Sequence[Any]],
+    smooth: Callable[..., Sequence[Array]],
     pull: Pull,
     primals: Sequence[Array],
     tangents: Sequence[Array | None],
@@ -188,7 +188,9 @@ def _impl(*args: Array, jaxpr: Jaxpr, routine: Routine) -> list[Array]:
         return jax.jit(functools.partial(call, jaxpr))(*args)
 
 
-def _abstract_eval(*avals: Aval, jaxpr: Jaxpr, routine: Routine) -> tuple[list[Any], set[Any]]:
+def _abstract_eval(
+    *avals: Aval, jaxpr: Jaxpr, routine: Routine
+) -> tuple[list[Aval], set[effects.Effect]]:
     # Refs made inside are discharged when the routine is lowered, so nobody outside need know.
     effects = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
     return jaxpr.out_avals, effects
@@ -240,7 +242,7 @@ def _batch(
     *,
     jaxpr: Jaxpr,
     routine: Routine,
-) -> tuple[Any, Any]:
+) -> tuple[object, object]:
     names = {e.name for e in jaxpr.effects if isinstance(e, core.NamedAxisEffect)}
     if not any(present(dims)) and axis.name not in names:
         return routine_p.bind(*args, jaxpr=jaxpr, routine=routine), [None] * len(jaxpr.out_avals)

@@ -3,7 +3,6 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -51,7 +50,7 @@ class Options:
 
 def build_loop(
     f: Callable, init: PyTree, sliced: Sliced, options: Options
-) -> tuple[Loop, list[Any], Callable[[Sequence[Any]], tuple[PyTree, PyTree]]]:
+) -> tuple[Loop, list[Array], Callable[[Sequence[Array]], tuple[PyTree, PyTree]]]:
     """The flat loop, its arguments, and the function that makes pytrees of its results."""
     axis, unroll = sliced.axis, options.unroll
     body = trace_body(f, init, sliced)

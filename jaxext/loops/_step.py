@@ -78,7 +78,7 @@ class SplitStep:
         # This is not `loop.step`: a custom derivative rule has its own forward computation.
         self.advance, _ = prune(whole, outputs + none, keep_inputs=True)
 
-    def _linearize(self, step: Callable[..., list[Any]]) -> tuple[Jaxpr, Jaxpr]:
+    def _linearize(self, step: Callable[..., list[Array]]) -> tuple[Jaxpr, Jaxpr]:
         """`inputs -> (*outputs, *residuals)` and `(*residuals, *tangents) -> tangents`."""
         rebuilders = []
 
@@ -116,7 +116,7 @@ class SplitStep:
         wanted += [False] * (len(known.out_avals) - len(wanted))
         self._hoisted, _ = prune(as_rerun(known), wanted, keep_inputs=True)
 
-    def compute_invariants(self, consts: Sequence[Any]) -> list[Array]:
+    def compute_invariants(self, consts: Sequence[Array]) -> list[Array]:
         return call(self._hoisted, *consts) if self.invariants else []
 
     @functools.cached_property

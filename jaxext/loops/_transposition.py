@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import ad, ad_util, pe
@@ -22,7 +23,7 @@ _inside = jax.make_user_context(False)
 
 
 def _transpose(
-    cts: Sequence[Any], args: Sequence[Any], cond: Jaxpr, body: Jaxpr, n_cond: int, n_body: int
+    cts: Sequence[Array], args: Sequence[Array], cond: Jaxpr, body: Jaxpr, n_cond: int, n_body: int
 ) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, args))
     tests, consts, inits = args[:n_cond], args[n_cond:][:n_body], args[n_cond + n_body :]

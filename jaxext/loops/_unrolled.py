@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ from jaxext.loops._step import EVERYTHING, NOTHING
 Step = Callable[[PyTree], tuple[PyTree, PyTree]]
 
 
-def _trace_step(step: Step, carry: PyTree) -> tuple[Jaxpr, list[Any], list[Any], Any]:
+def _trace_step(step: Step, carry: PyTree) -> tuple[Jaxpr, list[Array], list[Array], PyTree]:
     """The jaxpr of `step`, its constants, the carry's arrays, and the skeleton of its result."""
     arrays, skeleton = take_arrays(carry, scalars=False)
     results = []

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -28,7 +28,7 @@ from jaxext.loops._unrolled import Step, run_unrolled, typical_loop
 from jaxext.nn._layers import Layers, M, Unroll
 
 
-def _call_on_slice(fn: Callable, sliced: Sliced, index: int, *leading: Any) -> PyTree:
+def _call_on_slice(fn: Callable, sliced: Sliced, index: int, *leading: object) -> PyTree:
     pairs = zip(sliced.arrays, sliced.dims, strict=True)
     slices = [jax.lax.index_in_dim(array, index, dim, keepdims=False) for array, dim in pairs]
     args, kwargs = sliced.skeleton.fill(slices)

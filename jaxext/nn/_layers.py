@@ -21,7 +21,7 @@ M = TypeVar("M")
 Unroll = int | bool | None
 
 
-def _call(layer: PyTree, /, *args: PyTree, **kwargs: PyTree) -> Any:
+def _call(layer: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     return layer(*args, **kwargs)
 
 
@@ -157,6 +157,6 @@ class Layers(Numbered, Generic[M]):
         """The arrays of the layers, under keys such as `"prefix.0.mlp.weight"`."""
         return to_state_dict(self, prefix)
 
-    def from_state_dict(self, state_dict: Mapping[str, Any], prefix: str | None = None) -> Self:
+    def from_state_dict(self, state_dict: Mapping[str, object], prefix: str | None = None) -> Self:
         """A copy of this module that holds the arrays of `state_dict`."""
         return from_state_dict(self, state_dict, prefix)

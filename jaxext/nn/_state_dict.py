@@ -59,7 +59,7 @@ def to_state_dict(tree: PyTree, prefix: str | None = None) -> dict[str, Array]:
     return state
 
 
-def from_state_dict(tree: T, state_dict: Mapping[str, Any], prefix: str | None = None) -> T:
+def from_state_dict(tree: T, state_dict: Mapping[str, object], prefix: str | None = None) -> T:
     """A copy of `tree` with the arrays of `state_dict`, cast to the dtypes that `tree` has.
 
     `tree` may hold `jax.ShapeDtypeStruct`s, as from `eqx.filter_eval_shape`.

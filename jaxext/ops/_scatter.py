@@ -1,7 +1,6 @@
 """Ops that accumulate into cells which the data picks."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +44,9 @@ def _segments(
     atomic(out, segment, rows, mask=(live & (segment >= 0) & (segment < out.shape[0]))[:, None])
 
 
-def _segment(op: str, atomic: Callable, data: Any, ids: Any, count: int | None) -> Array:
+def _segment(
+    op: str, atomic: Callable, data: ArrayLike, ids: ArrayLike, count: int | None
+) -> Array:
     data = checked(op, "data", data, np.number, (..., "rows"))
     ids = checked(op, "segment_ids", ids, np.integer, data.shape[:1])
     if count is None:

@@ -21,7 +21,9 @@ def _channels(x: Array, *_: object, block: int) -> BlockSpec:
     return BlockSpec((None, x.shape[1], block), lambda batch, j: (batch, 0, j))
 
 
-def _scan_specs(x: Array, delta: Any, a: Array, b: Array, c: Any, *, block: int) -> list[BlockSpec]:
+def _scan_specs(
+    x: Array, delta: Array, a: Array, b: Array, c: Array, *, block: int
+) -> list[BlockSpec]:
     channels, shared = (
         _channels(x, block=block),
         BlockSpec((None, *b.shape[1:]), lambda i, j: (i, 0, 0)),
@@ -41,7 +43,7 @@ def _scan(
     dtype = wide(y.dtype)
     rate = a[...].astype(dtype)
 
-    def step(t: Array | int, state: PyTree) -> Any:
+    def step(t: Array | int, state: PyTree) -> PyTree:
         x_t, dt, b_t, c_t = (ref[t].astype(dtype) for ref in (x, delta, b, c))
         state = jnp.exp(dt[None] * rate) * state + b_t[:, None] * (dt * x_t)[None]
         y[t] = (c_t[:, None] * state).sum(0).astype(y.dtype)
@@ -80,11 +82,11 @@ def selective_scan(
     return y + jnp.broadcast_to(D.astype(x.dtype), x.shape) * x
 
 
-def _queries(q: Any, *_: object, block: int, **__: object) -> BlockSpec:
+def _queries(q: Array, *_: object, block: int, **__: object) -> BlockSpec:
     return BlockSpec((None, block, None, q.shape[3]), lambda batch, head, i: (batch, i, head, 0))
 
 
-def _attention_specs(q: Any, k: Any, v: Any, **static: Any) -> list[BlockSpec]:
+def _attention_specs(q: Array, k: Array, v: Array, **static: Any) -> list[BlockSpec]:
     group = q.shape[2] // k.shape[2]
     index = lambda batch, head, i: (batch, 0, head if group == 1 else head // group, 0)
     return [_queries(q, **static), *[BlockSpec((None, k.shape[1], None, k.shape[3]), index)] * 2]
@@ -105,7 +107,7 @@ def _attend(
     queries = (q[...].astype(dtype) * scale).T
     position = program_id(2) * block + jnp.arange(block, dtype=np.int32)
 
-    def step(j: Array | int, carry: Array) -> Any:
+    def step(j: Array | int, carry: PyTree) -> PyTree:
         top, total, result = carry
         key = (j * keys + jnp.arange(keys, dtype=np.int32))[:, None]
         exists = key < k.shape[0]

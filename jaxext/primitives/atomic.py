@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Shaped
+from jaxtyping import Array, ArrayLike, Bool, PyTree, Shaped
 
 from jaxext import _compat
 from jaxext._compat import RefLike
@@ -110,14 +110,18 @@ def atomic_cas(ref: RefLike, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""
 
 
 @rules.discharge(atomic_rmw_p, writes=True)
-def _rmw_discharge(array: Array, values: Array, mask: Array, *indices: Array, **params: Any) -> Any:
+def _rmw_discharge(
+    array: Array, values: Array, mask: Array, *indices: Array, **params: Any
+) -> tuple[Array | None, Array]:
     args = params["op"], array, params["access"], indices, values, mask
     old = functional.old_values(*args, reverse=params["reverse"], poison=params["poison"])
     return functional.update(*args, reverse=params["reverse"]), old
 
 
 @atomic_rmw_p.def_jvp
-def _rmw_jvp(primals: Sequence[Array], tangents: Sequence[Array], *, op: str, **params: Any) -> Any:
+def _rmw_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, op: str, **params: object
+) -> tuple[PyTree, PyTree]:
     (ref, values, *where), (ref_dot, values_dot, *_) = primals, tangents
     tracked = rules.tracks_tangent(f"atomic_{op}", ref, ref_dot, values_dot)
     old = atomic_rmw_p.bind(*primals, op=op, **params)
@@ -166,7 +170,7 @@ def _blend(
 
 @atomic_rmw_p.def_accumulating_transpose
 def _rmw_transpose(
-    ct: Array, ref: RefLike, values: Any, *where: Array, op: str, **params: Any
+    ct: Array, ref: RefLike, values: Any, *where: Array, op: str, **params: object
 ) -> None:
     """`add` and `xchg` are their own transposes, with the lanes in the opposite order.
 
@@ -190,12 +194,14 @@ def _rmw_transpose(
 @rules.discharge(atomic_cas_p, writes=True)
 def _cas_discharge(
     array: Array, values: Array, mask: Array, cmp: Array, *indices: Array, **params: Any
-) -> Any:
+) -> tuple[Array | None, Array]:
     return functional.compare_and_swap(array, params["access"], indices, cmp, values, mask)
 
 
 @atomic_cas_p.def_jvp
-def _cas_jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
+def _cas_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], **params: object
+) -> tuple[PyTree, PyTree]:
     (ref, _, mask, cmp, *indices), (ref_dot, values_dot, *_) = primals, tangents
     tracked = rules.tracks_tangent("atomic_cas", ref, ref_dot, values_dot)
     old = atomic_cas_p.bind(*primals, **params)

@@ -4,7 +4,6 @@ import functools
 import string
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ def _fields(fmt: str) -> list[str]:
     return [field for _, field, _, _ in string.Formatter().parse(fmt) if field is not None]
 
 
-def render(fmt: str, values: Sequence[Any]) -> str:
+def render(fmt: str, values: Sequence[object]) -> str:
     """The line that `debug_print(fmt, *values)` prints."""
     shown = [_Shown(np.asarray(value)) for value in values]
     return fmt.format(*shown) if _fields(fmt) else " ".join([fmt.format(), *map(format, shown)])
@@ -104,7 +103,7 @@ debug_print_p.def_run_once()
 debug_print_p.def_accumulating_transpose(lambda cotangents, *values, fmt: None)
 
 
-def _batch(size: int, values: Sequence[Array], dims: Sequence[int | None], *, fmt: str) -> Any:
+def _batch(size: int, values: Sequence[Array], dims: Sequence[int | None], *, fmt: str) -> object:
     def one(i: Array | int, _: None) -> None:
         items = [
             x if d is None else jnp.take(x, i, axis=d) for x, d in zip(values, dims, strict=True)

@@ -29,7 +29,7 @@ class AtomicOpType(enum.Enum):
     XOR = "xor"
 
 
-COMBINE: dict[str, Callable[[Any, Any], Any]] = {
+COMBINE: dict[str, Callable[[Array, Array], Array]] = {
     "xchg": lambda old, new: new,
     "add": jnp.add,
     "max": jnp.maximum,
@@ -86,7 +86,7 @@ def _fetch(array: Values, access: Access, indices: Indices) -> tuple[Values, Mas
 
 
 def read(
-    array: Values, access: Access, indices: Indices, mask: Mask = None, other: Any = None,
+    array: Values, access: Access, indices: Indices, mask: Mask = None, other: object = None,
     poison: bool = True,
 ) -> Values:  # fmt: skip
     """The value of each lane. Without `poison`, a live lane out of range reads 0."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Shaped
+from jaxtyping import Array, ArrayLike, Bool, PyTree, Shaped
 
 from jaxext import _compat
 from jaxext._compat import RefLike
@@ -23,7 +23,7 @@ _CHOICES = {
 }
 
 
-def _hints(name: str, **hints: object) -> tuple[tuple[str, Any], ...]:
+def _hints(name: str, **hints: object) -> tuple[tuple[str, object], ...]:
     given = tuple((key, value) for key, value in hints.items() if value)
     for key, value in given:
         if value not in _CHOICES[key]:
@@ -62,7 +62,14 @@ def load(
     return _compat.weaken(found) if jax.typeof(args[0]).inner_aval.weak_type else found
 
 
-def _swap(name: str, ref: RefLike, idx: object, val: Any, mask: Any, eviction_policy: Any) -> Array:
+def _swap(
+    name: str,
+    ref: RefLike,
+    idx: object,
+    val: ArrayLike,
+    mask: ArrayLike | None,
+    eviction_policy: str | None,
+) -> Array:
     args, params = rules.operands(name, ref, idx, mask, val=val)
     return masked_swap_p.bind(*args, hints=_hints(name, eviction_policy=eviction_policy), **params)
 
@@ -96,7 +103,9 @@ def store(
 
 
 @rules.discharge(masked_load_p, writes=False)
-def _load_discharge(array: Array, other: Array, mask: Array, *indices: Array, **params: Any) -> Any:
+def _load_discharge(
+    array: Array, other: Array, mask: Array, *indices: Array, **params: Any
+) -> tuple[Array | None, Array]:
     return None, functional.read(array, params["access"], indices, mask, other, params["poison"])
 
 
@@ -104,7 +113,9 @@ save_output(masked_load_p, linear=True)
 
 
 @masked_load_p.def_jvp
-def _load_jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
+def _load_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], **params: object
+) -> tuple[PyTree, PyTree]:
     (ref, _, mask, *indices), (ref_dot, other_dot, *_) = primals, tangents
     out = masked_load_p.bind(*primals, **params)
     out_dot = zero_tangent(out)
@@ -120,7 +131,7 @@ def _load_jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any
 
 @masked_load_p.def_accumulating_transpose
 def _load_transpose(
-    ct: Any, ref: RefLike, other: Any, mask: Any, *indices: Array, **params: Any
+    ct: Any, ref: RefLike, other: Any, mask: Any, *indices: Array, **params: object
 ) -> None:
     """A gather's transpose adds each lane into its cell."""
     if is_zero(ct):
@@ -132,7 +143,7 @@ def _load_transpose(
         other.accum(jnp.where(mask, jnp.zeros_like(ct), ct))
 
 
-def _scatter_back(accumulator: Any, ct: Any, *where: Array, **params: Any) -> None:
+def _scatter_back(accumulator: Any, ct: Any, *where: Array, **params: object) -> None:
     if isinstance(accumulator, ValAccum):
         raise NotImplementedError(
             f"load: jax {jax.__version__} cannot differentiate a `jax.checkpoint` with respect to "
@@ -159,7 +170,9 @@ def _swap_discharge(
 
 
 @masked_swap_p.def_jvp
-def _swap_jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
+def _swap_jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], **params: object
+) -> tuple[PyTree, PyTree]:
     (ref, _, *where), (ref_dot, values_dot, *_) = primals, tangents
     tracked = rules.tracks_tangent("swap", ref, ref_dot, values_dot)
     old = masked_swap_p.bind(*primals, **params)
@@ -170,7 +183,7 @@ def _swap_jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any
 
 
 @masked_swap_p.def_accumulating_transpose
-def _swap_transpose(ct: Array, ref: RefLike, values: Any, *where: Array, **params: Any) -> None:
+def _swap_transpose(ct: Array, ref: RefLike, values: Any, *where: Array, **params: object) -> None:
     """A swap is a load and then a store. To transpose the store, exchange zeros in reverse lane
     order: the last live lane on each cell takes its cotangent, and the others find zero."""
     target = cotangent_ref(ref)

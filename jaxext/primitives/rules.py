@@ -113,12 +113,12 @@ def define(name: str, *, writes: bool, atomic: bool = False, values: int = 1) ->
     return primitive
 
 
-def discharge(primitive: Primitive, *, writes: bool) -> Callable[[Callable], Any]:
+def discharge(primitive: Primitive, *, writes: bool) -> Callable[[Callable], object]:
     """Register `rule(array, values, mask, *rest) -> (new array or None, result)`."""
 
-    def register(rule: Callable) -> Any:
+    def register(rule: Callable) -> object:
         def run(
-            array: Array, values: Array, mask: Array, *rest: Any, masked: bool, **params: Any
+            array: Array, values: Array, mask: Array, *rest: Array, masked: bool, **params: object
         ) -> PyTree:
             with _compat.lenient_promotion():
                 whole = _compat.replicate(array)
@@ -147,8 +147,8 @@ def _abstract_eval(
 
 def _batch(
     primitive: Primitive, values: int, size: int, args: Sequence[Array], dims: Sequence[int | None],
-    *, access: Access, **params: Any,
-) -> tuple[Any, int]:  # fmt: skip
+    *, access: Access, **params: object,
+) -> tuple[Array, int]:  # fmt: skip
     """The batch becomes the lanes' first axis. On an unbatched ref it is simply more lanes."""
     rank = len(access.shape) + 1
     batched = []
@@ -167,7 +167,13 @@ def _batch(
     return primitive.bind(args[0], *batched, access=access, **params), 0
 
 
-def _print(writes: bool, values: int, eqn: Eqn, context: Any, settings: Any) -> Any:
+def _print(
+    writes: bool,
+    values: int,
+    eqn: Eqn,
+    context: core.JaxprPpContext,
+    settings: core.JaxprPpSettings,
+) -> pp.Doc:
     ref, value, mask, *rest = (
         str(np.asarray(var.val) if isinstance(var, core.Literal) else core.pp_var(var, context))
         for var in eqn.invars
@@ -188,7 +194,7 @@ def has_tangent(ref: Any) -> bool:
     return jnp.issubdtype(ref.dtype, np.inexact) and not is_untracked(jax.typeof(ref))
 
 
-def tracks_tangent(name: str, ref: Any, ref_dot: Array, values_dot: Array) -> bool:
+def tracks_tangent(name: str, ref: object, ref_dot: Array, values_dot: Array) -> bool:
     """Whether a write has a tangent ref to update. A tangent with no place to go is an error."""
     if not has_tangent(ref):
         return False

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +56,7 @@ class Runs:
         return jnp.where(self.first, start, jnp.roll(after, 1))
 
     def accumulate(
-        self, op: Callable[[Any, Any], Any], start: Shaped[Array, " lanes"], values: Array
+        self, op: Callable[[Array, Array], Array], start: Shaped[Array, " lanes"], values: Array
     ) -> Shaped[Array, " lanes"]:
         """What each lane leaves in its cell, for an associative `op`."""
 
@@ -67,10 +66,10 @@ class Runs:
         seeded = jnp.where(self.first, op(start, values), values)
         return _scan(join, (self.first, seeded))[1]
 
-    def recur(self, start: Any, keep: Array, add: Array) -> Shaped[Array, " lanes"]:
+    def recur(self, start: Array | np.generic, keep: Array, add: Array) -> Shaped[Array, " lanes"]:
         """What each lane leaves in its cell, if it turns `x` into `keep * x + add`."""
 
-        def scale(weight: Any, x: Any) -> Array:
+        def scale(weight: Array, x: Array) -> Array:
             return jnp.where(weight == 0, jnp.zeros_like(x), weight * x)
 
         def join(a: Array, b: Array) -> PyTree:
@@ -80,7 +79,7 @@ class Runs:
         return _scan(join, (jnp.where(self.first, 0, keep), add))[1]
 
 
-def _scan(join: Callable[[Any, Any], Any], items: PyTree) -> PyTree:
+def _scan(join: Callable[[Array, Array], Array], items: PyTree) -> PyTree:
     """An inclusive scan by doubling. It is a rolled loop, so it compiles fast at any length."""
     count = len(items[0])
     position = lax.iota(np.int32, count)

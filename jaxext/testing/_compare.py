@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,7 +44,9 @@ def _excess(found: np.ndarray, wanted: np.ndarray, allowed: object) -> np.ndarra
     return np.where(same, 0.0, np.where(np.isnan(ratio), np.inf, ratio))
 
 
-def _worst(name: str, found: np.ndarray, wanted: np.ndarray, excess: Any, source: str) -> Problems:
+def _worst(
+    name: str, found: np.ndarray, wanted: np.ndarray, excess: np.ndarray, source: str
+) -> Problems:
     if count := int(np.sum(excess > 1)):
         at = np.unravel_index(np.argmax(excess), found.shape)
         show = lambda x: f"{x[at]:.7g}" if is_inexact(x) else str(x[at])

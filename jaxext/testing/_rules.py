@@ -23,11 +23,11 @@ _BATCH = 3
 _BACKENDS = ("debug", "xla", "cpu")
 
 
-def _push(function: Function) -> Callable[[Arrays, Arrays], Any]:
+def _push(function: Function) -> Callable[[Arrays, Arrays], PyTree]:
     return jax.jit(lambda xs, dots: jax.jvp(function, (list(xs),), (list(dots),)))
 
 
-def _pull(function: Function) -> Callable[[Arrays, Arrays], Any]:
+def _pull(function: Function) -> Callable[[Arrays, Arrays], PyTree]:
     def run(xs: Arrays, cotangents: Arrays) -> PyTree:
         outs, pullback = jax.vjp(function, list(xs))
         return outs, pullback(list(cotangents))[0]

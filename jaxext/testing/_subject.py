@@ -94,7 +94,7 @@ class Subject:
         typical = np.median(sizes[np.isfinite(sizes) & (sizes > 0)].tolist() or [1.0])
         return self.noise(x, np.where(np.isfinite(sizes), np.maximum(sizes, typical / 4), typical))
 
-    def cotangent(self, out: Any) -> Shaped[Array, "..."]:
+    def cotangent(self, out: object) -> Shaped[Array, "..."]:
         """A random cotangent, which leaves out the elements that are not finite."""
         return self.noise(out, np.isfinite(widen(out)))
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -114,8 +115,8 @@ def test_fine_tuning(example, folder, state, capsys):
     before, after, memory = example("finetune_gpt2").main(flags(folder, *more, f"{folder}/tuned"))
     assert after < before / 4
     assert memory["with the budget"] <= 450 * 1024 < memory["without"]
-    out = capsys.readouterr().out
-    assert "3 steps over 'layer'" in out and "MiB held" in out
+    rows = re.findall(r"([\d.]+) MiB +([\d.]+) MiB +[\d.]+ s", capsys.readouterr().out)
+    assert len(rows) == 3 and all(float(memory) <= float(budget) for budget, memory in rows)
 
     gpt2 = example("gpt2")
     tokens = gpt2.tokenize(f"{folder}/tuned", "w1 w2 w3 w4")

@@ -202,7 +202,7 @@ def _gather(
     dimension_numbers: lax.GatherDimensionNumbers,
     mode: lax.GatherScatterMode,
     out: Type,
-    **params: Any,
+    **params: object,
 ) -> Array:
     n = dimension_numbers
     batches = dict(zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True))
@@ -222,7 +222,7 @@ def _scatter(
     values: Array,
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
-    **params: Any,
+    **params: object,
 ) -> Array:
     if write is store and params["update_jaxpr"] is not None:
         raise NotImplementedError
