@@ -1,12 +1,15 @@
+import gc
 import os
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Most of the suite's time goes into XLA's code generation for programs that run once.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("JAXEXT_VERIFY_IR", "1")
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(200_000, 50, 1000)  # Tracing makes many objects, and JAX keeps most.
 
 settings.register_profile(
     "quick",
@@ -17,3 +20,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and os.environ.get("JAXEXT_TEST_SLOW") != "1":
+        pytest.skip("JAXEXT_TEST_SLOW=1 runs it")

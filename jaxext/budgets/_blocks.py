@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxext._compat import core
-from jaxext.budgets._graph import Graph, Node
+from jaxext.budgets._graph import FunctionGraph, Node
 from jaxext.loops._cost import device_bytes
 from jaxext.loops._jaxprs import Jaxpr, Mask, call, compact, pick, present, spread
 from jaxext.loops._loop import Loop
@@ -51,7 +51,7 @@ class Option:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Block:
+class ChainBlock:
     """The passes of its options take the `inputs`, and give the `outputs`."""
 
     span: range
@@ -96,7 +96,7 @@ class Straight:
         return spread(found, pullback.gives)
 
 
-def _rerun(graph: Graph, span: range, kept: Collection[core.Var]) -> list[Node]:
+def _rerun(graph: FunctionGraph, span: range, kept: Collection[core.Var]) -> list[Node]:
     """The operations that must run again for the derivative, if only `kept` is at hand."""
     wanted, found = set(), []
     for node in (graph.nodes[k] for k in reversed(span)):
@@ -112,7 +112,7 @@ def _rerun(graph: Graph, span: range, kept: Collection[core.Var]) -> list[Node]:
 class Levels:
     """Ever larger sets of a block's values, with those first that save the most work for a byte."""
 
-    def __init__(self, graph: Graph, span: range, most: int = _MOST_LEVELS) -> None:
+    def __init__(self, graph: FunctionGraph, span: range, most: int = _MOST_LEVELS) -> None:
         size = lambda node: graph.bytes_of(node.eqn.outvars)
         rerun = (
             x for x in _rerun(graph, span, ()) if not x.needs.results and not x.needs.inner_bytes
@@ -141,7 +141,7 @@ class Levels:
             yield [node for group in self.groups[:k] for node in group], policy
 
 
-def straight_block(graph: Graph, span: range) -> Block:
+def straight_block(graph: FunctionGraph, span: range) -> ChainBlock:
     nodes, inputs, outputs = (
         [graph.nodes[k] for k in span],
         graph.imports(span),
@@ -185,4 +185,4 @@ def straight_block(graph: Graph, span: range) -> Block:
                     rerun,
                 )
             )
-    return Block(span, inputs, outputs, sum(node.work for node in nodes), options)
+    return ChainBlock(span, inputs, outputs, sum(node.work for node in nodes), options)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxext.budgets._blocks import Block, Option
-from jaxext.budgets._graph import Graph
+from jaxext.budgets._blocks import ChainBlock, Option
+from jaxext.budgets._graph import FunctionGraph
 
 #: Memory is counted in this many equal parts.
 _BINS = 512
@@ -53,7 +53,7 @@ def walk(steps: Steps, depth: int = 0) -> Iterator[tuple[Run, int]]:
 
 
 class Chain:
-    def __init__(self, graph: Graph, blocks: Sequence[Block]) -> None:
+    def __init__(self, graph: FunctionGraph, blocks: Sequence[ChainBlock]) -> None:
         self.graph, self.blocks, n = graph, blocks, len(blocks)
         starts = [block.span.start for block in blocks] + [len(graph.nodes)]
         flows = np.zeros((n + 1, n + 1), np.int64)

@@ -5,13 +5,13 @@ import itertools
 
 import numpy as np
 
-from jaxext.budgets._graph import Graph
+from jaxext.budgets._graph import FunctionGraph
 
 #: The search takes time with the cube of the number of blocks.
 _MOST_BLOCKS = 100
 
 
-def _weights(graph: Graph) -> np.ndarray:
+def _weights(graph: FunctionGraph) -> np.ndarray:
     """For each operation, the bytes of what it makes that reverse mode would keep."""
     weights = np.array([node.needs.inner_bytes for node in graph.nodes], float)
     for x in {x for node in graph.nodes for x in node.residuals if x in graph.made}:
@@ -19,7 +19,7 @@ def _weights(graph: Graph) -> np.ndarray:
     return weights
 
 
-def cut(graph: Graph) -> list[range]:
+def cut(graph: FunctionGraph) -> list[range]:
     """A loop is a block of its own. Then the block that keeps most is split, again and again."""
     nodes, before = graph.nodes, np.concatenate([[0], np.cumsum(_weights(graph))])
     lives = [(k, graph.last[x], graph.sizes[x]) for x, k in graph.made.items() if x in graph.last]

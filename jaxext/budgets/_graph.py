@@ -124,7 +124,7 @@ def _inner(eqn: Eqn) -> tuple[Jaxpr, Params | None] | None:
     return (jaxpr, None) if is_own else None
 
 
-class Graph:
+class FunctionGraph:
     """A function of `inputs`, to be differentiated in those that `wrt` chooses.
 
     Attributes:

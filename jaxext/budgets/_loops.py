@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from jaxext import _compat
 from jaxext._compat import Eqn, core
-from jaxext.budgets._blocks import Block, Levels, Option
-from jaxext.budgets._graph import Graph
+from jaxext.budgets._blocks import ChainBlock, Levels, Option
+from jaxext.budgets._graph import FunctionGraph
 from jaxext.loops import _while
 from jaxext.loops._budget import Planner
 from jaxext.loops._cost import arithmetic
@@ -51,7 +51,7 @@ def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
                 yield Option(x.stored, x.memory, (x.work - 1) * work + more * length, build, keeps)
 
     yield from plans(step, (EVERYTHING, NOTHING), 0)
-    graph = Graph(step, wrt)
+    graph = FunctionGraph(step, wrt)
     whole = range(len(graph.nodes))
     if (levels := Levels(graph, whole, _STEP_LEVELS)).groups and not any(
         x.fused for x in graph.nodes
@@ -74,7 +74,7 @@ def _while_options(source: _while.While, wrt: Mask, variants: Variants) -> Itera
             yield Option(x.stored, x.memory, (x.work - 2) * work + more * loop.length, build, keeps)
 
 
-def loop_block(graph: Graph, span: range, variants: Variants) -> Block:
+def loop_block(graph: FunctionGraph, span: range, variants: Variants) -> ChainBlock:
     node = graph.nodes[span.start]
     eqn = node.eqn
     wrt = [isinstance(x, core.Var) and x in graph.moving for x in eqn.invars]
@@ -83,4 +83,4 @@ def loop_block(graph: Graph, span: range, variants: Variants) -> Block:
     else:
         source = eqn.params["routine"].source
         options, work = _while_options(source, wrt, variants), node.work * source.loop.length
-    return Block(span, eqn.invars, eqn.outvars, work, _frontier(options))
+    return ChainBlock(span, eqn.invars, eqn.outvars, work, _frontier(options))

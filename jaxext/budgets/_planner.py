@@ -10,7 +10,7 @@ from jaxtyping import Array, PyTree
 from jaxext.budgets._blocks import Straight, straight_block
 from jaxext.budgets._chain import Chain, ChainPlan
 from jaxext.budgets._cuts import cut
-from jaxext.budgets._graph import Graph, has_loops, variables
+from jaxext.budgets._graph import FunctionGraph, has_loops, variables
 from jaxext.budgets._loops import loop_block
 from jaxext.budgets._sweeps import ChainSweeps
 from jaxext.loops._fit import Fit, Seed, fit, margin, measure, nothing_fits
@@ -57,7 +57,7 @@ class FunctionPlanner:
 
     def __init__(self, jaxpr: Jaxpr, wrt: Mask, is_thorough: bool = False) -> None:
         self.jaxpr, self.wrt, self.is_thorough = jaxpr, wrt, is_thorough
-        self.graph = Graph(jaxpr, wrt)
+        self.graph = FunctionGraph(jaxpr, wrt)
 
     @functools.cached_property
     def chain(self) -> Chain:
@@ -108,7 +108,7 @@ class FunctionPlanner:
             pairs = zip(seeds, outputs, strict=True)
             seeded = [seed is not Seed.NONE and is_inexact(aval) for seed, aval in pairs]
             passes = _AsCalled(self._applied(plan), self.wrt, seeded)
-            return measure(passes, self.jaxpr.in_avals, outputs, seeds, with_value)
+            return measure(passes, self.wrt, self.jaxpr.in_avals, outputs, seeds, with_value)
 
         alone = seeds or [Seed.LOSS] * len(outputs)
         if not seeds and is_inexact(outputs[0]) and not outputs[0].shape:

@@ -75,7 +75,7 @@ class Region:
 
 
 @dataclasses.dataclass(eq=False)
-class Plan:
+class RegionPlan:
     """`refusals` say why loops stay with XLA. `is_complete` if little else does."""
 
     graph: Graph
@@ -312,7 +312,7 @@ class _Planner:
                 return True
         return False
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> RegionPlan | None:
         """`None` if the graph has changed, and must be planned again."""
         eqns = self.graph.eqns
         for k, eqn in enumerate(eqns):
@@ -326,11 +326,11 @@ class _Planner:
         left = (eqn for k, eqn in enumerate(eqns) if not self.taken >> k & 1)
         is_cut = any(region.length > 1 for region in self.regions)
         is_complete = is_cut and not any(has_loop(eqn) or is_heavy(eqn) for eqn in left)
-        return Plan(self.graph, self.regions, self.refusals, is_complete)
+        return RegionPlan(self.graph, self.regions, self.refusals, is_complete)
 
 
 @_compat.weakref_lru_cache
-def plan(jaxpr: Jaxpr) -> Plan:
+def plan(jaxpr: Jaxpr) -> RegionPlan:
     with _compat.internal_tracing(), paused_collection():
         graph, pieces, attempts = Graph(jaxpr), Pieces(), 0
         try:
@@ -341,5 +341,5 @@ def plan(jaxpr: Jaxpr) -> Plan:
                 raise
             reason = f"planning it failed ({error!r})"
             fault = SlowPath("the fused code", UNKNOWN_LINE, reason, "Please report this.")
-            return Plan(graph, [], {0: fault}, False)
+            return RegionPlan(graph, [], {0: fault}, False)
         return found

@@ -210,7 +210,7 @@ class Planner:
         @functools.cache
         def ask(estimate: Estimate) -> int | None:
             sweeps = Sweeps(loop, estimate.plan, self.costs(estimate.plan.saves).step)
-            found = measure(sweeps, loop.in_avals, loop.out_avals, seeds)
+            found = measure(sweeps, self.wrt, loop.in_avals, loop.out_avals, seeds)
             return None if found is None else found + margin(loop.outputs(loop.step.out_avals)[0])
 
         def propose(allowance: int) -> Estimate | None:

@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext.loops._cost import device_bytes
-from jaxext.loops._jaxprs import Aval, compact, is_inexact, pick, spread
+from jaxext.loops._jaxprs import Aval, Mask, compact, is_inexact, pick, spread
 from jaxext.loops._passes import Passes
 
 #: A plan that takes this share of the budget is good enough, as is the best of this many.
@@ -36,6 +36,7 @@ class Seed(enum.Enum):
 
 def measure(
     passes: Passes,
+    wrt: Mask,
     avals: Sequence[Aval],
     outputs: Sequence[Aval],
     seeds: Sequence[Seed],
@@ -58,7 +59,8 @@ def measure(
             for x, seed in zip(found, seeds, strict=True)
         ]
         results = passes.backward(args, saved, spread(cotangents, given, own))
-        return values if with_value else [], compact(results)
+        # XLA works in the buffers of results, so there must be none that the real one lacks.
+        return values if with_value else [], compact(pick(results, wrt))
 
     # The plan cannot be told what is wrong here. If that is an error, the real gradient raises it.
     try:

@@ -38,15 +38,15 @@ batching.primitive_batchers[any_lane_p] = lambda args, dims: (any_lane_p.bind(*a
 mlir.register_lowering(any_lane_p, mlir.lower_fun(jnp.any, multiple_results=False))
 
 
-class Schedule(NamedTuple):
+class Chunking(NamedTuple):
     """The steps in a chunk, and the checkpoints beside the first state."""
 
     chunk: int
     slots: int
 
     @staticmethod
-    def default(state_bytes: int) -> "Schedule":
-        return Schedule(
+    def default(state_bytes: int) -> "Chunking":
+        return Chunking(
             int(np.clip(_TAPE_BYTES // max(state_bytes, 1), _SHORTEST_CHUNK, _LONGEST_CHUNK)),
             _SLOTS,
         )
@@ -61,7 +61,7 @@ class Stack(NamedTuple):
     top: Int[Array, ""]
 
 
-class Saved(NamedTuple):
+class OnlineSaved(NamedTuple):
     """The tape has `length` states, of the chunk that is on top of the stack."""
 
     stack: Stack
@@ -72,7 +72,7 @@ class Saved(NamedTuple):
 #: The row of the tape, the state, the tape and the final carries.
 _Inner = tuple[Array, Arrays, Arrays, Arrays]
 #: What is saved, the state, the final carries, the chunk, and whether to run it.
-_Outer = tuple[Saved, Arrays, Arrays, Array, Array]
+_Outer = tuple[OnlineSaved, Arrays, Arrays, Array, Array]
 #: The cotangents of the constants, and of the carries.
 _Sums = tuple[Arrays, Arrays]
 
@@ -104,7 +104,7 @@ class Online:
 
     test: Callable[[Arrays], Array]
     body: Callable[[Arrays], Arrays]
-    schedule: Schedule
+    schedule: Chunking
     is_joint: bool
 
     def _devices(self, go: Array) -> tuple[str, ...]:
@@ -114,17 +114,19 @@ class Online:
         go, devices = any_lane_p.bind(go), self._devices(go)
         return lax.pmax(go.astype(np.int32), devices) > 0 if devices else go
 
-    def start(self, carries: Sequence[Array], when: Callable[[Arrays], Arrays] = list) -> Saved:
+    def start(
+        self, carries: Sequence[Array], when: Callable[[Arrays], Arrays] = list
+    ) -> OnlineSaved:
         """What is saved before any step has run. The empty buffers pass through `when`."""
         (chunk, slots), zero = self.schedule, jnp.int32(0)
         state = [*map(jnp.asarray, carries), jnp.asarray(self.test(list(carries)))]
         states = write(when(allocate(slots + 1, types(state))), zero, state)
         stack = Stack(states, jnp.zeros(slots + 1, np.int32), jnp.zeros(slots, np.int32), zero)
-        return Saved(stack, when(allocate(chunk, types(state))), zero)
+        return OnlineSaved(stack, when(allocate(chunk, types(state))), zero)
 
     def advance(
-        self, saved: Saved, final: Arrays, stop: Array | np.int32 = _NEVER
-    ) -> tuple[Saved, Arrays]:
+        self, saved: OnlineSaved, final: Arrays, stop: Array | np.int32 = _NEVER
+    ) -> tuple[OnlineSaved, Arrays]:
         """Run from the top of the stack to the chunk `stop`, unless the tape is in use.
 
         `final` is empty, or the carries there. It becomes those with which each element ends.
@@ -147,7 +149,7 @@ class Online:
                 has_more, step, (jnp.int32(0), state, tape, final)
             )
             more = (chunk + 1 < stop) & self._goes_on(state[-1])
-            return Saved(stack, tape, length), state, final, chunk + 1, more
+            return OnlineSaved(stack, tape, length), state, final, chunk + 1, more
 
         *state, chunk = read([*saved.stack.states, saved.stack.chunks], saved.stack.top)
         outer = saved, state, final, chunk, saved.length == 0
@@ -155,7 +157,7 @@ class Online:
         return saved, final
 
     def reverse(
-        self, saved: Saved, pull: Pull, totals: Arrays, seeds: Arrays
+        self, saved: OnlineSaved, pull: Pull, totals: Arrays, seeds: Arrays
     ) -> tuple[Arrays, Arrays]:
         """Add the cotangents of the constants to `totals`, and find those of the first carries."""
 
@@ -173,14 +175,18 @@ class Online:
             pairs = zip(map(ad.instantiate_zeros, earlier), later, strict=True)
             return list(map(add, totals, terms)), [_where(go, ct, old) for ct, old in pairs]
 
-        def one_chunk(carry: tuple[Array, Saved, _Sums]) -> tuple[Array, Saved, _Sums]:
+        def one_chunk(carry: tuple[Array, OnlineSaved, _Sums]) -> tuple[Array, OnlineSaved, _Sums]:
             stop, saved, sums = carry
             (stack, tape, length), _ = self.advance(saved, [], stop)
             back = lambda k, sums: step(read(tape, length - 1 - k), sums)
             sums = lax.fori_loop(np.int32(0), length, back, sums)
             (stop,), top = read([stack.chunks], stack.top), stack.top - 1
             digits = jnp.where(jnp.arange(len(stack.digits)) < top, stack.digits, 0)
-            return stop, Saved(stack._replace(digits=digits, top=top), tape, jnp.int32(0)), sums
+            return (
+                stop,
+                OnlineSaved(stack._replace(digits=digits, top=top), tape, jnp.int32(0)),
+                sums,
+            )
 
         carry = jnp.asarray(_NEVER), saved, (totals, seeds)
         return lax.while_loop(lambda carry: carry[0] > 0, one_chunk, carry)[-1]

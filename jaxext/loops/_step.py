@@ -120,6 +120,18 @@ class SplitStep:
         return call(self._hoisted, *consts) if self.invariants else []
 
     @functools.cached_property
+    def needed(self) -> list[bool]:
+        """The carries that a backward pass depends on. A running total is not one of them."""
+        loop, forward = self.loop, as_rerun(self.forward)
+        others = [False] * (self.num_outputs - loop.num_carry) + [True] * len(self.internals)
+        needed = loop.inputs(self.reads)[1]
+        while True:
+            reached = either(needed, loop.inputs(prune(forward, needed + others)[1])[1])
+            if reached == needed:
+                return needed
+            needed = reached
+
+    @functools.cached_property
     def rerun(self) -> Jaxpr:
         """`inputs -> carry`."""
         carry = [i < self.loop.num_carry for i in range(self.num_outputs)]

@@ -11,7 +11,18 @@ from jaxtyping import Array, PyTree
 
 from jaxext._compat import weak_as
 from jaxext.loops._buffers import allocate, is_on_host, move, on_host, read, write
-from jaxext.loops._jaxprs import Aval, T, as_rerun, call, compact, pick, present, spread
+from jaxext.loops._jaxprs import (
+    Aval,
+    Jaxpr,
+    T,
+    as_rerun,
+    call,
+    compact,
+    pick,
+    present,
+    prune,
+    spread,
+)
 from jaxext.loops._loop import Loop
 from jaxext.loops._order import late
 from jaxext.loops._passes import Cotangents
@@ -53,7 +64,7 @@ class Layout:
         # is reversed straight from its carry. One more slot holds that of the last step.
         self.direct = plan.block == 1 and plan.blocks > 1 and not taped
         self.slots = plan.slots + self.direct
-        self.carries: list[Aval] = carry if self.slots else []
+        self.carries: list[Aval] = pick(carry, step.needed) if self.slots else []
         self.tape: list[Aval] = [] if self.direct else pick(carry, self.carry_read) + taped
 
         offload = loop.policy.save_inputs == "offload"
@@ -111,6 +122,11 @@ class Sweeps:
             start, state = jax.lax.while_loop(fits, group, (start, state))
         return state
 
+    def push(self, stack: Checkpoints, block: Index, carry: Sequence[Array]) -> Checkpoints:
+        (blocks,) = write([stack.blocks], stack.depth, [block])
+        carries = write(stack.carries, stack.depth, pick(carry, self.step.needed))
+        return Checkpoints(carries, blocks, stack.depth + 1)
+
     def descend(
         self,
         stack: Checkpoints,
@@ -126,7 +142,7 @@ class Sweeps:
         def hop(loop_state: PyTree) -> PyTree:
             stack, block, state = loop_state
             reached = block + stride(target + 1 - block, plan.slots - stack.depth)
-            stack = _push(stack, block, state[0])
+            stack = self.push(stack, block, state[0])
             state = self.repeat(self.start(block), self.start(reached), plan.length, run, state)
             return stack, reached, state
 
@@ -177,7 +193,7 @@ class Sweeps:
             )
             stack, state = self.descend(stack, zero, last, run, state)
             if layout.direct:
-                stack = _push(stack, jnp.int32(last), state[0])
+                stack = self.push(stack, jnp.int32(last), state[0])
         state = (*state[:-1], self.late(allocate(plan.block, layout.tape), args))
         carry, ys, kept, copies, tape = self.repeat(
             self.start(last), loop.length, plan.block, run, state
@@ -250,7 +266,9 @@ class _Reversal:
         # The forward pass taped the last block, so the loops that would prepare it are empty.
         ready = (block == self.plan.blocks - 1) & (not self.layout.direct)
         top = stack.depth - 1
-        carry = list(map(move, read(stack.carries, top), self.carry_avals))
+        needed = self.step.needed
+        carry = list(map(move, read(stack.carries, top), pick(self.carry_avals, needed)))
+        carry = spread(carry, needed, list(map(ad.zeros_like_aval, self.carry_avals)))
         source = jnp.where(ready, block, read([stack.blocks], top)[0])
         stack = stack._replace(depth=jnp.where(ready, stack.depth, top))
         rerun = lambda position, state: (self._rerun(position, *state),)
@@ -264,11 +282,22 @@ class _Reversal:
         x = read(self.xs, self.sweeps.index(position), self.dims)
         return [*self.consts, *carry, *map(move, x, self.x_avals)]
 
+    def _again(
+        self, jaxpr: Jaxpr, position: Array, carry: list[Array], kept: Sequence[Array] = ()
+    ) -> tuple[list[Array], list[Array]]:
+        """The next carry and any internals. A carry that is not needed stays at zero."""
+        needed = self.step.needed
+        others = range(len(needed), len(jaxpr.out_avals))
+        wanted = needed + [i >= self.step.num_outputs for i in others]
+        pruned, _ = prune(jaxpr, wanted, keep_inputs=True)
+        results = call(pruned, *self._inputs(position, carry), *kept)
+        return spread(results, needed, carry), results[sum(needed) :]
+
     def _rerun(self, position: Array, carry: list[Array]) -> list[Array]:
         if not self.plan.throughout:
-            return call(self.step.rerun, *self._inputs(position, carry))
+            return self._again(self.step.rerun, position, carry)[0]
         kept = read(self.saved.internals, self.sweeps.index(position))
-        return call(self.step.replay, *self._inputs(position, carry), *kept)
+        return self._again(self.step.replay, position, carry, kept)[0]
 
     def _retape(
         self, block: Index, stop: Index, carry: list[Array], tape: list[Array]
@@ -280,8 +309,7 @@ class _Reversal:
             if self.plan.throughout:
                 after, internals = self._rerun(position, carry), []
             else:
-                results = call(as_rerun(step.forward), *self._inputs(position, carry))
-                after, internals = results[: self.loop.num_carry], results[step.num_outputs :]
+                after, internals = self._again(as_rerun(step.forward), position, carry)
             return after, sweeps.record(tape, position - sweeps.origin(block), carry, internals)
 
         return sweeps.repeat(sweeps.start(block), stop, self.plan.block, body, (carry, tape))[1]
@@ -317,8 +345,3 @@ class _Reversal:
         consts, carry, x = self._grouped(results)
         consts = [total + ct for total, ct in zip(totals.consts, consts, strict=True)]
         return _Totals(consts, carry, write(totals.xs, index, x, self.total_dims))
-
-
-def _push(stack: Checkpoints, block: Index, carry: Sequence[Array]) -> Checkpoints:
-    (blocks,) = write([stack.blocks], stack.depth, [block])
-    return Checkpoints(write(stack.carries, stack.depth, carry), blocks, stack.depth + 1)

@@ -17,7 +17,7 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import ad, ad_util, pe
 from jaxext.loops._jaxprs import Jaxpr, Mask, as_rerun, call, either, pick, prune, spread
-from jaxext.loops._online import Arrays, Online, Schedule, sums_over_devices
+from jaxext.loops._online import Arrays, Chunking, Online, sums_over_devices
 
 _inside = jax.make_user_context(False)
 
@@ -53,7 +53,7 @@ def _transpose(
 
     nbytes = sum(_compat.nbytes(jax.typeof(x)) for x in inits)
     step = lambda carries: call(advance, *consts, *carries)
-    online = Online(holds, step, Schedule.default(nbytes), sums_over_devices(pullback))
+    online = Online(holds, step, Chunking.default(nbytes), sums_over_devices(pullback))
 
     def pull(carries: Arrays, seeds: Arrays) -> tuple[Arrays, Arrays]:
         found = _compat.transpose(pullback, call(known, *consts, *carries)[n:], seeds)

@@ -36,7 +36,7 @@ from jaxext.loops._jaxprs import (
     types,
 )
 from jaxext.loops._loop import Loop
-from jaxext.loops._online import Arrays, Online, Saved, Schedule, sums_over_devices
+from jaxext.loops._online import Arrays, Chunking, Online, OnlineSaved, sums_over_devices
 from jaxext.loops._order import late
 from jaxext.loops._passes import Cotangents, Planned
 from jaxext.loops._policy import Remat, as_policy
@@ -50,8 +50,8 @@ GUESSED_STEPS = 512
 _TRANSPARENT = ("closed_call", "cond", "fused", "jit", "remat2", "scan", "shard_map", "while")
 
 
-class Option(NamedTuple):
-    schedule: Schedule
+class WhileOption(NamedTuple):
+    schedule: Chunking
     memory: int
     stored: int
     work: float
@@ -62,7 +62,7 @@ class While:
     """An equation of `lax.while_loop`. `rule` is a schedule, a budget, or None for the default."""
 
     eqn: Eqn
-    rule: Schedule | int | None
+    rule: Chunking | int | None
     max_steps: int | None
 
     @functools.cached_property
@@ -77,7 +77,7 @@ class WhileSweeps:
     """Both passes of a `While`. `planner` is for its body, and `is_part` as in `Sweeps`."""
 
     def __init__(
-        self, source: While, planner: Planner, schedule: Schedule, is_part: bool = False
+        self, source: While, planner: Planner, schedule: Chunking, is_part: bool = False
     ) -> None:
         self.late = late if is_part else lambda zeros, _: zeros
         self.loop, self.step, self.schedule = source.loop, planner.costs(NOTHING).step, schedule
@@ -93,13 +93,15 @@ class WhileSweeps:
         counts = {"cond_nconsts": self.n, "body_nconsts": self.loop.num_consts}
         return lax.while_p.bind(*args, cond_jaxpr=self.cond, body_jaxpr=self.step.advance, **counts)
 
-    def forward(self, args: Sequence[Array]) -> tuple[Arrays, Saved]:
+    def forward(self, args: Sequence[Array]) -> tuple[Arrays, OnlineSaved]:
         online, init = self._online(args, self.cond, self.step.advance)
         empty = online.start(init, lambda zeros: self.late(zeros, args))
         saved, final = online.advance(empty, list(map(jnp.asarray, init)))
         return list(map(_compat.weak_as, final, self.loop.step.out_avals)), saved
 
-    def backward(self, args: Sequence[Array], saved: Saved, cotangents: Cotangents) -> Cotangents:
+    def backward(
+        self, args: Sequence[Array], saved: OnlineSaved, cotangents: Cotangents
+    ) -> Cotangents:
         loop, pullback = self.loop, self.step.pullback(present(cotangents))
         online, _ = self._online(args, as_rerun(self.cond), self.step.rerun)
         consts, count = loop.inputs(args[self.n :])[0], sum(loop.inputs(pullback.gives)[0])
@@ -115,7 +117,7 @@ class WhileSweeps:
         return [*[None] * self.n, *spread([*totals, *firsts], pullback.gives)]
 
 
-def options(source: While, planner: Planner) -> Iterator[Option]:
+def options(source: While, planner: Planner) -> Iterator[WhileOption]:
     """Schedules from the least memory to the most, or the one that was asked for."""
     loop = source.loop
     state, length = device_bytes(loop.step.out_avals) + 1, loop.length
@@ -123,26 +125,25 @@ def options(source: While, planner: Planner) -> Iterator[Option]:
     # The number of steps is a guess, so the stack is always deep enough for many more.
     pairs = [(1, slots) for slots in range(1, 8)] + [(n, 8) for n in counts(8, 2)]
     pairs += [(n, 16) for n in (*counts(length, 4), length)]
-    for chunk, slots in [source.rule] if isinstance(source.rule, Schedule) else pairs:
+    for chunk, slots in [source.rule] if isinstance(source.rule, Chunking) else pairs:
         stored, chunks = (chunk + slots + 1) * state, -(-length // chunk)
         work = 2 + _schedule.advances(chunks, slots + 1) / chunks
-        yield Option(Schedule(chunk, slots), stored + working, stored, work)
+        yield WhileOption(Chunking(chunk, slots), stored + working, stored, work)
 
 
 def _plan(source: While, wrt: Mask) -> WhileSweeps | None:
     loop, rule = source.loop, source.rule
-    wrt = wrt[source.eqn.params["cond_nconsts"] :]
-    if not any(loop.perturbed(wrt)[1]):
+    planner = Planner(loop, wrt[source.eqn.params["cond_nconsts"] :])
+    if not any(loop.perturbed(planner.wrt)[1]):
         return None
-    planner = Planner(loop, wrt)
     if not isinstance(rule, int):
-        chunk, slots = rule or Schedule.default(device_bytes(loop.step.out_avals))
-        return WhileSweeps(source, planner, Schedule(min(chunk, source.max_steps or chunk), slots))
+        chunk, slots = rule or Chunking.default(device_bytes(loop.step.out_avals))
+        return WhileSweeps(source, planner, Chunking(min(chunk, source.max_steps or chunk), slots))
     found, avals = list(options(source, planner)), [x.aval for x in source.eqn.invars]
 
-    def memory_of(option: Option) -> int:
+    def memory_of(option: WhileOption) -> int:
         sweeps, outputs = WhileSweeps(source, planner, option.schedule), loop.step.out_avals
-        measured = measure(sweeps, avals, outputs, [Seed.LOSS] * len(outputs))
+        measured = measure(sweeps, wrt, avals, outputs, [Seed.LOSS] * len(outputs))
         return margin(outputs) + (measured or option.memory + planner.costs(NOTHING).headroom)
 
     within = lambda allowance: (x for x in found if x.memory <= allowance)
@@ -163,7 +164,7 @@ def _obstacle(eqn: Eqn) -> str | None:
     return next(filter(None, found), None)
 
 
-def _as_routine(eqn: Eqn, rule: Schedule | int | None, max_steps: int | None) -> Eqn:
+def _as_routine(eqn: Eqn, rule: Chunking | int | None, max_steps: int | None) -> Eqn:
     if eqn.primitive is not lax.while_p or _obstacle(eqn):
         return eqn
 
@@ -186,7 +187,7 @@ def with_reverse_mode(jaxpr: Jaxpr) -> Jaxpr:
     return _compat.map_equations(jaxpr, lambda eqn: _as_routine(eqn, None, None), enters)
 
 
-def _rule(remat: Remat, max_steps: int | None) -> Schedule | int | None:
+def _rule(remat: Remat, max_steps: int | None) -> Chunking | int | None:
     if remat is None:
         return None
     policy = as_policy(remat)
@@ -202,9 +203,9 @@ def _rule(remat: Remat, max_steps: int | None) -> Schedule | int | None:
     if isinstance(policy.memory_budget, int):
         return policy.memory_budget
     if policy.checkpoints:
-        return Schedule(1, max(policy.checkpoints - 1, 1))
+        return Chunking(1, max(policy.checkpoints - 1, 1))
     if not policy.save_carries:
-        return Schedule(1, max((max_steps or 2**24).bit_length(), 1))
+        return Chunking(1, max((max_steps or 2**24).bit_length(), 1))
     if max_steps is None:
         raise ValueError(
             f"With `remat={remat!r}` the memory depends on the number of steps, so `max_steps` "
@@ -212,7 +213,7 @@ def _rule(remat: Remat, max_steps: int | None) -> Schedule | int | None:
         )
     most = max(max_steps, 1)
     blocks = math.isqrt(most) if policy.nested is True else min(policy.nested or 1, most)
-    return Schedule(-(-most // blocks), blocks)
+    return Chunking(-(-most // blocks), blocks)
 
 
 def while_loop(

@@ -25,7 +25,7 @@ def copy(x, out):
         (dict(out_shape=jnp.float32), TypeError, "`out_shape`"),
         (dict(out_shape=lambda: X), TypeError, "`out_shape` is a function.*1 argument"),
         (dict(out_shape=np.array(["a"])), TypeError, "`out_shape` has the dtype"),
-        (dict(grid=2.0), TypeError, "`grid` must be Python integers"),
+        (dict(grid=2.0), TypeError, "`grid` must be integers"),
         (dict(grid=lambda x: x[0]), TypeError, "`grid`.*traced size must be an integer"),
         (dict(grid=-1), ValueError, r"`grid` is \(-1,\)"),
         (dict(grid=2, sequential=1), ValueError, "`sequential`"),

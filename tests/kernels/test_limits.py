@@ -1,7 +1,5 @@
 """Just below each limit a kernel works. Past it, it is refused before anything is compiled."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,7 +86,7 @@ def test_more_cells_than_an_int32_counts(shape):
 
 
 @compiled
-@pytest.mark.skipif(os.environ.get("JAXEXT_TEST_SLOW") != "1", reason="it takes 2 GiB or more")
+@pytest.mark.slow  # It takes 2 GiB or more.
 @pytest.mark.parametrize("shape", [(2**31 + 2**16,), (2**15 + 1, 2**16)], ids=["long", "wide"])
 def test_writing_more_cells_than_an_int32_counts(backend, shape):
     @jx.kernel(out_shape=(jax.ShapeDtypeStruct(shape, np.int8), i32(2)), backend=backend)

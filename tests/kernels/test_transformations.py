@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -223,6 +224,7 @@ def test_debug_print_once_for_each_program(backend, function, times, capfd):
 
 @contextlib.contextmanager
 def every_check():
+    gc.freeze()  # The check for leaks collects after each trace, and need not visit older objects.
     with (
         jax.numpy_dtype_promotion("strict"),
         jax.numpy_rank_promotion("raise"),
@@ -233,6 +235,7 @@ def every_check():
         jax.enable_x64(True),
     ):
         yield
+    gc.unfreeze()
 
 
 def test_with_every_check_of_jax_on(backend):

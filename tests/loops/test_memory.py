@@ -251,3 +251,22 @@ def test_dropped_outputs_take_no_memory():
         return temporaries(jax.grad(loss), (spec(), spec(4096)))
 
     assert memory(10_000) == memory(100) < 40 * 4096 * 4
+
+
+def test_a_running_total_takes_no_checkpoints():
+    def loss(a, x, fold):
+        step = lambda carry, _: (jnp.sin(a * carry[0]), carry[1] + carry[0][:, None] * x[:64])
+        return fold(step, (x, jnp.zeros((len(x), 64))), jnp.arange(100))[1].sum()
+
+    def ours(step, init, xs):
+        return jx.fold(step, "t", remat=jx.ScanCheckpointPolicy(checkpoints=16))(init, xs)
+
+    plain = lambda step, init, xs: jax.lax.scan(lambda *args: (step(*args), None), init, xs)[0]
+    x = jnp.linspace(0, 1, 256)
+    gradient = jax.jit(jax.value_and_grad(loss), static_argnums=2)
+    compiled = gradient.lower(0.9, x, ours).compile()
+    np.testing.assert_allclose(compiled(0.9, x), gradient(0.9, x, plain), rtol=1e-4)
+    total = 64 * x.nbytes
+    report = jx.remat_report(lambda a, x: loss(a, x, ours), jnp.float32(0.9), x)
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * total
+    assert report.chosen.memory < 8 * total

@@ -105,7 +105,8 @@ def test_bad_body(step, message):
     ("f", "axis", "options", "message"),
     [
         (1, Time, {}, "`f`"),
-        (abs, 0, {}, "`axis`"),
+        (abs, -1, {}, "`axis`"),
+        (abs, 2.0, {}, "`axis`"),
         (abs, Time, {"unroll": -1}, "`unroll`"),
         (abs, Time, {"reverse": "no"}, "`reverse`"),
         (abs, Time, {"is_scanned": "all"}, "`is_scanned`"),

@@ -105,9 +105,10 @@ def test_transformations(derive):
 
 
 def test_without_jit():
-    same(jax.grad(ours)(W, X, 5), EXPECTED(W, X, 5)[1][0])
+    expected = EXPECTED(W, X, 5)[1][0]
+    same(jax.grad(ours)(W, X, 5), expected)
     with jax.disable_jit():
-        same(jax.grad(ours)(W, X, 5), EXPECTED(W, X, 5)[1][0])
+        same(jax.grad(ours)(W, X, 5), expected)
 
 
 def test_named_arrays_keys_and_an_inner_loop():

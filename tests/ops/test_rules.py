@@ -1,7 +1,6 @@
 """Each op under every transformation. `test_ops.py` compares the values with plain JAX."""
 
 import functools
-import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,9 +45,10 @@ def test_every_op_has_a_case():
     assert sorted(CASES) == sorted(ops.__all__)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ALWAYS else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
+)
 def test_rules(name):
-    if name not in ALWAYS and os.environ.get("JAXEXT_TEST_SLOW") != "1":
-        pytest.skip("JAXEXT_TEST_SLOW=1 checks every op, which takes a minute more")
     op, *args = CASES[name]
     check_rules(op, [jnp.asarray(x) for x in args])

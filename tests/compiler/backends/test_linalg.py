@@ -27,6 +27,7 @@ SQUARE = {
     "slogdet": lambda a: tuple(la.slogdet(a)),
     "inv": la.inv,
     "solve": lambda a: la.solve(a, a[0] ** 2),
+    "factored": lambda a: sl.lu_solve(sl.lu_factor(a), a[0] ** 2),
     "cholesky": lambda a: sl.cho_solve((la.cholesky(spd(a)), True), a),
     "triangular": lambda a: [
         jax.lax.linalg.triangular_solve(

@@ -14,6 +14,7 @@ from jax import lax
 
 from jaxext._compat import equations
 from jaxext._compiler.passes.expand_calls import SUPPORTED
+from tests.compiler.backends import test_linalg
 from tests.kernels.helpers import as_kernel, run
 from tests.kernels.random_kernels.checks import QUICK
 
@@ -264,6 +265,8 @@ def test_every_supported_operation_has_a_case():
         ]
         seen |= {eqn.primitive.name for eqn in equations(jax.make_jaxpr(both)(x))}
     seen |= {eqn.primitive.name for eqn in equations(jax.make_jaxpr(_others)(2.0))}
+    for fn in (test_linalg.SQUARE | test_linalg.ANY).values():
+        seen |= {eqn.primitive.name for eqn in equations(jax.make_jaxpr(fn)(jnp.eye(4)))}
     inside_keys = {"threefry2x32", "iota_2x32_shape"}
     newer = {"fma", "fmuladd", "log2", "one_minus_square", "polynomial"}
     absent = {name for name in newer if not hasattr(lax, f"{name}_p")}

@@ -53,7 +53,7 @@ class CallFrame(Header):
     ]
 
 
-class Buffer(Header):
+class FfiBuffer(Header):
     _fields_ = [("dtype", c_int32), ("data", c_void_p)]
 
 

@@ -19,7 +19,7 @@ _BYTES_AHEAD = 2**10
 _LARGEST_BLOCK = 2**14
 
 
-class Lanes(Protocol):
+class LaneEvaluator(Protocol):
     """What evaluates tiles."""
 
     f: Function
@@ -31,7 +31,7 @@ class Lanes(Protocol):
     def affine(self, dim: Dim, position: Sequence[Reg]) -> Reg: ...
 
 
-def _upcoming(evaluator: Lanes, x: Value, position: Sequence[Reg]) -> Reg | None:
+def _upcoming(evaluator: LaneEvaluator, x: Value, position: Sequence[Reg]) -> Reg | None:
     """If `x` is read from a list of indices, the entry a little further on in that list."""
     f, position = (
         evaluator.f,
@@ -71,7 +71,7 @@ def _next_block(place: Place) -> int:
 
 
 def prefetch(
-    evaluator: Lanes, op: MemoryOp, position: Sequence[Reg], operands: Sequence[Reg | None]
+    evaluator: LaneEvaluator, op: MemoryOp, position: Sequence[Reg], operands: Sequence[Reg | None]
 ) -> None:
     f, place, buffer = evaluator.f, op.place, op.place.buffer
     if buffer.nbytes < _LARGE_BYTES or any(x and x.width for x in operands):

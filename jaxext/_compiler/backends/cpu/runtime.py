@@ -262,7 +262,7 @@ test:
 copy:
   %item = getelementptr ptr, ptr %buffers, i64 %i
   %buffer = load ptr, ptr %item
-  {_field("data", "ptr", "buffer", "Buffer.data")}
+  {_field("data", "ptr", "buffer", "FfiBuffer.data")}
   %slot = getelementptr ptr, ptr %table, i64 %i
   store ptr %data, ptr %slot
   %next = add i64 %i, 1
