@@ -60,7 +60,7 @@ class Node:
 
     @property
     def line(self) -> str:
-        return source_line(self.eqn.source_info.traceback)
+        return source_line(self.eqn.source_info.traceback, within_ops=False)
 
 
 def variables(atoms: Iterable[core.Atom]) -> list[core.Var]:

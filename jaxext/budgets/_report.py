@@ -6,6 +6,7 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import core
+from jaxext._compiler.ir.source import UNKNOWN_LINE
 from jaxext.axes._trees import is_array
 from jaxext.budgets._chain import Chain, ChainPlan, walk
 from jaxext.budgets._decorator import name_of, trace_call
@@ -23,7 +24,8 @@ _SHARES = [2 ** (-k / 2) for k in (1, 2, 3, 4, 6, 8, 10, 12, 16, 20)]
 
 
 def _lines(nodes: Iterable[Node]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(node.line for node in nodes))
+    lines = tuple(dict.fromkeys(node.line for node in nodes))
+    return tuple(line for line in lines if line != UNKNOWN_LINE) or lines
 
 
 def _parts(chain: Chain, plan: ChainPlan) -> tuple[PartReport, ...]:

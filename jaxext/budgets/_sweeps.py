@@ -106,8 +106,11 @@ class ChainSweeps:
             if any(ct is not None for ct in seeds):
                 args = lookup(dict(zip(names, values, strict=True)), atoms)
                 found = self._apply(step, step.option.passes.backward, args, saved, seeds)
+                # Added first, so that XLA can scatter straight into the total of a tied weight.
+                changed = _add(totals, atoms, found)
                 # Together, or XLA may put off a weight's gradient, and keep its operands till then.
-                _add(totals, atoms, jax.lax.optimization_barrier(list(found)))
+                finished = jax.lax.optimization_barrier([totals[var] for var in changed])
+                totals.update(zip(changed, finished, strict=True))
 
     def _start(self, args: Sequence[Array]) -> Env:
         return self.graph.constants | dict(zip(self.graph.inputs, args, strict=True))
@@ -133,7 +136,11 @@ class ChainSweeps:
         return [totals.get(x) if x in self.graph.moving else None for x in self.graph.inputs]
 
 
-def _add(totals: Env, atoms: Sequence[core.Atom], cotangents: Cotangents) -> None:
+def _add(totals: Env, atoms: Sequence[core.Atom], cotangents: Cotangents) -> list[core.Var]:
+    """Returns the variables whose totals changed."""
+    changed = []
     for atom, ct in zip(atoms, cotangents, strict=True):
         if ct is not None and isinstance(atom, core.Var):
             totals[atom] = totals[atom] + ct if atom in totals else ct
+            changed.append(atom)
+    return list(dict.fromkeys(changed))

@@ -79,6 +79,20 @@ def test_equinox():
     assert memory <= 0.6 * plain
 
 
+def test_a_tied_embedding_has_one_gradient():
+    def loss(params, tokens, wrap=lambda step: step):
+        table, layers = params
+        step = wrap(lambda x, w: (x + jax.nn.gelu(x @ w) @ w.T, None))
+        x = jax.lax.scan(step, table[tokens], layers)[0]
+        return jax.nn.logsumexp(x @ table.T, -1).mean()
+
+    args = (normal(4096, 128, scale=0.1), normal(8, 128, 512, scale=0.02)), jnp.arange(32)
+    expected, by_hand = run(jax.grad(lambda *args: loss(*args, jax.checkpoint)), *args)
+    found, memory = run(jax.grad(jx.checkpoint(loss, memory_budget=int(1.1 * by_hand))), *args)
+    assert_close(found, expected)
+    assert memory <= 1.1 * by_hand
+
+
 def test_a_block_seq_of_unequal_layers():
     widths = [8, 8, 128, 8, 128, 128, 64, 128]
     blocks = [eqx.nn.MLP(16, 16, width, 1, jax.nn.gelu, key=KEY) for width in widths]

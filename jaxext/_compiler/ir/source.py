@@ -32,9 +32,10 @@ def is_users(file: str) -> bool:
     return not ours and not file.startswith(_JAX) and file != contextlib.__file__
 
 
-def source_line(traceback: Traceback | None) -> str:
-    """The file and line of the kernel's body that made an operation."""
+def source_line(traceback: Traceback | None, within_ops: bool = True) -> str:
+    """The file and line that made an operation. Unless `within_ops`, that of an op's caller."""
     frames = [x for x in _compat.user_frames(traceback) if is_users(x[0])] if traceback else []
+    frames = [x for x in frames if within_ops or not x[0].startswith(f"{_PACKAGE}{os.sep}")]
     # An installed library's line is of less use than that of the code that called it.
     own = [x for x in frames if not x[0].startswith(_INSTALLED) or x[0].startswith(str(_PACKAGE))]
     return next((f"{file}:{line}" for file, line in own + frames), UNKNOWN_LINE)
