@@ -159,7 +159,21 @@ class Chain:
             best, low, high = (found, low, middle) if found else (best, middle, high)
         return best
 
+    def _tightened(self, step: Run | Redo) -> Run | Redo:
+        if isinstance(step, Redo):
+            return step._replace(steps=tuple(map(self._tightened, step.steps)))
+        block, now = self.blocks[step.block], step.option
+        most = max(now.work, _MOST_COPIES * block.work)
+        allowed = (x for x in block.options if x.kept <= now.kept and x.work <= most)
+        return step._replace(option=min(allowed, key=lambda x: (x.peak, x.work)))
+
     @functools.cached_property
     def smallest(self) -> list[ChainPlan]:
-        """The least memory with each block run twice at most, and then with more runs."""
-        return list(dict.fromkeys(map(self._least, (1, _MOST_COPIES))))
+        """The least memory with each block run twice at most, and then with more runs.
+
+        In the last, no block uses the room below the estimated peak, which XLA's may not leave.
+        """
+        plans = list(map(self._least, (1, _MOST_COPIES)))
+        if plans[-1].steps:
+            plans.append(self._plan(tuple(map(self._tightened, plans[-1].steps))))
+        return list(dict.fromkeys(plans))

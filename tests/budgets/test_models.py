@@ -88,9 +88,9 @@ def test_a_tied_embedding_has_one_gradient():
 
     args = (normal(4096, 128, scale=0.1), normal(8, 128, 512, scale=0.02)), jnp.arange(32)
     expected, by_hand = run(jax.grad(lambda *args: loss(*args, jax.checkpoint)), *args)
-    found, memory = run(jax.grad(jx.checkpoint(loss, memory_budget=int(1.1 * by_hand))), *args)
+    found, memory = run(jax.grad(jx.checkpoint(loss, memory_budget=by_hand)), *args)
     assert_close(found, expected)
-    assert memory <= 1.1 * by_hand
+    assert memory <= by_hand
 
 
 def test_a_block_seq_of_unequal_layers():

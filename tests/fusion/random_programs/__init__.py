@@ -56,7 +56,10 @@ def bounded_while(count, test, step, state):
 def define(source, is_fused):
     namespace = dict(globals(), spd=lambda m: jnp.sin(m) @ jnp.sin(m).T + 3 * jnp.eye(4))
     if is_fused:
-        fori_loop = lambda count, step, state: lax.fori_loop(np.int32(0), count, step, state)
+        counted = lambda step: lambda i, state: step(jnp.int32(i), state)
+        fori_loop = lambda count, step, state: lax.fori_loop(
+            np.int32(0), count, counted(step), state
+        )
         namespace |= {"while_loop": real_while, "fori_loop": fori_loop}
     else:
         fori_loop = lambda count, step, state: bounded_while(count, lambda _: True, step, state)
