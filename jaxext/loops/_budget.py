@@ -207,11 +207,13 @@ class Planner:
             for i in range(len(loop.step.out_avals))
         ]
 
+        spare = margin(loop.outputs(loop.step.out_avals)[0])
+
         @functools.cache
         def ask(estimate: Estimate) -> int | None:
             sweeps = Sweeps(loop, estimate.plan, self.costs(estimate.plan.saves).step)
             found = measure(sweeps, self.wrt, loop.in_avals, loop.out_avals, seeds)
-            return None if found is None else found + margin(loop.outputs(loop.step.out_avals)[0])
+            return None if found is None else found + spare
 
         def propose(allowance: int) -> Estimate | None:
             fitting = (x for x in self._candidates(allowance, False) if x.memory <= allowance)
@@ -225,6 +227,9 @@ class Planner:
         plain = self._plain()
         plain = plain if plain and plain.memory <= 2 * budget else None
         best, memory = fit(budget, propose, smallest, lambda x: ask(x) or x.budget, plain)
+        # The margin alone refuses no budget that both XLA and the cautious estimate allow.
+        if max(memory - spare, best.budget) <= budget < memory:
+            memory -= spare
         return dataclasses.replace(best, memory=memory, budget=memory)
 
 

@@ -249,12 +249,16 @@ def loop_report(loop: Loop) -> RematReport:
         raise ValueError(f"The axis {loop.name!r} has size 0, so there is no plan to report on.")
     wrt = [is_inexact(aval) for aval in loop.step.in_avals]
     shared = Planner(loop, wrt)
+    least = shared.with_policy(ScanCheckpointPolicy(memory_budget=1)).measured(1).budget
 
     def row(policy: ScanCheckpointPolicy) -> PlanReport:
         planner = shared.with_policy(policy)
         if isinstance(policy.memory_budget, int):
             return _row(planner, planner.measured(policy.memory_budget), policy)
-        return _row(planner, planner.estimate(fixed_plan(policy, loop.length)), policy)
+        found = planner.estimate(fixed_plan(policy, loop.length))
+        if not found.host_memory:  # No budget that a row offers may be refused.
+            found = dataclasses.replace(found, budget=max(found.budget, least))
+        return _row(planner, found, policy)
 
     policies = [as_policy(preset) for preset in _PRESETS]
     policies += [
