@@ -51,7 +51,7 @@ def _explained(module: types.ModuleType) -> types.ModuleType:
 
 
 with _internals():
-    from jax._src import ad_util, config, core, dispatch, effects, source_info_util
+    from jax._src import ad_util, config, core, dispatch, effects, sharding_impls, source_info_util
     from jax._src import mesh as mesh_lib
     from jax._src import pretty_printer as pp
     from jax._src.ad_checkpoint import name_p
@@ -70,7 +70,7 @@ with _internals():
         WriteEffect,
     )
     from jax._src.util import cache, weakref_cache_key_types, weakref_lru_cache
-    from jaxlib._jax import Traceback
+    from jaxlib._jax import Device, Traceback
     from jaxlib._jax.pytree import PyTreeDef
 
 if not TYPE_CHECKING:
@@ -94,6 +94,7 @@ LoweringContext = mlir.LoweringRuleContext
 
 __all__ = [
     "AbstractRef",
+    "Device",
     "NDIndexer",
     "PyTreeDef",
     "ReadEffect",
@@ -492,6 +493,35 @@ def is_partitioned(ctx: Any) -> bool:
     return getattr(context, "num_devices", 1) > 1
 
 
+def partitioned_devices(ctx: LoweringContext) -> tuple[Device, ...]:
+    """As many devices as Shardy will split a rule's result among, or none if it will not.
+
+    JAX tells the real ones only to primitives that refuse an abstract mesh.
+    """
+    module = ctx.module_context
+    count = getattr(module.axis_context, "num_devices", 1)
+    if count < 2 or is_exporting(ctx) or not config.use_shardy_partitioner.value:
+        return ()
+    backend = module.get_backend(optional=True) if module.backend else None
+    devices = tuple(backend.devices()[:count]) if backend else ()
+    return devices if len(devices) == count else ()
+
+
+def with_devices(ctx: LoweringContext, devices: tuple[Device, ...]) -> LoweringContext:
+    """The context that `custom_partitioning` must be lowered in."""
+    context = sharding_impls.ShardingContext(len(devices), devices)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+def spec_on(mesh: mesh_lib.Mesh, x: jax.ShapeDtypeStruct) -> jax.P | None:
+    """How XLA has sharded an array, in the axes of a mesh, if they can say it."""
+    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
+    try:
+        return sharding_impls.parse_flatten_op_sharding(sharding, mesh)[0]
+    except (AssertionError, KeyError, NotImplementedError, StopIteration, ValueError):
+        return None
+
+
 def user_frames(traceback: Traceback) -> Iterator[tuple[str, int]]:
     """The file and line of each frame of an equation's traceback that lies outside JAX."""
     for frame in source_info_util.user_frames(traceback):
@@ -517,6 +547,12 @@ def written_inputs(closed: Jaxpr) -> list[bool]:
     jaxpr, _ = open_jaxpr(closed)
     writes = [e.input for e in jaxpr.effects if isinstance(e, WriteEffect | AccumEffect)]
     return [any(var is written for written in writes) for var in jaxpr.invars]
+
+
+def free_axes(mesh: mesh_lib.AbstractMesh) -> set[Hashable]:
+    """The axes that `shard_map` may take: those of no other, nor of a `vmap` around it."""
+    taken = {*mesh.manual_axes, *core.get_axis_env().explicit_mesh_axis_names}
+    return set(mesh.axis_names) - taken
 
 
 def replicate(x: object) -> Any:

@@ -40,7 +40,7 @@ _compat.hold_weakly(KernelIR)
 _derived: "weakref.WeakKeyDictionary[KernelIR, dict[Any, Any]]" = weakref.WeakKeyDictionary()
 
 
-def _derive(transform: Callable[..., object], kernel: KernelIR, *args: object) -> Any:
+def derive(transform: Callable[..., object], kernel: KernelIR, *args: object) -> Any:
     """`transform(kernel, *args)`, kept for as long as the kernel lives."""
     known = _derived.setdefault(kernel, {})
     if (transform, args) not in known:
@@ -90,7 +90,7 @@ def _call_jvp(
 
 
 def _differentiate(kernel: KernelIR, arrays: Arrays, dots: Arrays) -> tuple[Arrays, Arrays]:
-    plan = _derive(prepare, kernel, tuple(dots))
+    plan = derive(prepare, kernel, tuple(dots))
     out = call(plan.primal, arrays)
     if not plan.outputs:
         return out, {}
@@ -100,7 +100,7 @@ def _differentiate(kernel: KernelIR, arrays: Arrays, dots: Arrays) -> tuple[Arra
         **{x.final: jax.lax.stop_gradient(out[b]) for b, x in plan.extremes.items()},
     }
     inputs = tuple(buffer for buffer in linear.inputs if buffer in dots)
-    outputs = tuple(b for b in plan.outputs if b in _derive(active_set, linear, inputs))
+    outputs = tuple(b for b in plan.outputs if b in derive(active_set, linear, inputs))
     operands = _same_axes([arrays[b] for b in linear.inputs] + [dots[b] for b in inputs])
     found = outputs and kernel_tangent_p.bind(
         *operands, kernel=linear, inputs=inputs, outputs=outputs
@@ -123,7 +123,7 @@ def _differentiate(kernel: KernelIR, arrays: Arrays, dots: Arrays) -> tuple[Arra
 def _call_transpose(cts: Sequence[Any], *args: Any, kernel: KernelIR) -> None:
     """The transpose of a linear kernel is its VJP, which then needs no linear input's value."""
     linear = {b: x for b, x in zip(kernel.inputs, args, strict=True) if isinstance(x, ad.GradAccum)}
-    plan = _derive(prepare, kernel, tuple(linear))
+    plan = derive(prepare, kernel, tuple(linear))
     if plan.extremes:
         raise _not_linear(kernel, next(iter(plan.extremes)))
     arrays = {b: x for b, x in zip(kernel.inputs, args, strict=True) if b not in linear}
@@ -145,7 +145,7 @@ def _pull_back(
     cotangents: Arrays,
 ) -> None:
     inputs = tuple(b for b in kernel.inputs if wants(accumulators.get(b)))
-    reached = _derive(active_set, kernel, inputs)
+    reached = derive(active_set, kernel, inputs)
     outputs = tuple(b for b, ct in cotangents.items() if b in reached and not is_zero(ct))
     if not outputs:
         return
@@ -153,7 +153,7 @@ def _pull_back(
     refs = {b: ref for b, ref in refs.items() if ref is not None and b.dtype.itemsize >= 4}
     if len({id(ref) for ref in refs.values()}) < len(refs):
         refs = {}
-    derived, partners = _derive(reverse, kernel, inputs, outputs, tuple(refs))
+    derived, partners = derive(reverse, kernel, inputs, outputs, tuple(refs))
     given = {partners[b]: cotangents[b].astype(partners[b].dtype) for b in outputs}
     given |= {partners[b]: ref[...] for b, ref in refs.items()} | dict(arrays)
     if needed := [buffer for buffer in derived.inputs if buffer not in given]:
@@ -215,7 +215,7 @@ def _call_batch(
 def _run_batch(
     kernel: KernelIR, size: int, args: Sequence[object], dims: Sequence[int | None]
 ) -> Any:
-    batched = _derive(_batched, kernel, size, tuple(dims))
+    batched = derive(_batched, kernel, size, tuple(dims))
     args = [_compat.replicate(x) for x in args]
     args = [
         x if x.shape == b.shape else jnp.broadcast_to(x, b.shape)
@@ -231,7 +231,7 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
         return [False] * len(eqn.invars), None
     if all(used):
         return [True] * len(eqn.invars), eqn
-    pruned = _derive(
+    pruned = derive(
         slice_outputs, kernel, tuple(b for b, on in zip(kernel.outputs, used, strict=True) if on)
     )
     if len(pruned.outputs) == len(kernel.outputs) or (eqn.invars and not pruned.inputs):
@@ -248,7 +248,7 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
 
 def tangent(*args: Array, kernel: KernelIR, inputs: Any, outputs: Any) -> list[Array]:
     """What `kernel_tangent` computes, as a call of the forward-mode kernel."""
-    derived, partners = _derive(forward, kernel, inputs, outputs)
+    derived, partners = derive(forward, kernel, inputs, outputs)
     results = call(
         derived, dict(zip([*kernel.inputs, *(partners[b] for b in inputs)], args, strict=True))
     )
@@ -263,7 +263,7 @@ kernel_tangent_p.def_lowering(mlir.lower_fun(tangent, multiple_results=True))
 def _tangent_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, kernel: KernelIR, **params: Any
 ) -> tuple[Sequence[Array], Sequence[object]]:
-    derived, partners = _derive(forward, kernel, params["inputs"], params["outputs"])
+    derived, partners = derive(forward, kernel, params["inputs"], params["outputs"])
     buffers = [*kernel.inputs, *(partners[b] for b in params["inputs"])]
     dots = {
         b: dot

@@ -16,9 +16,9 @@ from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.primitive import raw
 from jaxext._compiler.ir.source import source_line
 from jaxext.kernels import specs
-from jaxext.kernels.call import call
 from jaxext.kernels.definition import Definition
 from jaxext.kernels.mistakes import warn_of_race
+from jaxext.kernels.partition import call_sharded
 from jaxext.kernels.tracing import Operand, Traced, ref_names, trace
 from jaxext.primitives.indexing import is_ref
 
@@ -139,13 +139,12 @@ def trace_call(
 def run(definition: Definition, args: PyTree, static: Mapping[str, object]) -> PyTree:
     """Trace the body and call it."""
     traced, operands, out_shape = trace_call(definition, args, static)
-    arrays = {
-        b: _compat.replicate(raw(x[...] if is_ref(x) else x)) for b, x in traced.arrays.items()
-    }
-    results = call(traced.kernel, arrays)
+    arrays = {b: raw(x[...] if is_ref(x) else x) for b, x in traced.arrays.items()}
+    results = call_sharded(traced.kernel, arrays)
     for buffer, ref in traced.arrays.items():
         if is_ref(ref) and buffer in results:
-            ref[...] = _like(results[buffer], jax.typeof(ref))
+            x, like = results[buffer], jax.typeof(ref)
+            ref[...] = _like(x if any(like.sharding.spec) else _compat.replicate(x), like)
     found = [results[b] for b, x in zip(traced.buffers, operands, strict=True) if x.is_output]
     templates, structure = jax.tree.flatten(out_shape)
     return jax.tree.unflatten(structure, map(_like, found, templates))

@@ -15,9 +15,18 @@ from jaxext.primitives import cdiv, program_id
 _TILE = 4096  # Elements in a tile that leaves room for a few more in the fastest cache.
 
 
-def block_rows(rows: int, width: int = 1, most: int = 1024) -> int:
-    """How many rows of this width one program takes: a power of two, or all of them."""
-    return max(min(2 ** int(math.log2(max(_TILE // max(width, 1), 1))), most, rows), 1)
+def block_rows(x: Array, width: int | None = None, most: int = 1024) -> int:
+    """How many rows of `x` one program takes: a power of two, or all of them.
+
+    On a mesh it divides each device's rows instead, so that the kernel can be split among them.
+    """
+    rows, width = len(x), math.prod(x.shape[1:]) if width is None else width
+    block = max(min(2 ** int(math.log2(max(_TILE // max(width, 1), 1))), most, rows), 1)
+    mesh = jax.typeof(x).sharding.mesh
+    devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    if (parts := math.gcd(rows, devices)) == 1 or not rows:
+        return block
+    return next(n for n in range(block, 0, -1) if rows // parts % n == 0)
 
 
 def row_grid(x: Array, *_: object, block: int, **__: object) -> int:

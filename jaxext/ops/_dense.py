@@ -57,7 +57,7 @@ def _normalize(
         for name, y in (("scale", scale), ("bias", bias))
     )
     rows = as_rows(x, x.ndim - 1)
-    return _norm(rows, scale, bias, block=block_rows(*rows.shape), **static).reshape(x.shape)
+    return _norm(rows, scale, bias, block=block_rows(rows), **static).reshape(x.shape)
 
 
 def layer_norm(
@@ -109,4 +109,4 @@ def cross_entropy(
     logits = checked("cross_entropy", "logits", logits, np.floating, (..., "classes"))
     labels = checked("cross_entropy", "labels", labels, np.integer, logits.shape[:-1])
     rows = as_rows(logits, labels.ndim)
-    return _cross_entropy(rows, labels.ravel(), block=block_rows(*rows.shape)).reshape(labels.shape)
+    return _cross_entropy(rows, labels.ravel(), block=block_rows(rows)).reshape(labels.shape)

@@ -31,7 +31,7 @@ def histogram(
         weights = checked("histogram", "weights", weights, np.number, indices.shape)
         return segment_sum(weights.ravel(), indices.ravel(), bins)
     ids = signed(indices.ravel())
-    return _count(ids, bins=bins, block=block_rows(ids.size))
+    return _count(ids, bins=bins, block=block_rows(ids))
 
 
 @kernel(out_shape=lambda data, ids, start, **_: start, grid=row_grid, input_output_aliases={2: 0})
@@ -62,7 +62,7 @@ def _segment(
         start = jnp.full_like(
             like, np.iinfo(like.dtype).min if like.dtype.kind in "iu" else -np.inf
         )
-    out = _segments(rows, signed(ids), start, atomic=atomic, block=block_rows(*rows.shape))
+    out = _segments(rows, signed(ids), start, atomic=atomic, block=block_rows(rows))
     return out.astype(data.dtype).reshape(count, *data.shape[1:])
 
 
@@ -131,5 +131,5 @@ def splat(
     shape = size("splat", "shape[0]", shape[0]), size("splat", "shape[1]", shape[1])
     dtype = jnp.result_type(points, values)
     rows = as_rows(values).astype(dtype)
-    image = _splat(points, rows, shape=shape, block=block_rows(*rows.shape, most=256))
+    image = _splat(points, rows, shape=shape, block=block_rows(rows, most=256))
     return image.astype(dtype).reshape(*shape, *values.shape[1:])

@@ -62,9 +62,7 @@ def gather_scatter(
         x = x.astype(jnp.result_type(x, weights))
     nodes = len(x) if num_nodes is None else size("gather_scatter", "num_nodes", num_nodes)
     rows = as_rows(x)
-    out = _propagate(
-        src, dst, weights, rows, nodes=nodes, block=block_rows(len(src), rows.shape[1])
-    )
+    out = _propagate(src, dst, weights, rows, nodes=nodes, block=block_rows(src, rows.shape[1]))
     return out.astype(x.dtype).reshape(nodes, *x.shape[1:])
 
 
@@ -125,7 +123,7 @@ def embedding_bag(
     if weights is not None:
         weights = checked("embedding_bag", "weights", weights, np.floating, indices.shape)
         table, weights = table.astype(jnp.result_type(table, weights)), weights.reshape(ids.shape)
-    block = block_rows(len(ids), ids.shape[1] * table.shape[1])
+    block = block_rows(ids, ids.shape[1] * table.shape[1])
     out = _bags(ids, weights, table, mode=mode, padding=padding, block=block)
     return out.astype(table.dtype).reshape(*indices.shape[:-1], table.shape[1])
 

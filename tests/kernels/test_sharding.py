@@ -236,7 +236,8 @@ def test_refs_closures_and_maxima_in_explicit_mode():
     wanted = jax.grad(reference, (0, 1))(X, X + 0.1)
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         x = jax.device_put(X, P("a"))
-        close(jax.jit(jax.grad(f, (0, 1)))(x, x + 0.1), wanted)
+        with pytest.warns(UserWarning, match="gathered on each device"):
+            close(jax.jit(jax.grad(f, (0, 1)))(x, x + 0.1), wanted)
 
 
 def test_a_result_stays_on_its_arguments_device():

@@ -143,6 +143,24 @@ def owned_axes(kernel: KernelIR, buffer: Buffer) -> set[int]:
     return set(kernel.owned[buffer])
 
 
+def dimension_in_blocks(kernel: KernelIR, buffer: Buffer, axis: int) -> int | None:
+    """A dimension of equal blocks, of which program `i` along an axis touches only block `i`."""
+    key, places = kernel.body.params[axis], [op.place for op, _ in kernel.uses[buffer]]
+
+    def stays(coordinate: Coordinate | None, block: int) -> bool:
+        if not coordinate or key not in coordinate.terms:
+            return False
+        ends = [(c * low, c * high) for k, (c, low, high) in coordinate.terms.items() if k != key]
+        low, high = (coordinate.const + sum(map(end, ends)) for end in (min, max))
+        return coordinate.terms[key].coefficient == block and low >= 0 and high < block
+
+    for dim, coordinates in enumerate(zip(*map(_coordinates, places), strict=True)):
+        block, rest = divmod(buffer.shape[dim], kernel.grid[axis])
+        if not rest and all(stays(coordinate, block) for coordinate in coordinates):
+            return dim
+    return None
+
+
 def shared_axes(kernel: KernelIR, buffer: Buffer) -> set[int]:
     return set(range(len(kernel.grid))) - owned_axes(kernel, buffer)
 

@@ -20,7 +20,7 @@ from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import Unsupported
 from jaxext.extend import Primitive
 
-__all__ = ["check_name", "describe", "register", "resolve", "source", "use_backend"]
+__all__ = ["check_name", "describe", "lower", "register", "resolve", "source", "use_backend"]
 
 _warned: set[str] = set()
 
@@ -77,7 +77,8 @@ def _run(name: str, on_cpu: bool, kernel: KernelIR, *arrays: Array) -> list[Arra
             return _module("xla").run(kernel, arrays, on_cpu)
 
 
-def _lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) -> Sequence[object]:
+def lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) -> Sequence[object]:
+    """The lowering of a kernel that runs whole on each device."""
     check_limits(kernel)
     name = kernel.backend or ("cpu" if on_cpu else "xla")
     if name == "cpu" and _compat.is_exporting(ctx):
@@ -95,7 +96,7 @@ def _lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) 
 
 
 def register(primitive: Primitive) -> None:
-    """Give the primitive that runs a `kernel` its implementation and lowering."""
+    """Give the primitive that runs a `kernel` its implementation."""
 
     @primitive.def_impl
     def _(*arrays: Array, kernel: KernelIR) -> list[Array]:
@@ -105,9 +106,6 @@ def register(primitive: Primitive) -> None:
             with jax.check_tracer_leaks(False):
                 return debug.run_now(kernel, arrays)
         return dispatch.apply_primitive(primitive, *arrays, kernel=kernel)
-
-    primitive.def_lowering(functools.partial(_lower, False))
-    primitive.def_lowering(functools.partial(_lower, True), platform="cpu")
 
 
 # XLA wants the handler before it loads a saved executable. That takes LLVM, which is slow to

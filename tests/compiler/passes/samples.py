@@ -24,6 +24,7 @@ from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._compiler.passes.dynamic_grid import cycle_programs
 from jaxext._compiler.passes.serialize import serialize
+from jaxext._compiler.passes.shard import shard
 from jaxext._compiler.passes.vectorize import vectorize
 from jaxext.kernels import tracing
 
@@ -157,6 +158,11 @@ def _(x, out):
 @sample(p.flatten_addresses, floats(4), grid=4)
 def _(x, out):
     out[pid(0)] = x[3 - pid(0)]
+
+
+@sample(shard, floats(8), grid=4, arguments=lambda k: [((0, 2),)])
+def _(x, out):
+    out[jx.ds(2 * pid(0), 2)] = x[jx.ds(2 * pid(0), 2)] + pid(0)
 
 
 def with_length(kernel):
