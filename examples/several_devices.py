@@ -3,7 +3,7 @@
     python examples/several_devices.py
 
 Each example is a bag of tokens, and its target is the sum of their hidden values. The batch is
-split among the devices and the table is replicated, in two ways that give the same fit. With no
+split among the devices and the table is replicated, in three ways that give the same fit. With no
 accelerator, the CPU stands in for four devices.
 """
 
@@ -27,6 +27,11 @@ VOCABULARY, BAG, WIDTH = 64, 4, 8
 )
 def embed(table, bag, out):
     out[...] = table[bag[...]].sum(0)
+
+
+def directly(table, bags):
+    """Each program keeps to its own bag, so the kernel splits itself among the devices."""
+    return embed(table, bags)
 
 
 def with_shard_map(table, bags):
@@ -64,7 +69,7 @@ def main(argv=None):
     results = []
     with jax.set_mesh(jax.make_mesh((devices,), ("data",), (jax.sharding.AxisType.Explicit,))):
         bags, targets = jax.device_put((bags, targets), P("data"))
-        for model in (with_shard_map, with_vmap):
+        for model in (directly, with_shard_map, with_vmap):
             results.append(fit(model, bags, targets, steps))
             first, last = results[-1][0], results[-1][-1]
             print(f"{model.__name__:15} on {devices} devices: loss {first:.3f} -> {last:.2e}")

@@ -549,10 +549,9 @@ def written_inputs(closed: Jaxpr) -> list[bool]:
     return [any(var is written for written in writes) for var in jaxpr.invars]
 
 
-def free_axes(mesh: mesh_lib.AbstractMesh) -> set[Hashable]:
-    """The axes that `shard_map` may take: those of no other, nor of a `vmap` around it."""
-    taken = {*mesh.manual_axes, *core.get_axis_env().explicit_mesh_axis_names}
-    return set(mesh.axis_names) - taken
+def in_sharded_vmap() -> bool:
+    """Whether a `vmap` around the caller maps a dimension that is explicitly sharded."""
+    return bool(core.get_axis_env().explicit_mesh_axis_names)
 
 
 def replicate(x: object) -> Any:

@@ -22,7 +22,7 @@ from jaxext import _compat
 from jaxext._compat import Device, LoweringContext, mlir
 from jaxext._compiler import backends
 from jaxext._compiler.analysis.ownership import accumulation
-from jaxext._compiler.analysis.shards import splits
+from jaxext._compiler.analysis.shards import splits, written
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.passes.shard import shard
@@ -59,7 +59,7 @@ class Partition:
             for axis, dims in derive(splits, kernel).items():
                 names = _mesh_axes(spec, dims[buffer]) if buffer in dims else ()
                 is_free = axis not in axes and not set(names) & set(sum(axes.values(), ()))
-                merged = (b for b in kernel.outputs if b not in dims and kernel.uses[b])
+                merged = (b for b in written(kernel) if b not in dims)
                 count = math.prod(mesh.shape[name] for name in names)
                 if names and is_free and kernel.grid[axis] % count == 0:
                     if all(accumulation(kernel, b) in merges for b in merged):
@@ -77,7 +77,7 @@ class Partition:
         return math.prod(self.mesh.shape[name] for name in names)
 
     def _merged_over(self, buffer: Buffer) -> MeshAxes:
-        if buffer not in self.kernel.outputs or not self.kernel.uses[buffer]:
+        if buffer not in written(self.kernel):
             return ()
         found = derive(splits, self.kernel)
         return sum((names for axis, names in self.axes.items() if buffer not in found[axis]), ())
@@ -148,13 +148,15 @@ def call_sharded(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Array]:
     mesh = shardings[specs[0][0]].mesh
     # JAX cannot differentiate a maximum over devices.
     partition = Partition.following(kernel, mesh, specs, merges=("add",))
+    if _compat.in_sharded_vmap():  # Its rule has a `shard_map`, and JAX mis-sizes nested residuals.
+        partition = Partition(kernel, mesh, {})
     partition.warn_of_gathers(specs)
-    if not partition.axes or not all(kernel.uses[buffer] for buffer in kernel.outputs):
+    if not partition.axes or len(written(kernel)) < len(kernel.outputs):
         return whole()
     mapped = jax.shard_map(
         partition.run,
         mesh=mesh,
-        axis_names=_compat.free_axes(mesh),
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         in_specs=tuple(map(partition.spec, kernel.inputs)),
         out_specs=list(map(partition.spec, kernel.outputs)),
     )
@@ -222,7 +224,13 @@ def _partitioned(kernel: KernelIR, devices: Sequence[Device]) -> Callable[..., S
         found = Partition.following(kernel, mesh, specs)
         found.warn_of_gathers(specs[: len(args)])
         place = lambda buffer: NamedSharding(mesh, found.spec(buffer))
-        return mesh, found.run, list(map(place, kernel.outputs)), tuple(map(place, kernel.inputs))
+
+        def run(*arrays: Array) -> list[Array]:
+            # XLA is past reading shardings, which an explicit mesh would put on each operation.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return found.run(*arrays)
+
+        return mesh, run, list(map(place, kernel.outputs)), tuple(map(place, kernel.inputs))
 
     run = custom_partitioning(lambda *args: list(kernel_call_p.bind(*args, kernel=kernel)))
     rule, sizes = _sharding_rule(kernel)

@@ -3,10 +3,19 @@
 from collections.abc import Mapping
 
 from jaxext._compiler.analysis.ownership import accumulation, dimension_in_blocks
-from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoadOp
 
 #: For some grid axes: the arguments that are cut along with it, each with its dimension.
 Splits = Mapping[int, Mapping[Buffer, int]]
+
+
+def written(kernel: KernelIR) -> list[Buffer]:
+    """The outputs that programs change. The others end the same on every device."""
+    return [
+        buffer
+        for buffer in kernel.outputs
+        if not all(isinstance(op, LoadOp) for op, _ in kernel.uses[buffer])
+    ]
 
 
 def _merges(kernel: KernelIR, buffer: Buffer) -> bool:
@@ -24,7 +33,6 @@ def splits(kernel: KernelIR) -> Splits:
             for buffer in (*kernel.inputs, *kernel.outputs)
             if (dim := dimension_in_blocks(kernel, buffer, axis)) is not None
         }
-        written = (buffer for buffer in kernel.outputs if kernel.uses[buffer])
-        if dims and all(buffer in dims or _merges(kernel, buffer) for buffer in written):
+        if dims and all(buffer in dims or _merges(kernel, buffer) for buffer in written(kernel)):
             found[axis] = dims
     return found
