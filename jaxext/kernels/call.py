@@ -6,10 +6,8 @@ lowered or transposed does it become the forward-mode or the reverse-mode kernel
 a `custom_vjp` function, and nothing is derived that is not used.
 """
 
-import dataclasses
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +27,8 @@ from jaxext._compiler.ir.types import is_inexact
 from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext.extend import Primitive
+from jaxext.kernels import auto_sharding
+from jaxext.kernels.derived import derive
 from jaxext.primitives.rules import is_zero, wants, zero_tangent
 
 Arrays = Mapping[Buffer, Array]
@@ -37,16 +37,6 @@ kernel_call_p = Primitive("kernel_call", multiple_results=True)
 kernel_tangent_p = Primitive("kernel_tangent", multiple_results=True)
 
 _compat.hold_weakly(KernelIR)
-_derived: "weakref.WeakKeyDictionary[KernelIR, dict[Any, Any]]" = weakref.WeakKeyDictionary()
-
-
-def derive(transform: Callable[..., object], kernel: KernelIR, *args: object) -> Any:
-    """`transform(kernel, *args)`, kept for as long as the kernel lives."""
-    known = _derived.setdefault(kernel, {})
-    if (transform, args) not in known:
-        # A copy does not pin its key. If two threads race, both go on with the first's result.
-        known.setdefault((transform, args), transform(dataclasses.replace(kernel), *args))
-    return known[transform, args]
 
 
 def _same_axes(args: Sequence[Array], also: Sequence[Array] = ()) -> list[object]:
@@ -73,6 +63,8 @@ def _call_types(*avals: Any, kernel: KernelIR) -> tuple[Sequence[Aval], set[effe
 
 
 backends.register(kernel_call_p)
+kernel_call_p.def_lowering(functools.partial(auto_sharding.lower, call, False))
+kernel_call_p.def_lowering(functools.partial(auto_sharding.lower, call, True), platform="cpu")
 
 
 @kernel_call_p.def_jvp

@@ -17,8 +17,8 @@ from jaxext._compiler.ir.primitive import raw
 from jaxext._compiler.ir.source import source_line
 from jaxext.kernels import specs
 from jaxext.kernels.definition import Definition
+from jaxext.kernels.explicit_sharding import call_sharded
 from jaxext.kernels.mistakes import warn_of_race
-from jaxext.kernels.partition import call_sharded
 from jaxext.kernels.tracing import Operand, Traced, ref_names, trace
 from jaxext.primitives.indexing import is_ref
 

@@ -1,34 +1,26 @@
-"""Run a kernel on sharded arrays, with each device taking the programs of its own shard.
-
-Under explicit sharding the types say how, and `shard_map` does it before any derivative. Under
-automatic sharding XLA says how while it compiles, through `custom_partitioning`.
-"""
+"""Share out a kernel on a mesh: each device takes the programs of its own shard."""
 
 import dataclasses
-import functools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import Array
 
-from jaxext import _compat
-from jaxext._compat import Device, LoweringContext, mlir
-from jaxext._compiler import backends
 from jaxext._compiler.analysis.ownership import accumulation
 from jaxext._compiler.analysis.shards import splits, written
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.passes.shard import shard
-from jaxext.kernels.call import Arrays, call, derive, kernel_call_p
+from jaxext.kernels.derived import derive
 
 MeshAxes = tuple[Hashable, ...]
+#: Runs a kernel whole, on the arrays of its inputs.
+Call = Callable[[KernelIR, Mapping[Buffer, Array]], dict[Buffer, Array]]
 
 #: The lines of the kernels that have been warned of. A derivative has the lines of its kernel.
 _warned: set[str] = set()
@@ -82,7 +74,7 @@ class Partition:
         found = derive(splits, self.kernel)
         return sum((names for axis, names in self.axes.items() if buffer not in found[axis]), ())
 
-    def run(self, *arrays: Array) -> list[Array]:
+    def run(self, call: Call, *arrays: Array) -> list[Array]:
         """One device's work, on its shards of the inputs."""
         kernel = self.kernel
         parts = tuple((axis, self._devices(names)) for axis, names in self.axes.items())
@@ -132,121 +124,7 @@ class Partition:
             )
 
 
-def _can_split(kernel: KernelIR) -> bool:
+def can_split(kernel: KernelIR) -> bool:
     """Callbacks to the host would run on every device."""
     is_empty = not kernel.programs or not all(buffer.size for buffer in kernel.arguments)
     return not (is_empty or kernel.prints or kernel.backend == "debug")
-
-
-def call_sharded(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Array]:
-    """`call`, for arrays that may be sharded over explicit mesh axes."""
-    shardings = {buffer: jax.typeof(arrays[buffer]).sharding for buffer in kernel.inputs}
-    specs = [(buffer, x.spec) for buffer, x in shardings.items() if any(x.spec)]
-    whole = lambda: call(kernel, {b: _compat.replicate(x) for b, x in arrays.items()})
-    if not specs or not _can_split(kernel):
-        return whole()
-    mesh = shardings[specs[0][0]].mesh
-    # JAX cannot differentiate a maximum over devices.
-    partition = Partition.following(kernel, mesh, specs, merges=("add",))
-    if _compat.in_sharded_vmap():  # Its rule has a `shard_map`, and JAX mis-sizes nested residuals.
-        partition = Partition(kernel, mesh, {})
-    partition.warn_of_gathers(specs)
-    if not partition.axes or len(written(kernel)) < len(kernel.outputs):
-        return whole()
-    mapped = jax.shard_map(
-        partition.run,
-        mesh=mesh,
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
-        in_specs=tuple(map(partition.spec, kernel.inputs)),
-        out_specs=list(map(partition.spec, kernel.outputs)),
-    )
-
-    def place(buffer: Buffer, x: Array) -> Array:
-        spec = partition.spec(buffer)
-        is_moved = any(spec) or any(shardings[buffer].spec)
-        return jax.sharding.reshard(x, NamedSharding(mesh, spec)) if is_moved else x
-
-    @jax.jit  # With no mesh set, only a `jit` can find the devices, from its arguments.
-    def run(*args: Array) -> list[Array]:
-        return mapped(*map(place, kernel.inputs, args))
-
-    return dict(zip(kernel.outputs, run(*map(arrays.get, kernel.inputs)), strict=True))
-
-
-def _sharding_rule(kernel: KernelIR) -> tuple[str, dict[str, int]]:
-    """Shardy's notation for the dimensions that move together, and the sizes of its factors."""
-    sizes: dict[str, int] = {}
-
-    def factors(label: str, buffer: Buffer) -> Iterator[str]:
-        axes = {dims[buffer]: a for a, dims in derive(splits, kernel).items() if buffer in dims}
-        for dim, size in enumerate(buffer.shape):
-            own, axis = f"{label}_{dim}", axes.get(dim)
-            if axis is None:
-                yield own
-            elif size == kernel.grid[axis]:
-                yield f"grid{axis}"
-            else:
-                sizes.update({f"grid{axis}": kernel.grid[axis], own: size // kernel.grid[axis]})
-                yield f"(grid{axis} {own})"
-
-    inputs, outputs = (
-        ", ".join(" ".join(factors(f"{side}{k}", buffer)) for k, buffer in enumerate(buffers))
-        for side, buffers in (("in", kernel.inputs), ("out", kernel.outputs))
-    )
-    alone = set(f"{inputs} {outputs}".replace(",", " ").split())  # Shardy reads their sizes itself.
-    return f"{inputs} -> {outputs}", {name: n for name, n in sizes.items() if name not in alone}
-
-
-def _meshes(devices: Sequence[Device]) -> Iterator[Mesh]:
-    """Meshes with axes of prime sizes. A run of such axes stands for an axis of the user's."""
-    primes, rest = [], len(devices)
-    while rest > 1:
-        primes.append(next(n for n in range(2, rest + 1) if rest % n == 0))
-        rest //= primes[-1]
-    turns = [(*x[k:], *x[:k]) for x in (primes, primes[::-1]) for k in range(len(primes))]
-    for shape in dict.fromkeys(turns):
-        yield Mesh(np.array(devices).reshape(shape), [f"axis{k}" for k in range(len(shape))])
-
-
-def _partitioned(kernel: KernelIR, devices: Sequence[Device]) -> Callable[..., Sequence[Array]]:
-    def partition(
-        _: Mesh, args: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
-    ) -> tuple[Mesh, Callable[..., list[Array]], list[NamedSharding], tuple[NamedSharding, ...]]:
-        types = (*args, *results)
-        mesh = min(
-            _meshes(devices), key=lambda mesh: sum(_compat.spec_on(mesh, x) is None for x in types)
-        )
-        # Whatever is chosen here, XLA moves the arrays to suit it. So a wrong guess is only slow.
-        specs = [
-            (buffer, _compat.spec_on(mesh, x) or PartitionSpec())
-            for buffer, x in zip((*kernel.inputs, *kernel.outputs), types, strict=True)
-        ]
-        found = Partition.following(kernel, mesh, specs)
-        found.warn_of_gathers(specs[: len(args)])
-        place = lambda buffer: NamedSharding(mesh, found.spec(buffer))
-
-        def run(*arrays: Array) -> list[Array]:
-            # XLA is past reading shardings, which an explicit mesh would put on each operation.
-            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return found.run(*arrays)
-
-        return mesh, run, list(map(place, kernel.outputs)), tuple(map(place, kernel.inputs))
-
-    run = custom_partitioning(lambda *args: list(kernel_call_p.bind(*args, kernel=kernel)))
-    rule, sizes = _sharding_rule(kernel)
-    run.def_partition(partition, decode_shardings=False, sharding_rule=rule, **sizes)
-    return run
-
-
-def _lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) -> Sequence[object]:
-    # One program on `xla` is made of whole-array operations, which XLA partitions by itself.
-    is_plain = kernel.programs == 1 and (kernel.backend or ("cpu" if on_cpu else "xla")) == "xla"
-    if kernel.inputs and _can_split(kernel) and not is_plain:
-        if devices := _compat.partitioned_devices(ctx):
-            rule = mlir.lower_fun(_partitioned(kernel, devices), multiple_results=True)
-            return rule(_compat.with_devices(ctx, devices), *args)
-    return backends.lower(on_cpu, ctx, *args, kernel=kernel)
-
-
-kernel_call_p.def_lowering(functools.partial(_lower, False))
-kernel_call_p.def_lowering(functools.partial(_lower, True), platform="cpu")

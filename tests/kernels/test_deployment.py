@@ -111,6 +111,16 @@ def test_the_persistent_cache_across_processes_and_after_an_edit(tmp_path):
 
 
 @linux
+def test_fuse_works_in_a_process_that_defines_no_kernel():
+    code = """
+        import jax, jaxext as jx
+
+        count = jx.fuse(lambda x: jax.lax.fori_loop(0, 5000, lambda _, x: x + 1, x))
+        print("jaxext_" in jax.jit(count).lower(0.0).as_text(), count(0.0))
+    """
+    assert finish(start(code, prelude="")) == ["True 5000.0"]
+
+
 def test_two_processes_over_loopback():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

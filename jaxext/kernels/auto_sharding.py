@@ -1,0 +1,99 @@
+"""Split a kernel as XLA says while it compiles, through `custom_partitioning`."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import Device, LoweringContext, mlir
+from jaxext._compiler import backends
+from jaxext._compiler.analysis.shards import splits
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext.kernels.derived import derive
+from jaxext.kernels.partition import Call, Partition, can_split
+
+
+def _sharding_rule(kernel: KernelIR) -> tuple[str, dict[str, int]]:
+    """Shardy's notation for the dimensions that move together, and the sizes of its factors."""
+    sizes: dict[str, int] = {}
+
+    def factors(label: str, buffer: Buffer) -> Iterator[str]:
+        axes = {dims[buffer]: a for a, dims in derive(splits, kernel).items() if buffer in dims}
+        for dim, size in enumerate(buffer.shape):
+            own, axis = f"{label}_{dim}", axes.get(dim)
+            if axis is None:
+                yield own
+            elif size == kernel.grid[axis]:
+                yield f"grid{axis}"
+            else:
+                sizes.update({f"grid{axis}": kernel.grid[axis], own: size // kernel.grid[axis]})
+                yield f"(grid{axis} {own})"
+
+    inputs, outputs = (
+        ", ".join(" ".join(factors(f"{side}{k}", buffer)) for k, buffer in enumerate(buffers))
+        for side, buffers in (("in", kernel.inputs), ("out", kernel.outputs))
+    )
+    alone = set(f"{inputs} {outputs}".replace(",", " ").split())  # Shardy reads their sizes itself.
+    return f"{inputs} -> {outputs}", {name: n for name, n in sizes.items() if name not in alone}
+
+
+def _meshes(devices: Sequence[Device]) -> Iterator[Mesh]:
+    """Meshes with axes of prime sizes. A run of such axes stands for an axis of the user's."""
+    primes, rest = [], len(devices)
+    while rest > 1:
+        primes.append(next(n for n in range(2, rest + 1) if rest % n == 0))
+        rest //= primes[-1]
+    turns = [(*x[k:], *x[:k]) for x in (primes, primes[::-1]) for k in range(len(primes))]
+    for shape in dict.fromkeys(turns):
+        yield Mesh(np.array(devices).reshape(shape), [f"axis{k}" for k in range(len(shape))])
+
+
+def _partitioned(
+    call: Call, kernel: KernelIR, devices: Sequence[Device]
+) -> Callable[..., Sequence[Array]]:
+    def partition(
+        _: Mesh, args: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> tuple[Mesh, Callable[..., list[Array]], list[NamedSharding], tuple[NamedSharding, ...]]:
+        types = (*args, *results)
+        mesh = min(
+            _meshes(devices), key=lambda mesh: sum(_compat.spec_on(mesh, x) is None for x in types)
+        )
+        # Whatever is chosen here, XLA moves the arrays to suit it. So a wrong guess is only slow.
+        specs = [
+            (buffer, _compat.spec_on(mesh, x) or PartitionSpec())
+            for buffer, x in zip((*kernel.inputs, *kernel.outputs), types, strict=True)
+        ]
+        found = Partition.following(kernel, mesh, specs)
+        found.warn_of_gathers(specs[: len(args)])
+        place = lambda buffer: NamedSharding(mesh, found.spec(buffer))
+
+        def run(*arrays: Array) -> list[Array]:
+            # XLA is past reading shardings, which an explicit mesh would put on each operation.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return found.run(call, *arrays)
+
+        return mesh, run, list(map(place, kernel.outputs)), tuple(map(place, kernel.inputs))
+
+    def whole(*arrays: Array) -> list[Array]:
+        return list(call(kernel, dict(zip(kernel.inputs, arrays, strict=True))).values())
+
+    run = custom_partitioning(whole)
+    rule, sizes = _sharding_rule(kernel)
+    run.def_partition(partition, decode_shardings=False, sharding_rule=rule, **sizes)
+    return run
+
+
+def lower(
+    call: Call, on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR
+) -> Sequence[object]:
+    # One program on `xla` is made of whole-array operations, which XLA partitions by itself.
+    is_plain = kernel.programs == 1 and (kernel.backend or ("cpu" if on_cpu else "xla")) == "xla"
+    if kernel.inputs and can_split(kernel) and not is_plain:
+        if devices := _compat.partitioned_devices(ctx):
+            rule = mlir.lower_fun(_partitioned(call, kernel, devices), multiple_results=True)
+            return rule(_compat.with_devices(ctx, devices), *args)
+    return backends.lower(on_cpu, ctx, *args, kernel=kernel)
