@@ -36,7 +36,8 @@ def models(chosen, targets, rounds):
         budgets |= {"hand's": hand.memory, "twice hand's": 2 * hand.memory}
         found = {label: budgeted(loss, args, budget) for label, budget in budgets.items()}
         fitting = {label: x for label, x in found.items() if not isinstance(x, int)}
-        race({"plain": plain, "hand": hand, **fitting}, rounds, 1e-3)
+        # The gradient of attention's key bias is zero, so what is computed is all rounding.
+        race({"plain": plain, "hand": hand, **fitting}, rounds, 1e-3, noise=1e-8)
         for label, budget in budgets.items():
             if label in fitting:
                 targets.at_most(f"{name}, memory over {label}", found[label].memory / budget, 1)

@@ -44,13 +44,15 @@ def compiled(fn: Callable[..., Any], args: Sequence[Any], backend: str | None = 
     return contender
 
 
-def race(contenders: Mapping[str, Contender], rounds: int, tolerance: float = 1e-4) -> None:
+def race(
+    contenders: Mapping[str, Contender], rounds: int, tolerance: float = 1e-4, noise: float = 0
+) -> None:
     """Each turn is one call that is not timed, so that the caches and the allocator are as they
-    would be in a loop, and then one that is."""
+    would be in a loop, and then one that is. Results may always differ by `noise`."""
     expected = jax.tree.leaves(next(iter(contenders.values())).run())
     for name, contender in contenders.items():
         for x, y in zip(jax.tree.leaves(contender.run()), expected, strict=True):
-            np.testing.assert_allclose(x, y, 0, tolerance * np.abs(y).max(), err_msg=name)
+            np.testing.assert_allclose(x, y, 0, tolerance * np.abs(y).max() + noise, err_msg=name)
     del expected
     for _ in range(rounds):
         for contender in contenders.values():

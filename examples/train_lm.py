@@ -2,6 +2,7 @@
 
 python examples/train_lm.py                    # Python's documentation, about a minute
 python examples/train_lm.py --text book.txt --steps 1000
+python examples/train_lm.py --devices 4        # data-parallel, with the same losses
 python examples/train_lm.py --compare          # beside the same model in plain jax.numpy
 """
 
@@ -158,10 +159,14 @@ def batches(ids: np.ndarray):
         yield ids[(starts + np.arange(LENGTH + 1)) % len(ids)]
 
 
-def train(model: Model, optimizer, data, steps: int):
+def train(model: Model, optimizer, data, steps: int, devices: int = 1):
     """Returns the trained model and its speed in tokens per second."""
     print("compiling ...", flush=True)
     state = optimizer.init(model)
+    if devices > 1:  # Sharding the batch is all that it takes: the kernels split themselves.
+        mesh = jax.sharding.Mesh(jax.devices()[:devices], "data")
+        model, state = jax.device_put((model, state), jax.NamedSharding(mesh, jax.P()))
+        data = (jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data"))) for batch in data)
     step = compile_step(KERNELS, optimizer, model, state, next(data))
     start = time.perf_counter()
     for i in range(1, steps + 1):
@@ -171,7 +176,8 @@ def train(model: Model, optimizer, data, steps: int):
             print(f"{line}  {time.perf_counter() - start:5.1f} s", flush=True)
         elif sys.stdout.isatty():
             print(line, end="\r", flush=True)
-    return model, steps * BATCH * LENGTH / (time.perf_counter() - start)
+    speed = steps * BATCH * LENGTH / (time.perf_counter() - start)
+    return jax.device_put(model, jax.devices()[0]), speed
 
 
 def sample(model: Model, prompt: np.ndarray, length: int) -> np.ndarray:
@@ -228,7 +234,16 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--compare", action="store_true", help="also time the model in plain jax.numpy"
     )
+    parser.add_argument(
+        "--devices", type=int, default=1, help="to split each batch among (a CPU stands in for any)"
+    )
     args = parser.parse_args(argv)
+    if args.devices < 1 or BATCH % args.devices:
+        parser.error(f"--devices is {args.devices}, but must divide the batch of {BATCH}")
+    if args.devices > max(jax.config.jax_num_cpu_devices, 1):
+        jax.config.update("jax_num_cpu_devices", args.devices)
+    if args.devices > jax.device_count():
+        parser.error(f"--devices is {args.devices}, but there are {jax.device_count()}")
     steps = (40 if args.compare else 800) if args.steps is None else args.steps
     if steps < 1:
         parser.error(f"--steps is {steps}, but must be at least 1")
@@ -245,7 +260,7 @@ def main(argv: list[str] | None = None) -> None:
     rate = optax.cosine_decay_schedule(1e-2, steps, alpha=0.1)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(rate))
     with jx.use_backend(args.backend) if args.backend else contextlib.nullcontext():
-        model, speed = train(model, optimizer, data, steps)
+        model, speed = train(model, optimizer, data, steps, args.devices)
         written = "".join(map(chr, alphabet[sample(model, next(data)[0, :64], 300)]))
         encoding = sys.stdout.encoding or "utf-8"
         print(f"\nsample:\n{written.encode(encoding, 'replace').decode(encoding)}\n")

@@ -115,6 +115,7 @@ from jaxext.axes._shapes import (
     unbind,
     unflatten_axis,
 )
+from jaxext.axes._sharding import axis_mapping, shard
 from jaxext.axes._vmap import vmap
 
 __all__ = [
@@ -132,6 +133,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "axis_mapping",
     "broadcast_axis",
     "broadcast_to",
     "ceil",
@@ -199,6 +201,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "shard",
     "sigmoid",
     "sign",
     "silu",

@@ -22,6 +22,7 @@ from jaxext.axes._axis import (
     position,
     union,
 )
+from jaxext.axes._placement import mesh_axes, sharding_by_name, spread
 
 
 def _operator(op: Callable, *, reflected: bool = False) -> Callable[..., "NamedArray"]:
@@ -324,4 +325,10 @@ def aligned(value: NamedOrScalar, axes: Sequence[Axis]) -> Any:
 def apply(function: Callable, *operands: PyTree, **kwargs: PyTree) -> NamedArray:
     """Call an elementwise `function` on operands that are broadcast by name."""
     axes = union(*(axes_of(operand) for operand in operands))
-    return NamedArray(function(*(aligned(operand, axes) for operand in operands), **kwargs), axes)
+    plain = [aligned(operand, axes) for operand in operands]
+    if sharding := sharding_by_name(axes, [x for x in operands if isinstance(x, NamedArray)]):
+        wanted = [tuple(jax.tree.leaves(entry)) for entry in sharding.spec]
+        for k, x in enumerate(plain):
+            pairs = list(zip(mesh_axes(x), wanted, strict=False))
+            plain[k] = spread(x, [new if old == new else () for old, new in pairs])
+    return NamedArray(function(*plain, **kwargs), axes)

@@ -8,12 +8,15 @@ from jaxtyping import ArrayLike
 
 from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, apply, as_named
 from jaxext.axes._axis import Axis, AxisSelector, AxisSpec, as_axes
+from jaxext.axes._placement import by_name
 
 
 def full(shape: AxisSpec, fill_value: NamedOrScalar, dtype: DTypeLike | None = None) -> NamedArray:
     """An array with the axes `shape`, filled with `fill_value`."""
     axes = as_axes(shape)
-    return NamedArray(jnp.full([a.size for a in axes], aligned(fill_value, axes), dtype), axes)
+    like = [fill_value] if isinstance(fill_value, NamedArray) else []
+    sizes = [a.size for a in axes]
+    return NamedArray(by_name(axes, like, jnp.full, sizes, aligned(fill_value, axes), dtype), axes)
 
 
 def zeros(shape: AxisSpec, dtype: DTypeLike | None = None) -> NamedArray:

@@ -5,10 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxext.axes._array import NamedArray, as_named
 from jaxext.axes._axis import as_selectors, describe, name_of, position, union
+from jaxext.axes._placement import by_name
 from jaxext.axes._shapes import rearrange
 
 _UNSET: Any = object()
@@ -42,14 +43,20 @@ def dot(
             )
     names = list(dict.fromkeys(name for operand in operands for name in operand.axis_names))
     kept = [name for name in names if name not in map(name_of, summed)]
-    arguments: list[Any] = []
-    for operand in operands:
-        arguments += [operand.array, [names.index(name) for name in operand.axis_names]]
-    product = jnp.einsum(
-        *arguments,
-        [names.index(name) for name in kept],
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-    )
+    numbers = lambda some: [names.index(name) for name in some]
+
+    def contract(*arrays: Array) -> Array:
+        arguments: list[Any] = []
+        for x, operand in zip(arrays, operands, strict=True):
+            arguments += [x, numbers(operand.axis_names)]
+        return jnp.einsum(
+            *arguments,
+            numbers(kept),
+            precision=precision,
+            preferred_element_type=preferred_element_type,
+        )
+
+    axes = sorted((a for a in every if a.name in kept), key=lambda a: kept.index(a.name))
+    product = by_name(axes, operands, contract, *(operand.array for operand in operands))
     result = NamedArray(product, kept)
     return result if out_axes is None else rearrange(result, out_axes)

@@ -1,6 +1,7 @@
 """Reading and updating a `NamedArray` by axis name."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, dimension
 from jaxext.axes._axis import Axis, AxisSelector, as_selectors, union
+from jaxext.axes._placement import by_name
 
 
 def _by_dimension(x: NamedArray, key: object) -> list[object]:
@@ -90,7 +92,9 @@ def index(x: NamedArray, key: object) -> NamedArray:
     array replaces it with its own axes.
     """
     plain, produced, wanted = _positional(x, key)
-    return NamedArray(aligned(NamedArray(jnp.asarray(x.array)[plain], produced), wanted), wanted)
+    like = [i for i in (*_by_dimension(x, key), x) if isinstance(i, NamedArray)]
+    found = by_name(produced, like, operator.getitem, jnp.asarray(x.array), plain)
+    return NamedArray(aligned(NamedArray(found, produced), wanted), wanted)
 
 
 def take(array: NamedArray, axis: AxisSelector, index: NamedOrScalar) -> NamedArray:
@@ -110,8 +114,11 @@ class Updater:
 
     def _update(self, how: str, value: NamedOrScalar) -> NamedArray:
         plain, produced, _ = _positional(self._x, self._key)
-        update = getattr(jnp.asarray(self._x.array).at[plain], how)
-        return NamedArray(update(aligned(value, produced)), self._x.axis_names)
+        update = lambda x, plain, value: getattr(jnp.asarray(x).at[plain], how)(value)
+        x = self._x
+        return NamedArray(
+            by_name(x.axes, [x], update, x.array, plain, aligned(value, produced)), x.axes
+        )
 
     def set(self, value: NamedOrScalar) -> NamedArray:
         return self._update("set", value)

@@ -10,6 +10,7 @@ from jaxtyping import PyTree
 
 from jaxext.axes._array import NamedArray, aligned, as_named, axes_of, dimension
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
+from jaxext.axes._placement import by_name, mesh_axes, spread
 
 
 def _dimensions(array: NamedArray, axis: AxisSelection | None) -> tuple[int, ...]:
@@ -21,7 +22,8 @@ def _dimensions(array: NamedArray, axis: AxisSelection | None) -> tuple[int, ...
 def _mask(array: NamedArray, where: NamedArray | None) -> Any:
     if where is None:
         return None
-    return jnp.broadcast_to(aligned(where, array.axes), array.array.shape)
+    mask = jnp.broadcast_to(aligned(where, array.axes), array.array.shape)
+    return spread(mask, mesh_axes(array.array))
 
 
 def _reduction(function: Callable, name: str) -> Callable[..., NamedArray]:
@@ -59,7 +61,8 @@ def _along(function: Callable, name: str, *, removes: bool = False) -> Callable[
     def along(array: NamedArray, axis: AxisSelector, **kwargs: PyTree) -> NamedArray:
         dim = dimension(array, axis)
         axes = [a for d, a in enumerate(array.axes) if d != dim or not removes]
-        return NamedArray(function(array.array, axis=dim, **kwargs), axes)
+        run = lambda x: function(x, axis=dim, **kwargs)
+        return NamedArray(by_name(axes, [array], run, array.array), axes)
 
     along.__name__ = along.__qualname__ = name
     along.__doc__ = f"JAX's `{name}` along one named axis."

@@ -20,6 +20,7 @@ from jaxext.axes._axis import (
     describe,
     name_of,
 )
+from jaxext.axes._placement import by_name
 
 
 def rearrange(array: NamedArray, axes: Sequence[AxisSelector | EllipsisType]) -> NamedArray:
@@ -60,6 +61,14 @@ def broadcast_axis(array: NamedOrScalar, axis: AxisSpec) -> NamedArray:
     return broadcast_to(array, (*(a for a in as_axes(axis) if a not in own), *own))
 
 
+class _Renamed:
+    """An array with one name changed, which may be that of another axis."""
+
+    def __init__(self, x: NamedArray, old: str | None, new: str) -> None:
+        self.array = x.array
+        self.axis_names = tuple(new if name == old else name for name in x.axis_names)
+
+
 def flatten_axes(array: NamedArray, old_axes: AxisSelection, new_axis: AxisSelector) -> NamedArray:
     """Merge `old_axes`, the first varying slowest, into one axis where the earliest lay."""
     dims = [dimension(array, axis) for axis in as_selectors(old_axes)]
@@ -67,7 +76,10 @@ def flatten_axes(array: NamedArray, old_axes: AxisSelection, new_axis: AxisSelec
     rest = [axis for axis in array.axes if axis not in merged]
     before, after = rest[: min(dims, default=0)], rest[min(dims, default=0) :]
     shape = [a.size for a in before] + [math.prod(a.size for a in merged)] + [a.size for a in after]
-    flat = aligned(array, [*before, *merged, *after]).reshape(shape)
+    axes = [*before, Axis(name_of(new_axis), shape[len(before)]), *after]
+    # The new axis lies where its slowest part did.
+    like = _Renamed(array, merged[0].name if merged else None, name_of(new_axis))
+    flat = by_name(axes, [like], jnp.reshape, aligned(array, [*before, *merged, *after]), shape)
     return NamedArray(flat, [*before, new_axis, *after])
 
 
@@ -79,7 +91,8 @@ def unflatten_axis(array: NamedArray, axis: AxisSelector, new_axes: AxisSpec) ->
             f"The sizes of `new_axes` {describe(parts)} must multiply to {array.axes[dim]}."
         )
     axes = (*array.axes[:dim], *parts, *array.axes[dim + 1 :])
-    return NamedArray(array.array.reshape([a.size for a in axes]), axes)
+    like = _Renamed(array, name_of(axis), parts[0].name if parts else name_of(axis))
+    return NamedArray(by_name(axes, [like], jnp.reshape, array.array, [a.size for a in axes]), axes)
 
 
 def _in_common_order(arrays: Sequence[NamedOrScalar]) -> list[NamedArray]:
@@ -99,7 +112,9 @@ def stack(axis: AxisSelector, arrays: Sequence[NamedOrScalar]) -> NamedArray:
     """Join arrays with the same axes along a new axis, which goes in front."""
     parts = _in_common_order(arrays)
     axes = parts[0].axes
-    return NamedArray(jnp.stack([aligned(part, axes) for part in parts]), (axis, *axes))
+    found = [Axis(name_of(axis), len(parts)), *axes]
+    stacked = by_name(found, parts, jnp.stack, [aligned(part, axes) for part in parts])
+    return NamedArray(stacked, (axis, *axes))
 
 
 def concatenate(axis: AxisSelector, arrays: Sequence[NamedArray]) -> NamedArray:
@@ -110,7 +125,9 @@ def concatenate(axis: AxisSelector, arrays: Sequence[NamedArray]) -> NamedArray:
     axes[dim] = name_of(axis)
     plain = [NamedArray(part.array, axes).array for part in parts]
     axes[dim] = as_selector(axis)
-    return NamedArray(jnp.concatenate(plain, dim), axes)
+    found = list(parts[0].axes)
+    found[dim] = found[dim].resize(sum(x.shape[dim] for x in plain))
+    return NamedArray(by_name(found, parts, jnp.concatenate, plain, dim), axes)
 
 
 def split(array: NamedArray, axis: AxisSelector, new_axes: Sequence[Axis]) -> list[NamedArray]:
@@ -133,4 +150,4 @@ def unbind(array: NamedArray, axis: AxisSelector) -> list[NamedArray]:
 def roll(array: NamedArray, shift: ArrayLike, axis: AxisSelector) -> NamedArray:
     """Shift the elements along `axis`, wrapping round at the end."""
     dim = dimension(array, axis)
-    return NamedArray(jnp.roll(array.array, shift, dim), array.axes)
+    return NamedArray(by_name(array.axes, [array], jnp.roll, array.array, shift, dim), array.axes)

@@ -6,6 +6,7 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
+from jaxext.axes._placement import mesh_axes, spread_dimension
 from jaxext.axes._trees import (
     Sliced,
     argument_names,
@@ -59,5 +60,10 @@ def map_sliced(f: Callable, sliced: Sliced) -> PyTree:
         return outputs
 
     axis = sliced.axis
-    outputs = jax.vmap(flat, (sliced.dims,), axis_size=axis.size)(sliced.arrays)
+    pairs = list(zip(sliced.arrays, sliced.dims, strict=True))
+    entry = next(
+        filter(None, (mesh_axes(x)[dim] for x, dim in pairs)), ()
+    )  # JAX wants one for all.
+    arrays = [spread_dimension(x, dim, entry) for x, dim in pairs]
+    outputs = jax.vmap(flat, (sliced.dims,), axis_size=axis.size)(arrays)
     return skeletons[0].behind(axis.name).fill(outputs)

@@ -6,6 +6,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, dimension
 from jaxext.axes._axis import AxisSelector, AxisSpec, as_axes
+from jaxext.axes._placement import by_name
 from jaxext.axes._shapes import broadcast_to
 
 __all__ = [
@@ -36,7 +37,9 @@ def _sample(
     if dtype is not None:
         arguments["dtype"] = dtype
     sampler = getattr(jax.random, name)
-    return NamedArray(sampler(key, shape=tuple(a.size for a in axes), **arguments), axes)
+    draw = lambda key, given: sampler(key, shape=tuple(a.size for a in axes), **given)
+    like = [x for x in parameters.values() if isinstance(x, NamedArray)]
+    return NamedArray(by_name(axes, like, draw, key, arguments), axes)
 
 
 def normal(key: PRNGKeyArray, shape: AxisSpec, dtype: DTypeLike = float) -> NamedArray:
@@ -120,9 +123,8 @@ def categorical(
     """
     classes = logits.resolve_axis(axis)
     axes = tuple(a for a in logits.axes if a != classes) if shape is None else as_axes(shape)
-    return NamedArray(
-        jax.random.categorical(key, broadcast_to(logits, (*axes, classes)).array), axes
-    )
+    plain = broadcast_to(logits, (*axes, classes)).array
+    return NamedArray(by_name(axes, [logits], jax.random.categorical, key, plain), axes)
 
 
 def permutation(
@@ -130,4 +132,5 @@ def permutation(
 ) -> NamedArray:
     """`x` shuffled along `axis`: each slice in its own order if `independent`."""
     dim = dimension(x, axis)
-    return NamedArray(jax.random.permutation(key, x.array, dim, independent), x.axes)
+    shuffled = by_name(x.axes, [x], jax.random.permutation, key, x.array, dim, independent)
+    return NamedArray(shuffled, x.axes)

@@ -55,7 +55,7 @@ def _function_report(
     def row(plan: ChainPlan, memory: int, name: str, policy: ScanCheckpointPolicy) -> PlanReport:
         runs = list(walk(plan.steps))
         count = sum(bool(depth or run.option.work) for run, depth in runs)
-        keeps = f"all but some of {count} of its {len(runs)} parts" if count else "everything"
+        keeps = f"less in {count} of {len(runs)} parts" if count else "everything"
         return PlanReport(name, policy, memory, memory, 0, plan.work, (), keeps)
 
     def budgeted(plan: ChainPlan, memory: int, budget: int) -> PlanReport:
@@ -66,11 +66,9 @@ def _function_report(
     chosen = budgeted(plan, memory, budget) if budget else row(plan, memory, "False", nothing)
     others = [*(chain.within(share * plain.memory) for share in _SHARES), *chain.smallest]
     rows = [chosen, *([row(plain, plain.memory, "False", nothing)] if plan.steps else [])]
-    rows += [
-        budgeted(x, x.memory, x.memory)
-        for x in dict.fromkeys(others)
-        if x and x.steps and x != plan
-    ]
+    for x in sorted((x for x in others if x and x.steps), key=lambda x: (x.work, x.memory)):
+        if x != plan and not any(row.work <= x.work and row.memory <= x.memory for row in rows):
+            rows.append(budgeted(x, x.memory, x.memory))
     plans = tuple(sorted(rows, key=lambda plan: (plan.work, -plan.memory)))
     return RematReport(name.strip("`"), 1, 0, plans, chosen, _parts(planner.chain, plan))
 

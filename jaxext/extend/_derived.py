@@ -68,7 +68,7 @@ def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primiti
         dims: Dims,
         inner: tuple[tuple[str, object], ...],
     ) -> Any:
-        def one(primals: Sequence[Array], given: Sequence[Array]) -> PyTree:
+        def one(primals: Sequence[Array], given: Sequence[Array | None]) -> PyTree:
             dots = [
                 zero_tangent(x) if t is None else t for x, t in zip(primals, given, strict=True)
             ]

@@ -10,6 +10,7 @@ from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import vary, varying_axes, without_local_refs
+from jaxext.axes._placement import mesh_axes, spread
 from jaxext.axes._trees import Label, Skeleton, Sliced, is_array, is_named, take_arrays
 from jaxext.loops._jaxprs import Aval, Jaxpr, lift_constants, makes_refs, trace, types
 
@@ -73,7 +74,16 @@ def _promote(value: Array, after: Aval) -> Array:
     if before.weak_type and (before.dtype != after.dtype or not after.weak_type):
         if jnp.result_type(value, after.dtype) == after.dtype:
             value = jax.lax.convert_element_type(value, after.dtype)
+    if before.shape == after.shape and any(after.sharding.spec) and not any(before.sharding.spec):
+        value = jax.sharding.reshard(value, after.sharding)
     return vary(value, varying_axes(after))
+
+
+def _sharded_as(old: Array, new: Array) -> Array:
+    """A carry that starts sharded stays so. One that does not takes what a step gives it."""
+    if any(mesh_axes(old)) and jnp.shape(new) == old.shape:
+        return spread(jnp.asarray(new), mesh_axes(old))
+    return new
 
 
 def _check_unchanged(
@@ -108,7 +118,7 @@ def trace_body(f: Callable, init: PyTree, sliced: Sliced) -> Body:
         _check_unchanged(before, jax.tree.leaves_with_path((args, kwargs)))
         arrays, skeleton = take_arrays(output)
         outputs.append(skeleton)
-        return [*_match_carry(carry, after), *arrays]
+        return [*map(_sharded_as, flat, _match_carry(carry, after)), *arrays]
 
     while True:
         before = types(values)

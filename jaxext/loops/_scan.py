@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, AxisSelector, as_selector
+from jaxext.axes._placement import spread_dimension
 from jaxext.axes._trees import (
     Selection,
     Sliced,
@@ -53,6 +54,9 @@ def build_loop(
 ) -> tuple[Loop, list[Array], Callable[[Sequence[Array]], tuple[PyTree, PyTree]]]:
     """The flat loop, its arguments, and the function that makes pytrees of its results."""
     axis, unroll = sliced.axis, options.unroll
+    # Every device runs every step, so it needs all of the scanned axis.
+    pairs = zip(sliced.arrays, sliced.dims, strict=True)
+    sliced = dataclasses.replace(sliced, arrays=[spread_dimension(x, dim, ()) for x, dim in pairs])
     body = trace_body(f, init, sliced)
     output = body.output.behind(axis.name)
     whole = unroll is not False and (unroll is True or unroll == 0)  # As in `lax.scan`.

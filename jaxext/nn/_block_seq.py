@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, as_axes
+from jaxext.axes._placement import spread_dimension
 from jaxext.axes._trees import (
     Label,
     Selection,
@@ -30,7 +31,7 @@ from jaxext.nn._layers import Layers, M, Unroll
 
 def _call_on_slice(fn: Callable, sliced: Sliced, index: int, *leading: object) -> PyTree:
     pairs = zip(sliced.arrays, sliced.dims, strict=True)
-    slices = [jax.lax.index_in_dim(array, index, dim, keepdims=False) for array, dim in pairs]
+    slices = [jax.lax.index_in_dim(spread_dimension(x, d, ()), index, d, False) for x, d in pairs]
     args, kwargs = sliced.skeleton.fill(slices)
     return fn(*leading, *args, **kwargs)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, position
+from jaxext.axes._placement import spread_dimension
 from jaxext.axes._trees import (
     Label,
     Selection,
@@ -23,6 +24,7 @@ from jaxext.axes._vmap import map_sliced
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
 from jaxext.loops._scan import Options, scan_sliced
 from jaxext.nn._layers import Layers, M, Unroll
+from jaxext.nn._state_dict import mesh_sharding, placed_like
 
 
 class Stacked(Layers[M]):
@@ -94,18 +96,26 @@ class Stacked(Layers[M]):
         return jax.tree.map(one, self.stacked, is_leaf=is_named)
 
     def _layer(self, index: Array | int) -> M:
-        return self._without_axis(lambda x, dim: jnp.asarray(x)[(*[slice(None)] * dim, index)])
+        whole = lambda x, dim: spread_dimension(jnp.asarray(x), dim, ())
+        return self._without_axis(lambda x, dim: whole(x, dim)[(*[slice(None)] * dim, index)])
 
     def _templates(self) -> Sequence[M]:
-        shape = lambda x, dim: jax.ShapeDtypeStruct(x.shape[:dim] + x.shape[dim + 1 :], x.dtype)
-        return [self._without_axis(shape)] * self.Block.size
+        def template(x: jax.ShapeDtypeStruct, dim: int) -> jax.ShapeDtypeStruct:
+            if sharding := mesh_sharding(x):
+                spec = tuple(sharding.spec)
+                sharding = sharding.update(spec=jax.P(*spec[:dim], *spec[dim + 1 :]))
+            shape = x.shape[:dim] + x.shape[dim + 1 :]
+            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
+
+        return [self._without_axis(template)] * self.Block.size
 
     def _with_layers(self, layers: Sequence[M]) -> Self:
         def join(path: jax.tree_util.KeyPath, old: object, *parts: Any) -> PyTree:
             dim = self._dimension(old)
             arrays = [part.array if is_named(part) else part for part in parts]
             if dim is not None:
-                return Label.of(old).wrap(jnp.stack(arrays, dim))
+                like = old.array if is_named(old) else old
+                return Label.of(old).wrap(placed_like(jnp.stack(arrays, dim), like))
             if is_array(arrays[0]) and not all(jnp.array_equal(arrays[0], a) for a in arrays):
                 raise ValueError(
                     f"The layers share stacked{jax.tree_util.keystr(path)}, which lacks the axis "

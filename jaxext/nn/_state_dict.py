@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
@@ -60,7 +61,7 @@ def to_state_dict(tree: PyTree, prefix: str | None = None) -> dict[str, Array]:
 
 
 def from_state_dict(tree: T, state_dict: Mapping[str, object], prefix: str | None = None) -> T:
-    """A copy of `tree` with the arrays of `state_dict`, cast to the dtypes that `tree` has.
+    """A copy of `tree` with the arrays of `state_dict`, in the dtypes and shardings of `tree`.
 
     `tree` may hold `jax.ShapeDtypeStruct`s, as from `eqx.filter_eval_shape`.
     """
@@ -103,4 +104,20 @@ def _checked(state_dict: Mapping[str, Any], key: str, like: Any) -> Array:
             f"The key {key!r} has dtype {value.dtype} in the state dict, but the module needs "
             f"{like.dtype}. Convert it first."
         )
-    return jnp.asarray(value) if value.dtype == like.dtype else jnp.asarray(value, like.dtype)
+    return placed_like(value if value.dtype == like.dtype else value.astype(like.dtype), like)
+
+
+def mesh_sharding(x: object) -> jax.NamedSharding | None:
+    """How an array, or what stands for one, lies on a mesh."""
+    found = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
+    return found if isinstance(found, jax.NamedSharding) and not found.mesh.empty else None
+
+
+def placed_like(x: Array | np.ndarray, like: object) -> Array:
+    """`x` on the mesh of `like`. From the host, each device is sent only its shard."""
+    sharding = mesh_sharding(like)
+    if sharding and isinstance(sharding.mesh, jax.sharding.Mesh):
+        return jax.device_put(x, sharding)
+    if sharding and sharding.mesh.explicit_axes:
+        return jax.sharding.reshard(x, sharding)
+    return jnp.asarray(x)

@@ -69,7 +69,7 @@ class Runs:
     def recur(self, start: Array | np.generic, keep: Array, add: Array) -> Shaped[Array, " lanes"]:
         """What each lane leaves in its cell, if it turns `x` into `keep * x + add`."""
 
-        def scale(weight: Array, x: Array) -> Array:
+        def scale(weight: Array, x: Array | np.generic) -> Array:
             return jnp.where(weight == 0, jnp.zeros_like(x), weight * x)
 
         def join(a: Array, b: Array) -> PyTree:

@@ -19,6 +19,19 @@ def test_forty_steps_cut_the_loss_by_a_fifth(lm, capsys):
     assert "sample:" in out and re.search(r"[\d,]+ tokens per second\n$", out)
 
 
+def test_data_parallel_training_gives_the_same_losses(lm, capsys, monkeypatch):
+    monkeypatch.setattr(lm, "LENGTH", 16)
+    monkeypatch.setattr(lm, "sample", lambda model, prompt, length: prompt)
+
+    def losses(devices):
+        lm.main(["--steps", "10", "--devices", str(devices)])
+        return [float(x) for x in re.findall(r"loss (\d+\.\d{3})", capsys.readouterr().out)]
+
+    alone = losses(1)
+    assert len(alone) == 2
+    np.testing.assert_allclose(losses(4), alone, atol=2e-3)
+
+
 def test_kernels_agree_with_the_plain_model_and_need_less_memory(lm):
     model = lm.Model(50, jax.random.key(0))
     batch = np.random.default_rng(0).integers(0, 50, (4, 129), np.int32)

@@ -115,10 +115,11 @@ def test_fuse_works_in_a_process_that_defines_no_kernel():
     code = """
         import jax, jaxext as jx
 
-        count = jx.fuse(lambda x: jax.lax.fori_loop(0, 5000, lambda _, x: x + 1, x))
-        print("jaxext_" in jax.jit(count).lower(0.0).as_text(), count(0.0))
+        step = lambda _, x: jax.numpy.floor(jax.numpy.cos(x) / 4 + x + 1.5)
+        count, x = jx.fuse(lambda x: jax.lax.fori_loop(0, 500, step, x)), jax.numpy.zeros(999)
+        print("jaxext_" in jax.jit(count).lower(x).as_text(), count(x)[7])
     """
-    assert finish(start(code, prelude="")) == ["True 5000.0"]
+    assert finish(start(code, prelude="")) == ["True 500.0"]
 
 
 def test_two_processes_over_loopback():
