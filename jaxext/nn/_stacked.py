@@ -110,7 +110,7 @@ class Stacked(Layers[M]):
         return [self._without_axis(template)] * self.Block.size
 
     def _with_layers(self, layers: Sequence[M]) -> Self:
-        def join(path: jax.tree_util.KeyPath, old: object, *parts: Any) -> PyTree:
+        def join(path: jax.tree_util.KeyPath, old: PyTree, *parts: Any) -> PyTree:
             dim = self._dimension(old)
             arrays = [part.array if is_named(part) else part for part in parts]
             if dim is not None:

@@ -70,7 +70,7 @@ class Runs:
         """What each lane leaves in its cell, if it turns `x` into `keep * x + add`."""
 
         def scale(weight: Array, x: Array | np.generic) -> Array:
-            return jnp.where(weight == 0, jnp.zeros_like(x), weight * x)
+            return jnp.where(weight == 0, jnp.zeros_like(x), jnp.multiply(weight, x))
 
         def join(a: Array, b: Array) -> PyTree:
             return a[0] * b[0], scale(b[0], a[1]) + b[1]
