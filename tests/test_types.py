@@ -43,6 +43,7 @@ def test_mistakes_are_rejected_and_examples_accepted(tmp_path):
     assert {line for _, line, _ in found} == {2, 3, 4, 5}
 
 
+@pytest.mark.slow
 def test_a_new_operation_fails_the_check_until_it_has_its_cases(tmp_path):
     shutil.copytree(ROOT / "jaxext", tmp_path / "jaxext")
     path = tmp_path / "jaxext/_compiler/ir/nodes.py"

@@ -110,6 +110,7 @@ def test_a_checkpoint_with_no_prefix_in_half_precision(example, folder, state):
         np.testing.assert_array_equal(x, bare[name].astype(np.float32), strict=True)
 
 
+@pytest.mark.slow
 def test_fine_tuning(example, folder, state, capsys):
     more = "--steps 30 --rate 0.02 --budget 450KiB --out".split()
     before, after, memory = example("finetune_gpt2").main(flags(folder, *more, f"{folder}/tuned"))

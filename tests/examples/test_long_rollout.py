@@ -1,3 +1,4 @@
+@pytest.mark.slow
 def test_long_rollout(example, tmp_path):
     flags = "--steps 2000 --size 12 --iterations 8 --saving 100 --compare --out".split()
     losses, saving = example("long_rollout").main([*flags, str(tmp_path)])

@@ -46,6 +46,7 @@ def test_kernels_agree_with_the_plain_model_and_need_less_memory(lm):
     assert ours.memory_analysis().temp_size_in_bytes < plain.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 def test_compare_on_a_short_utf16_file(lm, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(lm, "BATCH", 2)
     monkeypatch.setattr(lm, "Layers", lm.Layers.resize(1))

@@ -9,6 +9,7 @@ from tests.kernels.random_kernels import cases, check, generate
 
 @settings(max_examples=5)
 @given(cases())
+@pytest.mark.slow
 def test_random_kernels_agree_with_the_model(case):
     check(case)
 

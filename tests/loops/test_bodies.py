@@ -89,6 +89,7 @@ FLAGS = ["jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3"]
 
 @pytest.mark.parametrize("flag", FLAGS)
 @pytest.mark.parametrize("remat", POLICIES[1:], ids=str)
+@pytest.mark.slow
 def test_coming_defaults(flag, remat):
     def step(c):
         double = jax.custom_jvp(lambda x: 2 * x)
