@@ -1,3 +1,6 @@
+import pytest
+
+
 @pytest.mark.slow
 def test_long_rollout(example, tmp_path):
     flags = "--steps 2000 --size 12 --iterations 8 --saving 100 --compare --out".split()
