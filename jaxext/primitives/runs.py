@@ -69,13 +69,13 @@ class Runs:
     def recur(self, start: Array | np.generic, keep: Array, add: Array) -> Shaped[Array, " lanes"]:
         """What each lane leaves in its cell, if it turns `x` into `keep * x + add`."""
 
-        def scale(weight: Array, x: Array | np.generic) -> Array:
-            return jnp.where(weight == 0, jnp.zeros_like(x), jnp.multiply(weight, x))
+        def scale(weight: Array, x: Array) -> Array:
+            return jnp.where(weight == 0, jnp.zeros_like(x), weight * x)
 
         def join(a: Array, b: Array) -> PyTree:
             return a[0] * b[0], scale(b[0], a[1]) + b[1]
 
-        add = add + scale(jnp.where(self.first, keep, 0), start)
+        add = add + scale(jnp.where(self.first, keep, 0), jnp.asarray(start))
         return _scan(join, (jnp.where(self.first, 0, keep), add))[1]
 
 
