@@ -11,6 +11,7 @@ from jaxext import _compat
 from jaxext.axes._trees import Skeleton, take_arrays
 from jaxext.budgets._planner import Budget
 from jaxext.budgets._state import purify
+from jaxext.fusion._decorator import stays_outside
 from jaxext.loops._derivatives import refuse_reverse_mode
 from jaxext.loops._dispatch import obstacle_to_rerun
 from jaxext.loops._jaxprs import Jaxpr, call, lift_constants, makes_refs, trace
@@ -108,4 +109,6 @@ def checkpoint(
     def within_budget(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         return _call(fn, nbytes, *args, **kwargs)
 
+    # XLA must count the kernels' scratch, so `jx.fuse` goes inside in whichever order they stand.
+    stays_outside[within_budget] = checkpoint(memory_budget=nbytes), fn
     return within_budget

@@ -13,7 +13,7 @@ from jaxext.budgets._blocks import cheap_to_copy
 from jaxext.budgets._chain import Chain, Redo, Run, Steps, walk
 from jaxext.budgets._graph import lookup, variables
 from jaxext.loops._jaxprs import call, is_inexact
-from jaxext.loops._order import fence
+from jaxext.loops._order import fence, together
 from jaxext.loops._passes import Cotangents, quietly, staged
 
 Env = dict[core.Var, Array]
@@ -109,7 +109,7 @@ class ChainSweeps:
                 # Added first, so that XLA can scatter straight into the total of a tied weight.
                 changed = _add(totals, atoms, found)
                 # Together, or XLA may put off a weight's gradient, and keep its operands till then.
-                finished = jax.lax.optimization_barrier([totals[var] for var in changed])
+                finished = together([totals[var] for var in changed])
                 totals.update(zip(changed, finished, strict=True))
 
     def _start(self, args: Sequence[Array]) -> Env:

@@ -60,6 +60,13 @@ def _apply(fn: Callable[..., _R], /, *args: object, **kwargs: object) -> _R:
     return fn(*args, **kwargs)
 
 
+#: Functions whose decorator must see the fused code, each with that decorator and what it wraps.
+#: An attribute would not do, as `functools.wraps` copies those to any function around.
+stays_outside: weakref.WeakKeyDictionary[Callable, tuple[Callable, Callable]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
 @_compat.weakref_lru_cache
 def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
     """The function under `jit`. The cache goes when the function does."""
@@ -69,6 +76,9 @@ def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
         from jaxext.fusion._primitive import call_fused
 
         results, held = [], weak()
+        if outer := held and stays_outside.get(held):
+            decorator, inner = outer
+            held = decorator(Fused(inner, backend))
 
         def flat(*arrays: Array) -> list[Array]:
             assert held
@@ -77,7 +87,10 @@ def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
             results.append(result)
             return found
 
-        found = call_fused(flat, arrays, name, backends.resolve(backend))
+        if outer:
+            found = flat(*arrays)
+        else:
+            found = call_fused(flat, arrays, name, backends.resolve(backend))
         return results[0], found
 
     run.__name__ = run.__qualname__ = name

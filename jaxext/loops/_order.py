@@ -14,6 +14,18 @@ from jaxext.loops._jaxprs import Mask, is_inexact
 _Tree = TypeVar("_Tree")
 
 
+def together(values: Sequence[Array]) -> list[Array]:
+    """A barrier that changes no type. In `shard_map`, one of jax 0.10 makes all vary alike."""
+    groups: dict[frozenset, list[int]] = {}
+    for k, x in enumerate(values):
+        groups.setdefault(frozenset(_compat.varying_axes(jax.typeof(x))), []).append(k)
+    found = {}
+    for group in groups.values():
+        passed = jax.lax.optimization_barrier([values[k] for k in group])
+        found.update(zip(group, passed, strict=True))
+    return [found[k] for k in range(len(values))]
+
+
 def fence(values: Sequence[Array], after: Sequence[Array], is_cheap: Mask) -> list[Array]:
     """`values`, which XLA may not use before it has `after`, nor take for what they were.
 

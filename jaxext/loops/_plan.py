@@ -47,6 +47,8 @@ def saving(names: Sequence[str], offloaded: Sequence[str] = ()) -> Callable:
     """The JAX policy that keeps `names` on the device and `offloaded` on the host."""
     if not names and not offloaded:
         return NOTHING
+    if not offloaded:  # The only policy of names that `jax_remat3` reads on jax 0.10.
+        return jax.checkpoint_policies.save_only_these_names(*names)
     return jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=names,
         names_which_can_be_offloaded=offloaded,

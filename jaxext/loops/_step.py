@@ -27,6 +27,7 @@ from jaxext.loops._jaxprs import (
     with_body,
 )
 from jaxext.loops._loop import Loop
+from jaxext.loops._order import together
 
 EVERYTHING = jax.checkpoint_policies.everything_saveable
 NOTHING = jax.checkpoint_policies.nothing_saveable
@@ -172,7 +173,7 @@ class SplitStep:
         """What the linear step needs, from `(*invariants, *inputs read, *internals)`."""
         if self._recomputes:
             if self.loop.policy.prevent_cse:
-                values = jax.lax.optimization_barrier(list(values))
+                values = together(values)
             return call(self._recompute, *values)
         first, second = len(self.invariants), len(values) - len(self.internals)
         inputs = spread(values[first:second], self.reads)

@@ -8,6 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxext as jx
+from jaxext._compat import keeps_barriers
 from tests.budgets.helpers import assert_close, check, normal, run
 
 X, KEY = normal(256, 16), jax.random.key(0)
@@ -79,6 +80,11 @@ def test_equinox():
     assert memory <= 0.6 * plain
 
 
+@pytest.mark.xfail(
+    not keeps_barriers(),
+    reason="What stands in for barriers takes a few hundred bytes more than hand placement.",
+    raises=ValueError,
+)
 def test_a_tied_embedding_has_one_gradient():
     def loss(params, tokens, wrap=lambda step: step):
         table, layers = params

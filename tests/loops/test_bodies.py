@@ -102,7 +102,11 @@ def test_coming_defaults(flag, remat):
 
 @pytest.mark.parametrize("flag", FLAGS)
 @pytest.mark.parametrize("checkpoints", [None, 2])
-def test_coming_defaults_still_save_names(flag, checkpoints):
+def test_coming_defaults_still_save_names(flag, checkpoints, request):
+    if flag == "jax_remat3" and checkpoints and jax.__version_info__ < (0, 12):
+        reason = "The name is saved, but as a copy, so a replay of the step cannot skip it."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+
     def products(names):
         policy = Policy(save_block_internals=names, checkpoints=checkpoints)
         step = lambda w, c: jnp.sin(jx.checkpoint_name(c @ w, "h"))

@@ -199,7 +199,14 @@ def test_edge_values(dtype):
     ).astype(x.dtype)
     fn = functools.partial(results, LANEWISE, dtype)
     reference = jax.jit(fn, compiler_options=QUICK)
-    answers = map(jax.tree.leaves, (reference(x, y), reference(flush(x), flush(y))))
+    first, second = reference(x, y), reference(flush(x), flush(y))
+    if "lgamma" in first:  # At its roots, that of jax 0.11 and earlier has no correct digit.
+        for root, slope in [(1, -np.euler_gamma), (2, 1 - np.euler_gamma)]:
+            gap = np.nan_to_num(x.astype(float) - root, nan=1).clip(-1, 1)
+            series = (slope * gap + (np.pi**2 / 6 + 1 - root) / 2 * gap**2 + 0.0).astype(x.dtype)
+            for answer in (first, second):
+                answer["lgamma"] = np.where(abs(gap) < 1e-6, series, answer["lgamma"])
+    answers = map(jax.tree.leaves, (first, second))
     wrong = {}
     found = jax.tree.leaves_with_path(run(as_kernel(fn, "cpu"), x, y))
     for (path, a), b, c in zip(found, *answers, strict=True):
