@@ -69,6 +69,7 @@ def test_shapes_of_program(loss, share):
     ],
     ids=["custom_vjp", "kernel", "policy", "budget"],
 )
+@pytest.mark.slow
 def test_what_a_layer_may_hold(layer):
     check(lambda w, x: repeated(lambda x: layer(w, x), x, 16).mean(), (W, X), 0.4)
 

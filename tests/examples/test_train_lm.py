@@ -19,6 +19,7 @@ def test_forty_steps_cut_the_loss_by_a_fifth(lm, capsys):
     assert "sample:" in out and re.search(r"[\d,]+ tokens per second\n$", out)
 
 
+@pytest.mark.slow
 def test_data_parallel_training_gives_the_same_losses(lm, capsys, monkeypatch):
     monkeypatch.setattr(lm, "LENGTH", 16)
     monkeypatch.setattr(lm, "sample", lambda model, prompt, length: prompt)

@@ -12,6 +12,7 @@ from tests.fusion.helpers import assert_same, check, is_compiled, normal, total
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
+@pytest.mark.slow
 def test_diffrax():
     import diffrax
 
@@ -32,6 +33,7 @@ def test_diffrax():
         jax.block_until_ready(jx.fuse(solve)(args[0], args[1][0], 3))
 
 
+@pytest.mark.slow
 def test_optimistix():
     import optimistix
 

@@ -30,6 +30,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.slow
 def test_either_order_is_compiled(name):
     transform = TRANSFORMATIONS[name]
     expected = jax.jit(transform(swings))(RATE, Y)
@@ -150,6 +151,7 @@ def test_a_while_loop_on_a_mesh(kind):
     assert_same(found, expected, 1e-3)
 
 
+@pytest.mark.slow
 def test_higher_derivatives_of_a_while_loop():
     f, x = lambda x: jx.fuse(decay)(jnp.float32(0.1), x, jnp.int32(9)).sum(), Y[0]
     expected = jax.hessian(lambda x: decay(0.1, x, 9).sum())(x)

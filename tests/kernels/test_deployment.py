@@ -245,6 +245,7 @@ def test_thousands_of_calls_leak_nothing():
     assert mebibytes < 16 and objects < 500 and arrays <= 0 and threads <= 0
 
 
+@pytest.mark.slow
 def test_kernels_made_for_each_call_leak_nothing():
     def body(x, out):
         out[...] = jax.nn.relu(x[...])

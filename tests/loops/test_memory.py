@@ -167,6 +167,7 @@ def test_prediction(workload, remat):
 @pytest.mark.parametrize(
     ("workload", "budgets"), [(recurrent, [2, 20, 200]), (layers, [20, 100]), (stencil, [2])]
 )
+@pytest.mark.slow
 def test_budget_is_met_and_more_of_it_buys_less_work(workload, budgets):
     works = []
     for budget in budgets:
@@ -234,6 +235,7 @@ def test_a_budget_holds_with_random_numbers_in_the_body():
     assert temporaries(jax.grad(loss), args) <= 512 * 1024
 
 
+@pytest.mark.slow
 def test_an_inner_budget_counts_at_what_it_uses():
     def loss(a, x):
         inner = jx.fold(lambda x: jnp.sin(a * x), 100, remat="1MiB")

@@ -99,6 +99,7 @@ def test_a_finished_element_gives_no_nan():
         lambda f: jax.grad(lambda w: jx.fold(lambda w: w * f(w), 2, remat="nested")(w).sum()),
     ],
 )
+@pytest.mark.slow
 def test_transformations(derive):
     found, expected = (jax.jit(derive(lambda w, f=f: f(w, X, 9)))(W) for f in (ours, reference))
     same(found, expected)

@@ -23,6 +23,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.slow
 def test_ref_primitives(name):
     function = jax.jit(lambda ref, values: jnp.sin(OPERATIONS[name](ref, values)))
     assert check_rules(function, (jax.new_ref(X), VALUES)) is None

@@ -57,6 +57,7 @@ def compare(found, expected):
 
 
 @pytest.mark.parametrize(("name", "shape"), CASES)
+@pytest.mark.slow
 def test_values_and_gradients(name, shape):
     fn = (SQUARE | ANY)[name]
 

@@ -158,6 +158,7 @@ def compare(cases, dtype, x, y):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.slow
 def test_lanewise_operations(dtype):
     x, y = np.array(list(itertools.product(awkward(dtype), repeat=2))).T
     compare(LANEWISE, dtype, x, y)
@@ -228,6 +229,7 @@ def _agree(a, b):
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint16", "int32", "uint64", *FLOATS, "complex64"]
 )
+@pytest.mark.slow
 def test_operations_across_lanes(dtype):
     rng = np.random.default_rng(0)
     x, y = rng.choice(awkward(dtype), (2, 4, 19))
