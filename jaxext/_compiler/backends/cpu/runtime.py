@@ -30,7 +30,7 @@ _FOREIGN = (
     "This executable holds a jaxext kernel for another kind of processor, or another version of "
     "jaxext or jaxlib. Compile the function again here, or ship it with jax.export."
 )
-_KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
+_KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5), (0, 6))
 _API_FIELDS = {0: "Error_Create", 2: "Error_Destroy", 11: "ThreadPool_Schedule"}
 
 
