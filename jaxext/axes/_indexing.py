@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -50,9 +50,11 @@ def _by_dimension(x: NamedArray, key: object) -> list[object]:
     return indices
 
 
-def _positional(x: NamedArray, key: object) -> tuple[tuple[object, ...], list[Axis], list[Axis]]:
-    """A NumPy index for `key`, the axes of what NumPy returns, and the order that we return."""
-    indices = _by_dimension(x, key)
+def _positional(
+    x: NamedArray, given: Sequence[object]
+) -> tuple[tuple[object, ...], list[Axis], list[Axis]]:
+    """A NumPy index for `given`, the axes of what NumPy returns, and the order that we return."""
+    indices = list(given)
     kept = {
         dim: axis.resize(len(range(*index.indices(axis.size))))
         for dim, (axis, index) in enumerate(zip(x.axes, indices, strict=True))
@@ -91,8 +93,9 @@ def index(x: NamedArray, key: object) -> NamedArray:
     An integer removes the axis, a slice or an unnamed 1-d array resizes it, and a named integer
     array replaces it with its own axes.
     """
-    plain, produced, wanted = _positional(x, key)
-    like = [i for i in (*_by_dimension(x, key), x) if isinstance(i, NamedArray)]
+    indices = _by_dimension(x, key)
+    plain, produced, wanted = _positional(x, indices)
+    like = [i for i in (*indices, x) if isinstance(i, NamedArray)]
     found = by_name(produced, like, operator.getitem, jnp.asarray(x.array), plain)
     return NamedArray(aligned(NamedArray(found, produced), wanted), wanted)
 
@@ -113,9 +116,9 @@ class Updater:
         return Updater(self._x, key)
 
     def _update(self, how: str, value: NamedOrScalar) -> NamedArray:
-        plain, produced, _ = _positional(self._x, self._key)
-        update = lambda x, plain, value: getattr(jnp.asarray(x).at[plain], how)(value)
         x = self._x
+        plain, produced, _ = _positional(x, _by_dimension(x, self._key))
+        update = lambda x, plain, value: getattr(jnp.asarray(x).at[plain], how)(value)
         return NamedArray(
             by_name(x.axes, [x], update, x.array, plain, aligned(value, produced)), x.axes
         )
