@@ -54,7 +54,7 @@ pe.dceable_effects.add_type(OutsideWrite)
 
 def is_untracked(aval: Any) -> bool:
     """Whether a ref has opted out of derivatives and recomputation."""
-    return aval.kind == "no_grad_no_remat"
+    return aval.kind == "no_grad_no_remat" or not getattr(aval.kind, "grad", True)
 
 
 @dataclasses.dataclass(frozen=True)

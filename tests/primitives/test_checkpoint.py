@@ -121,17 +121,27 @@ def test_a_ref_that_opts_out_of_derivatives():
         assert_allclose(jax.jit(jax.grad(f))(X), [3, 7, 4])
 
 
-def test_a_load_from_an_outside_ref_that_changes_later():
-    def function(x):
-        ref = jax.new_ref(jnp.full(3, 10))
+def refuses_outside_refs(remat3):
+    """JAX itself does, for its own reads too, unless the ref opts out of derivatives."""
+    return jax.__version_info__ >= (0, 12, 2) and not remat3
+
+
+def test_a_load_from_an_outside_ref_that_changes_later(remat3):
+    def function(x, **kind):
+        ref = jax.new_ref(jnp.full(3, 10), **kind)
         out = jax.checkpoint(lambda x: x * x * jx.load(ref, ...))(x)
         jx.atomic_add(ref, ..., 100)
         return out.sum()
 
-    assert_allclose(jax.grad(function)(X), 20 * X)
+    if refuses_outside_refs(remat3):
+        with pytest.raises(Exception, match="requires `jax_remat3"):
+            jax.grad(function)(X)
+        assert_allclose(jax.grad(function)(X, grad=False), 20 * X)
+    else:
+        assert_allclose(jax.grad(function)(X), 20 * X)
 
 
-def test_a_load_from_a_differentiated_outside_ref():
+def test_a_load_from_a_differentiated_outside_ref(remat3):
     def function(x):
         ref = jax.new_ref(x)
         out = jax.checkpoint(lambda: jx.load(ref, BINS) ** 2)()
@@ -140,6 +150,9 @@ def test_a_load_from_a_differentiated_outside_ref():
 
     if jax.__version_info__ < (0, 12):
         with pytest.raises(NotImplementedError, match="Load the values outside"):
+            jax.grad(function)(X)
+    elif refuses_outside_refs(remat3):
+        with pytest.raises(Exception, match="requires `jax_remat3"):
             jax.grad(function)(X)
     else:
         assert_allclose(jax.grad(function)(X), [2, 8, 0])

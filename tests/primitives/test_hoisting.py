@@ -74,6 +74,10 @@ def test_a_write_from_an_inner_loop_is_refused_with_a_fix_that_works():
 
         return looped(run)
 
-    with pytest.raises(NotImplementedError, match=r"inner loop.*jax.new_ref\(0 \* x\)"):
-        jax.grad(step(lambda x: jnp.zeros(2)))(XS)
+    constant = jax.grad(step(lambda x: jnp.zeros(2)))
+    if jax.__version_info__ >= (0, 12, 2):  # JAX no longer hoists such a ref.
+        assert_allclose(constant(XS), jax.grad(looped(plain))(XS))
+    else:
+        with pytest.raises(NotImplementedError, match=r"inner loop.*jax.new_ref\(0 \* x\)"):
+            constant(XS)
     assert_allclose(jax.grad(step(lambda x: 0 * x[:2]))(XS), jax.grad(looped(plain))(XS))
