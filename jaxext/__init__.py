@@ -7,7 +7,7 @@ from jaxext import axes, extend
 from jaxext.axes import Axis, NamedArray, named, vmap
 from jaxext.budgets import checkpoint, remat_report
 from jaxext.fusion import Fused, fuse
-from jaxext.kernels import BlockSpec, Kernel, kernel, pallas_call, use_backend
+from jaxext.kernels import BlockSpec, Kernel, Target, kernel, pallas_call, target_of, use_backend
 from jaxext.loops import (
     PartReport,
     PlanReport,
@@ -66,6 +66,7 @@ __all__ = [
     "RematReport",
     "ScanCheckpointPolicy",
     "SlowPath",
+    "Target",
     "atomic_add",
     "atomic_and",
     "atomic_cas",
@@ -102,6 +103,7 @@ __all__ = [
     "scan",
     "store",
     "swap",
+    "target_of",
     "testing",
     "use_backend",
     "vmap",

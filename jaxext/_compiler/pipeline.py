@@ -26,6 +26,7 @@ from jaxext._compiler.passes.interior import split_interior
 from jaxext._compiler.passes.legalize import check_dtypes, legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext._compiler.passes.padding import pad_ragged
+from jaxext._compiler.passes.recalls import resolve_recalls
 from jaxext._compiler.passes.serialize import serialize_interleaved, serialize_ordered
 from jaxext._compiler.passes.shifts import read_shifted
 from jaxext._compiler.passes.sink_updates import sink_updates
@@ -58,6 +59,7 @@ SIMPLIFY = Pipeline("simplify", [dce, mem2reg, dce])
 EXPAND = Pipeline(
     "expand",
     [
+        resolve_recalls,
         check_dtypes,
         expand_calls,
         split_complex,
@@ -96,9 +98,9 @@ CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, split_columns, dce])
 #: After that choice. These would hide from it which cells a program owns.
 CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce])
 
-XLA = Pipeline("xla", [inline, dce, serialize_interleaved, pad_ragged, dce])
+XLA = Pipeline("xla", [resolve_recalls, inline, dce, serialize_interleaved, pad_ragged, dce])
 
-DEBUG = Pipeline("debug", [inline, dce])
+DEBUG = Pipeline("debug", [resolve_recalls, inline, dce])
 
 #: The `triton` back end, up to the layout of its buffers. It adds tables and logs to them.
 TRITON = Pipeline(

@@ -8,7 +8,9 @@ import jax
 
 from jaxext import _compat
 from jaxext._compat import Eqn
-from jaxext._compiler import backends
+from jaxext._compiler import backends, pipeline
+from jaxext._compiler.analysis.residuals import marked
+from jaxext._compiler.autodiff.saving import SAVED
 from jaxext._compiler.ir.nodes import KernelIR, LoadOp, WriteOp
 from jaxext._compiler.ir.printer import first_line
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, Unsupported, source_line
@@ -92,6 +94,22 @@ def _kept_bytes(kernel: KernelIR) -> int:
     return total
 
 
+def _recomputation(kernel: KernelIR) -> str:
+    kernel = pipeline.DEBUG(kernel)
+    kept = f"and saves {_kept_bytes(kernel):,} bytes in each program"
+    if nbytes := sum(b.nbytes for b in kernel.inputs if b.name == SAVED and kernel.uses[b]):
+        return f"reads {nbytes:,} bytes that the forward pass saved, recomputes the rest, {kept}"
+    return f"recomputes the forward pass, {kept}"
+
+
+def _unsaved_marks(kernel: KernelIR) -> Iterator[SlowPath]:
+    reason = "it would take 2 GiB or more, or its loop has no bound, so a gradient recomputes it"
+    for residual, fits in marked(kernel):
+        if not fits and residual.x.op:
+            line = source_line(residual.x.op.source)
+            yield SlowPath("`checkpoint_name`", line, reason, "Mark a smaller value, or none.")
+
+
 class _Explainer:
     def __init__(self, is_sharded: bool) -> None:
         self.is_sharded = is_sharded
@@ -113,9 +131,7 @@ class _Explainer:
         here = line or source_line(eqn.source_info.traceback)
         if eqn.primitive is kernel_call_p:
             kernel = eqn.params["kernel"]
-            nbytes = _kept_bytes(kernel)
-            kept = f"recomputes the forward pass, and saves {nbytes:,} bytes in each program"
-            self.kernel(kernel, here, kept if "_vjp" in kernel.name else None)
+            self.kernel(kernel, here, _recomputation(kernel) if "_vjp" in kernel.name else None)
         elif eqn.primitive is kernel_tangent_p:
             avals = [x.aval for x in eqn.invars]
             self.jaxpr(trace(functools.partial(tangent, **eqn.params), avals), here)
@@ -147,7 +163,7 @@ class _Explainer:
             self.slow.append(
                 SlowPath(f"`{kernel.name}`", line, reason, "Call it in `jax.shard_map`.")
             )
-        self.slow += facts.slow_paths
+        self.slow += [*facts.slow_paths, *_unsaved_marks(kernel)]
         self.kernels.append(
             KernelReport(kernel.name, line, name, kernel.programs, *facts[:4], gradient)
         )

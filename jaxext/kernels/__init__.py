@@ -4,5 +4,6 @@ from jaxext._compiler.backends import use_backend
 from jaxext.kernels.decorator import Kernel, kernel
 from jaxext.kernels.pallas import pallas_call
 from jaxext.kernels.specs import BlockSpec
+from jaxext.kernels.target import Target, target_of
 
-__all__ = ["BlockSpec", "Kernel", "kernel", "pallas_call", "use_backend"]
+__all__ = ["BlockSpec", "Kernel", "Target", "kernel", "pallas_call", "target_of", "use_backend"]

@@ -83,21 +83,23 @@ def _call_jvp(
 
 def _differentiate(kernel: KernelIR, arrays: Arrays, dots: Arrays) -> tuple[Arrays, Arrays]:
     plan = derive(prepare, kernel, tuple(dots))
-    out = call(plan.primal, arrays)
+    found = call(plan.primal, arrays)
+    out = {buffer: found.pop(buffer) for buffer in kernel.outputs}
     if not plan.outputs:
         return out, {}
     linear = plan.linear
     arrays = {
         **arrays,
+        **found,
         **{x.final: jax.lax.stop_gradient(out[b]) for b, x in plan.extremes.items()},
     }
     inputs = tuple(buffer for buffer in linear.inputs if buffer in dots)
     outputs = tuple(b for b in plan.outputs if b in derive(active_set, linear, inputs))
     operands = _same_axes([arrays[b] for b in linear.inputs] + [dots[b] for b in inputs])
-    found = outputs and kernel_tangent_p.bind(
+    tangents = outputs and kernel_tangent_p.bind(
         *operands, kernel=linear, inputs=inputs, outputs=outputs
     )
-    out_dots = dict(zip(outputs, found, strict=True))
+    out_dots = dict(zip(outputs, tangents, strict=True))
     counts = call(plan.counter, arrays) if plan.counter else {}
     for buffer, extreme in plan.extremes.items():
         kept = out[buffer] == arrays.get(buffer, 0)
@@ -115,7 +117,7 @@ def _differentiate(kernel: KernelIR, arrays: Arrays, dots: Arrays) -> tuple[Arra
 def _call_transpose(cts: Sequence[Any], *args: Any, kernel: KernelIR) -> None:
     """The transpose of a linear kernel is its VJP, which then needs no linear input's value."""
     linear = {b: x for b, x in zip(kernel.inputs, args, strict=True) if isinstance(x, ad.GradAccum)}
-    plan = derive(prepare, kernel, tuple(linear))
+    plan = derive(prepare, kernel, tuple(linear), False)
     if plan.extremes:
         raise _not_linear(kernel, next(iter(plan.extremes)))
     arrays = {b: x for b, x in zip(kernel.inputs, args, strict=True) if b not in linear}

@@ -23,9 +23,9 @@ from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import Item, as_values
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import record, within_limits
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, StoreOp, WriteOp, walk
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, StoreOp, Value, WriteOp, walk
 from jaxext._compiler.ir.source import source_line
-from jaxext._compiler.ir.types import I32, I64, Type
+from jaxext._compiler.ir.types import I32, I64, Type, is_inexact
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._compiler.passes.dynamic_grid import cycle_programs
 from jaxext._compiler.passes.serialize import axes_in_order, serialize
@@ -97,6 +97,9 @@ class _BodyImporter(Importer):
         return self.b.load(self.b.whole(buffer))
 
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
+        if _compat.marked_name(eqn) is not None:
+            is_float = lambda x: isinstance(x, Value) and is_inexact(x.dtype)
+            return [self.b.map("keep", x) if is_float(x) else x for x in args]
         if rule := self.dialect.rule_for(eqn):
             return rule(self, eqn, args)
         name = eqn.primitive.name

@@ -1,43 +1,49 @@
-"""Block sizes, dtypes and argument checks that the ops share."""
+"""The dtypes, argument checks and quick calls that the ops share."""
 
+import functools
+import inspect
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Int, Shaped
+from jaxtyping import Array, ArrayLike, Int, Shaped
 
-from jaxext.primitives import cdiv, program_id
+from jaxext.kernels import target_of
 
-_TILE = 4096  # Elements in a tile that leaves room for a few more in the fastest cache.
+_P = ParamSpec("_P")
+_PLAIN = (int, float, bool, str, type(None))
 
 
-def block_rows(x: Array, width: int | None = None, most: int = 1024) -> int:
-    """How many rows of `x` one program takes: a power of two, or all of them.
+def compiled(*static: str) -> Callable[[Callable[_P, Array]], Callable[_P, Array]]:
+    """Make a call on plain arrays one call of `jit`, with these arguments static.
 
-    On a mesh it divides each device's rows instead, so that the kernel can be split among them.
+    Any other call runs the function itself, which checks what it is given.
     """
-    rows, width = len(x), math.prod(x.shape[1:]) if width is None else width
-    block = max(min(2 ** int(math.log2(max(_TILE // max(width, 1), 1))), most, rows), 1)
-    mesh = jax.typeof(x).sharding.mesh
-    devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
-    if (parts := math.gcd(rows, devices)) == 1 or not rows:
-        return block
-    return next(n for n in range(block, 0, -1) if rows // parts % n == 0)
 
+    def decorate(fn: Callable[_P, Array]) -> Callable[_P, Array]:
+        jitted, names = jax.jit(fn, static_argnames=static), [*inspect.signature(fn).parameters]
 
-def row_grid(x: Array, *_: object, block: int, **__: object) -> int:
-    """One program for each `block` rows of the first argument."""
-    return cdiv(x.shape[0], block)
+        def fits(name: str, x: object) -> bool:
+            if name in static:
+                return all(type(y) is int for y in x) if type(x) is tuple else type(x) in _PLAIN
+            is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+            is_numbers = type(x) is np.ndarray and x.dtype.kind in "biuf"
+            return is_concrete or is_numbers or x is None or (type(x) is int and abs(x) < 2**31)
 
+        @functools.wraps(fn)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> Array:
+            is_plain = all(map(fits, names, args)) and all(map(fits, kwargs, kwargs.values()))
+            quick = is_plain and target_of().backend != "debug"  # That raises from Python.
+            return (jitted if quick else fn)(*args, **kwargs)
 
-def my_rows(block: int, rows: int) -> tuple[Int[Array, " block"], Bool[Array, " block"]]:
-    """This program's rows, and which of them exist."""
-    row = program_id(0) * block + jnp.arange(block, dtype=np.int32)
-    return row, row < rows
+        return call
+
+    return decorate
 
 
 def wide(dtype: DTypeLike) -> np.dtype:
@@ -97,3 +103,13 @@ def signed(ids: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
     if ids.dtype.kind == "u" and ids.dtype.itemsize >= 4:
         ids = jnp.minimum(ids, np.array(np.iinfo(dtype).max, ids.dtype))
     return ids.astype(dtype)
+
+
+def index_option(op: str, name: str, x: int | None, indices: Array) -> int | None:
+    """An option to compare with `signed(indices)`, or `None` if no index can equal it."""
+    if x is None:
+        return None
+    if not isinstance(value := number(op, name, x, "int"), int):
+        raise TypeError(f"{op}: `{name}` is {x!r}. Pass an integer.")
+    own, held = np.iinfo(indices.dtype), np.iinfo(signed(indices).dtype)
+    return min(value, held.max) if own.min <= value <= own.max else None

@@ -1,14 +1,13 @@
-"""Ops that reduce each row, and read it from memory only once."""
+"""Ops that normalise each row, and read it from memory only once."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxext.kernels import BlockSpec, kernel
-from jaxext.ops._common import as_rows, block_rows, checked, number, row_grid, sums, wide
-from jaxext.primitives import load
+from jaxext.ops._blocks import block_rows, row_grid
+from jaxext.ops._common import as_rows, checked, compiled, number, wide
 
 
 def _rows(x: Array, *_: object, block: int, **__: object) -> BlockSpec:
@@ -60,6 +59,7 @@ def _normalize(
     return _norm(rows, scale, bias, block=block_rows(rows), **static).reshape(x.shape)
 
 
+@compiled("epsilon")
 def layer_norm(
     x: Float[ArrayLike, "*batch width"],
     scale: Float[ArrayLike, " width"] | None = None,
@@ -71,6 +71,7 @@ def layer_norm(
     return _normalize("layer_norm", x, scale, bias, center=True, epsilon=epsilon)
 
 
+@compiled("epsilon")
 def rms_norm(
     x: Float[ArrayLike, "*batch width"],
     scale: Float[ArrayLike, " width"] | None = None,
@@ -79,34 +80,3 @@ def rms_norm(
 ) -> Float[Array, "*batch width"]:
     """`x / sqrt(mean(x**2) + epsilon) * scale` over the last axis, in the dtype of `x`."""
     return _normalize("rms_norm", x, scale, None, center=False, epsilon=epsilon)
-
-
-def _labels(*_: object, block: int) -> BlockSpec:
-    return BlockSpec((block,), lambda i: i)
-
-
-@kernel(
-    out_shape=lambda logits, labels, block: sums(labels.shape, logits.dtype),
-    grid=row_grid,
-    in_specs=lambda logits, labels, block: [_rows(logits, block=block), _labels(block=block)],
-    out_specs=_labels,
-)
-def _cross_entropy(logits: jax.Ref, labels: jax.Ref, out: jax.Ref, *, block: int) -> None:
-    rows = logits[...].astype(out.dtype)
-    # The result does not depend on the shift.
-    top = lax.stop_gradient(rows.max(1, initial=-np.inf))
-    label = load(logits, (jnp.arange(block), labels[...])).astype(out.dtype)
-    out[...] = jnp.log(jnp.exp(rows - top[:, None]).sum(1)) + (top - label)
-
-
-def cross_entropy(
-    logits: Float[ArrayLike, "*batch classes"], labels: Int[ArrayLike, "*batch"]
-) -> Float[Array, "*batch"]:
-    """The loss of each example: `-log_softmax(logits)[label]`, in at least 32 bits.
-
-    A negative label counts from the end, and one out of range gives NaN.
-    """
-    logits = checked("cross_entropy", "logits", logits, np.floating, (..., "classes"))
-    labels = checked("cross_entropy", "labels", labels, np.integer, logits.shape[:-1])
-    rows = as_rows(logits, labels.ndim)
-    return _cross_entropy(rows, labels.ravel(), block=block_rows(rows)).reshape(labels.shape)

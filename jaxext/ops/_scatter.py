@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
 from jaxext.kernels import kernel
-from jaxext.ops._common import as_rows, block_rows, checked, my_rows, row_grid, signed, size, sums
+from jaxext.ops._blocks import block_rows, my_rows, row_grid
+from jaxext.ops._common import as_rows, checked, compiled, signed, size, sums
 from jaxext.primitives import atomic_add, atomic_max, load
 
 
@@ -19,6 +20,7 @@ def _count(ids: jax.Ref, out: jax.Ref, *, bins: int, block: int) -> None:
     atomic_add(out, bin_, 1, mask=(bin_ >= 0) & (bin_ < bins))
 
 
+@compiled("num_bins")
 def histogram(
     indices: Int[ArrayLike, "*shape"],
     num_bins: int,
@@ -44,16 +46,21 @@ def _segments(
     atomic(out, segment, rows, mask=(live & (segment >= 0) & (segment < out.shape[0]))[:, None])
 
 
-def _segment(
-    op: str, atomic: Callable, data: ArrayLike, ids: ArrayLike, count: int | None
-) -> Array:
+def _count_segments(op: str, ids: ArrayLike, count: int | None) -> int:
+    if count is not None:
+        return count
+    try:
+        ids = np.asarray(ids)
+    except jax.errors.TracerArrayConversionError:
+        raise ValueError(f"{op}: `segment_ids` is traced, so pass `num_segments`.") from None
+    return int(ids.astype(np.int64).max(initial=-1)) + 1 if ids.dtype.kind in "iu" else 0
+
+
+@compiled("op", "count")
+def _segment(op: str, data: ArrayLike, ids: ArrayLike, count: int) -> Array:
     data = checked(op, "data", data, np.number, (..., "rows"))
     ids = checked(op, "segment_ids", ids, np.integer, data.shape[:1])
-    if count is None:
-        try:
-            count = int(np.asarray(ids).astype(np.int64).max(initial=-1)) + 1
-        except jax.errors.TracerArrayConversionError:
-            raise ValueError(f"{op}: `segment_ids` is traced, so pass `num_segments`.") from None
+    atomic = atomic_add if op == "segment_sum" else atomic_max
     rows = as_rows(data)
     like = sums((size(op, "num_segments", count), rows.shape[1]), data.dtype)
     if atomic is atomic_add:
@@ -77,7 +84,8 @@ def segment_sum(
 
     Ids outside `[0, num_segments)` are dropped. The two promises are accepted and not needed.
     """
-    return _segment("segment_sum", atomic_add, data, segment_ids, num_segments)
+    count = _count_segments("segment_sum", segment_ids, num_segments)
+    return _segment("segment_sum", data, segment_ids, count)
 
 
 def segment_max(
@@ -91,7 +99,8 @@ def segment_max(
 
     An empty segment holds the dtype's least value. Ties share the gradient evenly.
     """
-    return _segment("segment_max", atomic_max, data, segment_ids, num_segments)
+    count = _count_segments("segment_max", segment_ids, num_segments)
+    return _segment("segment_max", data, segment_ids, count)
 
 
 @kernel(
@@ -114,6 +123,7 @@ def _splat(
             atomic_add(image, (i, j), (weight_i * weight_j)[:, None] * value, mask=inside[:, None])
 
 
+@compiled("shape")
 def splat(
     points: Float[ArrayLike, "n 2"],
     values: Float[ArrayLike, " n *channels"],

@@ -1,20 +1,29 @@
-"""Ops that walk along a sequence."""
+"""A recurrence along a sequence."""
 
 import math
-from typing import Any
 
-import jax.core
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxext.kernels import BlockSpec, kernel
-from jaxext.ops._common import checked, number, wide
-from jaxext.primitives import cdiv, dot, ds, load, program_id
+from jaxext.kernels import BlockSpec, kernel, target_of
+from jaxext.ops._blocks import home_of
+from jaxext.ops._common import checked, compiled, wide
+from jaxext.primitives import cdiv
 
-_CHANNELS = 64
-_QUERIES = _KEYS = 128
+#: The channels of one program, from the best for its speed to the fewest that still fill vectors.
+_CHANNELS = {"cache": (64, 32, 16), "registers": (32, 16, 8, 4)}
+
+
+def _block(x: Array) -> int:
+    """The most channels that still give every processor a program."""
+    batch, width, home = math.prod(x.shape[:-2]), x.shape[-1], home_of(x)
+    if home == "arrays":
+        return width
+    fills = lambda n: batch * cdiv(width, n) >= target_of(x).processors
+    return min(width, next(filter(fills, _CHANNELS[home]), _CHANNELS[home][-1]))
 
 
 def _channels(x: Array, *_: object, block: int) -> BlockSpec:
@@ -52,6 +61,7 @@ def _scan(
     lax.fori_loop(0, x.shape[0], step, jnp.zeros_like(rate))
 
 
+@compiled()
 def selective_scan(
     x: Float[ArrayLike, "*batch length width"],
     delta: Float[ArrayLike, "*batch length width"],
@@ -71,95 +81,11 @@ def selective_scan(
     B = checked("selective_scan", "B", B, np.floating, (*x.shape[:-1], A.shape[1]))
     C = checked("selective_scan", "C", C, np.floating, B.shape)
     flat = lambda z: z.reshape(math.prod(z.shape[:-2]), *z.shape[-2:])
-    block = max(min(x.shape[-1], _CHANNELS), 1)
     if x.size and A.size:
-        y = _scan(flat(x), flat(delta), A.T, flat(B), flat(C), block=block).reshape(x.shape)
+        y = _scan(flat(x), flat(delta), A.T, flat(B), flat(C), block=_block(x)).reshape(x.shape)
     else:
         y = jnp.zeros_like(x)
     if D is None:
         return y
     D = checked("selective_scan", "D", D, np.floating, x.shape[-1:])
     return y + jnp.broadcast_to(D.astype(x.dtype), x.shape) * x
-
-
-def _queries(q: Array, *_: object, block: int, **__: object) -> BlockSpec:
-    return BlockSpec((None, block, None, q.shape[3]), lambda batch, head, i: (batch, i, head, 0))
-
-
-def _attention_specs(q: Array, k: Array, v: Array, **static: Any) -> list[BlockSpec]:
-    group = q.shape[2] // k.shape[2]
-    index = lambda batch, head, i: (batch, 0, head if group == 1 else head // group, 0)
-    return [_queries(q, **static), *[BlockSpec((None, k.shape[1], None, k.shape[3]), index)] * 2]
-
-
-@kernel(
-    out_shape=lambda q, k, v, **_: q,
-    grid=lambda q, k, v, *, block, **_: (len(q), q.shape[2], cdiv(q.shape[1], block)),
-    in_specs=_attention_specs,
-    out_specs=_queries,
-)
-def _attend(
-    q: jax.Ref, k: jax.Ref, v: jax.Ref, out: jax.Ref, *, scale: float, causal: bool, block: int
-) -> None:
-    """Each block of keys updates a running maximum, sum and result. Queries lie along the last
-    axis, so that the softmax's reductions are sums of whole vectors."""
-    dtype, keys = wide(q.dtype), min(_KEYS, k.shape[0])
-    queries = (q[...].astype(dtype) * scale).T
-    position = program_id(2) * block + jnp.arange(block, dtype=np.int32)
-
-    def step(j: Array | int, carry: PyTree) -> PyTree:
-        top, total, result = carry
-        key = (j * keys + jnp.arange(keys, dtype=np.int32))[:, None]
-        exists = key < k.shape[0]
-        k_j, v_j = (load(ref, ds(j * keys, keys), mask=exists).astype(dtype) for ref in (k, v))
-        visible = exists & (key <= position[None]) if causal else exists
-        scores = jnp.where(visible, dot(k_j, queries), -np.inf)
-        new_top = lax.stop_gradient(jnp.maximum(top, scores.max(0, keepdims=True)))
-        shift = jnp.where(new_top == -np.inf, 0, new_top)  # No key may have been live so far.
-        weights, decay = jnp.exp(scores - shift), jnp.exp(top - shift)
-        total = total * decay + weights.sum(0, keepdims=True)
-        return new_top, total, result * decay + dot(v_j, weights, trans_a=True)
-
-    count = cdiv(k.shape[0], keys)
-    if causal:
-        count = jnp.minimum(count, lax.div(program_id(2) * block + block - 1, np.int32(keys)) + 1)
-    start = (
-        jnp.full((1, block), -np.inf, dtype),
-        jnp.zeros((1, block), dtype),
-        jnp.zeros_like(queries),
-    )
-    _, total, result = lax.fori_loop(np.int32(0), count, step, start)
-    out[...] = (result / total).T.astype(out.dtype)
-
-
-def attention(
-    query: Float[ArrayLike, "*batch length heads width"],
-    key: Float[ArrayLike, "*batch keys key_heads width"],
-    value: Float[ArrayLike, "*batch keys key_heads width"],
-    *,
-    scale: float | None = None,
-    is_causal: bool = True,
-) -> Float[Array, "*batch length heads width"]:
-    """Attention with no matrix of scores in memory, laid out as `jax.nn.dot_product_attention` is.
-
-    It is causal unless `is_causal=False`. Heads may share a key head, in equal groups. `scale` is
-    `1 / sqrt(width)` by default.
-    """
-    query = checked("attention", "query", query, np.floating, (..., "length", "heads", "width"))
-    *batch, length, heads, width = query.shape
-    key = checked("attention", "key", key, np.floating, (*batch, "keys", "key_heads", width))
-    value = checked("attention", "value", value, np.floating, key.shape)
-    if not query.size or not key.size:
-        return jnp.zeros_like(query)
-    if heads % key.shape[-2]:
-        raise ValueError(
-            f"attention: `query` has {heads} heads, which is no multiple of the {key.shape[-2]} of "
-            "`key`. Give each key head the same number of query heads."
-        )
-    flat = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
-    if isinstance(scale, jax.core.Tracer):
-        number("attention", "scale", scale)
-    scale = width**-0.5 if scale is None else float(scale)
-    return _attend(*flat, scale=scale, causal=is_causal, block=min(_QUERIES, length)).reshape(
-        query.shape
-    )

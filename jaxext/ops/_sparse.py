@@ -7,17 +7,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxext.kernels import kernel
-from jaxext.ops._common import (
-    as_rows,
-    block_rows,
-    checked,
-    my_rows,
-    number,
-    row_grid,
-    signed,
-    size,
-    sums,
-)
+from jaxext.ops._blocks import block_rows, home_of, my_rows, row_grid
+from jaxext.ops._common import as_rows, checked, compiled, index_option, signed, size, sums
 from jaxext.primitives import atomic_add, load, program_id, store
 
 
@@ -42,6 +33,7 @@ def _propagate(
     atomic_add(out, load(dst, edge, mask=live), rows, mask=live[:, None])
 
 
+@compiled("num_nodes")
 def gather_scatter(
     x: Float[ArrayLike, " nodes *rest"],
     src: Int[ArrayLike, " edges"],
@@ -96,6 +88,7 @@ def _bags(
     store(out, bag, pooled, mask=live[:, None])
 
 
+@compiled("mode", "padding_idx")
 def embedding_bag(
     table: Float[ArrayLike, "vocabulary width"],
     indices: Int[ArrayLike, "*batch bag"],
@@ -112,14 +105,8 @@ def embedding_bag(
     indices = checked("embedding_bag", "indices", indices, np.integer, (..., "bag"))
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"embedding_bag: `mode` is {mode!r}. Use 'sum', 'mean' or 'max'.")
-    ids, padding = signed(as_rows(indices, indices.ndim - 1)), None
-    if padding_idx is not None:
-        if not isinstance(
-            padding := number("embedding_bag", "padding_idx", padding_idx, "int"), int
-        ):
-            raise TypeError(f"embedding_bag: `padding_idx` is {padding_idx!r}. Pass an integer.")
-        own, held = np.iinfo(indices.dtype), np.iinfo(ids.dtype)
-        padding = min(padding, held.max) if own.min <= padding <= own.max else None
+    ids = signed(as_rows(indices, indices.ndim - 1))
+    padding = index_option("embedding_bag", "padding_idx", padding_idx, indices)
     if weights is not None:
         weights = checked("embedding_bag", "weights", weights, np.floating, indices.shape)
         table, weights = table.astype(jnp.result_type(table, weights)), weights.reshape(ids.shape)
@@ -141,6 +128,7 @@ def _csr(indptr: jax.Ref, indices: jax.Ref, data: jax.Ref, x: jax.Ref, out: jax.
     out[row] = lax.fori_loop(indptr[row], indptr[row + 1], add, jnp.zeros(x.shape[1], out.dtype))
 
 
+@compiled()
 def csr_matvec(
     data: Float[ArrayLike, " nonzeros"],
     indices: Int[ArrayLike, " nonzeros"],
@@ -155,5 +143,12 @@ def csr_matvec(
     if not len(indptr):
         raise ValueError("csr_matvec: `indptr` is empty. A matrix with no rows has `indptr=[0]`.")
     dtype = jnp.result_type(data, x)
-    out = _csr(signed(indptr), indices, data, as_rows(x).astype(dtype))
-    return out.astype(dtype).reshape(len(indptr) - 1, *x.shape[1:])
+    rows, count = as_rows(x).astype(dtype), len(indptr) - 1
+    if home_of(data) == "cache":
+        out = _csr(signed(indptr), indices, data, rows)
+    else:  # Rows of unequal length would wait for the longest, so each entry is an edge.
+        starts = jnp.zeros(len(data), np.int32).at[signed(indptr)].add(1, mode="drop").cumsum()
+        row = jnp.where(starts > 0, starts - 1, count)
+        block = block_rows(data, rows.shape[1])
+        out = _propagate(indices, row, data, rows, nodes=count, block=block)
+    return out.astype(dtype).reshape(count, *x.shape[1:])

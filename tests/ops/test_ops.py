@@ -7,6 +7,7 @@ import pytest
 
 import jaxext as jx
 from jaxext import ops
+from tests.ops.helpers import agree, value_and_gradients
 
 rng = np.random.default_rng(0)
 
@@ -125,6 +126,22 @@ def cases():
         lambda x: -jnp.take_along_axis(jax.nn.log_softmax(x), labels[..., None], -1)[..., 0],
         [normal(3, 7, 300)],
     )
+    yield (
+        "linear_cross_entropy",
+        lambda x, w, b: ops.linear_cross_entropy(x, w, labels, b),
+        lambda x, w, b: (
+            -(jax.nn.log_softmax(x @ w + b) * (labels[..., None] == np.arange(300))).sum(-1)
+        ),
+        [normal(3, 7, 40) / 4, normal(40, 300), normal(300)],
+    )
+    sizes = np.array([3, 0, 200, 20], np.int32)
+    group = (np.repeat(np.arange(5), [*sizes, 7])[:, None] == np.arange(4)).astype(np.int32)
+    yield (
+        "grouped_matmul",
+        lambda x, w: ops.grouped_matmul(x, w, sizes),
+        lambda x, w: jnp.einsum("mk,mg,gkn->mn", x, group.astype(x.dtype), w),
+        [normal(230, 40), normal(4, 40, 70)],
+    )
     for causal, length in ((True, 150), (False, 9)):
         yield (
             f"attention_{causal}",
@@ -135,12 +152,6 @@ def cases():
 
 
 CASES = {name: rest for name, *rest in cases()}
-
-
-def value_and_gradients(fn, args):
-    out, pull_back = jax.vjp(fn, *args)
-    weights = np.cos(np.arange(out.size)).reshape(out.shape).round(1)
-    return out, *pull_back(jnp.asarray(weights, jnp.bfloat16).astype(out.dtype))
 
 
 def check(name, backend, dtype, tolerance):
@@ -160,6 +171,11 @@ def check(name, backend, dtype, tolerance):
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, backend):
     check(name, backend, np.float32, 1e-5)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_blocks_of_an_accelerator(name):
+    agree(*CASES[name], home="xla")
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -224,3 +240,21 @@ def test_empty_inputs():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(jnp.ones((3, 2)))
+
+
+def test_a_call_outside_jit_is_traced_once():
+    x, labels = jnp.ones((3, 5)), np.array([0, 4, -100])
+    ops.cross_entropy(x, labels, ignore_index=-100)
+    with jax.no_tracing():
+        found = ops.cross_entropy(x, labels, ignore_index=-100)
+    np.testing.assert_allclose(found, [np.log(5), np.log(5), 0], rtol=1e-6)
+
+
+def test_the_target_follows_the_back_end_and_the_mesh():
+    assert jx.target_of(jnp.ones(2)) == jx.target_of()
+    assert (jx.target_of().backend, jx.target_of().platform) == ("cpu", "cpu")
+    with jx.use_backend("triton"):
+        assert jx.target_of().backend == "triton"
+    device = jax.sharding.AbstractDevice("NVIDIA A100", 108, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        assert jx.target_of() == jx.Target("xla", "gpu", 108)

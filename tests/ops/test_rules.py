@@ -31,6 +31,12 @@ CASES = {
     "layer_norm": (ops.layer_norm, normal(2, 5), normal(5), -normal(5)),
     "rms_norm": (ops.rms_norm, normal(2, 5), normal(5)),
     "cross_entropy": (ops.cross_entropy, normal(5, 3), IDS),
+    "linear_cross_entropy": (ops.linear_cross_entropy, normal(5, 2), normal(2, 3), IDS),
+    "grouped_matmul": (
+        lambda x, w: ops.grouped_matmul(x, w, np.array([2, 0, 2])),
+        normal(5, 2),
+        normal(3, 2, 2),
+    ),
     "attention": (lambda qkv: ops.attention(*qkv[:, :, None]), normal(3, 4, 2)),
     "selective_scan": (
         lambda x, A: ops.selective_scan(x[0], jnp.abs(x[1]), A, x[2], x[3]),

@@ -41,15 +41,21 @@ def trips(loop: LoopOp) -> int:
     return high if low == high and not loop.conditional else min(high, _GUESSED_TRIPS)
 
 
+def own_work(op: Op) -> int:
+    """The `work` of an operation, without that of its blocks."""
+    if isinstance(op, DotOp):
+        return op.result.size * op.a.shape[-1]
+    if isinstance(op, ConstOp | ViewOp | LoopOp):
+        return 0
+    size = max((x.size for x in (*op.args, *op.results)), default=0)
+    return max(size, 8) * max(own_cost(op), 1)
+
+
 def work(block: Block) -> int:
     """A guess of the time of a block, in operations on one element of a vector."""
-    total = 0
-    for op in block.ops:
-        size = max((x.size for x in (*op.args, *op.results)), default=0)
-        if isinstance(op, LoopOp):
-            total += work(op.body) * trips(op)
-        elif isinstance(op, DotOp):
-            total += op.result.size * op.a.shape[-1]
-        elif not isinstance(op, ConstOp | ViewOp):
-            total += sum(map(work, op.blocks)) + max(size, 8) * max(own_cost(op), 1)
-    return total
+    return sum(
+        work(op.body) * trips(op)
+        if isinstance(op, LoopOp)
+        else own_work(op) + sum(map(work, op.blocks))
+        for op in block.ops
+    )

@@ -1,6 +1,6 @@
 """Follow a property of values, such as having a derivative, through a kernel."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from jaxext._compiler.ir.nodes import IfOp, LoopOp, Node, Op, Value
@@ -16,13 +16,13 @@ class Flows:
         for source in sources:
             self._targets.setdefault(source, []).extend(targets)
 
-    def reach(self, starts: Iterable[Node]) -> set[Node]:
+    def reach(self, starts: Iterable[Node], stops: Container[Node] = ()) -> set[Node]:
         reached: set[Node] = set()
         pending = list(starts)
         while pending:
             if (node := pending.pop()) not in reached:
                 reached.add(node)
-                pending += self._targets.get(node, ())
+                pending += () if node in stops else self._targets.get(node, ())
         return reached
 
 

@@ -18,9 +18,9 @@ def waits(kernel: KernelIR) -> list[LoopOp]:
     return found
 
 
-def live_set(kernel: KernelIR, wanted: Iterable[Node], effects: bool = True) -> set[Node]:
-    """What the wanted buffers or values depend on and, with `effects`, the prints and checks."""
-    needs, roots = Flows(), list(wanted)
+def dependencies(kernel: KernelIR) -> Flows:
+    """From each operation, value and buffer to what it takes to compute it."""
+    needs = Flows()
     for op, parents in kernel.sites:
         needs.add([op], *parents[-1:], *(op.operands[:1] if op.blocks else op.operands))
         needs.add(op.results, op)
@@ -37,7 +37,13 @@ def live_set(kernel: KernelIR, wanted: Iterable[Node], effects: bool = True) -> 
                 needs.add([op], op.params[0])
             for sources, targets in joins(op):
                 needs.add(targets, op, *sources, *targets[1:])
-        elif effects:
-            roots.append(op)
+    return needs
+
+
+def live_set(kernel: KernelIR, wanted: Iterable[Node], effects: bool = True) -> set[Node]:
+    """What the wanted buffers or values depend on and, with `effects`, the prints and checks."""
+    roots = list(wanted)
+    if effects:
+        roots += [op for op in kernel.ops if isinstance(op, nodes.CheckOp | nodes.PrintOp)]
     # A lock guards its section by timing alone, so it stays for as long as anything does.
-    return needs.reach([*roots, *waits(kernel)]) if roots else set()
+    return dependencies(kernel).reach([*roots, *waits(kernel)]) if roots else set()

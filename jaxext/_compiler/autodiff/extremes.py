@@ -37,7 +37,7 @@ from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32, is_inexact, is_narrow, widened
 from jaxext.primitives.functional import same_value
 
-_UNROUNDED = "abs ceil floor max min neg round select sign stop_gradient".split()
+_UNROUNDED = "abs ceil floor keep max min neg round select sign stop_gradient".split()
 
 
 def is_nonlinear(op: Op) -> bool:

@@ -18,7 +18,7 @@ from jaxext._compiler.ir.values import scalar_of
 
 Maybe = Sequence[Value | None]
 
-LANEWISE = {*ELEMENTWISE} | set(
+LANEWISE = {*ELEMENTWISE, "keep", "recall"} | set(
     """
     acos acosh add_any asin asinh atan atanh cbrt clamp complex conj convert_element_type copy cosh
     digamma erf erf_inv erfc exp2 imag integer_pow lgamma log2 logistic one_minus_square polygamma

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compiler.analysis.activity import active_set
+from jaxext._compiler.analysis.residuals import choose_residuals
 from jaxext._compiler.autodiff import extremes
 from jaxext._compiler.autodiff.localize import localize
+from jaxext._compiler.autodiff.saving import save
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.types import I32, widened
 from jaxext._compiler.passes.dce import slice_outputs
@@ -26,6 +28,7 @@ class Prepared(NamedTuple):
 
     Attributes:
         primal: Computes the outputs, with its programs in the order that `linear` assumes.
+            Any further outputs are inputs of `linear`.
         linear: Has the same derivative, but for the outputs in `extremes`. For those it gives the
             sum of the winners' tangents.
         outputs: The outputs of `linear` that have a tangent.
@@ -39,9 +42,17 @@ class Prepared(NamedTuple):
     counter: KernelIR | None
 
 
-def prepare(kernel: KernelIR, inputs: Sequence[Buffer]) -> Prepared:
+def _can_save(kernel: KernelIR) -> bool:
+    """Whether each program computes the same values in whichever order they run."""
+    return not axes_in_order(kernel) and not any(map(extremes.is_nonlinear, kernel.ops))
+
+
+def prepare(kernel: KernelIR, inputs: Sequence[Buffer], saves: bool = True) -> Prepared:
     active = active_set(kernel, inputs)
     outputs = tuple(buffer for buffer in kernel.outputs if buffer in active)
+    if saves and outputs and _can_save(kernel) and (chosen := choose_residuals(kernel, active)):
+        writer, reader = save(kernel, chosen)
+        return Prepared(writer, slice_outputs(reader, outputs, effects=False), outputs, {}, None)
     linear = slice_outputs(kernel, outputs, effects=False)
     collecting = {
         b: Extreme(

@@ -84,6 +84,8 @@ def _through_lanes(
     match fn:
         case "add":
             return ct, ct
+        case "keep" | "recall":
+            return (ct, None)[: len(args)]
         case "sub" | "neg":
             return (ct, ct._replace(raw=b.map("neg", ct.raw)))[-len(args) :]
         case "mul":

@@ -1,6 +1,6 @@
 """Reverse mode: each program recomputes its values, then runs its operations backwards.
 
-The inputs are the only residuals.
+The inputs are the only residuals. What `saving` keeps of the forward pass is among them.
 """
 
 from collections.abc import Mapping, Sequence

@@ -42,6 +42,8 @@ MAPS: dict[str, Callable[..., Array]] = ELEMENTWISE | {
     "select": jnp.where,
     "pow": lax.pow,
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
+    "keep": lambda x: x,  # The user asks reverse mode to save `x`.
+    "recall": lambda x, saved: x,  # `saved` equals `x`, but has none of its derivative.
 }
 REDUCTIONS: dict[str, Callable[[Array, Sequence[int]], Array]] = {
     "add": lax.reduce_sum,

@@ -51,8 +51,13 @@ OPS = {
     "csr_matvec": (ops.csr_matvec, [spec(5000), ints(5000), ints(301), spec(400)]),
     "embedding_bag": (ops.embedding_bag, [spec(500, 64), ints(200, 8), spec(200, 8)]),
     "gather_scatter": (ops.gather_scatter, [spec(500, 64), ints(3000), ints(3000), spec(3000)]),
+    "grouped_matmul": (ops.grouped_matmul, [spec(1024, 256), spec(8, 256, 512), ints(8)]),
     "histogram": (functools.partial(ops.histogram, num_bins=256), [ints(10_000)]),
     "layer_norm": (ops.layer_norm, [spec(256, 1024), spec(1024), spec(1024)]),
+    "linear_cross_entropy": (
+        ops.linear_cross_entropy,
+        [spec(512, 256), spec(256, 4000), ints(512)],
+    ),
     "rms_norm": (ops.rms_norm, [spec(250, 768), spec(768)]),
     "segment_max": (
         functools.partial(ops.segment_max, num_segments=50),

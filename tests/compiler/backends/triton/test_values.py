@@ -53,8 +53,16 @@ OPS = {
     "csr_matvec": (ops.csr_matvec, [normal(9), integers(6, 9), np.array([0, 3, 3, 9]), normal(6)]),
     "embedding_bag": (ops.embedding_bag, [normal(5, 21), integers(5, 70, 3), normal(70, 3)]),
     "gather_scatter": (ops.gather_scatter, [normal(9, 19), *integers(9, 2, 150), normal(150)]),
+    "grouped_matmul": (
+        ops.grouped_matmul,
+        [normal(90, 40), normal(3, 40, 70), np.array([70, 0, 9])],
+    ),
     "histogram": (lambda x: ops.histogram(x, 10), [integers(10, 1100)]),
     "layer_norm": (ops.layer_norm, [normal(21, 300), normal(300), normal(300)]),
+    "linear_cross_entropy": (
+        ops.linear_cross_entropy,
+        [normal(70, 40) / 4, normal(40, 90), integers(90, 70)],
+    ),
     "rms_norm": (ops.rms_norm, [normal(21, 300, dtype=jnp.bfloat16), normal(300)]),
     "segment_max": (lambda *a: ops.segment_max(*a, 6), [normal(700, 5).round(), integers(5, 700)]),
     "segment_sum": (lambda *a: ops.segment_sum(*a, 60), [normal(700, 5), integers(50, 700)]),

@@ -1,0 +1,293 @@
+"""Attention, a block of keys at a time."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from jaxext.kernels import BlockSpec, kernel
+from jaxext.ops._blocks import Home, even, home_of, product, span
+from jaxext.ops._common import checked, compiled, number, signed, size, wide
+from jaxext.primitives import cdiv, ds, load, program_id
+
+_ARRAY_SCORES = 2**24  # For one head, so that XLA can take a long sequence in pieces.
+_FAR = 2**29  # No position is as large, and sums of a few of them do not overflow.
+
+
+class _Extras(NamedTuple):
+    """What narrows or shifts the scores: arrays outside the kernel, and refs in it."""
+
+    bias: PyTree
+    mask: PyTree
+    query_segments: PyTree
+    key_segments: PyTree
+    query_offset: PyTree
+    query_lengths: PyTree
+    key_lengths: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """A query sees the keys from `before` positions before its own to `after` after it."""
+
+    scale: float
+    before: int | None
+    after: int | None
+    home: Home
+    queries: int
+    keys: int
+
+
+def _queries(q: Array, *_: object, plan: _Plan) -> BlockSpec:
+    return BlockSpec((None, plan.queries, None, q.shape[3]), lambda n, head, i: (n, i, head, 0))
+
+
+def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, plan: _Plan) -> PyTree:
+    group = q.shape[2] // k.shape[2]
+    index = lambda n, head, i: (n, 0, head if group == 1 else head // group, 0)
+    keys = BlockSpec((None, k.shape[1], None, k.shape[3]), index)
+
+    def scores(x: Array) -> BlockSpec:
+        index = lambda *ids: (*(i if n > 1 else 0 for i, n in zip(ids, x.shape, strict=False)), 0)
+        return BlockSpec((None, None, min(plan.queries, x.shape[2]), x.shape[3]), index)
+
+    makers = _Extras(
+        scores,
+        scores,
+        lambda x: BlockSpec((None, plan.queries), lambda n, head, i: (n, i)),
+        lambda x: BlockSpec((None, x.shape[1]), lambda n, head, i: (n, 0)),
+        *[lambda x: BlockSpec((None,), lambda n, head, i: n)] * 3,
+    )
+    specs = (None if x is None else make(x) for make, x in zip(makers, extras, strict=True))
+    return [_queries(q, plan=plan), keys, keys, _Extras(*specs)]
+
+
+@kernel(
+    out_shape=lambda q, *_, plan: q,
+    grid=lambda q, *_, plan: (len(q), q.shape[2], cdiv(q.shape[1], plan.queries)),
+    in_specs=_specs,
+    out_specs=_queries,
+    num_warps=8,
+)
+def _attend(
+    q: jax.Ref, k: jax.Ref, v: jax.Ref, extras: _Extras, out: jax.Ref, *, plan: _Plan
+) -> None:
+    """Each block of keys updates a running maximum, sum and result.
+
+    On a CPU the queries lie along the last axis, so that reductions are sums of whole vectors.
+    """
+    dtype, step, blocks = wide(q.dtype), plan.keys, cdiv(k.shape[0], plan.keys)
+    axis = 0 if plan.home == "cache" else 1  # That of the keys.
+    laid = lambda x: x if axis else x.T
+    times = lambda a, b: product(*((a, b) if axis else (b, a)), q.dtype, plan.home)
+    queries = laid(q[...].astype(dtype) * plan.scale if axis == 0 else q[...])
+
+    offset = 0 if extras.query_offset is None else extras.query_offset[...]
+    row = laid(span(program_id(2), plan.queries, 0)[0][:, None])
+    position, least = row + offset, program_id(2) * plan.queries + offset
+    length = k.shape[0]
+    if extras.key_lengths is not None:
+        length = jnp.minimum(extras.key_lengths[...], length)
+
+    def block_of(ref: jax.Ref, j: Array | int) -> Array:
+        if ref.shape[1] == 1:
+            return laid(ref[...])
+        exists = span(j, step, k.shape[0])[1][None]
+        return laid(load(ref, (slice(None), ds(j * step, step)), mask=exists))
+
+    def visible_in(j: Array | int) -> Array:
+        key, exists = span(j, step, k.shape[0])
+        key = laid(key[None])
+        visible = key < length
+        if plan.after is not None:
+            visible &= key <= position + plan.after
+        if plan.before is not None:
+            visible &= key >= position - plan.before
+        if extras.query_lengths is not None:
+            visible &= row < extras.query_lengths[...]
+        if extras.key_segments is not None:
+            theirs = load(extras.key_segments, ds(j * step, step), mask=exists)
+            visible &= laid(extras.query_segments[...][:, None]) == laid(theirs[None])
+        return visible if extras.mask is None else visible & block_of(extras.mask, j)
+
+    def update(j: Array | int, carry: PyTree) -> PyTree:
+        top, total, result = carry
+        live = span(j, step, k.shape[0])[0][:, None] < length
+        k_j, v_j = (load(ref, ds(j * step, step), mask=live) for ref in (k, v))
+        if axis:
+            scores = times(queries, k_j.T) * plan.scale
+        else:
+            scores, v_j = times(queries, k_j.astype(dtype)), v_j.astype(dtype).T
+        if extras.bias is not None:
+            scores += block_of(extras.bias, j).astype(dtype)
+        scores = jnp.where(visible_in(j), scores, -np.inf)
+        new_top = lax.stop_gradient(jnp.maximum(top, scores.max(axis, keepdims=True)))
+        shift = jnp.where(new_top == -np.inf, 0, new_top)  # No key may have been live so far.
+        weights, decay = jnp.exp(scores - shift), jnp.exp(top - shift)
+        total = total * decay + weights.sum(axis, keepdims=True)
+        return new_top, total, result * decay + times(weights, v_j)
+
+    def update_if_live(j: Array | int, carry: PyTree) -> PyTree:
+        return lax.cond(visible_in(j).any(), update, lambda j, carry: carry, j, carry)
+
+    zeros = jnp.zeros(row.shape, dtype)
+    state = zeros - np.inf, zeros, jnp.zeros(queries.shape, dtype)
+    if blocks == 1:
+        state = update(0, state)
+    else:
+        start = 0 if plan.before is None else least - plan.before
+        end = length
+        if plan.after is not None:
+            end = jnp.minimum(end, least + plan.queries + plan.after)
+        if extras.query_lengths is not None:
+            end = jnp.where(program_id(2) * plan.queries < extras.query_lengths[...], end, 0)
+        number_of = lambda at: jnp.clip(lax.div(jnp.int32(at), np.int32(step)), 0, blocks)
+        has_holes = extras.mask is not None or extras.key_segments is not None
+        first, last = number_of(start), number_of(end + step - 1)
+        state = lax.fori_loop(first, last, update_if_live if has_holes else update, state)
+    _, total, result = state
+    out[...] = laid(result / jnp.where(total == 0, 1, total)).astype(out.dtype)
+
+
+def _broadcastable(name: str, x: ArrayLike, kind: type, shape: tuple[int, ...]) -> Array:
+    """An argument with the rank of `shape`, and each size equal to that one's or 1."""
+    x = checked("attention", name, x, kind)
+    extra = max(x.ndim - len(shape), 0)
+    found = (1,) * (len(shape) - x.ndim) + x.shape
+    if any(n not in (1, m) for n, m in zip(found, (1,) * extra + shape, strict=True)):
+        raise ValueError(
+            f"attention: `{name}` has the shape {x.shape}, which does not broadcast to {shape}."
+        )
+    return x.reshape(found[extra:])
+
+
+def _for_scores(name: str, x: ArrayLike | None, kind: type, shape: tuple[int, ...]) -> Array | None:
+    if x is None:
+        return None
+    x = _broadcastable(name, x, kind, shape)
+    if math.prod(x.shape[:-3]) > 1:
+        x = jnp.broadcast_to(x, shape[:-3] + x.shape[-3:])
+    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+
+
+def _integers(name: str, x: ArrayLike, batch: tuple[int, ...], *rest: int) -> Array:
+    x = _broadcastable(name, x, np.integer, batch + rest)
+    return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
+
+
+def _positions(name: str, x: ArrayLike | None, batch: tuple[int, ...]) -> Array | None:
+    if x is None:
+        return None
+    return jnp.clip(signed(_integers(name, x, batch)), -_FAR, _FAR).astype(np.int32)
+
+
+def _segments(
+    ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None,
+    offset: Array | None,
+    batch: tuple[int, ...],
+    length: int,
+    keys: int,
+) -> tuple[Array | None, Array | None]:
+    if ids is None:
+        return None, None
+    if isinstance(ids, tuple):
+        if len(ids) != 2:
+            raise ValueError(
+                f"attention: `segment_ids` is a tuple of {len(ids)}. Pass one array, or a pair: "
+                "the ids of the queries and those of the keys."
+            )
+        mine = _integers("segment_ids[0]", ids[0], batch, length)
+        return mine, _integers("segment_ids[1]", ids[1], batch, keys)
+    if length > keys:
+        raise ValueError(
+            f"attention: `segment_ids` gives the ids of {keys} keys, but there are {length} "
+            "queries. Pass a pair: the ids of the queries and those of the keys."
+        )
+    theirs = _integers("segment_ids", ids, batch, keys)
+    if offset is None:
+        return theirs[:, :length], theirs
+    at = offset[:, None] + jnp.arange(length, dtype=np.int32)[None]
+    return jnp.take_along_axis(theirs, jnp.clip(at, 0, keys - 1), 1), theirs
+
+
+def _window(sizes: int | tuple[int, int] | None, is_causal: bool) -> tuple[int | None, int | None]:
+    if sizes is None:
+        return None, 0 if is_causal else None
+    pair = sizes if isinstance(sizes, tuple | list) and len(sizes) == 2 else (sizes, sizes)
+    before, after = (min(size("attention", "local_window_size", n), _FAR) for n in pair)
+    return before, 0 if is_causal else after
+
+
+def _blocks(home: Home, length: int, keys: int, width: int) -> tuple[int, int]:
+    """The queries of one program, and the keys of one step."""
+    if home == "arrays":
+        return even(length, max(_ARRAY_SCORES // keys, 128)), keys
+    most = (128, 128) if home == "cache" else (64, 64 if width <= 64 else 32)
+    return min(most[0], length), min(most[1], keys)
+
+
+@compiled("scale", "is_causal", "local_window_size")
+def attention(
+    query: Float[ArrayLike, "*batch length heads width"],
+    key: Float[ArrayLike, "*batch keys key_heads width"],
+    value: Float[ArrayLike, "*batch keys key_heads width"],
+    *,
+    bias: Float[ArrayLike, "..."] | None = None,
+    mask: Bool[ArrayLike, "..."] | None = None,
+    scale: float | None = None,
+    is_causal: bool = True,
+    segment_ids: Int[ArrayLike, "..."] | tuple[ArrayLike, ArrayLike] | None = None,
+    query_offset: Int[ArrayLike, "..."] | None = None,
+    query_seq_lengths: Int[ArrayLike, "..."] | None = None,
+    key_value_seq_lengths: Int[ArrayLike, "..."] | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+) -> Float[Array, "*batch length heads width"]:
+    """Attention, laid out as `jax.nn.dot_product_attention` is, but causal by default.
+
+    A query sees the keys that every option allows. One that sees none gives zeros.
+
+    Args:
+        bias: Added to the scaled scores. It broadcasts to `[*batch, heads, length, keys]`.
+        mask: True where a query may see a key. It broadcasts in the same way.
+        scale: `1 / sqrt(width)` by default.
+        is_causal: A query sees no key after its own position.
+        segment_ids: A query sees the keys with its own id. It is `[*batch, keys]`, where a query
+            has the id at its position, or a pair of `[*batch, length]` and `[*batch, keys]`.
+        query_offset: The position of the first query among the keys, for each of `[*batch]`.
+        query_seq_lengths: How many queries are real, for each of `[*batch]`.
+        key_value_seq_lengths: How many keys are real. The others are not read.
+        local_window_size: How far before and after its position a query sees, as one number or two.
+    """
+    query = checked("attention", "query", query, np.floating, (..., "length", "heads", "width"))
+    batch, (length, heads, width) = query.shape[:-3], query.shape[-3:]
+    key = checked("attention", "key", key, np.floating, (*batch, "keys", "key_heads", width))
+    value = checked("attention", "value", value, np.floating, key.shape)
+    keys, home, window = key.shape[-3], home_of(query), _window(local_window_size, is_causal)
+    offset = _positions("query_offset", query_offset, batch)
+    extras = _Extras(
+        _for_scores("bias", bias, np.floating, (*batch, heads, length, keys)),
+        _for_scores("mask", mask, np.bool_, (*batch, heads, length, keys)),
+        *_segments(segment_ids, offset, batch, length, keys),
+        offset,
+        _positions("query_seq_lengths", query_seq_lengths, batch),
+        _positions("key_value_seq_lengths", key_value_seq_lengths, batch),
+    )
+    if not query.size or not key.size:
+        return jnp.zeros_like(query)
+    if heads % key.shape[-2]:
+        raise ValueError(
+            f"attention: `query` has {heads} heads, which is no multiple of the {key.shape[-2]} of "
+            "`key`. Give each key head the same number of query heads."
+        )
+    if isinstance(scale, jax.core.Tracer):
+        number("attention", "scale", scale)
+    scale = width**-0.5 if scale is None else float(scale)
+    plan = _Plan(scale, *window, home, *_blocks(home, length, keys, width))
+    flat = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
+    return _attend(*flat, extras, plan=plan).reshape(query.shape)

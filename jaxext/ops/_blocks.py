@@ -1,0 +1,73 @@
+"""How the ops cut their work into programs. Each back end is fastest on blocks of its own."""
+
+import math
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxext.kernels import target_of
+from jaxext.primitives import cdiv, dot, program_id
+
+#: What a block is for: a CPU's cache, a GPU's registers, or XLA's operations on whole arrays.
+Home = Literal["cache", "registers", "arrays"]
+
+#: Elements in a tile that leaves room for a few more.
+_TILE = {"cache": 4096, "registers": 1024, "arrays": 1}
+
+
+def home_of(x: Array) -> Home:
+    target = target_of(x)
+    if target.backend == "triton":
+        return "registers"
+    return "arrays" if target.backend == "xla" and target.platform != "cpu" else "cache"
+
+
+def fitted(x: Array, block: int) -> int:
+    """At most `block` rows of `x`. On a mesh they divide each device's, so the kernel can split."""
+    rows, mesh = len(x), jax.typeof(x).sharding.mesh
+    block = max(min(block, rows), 1)
+    devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
+    if (parts := math.gcd(rows, devices)) == 1 or not rows:
+        return block
+    return next(n for n in range(block, 0, -1) if rows // parts % n == 0)
+
+
+def block_rows(x: Array, width: int | None = None, most: int = 1024) -> int:
+    """How many rows of `x` one program takes: a power of two, or all of them."""
+    width = math.prod(x.shape[1:]) if width is None else width
+    return fitted(x, min(2 ** int(math.log2(max(_TILE[home_of(x)] // max(width, 1), 1))), most))
+
+
+def even(length: int, most: int) -> int:
+    """The size of the fewest equal pieces, none above `most`, that cover a length."""
+    return max(cdiv(length, max(cdiv(length, most), 1)), 1)
+
+
+def row_grid(x: Array, *_: object, block: int, **__: object) -> int:
+    """One program for each `block` rows of the first argument."""
+    return cdiv(x.shape[0], block)
+
+
+def span(
+    number: Array | int, size: int, length: int
+) -> tuple[Int[Array, " size"], Bool[Array, " size"]]:
+    """The positions in one of the pieces of a length, and which of them exist."""
+    at = number * size + jnp.arange(size, dtype=np.int32)
+    return at, at < length
+
+
+def my_rows(block: int, rows: int) -> tuple[Int[Array, " block"], Bool[Array, " block"]]:
+    """This program's rows, and which of them exist."""
+    return span(program_id(0), block, rows)
+
+
+def product(
+    a: Float[Array, "m k"], b: Float[Array, "k n"], dtype: np.dtype, home: Home
+) -> Float[Array, "m n"]:
+    """`a @ b` for data of this dtype. An accelerator multiplies bf16 as it is, in gradients too."""
+    on_tensor_cores = dtype == jnp.bfloat16 and home != "cache"
+    return dot(a, b, precision=lax.DotAlgorithmPreset.BF16_BF16_F32 if on_tensor_cores else None)

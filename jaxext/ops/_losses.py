@@ -1,0 +1,187 @@
+"""Cross-entropy, of logits in memory or of those of a linear layer."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from jaxext.kernels import BlockSpec, kernel
+from jaxext.ops._blocks import Home, block_rows, even, fitted, home_of, row_grid, span
+from jaxext.ops._common import (
+    as_rows,
+    checked,
+    compiled,
+    index_option,
+    number,
+    signed,
+    sums,
+    wide,
+)
+from jaxext.ops._products import TILES, deep_product
+from jaxext.primitives import cdiv, ds, load
+
+_REGISTER_CLASSES = 2048
+_ARRAY_LOGITS = 2**27
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loss:
+    """The classes are taken `step` at a time."""
+
+    classes: int
+    step: int
+    ignored: int | None
+    smoothing: float
+
+    def counts(self, labels: Int[Array, " rows"]) -> Bool[Array, " rows"]:
+        return jnp.ones(labels.shape, bool) if self.ignored is None else labels != self.ignored
+
+    def of(
+        self,
+        logits_at: Callable[[Array | int], Float[Array, "rows step"]],
+        labels: Int[Array, " rows"],
+        dtype: np.dtype,
+        picked: Float[Array, " rows"] | None = None,
+    ) -> Float[Array, " rows"]:
+        """Each piece updates a running maximum and sums. The labels' logits may be `picked`."""
+        wanted = jnp.where(labels < 0, labels + self.classes, labels)
+
+        def piece(j: Array | int, carry: PyTree) -> PyTree:
+            top, total, mass, found = carry
+            column, exists = (x[None] for x in span(j, self.step, self.classes))
+            logits = logits_at(j)
+            shown = jnp.where(exists, logits, -np.inf)
+            new_top = lax.stop_gradient(jnp.maximum(top, shown.max(1)))  # It cancels out.
+            shift = jnp.where(new_top == -np.inf, 0, new_top)
+            total = total * jnp.exp(top - shift) + jnp.exp(shown - shift[:, None]).sum(1)
+            found += logits.sum(1, where=column == wanted[:, None])
+            return new_top, total, mass + logits.sum(1, where=exists), found
+
+        zeros = jnp.zeros(labels.shape, dtype)
+        start, count = (zeros - np.inf, zeros, zeros, zeros), cdiv(self.classes, self.step)
+        top, total, mass, found = lax.fori_loop(0, count, piece, start) if count else start
+        if picked is None:
+            picked = jnp.where((wanted >= 0) & (wanted < self.classes), found, np.nan)
+        gap = top - picked
+        if self.smoothing:
+            spread = self.smoothing * (top - mass / self.classes)
+            gap = spread if self.smoothing == 1 else (1 - self.smoothing) * gap + spread
+        return jnp.where(self.counts(labels), jnp.log(total) + gap, 0)
+
+
+def _loss(
+    op: str, labels: Array, classes: int, step: int, ignore_index: int | None, smoothing: float
+) -> _Loss:
+    if not 0 <= (smoothing := number(op, "label_smoothing", smoothing)) <= 1:
+        raise ValueError(f"{op}: `label_smoothing` is {smoothing}. Pass a number from 0 to 1.")
+    ignored = index_option(op, "ignore_index", ignore_index, labels)
+    return _Loss(classes, max(min(step, classes), 1), ignored, smoothing)
+
+
+def _rows(x: Array, *_: object, block: int, **__: object) -> BlockSpec:
+    return BlockSpec((block, x.shape[1]), lambda i: (i, 0))
+
+
+def _labels(*_: object, block: int, **__: object) -> BlockSpec:
+    return BlockSpec((block,), lambda i: i)
+
+
+@kernel(
+    out_shape=lambda logits, labels, **_: sums(labels.shape, logits.dtype),
+    grid=row_grid,
+    in_specs=lambda logits, labels, **static: [_rows(logits, **static), _labels(**static)],
+    out_specs=_labels,
+)
+def _cross_entropy(
+    logits: jax.Ref, labels: jax.Ref, out: jax.Ref, *, loss: _Loss, block: int
+) -> None:
+    def logits_at(j: Array | int) -> Array:
+        columns, exists = ds(j * loss.step, loss.step), span(j, loss.step, loss.classes)[1]
+        return load(logits, (slice(None), columns), mask=exists[None]).astype(out.dtype)
+
+    label = labels[...]
+    picked = load(logits, (jnp.arange(block), label), mask=loss.counts(label))
+    out[...] = loss.of(logits_at, label, out.dtype, picked.astype(out.dtype))
+
+
+@compiled("ignore_index", "label_smoothing")
+def cross_entropy(
+    logits: Float[ArrayLike, "*batch classes"],
+    labels: Int[ArrayLike, "*batch"],
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Float[Array, "*batch"]:
+    """The loss of each example: `-log_softmax(logits)[label]`, in at least 32 bits.
+
+    A label equal to `ignore_index` gives 0 and no gradient. Any other negative one counts from the
+    end, and one out of range gives NaN. `label_smoothing` spreads that share over all classes.
+    """
+    op = "cross_entropy"
+    logits = checked(op, "logits", logits, np.floating, (..., "classes"))
+    labels = checked(op, "labels", labels, np.integer, logits.shape[:-1])
+    rows, classes = as_rows(logits, labels.ndim), logits.shape[-1]
+    step = _REGISTER_CLASSES if home_of(rows) == "registers" else classes
+    loss = _loss(op, labels, classes, step, ignore_index, label_smoothing)
+    out = _cross_entropy(rows, signed(labels.ravel()), loss=loss, block=block_rows(rows))
+    return out.reshape(labels.shape)
+
+
+@kernel(
+    out_shape=lambda x, labels, *_, **__: sums(labels.shape, x.dtype),
+    grid=row_grid,
+    in_specs=lambda x, *_, **static: [_rows(x, **static), _labels(**static), None, None],
+    out_specs=_labels,
+    num_warps=8,
+)
+def _linear_cross_entropy(
+    x: jax.Ref,
+    labels: jax.Ref,
+    weight: jax.Ref,
+    bias: jax.Ref | None,
+    out: jax.Ref,
+    *,
+    loss: _Loss,
+    home: Home,
+    block: int,
+) -> None:
+    def logits_at(j: Array | int) -> Array:
+        columns, exists = ds(j * loss.step, loss.step), span(j, loss.step, loss.classes)[1]
+        logits = deep_product(x, weight, (slice(None), None), (columns, exists), home)
+        if bias is None:
+            return logits
+        return logits + load(bias, columns, mask=exists).astype(wide(x.dtype))[None]
+
+    out[...] = loss.of(logits_at, labels[...], out.dtype)
+
+
+@compiled("ignore_index", "label_smoothing")
+def linear_cross_entropy(
+    x: Float[ArrayLike, "*batch width"],
+    weight: Float[ArrayLike, "width classes"],
+    labels: Int[ArrayLike, "*batch"],
+    bias: Float[ArrayLike, " classes"] | None = None,
+    *,
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+) -> Float[Array, "*batch"]:
+    """`cross_entropy(x @ weight + bias, labels, ...)`, which holds a block of logits at a time."""
+    op = "linear_cross_entropy"
+    x = checked(op, "x", x, np.floating, (..., "width"))
+    weight = checked(op, "weight", weight, np.floating, (x.shape[-1], "classes"))
+    labels = checked(op, "labels", labels, np.integer, x.shape[:-1])
+    classes, home, dtype = weight.shape[1], home_of(x), jnp.result_type(x, weight)
+    bias = None if bias is None else checked(op, "bias", bias, np.floating, (classes,))
+    rows = as_rows(x, labels.ndim).astype(dtype)
+    if home == "arrays":
+        block, step = len(rows), even(classes, max(_ARRAY_LOGITS // max(len(rows), 1), 128))
+    else:
+        block, step, _ = TILES[home]
+    loss = _loss(op, labels, classes, step, ignore_index, label_smoothing)
+    arrays = rows, signed(labels.ravel()), weight.astype(dtype), bias
+    out = _linear_cross_entropy(*arrays, loss=loss, home=home, block=fitted(rows, block))
+    return out.reshape(labels.shape)
