@@ -26,6 +26,7 @@ from jaxext._compiler.passes.interior import split_interior
 from jaxext._compiler.passes.legalize import check_dtypes, legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext._compiler.passes.padding import pad_ragged
+from jaxext._compiler.passes.poison import poison_sums
 from jaxext._compiler.passes.recalls import resolve_recalls
 from jaxext._compiler.passes.serialize import serialize_interleaved, serialize_ordered
 from jaxext._compiler.passes.shifts import read_shifted
@@ -98,7 +99,9 @@ CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, split_columns, dce])
 #: After that choice. These would hide from it which cells a program owns.
 CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce])
 
-XLA = Pipeline("xla", [resolve_recalls, inline, dce, serialize_interleaved, pad_ragged, dce])
+XLA = Pipeline(
+    "xla", [resolve_recalls, inline, dce, serialize_interleaved, pad_ragged, poison_sums, dce]
+)
 
 DEBUG = Pipeline("debug", [resolve_recalls, inline, dce])
 

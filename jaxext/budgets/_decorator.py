@@ -14,7 +14,7 @@ from jaxext.budgets._state import purify
 from jaxext.fusion._decorator import stays_outside
 from jaxext.loops._derivatives import refuse_reverse_mode
 from jaxext.loops._dispatch import obstacle_to_rerun
-from jaxext.loops._jaxprs import Jaxpr, call, lift_constants, makes_refs, trace
+from jaxext.loops._jaxprs import Jaxpr, body_of, call, lift_constants, makes_refs, trace, with_body
 from jaxext.loops._policy import budget_in_bytes
 from jaxext.loops._report import observe
 from jaxext.loops._while import with_reverse_mode
@@ -23,8 +23,11 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def trace_call(run: Callable[[], PyTree]) -> tuple[Jaxpr, list[Array], Skeleton]:
-    """A jaxpr of all the arrays that `run` reads, those arrays, and the form of its result."""
+def trace_call(run: Callable[[], PyTree], given: PyTree) -> tuple[Jaxpr, list[Array], Skeleton]:
+    """A jaxpr of all the arrays that `run` reads, those arrays, and the form of its result.
+
+    They keep their order in `given`, as their gradients will. XLA's schedule depends on it.
+    """
     skeletons = []
 
     def flat() -> Sequence[Array]:
@@ -33,6 +36,10 @@ def trace_call(run: Callable[[], PyTree]) -> tuple[Jaxpr, list[Array], Skeleton]
         return arrays
 
     jaxpr, arrays = lift_constants(trace(flat, []))
+    places = {id(x): k for k, x in enumerate(jax.tree.leaves(given))}
+    order = sorted(range(len(arrays)), key=lambda k: places.get(id(arrays[k]), -1))
+    body, arrays = body_of(jaxpr), [arrays[k] for k in order]
+    jaxpr = with_body(jaxpr, body.replace(invars=[body.invars[k] for k in order]))
     if makes_refs(jaxpr) and not obstacle_to_rerun(jaxpr):
         jaxpr = _compat.without_local_refs(jaxpr)
     return with_reverse_mode(jaxpr), arrays, skeletons[0]
@@ -58,7 +65,7 @@ def _call(fn: Callable[..., _R], nbytes: int, /, *args: PyTree, **kwargs: PyTree
     run, write_back = purify(fn, args, kwargs)
     budget = Budget(name_of(fn), nbytes)
     with observe() as record, jax.disable_jit(False):
-        jaxpr, arrays, skeleton = trace_call(run)
+        jaxpr, arrays, skeleton = trace_call(run, (fn, args, kwargs))
         record((budget, jaxpr, arrays))
     result, changed = skeleton.fill(apply(budget, jaxpr, arrays))
     write_back(changed)

@@ -91,7 +91,8 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
 
     def run(values: dict[int, Array]) -> None:
         args, kwargs = tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
-        whole.append((None, *trace_call(purify(scanned_fn, args, kwargs)[0])[:2]))
+        call = scanned_fn, args, kwargs
+        whole.append((None, *trace_call(purify(*call)[0], call)[:2]))
 
     with observing() as seen:
         jax.eval_shape(run, traced)

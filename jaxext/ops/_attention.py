@@ -116,8 +116,7 @@ def _attend(
             visible &= laid(extras.query_segments[...][:, None]) == laid(theirs[None])
         return visible if extras.mask is None else visible & block_of(extras.mask, j)
 
-    def update(j: Array | int, carry: PyTree) -> PyTree:
-        top, total, result = carry
+    def update(j: Array | int, carry: PyTree = None) -> PyTree:
         live = span(j, step, k.shape[0])[0][:, None] < length
         k_j, v_j = (load(ref, ds(j * step, step), mask=live) for ref in (k, v))
         if axis:
@@ -127,20 +126,24 @@ def _attend(
         if extras.bias is not None:
             scores += block_of(extras.bias, j).astype(dtype)
         scores = jnp.where(visible_in(j), scores, -np.inf)
-        new_top = lax.stop_gradient(jnp.maximum(top, scores.max(axis, keepdims=True)))
-        shift = jnp.where(new_top == -np.inf, 0, new_top)  # No key may have been live so far.
-        weights, decay = jnp.exp(scores - shift), jnp.exp(top - shift)
-        total = total * decay + weights.sum(axis, keepdims=True)
-        return new_top, total, result * decay + times(weights, v_j)
+        top = scores.max(axis, keepdims=True)
+        top = lax.stop_gradient(top if carry is None else jnp.maximum(carry[0], top))
+        shift = jnp.where(top == -np.inf, 0, top)  # No key may have been live so far.
+        weights = jnp.exp(scores - shift)
+        total, result = weights.sum(axis, keepdims=True), times(weights, v_j)
+        if carry is None:
+            return top, total, result
+        decay = jnp.exp(carry[0] - shift)
+        return top, carry[1] * decay + total, carry[2] * decay + result
 
     def update_if_live(j: Array | int, carry: PyTree) -> PyTree:
         return lax.cond(visible_in(j).any(), update, lambda j, carry: carry, j, carry)
 
-    zeros = jnp.zeros(row.shape, dtype)
-    state = zeros - np.inf, zeros, jnp.zeros(queries.shape, dtype)
     if blocks == 1:
-        state = update(0, state)
+        state = update(0)
     else:
+        zeros = jnp.zeros(row.shape, dtype)
+        state = zeros - np.inf, zeros, jnp.zeros(queries.shape, dtype)
         start = 0 if plan.before is None else least - plan.before
         end = length
         if plan.after is not None:

@@ -17,6 +17,7 @@ Home = Literal["cache", "registers", "arrays"]
 
 #: Elements in a tile that leaves room for a few more.
 _TILE = {"cache": 4096, "registers": 1024, "arrays": 1}
+LARGEST_TILE = 2**26
 
 
 def home_of(x: Array) -> Home:

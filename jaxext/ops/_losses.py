@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from jaxext.kernels import BlockSpec, kernel
-from jaxext.ops._blocks import Home, block_rows, even, fitted, home_of, row_grid, span
+from jaxext.ops._blocks import LARGEST_TILE, Home, block_rows, even, fitted, home_of, row_grid, span
 from jaxext.ops._common import (
     as_rows,
     checked,
@@ -25,7 +25,7 @@ from jaxext.ops._products import TILES, deep_product
 from jaxext.primitives import cdiv, ds, load
 
 _REGISTER_CLASSES = 2048
-_ARRAY_LOGITS = 2**27
+_ARRAY_ROWS = 2**15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,7 +178,8 @@ def linear_cross_entropy(
     bias = None if bias is None else checked(op, "bias", bias, np.floating, (classes,))
     rows = as_rows(x, labels.ndim).astype(dtype)
     if home == "arrays":
-        block, step = len(rows), even(classes, max(_ARRAY_LOGITS // max(len(rows), 1), 128))
+        block = even(len(rows), min(_ARRAY_ROWS, LARGEST_TILE // max(len(weight), 1)))
+        step = even(classes, LARGEST_TILE // max(block, len(weight)))
     else:
         block, step, _ = TILES[home]
     loss = _loss(op, labels, classes, step, ignore_index, label_smoothing)

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxext.kernels import kernel
-from jaxext.ops._blocks import Home, even, home_of, product, span
+from jaxext.ops._blocks import LARGEST_TILE, Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, signed, sums, wide
 from jaxext.primitives import atomic_add, cdiv, ds, load, program_id
 
@@ -97,8 +97,11 @@ def grouped_matmul(
     dtype, home = jnp.result_type(x, weights), home_of(x)
     if not x.size or not weights.size:
         return jnp.zeros((rows, width), dtype)
-    tile = (even(rows, cdiv(rows, count)), width) if home == "arrays" else TILES[home][:2]
-    tile = min(tile[0], rows), min(tile[1], width)
+    if home == "arrays":
+        most = min(LARGEST_TILE // x.shape[1], 2**13)
+        tile = even(rows, min(cdiv(rows, count), most)), even(width, most)
+    else:
+        tile = min(TILES[home][0], rows), min(TILES[home][1], width)
 
     add = lambda a, b: a + jnp.minimum(b, rows - a)  # No sum may wrap around.
     sizes = jnp.clip(signed(sizes), 0, rows).astype(np.int32)

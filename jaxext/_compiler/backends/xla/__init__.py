@@ -16,9 +16,11 @@ from jaxext._compiler.ir.nodes import DotOp, KernelIR, LocalOp
 from jaxext._compiler.ir.verify import verify
 
 #: The bytes of the largest tile, over all the programs that run together. A CPU is fastest on
-#: what stays in cache, unless there are products for its threads to share.
-_CPU_BYTES, _CPU_PRODUCT_BYTES, _ACCELERATOR_BYTES = 2**16, 2**21, 2**26
-_LOCAL_BYTES = 2**26
+#: what stays in cache, unless there are products for its threads to share. On an accelerator each
+#: turn of a loop costs launches, and XLA fuses most tiles away.
+_CPU_BYTES, _CPU_PRODUCT_BYTES, _ACCELERATOR_BYTES = 2**16, 2**21, 2**31
+#: The same for the programs' own buffers, which are certain to take memory.
+_CPU_LOCAL_BYTES, _ACCELERATOR_LOCAL_BYTES = 2**26, 2**28
 
 
 def _chunk(kernel: KernelIR, on_cpu: bool) -> list[int]:
@@ -26,9 +28,13 @@ def _chunk(kernel: KernelIR, on_cpu: bool) -> list[int]:
     ops = kernel.ops
     tile = max((x.nbytes for op in ops for x in (*op.args, *op.results)), default=1)
     local = sum(op.buffer.nbytes for op in ops if isinstance(op, LocalOp))
-    budget = _CPU_PRODUCT_BYTES if any(isinstance(op, DotOp) for op in ops) else _CPU_BYTES
-    budget = budget if on_cpu else _ACCELERATOR_BYTES
-    room, chunk = max(min(budget // max(tile, 32), _LOCAL_BYTES // max(local, 1)), 1), []
+    if on_cpu:
+        budget = _CPU_PRODUCT_BYTES if any(isinstance(op, DotOp) for op in ops) else _CPU_BYTES
+        tile, local_budget = max(tile, 32), _CPU_LOCAL_BYTES
+    else:
+        given = sum(buffer.nbytes for buffer in kernel.arguments)
+        budget, local_budget = max(_ACCELERATOR_BYTES, given), max(_ACCELERATOR_LOCAL_BYTES, given)
+    room, chunk = max(min(budget // max(tile, 1), local_budget // max(local, 1), 2**30), 1), []
     for n in reversed(kernel.grid):
         size = min(n, room)
         chunk.append(next((k for k in range(size, size // 2, -1) if n % k == 0), size))
@@ -41,7 +47,8 @@ def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
     verify(padded)
     grow = lambda x, shape: jnp.pad(x, [(0, n - m) for n, m in zip(shape, x.shape, strict=True)])
     pairs = zip(arrays, padded.inputs, strict=True)
-    machine = LockStep(padded, [x if x.shape == b.shape else grow(x, b.shape) for x, b in pairs])
+    arrays = [x if x.shape == b.shape else grow(x, b.shape) for x, b in pairs]
+    machine = LockStep(padded, arrays, on_cpu)
     chunk = _chunk(padded, on_cpu)
     split = max((a for a, n in enumerate(padded.grid) if chunk[a] < n), default=None)
     if split is None:

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.liveness import dependencies
 from jaxext._compiler.analysis.uniformity import varying_sets
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.evaluate import evaluate
@@ -38,6 +39,8 @@ from jaxext._compiler.ir.nodes import (
 from jaxext.primitives import functional
 from jaxext.primitives.access import Access, Dim, both, unit
 
+_FEW_TURNS = 16
+
 
 def _reads_before_writes(kernel: KernelIR) -> set[Op]:
     """The reads whose innermost loop, which may be that over the grid, writes their buffer."""
@@ -50,9 +53,19 @@ def _reads_before_writes(kernel: KernelIR) -> set[Op]:
     return found
 
 
+def _runs_to_its_bound(kernel: KernelIR, op: LoopOp) -> bool:
+    """Whether some program is likely to take a loop's most turns, or those are few."""
+    if op.conditional:
+        return False
+    sources = dependencies(kernel).reach([op.count])
+    is_formula = not any(isinstance(node, Buffer | LoopOp) for node in sources)
+    return op.count.bounds[1] <= (min(kernel.programs, 2**16) if is_formula else 0) + _FEW_TURNS
+
+
 class LockStep(Interpreter):
-    def __init__(self, kernel: KernelIR, arrays: Arrays) -> None:
+    def __init__(self, kernel: KernelIR, arrays: Arrays, on_cpu: bool) -> None:
         super().__init__(kernel, arrays)
+        self.on_cpu = on_cpu
         self.varying, self.rank = varying_sets(kernel), len(kernel.grid)
         self.fenced = _reads_before_writes(kernel)
         self.chunk: tuple[int, ...] = ()
@@ -191,6 +204,8 @@ class LockStep(Interpreter):
 
     def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays:
         block = op.body
+        # At each turn of a loop of unknown length, an accelerator waits for the host.
+        is_counted = not self.on_cpu and count.size > 1 and _runs_to_its_bound(self.kernel, op)
 
         def running(i: Array, carries: Arrays) -> Array:
             return carries[0] if op.conditional else i < count
@@ -204,8 +219,8 @@ class LockStep(Interpreter):
             )
 
         def go(i: Array, carries: Arrays) -> Array:
-            if op.is_fixed:
-                return i < np.asarray(op.count.bounds[0], op.count.dtype)
+            if op.is_fixed or is_counted:
+                return i < np.asarray(op.count.bounds[1], op.count.dtype)
             mask = running(i, carries)
             return (mask if self.live is None else mask & self.live).any()
 
