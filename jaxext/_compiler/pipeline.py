@@ -17,9 +17,11 @@ from jaxext._compiler.passes.direction import run_forwards
 from jaxext._compiler.passes.expand_calls import expand_calls
 from jaxext._compiler.passes.gpu.addresses import flatten_addresses
 from jaxext._compiler.passes.gpu.arithmetic import define_arithmetic
+from jaxext._compiler.passes.gpu.blocks import gather_programs
 from jaxext._compiler.passes.gpu.logs import log_prints
 from jaxext._compiler.passes.gpu.registers import hold_in_registers
 from jaxext._compiler.passes.gpu.reshaping import lower_reshapes
+from jaxext._compiler.passes.gpu.updates import update_plainly
 from jaxext._compiler.passes.in_place import update_in_place
 from jaxext._compiler.passes.inline import inline
 from jaxext._compiler.passes.interior import split_interior
@@ -110,9 +112,12 @@ TRITON = Pipeline(
     "triton",
     [
         *EXPAND.passes,
+        store_sole_adds,
+        gather_programs,
         legalize,
         dce,
         store_sole_adds,
+        update_plainly,
         dce,
         hold_in_registers,
         log_prints,

@@ -171,8 +171,8 @@ class _Explainer:
     def fused(self, jaxpr: Jaxpr, params: _compat.Params, line: str) -> None:
         backend, name = params["backend"], params["name"]
         reasons = {
-            "it is not on a CPU": not self.on_cpu,
-            f"its back end is `{backend}`": backend in ("xla", "triton"),
+            "its back end is `xla`": backend == "xla",
+            "it is not on a CPU": not _lowering.has_kernels(backend, self.on_cpu),
             "its arguments are on several devices, and it is in no `shard_map`": self.is_sharded,
         }
         if reason := next(filter(reasons.get, reasons), None):

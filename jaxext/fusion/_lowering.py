@@ -47,6 +47,11 @@ class Compiled(NamedTuple):
     checks: list[Check]
 
 
+def has_kernels(backend: BackendName | None, on_cpu: bool) -> bool:
+    """Whether regions are compiled. Elsewhere XLA runs the function as it is."""
+    return backend == "triton" or (on_cpu and backend != "xla")
+
+
 def _assemble(region: Region, name: str, backend: BackendName) -> Compiled:
     inputs = {x: Buffer("x", *keys.raw_type(x.aval)) for x in region.inputs}
     outputs = {x: Buffer("y", *keys.raw_type(x.aval)) for x in region.outputs}

@@ -224,8 +224,8 @@ def _lower(
     on_cpu: bool, ctx: LoweringContext, *args: object, jaxpr: Jaxpr, **params: Any
 ) -> PyTree:
     # An exported artifact must run without jaxext, and XLA cannot partition a kernel.
-    is_free = on_cpu and not _compat.is_exporting(ctx) and not _compat.is_partitioned(ctx)
-    if is_free and params["backend"] not in ("xla", "triton"):
+    is_free = not _compat.is_exporting(ctx) and not _compat.is_partitioned(ctx)
+    if is_free and _lowering.has_kernels(params["backend"], on_cpu):
         run = functools.partial(_lowering.run, jaxpr, params["name"], params["backend"] or "cpu")
     else:
         run = functools.partial(call, jaxpr)

@@ -74,6 +74,7 @@ def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, plan: _Plan) -> PyT
     in_specs=_specs,
     out_specs=_queries,
     num_warps=8,
+    num_stages=2,
 )
 def _attend(
     q: jax.Ref, k: jax.Ref, v: jax.Ref, extras: _Extras, out: jax.Ref, *, plan: _Plan
@@ -227,11 +228,15 @@ def _window(sizes: int | tuple[int, int] | None, is_causal: bool) -> tuple[int |
     return before, 0 if is_causal else after
 
 
-def _blocks(home: Home, length: int, keys: int, width: int) -> tuple[int, int]:
+def _blocks(home: Home, query: Array, keys: int) -> tuple[int, int]:
     """The queries of one program, and the keys of one step."""
+    length, _, width = query.shape[-3:]
     if home == "arrays":
         return even(length, max(_ARRAY_SCORES // keys, 128)), keys
-    most = (128, 128) if home == "cache" else (64, 64 if width <= 64 else 32)
+    most = 128, 128
+    if home == "registers":  # The largest blocks whose gradient does not spill.
+        is_light = width * query.dtype.itemsize <= 128
+        most = (64, 32) if is_light else (32, 32) if width <= 128 else (16, 16)
     return min(most[0], length), min(most[1], keys)
 
 
@@ -291,6 +296,6 @@ def attention(
     if isinstance(scale, jax.core.Tracer):
         number("attention", "scale", scale)
     scale = width**-0.5 if scale is None else float(scale)
-    plan = _Plan(scale, *window, home, *_blocks(home, length, keys, width))
+    plan = _Plan(scale, *window, home, *_blocks(home, query, keys))
     flat = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
     return _attend(*flat, extras, plan=plan).reshape(query.shape)

@@ -16,7 +16,7 @@ from jaxext.primitives import cdiv, dot, program_id
 Home = Literal["cache", "registers", "arrays"]
 
 #: Elements in a tile that leaves room for a few more.
-_TILE = {"cache": 4096, "registers": 1024, "arrays": 1}
+_TILE = {"cache": 4096, "registers": 2048, "arrays": 1}
 LARGEST_TILE = 2**26
 
 

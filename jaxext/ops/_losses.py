@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxext.kernels import BlockSpec, kernel
+from jaxext.kernels import BlockSpec, kernel, target_of
 from jaxext.ops._blocks import LARGEST_TILE, Home, block_rows, even, fitted, home_of, row_grid, span
 from jaxext.ops._common import (
     as_rows,
@@ -25,7 +25,7 @@ from jaxext.ops._products import TILES, deep_product
 from jaxext.primitives import cdiv, ds, load
 
 _REGISTER_CLASSES = 2048
-_ARRAY_ROWS = 2**15
+_ARRAY_ROWS, _FEWEST_ROWS = 2**15, 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,6 +137,7 @@ def cross_entropy(
     in_specs=lambda x, *_, **static: [_rows(x, **static), _labels(**static), None, None],
     out_specs=_labels,
     num_warps=8,
+    num_stages=2,
 )
 def _linear_cross_entropy(
     x: jax.Ref,
@@ -182,6 +183,8 @@ def linear_cross_entropy(
         step = even(classes, LARGEST_TILE // max(block, len(weight)))
     else:
         block, step, _ = TILES[home]
+        while block > _FEWEST_ROWS and cdiv(len(rows), block) < target_of(x).processors:
+            block //= 2
     loss = _loss(op, labels, classes, step, ignore_index, label_smoothing)
     arrays = rows, signed(labels.ravel()), weight.astype(dtype), bias
     out = _linear_cross_entropy(*arrays, loss=loss, home=home, block=fitted(rows, block))

@@ -46,6 +46,7 @@ def deep_product(
         cdiv(w.shape[2], tile[1]),
     ),
     num_warps=8,
+    num_stages=2,
 )
 def _grouped(
     x: jax.Ref,

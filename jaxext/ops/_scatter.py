@@ -33,7 +33,7 @@ def histogram(
         weights = checked("histogram", "weights", weights, np.number, indices.shape)
         return segment_sum(weights.ravel(), indices.ravel(), bins)
     ids = signed(indices.ravel())
-    return _count(ids, bins=bins, block=block_rows(ids))
+    return _count(ids, bins=bins, block=block_rows(ids, most=2048))
 
 
 @kernel(out_shape=lambda data, ids, start, **_: start, grid=row_grid, input_output_aliases={2: 0})

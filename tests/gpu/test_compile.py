@@ -79,7 +79,7 @@ CARRY = ROWS * WIDTH * 4
 @pytest.mark.parametrize("k", [4, 16])
 def test_checkpoints_hold_their_bound(k):
     memory = temporaries(compiled(*recurrence(Policy(checkpoints=k), LENGTH, ROWS, WIDTH)))
-    assert k - 1 <= memory / CARRY <= k + 4
+    assert k - 1 <= memory / CARRY <= k + 6  # One step and its transpose hold the others.
 
 
 @pytest.mark.parametrize("carries", [16, 64])

@@ -244,7 +244,7 @@ def is_overwritten(kernel: KernelIR, buffer: Buffer) -> bool:
     stores = list(itertools.takewhile(lambda use: isinstance(use.op, StoreOp), uses))
     rest, loop_of = uses[len(stores) :], lambda parents: parents[buffer.level :][:1]
     shared = {loop_of(parents) for _, parents in stores} - {()}
-    if rest and (buffer in kernel.outputs or any(loop_of(p) in shared for _, p in rest)):
+    if rest and (not is_owned(kernel, buffer) or any(loop_of(p) in shared for _, p in rest)):
         return False
     boxes: list[list[range]] = []
     for box in (_covered(kernel, use) for use in stores[:_MOST_STORES]):

@@ -1,12 +1,22 @@
-"""An addition that is the only write to its cells, which hold zeros, is a store."""
+"""An addition that is the first write to its cells, which hold zeros, is a store."""
+
+from collections.abc import Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import AtomicOp, Buffer, KernelIR, Op, WriteOp
+from jaxext._compiler.ir.nodes import AtomicOp, Buffer, KernelIR, Op, Use, WriteOp
 from jaxext._compiler.ir.rewrite import Rewriter
 
 _MOST_WRITES = 64  # They are compared in pairs.
+
+
+def _comes_first(kernel: KernelIR, use: Use, later: Sequence[Use]) -> bool:
+    """Whether a write is over before the others reach any of its cells."""
+    buffer = use.op.place.buffer
+    around = use.parents[buffer.level :][:1]
+    is_apart = not around or all(around != parents[buffer.level :][:1] for _, parents in later)
+    return is_apart and ownership.is_owned(kernel, buffer) and ownership.touches_once(kernel, use)
 
 
 def _sole_adds(kernel: KernelIR, buffer: Buffer) -> list[AtomicOp]:
@@ -17,8 +27,14 @@ def _sole_adds(kernel: KernelIR, buffer: Buffer) -> list[AtomicOp]:
     if not adds or buffer in kernel.inputs or len(writes) > _MOST_WRITES:
         return []
     if not all(ownership.touches_once(kernel, use) for use in writes):
-        return []
-    return [a for a in adds if all(a is b or ownership.apart(a.place, b.place) for b, _ in writes)]
+        first = writes[0]
+        return adds[:1] if first.op is adds[0] and _comes_first(kernel, first, writes[1:]) else []
+    return [
+        a
+        for a in adds
+        if all(a is b or ownership.apart(a.place, b.place) for b, _ in writes)
+        or (a is writes[0].op and _comes_first(kernel, writes[0], writes[1:]))
+    ]
 
 
 class _Overwrite(Rewriter):

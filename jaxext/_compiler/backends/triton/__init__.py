@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 from jaxtyping import Array
 
+from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.backends.triton import launch, module
 from jaxext._compiler.ir.nodes import KernelIR
+from jaxext._compiler.passes.gpu.blocks import gpu_lanes
 
 
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
@@ -25,4 +27,7 @@ def describe(kernel: KernelIR) -> Facts:
     module.write(kernel)
     how = lambda b: "each cell by one program" if ownership.is_owned(kernel, b) else "by atomics"
     writes = {f"{k}: {b.name}": how(b) for k, b in enumerate(kernel.outputs)}
-    return Facts(None, "along the tiles of each program", writes, None)
+    vectors = "along the tiles of each program"
+    if lanes := gpu_lanes(pipeline.EXPAND(kernel)):
+        vectors = f"{lanes.width} programs along grid axis {lanes.axis} in each block of threads"
+    return Facts(None, vectors, writes, None)

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib
 import linecache
-import types
 from collections.abc import Sequence
 
 import jax
@@ -15,12 +14,12 @@ from jaxtyping import Array
 from jaxext._compat import LoweringContext
 from jaxext._compiler.backends.triton import printing
 from jaxext._compiler.backends.triton.module import COMPILER_OPTIONS, TritonModule
+from jaxext._compiler.backends.triton.versions import import_jax_triton
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.passes.gpu.logs import Log
 from jaxext._compiler.passes.gpu.reshaping import Table
 from jaxext.extend import Primitive
 
-_EXTRA = "`pip install 'jaxext[triton]'` (it needs Python 3.12 or later)"
 _GPU = "JAX's GPU support, as with `pip install 'jax[cuda13]'`"
 
 #: Stands before a launch. Only a lowering rule can see the platform, so it checks that.
@@ -47,16 +46,6 @@ needs_gpu_p.def_lowering(_on_gpu, platform="cuda")
 needs_gpu_p.def_lowering(_on_gpu, platform="rocm")
 
 
-def _jax_triton(name: str) -> types.ModuleType:
-    try:
-        return importlib.import_module("jax_triton")
-    except ImportError as error:
-        raise ImportError(
-            f"{name}: the `triton` back end needs `triton` and `jax-triton`, and a GPU. Run "
-            f"{_EXTRA}, or leave `backend` unset."
-        ) from error
-
-
 @functools.lru_cache(maxsize=1024)
 def load(text: str, entry: str) -> object:
     """The `triton.jit` function in a module's text. Triton reads its source from `linecache`."""
@@ -72,7 +61,7 @@ def _as_pairs(x: Array) -> Array:
 
 
 def run(original: KernelIR, module: TritonModule, arrays: Sequence[Array]) -> list[Array]:
-    jax_triton, kernel = _jax_triton(original.name), module.kernel
+    jax_triton, kernel = import_jax_triton(original.name), module.kernel
     needs_gpu_p.bind(name=original.name)
     memory = {buffer: jnp.zeros(buffer.shape, buffer.dtype) for buffer in kernel.outputs}
     memory |= zip(kernel.inputs[: len(arrays)], map(_as_pairs, arrays), strict=True)

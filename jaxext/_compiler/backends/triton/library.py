@@ -50,6 +50,13 @@ def float_atomic_cas(cell, expected, x, BITS: tl.constexpr):
     return seen.to(x.dtype, bitcast=True)
 """
 
+FUNCTIONS["to_tf32"] = """
+def to_tf32(x):
+    # Tensor cores drop the last 13 bits, which would pull every product towards zero.
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+"""
+
 FUNCTIONS["agreed"] = """
 def agreed(x, THREADS: tl.constexpr):
     # Each thread read the scalar at its own time. All must go on with the same value.

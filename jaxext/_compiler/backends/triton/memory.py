@@ -23,13 +23,16 @@ from jaxext._compiler.ir.nodes import (
     Value,
     WriteOp,
 )
-from jaxext._compiler.ir.types import BOOL
+from jaxext._compiler.ir.types import BOOL, I32
+from jaxext._compiler.ir.values import scalar_of
 from jaxext._compiler.passes.gpu.shapes import pad, padded, padded_size
 
 #: Up to this many lanes are compared in pairs, to find those that can go at the same time.
 _PAIRED_LANES = 128
 #: The cells of a local buffer that are zeroed at once.
 _STRETCH = 1024
+#: The range of the bins that `tl.histogram` counts well.
+_WARP, _MOST_BINS = 32, 1024
 
 
 def _word(dtype: np.dtype) -> np.dtype:
@@ -159,8 +162,25 @@ class MemoryWriter(Writer):
             return f"{old}.to({type_name(cell)}, bitcast=True)"
         return f"tl.atomic_{fn}({address}, {text}{rest})"
 
+    def _count_on_chip(self, op: AtomicOp, step: np.generic, mask: str | None) -> None:
+        """Many lanes add one number to a few cells: one atomic for each cell will do."""
+        buffer, shape, bins = op.place.buffer, op.place.access.shape, pad(op.place.buffer.size)
+        lanes = (self.loose(op.place.indices[0]), mask or tiles.full(True, BOOL))
+        at, live = (
+            f"tl.reshape(tl.broadcast_to({text}, {padded(shape)}), [{padded_size(shape)}])"
+            for text in lanes
+        )
+        live, bins = self.let(live, "live"), max(bins, _WARP)
+        counts = self.let(f"tl.histogram(tl.where({live}, {at}, 0), {bins}, {live})", "counts")
+        address = f"{self.pointers[buffer]} + tl.arange(0, {bins})"
+        self.line(self._atomic(op, address, f"{counts} * {step}", f"{counts} > 0"))
+
     def do_atomic(self, op: AtomicOp, x: Value) -> str | None:
         storage, mask = self.storage[op.place.buffer], self._mask(op)
+        is_count = op.fn == "add" and x.dtype == I32 and not op.results
+        is_crowded = 4 * max(op.place.buffer.size, _WARP) <= min(x.size, 4 * _MOST_BINS)
+        if is_count and is_crowded and (step := scalar_of(x)) is not None:
+            return self._count_on_chip(op, step, mask)
         address, text = self._address(op), storage.encode(self.loose(x))
         if not flat(op).ordered:
             call = self._atomic(op, address, text, mask)

@@ -75,7 +75,7 @@ def _largest_tile(kernel: KernelIR) -> int:
 
 def _options(kernel: KernelIR) -> dict[str, int]:
     largest = _largest_tile(kernel)
-    warps = 1 if largest <= 64 else min(max(largest // 2048, 4), 16)
+    warps = min(max(largest // 1024, 4), 16, max(largest // 64, 1))
     options: dict[str, object] = {"num_warps": warps, "num_stages": 2, **dict(kernel.options)}
     checked = {}
     for key, allowed, advice in (

@@ -22,7 +22,11 @@ def number(value: np.typing.ArrayLike) -> str:
 
 
 def full(value: np.typing.ArrayLike, dtype: np.dtype, shape: Sequence[int] = ()) -> str:
-    return f"tl.full({padded(shape)}, {number(np.asarray(value, dtype))}, {type_name(dtype)})"
+    text = number(np.asarray(value, dtype))
+    if text == "-0.0":  # Triton 3.6 would drop its sign.
+        bits = full(-(2 ** (8 * dtype.itemsize - 1)), np.dtype(f"i{dtype.itemsize}"), shape)
+        return f"{bits}.to({type_name(dtype)}, bitcast=True)"
+    return f"tl.full({padded(shape)}, {text}, {type_name(dtype)})"
 
 
 def literal(value: np.typing.ArrayLike, dtype: np.dtype) -> str:

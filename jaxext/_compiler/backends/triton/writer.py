@@ -231,6 +231,8 @@ class Writer(abc.ABC):
             texts.append('input_precision="ieee", out_dtype=tl.float64')
         elif x.dtype == F32 and not _allows_tf32(op.precision):
             texts.append('input_precision="ieee"')
+        elif x.dtype == F32:
+            texts = [f"to_tf32({text})" for text in texts]
         text = f"tl.dot({', '.join(texts)})"
         return f"tl.reshape({text}, {out})" if rank > 3 else text
 

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
 from jaxext._compiler.ir.builder import window
 from jaxext._compiler.ir.manager import compiler_pass
@@ -34,6 +37,11 @@ _DOT_SIDE = 16
 _DOT_BYTES, _BLOCK_BYTES = 2**16, 3 * 2**15
 #: The bytes of operands in each step of a product that does not.
 _STEP_BYTES = 2**15
+#: The precisions that round a product's operands to 16 bits.
+_OPERANDS: dict[lax.PrecisionLike, DTypeLike] = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: jnp.bfloat16,
+    lax.DotAlgorithmPreset.F16_F16_F32: np.float16,
+}
 
 
 class Table(Buffer):
@@ -95,6 +103,8 @@ class _Reshape(Rewriter):
             terms = b.map("mul", b.reshape(x, [*x.shape, 1]), b.reshape(y, [*batch, 1, k, n]))
             return b.reduce("add", terms, [len(batch) + 1])
         narrow = self._narrow(x), self._narrow(y)  # Products of 16-bit floats are exact in f32.
+        if allowed := _OPERANDS.get(op.precision):
+            narrow = [b.convert(z, allowed) for z in narrow]
         x, y = narrow if dtype == F32 and narrow[0].dtype == narrow[1].dtype else (x, y)
         product = lambda x, y: b.dot(x, y, dtype, op.precision)
         each = (_bytes(x) + _bytes(y)) // shapes.pad(k)

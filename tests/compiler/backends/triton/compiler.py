@@ -1,12 +1,18 @@
 """Compile generated modules with the real Triton compiler, which needs no GPU."""
 
 import contextlib
+import os
+import pathlib
+import re
+import subprocess
+import tempfile
 from unittest import mock
 
 import jax
 import triton
 from jax_triton import triton_lib
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 import jaxext as jx
@@ -53,3 +59,14 @@ def build(module, name):
     binary, text = ("cubin", "ptx") if target.backend == "cuda" else ("hsaco", "amdgcn")
     assert compiled.asm[binary].startswith(b"\x7fELF")
     return compiled.asm[text]
+
+
+def resources(ptx):
+    """The registers of a thread, and the bytes that it spills, as `ptxas` counts them."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = pathlib.Path(folder, "kernel.ptx")
+        source.write_text(ptx)
+        chip = re.search(r"^\.target (\w+)", ptx, re.MULTILINE)[1]
+        command = [get_ptxas(90).path, "-v", "--fmad=false", f"-arch={chip}", source]
+        log = subprocess.run([*command, "-o", os.devnull], capture_output=True, check=True).stderr
+    return [int(re.search(rb"(\d+) " + what, log)[1]) for what in (b"registers", b"bytes spill")]

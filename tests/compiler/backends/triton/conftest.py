@@ -1,11 +1,17 @@
+import importlib.util
+
 import jax
 import pytest
+
+from jaxext._compiler.backends.triton.versions import import_jax_triton
 
 
 @pytest.fixture(scope="session")
 def interpreter():
     """Lets `triton` kernels run. Without a GPU, that is in Triton's interpreter."""
-    pytest.importorskip("jax_triton")
+    if not importlib.util.find_spec("jax_triton"):
+        pytest.skip("needs the extra `triton`")
+    import_jax_triton("the tests")
     from tests.compiler.backends.triton import interpreter
 
     interpreter.install()

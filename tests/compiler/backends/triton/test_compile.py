@@ -1,5 +1,7 @@
 """The real compiler makes a cubin or an hsaco of every kernel, within the GPU's shared memory."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -8,6 +10,7 @@ import jaxext as jx
 from tests.compiler.backends import programs
 from tests.compiler.backends.programs import spec, with_gradient
 from tests.compiler.backends.triton.kernels import CASES
+from tests.gpu.rivals import RIVALS
 
 TARGETS = ["sm_80", "sm_90", "gfx942"]
 
@@ -20,6 +23,60 @@ def test_ops_and_their_gradients(compiler, name):
     for module in modules:
         for target in TARGETS:
             compiler.build(module, target)
+
+
+#: The buffers whose cells several programs add to.
+SHARED = {
+    "attention": "ct_k ct_v",
+    "csr_matvec": "out ct_x",
+    "embedding_bag": "ct_table",
+    "gather_scatter": "out ct_x",
+    "grouped_matmul": "ct_x ct_w",
+    "histogram": "out",
+    "layer_norm": "ct_scale ct_bias",
+    "linear_cross_entropy": "ct_weight",
+    "rms_norm": "ct_scale",
+    "segment_max": "out ties_out",
+    "segment_sum": "out",
+    "selective_scan": "ct_a ct_b ct_c",
+    "splat": "image",
+}
+
+
+@pytest.mark.parametrize("name", RIVALS)
+def test_ops_at_the_size_of_a_model(compiler, name):
+    fn, _, args = RIVALS[name]
+    for module in compiler.modules(with_gradient(fn), *args):
+        ptx = compiler.build(module, "sm_90")
+        assert compiler.resources(ptx)[1] == 0, "it spills"
+        assert module.launched >= 132
+        atomics = set(re.findall(r"atomic_\w+\((\w+)_ptr", module.text))
+        assert atomics <= set(SHARED.get(name.split()[0], "").split())
+        if "tl.dot" in module.text:
+            assert "workspace" not in module.text
+            kinds = set(re.findall(r"mma\S*?\.(tf32|bf16)", ptx))
+            assert kinds == {"bf16" if args[0].dtype == jnp.bfloat16 else "tf32"}
+        assert ("tl.histogram" in module.text) == (name == "histogram")
+
+
+def test_a_program_for_each_element_runs_in_vectors(compiler):
+    @jx.kernel(out_shape=lambda x: x, grid=lambda x: x.shape[::-1])
+    def double(x, out):
+        at = jx.program_id(1), jx.program_id(0)
+        out[at] = 2 * x[at]
+
+    (module,) = compiler.modules(double, spec(1024, 4096))
+    assert module.launched == 1024 * 4096 // 256
+    assert "ld.global.v2" in compiler.build(module, "sm_90")
+
+
+def test_fused_code(compiler):
+    swing = jx.fuse(lambda x: jax.lax.fori_loop(0, 1000, lambda _, x: x - 1e-3 * jnp.sin(x), x))
+    modules = compiler.modules(jax.grad(lambda x: swing(x).sum()), spec(2**16))
+    assert modules
+    for module in modules:
+        assert 132 <= module.launched <= 2**16 // 32
+        assert compiler.resources(compiler.build(module, "sm_90"))[1] == 0
 
 
 def test_training_step(compiler):

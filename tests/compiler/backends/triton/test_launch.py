@@ -130,6 +130,12 @@ def test_without_the_extra(monkeypatch):
         jax.jit(mixed()).lower(*SHAPES)
 
 
+def test_with_an_old_triton(interpreter, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.5.1")
+    with pytest.raises(ImportError, match=r"Install `triton>=3.6,<3.10` in place of 3.5.1"):
+        jax.jit(mixed()).lower(*SHAPES)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_without_a_gpu(interpreter, monkeypatch, platform):
     monkeypatch.setattr(interpreter, "is_gpu", False)

@@ -80,6 +80,35 @@ def test_ops_and_their_gradients(name):
     agree(with_gradient(fn), *args)
 
 
+def test_attention_with_options():
+    ids = np.arange(70) // 30
+
+    def fn(q, k, bias):
+        options = dict(segment_ids=ids, query_offset=20, local_window_size=25)
+        return ops.attention(q, k, k, bias=bias, key_value_seq_lengths=66, **options)
+
+    agree(with_gradient(fn), normal(40, 1, 16), normal(70, 1, 16), normal(40, 70))
+
+
+def test_tf32_rounds_to_nearest():
+    a = np.full((16, 16), 1 + 2**-10 - 2**-20, np.float32)
+    with jax.default_matmul_precision("tensorfloat32"):
+        (found,) = run("triton", matmul, a, np.eye(16, dtype=np.float32))
+    np.testing.assert_array_equal(found, np.float32(1 + 2**-10))
+
+
+def test_fused_code():
+    def rollout(state, rate):
+        step = lambda s, _: (jnp.stack([s[0] + rate * s[1], s[1] - rate * jnp.sin(s[0])]), s[0])
+        return jax.lax.scan(step, state, length=20)[1]
+
+    plain, args = jax.vmap(rollout, (0, None)), (normal(70, 2), np.float32(0.1))
+    fused = with_gradient(jx.fuse(plain, backend="triton"))
+    assert {kernel.backend for kernel in jx.explain(fused, *args).kernels} == {"triton"}
+    for x, y in zip(jax.jit(fused)(*args), with_gradient(plain)(*args), strict=True):
+        np.testing.assert_allclose(x, y, 1e-4, 1e-4)
+
+
 def test_blocked_matmul():
     agree(with_gradient(matmul), normal(130, 70), normal(70, 20))
 
