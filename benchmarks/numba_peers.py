@@ -1,5 +1,7 @@
 """The forward pass of each workload as a Numba `parallel=True` kernel, on NumPy arrays."""
 
+import functools
+
 import numba
 import numpy as np
 from numba import prange
@@ -127,3 +129,9 @@ def attention(q, k, v, like):
             for d in range(width):
                 result[d] /= total
     return out
+
+
+def peers(name, arrays, floats, like, both):
+    if both or name not in globals():
+        return {}
+    return {"Numba": functools.partial(globals()[name], *arrays, like)}

@@ -52,6 +52,7 @@ def race(
     expected = jax.tree.leaves(next(iter(contenders.values())).run())
     for name, contender in contenders.items():
         for x, y in zip(jax.tree.leaves(contender.run()), expected, strict=True):
+            x, y = (np.asarray(z, np.promote_types(np.asarray(z).dtype, "f")) for z in (x, y))
             np.testing.assert_allclose(x, y, 0, tolerance * np.abs(y).max() + noise, err_msg=name)
     del expected
     for _ in range(rounds):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import jaxext as jx
 from jaxext import ops
 
 Fn = Callable[..., Any]
@@ -18,7 +19,11 @@ Fn = Callable[..., Any]
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`floats` come first among the arguments, and the gradient is taken for all of them."""
+    """`floats` come first among the arguments, and the gradient is taken for all of them.
+
+    `targets` are speed-ups over XLA, and `peer_target` one over the fastest library. `c_target` is
+    the time over that of hand-written C.
+    """
 
     name: str
     size: str
@@ -28,6 +33,8 @@ class Workload:
     baselines: Mapping[str, Fn]
     targets: tuple[float, float | None]
     memory_target: float | None = None
+    peer_target: float = 1
+    c_target: float = 1.25
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -153,6 +160,7 @@ def selective_scan(
         },
         (1.3, 2.5),
         0.25,
+        c_target=1.75,
     )
 
 
@@ -168,27 +176,29 @@ def layer_norm(rows: int = 4096, width: int = 1024) -> Workload:
     )
 
 
-def cross_entropy(rows: int = 1024, classes: int = 32_000) -> Workload:
-    def plain(logits: Any, labels: Any) -> Any:
-        return jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
+def _plain_cross_entropy(logits: Any, labels: Any) -> Any:
+    return jax.nn.logsumexp(logits, 1) - jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
 
+
+def cross_entropy(rows: int = 1024, classes: int = 32_000) -> Workload:
     return Workload(
         "cross_entropy",
         f"{rows} × {classes:,}",
         (_normal(rows, classes),),
         (_integers(classes, rows),),
         ops.cross_entropy,
-        {"logsumexp": plain},
+        {"logsumexp": _plain_cross_entropy},
         (1, 1),
     )
 
 
-def attention(length: int = 2048, heads: int = 8, width: int = 64) -> Workload:
-    def plain(q: Any, k: Any, v: Any) -> Any:
-        q, k, v = (x.swapaxes(0, 1) for x in (q * width**-0.5, k, v))
-        scores = jnp.where(jnp.tri(length, dtype=bool), q @ k.mT, -np.inf)
-        return (jax.nn.softmax(scores) @ v).swapaxes(0, 1)
+def _plain_attention(q: Any, k: Any, v: Any) -> Any:
+    q, k, v = (x.swapaxes(0, 1) for x in (q * q.shape[-1] ** -0.5, k, v))
+    scores = jnp.where(jnp.tri(q.shape[1], dtype=bool), q @ k.mT, -np.inf)
+    return (jax.nn.softmax(scores) @ v).swapaxes(0, 1)
 
+
+def attention(length: int = 2048, heads: int = 8, width: int = 64) -> Workload:
     return Workload(
         "attention",
         f"{heads} heads, length {length}, width {width}",
@@ -196,10 +206,104 @@ def attention(length: int = 2048, heads: int = 8, width: int = 64) -> Workload:
         (),
         ops.attention,
         {
-            "matmuls": plain,
+            "matmuls": _plain_attention,
             "jax.nn": functools.partial(jax.nn.dot_product_attention, is_causal=True),
         },
         (1.5, 1.3),
+    )
+
+
+def embedding_bag(bags: int = 16_384, rows: int = 2**20, width: int = 64) -> Workload:
+    return Workload(
+        "embedding_bag",
+        f"{bags:,} bags of 32, a table of {rows:,} × {width}",
+        (_normal(rows, width),),
+        (_integers(rows, bags, 32),),
+        ops.embedding_bag,
+        {"gather": lambda table, ids: table[ids].sum(1)},
+        (1, 1),
+    )
+
+
+@jx.kernel(
+    out_shape=lambda a, b: jax.ShapeDtypeStruct((len(a), b.shape[1]), a.dtype),
+    grid=lambda a, b: (jx.cdiv(len(a), 256), jx.cdiv(b.shape[1], 256)),
+    in_specs=lambda a, b: [
+        jx.BlockSpec((256, len(b)), lambda i, j: (i, 0)),
+        jx.BlockSpec((len(b), 256), lambda i, j: (0, j)),
+    ],
+    out_specs=jx.BlockSpec((256, 256), lambda i, j: (i, j)),
+)
+def blocked_product(a: jax.Ref, b: jax.Ref, out: jax.Ref) -> None:
+    out[...] = a[...] @ b[...]
+
+
+def product(n: int = 1024) -> Workload:
+    floats, plain = tuple(_normal(2, n, n)), {"matmul": jnp.matmul}
+    targets = 1 / 1.1, 1 / 1.1
+    return Workload(
+        "product", f"{n}³", floats, (), blocked_product, plain, targets, peer_target=1 / 1.1
+    )
+
+
+def linear_cross_entropy(rows: int = 1024, width: int = 256, classes: int = 32_000) -> Workload:
+    return Workload(
+        "linear_cross_entropy",
+        f"{rows} × {width} × {classes:,}",
+        (_normal(rows, width), _normal(width, classes) * width**-0.5),
+        (_integers(classes, rows),),
+        ops.linear_cross_entropy,
+        {"logsumexp": lambda x, w, labels: _plain_cross_entropy(x @ w, labels)},
+        (1, 1),
+    )
+
+
+def grouped_matmul(rows: int = 8192, width: int = 512, groups: int = 8) -> Workload:
+    sizes = _rng.multinomial(rows, _rng.dirichlet([4] * groups))
+
+    def known_sizes(x: Any, w: Any, _: Any) -> Any:
+        parts = jnp.split(x, sizes.cumsum()[:-1])
+        return jnp.concatenate([part @ matrix for part, matrix in zip(parts, w, strict=True)])
+
+    return Workload(
+        "grouped_matmul",
+        f"{rows} × {width} × {width}, {groups} groups",
+        (_normal(rows, width), _normal(groups, width, width)),
+        (jnp.asarray(sizes, np.int32),),
+        ops.grouped_matmul,
+        {"ragged_dot": lax.ragged_dot, "known sizes": known_sizes},
+        (1, 1),
+    )
+
+
+def transformer(
+    length: int = 1024, batch: int = 2, width: int = 256, layers: int = 4, vocabulary: int = 8192
+) -> Workload:
+    """The loss of a decoder with heads of width 64. Each layer has four matrices."""
+
+    def loss(norm: Fn, attend: Fn, predict: Fn, table: Any, head: Any, *rest: Any) -> Any:
+        *weights, tokens = rest
+        x = table[tokens[:, :-1]]
+        for at in range(0, len(weights), 4):
+            qkv, mix, up, down = weights[at : at + 4]
+            parts = (y.reshape(batch, length, -1, 64) for y in jnp.split(norm(x) @ qkv, 3, -1))
+            x += attend(*parts).reshape(x.shape) @ mix
+            x += jax.nn.gelu(norm(x) @ up) @ down
+        return predict(norm(x).reshape(-1, width), head, tokens[:, 1:].ravel()).mean()
+
+    shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)] * layers
+    matrices = (_normal(*shape) * shape[0] ** -0.5 for shape in [(width, vocabulary), *shapes])
+    predict = lambda x, w, labels: _plain_cross_entropy(x @ w, labels)
+    plain = functools.partial(loss, jax.nn.standardize, jax.vmap(_plain_attention), predict)
+    return Workload(
+        "transformer",
+        f"{layers} layers of width {width}, {batch} × {length} tokens",
+        (_normal(vocabulary, width), *matrices),
+        (_integers(vocabulary, batch, length + 1),),
+        functools.partial(loss, ops.layer_norm, ops.attention, ops.linear_cross_entropy),
+        {"plain": plain},
+        (1, 1),
+        peer_target=1.15,
     )
 
 
@@ -213,6 +317,11 @@ WORKLOADS: dict[str, tuple[Callable[..., Workload], tuple[int, ...], tuple[int, 
     "layer_norm": (layer_norm, (4001, 1001), (256,)),
     "cross_entropy": (cross_entropy, (1001, 31_999), (32,)),
     "attention": (attention, (2003, 7, 72), (256,)),
+    "embedding_bag": (embedding_bag, (16_001, 1_000_003, 72), (64, 1000)),
+    "product": (product, (1001,), (300,)),
+    "linear_cross_entropy": (linear_cross_entropy, (1001, 250, 31_999), (64, 32, 1000)),
+    "grouped_matmul": (grouped_matmul, (8009, 500, 7), (256, 32)),
+    "transformer": (transformer, (1001,), (32, 2, 64, 1, 100)),
 }
 
 
@@ -227,13 +336,15 @@ def with_gradients(fn: Fn, workload: Workload) -> Fn:
     return both
 
 
-def parse_arguments(parser: argparse.ArgumentParser, rounds: int) -> argparse.Namespace:
+def parse_arguments(
+    parser: argparse.ArgumentParser, rounds: int, argv: list[str] | None = None
+) -> argparse.Namespace:
     """Read the command line, with the choice of workloads and of rounds added to it."""
     names = ", ".join(WORKLOADS)
     parser.formatter_class = argparse.RawTextHelpFormatter
     parser.add_argument("workloads", nargs="*", help=f"any of {names} (default: all)")
     parser.add_argument("--rounds", type=int, default=rounds, help="timed calls of each contender")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()!r}; choose from {names}")
     if args.rounds < 2:

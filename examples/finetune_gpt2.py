@@ -3,13 +3,15 @@
     pip install ".[gpt2]"
     python examples/finetune_gpt2.py --text book.txt --budget 256MiB --out tuned
 
-The budget is one line, `jx.checkpoint` on the loss of the whole model. It prints the plan, the
-gradient's measured memory and time at three budgets and with none, and the loss on the last tenth
-of the text, which is held out, before and after training.
+The budget is one line, `jx.checkpoint` on the loss of the whole model. It prints the plan, and the
+gradient's measured memory and time at three budgets and with none. It trains on padded batches of
+paragraphs, and gives the loss on the last tenth, which is held out, before and after. Then the
+tuned model goes on from `--prompt`, with a cache.
 """
 
 import argparse
 import functools
+import re
 from pathlib import Path
 
 import gpt2
@@ -23,29 +25,41 @@ import jaxext as jx
 
 MIB = 2**20
 HELD_OUT_BATCHES = 4
+GENERATED_TOKENS = 40
 
 
-def split(tokens, length):
-    """Tokens to train on, and the last tenth, or at least one window, to measure on."""
-    if len(tokens) < 2 * (length + 1):
+def split(paragraphs, length):
+    """Pieces of at most `length` inputs to train on, and the last tenth of them to measure on."""
+    count = sum(map(len, paragraphs))
+    if count < 2 * (length + 1):
         raise ValueError(
-            f"The text has {len(tokens)} tokens, but --length {length} needs {2 * (length + 1)}. "
+            f"The text has {count} tokens, but --length {length} needs {2 * (length + 1)}. "
             "Give more text or a smaller --length."
         )
-    held_out = max(len(tokens) // 10, length + 1)
-    return tokens[:-held_out], tokens[-held_out:]
+    pieces = [x[at : at + length + 1] for x in paragraphs for at in range(0, len(x) - 1, length)]
+    if len(pieces) < 2:
+        raise ValueError("The text needs two paragraphs that are longer than one token.")
+    held_out = max(len(pieces) // 10, 1)
+    return pieces[:-held_out], pieces[-held_out:]
 
 
-def windows(tokens, starts, length):
-    """A batch of `length` inputs from each start, and one more token to predict."""
-    return jx.named(tokens[starts[:, None] + np.arange(length + 1)], ("batch", "pos"))
+def batch_of(pieces, numbers, length):
+    """Up to `length` inputs from each piece, and one more token to predict."""
+    return gpt2.padded([pieces[k] for k in numbers], length + 1)
 
 
-def held_out_loss(model, tokens, batch, length):
-    starts = np.linspace(0, len(tokens) - length - 1, HELD_OUT_BATCHES * batch).astype(int)
+def held_out_loss(model, pieces, batch, length):
+    numbers = np.linspace(0, len(pieces) - 1, HELD_OUT_BATCHES * batch).astype(int)
     loss = jax.jit(gpt2.GPT2.loss)
-    batches = (windows(tokens, row, length) for row in starts.reshape(-1, batch))
+    batches = (batch_of(pieces, row, length) for row in numbers.reshape(-1, batch))
     return float(np.mean([loss(model, tokens) for tokens in batches]))
+
+
+def continued(model, tokenizer, prompt):
+    tokens = gpt2.padded([prompt], len(prompt))
+    steps = min(GENERATED_TOKENS, model.config.Pos.size - len(prompt))
+    more = model.generate(tokens, steps, jax.random.key(0)).array[0]
+    return tokenizer.decode([*prompt.tolist(), *more.tolist()])
 
 
 def budgeted_loss(budget):
@@ -95,11 +109,20 @@ def finetune(options):
     batch, length = options.batch, options.length
     if length > model.config.Pos.size:
         raise ValueError(f"--length is {length}, but the model takes {model.config.Pos.size}.")
-    training, held_out = split(gpt2.tokenize(options.model, text), length)
+    tokenizer = gpt2.tokenizer_of(options.model)
+    paragraphs = [gpt2.tokenize(tokenizer, x) for x in re.split(r"\n\s*\n", text)]
+    training, held_out = split(paragraphs, length)
+    prompt = held_out[0][: 1 + length // 16]
+    if options.prompt is not None:
+        prompt = gpt2.tokenize(tokenizer, options.prompt)
+    if not 0 < len(prompt) < model.config.Pos.size:
+        raise ValueError(
+            f"--prompt has {len(prompt)} tokens. Give 1 to {model.config.Pos.size - 1}."
+        )
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)  # Fail now, rather than after training.
     rng = np.random.default_rng(0)
-    batches = lambda: windows(training, rng.integers(len(training) - length, size=batch), length)
+    batches = lambda: batch_of(training, rng.integers(len(training), size=batch), length)
 
     memory = compare_budgets(loss, model, batches())
     before = held_out_loss(model, held_out, batch, length)
@@ -109,6 +132,7 @@ def finetune(options):
     print(f"Held-out loss after training: {after:.3f}")
     if options.out:
         gpt2.save(model, options.model, options.out)
+    print(f"\n{continued(model, tokenizer, prompt)}")
     return before, after, memory
 
 
@@ -124,10 +148,11 @@ def main(argv=None):
     add("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
     add("--text", help="a text file (default: the documentation that ships with Python)")
     add("--budget", default="256MiB", help="temporary memory for the gradient")
-    add("--batch", type=positive, default=4, help="windows of text in a step")
-    add("--length", type=positive, default=128, help="tokens in a window")
+    add("--batch", type=positive, default=4, help="paragraphs in a step")
+    add("--length", type=positive, default=128, help="a longer paragraph is cut up")
     add("--steps", type=positive, default=30, help="steps of Adam")
     add("--rate", type=float, default=1e-4, help="the highest learning rate")
+    add("--prompt", help="what the tuned model goes on from (default: some held-out text)")
     add("--out", type=Path, help="a folder for the tuned model, which --model can load")
     try:
         return finetune(parser.parse_args(argv))

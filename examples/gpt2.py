@@ -1,16 +1,18 @@
 """GPT-2, written with named axes and `jaxext.ops`, and its loader.
 
 The fields are named as in the published checkpoints, so that a state dict loads as it is. There is
-no dropout.
+no dropout. A batch of texts of different lengths is filled up on the right with `PAD`.
 """
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
@@ -18,6 +20,11 @@ from tokenizers import Tokenizer
 
 import jaxext as jx
 from jaxext import NamedArray, axes
+
+PAD = -1
+
+#: The keys and the values so far, each `[batch, pos, head, width]` for one layer.
+Cache = tuple[jax.Array, jax.Array]
 
 # Variants of the architecture that this model lacks, and the only value that it takes for each.
 FIXED_SETTINGS = {
@@ -102,12 +109,25 @@ class Attention(eqx.Module):
         self.c_proj = Linear(jx.Axis("heads", width), config.Embed)
         self.parts = jx.Axis("part", 3), config.Head, jx.Axis("width", width // config.Head.size)
 
-    def __call__(self, x: NamedArray) -> NamedArray:
+    def _split(self, x: NamedArray) -> list[NamedArray]:
         qkv = axes.unflatten_axis(jx.checkpoint_name(self.c_attn(x), "qkv"), "qkv", self.parts)
-        q, k, v = axes.unbind(qkv.rearrange((..., "pos", "head", "width")), "part")
-        mixed = jx.named(jx.ops.attention(q.array, k.array, v.array), q.axes)
-        mixed = axes.flatten_axes(mixed, ("head", "width"), "heads")
-        return self.c_proj(jx.checkpoint_name(mixed, "attention"))
+        return list(axes.unbind(qkv.rearrange((..., "pos", "head", "width")), "part"))
+
+    def _merge(self, mixed: jax.Array, like: NamedArray) -> NamedArray:
+        heads = axes.flatten_axes(jx.named(mixed, like.axes), ("head", "width"), "heads")
+        return self.c_proj(jx.checkpoint_name(heads, "attention"))
+
+    def __call__(self, x: NamedArray, lengths: NamedArray) -> NamedArray:
+        q, k, v = self._split(x)
+        real = lengths.rearrange(q.axes[:-3]).array  # Blocks of padding are skipped.
+        return self._merge(jx.ops.attention(q.array, k.array, v.array, query_seq_lengths=real), q)
+
+    def extend(self, x: NamedArray, cache: Cache, start: NamedArray) -> tuple[NamedArray, Cache]:
+        """Attend from the positions that begin at `start`, and enter their keys and values."""
+        q, *new = self._split(x)
+        enter = jax.vmap(lambda old, new, at: jax.lax.dynamic_update_slice_in_dim(old, new, at, 0))
+        k, v = (enter(old, y.array, start.array) for old, y in zip(cache, new, strict=True))
+        return self._merge(jx.ops.attention(q.array, k, v, query_offset=start.array), q), (k, v)
 
 
 class Mlp(eqx.Module):
@@ -132,9 +152,13 @@ class Block(eqx.Module):
         self.ln_1, self.attn = LayerNorm(config), Attention(config)
         self.ln_2, self.mlp = LayerNorm(config), Mlp(config)
 
-    def __call__(self, x: NamedArray) -> NamedArray:
-        x += self.attn(self.ln_1(x))
+    def __call__(self, x: NamedArray, lengths: NamedArray) -> NamedArray:
+        x += self.attn(self.ln_1(x), lengths)
         return x + self.mlp(self.ln_2(x))
+
+    def extend(self, x: NamedArray, cache: Cache, start: NamedArray) -> tuple[NamedArray, Cache]:
+        mixed, cache = self.attn.extend(self.ln_1(x), cache, start)
+        return x + mixed + self.mlp(self.ln_2(x + mixed)), cache
 
 
 class GPT2(eqx.Module):
@@ -158,20 +182,65 @@ class GPT2(eqx.Module):
         layers = jx.nn.Stacked(self.h.stacked, self.h.Block, remat)
         return eqx.tree_at(lambda model: model.h, self, layers)
 
-    def embed(self, tokens: NamedArray) -> NamedArray:
-        positions = self.wpe.weight["pos", : tokens.axis_size("pos")]
-        return self.wte.weight["vocab", tokens] + positions
+    def embed(self, tokens: NamedArray, start: NamedArray | int = 0) -> NamedArray:
+        positions = start + axes.arange(tokens.resolve_axis("pos"))
+        return self.wte.weight["vocab", axes.maximum(tokens, 0)] + self.wpe.weight["pos", positions]
+
+    def logits(self, x: NamedArray) -> NamedArray:
+        return axes.dot(self.ln_f(x), self.wte.weight, axis="embed")
 
     def __call__(self, tokens: NamedArray) -> NamedArray:
         """The logits of the next token. `tokens` has the axis "pos", and any batch axes."""
-        x = self.ln_f(self.h.fold(self.embed(tokens)))
-        return axes.dot(x, self.wte.weight, axis="embed")
+        return self.logits(self.h.fold(self.embed(tokens), lengths_of(tokens)))
 
     def loss(self, tokens: NamedArray) -> jax.Array:
-        """The mean cross-entropy of each token but the first, given those before it."""
+        """The mean cross-entropy of each real token but the first, given those before it."""
         targets = tokens["pos", 1:]
         logits = self(tokens["pos", :-1]).rearrange((*targets.axes, "vocab"))
-        return jx.ops.cross_entropy(logits.array, targets.array).mean()
+        losses = jx.ops.cross_entropy(logits.array, targets.array, ignore_index=PAD)
+        return losses.sum() / jnp.maximum((targets.array != PAD).sum(), 1)
+
+    @eqx.filter_jit
+    def generate(self, prompts: NamedArray, steps: int, key: jax.Array | None = None) -> NamedArray:
+        """The `steps` tokens after each prompt: sampled with `key`, or else the likeliest.
+
+        `prompts` has the axes "batch" and "pos". Each step runs one position, against a cache.
+        """
+        config, prompts = self.config, prompts.rearrange(("batch", "pos"))
+        (Batch, Prompt), lengths = prompts.axes, lengths_of(prompts)
+        if Prompt.size + steps > config.Pos.size:
+            raise ValueError(
+                f"A prompt of {Prompt.size} tokens and {steps} more pass the model's "
+                f"{config.Pos.size} positions. Shorten either."
+            )
+
+        def extend(tokens: NamedArray, cache: Cache, start: NamedArray) -> tuple[NamedArray, Cache]:
+            x = self.embed(tokens, start).rearrange(("batch", "pos", "embed"))
+            return self.h.scan_via(Block.extend)(x, cache, start)
+
+        def step(state: tuple[NamedArray, Cache], i: jax.Array) -> tuple[Any, jax.Array]:
+            logits = self.logits(state[0]).rearrange(("batch", "vocab")).array
+            if key is not None:
+                logits += jax.random.gumbel(jax.random.fold_in(key, i), logits.shape)
+            token = logits.argmax(1)
+            x, cache = extend(jx.named(token[:, None], ("batch", "pos")), state[1], lengths + i)
+            return (x["pos", 0], cache), token
+
+        heads = config.Head.size, config.Embed.size // config.Head.size
+        empty = jnp.zeros((config.Layer.size, Batch.size, Prompt.size + steps, *heads))
+        x, cache = extend(prompts, (empty, empty), 0 * lengths)
+        last = jx.named(x.array[jnp.arange(Batch.size), lengths.array - 1], ("batch", "embed"))
+        return jx.named(jax.lax.scan(step, (last, cache), jnp.arange(steps))[1].T, ("batch", "pos"))
+
+
+def lengths_of(tokens: NamedArray) -> NamedArray:
+    return (tokens != PAD).sum("pos")
+
+
+def padded(texts: Sequence[np.ndarray], length: int) -> NamedArray:
+    """A batch of the tokens of some texts, none of them longer than `length`."""
+    rows = [np.pad(text, (0, length - len(text)), constant_values=PAD) for text in texts]
+    return jx.named(np.stack(rows), ("batch", "pos"))
 
 
 def find(source: str, filename: str) -> Path:
@@ -205,9 +274,12 @@ def load_model(source: str) -> GPT2:
         ) from error
 
 
-def tokenize(source: str, text: str) -> np.ndarray:
-    """The tokens of the whole of `text`, by the tokenizer of that model."""
-    tokenizer = Tokenizer.from_file(find(source, "tokenizer.json")).compile()
+def tokenizer_of(source: str) -> Tokenizer:
+    return Tokenizer.from_file(find(source, "tokenizer.json")).compile()
+
+
+def tokenize(tokenizer: Tokenizer, text: str) -> np.ndarray:
+    """The tokens of the whole of `text`."""
     return np.array(tokenizer.encode(text, padding=None, truncation=None).ids, np.int32)
 
 

@@ -10,6 +10,7 @@ from jaxext import _compat
 from jaxext._compat import Eqn
 from jaxext._compiler import backends, pipeline
 from jaxext._compiler.analysis.residuals import marked
+from jaxext._compiler.analysis.shards import splits
 from jaxext._compiler.autodiff.saving import SAVED
 from jaxext._compiler.ir.nodes import KernelIR, LoadOp, WriteOp
 from jaxext._compiler.ir.printer import first_line
@@ -19,6 +20,7 @@ from jaxext.fusion._decorator import partition
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._regions import Region, plan
 from jaxext.kernels.call import kernel_call_p, kernel_tangent_p, tangent
+from jaxext.kernels.partition import can_split
 from jaxext.loops._jaxprs import Jaxpr, prune, trace
 
 
@@ -110,6 +112,11 @@ def _unsaved_marks(kernel: KernelIR) -> Iterator[SlowPath]:
             yield SlowPath("`checkpoint_name`", line, reason, "Mark a smaller value, or none.")
 
 
+def _splits_itself(kernel: KernelIR) -> bool:
+    """Whether some sharding would be followed. Compiling warns if the actual one is not."""
+    return can_split(kernel) and bool(splits(kernel))
+
+
 class _Explainer:
     def __init__(self, is_sharded: bool) -> None:
         self.is_sharded = is_sharded
@@ -158,8 +165,8 @@ class _Explainer:
             advice = "Compute it outside the kernel, or write it with other operations."
             self.slow.append(SlowPath(error.what, where, reason, advice))
             name, facts = "xla", backends.describe(kernel, "xla")
-        if self.is_sharded:
-            reason = "its arguments are on several devices, so each of those runs all of it"
+        if self.is_sharded and not _splits_itself(kernel):
+            reason = "it cannot split itself among its arguments' devices, so each runs all of it"
             self.slow.append(
                 SlowPath(f"`{kernel.name}`", line, reason, "Call it in `jax.shard_map`.")
             )

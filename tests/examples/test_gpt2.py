@@ -103,6 +103,41 @@ def test_logits_and_gradients(example, folder, state):
     assert_agrees(model.with_remat(policy), state, tokens, heads=2, tolerance=1e-4)
 
 
+def test_padding_changes_no_loss_and_no_gradient(example, folder, state):
+    gpt2, texts = (
+        example("gpt2"),
+        np.split(np.random.default_rng(1).integers(37, size=21), [14, 19]),
+    )
+
+    def plain(state):
+        logits = (jax.nn.log_softmax(plain_logits(state, x[None, :-1], 2)[0]) for x in texts)
+        picked = [y[np.arange(len(y)), x[1:]] for x, y in zip(texts, logits, strict=True)]
+        return -jnp.concatenate(picked).mean()
+
+    expected, wanted = jax.jit(jax.value_and_grad(plain))(state)
+    model, tokens = gpt2.load_model(str(folder)), gpt2.padded(texts, 16)
+    loss, gradient = jax.jit(jax.value_and_grad(gpt2.GPT2.loss))(model, tokens)
+    np.testing.assert_allclose(loss, expected, 1e-5)
+    for name, x in jx.nn.to_state_dict(gradient, "transformer").items():
+        np.testing.assert_allclose(x, wanted[name], 0, 1e-4 * np.abs(wanted[name]).max(), name)
+
+
+def test_generating_with_a_cache_is_as_running_the_whole_text(example, folder, state):
+    gpt2, prompts = example("gpt2"), [np.array([3, 1, 4, 1, 5]), np.array([9]), np.array([2, 6])]
+    model, key = gpt2.load_model(str(folder)), jax.random.key(0)
+    found = np.asarray(model.generate(gpt2.padded(prompts, 6), 7, key).array)
+    texts = np.stack(
+        [np.pad([*x, *y], (0, 6 - len(x))) for x, y in zip(prompts, found, strict=True)]
+    )
+    logits = jax.jit(plain_logits, static_argnums=2)(state, texts, 2)
+    for i in range(7):
+        last = jnp.stack([row[len(x) - 1 + i] for row, x in zip(logits, prompts, strict=True)])
+        expected = jax.random.categorical(jax.random.fold_in(key, i), last)
+        np.testing.assert_array_equal(found[:, i], expected)
+    with pytest.raises(ValueError, match="6 tokens and 15 more pass the model's 20"):
+        model.generate(gpt2.padded(prompts, 6), 15)
+
+
 def test_a_checkpoint_with_no_prefix_in_half_precision(example, folder, state):
     bare = {name.removeprefix("transformer."): x.astype(np.float16) for name, x in state.items()}
     safetensors.numpy.save_file(bare, folder / "model.safetensors")
@@ -120,7 +155,7 @@ def test_fine_tuning(example, folder, state, capsys):
     assert len(rows) == 3 and all(float(memory) <= float(budget) for budget, memory in rows)
 
     gpt2 = example("gpt2")
-    tokens = gpt2.tokenize(f"{folder}/tuned", "w1 w2 w3 w4")
+    tokens = gpt2.tokenize(gpt2.tokenizer_of(f"{folder}/tuned"), "w1 w2 w3 w4")
     tuned = jx.nn.to_state_dict(gpt2.load_model(f"{folder}/tuned"), "transformer")
     logits = jax.jit(plain_logits, static_argnums=2)(tuned, tokens[None], 2)
     assert logits.argmax(-1).tolist() == [[2, 3, 4, 5]]
@@ -130,6 +165,7 @@ def test_fine_tuning(example, folder, state, capsys):
     "more, files, message",
     [
         (["--length", "21"], {}, "--length is 21, but the model takes 20"),
+        (["--prompt", ""], {}, "--prompt has 0 tokens"),
         (["--budget", "lots"], {}, "`memory_budget` must be"),
         ([], {"text.txt": "w1 w2"}, "has 2 tokens, but --length 16 needs 34"),
         ([], {"text.txt": ""}, "text.txt is empty"),
@@ -153,5 +189,6 @@ def test_the_pretrained_model(example):
     gpt2, name = example("gpt2"), "distilbert/distilgpt2"
     model = gpt2.load_model(name).with_remat(jx.ScanCheckpointPolicy(memory_budget="160MiB"))
     state = safetensors.numpy.load_file(gpt2.find(name, "model.safetensors"))
-    loss = assert_agrees(model, state, gpt2.tokenize(name, ENGLISH)[None], heads=12, tolerance=1e-3)
+    tokens = gpt2.tokenize(gpt2.tokenizer_of(name), ENGLISH)
+    loss = assert_agrees(model, state, tokens[None], heads=12, tolerance=1e-3)
     assert 2 < loss < 3.5  # Guessing among the 50,257 tokens gives 10.8.
