@@ -60,8 +60,9 @@ def _stack(axis: Axis, outputs: Sequence[PyTree]) -> PyTree:
 
 
 def _run(
-    steps: Sequence[Step], init: PyTree, axis: Axis, policy: ScanCheckpointPolicy
+    steps: Sequence[Step], init: PyTree, axis: Axis, policy: ScanCheckpointPolicy, given: PyTree
 ) -> tuple[PyTree, PyTree]:
+    """`given` holds the arrays that the steps read."""
     if is_observed():
         with observe() as record:
             record(typical_loop(steps[0], init, axis, policy))
@@ -76,7 +77,7 @@ def _run(
         # Each step keeps what the other fields ask for, and the planner decides the rest.
         others = dataclasses.replace(policy, memory_budget=None, simple=False, prevent_cse=False)
         others = as_policy(False) if others == ScanCheckpointPolicy() else others
-        jaxpr, arrays, skeleton = trace_call(lambda: run(others))
+        jaxpr, arrays, skeleton = trace_call(lambda: run(others), given)
     carries = len(take_arrays(init)[0])
     seeds = [Seed.LOSS if k < carries else Seed.ARGUMENT for k in range(len(jaxpr.out_avals))]
     budget = Budget(f"the loop over {axis.name!r}", policy.memory_budget, seeds)
@@ -128,7 +129,8 @@ class BlockSeq(Layers[M]):
                 lambda carry, i=i: _call_on_slice(fn, sliced, i, self.blocks[i], carry)
                 for i in range(len(self.blocks))
             ]
-            return _run(steps, init, sliced.axis, self.gradient_checkpointing)
+            given = self, init, args, kwargs
+            return _run(steps, init, sliced.axis, self.gradient_checkpointing, given)
 
         return scan
 

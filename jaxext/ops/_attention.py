@@ -33,7 +33,7 @@ class _Extras(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _Tiling:
     """A query sees the keys from `before` positions before its own to `after` after it."""
 
     scale: float
@@ -44,11 +44,11 @@ class _Plan:
     keys: int
 
 
-def _queries(q: Array, *_: object, plan: _Plan) -> BlockSpec:
+def _queries(q: Array, *_: object, plan: _Tiling) -> BlockSpec:
     return BlockSpec((None, plan.queries, None, q.shape[3]), lambda n, head, i: (n, i, head, 0))
 
 
-def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, plan: _Plan) -> PyTree:
+def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, plan: _Tiling) -> PyTree:
     group = q.shape[2] // k.shape[2]
     index = lambda n, head, i: (n, 0, head if group == 1 else head // group, 0)
     keys = BlockSpec((None, k.shape[1], None, k.shape[3]), index)
@@ -77,7 +77,7 @@ def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, plan: _Plan) -> PyT
     num_stages=2,
 )
 def _attend(
-    q: jax.Ref, k: jax.Ref, v: jax.Ref, extras: _Extras, out: jax.Ref, *, plan: _Plan
+    q: jax.Ref, k: jax.Ref, v: jax.Ref, extras: _Extras, out: jax.Ref, *, plan: _Tiling
 ) -> None:
     """Each block of keys updates a running maximum, sum and result.
 
@@ -296,6 +296,6 @@ def attention(
     if isinstance(scale, jax.core.Tracer):
         number("attention", "scale", scale)
     scale = width**-0.5 if scale is None else float(scale)
-    plan = _Plan(scale, *window, home, *_blocks(home, query, keys))
+    plan = _Tiling(scale, *window, home, *_blocks(home, query, keys))
     flat = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
     return _attend(*flat, extras, plan=plan).reshape(query.shape)

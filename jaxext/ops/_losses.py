@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxext.kernels import BlockSpec, kernel, target_of
 from jaxext.ops._blocks import LARGEST_TILE, Home, block_rows, even, fitted, home_of, row_grid, span
@@ -22,10 +23,24 @@ from jaxext.ops._common import (
     wide,
 )
 from jaxext.ops._products import TILES, deep_product
-from jaxext.primitives import cdiv, ds, load
+from jaxext.primitives import cdiv, ds, load, program_id
 
 _REGISTER_CLASSES = 2048
-_ARRAY_ROWS, _FEWEST_ROWS = 2**15, 24
+_ARRAY_ROWS = 2**15
+
+
+class _Sums(NamedTuple):
+    """Over some classes: the greatest logit, the sum of `exp(logit - top)`, the sum of the logits,
+    and the label's logit if it is among them."""
+
+    top: Array
+    total: Array
+    mass: Array
+    found: Array
+
+
+def _finite(top: Array) -> Array:
+    return jnp.where(top == -np.inf, 0, top)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,37 +55,45 @@ class _Loss:
     def counts(self, labels: Int[Array, " rows"]) -> Bool[Array, " rows"]:
         return jnp.ones(labels.shape, bool) if self.ignored is None else labels != self.ignored
 
-    def of(
+    def wanted(self, labels: Int[Array, " rows"]) -> Int[Array, " rows"]:
+        return jnp.where(labels < 0, labels + self.classes, labels)
+
+    def gather(
         self,
         logits_at: Callable[[Array | int], Float[Array, "rows step"]],
         labels: Int[Array, " rows"],
         dtype: np.dtype,
-        picked: Float[Array, " rows"] | None = None,
-    ) -> Float[Array, " rows"]:
-        """Each piece updates a running maximum and sums. The labels' logits may be `picked`."""
-        wanted = jnp.where(labels < 0, labels + self.classes, labels)
+        first: Array | int,
+        count: int,
+    ) -> _Sums:
+        """Each of `count` pieces, from the `first` on, updates a running maximum and sums."""
 
-        def piece(j: Array | int, carry: PyTree) -> PyTree:
-            top, total, mass, found = carry
-            column, exists = (x[None] for x in span(j, self.step, self.classes))
-            logits = logits_at(j)
+        def piece(j: Array | int, carry: _Sums) -> _Sums:
+            column, exists = (x[None] for x in span(first + j, self.step, self.classes))
+            logits = logits_at(first + j)
             shown = jnp.where(exists, logits, -np.inf)
-            new_top = lax.stop_gradient(jnp.maximum(top, shown.max(1)))  # It cancels out.
-            shift = jnp.where(new_top == -np.inf, 0, new_top)
-            total = total * jnp.exp(top - shift) + jnp.exp(shown - shift[:, None]).sum(1)
-            found += logits.sum(1, where=column == wanted[:, None])
-            return new_top, total, mass + logits.sum(1, where=exists), found
+            top = lax.stop_gradient(jnp.maximum(carry.top, shown.max(1)))  # It cancels out.
+            shift = _finite(top)
+            total = carry.total * jnp.exp(carry.top - shift) + jnp.exp(shown - shift[:, None]).sum(
+                1
+            )
+            found = carry.found + logits.sum(1, where=column == self.wanted(labels)[:, None])
+            return _Sums(top, total, carry.mass + logits.sum(1, where=exists), found)
 
         zeros = jnp.zeros(labels.shape, dtype)
-        start, count = (zeros - np.inf, zeros, zeros, zeros), cdiv(self.classes, self.step)
-        top, total, mass, found = lax.fori_loop(0, count, piece, start) if count else start
-        if picked is None:
-            picked = jnp.where((wanted >= 0) & (wanted < self.classes), found, np.nan)
-        gap = top - picked
+        start = _Sums(zeros - np.inf, zeros, zeros, zeros)
+        return lax.fori_loop(0, count, piece, start) if count else start
+
+    def of(self, sums: _Sums, labels: Int[Array, " rows"]) -> Float[Array, " rows"]:
+        gap = sums.top - sums.found
         if self.smoothing:
-            spread = self.smoothing * (top - mass / self.classes)
+            spread = self.smoothing * (sums.top - sums.mass / self.classes)
             gap = spread if self.smoothing == 1 else (1 - self.smoothing) * gap + spread
-        return jnp.where(self.counts(labels), jnp.log(total) + gap, 0)
+        return jnp.where(self.counts(labels), jnp.log(sums.total) + gap, 0)
+
+    @property
+    def pieces(self) -> int:
+        return cdiv(self.classes, self.step)
 
 
 def _loss(
@@ -105,7 +128,8 @@ def _cross_entropy(
 
     label = labels[...]
     picked = load(logits, (jnp.arange(block), label), mask=loss.counts(label))
-    out[...] = loss.of(logits_at, label, out.dtype, picked.astype(out.dtype))
+    found = loss.gather(logits_at, label, out.dtype, 0, loss.pieces)
+    out[...] = loss.of(found._replace(found=picked.astype(out.dtype)), label)
 
 
 @compiled("ignore_index", "label_smoothing")
@@ -132,24 +156,32 @@ def cross_entropy(
 
 
 @kernel(
-    out_shape=lambda x, labels, *_, **__: sums(labels.shape, x.dtype),
-    grid=row_grid,
-    in_specs=lambda x, *_, **static: [_rows(x, **static), _labels(**static), None, None],
-    out_specs=_labels,
+    out_shape=lambda x, *_, groups, **__: _Sums(*[sums((groups, len(x)), x.dtype)] * 4),
+    grid=lambda x, *_, groups, block, **__: (groups, cdiv(len(x), block)),
+    in_specs=lambda x, *_, block, **__: [
+        BlockSpec((block, x.shape[1]), lambda group, i: (i, 0)),
+        BlockSpec((block,), lambda group, i: i),
+        None,
+        None,
+    ],
+    out_specs=lambda *_, block, **__: BlockSpec((None, block), lambda group, i: (group, i)),
     num_warps=8,
     num_stages=2,
 )
-def _linear_cross_entropy(
+def _linear_sums(
     x: jax.Ref,
     labels: jax.Ref,
     weight: jax.Ref,
     bias: jax.Ref | None,
-    out: jax.Ref,
+    out: tuple[jax.Ref, ...],
     *,
     loss: _Loss,
     home: Home,
     block: int,
+    groups: int,
 ) -> None:
+    """A program takes a block of rows and a group of classes, so gradients share out well."""
+
     def logits_at(j: Array | int) -> Array:
         columns, exists = ds(j * loss.step, loss.step), span(j, loss.step, loss.classes)[1]
         logits = deep_product(x, weight, (slice(None), None), (columns, exists), home)
@@ -157,7 +189,10 @@ def _linear_cross_entropy(
             return logits
         return logits + load(bias, columns, mask=exists).astype(wide(x.dtype))[None]
 
-    out[...] = loss.of(logits_at, labels[...], out.dtype)
+    count = cdiv(loss.pieces, groups)
+    found = loss.gather(logits_at, labels[...], wide(x.dtype), program_id(0) * count, count)
+    for ref, value in zip(out, found, strict=True):
+        ref[...] = value
 
 
 @compiled("ignore_index", "label_smoothing")
@@ -183,9 +218,14 @@ def linear_cross_entropy(
         step = even(classes, LARGEST_TILE // max(block, len(weight)))
     else:
         block, step, _ = TILES[home]
-        while block > _FEWEST_ROWS and cdiv(len(rows), block) < target_of(x).processors:
-            block //= 2
+        block = even(len(rows), block) if home == "cache" else block
     loss = _loss(op, labels, classes, step, ignore_index, label_smoothing)
-    arrays = rows, signed(labels.ravel()), weight.astype(dtype), bias
-    out = _linear_cross_entropy(*arrays, loss=loss, home=home, block=fitted(rows, block))
-    return out.reshape(labels.shape)
+    groups, ids = 1, signed(labels.ravel())
+    if home != "arrays" and classes:
+        groups = cdiv(loss.pieces, cdiv(loss.pieces, target_of(x).processors))
+    static = dict(loss=loss, home=home, block=fitted(rows, block), groups=groups)
+    parts = _linear_sums(rows, ids, weight.astype(dtype), bias, **static)
+    top, wanted = lax.stop_gradient(parts.top.max(0)), loss.wanted(ids)
+    total = (parts.total * jnp.exp(lax.stop_gradient(parts.top) - _finite(top)[None])).sum(0)
+    found = jnp.where((wanted >= 0) & (wanted < classes), parts.found.sum(0), np.nan)
+    return loss.of(_Sums(top, total, parts.mass.sum(0), found), ids).reshape(labels.shape)

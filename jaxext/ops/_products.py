@@ -6,13 +6,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxext.kernels import kernel
+from jaxext.kernels import kernel, target_of
 from jaxext.ops._blocks import LARGEST_TILE, Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, signed, sums, wide
 from jaxext.primitives import atomic_add, cdiv, ds, load, program_id
 
 #: The rows, columns and depth of one product.
 TILES = {"cache": (192, 256, 1024), "registers": (64, 64, 32)}
+_FEWEST_COLUMNS = 64
 
 #: An index along one axis, and which of its positions exist if not all do.
 Lines = tuple[object, Array | None]
@@ -102,7 +103,11 @@ def grouped_matmul(
         most = min(LARGEST_TILE // x.shape[1], 2**13)
         tile = even(rows, min(cdiv(rows, count), most)), even(width, most)
     else:
-        tile = min(TILES[home][0], rows), min(TILES[home][1], width)
+        height, most, _ = TILES[home]
+        # Programs of different columns add to different cells of the weights' gradient.
+        while most > _FEWEST_COLUMNS and 8 * cdiv(width, most) < target_of(x).processors:
+            most //= 2
+        tile = min(height, rows), min(most, width)
 
     add = lambda a, b: a + jnp.minimum(b, rows - a)  # No sum may wrap around.
     sizes = jnp.clip(signed(sizes), 0, rows).astype(np.int32)

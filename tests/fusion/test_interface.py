@@ -138,11 +138,16 @@ def test_names_and_pickles():
     assert pickle.loads(pickle.dumps(jx.fuse(Cell(Y[:2], abs))))(Y).shape == Y.shape
 
 
-@pytest.mark.parametrize("backend", ["cpu", "debug", "xla", "triton"])
+@pytest.mark.parametrize("backend", ["cpu", "debug", "xla"])
 def test_back_ends(backend):
     f = jx.fuse(backend=backend)(swings)
     assert_same(f(RATE, Y), swings(RATE, Y))
     assert ("jaxext_kernel" in text_of(f, RATE, Y)) == (backend == "cpu")
+
+
+def test_triton_is_refused_on_a_cpu_as_it_is_for_a_kernel():
+    with pytest.raises(Exception, match="`triton` back end"):
+        jx.fuse(backend="triton")(swings)(RATE, Y)
 
 
 def test_without_jit_it_is_plain_python():

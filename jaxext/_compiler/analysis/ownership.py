@@ -127,7 +127,7 @@ def _tells(key: Variable, coordinates: Sequence[Coordinate | None]) -> bool:
     return span < step and (not modulus or step * (last - first) + span < modulus)
 
 
-def _told(keys: Sequence[Value], places: Sequence[Place]) -> list[bool]:
+def told(keys: Sequence[Value], places: Sequence[Place]) -> list[bool]:
     """For each key, whether a cell that any of these places touches shows its value."""
     dimensions = list(zip(*map(_coordinates, places), strict=True)) if keys else []
     return [any(_tells(key, coordinates) for coordinates in dimensions) for key in keys]
@@ -137,8 +137,8 @@ def owned_axes(kernel: KernelIR, buffer: Buffer) -> set[int]:
     """The grid axes along which different programs never touch the same cell of a buffer."""
     if buffer not in kernel.owned:
         places = [op.place for op, _ in kernel.uses[buffer]]
-        told = _told(kernel.body.params, places)
-        axes = (a for a, n in enumerate(kernel.grid) if n <= 1 or not places or told[a])
+        shown = told(kernel.body.params, places)
+        axes = (a for a, n in enumerate(kernel.grid) if n <= 1 or not places or shown[a])
         kernel.owned[buffer] = frozenset(axes)
     return set(kernel.owned[buffer])
 
@@ -193,7 +193,7 @@ def _counters(kernel: KernelIR, buffer: Buffer, parents: Sequence[ControlOp]) ->
 def touches_once(kernel: KernelIR, use: Use) -> bool:
     """Whether an operation, over all programs and iterations, touches no cell twice."""
     place = use.op.place
-    return lanes_differ(place) and all(_told(_counters(kernel, place.buffer, use.parents), [place]))
+    return lanes_differ(place) and all(told(_counters(kernel, place.buffer, use.parents), [place]))
 
 
 def apart(a: Place, b: Place) -> bool:

@@ -22,6 +22,7 @@ from jaxext._compiler.ir.printer import to_text
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.dce import slice_outputs
+from jaxext._compiler.passes.destinations import split_destinations
 from jaxext._compiler.passes.dynamic_grid import cycle_programs
 from jaxext._compiler.passes.serialize import serialize
 from jaxext._compiler.passes.shard import shard
@@ -206,6 +207,31 @@ def _(x, out):
 @sample(p.hold_in_registers, floats(9, 4), floats(4))
 def _(x, out):
     lax.fori_loop(0, 9, lambda i, _: jx.store(out, ..., out[...] + x[i]), None)
+
+
+@sample(p.gather_programs, floats(64), grid=64)
+def _(x, out):
+    out[pid(0)] = -x[pid(0)]
+
+
+@sample(p.update_plainly, floats(4), grid=4)
+def _(x, out):
+    jx.atomic_max(out, pid(0), x[pid(0)])
+
+
+@sample(p.poison_sums, floats(8), floats())
+def _(x, out):
+    out[...] = jx.load(x, x[:4].astype(np.int32)).sum()
+
+
+@sample(p.resolve_recalls, floats(4))
+def _(x, out):
+    out[...] = jnp.sin(jx.checkpoint_name(jnp.exp(x[...]), "kept"))
+
+
+@sample(split_destinations, floats(8), floats(4096), grid=8, arguments=lambda k: [2])
+def _(x, out):
+    jx.atomic_add(out, (1000 * x[pid(0)]).astype(np.int32), 1.0)
 
 
 @sample(p.log_prints, floats(), ())

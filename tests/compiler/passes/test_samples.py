@@ -15,6 +15,8 @@ from jaxext._compiler.ir.source import Unsupported
 from tests.compiler.passes.samples import EXPECTED, SAMPLES, floats, import_kernel
 
 PASSES = {x for found in vars(pipeline).values() for x in getattr(found, "passes", ())}
+KEEP_VALUES = {x.__name__ for x in pipeline.CPU_PROGRAMS.passes} - {"check_dtypes"}
+KEEP_VALUES |= {"gather_programs", "poison_sums", "split_destinations", "update_plainly"}
 
 
 def test_every_pass_has_a_sample():
@@ -30,7 +32,7 @@ def test_before_and_after(name):
     assert sample.text() == (EXPECTED / f"{name}.ir").read_text()
 
 
-@pytest.mark.parametrize("name", sorted({x.__name__ for x in pipeline.CPU_PROGRAMS.passes[1:]}))
+@pytest.mark.parametrize("name", sorted(KEEP_VALUES))
 def test_the_values_stay(name):
     before, apply = SAMPLES[name]()
     after, (x,) = apply(before), before.inputs

@@ -9,21 +9,22 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compiler.backends.cpu import jit, module, report, runtime, target
+from jaxext._compiler.backends.cpu.stages import stages
 from jaxext._compiler.backends.protocol import Facts
-from jaxext._compiler.ir.nodes import KernelIR
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
 
 
 @_compat.weakref_lru_cache
-def _write(kernel: KernelIR, cores: int) -> module.LLVMModule:
-    return module.write(
-        dataclasses.replace(kernel), target.host(), cores
-    )  # It must not pin its key.
+def _write(kernel: KernelIR, cores: int) -> list[module.LLVMModule]:
+    unpinned = dataclasses.replace(kernel)  # The result must not keep its key alive.
+    return [module.write(stage, target.host()) for stage in stages(unpinned, cores)]
 
 
-def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
-    runtime.api_version()
-    code = _write(kernel, target.threads())
-    results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in kernel.outputs]
+def _call(
+    code: module.LLVMModule, arrays: Sequence[Array], types: Sequence[Buffer]
+) -> Sequence[Array]:
+    kernel = code.stage.programs
+    results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in types]
     call = jax.ffi.ffi_call(
         jit.TARGET,
         [*results, jax.ShapeDtypeStruct((code.workspace,), np.uint8)],
@@ -32,11 +33,24 @@ def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
             kernel.inputs.index(b): k for k, b in enumerate(kernel.outputs) if b in kernel.inputs
         },
     )
-    return list(call(*arrays, code=jit.register(code.text))[:-1])
+    return call(*arrays, code=jit.register(code.text))[:-1]
+
+
+def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
+    runtime.api_version()
+    modules = _write(kernel, target.threads())
+    whole = modules[0].stage.whole
+    given = dict(zip(whole.inputs, arrays, strict=True))
+    types = dict(zip(whole.outputs, kernel.outputs, strict=True))  # Passes keep only the bytes.
+    for code in modules:
+        part = code.stage.programs
+        found = _call(code, [given[b] for b in part.inputs], [types[b] for b in part.outputs])
+        given.update(zip(part.outputs, found, strict=True))
+    return [given[buffer] for buffer in whole.outputs]
 
 
 def source(kernel: KernelIR) -> str:
-    return _write(kernel, target.threads()).text
+    return "\n".join(code.text for code in _write(kernel, target.threads()))
 
 
 def describe(kernel: KernelIR) -> Facts:

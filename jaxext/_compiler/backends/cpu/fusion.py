@@ -4,10 +4,11 @@ Their common values then stay in registers, and one's arithmetic hides another's
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.costs import own_cost
+from jaxext._compiler.analysis.costs import own_cost, vector_axis
+from jaxext._compiler.backends.cpu.asm import Reg, index
 from jaxext._compiler.backends.cpu.plan import TilePlan
 from jaxext._compiler.ir.nodes import (
     AtomicOp,
@@ -18,6 +19,7 @@ from jaxext._compiler.ir.nodes import (
     MapOp,
     MemoryOp,
     Op,
+    Place,
     StoreOp,
     Value,
     ViewOp,
@@ -33,6 +35,18 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def lanes_of(op: Op) -> tuple[int, ...]:
     return op.place.access.shape if isinstance(op, MemoryOp) else op.result.shape
+
+
+def unsqueezed(op: Op, position: Sequence[Reg]) -> list[Reg]:
+    """A position in the `squeezed` lanes of an operation, as one in its own."""
+    rest = iter(position)
+    return [index(0) if n == 1 else next(rest) for n in lanes_of(op)]
+
+
+def is_by_rows(place: Place) -> bool:
+    """Whether its indices and its mask stay the same along each vector."""
+    axis = vector_axis(place.access.shape)
+    return axis >= 0 and not any(x.shape and x.shape[axis] > 1 for x in place.operands)
 
 
 def in_lane_order(op: Op) -> bool:

@@ -17,8 +17,8 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from jaxext._compiler.backends.cpu import layouts, printing, runtime
-from jaxext._compiler.backends.cpu.target import Target, host
+from jaxext._compiler.backends.cpu import cache, layouts, printing, runtime
+from jaxext._compiler.backends.cpu.target import Processor, host
 
 #: The name is all that XLA shows to a process that lacks the handler, so it says what to do.
 TARGET = "jaxext_kernel__to_load_it_import_jaxext_after_serialize_executable_or_use_jax_export"
@@ -27,7 +27,7 @@ _lock = threading.RLock()
 _entries: dict[str, layouts.Entry] = {}
 
 
-def optimize(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+def optimize(text: str, target: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     machine = target.machine()
     module = llvm.parse_assembly(text, llvm.create_context())  # A context never frees a constant.
     module.data_layout = str(machine.target_data)
@@ -44,9 +44,12 @@ def optimize(text: str, target: Target) -> tuple[llvm.ModuleRef, llvm.TargetMach
 
 
 def _link(engine: llvm.ExecutionEngine, text: str) -> None:
-    module, machine = optimize(text, host())
-    with module, machine:
-        engine.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
+    def compile_() -> bytes:
+        module, machine = optimize(text, host())
+        with module, machine:
+            return machine.emit_object(module)
+
+    engine.add_object_file(llvm.ObjectFileRef.from_data(cache.cached(text, host(), compile_)))
     engine.finalize_object()
 
 

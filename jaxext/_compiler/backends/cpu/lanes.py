@@ -10,7 +10,7 @@ from jaxext._compiler.backends.cpu import arithmetic
 from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
 from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
 from jaxext._compiler.backends.cpu.plan import FusibleOp
-from jaxext._compiler.backends.cpu.prefetch import prefetch
+from jaxext._compiler.backends.cpu.prefetch import INDICES_AHEAD, prefetch
 from jaxext._compiler.ir.nodes import (
     Buffer,
     ConstOp,
@@ -35,6 +35,7 @@ class Evaluator:
 
     def __init__(self, f: Function, constants: list[str], inputs: Sequence[Buffer]) -> None:
         self.f, self.constants, self.inputs = f, constants, inputs
+        self.ahead = INDICES_AHEAD  # How far prefetching looks down a list. 0 turns it off.
         self.homes: dict[Value, Reg | Tile] = {}
         self.buffers: dict[Buffer, Reg] = {}
         self.layouts: dict[Buffer, tuple[int, ...]] = {}  # The strides, where not row-major.

@@ -1,42 +1,39 @@
 """Write the LLVM module of a kernel: its programs, and the tasks around them.
 
-A call has three phases: clear the outputs, run the programs, merge the private accumulators. Its
-last result is a workspace, which holds each thread's arena and then each part's accumulators.
+A call has three phases: clear the outputs and their private copies, run the programs, and merge the
+copies. Its last result is a workspace, which holds each thread's arena and then those copies.
 """
 
 import dataclasses
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.lanes import Lanes, choose_lanes
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import arithmetic, runtime
 from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
-from jaxext._compiler.backends.cpu.cells import Cells
+from jaxext._compiler.backends.cpu.cells import Cells, row_major
 from jaxext._compiler.backends.cpu.program import Program, clear
-from jaxext._compiler.backends.cpu.schedule import Schedule, schedule
-from jaxext._compiler.backends.cpu.target import Target
-from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.backends.cpu.schedule import Schedule
+from jaxext._compiler.backends.cpu.stages import Stage
+from jaxext._compiler.backends.cpu.target import Processor
+from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.verify import verify
-from jaxext._compiler.passes.vectorize import vectorize
 from jaxext.primitives.functional import identity_of
 
 _PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 2**12, 2**21, 14
 
+#: Takes the function of an accumulator, its cells, and the same cells of a copy.
+_Update = Callable[[str, Cells, Cells], None]
+
 
 @dataclasses.dataclass(frozen=True)
 class LLVMModule:
-    """`programs` is the kernel before its programs became lanes."""
-
     text: str
     workspace: int
-    programs: KernelIR
-    lanes: Lanes | str
-    schedule: Schedule
-    cores: int
+    stage: Stage
 
 
 def _rounded(nbytes: int) -> int:
@@ -44,7 +41,7 @@ def _rounded(nbytes: int) -> int:
 
 
 class _ModuleWriter:
-    def __init__(self, plan: Schedule, target: Target) -> None:
+    def __init__(self, plan: Schedule, target: Processor) -> None:
         self.plan, self.kernel, self.target = plan, plan.kernel, target
         self.declarations: dict[str, None] = {}
         self.constants: list[str] = []
@@ -65,10 +62,10 @@ class _ModuleWriter:
         self.arena = _rounded(arena)
         threads = min(self.plan.threads, max(MAX_LOCAL_BYTES // max(arena, 1), 1))
         self.offsets, size = {}, threads * self.arena
-        for buffer in self.plan.private:
+        for buffer, copies in self.plan.private.items():
             self.offsets[buffer] = size
-            size += (self.plan.parts - 1) * _rounded(buffer.nbytes)
-        ends = [threads if self.cleared else 0]
+            size += (copies.count - 1) * _rounded(buffer.nbytes)
+        ends = [threads if self.cleared or self.plan.private else 0]
         ends += [ends[0] + self.plan.parts]
         ends += [ends[1] + (threads if self.plan.private else 0)]
         functions = [programs, self._prepare(size), self._task(ends)]
@@ -95,7 +92,7 @@ class _ModuleWriter:
         )
         final = pipeline.CPU_LOOPS(self.kernel)
         verify(final)
-        program = Program(f, final, pointers, self.constants, self.target)
+        program = Program(f, final, pointers, self.constants, self.target, self.plan.shares)
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
         return f, program.arena.size
 
@@ -112,8 +109,14 @@ class _ModuleWriter:
         return self._shifted(f, pointer, f.binary("and", f.scale(address, -1), index(boundary - 1)))
 
     def _prepare(self, workspace: int) -> Function:
-        """Ask Linux for huge pages. A fresh result otherwise spends most of its time in faults."""
-        f = Function("internal void @prepare(ptr %table)", self.declarations, self.target)
+        """Check what the schedule takes for granted, and ask Linux for huge pages.
+
+        A fresh result otherwise spends most of its time in faults.
+        """
+        header = "internal void @prepare(ptr %table, ptr %threads)"
+        f = Function(header, self.declarations, self.target)
+        for buffer in self.plan.rising:
+            self._one_thread_unless_rising(f, buffer)
         sizes = {
             self.slots[b]: b.nbytes for b in self.kernel.outputs if b not in self.kernel.inputs
         }
@@ -123,6 +126,22 @@ class _ModuleWriter:
                 length = index((nbytes - _PAGE) // _PAGE * _PAGE)
                 f.call("madvise", index(0, "i32"), start, length, index(_MADV_HUGEPAGE, "i32"))
         return f
+
+    def _one_thread_unless_rising(self, f: Function, buffer: Buffer) -> None:
+        start = self._pointer(f, self.slots[buffer])
+        entry = lambda i: Cells(f, start, buffer.dtype, i).load()
+
+        def check(low: Reg, high: Reg) -> None:
+            f.branch(
+                f.every(f.compare("icmp sle", low, high)),
+                lambda: None,
+                lambda: f.do("store i64 1, ptr %threads"),
+                likely=True,
+            )
+
+        check(literal(0, buffer.dtype), entry(index(0)))
+        pair = lambda i: check(entry(i), entry(f.add(i, index(1))))
+        self._sweep(f, index(0), index(buffer.size - 1), pair)
 
     def _task(self, ends: list[int]) -> Function:
         f = Function(
@@ -140,48 +159,53 @@ class _ModuleWriter:
             shift = f.scale(f.add(part, index(-1)), _rounded(buffer.nbytes))
             return self._shifted(f, workspace, f.add(shift, index(self.offsets[buffer])))
 
+        def each_copy(share: Reg, shares: int, update: _Update) -> None:
+            for buffer, copies in self.plan.private.items():
+
+                def sweep(number: Reg, b: Buffer = buffer, fn: str = copies.fn) -> None:
+                    own, (low, high) = copy(b, number), _share(f, b.size, share, shares)
+                    cells = lambda i: (Cells(f, x, b.dtype, i) for x in (pointers[b], own))
+                    self._sweep(f, low, high, lambda i: update(fn, *cells(i)))
+
+                f.between(index(1), index(copies.count), sweep)
+
+        def reset(fn: str, _: Cells, own: Cells) -> None:
+            own.store(literal(identity_of(fn, own.dtype), own.dtype))
+
+        def add(fn: str, total: Cells, own: Cells) -> None:
+            total.update(own.load(), lambda *xs: arithmetic.apply(f, fn, xs, own.dtype, own.dtype))
+
         def clear_outputs() -> None:
             for buffer in self.cleared:
                 low, high = _share(f, buffer.nbytes, ticket, ends[0])
                 clear(f, self._shifted(f, pointers[buffer], low), f.binary("sub", high, low))
+            each_copy(ticket, ends[0], reset)
 
         def run() -> None:
-            part = f.add(ticket, index(-ends[0]))
-            later, args = f.compare("icmp sgt", part, index(0)), dict(pointers)
-            for buffer, fn in self.plan.private.items():
-                own, identity = (
-                    copy(buffer, part),
-                    literal(identity_of(fn, buffer.dtype), buffer.dtype),
-                )
-                reset = lambda i, own=own, b=buffer, x=identity: Cells(f, own, b.dtype, i).store(x)
-                f.branch(
-                    later,
-                    lambda b=buffer, reset=reset: self._sweep(f, index(0), index(b.size), reset),
-                )
-                args[buffer] = f.select(later, own, pointers[buffer])
-            arena = self._shifted(f, workspace, f.scale(Reg("%thread", "i64"), self.arena))
-            operands = [
-                arena,
-                *_share(f, self.kernel.programs, part, self.plan.parts),
-                *args.values(),
+            part, cuts, args = f.add(ticket, index(-ends[0])), self.plan.cuts, dict(pointers)
+            strides = zip(cuts, row_major(cuts), strict=True)
+            pieces = [
+                f.binary("urem", f.binary("udiv", part, index(s)), index(n)) for n, s in strides
             ]
-            f.do(f"call void @programs({', '.join(map(str, operands))})")
+            for buffer, copies in self.plan.private.items():
+                number = index(0)
+                for axis in copies.axes:
+                    number = f.add(f.scale(number, cuts[axis]), pieces[axis])
+                is_later = f.compare("icmp sgt", number, index(0))
+                args[buffer] = f.select(is_later, copy(buffer, number), pointers[buffer])
+            arena = self._shifted(f, workspace, f.scale(Reg("%thread", "i64"), self.arena))
+
+            def programs(*span: Reg) -> None:
+                f.do(f"call void @programs({', '.join(map(str, [arena, *span, *args.values()]))})")
+
+            if cuts:
+                _box(f, list(zip(self.kernel.grid, cuts, pieces, strict=True)), index(0), programs)
+            else:
+                programs(*_share(f, self.kernel.programs, part, self.plan.parts))
 
         def merge() -> None:
-            for buffer, fn in self.plan.private.items():
-                span = _share(f, buffer.size, f.add(ticket, index(-ends[1])), ends[2] - ends[1])
-
-                def add(
-                    part: Reg, b: Buffer = buffer, fn: str = fn, span: list[Reg] = span
-                ) -> None:
-                    own = copy(b, part)
-                    combine = lambda x, y: arithmetic.apply(f, fn, [x, y], b.dtype, b.dtype)
-                    step = lambda i: Cells(f, pointers[b], b.dtype, i).update(
-                        Cells(f, own, b.dtype, i).load(), combine
-                    )
-                    self._sweep(f, span[0], span[1], step)
-
-                f.between(index(1), index(self.plan.parts), add)
+            if self.plan.private:
+                each_copy(f.add(ticket, index(-ends[1])), ends[2] - ends[1], add)
 
         before = lambda phase: f.compare("icmp slt", ticket, index(ends[phase]))
         f.branch(before(0), clear_outputs, lambda: f.branch(before(1), run, merge))
@@ -204,13 +228,29 @@ def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
     return [f.add(f.scale(k, size), f.intrinsic("smin", k, index(rest))) for k in edges]
 
 
-def write(kernel: KernelIR, target: Target, cores: int) -> LLVMModule:
-    programs = pipeline.CPU_PROGRAMS(kernel)
-    lanes = choose_lanes(programs)
-    kernel = programs if isinstance(lanes, str) else pipeline.CPU_LANES(vectorize(programs, lanes))
-    kernel = pipeline.CPU_VECTORS(kernel)
-    values = [x for op in kernel.ops for x in op.results]
+def _box(
+    f: Function, axes: Sequence[tuple[int, int, Reg]], row: Reg, run: Callable[[Reg, Reg], None]
+) -> None:
+    """Run the ranges of programs in a box. Each axis has a length, a number of pieces, and a piece.
+
+    A piece is a run from each end of its axis, which evens out work that grows along the axis.
+    """
+    (length, count, piece), *inner = axes
+
+    def half(which: Reg) -> None:
+        mirror = f.add(f.scale(piece, -1), index(2 * count - 1))
+        number = f.select(f.compare("icmp eq", which, index(0)), piece, mirror)
+        low, high = (f.add(f.scale(row, length), x) for x in _share(f, length, number, 2 * count))
+        if inner:
+            f.between(low, high, lambda at: _box(f, inner, at, run))
+        else:
+            run(low, high)
+
+    f.times(2, half)
+
+
+def write(stage: Stage, target: Processor) -> LLVMModule:
+    values = [x for op in stage.schedule.kernel.ops for x in op.results]
     if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
         raise Unsupported("float16 on a processor without F16C")
-    plan = schedule(kernel, cores)
-    return LLVMModule(*_ModuleWriter(plan, target).module(), programs, lanes, plan, cores)
+    return LLVMModule(*_ModuleWriter(stage.schedule, target).module(), stage)

@@ -9,9 +9,12 @@ from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, li
 from jaxext._compiler.backends.cpu.cells import Tile
 from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
 from jaxext._compiler.backends.cpu.plan import TilePlan, crossed_axis
-from jaxext._compiler.backends.cpu.target import Target
+from jaxext._compiler.backends.cpu.target import Processor
 from jaxext._compiler.ir.nodes import DotOp, ReduceOp, Value
 from jaxext.primitives.functional import identity_of
+
+#: Calls its argument for each vector of one row.
+Sweep = Callable[[Callable[[Position], object]], object]
 
 
 def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -25,7 +28,9 @@ def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
 
 
 class Nests:
-    def __init__(self, f: Function, evaluator: Evaluator, plan: TilePlan, target: Target) -> None:
+    def __init__(
+        self, f: Function, evaluator: Evaluator, plan: TilePlan, target: Processor
+    ) -> None:
         self.f, self.evaluator, self.plan, self.target = f, evaluator, plan, target
 
     def steps(
@@ -83,19 +88,28 @@ class Nests:
         wide: int = 1,
     ) -> None:
         """Call `body(position)` for vectors that cover a shape."""
+        self.rows(shape, lambda position, sweep: sweep(body), cost, axis, wide)
+
+    def rows(
+        self,
+        shape: Sequence[int],
+        row: Callable[[Position, Sweep], object],
+        cost: int = 1,
+        axis: int | None = None,
+        wide: int = 1,
+    ) -> None:
+        """Call `row(position, sweep)` for each row along the vector axis."""
         axis, lanes = vector_axis(shape) if axis is None else axis, self.target.lanes
         outer, origin = [a for a in range(len(shape)) if a != axis], [index(0)] * len(shape)
-        with self.f.scope():
-            if axis < 0:
-                self.loops(shape, outer, origin, body)
-            elif math.prod(shape):
-                widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
-                self.loops(
-                    shape,
-                    outer,
-                    origin,
-                    lambda p: self.along(shape[axis], axis, p, widths, body, unroll),
-                )
+        widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
+
+        def start(p: Position) -> None:
+            along = lambda body: self.along(shape[axis], axis, p, widths, body, unroll)
+            row(p, along if axis >= 0 else lambda body: body(p))
+
+        if axis < 0 or math.prod(shape):
+            with self.f.scope():
+                self.loops(shape, outer, origin, start)
 
     def fill(self, tile: Tile, x: Value, defining: bool = False) -> None:
         """Write `x` to a tile. If `defining`, it is being computed for the first time."""

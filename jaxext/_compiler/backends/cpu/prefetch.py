@@ -4,17 +4,30 @@ The processor follows one steady stream well. It does not follow a list of indic
 bursts of a program that loads its block and then computes.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeGuard
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.backends.cpu import arithmetic
 from jaxext._compiler.backends.cpu.asm import Function, Reg, index
 from jaxext._compiler.backends.cpu.cells import Cells, row_major
-from jaxext._compiler.ir.nodes import Buffer, LoadOp, MemoryOp, Place, Value, ViewOp
+from jaxext._compiler.ir.nodes import (
+    Buffer,
+    IotaOp,
+    LoadOp,
+    MapOp,
+    MemoryOp,
+    Op,
+    Place,
+    Value,
+    ViewOp,
+)
 from jaxext.primitives.access import Dim
 
 _LARGE_BYTES = 2**21
-_INDICES_AHEAD = 16
+INDICES_AHEAD = 16
+_LONGEST_FORMULA = 40
 _BYTES_AHEAD = 2**10
 _LARGEST_BLOCK = 2**14
 
@@ -25,34 +38,77 @@ class LaneEvaluator(Protocol):
     f: Function
     inputs: Sequence[Buffer]
     buffers: dict[Buffer, Reg]
+    ahead: int
 
     def value(self, x: Value, position: Sequence[Reg]) -> Reg: ...
 
     def affine(self, dim: Dim, position: Sequence[Reg]) -> Reg: ...
 
 
-def _upcoming(evaluator: LaneEvaluator, x: Value, position: Sequence[Reg]) -> Reg | None:
-    """If `x` is read from a list of indices, the entry a little further on in that list."""
-    f, position = (
-        evaluator.f,
-        [p if n > 1 else index(0) for p, n in zip(position, x.shape, strict=False)],
-    )
-    if isinstance(view := x.op, ViewOp):
-        inner = [evaluator.affine(dim, position) for dim in view.access.dims]
-        return _upcoming(evaluator, view.x, inner)
-    if (
-        not isinstance(op := x.op, LoadOp)
-        or len(op.place.buffer.shape) != 1
-        or any(y.size > 1 for y in op.place.indices)
-    ):
-        return None
-    buffer, at = op.place.buffer, evaluator.affine(op.place.access.dims[0], position)
-    for y in op.place.indices:
-        at = f.add(at, f.resize(evaluator.value(y, position), "i64"))
-    if not at.uniform or buffer not in evaluator.inputs:
-        return None
-    at = f.intrinsic("umin", f.add(at, index(_INDICES_AHEAD)), index(buffer.size - 1))
-    return Cells(f, evaluator.buffers[buffer], x.dtype, at).load()
+def _is_list(evaluator: LaneEvaluator, op: Op | None) -> TypeGuard[LoadOp]:
+    """Whether it reads a window of a long input, of any rank."""
+    if not isinstance(op, LoadOp) or op.place.buffer not in evaluator.inputs:
+        return False
+    return op.place.buffer.size > 4 * INDICES_AHEAD and all(x.size == 1 for x in op.place.indices)
+
+
+def _formula(evaluator: LaneEvaluator, x: Value) -> set[Value]:
+    """The values on the way from lists to `x`. None, if it needs another tile or is long."""
+    found: set[Value] = set()
+    seen: set[Value] = set()
+
+    def is_known(x: Value) -> bool:
+        if x in seen:
+            return True
+        if _is_list(evaluator, x.op):
+            found.add(x)
+        elif isinstance(x.op, MapOp | ViewOp) and len(seen) < _LONGEST_FORMULA:
+            seen.add(x)
+            if not all(map(is_known, x.op.args)):
+                return False
+            found.update([] if found.isdisjoint(x.op.args) else [x])
+        else:
+            return x.size == 1 or isinstance(x.op, IotaOp)
+        return True
+
+    return found if is_known(x) else set()
+
+
+def upcoming(evaluator: LaneEvaluator, x: Value, position: Sequence[Reg]) -> Reg | None:
+    """If `x` is computed from the entries of lists, its value a little further on in them."""
+    f, formula = evaluator.f, _formula(evaluator, x)
+
+    @functools.cache
+    def later(x: Value, position: tuple[Reg, ...]) -> Reg:
+        position = tuple(p if n > 1 else index(0) for p, n in zip(position, x.shape, strict=False))
+        if x not in formula:
+            return evaluator.value(x, position)
+        if isinstance(op := x.op, ViewOp):
+            return later(op.x, tuple(evaluator.affine(dim, position) for dim in op.access.dims))
+        if isinstance(op, MapOp):
+            args = [later(arg, position) for arg in op.args]
+            return arithmetic.apply(f, op.fn, args, op.args[-1].dtype, x.dtype)
+        assert isinstance(op, LoadOp)
+        place, buffer = op.place, op.place.buffer
+        operands = place.access.spread([evaluator.value(y, position) for y in place.indices])
+        at = f.add(_cell(evaluator, place, position, operands), index(evaluator.ahead))
+        at = f.intrinsic("umin", at._replace(step=0), index(buffer.size - 1))
+        return Cells(f, evaluator.buffers[buffer], x.dtype, at).load()
+
+    is_uniform = all(p.uniform or n == 1 for p, n in zip(position, x.shape, strict=False))
+    return later(x, tuple(position)) if x in formula and is_uniform else None
+
+
+def _cell(
+    evaluator: LaneEvaluator, place: Place, position: Sequence[Reg], operands: Sequence[Reg | None]
+) -> Reg:
+    """The offset of a lane's cell, whether or not that is in range."""
+    f, offset = evaluator.f, index(0)
+    strides = row_major(place.buffer.shape)
+    for dim, x, stride in zip(place.access.dims, operands, strides, strict=True):
+        coordinate = f.add(evaluator.affine(dim, position), f.resize(x or index(0), "i64"))
+        offset = f.add(offset, f.scale(coordinate, stride))
+    return offset
 
 
 def _next_block(place: Place) -> int:
@@ -74,15 +130,12 @@ def prefetch(
     evaluator: LaneEvaluator, op: MemoryOp, position: Sequence[Reg], operands: Sequence[Reg | None]
 ) -> None:
     f, place, buffer = evaluator.f, op.place, op.place.buffer
-    if buffer.nbytes < _LARGE_BYTES or any(x and x.width for x in operands):
+    if not evaluator.ahead or buffer.nbytes < _LARGE_BYTES or any(x and x.width for x in operands):
         return
-    ahead = place.access.spread([_upcoming(evaluator, x, position) for x in place.indices])
+    ahead = place.access.spread([upcoming(evaluator, x, position) for x in place.indices])
     offset = index(_next_block(place))
     if not any(ahead) and not offset.number:
         return
-    for dim, later, x, stride in zip(
-        place.access.dims, ahead, operands, row_major(buffer.shape), strict=True
-    ):
-        coordinate = f.add(evaluator.affine(dim, position), f.resize(later or x or index(0), "i64"))
-        offset = f.add(offset, f.scale(coordinate, stride))
+    operands = [later or x for later, x in zip(ahead, operands, strict=True)]
+    offset = f.add(offset, _cell(evaluator, place, position, operands))
     Cells(f, evaluator.buffers[buffer], buffer.dtype, offset).prefetch(not isinstance(op, LoadOp))

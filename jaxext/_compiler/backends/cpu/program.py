@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import assert_never
+from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.backends.cpu import arithmetic, fusion, printing
@@ -12,9 +12,10 @@ from jaxext._compiler.backends.cpu.arena import SMALL_BYTES, Arena, layout
 from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
 from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
-from jaxext._compiler.backends.cpu.nests import Nests
+from jaxext._compiler.backends.cpu.nests import Nests, Sweep
 from jaxext._compiler.backends.cpu.plan import TilePlan
-from jaxext._compiler.backends.cpu.target import Target
+from jaxext._compiler.backends.cpu.prefetch import upcoming
+from jaxext._compiler.backends.cpu.target import Processor
 from jaxext._compiler.ir.nodes import (
     AllocOp,
     AtomicOp,
@@ -52,7 +53,10 @@ Home = Variable | Tile
 
 
 class Program:
-    """`f` takes the arena, the range of programs, and a pointer for each buffer."""
+    """`f` takes the arena, the range of programs, and a pointer for each buffer.
+
+    With several `shares`, the masks of the writes to the outputs leave one row in so many.
+    """
 
     def __init__(
         self,
@@ -60,9 +64,10 @@ class Program:
         kernel: KernelIR,
         pointers: Mapping[Buffer, Reg],
         constants: list[str],
-        target: Target,
+        target: Processor,
+        shares: int,
     ) -> None:
-        self.f, self.kernel, self.plan = f, kernel, TilePlan(kernel)
+        self.f, self.kernel, self.plan, self.shares = f, kernel, TilePlan(kernel), shares
         self.evaluator = Evaluator(
             f, constants, [b for b in kernel.inputs if b not in kernel.outputs]
         )
@@ -223,12 +228,39 @@ class Program:
 
         def body(position: Position) -> None:
             for op in group.ops:
-                rest = iter(position)
-                run(op, [index(0) if n == 1 else next(rest) for n in fusion.lanes_of(op)])
+                run(op, fusion.unsqueezed(op, position))
 
-        axis = len(shape) - 1 if fusion.in_lane_order(first) else None
-        self.nests.nest(shape, body, group.cost, axis)
+        if self.shares > 1 and len(group.ops) == 1 and self._is_row_scatter(first):
+            self._live_rows(first, group.cost, body)
+        else:
+            axis = len(shape) - 1 if fusion.in_lane_order(first) else None
+            self.nests.nest(shape, body, group.cost, axis)
         self.homes.update(tiles)
+
+    def _is_row_scatter(self, op: Op) -> TypeGuard[AtomicOp]:
+        is_scatter = isinstance(op, AtomicOp) and op.place.buffer in self.kernel.outputs
+        return is_scatter and op.place.mask is not None and fusion.is_by_rows(op.place)
+
+    def _live_rows(self, op: AtomicOp, cost: int, body: Callable[[Position], None]) -> None:
+        """Skip the rows that are masked off, and prefetch only those that will not be."""
+        f, evaluator, mask = self.f, self.evaluator, op.place.mask
+        assert mask is not None
+
+        def hints(position: Position) -> None:
+            at = fusion.unsqueezed(op, position)
+            evaluator.value(op.x, at)  # LLVM keeps the hints of its loads, and drops the rest.
+            evaluator.access(op, at, lambda cells: None)
+
+        def row(position: Position, sweep: Sweep) -> None:
+            at, usual = fusion.unsqueezed(op, position), evaluator.ahead
+            evaluator.ahead = usual * self.shares
+            if later := upcoming(evaluator, mask, at):
+                f.branch(later, lambda: sweep(hints))
+            evaluator.ahead = 0
+            f.branch(evaluator.value(mask, at), lambda: sweep(body))
+            evaluator.ahead = usual
+
+        self.nests.rows(fusion.squeezed(op.place.access.shape), row, cost)
 
     def _combine(self, op: WriteOp, old: Reg, *args: Reg) -> Reg:
         """What an atomic leaves in a cell."""

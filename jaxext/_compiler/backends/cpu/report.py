@@ -1,13 +1,15 @@
 """Say how a kernel runs on the `cpu` back end, and name what is slow in it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.costs import VECTOR, trips, vector_axis, work
 from jaxext._compiler.analysis.lanes import Lanes, lane_stride, run_axis
 from jaxext._compiler.analysis.liveness import waits
 from jaxext._compiler.backends.cpu.module import LLVMModule
+from jaxext._compiler.backends.cpu.schedule import Schedule
+from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
@@ -98,48 +100,47 @@ def _vectors(kernel: KernelIR, lanes: Lanes | str) -> str:
     return "along the tiles of each program" if is_wide else f"none, as {lanes}"
 
 
-def _writes(code: LLVMModule, buffer: Buffer) -> str:
-    plan = code.schedule
-    if buffer in plan.private:
-        return f"added up from {plan.parts} private copies"
-    is_shared = ownership.accumulation(plan.kernel, buffer) and not ownership.is_owned(
-        plan.kernel, buffer
+def _writes(plan: Schedule, buffer: Buffer) -> str:
+    shares = f"split by destination into {plan.shares} shares" if plan.shares > 1 else ""
+    if copies := plan.private.get(buffer):
+        return f"added up from {copies.count} private copies" + (shares and f", each {shares}")
+    if shares:
+        return shares
+    is_sum = ownership.accumulation(plan.kernel, buffer)
+    if plan.threads == 1 and is_sum and not ownership.is_owned(plan.kernel, buffer):
+        return "shared by the programs, in one thread"
+    return "each cell by one thread"
+
+
+def _slow_paths(written: KernelIR, stage: Stage) -> list[SlowPath]:
+    kernel, plan = stage.programs, stage.schedule
+    if work(kernel.body) * kernel.programs < _NOTABLE:
+        return []
+    slow, line = [*_in_order(written), *_in_operations(kernel, stage.lanes)], first_line(kernel)
+    has_vectors = not _vectors(kernel, stage.lanes).startswith("none")
+    if not slow and (kernel.programs == 1 or not has_vectors) and written.programs == 1:
+        advice = "Independent runs belong in a `grid`, or in one `vmap`."
+        slow.append(SlowPath("the body", line, "it is one program, so it has one thread", advice))
+    elif 2 * plan.threads <= plan.wanted:
+        reason = (
+            "its programs add to the same cells, and copies of those would cost too much, so it "
+            f"has {plan.threads} of {plan.wanted} threads"
+        )
+        slow.append(
+            SlowPath("the body", line, reason, "Let each program own the cells it adds to.")
+        )
+    return slow
+
+
+def describe(written: KernelIR, modules: Sequence[LLVMModule]) -> Facts:
+    """The threads and vectors are those of the stage that takes longest."""
+    stages = [code.stage for code in modules]
+    main = max(stages, key=lambda stage: stage.time)
+    plans = {buffer: stage.schedule for stage in stages for buffer in stage.programs.outputs}
+    return Facts(
+        main.schedule.threads,
+        _vectors(main.programs, main.lanes),
+        {f"{k}: {b.name}": _writes(plans[b], b) for k, b in enumerate(main.whole.outputs)},
+        max(code.workspace for code in modules),
+        tuple(dict.fromkeys(path for stage in stages for path in _slow_paths(written, stage))),
     )
-    return "shared by the programs, in one thread" if is_shared else "each cell by one thread"
-
-
-def describe(written: KernelIR, code: LLVMModule) -> Facts:
-    kernel, plan = code.programs, code.schedule
-    lanes, slow = code.lanes, []
-    vectors = _vectors(kernel, lanes)
-    if work(kernel.body) * kernel.programs >= _NOTABLE:
-        slow = [*_in_order(written), *_in_operations(kernel, lanes)]
-        line = first_line(kernel)
-        if (
-            not slow
-            and (kernel.programs == 1 or vectors.startswith("none"))
-            and written.programs == 1
-        ):
-            advice = "Independent runs belong in a `grid`, or in one `vmap`."
-            slow.append(
-                SlowPath("the body", line, "it is one program, so it has one thread", advice)
-            )
-        elif plan.threads < code.cores and plan.kernel.programs < min(
-            kernel.programs // 256, code.cores
-        ):
-            reason = "its programs add to the same cells, and copies of those would cost too much"
-            slow.append(
-                SlowPath(
-                    "the body",
-                    line,
-                    f"{reason}, so it has few threads",
-                    "Let each program own the cells it adds to.",
-                )
-            )
-        elif plan.threads < min(code.cores, kernel.programs) and plan.private:
-            reason = f"private copies of its outputs leave room for {plan.threads} threads"
-            slow.append(
-                SlowPath("the body", line, reason, "Let each program own the cells it adds to.")
-            )
-    writes = {f"{k}: {b.name}": _writes(code, b) for k, b in enumerate(kernel.outputs)}
-    return Facts(plan.threads, vectors, writes, code.workspace, tuple(dict.fromkeys(slow)))

@@ -295,8 +295,10 @@ exit:
 }}
 
 define void @{SYMBOL}(ptr %frame, ptr %prepare, ptr %task,
-    i64 %threads, i64 %end0, i64 %end1, i64 %end2) {{
+    i64 %planned, i64 %end0, i64 %end1, i64 %end2) {{
 entry:
+  %threads.at = alloca i64
+  store i64 %planned, ptr %threads.at
   {_field("n_args", "i64", "frame", "CallFrame.args.size")}
   {_field("args", "ptr", "frame", "CallFrame.args.items")}
   {_field("n_results", "i64", "frame", "CallFrame.results.size")}
@@ -306,7 +308,8 @@ entry:
   %second = getelementptr ptr, ptr %table, i64 %n_args
   call void @collect(ptr %table, ptr %args, i64 %n_args)
   call void @collect(ptr %second, ptr %results, i64 %n_results)
-  call void %prepare(ptr %table)
+  call void %prepare(ptr %table, ptr %threads.at)
+  %threads = load i64, ptr %threads.at
   %alone = icmp eq i64 %threads, 1
   br i1 %alone, label %serial, label %allocate
 allocate:

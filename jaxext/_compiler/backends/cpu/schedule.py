@@ -1,48 +1,172 @@
 """Share the programs among threads, with no atomic instruction and the same bits on every run.
 
-Programs whose order can show run in one thread, in order. Programs that accumulate into the same
-cells either do too, or accumulate into private copies that are merged in a fixed order.
+Programs that may run in any order either own their cells or accumulate. Along an axis where they
+accumulate into the same cells, there are three ways: they run in order, or the axis is cut and each
+piece gets a private copy of those cells, or each thread runs all of them for its own share of the
+cells. The copies are merged in a fixed order. A guess of the time picks the mixture.
 """
 
 import dataclasses
 import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.costs import work
-from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.analysis import ownership, ragged
+from jaxext._compiler.analysis.costs import own_work, trips, vector_axis, work
+from jaxext._compiler.backends.cpu.fusion import is_by_rows
+from jaxext._compiler.backends.cpu.plan import FusibleOp
+from jaxext._compiler.ir.nodes import AtomicOp, Buffer, KernelIR, MemoryOp, Op, Value, loops_among
+from jaxext._compiler.passes.destinations import most_shares, split_destinations
 from jaxext._compiler.passes.serialize import serialize
 
 #: All the private copies of one call together stay under this.
 PRIVATE_BYTES = 2**28
+#: They also stay under twice the outputs, unless a thread's copies fit in this much of its cache.
+_CACHED_BYTES = 2**20
 _WORK_PER_THREAD = 2**19
+#: The work for a byte of a copy, for a byte that misses the cache, and of asking whose a row is.
+_COPY_WORK, _MISS_WORK, _ASKING_WORK = 3, 3, 96
+_MOST_CUT_AXES = 3
+_GAIN = 1.2
+
+
+class Copies(NamedTuple):
+    """Each piece along the grid's `axes` has a copy, to be merged with `fn`."""
+
+    fn: str
+    axes: tuple[int, ...]
+    count: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The programs run in `parts` equal ranges. Each but the first has a copy of `private`."""
+    """Each of `parts` is a range of the programs or, if there are `cuts`, a box of the grid.
+
+    Attributes:
+        cuts: The pieces along each axis of the grid.
+        private: The first copy of a buffer is the buffer itself.
+        shares: If above 1, the first axis of the grid picks a share of the outputs' cells.
+        rising: Lists of offsets. Unless each rises from 0 or above, one thread runs all parts.
+        speed: How many times as fast as one thread it should be.
+        wanted: The threads that its work could keep busy.
+    """
 
     kernel: KernelIR
     threads: int
     parts: int
-    private: dict[Buffer, str]
+    speed: float
+    wanted: int
+    cuts: tuple[int, ...] = ()
+    private: Mapping[Buffer, Copies] = dataclasses.field(default_factory=dict)
+    shares: int = 1
+    rising: tuple[Buffer, ...] = ()
 
 
-def schedule(kernel: KernelIR, cores: int) -> Schedule:
-    total = work(kernel.body) * kernel.programs
-    threads = max(min(cores, kernel.programs, total // _WORK_PER_THREAD), 1)
-    private = {
-        buffer: fn
-        for buffer in kernel.outputs
-        if (fn := ownership.accumulation(kernel, buffer)) and not ownership.is_owned(kernel, buffer)
-    }
-    if private and threads > 1:
-        every = set(range(len(kernel.grid)))
-        shared = every - every.intersection(*(ownership.owned_axes(kernel, b) for b in private))
-        apart = math.prod(kernel.grid[axis] for axis in every - shared)
-        nbytes = sum(buffer.nbytes for buffer in private)
-        copies = min(threads, 1 + PRIVATE_BYTES // nbytes, total // (2 * nbytes))
-        if copies > 1.2 * apart / -(-apart // threads):
-            return Schedule(kernel, copies, copies, private)
-        kernel = serialize(kernel, shared)
-        threads = min(threads, apart)
-    return Schedule(kernel, threads, min(kernel.programs, 32 * threads) if threads > 1 else 1, {})
+def _turns(kernel: KernelIR) -> dict[Op, int]:
+    return {op: math.prod(map(trips, loops_among(parents))) for op, parents in kernel.sites}
+
+
+def _misses(op: Op) -> int:
+    """The wait for the cache lines of a large buffer that the data picks."""
+    if not isinstance(op, MemoryOp) or op.place.buffer.nbytes <= 2 * _CACHED_BYTES:
+        return 0
+    is_picked = not all(ownership.affines(op.place)) and is_by_rows(op.place)
+    return _MISS_WORK * op.place.access.size * op.place.buffer.dtype.itemsize * is_picked
+
+
+def total_work(kernel: KernelIR) -> int:
+    waits = sum(_misses(op) * turns for op, turns in _turns(kernel).items())
+    return max((work(kernel.body) + waits) * kernel.programs, 1)
+
+
+def _by_shares(kernel: KernelIR) -> tuple[int, int]:
+    """Of the work of one program: what its shares divide up, and what each adds to the rest."""
+    turns, divided, added = _turns(kernel), set(), 0
+    for op in (op for buffer in kernel.outputs for op, _ in kernel.uses[buffer]):
+        assert isinstance(op, AtomicOp)
+        shape, size, has_rows = op.place.access.shape, op.place.access.size, is_by_rows(op.place)
+        divided.add(op)
+        added += turns[op] * (
+            _ASKING_WORK * size // shape[vector_axis(shape)] if has_rows else 6 * max(size, 8)
+        )
+        pending: list[Value] = [op.x] if has_rows else []
+        while pending:  # Whole rows are skipped, with what is computed for them alone.
+            x = pending.pop()
+            if isinstance(x.op, FusibleOp) and x.size == size and x.op not in divided:
+                divided.add(x.op)
+                pending += x.op.operands
+    return sum((own_work(op) + _misses(op)) * turns[op] for op in divided), added
+
+
+def _boxes(lengths: Sequence[int], most: int) -> Iterator[tuple[int, ...]]:
+    """The ways to cut some lengths into at most so many boxes."""
+    if not lengths:
+        yield ()
+        return
+    for n in range(1, min(lengths[0], most) + 1):
+        yield from ((n, *rest) for rest in _boxes(lengths[1:], most // n))
+
+
+def _shared(
+    kernel: KernelIR, sums: Iterable[Buffer]
+) -> tuple[dict[Buffer, set[int]], tuple[Buffer, ...]]:
+    """The axes along which programs share each buffer, provided that some lists rise."""
+    shared, rising = {}, {}
+    for buffer in sums:
+        axes = ownership.shared_axes(kernel, buffer)
+        if axes and (found := ragged.runs(kernel, buffer)) and axes & found.axes:
+            axes, rising[found.offsets] = axes - found.axes, None
+        if axes:
+            shared[buffer] = axes
+    return shared, tuple(rising)
+
+
+def schedule(kernel: KernelIR, cores: int, output_bytes: int) -> Schedule:
+    """`output_bytes` are those of the whole call, of which this kernel may be a stage."""
+    grid, total = kernel.grid, total_work(kernel)
+    wanted = max(min(cores, kernel.programs, total // _WORK_PER_THREAD), 1)
+    sums = {b: fn for b in kernel.outputs if (fn := ownership.accumulation(kernel, b))}
+    shared, rising = _shared(kernel, sums) if wanted > 1 else ({}, ())
+
+    def in_ranges(kernel: KernelIR, speed: float, shares: int = 1) -> Schedule:
+        threads = min(wanted, kernel.programs)
+        parts = min(kernel.programs, 32 * threads) if threads > 1 else 1
+        return Schedule(kernel, threads, parts, speed, wanted, shares=shares, rising=rising)
+
+    if not shared:
+        return in_ranges(kernel, wanted)
+    contested = set().union(*shared.values())
+    cuttable = sorted(contested, key=lambda axis: -grid[axis])[:_MOST_CUT_AXES]
+    owners = math.prod(n for axis, n in enumerate(grid) if axis not in contested)
+    limit = most_shares(kernel)
+    divided, added = (n * kernel.programs for n in _by_shares(kernel)) if limit > 1 else (0, 0)
+    is_cached = sum(buffer.nbytes for buffer in shared) <= _CACHED_BYTES
+    allowed = PRIVATE_BYTES if is_cached else min(2 * output_bytes, PRIVATE_BYTES)
+
+    def options() -> Iterator[tuple[float, float, int, dict[int, int]]]:
+        for shares, *box in _boxes([limit, *(grid[a] for a in cuttable)], -(-wanted // owners) + 1):
+            cuts, parts = dict(zip(cuttable, box, strict=True)), owners * shares * math.prod(box)
+            count = lambda b, cuts=cuts: math.prod(cuts.get(axis, 1) for axis in shared[b])
+            if (nbytes := sum((count(b) - 1) * b.nbytes for b in shared)) <= allowed:
+                each = total - divided + divided / shares + added * (shares > 1)
+                each *= math.prod(-(-grid[a] // n) / grid[a] for a, n in cuts.items()) / owners
+                time = each * -(-parts // wanted) + _COPY_WORK * nbytes / min(parts, wanted)
+                # Memory and repeated work must earn their place.
+                doubts = (parts > owners) + (nbytes > 2 * output_bytes)
+                yield time * _GAIN**doubts, time, shares, cuts
+
+    _, time, shares, cuts = min(options(), key=lambda option: option[0])
+    first = int(shares > 1)
+    kernel = split_destinations(kernel, shares) if first else kernel
+    if math.prod(cuts.values()) == 1:
+        return in_ranges(serialize(kernel, {a + first for a in contested}), total / time, shares)
+    pieces = [shares] * first + [
+        cuts.get(a, 1) if a in contested else n for a, n in enumerate(grid)
+    ]
+    private = {}
+    for buffer, axes in shared.items():
+        if cut := tuple(sorted(a + first for a in axes if pieces[a + first] > 1)):
+            private[buffer] = Copies(sums[buffer], cut, math.prod(pieces[a] for a in cut))
+    parts = math.prod(pieces)
+    layout = tuple(pieces), private, shares, rising
+    return Schedule(kernel, min(wanted, parts), parts, total / time, wanted, *layout)

@@ -1,14 +1,18 @@
 """The processor that code is generated for."""
 
+import contextlib
 import dataclasses
 import functools
+import math
 import os
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
 import llvmlite.binding as llvm
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class Processor:
     triple: str
     cpu: str
     features: str
@@ -46,12 +50,38 @@ class Target:
 
 
 @functools.cache
-def host() -> Target:
-    return Target(
+def host() -> Processor:
+    return Processor(
         llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     )
 
 
+def quotas(root: Path = Path("/")) -> Iterator[float]:
+    """The processors' worth of time that each control group around this process allows."""
+    groups = []
+    with contextlib.suppress(OSError):
+        groups = [
+            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
+        ]
+    for _, controllers, name in groups:
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = PurePosixPath(name.lstrip("/"))
+        for group in own, *own.parents:  # A container sees its own group as the root.
+            folder = root / "sys/fs/cgroup" / controllers / group
+            with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
+                time, period = map(int, " ".join((folder / x).read_text() for x in files).split())
+                if time > 0:
+                    yield time / period
+
+
+@functools.cache
 def threads() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The size of XLA's pool, found as XLA finds it, within a container's quota."""
+    for name in "PJRT_NPROC", "NPROC":
+        if (value := os.environ.get(name, "").strip()).isdecimal():
+            return max(int(value), 1)
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return min([cores, *map(math.ceil, quotas())])

@@ -67,7 +67,10 @@ _FORMATS = {
 
 
 def libm(f: Function, name: str, *args: Reg) -> Reg:
-    args = f.align(*args)
+    """The C library reads bits, so it is given the zeros that XLA's threads take subnormals for."""
+    zero = literal(0, np.float32 if args[0].scalar == "float" else np.float64)
+    flush = lambda x: f.select(f.compare("fcmp oeq", x, zero), f.intrinsic("copysign", zero, x), x)
+    args = f.align(*map(flush, args))
     x, name = args[0], name + "f" * (args[0].scalar == "float")
     if not x.width:
         return f.call(name, x, *args)

@@ -10,18 +10,18 @@ import pytest
 
 import jaxext as jx
 from jaxext._compiler.backends.cpu import jit, target
-from jaxext._compiler.backends.cpu.target import Target
+from jaxext._compiler.backends.cpu.target import Processor
 
 TARGETS = {
     "avx512": (
-        Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+f16c"),
+        Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+f16c"),
         r"vfmadd\w+ps.*zmm",
     ),
     "avx2": (
-        Target("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"),
+        Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"),
         r"vfmadd\w+ps.*ymm",
     ),
-    "neon": (Target("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmla\s+v\d+\.4s"),
+    "neon": (Processor("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmla\s+v\d+\.4s"),
 }
 rng = np.random.default_rng(0)
 rows = jx.BlockSpec((24, 40), lambda i: (i, 0))
