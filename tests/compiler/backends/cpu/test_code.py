@@ -131,6 +131,20 @@ def test_prefetching_past_the_end_of_wild_indices():
     np.testing.assert_array_equal(jx.ops.gather_scatter(x, src, dst)[: len(src)], expected)
 
 
+@pytest.mark.parametrize("shape", [(256,), (32, 8), (8, 4, 8)])
+def test_a_gather_prefetches_whatever_the_rank_of_its_indices(shape):
+    @jx.kernel(
+        out_shape=jax.ShapeDtypeStruct((*shape, 64), np.float32), grid=shape[0], backend="cpu"
+    )
+    def take(ids, table, out):
+        out[jx.program_id(0)] = table[2 * ids[jx.program_id(0)] + 1]
+
+    table = np.arange(2**20, dtype=np.float32).reshape(-1, 64)
+    ids = rng.integers(0, len(table) // 2, shape, np.int32)
+    assert "llvm.prefetch" in take.source(ids, table)
+    np.testing.assert_array_equal(take(ids, table), table[2 * ids + 1])
+
+
 @pytest.mark.parametrize("n", [256, 1000])
 def test_tiny_programs_share_vectors(n):
     def plain(x, ids):

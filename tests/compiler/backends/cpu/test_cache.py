@@ -1,0 +1,84 @@
+"""Machine code on disk, beside JAX's persistent cache."""
+
+import dataclasses
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import jaxext as jx
+from jaxext._compiler.backends.cpu import cache, target
+
+PROGRAM = """
+import jax.numpy as jnp, jaxext as jx
+from jaxext._compiler.backends.cpu import jit
+compiled, optimize = [], jit.optimize
+jit.optimize = lambda *args: compiled.append(1) or optimize(*args)
+print(jx.ops.histogram(jnp.array([0, 2, 2]), 3).tolist(), bool(compiled))
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    settings = jax.config.values | {"jax_compilation_cache_dir": str(tmp_path)}
+    monkeypatch.setattr(type(jax.config), "values", settings)
+    return tmp_path / "jaxext"
+
+
+def fetch(text, code, processor=None):
+    return cache.cached(text, processor or target.host(), lambda: code)
+
+
+def test_processes_share_it(tmp_path):
+    root = str(pathlib.Path(jx.__file__).parents[1])
+    env = os.environ | {"PYTHONPATH": root, "JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
+    start = lambda: subprocess.Popen(
+        [sys.executable, "-c", PROGRAM], env=env, stdout=subprocess.PIPE, text=True
+    )
+    together = [process.communicate()[0] for process in [start(), start()]]
+    assert all(printed.startswith("[1, 0, 2]") for printed in together)
+    assert "True" in "".join(together)
+    assert start().communicate()[0] == "[1, 0, 2] False\n"
+
+
+def test_another_module_or_processor_has_another_file(folder):
+    other = dataclasses.replace(target.host(), features="+sse2")
+    for code in b"first", b"second":
+        assert fetch("a", code) == b"first"
+        assert fetch("b", code + b" b") == b"first b"
+        assert fetch("a", code + b" other", other) == b"first other"
+    assert len(list(folder.iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: b"", lambda x: x[:-1], lambda x: x[:-1] + b"?", lambda x: x + b"\n"]
+)
+def test_a_damaged_file_is_replaced(folder, damage):
+    fetch("a", b"old")
+    (path,) = folder.iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert fetch("a", b"new") == fetch("a", b"newer") == b"new"
+
+
+def test_a_file_under_another_name_is_not_used(folder):
+    fetch("a", b"a")
+    (first,) = folder.iterdir()
+    fetch("b", b"b")
+    (second,) = set(folder.iterdir()) - {first}
+    first.replace(second)
+    assert fetch("b", b"b again") == b"b again"
+
+
+def test_a_folder_that_cannot_be_written_gives_a_warning(folder):
+    folder.write_text("in the way")
+    with pytest.warns(UserWarning, match="jax_compilation_cache_dir"):
+        assert fetch("a", b"code") == b"code"
+
+
+def test_nothing_is_written_if_the_cache_is_off(folder):
+    jax.config.values["jax_enable_compilation_cache"] = False
+    assert [fetch("a", b"first"), fetch("a", b"second")] == [b"first", b"second"]
+    assert not folder.exists()
