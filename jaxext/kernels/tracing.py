@@ -98,8 +98,10 @@ class _BodyImporter(Importer):
 
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         if _compat.marked_name(eqn) is not None:
-            is_float = lambda x: isinstance(x, Value) and is_inexact(x.dtype)
-            return [self.b.map("keep", x) if is_float(x) else x for x in args]
+            return [
+                self.b.map("keep", x) if isinstance(x, Value) and is_inexact(x.dtype) else x
+                for x in args
+            ]
         if rule := self.dialect.rule_for(eqn):
             return rule(self, eqn, args)
         name = eqn.primitive.name

@@ -295,7 +295,7 @@ def attention(
         )
     if isinstance(scale, jax.core.Tracer):
         number("attention", "scale", scale)
-    scale = width**-0.5 if scale is None else float(scale)
-    plan = _Tiling(scale, *window, home, *_blocks(home, query, keys))
+    factor = 1 / math.sqrt(width) if scale is None else float(scale)
+    plan = _Tiling(factor, *window, home, *_blocks(home, query, keys))
     flat = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
     return _attend(*flat, extras, plan=plan).reshape(query.shape)

@@ -74,9 +74,8 @@ class _Loss:
             shown = jnp.where(exists, logits, -np.inf)
             top = lax.stop_gradient(jnp.maximum(carry.top, shown.max(1)))  # It cancels out.
             shift = _finite(top)
-            total = carry.total * jnp.exp(carry.top - shift) + jnp.exp(shown - shift[:, None]).sum(
-                1
-            )
+            added = jnp.exp(shown - shift[:, None]).sum(1)
+            total = carry.total * jnp.exp(carry.top - shift) + added
             found = carry.found + logits.sum(1, where=column == self.wanted(labels)[:, None])
             return _Sums(top, total, carry.mass + logits.sum(1, where=exists), found)
 
@@ -156,7 +155,7 @@ def cross_entropy(
 
 
 @kernel(
-    out_shape=lambda x, *_, groups, **__: _Sums(*[sums((groups, len(x)), x.dtype)] * 4),
+    out_shape=lambda x, *_, groups, **__: (sums((groups, len(x)), x.dtype),) * 4,
     grid=lambda x, *_, groups, block, **__: (groups, cdiv(len(x), block)),
     in_specs=lambda x, *_, block, **__: [
         BlockSpec((block, x.shape[1]), lambda group, i: (i, 0)),
@@ -173,8 +172,7 @@ def _linear_sums(
     labels: jax.Ref,
     weight: jax.Ref,
     bias: jax.Ref | None,
-    out: tuple[jax.Ref, ...],
-    *,
+    *out: jax.Ref,
     loss: _Loss,
     home: Home,
     block: int,
@@ -224,7 +222,7 @@ def linear_cross_entropy(
     if home != "arrays" and classes:
         groups = cdiv(loss.pieces, cdiv(loss.pieces, target_of(x).processors))
     static = dict(loss=loss, home=home, block=fitted(rows, block), groups=groups)
-    parts = _linear_sums(rows, ids, weight.astype(dtype), bias, **static)
+    parts = _Sums(*_linear_sums(rows, ids, weight.astype(dtype), bias, **static))
     top, wanted = lax.stop_gradient(parts.top.max(0)), loss.wanted(ids)
     total = (parts.total * jnp.exp(lax.stop_gradient(parts.top) - _finite(top)[None])).sum(0)
     found = jnp.where((wanted >= 0) & (wanted < classes), parts.found.sum(0), np.nan)

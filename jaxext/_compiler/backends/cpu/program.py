@@ -238,8 +238,9 @@ class Program:
         self.homes.update(tiles)
 
     def _is_row_scatter(self, op: Op) -> TypeGuard[AtomicOp]:
-        is_scatter = isinstance(op, AtomicOp) and op.place.buffer in self.kernel.outputs
-        return is_scatter and op.place.mask is not None and fusion.is_by_rows(op.place)
+        if not isinstance(op, AtomicOp) or op.place.buffer not in self.kernel.outputs:
+            return False
+        return op.place.mask is not None and fusion.is_by_rows(op.place)
 
     def _live_rows(self, op: AtomicOp, cost: int, body: Callable[[Position], None]) -> None:
         """Skip the rows that are masked off, and prefetch only those that will not be."""

@@ -9,7 +9,6 @@ cells. The copies are merged in a fixed order. A guess of the time picks the mix
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership, ragged
 from jaxext._compiler.analysis.costs import own_work, trips, vector_axis, work
@@ -30,7 +29,8 @@ _MOST_CUT_AXES = 3
 _GAIN = 1.2
 
 
-class Copies(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Copies:
     """Each piece along the grid's `axes` has a copy, to be merged with `fn`."""
 
     fn: str
