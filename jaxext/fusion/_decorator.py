@@ -188,8 +188,8 @@ def fuse(
     Args:
         fn: Any function that `jax.jit` takes, a method or an Equinox module. Arguments that are not
             arrays are static, so each new Python number compiles it again.
-        backend: `"cpu"` compiles the regions, `"debug"` interprets them, and `"xla"` and `"triton"`
-            leave everything to XLA. With `None`, see `use_backend`.
+        backend: `"cpu"` and `"triton"` compile the regions, `"debug"` interprets them, and `"xla"`
+            leaves everything to XLA. With `None`, see `use_backend`.
     """
     backends.check_name("fuse: `backend`", backend)
     if fn is None:

@@ -44,6 +44,8 @@ def import_jax_triton(name: str) -> types.ModuleType:
     except (ImportError, AttributeError) as error:
         if problems := _problems(installed, too_new=True):
             advice = f"Install {' and '.join(problems)}"
+        elif "jax-triton" not in installed and "triton" in installed:
+            advice = "To keep this Triton, run `pip install --no-deps jax-triton absl-py`"
         else:
             advice = "Run `pip install 'jaxext[triton]'` (it needs Python 3.12 or later)"
         raise ImportError(
