@@ -27,6 +27,7 @@ from jaxext._compiler.passes.inline import inline
 from jaxext._compiler.passes.interior import split_interior
 from jaxext._compiler.passes.legalize import check_dtypes, legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
+from jaxext._compiler.passes.orient import orient_products
 from jaxext._compiler.passes.padding import pad_ragged
 from jaxext._compiler.passes.poison import poison_sums
 from jaxext._compiler.passes.recalls import resolve_recalls
@@ -96,7 +97,7 @@ CPU_PROGRAMS = Pipeline(
 CPU_LANES = Pipeline("cpu_lanes", [dce, sink_updates, update_in_place])
 
 #: From there to the choice of threads.
-CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, split_columns, dce])
+CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, orient_products, split_columns, dce])
 
 #: After that choice. These would hide from it which cells a program owns.
 CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce])

@@ -22,11 +22,13 @@ from jaxext.ops._common import (
     sums,
     wide,
 )
-from jaxext.ops._products import TILES, deep_product
+from jaxext.ops._products import deep_product
 from jaxext.primitives import cdiv, ds, load, program_id
 
 _REGISTER_CLASSES = 2048
 _ARRAY_ROWS = 2**15
+#: The rows and classes of a block of logits.
+_TILES = {"cache": (384, 192), "registers": (64, 64)}
 
 
 class _Sums(NamedTuple):
@@ -215,7 +217,7 @@ def linear_cross_entropy(
         block = even(len(rows), min(_ARRAY_ROWS, LARGEST_TILE // max(len(weight), 1)))
         step = even(classes, LARGEST_TILE // max(block, len(weight)))
     else:
-        block, step, _ = TILES[home]
+        block, step = _TILES[home]
         block = even(len(rows), block) if home == "cache" else block
     loss = _loss(op, labels, classes, step, ignore_index, label_smoothing)
     groups, ids = 1, signed(labels.ravel())

@@ -11,8 +11,10 @@ from jaxext.ops._blocks import LARGEST_TILE, Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, signed, sums, wide
 from jaxext.primitives import atomic_add, cdiv, ds, load, program_id
 
-#: The rows, columns and depth of one product.
-TILES = {"cache": (192, 256, 1024), "registers": (64, 64, 32)}
+#: The depth of one product.
+_DEPTHS = {"cache": 1024, "registers": 32}
+#: Its rows and columns. A block of rows is multiplied once for each group in it, so it is short.
+_TILES = {"cache": (96, 512), "registers": (64, 64)}
 _FEWEST_COLUMNS = 64
 
 #: An index along one axis, and which of its positions exist if not all do.
@@ -24,7 +26,7 @@ def deep_product(
 ) -> Float[Array, "rows columns"]:
     """`x[rows] @ w[*group, :, columns]`, summed a piece of the depth at a time."""
     depth, dtype = x.shape[1], wide(x.dtype)
-    step = max(min(depth, TILES[home][2]) if home in TILES else depth, 1)
+    step = max(min(depth, _DEPTHS.get(home, depth)), 1)
 
     def piece(k: Array | int) -> Array:
         deep, exists = ds(k * step, step), span(k, step, depth)[1]
@@ -103,7 +105,7 @@ def grouped_matmul(
         most = min(LARGEST_TILE // x.shape[1], 2**13)
         tile = even(rows, min(cdiv(rows, count), most)), even(width, most)
     else:
-        height, most, _ = TILES[home]
+        height, most = _TILES[home]
         # Programs of different columns add to different cells of the weights' gradient.
         while most > _FEWEST_COLUMNS and 8 * cdiv(width, most) < target_of(x).processors:
             most //= 2

@@ -15,6 +15,7 @@ from jaxext._compiler.ir.nodes import (
     LoadOp,
     LoopOp,
     MapOp,
+    Op,
     Use,
     Value,
     loops_among,
@@ -95,6 +96,12 @@ def _kept_to(kernel: KernelIR, use: Use) -> set[tuple[int, Value]]:
                 if not forwards or backwards == {None: -1}:
                     found.add((d, start))
     return found
+
+
+def streams(kernel: KernelIR) -> set[Op]:
+    """The operations that go through a buffer's first dimension, one run after the other."""
+    uses = (use for buffer in kernel.arguments for use in kernel.uses[buffer])
+    return {use.op for use in uses if any(d == 0 for d, _ in _kept_to(kernel, use))}
 
 
 def runs(kernel: KernelIR, buffer: Buffer) -> Runs | None:

@@ -187,6 +187,11 @@ def _(x, out):
     out[...] = jnp.floor(x[...])[:, 1]
 
 
+@sample(p.orient_products, floats(16, 80), floats(48, 32))
+def _(x, out):
+    out[...] = (x[:, :32].T @ x[:, 32:]).T
+
+
 @sample(p.run_forwards, floats(9), floats(), first=p.EXPAND.passes)
 def _(x, out):
     def add(i, _):

@@ -19,6 +19,7 @@ from jaxext._compiler.ir.nodes import (
     LoadOp,
     MapOp,
     MemoryOp,
+    Op,
     Place,
     Value,
     ViewOp,
@@ -36,6 +37,7 @@ class Evaluator:
     def __init__(self, f: Function, constants: list[str], inputs: Sequence[Buffer]) -> None:
         self.f, self.constants, self.inputs = f, constants, inputs
         self.ahead = INDICES_AHEAD  # How far prefetching looks down a list. 0 turns it off.
+        self.streams: set[Op] = set()  # The processor prefetches for these by itself.
         self.homes: dict[Value, Reg | Tile] = {}
         self.buffers: dict[Buffer, Reg] = {}
         self.layouts: dict[Buffer, tuple[int, ...]] = {}  # The strides, where not row-major.
@@ -140,7 +142,8 @@ class Evaluator:
             outside = poison_of(place.buffer.dtype) if op.poison else 0
             return f.select(mask, f.select(valid, found, literal(outside, cells.dtype)), other)
 
-        prefetch(self, op, position, operands)
+        if op not in self.streams:
+            prefetch(self, op, position, operands)
         ordinary, checked = self._ordinary(place, position, operands)
         if ordinary is None:
             return run(operands)

@@ -1,7 +1,7 @@
 """Ask early for the memory of a large buffer that later programs and iterations will touch.
 
 The processor follows one steady stream well. It does not follow a list of indices, nor the short
-bursts of a program that loads its block and then computes.
+bursts of a program that loads its block and then computes, nor the rows of a block of a wide array.
 """
 
 import functools
@@ -29,6 +29,7 @@ _LARGE_BYTES = 2**21
 INDICES_AHEAD = 16
 _LONGEST_FORMULA = 40
 _BYTES_AHEAD = 2**10
+_ROW_BYTES_AHEAD = 2**12
 _LARGEST_BLOCK = 2**14
 
 
@@ -126,6 +127,22 @@ def _next_block(place: Place) -> int:
     return steps[innermost] * min(-(-_BYTES_AHEAD // nbytes), 8) if is_counter else 0
 
 
+def _later_row(place: Place) -> int:
+    """How many cells further on a later row of a large block lies, if there are gaps between."""
+    access, strides = place.access, row_major(place.buffer.shape)
+    axes = [a for a, n in enumerate(access.shape) if n > 1]
+    if len(axes) < 2 or any(x.size > 1 for x in place.indices):
+        return 0
+    pitch, step = (
+        sum(dim.strides[a] * n for dim, n in zip(access.dims, strides, strict=True))
+        for a in axes[-2:]
+    )
+    length, itemsize = access.shape[axes[-1]], place.buffer.dtype.itemsize
+    if step != 1 or pitch <= length or access.size * itemsize <= _LARGEST_BLOCK:
+        return 0
+    return pitch * -(-_ROW_BYTES_AHEAD // (length * itemsize))
+
+
 def prefetch(
     evaluator: LaneEvaluator, op: MemoryOp, position: Sequence[Reg], operands: Sequence[Reg | None]
 ) -> None:
@@ -133,7 +150,7 @@ def prefetch(
     if not evaluator.ahead or buffer.nbytes < _LARGE_BYTES or any(x and x.width for x in operands):
         return
     ahead = place.access.spread([upcoming(evaluator, x, position) for x in place.indices])
-    offset = index(_next_block(place))
+    offset = index(_next_block(place) or _later_row(place))
     if not any(ahead) and not offset.number:
         return
     operands = [later or x for later, x in zip(ahead, operands, strict=True)]

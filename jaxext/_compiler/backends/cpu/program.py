@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeGuard, assert_never
 
-from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis import ownership, ragged
 from jaxext._compiler.backends.cpu import arithmetic, fusion, printing
 from jaxext._compiler.backends.cpu.arena import SMALL_BYTES, Arena, layout
 from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, literal
@@ -72,6 +72,7 @@ class Program:
             f, constants, [b for b in kernel.inputs if b not in kernel.outputs]
         )
         self.evaluator.buffers.update(pointers)
+        self.evaluator.streams = ragged.streams(kernel)
         self.homes = self.evaluator.homes
         self.nests = Nests(f, self.evaluator, self.plan, target)
         self.arena = Arena(f, Reg("%arena", "ptr"))

@@ -145,6 +145,34 @@ def test_a_gather_prefetches_whatever_the_rank_of_its_indices(shape):
     np.testing.assert_array_equal(take(ids, table), table[2 * ids + 1])
 
 
+def test_a_block_of_a_wide_array_prefetches_its_rows():
+    @jx.kernel(out_shape=lambda x: x[:, :128], backend="cpu")
+    def left(x, out):
+        out[...] = x[:, :128]
+
+    x = rng.standard_normal((300, 2048), np.float32)
+    assert "llvm.prefetch" in left.source(x)
+    np.testing.assert_array_equal(left(x), x[:, :128])
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (19,)])
+@pytest.mark.parametrize(("m", "k", "n"), [(17, 33, 64), (64, 16, 19), (32, 32, 32)])
+def test_products_in_every_orientation(batch, m, k, n):
+    def plain(a, b, at, bt):
+        products = [x @ y for x in (a, at.mT) for y in (b, bt.mT)]
+        return [p.mT for p in products[:3]], products[2:]
+
+    @jx.kernel(out_shape=lambda *args: jax.eval_shape(plain, *args), backend="cpu")
+    def multiply(a, b, at, bt, *outs):
+        found = plain(a[...], b[...], at[...], bt[...])
+        for out, x in zip(jax.tree.leaves(outs), jax.tree.leaves(found), strict=True):
+            out[...] = x
+
+    shapes = (m, k), (k, n), (k, m), (n, k)
+    args = [rng.integers(-9, 9, (*batch, *shape)).astype(np.float32) for shape in shapes]
+    jax.tree.map(np.testing.assert_array_equal, multiply(*args), plain(*args))
+
+
 @pytest.mark.parametrize("n", [256, 1000])
 def test_tiny_programs_share_vectors(n):
     def plain(x, ids):
