@@ -113,7 +113,9 @@ TRITON = Pipeline(
     "triton",
     [
         *EXPAND.passes,
+        write_outputs_directly,
         store_sole_adds,
+        dce,
         gather_programs,
         legalize,
         dce,

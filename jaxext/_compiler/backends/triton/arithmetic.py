@@ -16,8 +16,8 @@ _INTEGER = _COMMON | {
     "shift_left": "{} << {}",
     "shift_right_arithmetic": "{} >> {}",
     "shift_right_logical": "{} >> {}",
-    "clz": "libdevice.clz({})",
-    "population_count": "libdevice.popc({})",
+    "clz": "leading_zeros({})",
+    "population_count": "ones_in({})",
 }
 _BOOLEAN = _COMMON | {"add": "{} | {}", "max": "{} | {}", "mul": "{} & {}", "min": "{} & {}"}
 _DOUBLE = _COMMON | {
@@ -29,7 +29,7 @@ _DOUBLE = _COMMON | {
     "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     "pow": "libdevice.pow({}, {})",
     "rem": "libdevice.fmod({}, {})",
-    "round": "libdevice.rint({})",
+    "round": "libdevice.nearbyint({})",
 }
 _SINGLE = _DOUBLE | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 

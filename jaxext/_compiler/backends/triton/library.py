@@ -57,6 +57,22 @@ def to_tf32(x):
     return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
 """
 
+FUNCTIONS["ones_in"] = """
+def ones_in(x):
+    # AMD's `libdevice` counts no bits in Triton 3.6.
+    x = x.to(tl.uint64) & (0xFFFFFFFFFFFFFFFF >> (64 - x.dtype.primitive_bitwidth))
+    x -= (x >> 1) & 0x5555555555555555
+    x = (x & 0x3333333333333333) + ((x >> 2) & 0x3333333333333333)
+    return ((((x + (x >> 4)) & 0x0F0F0F0F0F0F0F0F) * 0x0101010101010101) >> 56).to(tl.int32)
+"""
+
+FUNCTIONS["leading_zeros"] = """
+def leading_zeros(x):
+    for k in tl.static_range(5 + (x.dtype.primitive_bitwidth == 64)):
+        x |= x >> (1 << k)
+    return ones_in(~x)
+"""
+
 FUNCTIONS["agreed"] = """
 def agreed(x, THREADS: tl.constexpr):
     # Each thread read the scalar at its own time. All must go on with the same value.

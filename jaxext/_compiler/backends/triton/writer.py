@@ -249,7 +249,9 @@ class Writer(abc.ABC):
         index, counter = block.params[0], self.fresh("i")
         self.texts.update(zip([*block.params, *op.results], [counter, *names, *names], strict=True))
         varying = [padded(x.shape) for x in carries if scalar_of(x) is None]
-        for name, x in zip(names, carries, strict=True):
+        starts = list(zip(names, carries, strict=True))
+        # Triton 3.6 drops a `while`'s flag from its results, and then miscounts those after it.
+        for name, x in starts[1:] + starts[:1] if op.conditional else starts:
             text = self.exact(x)
             if scalar_of(x) is None and varying.count(padded(x.shape)) > 1:
                 # Triton misses a carry that takes another's value if both start as one object.

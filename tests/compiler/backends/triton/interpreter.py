@@ -109,6 +109,8 @@ def _binary(a, b, fn):
 _REPAIRS = dict(
     cast_impl=_cast,
     binary_op=_binary,
+    get_bf16=lambda x: _cast(_Handle(np.float32([x]), tl.float32), tl.bfloat16),
+    get_all_ones_value=lambda t: _Handle(~np.zeros(1, interpreter._get_np_dtype(t)), t.scalar),
     options=interpreter.InterpreterOptions(sanitize_overflow=False),
 )
 
@@ -132,30 +134,19 @@ def _reduce(self, inputs):
     return [self.to_tensor(array.squeeze(self.axis), x.dtype)]
 
 
-def _elementwise(fn, dtype=None):
+def _elementwise(fn):
     def apply(x, *rest):
         result = fn(x.handle.data, *(y.handle.data for y in rest))
-        kind = dtype or x.dtype
-        handle = _Handle(result.astype(interpreter._get_np_dtype(kind)), kind)
-        return tl.tensor(handle, x.type.with_element_ty(kind) if x.type.is_block() else kind)
+        return tl.tensor(_Handle(result.astype(x.handle.data.dtype), x.dtype), x.type)
 
     return apply
 
 
-def _bits(count):
-    def fn(x):
-        each = lambda value: count(int(value), 8 * x.itemsize)
-        return np.vectorize(each)(x.view(f"u{x.itemsize}"))
-
-    return _elementwise(fn, tl.int32)
-
-
 _LIBDEVICE = types.SimpleNamespace(
-    **{name: _elementwise(getattr(np, name)) for name in "expm1 log1p tanh fmod rint".split()},
+    **{name: _elementwise(getattr(np, name)) for name in "expm1 log1p tanh fmod".split()},
+    nearbyint=_elementwise(np.rint),
     atan2=_elementwise(np.arctan2),
     pow=_elementwise(np.power),
-    clz=_bits(lambda x, width: width - x.bit_length()),
-    popc=_bits(lambda x, width: x.bit_count()),
 )
 
 
@@ -182,6 +173,8 @@ def _execute(fn, grid, arrays, writable):
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
         run = interpreter.InterpretedFunction(fn.fn).rewrite()
         stack.callback(interpreter._patch_lang(fn.fn).restore)
+        index = lambda self: self.handle.data.item()  # Triton 3.6's fails on a recent NumPy.
+        stack.enter_context(mock.patch.object(tl.tensor, "__index__", index))
         _builder.set_grid_dim(*triton_lib.normalize_grid(grid, {}))
         for ids in np.ndindex(_builder.grid_dim):
             _builder.set_grid_idx(*ids)

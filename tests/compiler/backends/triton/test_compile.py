@@ -34,7 +34,7 @@ SHARED = {
     "grouped_matmul": "ct_x ct_w",
     "histogram": "out",
     "layer_norm": "ct_scale ct_bias",
-    "linear_cross_entropy": "ct_weight",
+    "linear_cross_entropy": "ct_x ct_weight",
     "rms_norm": "ct_scale",
     "segment_max": "out ties_out",
     "segment_sum": "out",
@@ -52,8 +52,8 @@ def test_ops_at_the_size_of_a_model(compiler, name):
         assert module.launched >= 132
         atomics = set(re.findall(r"atomic_\w+\((\w+)_ptr", module.text))
         assert atomics <= set(SHARED.get(name.split()[0], "").split())
-        if "tl.dot" in module.text:
-            assert "workspace" not in module.text
+        if "tl.dot" in module.text:  # A loop's tape may lie in the workspace, but no operand.
+            assert set(re.findall(r"(\w+)_ptr = workspace", module.text)) <= {"tape"}
             kinds = set(re.findall(r"mma\S*?\.(tf32|bf16)", ptx))
             assert kinds == {"bf16" if args[0].dtype == jnp.bfloat16 else "tf32"}
         assert ("tl.histogram" in module.text) == (name == "histogram")

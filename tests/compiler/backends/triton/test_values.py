@@ -135,7 +135,7 @@ def test_lanes_out_of_range():
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_LAUNCHED", 2), ("MAX_WORKSPACE", 128)])
 def test_programs_take_turns_in_a_folded_grid(monkeypatch, limit, value):
-    @jx.kernel(out_shape=lambda x: x, grid=7, scratch_shapes=[spec(5)])
+    @jx.kernel(out_shape=lambda x: x, grid=7, scratch_shapes=[spec(5)], num_warps=1)
     def shift(x, out, local):
         local[jx.program_id(0) % 5] += x[jx.program_id(0), 0]
         out[jx.program_id(0)] = jx.load(local, slice(None, None, -1))
