@@ -106,7 +106,13 @@ def _binary(a, b, fn):
     return _Handle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
+def _select(choice, a, b):
+    """Triton 3.6 chooses between an int64 and a uint64, which NumPy would make floats."""
+    return _Handle(np.where(choice.data, a.data.astype(b.data.dtype), b.data), b.dtype.scalar)
+
+
 _REPAIRS = dict(
+    create_select=_select,
     cast_impl=_cast,
     binary_op=_binary,
     get_bf16=lambda x: _cast(_Handle(np.float32([x]), tl.float32), tl.bfloat16),

@@ -1,6 +1,7 @@
 """The call of `jax-triton`, as far as it goes without a device, and what is said if it cannot."""
 
 import ast
+import importlib.metadata
 import re
 import sys
 from unittest import mock
@@ -127,6 +128,15 @@ def test_bad_options(setting):
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax_triton", None)
     with pytest.raises(ImportError, match=r"mixed: .*pip install 'jaxext\[triton\]'"):
+        jax.jit(mixed()).lower(*SHAPES)
+
+
+def test_with_triton_alone(interpreter, monkeypatch):
+    def version(package):
+        raise importlib.metadata.PackageNotFoundError(package)
+
+    monkeypatch.setattr("importlib.metadata.version", version)
+    with pytest.raises(ImportError, match=r"keep this Triton.*--no-deps jax-triton"):
         jax.jit(mixed()).lower(*SHAPES)
 
 
