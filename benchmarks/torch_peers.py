@@ -103,6 +103,7 @@ def peers(
     fn, cotangent = functools.partial(globals()[name], like.shape), torch.tensor(like)
     forms = {"PyTorch": fn}
     if name not in _EAGER and (both or name != "csr_matvec"):
+        torch.compiler.reset()  # Partials share one frame, which goes eager after 8 compilations.
         forms["torch.compile"] = torch.compile(fn, dynamic=False)
 
     def run(fn: Fn) -> list[Tensor]:

@@ -50,7 +50,7 @@ if TYPE_CHECKING:
     from jaxext.fusion._explain import Explanation, KernelReport, explain
     from jaxext.kernels.autotune import autotune
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AtomicOpType",
