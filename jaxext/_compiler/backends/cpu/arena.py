@@ -11,6 +11,7 @@ from jaxext._compiler.backends.cpu.cells import Tile, row_major
 
 SMALL_BYTES = 256
 _STACK_BYTES = 2**14
+_CROWDED_BYTES, _CROWDED_ROWS = 512, 32
 
 
 def layout(shape: Sequence[int]) -> tuple[int, ...]:
@@ -18,6 +19,14 @@ def layout(shape: Sequence[int]) -> tuple[int, ...]:
     order = sorted(range(len(shape)), key=lambda a: a == vector_axis(shape))
     strides = dict(zip(order, row_major([shape[a] for a in order]), strict=True))
     return tuple(strides[a] for a in range(len(shape)))
+
+
+def spaced(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """The strides of a tile that is read down its columns. Rows a large power of two apart would
+    crowd into a few sets of the cache, so they get a gap of one line."""
+    if len(shape) < 2 or shape[-2] < _CROWDED_ROWS or shape[-1] * itemsize % _CROWDED_BYTES:
+        return layout(shape)
+    return row_major([*shape[:-1], shape[-1] + 64 // itemsize])
 
 
 class Arena:
@@ -36,8 +45,9 @@ class Arena:
         until: int,
         strides: Sequence[int] | None = None,
     ) -> Tile:
-        nbytes = max(math.prod(shape) * dtype.itemsize, 1)
         strides = tuple(layout(shape) if strides is None else strides)
+        cells = max([math.prod(shape), *(n * s for n, s in zip(shape, strides, strict=True))])
+        nbytes = max(cells * dtype.itemsize, 1)
         nbytes += -nbytes % 64
         if nbytes <= SMALL_BYTES and self._stack + nbytes <= _STACK_BYTES:
             self._stack += nbytes

@@ -269,7 +269,9 @@ class Nests:
         def panel(outer: Position, column: Reg, width: int) -> None:
             used = -(-width // lanes)
             most = min((self.target.registers - used - 2) // used, 8)
-            rows = next((r for r in range(most, most * 2 // 3 - 1, -1) if m % r == 0), most)
+            # Tall blocks read `b` least. Among few rows, a thin last block would cost more.
+            even = (r for r in range(most, most * 2 // 3 - 1, -1) if m % r == 0)
+            rows = next(even, most) if m < 10 * most else most
             self.steps(m, [rows], lambda row, count: block(outer, row, count, column, width))
 
         def matrix(outer: Position) -> None:

@@ -143,6 +143,9 @@ class TilePlan:
                     dataclasses.replace(use, view=view, repeats=use.repeats or repeats)
                 )
 
+    def is_factor(self, x: Value) -> bool:
+        return any(isinstance(use.op, DotOp) for use in self._uses[x])
+
     def _must_store(self, op: Op, x: Value, uses: set[_Use]) -> bool:
         rights = any(isinstance(u.op, DotOp) and u.op.b is x for u in uses)
         if isinstance(op, ViewOp):  # The left side of a product is read one element at a time.

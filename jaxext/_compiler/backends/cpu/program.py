@@ -8,7 +8,7 @@ from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership, ragged
 from jaxext._compiler.backends.cpu import arithmetic, fusion, printing
-from jaxext._compiler.backends.cpu.arena import SMALL_BYTES, Arena, layout
+from jaxext._compiler.backends.cpu.arena import SMALL_BYTES, Arena, layout, spaced
 from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
 from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
@@ -152,6 +152,8 @@ class Program:
         home = self.destinations.get(x)
         if home and home.strides == tuple(strides or home.strides):
             return home
+        if strides is None and self.plan.is_factor(x):
+            strides = spaced(x.shape, x.dtype.itemsize)
         return self.arena.tile(x.shape, x.dtype, self.now, self.plan.expires[x], strides)
 
     def _home(self, x: Value, until: int) -> Home:

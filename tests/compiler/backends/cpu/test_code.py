@@ -156,7 +156,9 @@ def test_a_block_of_a_wide_array_prefetches_its_rows():
 
 
 @pytest.mark.parametrize("batch", [(), (3,), (19,)])
-@pytest.mark.parametrize(("m", "k", "n"), [(17, 33, 64), (64, 16, 19), (32, 32, 32)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(17, 33, 64), (64, 16, 19), (32, 32, 32), (128, 128, 256)]
+)
 def test_products_in_every_orientation(batch, m, k, n):
     def plain(a, b, at, bt):
         products = [x @ y for x in (a, at.mT) for y in (b, bt.mT)]
@@ -171,6 +173,21 @@ def test_products_in_every_orientation(batch, m, k, n):
     shapes = (m, k), (k, n), (k, m), (n, k)
     args = [rng.integers(-9, 9, (*batch, *shape)).astype(np.float32) for shape in shapes]
     jax.tree.map(np.testing.assert_array_equal, multiply(*args), plain(*args))
+
+
+def test_a_factor_with_gaps_between_its_rows_serves_its_other_uses():
+    def plain(a, b):
+        c = a * b + 1
+        carried = jax.lax.fori_loop(0, 3, lambda _, x: (x @ c) % 5, c)
+        return a @ c, c.reshape(64, 256), c.T, c.sum(0), carried
+
+    @jx.kernel(out_shape=lambda *args: jax.eval_shape(plain, *args), backend="cpu")
+    def uses(a, b, *outs):
+        for out, x in zip(outs, plain(a[...], b[...]), strict=True):
+            out[...] = x
+
+    args = rng.integers(-9, 9, (2, 128, 128)).astype(np.float32)
+    jax.tree.map(np.testing.assert_array_equal, uses(*args), plain(*args))
 
 
 @pytest.mark.parametrize("n", [256, 1000])
