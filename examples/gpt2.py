@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import jaxext as jx
 from jaxext import NamedArray, axes
@@ -274,11 +274,11 @@ def load_model(source: str) -> GPT2:
         ) from error
 
 
-def tokenizer_of(source: str) -> Tokenizer:
+def tokenizer_of(source: str) -> CompiledTokenizer:
     return Tokenizer.from_file(find(source, "tokenizer.json")).compile()
 
 
-def tokenize(tokenizer: Tokenizer, text: str) -> np.ndarray:
+def tokenize(tokenizer: CompiledTokenizer, text: str) -> np.ndarray:
     """The tokens of the whole of `text`."""
     return np.array(tokenizer.encode(text, padding=None, truncation=None).ids, np.int32)
 

@@ -239,8 +239,8 @@ class NamedArray:
     __le__ = _operator(operator.le)
     __gt__ = _operator(operator.gt)
     __ge__ = _operator(operator.ge)
-    __eq__ = _operator(operator.eq)  # pyright: ignore[reportAssignmentType]
-    __ne__ = _operator(operator.ne)  # pyright: ignore[reportAssignmentType]
+    __eq__: Callable[..., "NamedArray"] = _operator(operator.eq)  # pyright: ignore[reportIncompatibleMethodOverride]
+    __ne__: Callable[..., "NamedArray"] = _operator(operator.ne)  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 NamedOrScalar: TypeAlias = NamedArray | ArrayLike

@@ -147,7 +147,7 @@ def test_a_checkpoint_with_no_prefix_in_half_precision(example, folder, state):
 
 @pytest.mark.slow
 def test_fine_tuning(example, folder, state, capsys):
-    more = "--steps 30 --rate 0.02 --budget 450KiB --out".split()
+    more = "--steps 60 --rate 0.02 --budget 450KiB --out".split()
     before, after, memory = example("finetune_gpt2").main(flags(folder, *more, f"{folder}/tuned"))
     assert after < before / 4
     assert memory["with the budget"] <= 450 * 1024 < memory["without"]

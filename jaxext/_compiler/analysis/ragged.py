@@ -28,7 +28,7 @@ _DEEPEST = 8
 _Sum = dict[Value | None, int]
 
 
-class Runs(NamedTuple):
+class OwnedRuns(NamedTuple):
     """Programs that differ along these grid `axes` have different runs."""
 
     offsets: Buffer
@@ -104,7 +104,7 @@ def streams(kernel: KernelIR) -> set[Op]:
     return {use.op for use in uses if any(d == 0 for d, _ in _kept_to(kernel, use))}
 
 
-def runs(kernel: KernelIR, buffer: Buffer) -> Runs | None:
+def runs(kernel: KernelIR, buffer: Buffer) -> OwnedRuns | None:
     each = [_kept_to(kernel, use) for use in kernel.uses[buffer]]
     common = set.intersection(*each) if each else set()
     if not common:
@@ -112,4 +112,4 @@ def runs(kernel: KernelIR, buffer: Buffer) -> Runs | None:
     _, start = min(common, key=lambda pair: (pair[0], pair[1].serial))
     assert isinstance(start.op, LoadOp)
     told = ownership.told(kernel.body.params, [start.op.place])
-    return Runs(start.op.place.buffer, {axis for axis, is_told in enumerate(told) if is_told})
+    return OwnedRuns(start.op.place.buffer, {axis for axis, is_told in enumerate(told) if is_told})
