@@ -125,9 +125,14 @@ def test_bad_options(setting):
         mixed(**setting).source(*SHAPES)
 
 
-def test_without_the_extra(monkeypatch):
+@pytest.mark.parametrize(
+    "version, advice",
+    [("0.12.1", r"pip install 'jaxext\[triton\]'"), ("0.10.2", "`jax>=0.11.2,<0.13` in place of")],
+)
+def test_without_the_extra(monkeypatch, version, advice):
+    monkeypatch.setattr("jax.__version__", version)
     monkeypatch.setitem(sys.modules, "jax_triton", None)
-    with pytest.raises(ImportError, match=r"mixed: .*pip install 'jaxext\[triton\]'"):
+    with pytest.raises(ImportError, match=f"mixed: .*{advice}"):
         jax.jit(mixed()).lower(*SHAPES)
 
 
