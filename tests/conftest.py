@@ -6,7 +6,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Most of the suite's time goes into XLA's code generation for programs that run once.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ.setdefault("JAXEXT_VERIFY_IR", "1")
 jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(200_000, 50, 1000)  # Tracing makes many objects, and JAX keeps most.

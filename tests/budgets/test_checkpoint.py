@@ -101,6 +101,7 @@ def test_nothing_is_recomputed_if_everything_fits():
     assert flops(jx.checkpoint(short, memory_budget="1GiB")) <= flops(short)
 
 
+@pytest.mark.slow
 def test_cheap_operations_are_recomputed_first():
     def wide(w, x):
         y = x @ w
@@ -159,6 +160,7 @@ def test_functions_with_nothing_to_plan(fn):
     assert jax.grad(jx.checkpoint(fn, memory_budget=1024))(2.0) == jax.grad(fn)(2.0)
 
 
+@pytest.mark.slow
 def test_the_error_gives_the_smallest_budget():
     tight = jx.checkpoint(scanned, memory_budget=1000)
     assert_close(jax.jvp(tight, (W, X), (W, X)), jax.jvp(scanned, (W, X), (W, X)))

@@ -64,6 +64,7 @@ def test_a_tied_embedding_has_one_gradient():
     assert memory <= by_hand
 
 
+@pytest.mark.slow
 def test_a_block_seq_of_unequal_layers():
     widths = [8, 8, 128, 8, 128, 128, 64, 128]
     blocks = [eqx.nn.MLP(16, 16, width, 1, jax.nn.gelu, key=KEY) for width in widths]

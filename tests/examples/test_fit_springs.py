@@ -1,6 +1,7 @@
 import pytest
 
 
+@pytest.mark.slow
 def test_it_recovers_the_physics(example, tmp_path, capsys):
     springs = example("fit_springs")
     physics = springs.main(["--springs", "128", "--out", str(tmp_path)])

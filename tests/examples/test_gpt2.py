@@ -103,6 +103,7 @@ def test_logits_and_gradients(example, folder, state):
     assert_agrees(model.with_remat(policy), state, tokens, heads=2, tolerance=1e-4)
 
 
+@pytest.mark.slow
 def test_padding_changes_no_loss_and_no_gradient(example, folder, state):
     gpt2, texts = (
         example("gpt2"),

@@ -11,6 +11,7 @@ def lm(example):
     return example("train_lm")
 
 
+@pytest.mark.slow
 def test_forty_steps_cut_the_loss_by_a_fifth(lm, capsys):
     lm.main(["--steps", "40", "--backend", "cpu"])  # A named back end never falls back.
     out = capsys.readouterr().out
