@@ -10,11 +10,15 @@ from jaxext._compiler.backends.cpu.cells import Tile
 from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
 from jaxext._compiler.backends.cpu.plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.target import Processor
+from jaxext._compiler.backends.cpu.totals import Totals
 from jaxext._compiler.ir.nodes import DotOp, ReduceOp, Value
 from jaxext.primitives.functional import identity_of
 
 #: Calls its argument for each vector of one row.
 Sweep = Callable[[Callable[[Position], object]], object]
+
+#: The terms in a run of a sum. A product has many totals to put aside, so its runs are longer.
+_SUM_RUN, _DOT_RUN = 64, 1024
 
 
 def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -170,33 +174,47 @@ class Nests:
         kept = [a for a in range(len(x.shape)) if a not in axes]
         identity = literal(identity_of(op.fn, x.dtype), x.dtype)
         wide = 4 if cost <= 12 else 2 if cost <= 40 else 1
+        run = _SUM_RUN if op.fn == "add" and x.dtype.kind == "f" else None
+        others = [a for a in axes if a != axis]
+        counts = [x.shape[a] for a in others]
 
         def combine(a: Reg, b: Reg) -> Reg:
             return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
 
-        def whole(position: Position) -> Position:
-            given = dict(zip(kept, position, strict=True))
+        def whole(position: Position, counters: Position) -> Position:
+            given = dict(zip([*kept, *others], [*position, *counters], strict=True))
             return [given.get(a, index(0)) for a in range(len(x.shape))]
+
+        def add(total: Variable, position: Position) -> None:
+            total.set(combine(total.get(), self.evaluator.value(x, position)))
 
         def across(position: Position) -> None:
             """The lanes are results, each with its own total."""
             total = f.variable(f.vector(identity))
-            add = lambda p: total.set(combine(total.get(), self.evaluator.value(x, p)))
-            self.loops(x.shape, axes, whole(position), add)
+            Totals(f, [total], run).loops(counts, lambda at: add(total, whole(position, at)))
             write(position, total.get())
 
         def within(position: Position) -> None:
             """The lanes are partial totals of one result."""
-            widths, totals = [wide * lanes, lanes], {}
-            for _, _, width in pieces(x.shape[axis], widths):
+            spans, totals = pieces(x.shape[axis], [wide * lanes, lanes]), []
+            for _, _, width in spans:
                 with f.width(width):
-                    totals[width] = f.variable(f.vector(identity))
-            add = lambda p: totals[f.lanes].set(
-                combine(totals[f.lanes].get(), self.evaluator.value(x, p))
-            )
-            row = lambda p: self.along(x.shape[axis], axis, p, widths, add)
-            self.loops(x.shape, [a for a in axes if a != axis], whole(position), row)
-            write(position, self._fold(list(totals.values()), combine, identity))
+                    totals.append(f.variable(f.vector(identity)))
+
+            def piece(at: Position, total: Variable, start: int, count: int, width: int) -> None:
+                def vector(i: Reg) -> None:
+                    first = f.add(f.scale(i, width), index(start))._replace(step=int(width > 1))
+                    add(total, _set(whole(position, at), axis, first))
+
+                with f.width(width):
+                    Totals(f, [total], run).times(count, vector)
+
+            def row(at: Position) -> None:
+                for total, span in zip(totals, spans, strict=True):
+                    piece(at, total, *span)
+
+            Totals(f, totals, run).loops(counts, row, max(count for _, count, _ in spans))
+            write(position, self._fold(totals, combine, identity))
 
         shape = op.result.shape
         if axis in axes:
@@ -261,7 +279,7 @@ class Nests:
                         else:
                             total.set(f.add(f.binary("mul", x, y), total.get()))
 
-            f.times(k, step)
+            Totals(f, totals.values(), _DOT_RUN if dtype.kind == "f" else None).times(k, step)
             for (r, c), total in totals.items():
                 with f.width(spans[c][1]):
                     tile.at(f, [*outer, lines[r], columns[c]]).store(total.get())

@@ -1,0 +1,55 @@
+"""The loops of a long sum.
+
+A term that is added to a large total loses its low bits, and the losses pile up. So a total takes
+one run of terms, and the totals of the runs are summed in the same way. The error then grows with
+the logarithm of the length.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Sequence
+
+from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index
+
+
+@dataclasses.dataclass(frozen=True)
+class Totals:
+    """Variables that loops accumulate into, `run` terms at a time, or all at once if it is None."""
+
+    f: Function
+    variables: Collection[Variable]
+    run: int | None
+
+    def times(self, count: int, body: Callable[[Reg], object], terms: int = 1) -> None:
+        """A loop, each turn of which adds up to so many `terms` to each variable."""
+        f, run = self.f, self.run
+        if run is None or count <= 1 or count * terms <= run:
+            f.times(count, body)
+            return
+        turns = max(run // terms, 1)
+
+        def one_run(number: Reg) -> None:
+            earlier = [variable.get() for variable in self.variables]
+            for variable in self.variables:
+                variable.set(variable.like._replace(text="zeroinitializer"))
+            start = f.scale(number, turns)
+            if count % turns:
+                f.between(
+                    start, f.intrinsic("smin", f.add(start, index(turns)), index(count)), body
+                )
+            else:
+                f.times(turns, lambda i: body(f.add(start, i)))
+            for variable, total in zip(self.variables, earlier, strict=True):
+                variable.set(f.binary("fadd", total, variable.get()))
+
+        self.times(-(-count // turns), one_run)
+
+    def loops(
+        self, counts: Sequence[int], body: Callable[[list[Reg]], object], terms: int = 1
+    ) -> None:
+        """A nest of such loops. `body` takes their counters."""
+        if not counts:
+            body([])
+            return
+        inner = lambda i: self.loops(counts[1:], lambda rest: body([i, *rest]), terms)
+        self.times(counts[0], inner, terms * math.prod(counts[1:]))
