@@ -19,6 +19,8 @@ from jaxext._compiler.frontend import linalg, sorting, special
 from jaxext._compiler.ir.types import Shape, Type, is_narrow
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
+_RUN = 1024  # Of the terms of a long `cumsum`. A power of two.
+
 
 def _special(name: str, x: Array, **_: object) -> Array:
     if x.dtype.kind == "c":
@@ -99,7 +101,17 @@ def _cumulative(
         store(ref, i, total)
         return total
 
-    lax.fori_loop(1, len(rows), step, rows[0])
+    def step_in_runs(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        """A large total loses small terms, so those of the latest run have their own."""
+        earlier, latest = totals[0], totals[1] + load(ref, i)
+        store(ref, i, total := earlier + latest)
+        is_last = (i & (_RUN - 1)) == 0
+        return jnp.where(is_last, total, earlier), jnp.where(is_last, 0, latest)
+
+    if op is jnp.add and rows.dtype.kind in "fc" and len(rows) > _RUN:
+        lax.fori_loop(1, len(rows), step_in_runs, (rows[0], jnp.zeros_like(rows[0])))
+    else:
+        lax.fori_loop(1, len(rows), step, rows[0])
     result = jnp.moveaxis(ref[...], 0, axis).astype(x.dtype)
     return jnp.flip(result, axis) if reverse else result
 

@@ -15,7 +15,7 @@ from jaxext._compiler.backends.cpu import arithmetic, runtime
 from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
 from jaxext._compiler.backends.cpu.cells import Cells, row_major
 from jaxext._compiler.backends.cpu.program import Program, clear
-from jaxext._compiler.backends.cpu.schedule import Schedule
+from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT, Schedule
 from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.backends.cpu.target import Processor
 from jaxext._compiler.ir.nodes import Buffer
@@ -37,7 +37,7 @@ class LLVMModule:
 
 
 def _rounded(nbytes: int) -> int:
-    return nbytes + -nbytes % 128
+    return nbytes + -nbytes % COPY_ALIGNMENT
 
 
 class _ModuleWriter:

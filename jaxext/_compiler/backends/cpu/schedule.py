@@ -4,6 +4,8 @@ Programs that may run in any order either own their cells or accumulate. Along a
 accumulate into the same cells, there are three ways: they run in order, or the axis is cut and each
 piece gets a private copy of those cells, or each thread runs all of them for its own share of the
 cells. The copies are merged in a fixed order. A guess of the time picks the mixture.
+
+A long sum of floats gets more copies than its threads need, as a large total loses small terms.
 """
 
 import dataclasses
@@ -15,6 +17,7 @@ from jaxext._compiler.analysis.costs import own_work, trips, vector_axis, work
 from jaxext._compiler.backends.cpu.fusion import is_by_rows
 from jaxext._compiler.backends.cpu.plan import FusibleOp
 from jaxext._compiler.ir.nodes import AtomicOp, Buffer, KernelIR, MemoryOp, Op, Value, loops_among
+from jaxext._compiler.ir.types import is_inexact
 from jaxext._compiler.passes.destinations import most_shares, split_destinations
 from jaxext._compiler.passes.serialize import serialize
 
@@ -27,6 +30,8 @@ _WORK_PER_THREAD = 2**19
 _COPY_WORK, _MISS_WORK, _ASKING_WORK = 3, 3, 96
 _MOST_CUT_AXES = 3
 _GAIN = 1.2
+#: The floats to add into one cell of a copy, and the bytes that the smallest copy takes.
+_TERMS_PER_COPY, COPY_ALIGNMENT = 1024, 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,12 +126,44 @@ def _shared(
     return shared, tuple(rising)
 
 
+def _accurate_copies(kernel: KernelIR, sums: Mapping[Buffer, str]) -> dict[Buffer, int]:
+    """How many copies each long sum wants. Merging them is a sum too, so it must not be longer."""
+    turns, found = _turns(kernel), {}
+    for buffer, fn in sums.items():
+        if fn == "add" and is_inexact(buffer.dtype) and buffer.size:
+            lanes = sum(turns[op] * op.place.access.size for op, _ in kernel.uses[buffer])
+            terms = lanes * kernel.programs // buffer.size
+            if (count := min(terms // _TERMS_PER_COPY, math.isqrt(terms))) > 1:
+                found[buffer] = count
+    return found
+
+
+def _finer(
+    cuts: Mapping[int, int],
+    grid: Sequence[int],
+    shared: Mapping[Buffer, set[int]],
+    wishes: Mapping[Buffer, int],
+) -> Mapping[int, int]:
+    """Double the cuts until the buffers have the copies that they want, or those fill the cache."""
+    count = lambda b, cuts: math.prod(cuts.get(axis, 1) for axis in shared[b])
+    for buffer in (b for b in wishes if b in shared):
+        for axis in (a for a in cuts if a in shared[buffer]):
+            while count(buffer, cuts) < wishes[buffer] and 2 * cuts[axis] <= grid[axis]:
+                finer = {**cuts, axis: 2 * cuts[axis]}
+                nbytes = sum((count(b, finer) - 1) * max(b.nbytes, COPY_ALIGNMENT) for b in shared)
+                if nbytes > _CACHED_BYTES:
+                    break
+                cuts = finer
+    return cuts
+
+
 def schedule(kernel: KernelIR, cores: int, output_bytes: int) -> Schedule:
     """`output_bytes` are those of the whole call, of which this kernel may be a stage."""
     grid, total = kernel.grid, total_work(kernel)
     wanted = max(min(cores, kernel.programs, total // _WORK_PER_THREAD), 1)
     sums = {b: fn for b in kernel.outputs if (fn := ownership.accumulation(kernel, b))}
-    shared, rising = _shared(kernel, sums) if wanted > 1 else ({}, ())
+    wishes = _accurate_copies(kernel, sums)
+    shared, rising = _shared(kernel, sums) if wanted > 1 or wishes else ({}, ())
 
     def in_ranges(kernel: KernelIR, speed: float, shares: int = 1) -> Schedule:
         threads = min(wanted, kernel.programs)
@@ -156,10 +193,11 @@ def schedule(kernel: KernelIR, cores: int, output_bytes: int) -> Schedule:
                 yield time * _GAIN**doubts, time, shares, cuts
 
     _, time, shares, cuts = min(options(), key=lambda option: option[0])
-    first = int(shares > 1)
+    cuts, first = _finer(cuts, grid, shared, wishes), int(shares > 1)
     kernel = split_destinations(kernel, shares) if first else kernel
     if math.prod(cuts.values()) == 1:
-        return in_ranges(serialize(kernel, {a + first for a in contested}), total / time, shares)
+        kernel = serialize(kernel, {a + first for a in contested}) if wanted > 1 else kernel
+        return in_ranges(kernel, total / time, shares)
     pieces = [shares] * first + [
         cuts.get(a, 1) if a in contested else n for a, n in enumerate(grid)
     ]
