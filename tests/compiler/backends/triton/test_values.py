@@ -87,7 +87,11 @@ def test_attention_with_options():
         options = dict(segment_ids=ids, query_offset=20, local_window_size=25)
         return ops.attention(q, k, k, bias=bias, key_value_seq_lengths=66, **options)
 
-    agree(with_gradient(fn), normal(40, 1, 16), normal(70, 1, 16), normal(40, 70))
+    q, k, bias = normal(40, 1, 16), normal(70, 1, 16), normal(40, 70)
+    # Query 10 sees this key alone, so its bias's gradient is a difference of two equal products.
+    # With a unit vector they are exact, in whichever order the processor adds.
+    k[30] = np.eye(16)[3]
+    agree(with_gradient(fn), q, k, bias)
 
 
 def test_tf32_rounds_to_nearest():
