@@ -16,7 +16,7 @@ from jaxtyping import Array
 
 from jaxext._compat import core
 from jaxext._compiler.frontend import linalg, sorting, special
-from jaxext._compiler.ir.types import Shape, Type, is_narrow
+from jaxext._compiler.ir.types import Shape, Type, is_inexact, is_narrow
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
 _RUN = 1024  # Of the terms of a long `cumsum`. A power of two.
@@ -108,7 +108,7 @@ def _cumulative(
         is_last = (i & (_RUN - 1)) == 0
         return jnp.where(is_last, total, earlier), jnp.where(is_last, 0, latest)
 
-    if op is jnp.add and rows.dtype.kind in "fc" and len(rows) > _RUN:
+    if op is jnp.add and is_inexact(rows.dtype) and len(rows) > _RUN:
         lax.fori_loop(1, len(rows), step_in_runs, (rows[0], jnp.zeros_like(rows[0])))
     else:
         lax.fori_loop(1, len(rows), step, rows[0])

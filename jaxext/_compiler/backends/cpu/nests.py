@@ -1,5 +1,6 @@
 """The loop nests that fill a tile, reduce one, transpose one and multiply two."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,8 @@ from jaxext.primitives.functional import identity_of
 
 #: Calls its argument for each vector of one row.
 Sweep = Callable[[Callable[[Position], object]], object]
+#: Writes a loop of fixed length, as `Function.times` does.
+Times = Callable[[int, Callable[[Reg], object]], object]
 
 #: The terms in a run of a sum. A product has many totals to put aside, so its runs are longer.
 _SUM_RUN, _DOT_RUN = 64, 1024
@@ -42,7 +45,7 @@ class Nests:
         length: int,
         widths: Sequence[int],
         body: Callable[[Reg, int], object],
-        unroll: int = 1,
+        times: Times | None = None,
     ) -> None:
         """Call `body(start, width)` for pieces that cover a length."""
         f = self.f
@@ -50,7 +53,7 @@ class Nests:
             at = lambda i, start=start, width=width: body(
                 f.add(f.scale(i, width), index(start)), width
             )
-            f.times(count, at, unroll)
+            (times or f.times)(count, at)
 
     def loops(
         self,
@@ -58,13 +61,23 @@ class Nests:
         axes: Sequence[int],
         position: Position,
         body: Callable[[Position], object],
+        totals: Totals | None = None,
+        terms: int = 1,
     ) -> None:
-        """Call `body(position)` for each position along some axes, in order."""
+        """Call `body(position)` for each position along some axes, in order.
+
+        It may add so many `terms` to each of `totals`.
+        """
         if not axes:
             body(position)
             return
-        inner = lambda i: self.loops(shape, axes[1:], _set(position, axes[0], i), body)
-        self.f.times(shape[axes[0]], inner)
+        inner = lambda i: self.loops(
+            shape, axes[1:], _set(position, axes[0], i), body, totals, terms
+        )
+        if totals:
+            totals.times(shape[axes[0]], inner, terms * math.prod(shape[a] for a in axes[1:]))
+        else:
+            self.f.times(shape[axes[0]], inner)
 
     def along(
         self,
@@ -73,7 +86,7 @@ class Nests:
         position: Position,
         widths: Sequence[int],
         body: Callable[[Position], object],
-        unroll: int = 1,
+        times: Times,
     ) -> None:
         """Call `body(position)` for each vector along one axis."""
 
@@ -81,7 +94,7 @@ class Nests:
             with self.f.width(width):
                 body(_set(position, axis, start._replace(step=int(width > 1))))
 
-        self.steps(length, widths, vector, unroll)
+        self.steps(length, widths, vector, times)
 
     def nest(
         self,
@@ -106,9 +119,10 @@ class Nests:
         axis, lanes = vector_axis(shape) if axis is None else axis, self.target.lanes
         outer, origin = [a for a in range(len(shape)) if a != axis], [index(0)] * len(shape)
         widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
+        times = functools.partial(self.f.times, unroll=unroll)
 
         def start(p: Position) -> None:
-            along = lambda body: self.along(shape[axis], axis, p, widths, body, unroll)
+            along = lambda body: self.along(shape[axis], axis, p, widths, body, times)
             row(p, along if axis >= 0 else lambda body: body(p))
 
         if axis < 0 or math.prod(shape):
@@ -175,46 +189,36 @@ class Nests:
         identity = literal(identity_of(op.fn, x.dtype), x.dtype)
         wide = 4 if cost <= 12 else 2 if cost <= 40 else 1
         run = _SUM_RUN if op.fn == "add" and x.dtype.kind == "f" else None
-        others = [a for a in axes if a != axis]
-        counts = [x.shape[a] for a in others]
 
         def combine(a: Reg, b: Reg) -> Reg:
             return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
 
-        def whole(position: Position, counters: Position) -> Position:
-            given = dict(zip([*kept, *others], [*position, *counters], strict=True))
+        def whole(position: Position) -> Position:
+            given = dict(zip(kept, position, strict=True))
             return [given.get(a, index(0)) for a in range(len(x.shape))]
-
-        def add(total: Variable, position: Position) -> None:
-            total.set(combine(total.get(), self.evaluator.value(x, position)))
 
         def across(position: Position) -> None:
             """The lanes are results, each with its own total."""
             total = f.variable(f.vector(identity))
-            Totals(f, [total], run).loops(counts, lambda at: add(total, whole(position, at)))
+            add = lambda p: total.set(combine(total.get(), self.evaluator.value(x, p)))
+            self.loops(x.shape, axes, whole(position), add, Totals(f, [total], run))
             write(position, total.get())
 
         def within(position: Position) -> None:
             """The lanes are partial totals of one result."""
-            spans, totals = pieces(x.shape[axis], [wide * lanes, lanes]), []
+            widths, totals = [wide * lanes, lanes], {}
+            spans = pieces(x.shape[axis], widths)
             for _, _, width in spans:
                 with f.width(width):
-                    totals.append(f.variable(f.vector(identity)))
-
-            def piece(at: Position, total: Variable, start: int, count: int, width: int) -> None:
-                def vector(i: Reg) -> None:
-                    first = f.add(f.scale(i, width), index(start))._replace(step=int(width > 1))
-                    add(total, _set(whole(position, at), axis, first))
-
-                with f.width(width):
-                    Totals(f, [total], run).times(count, vector)
-
-            def row(at: Position) -> None:
-                for total, span in zip(totals, spans, strict=True):
-                    piece(at, total, *span)
-
-            Totals(f, totals, run).loops(counts, row, max(count for _, count, _ in spans))
-            write(position, self._fold(totals, combine, identity))
+                    totals[width] = f.variable(f.vector(identity))
+            add = lambda p: totals[f.lanes].set(
+                combine(totals[f.lanes].get(), self.evaluator.value(x, p))
+            )
+            in_runs, terms = Totals(f, totals.values(), run), max(count for _, count, _ in spans)
+            row = lambda p: self.along(x.shape[axis], axis, p, widths, add, in_runs.times)
+            others = [a for a in axes if a != axis]
+            self.loops(x.shape, others, whole(position), row, in_runs, terms)
+            write(position, self._fold(list(totals.values()), combine, identity))
 
         shape = op.result.shape
         if axis in axes:

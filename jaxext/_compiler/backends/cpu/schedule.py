@@ -126,6 +126,11 @@ def _shared(
     return shared, tuple(rising)
 
 
+def _copies(axes: Iterable[int], cuts: Mapping[int, int]) -> int:
+    """Of a buffer that programs share along some axes."""
+    return math.prod(cuts.get(axis, 1) for axis in axes)
+
+
 def _accurate_copies(kernel: KernelIR, sums: Mapping[Buffer, str]) -> dict[Buffer, int]:
     """How many copies each long sum wants. Merging them is a sum too, so it must not be longer."""
     turns, found = _turns(kernel), {}
@@ -145,12 +150,13 @@ def _finer(
     wishes: Mapping[Buffer, int],
 ) -> Mapping[int, int]:
     """Double the cuts until the buffers have the copies that they want, or those fill the cache."""
-    count = lambda b, cuts: math.prod(cuts.get(axis, 1) for axis in shared[b])
     for buffer in (b for b in wishes if b in shared):
         for axis in (a for a in cuts if a in shared[buffer]):
-            while count(buffer, cuts) < wishes[buffer] and 2 * cuts[axis] <= grid[axis]:
+            while _copies(shared[buffer], cuts) < wishes[buffer] and 2 * cuts[axis] <= grid[axis]:
                 finer = {**cuts, axis: 2 * cuts[axis]}
-                nbytes = sum((count(b, finer) - 1) * max(b.nbytes, COPY_ALIGNMENT) for b in shared)
+                nbytes = sum(
+                    (_copies(shared[b], finer) - 1) * max(b.nbytes, COPY_ALIGNMENT) for b in shared
+                )
                 if nbytes > _CACHED_BYTES:
                     break
                 cuts = finer
@@ -183,8 +189,9 @@ def schedule(kernel: KernelIR, cores: int, output_bytes: int) -> Schedule:
     def options() -> Iterator[tuple[float, float, int, dict[int, int]]]:
         for shares, *box in _boxes([limit, *(grid[a] for a in cuttable)], -(-wanted // owners) + 1):
             cuts, parts = dict(zip(cuttable, box, strict=True)), owners * shares * math.prod(box)
-            count = lambda b, cuts=cuts: math.prod(cuts.get(axis, 1) for axis in shared[b])
-            if (nbytes := sum((count(b) - 1) * b.nbytes for b in shared)) <= allowed:
+            if (
+                nbytes := sum((_copies(shared[b], cuts) - 1) * b.nbytes for b in shared)
+            ) <= allowed:
                 each = total - divided + divided / shares + added * (shares > 1)
                 each *= math.prod(-(-grid[a] // n) / grid[a] for a, n in cuts.items()) / owners
                 time = each * -(-parts // wanted) + _COPY_WORK * nbytes / min(parts, wanted)

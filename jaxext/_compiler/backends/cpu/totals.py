@@ -6,8 +6,7 @@ the logarithm of the length.
 """
 
 import dataclasses
-import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index
 
@@ -43,13 +42,3 @@ class Totals:
                 variable.set(f.binary("fadd", total, variable.get()))
 
         self.times(-(-count // turns), one_run)
-
-    def loops(
-        self, counts: Sequence[int], body: Callable[[list[Reg]], object], terms: int = 1
-    ) -> None:
-        """A nest of such loops. `body` takes their counters."""
-        if not counts:
-            body([])
-            return
-        inner = lambda i: self.loops(counts[1:], lambda rest: body([i, *rest]), terms)
-        self.times(counts[0], inner, terms * math.prod(counts[1:]))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import jaxext as jx
 from jaxext._compiler.backends.cpu import target
+from tests.kernels.helpers import as_kernel
 
 tenths = lambda *shape: np.full(shape, 0.1, np.float32)
 
@@ -22,12 +23,7 @@ def cores(request, monkeypatch):
 
 
 def in_a_kernel(fn, *args):
-    @jx.kernel(out_shape=jax.eval_shape(fn, *args))
-    def body(*refs):
-        refs[-1][...] = fn(*(ref[...] for ref in refs[:-1]))
-
-    with jx.use_backend("cpu"):
-        return body(*args)
+    return as_kernel(fn, "cpu")(*args)
 
 
 @pytest.mark.parametrize(
