@@ -24,7 +24,8 @@ CHAINS = [
     ["nn", "budgets", "loops", "axes"],
     ["budgets", "fusion", "_compiler", "_compat"],
     ["loops", "extend", "_compat"],
-    ["axes", "_compat"],
+    ["axes", "_meshes", "_compat"],
+    ["kernels", "_meshes"],
     ["nn", "_compat"],
     ["testing", "kernels", "_compiler", "primitives", "extend", "_compat"],
 ]

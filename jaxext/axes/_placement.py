@@ -1,16 +1,15 @@
 """Under explicit sharding, an axis of a result lies where the operands' axis of that name does."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from jaxext._meshes import MeshAxes, on_mesh_of
 from jaxext.axes._axis import Axis
-
-MeshAxes = tuple[Hashable, ...]
 
 
 class HasNames(Protocol):
@@ -25,19 +24,20 @@ def mesh_axes(x: object) -> list[MeshAxes]:
     return [tuple(jax.tree.leaves(entry)) for entry in jax.typeof(x).sharding.spec]
 
 
-def spread(x: Array, entries: Sequence[MeshAxes]) -> Array:
-    """`x` with these mesh axes for its dimensions."""
+def spread(x: Array, entries: Sequence[MeshAxes], like: Array | None = None) -> Array:
+    """`x` with these mesh axes for its dimensions, on the mesh of `like` or else its own."""
     if list(entries) == mesh_axes(x) or not (any(entries) or any(mesh_axes(x))):
         return x
-    mesh = jax.typeof(x).sharding.mesh
+    like = x if like is None else like
     spec = PartitionSpec(*(entry or None for entry in entries))
-    return jax.sharding.reshard(x, spec if mesh.empty else NamedSharding(mesh, spec))
+    sharding = NamedSharding(jax.typeof(like).sharding.mesh, spec)
+    return on_mesh_of(like, lambda x: jax.sharding.reshard(x, sharding), x)
 
 
-def spread_dimension(x: Array, dim: int, entry: MeshAxes) -> Array:
+def spread_dimension(x: Array, dim: int, entry: MeshAxes, like: Array | None = None) -> Array:
     """`x` with one dimension over these mesh axes, which the others give up."""
     entries = [tuple(name for name in old if name not in entry) for old in mesh_axes(x)]
-    return spread(x, [entry if k == dim else old for k, old in enumerate(entries)])
+    return spread(x, [entry if k == dim else old for k, old in enumerate(entries)], like)
 
 
 def _sharding(
@@ -83,4 +83,4 @@ def by_name(
         return function(*tree.unflatten([arrays.get(k, x) for k, x in enumerate(leaves)]))
 
     automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=sharding)
-    return jax.jit(automatic)(arrays)  # With no mesh set, only a `jit` can find the devices.
+    return on_mesh_of(sharded, automatic, arrays)

@@ -23,7 +23,7 @@ def _mask(array: NamedArray, where: NamedArray | None) -> Any:
     if where is None:
         return None
     mask = jnp.broadcast_to(aligned(where, array.axes), array.array.shape)
-    return spread(mask, mesh_axes(array.array))
+    return spread(mask, mesh_axes(array.array), array.array)
 
 
 def _reduction(function: Callable, name: str) -> Callable[..., NamedArray]:

@@ -61,9 +61,9 @@ def map_sliced(f: Callable, sliced: Sliced) -> PyTree:
 
     axis = sliced.axis
     pairs = list(zip(sliced.arrays, sliced.dims, strict=True))
-    entry = next(
-        filter(None, (mesh_axes(x)[dim] for x, dim in pairs)), ()
-    )  # JAX wants one for all.
-    arrays = [spread_dimension(x, dim, entry) for x, dim in pairs]
+    # JAX wants the mapped dimensions all sharded alike.
+    sharded = ((x, entry) for x, dim in pairs if (entry := mesh_axes(x)[dim]))
+    like, entry = next(sharded, (None, ()))
+    arrays = [spread_dimension(x, dim, entry, like) for x, dim in pairs]
     outputs = jax.vmap(flat, (sliced.dims,), axis_size=axis.size)(arrays)
     return skeletons[0].behind(axis.name).fill(outputs)

@@ -26,6 +26,7 @@ from jaxext._compiler.ir.printer import to_text
 from jaxext._compiler.ir.types import is_inexact
 from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.dce import slice_outputs
+from jaxext._meshes import on_mesh_of
 from jaxext.extend import Primitive
 from jaxext.kernels import auto_sharding
 from jaxext.kernels.derived import derive
@@ -171,18 +172,18 @@ def _batched(kernel: KernelIR, size: int, dims: tuple[int | None, ...]) -> Kerne
 
 @kernel_call_p.def_batching
 def _call_batch(
-    size: int, args: Sequence[object], dims: Sequence[int | None], *, kernel: KernelIR
+    size: int, args: Sequence[Array], dims: Sequence[int | None], *, kernel: KernelIR
 ) -> Any:
     axes = dict(zip(kernel.inputs, dims, strict=True))
     out_dims = [axes.get(buffer) or 0 for buffer in kernel.outputs]
-    shardings = [
-        (jax.typeof(x).sharding, d) for x, d in zip(args, dims, strict=True) if d is not None
-    ]
-    mesh, split = next(((s.mesh, s.spec[d]) for s, d in shardings if s.spec[d]), (None, None))
-    if mesh is None:
+    mapped_args = [(x, d) for x, d in zip(args, dims, strict=True) if d is not None]
+    splits = ((x, entry) for x, d in mapped_args if (entry := jax.typeof(x).sharding.spec[d]))
+    sharded, split = next(splits, (None, None))
+    if sharded is None:
         return _run_batch(kernel, size, args, dims), out_dims
 
     # The batch lies along explicit mesh axes, so each device runs its own part.
+    mesh = jax.typeof(sharded).sharding.mesh
     spec = lambda dim: jax.P() if dim is None else jax.P(*[None] * dim, split)
     place = lambda x, dim: jax.sharding.reshard(x, jax.NamedSharding(mesh, spec(dim)))
 
@@ -202,8 +203,7 @@ def _call_batch(
             return list(map(place, _run_batch(kernel, size, args, dims), out_dims))
         return mapped(*map(place, args, dims))
 
-    # With no mesh set, only a `jit` can find the devices, from its arguments.
-    return (jax.jit(run) if jax.sharding.get_abstract_mesh().empty else run)(*args), out_dims
+    return on_mesh_of(sharded, run, *args), out_dims
 
 
 def _run_batch(

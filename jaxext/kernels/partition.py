@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,9 @@ from jaxext._compiler.analysis.shards import splits, written
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.passes.shard import shard
+from jaxext._meshes import MeshAxes
 from jaxext.kernels.derived import derive
 
-MeshAxes = tuple[Hashable, ...]
 #: Runs a kernel whole, on the arrays of its inputs.
 Call = Callable[[KernelIR, Mapping[Buffer, Array]], dict[Buffer, Array]]
 

@@ -82,7 +82,7 @@ def _promote(value: Array, after: Aval) -> Array:
 def _sharded_as(old: Array, new: Array) -> Array:
     """A carry that starts sharded stays so. One that does not takes what a step gives it."""
     if any(mesh_axes(old)) and jnp.shape(new) == old.shape:
-        return spread(jnp.asarray(new), mesh_axes(old))
+        return spread(jnp.asarray(new), mesh_axes(old), old)
     return new
 
 

@@ -1,5 +1,6 @@
 """Named arrays, loops and layers on a mesh, against the same code on one device."""
 
+import contextlib
 import re
 
 import equinox as eqx
@@ -96,12 +97,29 @@ def test_results_follow_the_names(name):
     assert spec(found[0]) == wanted
 
 
-@pytest.mark.parametrize("name", ["dot", "take", "two axes on one"])
-def test_outside_jit_and_with_no_mesh_set(name):
+#: A loop is traced on each call, as `lax.scan` is with a new function.
+NO_LOOPS = [name for name in CASES if name not in ("fold over shards", "a carry that gains shards")]
+
+
+@pytest.mark.parametrize("is_set", [False, True], ids=["no mesh set", "mesh set"])
+@pytest.mark.parametrize("name", NO_LOOPS)
+def test_outside_jit_a_second_call_compiles_nothing(name, is_set, caplog):
     (f, wanted), args = CASES[name], (normal(Batch, Mlp), normal(Embed, Mlp))
-    found = f(*axes.shard(args, MAPPING, mesh_of()))
-    close(found, f(*args))
+    expected, sharded = f(*args), axes.shard(args, MAPPING, mesh_of())
+    with jax.set_mesh(mesh_of()) if is_set else contextlib.nullcontext():
+        f(*sharded)
+        with jax.log_compiles():
+            found = f(*sharded)
+    assert "Compiling" not in caplog.text
+    close(found, expected)
     assert spec(found) == wanted
+
+
+@pytest.mark.parametrize("name", ["dot", "take", "masked mean", "softmax", "vmap"])
+def test_gradients_with_no_mesh_set(name):
+    (f, _), args = CASES[name], (normal(Batch, Mlp), normal(Embed, Mlp))
+    both = jax.jit(jax.value_and_grad(lambda *args: (f(*args) ** 2).sum().scalar(), (0, 1)))
+    close(both(*axes.shard(args, MAPPING, mesh_of())), both(*args))
 
 
 class Block(eqx.Module):
