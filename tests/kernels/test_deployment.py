@@ -152,6 +152,15 @@ def test_two_processes_over_loopback():
         step = jax.jit(step, out_shardings=jax.NamedSharding(mesh, jax.P()))
         assert "jaxext_" in step.lower(split, 3.0).as_text()
         results = jax.device_get(step(split, 3.0))
+
+        rows = np.sin(np.arange(2**15, dtype="f")).reshape(512, 64)
+        shards = jax.make_array_from_callback(rows.shape, sharding, rows.__getitem__)
+        gradient = lambda norm: jax.jit(jax.grad(lambda x: (norm(x) ** 3).sum()))
+        compiled = gradient(jx.ops.rms_norm).lower(shards).compile()
+        assert "jaxext_" in compiled.as_text() and "all-gather" not in compiled.as_text()
+        plain = gradient(lambda x: x / jnp.sqrt((x * x).mean(1, keepdims=True) + 1e-5))(rows)
+        for shard in compiled(shards).addressable_shards:
+            np.testing.assert_allclose(shard.data, plain[shard.index], atol=1e-4)
         jax.distributed.shutdown()
         print(mesh.size, *results)
     """
