@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -83,4 +83,4 @@ def by_name(
         return function(*tree.unflatten([arrays.get(k, x) for k, x in enumerate(leaves)]))
 
     automatic = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=sharding)
-    return on_mesh_of(sharded, automatic, arrays)
+    return on_mesh_of(sharded, cast(Callable[..., Array], automatic), arrays)
