@@ -112,6 +112,11 @@ def _unsaved_marks(kernel: KernelIR) -> Iterator[SlowPath]:
             yield SlowPath("`checkpoint_name`", line, reason, "Mark a smaller value, or none.")
 
 
+def _why_not_native() -> str | None:
+    obstacle = backends.cpu_obstacle()
+    return obstacle and f"the `cpu` back end cannot run, because {obstacle}"
+
+
 def _splits_itself(kernel: KernelIR) -> bool:
     """Whether some sharding would be followed. Compiling warns if the actual one is not."""
     return can_split(kernel) and bool(splits(kernel))
@@ -157,6 +162,9 @@ class _Explainer:
         name = kernel.backend or ("cpu" if self.on_cpu else "xla")
         if line == UNKNOWN_LINE:
             line = first_line(kernel)
+        if name == "cpu" and (reason := _why_not_native()):
+            self.slow.append(SlowPath(f"`{kernel.name}`", line, reason, "It runs on `xla`."))
+            name = "xla"
         try:
             facts = backends.describe(kernel, name)
         except Unsupported as error:
@@ -179,7 +187,8 @@ class _Explainer:
         backend, name = params["backend"], params["name"]
         reasons = {
             "its back end is `xla`": backend == "xla",
-            "it is not on a CPU": not _lowering.has_kernels(backend, self.on_cpu),
+            "it is not on a CPU": not self.on_cpu and backend != "triton",
+            _why_not_native(): not _lowering.has_kernels(backend, self.on_cpu),
             "its arguments are on several devices, and it is in no `shard_map`": self.is_sharded,
         }
         if reason := next(filter(reasons.get, reasons), None):

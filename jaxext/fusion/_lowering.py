@@ -49,7 +49,9 @@ class Compiled(NamedTuple):
 
 def has_kernels(backend: BackendName | None, on_cpu: bool) -> bool:
     """Whether regions are compiled. Elsewhere XLA runs the function as it is."""
-    return backend == "triton" or (on_cpu and backend != "xla")
+    if backend in (None, "cpu"):
+        return backends.automatic(on_cpu) == "cpu"
+    return backend == "triton" or (on_cpu and backend == "debug")
 
 
 def _assemble(region: Region, name: str, backend: BackendName) -> Compiled:

@@ -16,7 +16,7 @@ class Target:
     """What `target_of` found.
 
     Attributes:
-        backend: The back end of a kernel that names none.
+        backend: The back end of a kernel that names none. It is `"xla"` where `"cpu"` cannot run.
         platform: `"cpu"`, `"gpu"` or `"tpu"`.
         processors: The threads of a CPU, or the multiprocessors of a GPU.
     """
@@ -41,7 +41,7 @@ def target_of(*arrays: ArrayLike) -> Target:
     default = jax.config.values["jax_default_device"] or jax.default_backend()
     platform = device.platform if device else getattr(default, "platform", default)
     platform = "gpu" if platform in ("cuda", "rocm") else platform
-    backend = backends.resolve(None) or ("cpu" if platform == "cpu" else "xla")
+    backend = backends.resolve(None) or backends.automatic(platform == "cpu")
     if platform != "cpu" or backend == "triton":
         return Target(backend, platform, (device and device.num_cores) or _MULTIPROCESSORS)
     from jaxext._compiler.backends.cpu import target

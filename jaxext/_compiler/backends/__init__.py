@@ -1,6 +1,5 @@
 """The back ends, and the choice among them when a kernel is lowered."""
 
-import contextlib
 import functools
 import sys
 import warnings
@@ -13,14 +12,24 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import LoweringContext, dispatch, mlir
 from jaxext._compiler.analysis.limits import check_limits
-from jaxext._compiler.backends.choice import check_name, resolve, use_backend
+from jaxext._compiler.backends.choice import BackendName, check_name, resolve, use_backend
 from jaxext._compiler.backends.protocol import Backend, Facts
 from jaxext._compiler.ir.manager import within_limits
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import Unsupported
 from jaxext.extend import Primitive
 
-__all__ = ["check_name", "describe", "lower", "register", "resolve", "source", "use_backend"]
+__all__ = [
+    "automatic",
+    "check_name",
+    "cpu_obstacle",
+    "describe",
+    "lower",
+    "register",
+    "resolve",
+    "source",
+    "use_backend",
+]
 
 _warned: set[str] = set()
 
@@ -38,13 +47,25 @@ def _module(name: str) -> Backend:
     return module
 
 
+def cpu_obstacle() -> str | None:
+    """Why the `cpu` back end can run nothing in this process, or `None` if it can run."""
+    from jaxext._compiler.backends.cpu import availability
+
+    return availability.obstacle()
+
+
+def automatic(on_cpu: bool) -> BackendName:
+    """The back end of a kernel for which nobody chose one."""
+    return "cpu" if on_cpu and not cpu_obstacle() else "xla"
+
+
 def source(kernel: KernelIR) -> str:
     """The generated code of a kernel, for its back end or the default platform's."""
-    name = kernel.backend or ("cpu" if jax.default_backend() == "cpu" else "xla")
+    name = kernel.backend or automatic(jax.default_backend() == "cpu")
     try:
         return _module(name).source(kernel)
     except Unsupported as error:
-        _step_aside(kernel, name, error)
+        _step_aside(kernel, name, f"compile {error}")
         return _module("xla").source(kernel)
 
 
@@ -54,12 +75,14 @@ def describe(kernel: KernelIR, name: str) -> Facts:
         return _module(name).describe(kernel)
 
 
-def _step_aside(kernel: KernelIR, name: str, error: Unsupported) -> None:
-    message = f"{kernel.name}: the `{name}` back end cannot compile {error}."
+def _step_aside(
+    kernel: KernelIR, name: str, what: str, fix: str = "Use `backend='xla'`, or rewrite it."
+) -> None:
+    message = f"{kernel.name}: the `{name}` back end cannot {what}."
     if kernel.backend:
-        raise NotImplementedError(f"{message} Use `backend='xla'`, or rewrite it.") from None
-    if str(error) not in _warned:
-        _warned.add(str(error))
+        raise NotImplementedError(f"{message} {fix}") from None
+    if what not in _warned:
+        _warned.add(what)
         warnings.warn(f"{message} It runs on `xla`, which is slower.", stacklevel=2)
 
 
@@ -73,7 +96,7 @@ def _run(name: str, on_cpu: bool, kernel: KernelIR, *arrays: Array) -> list[Arra
             with within_limits(kernel.name):
                 return _module(name).run(kernel, arrays, on_cpu)
         except Unsupported as error:
-            _step_aside(kernel, name, error)
+            _step_aside(kernel, name, f"compile {error}")
             return _module("xla").run(kernel, arrays, on_cpu)
 
 
@@ -88,6 +111,9 @@ def lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) -
             f"{kernel.name}: the `cpu` back end was asked for, but the kernel is being lowered for "
             "an accelerator. Leave `backend` unset, or use `'xla'`."
         )
+    elif name == "cpu" and (obstacle := cpu_obstacle()):
+        _step_aside(kernel, name, f"run, because {obstacle}", "Use `backend='xla'`.")
+        name = "xla"
     elif name == "cpu" and kernel.prints and _compat.is_partitioned(ctx):
         name = "xla"  # XLA cannot partition a foreign call that has a side effect.
     return mlir.lower_fun(functools.partial(_run, name, on_cpu, kernel), multiple_results=True)(
@@ -111,7 +137,9 @@ def register(primitive: Primitive) -> None:
 # XLA wants the handler before it loads a saved executable. That takes LLVM, which is slow to
 # import, so only a process that can load one gets the handler ahead of its first kernel.
 if "jax.experimental.serialize_executable" in sys.modules:
-    with contextlib.suppress(Unsupported):
+    from jaxext._compiler.backends.cpu import availability
+
+    if not availability.obstacle(ask_xla=False):
         from jaxext._compiler.backends.cpu import jit
 
         jit.start()

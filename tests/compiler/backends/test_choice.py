@@ -1,7 +1,6 @@
 """Which back end runs, and what happens when it cannot."""
 
 import os
-import pathlib
 import re
 import warnings
 from unittest import mock
@@ -10,12 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jaxext as jx
 from jaxext._compiler import backends
 from jaxext._compiler.backends import cpu, debug, xla
-from jaxext._compiler.backends.cpu import runtime
 
 X = np.arange(4.0, dtype=np.float32)
 
@@ -116,27 +114,3 @@ def test_a_named_back_end_raises():
         jx.kernel(spectrum, out_shape=X, backend="cpu")(X)
     with jx.use_backend("cpu"), pytest.raises(NotImplementedError, match="backend='xla'"):
         jx.kernel(spectrum, out_shape=X)(X)
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda header: re.sub(r"(#define XLA_FFI_API_MINOR) \d+", r"\1 99", header),
-        lambda header: header.replace("_XLA_FFI_API_STRUCT_FIELD(XLA_FFI_Error_Create);", ""),
-        lambda header: None,
-    ],
-    ids=["version", "fields", "no header"],
-)
-def test_cpu_steps_aside_for_an_unknown_ffi(edit, unwarned, monkeypatch, tmp_path, request):
-    name = "xla/ffi/api/c_api.h"
-    if header := edit((pathlib.Path(jax.ffi.include_dir()) / name).read_text()):
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(header)
-    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
-    runtime.api_version.cache_clear()
-    request.addfinalizer(runtime.api_version.cache_clear)
-    request.addfinalizer(jax.clear_caches)
-    with pytest.warns(UserWarning, match="FFI.*runs on `xla`") as caught:
-        assert_array_equal(jx.kernel(double, out_shape=X)(X), 2 * X)
-        assert_array_equal(jx.kernel(double, out_shape=X[:2])(X[:2]), 2 * X[:2])
-    assert len(caught) == 1

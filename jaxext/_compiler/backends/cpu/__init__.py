@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compiler.backends.cpu import jit, module, report, runtime, target
+from jaxext._compiler.backends.cpu import module, report, target
 from jaxext._compiler.backends.cpu.stages import stages
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
@@ -23,6 +23,8 @@ def _write(kernel: KernelIR, cores: int) -> list[module.LLVMModule]:
 def _call(
     code: module.LLVMModule, arrays: Sequence[Array], types: Sequence[Buffer]
 ) -> Sequence[Array]:
+    from jaxext._compiler.backends.cpu import jit  # The package must import without LLVM.
+
     kernel = code.stage.programs
     results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in types]
     call = jax.ffi.ffi_call(
@@ -37,7 +39,6 @@ def _call(
 
 
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
-    runtime.api_version()
     modules = _write(kernel, target.threads())
     whole = modules[0].stage.whole
     given = dict(zip(whole.inputs, arrays, strict=True))

@@ -13,14 +13,12 @@ import ctypes
 import functools
 import pathlib
 import re
-import sys
 from collections.abc import Sequence
 
 import jax
 
 from jaxext._compiler.backends.cpu import layouts
 from jaxext._compiler.backends.cpu.layouts import KEY_BYTES
-from jaxext._compiler.ir.source import Unsupported
 
 SYMBOL = "jaxext_launch"
 DISPATCH, INSERT, LOAD = "jaxext_dispatch", "jaxext_insert", "jaxext_load"
@@ -30,24 +28,27 @@ _FOREIGN = (
     "This executable holds a jaxext kernel for another kind of processor, or another version of "
     "jaxext or jaxlib. Compile the function again here, or ship it with jax.export."
 )
-_KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5), (0, 6))
-_API_FIELDS = {0: "Error_Create", 2: "Error_Destroy", 11: "ThreadPool_Schedule"}
+#: The versions of XLA's FFI against which the handler's layouts were written.
+OLDEST_VERSION, NEWEST_VERSION = (0, 3), (0, 6)
+_API_FIELDS = {"Error_Create": 0, "Error_Destroy": 2, "ThreadPool_Schedule": 11}
 
 
 @functools.cache
-def api_version() -> tuple[int, int]:
-    """The version of the installed FFI, if its layout is one that the handler knows."""
-    if sys.platform == "win32":
-        raise Unsupported("anything on Windows")
+def api_version() -> tuple[int, int] | None:
+    """The version of the installed FFI, if the handler can speak to it.
+
+    A later minor version only appends fields or renames them, so the handler's layouts still hold.
+    """
     try:
-        header = (pathlib.Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_text()
+        header = (pathlib.Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h").read_bytes()
     except OSError:
-        header = ""
-    version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
-    fields = dict(enumerate(re.findall(r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\)", header)))
-    if version not in _KNOWN_VERSIONS or not _API_FIELDS.items() <= fields.items():
-        raise Unsupported(f"for this jaxlib, whose FFI has the unknown version {version}")
-    return version[0], version[1]
+        return None
+    version = tuple(map(int, re.findall(rb"#define XLA_FFI_API_M(?:AJ|IN)OR\s+(\d+)", header)))
+    if len(version) != 2 or version[0] != NEWEST_VERSION[0] or version < OLDEST_VERSION:
+        return None
+    fields = re.findall(rb"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_(\w+)\)", header)
+    has_moved = any(_API_FIELDS.get(name.decode(), k) != k for k, name in enumerate(fields))
+    return None if has_moved else (version[0], version[1])
 
 
 def handler(threads: int, ends: Sequence[int]) -> str:
@@ -89,7 +90,8 @@ def _new(name: str, structure: type[layouts.Header]) -> str:
 
 def _dispatcher() -> str:
     """The handler and its table. Entries are only ever added, so readers need no lock."""
-    major, minor = api_version()
+    # The handler names the version that it was written for, which later ones go on serving.
+    major, minor = min(api_version() or NEWEST_VERSION, NEWEST_VERSION)
     return f"""\
 declare i32 @memcmp(ptr, ptr, i64)
 declare void @{LOAD}(ptr, i64)

@@ -7,8 +7,10 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
-import llvmlite.binding as llvm
+if TYPE_CHECKING:  # `threads` must work where LLVM is missing.
+    import llvmlite.binding as llvm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Processor:
         where there is no instruction, LLVM goes lane by lane."""
         return self.has("avx512f") or (self.has("avx") and itemsize >= 4 and not writes)
 
-    def machine(self) -> llvm.TargetMachine:
+    def machine(self) -> "llvm.TargetMachine":
+        import llvmlite.binding as llvm
+
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         target = llvm.Target.from_triple(self.triple)
@@ -51,6 +55,8 @@ class Processor:
 
 @functools.cache
 def host() -> Processor:
+    import llvmlite.binding as llvm
+
     return Processor(
         llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     )

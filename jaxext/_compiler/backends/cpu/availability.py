@@ -1,0 +1,45 @@
+"""Whether this process can run native code. Asking is safe where LLVM is missing."""
+
+import functools
+import sys
+
+import jax
+
+from jaxext._compiler.backends.cpu import runtime
+
+
+@functools.cache
+def _llvm_obstacle() -> str | None:
+    try:
+        import llvmlite.binding as llvm
+
+        from jaxext._compiler.backends.cpu import jit  # noqa: F401  It needs a recent llvmlite.
+
+        llvm.check_jit_execution()
+    except Exception as error:  # A broken installation fails in many ways.
+        return f"llvmlite does not work here ({error})"
+    return None
+
+
+@functools.cache
+def _refusal() -> str | None:
+    """XLA serves an old version of its FFI for a year or more. Only it knows when that ends."""
+    from jaxext._compiler.backends.cpu import jit
+
+    jax.devices("cpu")  # Until a device starts, JAX puts off the registration and its error.
+    try:
+        jit.start()
+    except jax.errors.JaxRuntimeError as error:
+        return f"this jaxlib's FFI refuses jaxext's handler ({error})"
+    return None
+
+
+def obstacle(ask_xla: bool = True) -> str | None:
+    """Why no kernel can run on `cpu`, or `None` if kernels can. Asking XLA starts its devices."""
+    if sys.platform == "win32":
+        return "it does not support Windows"
+    if (version := runtime.api_version()) is None:
+        return "this jaxlib's FFI has a version or a layout that jaxext does not know"
+    if reason := _llvm_obstacle():
+        return reason
+    return _refusal() if ask_xla and version > runtime.NEWEST_VERSION else None
