@@ -2,12 +2,14 @@
 
 A file's name is a hash of all that its code depends on. Its contents start with a hash of the name
 and the code, so a damaged or misplaced file is compiled again. It appears by an atomic rename.
+The folder stays within `jax_compilation_cache_max_size`.
 """
 
 import contextlib
 import hashlib
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -32,12 +34,68 @@ def _seal(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
 
 
-def _save(path: Path, code: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(_seal(path, code) + code)
-        draft.replace(path)
+def _share(path: Path, like: os.stat_result, bits: int) -> None:
+    """Give a new file or folder the group and the permissions of the cache, whatever the umask."""
+    with contextlib.suppress(OSError):  # Only a member of the group may give it.
+        os.chown(path, -1, like.st_gid)
+    with contextlib.suppress(OSError):  # Some file systems have no permissions.
+        path.chmod(like.st_mode & bits)
+
+
+def _mark_used(path: Path) -> None:
+    """The time of the last change orders the files, as many systems record no time of access."""
+    with contextlib.suppress(OSError):
+        try:
+            os.utime(path, ns=(time.time_ns(),) * 2)
+        except PermissionError:  # Other users may set only the file system's coarser "now".
+            os.utime(path)
+
+
+def _save(path: Path, contents: bytes) -> None:
+    folder = path.parent
+    with contextlib.suppress(FileExistsError):
+        folder.mkdir(parents=True)
+        _share(folder, folder.parent.stat(), 0o7777)
+    descriptor, name = tempfile.mkstemp(dir=folder)
+    draft = Path(name)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(contents)
+        _share(draft, folder.stat(), 0o666)
+        _mark_used(draft)
+        with contextlib.suppress(FileNotFoundError):  # Another process has evicted it already.
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _evict(folder: Path, limit: int) -> None:
+    """Delete the least recently used files, and drafts that were left, until the rest fit.
+
+    This needs no lock. Each process evicts after it writes, so the last to write sees every file,
+    and a reader that loses its file compiles again.
+    """
+    files = []
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found = path.stat()
+            files.append((found.st_mtime_ns, found.st_size, path))
+    total = sum(size for _, size, _ in files)
+    for _, size, path in sorted(files):
+        if total <= limit:
+            break
+        with contextlib.suppress(OSError):  # A sticky folder protects other users' files.
+            path.unlink(missing_ok=True)
+            total -= size
+
+
+def _store(path: Path, code: bytes) -> None:
+    limit = jax.config.values["jax_compilation_cache_max_size"]  # -1 is no limit.
+    contents = _seal(path, code) + code
+    if limit < 0 or len(contents) <= limit:
+        _save(path, contents)
+    if limit >= 0 and path.parent.is_dir():
+        _evict(path.parent, limit)
 
 
 def cached(text: str, target: Processor, compile_: Callable[[], bytes]) -> bytes:
@@ -49,10 +107,11 @@ def cached(text: str, target: Processor, compile_: Callable[[], bytes]) -> bytes
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_SEAL_BYTES] == _seal(path, stored[_SEAL_BYTES:]):
+            _mark_used(path)
             return stored[_SEAL_BYTES:]
     code = compile_()
     try:
-        _save(path, code)
+        _store(path, code)
     except OSError as error:
         warnings.warn(
             f"jaxext cannot write to {folder} ({error.strerror}), so each process compiles its "

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -53,12 +53,44 @@ class Processor:
         return target.create_target_machine(cpu=self.cpu, features=self.features, opt=2, jit=True)
 
 
+#: Optional parts of ARM that LLVM uses unasked, and that it infers from a processor's name.
+_OPTIONAL_ON_ARM = (
+    *("aes", "bf16", "complxnum", "crc", "cssc", "dotprod", "flagm", "fp16fml", "fptoint"),
+    *("fullfp16", "i8mm", "jsconv", "lse", "mops", "rcpc", "rcpc-immo", "rdm", "sha2", "sha3"),
+)
+#: For the features of x86 that jaxext itself asks about, those without which LLVM drops each.
+_NEEDS = {"avx2": ("avx",), "fma": ("avx",), "f16c": ("avx",), "avx512f": ("avx2", "fma", "f16c")}
+
+
+def _usable(triple: str, cpu: str, reported: Mapping[str, bool]) -> Processor:
+    """A processor with only the instructions that the system lets a program use.
+
+    The name implies all that the chip has, but a kernel or a virtual machine may hide some of it.
+    """
+    features = dict(reported)
+    if triple.startswith(("aarch64", "arm64")):
+        # The code has vectors of fixed length, so it has no need of scalable ones. Systems hide
+        # them often, and some list `sve2` although only a matrix unit's mode can run it.
+        scalable = [name for name in features if "sve" in name or "sme" in name]
+        features |= dict.fromkeys(["sve", "sve2", "sme", *scalable], False)
+        if "linux" in triple:  # It lists only what is there. macOS lists nothing, and hides none.
+            features = dict.fromkeys(_OPTIONAL_ON_ARM, False) | features
+    elif triple.startswith("x86_64"):  # LLVM reports each feature, on or off, if it can ask.
+        cpu = cpu if features else "x86-64"
+        for name, needs in _NEEDS.items():
+            features[name] = all(features.get(x, False) for x in (name, *needs))
+    # LLVM reads the list in order. A plus also turns on what the feature needs, and a minus turns
+    # off what needs it, so the minuses go last.
+    flags = sorted(f"{'+' if is_on else '-'}{name}" for name, is_on in features.items())
+    return Processor(triple, cpu, ",".join(flags))
+
+
 @functools.cache
 def host() -> Processor:
     import llvmlite.binding as llvm
 
-    return Processor(
-        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    return _usable(
+        llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     )
 
 

@@ -1,5 +1,6 @@
 """Machine code on disk, beside JAX's persistent cache."""
 
+import concurrent.futures
 import dataclasses
 import os
 import pathlib
@@ -82,3 +83,42 @@ def test_nothing_is_written_if_the_cache_is_off(folder):
     jax.config.values["jax_enable_compilation_cache"] = False
     assert [fetch("a", b"first"), fetch("a", b"second")] == [b"first", b"second"]
     assert not folder.exists()
+
+
+def size_of(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def test_the_least_recently_used_files_make_room(folder):
+    jax.config.values["jax_compilation_cache_max_size"] = 3500
+    for text in "abcad":
+        fetch(text, bytes(1000))
+        assert size_of(folder) <= 3500
+    assert fetch("too large", bytes(3500)) == bytes(3500)
+    assert [fetch(text, b"new") == b"new" for text in "acdb"] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("limit, files", [(-1, 5), (0, 0), (1, 0)])
+def test_no_limit_and_no_room(folder, limit, files):
+    jax.config.values["jax_compilation_cache_max_size"] = limit
+    assert all(fetch(text, b"code") == b"code" for text in "abcde")
+    assert len(list(folder.glob("*"))) == files
+
+
+def test_writers_that_evict_at_once_keep_the_bound(folder):
+    jax.config.values["jax_compilation_cache_max_size"] = 2500
+    texts = [str(k % 23) for k in range(400)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:  # They share nothing but the folder.
+        found = list(pool.map(lambda text: fetch(text, text.encode() * 500), texts))
+    assert found == [text.encode() * 500 for text in texts]
+    assert size_of(folder) <= 2500
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o2770, 0o700])
+def test_it_is_as_writable_as_its_parent(folder, mode, request):
+    umask = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(umask))
+    folder.parent.chmod(mode)
+    fetch("a", b"code")
+    (path,) = folder.iterdir()
+    assert (folder.stat().st_mode & 0o7777, path.stat().st_mode & 0o7777) == (mode, mode & 0o666)
