@@ -17,6 +17,7 @@ from jaxext._compat import (
     marked_name,
     open_jaxpr,
     pe,
+    weak_as,
     without_constants,
 )
 
@@ -62,7 +63,12 @@ def trace(function: Callable[..., Sequence[Array]], avals: Sequence[Aval]) -> Ja
 
 
 def call(jaxpr: Jaxpr, *args: Array) -> list[Array]:
-    return list(jex.jaxpr_as_fun(jaxpr)(*args))
+    """The results of a jaxpr, as arrays. JAX hands back a constant as a Python number."""
+    results = jex.jaxpr_as_fun(jaxpr)(*args)
+    return [
+        weak_as(jnp.asarray(x, aval.dtype), aval) if isinstance(x, int | float | complex) else x
+        for x, aval in zip(results, jaxpr.out_avals, strict=True)
+    ]
 
 
 def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
