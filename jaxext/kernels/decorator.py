@@ -57,7 +57,7 @@ class Kernel:
         backend = backends.resolve(backend or self._definition.backend)
         definition, found = dataclasses.replace(self._definition, backend=backend), []
         jax.make_jaxpr(lambda *args: found.append(trace_call(definition, args, static)[0]))(*args)
-        return backends.source(found[0].kernel)
+        return backends.source(found[0].order.kernel)
 
     def __repr__(self) -> str:
         return f"<jaxext kernel {self._definition.name}>"
@@ -172,12 +172,14 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
     /,
     *,
     out_shape: PyTree,
+    out_fill: PyTree = None,
     grid: Grid | Callable[..., Grid] = (),
     in_specs: PyTree = None,
     out_specs: PyTree = None,
     scratch_shapes: PyTree = (),
     input_output_aliases: Mapping[int, int] | None = None,
     sequential: int | Iterable[int] = (),
+    independent: bool = False,
     backend: BackendName | None = None,
     name: str | None = None,
     num_warps: Tuning = None,
@@ -186,8 +188,9 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
     """Make a function of arrays from a body that works on refs. It is a decorator or a plain call.
 
     The body runs once for each point of the grid, with refs for the inputs, then the outputs, then
-    the scratch. These programs run in any order or at once, and share a written cell only through
-    atomics. Every JAX transformation works on the result.
+    the scratch. The result is that of running these programs one at a time, in the grid's order,
+    but for the order of atomics. They run at once wherever that gives the same result. Every JAX
+    transformation works on the function.
 
     ```python
     @jx.kernel(out_shape=lambda x: x, grid=lambda x: jx.cdiv(len(x), 128))
@@ -200,8 +203,10 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
     ```
 
     Args:
-        out_shape: A pytree of anything with a shape and a dtype. Outputs start as zeros. A tuple or
-            list gives the body one parameter for each item.
+        out_shape: A pytree of anything with a shape and a dtype. A tuple or list gives the body
+            one parameter for each item.
+        out_fill: The scalar that an output starts as, such as `-jnp.inf` for `atomic_max`, or
+            `None` for zeros. One may stand for a whole pytree of `out_shape`.
         grid: The number of programs along each axis. One may be a traced integer.
         in_specs: A `BlockSpec`, or `None` for the whole array, for each argument.
         out_specs: The same for each output.
@@ -209,13 +214,15 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
         input_output_aliases: `{i: o}` starts output `o` as a copy of input `i`.
         sequential: The grid axes that run in order. Scratch lives on along them. An axis that the
             `index_map` of a plainly written output ignores is sequential too.
+        independent: A promise that programs share a written cell only through atomics, a lock or a
+            sequential axis, so that they may run at once with no proof. `debug` checks it.
         backend: `"cpu"`, `"xla"`, `"triton"` or `"debug"`. With `None`, see `use_backend`.
         name: The name in messages and generated code.
         num_warps: Triton's warps for each program. The other back ends ignore it.
         num_stages: Triton's pipeline depth. The other back ends ignore it.
 
-    `out_shape`, `grid`, the specs, `scratch_shapes`, `num_warps` and `num_stages` may be functions
-    of the call's arguments. The call's keywords are static, and go to them and to the body.
+    `out_shape`, `out_fill`, `grid`, the specs, `scratch_shapes`, `num_warps` and `num_stages` may
+    be functions of the call's arguments. Its keywords are static, and go to them and to the body.
     """
     backends.check_name("kernel: `backend`", backend)
     aliases = {} if input_output_aliases is None else input_output_aliases
@@ -224,11 +231,17 @@ def kernel(  # pyright: ignore[reportInconsistentOverload]
             f"kernel: `input_output_aliases` is {aliases!r}. Pass a dict from the position of an "
             "input to that of an output, such as `{0: 0}`."
         )
+    if not isinstance(independent, bool | np.bool_):
+        raise TypeError(
+            f"kernel: `independent` is {independent!r}, but must be True or False. To run some "
+            "axes of the grid in order and promise the rest, list those in `sequential`."
+        )
 
     def decorate(body: Callable[..., None]) -> Kernel:
         label = name_of("kernel: `body`", body, name)
         settings = out_shape, grid, in_specs, out_specs, scratch_shapes, dict(aliases)
         options = {"num_warps": num_warps, "num_stages": num_stages}
-        return Kernel(Definition(body, label, *settings, sequential, backend, options))
+        definition = Definition(body, label, *settings, sequential, backend, options)
+        return Kernel(dataclasses.replace(definition, independent=independent, out_fill=out_fill))
 
     return decorate if body is None else decorate(body)

@@ -24,7 +24,7 @@ class Dialect:
         return None
 
     def sequential(self, kernel: KernelIR, scratch: Sequence[Buffer]) -> set[int]:
-        """More axes of the grid to run in order."""
+        """More axes of the grid that run in order, and along which the scratch lives on."""
         return set()
 
 
@@ -44,5 +44,5 @@ class Definition:
     backend: BackendName | None = None
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
-    #: The lines whose races it has warned of.
-    warned: set[str] = dataclasses.field(default_factory=set)
+    independent: bool = False
+    out_fill: PyTree = None

@@ -14,11 +14,10 @@ from jaxext._compat import Params
 from jaxext._compiler import backends
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.primitive import raw
-from jaxext._compiler.ir.source import source_line
 from jaxext.kernels import specs
+from jaxext.kernels.checked import call_in_order
 from jaxext.kernels.definition import Definition
-from jaxext.kernels.explicit_sharding import call_sharded
-from jaxext.kernels.mistakes import warn_of_race
+from jaxext.kernels.fills import check_fill
 from jaxext.kernels.tracing import Operand, Traced, ref_names, trace
 from jaxext.primitives.indexing import is_ref
 
@@ -54,6 +53,20 @@ def _alias(
                 "They must be arrays of the same shape and dtype."
             )
         inputs[i].alias, outputs[o].array = outputs[o], inputs[i].array
+
+
+def _fill(name: str, fills: Sequence[object], outputs: Sequence[Operand]) -> None:
+    """A filled output starts as a full array, so transformations treat it as they do an alias."""
+    for fill, output in zip(fills, outputs, strict=True):
+        if fill is None:
+            continue
+        if output.array is not None:
+            raise ValueError(
+                f"{name}: `out_fill` gives a value for `{output.name}`, which starts as an input "
+                "by `input_output_aliases`. Give `None` for that output."
+            )
+        if (scalar := check_fill(name, output.name, fill, output.type.dtype)) is not None:
+            output.array = jnp.broadcast_to(scalar, output.type.shape)
 
 
 def _parts(tree: PyTree) -> tuple[object, ...]:
@@ -110,6 +123,7 @@ def trace_call(
     for operand in scratch:
         operand.is_scratch = True
     _alias(name, definition.aliases, inputs, outputs)
+    _fill(name, specs.spread(name, "out_fill", setting("out_fill"), out_shape), outputs)
     structure = jax.tree.structure(sum(groups, ()))
 
     def body(*refs: jax.Ref) -> None:
@@ -127,12 +141,10 @@ def trace_call(
         grid,
         sequential,
         definition.dialect,
+        definition.independent,
         backend=backends.resolve(definition.backend),
         options=tuple((k, setting(k)) for k, x in definition.options.items() if x is not None),
     )
-    if traced.race and (line := source_line(traced.race.ops[0].source)) not in definition.warned:
-        warn_of_race(name, traced.race)
-        definition.warned.add(line)
     return traced, inputs + outputs, out_shape
 
 
@@ -140,7 +152,7 @@ def run(definition: Definition, args: PyTree, static: Mapping[str, object]) -> P
     """Trace the body and call it."""
     traced, operands, out_shape = trace_call(definition, args, static)
     arrays = {b: raw(x[...] if is_ref(x) else x) for b, x in traced.arrays.items()}
-    results = call_sharded(traced.kernel, arrays)
+    results = call_in_order(traced.order, arrays)
     for buffer, ref in traced.arrays.items():
         if is_ref(ref) and buffer in results:
             x, like = results[buffer], jax.typeof(ref)

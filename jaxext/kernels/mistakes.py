@@ -5,14 +5,11 @@ import contextlib
 import re
 import traceback
 import types
-import warnings
 from collections.abc import Iterator
 
 import jax
 
-from jaxext._compiler.analysis.races import Race
-from jaxext._compiler.ir.nodes import LoadOp
-from jaxext._compiler.ir.source import is_users, source_line
+from jaxext._compiler.ir.source import is_users
 from jaxext.primitives.indexing import is_ref
 
 _ABOUT_REFS = re.compile(r"\bRef\b|AbstractRef|Tracer")
@@ -144,17 +141,3 @@ def explained(name: str) -> Iterator[None]:
                 f"{name}: at {line.where}, `{line.text}`. {advice}\nJAX says: {original}",
             )
         raise
-
-
-def warn_of_race(name: str, race: Race) -> None:
-    (first, second), ref = race.ops, race.ops[0].place.buffer.name
-    verb = "reads" if isinstance(second, LoadOp) else "writes"
-    message = (
-        f"{name}: a race on `{ref}[{', '.join(map(str, race.cell))}]`. Program {race.programs[0]} "
-        f"writes it at {source_line(first.source)}, and program {race.programs[1]} {verb} it at "
-        f"{source_line(second.source)}, in no fixed order. To accumulate, use "
-        f"`jx.atomic_add({ref}, index, value)`. Otherwise give each program its own cells, or list "
-        "the grid axis in `sequential`."
-    )
-    file, _, number = source_line(first.source).rpartition(":")
-    warnings.warn_explicit(message, UserWarning, file or name, int(number) if file else 0)

@@ -17,7 +17,7 @@ from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.source import source_line
 from jaxext.kernels.definition import Dialect
-from jaxext.kernels.order import dependent_axes
+from jaxext.kernels.pallas_order import sequential_axes
 from jaxext.primitives.indexing import is_ref
 
 
@@ -184,4 +184,4 @@ class Pallas(Dialect):
         return None
 
     def sequential(self, kernel: KernelIR, scratch: Sequence[Buffer]) -> set[int]:
-        return dependent_axes(kernel, scratch)
+        return sequential_axes(kernel, scratch)

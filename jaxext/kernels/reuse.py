@@ -44,7 +44,8 @@ def _describe_kernel(kernel: KernelIR) -> Hashable:
         return number(block.params), tuple(map(operation, block.ops)), number(block.results)
 
     buffers = number(kernel.inputs), number(kernel.outputs)
-    return kernel.name, kernel.grid, kernel.backend, kernel.options, buffers, block(kernel.body)
+    settings = kernel.name, kernel.grid, kernel.backend, kernel.options, kernel.slow_paths
+    return settings, buffers, block(kernel.body)
 
 
 def _describe(jaxpr: core.Jaxpr, derivatives: bool) -> Hashable:

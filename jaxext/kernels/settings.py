@@ -16,12 +16,14 @@ Tuning = int | Callable[..., int] | None
 class Settings(TypedDict, total=False):
     """The optional keywords of `kernel`."""
 
+    out_fill: PyTree
     grid: Grid | Callable[..., Grid]
     in_specs: PyTree
     out_specs: PyTree
     scratch_shapes: PyTree
     input_output_aliases: Mapping[int, int] | None
     sequential: int | Iterable[int]
+    independent: bool
     backend: BackendName | None
     name: str | None
     num_warps: Tuning

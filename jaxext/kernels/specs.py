@@ -107,28 +107,41 @@ def check_type(name: str, argument: str, x: Any) -> Type:
     return Type(tuple(map(int, x.shape)), dtype)
 
 
-def spread_specs(name: str, argument: str, specs: PyTree, tree: PyTree) -> list[object]:
-    """A spec or `None` for each leaf of `tree`, of which `specs` is a prefix."""
+def _is_leaf(x: object) -> bool:
+    return x is None or is_spec(x)
+
+
+def spread(
+    name: str, argument: str, prefix: PyTree, tree: PyTree, noun: str = "scalar"
+) -> list[object]:
+    """The leaf of `prefix`, which may be `None`, that stands for each leaf of `tree`."""
 
     def as_tuples(x: PyTree) -> PyTree:
         return tuple(map(as_tuples, x)) if type(x) in (list, tuple) else x
 
-    is_leaf = lambda x: x is None or is_spec(x)
-    for spec in jax.tree.leaves(specs, is_leaf):
-        if not is_leaf(spec):
-            raise TypeError(f"{name}: `{argument}` holds {spec!r}. Use a `jx.BlockSpec` or `None`.")
-    if type(specs) in (list, tuple) and len(specs) == 1 and jax.tree_util.all_leaves([tree]):
-        (specs,) = specs
+    if type(prefix) in (list, tuple) and len(prefix) == 1 and jax.tree_util.all_leaves([tree]):
+        (prefix,) = prefix
     found: list[Any] = []
+
+    def add(leaf: object, part: PyTree) -> None:
+        found.extend([leaf] * len(jax.tree.leaves(part)))
+
     try:
-        add = lambda spec, part: found.extend([spec] * len(jax.tree.leaves(part)))
-        jax.tree.map(add, as_tuples(specs), as_tuples(tree), is_leaf=is_leaf)
+        jax.tree.map(add, as_tuples(prefix), as_tuples(tree), is_leaf=_is_leaf)
     except ValueError:
         raise ValueError(
-            f"{name}: `{argument}` has the structure {jax.tree.structure(specs, is_leaf)}, but its "
-            f"arrays have {jax.tree.structure(tree)}. Give a spec or `None` for each."
+            f"{name}: `{argument}` has the structure {jax.tree.structure(prefix, _is_leaf)}, but "
+            f"its arrays have {jax.tree.structure(tree)}. Give a {noun} or `None` for each."
         ) from None
     return found
+
+
+def spread_specs(name: str, argument: str, specs: PyTree, tree: PyTree) -> list[object]:
+    """A spec or `None` for each leaf of `tree`, of which `specs` is a prefix."""
+    for spec in jax.tree.leaves(specs, _is_leaf):
+        if not _is_leaf(spec):
+            raise TypeError(f"{name}: `{argument}` holds {spec!r}. Use a `jx.BlockSpec` or `None`.")
+    return spread(name, argument, specs, tree, "spec")
 
 
 def check_spec(name: str, array: str, spec: Any, shape: tuple[int, ...]) -> Blocking | None:

@@ -12,10 +12,9 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, Aval, Eqn, Jaxpr, Params, core
-from jaxext._compiler import pipeline
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.analysis.liveness import live_set
-from jaxext._compiler.analysis.races import Race, find_race
+from jaxext._compiler.analysis.ownership import told
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.blocks import BlockRef
 from jaxext._compiler.frontend.expansions import clamp_index
@@ -23,16 +22,25 @@ from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import Item, as_values
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import record, within_limits
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, StoreOp, Value, WriteOp, walk
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    Buffer,
+    KernelIR,
+    Place,
+    StoreOp,
+    Value,
+    WriteOp,
+    walk,
+)
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.ir.types import I32, I64, Type, is_inexact
-from jaxext._compiler.passes.dce import slice_outputs
-from jaxext._compiler.passes.dynamic_grid import cycle_programs
-from jaxext._compiler.passes.serialize import axes_in_order, serialize
+from jaxext._compiler.passes.serialize import Scratch
 from jaxext.kernels.definition import Dialect
 from jaxext.kernels.mistakes import explained
+from jaxext.kernels.order import Order, choose_order
 from jaxext.kernels.specs import Blocking
 from jaxext.primitives import grid as grid_primitives
+from jaxext.primitives.access import Access, Dim
 from jaxext.primitives.indexing import is_ref
 
 _SMALL_TABLE = 2**12
@@ -62,10 +70,9 @@ class Operand:
 class Traced:
     """A kernel, what each input starts as, and the buffer of each operand but the scratch."""
 
-    kernel: KernelIR
+    order: Order
     arrays: dict[Buffer, Any]
     buffers: list[Buffer]
-    race: Race | None
 
 
 class _BodyImporter(Importer):
@@ -75,6 +82,7 @@ class _BodyImporter(Importer):
         super().__init__(b, backend)
         self.located, self.dialect = True, dialect
         self.arrays: dict[Buffer, Any] = {}
+        self.closed_over: set[Buffer] = set()
         self._refs: dict[int, Buffer] = {}
 
     def buffer(self, label: str, aval: Aval, array: Any) -> Buffer:
@@ -92,6 +100,7 @@ class _BodyImporter(Importer):
             return self.constant(x)
         buffer = self.buffer("captured", core.ShapedArray(np.shape(x), jax.typeof(x).dtype), x)
         if is_ref(x):
+            self.closed_over.add(buffer)
             return buffer
         self.b.constant.add(buffer)
         return self.b.load(self.b.whole(buffer))
@@ -216,6 +225,7 @@ def trace(
     sizes: Sequence[int | Array],
     sequential: set[int],
     dialect: Dialect,
+    independent: bool,
     **fields: Any,
 ) -> Traced:
     """`body` takes a ref for each operand. `fields` go to the `KernelIR`."""
@@ -246,12 +256,11 @@ def trace(
         scratch = [
             b.alloc(x.name, *keys.raw_type(x.aval.inner_aval)) for x in operands if x.is_scratch
         ]
-        allocations = list(block.ops)
+        allocations = [op for op in block.ops if isinstance(op, AllocOp)]
         indices = iter(as_values(importer.run(maps, (), [*map(importer.capture, maps.consts)])))
+        chosen = {id(x): [next(indices) for _ in x.blocking.sizes] for x in plain if x.blocking}
         refs: list[Any] = [
-            _block(b, buffer, x.blocking, [next(indices) for _ in x.blocking.sizes])
-            if x.blocking
-            else buffer
+            _block(b, buffer, x.blocking, chosen[id(x)]) if x.blocking else buffer
             for x, buffer in zip(plain, buffers, strict=True)
         ]
         importer.run(jaxpr, refs + scratch, [*map(importer.capture, jaxpr.consts)])
@@ -267,16 +276,25 @@ def trace(
         if x.blocking and x.blocking.index_map and isinstance(ref, BlockRef):
             if any(isinstance(op, StoreOp) for op, _ in kernel.uses[ref.buffer]):
                 axes |= _ignored_axes(kernel, ref)
-    lengths = importer.lengths
-    race = None if kernel.backend == "debug" or lengths else find_race(kernel, axes)
-    if lengths:  # Once programs share a loop, it no longer shows which of them must keep order.
-        axes |= axes_in_order(kernel)
-    kernel = serialize(record("import", kernel), axes, allocations, lengths)
-    parallel = [axis for axis in range(len(grid)) if axis not in axes]
-    kernel = cycle_programs(kernel, {k: lengths[a] for k, a in enumerate(parallel) if a in lengths})
-    kernel = pipeline.SIMPLIFY(kernel)
-    kernel = slice_outputs(kernel, kernel.outputs)
-    return Traced(kernel, arrays, buffers, race)
+    owned = {
+        buffer: _axes_with_own_blocks(kernel, x, chosen[id(x)])
+        for x, buffer in zip(plain, buffers, strict=True)
+        if x.blocking and buffers.count(buffer) == 1 and buffer not in importer.closed_over
+    }
+    shared = Scratch(allocations, axes)
+    order = choose_order(record("import", kernel), shared, importer.lengths, owned, independent)
+    return Traced(order, arrays, buffers)
+
+
+def _axes_with_own_blocks(kernel: KernelIR, operand: Operand, indices: Values) -> set[int]:
+    """The axes along which programs see different blocks, whatever they index inside them."""
+    blocking = operand.blocking
+    assert blocking
+    pairs = zip(indices, blocking.sizes, blocking.steps, strict=True)
+    tiled = tuple(index for index, size, step in pairs if (size or 1) <= step)
+    blocks = Buffer(operand.name, (_LONGEST_AXIS,) * len(tiled), I32)
+    place = Place(blocks, Access((), (Dim(0, (), dynamic=True),) * len(tiled)), tiled)
+    return {axis for axis, shown in enumerate(told(kernel.body.params, [place])) if shown}
 
 
 def _ignored_axes(kernel: KernelIR, ref: BlockRef) -> set[int]:

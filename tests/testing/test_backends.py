@@ -38,12 +38,9 @@ def test_a_fault_in_one_back_end(monkeypatch):
 
 
 def test_a_race_is_reported():
-    @jx.kernel(out_shape=jax.ShapeDtypeStruct((1,), jnp.int32), grid=2)
+    @jx.kernel(out_shape=jax.ShapeDtypeStruct((1,), jnp.int32), grid=2, independent=True)
     def last(out):
         jx.store(out, 0, jx.program_id(0))
 
-    with (
-        pytest.warns(match="a race"),
-        pytest.raises(AssertionError, match="backends: `debug` raised"),
-    ):
+    with pytest.raises(AssertionError, match="backends: `debug` raised"):
         check_rules(last, (), skip=OTHERS)

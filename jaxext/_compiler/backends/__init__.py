@@ -72,7 +72,8 @@ def source(kernel: KernelIR) -> str:
 def describe(kernel: KernelIR, name: str) -> Facts:
     """How a back end would run a kernel. It raises `Unsupported` if that cannot compile it."""
     with within_limits(kernel.name):
-        return _module(name).describe(kernel)
+        facts = _module(name).describe(kernel)
+    return facts._replace(slow_paths=kernel.slow_paths + facts.slow_paths)
 
 
 def _step_aside(

@@ -33,7 +33,7 @@ def annotate(result: Value, op: Op) -> None:
     if result.dtype.kind not in "iub" or not result.size:
         return
     fits = lambda bounds: result.bounds[0] <= bounds[0] and bounds[1] <= result.bounds[1]
-    affine = None if result.dtype == BOOL else _affine(op)
+    affine = None if result.dtype == BOOL else affine_of(op)
     if affine and len(affine.symbols) <= _MOST_SYMBOLS and fits(affine.bounds(result.shape)):
         result.affine, result.bounds = affine, affine.bounds(result.shape)
         return
@@ -41,7 +41,7 @@ def annotate(result: Value, op: Op) -> None:
     symbol(result, bounds if bounds and fits(bounds) else None)
 
 
-def _affine(op: Op) -> Affine | None:
+def affine_of(op: Op) -> Affine | None:
     match op:
         case ConstOp() if not op.value.array.ndim:
             return Affine(int(op.value.array))

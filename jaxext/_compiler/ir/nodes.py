@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 
 from jaxext._compat import Traceback
 from jaxext._compiler.ir.primitive import BoundPrimitive
+from jaxext._compiler.ir.source import SlowPath
 from jaxext._compiler.ir.types import Bounds, Constant, Shape, Type, range_of
 from jaxext.primitives.access import Access
 
@@ -544,6 +545,7 @@ class KernelIR:
 
     Attributes:
         settled: After a pass, the buffers that it took as constant.
+        slow_paths: What tracing found to be slow in it, for `explain`.
     """
 
     name: str
@@ -554,6 +556,7 @@ class KernelIR:
     backend: str | None = None
     options: tuple[tuple[str, Hashable], ...] = ()
     settled: frozenset[Buffer] | None = None
+    slow_paths: tuple[SlowPath, ...] = ()
 
     def with_signature(self, inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> KernelIR:
         inputs, outputs = tuple(inputs), tuple(outputs)

@@ -21,7 +21,8 @@ def line(fn, text):
 
 
 def debug(body, grid=3, **settings):
-    return jx.kernel(body, out_shape=(f32(2, 4), i32(2)), grid=grid, backend="debug", **settings)
+    settings |= dict(grid=grid, independent=True, backend="debug")
+    return jx.kernel(body, out_shape=(f32(2, 4), i32(2)), **settings)
 
 
 def test_write_write_race():

@@ -20,14 +20,16 @@ from jaxext._compiler.autodiff.speculate import speculate
 from jaxext._compiler.ir.nodes import AllocOp, Buffer
 from jaxext._compiler.ir.printer import to_text
 from jaxext._compiler.ir.types import I32
+from jaxext._compiler.passes.atomic_updates import make_updates_atomic
 from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._compiler.passes.destinations import split_destinations
 from jaxext._compiler.passes.dynamic_grid import cycle_programs
+from jaxext._compiler.passes.quotients import simplify_quotients
 from jaxext._compiler.passes.serialize import serialize
 from jaxext._compiler.passes.shard import shard
 from jaxext._compiler.passes.vectorize import vectorize
-from jaxext.kernels import tracing
+from jaxext.kernels import order
 
 EXPECTED = Path(__file__).with_name("expected")
 SAMPLES = {}
@@ -51,7 +53,7 @@ def import_kernel(body, x, out=None, **settings):
     out = x if out is None else out
     kernel = jx.kernel(body, out_shape=out, name="sample", backend="xla", **settings)
     same = lambda kernel, *_: kernel
-    with mock.patch.object(p, "SIMPLIFY", same), mock.patch.object(tracing, "slice_outputs", same):
+    with mock.patch.object(p, "SIMPLIFY", same), mock.patch.object(order, "slice_outputs", same):
         (eqn,) = (e for e in equations(jax.make_jaxpr(kernel)(x)) if "kernel" in e.params)
     return eqn.params["kernel"]
 
@@ -279,6 +281,16 @@ def _(x, out):
 @sample(speculate, floats(8), arguments=lambda k: [k.outputs])
 def _(x, out):
     lax.fori_loop(0, x[0].astype(np.int32), lambda i, _: jx.store(out, i, out[i] * x[i]), None)
+
+
+@sample(make_updates_atomic, floats(4), arguments=lambda k: [k.outputs])
+def _(x, out):
+    out[x[0].astype(np.int32)] -= x[1]
+
+
+@sample(simplify_quotients, floats(8), grid=8)
+def _(x, out):
+    out[pid(0)] = x[pid(0) // 2]
 
 
 if __name__ == "__main__":

@@ -117,8 +117,10 @@ def _slow_paths(written: KernelIR, stage: Stage) -> list[SlowPath]:
     if work(kernel.body) * kernel.programs < _NOTABLE:
         return []
     slow, line = [*_in_order(written), *_in_operations(kernel, stage.lanes)], first_line(kernel)
+    # If tracing put the programs in order, it has given the reason.
+    is_one_program = written.programs == 1 and not written.slow_paths
     has_vectors = not _vectors(kernel, stage.lanes).startswith("none")
-    if not slow and (kernel.programs == 1 or not has_vectors) and written.programs == 1:
+    if not slow and (kernel.programs == 1 or not has_vectors) and is_one_program:
         advice = "Independent runs belong in a `grid`, or in one `vmap`."
         slow.append(SlowPath("the body", line, "it is one program, so it has one thread", advice))
     elif 2 * plan.threads <= plan.wanted:

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from jaxext._compiler.analysis.dependence import is_atomic
 from jaxext._compiler.backends.debug.report import accesses, program_ids
 from jaxext._compiler.ir.interpret import Arrays, Interpreter
 from jaxext._compiler.ir.nodes import (
@@ -37,9 +38,9 @@ _CONFLICTS = {
 
 
 def _kind(op: MemoryOp) -> str:
-    if isinstance(op, LoadOp):
-        return "atomic" if dict(op.hints).get("volatile") else "read"
-    return "write" if isinstance(op, StoreOp) else "atomic"
+    if is_atomic(op):
+        return "atomic"
+    return "write" if isinstance(op, StoreOp) else "read"
 
 
 def table_bytes(kernel: KernelIR) -> int:

@@ -61,7 +61,7 @@ def raise_fault(kernel: KernelIR, fault: Array) -> None:
     raise RuntimeError(
         f"{kernel.name}: a {kind} race on `{cell}`. Program {first} {_VERBS[type(other)]} it at "
         f"{source_line(other.source)}, and program {second} {_VERBS[type(op)]} it at {line}. "
-        "Give each program its own cells, use atomics, or list the grid axis in `sequential`."
+        "Give each program its own cells, use atomics, or leave out `independent=True`."
     )
 
 
