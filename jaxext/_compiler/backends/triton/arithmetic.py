@@ -21,12 +21,15 @@ _INTEGER = _COMMON | {
 }
 _BOOLEAN = _COMMON | {"add": "{} | {}", "max": "{} | {}", "mul": "{} & {}", "min": "{} & {}"}
 _DOUBLE = _COMMON | {
-    **{fn: f"tl.{fn}({{}})" for fn in "ceil cos exp floor log rsqrt sin sqrt".split()},
-    **{fn: f"libdevice.{fn}({{}})" for fn in ("expm1", "log1p", "tanh")},
+    **{fn: f"tl.{fn}({{}})" for fn in "ceil cos floor log sin sqrt".split()},
+    # XLA calls these too. `tl.exp` loses a bit each time that its argument doubles, and on AMD
+    # `tl.rsqrt` takes a subnormal for zero.
+    **{fn: f"libdevice.{fn}({{}})" for fn in ("exp", "expm1", "log1p", "rsqrt", "tanh")},
     "atan2": "libdevice.atan2({}, {})",
     "div": "{} / {}",
     "max": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
     "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    "neg": "negated({})",
     "pow": "libdevice.pow({}, {})",
     "rem": "libdevice.fmod({}, {})",
     "round": "libdevice.nearbyint({})",

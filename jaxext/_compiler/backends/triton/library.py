@@ -50,11 +50,38 @@ def float_atomic_cas(cell, expected, x, BITS: tl.constexpr):
     return seen.to(x.dtype, bitcast=True)
 """
 
+FUNCTIONS["negated"] = """
+def negated(x):
+    # Triton 3.6 computes `-x` as `0 - x`, which gives +0 for +0.
+    if x.dtype.primitive_bitwidth == 64:
+        bits = x.to(tl.uint64, bitcast=True) ^ 0x8000000000000000
+    else:
+        bits = x.to(tl.uint32, bitcast=True) ^ 0x80000000
+    return bits.to(x.dtype, bitcast=True)
+"""
+
+FUNCTIONS["plus"] = """
+def plus(a, b):
+    # Triton 3.6 turns a plain sum of broadcast products into a `tl.dot`, which rounds to TF32.
+    return a - negated(b)
+"""
+
+FUNCTIONS["usual_precision"] = """
+def usual_precision(_semantic=None):
+    # As for XLA, that of an f32 product is TF32 on NVIDIA and IEEE on AMD. Triton runs a builtin
+    # while it compiles, and shows it the options of the target. Its interpreter shows none.
+    options = _semantic and _semantic.builder.options
+    return tl.constexpr(options.default_dot_input_precision if options else "tf32")
+usual_precision.__triton_builtin__ = True
+"""
+
 FUNCTIONS["to_tf32"] = """
 def to_tf32(x):
     # Tensor cores drop the last 13 bits, which would pull every product towards zero.
-    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    if usual_precision() == "tf32":
+        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)
+    return x
 """
 
 FUNCTIONS["ones_in"] = """
@@ -85,5 +112,6 @@ def definitions(body: str) -> list[str]:
     found: list[str] = []
     for name, text in reversed(FUNCTIONS.items()):
         if re.search(rf"\b{name}[()]", "".join([body, *found])):
-            found.append(f"@triton.jit\n{text.strip()}")
+            decorator = "" if "__triton_builtin__" in text else "@triton.jit\n"
+            found.append(decorator + text.strip())
     return found[::-1]

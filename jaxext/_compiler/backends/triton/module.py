@@ -24,7 +24,8 @@ MAX_LAUNCHED = 2**21
 #: The bytes of local buffers over all launched programs. Past it, each takes several turns.
 MAX_WORKSPACE = 2**28
 #: Triton may compute a value twice, in two layouts. Unfused, both copies round alike.
-COMPILER_OPTIONS = {"enable_fp_fusion": False}
+#: And like XLA's, NVIDIA's maths functions must not flush subnormals to zero.
+COMPILER_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 #: Triton's vector loads need addresses that are multiples of this many cells.
 _ALIGNMENT = 16
 #: Python compiles 20 nested blocks, and the grid and an ordered write may each need one.

@@ -232,7 +232,7 @@ class Writer(abc.ABC):
         elif x.dtype == F32 and not _allows_tf32(op.precision):
             texts.append('input_precision="ieee"')
         elif x.dtype == F32:
-            texts = [f"to_tf32({text})" for text in texts]
+            texts = [*(f"to_tf32({text})" for text in texts), "input_precision=usual_precision()"]
         text = f"tl.dot({', '.join(texts)})"
         return f"tl.reshape({text}, {out})" if rank > 3 else text
 
@@ -278,6 +278,8 @@ def _allows_tf32(precision: lax.PrecisionLike) -> bool:
 
 
 def _reduce(fn: str, x: Value, text: str, axis: int) -> str:
+    if fn == "add" and x.dtype == F32 and len(x.shape) == 3:  # It may look like a matrix product.
+        return f"tl.reduce({text}, {axis}, plus)"
     if fn == "add" or (fn in ("max", "min") and not is_inexact(x.dtype)):
         return f"tl.{'sum' if fn == 'add' else fn}({text}, {axis})"
     return f"tl.reduce({text}, {axis}, {_COMBINE.get(fn, f'bits_{fn}')})"

@@ -23,7 +23,9 @@ class _Define(Rewriter):
             wide = b.convert(args[0], I32) if dtype.itemsize < 4 else args[0]
             result = b.reduce(fn, wide, op.axes)
         elif fn == "convert":
-            result = _convert(b, args[0], F32 if is_narrow(dtype) else dtype)
+            # By way of f32, a double would be rounded twice. XLA does that only for bf16.
+            is_direct = not is_narrow(dtype) or (args[0].dtype, dtype) == (np.float64, np.float16)
+            result = _convert(b, args[0], dtype if is_direct else F32)
         else:
             result = (_float if is_inexact(args[0].dtype) else _integer)(b, fn, *args)
         return [b.broadcast(b.convert(result, dtype), op.result.shape)]

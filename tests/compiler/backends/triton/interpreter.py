@@ -149,7 +149,8 @@ def _elementwise(fn):
 
 
 _LIBDEVICE = types.SimpleNamespace(
-    **{name: _elementwise(getattr(np, name)) for name in "expm1 log1p tanh fmod".split()},
+    **{name: _elementwise(getattr(np, name)) for name in "exp expm1 log1p tanh fmod".split()},
+    rsqrt=_elementwise(lambda x: 1 / np.sqrt(x)),
     nearbyint=_elementwise(np.rint),
     atan2=_elementwise(np.arctan2),
     pow=_elementwise(np.power),
