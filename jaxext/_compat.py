@@ -485,22 +485,27 @@ def is_exporting(ctx: LoweringContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def is_partitioned(ctx: Any) -> bool:
-    """Whether XLA will split what a lowering rule emits among several devices."""
+def partition_count(ctx: Any) -> int:
+    """The number of devices among which XLA will split what a lowering rule emits."""
     context = ctx.module_context.axis_context
     if hasattr(context, "manual_axes"):
-        return any(n > 1 for a, n in context.mesh.shape.items() if a not in context.manual_axes)
-    return getattr(context, "num_devices", 1) > 1
+        return math.prod(n for a, n in context.mesh.shape.items() if a not in context.manual_axes)
+    return getattr(context, "num_devices", 1)
+
+
+def is_partitioned(ctx: LoweringContext) -> bool:
+    """Whether XLA will split what a lowering rule emits among several devices."""
+    return partition_count(ctx) > 1
 
 
 def partitioned_devices(ctx: LoweringContext) -> tuple[Device, ...]:
-    """As many devices as Shardy will split a rule's result among, or none if it will not.
+    """As many devices as XLA will split a rule's result among, or none if it cannot call back.
 
     JAX tells the real ones only to primitives that refuse an abstract mesh.
     """
     module = ctx.module_context
     count = getattr(module.axis_context, "num_devices", 1)
-    if count < 2 or is_exporting(ctx) or not config.use_shardy_partitioner.value:
+    if count < 2 or is_exporting(ctx):
         return ()
     backend = module.get_backend(optional=True) if module.backend else None
     devices = tuple(backend.devices()[:count]) if backend else ()
@@ -515,6 +520,8 @@ def with_devices(ctx: LoweringContext, devices: tuple[Device, ...]) -> LoweringC
 
 def spec_on(mesh: mesh_lib.Mesh, x: jax.ShapeDtypeStruct) -> jax.P | None:
     """How XLA has sharded an array, in the axes of a mesh, if they can say it."""
+    if x.sharding is None:  # With Shardy off, XLA asks before it has decided on every operand.
+        return jax.P()
     sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
     try:
         return sharding_impls.parse_flatten_op_sharding(sharding, mesh)[0]

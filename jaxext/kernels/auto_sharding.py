@@ -1,5 +1,6 @@
 """Split a kernel as XLA says while it compiles, through `custom_partitioning`."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -11,8 +12,10 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import Device, LoweringContext, mlir
 from jaxext._compiler import backends
+from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.analysis.shards import splits
-from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoopOp
+from jaxext.kernels import portable_sharding
 from jaxext.kernels.derived import derive
 from jaxext.kernels.partition import Call, Partition, can_split
 
@@ -55,19 +58,28 @@ def _meshes(devices: Sequence[Device]) -> Iterator[Mesh]:
 def _partitioned(
     call: Call, kernel: KernelIR, devices: Sequence[Device]
 ) -> Callable[..., Sequence[Array]]:
-    def partition(
-        _: Mesh, args: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
-    ) -> tuple[Mesh, Callable[..., list[Array]], list[NamedSharding], tuple[NamedSharding, ...]]:
-        types = (*args, *results)
+    def follow(
+        buffers: Sequence[Buffer], types: Sequence[jax.ShapeDtypeStruct]
+    ) -> tuple[Mesh, Partition, list[tuple[Buffer, PartitionSpec]]]:
         mesh = min(
             _meshes(devices), key=lambda mesh: sum(_compat.spec_on(mesh, x) is None for x in types)
         )
         # Whatever is chosen here, XLA moves the arrays to suit it. So a wrong guess is only slow.
         specs = [
             (buffer, _compat.spec_on(mesh, x) or PartitionSpec())
-            for buffer, x in zip((*kernel.inputs, *kernel.outputs), types, strict=True)
+            for buffer, x in zip(buffers, types, strict=True)
         ]
-        found = Partition.following(kernel, mesh, specs)
+        return mesh, Partition.following(kernel, mesh, specs), specs
+
+    def infer(_: Mesh, args: Sequence[jax.ShapeDtypeStruct], __: object) -> list[NamedSharding]:
+        """With Shardy off, XLA asks this for the results' shardings, and does not read the rule."""
+        mesh, found, _specs = follow(kernel.inputs, args)
+        return [NamedSharding(mesh, found.spec(buffer)) for buffer in kernel.outputs]
+
+    def partition(
+        _: Mesh, args: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
+    ) -> tuple[Mesh, Callable[..., list[Array]], list[NamedSharding], tuple[NamedSharding, ...]]:
+        mesh, found, specs = follow((*kernel.inputs, *kernel.outputs), (*args, *results))
         found.warn_of_gathers(specs[: len(args)])
         place = lambda buffer: NamedSharding(mesh, found.spec(buffer))
 
@@ -83,17 +95,44 @@ def _partitioned(
 
     run = custom_partitioning(whole)
     rule, sizes = _sharding_rule(kernel)
-    run.def_partition(partition, decode_shardings=False, sharding_rule=rule, **sizes)
+    run.def_partition(
+        partition,
+        infer_sharding_from_operands=infer,
+        decode_shardings=False,
+        sharding_rule=rule,
+        **sizes,
+    )
     return run
+
+
+def _is_plain(kernel: KernelIR, name: str) -> bool:
+    """Whether to leave a kernel to `xla` whole, where XLA partitions it as it does other code.
+
+    One program has nothing to share out, but is made of whole-array operations. Unless it has a
+    loop, XLA runs those about as fast as `cpu` would.
+    """
+    if kernel.programs > 1:
+        return False
+    has_loop = any(isinstance(op, LoopOp) for op in kernel.ops)
+    return name == "xla" or not (kernel.backend or has_loop)
 
 
 def lower(
     call: Call, on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR
 ) -> Sequence[object]:
-    # One program on `xla` is made of whole-array operations, which XLA partitions by itself.
-    is_plain = kernel.programs == 1 and (kernel.backend or ("cpu" if on_cpu else "xla")) == "xla"
-    if kernel.inputs and can_split(kernel) and not is_plain:
-        if devices := _compat.partitioned_devices(ctx):
-            rule = mlir.lower_fun(_partitioned(call, kernel, devices), multiple_results=True)
-            return rule(_compat.with_devices(ctx, devices), *args)
-    return backends.lower(on_cpu, ctx, *args, kernel=kernel)
+    if not (kernel.inputs and can_split(kernel) and _compat.is_partitioned(ctx)):
+        return backends.lower(on_cpu, ctx, *args, kernel=kernel)
+    check_limits(kernel)
+    name = kernel.backend or backends.automatic(on_cpu)
+    if name == "cpu" and _compat.is_exporting(ctx):
+        name = "xla"
+    if _is_plain(kernel, name):
+        rule = functools.partial(backends.run, "xla", on_cpu, kernel)
+    elif devices := _compat.partitioned_devices(ctx):
+        rule, ctx = _partitioned(call, kernel, devices), _compat.with_devices(ctx, devices)
+    elif name == "xla" or (not kernel.backend and derive(splits, kernel)):
+        count = _compat.partition_count(ctx)
+        rule = functools.partial(portable_sharding.run, kernel, count, on_cpu)
+    else:
+        return backends.lower(on_cpu, ctx, *args, kernel=kernel)
+    return mlir.lower_fun(rule, multiple_results=True)(ctx, *args)

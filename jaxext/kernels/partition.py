@@ -43,7 +43,6 @@ class Partition:
         kernel: KernelIR,
         mesh: Mesh | AbstractMesh,
         specs: Sequence[tuple[Buffer, PartitionSpec]],
-        merges: Sequence[str] = ("add", "max", "min"),
     ) -> "Partition":
         """The partition that leaves the largest arrays where they are."""
         axes: dict[int, MeshAxes] = {}
@@ -51,11 +50,9 @@ class Partition:
             for axis, dims in derive(splits, kernel).items():
                 names = _mesh_axes(spec, dims[buffer]) if buffer in dims else ()
                 is_free = axis not in axes and not set(names) & set(sum(axes.values(), ()))
-                merged = (b for b in written(kernel) if b not in dims)
                 count = math.prod(mesh.shape[name] for name in names)
                 if names and is_free and kernel.grid[axis] % count == 0:
-                    if all(accumulation(kernel, b) in merges for b in merged):
-                        axes[axis] = names
+                    axes[axis] = names
         return Partition(kernel, mesh, axes)
 
     def spec(self, buffer: Buffer) -> PartitionSpec:
@@ -73,6 +70,12 @@ class Partition:
             return ()
         found = derive(splits, self.kernel)
         return sum((names for axis, names in self.axes.items() if buffer not in found[axis]), ())
+
+    @property
+    def merges_extremes(self) -> bool:
+        """Whether an output is a maximum or a minimum over devices."""
+        merged = filter(self._merged_over, self.kernel.outputs)
+        return any(accumulation(self.kernel, buffer) != "add" for buffer in merged)
 
     def run(self, call: Call, *arrays: Array) -> list[Array]:
         """One device's work, on its shards of the inputs."""

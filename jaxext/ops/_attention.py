@@ -14,10 +14,16 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from jaxext.kernels import BlockSpec, kernel
 from jaxext.ops._blocks import Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, number, signed, size, wide
-from jaxext.primitives import cdiv, ds, load, program_id
+from jaxext.ops._grid import Grid, shape_of_grid
+from jaxext.ops._pieces import AxisPieces, pieces_of, replicated
+from jaxext.primitives import cdiv, ds, load
 
 _ARRAY_SCORES = 2**24  # For one head, so that XLA can take a long sequence in pieces.
+_FEWEST_QUERIES = 128  # Each block of queries reads all the keys.
 _FAR = 2**29  # No position is as large, and sums of a few of them do not overflow.
+
+#: How far before and after its position a query sees, if there is a limit.
+_Window = tuple[int | None, int | None]
 
 
 class _Extras(NamedTuple):
@@ -34,7 +40,10 @@ class _Extras(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Tiling:
-    """A query sees the keys from `before` positions before its own to `after` after it."""
+    """A query sees the keys from `before` positions before its own to `after` after it.
+
+    A piece has `length` queries, and `group` neighbouring heads share a key head.
+    """
 
     scale: float
     before: int | None
@@ -42,42 +51,42 @@ class _Tiling:
     home: Home
     queries: int
     keys: int
+    length: int
+    group: int
 
 
-def _queries(q: Array, *_: object, plan: _Tiling) -> BlockSpec:
-    return BlockSpec((None, plan.queries, None, q.shape[3]), lambda n, head, i: (n, i, head, 0))
+def _queries(q: Array, *_: object, grid: Grid, plan: _Tiling) -> BlockSpec | None:
+    return grid.spec(q, "batch", "queries", ("block", plan.queries), "key_heads", "heads")
 
 
-def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, plan: _Tiling) -> PyTree:
-    group = q.shape[2] // k.shape[2]
-    index = lambda n, head, i: (n, 0, head if group == 1 else head // group, 0)
-    keys = BlockSpec((None, k.shape[1], None, k.shape[3]), index)
-
-    def scores(x: Array) -> BlockSpec:
-        index = lambda *ids: (*(i if n > 1 else 0 for i, n in zip(ids, x.shape, strict=False)), 0)
-        return BlockSpec((None, None, min(plan.queries, x.shape[2]), x.shape[3]), index)
-
-    makers = _Extras(
-        scores,
-        scores,
-        lambda x: BlockSpec((None, plan.queries), lambda n, head, i: (n, i)),
-        lambda x: BlockSpec((None, x.shape[1]), lambda n, head, i: (n, 0)),
-        *[lambda x: BlockSpec((None,), lambda n, head, i: n)] * 3,
+def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, grid: Grid, plan: _Tiling) -> PyTree:
+    if "key_heads" in grid.names:
+        keys = grid.spec(k, "batch", None, "key_heads")
+    elif plan.group == 1:
+        keys = grid.spec(k, "batch", None, "heads")
+    else:
+        keys = grid.spec(k, "batch", None, ("heads", lambda head: head // plan.group))
+    rows = "queries", ("block", plan.queries)
+    specs = _Extras._make(
+        [
+            *(grid.spec(x, "batch", "key_heads", "heads", *rows) for x in extras[:2]),
+            grid.spec(extras.query_segments, "batch", *rows),
+            *(grid.spec(x, "batch") for x in extras[3:]),
+        ]
     )
-    specs = (None if x is None else make(x) for make, x in zip(makers, extras, strict=True))
-    return [_queries(q, plan=plan), keys, keys, _Extras(*specs)]
+    return [_queries(q, grid=grid, plan=plan), keys, keys, specs]
 
 
 @kernel(
-    out_shape=lambda q, *_, plan: q,
-    grid=lambda q, *_, plan: (len(q), q.shape[2], cdiv(q.shape[1], plan.queries)),
+    out_shape=lambda q, *_, **__: q,
+    grid=shape_of_grid,
     in_specs=_specs,
     out_specs=_queries,
     num_warps=8,
     num_stages=2,
 )
 def _attend(
-    q: jax.Ref, k: jax.Ref, v: jax.Ref, extras: _Extras, out: jax.Ref, *, plan: _Tiling
+    q: jax.Ref, k: jax.Ref, v: jax.Ref, extras: _Extras, out: jax.Ref, *, grid: Grid, plan: _Tiling
 ) -> None:
     """Each block of keys updates a running maximum, sum and result.
 
@@ -90,8 +99,11 @@ def _attend(
     queries = laid(q[...].astype(dtype) * plan.scale if axis == 0 else q[...])
 
     offset = 0 if extras.query_offset is None else extras.query_offset[...]
-    row = laid(span(program_id(2), plan.queries, 0)[0][:, None])
-    position, least = row + offset, program_id(2) * plan.queries + offset
+    first_row = grid.ids("block")[0] * plan.queries
+    for piece in grid.ids("queries"):
+        first_row += piece * plan.length
+    row = laid((first_row + jnp.arange(plan.queries, dtype=np.int32))[:, None])
+    position, least = row + offset, first_row + offset
     length = k.shape[0]
     if extras.key_lengths is not None:
         length = jnp.minimum(extras.key_lengths[...], length)
@@ -150,7 +162,7 @@ def _attend(
         if plan.after is not None:
             end = jnp.minimum(end, least + plan.queries + plan.after)
         if extras.query_lengths is not None:
-            end = jnp.where(program_id(2) * plan.queries < extras.query_lengths[...], end, 0)
+            end = jnp.where(first_row < extras.query_lengths[...], end, 0)
         number_of = lambda at: jnp.clip(lax.div(jnp.int32(at), np.int32(step)), 0, blocks)
         has_holes = extras.mask is not None or extras.key_segments is not None
         first, last = number_of(start), number_of(end + step - 1)
@@ -172,17 +184,11 @@ def _broadcastable(name: str, x: ArrayLike, kind: type, shape: tuple[int, ...]) 
 
 
 def _for_scores(name: str, x: ArrayLike | None, kind: type, shape: tuple[int, ...]) -> Array | None:
-    if x is None:
-        return None
-    x = _broadcastable(name, x, kind, shape)
-    if math.prod(x.shape[:-3]) > 1:
-        x = jnp.broadcast_to(x, shape[:-3] + x.shape[-3:])
-    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
+    return None if x is None else _broadcastable(name, x, kind, shape)
 
 
 def _integers(name: str, x: ArrayLike, batch: tuple[int, ...], *rest: int) -> Array:
-    x = _broadcastable(name, x, np.integer, batch + rest)
-    return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
+    return jnp.broadcast_to(_broadcastable(name, x, np.integer, batch + rest), batch + rest)
 
 
 def _positions(name: str, x: ArrayLike | None, batch: tuple[int, ...]) -> Array | None:
@@ -213,14 +219,14 @@ def _segments(
             f"attention: `segment_ids` gives the ids of {keys} keys, but there are {length} "
             "queries. Pass a pair: the ids of the queries and those of the keys."
         )
-    theirs = _integers("segment_ids", ids, batch, keys)
+    theirs = replicated(_integers("segment_ids", ids, batch, keys))
     if offset is None:
-        return theirs[:, :length], theirs
-    at = offset[:, None] + jnp.arange(length, dtype=np.int32)[None]
-    return jnp.take_along_axis(theirs, jnp.clip(at, 0, keys - 1), 1), theirs
+        return theirs[..., :length], theirs
+    at = offset[..., None] + jnp.arange(length, dtype=np.int32).reshape((1,) * len(batch) + (-1,))
+    return jnp.take_along_axis(theirs, jnp.clip(at, 0, keys - 1), -1), theirs
 
 
-def _window(sizes: int | tuple[int, int] | None, is_causal: bool) -> tuple[int | None, int | None]:
+def _window(sizes: int | tuple[int, int] | None, is_causal: bool) -> _Window:
     if sizes is None:
         return None, 0 if is_causal else None
     pair = sizes if isinstance(sizes, tuple | list) and len(sizes) == 2 else (sizes, sizes)
@@ -228,9 +234,9 @@ def _window(sizes: int | tuple[int, int] | None, is_causal: bool) -> tuple[int |
     return before, 0 if is_causal else after
 
 
-def _blocks(home: Home, query: Array, keys: int) -> tuple[int, int]:
+def _blocks(home: Home, query: Array, length: int, keys: int) -> tuple[int, int]:
     """The queries of one program, and the keys of one step."""
-    length, _, width = query.shape[-3:]
+    width = query.shape[-1]
     if home == "arrays":
         return even(length, max(_ARRAY_SCORES // keys, 128)), keys
     most = 128, 128
@@ -238,6 +244,58 @@ def _blocks(home: Home, query: Array, keys: int) -> tuple[int, int]:
         is_light = width * query.dtype.itemsize <= 128
         most = (64, 32) if is_light else (32, 32) if width <= 128 else (16, 16)
     return min(most[0], length), min(most[1], keys)
+
+
+def _head_pieces(query: Array, key: Array) -> AxisPieces:
+    """Where the key heads may be sharded, each gets a piece: the query heads that share it."""
+    axis = query.ndim - 2
+    heads, key_heads = (pieces_of([x], axis, axis + 1) for x in (query, key))
+    is_cut = key_heads.outer and key.shape[axis] < query.shape[axis]
+    if is_cut and heads.spec in (key_heads.spec, (None,)):
+        return dataclasses.replace(heads, counts=key_heads.shape)
+    return dataclasses.replace(heads, counts=(1,))
+
+
+def _split_scores(x: Array | None, *groups: AxisPieces) -> Array | None:
+    """Split the leading axes, a group at a time. A group along which `x` is broadcast stays so."""
+    if x is None:
+        return None
+    axis = 0
+    for group in groups:
+        before, after = x.shape[:axis], x.shape[axis + len(group.shape) :]
+        if math.prod(x.shape[axis : axis + len(group.shape)]) == 1:
+            x = x.reshape(before + (1,) * (len(group.outer) + 1) + after)
+        else:
+            x = group.split(group.broadcast(x, axis), axis)
+        axis += len(group.outer) + 1
+    return x
+
+
+def _run(q: Array, k: Array, v: Array, extras: _Extras, scale: float, window: _Window) -> Array:
+    rank, home, keys = q.ndim - 3, home_of(q), k.shape[-3]
+    batch, heads = pieces_of([q, k, v], 0, rank).in_place(), _head_pieces(q, k)
+    work = max(math.prod(q.shape[:-1]) * keys, k.size)
+    rows = pieces_of([q], rank, rank + 1, least=_FEWEST_QUERIES, work=work)
+    blocks = _blocks(home, q, rows.length, keys)
+    plan = _Tiling(scale, *window, home, *blocks, rows.length, q.shape[-2] // k.shape[-2])
+    grid = Grid.of(
+        batch=[*batch.outer, batch.length],
+        key_heads=heads.outer,
+        heads=[heads.length],
+        queries=rows.outer,
+        block=[cdiv(rows.length, plan.queries)],
+    )
+    mine = extras.query_segments
+    extras = _Extras._make(
+        [
+            *(_split_scores(x, batch, heads, rows) for x in extras[:2]),
+            None if mine is None else batch.split(rows.split(mine, rank)),
+            *(None if x is None else batch.split(x) for x in extras[3:]),
+        ]
+    )
+    q = batch.split(rows.split(heads.split(q, rank + 1), rank))
+    out = _attend(q, batch.split(k), batch.split(v), extras, grid=grid, plan=plan)
+    return heads.join(rows.join(batch.join(out), rank), rank + 1)
 
 
 @compiled("scale", "is_causal", "local_window_size")
@@ -276,7 +334,7 @@ def attention(
     batch, (length, heads, width) = query.shape[:-3], query.shape[-3:]
     key = checked("attention", "key", key, np.floating, (*batch, "keys", "key_heads", width))
     value = checked("attention", "value", value, np.floating, key.shape)
-    keys, home, window = key.shape[-3], home_of(query), _window(local_window_size, is_causal)
+    keys, window = key.shape[-3], _window(local_window_size, is_causal)
     offset = _positions("query_offset", query_offset, batch)
     extras = _Extras(
         _for_scores("bias", bias, np.floating, (*batch, heads, length, keys)),
@@ -296,6 +354,4 @@ def attention(
     if isinstance(scale, jax.core.Tracer):
         number("attention", "scale", scale)
     factor = 1 / math.sqrt(width) if scale is None else float(scale)
-    plan = _Tiling(factor, *window, home, *_blocks(home, query, keys))
-    flat = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
-    return _attend(*flat, extras, plan=plan).reshape(query.shape)
+    return _run(query, key, value, extras, factor, window)

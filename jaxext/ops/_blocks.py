@@ -3,14 +3,13 @@
 import math
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxext.kernels import target_of
-from jaxext.primitives import cdiv, dot, program_id
+from jaxext.primitives import cdiv, dot
 
 #: What a block is for: a CPU's cache, a GPU's registers, or XLA's operations on whole arrays.
 Home = Literal["cache", "registers", "arrays"]
@@ -18,6 +17,8 @@ Home = Literal["cache", "registers", "arrays"]
 #: Elements in a tile that leaves room for a few more.
 _TILE = {"cache": 4096, "registers": 2048, "arrays": 1}
 LARGEST_TILE = 2**26
+#: Rows of fewer elements leave vectors and cache lines partly empty.
+NARROWEST = 16
 
 
 def home_of(x: Array) -> Home:
@@ -27,30 +28,15 @@ def home_of(x: Array) -> Home:
     return "arrays" if target.backend == "xla" and target.platform != "cpu" else "cache"
 
 
-def fitted(x: Array, block: int) -> int:
-    """At most `block` rows of `x`. On a mesh they divide each device's, so the kernel can split."""
-    rows, mesh = len(x), jax.typeof(x).sharding.mesh
-    block = max(min(block, rows), 1)
-    devices = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
-    if (parts := math.gcd(rows, devices)) == 1 or not rows:
-        return block
-    return next(n for n in range(block, 0, -1) if rows // parts % n == 0)
-
-
-def block_rows(x: Array, width: int | None = None, most: int = 1024) -> int:
-    """How many rows of `x` one program takes: a power of two, or all of them."""
-    width = math.prod(x.shape[1:]) if width is None else width
-    return fitted(x, min(2 ** int(math.log2(max(_TILE[home_of(x)] // max(width, 1), 1))), most))
+def block_rows(x: Array, rows: int, width: int = 1, most: int = 1024) -> int:
+    """How many rows one program of an op on `x` takes: a power of two, or all of them."""
+    block = 2 ** int(math.log2(max(_TILE[home_of(x)] // max(width, 1), 1)))
+    return max(min(block, most, rows), 1)
 
 
 def even(length: int, most: int) -> int:
     """The size of the fewest equal pieces, none above `most`, that cover a length."""
     return max(cdiv(length, max(cdiv(length, most), 1)), 1)
-
-
-def row_grid(x: Array, *_: object, block: int, **__: object) -> int:
-    """One program for each `block` rows of the first argument."""
-    return cdiv(x.shape[0], block)
 
 
 def span(
@@ -59,11 +45,6 @@ def span(
     """The positions in one of the pieces of a length, and which of them exist."""
     at = number * size + jnp.arange(size, dtype=np.int32)
     return at, at < length
-
-
-def my_rows(block: int, rows: int) -> tuple[Int[Array, " block"], Bool[Array, " block"]]:
-    """This program's rows, and which of them exist."""
-    return span(program_id(0), block, rows)
 
 
 def product(

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec
 
@@ -11,7 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Int, Shaped
+from jaxtyping import Array, ArrayLike, Int
 
 from jaxext.kernels import target_of
 
@@ -54,10 +53,6 @@ def wide(dtype: DTypeLike) -> np.dtype:
 
 def sums(shape: Sequence[int], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), wide(dtype))
-
-
-def as_rows(x: Shaped[Array, "..."], leading: int = 1) -> Shaped[Array, "rows width"]:
-    return x.reshape(math.prod(x.shape[:leading]), math.prod(x.shape[leading:]))
 
 
 def checked(op: str, name: str, x: ArrayLike, kind: Any = None, shape: Any = None) -> Array:

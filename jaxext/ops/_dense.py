@@ -6,17 +6,19 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxext.kernels import BlockSpec, kernel
-from jaxext.ops._blocks import block_rows, row_grid
-from jaxext.ops._common import as_rows, checked, compiled, number, wide
+from jaxext.ops._blocks import block_rows
+from jaxext.ops._common import checked, compiled, number, wide
+from jaxext.ops._grid import Grid, row_grid, shape_of_grid
+from jaxext.ops._pieces import pieces_of
 
 
-def _rows(x: Array, *_: object, block: int, **__: object) -> BlockSpec:
-    return BlockSpec((block, x.shape[1]), lambda i: (i, 0))
+def _rows(x: Array, *_: object, grid: Grid, block: int, **__: object) -> BlockSpec | None:
+    return grid.spec(x, "rows", ("block", block))
 
 
 @kernel(
     out_shape=lambda x, *_, **__: x,
-    grid=row_grid,
+    grid=shape_of_grid,
     in_specs=lambda x, *_, **static: [_rows(x, **static), None, None],
     out_specs=_rows,
 )
@@ -28,6 +30,7 @@ def _norm(
     *,
     center: bool,
     epsilon: float,
+    grid: Grid,
     block: int,
 ) -> None:
     rows = x[...].astype(wide(x.dtype))
@@ -55,8 +58,10 @@ def _normalize(
         None if y is None else checked(op, name, y, np.floating, x.shape[-1:])
         for name, y in (("scale", scale), ("bias", bias))
     )
-    rows = as_rows(x, x.ndim - 1)
-    return _norm(rows, scale, bias, block=block_rows(rows), **static).reshape(x.shape)
+    rows = pieces_of([x], 0, x.ndim - 1).in_place(x.shape[-1])
+    block = block_rows(x, rows.length, x.shape[-1])
+    out = _norm(rows.split(x), scale, bias, grid=row_grid(rows, block), block=block, **static)
+    return rows.join(out)
 
 
 @compiled("epsilon")

@@ -1,6 +1,7 @@
 """Cross-entropy, of logits in memory or of those of a linear layer."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,19 +12,12 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxext.kernels import BlockSpec, kernel, target_of
-from jaxext.ops._blocks import LARGEST_TILE, Home, block_rows, even, fitted, home_of, row_grid, span
-from jaxext.ops._common import (
-    as_rows,
-    checked,
-    compiled,
-    index_option,
-    number,
-    signed,
-    sums,
-    wide,
-)
-from jaxext.ops._products import deep_product
-from jaxext.primitives import cdiv, ds, load, program_id
+from jaxext.ops._blocks import LARGEST_TILE, Home, block_rows, even, home_of, span
+from jaxext.ops._common import checked, compiled, index_option, number, signed, sums, wide
+from jaxext.ops._grid import Grid, row_grid, shape_of_grid
+from jaxext.ops._pieces import pieces_of
+from jaxext.ops._products import FEWEST_ROWS, deep_product
+from jaxext.primitives import cdiv, ds, load
 
 _REGISTER_CLASSES = 2048
 _ARRAY_ROWS = 2**15
@@ -57,9 +51,6 @@ class _Loss:
     def counts(self, labels: Int[Array, " rows"]) -> Bool[Array, " rows"]:
         return jnp.ones(labels.shape, bool) if self.ignored is None else labels != self.ignored
 
-    def wanted(self, labels: Int[Array, " rows"]) -> Int[Array, " rows"]:
-        return jnp.where(labels < 0, labels + self.classes, labels)
-
     def gather(
         self,
         logits_at: Callable[[Array | int], Float[Array, "rows step"]],
@@ -68,9 +59,9 @@ class _Loss:
         first: Array | int,
         count: int,
     ) -> _Sums:
-        """Each of `count` pieces, from the `first` on, updates a running maximum and sums."""
+        """Each of `count` steps, from the `first` on, updates a running maximum and sums."""
 
-        def piece(j: Array | int, carry: _Sums) -> _Sums:
+        def update(j: Array | int, carry: _Sums) -> _Sums:
             column, exists = (x[None] for x in span(first + j, self.step, self.classes))
             logits = logits_at(first + j)
             shown = jnp.where(exists, logits, -np.inf)
@@ -78,22 +69,24 @@ class _Loss:
             shift = _finite(top)
             added = jnp.exp(shown - shift[:, None]).sum(1)
             total = carry.total * jnp.exp(carry.top - shift) + added
-            found = carry.found + logits.sum(1, where=column == self.wanted(labels)[:, None])
+            found = carry.found + logits.sum(1, where=column == labels[:, None])
             return _Sums(top, total, carry.mass + logits.sum(1, where=exists), found)
 
         zeros = jnp.zeros(labels.shape, dtype)
         start = _Sums(zeros - np.inf, zeros, zeros, zeros)
-        return lax.fori_loop(0, count, piece, start) if count else start
+        return lax.fori_loop(0, count, update, start) if count else start
 
     def of(self, sums: _Sums, labels: Int[Array, " rows"]) -> Float[Array, " rows"]:
         gap = sums.top - sums.found
         if self.smoothing:
             spread = self.smoothing * (sums.top - sums.mass / self.classes)
             gap = spread if self.smoothing == 1 else (1 - self.smoothing) * gap + spread
-        return jnp.where(self.counts(labels), jnp.log(sums.total) + gap, 0)
+        is_class = (labels >= 0) & (labels < self.classes)
+        loss = jnp.where(is_class, jnp.log(sums.total) + gap, np.nan)
+        return jnp.where(self.counts(labels), loss, 0)
 
     @property
-    def pieces(self) -> int:
+    def steps(self) -> int:
         return cdiv(self.classes, self.step)
 
 
@@ -106,30 +99,26 @@ def _loss(
     return _Loss(classes, max(min(step, classes), 1), ignored, smoothing)
 
 
-def _rows(x: Array, *_: object, block: int, **__: object) -> BlockSpec:
-    return BlockSpec((block, x.shape[1]), lambda i: (i, 0))
-
-
-def _labels(*_: object, block: int, **__: object) -> BlockSpec:
-    return BlockSpec((block,), lambda i: i)
+def _rows(x: Array, *_: object, grid: Grid, block: int, **__: object) -> BlockSpec | None:
+    return grid.spec(x, "rows", ("block", block))
 
 
 @kernel(
     out_shape=lambda logits, labels, **_: sums(labels.shape, logits.dtype),
-    grid=row_grid,
-    in_specs=lambda logits, labels, **static: [_rows(logits, **static), _labels(**static)],
-    out_specs=_labels,
+    grid=shape_of_grid,
+    in_specs=lambda *arrays, **static: [_rows(x, **static) for x in arrays],
+    out_specs=lambda logits, labels, **static: _rows(labels, **static),
 )
 def _cross_entropy(
-    logits: jax.Ref, labels: jax.Ref, out: jax.Ref, *, loss: _Loss, block: int
+    logits: jax.Ref, labels: jax.Ref, out: jax.Ref, *, loss: _Loss, grid: Grid, block: int
 ) -> None:
     def logits_at(j: Array | int) -> Array:
         columns, exists = ds(j * loss.step, loss.step), span(j, loss.step, loss.classes)[1]
         return load(logits, (slice(None), columns), mask=exists[None]).astype(out.dtype)
 
     label = labels[...]
-    picked = load(logits, (jnp.arange(block), label), mask=loss.counts(label))
-    found = loss.gather(logits_at, label, out.dtype, 0, loss.pieces)
+    picked = load(logits, (jnp.arange(block), label), mask=loss.counts(label) & (label >= 0))
+    found = loss.gather(logits_at, label, out.dtype, 0, loss.steps)
     out[...] = loss.of(found._replace(found=picked.astype(out.dtype)), label)
 
 
@@ -138,34 +127,37 @@ def cross_entropy(
     logits: Float[ArrayLike, "*batch classes"],
     labels: Int[ArrayLike, "*batch"],
     *,
-    ignore_index: int | None = None,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
 ) -> Float[Array, "*batch"]:
     """The loss of each example: `-log_softmax(logits)[label]`, in at least 32 bits.
 
-    A label equal to `ignore_index` gives 0 and no gradient. Any other negative one counts from the
-    end, and one out of range gives NaN. `label_smoothing` spreads that share over all classes.
+    A label equal to `ignore_index` gives 0 and no gradient. Any other one outside `[0, classes)`
+    gives NaN. `label_smoothing` spreads that share over all classes.
     """
     op = "cross_entropy"
     logits = checked(op, "logits", logits, np.floating, (..., "classes"))
     labels = checked(op, "labels", labels, np.integer, logits.shape[:-1])
-    rows, classes = as_rows(logits, labels.ndim), logits.shape[-1]
-    step = _REGISTER_CLASSES if home_of(rows) == "registers" else classes
+    classes = logits.shape[-1]
+    step = _REGISTER_CLASSES if home_of(logits) == "registers" else classes
     loss = _loss(op, labels, classes, step, ignore_index, label_smoothing)
-    out = _cross_entropy(rows, signed(labels.ravel()), loss=loss, block=block_rows(rows))
-    return out.reshape(labels.shape)
+    rows = pieces_of([logits, labels], 0, labels.ndim).in_place(classes)
+    block = block_rows(logits, rows.length, classes)
+    arrays = rows.split(logits), rows.split(signed(labels))
+    return rows.join(_cross_entropy(*arrays, loss=loss, grid=row_grid(rows, block), block=block))
+
+
+def _group_sums(x: Array, *_: object, grid: Grid, **__: object) -> jax.ShapeDtypeStruct:
+    return sums((grid.shape[0], *x.shape[:-1]), x.dtype)
 
 
 @kernel(
-    out_shape=lambda x, *_, groups, **__: (sums((groups, len(x)), x.dtype),) * 4,
-    grid=lambda x, *_, groups, block, **__: (groups, cdiv(len(x), block)),
-    in_specs=lambda x, *_, block, **__: [
-        BlockSpec((block, x.shape[1]), lambda group, i: (i, 0)),
-        BlockSpec((block,), lambda group, i: i),
-        None,
-        None,
-    ],
-    out_specs=lambda *_, block, **__: BlockSpec((None, block), lambda group, i: (group, i)),
+    out_shape=lambda *arrays, **static: (_group_sums(*arrays, **static),) * 4,
+    grid=shape_of_grid,
+    in_specs=lambda x, ids, *_, **static: [_rows(x, **static), _rows(ids, **static), None, None],
+    out_specs=lambda x, *_, grid, block, **__: grid.spec(
+        _group_sums(x, grid=grid), "group", "rows", ("block", block)
+    ),
     num_warps=8,
     num_stages=2,
 )
@@ -177,8 +169,8 @@ def _linear_sums(
     *out: jax.Ref,
     loss: _Loss,
     home: Home,
+    grid: Grid,
     block: int,
-    groups: int,
 ) -> None:
     """A program takes a block of rows and a group of classes, so gradients share out well."""
 
@@ -189,8 +181,8 @@ def _linear_sums(
             return logits
         return logits + load(bias, columns, mask=exists).astype(wide(x.dtype))[None]
 
-    count = cdiv(loss.pieces, groups)
-    found = loss.gather(logits_at, labels[...], wide(x.dtype), program_id(0) * count, count)
+    (group,), count = grid.ids("group"), cdiv(loss.steps, grid.shape[0])
+    found = loss.gather(logits_at, labels[...], wide(x.dtype), group * count, count)
     for ref, value in zip(out, found, strict=True):
         ref[...] = value
 
@@ -202,7 +194,7 @@ def linear_cross_entropy(
     labels: Int[ArrayLike, "*batch"],
     bias: Float[ArrayLike, " classes"] | None = None,
     *,
-    ignore_index: int | None = None,
+    ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
 ) -> Float[Array, "*batch"]:
     """`cross_entropy(x @ weight + bias, labels, ...)`, which holds a block of logits at a time."""
@@ -212,20 +204,22 @@ def linear_cross_entropy(
     labels = checked(op, "labels", labels, np.integer, x.shape[:-1])
     classes, home, dtype = weight.shape[1], home_of(x), jnp.result_type(x, weight)
     bias = None if bias is None else checked(op, "bias", bias, np.floating, (classes,))
-    rows = as_rows(x, labels.ndim).astype(dtype)
+    work = max(labels.size * classes, weight.size)
+    rows = pieces_of([x, labels], 0, labels.ndim, least=FEWEST_ROWS, work=work)
     if home == "arrays":
-        block = even(len(rows), min(_ARRAY_ROWS, LARGEST_TILE // max(len(weight), 1)))
-        step = even(classes, LARGEST_TILE // max(block, len(weight)))
+        block = even(rows.length, min(_ARRAY_ROWS, LARGEST_TILE // max(len(weight), 1)))
+        together = block * math.prod(rows.outer[1:])  # A device may hold all pieces of later axes.
+        step = even(classes, max(LARGEST_TILE // max(together, len(weight)), 1))
     else:
         block, step = _TILES[home]
-        block = even(len(rows), block) if home == "cache" else block
+        block = even(rows.length, block) if home == "cache" else max(min(block, rows.length), 1)
     loss = _loss(op, labels, classes, step, ignore_index, label_smoothing)
-    groups, ids = 1, signed(labels.ravel())
+    groups, ids = 1, rows.split(signed(labels))
     if home != "arrays" and classes:
-        groups = cdiv(loss.pieces, cdiv(loss.pieces, target_of(x).processors))
-    static = dict(loss=loss, home=home, block=fitted(rows, block), groups=groups)
-    parts = _Sums(*_linear_sums(rows, ids, weight.astype(dtype), bias, **static))
-    top, wanted = lax.stop_gradient(parts.top.max(0)), loss.wanted(ids)
+        groups = cdiv(loss.steps, cdiv(loss.steps, target_of(x).processors))
+    grid = Grid.of(group=[groups], rows=rows.outer, block=[cdiv(rows.length, block)])
+    arrays = rows.split(x.astype(dtype)), ids, weight.astype(dtype), bias
+    parts = _Sums(*_linear_sums(*arrays, loss=loss, home=home, grid=grid, block=block))
+    top = lax.stop_gradient(parts.top.max(0))
     total = (parts.total * jnp.exp(lax.stop_gradient(parts.top) - _finite(top)[None])).sum(0)
-    found = jnp.where((wanted >= 0) & (wanted < classes), parts.found.sum(0), np.nan)
-    return loss.of(_Sums(top, total, parts.mass.sum(0), found), ids).reshape(labels.shape)
+    return rows.join(loss.of(_Sums(top, total, parts.mass.sum(0), parts.found.sum(0)), ids))

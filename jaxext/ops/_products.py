@@ -1,5 +1,7 @@
 """Products of blocks of large matrices, and the product of groups of rows."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,13 +11,16 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jaxext.kernels import kernel, target_of
 from jaxext.ops._blocks import LARGEST_TILE, Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, signed, sums, wide
-from jaxext.primitives import atomic_add, cdiv, ds, load, program_id
+from jaxext.ops._grid import Grid, shape_of_grid
+from jaxext.ops._pieces import pieces_of, replicated
+from jaxext.primitives import atomic_add, cdiv, ds, load
 
 #: The depth of one product.
 _DEPTHS = {"cache": 1024, "registers": 32}
 #: Its rows and columns. A block of rows is multiplied once for each group in it, so it is short.
 _TILES = {"cache": (96, 512), "registers": (64, 64)}
-_FEWEST_COLUMNS = 64
+#: With fewer, a product spends its time on reading the other factor.
+FEWEST_ROWS = _FEWEST_COLUMNS = 64
 
 #: An index along one axis, and which of its positions exist if not all do.
 Lines = tuple[object, Array | None]
@@ -43,11 +48,14 @@ def deep_product(
 
 
 @kernel(
-    out_shape=lambda x, w, *_, **__: sums((len(x), w.shape[2]), x.dtype),
-    grid=lambda x, w, edges, groups, firsts, *, tile, home: (
-        len(groups) if home == "arrays" else len(firsts) - 1,
-        cdiv(w.shape[2], tile[1]),
-    ),
+    out_shape=lambda *_, like, **__: like,
+    grid=shape_of_grid,
+    in_specs=lambda x, w, *visits, grid, **_: [
+        grid.spec(x, "rows"),
+        grid.spec(w, None, None, "columns"),
+        *(grid.spec(y, "rows") for y in visits),
+    ],
+    out_specs=lambda *_, like, grid, **__: grid.spec(like, "rows", None, "columns"),
     num_warps=8,
     num_stages=2,
 )
@@ -59,12 +67,15 @@ def _grouped(
     firsts: jax.Ref,
     out: jax.Ref,
     *,
+    like: jax.ShapeDtypeStruct,
+    grid: Grid,
     tile: tuple[int, int],
     home: Home,
 ) -> None:
     """Visit `v` takes the rows from `edges[v]` to `edges[v + 1]`, of one block and one group."""
     height, width = tile
-    columns = ds(program_id(1) * width, width), span(program_id(1), width, w.shape[2])[1]
+    (i,), (j,) = grid.ids("down"), grid.ids("across")
+    columns = ds(j * width, width), span(j, width, w.shape[2])[1]
 
     def visit(v: Array | int, block: Array) -> None:
         row, exists = span(block, height, x.shape[0])
@@ -74,12 +85,22 @@ def _grouped(
         mine = exists & (row >= edges[v]) & (row < edges[v + 1]) & (groups[v] < w.shape[0])
         atomic_add(out, (rows[0], columns[0]), found, mask=mine[:, None] & columns[1][None])
 
-    i = program_id(0)
     if home == "arrays":  # XLA runs all visits at once, and needs no loop of unknown length.
         visit(i, jnp.clip(lax.div(edges[i], np.int32(height)), 0, firsts.shape[0] - 2))
     else:
         first, last = (jnp.clip(firsts[k], 0, groups.shape[0]) for k in (i, i + 1))
         lax.fori_loop(first, last, lambda v, _: visit(v, i), None)
+
+
+def _visits(ends: Array, rows: int, height: int, home: Home) -> tuple[Array, Array, Array]:
+    """The edges of the visits, the group of each, and the first visit of each block of rows."""
+    starts = jnp.arange(0, rows + height, height, dtype=np.int32)
+    edges = jnp.concatenate([jnp.minimum(ends, rows), starts]).sort()
+    if home != "arrays":  # Empty groups get no visit.
+        edges = jnp.where(jnp.diff(edges, prepend=-1) > 0, edges, starts[-1]).sort()
+    groups = (ends[None] <= edges[:-1, None]).sum(1, dtype=np.int32)
+    firsts = (edges[None] < jnp.minimum(starts, ends[-1])[:, None]).sum(1, dtype=np.int32)
+    return edges, groups, firsts
 
 
 @compiled()
@@ -97,12 +118,16 @@ def grouped_matmul(
         "grouped_matmul", "weights", weights, np.floating, ("groups", x.shape[1], "n")
     )
     sizes = checked("grouped_matmul", "group_sizes", group_sizes, np.integer, weights.shape[:1])
-    (rows, _), (count, _, width) = x.shape, weights.shape
+    (total, depth), count = x.shape, len(weights)
     dtype, home = jnp.result_type(x, weights), home_of(x)
     if not x.size or not weights.size:
-        return jnp.zeros((rows, width), dtype)
+        return jnp.zeros((total, weights.shape[2]), dtype)
+    work = max(x.size, weights.size, total * weights.shape[2])
+    down = pieces_of([x], 0, 1)
+    across = pieces_of([weights], 2, 3, least=_FEWEST_COLUMNS, work=work)
+    rows, width = down.length, across.length
     if home == "arrays":
-        most = min(LARGEST_TILE // x.shape[1], 2**13)
+        most = min(LARGEST_TILE // depth, 2**13)
         tile = even(rows, min(cdiv(rows, count), most)), even(width, most)
     else:
         height, most = _TILES[home]
@@ -111,14 +136,22 @@ def grouped_matmul(
             most //= 2
         tile = min(height, rows), min(most, width)
 
-    add = lambda a, b: a + jnp.minimum(b, rows - a)  # No sum may wrap around.
-    sizes = jnp.clip(signed(sizes), 0, rows).astype(np.int32)
-    ends = sizes.cumsum() if rows * count < 2**31 else lax.associative_scan(add, sizes)
-    starts = jnp.arange(0, rows + tile[0], tile[0], dtype=np.int32)
-    edges = jnp.concatenate([jnp.minimum(ends, rows), starts]).sort()
-    if home != "arrays":  # Empty groups get no visit.
-        edges = jnp.where(jnp.diff(edges, prepend=-1) > 0, edges, starts[-1]).sort()
-    groups = (ends[None] <= edges[:-1, None]).sum(1, dtype=np.int32)
-    firsts = (edges[None] < jnp.minimum(starts, ends[-1])[:, None]).sum(1, dtype=np.int32)
-    arrays = x.astype(dtype), weights.astype(dtype), edges, groups, firsts
-    return _grouped(*arrays, tile=tile, home=home).astype(dtype)
+    add = lambda a, b: a + jnp.minimum(b, total - a)  # No sum may wrap around.
+    sizes = jnp.clip(signed(replicated(sizes)), 0, total).astype(np.int32)
+    ends = sizes.cumsum() if total * count < 2**31 else lax.associative_scan(add, sizes)
+    plan = functools.partial(_visits, rows=rows, height=tile[0], home=home)
+    if down.outer:  # Each piece counts from its own first row.
+        offsets = jnp.arange(0, total, rows, dtype=np.int32)
+        edges, groups, firsts = jax.vmap(plan)(jnp.maximum(ends[None] - offsets[:, None], 0))
+    else:
+        edges, groups, firsts = plan(ends)
+    grid = Grid.of(
+        rows=down.outer,
+        columns=across.outer,
+        down=[groups.shape[-1] if home == "arrays" else firsts.shape[-1] - 1],
+        across=[cdiv(width, tile[1])],
+    )
+    like = sums((*down.outer, rows, *across.outer, width), dtype)
+    factors = down.split(x.astype(dtype)), across.split(weights.astype(dtype), 2)
+    out = _grouped(*factors, edges, groups, firsts, like=like, grid=grid, tile=tile, home=home)
+    return across.join(down.join(out.astype(dtype)), 1)

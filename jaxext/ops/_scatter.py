@@ -8,14 +8,20 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
 from jaxext.kernels import kernel
-from jaxext.ops._blocks import block_rows, my_rows, row_grid
-from jaxext.ops._common import as_rows, checked, compiled, signed, size, sums
+from jaxext.ops._blocks import NARROWEST, block_rows
+from jaxext.ops._common import checked, compiled, signed, size, sums
+from jaxext.ops._grid import Grid, my_rows, row_grid, shape_of_grid
+from jaxext.ops._pieces import pieces_of
 from jaxext.primitives import atomic_add, atomic_max, load
 
 
-@kernel(out_shape=lambda ids, *, bins, block: sums((bins,), ids.dtype), grid=row_grid)
-def _count(ids: jax.Ref, out: jax.Ref, *, bins: int, block: int) -> None:
-    row, live = my_rows(block, ids.shape[0])
+@kernel(
+    out_shape=lambda ids, *, bins, **_: sums((bins,), ids.dtype),
+    grid=shape_of_grid,
+    in_specs=lambda ids, *, grid, **_: [grid.spec(ids, "rows")],
+)
+def _count(ids: jax.Ref, out: jax.Ref, *, bins: int, grid: Grid, block: int) -> None:
+    row, live = my_rows(grid, block, ids.shape[0])
     bin_ = load(ids, row, mask=live, other=-1)
     atomic_add(out, bin_, 1, mask=(bin_ >= 0) & (bin_ < bins))
 
@@ -31,16 +37,34 @@ def histogram(
     bins = size("histogram", "num_bins", num_bins)
     if weights is not None:
         weights = checked("histogram", "weights", weights, np.number, indices.shape)
-        return segment_sum(weights.ravel(), indices.ravel(), bins)
-    ids = signed(indices.ravel())
-    return _count(ids, bins=bins, block=block_rows(ids, most=2048))
+        return _reduce_segments(atomic_add, weights, indices, bins)
+    rows = pieces_of([indices], 0, indices.ndim).in_place(1)
+    block = block_rows(indices, rows.length, most=2048)
+    return _count(rows.split(signed(indices)), bins=bins, grid=row_grid(rows, block), block=block)
 
 
-@kernel(out_shape=lambda data, ids, start, **_: start, grid=row_grid, input_output_aliases={2: 0})
+@kernel(
+    out_shape=lambda data, ids, start, **_: start,
+    grid=shape_of_grid,
+    in_specs=lambda data, ids, start, *, grid, **_: [
+        grid.spec(data, "rows", None, "columns"),
+        grid.spec(ids, "rows"),
+        grid.spec(start, None, "columns"),
+    ],
+    out_specs=lambda data, ids, start, *, grid, **_: grid.spec(start, None, "columns"),
+    input_output_aliases={2: 0},
+)
 def _segments(
-    data: jax.Ref, ids: jax.Ref, start: jax.Ref, out: jax.Ref, *, atomic: Callable, block: int
+    data: jax.Ref,
+    ids: jax.Ref,
+    start: jax.Ref,
+    out: jax.Ref,
+    *,
+    atomic: Callable,
+    grid: Grid,
+    block: int,
 ) -> None:
-    row, live = my_rows(block, data.shape[0])
+    row, live = my_rows(grid, block, data.shape[0])
     segment = load(ids, row, mask=live)
     rows = load(data, row, mask=live[:, None]).astype(out.dtype)
     atomic(out, segment, rows, mask=(live & (segment >= 0) & (segment < out.shape[0]))[:, None])
@@ -61,16 +85,25 @@ def _segment(op: str, data: ArrayLike, ids: ArrayLike, count: int) -> Array:
     data = checked(op, "data", data, np.number, (..., "rows"))
     ids = checked(op, "segment_ids", ids, np.integer, data.shape[:1])
     atomic = atomic_add if op == "segment_sum" else atomic_max
-    rows = as_rows(data)
-    like = sums((size(op, "num_segments", count), rows.shape[1]), data.dtype)
+    return _reduce_segments(atomic, data, ids, size(op, "num_segments", count))
+
+
+def _reduce_segments(atomic: Callable, data: Array, ids: Array, count: int) -> Array:
+    """`ids` has the leading axes of `data`."""
+    rows = pieces_of([data, ids], 0, ids.ndim).in_place(1)
+    columns = pieces_of([data], ids.ndim, data.ndim, least=NARROWEST)
+    like = sums((count, *columns.shape), data.dtype)
     if atomic is atomic_add:
         start = jnp.zeros_like(like)
     else:
         start = jnp.full_like(
             like, np.iinfo(like.dtype).min if like.dtype.kind in "iu" else -np.inf
         )
-    out = _segments(rows, signed(ids), start, atomic=atomic, block=block_rows(rows))
-    return out.astype(data.dtype).reshape(count, *data.shape[1:])
+    block = block_rows(data, rows.length, columns.length)
+    arrays = rows.split(columns.split(data, ids.ndim)), rows.split(signed(ids))
+    static = dict(atomic=atomic, grid=row_grid(rows, block, columns), block=block)
+    out = _segments(*arrays, columns.split(start, 1), **static)
+    return columns.join(out.astype(data.dtype), 1)
 
 
 def segment_sum(
@@ -104,13 +137,24 @@ def segment_max(
 
 
 @kernel(
-    out_shape=lambda points, values, *, shape, block: sums((*shape, values.shape[1]), values.dtype),
-    grid=row_grid,
+    out_shape=lambda *_, like, **__: like,
+    grid=shape_of_grid,
+    in_specs=lambda points, values, *, grid, **_: [
+        grid.spec(points, "rows"),
+        grid.spec(values, "rows", None, "columns"),
+    ],
+    out_specs=lambda *_, like, grid, **__: grid.spec(like, None, None, "columns"),
 )
 def _splat(
-    points: jax.Ref, values: jax.Ref, image: jax.Ref, *, shape: tuple[int, int], block: int
+    points: jax.Ref,
+    values: jax.Ref,
+    image: jax.Ref,
+    *,
+    like: jax.ShapeDtypeStruct,
+    grid: Grid,
+    block: int,
 ) -> None:
-    row, live = my_rows(block, points.shape[0])
+    shape, (row, live) = image.shape, my_rows(grid, block, points.shape[0])
     value = load(values, row, mask=live[:, None]).astype(image.dtype)
     corners = []
     for axis in range(2):
@@ -140,6 +184,10 @@ def splat(
         raise ValueError(f"splat: `shape` must be (height, width), but it is {shape!r}.")
     shape = size("splat", "shape[0]", shape[0]), size("splat", "shape[1]", shape[1])
     dtype = jnp.result_type(points, values)
-    rows = as_rows(values).astype(dtype)
-    image = _splat(points, rows, shape=shape, block=block_rows(rows, most=256))
-    return image.astype(dtype).reshape(*shape, *values.shape[1:])
+    rows = pieces_of([points, values], 0, 1)
+    columns = pieces_of([values], 1, values.ndim, least=NARROWEST)
+    block = block_rows(values, rows.length, columns.length, most=256)
+    like = sums((*shape, *columns.outer, columns.length), dtype)
+    arrays = rows.split(points), rows.split(columns.split(values.astype(dtype), 1))
+    image = _splat(*arrays, like=like, grid=row_grid(rows, block, columns), block=block)
+    return columns.join(image.astype(dtype), 2)

@@ -9,45 +9,52 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxext.kernels import BlockSpec, kernel, target_of
-from jaxext.ops._blocks import home_of
+from jaxext.ops._blocks import NARROWEST, home_of
 from jaxext.ops._common import checked, compiled, wide
+from jaxext.ops._grid import Grid, shape_of_grid
+from jaxext.ops._pieces import pieces_of
 from jaxext.primitives import cdiv
 
 #: The channels of one program, from the best for its speed to the fewest that still fill vectors.
 _CHANNELS = {"cache": (64, 32, 16), "registers": (32, 16, 8, 4)}
 
 
-def _block(x: Array) -> int:
-    """The most channels that still give every processor a program."""
-    batch, width, home = math.prod(x.shape[:-2]), x.shape[-1], home_of(x)
+def _block(x: Array, width: int) -> int:
+    """The most channels that still give every processor a program. A piece has `width` of them."""
+    batch, home = math.prod(x.shape[:-2]) * (x.shape[-1] // width), home_of(x)
     if home == "arrays":
         return width
     fills = lambda n: batch * cdiv(width, n) >= target_of(x).processors
     return min(width, next(filter(fills, _CHANNELS[home]), _CHANNELS[home][-1]))
 
 
-def _channels(x: Array, *_: object, block: int) -> BlockSpec:
-    return BlockSpec((None, x.shape[1], block), lambda batch, j: (batch, 0, j))
+def _channels(x: Array, *_: object, grid: Grid, block: int) -> BlockSpec | None:
+    return grid.spec(x, "batch", None, "channels", ("block", block))
 
 
 def _scan_specs(
-    x: Array, delta: Array, a: Array, b: Array, c: Array, *, block: int
-) -> list[BlockSpec]:
-    channels, shared = (
-        _channels(x, block=block),
-        BlockSpec((None, *b.shape[1:]), lambda i, j: (i, 0, 0)),
-    )
-    return [channels, channels, BlockSpec((len(a), block), lambda i, j: (0, j)), shared, shared]
+    x: Array, delta: Array, a: Array, b: Array, c: Array, *, grid: Grid, block: int
+) -> list[BlockSpec | None]:
+    channels, shared = _channels(x, grid=grid, block=block), grid.spec(b, "batch")
+    return [channels, channels, grid.spec(a, None, "channels", ("block", block)), shared, shared]
 
 
 @kernel(
-    out_shape=lambda x, *_, block: x,
-    grid=lambda x, *_, block: (len(x), cdiv(x.shape[2], block)),
+    out_shape=lambda x, *_, **__: x,
+    grid=shape_of_grid,
     in_specs=_scan_specs,
     out_specs=_channels,
 )
 def _scan(
-    x: jax.Ref, delta: jax.Ref, a: jax.Ref, b: jax.Ref, c: jax.Ref, y: jax.Ref, *, block: int
+    x: jax.Ref,
+    delta: jax.Ref,
+    a: jax.Ref,
+    b: jax.Ref,
+    c: jax.Ref,
+    y: jax.Ref,
+    *,
+    grid: Grid,
+    block: int,
 ) -> None:
     dtype = wide(y.dtype)
     rate = a[...].astype(dtype)
@@ -80,12 +87,21 @@ def selective_scan(
     A = checked("selective_scan", "A", A, np.floating, (x.shape[-1], "state"))
     B = checked("selective_scan", "B", B, np.floating, (*x.shape[:-1], A.shape[1]))
     C = checked("selective_scan", "C", C, np.floating, B.shape)
-    flat = lambda z: z.reshape(math.prod(z.shape[:-2]), *z.shape[-2:])
     if x.size and A.size:
-        y = _scan(flat(x), flat(delta), A.T, flat(B), flat(C), block=_block(x)).reshape(x.shape)
+        batch, last = pieces_of([x, delta, B, C], 0, x.ndim - 2).in_place(), x.ndim - 1
+        channels = pieces_of([x, delta], last, x.ndim, least=NARROWEST)
+        block = _block(x, channels.length)
+        grid = Grid.of(
+            batch=[*batch.outer, batch.length],
+            channels=channels.outer,
+            block=[cdiv(channels.length, block)],
+        )
+        inputs = (batch.split(channels.split(z, last)) for z in (x, delta))
+        arrays = *inputs, channels.split(A.T, 1), batch.split(B), batch.split(C)
+        y = channels.join(batch.join(_scan(*arrays, grid=grid, block=block)), last)
     else:
         y = jnp.zeros_like(x)
     if D is None:
         return y
     D = checked("selective_scan", "D", D, np.floating, x.shape[-1:])
-    return y + jnp.broadcast_to(D.astype(x.dtype), x.shape) * x
+    return y + lax.broadcast_to_rank(D.astype(x.dtype), x.ndim) * x

@@ -1,20 +1,36 @@
 """Ops that gather rows which the data picks."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxext.kernels import kernel
-from jaxext.ops._blocks import block_rows, home_of, my_rows, row_grid
-from jaxext.ops._common import as_rows, checked, compiled, index_option, signed, size, sums
-from jaxext.primitives import atomic_add, load, program_id, store
+from jaxext.kernels import BlockSpec, kernel
+from jaxext.ops._blocks import NARROWEST, block_rows, home_of
+from jaxext.ops._common import checked, compiled, index_option, signed, size, sums
+from jaxext.ops._grid import Grid, my_rows, row_grid, shape_of_grid
+from jaxext.ops._pieces import AxisPieces, pieces_of, replicated
+from jaxext.primitives import atomic_add, load, store
+
+
+def _lists_and_table(*arrays: Array, grid: Grid, **_: object) -> list[BlockSpec | None]:
+    """A program reads its piece of each list, and its columns of any row of the last array."""
+    return [*(grid.spec(x, "rows") for x in arrays[:-1]), grid.spec(arrays[-1], None, "columns")]
+
+
+def _columns_of(table: Array, reads: int) -> AxisPieces:
+    work = reads * math.prod(table.shape[1:])
+    return pieces_of([table], 1, table.ndim, least=NARROWEST, work=work)
 
 
 @kernel(
-    out_shape=lambda src, dst, w, x, *, nodes, block: sums((nodes, x.shape[1]), x.dtype),
-    grid=row_grid,
+    out_shape=lambda *_, like, **__: like,
+    grid=shape_of_grid,
+    in_specs=_lists_and_table,
+    out_specs=lambda *_, like, grid, **__: grid.spec(like, None, "columns"),
 )
 def _propagate(
     src: jax.Ref,
@@ -23,14 +39,28 @@ def _propagate(
     x: jax.Ref,
     out: jax.Ref,
     *,
-    nodes: int,
+    like: jax.ShapeDtypeStruct,
+    grid: Grid,
     block: int,
 ) -> None:
-    edge, live = my_rows(block, src.shape[0])
-    rows = load(x, load(src, edge, mask=live), mask=live[:, None]).astype(out.dtype)
+    edge, exists = my_rows(grid, block, src.shape[0])
+    node = load(dst, edge, mask=exists)
+    # A dropped edge reads nothing, so padding may have any `src` and any weight.
+    live = exists & (node >= 0) & (node < out.shape[0])
+    rows = load(x, load(src, edge, mask=exists), mask=live[:, None]).astype(out.dtype)
     if w is not None:
-        rows *= load(w, edge, mask=live).astype(out.dtype)[:, None]
-    atomic_add(out, load(dst, edge, mask=live), rows, mask=live[:, None])
+        rows *= load(w, edge, mask=exists).astype(out.dtype)[:, None]
+    atomic_add(out, node, rows, mask=live[:, None])
+
+
+def _pass_messages(x: Array, src: Array, dst: Array, weights: Array | None, nodes: int) -> Array:
+    edges, columns = pieces_of([src, dst, weights], 0, 1), _columns_of(x, len(src))
+    block = block_rows(src, edges.length, columns.length)
+    lists = (None if y is None else edges.split(y) for y in (src, signed(dst), weights))
+    like = sums((nodes, *columns.outer, columns.length), x.dtype)
+    grid = row_grid(edges, block, columns)
+    out = _propagate(*lists, columns.split(x, 1), like=like, grid=grid, block=block)
+    return columns.join(out.astype(x.dtype), 1)
 
 
 @compiled("num_nodes")
@@ -43,8 +73,8 @@ def gather_scatter(
 ) -> Float[Array, " num_nodes *rest"]:
     """Message passing: `out[dst] += weights * x[src]`, with no array of messages.
 
-    `num_nodes` is `len(x)` by default. Negative indices count from the end. A `dst` out of range
-    is dropped, and a `src` out of range reads NaN.
+    `num_nodes` is `len(x)` by default. An edge whose `dst` is outside `[0, num_nodes)` is dropped,
+    as in `segment_sum`. A negative `src` counts from the end, and one out of range reads NaN.
     """
     x = checked("gather_scatter", "x", x, np.floating, (..., "nodes"))
     src = checked("gather_scatter", "src", src, np.integer, ("edges",))
@@ -53,14 +83,14 @@ def gather_scatter(
         weights = checked("gather_scatter", "weights", weights, np.floating, src.shape)
         x = x.astype(jnp.result_type(x, weights))
     nodes = len(x) if num_nodes is None else size("gather_scatter", "num_nodes", num_nodes)
-    rows = as_rows(x)
-    out = _propagate(src, dst, weights, rows, nodes=nodes, block=block_rows(src, rows.shape[1]))
-    return out.astype(x.dtype).reshape(nodes, *x.shape[1:])
+    return _pass_messages(x, src, dst, weights, nodes)
 
 
 @kernel(
-    out_shape=lambda ids, w, table, **_: sums((len(ids), table.shape[1]), table.dtype),
-    grid=row_grid,
+    out_shape=lambda *_, like, **__: like,
+    grid=shape_of_grid,
+    in_specs=_lists_and_table,
+    out_specs=lambda *_, like, grid, **__: grid.spec(like, "rows", None, "columns"),
 )
 def _bags(
     ids: jax.Ref,
@@ -70,9 +100,11 @@ def _bags(
     *,
     mode: str,
     padding: int | None,
+    like: jax.ShapeDtypeStruct,
+    grid: Grid,
     block: int,
 ) -> None:
-    bag, live = my_rows(block, ids.shape[0])
+    bag, live = my_rows(grid, block, ids.shape[0])
     members = load(ids, bag, mask=live[:, None])
     real = live[:, None] & (
         jnp.ones(members.shape, bool) if padding is None else members != padding
@@ -105,22 +137,38 @@ def embedding_bag(
     indices = checked("embedding_bag", "indices", indices, np.integer, (..., "bag"))
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"embedding_bag: `mode` is {mode!r}. Use 'sum', 'mean' or 'max'.")
-    ids = signed(as_rows(indices, indices.ndim - 1))
     padding = index_option("embedding_bag", "padding_idx", padding_idx, indices)
     if weights is not None:
         weights = checked("embedding_bag", "weights", weights, np.floating, indices.shape)
-        table, weights = table.astype(jnp.result_type(table, weights)), weights.reshape(ids.shape)
-    block = block_rows(ids, ids.shape[1] * table.shape[1])
-    out = _bags(ids, weights, table, mode=mode, padding=padding, block=block)
-    return out.astype(table.dtype).reshape(*indices.shape[:-1], table.shape[1])
+        table = table.astype(jnp.result_type(table, weights))
+    columns = _columns_of(table, indices.size)
+    width = indices.shape[-1] * columns.length
+    bags = pieces_of([indices, weights], 0, indices.ndim - 1).in_place(width)
+    block = block_rows(indices, bags.length, width)
+    lists = (None if x is None else bags.split(x) for x in (signed(indices), weights))
+    like = sums((*bags.outer, bags.length, *columns.outer, columns.length), table.dtype)
+    static = dict(like=like, grid=row_grid(bags, block, columns), block=block)
+    out = _bags(*lists, columns.split(table, 1), mode=mode, padding=padding, **static)
+    return columns.join(bags.join(out.astype(table.dtype)), indices.ndim - 1)
 
 
 @kernel(
-    out_shape=lambda indptr, indices, data, x: sums((len(indptr) - 1, x.shape[1]), x.dtype),
-    grid=lambda indptr, *_: len(indptr) - 1,
+    out_shape=lambda *_, like, **__: like,
+    grid=shape_of_grid,
+    in_specs=_lists_and_table,
+    out_specs=lambda *_, like, grid: grid.spec(like, None, "columns"),
 )
-def _csr(indptr: jax.Ref, indices: jax.Ref, data: jax.Ref, x: jax.Ref, out: jax.Ref) -> None:
-    row = program_id(0)
+def _csr(
+    indptr: jax.Ref,
+    indices: jax.Ref,
+    data: jax.Ref,
+    x: jax.Ref,
+    out: jax.Ref,
+    *,
+    like: jax.ShapeDtypeStruct,
+    grid: Grid,
+) -> None:
+    (row,) = grid.ids("row")
 
     def add(k: Array | int, total: Array) -> Array:
         return total + data[k].astype(out.dtype) * x[indices[k]].astype(out.dtype)
@@ -142,13 +190,17 @@ def csr_matvec(
     x = checked("csr_matvec", "x", x, np.floating, (..., "columns"))
     if not len(indptr):
         raise ValueError("csr_matvec: `indptr` is empty. A matrix with no rows has `indptr=[0]`.")
-    dtype = jnp.result_type(data, x)
-    rows, count = as_rows(x).astype(dtype), len(indptr) - 1
-    if home_of(data) == "cache":
-        out = _csr(signed(indptr), indices, data, rows)
-    else:  # Rows of unequal length would wait for the longest, so each entry is an edge.
-        starts = jnp.zeros(len(data), np.int32).at[signed(indptr)].add(1, mode="drop").cumsum()
-        row = jnp.where(starts > 0, starts - 1, count)
-        block = block_rows(data, rows.shape[1])
-        out = _propagate(indices, row, data, rows, nodes=count, block=block)
-    return out.astype(dtype).reshape(count, *x.shape[1:])
+    x, count, indptr = x.astype(jnp.result_type(data, x)), len(indptr) - 1, signed(indptr)
+    # Below, each entry is an edge. One before the first row gets the row -1, which drops it.
+    if pieces_of([data, indices], 0, 1).outer:  # A shard of the entries may start within a row.
+        at = jnp.arange(len(data), dtype=indptr.dtype)
+        starts = jnp.searchsorted(replicated(indptr), at, side="right")
+        return _pass_messages(x, indices, starts - 1, data, count)
+    if home_of(data) != "cache":  # Rows of unequal length would wait for the longest.
+        starts = jnp.zeros(len(data), np.int32).at[replicated(indptr)].add(1, mode="drop").cumsum()
+        return _pass_messages(x, indices, starts - 1, data, count)
+    columns = _columns_of(x, len(data))
+    like = sums((count, *columns.outer, columns.length), x.dtype)
+    grid = Grid.of(columns=columns.outer, row=[count])
+    out = _csr(indptr, indices, data, columns.split(x, 1), like=like, grid=grid)
+    return columns.join(out.astype(x.dtype), 1)

@@ -198,10 +198,7 @@ def test_eager_transformations_in_explicit_mode():
         close(mapped(layer)(jax.device_put(batch, P("a")), W), wanted)
 
 
-GATHERS = pytest.mark.filterwarnings("ignore:.*is gathered on each device")
-
-
-@pytest.mark.parametrize("spec", [P(None, "b"), pytest.param(P("a", "b"), marks=GATHERS)], ids=str)
+@pytest.mark.parametrize("spec", [P(None, "b"), P("a", "b")], ids=str)
 def test_vmap_in_explicit_mode(spec):
     batch = np.stack([X, -X, 2 * X, X + 1])
 

@@ -9,18 +9,18 @@ from tests.ops.helpers import HOMES, agree
 
 rng = np.random.default_rng(0)
 CLASSES = 2100
-LABELS = np.where(rng.random((2, 35)) < 0.3, -100, rng.integers(-9, CLASSES, (2, 35)))
+LABELS = np.where(rng.random((2, 35)) < 0.3, -100, rng.integers(0, CLASSES, (2, 35)))
 
 
 def plain(logits, smoothing):
-    target = (1 - smoothing) * (LABELS[..., None] % CLASSES == np.arange(CLASSES))
+    target = (1 - smoothing) * (LABELS[..., None] == np.arange(CLASSES))
     losses = -((target + smoothing / CLASSES) * jax.nn.log_softmax(logits)).sum(-1)
     return jnp.where(LABELS == -100, 0, losses)
 
 
 @pytest.mark.parametrize("home", HOMES)
 def test_ignored_labels_and_smoothing(home):
-    options = dict(ignore_index=-100, label_smoothing=0.1)
+    options = dict(label_smoothing=0.1)
     logits = [3 * rng.normal(size=(2, 35, CLASSES))]
     agree(lambda x: ops.cross_entropy(x, LABELS, **options), lambda x: plain(x, 0.1), logits, home)
     layer = [rng.normal(size=(2, 35, 40)), rng.normal(size=(40, CLASSES)) / 4]
@@ -38,10 +38,23 @@ def test_an_ignored_row_may_hold_anything(backend):
     np.testing.assert_allclose(gradient, [[-0.75, 0.75, 0], [0, 0, 0]], atol=1e-6)
 
 
-def test_a_label_out_of_range_gives_nan():
-    x, labels = np.ones((3, 2), np.float32), np.array([2, -3, -2])
-    for found in (ops.cross_entropy(x, labels), ops.linear_cross_entropy(x, x[:2], labels)):
-        np.testing.assert_allclose(found, [np.nan, np.nan, np.log(2)], rtol=1e-6)
+@pytest.mark.parametrize(
+    "labels, options, expected",
+    [
+        (np.int32([-100, -1, -200, 200, 100]), {}, "0 nan nan nan loss"),
+        (np.int8([-100, -1, -128, 127, 100]), dict(label_smoothing=1.0), "0 nan nan loss loss"),
+        (np.uint8([156, 255, 200, 199, 100]), {}, "loss nan nan loss loss"),
+        (np.uint32([2**32 - 100, 2**31, 0, 1, 2]), {}, "nan nan loss loss loss"),
+        (np.int32([-100, -1, -2, 0, 1]), dict(ignore_index=-1), "nan 0 nan loss loss"),
+        (np.int32([-100, -1, -2, 0, 1]), dict(ignore_index=None), "nan nan nan loss loss"),
+    ],
+)
+def test_a_label_that_is_no_class_is_ignored_or_gives_nan(labels, options, expected):
+    x, weight = np.ones((5, 2), np.float32), np.ones((2, 200), np.float32)
+    expected = [np.log(200) if word == "loss" else float(word) for word in expected.split()]
+    plain_logits = ops.cross_entropy(x @ weight, labels, **options)
+    for found in plain_logits, ops.linear_cross_entropy(x, weight, labels, **options):
+        np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 def test_the_linear_layer_never_holds_all_logits():

@@ -53,7 +53,7 @@ def plain_attention(q, k, v, causal):
 
 def cases():
     """Each op, its reference and its float arguments, at sizes that leave ragged blocks."""
-    ids, src, dst = integers(-2, 12, 1100), integers(-9, 9, 300), integers(0, 7, 300)
+    ids, src, dst = integers(-2, 12, 1100), integers(-9, 9, 300), integers(-9, 9, 300)
     bags, labels = integers(0, 5, 2, 37, 3), integers(0, 300, 3, 7)
     indptr = np.cumsum([0, 3, 0, 1, 9, 2]).astype(np.int32)
     columns, rows = integers(0, 6, 15), np.repeat(np.arange(5), np.diff(indptr))
@@ -194,6 +194,19 @@ def test_histogram_counts_and_drops(dtype):
     x = integers(-5, 100, 30, 70).astype(dtype)
     expected = (x.reshape(-1, 1) == np.arange(90)).sum(0)
     np.testing.assert_array_equal(ops.histogram(x, 90), expected)
+
+
+@pytest.mark.parametrize("backend, dtype", [("cpu", np.int8), ("xla", np.int16), ("debug", int)])
+def test_a_dropped_edge_may_hold_anything(backend, dtype):
+    x, weights = np.arange(300.0), np.array([2, np.nan, np.inf, 3])
+    src, dst = np.array([5, 999, -1, -1]), np.array([127, -1, -128, 127], dtype)
+    fn = lambda x, w: ops.gather_scatter(x, src, dst, w, 200)
+    with jx.use_backend(backend):
+        out, pull = jax.vjp(fn, x, weights)
+        x_bar, weights_bar = pull(jnp.ones(200))
+    np.testing.assert_array_equal(out, np.bincount([127], [2 * 5 + 3 * 299], 200))
+    np.testing.assert_array_equal(x_bar, np.bincount([5, 299], [2, 3]))
+    np.testing.assert_array_equal(weights_bar, [5, 0, 0, 299])
 
 
 def test_segment_conventions():

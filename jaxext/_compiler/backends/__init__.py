@@ -27,6 +27,7 @@ __all__ = [
     "lower",
     "register",
     "resolve",
+    "run",
     "source",
     "use_backend",
 ]
@@ -87,7 +88,8 @@ def _step_aside(
         warnings.warn(f"{message} It runs on `xla`, which is slower.", stacklevel=2)
 
 
-def _run(name: str, on_cpu: bool, kernel: KernelIR, *arrays: Array) -> list[Array]:
+def run(name: str, on_cpu: bool, kernel: KernelIR, *arrays: Array) -> list[Array]:
+    """A kernel on one back end, as a JAX function for a lowering rule to trace."""
     if not kernel.programs:
         given = dict(zip(kernel.inputs, arrays, strict=True))
         return [given[b] if b in given else jnp.zeros(b.shape, b.dtype) for b in kernel.outputs]
@@ -117,7 +119,7 @@ def lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) -
         name = "xla"
     elif name == "cpu" and kernel.prints and _compat.is_partitioned(ctx):
         name = "xla"  # XLA cannot partition a foreign call that has a side effect.
-    return mlir.lower_fun(functools.partial(_run, name, on_cpu, kernel), multiple_results=True)(
+    return mlir.lower_fun(functools.partial(run, name, on_cpu, kernel), multiple_results=True)(
         ctx, *args
     )
 

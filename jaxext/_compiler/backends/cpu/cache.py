@@ -46,7 +46,8 @@ def _mark_used(path: Path) -> None:
     """The time of the last change orders the files, as many systems record no time of access."""
     with contextlib.suppress(OSError):
         try:
-            os.utime(path, ns=(time.time_ns(),) * 2)
+            now = time.time_ns()
+            os.utime(path, ns=(now, now))
         except PermissionError:  # Other users may set only the file system's coarser "now".
             os.utime(path)
 

@@ -31,6 +31,7 @@ def full(value: np.typing.ArrayLike, dtype: np.dtype, shape: Sequence[int] = ())
 
 def literal(value: np.typing.ArrayLike, dtype: np.dtype) -> str:
     """A scalar that stands beside a tensor: a bare number, if Triton reads that as this dtype."""
+    value = np.asarray(value)
     plain = dtype == F32 and (np.abs(value) >= np.finfo(F32).tiny or number(value) == "0.0")
     return number(np.asarray(value, dtype)) if plain or dtype == I32 else full(value, dtype)
 
