@@ -55,6 +55,93 @@ def test_overhanging_rows(backend, name):
     assert_close(gradient(ragged(ROWS[name], backend)), gradient(ROWS[name]), 1e-4)
 
 
+SQUARES = normal(5, 2, 2)
+MATRICES = SQUARES @ SQUARES.transpose(0, 2, 1) + np.eye(2, dtype=np.float32)
+
+
+def _unit(m, w):
+    return w * m / jnp.sqrt((m * m).sum((1, 2), keepdims=True))
+
+
+def _iterate(m, w):
+    return lax.fori_loop(0, 2, lambda _, c: c * w / m + 1, m)
+
+
+_with_jvp = jax.custom_jvp(_iterate)
+_with_jvp.defjvp(lambda primals, tangents: jax.jvp(_iterate, primals, tangents))
+
+
+def _two_results(m, w):
+    return (w / m).sum(-1), w / m**2
+
+
+def _clipped_backward(residuals, cts):
+    return jax.vjp(_two_results, *residuals)[1]((jnp.clip(cts[0], -9, 9), cts[1]))
+
+
+_with_vjp = jax.custom_vjp(_two_results)
+_with_vjp.defvjp(lambda m, w: (_two_results(m, w), (m, w)), _clipped_backward)
+
+#: Each keeps the matrices of a batch apart, and is NaN or has a NaN derivative on one of zeros.
+BATCHED = {
+    "cholesky": lambda m, w: jnp.linalg.cholesky(w * m),
+    "solve": lambda m, w: jnp.linalg.solve(w * m, m + w),
+    "shared matrix": lambda m, w: jnp.linalg.solve(w * MATRICES[0], _unit(m, w)[:, 0].T).T,
+    "slogdet": lambda m, w: jnp.linalg.slogdet(w * m)[1],
+    "eigh": lambda m, w: jnp.linalg.eigh(w * m + m * m)[1] ** 2,
+    "svd": lambda m, w: jnp.linalg.pinv(_unit(m, w)),
+    "qr": lambda m, w: jnp.linalg.qr(w * m)[1] ** 2,
+    "cg": lambda m, w: jax.vmap(lambda a: jax.scipy.sparse.linalg.cg(a, a[0] ** 2)[0])(_unit(m, w)),
+    "sorts": lambda m, w: lax.cummax(jnp.sort(_unit(m, w)), 1) * jnp.cumprod(_unit(m, w), 2),
+    "fft": lambda m, w: jnp.fft.rfft(_unit(m, w)).real,
+    "convolution": lambda m, w: lax.conv(_unit(m, w), w * MATRICES[:2], (1,), "SAME"),
+    "custom_jvp": jax.jit(_with_jvp),
+    "custom_vjp": lambda m, w: _with_vjp(m, w)[0],
+}
+
+
+def ragged_batch(fn, backend):
+    def body(m, w, out):
+        out[...] = fn(m[...], w[...])
+
+    def spec(x):
+        return jx.BlockSpec((4, *x.shape[1:]), lambda i: (i, *[0] * (x.ndim - 1)))
+
+    out = jax.eval_shape(fn, MATRICES, W)
+    specs = dict(in_specs=[spec(MATRICES), None], out_specs=spec(out))
+    return jx.kernel(body, out_shape=out, grid=2, backend=backend, **specs)
+
+
+SLOW = ("svd", "qr", "cg", "sorts", "fft", "convolution", "slogdet")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in BATCHED]
+)
+def test_overhanging_matrices(name):
+    backend = "cpu" if name == "cholesky" else "xla"
+
+    def gradient(fn):
+        return run(jax.grad(lambda m, w: jnp.sin(fn(m, w)).sum(), (0, 1)), MATRICES, W)
+
+    assert_close(gradient(ragged_batch(BATCHED[name], backend)), gradient(BATCHED[name]), 1e-3)
+
+
+def test_second_derivatives_of_a_factorisation():
+    def second(fn):
+        gradient = jax.grad(lambda w: fn(MATRICES, w).sum())
+        return run(lambda w: (jax.grad(gradient)(w), jax.jvp(gradient, (w,), (w,))), W)
+
+    fn = BATCHED["cholesky"]
+    assert_close(second(ragged_batch(fn, "xla")), second(fn), 1e-3)
+
+
+def test_a_live_matrix_keeps_its_nan():
+    kernel = ragged_batch(BATCHED["cholesky"], "xla")
+    indefinite = MATRICES * np.array([1, 1, 1, 1, -1], np.float32)[:, None, None]
+    assert np.isnan(run(jax.grad(lambda w: kernel(indefinite, w).sum()), W))
+
+
 @compiled
 def test_second_derivatives(backend):
     def second(fn):

@@ -9,6 +9,8 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import equations
+from jaxext._compiler.autodiff import masked_rules
+from jaxext._compiler.autodiff.masked_rules import Masked
 from jaxext._compiler.frontend.importer import apply
 from jaxext._compiler.frontend.reader import trace
 from jaxext._compiler.ir.builder import Builder, Values
@@ -53,6 +55,20 @@ class _Derivative:
         return jax.jvp(restricted, at, vectors)[1]
 
 
+@dataclasses.dataclass(frozen=True)
+class _MaskedPullback:
+    """A backward rule that takes masks after its cotangents, and returns masks after its own."""
+
+    rule: _Derivative
+
+    def __call__(self, *args: Array) -> list[Array]:
+        first = len(self.rule.inputs)
+        last = first + sum(self.rule.outputs)
+        given = [*map(Masked, args[:first]), *map(Masked, args[first:last], args[last:])]
+        found = masked_rules.run(jax.make_jaxpr(self.rule)(*args[:last]), given)
+        return [*(ct.x for ct in found), *(ct.mask() for ct in found)]
+
+
 def _spread(chosen: Sequence[bool], found: Values) -> Maybe:
     rest = iter(found)
     spread = [next(rest) if on else None for on in chosen]
@@ -95,3 +111,14 @@ def pull_back(
     outputs = tuple(ct is not None for ct in cotangents)
     rule = _Derivative(fn, tuple(inputs), outputs, reverse=True)
     return _spread(inputs, apply(b, rule, *args, *filter(None, cotangents)))
+
+
+def pull_back_masked(
+    b: Builder, op: CallOp, args: Values, inputs: Sequence[bool], cotangents: Maybe, masks: Maybe
+) -> tuple[Maybe, Maybe]:
+    """`pull_back` for cotangents that are zero outside their masks. It returns such masks too."""
+    outputs = tuple(ct is not None for ct in cotangents)
+    rule = _MaskedPullback(_Derivative(PureFunction(op), tuple(inputs), outputs, reverse=True))
+    found = apply(b, rule, *args, *filter(None, cotangents), *filter(None, masks))
+    lives = iter(found[sum(inputs) :])
+    return _spread(inputs, found[: sum(inputs)]), [next(lives) if on else None for on in inputs]

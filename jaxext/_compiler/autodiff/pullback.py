@@ -7,8 +7,14 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext._compat import core
-from jaxext._compiler.autodiff.cotangents import Cotangent, anywhere, unbroadcast, within
-from jaxext._compiler.autodiff.local import LANEWISE, Maybe, is_lanewise, pull_back
+from jaxext._compiler.autodiff.cotangents import Cotangent, anywhere, nothing, unbroadcast, within
+from jaxext._compiler.autodiff.local import (
+    LANEWISE,
+    Maybe,
+    is_lanewise,
+    pull_back,
+    pull_back_masked,
+)
 from jaxext._compiler.frontend.importer import apply
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.evaluate import PureFunction
@@ -22,7 +28,7 @@ from jaxext._compiler.ir.nodes import (
     Value,
     ViewOp,
 )
-from jaxext._compiler.ir.types import BOOL, F32, I32, Type, is_narrow, widened
+from jaxext._compiler.ir.types import BOOL, F32, I32, Type, is_inexact, is_narrow, widened
 
 Cotangents = Sequence[Cotangent | None]
 
@@ -33,6 +39,7 @@ _DROP = """
 """.split()
 _KEEP = "concatenate sort split stack tile unstack".split()
 _CUMULATIVE = ("cumprod", "cumlogsumexp")
+_FOLLOWED = (*_DROP, *_KEEP, *_CUMULATIVE)
 _SHORT_AXIS = 16
 
 
@@ -46,6 +53,8 @@ def through(
         return [unbroadcast(b, ct, x.shape) if ct and on else None for x, on, ct in found]
     if first and isinstance(op, DotOp):
         return _through_dot(b, op, args, active, first)
+    if isinstance(op, CallOp) and op.fn.name not in _FOLLOWED and not _is_uniform(cts):
+        return _through_rule(b, op, args, active, cts)
     lives = _live_arguments(b, op, args, active, cts)
     if isinstance(op, CallOp) and op.fn.name in _CUMULATIVE:
         args = [b.select(lives[0], args[0], 1)]  # Its rule would mix a dead lane into live ones.
@@ -54,13 +63,29 @@ def through(
     return [x and within(b, x, live, dirty) for x, live in zip(found, lives, strict=True)]
 
 
+def _is_uniform(cts: Cotangents) -> bool:
+    """Whether all lanes of the cotangents are live or dead together."""
+    live, *others = (ct.live for ct in cts if ct)
+    return all(other is live for other in others) and (live is None or not live.shape)
+
+
+def _through_rule(
+    b: Builder, op: CallOp, args: Values, active: Sequence[bool], cts: Cotangents
+) -> Cotangents:
+    """The cotangents through a call of which only its backward rule tells what lanes it mixes."""
+    if op.fn.is_pinned:  # JAX gives such a rule zeros for the unused results, which are dead too.
+        pairs = zip(cts, op.results, strict=True)
+        cts = [ct or (nothing(b, x) if is_inexact(x.dtype) else None) for ct, x in pairs]
+    values = [ct and b.convert(ct.value(b), x.dtype) for ct, x in zip(cts, op.results, strict=True)]
+    found, lives = pull_back_masked(b, op, args, active, values, [ct and ct.mask(b) for ct in cts])
+    return [x and within(b, x, live) for x, live in zip(found, lives, strict=True)]
+
+
 def _takes_any_float(op: PureOp) -> bool:
     """Whether an operation's parameters leave the width of its floats open."""
     if not isinstance(op, CallOp):
         return True
-    return op.fn.name in (*LANEWISE, *_DROP, *_KEEP, *_CUMULATIVE) and not any(
-        core.jaxprs_in_params(op.fn.params)
-    )
+    return op.fn.name in (*LANEWISE, *_FOLLOWED) and not any(core.jaxprs_in_params(op.fn.params))
 
 
 def _pull(b: Builder, op: PureOp, args: Values, active: Sequence[bool], cts: Maybe) -> Maybe:
@@ -119,8 +144,7 @@ def _live_arguments(
     b: Builder, op: PureOp, args: Values, active: Sequence[bool], cts: Cotangents
 ) -> Maybe:
     """For each argument, the lanes that reach a live lane of a result."""
-    live, *others = (ct.live for ct in cts if ct)
-    is_uniform = all(other is live for other in others) and (live is None or not live.shape)
+    live, is_uniform = next(ct.live for ct in cts if ct), _is_uniform(cts)
     name = op.fn.name if isinstance(op, CallOp) else None
     if isinstance(op, ViewOp) and is_uniform:
         return [b.both(live, _shown(b, op))]
