@@ -1,4 +1,4 @@
-"""Choose a kernel's grid and arrays so that no body can race, then have its body written."""
+"""Choose a kernel's grid, its arrays and each program's right to them, then write its body."""
 
 import dataclasses
 import math
@@ -30,6 +30,7 @@ class Array(NamedTuple):
     shape: tuple
     spec: Spec | None = None
     alias: int | None = None
+    fill: object = None
 
 
 @dataclasses.dataclass(repr=False)
@@ -44,10 +45,12 @@ class Case:
     outputs: list
     scratch: list
     source: str
+    independent: bool = False
 
     def __repr__(self):
         arrays = "\n".join(map(repr, self.inputs + self.outputs + self.scratch))
         head = f"F={self.real} grid={self.grid} sequential={self.sequential} seed={self.seed}"
+        head += f" independent={self.independent}"
         return f"\n{head}\n{arrays}\n{self.source}"
 
     def body(self, **namespace):
@@ -58,6 +61,9 @@ class Case:
         """The jaxext kernel. It needs `jax_enable_x64`."""
         types = lambda arrays: [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays]
         block = lambda spec: spec and jx.BlockSpec(spec.block, lambda *ids: spec.indices(ids))
+        optional = {"independent": True} if self.independent else {}
+        if any(x.fill is not None for x in self.outputs):
+            optional["out_fill"] = [x.fill for x in self.outputs]
         return jx.kernel(
             self.body(jnp=jnp, jx=jx, lax=jax.lax, new_ref=jax.new_ref, F=np.dtype(self.real)),
             out_shape=types(self.outputs),
@@ -70,6 +76,7 @@ class Case:
             },
             sequential=self.sequential,
             backend=backend,
+            **optional,
         )
 
     def arrays(self):
@@ -132,13 +139,28 @@ def _output(w, name, grid, parallel):
     )
 
 
-def generate(rng):
-    """A `Case`, from a `random.Random`."""
+def _common(w, name, programs):
+    """An output that all programs read and write, so that their order decides the result."""
+    dtype, sizes = w.dtype(), [w.pick(2, 5, programs, programs + 1, 3 * programs)]
+    sizes += [w.pick(*w.sizes)] * w.chance(0.4)
+    return Array(name, dtype, tuple(sizes)), Memory(name, dtype, tuple(sizes), "ordered")
+
+
+def _fill(w, dtype):
+    if dtype == BOOL:
+        return True
+    return w.pick(-0.75, 2) if dtype == w.real else w.pick(3, 100, np.iinfo(dtype).min)
+
+
+def generate(rng, dependent=False):
+    """A `Case`, from a `random.Random`. If `dependent`, programs read what earlier ones wrote."""
     long = rng.choice([2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 64, rng.randint(1, 70)])
     sizes = long, rng.choice([1, 2, 3, 4, 5, 8, 9, rng.randint(1, 20)])
     real = rng.choice(["float64"] * 6 + ["float32"] * 3 + ["complex128"])
     w = Writer(rng, sizes, real, rng.choice(INTEGERS), wild=rng.random() > 0.75)
     grid = tuple(w.pick(2, 3, 1, 4, 5) for _ in range(w.pick(1, 1, 1, 2, 2, 0)))
+    if dependent:  # A long grid is worth a check of its indices at run time.
+        grid = w.pick(*[grid or (6,)] * 3, (17,), (w.rng.randint(64, 70),))
     sequential = tuple(axis for axis in range(len(grid)) if w.chance(0.2))
     parallel = [axis for axis in range(len(grid)) if axis not in sequential]
 
@@ -161,14 +183,23 @@ def generate(rng):
 
     outputs, written = [Array("total", real, (3,))], []
     for k in range(w.pick(1, 1, 2)):
-        array, memory = _output(w, f"y{k}", grid, parallel)
+        if dependent and (k == 0 or w.chance(0.3)):
+            array, memory = _common(w, f"y{k}", programs)
+        else:
+            array, memory = _output(w, f"y{k}", grid, parallel)
         if w.chance(0.35):
             inputs.append(array._replace(name=f"start{k}"))
             array = array._replace(alias=len(inputs) - 1)
+        elif dependent and w.chance(0.4):
+            array = array._replace(fill=_fill(w, array.dtype))
         outputs.append(array)
         written.append(memory)
     scratch = [Array("s", w.dtype(), w.shape())] if w.chance(0.6 if sequential else 0.2) else []
-    w.memories += written + [Memory(x.name, x.dtype, x.shape, "own") for x in scratch]
+    # If only the last statement touches such an output, it may become an atomic or be checked.
+    is_open = not dependent or w.chance(0.5)
+    w.memories += [memory for memory in written if is_open or memory.right != "ordered"]
+    w.memories += [] if is_open else [Memory("total", real, (3,), "add")]
+    w.memories += [Memory(x.name, x.dtype, x.shape, "own") for x in scratch]
 
     w.statements(w.pick(1, 1, 2), depth=w.pick(1, 1, 2))
     for memory in written:
@@ -177,4 +208,5 @@ def generate(rng):
         w.use("s[...]", x.dtype, x.shape)
     head = f"def body({', '.join(x.name for x in inputs + outputs + scratch)}):"
     source = "\n".join([head, *w.lines])
-    return Case(rng.randrange(2**16), real, grid, sequential, inputs, outputs, scratch, source)
+    seed, arrays = rng.randrange(2**16), (inputs, outputs, scratch)
+    return Case(seed, real, grid, sequential, *arrays, source, not dependent and seed % 3 > 0)

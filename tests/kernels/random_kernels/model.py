@@ -158,8 +158,10 @@ def run(case, arrays, real=None):
         x = np.array(x)
         return Ref(x.reshape(-1), np.arange(x.size).reshape(x.shape), strays)
 
-    def zeros(array):
-        return np.zeros(array.shape, real if array.dtype == case.real else array.dtype)
+    def filled(array):
+        return np.full(
+            array.shape, array.fill or 0, real if array.dtype == case.real else array.dtype
+        )
 
     jx = types.SimpleNamespace(
         load=load,
@@ -175,10 +177,10 @@ def run(case, arrays, real=None):
     body = case.body(jnp=np, jx=jx, lax=LAX, new_ref=new_ref, F=real)
     arrays = [x.astype(real) if x.dtype == case.real else x for x in arrays]
     inputs = [new_ref(x) for x in arrays]
-    outputs = [new_ref(zeros(x) if x.alias is None else arrays[x.alias]) for x in case.outputs]
+    outputs = [new_ref(filled(x) if x.alias is None else arrays[x.alias]) for x in case.outputs]
     for ids[:] in itertools.product(*map(range, case.grid)):
         key = tuple(i for axis, i in enumerate(ids) if axis not in case.sequential)
-        own = scratch.setdefault(key, [new_ref(zeros(x)) for x in case.scratch])
+        own = scratch.setdefault(key, [new_ref(filled(x)) for x in case.scratch])
         refs = zip(inputs + outputs, case.inputs + case.outputs, strict=False)
         with np.errstate(all="ignore"):
             body(*(_block(ref, x.spec, ids) for ref, x in refs), *own)

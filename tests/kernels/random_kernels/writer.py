@@ -15,8 +15,9 @@ class Name(NamedTuple):
 class Memory(NamedTuple):
     """A ref that the body may use.
 
-    `right` is "read", "own" or the one atomic that all programs apply. With `fixed`, a program owns
-    only the lanes of that index and mask, which have the shape `shape`.
+    `right` is "read", "own", "ordered" if all programs load and store anywhere, or the one atomic
+    that they all apply. With `fixed`, a program owns only the lanes of that index and mask, which
+    have the shape `shape`.
     """
 
     text: str
@@ -107,7 +108,7 @@ class Writer:
         sources = [
             m
             for m in self.memories
-            if m.dtype == dtype and m.right in ("read", "own") and self.fits(m, shape)
+            if m.dtype == dtype and m.right in ("read", "own", "ordered") and self.fits(m, shape)
         ]
         if sources:
             return self.load(self.pick(*sources), shape)
@@ -264,7 +265,38 @@ class Writer:
             text = f"jx.load({memory.text}, {index}, mask={mask}{other})"
         return self.tamed(text, memory.dtype, shape, strays)
 
+    def update(self, memory):
+        """Change cells that other programs read and write too, mostly from their old values."""
+        dtype, (size, *row) = memory.dtype, memory.shape
+        if self.chance(0.5):
+            cells = ["order[p]", "order[p]", "trips[p % 7]", "p", "p // 2", "p - 1", "3 * p + 1"]
+            index, mask, shape = f"({self.pick(*cells)}) % {size}", "", tuple(row)
+        else:
+            shape = self.shape()
+            index, mask, _ = self.access(memory, shape)
+        masked = mask and f", mask={mask}"
+        value, old = self.value(dtype, shape, 1), f"jx.load({memory.text}, {index}{masked})"
+        if self.chance(0.25):  # As in a running sum, or a wavefront.
+            neighbour = f"(p + {self.pick(-1, -1, 1, -2)}) % {size}"
+            old = f"{memory.text}[{neighbour}]" if shape == tuple(row) else self.load(memory, shape)
+        if dtype == BOOL:
+            forms = ["{a} | {b}", "{a} ^ {b}", "~{a} & {b}"]
+        else:
+            forms = [*["{a} + {b}"] * 3, "{a} - {b}", "{b} - {a}", "{a} * {b}"]
+            forms += ["jnp.maximum({a}, {b})"] * ("complex" not in dtype)
+        new = self.pick(*forms, "{b}").format(a=old, b=value)
+        if self.wild:  # A lane that strays reads NaN.
+            new = self.tamed(new, dtype, shape, True) if self.chance(0.8) else value
+        kind = self.pick(*["store"] * 8, "swap", "atomic_or" if dtype == BOOL else "atomic_add")
+        text = f"jx.{kind}({memory.text}, {index}, {new}{masked})"
+        if kind == "swap":
+            self.use(self.tamed(text, dtype, shape, self.wild), dtype, shape)
+        else:
+            self.emit(text)
+
     def write(self, memory):
+        if memory.right == "ordered":
+            return self.update(memory)
         shape, dtype = memory.shape, memory.dtype
         if self.chance(0.6) and self.fits(memory, other := self.shape()):
             shape = other
