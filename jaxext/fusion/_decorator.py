@@ -60,6 +60,32 @@ def _apply(fn: Callable[..., _R], /, *args: object, **kwargs: object) -> _R:
     return fn(*args, **kwargs)
 
 
+#: For the id of a live callable, a plain function that calls it and dies with it.
+_stand_ins: dict[int, Callable] = {}
+
+
+def _as_plain(fn: Callable) -> tuple[Callable, tuple[Callable, ...]]:
+    """The plain function under which the traces of a callable are kept, and its first arguments.
+
+    A module is a value: it goes in as an argument, and equal ones share their traces. A method or a
+    partial function may read state that changes, so as in `jax.jit` a new one is traced anew.
+    """
+    if isinstance(fn, types.FunctionType):
+        return fn, ()
+    is_leaf = jax.tree_util.all_leaves([fn])
+    if not getattr(type(fn), "__weakrefoffset__", 0) or not (is_leaf or hasattr(fn, "func")):
+        return _apply, (fn,)
+    if id(fn) not in _stand_ins:
+        target: Callable = weakref.proxy(fn) if is_leaf else _apply
+
+        def stand_in(*args: PyTree, **kwargs: PyTree) -> object:
+            return target(*args, **kwargs)
+
+        _stand_ins[id(fn)] = stand_in
+        weakref.finalize(fn, _stand_ins.pop, id(fn))
+    return _stand_ins[id(fn)], () if is_leaf else (fn,)
+
+
 #: Functions whose decorator must see the fused code, each with that decorator and what it wraps.
 #: An attribute would not do, as `functools.wraps` copies those to any function around.
 stays_outside: weakref.WeakKeyDictionary[Callable, tuple[Callable, Callable]] = (
@@ -112,12 +138,11 @@ class Fused(Generic[_P, _R]):
         fn: Callable[..., _R] = self.__wrapped__
         if jax.config.jax_disable_jit:
             return fn(*args, **kwargs)
-        # Any other callable may hold arrays, so it is an argument itself.
-        is_plain = isinstance(fn, types.FunctionType)
-        skeleton, arrays = partition((args if is_plain else (fn, *args), kwargs))
+        plain, first = _as_plain(fn)
+        skeleton, arrays = partition(((*first, *args), kwargs))
         if not is_hashable(skeleton.identity):
             _refuse(self.__name__, args=args, kwargs=kwargs, fn=fn)
-        compiled = _compiled(fn if is_plain else _apply, self._backend, self.__name__)
+        compiled = _compiled(plain, self._backend, self.__name__)
         result, found = compiled(skeleton, *arrays)
         return result.fill(found)
 

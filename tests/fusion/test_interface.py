@@ -207,3 +207,32 @@ def test_bad_input():
         jx.fuse("cpu")
     with pytest.raises(ValueError, match="`backend` is 'gpu'"):
         jx.fuse(backend="gpu")
+
+
+class Amplifier:
+    gain = 1.0
+
+    def run(self, x):
+        return lax.fori_loop(0, 3, lambda _, x: x[::-1] * self.gain, x)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, functools.partial, jax.tree_util.Partial, lambda f: jax.jit(lambda x: f(x))],
+)
+def test_a_new_callable_sees_the_state_of_its_object(wrap):
+    model, x = Amplifier(), jnp.ones(4)
+    old = jx.fuse(wrap(model.run))
+    assert is_compiled(old, x)
+    assert_same(old(x), x)
+    model.gain = 2.0
+    assert_same(jx.fuse(wrap(model.run))(x), 8 * x)
+
+
+def test_the_traces_of_a_method_do_not_keep_its_object_alive():
+    model = Amplifier()
+    weak = weakref.ref(model)
+    jx.fuse(model.run)(jnp.ones(4))
+    del model
+    gc.collect()
+    assert weak() is None
