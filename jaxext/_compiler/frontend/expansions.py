@@ -4,6 +4,7 @@ Each takes the primitive's operands and parameters, and `out`, the type of its f
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,11 +16,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext._compat import core
-from jaxext._compiler.frontend import linalg, sorting, special
+from jaxext._compiler.frontend import complex_math, linalg, sorting, special
 from jaxext._compiler.ir.types import Shape, Type, is_inexact, is_narrow
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
-_RUN = 1024  # Of the terms of a long `cumsum`. A power of two.
+_RUN = 1024  # Of the terms of a long `cumsum` or `cumlogsumexp`. A power of two.
 
 
 def _special(name: str, x: Array, **_: object) -> Array:
@@ -32,10 +33,15 @@ def _special(name: str, x: Array, **_: object) -> Array:
 
 
 def _integer_pow(x: Array, *, y: int, **_: object) -> Array:
-    result, power = jnp.ones_like(x), x
-    for bit in reversed(bin(abs(y))[2:]):
-        result, power = result * power if bit == "1" else result, power * power
+    # A first factor of one would turn an infinite part of a complex number into NaN.
+    squares = itertools.accumulate(range(abs(y).bit_length()), lambda z, _: z * z, initial=x)
+    factors = [z for bit, z in enumerate(squares) if abs(y) >> bit & 1]
+    result = functools.reduce(jnp.multiply, factors) if y else jnp.ones_like(x)
     return 1 / result if y < 0 else result
+
+
+def _square(x: Array, **_: object) -> Array:
+    return lax.complex(*complex_math.square(x.real, x.imag)) if x.dtype.kind == "c" else x * x
 
 
 def _round_away(x: Array, **_: object) -> Array:
@@ -94,7 +100,7 @@ def _cumulative(
 ) -> Array:
     rows = jnp.moveaxis(jnp.flip(x, axis) if reverse else x, axis, 0)
     rows = rows.astype(np.float32) if is_narrow(x.dtype) else rows
-    ref = jax.new_ref(rows)
+    ref, nothing = jax.new_ref(rows), 0 if op is jnp.add else -np.inf
 
     def step(i: Array, total: Array) -> Array:
         total = op(total, load(ref, i))
@@ -103,13 +109,13 @@ def _cumulative(
 
     def step_in_runs(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         """A large total loses small terms, so those of the latest run have their own."""
-        earlier, latest = totals[0], totals[1] + load(ref, i)
-        store(ref, i, total := earlier + latest)
+        earlier, latest = totals[0], op(totals[1], load(ref, i))
+        store(ref, i, total := op(earlier, latest))
         is_last = (i & (_RUN - 1)) == 0
-        return jnp.where(is_last, total, earlier), jnp.where(is_last, 0, latest)
+        return jnp.where(is_last, total, earlier), jnp.where(is_last, nothing, latest)
 
-    if op is jnp.add and is_inexact(rows.dtype) and len(rows) > _RUN:
-        lax.fori_loop(1, len(rows), step_in_runs, (rows[0], jnp.zeros_like(rows[0])))
+    if op in (jnp.add, jnp.logaddexp) and is_inexact(rows.dtype) and len(rows) > _RUN:
+        lax.fori_loop(1, len(rows), step_in_runs, (rows[0], jnp.full_like(rows[0], nothing)))
     else:
         lax.fori_loop(1, len(rows), step, rows[0])
     result = jnp.moveaxis(ref[...], 0, axis).astype(x.dtype)
@@ -297,7 +303,6 @@ EXPANSIONS: dict[str, Callable] = {
     "custom_linear_solve": _linear_solve,
     "dynamic_update_slice": _dynamic_update_slice,
     "eq_to": _partial(_total_order, jnp.equal),
-    "fma": lambda x, y, z, **_: x * y + z,
     "fmuladd": lambda x, y, z, **_: x * y + z,
     "gather": _gather,
     "integer_pow": _integer_pow,
@@ -319,7 +324,7 @@ EXPANSIONS: dict[str, Callable] = {
     "scatter-sub": _partial(_scatter, lambda ref, at, x, mask: atomic_add(ref, at, -x, mask=mask)),
     "sort": sorting.sort,
     "split": _split,
-    "square": lambda x, **_: x * x,
+    "square": _square,
     "stack": _stack,
     "threefry2x32": _threefry,
     "tile": _tile,

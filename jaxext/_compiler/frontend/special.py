@@ -172,11 +172,30 @@ FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "sinh": sinh,
     "tan": lambda x: jnp.sin(x) / jnp.cos(x),
 }
+
+
+def _complex_tan(z: Array) -> Array:
+    """`-i * tanh(i * z)`, with no product that would turn an infinite part into NaN."""
+    w = jnp.tanh(lax.complex(-z.imag, z.real))
+    return lax.complex(w.imag, -w.real)
+
+
+def _half_exp(z: Array) -> Array:
+    return jnp.exp(z + math.log(0.5))
+
+
+def _complex_sinh(z: Array) -> Array:
+    """The difference of the exponentials cancels near the imaginary axis."""
+    parts = jnp.sinh(z.real) * jnp.cos(z.imag), jnp.cosh(z.real) * jnp.sin(z.imag)
+    near = lax.complex(*(x + 0.0 for x in parts))  # The difference never gives `-0.0`.
+    return jnp.where(abs(z.real) < 1, near, _half_exp(z) - _half_exp(-z))
+
+
 OF_COMPLEX: dict[str, Callable[[Array], Array]] = {
-    "cosh": lambda z: jnp.cos(1j * z),
+    "cosh": lambda z: _half_exp(z) + _half_exp(-z),
     "exp2": lambda z: jnp.exp(z * math.log(2)),
     "log2": FUNCTIONS["log2"],
     "logistic": FUNCTIONS["logistic"],
-    "sinh": lambda z: -1j * jnp.sin(1j * z),
-    "tan": lambda z: -1j * jnp.tanh(1j * z),
+    "sinh": _complex_sinh,
+    "tan": _complex_tan,
 }

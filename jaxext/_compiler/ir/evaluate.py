@@ -37,6 +37,8 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     name: getattr(lax, name) for name in _SAME_NAME.split()
 }
 ELEMENTWISE |= {name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")}
+# It rounds once, so a product and a sum would not do. Older versions of JAX lack it.
+ELEMENTWISE |= {name: getattr(lax, name) for name in ["fma"] if hasattr(lax, name)}
 #: Every function of a `MapOp`, but for `convert` and `bitcast`, which need the result's type.
 MAPS: dict[str, Callable[..., Array]] = ELEMENTWISE | {
     "select": jnp.where,

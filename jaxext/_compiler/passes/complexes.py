@@ -1,6 +1,6 @@
 """Turn complex values into pairs of real ones. A complex buffer gets a last dimension of 2."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.frontend.complex_math import FUNCTIONS, multiply
 from jaxext._compiler.frontend.importer import apply
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -27,6 +28,7 @@ from jaxext._compiler.ir.nodes import (
     MemoryOp,
     Op,
     Place,
+    PoolOp,
     PrintOp,
     ReduceOp,
     ReshapeOp,
@@ -43,91 +45,15 @@ from jaxext.primitives.access import Access, Dim
 CALLS = ("real", "imag", "complex", "conj")
 
 
-def _multiply(a: Array, b: Array, c: Array, d: Array) -> Sequence[Array]:
-    return a * c - b * d, a * d + b * c
-
-
-def _divide(a: Array, b: Array, c: Array, d: Array) -> Sequence[Array]:
-    scale = jnp.maximum(jnp.abs(c), jnp.abs(d))
-    x, y = c / scale, d / scale
-    norm = c * x + d * y
-    parts = (a * x + b * y) / norm, (b * x - a * y) / norm
-    return [jnp.where(scale == 0, z / scale, part) for z, part in zip((a, b), parts, strict=True)]
-
-
-def _exp(a: Array, b: Array) -> Sequence[Array]:
-    return jnp.exp(a) * jnp.cos(b), jnp.where(b == 0, b, jnp.exp(a) * jnp.sin(b))
-
-
-def _log(a: Array, b: Array) -> Sequence[Array]:
-    return jnp.log(jnp.hypot(a, b)), jnp.arctan2(b, a)
-
-
-def _expm1(a: Array, b: Array) -> Sequence[Array]:
-    return jnp.expm1(a) * jnp.cos(b) - 2 * jnp.sin(b / 2) ** 2, _exp(a, b)[1]
-
-
-def _log1p(a: Array, b: Array) -> Sequence[Array]:
-    far, angle = _log(1 + a, b)
-    return jnp.where(jnp.hypot(a, b) < 0.5, jnp.log1p(a * (2 + a) + b * b) / 2, far), angle
-
-
-def _pow(a: Array, b: Array, c: Array, d: Array) -> Sequence[Array]:
-    x, y = _exp(*_multiply(c, d, *_log(a, b)))
-    one, zero = (c == 0) & (d == 0), (a == 0) & (b == 0) & (c > 0)
-    return jnp.where(one, 1, jnp.where(zero, 0, x)), jnp.where(one | zero, 0, y)
-
-
-def _sign(a: Array, b: Array) -> Sequence[Array]:
-    size = jnp.hypot(a, b)
-    return [jnp.where(size == 0, 0, part / size) for part in (a, b)]
-
-
 def _product(a: Array, b: Array, axes: tuple[int, ...]) -> Sequence[Array]:
     shape = [n for axis, n in enumerate(a.shape) if axis not in axes]
     rows = [jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *shape) for x in (a, b)]
-    step = lambda total, row: (_multiply(*total, *row), None)
+    step = lambda total, row: (multiply(*total, *row), None)
     return lax.scan(step, tuple(x[0] for x in rows), [x[1:] for x in rows])[0]
 
 
 def _matches(a: Array, b: Array, c: Array, d: Array) -> Array:
     return ((a == c) & (b == d)) | (((a != a) | (b != b)) & ((c != c) | (d != d)))
-
-
-def _sqrt(a: Array, b: Array) -> Sequence[Array]:
-    large = jnp.sqrt((jnp.hypot(a, b) + jnp.abs(a)) / 2)
-    small = jnp.where(large == 0, 0, jnp.abs(b) / (2 * large))
-    return jnp.where(a >= 0, large, small), jnp.copysign(jnp.where(a >= 0, small, large), b)
-
-
-def _tanh(a: Array, b: Array) -> Sequence[Array]:
-    return _divide(jnp.tanh(a), jnp.tan(b), jnp.ones_like(a), jnp.tanh(a) * jnp.tan(b))
-
-
-#: Each takes the real and imaginary parts of its arguments.
-FUNCTIONS: dict[str, Callable] = {
-    "abs": jnp.hypot,
-    "add": lambda a, b, c, d: (a + c, b + d),
-    "cos": lambda a, b: (jnp.cos(a) * jnp.cosh(b), -jnp.sin(a) * jnp.sinh(b)),
-    "div": _divide,
-    "eq": lambda a, b, c, d: (a == c) & (b == d),
-    "exp": _exp,
-    "expm1": _expm1,
-    "log": _log,
-    "log1p": _log1p,
-    "mul": _multiply,
-    "ne": lambda a, b, c, d: (a != c) | (b != d),
-    "neg": lambda a, b: (-a, -b),
-    "pow": _pow,
-    "rsqrt": lambda a, b: _divide(jnp.ones_like(a), jnp.zeros_like(a), *_sqrt(a, b)),
-    "select": lambda p, a, b, c, d: (jnp.where(p, a, c), jnp.where(p, b, d)),
-    "sign": _sign,
-    "sin": lambda a, b: (jnp.sin(a) * jnp.cosh(b), jnp.cos(a) * jnp.sinh(b)),
-    "sqrt": _sqrt,
-    "stop_gradient": lambda a, b: (a, b),
-    "sub": lambda a, b, c, d: (a - c, b - d),
-    "tanh": _tanh,
-}
 
 
 def _is_complex(x: Value | Buffer) -> bool:
@@ -216,7 +142,7 @@ class _SplitComplex(Rewriter):
                     b.const(part, part.dtype)
                     for part in (np.real(value.array), np.imag(value.array))
                 ]
-            case (ViewOp() | ReshapeOp()) as moves, _, _:
+            case (ViewOp() | ReshapeOp() | PoolOp()) as moves, _, _:
                 return [rebuild(b, moves, [x])[0] for x in parts]
             case ReduceOp(fn="add", axes=axes), _, _:
                 return [b.reduce("add", x, axes) for x in parts]

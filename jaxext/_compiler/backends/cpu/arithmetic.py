@@ -14,6 +14,7 @@ _FLOAT_INTRINSICS = {
     "abs": "fabs",
     "round": "roundeven",
     "floor": "floor",
+    "fma": "fma",
     "ceil": "ceil",
     "sqrt": "sqrt",
     "max": "maximum",

@@ -27,6 +27,7 @@ _DOUBLE = _COMMON | {
     **{fn: f"libdevice.{fn}({{}})" for fn in ("exp", "expm1", "log1p", "rsqrt", "tanh")},
     "atan2": "libdevice.atan2({}, {})",
     "div": "{} / {}",
+    "fma": "tl.fma({}, {}, {})",
     "max": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
     "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     "neg": "negated({})",
