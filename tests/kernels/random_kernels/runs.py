@@ -31,7 +31,8 @@ RETIRE, MEMORY = 2 * 2**30, 8 * 2**30
 def _serve(pipe, attempt):
     os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
     if os.environ.get("JAX_PLATFORMS") == "cpu":  # A GPU's driver maps far more than it uses.
-        resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
+        limits = {MEMORY, *resource.getrlimit(resource.RLIMIT_DATA)} - {resource.RLIM_INFINITY}
+        resource.setrlimit(resource.RLIMIT_DATA, (min(limits), min(limits)))
     faulthandler.enable()
     gc.freeze()
     gc.set_threshold(200_000, 50, 1000)  # Frequent collections take a large share of the time.
