@@ -360,10 +360,10 @@ def nbytes(aval: Aval) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
-def all_files(eqn: Eqn) -> list[str]:
-    """The file of each frame that led to an equation, the innermost first."""
+def call_stack(eqn: Eqn) -> list[types.CodeType]:
+    """The code of each frame that led to an equation, the innermost first."""
     traceback = eqn.source_info.traceback
-    return [code.co_filename for code in traceback.raw_frames()[0]] if traceback else []
+    return list(traceback.raw_frames()[0]) if traceback else []
 
 
 def weaken(x: jax.Array) -> jax.Array:

@@ -31,6 +31,7 @@ from jaxext._compiler.passes.orient import orient_products
 from jaxext._compiler.passes.padding import pad_ragged
 from jaxext._compiler.passes.poison import poison_sums
 from jaxext._compiler.passes.recalls import resolve_recalls
+from jaxext._compiler.passes.selected_updates import mask_selected_updates
 from jaxext._compiler.passes.serialize import serialize_interleaved, serialize_ordered
 from jaxext._compiler.passes.shifts import read_shifted
 from jaxext._compiler.passes.sink_updates import sink_updates
@@ -73,13 +74,17 @@ EXPAND = Pipeline(
 )
 
 #: For each equation of fused code, before its axes are followed.
-FUSED_EQUATION = Pipeline("fused_equation", [dce, check_dtypes, expand_calls, *SIMPLIFY.passes])
+FUSED_EQUATION = Pipeline(
+    "fused_equation",
+    [dce, check_dtypes, expand_calls, *SIMPLIFY.passes, mask_selected_updates, dce],
+)
 
 #: The `cpu` back end, up to the choice of lanes.
 CPU_PROGRAMS = Pipeline(
     "cpu_programs",
     [
         *EXPAND.passes,
+        mask_selected_updates,
         read_shifted,
         dce,
         sink_updates,

@@ -143,7 +143,7 @@ class _Explainer:
         here = line or source_line(eqn.source_info.traceback)
         if eqn.primitive is kernel_call_p:
             kernel = eqn.params["kernel"]
-            self.kernel(kernel, here, _recomputation(kernel) if "_vjp" in kernel.name else None)
+            self.kernel(kernel, here, _recomputation(kernel) if kernel.is_backward else None)
         elif eqn.primitive is kernel_tangent_p:
             avals = [x.aval for x in eqn.invars]
             self.jaxpr(trace(functools.partial(tangent, **eqn.params), avals), here)
@@ -207,8 +207,8 @@ class _Explainer:
                 self.slow.append(compiled)
                 continue
             source = source_line(region.anchor.source_info.traceback)
-            gradient = params["gradient"] or _backward(region, compiled.kernel)
-            self.kernel(compiled.kernel, source, gradient)
+            main = compiled.kernels[0]  # The others only finish its sums.
+            self.kernel(main, source, params["gradient"] or _backward(region, main))
         for eqn in _left(found.graph.eqns, found.regions):
             if inner := _lowering.bodies(eqn):
                 for body in inner:

@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Eqn, core
+from jaxext.fusion._checks import is_check
 from jaxext.loops._jaxprs import Jaxpr
 
 #: Fused code. Its rules are in `_primitive`.
@@ -84,7 +85,8 @@ class Graph:
             # JAX traces its own functions once, so their lines are those of the first caller.
             eqn = eqn.replace(source_info=call.source_info) if call else eqn
             operands = list(map(read, eqn.invars))
-            if inner := callee(eqn):
+            # A check stays in one piece, where it shows what its look across the batch is for.
+            if (inner := callee(eqn)) and not is_check(inner):
                 is_shared = call or _compat.is_library_call(eqn)
                 results = self._inline(inner, operands, eqn if is_shared else None)
             else:

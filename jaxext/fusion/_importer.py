@@ -4,36 +4,24 @@ Nothing is derived from that kernel, so calls are inlined at once. Axes are neve
 each can still be followed.
 """
 
-import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxext import _compat
-from jaxext._compat import Eqn, core
+from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler import pipeline
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import Item, as_values
-from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.builder import Builder
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.primitive import BoundPrimitive
-from jaxext._compiler.ir.source import Unsupported, is_in_jax
-from jaxext._compiler.ir.types import BOOL, I32, widened
+from jaxext._compiler.ir.source import Unsupported
+from jaxext._compiler.ir.types import I32, widened
+from jaxext.fusion._checks import Check, Recorder, failure
 from jaxext.fusion._graph import callee
-from jaxext.loops._online import any_lane_p
-
-#: These use `unvmap_any` only to keep a batch in step, so their results are the same in any batch.
-_LIBRARIES = {"diffrax", "equinox", "lineax", "optimistix"}
-_POOLS = {"any_lane": "or", "unvmap_any": "or", "unvmap_all": "or", "unvmap_max": "max"}
-
-
-class Check(NamedTuple):
-    """An `eqx.error_if`. If it fails, `status` gets 1 more than the argument of `fail`."""
-
-    status: Buffer
-    fail: Callable[[np.ndarray], object]
+from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
 
 
 class Imported(NamedTuple):
@@ -43,42 +31,21 @@ class Imported(NamedTuple):
     checks: list[Check]
 
 
-def keeps_in_step(eqn: Eqn) -> bool:
-    """Whether an equation looks across a batch only to decide how much work is done."""
-    if eqn.primitive.name not in _POOLS or eqn.primitive is any_lane_p:
-        return eqn.primitive is any_lane_p
-    files = (pathlib.PurePath(file) for file in _compat.all_files(eqn) if not is_in_jax(file))
-    caller = next((file for file in files if file.name != "_unvmap.py"), None)
-    return caller is not None and not _LIBRARIES.isdisjoint(caller.parts[-4:-1])
-
-
-def _failure(eqn: Eqn) -> tuple[Callable[[np.ndarray], object], core.Atom] | None:
-    """If an equation is the branch in `eqx.error_if`, what it calls, and with which operand."""
-    if eqn.primitive.name != "cond" or len(eqn.params["branches"]) != 2:
-        return None
-    body = _compat.open_jaxpr(eqn.params["branches"][1])[0]
-    first = next((x for x in body.eqns if x.primitive.name == "pure_callback"), None)
-    fn = first and getattr(first.params["callback"], "callback_func", None)
-    name = getattr(fn, "__module__", None), getattr(fn, "__name__", None)
-    if not first or not fn or name != ("equinox._errors", "raises"):
-        return None
-    (index,) = first.invars
-    if isinstance(index, core.Literal):
-        return fn, index
-    return (fn, eqn.invars[1 + body.invars.index(index)]) if index in body.invars else None
-
-
 class _FusedImporter(Importer):
     def __init__(self, b: Builder) -> None:
         super().__init__(b)
         self.located = True
-        self.checks: list[Check] = []
-        self.failed = b.alloc("failed", (), BOOL)
+        self.recorder = Recorder(b)
+        self.loop_tests: set[core.Var] = set()
+
+    def run(
+        self, jaxpr: Jaxpr, args: Sequence[Item], consts: Sequence[Item] | None = None
+    ) -> list[Item]:
+        self.loop_tests.update(loop_tests(jaxpr))
+        return super().run(jaxpr, args, consts)
 
     def test(self, go: Value) -> tuple[Value, Value]:
-        """A failed check ends every loop, which might otherwise never end."""
         b = self.b
-        go = b.both(go, b.map("not", b.load(b.whole(self.failed)))) if self.checks else go
         flag, go = super().test(go)
         return b.pool("each", flag) if go.size > 1 else flag, go
 
@@ -89,12 +56,17 @@ class _FusedImporter(Importer):
                 return self.run(inner, args)
         elif name == "checkpointed_loop":
             return self.run(eqn.params["jaxpr"], args)
-        elif keeps_in_step(eqn):
-            (x,), fn = as_values(args), _POOLS[name]
+        elif name in POOLS and (eqn.outvars[0] in self.loop_tests or keeps_in_step(eqn)):
+            (x,), fn = as_values(args), POOLS[name]
             flip = lambda x: b.map("not", x) if name == "unvmap_all" else x
             return [flip(b.pool(fn, b.reduce(fn, flip(x), range(len(x.shape)))))]
-        elif failure := _failure(eqn):
-            return self._check(eqn, as_values(args), *failure)
+        elif found := failure(eqn):
+            (fail, index), values = found, as_values(args)
+            if isinstance(index, core.Literal):
+                self.recorder.add(values[0], b.const(index.val, I32), fail)
+            else:
+                self.recorder.add(values[0], values[eqn.invars.index(index)], fail)
+            return self.run(eqn.params["branches"][0], args[1:])
         elif name == "dot_general":
             return [self._dot(eqn, *as_values(args))]
         elif name == "eigh" or (name == "svd" and eqn.params["compute_uv"]):
@@ -110,25 +82,6 @@ class _FusedImporter(Importer):
             return super().equation(eqn, args)
         found = zip(self.apply(bound.implement, *args), eqn.outvars, strict=True)
         return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
-
-    def _check(
-        self, eqn: Eqn, args: Values, fail: Callable[[np.ndarray], object], index: core.Atom
-    ) -> Sequence[Item]:
-        b, status = self.b, Buffer("status", (), I32)
-        self.checks.append(Check(status, fail))
-        number = (
-            b.const(index.val, I32)
-            if isinstance(index, core.Literal)
-            else args[eqn.invars.index(index)]
-        )
-
-        def record() -> Values:
-            b.store(b.whole(self.failed), b.const(True, BOOL))
-            b.accumulate("max", b.whole(status), b.map("add", b.convert(number, I32), 1))
-            return ()
-
-        b.branch(b.map("gt", args[0], 0), record, lambda: ())
-        return self.run(eqn.params["branches"][0], args[1:])
 
     def _dot(self, eqn: Eqn, x: Value, y: Value) -> Value:
         """The longest axis of each kind is the product's own, and the others count as a batch."""
@@ -177,6 +130,7 @@ def import_equation(eqn: Eqn) -> Imported:
         ]
         for output, x in zip(outputs, as_values(importer.equation(eqn, args)), strict=True):
             b.store(b.whole(output), x)
-    outputs += [check.status for check in importer.checks]
+    checks = importer.recorder.checks
+    outputs += [x for check in checks for x in (check.earliness, check.message)]
     kernel = KernelIR(eqn.primitive.name, (), tuple(inputs.values()), tuple(outputs), body)
-    return Imported(pipeline.FUSED_EQUATION(kernel), importer.checks)
+    return Imported(pipeline.FUSED_EQUATION(kernel), checks)

@@ -3,30 +3,25 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Params, core
-from jaxext._compiler import backends, pipeline
+from jaxext._compiler import backends
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.frontend import keys
-from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.manager import is_strict, paused_collection, record
-from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.primitive import raw
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
-from jaxext._compiler.ir.types import BOOL, I32
-from jaxext._compiler.passes.cut import build_cut, section
-from jaxext.fusion._graph import fused_p, members, variables
-from jaxext.fusion._importer import Check
-from jaxext.fusion._regions import Held, Region, plan
+from jaxext.fusion._assembly import Compiled, assemble
+from jaxext.fusion._checks import checked
+from jaxext.fusion._graph import fused_p, members
+from jaxext.fusion._regions import Region, plan
 from jaxext.kernels.call import call as call_kernel
 from jaxext.loops._jaxprs import Jaxpr, call, trace
 
@@ -40,49 +35,11 @@ _BODIES = {
 }
 
 
-class Compiled(NamedTuple):
-    """The kernel's inputs and first outputs are the region's."""
-
-    kernel: KernelIR
-    checks: list[Check]
-
-
 def has_kernels(backend: BackendName | None, on_cpu: bool) -> bool:
     """Whether regions are compiled. Elsewhere XLA runs the function as it is."""
     if backend in (None, "cpu"):
         return backends.automatic(on_cpu) == "cpu"
     return backend == "triton" or (on_cpu and backend == "debug")
-
-
-def _assemble(region: Region, name: str, backend: BackendName) -> Compiled:
-    inputs = {x: Buffer("x", *keys.raw_type(x.aval)) for x in region.inputs}
-    outputs = {x: Buffer("y", *keys.raw_type(x.aval)) for x in region.outputs}
-    b, checks = Builder(inputs.values()), {}
-    with b.program((region.length,) if region.length > 1 else ()) as body:
-        at = b.program_ids[0] if b.program_ids else b.const(0, I32)
-        env = {x: b.load(b.whole(buffer)) for x, buffer in inputs.items()}
-        for k, (piece, cut, _) in sorted(region.members.items()):
-            eqn, kernel = region.graph.eqns[k], piece.kernel
-            args = dict(zip(kernel.inputs, (env[x] for x in variables(eqn.invars)), strict=True))
-            found = build_cut(b, kernel, cut, at, args)
-            env.update(zip(eqn.outvars, map(found.__getitem__, kernel.outputs), strict=False))
-            checks.update(dict.fromkeys(piece.checks))
-        b.source = region.anchor.source_info.traceback
-        for x, buffer in outputs.items():
-            held = region.held[x]
-            if isinstance(held, int):
-                b.store(b.place(buffer, section(buffer.shape, held), [at]), env[x])
-                continue
-            whole = b.whole(buffer).access
-            if held is Held.SHARE:
-                leader = b.pool("first", b.const(True, BOOL))
-                b.accumulate("add", b.place(buffer, whole, (), leader), env[x])
-            else:
-                first = b.map("eq", at, 0)
-                b.branch(first, lambda x=x, y=buffer: b.store(b.whole(y), env[x]) or (), lambda: ())
-    results = (*outputs.values(), *(check.status for check in checks))
-    kernel = KernelIR(name, b.grid, tuple(inputs.values()), results, body, backend)
-    return Compiled(pipeline.SIMPLIFY(record("assemble", kernel)), list(checks))
 
 
 _compiled: "weakref.WeakKeyDictionary[Region, dict[BackendName, Compiled | SlowPath]]" = (
@@ -91,14 +48,15 @@ _compiled: "weakref.WeakKeyDictionary[Region, dict[BackendName, Compiled | SlowP
 
 
 def compile_region(region: Region, name: str, backend: BackendName) -> Compiled | SlowPath:
-    """A region's kernel, which its back end is known to take."""
+    """A region's kernels, which its back end is known to take."""
     known = _compiled.setdefault(region, {})
     if backend not in known:
         try:
             with _compat.internal_tracing(), paused_collection():
-                known[backend] = found = _assemble(region, name, backend)
-                check_limits(found.kernel)
-                backends.describe(found.kernel, backend)
+                known[backend] = found = assemble(region, name, backend)
+                for kernel in found.kernels:
+                    check_limits(kernel)
+                    backends.describe(kernel, backend)
         except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
             if is_strict() and not isinstance(error, Unsupported | ValueError):
                 raise
@@ -109,26 +67,18 @@ def compile_region(region: Region, name: str, backend: BackendName) -> Compiled 
     return known[backend]
 
 
-def _checked(check: Check, status: Array, x: Array) -> Array:
-    """`x`, unless the check has failed. A callback with an effect would slow every call down."""
-
-    def fail(status: np.ndarray) -> np.ndarray:
-        check.fail(np.asarray(status) - 1)
-        return np.full(x.shape, np.nan if x.dtype.kind == "f" else 0, x.dtype)
-
-    like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return lax.cond(status > 0, lambda: jax.pure_callback(fail, like, status), lambda: x)
-
-
 def _call(region: Region, compiled: Compiled, args: Sequence[Array]) -> list[Array]:
-    kernel = compiled.kernel
-    arrays = {b: jnp.asarray(raw(x), b.dtype) for b, x in zip(kernel.inputs, args, strict=True)}
-    results = call_kernel(kernel, arrays)
-    for check in compiled.checks:
-        smallest = min(kernel.outputs[: len(region.outputs)], key=lambda b: (not b.size, b.size))
-        results[smallest] = _checked(check, results[check.status], results[smallest])
+    given = zip(compiled.inputs, args, strict=True)
+    arrays = {buffer: jnp.asarray(raw(x), buffer.dtype) for buffer, x in given}
+    with jax.enable_x64():  # A sum may be wider than the types that the user has.
+        for kernel in compiled.kernels:
+            arrays |= call_kernel(kernel, {buffer: arrays[buffer] for buffer in kernel.inputs})
+        dtypes = (keys.raw_type(var.aval).dtype for var in region.outputs)
+        results = [arrays[y].astype(t) for y, t in zip(compiled.outputs, dtypes, strict=True)]
+    if compiled.checks:
+        results = checked(compiled.checks, arrays, results)
     found = []
-    for var, x in zip(region.outputs, results.values(), strict=False):
+    for var, x in zip(region.outputs, results, strict=True):
         impl = keys.impl_of(var.aval)
         x = jax.random.wrap_key_data(x, impl=impl) if impl else x
         found.append(_compat.weaken(x) if getattr(var.aval, "weak_type", False) else x)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxext import _compat
 from jaxext._compat import Eqn, core
 from jaxext._compiler.analysis.axes import Axes, Axis, Cut
-from jaxext._compiler.analysis.costs import own_cost, trips
+from jaxext._compiler.analysis.costs import is_counted, own_cost, trips, work
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir import nodes
@@ -18,11 +18,14 @@ from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, TooLarge, Unsupported, source_line
-from jaxext.fusion._importer import import_equation, keeps_in_step
+from jaxext.fusion._importer import import_equation
+from jaxext.fusion._lockstep import keeps_in_step
 
 #: A longer sort is faster by comparisons than by a network.
 _LONGEST_SORT = 128
 _SHORT_LOOP = 32
+#: The work that other programs may still do after one has failed a check: some seconds' worth.
+_OVERRUN = 2**37
 #: These go to libraries, so that there is no need to try.
 _FOREIGN = {
     "conv_general_dilated": "a convolution",
@@ -99,17 +102,56 @@ def _for_libraries(eqn: Eqn) -> SlowPath | None:
 
 
 class Piece:
-    """An equation as a kernel. Its inputs are the operands that are not literals."""
+    """An equation as a kernel. Its inputs are the operands that are not literals.
+
+    Attributes:
+        obstacle: Why a cut that was tried would not have given JAX's results.
+    """
 
     def __init__(self, eqn: Eqn) -> None:
         self.kernel, self.checks = import_equation(eqn)
         self.axes = Axes(self.kernel)
         self.classes = self.axes.classes
         self.cut = functools.cache(self._cut)
+        self.obstacle: SlowPath | None = None
 
     def _cut(self, roots: frozenset[Axis], local: frozenset[Buffer]) -> tuple[Cut, Cost] | None:
         cut = self.axes.cut(roots, local)
+        if cut and self._blurs_checks(cut):
+            line = source_line(
+                next(x.op.source for c in self.checks for x in self.kernel.uses[c.earliness])
+            )
+            reason = "only one program for the whole batch is sure to raise the error that JAX does"
+            advice = "Carry a flag out of the loop, and check it there."
+            self.obstacle = SlowPath("`eqx.error_if`", line, reason, advice)
+            return None
+        if not cut and len(roots) == 1 and (sums := self.axes.sums_over(roots)):
+            reason = "what follows it needs all of it, so the batch runs as one program"
+            advice = "If each step only adds it to a total, the batch is shared among the threads."
+            line = source_line(sums[0].source)
+            self.obstacle = SlowPath("a sum over the batch", line, reason, advice)
         return cut and (cut, self._cost(cut))
+
+    @functools.cached_property
+    def ends_soon(self) -> bool:
+        """Whether it does so on any values, such as those that have failed a check."""
+        return is_counted(self.kernel.body.ops) and work(self.kernel.body) <= _OVERRUN
+
+    def has_local_checks(self, cut: Cut) -> bool:
+        """Whether some programs can fail a check while others pass it."""
+        return any(check.earliness in cut.local for check in self.checks)
+
+    def _blurs_checks(self, cut: Cut) -> bool:
+        """Whether the programs of a cut might miss the error that the whole batch raises."""
+        for check in self.checks:
+            if check.earliness in cut.sums.deferred or check.message in cut.sums.deferred:
+                return True
+            for _, (*around, _) in self.kernel.uses[check.earliness]:
+                # Under JAX, an element that has left a loop still meets the checks in it.
+                if not cut.local.isdisjoint(around):
+                    return True
+        # A program cannot see that another has failed, and might never end.
+        return self.has_local_checks(cut) and not self.ends_soon
 
     @functools.cached_property
     def _free(self) -> set[nodes.Op]:
@@ -127,7 +169,7 @@ class Piece:
                     continue
                 size, is_cut = op.place.access.size, op in cut.axes
             elif isinstance(op, nodes.MapOp | nodes.DotOp):
-                size, is_cut = op.result.size, op.result in cut.axes or op in cut.sums
+                size, is_cut = op.result.size, op.result in cut.axes or op in cut.sums.ops
                 if op.result in self.axes.formulas and size > 1:
                     continue
             elif isinstance(op, nodes.ReduceOp | nodes.ReshapeOp):
@@ -136,7 +178,7 @@ class Piece:
                 continue
             steps = size * (op.a.shape[-1] if isinstance(op, nodes.DotOp) else max(own_cost(op), 1))
             steps *= math.prod(map(trips, nodes.loops_among(parents)))
-            shrinks = is_cut and not (isinstance(op, nodes.DotOp) and op in cut.sums)
+            shrinks = is_cut and not (isinstance(op, nodes.DotOp) and op in cut.sums.ops)
             widest = max(widest, size // cut.length if shrinks else size)
             own, repeated = (
                 (own + steps // cut.length, repeated) if is_cut else (own, repeated + steps)

@@ -9,7 +9,7 @@ import collections
 import dataclasses
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxext import _compat
@@ -19,7 +19,7 @@ from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
-from jaxext.fusion._graph import FORMULAS, Graph, variables
+from jaxext.fusion._graph import FORMULAS, Graph, members, variables
 from jaxext.fusion._pieces import Cost, Piece, Pieces, has_loop, inside, is_heavy
 from jaxext.loops._jaxprs import Jaxpr
 
@@ -41,7 +41,7 @@ class Held(enum.Enum):
     """How the programs of a region hold a value that is not cut along one of its axes."""
 
     WHOLE = enum.auto()
-    SHARE = enum.auto()  # Each has a term of it.
+    SUM = enum.auto()  # It follows a sum over them all, and so is known only after the kernel.
     LOCAL = enum.auto()  # It depends on which programs run together, and so cannot leave.
 
 
@@ -76,7 +76,7 @@ class Region:
 
 @dataclasses.dataclass(eq=False)
 class RegionPlan:
-    """`refusals` say why loops stay with XLA. `is_complete` if little else does."""
+    """`refusals` say why loops stay with XLA or in one program. `is_complete` if XLA has little."""
 
     graph: Graph
     regions: list[Region]
@@ -127,13 +127,9 @@ class _Grower:
     def _held(self, cut: Cut, buffer: Buffer) -> int | Held:
         if buffer in cut.axes:
             return cut.axes[buffer]
-        return (
-            Held.SHARE
-            if buffer in cut.shares
-            else Held.LOCAL
-            if buffer in cut.local
-            else Held.WHOLE
-        )
+        if buffer in cut.sums.partial or buffer in cut.sums.deferred:
+            return Held.SUM
+        return Held.LOCAL if buffer in cut.local else Held.WHOLE
 
     def grow(self) -> None:
         blocked: list[int] = []
@@ -154,7 +150,7 @@ class _Grower:
                     & ~bits
                 ):
                     blocked.append(k)
-                elif member := self._fit(self.graph.eqns[k]):
+                elif (member := self._fit(self.graph.eqns[k])) and not self._overruns(k, member):
                     self.add(k, member)
 
     def _fit(self, eqn: Eqn) -> Member | None:
@@ -165,7 +161,7 @@ class _Grower:
         is_small = all(_size(x) <= _SMALL for x in (*operands, *eqn.outvars))
         if region.length == 1 and not (is_small or (is_formula and not any(held))):
             return None
-        if Held.SHARE in held or self._would_copy(eqn):
+        if Held.SUM in held or self._would_copy(eqn):
             return None
         if isinstance(piece := self.pieces[eqn], SlowPath):
             return None
@@ -195,6 +191,25 @@ class _Grower:
             if self.wanted[x] and now is not Held.WHOLE and self.wanted[x] != {now}:
                 return None
         return member
+
+    def _overruns(self, k: int, member: Member) -> bool:
+        """Whether a loop that may not end would follow a check that only some programs fail."""
+        region, graph = self.region, self.graph
+
+        def may_not_end(j: int, member: Member) -> bool:
+            # A backward pass, which takes the local steps of its forward pass, only retraces them.
+            held = map(region.held.get, variables(graph.eqns[j].invars))
+            return not member.piece.ends_soon and Held.LOCAL not in held
+
+        def can_fail(member: Member) -> bool:
+            return member.piece.has_local_checks(member.cut)
+
+        def among(bits: int) -> Iterator[tuple[int, Member]]:
+            return ((j, region.members[j]) for j in members(bits & region.bits))
+
+        if can_fail(member) and any(may_not_end(*x) for x in among(graph.after[k])):
+            return True
+        return may_not_end(k, member) and any(can_fail(x) for _, x in among(graph.before[k]))
 
     def _would_copy(self, eqn: Eqn) -> bool:
         """Whether an equation updates an array from outside, which XLA can do in place."""
@@ -234,14 +249,14 @@ def _gains(region: Region, outputs: Sequence[core.Var]) -> bool:
     eqns = (region.graph.eqns[k] for k in region.members)
     sizes = [_size(x) for eqn in eqns if eqn.primitive.name not in FORMULAS for x in eqn.outvars]
     # Each vector of programs adds to all of a sum.
-    sums = sum(_size(x) for x in outputs if region.held[x] is Held.SHARE) * region.length / _GROUP
+    sums = sum(_size(x) for x in outputs if region.held[x] is Held.SUM) * region.length / _GROUP
     return max(sizes) >= _INFLATION * edges and sum(sizes) >= 2 * sums
 
 
 def _needed_after_sum(region: Region) -> list[core.Var]:
     """The large outputs that are only used once a sum over all the programs is known."""
     graph, outputs, late = region.graph, region.outputs, 0
-    for k in (k for x in outputs if region.held[x] is Held.SHARE for k in graph.users[x]):
+    for k in (k for x in outputs if region.held[x] is Held.SUM for k in graph.users[x]):
         late |= graph.after[k] | 1 << k
     waits = lambda x: all(k in region.members or late >> k & 1 for k in graph.users[x])
     results = variables(graph.outputs)
@@ -287,8 +302,10 @@ class _Planner:
         for member in filter(None, (*cuts, fitted(piece, frozenset(), frozenset()))):
             if region := self._grown(k, member):
                 self._keep(region)
+                if region.length == 1 and piece.obstacle:
+                    self.refusals[k] = piece.obstacle
                 return
-        self.refusals[k] = SlowPath(
+        self.refusals[k] = piece.obstacle or SlowPath(
             "the loop",
             line,
             "its steps are large, and mix the positions along every axis",

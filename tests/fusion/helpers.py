@@ -42,9 +42,12 @@ def is_compiled(f, *args):
 
 
 def check(f, *args, programs=None, tolerance=1e-4):
-    """Compare with plain `jit`, and give the report. The first kernel has that many `programs`."""
+    """Compare with plain `jit`, and give the report.
+
+    There must be a kernel, unless `programs` is 0, and the first has that many.
+    """
     assert_same(jx.fuse(f)(*args), jax.jit(f)(*args), tolerance)
     report = jx.explain(jx.fuse(f), *args)
-    if programs is not None:
-        assert [kernel.programs for kernel in report.kernels[:1]] == [programs][: bool(programs)]
+    assert bool(report.kernels) == (programs != 0), report
+    assert not programs or report.kernels[0].programs == programs, report
     return report

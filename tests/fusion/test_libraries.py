@@ -1,13 +1,12 @@
 """Other libraries' code, unchanged."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
 
 import jaxext as jx
-from tests.fusion.helpers import assert_same, check, is_compiled, normal, total
+from tests.fusion.helpers import check, normal, total
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -72,22 +71,3 @@ def test_optax():
         return lax.scan(step, (jnp.zeros(3), optimizer.init(jnp.zeros(3))), length=30)[1]
 
     check(jax.vmap(fit), normal(20, 9, 3), normal(20, 9), programs=20)
-
-
-def test_a_failed_check_is_raised_and_ends_a_loop_that_would_not_end():
-    def f(x):
-        step = lambda x: eqx.error_if(x * 2, (x > 100).any(), "it has diverged")
-        return lax.while_loop(lambda x: x[0] != 8, step, x)
-
-    assert is_compiled(jx.fuse(f), jnp.ones(2))
-    assert_same(jx.fuse(f)(jnp.ones(2)), jnp.full(2, 8.0))
-    with pytest.raises(Exception, match="it has diverged"):
-        jax.block_until_ready(jx.fuse(f)(jnp.full(2, 3.0)))
-
-
-def test_a_look_across_the_batch_by_other_code_sees_all_of_it():
-    def f(x):
-        step = lambda _, x: jnp.where(eqx.internal.unvmap_any(x[0] > 2), x / 2, x[::-1] * 1.1)
-        return lax.fori_loop(0, 9, step, x)
-
-    check(jax.vmap(f), normal(300, 2), programs=1)

@@ -37,7 +37,7 @@ def test_a_loop_is_cut_only_where_positions_never_mix(step, programs):
     check(repeat(step), normal(40, 6), programs=programs)
 
 
-def test_sums_over_the_batch_leave_as_shares():
+def test_sums_over_the_batch_in_a_carry_and_in_a_stack():
     def f(x, start):
         step = lambda c, _: ((jnp.sin(c[0][:, ::-1]), 0.5 * c[1] + c[0].sum(0) + 1), c[0].sum())
         return lax.scan(step, (x, start), length=5)
@@ -45,11 +45,11 @@ def test_sums_over_the_batch_leave_as_shares():
     check(f, normal(70, 3), normal(3), programs=70)
 
 
-def test_a_share_that_is_used_other_than_linearly_is_not_cut():
+def test_a_sum_over_the_batch_that_is_used_other_than_linearly():
     def f(x):
         return lax.scan(lambda x, _: (jnp.sin(x[:, ::-1]), x.sum() ** 2), x, length=5)
 
-    check(f, normal(70, 3), programs=1)
+    check(f, normal(70, 3), programs=70)
 
 
 def test_the_gradient_of_a_gathered_table():

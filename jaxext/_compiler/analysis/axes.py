@@ -1,20 +1,20 @@
 """Find the axes of a gridless kernel along which positions never mix, so that it can be cut there.
 
 Axes that must move together are joined into classes. A class can be cut unless something reads
-across it. A sum over it is allowed: each program then holds a share of the sum, which stays right
-under linear operations alone.
+across it. A sum over it is allowed if `batch_sums.py` finds a sound way to take it.
 """
 
 import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
-from jaxext._compiler.analysis.flows import Flows, joins
+from jaxext._compiler.analysis.batch_sums import BatchSums, batch_sums, total_of
+from jaxext._compiler.analysis.flows import value_flows
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
-from jaxext._compiler.ir.types import BOOL, Shape, is_inexact, is_narrow
+from jaxext._compiler.ir.types import Shape
 from jaxext.primitives.access import Dim
 
 #: An operand of an operation, or a result of a block, by its position.
@@ -34,43 +34,14 @@ class Cut:
 
     Attributes:
         axes: The axis of everything that has one in the class.
-        sums: The operations that sum over it.
-        shares: What holds a share of a sum.
+        sums: The sums over it.
         local: What depends on which programs run together, by way of a pool.
     """
 
     length: int = 1
     axes: dict[Shaped, int] = dataclasses.field(default_factory=dict)
-    sums: frozenset[Op] = frozenset()
-    shares: frozenset[Node] = frozenset()
+    sums: BatchSums = BatchSums()
     local: frozenset[Node] = frozenset()
-
-
-def takes_shares(op: Op | Block, k: int) -> bool:
-    """Whether an operand of something that holds shares must be a share too."""
-    if isinstance(op, nodes.MapOp):
-        return op.fn in ("add", "sub") or (op.fn == "select" and k > 0)
-    return isinstance(op, nodes.MemoryOp) and k == 0
-
-
-def _is_linear(op: Op, shares: Sequence[bool]) -> bool:
-    """Whether an operation is linear in the operands that are shares."""
-    match op:
-        case nodes.MapOp(fn="add" | "sub" | "neg") | nodes.ReduceOp(fn="add"):
-            return True
-        case nodes.MapOp(fn="select") | nodes.LoopOp():
-            return not shares[0]
-        case nodes.MapOp(fn="mul") | nodes.DotOp():
-            return not all(shares)
-        case nodes.MapOp(fn="div" | "convert"):
-            return (
-                not any(shares[1:]) and is_inexact(op.result.dtype) and is_inexact(op.args[0].dtype)
-            )
-        case nodes.LoadOp():
-            return not any(shares[1:]) and (op.place.is_inside or not op.poison)
-        case nodes.StoreOp() | nodes.AtomicOp(fn="add"):
-            return not any(shares[1:])
-    return isinstance(op, nodes.ViewOp | nodes.ReshapeOp | nodes.SnapshotOp)
 
 
 class Axes:
@@ -204,6 +175,10 @@ class Axes:
         found = {self.find((b, d)): n for b in buffers for d, n in enumerate(b.shape) if n > 1}
         return {root: n for root, n in found.items() if root not in self._bad}
 
+    def sums_over(self, roots: Collection[Axis]) -> list[Op]:
+        """The operations that reduce some classes."""
+        return [op for axis, op in self._summed if self.find(axis) in roots]
+
     def cut(self, roots: Collection[Axis], local: Collection[Buffer] = ()) -> Cut | None:
         """The cut along some classes at once, if it is sound. Some inputs may be `local`."""
         lengths = {self.classes.get(root, 0) for root in roots} or {1}
@@ -211,60 +186,13 @@ class Axes:
         axes = dict(members)
         if len(lengths) > 1 or 0 in lengths or len(axes) < len(members):
             return None
-        over = {op for axis, op in self._summed if self.find(axis) in roots}
+        over = set(self.sums_over(roots))
         pooled = {op for op in over if isinstance(op, nodes.ReduceOp) and op.fn != "add"}
         sums = frozenset(over - pooled)
-        starts = [op.place.buffer if isinstance(op, nodes.WriteOp) else op.result for op in sums]
-        shares = self._flows((), control=False).reach(starts) if sums else set()
-        blocked = shares.union(axes)
         starts = [*local, *(op.result for op in pooled)]
-        tainted = self._flows(blocked, control=True).reach(starts) if starts else set()
-        cut = Cut(lengths.pop(), axes, sums, frozenset(shares), frozenset(tainted))
-        return cut if not sums or self._shares_hold(cut) else None
-
-    def _flows(self, blocked: Collection[Hashable], control: bool) -> Flows:
-        """How values reach others and, with `control`, those that they decide about."""
-        flows = Flows()
-
-        def add(sources: Sequence[Node], *targets: Node) -> None:
-            flows.add(sources, *(x for x in targets if x not in blocked))
-
-        for op, parents in self.kernel.sites:
-            if isinstance(op, nodes.ControlOp):
-                flags = op.params[:1] if isinstance(op, nodes.LoopOp) and op.conditional else ()
-                if control:
-                    add([op.args[0], *flags], op)
-                for sources, targets in joins(op):
-                    add([op, *sources], *targets)
-            elif isinstance(op, nodes.LocalOp):
-                add(op.args, op.buffer)
-            elif isinstance(op, nodes.MemoryOp):
-                buffer = op.place.buffer
-                add([buffer, *op.operands], *op.results)
-                if isinstance(op, nodes.WriteOp):
-                    add([*op.operands, *parents[buffer.level :]], buffer)
-            else:
-                add(op.operands, *op.results)
-        return flows
-
-    def _shares_hold(self, cut: Cut) -> bool:
-        shares = cut.shares
-        for x in shares:
-            if not isinstance(x, Value | Buffer) or x in cut.axes:
-                return False
-            if x.dtype == BOOL or is_narrow(x.dtype):  # A narrow type would round each share.
-                return False
-        for op in self.kernel.ops:
-            held = [x in shares for x in op.operands]
-            in_memory = isinstance(op, nodes.MemoryOp) and op.place.buffer in shares
-            if any(is_share and (op, k) in cut.axes for k, is_share in enumerate(held)):
-                return False
-            if (any(held) or in_memory) and not _is_linear(op, held):
-                return False
-            # One group of programs brings in a whole term, so all must agree on what that is.
-            terms = [x for k, x in enumerate(op.operands) if takes_shares(op, k)]
-            terms = terms if in_memory or not shares.isdisjoint(op.results) else []
-            terms += [x for sources, (y, *_) in joins(op) if y in shares for x in sources]
-            if not cut.local.isdisjoint(terms):
-                return False
-        return True
+        # What each program has its own part of is the same in any group, and so is a complete sum.
+        totals = value_flows(self.kernel, control=False).reach(map(total_of, sums)) if sums else ()
+        blocked = {*axes, *totals}
+        tainted = value_flows(self.kernel, True, blocked).reach(starts) if starts else set()
+        found = batch_sums(self.kernel, sums, axes, tainted)
+        return found and Cut(lengths.pop(), axes, found, frozenset(tainted))

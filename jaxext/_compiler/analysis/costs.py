@@ -1,8 +1,18 @@
 """Guesses at how long operations take on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from jaxext._compiler.ir.nodes import Block, ConstOp, DotOp, LoopOp, MapOp, MemoryOp, Op, ViewOp
+from jaxext._compiler.ir.nodes import (
+    Block,
+    ConstOp,
+    DotOp,
+    LoopOp,
+    MapOp,
+    MemoryOp,
+    Op,
+    ViewOp,
+    walk,
+)
 
 #: The elements that these guesses take a vector to hold.
 VECTOR = 16
@@ -39,6 +49,11 @@ def own_cost(op: Op) -> int:
 def trips(loop: LoopOp) -> int:
     low, high = loop.count.bounds
     return high if low == high and not loop.conditional else min(high, _GUESSED_TRIPS)
+
+
+def is_counted(ops: Iterable[Op]) -> bool:
+    """Whether the number of iterations is known for each loop among some operations or in them."""
+    return all(op.is_fixed for op, _ in walk(ops) if isinstance(op, LoopOp))
 
 
 def own_work(op: Op) -> int:

@@ -1,9 +1,20 @@
 """Follow a property of values, such as having a derivative, through a kernel."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxext._compiler.ir.nodes import IfOp, LoopOp, Node, Op, Value
+from jaxext._compiler.ir.nodes import (
+    ControlOp,
+    IfOp,
+    KernelIR,
+    LocalOp,
+    LoopOp,
+    MemoryOp,
+    Node,
+    Op,
+    Value,
+    WriteOp,
+)
 
 
 class Flows:
@@ -25,6 +36,28 @@ class Flows:
                 pending += () if node in stops else self._targets.get(node, ())
         return reached
 
+    def cycles(self, starts: Iterable[Node]) -> list[set[Node]]:
+        """The largest sets of nodes that all reach each other, by Kosaraju's two searches."""
+        finished: list[Node] = []
+        seen: set[Node] = set()
+        backwards = Flows()
+        pending: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(starts))]
+        while pending:
+            node, rest = pending[-1]
+            if (target := next((x for x in rest if x not in seen), None)) is not None:
+                seen.add(target)
+                backwards.add(self._targets.get(target, ()), target)
+                pending.append((target, iter(self._targets.get(target, ()))))
+            else:
+                pending.pop()
+                finished += [] if node is None else [node]
+        found, placed = [], set()
+        for node in reversed(finished):
+            if node not in placed:
+                found.append(backwards.reach([node], stops=placed) - placed)
+                placed |= found[-1]
+        return [nodes for nodes in found if len(nodes) > 1]
+
 
 class Join(NamedTuple):
     """The values that flow into a result of a branch or a loop, and what they become: the result
@@ -41,3 +74,32 @@ def joins(op: Op) -> Iterator[Join]:
     elif isinstance(op, LoopOp):
         for k, (result, param) in enumerate(zip(op.results, op.params, strict=True)):
             yield Join([op.carries[k], op.body.results[k]], [result, param])
+
+
+def value_flows(kernel: KernelIR, control: bool, blocked: Container[Hashable] = ()) -> Flows:
+    """How values reach others and, with `control`, those that they decide about.
+
+    Nothing flows into what is `blocked`.
+    """
+    flows = Flows()
+
+    def add(sources: Sequence[Node], *targets: Node) -> None:
+        flows.add(sources, *(x for x in targets if x not in blocked))
+
+    for op, parents in kernel.sites:
+        if isinstance(op, ControlOp):
+            flags = op.params[:1] if isinstance(op, LoopOp) and op.conditional else ()
+            if control:
+                add([op.args[0], *flags], op)
+            for sources, targets in joins(op):
+                add([op, *sources], *targets)
+        elif isinstance(op, LocalOp):
+            add(op.args, op.buffer)
+        elif isinstance(op, MemoryOp):
+            buffer = op.place.buffer
+            add([buffer, *op.operands], *op.results)
+            if isinstance(op, WriteOp):
+                add([*op.operands, *parents[buffer.level :]], buffer)
+        else:
+            add(op.operands, *op.results)
+    return flows

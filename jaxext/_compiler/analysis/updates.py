@@ -33,6 +33,11 @@ def final_loads(kernel: KernelIR) -> dict[Value, Buffer]:
     return found
 
 
+def is_excerpt(op: Op) -> bool:
+    """Whether a view is so small that it is read at once, which lets its source be updated."""
+    return isinstance(op, nodes.ViewOp) and 8 * op.result.size <= op.x.size
+
+
 class Updates:
     """Where values come from, and when they are needed.
 
@@ -57,7 +62,7 @@ class Updates:
     def _number(self, block: Block, path: tuple[tuple[ControlOp, Block], ...]) -> None:
         for op in block.ops:
             point = self.points[op] = Point(len(self.points), path)
-            if isinstance(op, nodes.ViewOp | nodes.SnapshotOp):
+            if isinstance(op, nodes.ViewOp | nodes.SnapshotOp) and not is_excerpt(op):
                 alias = op.result if isinstance(op, nodes.ViewOp) else op.buffer
                 self._roots[alias] = self.root(op.x)
             buffers = [op.place.buffer] if isinstance(op, nodes.MemoryOp) else []

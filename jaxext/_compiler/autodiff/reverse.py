@@ -3,6 +3,7 @@
 The inputs are the only residuals. What `saving` keeps of the forward pass is among them.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import assert_never
 
@@ -249,6 +250,7 @@ def reverse(
                 inputs=(*kernel.inputs, *given),
                 outputs=(*kernel.outputs, *partners.values(), *marks),
             )
+        derived = dataclasses.replace(derived, is_backward=True)
         wanted = [partners[buffer] for buffer in inputs]
         live = live_set(derived, wanted)
         missing = [buffer for stand_in, buffer in rewriter.missing.items() if stand_in in live]

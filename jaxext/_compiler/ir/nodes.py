@@ -546,6 +546,7 @@ class KernelIR:
     Attributes:
         settled: After a pass, the buffers that it took as constant.
         slow_paths: What tracing found to be slow in it, for `explain`.
+        is_backward: Whether reverse mode made it, so that nobody chose the order of its sums.
     """
 
     name: str
@@ -557,6 +558,7 @@ class KernelIR:
     options: tuple[tuple[str, Hashable], ...] = ()
     settled: frozenset[Buffer] | None = None
     slow_paths: tuple[SlowPath, ...] = ()
+    is_backward: bool = False
 
     def with_signature(self, inputs: Iterable[Buffer], outputs: Iterable[Buffer]) -> KernelIR:
         inputs, outputs = tuple(inputs), tuple(outputs)

@@ -21,10 +21,6 @@ def is_jax_function(jaxpr: core.Jaxpr) -> bool:
     return (jaxpr.debug_info.func_filename or "").startswith(_JAX)
 
 
-def is_in_jax(file: str) -> bool:
-    return file.startswith(_JAX)
-
-
 def is_users(file: str) -> bool:
     """Whether a file can hold a kernel's body."""
     path = pathlib.Path(file)

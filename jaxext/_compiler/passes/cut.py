@@ -6,7 +6,8 @@ Each axis in the class gets the length 1, and keeps its place.
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from jaxext._compiler.analysis.axes import Cut, Shaped, takes_shares
+from jaxext._compiler.analysis.axes import Cut, Shaped
+from jaxext._compiler.analysis.batch_sums import is_term
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
@@ -53,40 +54,41 @@ def _take(b: Builder, x: Value, axis: int, at: Value, known: dict) -> Value:
     return b.load(b.place(b.snapshot(x), section(x.shape, axis), [at]))
 
 
+def add_partial_sum(b: Builder, output: Buffer, x: Value, row: Values = ()) -> None:
+    """Add to an output what all the programs of a group hold, once."""
+    b.accumulate("add", b.row(output, row, b.pool("first", b.const(True, BOOL))), x)
+
+
 class _Cutter(Rewriter):
     def __init__(self, b: Builder, kernel: KernelIR, cut: Cut, at: Value) -> None:
         super().__init__(kernel)
-        self.b, self.cut, self.at = b, cut, at
+        self.b, self.cut, self.sums, self.at = b, cut, cut.sums, at
         self.inputs: dict[Buffer, Value] = {}
         self.results: dict[Buffer, Value] = {}
 
     def _shape(self, shaped: Shaped, shape: Sequence[int]) -> Shape:
         return _narrowed(shape, self.cut.axes.get(shaped))
 
-    def _operand(self, holder: Op | Block, k: int, old: Value, is_share: bool = False) -> Value:
+    def _operand(self, holder: Op | Block, k: int, old: Value, is_partial: bool = False) -> Value:
         b, x, axis = self.b, self.env[old], self.cut.axes.get((holder, k))
         x = x if axis is None else take(b, x, axis, self.at)
-        if (
-            is_share
-            and old not in self.cut.shares
-            and not is_zeros(x)
-            and holder not in self.cut.sums
-        ):
+        is_whole = old not in self.sums.partial and holder not in self.sums.ops
+        if is_partial and is_whole and not is_zeros(x):  # It must count in one group only.
             return b.select(b.pool("or", b.map("eq", self.at, 0)), x, 0)
         return x
 
     def _operands(self, op: Op) -> list[Value]:
         memory = (op.place.buffer,) if isinstance(op, nodes.MemoryOp) else op.results
-        shares = not self.cut.shares.isdisjoint(memory)
+        is_partial = not self.sums.partial.isdisjoint(memory)
         return [
-            self._operand(op, k, x, shares and takes_shares(op, k))
+            self._operand(op, k, x, is_partial and is_term(op, k))
             for k, x in enumerate(op.operands)
         ]
 
     def _yield(self, op: Op, block: Block, params: Values = ()) -> list[Value]:
         self.block(block, params)
         pairs = enumerate(zip(block.results, op.results, strict=True))
-        return [self._operand(block, k, x, y in self.cut.shares) for k, (x, y) in pairs]
+        return [self._operand(block, k, x, y in self.sums.partial) for k, (x, y) in pairs]
 
     def visit(self, op: Op) -> Values:
         b, args = self.b, self._operands(op)
@@ -118,11 +120,20 @@ class _Cutter(Rewriter):
             return self._memory(op, args)
         assert isinstance(op, nodes.PureOp)
         found = rebuild(b, op, args)
-        return [b.pool("add", found[0])] if op in self.cut.sums else found
+        return [self._summed(op, found[0])] if op in self.sums.ops else found
+
+    def _summed(self, op: Op, own: Value) -> Value:
+        """The partial sum of a group. If it goes to a tape, nothing that follows it is kept."""
+        b, partial = self.b, self.b.pool("add", own)
+        if not (tape := self.sums.tapes.get(op)):
+            return partial
+        step = self.values(loop.counter for loop in tape.loops)
+        add_partial_sum(b, self.buffer(tape.buffer), partial, step)
+        return b.zeros(partial)
 
     def _loop(self, op: nodes.LoopOp) -> Values:
         pairs = enumerate(zip(op.carries, op.params, strict=True), 1)
-        start = [self._operand(op, k, x, param in self.cut.shares) for k, (x, param) in pairs]
+        start = [self._operand(op, k, x, param in self.sums.partial) for k, (x, param) in pairs]
         flag = op.body.results[0].op if op.conditional else None
         is_each = isinstance(flag, nodes.PoolOp) and flag.fn == "each"
         test = flag.x.op if isinstance(flag, nodes.PoolOp) and is_each else None
@@ -150,22 +161,29 @@ class _Cutter(Rewriter):
             return ()
         access = dataclasses.replace(old.access, shape=self._shape(op, old.access.shape))
         buffer, mask = self.buffer(old.buffer), old.mask and operands[-1]
-        if op not in self.cut.sums:
+        if op not in self.sums.ops:
             return rebuild_at(b, op, args, b.place(buffer, access, indices, mask))
         own = b.alloc("terms", buffer.shape, buffer.dtype)
         b.accumulate("add", b.place(own, access, indices, mask), args[0])
-        b.accumulate("add", b.whole(buffer), b.pool("add", b.load(b.whole(own))))
+        b.accumulate("add", b.whole(buffer), self._summed(op, b.load(b.whole(own))))
         return ()
 
 
 def build_cut(
-    b: Builder, kernel: KernelIR, cut: Cut, at: Value, inputs: Mapping[Buffer, Value]
+    b: Builder,
+    kernel: KernelIR,
+    cut: Cut,
+    at: Value,
+    inputs: Mapping[Buffer, Value],
+    names: Mapping[Buffer, Buffer],
 ) -> dict[Buffer, Value]:
     """Build the part for the position `at`, and return what the kernel would store.
 
-    Each store to an output must be of all of it. An input is whole, or cut already.
+    Each store to an output must be of all of it. An input is whole, or cut already. `names`
+    has the buffer that stands for each tape, and for each output that is accumulated into.
     """
     cutter = _Cutter(b, kernel, cut, at)
+    cutter.buffers.update(names)
     for buffer, x in inputs.items():
         cutter.inputs[buffer] = take(b, x, cut.axes[buffer], at) if buffer in cut.axes else x
     cutter.ops(kernel.body.ops)

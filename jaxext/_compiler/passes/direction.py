@@ -41,4 +41,7 @@ class _Turn(Rewriter):
 
 @compiler_pass
 def run_forwards(kernel: KernelIR) -> KernelIR:
-    return _Turn(kernel).run() if any(map(_counts_down_freely, kernel.ops)) else kernel
+    """The order of the terms changes how floats round, so a loop that the user wrote keeps it."""
+    if kernel.is_backward and any(map(_counts_down_freely, kernel.ops)):
+        return _Turn(kernel).run()
+    return kernel

@@ -5,7 +5,7 @@ A loop that sets one row of a carry at each turn then costs one row for each tur
 
 from collections.abc import Iterable, Mapping
 
-from jaxext._compiler.analysis.updates import Updates
+from jaxext._compiler.analysis.updates import Updates, is_excerpt
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -55,7 +55,10 @@ class _InPlace(Rewriter):
             case nodes.ViewOp() if op.x in held:
                 place = b.through(held[op.x], Place(Buffer("", *op.x.type), op.access))
                 assert place, "A view lies inside its tile."
-                held[op.result] = place
+                if is_excerpt(op):
+                    self.env[op.result] = b.load(place)
+                else:
+                    held[op.result] = place
             case nodes.SnapshotOp() if op.x in held:
                 uses = self.kernel.uses[op.buffer]
                 if not self._home(op.x) and not all(use.op.place.is_inside for use in uses):

@@ -45,7 +45,8 @@ class _Sink(Rewriter):
         adds = all(isinstance(op, nodes.AtomicOp) and op.fn == "add" for op in writes)
         is_sole = len(writes) == 1 and isinstance(writes[0], nodes.StoreOp)
         is_sum = adds or (is_sole and ownership.lanes_differ(writes[0].place))
-        # Several terms for one cell would round in another order in a narrow type.
+        # Several terms for one cell now meet the total one by one. XLA folds such a sum into the
+        # scatter too, so the error is JAX's. In a narrow type, each of those steps would round.
         is_sum = is_sum and x.dtype.itemsize >= 4
         return found if is_sum and 4 * sum(op.x.size for op in found) <= x.size else []
 

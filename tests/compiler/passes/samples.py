@@ -17,15 +17,19 @@ from jaxext._compiler.analysis.lanes import choose_lanes
 from jaxext._compiler.autodiff.extremes import among_winners, lane_by_lane
 from jaxext._compiler.autodiff.localize import as_value
 from jaxext._compiler.autodiff.speculate import speculate
-from jaxext._compiler.ir.nodes import AllocOp, Buffer
+from jaxext._compiler.ir.nodes import AllocOp, Buffer, LoadOp
 from jaxext._compiler.ir.printer import to_text
+from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.atomic_updates import make_updates_atomic
 from jaxext._compiler.passes.batch import batch
+from jaxext._compiler.passes.compensate import compensate_sums
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._compiler.passes.destinations import split_destinations
 from jaxext._compiler.passes.dynamic_grid import cycle_programs
+from jaxext._compiler.passes.halt import halt_on_failure
 from jaxext._compiler.passes.quotients import simplify_quotients
+from jaxext._compiler.passes.selected_updates import mask_selected_updates
 from jaxext._compiler.passes.serialize import serialize
 from jaxext._compiler.passes.shard import shard
 from jaxext._compiler.passes.vectorize import vectorize
@@ -194,7 +198,11 @@ def _(x, out):
     out[...] = (x[:, :32].T @ x[:, 32:]).T
 
 
-@sample(p.run_forwards, floats(9), floats(), first=p.EXPAND.passes)
+def as_backward(kernel):
+    return dataclasses.replace(kernel, is_backward=True)
+
+
+@sample(p.run_forwards, floats(9), floats(), first=[*p.EXPAND.passes, as_backward])
 def _(x, out):
     def add(i, _):
         jx.atomic_add(out, ..., x[8 - i])
@@ -291,6 +299,31 @@ def _(x, out):
 @sample(simplify_quotients, floats(8), grid=8)
 def _(x, out):
     out[pid(0)] = x[pid(0) // 2]
+
+
+@sample(mask_selected_updates, floats(40), first=p.EXPAND.passes)
+def _(x, out):
+    def step(i, y):
+        return jnp.where(y[0] > -1, lax.dynamic_update_slice(y, x[:1], [i]), y)
+
+    out[...] = lax.fori_loop(0, 9, step, x[...])
+
+
+@sample(halt_on_failure, floats(), [floats(), floats()], arguments=lambda k: [k.outputs[:1]])
+def _(x, failed, out):
+    jx.when(x[...] <= 0)(lambda: jx.store(failed, ..., 1.0))
+    out[...] = lax.while_loop(lambda y: y < 1, lambda y: 2 * y, x[...])
+
+
+class Pooled(Rewriter):
+    def visit(self, op):
+        found = super().visit(op)
+        return [self.b.pool("add", *found)] if isinstance(op, LoadOp) else found
+
+
+@sample(compensate_sums, floats(9), floats(), first=[p.dce, lambda k: Pooled(k).run()])
+def _(x, out):
+    out[...] = lax.fori_loop(0, 9, lambda i, total: total + x[i], 0.0)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def _call(
             kernel.inputs.index(b): k for k, b in enumerate(kernel.outputs) if b in kernel.inputs
         },
     )
-    return call(*arrays, code=jit.register(code.text))[:-1]
+    with jax.enable_x64():  # The buffers have their types already, and JAX must not narrow them.
+        return call(*arrays, code=jit.register(code.text))[:-1]
 
 
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:

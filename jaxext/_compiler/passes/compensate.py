@@ -1,0 +1,129 @@
+"""Keep the rounding errors of a running total of partial sums, and of the factors on its terms.
+
+The partial sums of a batch can be far larger than their total. Added up plainly over many steps,
+they would lose digits that JAX keeps, as it completes each step's sum first.
+"""
+
+import itertools
+
+import numpy as np
+
+from jaxext._compiler.analysis.batch_sums import running_totals
+from jaxext._compiler.analysis.flows import value_flows
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import Block, KernelIR, Node, Op, Value
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild
+
+
+def _two_sum(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
+    """A sum and its exact error, by Knuth's method."""
+    total = b.map("add", x, y)
+    taken = b.map("sub", total, x)
+    return total, b.map("add", b.map("sub", x, b.map("sub", total, taken)), b.map("sub", y, taken))
+
+
+def _two_product(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
+    """A product and its exact error, by Dekker's method: products of halves do not round."""
+
+    def halves(z: Value) -> tuple[Value, Value]:
+        spread = b.map("mul", z, 2 ** (np.finfo(z.dtype).nmant // 2 + 1) + 1)
+        high = b.map("sub", spread, b.map("sub", spread, z))
+        return high, b.map("sub", z, high)
+
+    product = b.map("mul", x, y)
+    error = b.map("neg", product)
+    for factors in itertools.product(halves(x), halves(y)):
+        error = b.map("add", error, b.map("mul", *factors))
+    return product, error
+
+
+class _Compensate(Rewriter):
+    """A value stays the nearest float, so an operation that ignores its error only rounds once."""
+
+    def __init__(self, kernel: KernelIR, partial: set[Node], totals: set[Node]) -> None:
+        super().__init__(kernel)
+        self.partial, self.totals = partial, totals
+        self.errors: dict[Value, Value] = {}
+
+    def _error(self, x: Value) -> Value:
+        return self.errors.get(x) or self.b.zeros(x)
+
+    def _finite(self, error: Value) -> Value:
+        """The error of an infinite value is not a number, and must not reach the value."""
+        difference = self.b.map("sub", error, error)
+        return self.b.select(self.b.map("eq", difference, difference), error, 0)
+
+    def visit(self, op: Op) -> Values:
+        if isinstance(op, nodes.ControlOp):
+            return self._control(op)
+        b, fn = self.b, op.fn if isinstance(op, nodes.MapOp) else None
+        if fn in ("mul", "div") and op.result in self.partial and op.result.dtype.kind == "f":
+            return [self._scale(op, fn)]
+        if self.totals.isdisjoint(op.results) and self.errors.keys().isdisjoint(op.args):
+            return super().visit(op)
+        if fn in ("add", "sub"):
+            return [self._add(op, fn)]
+        if fn == "convert":
+            parts = self.env[op.args[0]], self._finite(self._error(op.args[0]))
+            return [b.map("add", *(b.convert(x, op.result.dtype) for x in parts))]
+        moves = isinstance(op, nodes.ViewOp | nodes.ReshapeOp) or fn in ("neg", "select")
+        if moves and isinstance(op, nodes.PureOp):
+            predicate = op.args[:-2]  # Of a select. The others have one operand.
+            errors = map(self._error, op.args[len(predicate) :])
+            (self.errors[op.result],) = rebuild(b, op, [*self.values(predicate), *errors])
+        return super().visit(op)
+
+    def _add(self, op: Op, fn: str) -> Value:
+        b, (x, y) = self.b, self.values(op.args)
+        total, error = _two_sum(b, x, b.map("neg", y) if fn == "sub" else y)
+        for arg, how in zip(op.args, ("add", fn), strict=True):
+            error = b.map(how, error, self.errors[arg]) if arg in self.errors else error
+        error = self._finite(error)
+        nearest = b.map("add", total, error)
+        self.errors[op.result] = b.map("sub", error, b.map("sub", nearest, total))
+        return nearest
+
+    def _scale(self, op: Op, fn: str) -> Value:
+        b, (old, other) = self.b, op.args if op.args[0] in self.partial else op.args[::-1]
+        x, factor = self.values((old, other))
+        if fn == "mul":
+            result, error = _two_product(b, x, factor)
+            error = b.map("add", error, b.map("mul", self._error(old), factor))
+        else:
+            result = b.map("div", x, factor)
+            product, error = _two_product(b, result, factor)
+            rest = b.map("sub", b.map("sub", x, product), b.map("sub", error, self._error(old)))
+            error = b.map("div", rest, factor)
+        self.errors[op.result] = error
+        return result
+
+    def _control(self, op: nodes.ControlOp) -> Values:
+        count, joined = len(op.results), op.params if isinstance(op, nodes.LoopOp) else op.results
+        kept = [k for k, x in enumerate(joined) if x in self.totals]
+
+        def run(block: Block, params: Values = ()) -> Values:
+            return [*self.block(block, params), *(self._error(block.results[k]) for k in kept)]
+
+        def step(i: Value, state: Values) -> Values:
+            self.errors.update(zip((joined[k] for k in kept), state[count:], strict=True))
+            return run(op.blocks[0], [i, *state[:count]])
+
+        if isinstance(op, nodes.IfOp):
+            predicate = self.env[op.predicate]
+            found = self.b.branch(predicate, lambda: run(op.then), lambda: run(op.otherwise))
+        else:
+            errors = [self._error(op.carries[k]) for k in kept]
+            found = self.loop(op, [*self.values(op.carries), *errors], step)
+        self.errors.update(zip((op.results[k] for k in kept), found[count:], strict=True))
+        return found[:count]
+
+
+@compiler_pass
+def compensate_sums(kernel: KernelIR) -> KernelIR:
+    """Each step must only add to such a total, as `analysis/batch_sums.py` makes sure."""
+    sums = (op.result for op in kernel.ops if isinstance(op, nodes.PoolOp) and op.fn == "add")
+    partial = value_flows(kernel, control=False).reach(sums)
+    totals = {x for cycle in running_totals(kernel, partial) for x in cycle}
+    return _Compensate(kernel, partial, totals).run() if totals else kernel

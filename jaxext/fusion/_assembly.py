@@ -1,0 +1,124 @@
+"""Join the pieces of a region into its kernel."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxext._compat import core
+from jaxext._compiler import pipeline
+from jaxext._compiler.backends.choice import BackendName
+from jaxext._compiler.frontend import keys
+from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.manager import record
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
+from jaxext._compiler.ir.types import I32, is_inexact
+from jaxext._compiler.passes.compensate import compensate_sums
+from jaxext._compiler.passes.cut import add_partial_sum, build_cut, section
+from jaxext._compiler.passes.deferred import deferred_part
+from jaxext._compiler.passes.halt import halt_on_failure
+from jaxext.fusion._checks import Check
+from jaxext.fusion._graph import variables
+from jaxext.fusion._regions import Held, Member, Region
+
+
+class Compiled(NamedTuple):
+    """A region as kernels. A buffer that one of them gives may be the input of a later one.
+
+    Attributes:
+        kernels: The region's own, and then those that finish its sums over the programs.
+        inputs: A buffer for each of the region's.
+        outputs: The same. One may have a wider type than the region gives.
+        checks: Those of each piece that has some, in the order of the pieces.
+    """
+
+    kernels: list[KernelIR]
+    inputs: list[Buffer]
+    outputs: list[Buffer]
+    checks: list[list[Check]]
+
+
+class _Assembler:
+    """`buffers` has one for each variable that may enter or leave, and `stored` those that do."""
+
+    def __init__(self, region: Region, backend: BackendName) -> None:
+        self.region, self.buffers = region, dict[core.Var, Buffer]()
+        self.backend: BackendName = backend
+        self.inputs, self.outputs = region.inputs, region.outputs
+        self.b = Builder(map(self._buffer, self.inputs))
+        self.env: dict[core.Var, Value] = {}
+        self.stored, self.wanted = dict.fromkeys(self.outputs), set(self.outputs)
+        self.records: list[Buffer] = []
+        self.checks: list[list[Check]] = []
+        self.deferred: list[KernelIR] = []
+
+    def _buffer(self, x: core.Var) -> Buffer:
+        if x not in self.buffers:
+            self.buffers[x] = Buffer("y" if x in self.region.held else "x", *keys.raw_type(x.aval))
+        return self.buffers[x]
+
+    def _add(self, k: int, member: Member, at: Value) -> None:
+        eqn, (piece, cut, _) = self.region.graph.eqns[k], member
+        operands = dict(zip(piece.kernel.inputs, variables(eqn.invars), strict=True))
+        results = dict(zip(piece.kernel.outputs, eqn.outvars, strict=False))
+        # Equal equations share a piece, so each needs tapes and records of its own.
+        own = [*piece.kernel.outputs[len(results) :], *(x.buffer for x in cut.sums.tapes.values())]
+        names = {old: Buffer(old.name, *old.type) for old in own}
+        self.records += names.values()
+        if checks := [Check(names[x.earliness], names[x.message], x.fail) for x in piece.checks]:
+            self.checks.append(checks)
+        args = {buffer: self.env[x] for buffer, x in operands.items()}
+        found = build_cut(self.b, piece.kernel, cut, at, args, names)
+        self.env.update((x, found[buffer]) for buffer, x in results.items())
+        leaving = {buffer: x for buffer, x in results.items() if x in self.wanted}
+        if late := {buffer: x for buffer, x in leaving.items() if buffer in cut.sums.deferred}:
+            names |= {buffer: self._buffer(x) for buffer, x in (operands | late).items()}
+            self.deferred.append(kernel := deferred_part(piece.kernel, cut.sums, names))
+            needed = (x for x in operands.values() if self._buffer(x) in kernel.inputs)
+            self.stored |= dict.fromkeys(x for x in needed if x in self.region.held)
+            for x in late.values():
+                del self.stored[x]
+        if cut.sums.compensated and self.backend == "cpu":
+            # The groups' totals may cancel. Where it costs nothing, they meet in double precision.
+            for buffer in leaving.keys() & cut.sums.partial:
+                if is_inexact(buffer.dtype):
+                    wide = np.promote_types(buffer.dtype, np.float64)
+                    self.buffers[leaving[buffer]] = Buffer("y", buffer.shape, wide)
+
+    def _store(self, x: core.Var, at: Value) -> None:
+        b, buffer, held = self.b, self._buffer(x), self.region.held[x]
+
+        def store_whole() -> Values:
+            b.store(b.whole(buffer), self.env[x])
+            return ()
+
+        if isinstance(held, int):
+            b.store(b.place(buffer, section(buffer.shape, held), [at]), self.env[x])
+        elif held is Held.SUM:
+            add_partial_sum(b, buffer, b.convert(self.env[x], buffer.dtype))
+        else:
+            b.branch(b.map("eq", at, 0), store_whole, lambda: ())
+
+    def compile(self, name: str) -> Compiled:
+        b, region, backend = self.b, self.region, self.backend
+        inputs = list(map(self._buffer, self.inputs))
+        with b.program((region.length,) if region.length > 1 else ()) as body:
+            at = b.program_ids[0] if b.program_ids else b.const(0, I32)
+            self.env.update((x, b.load(b.whole(self._buffer(x)))) for x in self.inputs)
+            for k, member in sorted(region.members.items()):
+                self._add(k, member, at)
+            b.source = region.anchor.source_info.traceback
+            for x in self.stored:
+                self._store(x, at)
+        outputs = *map(self._buffer, self.stored), *self.records
+        main = record("assemble", KernelIR(name, b.grid, tuple(inputs), outputs, body, backend))
+        if any(member.cut.sums.compensated for member in region.members.values()):
+            main = compensate_sums(main)
+        main = halt_on_failure(main, {x.earliness for checks in self.checks for x in checks})
+        rest = [dataclasses.replace(x, name=f"{name}_sums", backend=backend) for x in self.deferred]
+        kernels = list(map(pipeline.SIMPLIFY, (main, *rest)))
+        return Compiled(kernels, inputs, list(map(self._buffer, self.outputs)), self.checks)
+
+
+def assemble(region: Region, name: str, backend: BackendName) -> Compiled:
+    return _Assembler(region, backend).compile(name)
