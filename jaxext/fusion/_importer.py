@@ -54,6 +54,8 @@ class _FusedImporter(Importer):
         if inner := callee(eqn):
             if name != "jit":
                 return self.run(inner, args)
+        elif name == "stop_gradient":
+            return args
         elif name == "checkpointed_loop":
             return self.run(eqn.params["jaxpr"], args)
         elif name in POOLS and (eqn.outvars[0] in self.loop_tests or keeps_in_step(eqn)):

@@ -120,6 +120,26 @@ def test_an_element_that_has_left_a_loop_still_meets_its_check():
     same_error(jax.vmap(run), np.float32([9] * 300 + [1] * 300), programs=1)
 
 
+def test_a_check_whose_value_is_not_used_is_dropped():
+    def step(_, c):
+        eqx.error_if(c, c > 5, "unused")
+        return c * 0.9
+
+    check(jax.vmap(lambda c: lax.fori_loop(0, 3, step, c)), starts(at7=9), programs=600)
+
+
+def test_a_check_in_a_gradient_and_on_each_device():
+    step = lambda _, c: jnp.sin(eqx.error_if(c, c > 5, "<<large>>"))
+    f = jax.vmap(lambda c: lax.fori_loop(0, 3, step, c))
+    assert raised(jax.grad(lambda x: jx.fuse(f)(x).sum()), starts(at7=9)) == "large"
+    mesh = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,))
+    specs = dict(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"), check_vma=False)
+    sharded = jax.jit(jax.shard_map(jx.fuse(f), **specs))
+    assert is_compiled(sharded, starts())
+    assert_same(sharded(starts()), f(starts()))
+    assert raised(sharded, starts(at0=9, at599=9)) == "large"
+
+
 def test_a_check_that_gives_nan_does_so_for_the_whole_batch():
     step = lambda _, c: eqx.error_if(c, c > 5, "", on_error="nan") * 0.9
     f = jax.vmap(lambda c: lax.fori_loop(0, 3, step, c))
