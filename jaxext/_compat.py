@@ -10,7 +10,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import numpy as np
@@ -431,6 +431,23 @@ def internal_tracing() -> Iterator[None]:
         lenient_promotion(),
     ):
         yield
+
+
+def lower_whole(fn: Callable[..., Sequence[Array]], ctx: LoweringContext, *args: object) -> Any:
+    """Lower a function of arrays that each device holds whole, with no mesh in their types.
+
+    The arrays that it makes have no mesh and no varying axes, so its arguments must have none.
+    """
+    with internal_tracing():
+        avals_in, avals_out = (
+            [core.ShapedArray(x.shape, x.dtype) for x in cast(Sequence[core.ShapedArray], avals)]
+            for avals in (ctx.avals_in, ctx.avals_out)
+        )
+        plain = ctx.replace(avals_in=avals_in, avals_out=avals_out)
+        results = mlir.lower_fun(fn, multiple_results=True)(plain, *args)
+    if plain.tokens_out is not None:
+        ctx.set_tokens_out(plain.tokens_out)
+    return results
 
 
 @contextlib.contextmanager

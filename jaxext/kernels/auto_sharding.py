@@ -127,8 +127,9 @@ def lower(
     if name == "cpu" and _compat.is_exporting(ctx):
         name = "xla"
     if _is_plain(kernel, name):
-        rule = functools.partial(backends.run, "xla", on_cpu, kernel)
-    elif devices := _compat.partitioned_devices(ctx):
+        whole = functools.partial(backends.run, "xla", on_cpu, kernel)
+        return _compat.lower_whole(whole, ctx, *args)
+    if devices := _compat.partitioned_devices(ctx):
         rule, ctx = _partitioned(call, kernel, devices), _compat.with_devices(ctx, devices)
     elif name == "xla" or (not kernel.backend and derive(splits, kernel)):
         count = _compat.partition_count(ctx)

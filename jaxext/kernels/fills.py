@@ -24,6 +24,8 @@ def _converted(number: np.ndarray, dtype: DTypeLike) -> np.ndarray | None:
     """A number in another dtype, if no more than its rounding is lost."""
     if jnp.iscomplexobj(number) and not jnp.issubdtype(dtype, np.complexfloating):
         return None
+    if number.dtype == object:  # A Python integer of more than 64 bits.
+        number = np.asarray(float(number.item()))
     with np.errstate(all="ignore"):
         result = number.astype(dtype)
     if jnp.issubdtype(dtype, np.inexact):
@@ -52,8 +54,7 @@ def check_fill(name: str, output: str, fill: Any, dtype: DTypeLike) -> Array | n
         if _rank(fill.dtype) > _rank(dtype):
             raise TypeError(f"{where} is {fill.dtype}, but the output is {dtype}. Cast it first.")
         return jax.lax.convert_element_type(fill, dtype)
-    number = np.asarray(fill)
-    if number.dtype == object or (scalar := _converted(number, dtype)) is None:
+    if (scalar := _converted(np.asarray(fill), dtype)) is None:
         limits = "iinfo" if jnp.issubdtype(dtype, np.integer) else "finfo"
         advice = f"For the least or the greatest value, use `jnp.{limits}(dtype).min` or `.max`."
         advice = "Give True or False." if dtype == np.bool_ else advice

@@ -357,6 +357,17 @@ def test_each_device_keeps_the_order_of_its_own_rows(kind):
     assert found.sharding.shard_shape(found.shape) == (2, 4)
 
 
+def test_a_checked_kernel_on_a_mesh():
+    x, ids = normal(64), np.append(np.arange(64)[::-1], np.arange(64) % 9).astype(np.int32)
+    kernel = as_kernel(negate, (64,), backend="xla")
+    expected = [looped(negate, (64,), x, part, x) for part in np.split(ids, 2)]
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))
+    whole, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("data")))
+    each = jax.shard_map(lambda ids: kernel(x, ids, x), mesh=mesh, out_specs=split.spec)
+    assert_close(run(each, jax.device_put(ids, split)), np.concatenate(expected))
+    assert_close(run(kernel, *jax.device_put((x, ids[64:], x), whole)), expected[1])
+
+
 def test_a_promise_keeps_the_grid_and_debug_checks_it():
     promised = lambda backend: as_kernel(multiply, (N,), independent=True, backend=backend)
     distinct = np.arange(N, dtype=np.int32)[::-1]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import LoweringContext, dispatch, mlir
+from jaxext._compat import LoweringContext, dispatch
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends.choice import BackendName, check_name, resolve, use_backend
 from jaxext._compiler.backends.protocol import Backend, Facts
@@ -119,9 +119,7 @@ def lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) -
         name = "xla"
     elif name == "cpu" and kernel.prints and _compat.is_partitioned(ctx):
         name = "xla"  # XLA cannot partition a foreign call that has a side effect.
-    return mlir.lower_fun(functools.partial(run, name, on_cpu, kernel), multiple_results=True)(
-        ctx, *args
-    )
+    return _compat.lower_whole(functools.partial(run, name, on_cpu, kernel), ctx, *args)
 
 
 def register(primitive: Primitive) -> None:
