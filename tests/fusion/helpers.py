@@ -1,9 +1,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import jaxext as jx
+
+XLA = pytest.param("xla", marks=pytest.mark.no_region)
 
 
 def normal(*shape, seed=0):

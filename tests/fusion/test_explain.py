@@ -14,6 +14,7 @@ def line_of(fn, offset):
     return f"{fn.__code__.co_filename}:{fn.__code__.co_firstlineno + offset}"
 
 
+@pytest.mark.no_region
 def test_a_kernel_and_its_gradient():
     def body(x, where, out):
         out[jx.program_id(0)] = jnp.exp(x[where[jx.program_id(0)]])
@@ -39,6 +40,7 @@ def test_it_runs_nothing_and_takes_keywords(capsys):
     assert not capsys.readouterr().out
 
 
+@pytest.mark.no_region
 def test_forward_mode_shows_its_own_kernel():
     f = lambda x: jax.jvp(lambda x: jx.ops.layer_norm(x, x[0], x[0]), (x,), (x,))
     assert ["jvp" in kernel.name for kernel in jx.explain(f, normal(8, 16)).kernels] == [
@@ -73,12 +75,14 @@ def lonely(x, out):
         (lonely, (), "the body", "one thread"),
     ],
 )
+@pytest.mark.no_region
 def test_slow_paths_of_kernels(body, grid, operation, reason):
     slow = jx.explain(jx.kernel(body, out_shape=X, grid=grid), X).slow_paths[0]
     assert (slow.operation, slow.line) == (operation, line_of(body, 1))
     assert reason in slow.reason and slow.advice
 
 
+@pytest.mark.no_region
 def test_a_callback_in_a_fused_loop():
     def f(x):
         return lax.fori_loop(0, 3, lambda _, x: jax.pure_callback(abs, x, x), x)
@@ -87,6 +91,7 @@ def test_a_callback_in_a_fused_loop():
     assert (slow.operation, slow.line) == ("`pure_callback`", line_of(f, 1))
 
 
+@pytest.mark.no_region
 def test_plain_code_and_bad_input():
     assert "No kernel" in str(jx.explain(jnp.sin, X))
     with pytest.raises(TypeError, match="`f` must be a function"):

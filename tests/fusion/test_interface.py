@@ -14,7 +14,16 @@ import pytest
 from jax import lax
 
 import jaxext as jx
-from tests.fusion.helpers import assert_same, check, is_compiled, normal, swing, swings, text_of
+from tests.fusion.helpers import (
+    XLA,
+    assert_same,
+    check,
+    is_compiled,
+    normal,
+    swing,
+    swings,
+    text_of,
+)
 
 RATE, Y = jnp.float32(2), normal(19, 2)
 
@@ -47,6 +56,7 @@ def test_pytrees_keywords_and_static_arguments():
     assert_same(found["y"], swing(RATE, jnp.ones(2), 7)[0])
 
 
+@pytest.mark.no_region
 def test_equal_static_arguments_of_other_types_are_told_apart():
     f = jx.fuse(lambda x, c: 1 / (x * c))
     x = jnp.ones((), jnp.int32)
@@ -138,7 +148,7 @@ def test_names_and_pickles():
     assert pickle.loads(pickle.dumps(jx.fuse(Cell(Y[:2], abs))))(Y).shape == Y.shape
 
 
-@pytest.mark.parametrize("backend", ["cpu", "debug", "xla"])
+@pytest.mark.parametrize("backend", ["cpu", "debug", XLA])
 def test_back_ends(backend):
     f = jx.fuse(backend=backend)(swings)
     assert_same(f(RATE, Y), swings(RATE, Y))
@@ -150,12 +160,14 @@ def test_triton_is_refused_on_a_cpu_as_it_is_for_a_kernel():
         jx.fuse(backend="triton")(swings)(RATE, Y)
 
 
+@pytest.mark.no_region
 def test_without_jit_it_is_plain_python():
     with jax.disable_jit():
         assert jx.fuse(lambda x: 1 if x > 0 else 2)(RATE) == 1
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.no_region
 def test_an_export_is_that_of_the_plain_function(platform):
     def operations(f):
         text = jax.export.export(jax.jit(f), platforms=[platform])(RATE, Y).mlir_module()
@@ -164,6 +176,7 @@ def test_an_export_is_that_of_the_plain_function(platform):
     assert operations(jx.fuse(swings)) == operations(swings)
 
 
+@pytest.mark.no_region
 def test_symbolic_shapes():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 2"), jnp.float32)
     slope = lambda f: jax.grad(lambda rate, y: f(rate, y)[1].sum())
@@ -196,6 +209,7 @@ def test_what_xla_has_alone_is_no_error_and_no_warning():
     assert report.slow_paths[0].operation == "an FFT"
 
 
+@pytest.mark.no_region
 def test_bad_input():
     @dataclasses.dataclass
     class Options:

@@ -90,6 +90,7 @@ def test_a_region_does_not_swallow_what_lies_between_its_parts():
         (lambda x: jax.nn.softmax(x) * 2, [(512, 512)]),
     ],
 )
+@pytest.mark.no_region
 def test_what_xla_does_well_stays_as_it_is(f, shapes):
     args = [normal(*shape) for shape in shapes]
     assert check(f, *args, programs=0).slow_paths

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import checkify
 
 import jaxext as jx
-from tests.fusion.helpers import assert_same, is_compiled, normal, swing, swings, total
+from tests.fusion.helpers import XLA, assert_same, is_compiled, normal, swing, swings, total
 
 RATE, Y = jnp.float32(2), normal(19, 2)
 grad = lambda f: jax.grad(total(f), (0, 1))
@@ -63,6 +63,7 @@ def test_scan_policies_and_kernels_inside():
     assert_same(grad(jx.fuse(f))(RATE, Y), grad(f)(RATE, Y), 1e-3)
 
 
+@pytest.mark.no_region
 def test_checkify():
     def f(y):
         checkify.check(y[0, 0] > 9, "too small")
@@ -107,7 +108,7 @@ def decay(rate, x, steps):
     return lax.fori_loop(0, steps, lambda i, x: x - rate * jnp.sin(x + i), x)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("backend", ["cpu", XLA])
 def test_every_length_of_loop(backend):
     """The lengths lie around the ends of chunks, and go through several levels of slots."""
     slope = jax.jit(jax.grad(lambda *args: jx.fuse(decay, backend=backend)(*args).sum(), (0, 1)))
@@ -125,7 +126,7 @@ def root(a, x):
     )
 
 
-@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("backend", ["cpu", XLA])
 def test_a_batch_of_loops_of_different_lengths(backend):
     fuse, x = jx.fuse(backend=backend), jnp.geomspace(0.01, 900, 37)
     batch = lambda f: jax.vmap(f, (None, 0))
@@ -139,6 +140,7 @@ def test_a_batch_of_loops_of_different_lengths(backend):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+@pytest.mark.no_region
 def test_a_while_loop_on_a_mesh(kind):
     axis = getattr(jax.sharding.AxisType, "Auto" if kind == "Manual" else kind)
     f, x = jx.fuse(jax.vmap(root, (None, 0))), jnp.geomspace(0.01, 900, 64)
