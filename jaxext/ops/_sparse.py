@@ -45,12 +45,14 @@ def _propagate(
 ) -> None:
     edge, exists = my_rows(grid, block, src.shape[0])
     node = load(dst, edge, mask=exists)
-    # A dropped edge reads nothing, so padding may have any `src` and any weight.
+    # A dropped edge reads the first row and adds nothing, so it may have any `src` and weight.
     live = exists & (node >= 0) & (node < out.shape[0])
-    rows = load(x, load(src, edge, mask=exists), mask=live[:, None]).astype(out.dtype)
+    source = jnp.where(live, load(src, edge, mask=exists), 0)
+    rows = load(x, source, mask=exists[:, None]).astype(out.dtype)
     if w is not None:
         rows *= load(w, edge, mask=exists).astype(out.dtype)[:, None]
-    atomic_add(out, node, rows, mask=live[:, None])
+    # The clip changes no live lane, and spares the access a range check of its own.
+    atomic_add(out, jnp.clip(node, 0, max(out.shape[0] - 1, 0)), rows, mask=live[:, None])
 
 
 def _pass_messages(x: Array, src: Array, dst: Array, weights: Array | None, nodes: int) -> Array:

@@ -62,7 +62,7 @@ def negated(x):
 
 FUNCTIONS["plus"] = """
 def plus(a, b):
-    # Triton 3.6 turns a plain sum of broadcast products into a `tl.dot`, which rounds to TF32.
+    # Triton 3.6 turns a plain sum of broadcast products into a matrix product in TF32.
     return a - negated(b)
 """
 

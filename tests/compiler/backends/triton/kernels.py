@@ -227,7 +227,7 @@ def spin_lock(x, total, lock):
 
 
 @case(normal(64), np.array([32, 0], np.int32))
-@jx.kernel(out_shape=lambda x, starts: x, grid=2, num_warps=2, num_stages=3)
+@jx.kernel(out_shape=lambda x, starts: x, grid=2, num_warps=2, num_stages=3, independent=True)
 def hints(x, starts, out):
     start = jx.multiple_of(starts[jx.program_id(0)], 32)
     lane = jx.max_contiguous(start + jnp.arange(32, dtype=np.int32), 32)
