@@ -171,6 +171,11 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carries)
 
 
+def is_jaxpr(x: object) -> bool:
+    """Whether it is a jaxpr, open or closed."""
+    return type(x).__name__ in ("Jaxpr", "ClosedJaxpr")
+
+
 def open_jaxpr(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """A jaxpr and the values of its `constvars`, whether or not it is closed."""
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr, getattr(jaxpr, "consts", ())
@@ -204,7 +209,7 @@ def map_equations(
         if type(x) is tuple:
             found = tuple(map(visit, x))
             return x if all(a is b for a, b in zip(x, found, strict=True)) else found
-        if type(x).__name__ not in ("Jaxpr", "ClosedJaxpr"):
+        if not is_jaxpr(x):
             return x
         if id(x) not in done:
             inner, consts = open_jaxpr(x)
@@ -292,20 +297,38 @@ def register_expansion(primitive: core.Primitive, inner: Callable[..., Jaxpr]) -
     )
 
 
+def register_checks(
+    primitive: core.Primitive, again: Callable[..., Sequence[Array] | None] | None = None
+) -> None:
+    """Let `checkify` see into a call of a `jaxpr`.
+
+    That inlines it, and so loses the primitive's derivative rules. To keep them, `again(*args,
+    **params)` gives the results in a way that repeats no effect, or None if there is no need.
+    """
+    with _internals():
+        from jax._src import checkify
+
+    def checked(*args: Any, **params: Any) -> object:
+        n, jaxpr = int(hasattr(checkify, "CheckifyContext")), params["jaxpr"]
+        error, enabled, *operands = args[n:]
+        has_checks = any(eqn.primitive is checkify.check_p for eqn in equations(jaxpr))
+        if again and not has_checks and enabled <= checkify.user_checks:
+            return error, primitive.bind(*operands, **params)
+        results = again(*operands, **params) if again else None
+        if results is not None:
+            operands = jax.lax.stop_gradient(operands)
+        error, found = checkify.checkify_jaxpr(*args[:n], *(jaxpr, enabled, error, *operands))
+        return error, found if results is None else results
+
+    checkify.error_checks[primitive] = checked
+
+
 def register_call(primitive: core.Primitive, bind: Callable[..., Sequence[Array]]) -> None:
     """Let `checkpoint`, `checkify` and high-level primitives see into a call of a `jaxpr`.
 
     `bind(jaxpr, args, **other_params)` applies it.
     """
-    with _internals():
-        from jax._src import checkify
-
-    def checked(*args: Any, jaxpr: Jaxpr, **_: object) -> object:
-        n = int(hasattr(checkify, "CheckifyContext"))
-        error, enabled, *operands = args[n:]
-        return checkify.checkify_jaxpr(*args[:n], *(jaxpr, enabled, error, *operands))
-
-    checkify.error_checks[primitive] = checked
+    register_checks(primitive)
     same = lambda *args: args[-2:]
     rule: Any = functools.partial(pe.closed_call_partial_eval_custom_rule, "jaxpr", same)
     pe.partial_eval_jaxpr_custom_rules[primitive] = rule
@@ -554,11 +577,19 @@ def user_frames(traceback: Traceback) -> Iterator[tuple[str, int]]:
 
 def is_library_call(eqn: core.JaxprEqn) -> bool:
     """Whether an equation calls a jitted function of JAX's or ours, whose trace is shared."""
-    if eqn.primitive.name != "jit":
-        return False
-    file = open_jaxpr(eqn.params["jaxpr"])[0].debug_info.func_filename
+    return eqn.primitive.name == "jit" and not is_users(eqn.params["jaxpr"])
+
+
+def is_users(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr is the trace of a function that is neither JAX's nor ours."""
+    file = open_jaxpr(jaxpr)[0].debug_info.func_filename
     ours = os.path.dirname(__file__) + os.sep
-    return not file or file.startswith(ours) or not source_info_util.is_user_filename(file)
+    return bool(file) and not file.startswith(ours) and source_info_util.is_user_filename(file)
+
+
+def is_in_pallas_kernel() -> bool:
+    pallas = sys.modules.get("jax._src.pallas.core")
+    return pallas is not None and pallas.current_grid_env() is not None
 
 
 def hold_weakly(cls: type) -> None:

@@ -23,7 +23,7 @@ CHAINS = [
     ["fusion", "loops"],
     ["nn", "budgets", "loops", "axes"],
     ["budgets", "fusion", "_compiler", "_compat"],
-    ["loops", "extend", "_compat"],
+    ["loops", "primitives", "extend", "_compat"],
     ["axes", "_meshes", "_compat"],
     ["kernels", "_meshes"],
     ["nn", "_compat"],

@@ -13,10 +13,11 @@ from jaxext.budgets._planner import Budget
 from jaxext.budgets._state import purify
 from jaxext.fusion._decorator import stays_outside
 from jaxext.loops._derivatives import refuse_reverse_mode
-from jaxext.loops._dispatch import obstacle_to_rerun
+from jaxext.loops._effects import obstacle_to_rerun, without_refs
 from jaxext.loops._jaxprs import Jaxpr, body_of, call, lift_constants, makes_refs, trace, with_body
 from jaxext.loops._policy import budget_in_bytes
 from jaxext.loops._report import observe
+from jaxext.loops._transposition import reversible
 from jaxext.loops._while import with_reverse_mode
 
 _P = ParamSpec("_P")
@@ -35,7 +36,8 @@ def trace_call(run: Callable[[], PyTree], given: PyTree) -> tuple[Jaxpr, list[Ar
         skeletons.append(skeleton)
         return arrays
 
-    jaxpr, arrays = lift_constants(trace(flat, []))
+    with reversible():
+        jaxpr, arrays = lift_constants(trace(flat, []))
     places = {id(x): k for k, x in enumerate(jax.tree.leaves(given))}
     order = sorted(range(len(arrays)), key=lambda k: places.get(id(arrays[k]), -1))
     body, arrays = body_of(jaxpr), [arrays[k] for k in order]
@@ -46,6 +48,10 @@ def trace_call(run: Callable[[], PyTree], given: PyTree) -> tuple[Jaxpr, list[Ar
 
 
 def apply(budget: Budget, jaxpr: Jaxpr, arrays: Sequence[Array]) -> list[Array]:
+    pure = without_refs(jaxpr)
+    if pure.jaxpr is not jaxpr:
+        inner = with_reverse_mode(pure.jaxpr)
+        return pure.apply(lambda *values: apply(budget, inner, values), arrays)
     if obstacle := obstacle_to_rerun(jaxpr):
         error = NotImplementedError(
             f"{budget.name} {obstacle.replace('the loop', 'it')}, so it cannot be run again for "

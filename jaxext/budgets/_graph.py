@@ -12,7 +12,9 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Params, ad, core, pe
 from jaxext._compiler.ir.source import source_line
 from jaxext.loops._cost import device_bytes, peak_bytes, work_of
+from jaxext.loops._effects import may_have_effects
 from jaxext.loops._jaxprs import Jaxpr, Mask, body_of, pick, trace
+from jaxext.loops._masking import Guarded
 from jaxext.loops._while import WhileRoutine
 
 #: Of an argument these cost no memory, as XLA reads through them.
@@ -108,6 +110,8 @@ def _key(eqn: Eqn, moving: Mask) -> Hashable:
 def _inner(eqn: Eqn) -> tuple[Jaxpr, Params | None] | None:
     """The jaxpr of a call that a plan may cut up, and its parameters if it is to stay fused."""
     name = eqn.primitive.name
+    if isinstance(routine := eqn.params.get("routine"), Guarded):
+        return routine.guarded(eqn.params["jaxpr"]), None
     if name == "fused":
         from jaxext.fusion._regions import plan
 
@@ -135,6 +139,7 @@ class FunctionGraph:
     """
 
     def __init__(self, jaxpr: Jaxpr, wrt: Mask) -> None:
+        self.has_effects = may_have_effects(jaxpr)
         self.constants: dict[core.Var, Array] = {}
         self.inputs = [core.Var(var.aval) for var in body_of(jaxpr).invars]
         flat: list[tuple[Eqn, Params | None]] = []

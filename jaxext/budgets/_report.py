@@ -13,11 +13,14 @@ from jaxext.budgets._decorator import name_of, trace_call
 from jaxext.budgets._graph import Node
 from jaxext.budgets._planner import Budget, FunctionPlanner
 from jaxext.budgets._state import purify
+from jaxext.loops._dispatch import as_planned
+from jaxext.loops._effects import without_refs
 from jaxext.loops._fit import format_bytes
 from jaxext.loops._jaxprs import Jaxpr, is_inexact
 from jaxext.loops._loop import Loop
 from jaxext.loops._policy import ScanCheckpointPolicy, as_policy
 from jaxext.loops._report import PartReport, PlanReport, RematReport, loop_report, observing
+from jaxext.loops._while import with_reverse_mode
 
 #: A report has a row for each of these shares of the memory that keeping everything takes.
 _SHARES = [2 ** (-k / 2) for k in (1, 2, 3, 4, 6, 8, 10, 12, 16, 20)]
@@ -50,13 +53,15 @@ def _function_report(
     if not planner.graph.nodes:
         raise ValueError(f"{name} computes nothing, so there is no plan to report on.")
     chain, plain = planner.chain, planner.chain.plain
+    # Every budget from this one up is accepted, so no row may offer less.
+    least = planner.fit(1)[1].memory
     planner, (plan, memory) = planner.fit(budget or 2**62)
 
     def row(plan: ChainPlan, memory: int, name: str, policy: ScanCheckpointPolicy) -> PlanReport:
         runs = list(walk(plan.steps))
         count = sum(bool(depth or run.option.work) for run, depth in runs)
         keeps = f"less in {count} of {len(runs)} parts" if count else "everything"
-        return PlanReport(name, policy, memory, memory, 0, plan.work, (), keeps)
+        return PlanReport(name, policy, memory, max(memory, least), 0, plan.work, (), keeps)
 
     def budgeted(plan: ChainPlan, memory: int, budget: int) -> PlanReport:
         label = f"memory_budget={format_bytes(budget).replace(' ', '')}"
@@ -68,7 +73,7 @@ def _function_report(
     rows = [chosen, *([row(plain, plain.memory, "False", nothing)] if plan.steps else [])]
     for x in sorted((x for x in others if x and x.steps), key=lambda x: (x.work, x.memory)):
         if x != plan and not any(row.work <= x.work and row.memory <= x.memory for row in rows):
-            rows.append(budgeted(x, x.memory, x.memory))
+            rows.append(budgeted(x, x.memory, max(x.memory, least)))
     plans = tuple(sorted(rows, key=lambda plan: (plan.work, -plan.memory)))
     return RematReport(name.strip("`"), 1, 0, plans, chosen, _parts(planner.chain, plan))
 
@@ -97,8 +102,9 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
     with observing() as seen:
         jax.eval_shape(run, traced)
     if len(seen) == 1 and isinstance(seen[0], Loop):
-        return loop_report(seen[0])
+        return loop_report(as_planned(seen[0]))
     budget, jaxpr, arrays = seen[0] if len(seen) == 1 else whole[0]
+    jaxpr = with_reverse_mode(without_refs(jaxpr).jaxpr)
     wrt = [is_inexact(aval) for aval in jaxpr.in_avals]
     traced_only = [a and isinstance(x, core.Tracer) for a, x in zip(wrt, arrays, strict=True)]
     name, nbytes = (budget.name, budget.nbytes) if budget else (name_of(scanned_fn), None)

@@ -12,9 +12,9 @@ from jaxext._compat import core
 from jaxext.budgets._blocks import cheap_to_copy
 from jaxext.budgets._chain import Chain, Redo, Run, Steps, walk
 from jaxext.budgets._graph import lookup, variables
-from jaxext.loops._jaxprs import call, is_inexact
+from jaxext.loops._jaxprs import call, is_inexact, staged
 from jaxext.loops._order import fence, together
-from jaxext.loops._passes import Cotangents, quietly, staged
+from jaxext.loops._passes import Cotangents, quietly
 
 Env = dict[core.Var, Array]
 #: For each step: its arguments that are temporaries, and what it saved.
@@ -24,7 +24,7 @@ Tape = list[tuple[list[Array | None], PyTree]]
 class ChainSweeps:
     def __init__(self, chain: Chain, steps: Steps) -> None:
         self.graph, self.blocks, self.steps = chain.graph, chain.blocks, steps
-        self.prints = any(_compat.has_effects(node.eqn) for node in self.graph.nodes)
+        self.has_effects = self.graph.has_effects
 
     def _apply(self, run: Run, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
         """A pass of a block. It is fused if the block's code was."""
@@ -97,7 +97,7 @@ class ChainSweeps:
                 again = lambda values, step=step, names=names: self._forward(
                     step.steps, dict(zip(names, values, strict=True))
                 )
-                inner = quietly(again, values) if self.prints else again(values)
+                inner = quietly(again, values) if self.has_effects else again(values)
                 self._backward(
                     step.steps, inner, {**given, **dict(zip(names, values, strict=True))}, totals
                 )

@@ -9,6 +9,7 @@ from jaxext import _compat
 from jaxext._compat import Eqn, core
 from jaxext.fusion._checks import is_check
 from jaxext.loops._jaxprs import Jaxpr
+from jaxext.loops._masking import Guarded
 
 #: Fused code. Its rules are in `_primitive`.
 fused_p = core.Primitive("fused")
@@ -23,6 +24,8 @@ def callee(eqn: Eqn) -> Jaxpr | None:
     """The jaxpr that an equation just calls, once no transformation is left to come."""
     if eqn.primitive is fused_p:
         return eqn.params["jaxpr"] if eqn.params["backend"] in (None, "cpu") else None
+    if isinstance(eqn.params.get("routine"), Guarded):
+        return eqn.params["jaxpr"]
     if eqn.primitive.name in _CALLS and _compat.is_plain_call(eqn):
         return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
     return None

@@ -4,6 +4,7 @@ Nothing is derived from that kernel, so calls are inlined at once. Axes are neve
 each can still be followed.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from jaxext._compiler.ir.types import I32, widened
 from jaxext.fusion._checks import Check, Recorder, failure
 from jaxext.fusion._graph import callee
 from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
+from jaxext.loops._masking import evaluate_taken, taken_p
 
 
 class Imported(NamedTuple):
@@ -56,6 +58,8 @@ class _FusedImporter(Importer):
                 return self.run(inner, args)
         elif name == "stop_gradient":
             return args
+        elif eqn.primitive is taken_p:
+            return self.apply(functools.partial(evaluate_taken, **eqn.params), args[0])
         elif name == "checkpointed_loop":
             return self.run(eqn.params["jaxpr"], args)
         elif name in POOLS and (eqn.outvars[0] in self.loop_tests or keeps_in_step(eqn)):

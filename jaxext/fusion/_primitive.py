@@ -29,6 +29,7 @@ from jaxext._compiler.backends.choice import BackendName
 from jaxext.fusion import _lowering
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._regions import plan
+from jaxext.loops._effects import Pure
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
@@ -41,7 +42,6 @@ from jaxext.loops._jaxprs import (
     types,
 )
 from jaxext.loops._transposition import reversible
-from jaxext.primitives.indexing import is_ref
 
 #: Fewer bytes of residuals than this are not worth a second forward pass.
 _CHEAP_RESIDUALS = 2**20
@@ -60,24 +60,12 @@ def call_fused(
     """Trace a function of arrays and refs, and bind it. The primitive itself takes no ref."""
     with reversible():
         jaxpr, consts = lift_constants(trace(fn, types(args)))
-    args = [*consts, *args]
-    refs = list(map(is_ref, args))
-    values = [x[...] if is_one else x for x, is_one in zip(args, refs, strict=True)]
-    written, count = _compat.written_inputs(jaxpr), len(jaxpr.out_avals)
+    pure = Pure.of(jaxpr)
 
-    def pure(*values: Array) -> list[Array]:
-        own: list[Any] = [
-            jax.new_ref(x) if is_one else x for x, is_one in zip(values, refs, strict=True)
-        ]
-        return [*call(jaxpr, *own), *(ref[...] for ref in pick(own, written))]
+    def run(*values: Array) -> list[Array]:
+        return _bind(pure.jaxpr, values, name=name, backend=backend, gradient=None)
 
-    whole = trace(pure, types(values)) if any(refs) else jaxpr
-    if core.internal_mutable_array_effect in whole.effects:
-        whole = _compat.without_local_refs(whole)
-    results = _bind(whole, values, name=name, backend=backend, gradient=None)
-    for ref, x in zip(pick(args, written), results[count:], strict=True):
-        ref[...] = x
-    return results[:count]
+    return pure.apply(run, [*consts, *args])
 
 
 @fused_p.def_effectful_abstract_eval
@@ -111,7 +99,8 @@ class _Halves(NamedTuple):
 
 @_compat.weakref_lru_cache
 def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) -> _Halves:
-    first, second, outputs, _ = pe.partial_eval_jaxpr_nounits(jaxpr, unknown, False)
+    with reversible():
+        first, second, outputs, _ = pe.partial_eval_jaxpr_nounits(jaxpr, unknown, False)
     count, n = len(outputs) - sum(outputs), len(first.in_avals)
     body = _compat.open_jaxpr(first)[0]
     positions = {id(var): k for k, var in enumerate(body.invars)}
@@ -201,7 +190,8 @@ def _batch(
     jaxpr: Jaxpr,
     **params: object,
 ) -> tuple[list[Array], Sequence[int | None]]:
-    batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
+    with reversible():
+        batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
     return _bind(batched, args, **params), out_dims
 
 

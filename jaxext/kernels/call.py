@@ -30,6 +30,7 @@ from jaxext._meshes import on_mesh_of
 from jaxext.extend import Primitive
 from jaxext.kernels import auto_sharding
 from jaxext.kernels.derived import derive
+from jaxext.primitives.debug import WITHOUT_PRINTS
 from jaxext.primitives.rules import is_zero, wants, zero_tangent
 
 Arrays = Mapping[Buffer, Array]
@@ -63,6 +64,13 @@ def _call_types(*avals: Any, kernel: KernelIR) -> tuple[Sequence[Aval], set[effe
     return _types(avals, kernel.outputs), {debug_effect} if kernel.prints else set()
 
 
+def _without_prints(*args: Array, kernel: KernelIR) -> list[Array]:
+    quiet = derive(slice_outputs, kernel, kernel.outputs, False)
+    results = call(quiet, dict(zip(kernel.inputs, args, strict=True)))
+    return [results[buffer] for buffer in kernel.outputs]
+
+
+WITHOUT_PRINTS[kernel_call_p] = _without_prints
 backends.register(kernel_call_p)
 kernel_call_p.def_lowering(functools.partial(auto_sharding.lower, call, False))
 kernel_call_p.def_lowering(functools.partial(auto_sharding.lower, call, True), platform="cpu")

@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from jaxext._compat import PyTreeDef, ad, ad_util, batching, equations
 from jaxext.loops._budget import choose_plan
+from jaxext.loops._effects import Splittable
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
@@ -26,7 +27,7 @@ from jaxext.loops._jaxprs import (
     trace,
 )
 from jaxext.loops._loop import Loop
-from jaxext.loops._passes import Splittable, raiser
+from jaxext.loops._passes import quiet_pull, quietly, raiser
 from jaxext.loops._routine import Routine, push, routine_p, vjp
 from jaxext.loops._sweeps import Sweeps
 
@@ -92,7 +93,8 @@ class _LoopRoutine(Splittable):
 def run_planned(loop: Loop, *args: Array) -> list[Array]:
     """Run `loop`, so that reverse mode follows its policy."""
     pull = lambda args, wrt, cts: vjp(functools.partial(run_planned, loop), args, wrt, cts)[1]
-    return _LoopRoutine(f"scan({loop.name})", loop.scan, loop.quiet().scan, pull, loop)(*args)
+    smooth = lambda *args: loop.quiet().scan(*args)
+    return _LoopRoutine(f"scan({loop.name})", loop.scan, smooth, pull, loop)(*args)
 
 
 def refuse_reverse_mode(values: Sequence[Array], error: Exception) -> list[Array]:
@@ -133,8 +135,12 @@ class _Passes:
 
         def smooth(*args: Array) -> list[Array]:
             quiet = Sweeps(self._loop, sweeps.plan, sweeps.step)
-            _, saved = quiet.forward(args[:count])
-            return compact(quiet.backward(args[:count], saved, spread(args[start:], given)))
+
+            def both(inputs: Sequence[Array], seeds: Sequence[Array]) -> list[Array]:
+                _, saved = quiet.forward(inputs)
+                return compact(quiet.backward(inputs, saved, spread(seeds, given)))
+
+            return quietly(both, args[:count], args[start:])
 
         def pull(
             args: Sequence[Array], wrt: Mask, directions: Sequence[Array]
@@ -152,7 +158,7 @@ class _Passes:
                 of_seeds, of_inputs = vjp(along, inputs, wrt[:count], seeds)
             return [*of_inputs, *[None] * (start - count), *pick(of_seeds, given)]
 
-        routine = Routine(f"backward({self._loop.name})", run, smooth, pull)
+        routine = Routine(f"backward({self._loop.name})", run, smooth, quiet_pull(pull))
         results = routine(*primals, *compact(cotangents))
         return [*spread(results, gives), *[None] * (start - count)]
 

@@ -9,10 +9,20 @@ import jax.numpy as jnp
 from jax import ad_checkpoint
 from jaxtyping import Array
 
-from jaxext._compat import AbstractRef, Eqn, effects, equations, marked_name, name_p
+from jaxext._compat import Eqn, equations, marked_name, name_p
 from jaxext.axes._trees import warn
 from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
-from jaxext.loops._jaxprs import Jaxpr, body_of, makes_refs, marked_names, prune, spread
+from jaxext.loops._effects import Pure, may_have_effects, obstacle_to_rerun, without_refs
+from jaxext.loops._jaxprs import (
+    Jaxpr,
+    body_of,
+    call,
+    makes_refs,
+    marked_names,
+    prune,
+    spread,
+    trace,
+)
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy
@@ -55,15 +65,6 @@ def offloads(policy: ScanCheckpointPolicy, step: Jaxpr) -> bool:
     )
 
 
-def obstacle_to_rerun(step: Jaxpr) -> str | None:
-    """Why running `step` a second time might not give the same result, if it might not."""
-    if any(isinstance(aval, AbstractRef) for aval in step.in_avals):
-        return "uses a Ref from outside the loop"
-    for effect in effects.remat_allowed_effects.filter_not_in(step.effects):
-        return f"has a side effect ({effect})"
-    return None
-
-
 def cannot_rerun(name: str, obstacle: str) -> Exception:
     return NotImplementedError(
         f"The body of the loop over {name!r} {obstacle}, so its steps cannot be run again for the "
@@ -87,6 +88,39 @@ def run_loop(loop: Loop, *args: Array) -> list[Array]:
     return spread(_run(dataclasses.replace(loop, step=step), *args), computed, returned)
 
 
+def _carrying(loop: Loop, pure: Pure) -> tuple[Loop, list[int]]:
+    """A loop with the values of the refs that it writes first in its carry, and the new order of
+    its arguments."""
+    count, outputs = sum(pure.written), len(loop.step.out_avals)
+    consts = range(loop.num_consts)
+    order = [*sorted(consts, key=pure.written.__getitem__), *range(len(consts), len(pure.written))]
+
+    def step(*values: Array) -> list[Array]:
+        given = dict(zip(order, values, strict=True))
+        found = call(pure.jaxpr, *(given[k] for k in sorted(given)))
+        return [*found[outputs:], *found[:outputs]]
+
+    carrying = dataclasses.replace(
+        loop,
+        step=trace(step, [pure.jaxpr.in_avals[k] for k in order]),
+        num_consts=loop.num_consts - count,
+        num_carry=loop.num_carry + count,
+    )
+    return carrying, order
+
+
+def as_planned(loop: Loop) -> Loop:
+    """The loop that a policy applies to, which has values in place of refs."""
+    pure = without_refs(loop.step)
+    return loop if pure.jaxpr is loop.step else _carrying(loop, pure)[0]
+
+
+def _run_carrying(loop: Loop, pure: Pure, *args: Array) -> list[Array]:
+    (carrying, order), count = _carrying(loop, pure), sum(pure.written)
+    found = _run(carrying, *(args[k] for k in order))
+    return [*found[count:], *found[:count]]
+
+
 def _run(loop: Loop, *args: Array) -> list[Array]:
     """A plan of one block on the device is a plain `lax.scan`. Any other needs our own sweeps."""
     policy = loop.policy
@@ -97,9 +131,13 @@ def _run(loop: Loop, *args: Array) -> list[Array]:
     obstacle = obstacle_to_rerun(loop.step)
     if native and plan.saves is EVERYTHING and (obstacle or not loop.progress):
         return loop.scan(*args)
-    if obstacle:  # Here `jax.checkpoint` would write to a Ref twice, and give a wrong gradient.
+    pure = without_refs(loop.step)
+    if pure.jaxpr is not loop.step:
+        return pure.apply(functools.partial(_run_carrying, loop, pure), args)
+    if obstacle:
         return refuse_reverse_mode(loop.scan(*args), cannot_rerun(loop.name, obstacle))
-    if native and not loop.progress and not makes_refs(loop.step):
+    # `jax.checkpoint` would repeat an effect.
+    if native and not (loop.progress or makes_refs(loop.step) or may_have_effects(loop.step)):
         wrap = functools.partial(jax.checkpoint, policy=plan.saves, prevent_cse=policy.prevent_cse)
         return loop.scan(*args, wrap=wrap)
     return run_planned(loop, *args)

@@ -161,8 +161,10 @@ def fit(
 
 
 def format_bytes(count: int) -> str:
+    """A size, rounded up so that it is enough when it is typed back as a budget."""
     power = min(int(math.log2(max(count, 1))) // 10, 4)
-    return f"{count / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
+    tenths = -(-10 * count // 1024**power)
+    return f"{tenths / 10:.1f} {' KMGT'[power]}iB" if power else f"{count} B"
 
 
 def nothing_fits(what: str, budget: int, smallest: Fit) -> ValueError:

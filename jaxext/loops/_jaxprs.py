@@ -7,12 +7,12 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.extend import core as jex
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxext._compat import (
+    PyTreeDef,
     close_jaxpr,
     core,
-    debug_effect,
     equations,
     marked_name,
     open_jaxpr,
@@ -71,6 +71,22 @@ def call(jaxpr: Jaxpr, *args: Array) -> list[Array]:
     ]
 
 
+def staged(
+    fn: Callable[..., PyTree], run: Callable[[Jaxpr, list[Array]], list[Array]], *args: PyTree
+) -> PyTree:
+    """`fn(*args)`, traced to a jaxpr that `run` applies to the leaves."""
+    leaves, tree = jax.tree.flatten(args)
+    trees: list[PyTreeDef] = []
+
+    def flat(*leaves: Array) -> list[Array]:
+        found, structure = jax.tree.flatten(fn(*tree.unflatten(leaves)))
+        trees.append(structure)
+        return found
+
+    found = run(trace(flat, types(leaves)), leaves)
+    return trees[0].unflatten(found)
+
+
 def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
     """A jaxpr that takes its constants as leading arguments, and those constants."""
     return close_jaxpr(without_constants(jaxpr)), list(jaxpr.consts)
@@ -92,20 +108,6 @@ def prune(
     """The part of `jaxpr` that `outputs` need, and which inputs it takes."""
     pruned, inputs = pe.dce_jaxpr(body_of(jaxpr), list(outputs), instantiate=keep_inputs)
     return with_body(jaxpr, pruned), list(inputs)
-
-
-def as_rerun(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` without the printing that `jax.checkpoint` would not repeat, where it can be cut."""
-    if debug_effect not in jaxpr.effects:
-        return jaxpr
-    lifted, consts = lift_constants(jaxpr)
-    nothing = jax.checkpoint_policies.nothing_saveable
-    _, rerun, _, _, *kept = pe.partial_eval_jaxpr_stateful(
-        body_of(lifted), [False] * len(lifted.in_avals), True, False, True, nothing
-    )
-    if any(kept):
-        return jaxpr
-    return trace(lambda *args: call(close_jaxpr(rerun), *consts, *args), jaxpr.in_avals)
 
 
 def makes_refs(jaxpr: Jaxpr) -> bool:

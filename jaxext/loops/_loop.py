@@ -12,7 +12,10 @@ from jaxtyping import Array, PyTree
 
 from jaxext._compat import ad
 from jaxext.loops._buffers import allocate, read, write
-from jaxext.loops._jaxprs import Aval, Jaxpr, Mask, T, as_rerun, call, either
+from jaxext.loops._effects import (
+    for_derivatives,
+)
+from jaxext.loops._jaxprs import Aval, Jaxpr, Mask, T, call, either
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._progress import Bar
 
@@ -91,8 +94,8 @@ class Loop:
         return Bar(f"{self.name} {direction}", self.length, after) if self.progress else None
 
     def quiet(self) -> "Loop":
-        """The loop as it is run for a second time, with no bar and no repeated printing."""
-        return dataclasses.replace(self, step=as_rerun(self.step), progress=False)
+        """The loop as it is run for a second time, with no bar and no repeated effect."""
+        return dataclasses.replace(self, step=for_derivatives(self.step), progress=False)
 
     def perturbed(self, inputs: Mask) -> tuple[list[bool], list[bool]]:
         """Which inputs and outputs of some step have a tangent, if the loop's `inputs` do."""

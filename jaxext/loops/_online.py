@@ -15,16 +15,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, PyTree
 
 from jaxext import _compat
-from jaxext._compat import ad, ad_util, batching, core, mlir
+from jaxext._compat import batching, core, mlir
 from jaxext.loops._buffers import allocate, read, write
-from jaxext.loops._jaxprs import Jaxpr, types
+from jaxext.loops._jaxprs import lift_constants, staged, types
+from jaxext.loops._masking import masked
 
 Arrays = list[Array]
 #: From a state and the cotangents of the next, those of the constants and of that state.
-Pull = Callable[[Arrays, Arrays], tuple[Sequence[Array | ad_util.Zero], Arrays]]
+#: None stands for zero.
+Pull = Callable[[Arrays, Arrays], tuple[Sequence[Array | None], Arrays]]
 
 #: Unless a policy says otherwise, the tape takes about this much, and the stack has this depth.
 _TAPE_BYTES, _SHORTEST_CHUNK, _LONGEST_CHUNK, _SLOTS = 2**24, 4, 512, 16
@@ -69,7 +71,7 @@ class OnlineSaved(NamedTuple):
     length: Int[Array, ""]
 
 
-#: The row of the tape, the state, the tape and the final carries.
+#: The row of the tape, the state, the tape and, in a joint loop, the final carries.
 _Inner = tuple[Array, Arrays, Arrays, Arrays]
 #: What is saved, the state, the final carries, the chunk, and whether to run it.
 _Outer = tuple[OnlineSaved, Arrays, Arrays, Array, Array]
@@ -82,6 +84,25 @@ def _where(go: Bool[Array, "..."], new: Array, old: Array) -> Array:
     return jnp.where(go.reshape(go.shape + (1,) * (new.ndim - go.ndim)), new, old)
 
 
+def _carry(go: Bool[Array, "..."], new: Array, old: Array) -> Array:
+    """`_where`, with no change of type. JAX lets a counter stay invariant under `shard_map`, even
+    if each device stops by itself."""
+    if go.ndim or _compat.varying_axes(jax.typeof(go)) <= _compat.varying_axes(jax.typeof(old)):
+        return _where(go, new, old)
+    return lax.cond(go, lambda: new, lambda: old)
+
+
+def _step(go: Bool[Array, "..."], fn: Callable[..., PyTree], *args: Arrays) -> PyTree:
+    """`fn(*args)`, for the elements that `go` on.
+
+    If the loop has a batch, its body is masked already. If not, a later `vmap` may give it one, and
+    a higher derivative must then pass through no step that is not taken.
+    """
+    if go.ndim:
+        return fn(*args)
+    return staged(fn, lambda jaxpr, leaves: masked(go, *lift_constants(jaxpr), leaves), *args)
+
+
 def _pushed(stack: Stack, state: Arrays, chunk: Array, is_new: Array) -> Stack:
     """The stack for the next chunk, which starts at `state`. Unless `is_new`, that is the top."""
     digits, places = stack.digits, jnp.arange(len(stack.digits), dtype=np.int32)
@@ -92,15 +113,14 @@ def _pushed(stack: Stack, state: Arrays, chunk: Array, is_new: Array) -> Stack:
     return Stack(write(stack.states, top, state), chunks, jnp.where(is_new, counted, digits), top)
 
 
-def sums_over_devices(step: Jaxpr) -> bool:
-    """Whether its transpose has a collective of `shard_map` that the step itself lacks."""
-    return any(eqn.primitive.name == "pvary" for eqn in _compat.equations(step))
-
-
 @dataclasses.dataclass(frozen=True)
 class Online:
-    """In a batch, an element that has finished keeps the last state at which the body ran, as that
-    is safe to run again. If `is_joint`, the devices of a `shard_map` stay in step too."""
+    """The elements of a batch stay in step: one that has finished runs the body on its last carry,
+    as under `lax.while_loop`. If `is_joint`, the devices of a `shard_map` stay in step too.
+
+    A device that has finished would run no body in JAX, and that might fail a check. So it skips
+    the step, and holds the last state at which the body ran, for the backward pass to repeat.
+    """
 
     test: Callable[[Arrays], Array]
     body: Callable[[Arrays], Arrays]
@@ -125,21 +145,31 @@ class Online:
         return OnlineSaved(stack, when(allocate(chunk, types(state))), zero)
 
     def advance(
-        self, saved: OnlineSaved, final: Arrays, stop: Array | np.int32 = _NEVER
+        self, saved: OnlineSaved, stop: Array | np.int32 = _NEVER
     ) -> tuple[OnlineSaved, Arrays]:
         """Run from the top of the stack to the chunk `stop`, unless the tape is in use.
 
-        `final` is empty, or the carries there. It becomes those with which each element ends.
+        It also returns the carries with which each element ends, if it starts from the first.
         """
+        *state, chunk = read([*saved.stack.states, saved.stack.chunks], saved.stack.top)
+        is_joint = bool(self._devices(state[-1]))
+
+        def move(state: Arrays, final: Arrays) -> tuple[Arrays, Arrays]:
+            *old, ran = state
+            new = [_carry(ran, x, y) for x, y in zip(_step(ran, self.body, old), old, strict=True)]
+            go = ran & self.test(new)
+            if not is_joint:
+                return [*new, go], []
+            held = [_carry(go, x, y) for x, y in zip(new, old, strict=True)]
+            return [*held, go], [_carry(ran, x, y) for x, y in zip(new, final, strict=True)]
 
         def step(inner: _Inner) -> _Inner:
             row, state, tape, final = inner
-            *old, ran = state
-            new = self.body(old)
-            go = ran & self.test(new)
-            kept = [_where(go, x, y) for x, y in zip(new, old, strict=True)]
-            final = [_where(ran, x, y) for x, y in zip(new, final, strict=False)]
-            return row + 1, [*kept, go], write(tape, row, state), final
+            if is_joint:
+                after = lax.cond(any_lane_p.bind(state[-1]), move, lambda *x: x, state, final)
+            else:
+                after = move(state, final)
+            return row + 1, after[0], write(tape, row, state), after[1]
 
         def one_chunk(outer: _Outer) -> _Outer:
             (stack, tape, length), state, final, chunk, _ = outer
@@ -151,10 +181,9 @@ class Online:
             more = (chunk + 1 < stop) & self._goes_on(state[-1])
             return OnlineSaved(stack, tape, length), state, final, chunk + 1, more
 
-        *state, chunk = read([*saved.stack.states, saved.stack.chunks], saved.stack.top)
-        outer = saved, state, final, chunk, saved.length == 0
-        saved, _, final, _, _ = lax.while_loop(lambda outer: outer[-1], one_chunk, outer)
-        return saved, final
+        outer = saved, state, state[:-1] if is_joint else [], chunk, saved.length == 0
+        saved, state, final, _, _ = lax.while_loop(lambda outer: outer[-1], one_chunk, outer)
+        return saved, final if is_joint else state[:-1]
 
     def reverse(
         self, saved: OnlineSaved, pull: Pull, totals: Arrays, seeds: Arrays
@@ -163,21 +192,23 @@ class Online:
 
         def step(state: Arrays, sums: _Sums) -> _Sums:
             (*carries, go), (totals, later) = state, sums
+            if go.ndim and not self._devices(go) and self.test(carries) is carries[-1]:
+                go = carries[-1]  # A masked loop carries the same flag, so one copy is enough.
             is_masked = go.ndim or self._devices(go)
             live = [_where(go, ct, jnp.zeros_like(ct)) for ct in later] if is_masked else later
-            terms, earlier = pull(carries, live)
+            terms, earlier = _step(go, pull, carries, live)
 
-            def add(total: Array, term: Array | ad_util.Zero) -> Array:
-                if isinstance(term, ad_util.Zero):
+            def add(total: Array, term: Array | None) -> Array:
+                if term is None:
                     return total
                 return total + term if is_masked else _where(go, total + term, total)
 
-            pairs = zip(map(ad.instantiate_zeros, earlier), later, strict=True)
+            pairs = zip(earlier, later, strict=True)
             return list(map(add, totals, terms)), [_where(go, ct, old) for ct, old in pairs]
 
         def one_chunk(carry: tuple[Array, OnlineSaved, _Sums]) -> tuple[Array, OnlineSaved, _Sums]:
             stop, saved, sums = carry
-            (stack, tape, length), _ = self.advance(saved, [], stop)
+            (stack, tape, length), _ = self.advance(saved, stop)
             back = lambda k, sums: step(read(tape, length - 1 - k), sums)
             sums = lax.fori_loop(np.int32(0), length, back, sums)
             (stop,), top = read([stack.chunks], stack.top), stack.top - 1

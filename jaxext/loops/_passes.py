@@ -8,19 +8,21 @@ from typing import Protocol, Self
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import PyTreeDef, batching, pe
+from jaxext._compat import PyTreeDef, batching
+from jaxext.loops._effects import (
+    Splittable,
+    as_rerun,
+    for_derivatives,
+)
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
-    as_rerun,
     call,
     compact,
     pick,
     present,
-    prune,
     spread,
-    trace,
-    types,
+    staged,
 )
 from jaxext.loops._routine import Pull, Routine, push, routine_p, vjp
 from jaxext.loops._transposition import reversible
@@ -45,25 +47,18 @@ class Passes(Protocol):
         ...
 
 
-def staged(
-    fn: Callable[..., PyTree], run: Callable[[Jaxpr, list[Array]], list[Array]], *args: PyTree
-) -> PyTree:
-    """`fn(*args)`, traced to a jaxpr that `run` applies to the leaves."""
-    leaves, tree = jax.tree.flatten(args)
-    trees: list[PyTreeDef] = []
-
-    def flat(*leaves: Array) -> list[Array]:
-        found, structure = jax.tree.flatten(fn(*tree.unflatten(leaves)))
-        trees.append(structure)
-        return found
-
-    found = run(trace(flat, types(leaves)), leaves)
-    return trees[0].unflatten(found)
-
-
 def quietly(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`fn(*args)`, without the printing that a second run should not repeat."""
+    """`fn(*args)`, without the effects that a second run should not repeat."""
     return staged(fn, lambda jaxpr, leaves: call(as_rerun(jaxpr), *leaves), *args)
+
+
+def quiet_pull(pull: Pull) -> Pull:
+    """A derivative of a backward pass runs both passes again, and must repeat no effect."""
+
+    def quiet(args: Sequence[Array], wrt: Mask, cotangents: Sequence[Array]) -> Cotangents:
+        return quietly(lambda args, cts: list(pull(args, wrt, cts)), list(args), list(cotangents))
+
+    return quiet
 
 
 def pull_of(fn: Callable[..., Sequence[Array | None]]) -> Pull:
@@ -84,22 +79,6 @@ def raiser(error: Exception) -> Pull:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Splittable(Routine):
-    """A custom JVP rule may run primals and tangents through it at once, and needs them apart."""
-
-    def known_outputs(self, jaxpr: Jaxpr, known: Sequence[Array | None]) -> list[Array | None]:
-        unknown = [value is None for value in known]
-        if all(unknown) or not any(unknown):
-            return super().known_outputs(jaxpr, known)
-        first, _, later, _ = pe.partial_eval_jaxpr_nounits(as_rerun(jaxpr), unknown, False)
-        if all(later):
-            return super().known_outputs(jaxpr, known)
-        wanted = [i < later.count(False) for i in range(len(first.out_avals))]
-        first, used = prune(first, wanted)
-        return spread(call(first, *pick(compact(known), used)), [not s for s in later])
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Planned(Splittable):
     """`plan` gives the passes for the arguments that a mask chooses, or None if no output depends
     on them. `rebind` applies a batched form of the jaxpr as a routine like this one."""
@@ -116,7 +95,7 @@ class Planned(Splittable):
         rebind: Callable[[Jaxpr, Sequence[Array]], list[Array]],
         **fields: object,
     ) -> Self:
-        smooth = lambda *args: call(as_rerun(jaxpr), *args)
+        smooth = lambda *args: call(for_derivatives(jaxpr), *args)
         pull = lambda *args: vjp(lambda *xs: routine.bind(jaxpr, xs), *args)[1]
         run = functools.partial(call, jaxpr)
         routine = cls(name, run, smooth, pull, functools.cache(plan), rebind, **fields)
@@ -129,7 +108,8 @@ class Planned(Splittable):
         args: Sequence[Array],
         dims: Sequence[int | None],
     ) -> tuple[list[Array], list[int | None]]:
-        batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
+        with reversible():
+            batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
         return self.rebind(batched, args), list(out_dims)
 
     def jvp(
@@ -180,12 +160,13 @@ class _Bound:
 
         def smooth(*args: Array) -> list[Array]:
             _, saved = quietly(passes.forward, args[:count])
-            return compact(passes.backward(args[:count], saved, spread(args[start:], given)))
+            seeds = spread(args[start:], given)
+            return compact(quietly(passes.backward, args[:count], saved, seeds))
 
         def plain(*args: Array) -> Cotangents:
             seeds = spread(args[start:], given)
             return pick(pull_of(self.routine.smooth)(args[:count], self.wrt, seeds), gives)
 
-        routine = Routine(f"backward({self.routine})", run, smooth, pull_of(plain))
+        routine = Routine(f"backward({self.routine})", run, smooth, quiet_pull(pull_of(plain)))
         results = routine(*primals, *compact(cotangents))
         return [*spread(results, gives), *[None] * (start - count)]

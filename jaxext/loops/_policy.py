@@ -13,7 +13,7 @@ from jaxext.axes._trees import is_array
 
 T = TypeVar("T")
 
-_UNITS = {"": 1, "b": 1}
+_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _prefix in enumerate("kmgt", 1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
 

@@ -20,7 +20,21 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jaxtyping import Array
 
-from jaxext._compat import Aval, ad, ad_util, batching, core, effects, mlir, pe, register_expansion
+from jaxext._compat import (
+    Aval,
+    Eqn,
+    ad,
+    ad_util,
+    batching,
+    core,
+    effects,
+    has_effects,
+    mlir,
+    pe,
+    register_checks,
+    register_dce,
+    register_expansion,
+)
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
@@ -76,6 +90,14 @@ class Routine:
     def known_outputs(self, jaxpr: Jaxpr, known: Sequence[Array | None]) -> list[Array | None]:
         """Outputs that follow from the `known` arguments alone. None stands for unknown."""
         return [None] * len(jaxpr.out_avals)
+
+    def again(self, jaxpr: Jaxpr, args: Sequence[Array]) -> list[Array] | None:
+        """A rerun with this routine's derivatives, unless those of its jaxpr will do."""
+        return None
+
+    def pruned(self, jaxpr: Jaxpr, used: Mask) -> "tuple[Jaxpr, Routine] | None":
+        """The routine for some of its outputs, with the same arguments, if it can leave any out."""
+        return None
 
     def jvp(
         self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array | None]
@@ -249,6 +271,21 @@ def _batch(
     return routine.batch(jaxpr, axis, args, dims)
 
 
+def _again(*args: Array, jaxpr: Jaxpr, routine: Routine) -> list[Array] | None:
+    return routine.again(jaxpr, args)
+
+
+def _dce(used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
+    if not any(used) and not has_effects(eqn):
+        return [False] * len(eqn.invars), None
+    if not all(used) and (found := eqn.params["routine"].pruned(eqn.params["jaxpr"], used)):
+        params = {"jaxpr": found[0], "routine": found[1]}
+        eqn = eqn.replace(outvars=pick(eqn.outvars, used), params=params)
+    return [True] * len(eqn.invars), eqn
+
+
+register_dce(routine_p, _dce)
+register_checks(routine_p, _again)
 register_expansion(routine_p, lambda *, jaxpr, routine: jaxpr)
 routine_p.def_impl(_impl)
 routine_p.def_effectful_abstract_eval(_abstract_eval)

@@ -11,10 +11,13 @@ from jaxtyping import Array
 
 from jaxext._compat import ad, ad_util, pe, transpose
 from jaxext.loops._buffers import is_on_host, move
+from jaxext.loops._effects import (
+    as_rerun,
+    for_derivatives,
+)
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
-    as_rerun,
     body_of,
     call,
     compact,
@@ -56,9 +59,10 @@ class SplitStep:
         self._recomputes = saves is NOTHING
         self._pullbacks: dict[tuple[bool, ...], Pullback] = {}
         step = functools.partial(call, loop.step)
-        if saves not in (NOTHING, EVERYTHING):
-            step = jax.checkpoint(step, policy=saves, prevent_cse=loop.policy.prevent_cse)
-        whole, self._linear = self._linearize(step)
+        if saves in (NOTHING, EVERYTHING):
+            whole, self._linear = self._linearize(step)
+        else:
+            whole, self._linear = self._linearize_saving(saves)
 
         self.num_outputs = len(loop.step.out_avals)
         outputs = [True] * self.num_outputs
@@ -104,6 +108,18 @@ class SplitStep:
             + [aval.to_tangent_aval() for aval in pick(avals, self.wrt)],
         )
         return jaxpr, linear
+
+    def _linearize_saving(self, saves: Callable) -> tuple[Jaxpr, Jaxpr]:
+        """`jax.checkpoint` would repeat the step's effects, so they run beside it."""
+        step, prevent_cse = self.loop.step, self.loop.policy.prevent_cse
+        quiet = for_derivatives(step)
+        run = jax.checkpoint(functools.partial(call, quiet), policy=saves, prevent_cse=prevent_cse)
+        whole, linear = self._linearize(run)
+        if quiet is step:
+            return whole, linear
+        first, _ = self._linearize(functools.partial(call, step))
+        first, _ = prune(first, [False] * len(first.out_avals), keep_inputs=True)
+        return trace(lambda *args: call(first, *args) + call(whole, *args), step.in_avals), linear
 
     def _find_invariants(self, whole: Jaxpr) -> None:
         changing = [i >= self.loop.num_consts for i in range(len(whole.in_avals))]

@@ -11,11 +11,13 @@ from jaxtyping import Array, PyTree
 
 from jaxext._compat import weak_as
 from jaxext.loops._buffers import allocate, is_on_host, move, on_host, read, write
+from jaxext.loops._effects import (
+    as_rerun,
+)
 from jaxext.loops._jaxprs import (
     Aval,
     Jaxpr,
     T,
-    as_rerun,
     call,
     compact,
     pick,

@@ -11,7 +11,8 @@ from jaxext.axes._axis import Axis
 from jaxext.axes._trees import Sliced, take_arrays
 from jaxext.loops._body import split_result, trace_body
 from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
-from jaxext.loops._dispatch import cannot_rerun, check_names, obstacle_to_rerun, offloads
+from jaxext.loops._dispatch import cannot_rerun, check_names, offloads
+from jaxext.loops._effects import may_have_effects, obstacle_to_rerun, without_refs
 from jaxext.loops._jaxprs import Jaxpr, call, lift_constants, makes_refs, trace, types
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import fixed_plan
@@ -46,19 +47,21 @@ def _checkpointed(
     own = ScanCheckpointPolicy(
         save_inputs=offload and "offload", save_block_internals=saves, prevent_cse=True
     )
-    if obstacle := obstacle_to_rerun(jaxpr):
-        outputs = refuse_reverse_mode(call(jaxpr, *consts, *arrays), cannot_rerun(name, obstacle))
-    elif offloads(own, jaxpr) or makes_refs(jaxpr):  # A loop of one step, with the carry as input.
-        loop = Loop(jaxpr, len(consts), 0, (0,) * len(arrays), 1, False, 1, own, name)
-        outputs = [
-            y[0] for y in run_planned(loop, *consts, *(jnp.asarray(x)[None] for x in arrays))
-        ]
-    else:  # No loop stands between the two computations, so XLA must be kept from merging them.
-        checkpointed = jax.checkpoint(
-            functools.partial(call, jaxpr), policy=saves, prevent_cse=True
-        )
-        outputs = checkpointed(*consts, *arrays)
-    return result.fill(outputs)
+    pure = without_refs(jaxpr)
+    jaxpr, n = pure.jaxpr, len(consts)
+
+    def run(*args: Array) -> list[Array]:
+        if obstacle := obstacle_to_rerun(jaxpr):
+            return refuse_reverse_mode(call(jaxpr, *args), cannot_rerun(name, obstacle))
+        if offloads(own, jaxpr) or makes_refs(jaxpr) or may_have_effects(jaxpr):
+            # A loop of one step, with the carry as input.
+            loop = Loop(jaxpr, n, 0, (0,) * len(arrays), 1, False, 1, own, name)
+            found = run_planned(loop, *args[:n], *(jnp.asarray(x)[None] for x in args[n:]))
+            return [y[0] for y in found]
+        # No loop stands between the two computations, so XLA must be kept from merging them.
+        return jax.checkpoint(functools.partial(call, jaxpr), policy=saves, prevent_cse=True)(*args)
+
+    return result.fill(pure.apply(run, [*consts, *arrays]))
 
 
 def typical_loop(step: Step, init: PyTree, axis: Axis, policy: ScanCheckpointPolicy) -> Loop:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,18 +18,23 @@ from jaxext.axes._array import NamedArray
 from jaxext.axes._axis import Axis
 from jaxext.axes._trees import Sliced, take_arrays
 from jaxext.loops import _schedule
-from jaxext.loops._body import trace_body
+from jaxext.loops._body import Body, trace_body
 from jaxext.loops._budget import Planner, counts
 from jaxext.loops._cost import device_bytes
 from jaxext.loops._derivatives import refuse_reverse_mode
-from jaxext.loops._dispatch import obstacle_to_rerun
+from jaxext.loops._effects import (
+    as_rerun,
+    obstacle_to_rerun,
+    without_refs,
+)
 from jaxext.loops._fit import Seed, fit, margin, measure, nothing_fits
 from jaxext.loops._jaxprs import (
     Jaxpr,
     Mask,
-    as_rerun,
     call,
     compact,
+    is_inexact,
+    lift_constants,
     pick,
     present,
     spread,
@@ -36,12 +42,19 @@ from jaxext.loops._jaxprs import (
     types,
 )
 from jaxext.loops._loop import Loop
-from jaxext.loops._online import Arrays, Chunking, Online, OnlineSaved, sums_over_devices
+from jaxext.loops._masking import (
+    Guarded,
+    diverges_over_devices,
+    masked_while,
+    sums_over_devices,
+)
+from jaxext.loops._online import Arrays, Chunking, Online, OnlineSaved
 from jaxext.loops._order import late
 from jaxext.loops._passes import Cotangents, Planned
 from jaxext.loops._policy import Remat, as_policy
 from jaxext.loops._routine import routine_p
 from jaxext.loops._step import NOTHING
+from jaxext.loops._transposition import cannot_rerun_while, reversible
 
 _Carry = TypeVar("_Carry")
 #: A plan for a loop of unknown length is chosen for this many steps. No tape is longer.
@@ -96,7 +109,7 @@ class WhileSweeps:
     def forward(self, args: Sequence[Array]) -> tuple[Arrays, OnlineSaved]:
         online, init = self._online(args, self.cond, self.step.advance)
         empty = online.start(init, lambda zeros: self.late(zeros, args))
-        saved, final = online.advance(empty, list(map(jnp.asarray, init)))
+        saved, final = online.advance(empty)
         return list(map(_compat.weak_as, final, self.loop.step.out_avals)), saved
 
     def backward(
@@ -165,26 +178,43 @@ def _obstacle(eqn: Eqn) -> str | None:
 
 
 def _as_routine(eqn: Eqn, rule: Chunking | int | None, max_steps: int | None) -> Eqn:
+    def rebind(other: Jaxpr, args: Sequence[Array]) -> Arrays:
+        return call(with_reverse_mode(other, rule, max_steps), *args)
+
+    def with_twin(jaxpr: Jaxpr, guarded: Callable[[], Jaxpr], is_step: bool) -> Eqn:
+        def smooth(*args: Array) -> Arrays:
+            with reversible():
+                return rebind(guarded(), args)
+
+        params = {"jaxpr": jaxpr, "routine": Guarded.of(jaxpr, smooth, is_step)}
+        return eqn.replace(primitive=routine_p, params=params)
+
+    if isinstance(old := eqn.params.get("routine"), Guarded):
+        inner = eqn.params["jaxpr"]
+        converted = with_reverse_mode(inner, rule, max_steps)
+        if converted is inner:
+            return eqn
+        return with_twin(converted, functools.partial(old.guarded, inner), old.is_step)
     if eqn.primitive is not lax.while_p or _obstacle(eqn):
         return eqn
-
-    def rebind(batched: Jaxpr, args: Sequence[Array]) -> Arrays:
-        convert = functools.partial(_as_routine, rule=rule, max_steps=max_steps)
-        return call(_compat.map_equations(batched, convert, lambda _: False), *args)
-
-    source = While(eqn, rule, max_steps)
     run = lambda *args: _compat.bind_again(eqn, args, eqn.params)
     jaxpr = trace(run, [x.aval for x in eqn.invars])
+    if diverges_over_devices(eqn.params):
+        return with_twin(jaxpr, functools.partial(masked_while, eqn.params), False)
+    source = While(eqn, rule, max_steps)
     routine = WhileRoutine.of(
         "while_loop", jaxpr, functools.partial(_plan, source), rebind, source=source
     )
     return eqn.replace(primitive=routine_p, params={"jaxpr": jaxpr, "routine": routine})
 
 
-def with_reverse_mode(jaxpr: Jaxpr) -> Jaxpr:
+def with_reverse_mode(
+    jaxpr: Jaxpr, rule: Chunking | int | None = None, max_steps: int | None = None
+) -> Jaxpr:
     """The jaxpr, with a `while_loop` of ours for each of JAX's."""
     enters = lambda eqn: eqn.primitive.name in _TRANSPARENT and not _compat.is_library_call(eqn)
-    return _compat.map_equations(jaxpr, lambda eqn: _as_routine(eqn, None, None), enters)
+    convert = functools.partial(_as_routine, rule=rule, max_steps=max_steps)
+    return _compat.map_equations(jaxpr, convert, enters)
 
 
 def _rule(remat: Remat, max_steps: int | None) -> Chunking | int | None:
@@ -256,8 +286,12 @@ def while_loop(
     max_steps = None if max_steps is None else int(max_steps)
     rule = _rule(remat, max_steps)
     nothing = Sliced(Axis("step", 1), [], [], take_arrays(((), {}))[1])
-    traced = trace_body(lambda carry: (body(carry), None), init, nothing)
-    step = with_reverse_mode(traced.step)
+
+    def trace_from(init: _Carry) -> Body:
+        with reversible():
+            return trace_body(lambda carry: (body(carry), None), init, nothing)
+
+    traced = trace_from(init)
 
     def test(state: tuple[Arrays, Array | None]) -> Array:
         found = take_arrays(cond(traced.carry.fill(state[0])))[0]
@@ -270,18 +304,26 @@ def while_loop(
     def advance(state: tuple[Arrays, Array | None]) -> tuple[Arrays, Array | None]:
         return call(step, *traced.consts, *state[0]), None if state[1] is None else state[1] + 1
 
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        # Devices that stop at different steps end with different floats, and different cotangents.
+        (go,) = trace(lambda *first: [test((list(first), None))], types(traced.init)).out_avals
+        axes = _compat.varying_axes(go)
+        own = [_compat.vary(x, axes) if is_inexact(jax.typeof(x)) else x for x in traced.init]
+        if types(own) != types(traced.init):
+            traced = trace_from(traced.carry.fill(own))
+    step = with_reverse_mode(traced.step)
     count = None if max_steps is None else jnp.int32(0)
-    jaxpr = trace(
-        lambda *first: lax.while_loop(test, advance, (list(first), count))[0], types(traced.init)
-    )
-    loops = (eqn for eqn in jaxpr.eqns if eqn.primitive is lax.while_p)
-    obstacle = next(filter(None, map(_obstacle, loops)), None)
-    convert = functools.partial(_as_routine, rule=rule, max_steps=max_steps)
-    results = call(_compat.map_equations(jaxpr, convert, lambda _: False), *traced.init)
-    if obstacle:
-        error = NotImplementedError(
-            f"This `while_loop` {obstacle}, so its steps cannot be run again for the gradient. "
-            "Pass that state through the carry."
+    jaxpr, consts = lift_constants(
+        trace(
+            lambda *first: lax.while_loop(test, advance, (list(first), count))[0],
+            types(traced.init),
         )
-        results = refuse_reverse_mode(results, error)
+    )
+    pure = without_refs(jaxpr)
+    loops = (eqn for eqn in pure.jaxpr.eqns if eqn.primitive is lax.while_p)
+    obstacle = next(filter(None, map(_obstacle, loops)), None)
+    run = functools.partial(call, with_reverse_mode(pure.jaxpr, rule, max_steps))
+    results = pure.apply(run, [*consts, *traced.init])
+    if obstacle:
+        results = refuse_reverse_mode(results, cannot_rerun_while(obstacle))
     return traced.carry.fill(results)

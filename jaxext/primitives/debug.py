@@ -3,7 +3,7 @@
 import functools
 import string
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxext._compat import debug_effect
+from jaxext._compat import core, debug_effect
 from jaxext.extend import Primitive, lower_fun
 from jaxext.primitives import indexing
 
@@ -84,6 +84,8 @@ def debug_print(fmt: str, *args: ArrayLike) -> None:
     debug_print_p.bind(*values, fmt=fmt)
 
 
+#: For a primitive that computes as well as prints, `rule(*args, **params)` only computes.
+WITHOUT_PRINTS: dict[core.Primitive, Callable[..., Sequence[Array]]] = {}
 debug_print_p.def_effectful_abstract_eval(lambda *avals, fmt: ([], {debug_effect}))
 
 

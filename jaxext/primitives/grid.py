@@ -26,6 +26,11 @@ def tracing_grid(grid: tuple[int, ...]) -> Iterator[None]:
         _GRID.reset(token)
 
 
+def is_in_kernel() -> bool:
+    """Whether the body of a kernel, ours or Pallas's, is being traced."""
+    return _GRID.get() is not None or _compat.is_in_pallas_kernel()
+
+
 def check_axis(name: str, axis: object, grid: tuple[int, ...] | None) -> int:
     if grid is None:
         raise RuntimeError(f"{name} was called outside a kernel. Call it in a `jx.kernel` body.")

@@ -28,6 +28,11 @@ def smallest_in(error):
     return int(re.findall(r"would is (\d+) bytes", str(error))[0])
 
 
+def quoted_in(error):
+    """The smallest budget as the error rounds it, such as "49.2 KiB"."""
+    return re.findall(r"would is \d+ bytes \((.*?)\)", str(error))[0]
+
+
 def check(loss, args, share, reference=None, **options):
     """The gradient fits a share of the memory that it would take, and is the same."""
     expected, plain = run(jax.value_and_grad(reference or loss, **options), *args)

@@ -181,10 +181,9 @@ def test_what_cannot_run_again_is_refused_before_it_runs():
 
     @jx.checkpoint(memory_budget="1MiB")
     def loss(x):
-        io_callback(lambda: calls.append(1), None)
-        return jnp.sin(x)
+        return jnp.sin(x) * io_callback(lambda: calls.append(1) or np.float32(1), np.float32(0))
 
-    with pytest.raises(NotImplementedError, match="`loss` has a side effect"):
+    with pytest.raises(NotImplementedError, match="`loss` uses the result of a side effect"):
         jax.jit(jax.grad(loss))(1.0)
     assert not calls and loss(1.0) == jnp.sin(1.0) and calls == [1]
     with pytest.raises(TypeError, match="must be a function"):

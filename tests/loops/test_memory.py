@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxext as jx
+from tests.loops.helpers import counted
 
 Policy = jx.ScanCheckpointPolicy
 CARRY = 64 * 256 * 4
@@ -120,8 +121,7 @@ def runs(remat, length):
 
     def loss(a):
         def step(c):
-            jax.debug.callback(lambda _: count.append(1), c)
-            return jnp.sin(a * c)
+            return jnp.sin(a * counted(count, c))
 
         return jx.fold(step, jx.Axis("t", length), remat=remat)(jnp.ones(64)).sum()
 

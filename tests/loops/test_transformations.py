@@ -368,24 +368,15 @@ def count_into(counter, remat, a):
     return jx.fold(step, jx.Axis("t", 6), remat=remat)(1.0)
 
 
-@policies("none")
+@policies("none", "carries", "offload", "nested", "binomial", "budget")
 def test_outside_ref_is_updated_once(remat):
     counter = jax.new_ref(0.0)
     assert jax.grad(functools.partial(count_into, counter, remat))(1.0) == 6 * 720
     assert counter[...] == 6
 
 
-@policies("carries", "offload", "nested", "binomial", "budget")
-def test_outside_ref_refuses_reruns(remat):
-    counter = jax.new_ref(0.0)
-    assert count_into(counter, remat, 1.0) == 720
-    assert counter[...] == 6
-    with pytest.raises(NotImplementedError, match="Ref from outside.*through the carry"):
-        jax.grad(functools.partial(count_into, counter, remat))(1.0)
-
-
 @policies("carries", "binomial")
-def test_side_effect_refuses_reruns(remat):
+def test_the_result_of_a_side_effect_refuses_reruns(remat):
     draw = lambda: io_callback(lambda: np.float32(2), jax.ShapeDtypeStruct((), jnp.float32))
     power = lambda a: jx.fold(lambda c: c * a * draw(), jx.Axis("t", 3), remat=remat)(1.0)
     assert power(1.0) == 8

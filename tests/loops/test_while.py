@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import jaxext as jx
+from tests.loops.helpers import counted
 
 Policy = jx.ScanCheckpointPolicy
 W, X = np.float32([[0.9, 0.4], [-0.3, 0.8]]), np.float32([0.5, -1.0])
@@ -140,8 +141,7 @@ def test_work_follows_the_steps_taken(n):
 
     def f(a, remat):
         def body(c):
-            jax.debug.callback(lambda _: runs.append(1), c[1])
-            return c[0] + 1, jnp.sin(a * c[1])
+            return c[0] + 1, jnp.sin(a * counted(runs, c[1]))
 
         return jx.while_loop(lambda c: c[0] < n, body, (0, 1.0), max_steps=10**5, remat=remat)[1]
 
@@ -199,7 +199,7 @@ def test_bad_input(change, message):
         jx.while_loop(**arguments | change)
 
 
-def test_a_ref_has_no_reverse_mode():
+def test_a_ref_from_outside():
     def f(x):
         count = jax.new_ref(0)
 
@@ -210,5 +210,4 @@ def test_a_ref_has_no_reverse_mode():
         return jx.while_loop(lambda x: x < 9, body, x) * count[...]
 
     assert f(1.0) == 64
-    with pytest.raises(NotImplementedError, match="cannot be run again"):
-        jax.grad(f)(1.0)
+    assert jax.value_and_grad(f)(1.0) == (64, 64)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxext as jx
 from jaxext import axes
+from tests.loops.helpers import counted
 
 Policy = jx.ScanCheckpointPolicy
 Layer, Embed, Out = jx.Axis("layer", 5), jx.Axis("embed", 3), jx.Axis("out", 3)
@@ -112,7 +113,7 @@ def test_gradient(kind, remat, expected_gradient):
 
 @pytest.mark.parametrize(
     ("remat", "carries", "runs"),
-    [(True, 12, 24), ("nested", 6, 32), (Policy(checkpoints=2), 3, 40)],
+    [(True, 12, 24), ("nested", 6, 30), (Policy(checkpoints=2), 3, 40)],
 )
 def test_block_seq_follows_its_policy(remat, carries, runs):
     step = lambda c: jnp.tanh(c)
@@ -120,8 +121,8 @@ def test_block_seq_follows_its_policy(remat, carries, runs):
     residuals = jax.eval_shape(lambda x: jax.tree.leaves(jax.vjp(layers.fold, x)[1]), jnp.ones(7))
     assert len(residuals) <= carries + 1
     count = []
-    counted = lambda layer, c: (jax.debug.callback(lambda _: count.append(1), c), layer(c))[1]
-    jax.block_until_ready(jax.jit(jax.value_and_grad(layers.fold_via(counted)))(1.0))
+    apply = lambda layer, c: layer(counted(count, c))
+    jax.block_until_ready(jax.jit(jax.value_and_grad(layers.fold_via(apply)))(1.0))
     jax.effects_barrier()
     assert len(count) == runs
 

@@ -1,7 +1,7 @@
 """Random functions for `jx.checkpoint`, and bodies for `jx.fold`, under random budgets.
 
-Each compiled gradient must fit, and equal the one with no budget. If a budget is refused, the one
-that the error names must do.
+Each compiled gradient must fit, and equal the one with no budget, with each effect once. If a
+budget is refused, the size that the error quotes must do.
 """
 
 import random
@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxext as jx
-from tests.budgets.helpers import assert_close, normal, run, smallest_in
+from tests.budgets.helpers import assert_close, normal, quoted_in, run
+from tests.loops.helpers import Log
 
 #: Each maps arrays of 64 × 64 to one.
 FUNCTIONS = """
@@ -30,6 +31,14 @@ FUNCTIONS = """
     jx.ops.layer_norm({a}, w[0], w[1]); softsign({a} @ w); jax.jit(lambda y: jnp.cos(y @ w))({a})
 """
 FORMS = [form.strip() for line in FUNCTIONS.strip().splitlines() for form in line.split(";")]
+
+
+LOG = Log()
+
+
+def logged_tanh(x):
+    LOG.callback(x[0, 0])
+    return jnp.tanh(x)
 
 
 @jax.custom_vjp
@@ -73,16 +82,21 @@ def numbered(number):
     count, depth = (rng.randint(1, 3), 0) if is_loop else (rng.randint(2, 6), 2)
     length, share = rng.choice([8, 50, 200]) * is_loop, rng.choice([0.7, 0.4, 0.2, 0.1])
     function = _function(rng, "function(w, x, key)", ["x"], count, depth)
+    if rng.random() < 0.3:
+        function = function.replace("jnp.tanh(", "logged_tanh(")
     return f"length, share = {length}, {share}\n{function}"
 
 
 def _repeat(steps, step, x):
-    return lax.while_loop(lambda s: s[0] < steps, lambda s: (s[0] + 1, step(s[1])), (0, x))[1]
+    body = lambda s: (s[0] + 1, step(s[1]), False)
+    return lax.while_loop(lambda s: s[2] | (s[0] < steps), body, (0, x, True))[1]
 
 
 def _loss(source, budget):
     repeat = _repeat if budget else lambda n, step, x: lax.fori_loop(0, n, lambda _, c: step(c), x)
-    names = dict(jax=jax, jnp=jnp, lax=lax, jx=jx, softsign=softsign, repeat=repeat)
+    names = dict(
+        jax=jax, jnp=jnp, lax=lax, jx=jx, softsign=softsign, logged_tanh=logged_tanh, repeat=repeat
+    )
     exec(source, names)
     function, length = names["function"], names["length"]
 
@@ -102,15 +116,22 @@ def attempt(number):
     source, wrt = numbered(number), [0, (0, 1)][number // 2 % 2]
     args = normal(64, 64, scale=0.1), normal(64, 64)[::-1], jax.random.key(0)
     reference, names = _loss(source, None)
-    expected, plain = run(jax.value_and_grad(reference, wrt), *args)
+    expected, plain = LOG.of(run, jax.value_and_grad(reference, wrt), *args)[0]
     budget, outcome = max(int(names["share"] * plain), 1024), "fitted"
+    once = LOG.of(run, reference, *args)[1] if "logged" in source else []
     try:
-        found, memory = run(jax.value_and_grad(_loss(source, budget)[0], wrt), *args)
+        (found, memory), effects = LOG.of(
+            run, jax.value_and_grad(_loss(source, budget)[0], wrt), *args
+        )
     except ValueError as error:
-        budget, outcome = smallest_in(error), "fitted its smallest budget"
-        found, memory = run(jax.value_and_grad(_loss(source, budget)[0], wrt), *args)
+        budget = jx.ScanCheckpointPolicy(memory_budget=quoted_in(error)).memory_budget
+        outcome = "fitted its smallest budget"
+        (found, memory), effects = LOG.of(
+            run, jax.value_and_grad(_loss(source, budget)[0], wrt), *args
+        )
+    assert len(effects) == len(once), f"effects: {len(effects)} for {len(once)}"
     assert_close(found, expected, 1e-3)
     assert memory <= budget, (memory, budget)
-    alone = run(jax.grad(_loss(source, budget)[0], wrt), *args)[1]
+    _, alone = LOG.of(run, jax.grad(_loss(source, budget)[0], wrt), *args)[0]
     assert alone <= budget, (alone, budget)
     return [outcome]
