@@ -59,7 +59,7 @@ def main(argv=None):
         np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max())
     print("The gradients for x and w agree.")
 
-    # The slow reference back end raises on a race or on an index out of range, and says where.
+    # The slow reference back end raises on an index out of range, and says where.
     with jx.use_backend("debug"):
         try:
             propagate(x, w[:2], src[:2], np.array([0, options.nodes], np.int32))

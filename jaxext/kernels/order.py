@@ -167,7 +167,7 @@ def _explained(kernel: KernelIR, shared: Axes, outcome: str) -> KernelIR:
     """The kernel, with what `explain` says of each buffer that its programs may share."""
     advice = (
         "Accumulate with `+=` or an atomic, or give each program its own cells. If no two programs "
-        "share a cell, pass `independent=True`."
+        "share a cell, use `jx.kernel(independent=True)`."
     )
     paths = []
     for buffer, axes in shared.items():

@@ -257,6 +257,19 @@ def test_slots_from_a_counter_need_no_loop(backend):
     assert_same_function(lambda x: ring(x)[0], lambda x: x[np.array([15, 11, 12, 13, 14])], X)
 
 
+@pytest.mark.parametrize("inside", [True, False])
+def test_a_lock_keeps_triton_parallel_for_its_own_section_alone(inside):
+    @jx.kernel(out_shape=[f32(), IDS[0]], grid=N, backend="triton")
+    def product(x, out, lock):
+        lax.while_loop(lambda old: old != 0, lambda _: jx.atomic_cas(lock, 0, 1), 1)
+        out[...] *= x[pid(0)]
+        jx.atomic_xchg(lock, ..., 0)
+        if not inside:
+            out[...] *= 2
+
+    assert how(product, X)[0] == [N if inside else 1]
+
+
 def test_refs_batches_and_pallas():
     def body(x, ids, out):
         multiply(pid(0), x, ids, out)

@@ -64,7 +64,7 @@ def use_backend(backend: BackendName | None) -> contextlib.AbstractContextManage
 
     ```python
     with jx.use_backend("debug"):
-        pass  # Kernels called here check for races and for lanes out of range.
+        pass  # Kernels called here check for lanes out of range.
     ```
     """
     check_name("use_backend: `backend`", backend)

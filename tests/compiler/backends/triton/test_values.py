@@ -123,6 +123,11 @@ def test_random_kernels(number):
     assert "values" in check(generate(random.Random(number)), ["triton"])
 
 
+@pytest.mark.parametrize("number", [1, 61])
+def test_programs_that_depend_on_earlier_ones(number):
+    assert "values" in check(generate(random.Random(number), dependent=True), ["triton"], False)
+
+
 def test_lanes_out_of_range():
     @jx.kernel(out_shape=lambda x, at: (x, spec(5), spec(5)))
     def stray(x, at, out, seen, old):
