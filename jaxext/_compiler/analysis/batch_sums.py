@@ -51,7 +51,7 @@ class BatchSums:
     deferred: frozenset[Node] = frozenset()
 
 
-class _Use(enum.IntEnum):
+class _Effect(enum.IntEnum):
     """What an operation does to partial sums, from the most harmless."""
 
     MOVES = enum.auto()
@@ -72,30 +72,30 @@ def is_term(op: Op | Block, k: int) -> bool:
     return isinstance(op, nodes.MemoryOp) and k == 0
 
 
-def _use(op: Op, partial: Sequence[bool]) -> _Use:
+def _effect(op: Op, partial: Sequence[bool]) -> _Effect:
     """`partial` says which operands are partial sums."""
     only_first = not any(partial[1:])
     match op:
         case nodes.ViewOp() | nodes.ReshapeOp() | nodes.SnapshotOp() | nodes.MapOp(fn="neg"):
-            return _Use.MOVES
+            return _Effect.MOVES
         case nodes.MapOp(fn="select") | nodes.LoopOp() if not partial[0]:
-            return _Use.MOVES
+            return _Effect.MOVES
         case nodes.LoadOp() if only_first and (op.place.is_inside or not op.poison):
-            return _Use.MOVES
+            return _Effect.MOVES
         case nodes.StoreOp() if only_first:
-            return _Use.MOVES
+            return _Effect.MOVES
         case nodes.MapOp(fn="add" | "sub") | nodes.ReduceOp(fn="add"):
-            return _Use.ADDS
+            return _Effect.ADDS
         case nodes.AtomicOp(fn="add") if only_first:
-            return _Use.ADDS
+            return _Effect.ADDS
         case nodes.MapOp(fn="mul") | nodes.DotOp() if not all(partial):
             # A product may widen its integers, and a partial sum may have wrapped before that.
             wraps = not is_inexact(op.args[0].dtype) and op.args[0].dtype != op.result.dtype
-            return _Use.OTHER if wraps else _Use.SCALES
+            return _Effect.OTHER if wraps else _Effect.SCALES
         case nodes.MapOp(fn="div" | "convert") if only_first:
             is_float = is_inexact(op.result.dtype) and is_inexact(op.args[0].dtype)
-            return _Use.SCALES if is_float else _Use.OTHER
-    return _Use.OTHER
+            return _Effect.SCALES if is_float else _Effect.OTHER
+    return _Effect.OTHER
 
 
 def running_totals(kernel: KernelIR, partial: Collection[Node]) -> list[set[Node]]:
@@ -127,7 +127,7 @@ def _only_accumulates(cycle: Collection[Node]) -> bool:
     return True
 
 
-class _Chooser:
+class _SumsChooser:
     def __init__(
         self,
         kernel: KernelIR,
@@ -145,13 +145,13 @@ class _Chooser:
         is_needed = any(x in after and (op, k) in self.cut for op, k, x in operands)
         return is_needed or any(x in self.cut for x in after)
 
-    def _uses(self) -> dict[Op, _Use]:
+    def _effects(self) -> dict[Op, _Effect]:
         found = {}
         for op in self.kernel.ops:
             held = [x in self.partial for x in op.operands]
             in_memory = isinstance(op, nodes.MemoryOp) and op.place.buffer in self.partial
             if any(held) or in_memory:
-                found[op] = _use(op, held)
+                found[op] = _effect(op, held)
         return found
 
     def _whole_terms(self, op: Op) -> list[Value]:
@@ -186,29 +186,29 @@ class _Chooser:
             return None
         if self._feeds_back(self.partial):
             return None
-        uses = self._uses()
+        effects = self._effects()
         whole = {op: terms for op in self.kernel.ops if (terms := self._whole_terms(op))}
         # One group of programs brings in a whole term, so all must agree on what that is.
         is_agreed = not any(x in self.local for terms in whole.values() for x in terms)
         is_narrowed = any(isinstance(x, Value) and is_narrow(x.dtype) for x in self.partial)
-        if _Use.OTHER in uses.values() or is_narrowed or not is_agreed:
+        if _Effect.OTHER in effects.values() or is_narrowed or not is_agreed:
             return self._taped(_LARGEST_TAPES)
         rounding = {
-            op: use
-            for op, use in uses.items()
-            if use > _Use.MOVES and is_inexact(total_of(op).dtype)
+            op: effect
+            for op, effect in effects.items()
+            if effect > _Effect.MOVES and is_inexact(total_of(op).dtype)
         }
         totals = running_totals(self.kernel, self.partial) if rounding else []
         if not totals and all(isinstance(op, nodes.ReduceOp) or op in self.ops for op in rounding):
             return BatchSums(self.ops, self.partial)
-        scales = _Use.SCALES in rounding.values()
+        scales = _Effect.SCALES in rounding.values()
         is_offset = any(op in whole for op in rounding)
         # A whole term may cancel the total, and would leave the roundings of the scaled parts.
         if not all(map(_only_accumulates, totals)) or (scales and is_offset):
             return self._taped(_LARGEST_TAPES)
         # An infinite factor makes NaN of partial sums with both signs, where their total would be
         # infinite. So a factor that is not known stays with them only if no tape can hold them.
-        is_finite = all(_has_safe_factor(op) for op in rounding if uses[op] is _Use.SCALES)
+        is_finite = all(_has_safe_factor(op) for op in rounding if effects[op] is _Effect.SCALES)
         taped = self._taped(_CACHED_TAPES if is_finite else _LARGEST_TAPES)
         return taped or BatchSums(self.ops, self.partial, compensated=bool(totals))
 
@@ -230,4 +230,4 @@ def batch_sums(
         cut: What each program has its own part of.
         local: What depends on which programs run together.
     """
-    return _Chooser(kernel, ops, cut, local).choose() if ops else BatchSums()
+    return _SumsChooser(kernel, ops, cut, local).choose() if ops else BatchSums()
