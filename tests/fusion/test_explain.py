@@ -54,7 +54,11 @@ def lacking(x, out):
 
 
 def ordered(x, out):
-    out[jx.atomic_add(out, 0, 1.0).astype(int)] = x[jx.program_id(0)]
+    jx.atomic_add(out, jx.atomic_add(out, 0, 1.0).astype(int), x[jx.program_id(0)])
+
+
+def dependent(x, out):
+    out[jx.program_id(0)] = out[jx.program_id(0) // 2] + x[jx.program_id(0)]
 
 
 def copying(x, out):
@@ -71,6 +75,7 @@ def lonely(x, out):
     [
         (lacking, (), "`fft`", "runs on `xla`"),
         (ordered, N, "an atomic on `out`", "one after another"),
+        (dependent, N, "a load from `out`", "run in order"),
         (copying, (), "an update in a loop", "each turn copies"),
         (lonely, (), "the body", "one thread"),
     ],
