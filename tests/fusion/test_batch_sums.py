@@ -46,6 +46,20 @@ def test_a_long_accumulation_is_cut_and_exact(loop, update, x, steps):
     assert programs(loop(update, steps), x) == len(x)
 
 
+@pytest.mark.parametrize("steps", [5, 1001, 4096, 5003])
+def test_a_large_total_is_added_in_runs(steps):
+    def f(x, xs):
+        def step(state, scale):
+            x, total = state
+            return (x[:, ::-1], total + (x[:, :1] * jnp.ones(300)).sum(0)), scale * x[:, 0]
+
+        return lax.scan(step, (jnp.stack([x, x], 1), jnp.ones(300)), xs)
+
+    args = CANCELLING, normal(steps)
+    np.testing.assert_array_equal(jx.fuse(f)(*args)[0][1], steps + 1)
+    check(f, *args, programs=1024)
+
+
 @pytest.mark.parametrize(("loop", "count"), [(in_scan, 1024), (in_while, 1)])
 @pytest.mark.parametrize(
     "update",

@@ -25,6 +25,8 @@ from jaxext._compiler.ir.values import is_zeros, scalar_of
 
 #: The bytes of tape that are as fast as accumulators, and the most to spend where none would do.
 _CACHED_TAPES, _LARGEST_TAPES = 2**19, 2**26
+#: From so many cells on, what is done to the sums at each step shows in the time of a loop.
+LARGE_SUMS = 256
 
 
 class Tape(NamedTuple):
@@ -209,8 +211,11 @@ class _SumsChooser:
         # An infinite factor makes NaN of partial sums with both signs, where their total would be
         # infinite. So a factor that is not known stays with them only if no tape can hold them.
         is_finite = all(_has_safe_factor(op) for op in rounding if effects[op] is _Effect.SCALES)
-        taped = self._taped(_CACHED_TAPES if is_finite else _LARGEST_TAPES)
-        return taped or BatchSums(self.ops, self.partial, compensated=bool(totals))
+        is_large = bool(totals) and sum(x.size for x in self.totals) >= LARGE_SUMS
+        accumulated = BatchSums(self.ops, self.partial, compensated=bool(totals))
+        if is_finite and is_large:
+            return accumulated
+        return self._taped(_CACHED_TAPES if is_finite else _LARGEST_TAPES) or accumulated
 
 
 def _has_safe_factor(op: Op) -> bool:

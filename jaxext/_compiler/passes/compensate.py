@@ -4,17 +4,21 @@ The partial sums of a batch can be far larger than their total. Added up plainly
 they would lose digits that JAX keeps, as it completes each step's sum first.
 """
 
+import collections
 import itertools
 
 import numpy as np
 
-from jaxext._compiler.analysis.batch_sums import running_totals
+from jaxext._compiler.analysis.batch_sums import LARGE_SUMS, running_totals
 from jaxext._compiler.analysis.flows import value_flows
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Block, KernelIR, Node, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild
+
+#: The steps in a run. Their error is that of a sum over so many more elements of the batch.
+_RUN = 16
 
 
 def _two_sum(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
@@ -46,6 +50,8 @@ class _Compensate(Rewriter):
         super().__init__(kernel)
         self.partial, self.totals = partial, totals
         self.errors: dict[Value, Value] = {}
+        self.uses = collections.Counter(x for op in kernel.ops for x in op.operands)
+        self.uses.update(x for block in kernel.blocks for x in block.results)
 
     def _error(self, x: Value) -> Value:
         return self.errors.get(x) or self.b.zeros(x)
@@ -75,15 +81,22 @@ class _Compensate(Rewriter):
             (self.errors[op.result],) = rebuild(b, op, [*self.values(predicate), *errors])
         return super().visit(op)
 
-    def _add(self, op: Op, fn: str) -> Value:
-        b, (x, y) = self.b, self.values(op.args)
-        total, error = _two_sum(b, x, b.map("neg", y) if fn == "sub" else y)
-        for arg, how in zip(op.args, ("add", fn), strict=True):
-            error = b.map(how, error, self.errors[arg]) if arg in self.errors else error
+    def _sum(self, x: Value, y: Value, errors: Values) -> tuple[Value, Value]:
+        """The float nearest to the sum of two values and their errors, and its own error."""
+        b, (total, error) = self.b, _two_sum(self.b, x, y)
+        for earlier in errors:
+            error = b.map("add", error, earlier)
         error = self._finite(error)
         nearest = b.map("add", total, error)
-        self.errors[op.result] = b.map("sub", error, b.map("sub", nearest, total))
-        return nearest
+        return nearest, b.map("sub", error, b.map("sub", nearest, total))
+
+    def _add(self, op: Op, fn: str) -> Value:
+        first, second = (
+            [self.env[x], *([self.errors[x]] if x in self.errors else [])] for x in op.args
+        )
+        second = [self.b.map("neg", x) for x in second] if fn == "sub" else second
+        total, self.errors[op.result] = self._sum(first[0], second[0], first[1:] + second[1:])
+        return total
 
     def _scale(self, op: Op, fn: str) -> Value:
         b, (old, other) = self.b, op.args if op.args[0] in self.partial else op.args[::-1]
@@ -102,6 +115,11 @@ class _Compensate(Rewriter):
     def _control(self, op: nodes.ControlOp) -> Values:
         count, joined = len(op.results), op.params if isinstance(op, nodes.LoopOp) else op.results
         kept = [k for k, x in enumerate(joined) if x in self.totals]
+        if isinstance(op, nodes.LoopOp) and op.is_fixed:
+            is_large = sum(joined[k].size for k in kept) >= LARGE_SUMS
+            if is_large and all(chains := [self._additions(op, k) for k in kept]):
+                self.totals = self.totals.difference(*chains)
+                return self._in_runs(op, kept)
 
         def run(block: Block, params: Values = ()) -> Values:
             return [*self.block(block, params), *(self._error(block.results[k]) for k in kept)]
@@ -116,6 +134,41 @@ class _Compensate(Rewriter):
         else:
             errors = [self._error(op.carries[k]) for k in kept]
             found = self.loop(op, [*self.values(op.carries), *errors], step)
+        self.errors.update(zip((op.results[k] for k in kept), found[count:], strict=True))
+        return found[:count]
+
+    def _additions(self, loop: nodes.LoopOp, k: int) -> list[Value]:
+        """The values of a carry in one step, if the step adds to it and has no other use for it."""
+        chain = [loop.body.results[k]]
+        while terms := [x for x in chain[-1].args_of("add") if x in self.totals]:
+            chain += terms[:1]
+        return (
+            chain if chain[-1] is loop.params[k] and all(self.uses[x] == 1 for x in chain) else []
+        )
+
+    def _in_runs(self, op: nodes.LoopOp, kept: list[int]) -> Values:
+        """Add the terms of a few steps plainly, and compensate only the sum of such a run."""
+        b, steps, count = self.b, op.count.bounds[0], len(op.carries)
+        even = (n for n in range(_RUN, _RUN // 4, -1) if steps % n == 0)
+        length = min(steps, next(even, _RUN))
+
+        def run(number: Value, state: Values) -> Values:
+            first = b.map("mul", number, length)
+
+            def step(i: Value, carries: Values) -> Values:
+                i = b.map("min", b.map("add", first, i), steps - 1)  # It only tells the bounds.
+                return self.block(op.body, [i, *carries])
+
+            start = [b.zeros(x) if k in kept else x for k, x in enumerate(state[:count])]
+            turns = b.map("min", b.map("sub", steps, first), length)
+            found, errors = list(b.loop(turns, start, step)), []
+            for k, earlier in zip(kept, state[count:], strict=True):
+                found[k], error = self._sum(state[k], found[k], [earlier])
+                errors.append(error)
+            return [*found, *errors]
+
+        start = [*self.values(op.carries), *(self._error(op.carries[k]) for k in kept)]
+        found = b.loop(b.const(-(-steps // length), op.count.dtype), start, run)
         self.errors.update(zip((op.results[k] for k in kept), found[count:], strict=True))
         return found[:count]
 

@@ -20,7 +20,7 @@ from jaxext._compiler.passes.inline import inline
 
 _DIRECT = """
     broadcast_in_dim cond convert_element_type custom_jvp_call custom_vjp_call dot_general
-    dynamic_slice iota random_bits random_fold_in random_seed random_split reduce_and reduce_max
+    dynamic_slice fma iota random_bits random_fold_in random_seed random_split reduce_and reduce_max
     reduce_min reduce_or reduce_prod reduce_sum reduce_xor reshape rev scan select_n slice squeeze
     transpose while
 """

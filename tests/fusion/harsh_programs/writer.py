@@ -37,6 +37,7 @@ RECORDS = [
     "h.at[n % 40].set(s)",
     "h.at[n % 3].add(s)",
     "jnp.where(s > 0, h.at[n].set(acc), h)",
+    "h + (x[:, 1:] * (jnp.arange(len(h)) % 2)).sum(0)",
 ]
 #: Each element's `fuel` falls by one at each step, and a check fails where it is at some level.
 CHECKS = [
@@ -87,7 +88,8 @@ def _accumulation(rng):
         *(f"        {line}" for line in lines),
         f"        return (x, acc, h, fuel, False, n + 1), {rng.choice(['0', 's', 's * w', 'acc'])}",
         "    turn = lambda _, state: step(state)[0]",
-        f"    state = x, {rng.choice(['0 * w', 'w'])}, jnp.zeros(40, x.dtype), fuel, True, 0",
+        f"    h = jnp.zeros({rng.choice([40, 260])}, x.dtype)",
+        f"    state = x, {rng.choice(['0 * w', 'w'])}, h, fuel, True, 0",
         f"    {LOOPS[rng.choice(list(LOOPS))]}",
         "    x, acc, h, fuel, _, _ = state",
         f"    return {rng.choice(ENDINGS)}",

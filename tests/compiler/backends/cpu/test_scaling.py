@@ -96,7 +96,10 @@ def test_scatters_split_by_destination(cores):
     src, dst = rng.integers(-nodes, nodes, (2, edges), np.int32)
     dst[::7], dst[5::1001] = 17, nodes + 3  # One popular cell, and one that does not exist.
     args = normal(nodes, 64), normal(edges), src, dst
-    plain = lambda x, w, src, dst: jnp.zeros_like(x).at[dst].add(w[:, None] * jnp.asarray(x)[src])
+
+    def plain(x, w, src, dst):  # A negative `dst` is dropped.
+        return jax.ops.segment_sum(w[:, None] * jnp.asarray(x)[src], dst, nodes)
+
     assert "split by destination" in writes(messages, *args)
     same_bits_and_close(with_gradients(messages, 2), with_gradients(plain, 2), args)
 
