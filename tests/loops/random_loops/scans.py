@@ -23,13 +23,15 @@ POLICIES = [
 def numbered(number):
     rng = random.Random(number)
     length = rng.choice([1, 2, 5, 7, 12, 64, 150])
-    effects = bodies.EFFECTS + bodies.UNBATCHED_EFFECTS
+    policy, effects = POLICIES[number % len(POLICIES)], bodies.EFFECTS + bodies.UNBATCHED_EFFECTS
+    if "offload" in policy:  # JAX lowers no program with an ordered effect and host memory.
+        effects = [x for x in effects if "ordered=False" in x or "log.count" in x]
     step, names = bodies.step_source(rng, "step(w, carry, x)", effects, length > 12)
     output = rng.choice(["None", names[-2], "x", f"({names[-1]}.sum(), x, k, 1.5)", "c"])
     return (
         f"length, reverse, unroll = {length}, {rng.random() < 0.3}, {rng.choice([1, 1, 1, 2])}\n"
         f"folds = {output == 'None'}\n"
-        f"remat = lambda offered, quoted: {POLICIES[number % len(POLICIES)]}\n"
+        f"remat = lambda offered, quoted: {policy}\n"
         f"{step}\n    return carry, {output}\n"
     )
 
