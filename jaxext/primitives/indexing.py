@@ -170,7 +170,8 @@ def _index_array(name: str, item: object) -> Int[Array, "..."]:
     signed = jax.dtypes.canonicalize_dtype(np.dtype(f"i{item.dtype.itemsize}"))
     if item.dtype != signed:
         own, limit = np.iinfo(item.dtype), np.iinfo(signed)
-        item = item.clip(*np.array([max(own.min, limit.min), limit.max], item.dtype))
+        low, high = np.array([max(own.min, limit.min), limit.max], item.dtype)
+        item = item.clip(low, high)
     return jnp.asarray(item.astype(signed))
 
 
