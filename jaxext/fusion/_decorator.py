@@ -67,13 +67,16 @@ _stand_ins: dict[int, Callable] = {}
 def _as_plain(fn: Callable) -> tuple[Callable, tuple[Callable, ...]]:
     """The plain function under which the traces of a callable are kept, and its first arguments.
 
-    A module is a value: it goes in as an argument, and equal ones share their traces. A method or a
-    partial function may read state that changes, so as in `jax.jit` a new one is traced anew.
+    A module, or an object with its own `==`, is a value: it goes in as an argument, and equal ones
+    share their traces. Any other callable, such as a method, may read state that changes, so as in
+    `jax.jit` a new one is traced anew.
     """
     if isinstance(fn, types.FunctionType):
         return fn, ()
     is_leaf = jax.tree_util.all_leaves([fn])
-    if not getattr(type(fn), "__weakrefoffset__", 0) or not (is_leaf or hasattr(fn, "func")):
+    is_value = not is_leaf or type(fn).__eq__ is not object.__eq__
+    is_value &= not isinstance(fn, types.MethodType | functools.partial)
+    if is_value or not getattr(type(fn), "__weakrefoffset__", 0):
         return _apply, (fn,)
     if id(fn) not in _stand_ins:
         target: Callable = weakref.proxy(fn) if is_leaf else _apply

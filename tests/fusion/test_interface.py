@@ -250,3 +250,30 @@ def test_the_traces_of_a_method_do_not_keep_its_object_alive():
     del model
     gc.collect()
     assert weak() is None
+
+
+def test_a_callable_that_is_a_value_is_traced_once_for_each_value():
+    traces = []
+
+    @dataclasses.dataclass(unsafe_hash=True)
+    class Stage:
+        gain: float
+
+        def __call__(self, x):
+            traces.append(self.gain)
+            return Amplifier.run(self, x)
+
+    class Model(eqx.Module):
+        func: Stage
+        offset: jax.Array
+
+        def __call__(self, x):
+            return self.func(x) + self.offset
+
+    stage, x = Stage(1.0), jnp.ones(4)
+    assert_same(jx.fuse(stage)(x), x)
+    stage.gain = 2.0
+    assert_same(jx.fuse(stage)(x), 8 * x)
+    for offset in (x, 2 * x):
+        assert_same(jx.fuse(Model(stage, offset))(x), 8 * x + offset)
+    assert traces == [1.0, 2.0, 2.0]
