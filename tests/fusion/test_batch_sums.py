@@ -60,6 +60,15 @@ def test_a_large_total_is_added_in_runs(steps):
     check(f, *args, programs=1024)
 
 
+def test_a_total_that_is_stacked_keeps_its_digits():
+    def f(x):
+        step = lambda c, _: ((c[0][:, ::-1], c[1] + c[0][:, :1].sum(0)), c[1])
+        return lax.scan(step, (jnp.stack([x, x], 1), jnp.float32([0.3])), length=200_000)[1]
+
+    np.testing.assert_array_equal(jx.fuse(f)(CANCELLING), jax.jit(f)(CANCELLING))
+    assert programs(f, CANCELLING) == 1024
+
+
 @pytest.mark.parametrize(("loop", "count"), [(in_scan, 1024), (in_while, 1)])
 @pytest.mark.parametrize(
     "update",

@@ -139,7 +139,8 @@ class _SumsChooser:
     ) -> None:
         self.kernel, self.ops, self.cut, self.local = kernel, ops, cut, local
         self.totals = list(map(total_of, ops))
-        self.partial = frozenset(value_flows(kernel, control=False).reach(self.totals))
+        self.flows = value_flows(kernel, control=False)
+        self.partial = frozenset(self.flows.reach(self.totals))
 
     def _feeds_back(self, after: Collection[Node]) -> bool:
         """Whether a program needs something that follows a sum for its own part of the batch."""
@@ -163,6 +164,16 @@ class _SumsChooser:
         if not self.partial.isdisjoint(gives) and op not in self.ops:
             terms += [x for k, x in enumerate(op.operands) if is_term(op, k)]
         return [x for x in terms if x not in self.partial and not is_zeros(x)]
+
+    def _is_recorded(self, cycle: set[Node]) -> bool:
+        """Whether a loop stores its total as it goes, which would drop the compensation."""
+        after = self.flows.reach(cycle)
+        return any(
+            isinstance(op, nodes.WriteOp)
+            and op.x in after
+            and any(not cycle.isdisjoint(loop.params) for loop in nodes.loops_among(parents))
+            for op, parents in self.kernel.sites
+        )
 
     def _taped(self, most_bytes: int) -> BatchSums | None:
         deferred = frozenset(value_flows(self.kernel, control=True).reach(self.totals))
@@ -205,8 +216,9 @@ class _SumsChooser:
             return BatchSums(self.ops, self.partial)
         scales = _Effect.SCALES in rounding.values()
         is_offset = any(op in whole for op in rounding)
+        is_plain = all(_only_accumulates(x) and not self._is_recorded(x) for x in totals)
         # A whole term may cancel the total, and would leave the roundings of the scaled parts.
-        if not all(map(_only_accumulates, totals)) or (scales and is_offset):
+        if not is_plain or (scales and is_offset):
             return self._taped(_LARGEST_TAPES)
         # An infinite factor makes NaN of partial sums with both signs, where their total would be
         # infinite. So a factor that is not known stays with them only if no tape can hold them.
