@@ -55,6 +55,19 @@ def cannot_rerun_while(obstacle: str) -> Exception:
     )
 
 
+def _needed(step: Jaxpr, wanted: Mask) -> tuple[Jaxpr, Mask]:
+    """The part of a linear step that the wanted carries depend on, and the carries that it gives.
+
+    The rest has cotangents of zero, which an infinite derivative would turn into NaN.
+    """
+    while True:
+        used = prune(step, wanted)[1]
+        more = either(wanted, used[len(used) - len(wanted) :])
+        if more == list(wanted):
+            return prune(step, wanted, keep_inputs=True)[0], wanted
+        wanted = more
+
+
 def _transpose(
     cts: Sequence[Array], args: Sequence[Array], cond: Jaxpr, body: Jaxpr, n_cond: int, n_body: int
 ) -> list[Any]:
@@ -86,17 +99,18 @@ def _transpose(
 
     nbytes = sum(_compat.nbytes(jax.typeof(x)) for x in inits)
     step = lambda carries: call(advance, *consts, *carries)
+    pullback, live = _needed(pullback, [not isinstance(x, ad_util.Zero) for x in pick(cts, moving)])
     online = Online(holds, step, Chunking.default(nbytes), sums_over_devices(pullback))
 
     def pull(carries: Arrays, seeds: Arrays) -> tuple[list[Array | None], Arrays]:
         found = _compat.transpose(pullback, call(known, *consts, *carries)[n:], seeds)
         terms = [None if isinstance(ct, ad_util.Zero) else ct for ct in found[: sum(shared)]]
-        return terms, list(map(ad.instantiate_zeros, found[sum(shared) :]))
+        return terms, list(map(ad.instantiate_zeros, pick(found[sum(shared) :], live)))
 
     zeros = [ad_util.zeros_like_aval(aval.to_ct_aval()) for aval in pick(body.in_avals, shared)]
-    seeds = [jnp.asarray(ad.instantiate_zeros(ct)) for ct in pick(cts, moving)]
+    seeds = [jnp.asarray(ad.instantiate_zeros(ct)) for ct in pick(pick(cts, moving), live)]
     totals, firsts = online.reverse(online.start(inits), pull, zeros, seeds)
-    found = [*[None] * n_cond, *spread(totals, shared), *spread(firsts, moving)]
+    found = [*[None] * n_cond, *spread(totals, shared), *spread(spread(firsts, live), moving)]
     return spread(pick(found, linear), linear)
 
 

@@ -135,3 +135,17 @@ def test_the_fused_gradient_is_one_kernel_of_many_programs():
     loss = lambda w, x: each(w, x).sum()
     (kernel,) = jx.explain(jax.grad(loss), W, np.ones((512, 2), np.float32)).kernels[-1:]
     assert kernel.programs > 1 and kernel.gradient
+
+
+@pytest.mark.parametrize(
+    "run",
+    [jx.while_loop, lambda *loop: jx.fuse(functools.partial(lax.while_loop, *loop[:2]))(loop[2])],
+)
+def test_a_carry_that_only_the_test_reads_passes_no_gradient(run):
+    def step(state):
+        new = jnp.where(state[0] > state[1] / 3, state[0] / 2, state[0])
+        return new, state[1], jnp.sqrt((new - state[0]) ** 2)  # It ends where this has no slope.
+
+    f = lambda x: run(lambda state: state[2] > 0, step, (x, x, 1.0 + 0 * x))[0]
+    assert jax.grad(f)(3.0) == 0.25
+    assert (jax.grad(lambda x: jax.vmap(f)(x).sum())(jnp.array([3.0, 1.0])) == 0.25).all()
