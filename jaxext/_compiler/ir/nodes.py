@@ -7,6 +7,7 @@ tiles of static shape, and buffers are the only memory. Consumers `match` on an 
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -593,6 +594,13 @@ class KernelIR:
             elif isinstance(op, MemoryOp):
                 uses[op.place.buffer].append(Use(op, parents))
         return uses
+
+    @functools.cached_property
+    def readers(self) -> Mapping[Value, int]:
+        """How many times each value is an operand, or the result of a block."""
+        counts = collections.Counter(x for op in self.ops for x in op.operands)
+        counts.update(x for block in self.blocks for x in block.results)
+        return counts
 
     @functools.cached_property
     def owned(self) -> dict[Buffer, frozenset[int]]:

@@ -1,6 +1,5 @@
 """Turn `ref[i] += x` into an atomic add, which programs can do in any order."""
 
-import collections
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -101,8 +100,6 @@ def _as_update(
 
 def _updates(kernel: KernelIR, buffer: Buffer) -> dict[Op, _Accumulation] | None:
     """The update of each store, if the buffer is then left with one kind of atomic alone."""
-    readers = collections.Counter(x for op in kernel.ops for x in op.operands)
-    readers.update(x for block in kernel.blocks for x in block.results)
     found, atomics, uses = {}, set(), iter(kernel.uses[buffer])
     for op, parents in uses:
         if isinstance(op, AtomicOp) and not op.results and op.fn != "xchg":
@@ -112,7 +109,7 @@ def _updates(kernel: KernelIR, buffer: Buffer) -> dict[Op, _Accumulation] | None
         store = next(uses, None)
         if store is None or store.parents != parents:
             return None
-        if (update := _as_update(op, store.op, readers)) is None:
+        if (update := _as_update(op, store.op, kernel.readers)) is None:
             return None
         found[store.op] = update
         atomics.add(update.atomic)

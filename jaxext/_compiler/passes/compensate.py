@@ -4,7 +4,6 @@ The partial sums of a batch can be far larger than their total. Added up plainly
 they would lose digits that JAX keeps, as it completes each step's sum first.
 """
 
-import collections
 import itertools
 
 import numpy as np
@@ -50,8 +49,6 @@ class _Compensate(Rewriter):
         super().__init__(kernel)
         self.partial, self.totals = partial, totals
         self.errors: dict[Value, Value] = {}
-        self.uses = collections.Counter(x for op in kernel.ops for x in op.operands)
-        self.uses.update(x for block in kernel.blocks for x in block.results)
 
     def _error(self, x: Value) -> Value:
         return self.errors.get(x) or self.b.zeros(x)
@@ -143,7 +140,9 @@ class _Compensate(Rewriter):
         while terms := [x for x in chain[-1].args_of("add") if x in self.totals]:
             chain += terms[:1]
         return (
-            chain if chain[-1] is loop.params[k] and all(self.uses[x] == 1 for x in chain) else []
+            chain
+            if chain[-1] is loop.params[k] and all(self.kernel.readers[x] == 1 for x in chain)
+            else []
         )
 
     def _in_runs(self, op: nodes.LoopOp, kept: list[int]) -> Values:

@@ -1,6 +1,5 @@
 """Write straight to an output what would be collected in a local buffer and then copied there."""
 
-import collections
 import dataclasses
 from typing import NamedTuple
 
@@ -58,8 +57,6 @@ def _is_staged(kernel: KernelIR, local: Buffer, store: nodes.StoreOp) -> bool:
 
 def _copies(kernel: KernelIR) -> dict[Buffer, _Copy]:
     loads, found = final_loads(kernel), {}
-    counts = collections.Counter(x for op in kernel.ops for x in op.operands)
-    counts.update(x for block in kernel.blocks for x in block.results)
     for output in kernel.outputs:
         uses = kernel.uses[output]
         if len(uses) != 1 or uses[0].parents or output in kernel.inputs:
@@ -69,7 +66,12 @@ def _copies(kernel: KernelIR) -> dict[Buffer, _Copy]:
             continue
         view = store.x.op if isinstance(store.x.op, nodes.ViewOp) else None
         x = view.x if view else store.x
-        if x not in loads or (local := loads[x]) in found or counts[x] > 1 or counts[store.x] > 1:
+        if (
+            x not in loads
+            or (local := loads[x]) in found
+            or kernel.readers[x] > 1
+            or kernel.readers[store.x] > 1
+        ):
             continue
         # Across a vector of programs, a buffer of their own is faster to read back.
         reads = sum(bool(use.op.results) for use in kernel.uses[local])

@@ -32,13 +32,11 @@ class _Sink(Rewriter):
         self.sunk = set(self.results.values())
         self.pending: dict[Buffer, list[Op]] = collections.defaultdict(list)
         self.allocs = {op.buffer: op for op in kernel.ops if isinstance(op, nodes.AllocOp)}
-        self.counts = collections.Counter(x for op in kernel.ops for x in op.operands)
-        self.counts.update(x for block in kernel.blocks for x in block.results)
 
     def sparse_writes(self, x: Value) -> list[nodes.StoreOp | nodes.AtomicOp]:
         """The writes that put a few terms into zeros to make `x`, if nothing else needs it."""
         buffer = self.results.get(x)
-        if buffer is None or self.counts[x] > 1 or not self.allocs[buffer].zeroed:
+        if buffer is None or self.kernel.readers[x] > 1 or not self.allocs[buffer].zeroed:
             return []
         writes = [op for op, _ in self.kernel.uses[buffer][:-1]]
         found = [op for op in writes if isinstance(op, nodes.StoreOp | nodes.AtomicOp)]
