@@ -8,15 +8,15 @@ import numpy as np
 from jaxext._compat import core
 from jaxext._compiler import pipeline
 from jaxext._compiler.backends.choice import BackendName
+from jaxext._compiler.cutting.compensate import compensate_sums
+from jaxext._compiler.cutting.cut import add_partial_sum, build_cut, section
+from jaxext._compiler.cutting.deferred import deferred_part
+from jaxext._compiler.cutting.halt import halt_on_failure
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import record
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.types import I32, is_inexact
-from jaxext._compiler.passes.compensate import compensate_sums
-from jaxext._compiler.passes.cut import add_partial_sum, build_cut, section
-from jaxext._compiler.passes.deferred import deferred_part
-from jaxext._compiler.passes.halt import halt_on_failure
 from jaxext.fusion._checks import Check
 from jaxext.fusion._graph import variables
 from jaxext.fusion._regions import Held, Member, Region

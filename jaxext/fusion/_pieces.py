@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxext import _compat
 from jaxext._compat import Eqn, core
-from jaxext._compiler.analysis.axes import Axes, Axis, Cut
 from jaxext._compiler.analysis.costs import is_counted, own_cost, trips, work
 from jaxext._compiler.analysis.updates import Updates
+from jaxext._compiler.cutting.axes import Axes, Axis, Cut
 from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import is_strict

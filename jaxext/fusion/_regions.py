@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jaxext import _compat
 from jaxext._compat import Eqn, core
-from jaxext._compiler.analysis.axes import Axis, Cut
+from jaxext._compiler.cutting.axes import Axis, Cut
 from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool
 
 from jaxext import _compat
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
-from jaxext._compiler.passes.footprint import TOP, Footprint
+from jaxext._compiler.ordering.footprint import TOP, Footprint
 from jaxext.kernels.call import Arrays
 from jaxext.kernels.explicit_sharding import call_sharded
 from jaxext.kernels.order import Order

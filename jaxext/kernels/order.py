@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jaxext._compiler import pipeline
-from jaxext._compiler.analysis import dependence, ownership, races
+from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.costs import work
 from jaxext._compiler.ir.nodes import (
     Block,
@@ -29,11 +29,12 @@ from jaxext._compiler.ir.nodes import (
 )
 from jaxext._compiler.ir.source import SlowPath, source_line
 from jaxext._compiler.ir.types import is_inexact
-from jaxext._compiler.passes.atomic_updates import make_updates_atomic, only_accumulates
+from jaxext._compiler.ordering import dependence, races
+from jaxext._compiler.ordering.atomic_updates import make_updates_atomic, only_accumulates
+from jaxext._compiler.ordering.dynamic_grid import cycle_programs
+from jaxext._compiler.ordering.footprint import Footprint, footprint
+from jaxext._compiler.ordering.quotients import simplify_quotients
 from jaxext._compiler.passes.dce import slice_outputs
-from jaxext._compiler.passes.dynamic_grid import cycle_programs
-from jaxext._compiler.passes.footprint import Footprint, footprint
-from jaxext._compiler.passes.quotients import simplify_quotients
 from jaxext._compiler.passes.serialize import Scratch, axes_in_order, serialize
 from jaxext.kernels.target import target_of
 

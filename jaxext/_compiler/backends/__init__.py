@@ -50,7 +50,7 @@ def _module(name: str) -> Backend:
 
 def cpu_obstacle() -> str | None:
     """Why the `cpu` back end can run nothing in this process, or `None` if it can run."""
-    from jaxext._compiler.backends.cpu import availability
+    from jaxext._compiler.backends.cpu.native import availability
 
     return availability.obstacle()
 
@@ -138,9 +138,9 @@ def register(primitive: Primitive) -> None:
 # XLA wants the handler before it loads a saved executable. That takes LLVM, which is slow to
 # import, so only a process that can load one gets the handler ahead of its first kernel.
 if "jax.experimental.serialize_executable" in sys.modules:
-    from jaxext._compiler.backends.cpu import availability
+    from jaxext._compiler.backends.cpu.native import availability
 
     if not availability.obstacle(ask_xla=False):
-        from jaxext._compiler.backends.cpu import jit
+        from jaxext._compiler.backends.cpu.native import jit
 
         jit.start()

@@ -17,21 +17,46 @@ from jaxext._compiler.analysis.lanes import choose_lanes
 from jaxext._compiler.autodiff.extremes import among_winners, lane_by_lane
 from jaxext._compiler.autodiff.localize import as_value
 from jaxext._compiler.autodiff.speculate import speculate
+from jaxext._compiler.backends.cpu.passes.columns import split_columns
+from jaxext._compiler.backends.cpu.passes.destinations import split_destinations
+from jaxext._compiler.backends.cpu.passes.direction import run_forwards
+from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
+from jaxext._compiler.backends.cpu.passes.interior import split_interior
+from jaxext._compiler.backends.cpu.passes.orient import orient_products
+from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
+from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
+from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
+from jaxext._compiler.backends.triton.passes.addresses import flatten_addresses
+from jaxext._compiler.backends.triton.passes.arithmetic import define_arithmetic
+from jaxext._compiler.backends.triton.passes.blocks import gather_programs
+from jaxext._compiler.backends.triton.passes.logs import log_prints
+from jaxext._compiler.backends.triton.passes.registers import hold_in_registers
+from jaxext._compiler.backends.triton.passes.reshaping import lower_reshapes
+from jaxext._compiler.backends.triton.passes.updates import update_plainly
+from jaxext._compiler.backends.xla.padding import pad_ragged
+from jaxext._compiler.backends.xla.poison import poison_sums
+from jaxext._compiler.cutting.compensate import compensate_sums
+from jaxext._compiler.cutting.halt import halt_on_failure
 from jaxext._compiler.ir.nodes import AllocOp, Buffer, LoadOp
 from jaxext._compiler.ir.printer import to_text
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32
-from jaxext._compiler.passes.atomic_updates import make_updates_atomic
+from jaxext._compiler.ordering.atomic_updates import make_updates_atomic
+from jaxext._compiler.ordering.dynamic_grid import cycle_programs
+from jaxext._compiler.ordering.quotients import simplify_quotients
 from jaxext._compiler.passes.batch import batch
-from jaxext._compiler.passes.compensate import compensate_sums
-from jaxext._compiler.passes.dce import slice_outputs
-from jaxext._compiler.passes.destinations import split_destinations
-from jaxext._compiler.passes.dynamic_grid import cycle_programs
-from jaxext._compiler.passes.halt import halt_on_failure
-from jaxext._compiler.passes.quotients import simplify_quotients
+from jaxext._compiler.passes.complexes import split_complex
+from jaxext._compiler.passes.dce import eliminate_dead_code, slice_outputs
+from jaxext._compiler.passes.direct_outputs import write_outputs_directly
+from jaxext._compiler.passes.expand_calls import expand_calls
+from jaxext._compiler.passes.inline import inline
+from jaxext._compiler.passes.legalize import legalize
+from jaxext._compiler.passes.mem2reg import mem2reg
+from jaxext._compiler.passes.recalls import resolve_recalls
 from jaxext._compiler.passes.selected_updates import mask_selected_updates
-from jaxext._compiler.passes.serialize import serialize
+from jaxext._compiler.passes.serialize import serialize, serialize_interleaved, serialize_ordered
 from jaxext._compiler.passes.shard import shard
+from jaxext._compiler.passes.sole_adds import store_sole_adds
 from jaxext._compiler.passes.vectorize import vectorize
 from jaxext.kernels import order
 
@@ -78,13 +103,13 @@ def local(kernel):
     return next(op.buffer for op in kernel.ops if isinstance(op, AllocOp))
 
 
-@sample(p.dce, floats(4), first=(), scratch_shapes=floats(4))
+@sample(eliminate_dead_code, floats(4), first=(), scratch_shapes=floats(4))
 def _(x, out, unread):
     unread[...] = jnp.sin(x[...])
     out[...] = -x[...]
 
 
-@sample(p.mem2reg, floats(4), first=[p.dce], scratch_shapes=floats(4))
+@sample(mem2reg, floats(4), first=[eliminate_dead_code], scratch_shapes=floats(4))
 def _(x, out, total):
     lax.fori_loop(0, 9, lambda i, _: jx.store(total, ..., total[...] + x[...]), None)
     out[...] = total[...]
@@ -95,74 +120,74 @@ def _(x, sines, cosines):
     sines[...], cosines[...] = jnp.sin(x[...]), jnp.cos(x[...])
 
 
-@sample(p.inline, floats(4))
+@sample(inline, floats(4))
 def _(x, out):
     double = jax.custom_jvp(lambda x: x + x)
     double.defjvp(lambda x, t: (x[0] + x[0], t[0]))
     out[...] = double(x[...])
 
 
-@sample(p.expand_calls, floats(4))
+@sample(expand_calls, floats(4))
 def _(x, out):
     out[...] = lax.clamp(0.0, x[...], 1.0)
 
 
-@sample(p.split_complex, jax.ShapeDtypeStruct((4,), np.complex64))
+@sample(split_complex, jax.ShapeDtypeStruct((4,), np.complex64))
 def _(x, out):
     out[...] = x[...] * x[...]
 
 
-@sample(p.legalize, floats(2, 4), floats(2))
+@sample(legalize, floats(2, 4), floats(2))
 def _(x, out):
     out[...] = lax.stop_gradient(x[...] @ x[0])
 
 
-@sample(p.read_shifted, floats(256), first=p.EXPAND.passes)
+@sample(read_shifted, floats(256), first=p.EXPAND.passes)
 def _(x, out):
     out[...] = lax.fori_loop(0, 9, lambda i, u: u + jnp.roll(u, 1), x[...])
 
 
-@sample(p.sink_updates, floats(32), first=p.EXPAND.passes)
+@sample(sink_updates, floats(32), first=p.EXPAND.passes)
 def _(x, out):
     step = lambda i, u: u + jnp.zeros(32).at[i].set(x[i], mode="promise_in_bounds")
     out[...] = lax.fori_loop(0, 9, step, x[...])
 
 
-@sample(p.update_in_place, floats(32), first=p.EXPAND.passes)
+@sample(update_in_place, floats(32), first=p.EXPAND.passes)
 def _(x, out):
     out[...] = lax.fori_loop(0, 9, lambda i, u: u.at[i].set(1.0), x[...])
 
 
-@sample(p.write_outputs_directly, floats(32), scratch_shapes=floats(32))
+@sample(write_outputs_directly, floats(32), scratch_shapes=floats(32))
 def _(x, out, rows):
     lax.fori_loop(0, 32, lambda i, _: jx.store(rows, i, -x[i]), None)
     out[...] = rows[...]
 
 
-@sample(p.gather_stencils, floats(64), floats(65), grid=64)
+@sample(gather_stencils, floats(64), floats(65), grid=64)
 def _(x, out):
     jx.atomic_add(out, pid(0), x[pid(0)])
     jx.atomic_add(out, pid(0) + 1, -x[pid(0)])
 
 
-@sample(p.store_sole_adds, floats(4), grid=4)
+@sample(store_sole_adds, floats(4), grid=4)
 def _(x, out):
     jx.atomic_add(out, pid(0), x[pid(0)])
 
 
-@sample(p.serialize_ordered, floats(4), floats(), grid=4)
+@sample(serialize_ordered, floats(4), floats(), grid=4)
 def _(x, out):
     jx.atomic_xchg(out, ..., x[pid(0)])
 
 
-@sample(p.serialize_interleaved, floats(4), floats(), grid=4)
+@sample(serialize_interleaved, floats(4), floats(), grid=4)
 def _(x, out):
     jx.atomic_xchg(out, ..., jx.atomic_xchg(out, ..., x[pid(0)]) + 1)
 
 
 @sample(serialize, floats(4), grid=4, arguments=lambda k: [{0}])
 @sample(batch, floats(4), grid=4, arguments=lambda k: [3, dict.fromkeys(k.arguments, 0)])
-@sample(p.flatten_addresses, floats(4), grid=4)
+@sample(flatten_addresses, floats(4), grid=4)
 def _(x, out):
     out[pid(0)] = x[3 - pid(0)]
 
@@ -188,12 +213,12 @@ def _(x, out):
     out[pid(0)] = lax.while_loop(lambda y: y > 1, lambda y: y * 0.5, x[pid(0)])
 
 
-@sample(p.split_columns, floats(32, 2), floats(32))
+@sample(split_columns, floats(32, 2), floats(32))
 def _(x, out):
     out[...] = jnp.floor(x[...])[:, 1]
 
 
-@sample(p.orient_products, floats(16, 80), floats(48, 32))
+@sample(orient_products, floats(16, 80), floats(48, 32))
 def _(x, out):
     out[...] = (x[:, :32].T @ x[:, 32:]).T
 
@@ -202,7 +227,7 @@ def as_backward(kernel):
     return dataclasses.replace(kernel, is_backward=True)
 
 
-@sample(p.run_forwards, floats(9), floats(), first=[*p.EXPAND.passes, as_backward])
+@sample(run_forwards, floats(9), floats(), first=[*p.EXPAND.passes, as_backward])
 def _(x, out):
     def add(i, _):
         jx.atomic_add(out, ..., x[8 - i])
@@ -213,33 +238,33 @@ def _(x, out):
 BLOCKS = dict.fromkeys(["in_specs", "out_specs"], jx.BlockSpec((16,), lambda i: i))
 
 
-@sample(p.split_interior, floats(1000), grid=63, **BLOCKS)
-@sample(p.pad_ragged, floats(1000), grid=63, **BLOCKS)
+@sample(split_interior, floats(1000), grid=63, **BLOCKS)
+@sample(pad_ragged, floats(1000), grid=63, **BLOCKS)
 def _(x, out):
     out[...] = -x[...]
 
 
-@sample(p.hold_in_registers, floats(9, 4), floats(4))
+@sample(hold_in_registers, floats(9, 4), floats(4))
 def _(x, out):
     lax.fori_loop(0, 9, lambda i, _: jx.store(out, ..., out[...] + x[i]), None)
 
 
-@sample(p.gather_programs, floats(64), grid=64)
+@sample(gather_programs, floats(64), grid=64)
 def _(x, out):
     out[pid(0)] = -x[pid(0)]
 
 
-@sample(p.update_plainly, floats(4), grid=4)
+@sample(update_plainly, floats(4), grid=4)
 def _(x, out):
     jx.atomic_max(out, pid(0), x[pid(0)])
 
 
-@sample(p.poison_sums, floats(8), floats())
+@sample(poison_sums, floats(8), floats())
 def _(x, out):
     out[...] = jx.load(x, x[:4].astype(np.int32)).sum()
 
 
-@sample(p.resolve_recalls, floats(4))
+@sample(resolve_recalls, floats(4))
 def _(x, out):
     out[...] = jnp.sin(jx.checkpoint_name(jnp.exp(x[...]), "kept"))
 
@@ -249,17 +274,17 @@ def _(x, out):
     jx.atomic_add(out, (1000 * x[pid(0)]).astype(np.int32), 1.0)
 
 
-@sample(p.log_prints, floats(), ())
+@sample(log_prints, floats(), ())
 def _(x):
     jx.debug_print("x is {}", x[...])
 
 
-@sample(p.define_arithmetic, floats(4), first=p.EXPAND.passes)
+@sample(define_arithmetic, floats(4), first=p.EXPAND.passes)
 def _(x, out):
     out[...] = jnp.sign(x[...])
 
 
-@sample(p.lower_reshapes, floats(3, 5), floats(5, 3), first=p.EXPAND.passes)
+@sample(lower_reshapes, floats(3, 5), floats(5, 3), first=p.EXPAND.passes)
 def _(x, out):
     out[...] = x[...].reshape(5, 3)
 
@@ -321,7 +346,9 @@ class Pooled(Rewriter):
         return [self.b.pool("add", *found)] if isinstance(op, LoadOp) else found
 
 
-@sample(compensate_sums, floats(9), floats(), first=[p.dce, lambda k: Pooled(k).run()])
+@sample(
+    compensate_sums, floats(9), floats(), first=[eliminate_dead_code, lambda k: Pooled(k).run()]
+)
 def _(x, out):
     out[...] = lax.fori_loop(0, 9, lambda i, total: total + x[i], 0.0)
 

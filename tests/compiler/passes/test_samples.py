@@ -10,12 +10,15 @@ import pytest
 
 import jaxext as jx
 from jaxext._compiler import pipeline
-from jaxext._compiler.backends import debug
+from jaxext._compiler.backends import debug, xla
+from jaxext._compiler.backends.cpu import pipeline as cpu
+from jaxext._compiler.backends.triton import pipeline as triton
 from jaxext._compiler.ir.source import Unsupported
 from tests.compiler.passes.samples import EXPECTED, SAMPLES, floats, import_kernel
 
-PASSES = {x for found in vars(pipeline).values() for x in getattr(found, "passes", ())}
-KEEP_VALUES = {x.__name__ for x in pipeline.CPU_PROGRAMS.passes} - {"check_dtypes"}
+PIPELINES = [x for module in (pipeline, cpu, triton, xla) for x in vars(module).values()]
+PASSES = {x for found in PIPELINES for x in getattr(found, "passes", ())}
+KEEP_VALUES = {x.__name__ for x in cpu.CPU_PROGRAMS.passes} - {"check_dtypes"}
 KEEP_VALUES |= {"gather_programs", "poison_sums", "split_destinations", "update_plainly"}
 
 
@@ -53,7 +56,7 @@ def test_a_pass_that_changes_nothing_returns_its_input(step):
     def clear(x, out):
         out[0] = 1.0
 
-    body = clear if step is not pipeline.flatten_addresses else lambda x, out: None
+    body = clear if step is not triton.flatten_addresses else lambda x, out: None
     kernel = pipeline.SIMPLIFY(import_kernel(body, floats(4)))
     assert step(kernel) is kernel
 

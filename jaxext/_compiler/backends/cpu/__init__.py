@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compiler.backends.cpu import module, report, target
+from jaxext._compiler.backends.cpu import report, target
+from jaxext._compiler.backends.cpu.codegen import module
 from jaxext._compiler.backends.cpu.stages import stages
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
@@ -23,7 +24,7 @@ def _write(kernel: KernelIR, cores: int) -> list[module.LLVMModule]:
 def _call(
     code: module.LLVMModule, arrays: Sequence[Array], types: Sequence[Buffer]
 ) -> Sequence[Array]:
-    from jaxext._compiler.backends.cpu import jit  # The package must import without LLVM.
+    from jaxext._compiler.backends.cpu.native import jit  # The package must import without LLVM.
 
     kernel = code.stage.programs
     results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in types]

@@ -7,7 +7,7 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.costs import VECTOR, trips, vector_axis, work
 from jaxext._compiler.analysis.lanes import Lanes, lane_stride, run_axis
 from jaxext._compiler.analysis.liveness import waits
-from jaxext._compiler.backends.cpu.module import LLVMModule
+from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
 from jaxext._compiler.backends.cpu.schedule import Schedule
 from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.backends.protocol import Facts

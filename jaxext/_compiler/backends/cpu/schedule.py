@@ -12,13 +12,14 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from jaxext._compiler.analysis import ownership, ragged
+from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.costs import own_work, trips, vector_axis, work
-from jaxext._compiler.backends.cpu.fusion import is_by_rows
-from jaxext._compiler.backends.cpu.plan import FusibleOp
+from jaxext._compiler.backends.cpu import ragged
+from jaxext._compiler.backends.cpu.codegen.loop_fusion import is_by_rows
+from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp
+from jaxext._compiler.backends.cpu.passes.destinations import most_shares, split_destinations
 from jaxext._compiler.ir.nodes import AtomicOp, Buffer, KernelIR, MemoryOp, Op, Value, loops_among
 from jaxext._compiler.ir.types import is_inexact
-from jaxext._compiler.passes.destinations import most_shares, split_destinations
 from jaxext._compiler.passes.serialize import serialize
 
 #: All the private copies of one call together stay under this.

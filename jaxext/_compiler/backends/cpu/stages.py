@@ -6,9 +6,9 @@ the second. Together they leave no axis to share out. A stage for each of them d
 
 from typing import NamedTuple
 
-from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.lanes import Lanes, choose_lanes
+from jaxext._compiler.backends.cpu import pipeline
 from jaxext._compiler.backends.cpu.schedule import Schedule, schedule, total_work
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.passes.dce import slice_outputs

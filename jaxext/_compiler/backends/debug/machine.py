@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxext._compiler.analysis.dependence import is_atomic
 from jaxext._compiler.backends.debug.report import accesses, program_ids
 from jaxext._compiler.ir.interpret import Arrays, Interpreter
 from jaxext._compiler.ir.nodes import (
@@ -28,6 +27,7 @@ from jaxext._compiler.ir.nodes import (
     PlacedOp,
     StoreOp,
 )
+from jaxext._compiler.ordering.dependence import is_atomic
 from jaxext.primitives.functional import COMBINE, poison_of, same_value
 
 _CONFLICTS = {

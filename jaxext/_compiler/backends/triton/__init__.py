@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from jaxtyping import Array
 
-from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.backends.triton import launch, module
+from jaxext._compiler.backends.triton.passes.blocks import gpu_lanes
 from jaxext._compiler.ir.nodes import KernelIR
-from jaxext._compiler.passes.gpu.blocks import gpu_lanes
+from jaxext._compiler.pipeline import EXPAND
 
 
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
@@ -28,6 +28,6 @@ def describe(kernel: KernelIR) -> Facts:
     how = lambda b: "each cell by one program" if ownership.is_owned(kernel, b) else "by atomics"
     writes = {f"{k}: {b.name}": how(b) for k, b in enumerate(kernel.outputs)}
     vectors = "along the tiles of each program"
-    if lanes := gpu_lanes(pipeline.EXPAND(kernel)):
+    if lanes := gpu_lanes(EXPAND(kernel)):
         vectors = f"{lanes.width} programs along grid axis {lanes.axis} in each block of threads"
     return Facts(None, vectors, writes, None)

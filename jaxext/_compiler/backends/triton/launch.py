@@ -14,10 +14,10 @@ from jaxtyping import Array
 from jaxext._compat import LoweringContext
 from jaxext._compiler.backends.triton import printing
 from jaxext._compiler.backends.triton.module import COMPILER_OPTIONS, TritonModule
+from jaxext._compiler.backends.triton.passes.logs import Log
+from jaxext._compiler.backends.triton.passes.reshaping import Table
 from jaxext._compiler.backends.triton.versions import import_jax_triton
 from jaxext._compiler.ir.nodes import KernelIR
-from jaxext._compiler.passes.gpu.logs import Log
-from jaxext._compiler.passes.gpu.reshaping import Table
 from jaxext.extend import Primitive
 
 _GPU = "JAX's GPU support, as with `pip install 'jax[cuda13]'`"

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxext._compiler.backends.triton import tiles
 from jaxext._compiler.backends.triton.barriers import flat
+from jaxext._compiler.backends.triton.passes.shapes import pad, padded, padded_size
 from jaxext._compiler.backends.triton.storage import Storage
 from jaxext._compiler.backends.triton.tiles import atom, conjunction, type_name
 from jaxext._compiler.backends.triton.writer import Writer
@@ -25,7 +26,6 @@ from jaxext._compiler.ir.nodes import (
 )
 from jaxext._compiler.ir.types import BOOL, I32
 from jaxext._compiler.ir.values import scalar_of
-from jaxext._compiler.passes.gpu.shapes import pad, padded, padded_size
 
 #: Up to this many lanes are compared in pairs, to find those that can go at the same time.
 _PAIRED_LANES = 128

@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.triton import library, tiles
+from jaxext._compiler.backends.triton import library, pipeline, tiles
 from jaxext._compiler.backends.triton.barriers import place_barriers
 from jaxext._compiler.backends.triton.memory import MemoryWriter
+from jaxext._compiler.backends.triton.passes.shapes import MAX_ELEMENTS, padded_size
 from jaxext._compiler.backends.triton.storage import Storage
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, loops_among
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import I32, I64
 from jaxext._compiler.ir.verify import verify
-from jaxext._compiler.passes.gpu.shapes import MAX_ELEMENTS, padded_size
 
 #: The most programs in a launch. AMD counts all their threads, up to 1024 each, in 32 bits.
 MAX_LAUNCHED = 2**21

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from jaxext._compiler.backends.triton.passes.logs import Log
 from jaxext._compiler.ir.nodes import Buffer
-from jaxext._compiler.passes.gpu.logs import Log
 from jaxext.primitives import debug
 
 

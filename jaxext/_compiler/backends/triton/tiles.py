@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxext._compiler.backends.triton.passes.shapes import gathered_dims, moving_axes, pad, padded
 from jaxext._compiler.ir.types import BOOL, F32, I32
-from jaxext._compiler.passes.gpu.shapes import gathered_dims, moving_axes, pad, padded
 from jaxext.primitives.access import Access
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from jaxext._compiler.backends.triton import arithmetic, barriers, tiles
+from jaxext._compiler.backends.triton.passes.shapes import pad, padded
 from jaxext._compiler.backends.triton.tiles import atom, type_name
 from jaxext._compiler.ir.nodes import (
     AllocOp,
@@ -44,7 +45,6 @@ from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import F32, I32, U32, is_inexact
 from jaxext._compiler.ir.values import scalar_of
-from jaxext._compiler.passes.gpu.shapes import pad, padded
 from jaxext.primitives.functional import identity_of
 
 #: An expression that is used once stays unnamed up to this length.

@@ -8,12 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxext._compiler import pipeline
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.backends.xla.lockstep import LockStep
+from jaxext._compiler.backends.xla.padding import pad_ragged
+from jaxext._compiler.backends.xla.poison import poison_sums
 from jaxext._compiler.ir.interpret import Arrays
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, LocalOp
 from jaxext._compiler.ir.verify import verify
+from jaxext._compiler.passes.dce import eliminate_dead_code as dce
+from jaxext._compiler.passes.inline import inline
+from jaxext._compiler.passes.recalls import resolve_recalls
+from jaxext._compiler.passes.serialize import serialize_interleaved
+from jaxext._compiler.pipeline import Pipeline
 
 #: The bytes of the largest tile, over all the programs that run together. A CPU is fastest on
 #: what stays in cache, unless there are products for its threads to share. On an accelerator each
@@ -21,6 +27,10 @@ from jaxext._compiler.ir.verify import verify
 _CPU_BYTES, _CPU_PRODUCT_BYTES, _ACCELERATOR_BYTES = 2**16, 2**21, 2**31
 #: The same for the programs' own buffers, which are certain to take memory.
 _CPU_LOCAL_BYTES, _ACCELERATOR_LOCAL_BYTES = 2**26, 2**28
+
+XLA = Pipeline(
+    "xla", [resolve_recalls, inline, dce, serialize_interleaved, pad_ragged, poison_sums, dce]
+)
 
 
 def _chunk(kernel: KernelIR, on_cpu: bool) -> list[int]:
@@ -43,7 +53,7 @@ def _chunk(kernel: KernelIR, on_cpu: bool) -> list[int]:
 
 
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
-    padded = pipeline.XLA(kernel)
+    padded = XLA(kernel)
     verify(padded)
     grow = lambda x, shape: jnp.pad(x, [(0, n - m) for n, m in zip(shape, x.shape, strict=True)])
     pairs = zip(arrays, padded.inputs, strict=True)
@@ -87,7 +97,7 @@ def source(kernel: KernelIR) -> str:
 
 
 def describe(kernel: KernelIR) -> Facts:
-    padded = pipeline.XLA(kernel)
+    padded = XLA(kernel)
     count = math.prod(_chunk(padded, jax.default_backend() == "cpu"))
     writes = {f"{k}: {b.name}": "by XLA's scatters" for k, b in enumerate(kernel.outputs)}
     return Facts(None, f"{count:,} programs at a time, as whole arrays", writes, None)

@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 import jaxext as jx
 from jaxext._compiler import backends
-from jaxext._compiler.backends.cpu import availability, jit, runtime
+from jaxext._compiler.backends.cpu.native import availability, jit, runtime
 from tests.fusion.helpers import assert_same, normal, swings, text_of, total
 
 X = np.arange(4.0, dtype=np.float32)

@@ -11,11 +11,12 @@ import jax
 import pytest
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu import cache, target
+from jaxext._compiler.backends.cpu import target
+from jaxext._compiler.backends.cpu.native import cache
 
 PROGRAM = """
 import jax.numpy as jnp, jaxext as jx
-from jaxext._compiler.backends.cpu import jit
+from jaxext._compiler.backends.cpu.native import jit
 compiled, optimize = [], jit.optimize
 jit.optimize = lambda *args: compiled.append(1) or optimize(*args)
 print(jx.ops.histogram(jnp.array([0, 2, 2]), 3).tolist(), bool(compiled))

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu import jit, target
+from jaxext._compiler.backends.cpu import target
+from jaxext._compiler.backends.cpu.native import jit
 from jaxext._compiler.backends.cpu.target import Processor
 
 TARGETS = {

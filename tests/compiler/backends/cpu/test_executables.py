@@ -14,7 +14,7 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu import jit
+from jaxext._compiler.backends.cpu.native import jit
 
 X = np.arange(4, dtype=np.float32)
 LOAD = """

@@ -5,7 +5,8 @@ import re
 import llvmlite.binding as llvm
 import pytest
 
-from jaxext._compiler.backends.cpu import jit, target
+from jaxext._compiler.backends.cpu import target
+from jaxext._compiler.backends.cpu.native import jit
 
 #: Each function tempts LLVM with an optional instruction.
 MODULE = """

@@ -10,7 +10,7 @@ import pytest
 import jaxext as jx
 from jaxext import ops
 from jaxext._compiler.backends.triton import module
-from jaxext._compiler.passes.gpu import logs
+from jaxext._compiler.backends.triton.passes import logs
 from tests.compiler.backends.programs import matmul, spec, with_gradient
 from tests.compiler.backends.triton.kernels import CASES, integers, normal
 from tests.kernels.random_kernels import check, generate

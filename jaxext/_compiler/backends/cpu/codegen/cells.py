@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal, scalar_type
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
 
 _MAX_INTERLEAVE = 4
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.dependence import is_atomic
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import (
@@ -23,6 +22,7 @@ from jaxext._compiler.ir.nodes import (
 )
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import BOOL, is_inexact
+from jaxext._compiler.ordering.dependence import is_atomic
 from jaxext.primitives.access import Access, Dim
 
 #: Not for floats: a chain of `maximum`s shares a tie's gradient unevenly, unlike `atomic_max`.

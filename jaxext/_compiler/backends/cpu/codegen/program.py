@@ -6,15 +6,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeGuard, assert_never
 
-from jaxext._compiler.analysis import ownership, ragged
-from jaxext._compiler.backends.cpu import arithmetic, fusion, printing
-from jaxext._compiler.backends.cpu.arena import SMALL_BYTES, Arena, layout, spaced
-from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, literal
-from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
-from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
-from jaxext._compiler.backends.cpu.nests import Nests, Sweep
-from jaxext._compiler.backends.cpu.plan import TilePlan
-from jaxext._compiler.backends.cpu.prefetch import upcoming
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.backends.cpu import ragged
+from jaxext._compiler.backends.cpu.codegen import arithmetic, loop_fusion
+from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, Arena, layout, spaced
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
+from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
+from jaxext._compiler.backends.cpu.codegen.prefetch import upcoming
+from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
+from jaxext._compiler.backends.cpu.native import printing
 from jaxext._compiler.backends.cpu.target import Processor
 from jaxext._compiler.ir.nodes import (
     AllocOp,
@@ -104,8 +106,8 @@ class Program:
         for x, home in zip(block.results, results, strict=True):
             if isinstance(home, Tile) and x.op in own:
                 self.destinations[x] = home
-        for op in fusion.steps(block, self.plan):
-            if isinstance(op, fusion.Group):
+        for op in loop_fusion.steps(block, self.plan):
+            if isinstance(op, loop_fusion.Group):
                 self._group(op)
             else:
                 self.now = self.plan.start[op]
@@ -213,9 +215,9 @@ class Program:
         elif op.zeroed and not ownership.is_overwritten(self.kernel, buffer):
             clear(self.f, tile.base, index(buffer.nbytes))
 
-    def _group(self, group: fusion.Group) -> None:
+    def _group(self, group: loop_fusion.Group) -> None:
         f, first, last = self.f, group.ops[0], self.plan.start[group.ops[-1]]
-        self.now, shape = self.plan.start[first], fusion.squeezed(fusion.lanes_of(first))
+        self.now, shape = self.plan.start[first], loop_fusion.squeezed(loop_fusion.lanes_of(first))
         kept = [x for op in group.ops for x in op.results if self.plan.expires[x] > last]
         tiles = {x: self._tile(x) for x in kept}
 
@@ -231,19 +233,19 @@ class Program:
 
         def body(position: Position) -> None:
             for op in group.ops:
-                run(op, fusion.unsqueezed(op, position))
+                run(op, loop_fusion.unsqueezed(op, position))
 
         if self.shares > 1 and len(group.ops) == 1 and self._is_row_scatter(first):
             self._live_rows(first, group.cost, body)
         else:
-            axis = len(shape) - 1 if fusion.in_lane_order(first) else None
+            axis = len(shape) - 1 if loop_fusion.in_lane_order(first) else None
             self.nests.nest(shape, body, group.cost, axis)
         self.homes.update(tiles)
 
     def _is_row_scatter(self, op: Op) -> TypeGuard[AtomicOp]:
         if not isinstance(op, AtomicOp) or op.place.buffer not in self.kernel.outputs:
             return False
-        return op.place.mask is not None and fusion.is_by_rows(op.place)
+        return op.place.mask is not None and loop_fusion.is_by_rows(op.place)
 
     def _live_rows(self, op: AtomicOp, cost: int, body: Callable[[Position], None]) -> None:
         """Skip the rows that are masked off, and prefetch only those that will not be."""
@@ -251,12 +253,12 @@ class Program:
         assert mask is not None
 
         def hints(position: Position) -> None:
-            at = fusion.unsqueezed(op, position)
+            at = loop_fusion.unsqueezed(op, position)
             evaluator.value(op.x, at)  # LLVM keeps the hints of its loads, and drops the rest.
             evaluator.access(op, at, lambda cells: None)
 
         def row(position: Position, sweep: Sweep) -> None:
-            at, usual = fusion.unsqueezed(op, position), evaluator.ahead
+            at, usual = loop_fusion.unsqueezed(op, position), evaluator.ahead
             evaluator.ahead = usual * self.shares
             if later := upcoming(evaluator, mask, at):
                 f.branch(later, lambda: sweep(hints))
@@ -264,7 +266,7 @@ class Program:
             f.branch(evaluator.value(mask, at), lambda: sweep(body))
             evaluator.ahead = usual
 
-        self.nests.rows(fusion.squeezed(op.place.access.shape), row, cost)
+        self.nests.rows(loop_fusion.squeezed(op.place.access.shape), row, cost)
 
     def _combine(self, op: WriteOp, old: Reg, *args: Reg) -> Reg:
         """What an atomic leaves in a cell."""

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from jaxext._compiler.analysis.costs import vector_axis
-from jaxext._compiler.backends.cpu import arithmetic
-from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index, literal
-from jaxext._compiler.backends.cpu.cells import Tile
-from jaxext._compiler.backends.cpu.lanes import Evaluator, Position
-from jaxext._compiler.backends.cpu.plan import TilePlan, crossed_axis
+from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
+from jaxext._compiler.backends.cpu.codegen.cells import Tile
+from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
+from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
+from jaxext._compiler.backends.cpu.codegen.totals import Totals
 from jaxext._compiler.backends.cpu.target import Processor
-from jaxext._compiler.backends.cpu.totals import Totals
 from jaxext._compiler.ir.nodes import DotOp, ReduceOp, Value
 from jaxext.primitives.functional import identity_of
 

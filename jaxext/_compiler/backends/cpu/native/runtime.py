@@ -17,8 +17,8 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxext._compiler.backends.cpu import layouts
-from jaxext._compiler.backends.cpu.layouts import KEY_BYTES
+from jaxext._compiler.backends.cpu.native import layouts
+from jaxext._compiler.backends.cpu.native.layouts import KEY_BYTES
 
 SYMBOL = "jaxext_launch"
 DISPATCH, INSERT, LOAD = "jaxext_dispatch", "jaxext_insert", "jaxext_load"

@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-from jaxext._compiler.backends.cpu import runtime
+from jaxext._compiler.backends.cpu.native import runtime
 
 
 @functools.cache
@@ -13,7 +13,7 @@ def _llvm_obstacle() -> str | None:
     try:
         import llvmlite.binding as llvm
 
-        from jaxext._compiler.backends.cpu import jit  # noqa: F401  It needs a recent llvmlite.
+        from jaxext._compiler.backends.cpu.native import jit  # noqa: F401  It needs a recent llvmlite.
 
         llvm.check_jit_execution()
     except Exception as error:  # A broken installation fails in many ways.
@@ -24,7 +24,7 @@ def _llvm_obstacle() -> str | None:
 @functools.cache
 def _refusal() -> str | None:
     """XLA serves an old version of its FFI for a year or more. Only it knows when that ends."""
-    from jaxext._compiler.backends.cpu import jit
+    from jaxext._compiler.backends.cpu.native import jit
 
     jax.devices("cpu")  # Until a device starts, JAX puts off the registration and its error.
     try:

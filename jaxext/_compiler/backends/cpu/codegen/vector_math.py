@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal
 
 _DIGITS = decimal.Context(prec=50)
 _LN2 = _DIGITS.ln(2)

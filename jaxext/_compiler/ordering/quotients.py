@@ -1,11 +1,11 @@
 """`x // n` is a plain division where `x` is not negative, and its bounds are then exact."""
 
-from jaxext._compiler.analysis.dependence import divisor
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import KernelIR, MapOp, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.values import scalar_of
+from jaxext._compiler.ordering.dependence import divisor
 
 
 def _is_floor_division(choice: Value) -> bool:

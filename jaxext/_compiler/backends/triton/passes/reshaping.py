@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxext._compiler.backends.triton.passes import shapes
 from jaxext._compiler.ir.builder import window
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import (
@@ -24,7 +25,6 @@ from jaxext._compiler.ir.nodes import (
 )
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import F32, is_inexact, is_narrow
-from jaxext._compiler.passes.gpu import shapes
 from jaxext.primitives.access import Access, Dim
 
 #: A gather passes through shared memory. A larger tile goes through the workspace.

@@ -10,8 +10,8 @@ import functools
 import math
 from collections.abc import Collection, Iterator
 
-from jaxext._compiler.analysis.batch_sums import BatchSums, batch_sums, total_of
 from jaxext._compiler.analysis.flows import value_flows
+from jaxext._compiler.cutting.batch_sums import BatchSums, batch_sums, total_of
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
 from jaxext._compiler.ir.types import Shape

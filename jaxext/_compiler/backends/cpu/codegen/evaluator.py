@@ -6,11 +6,11 @@ from typing import assert_never
 
 import numpy as np
 
-from jaxext._compiler.backends.cpu import arithmetic
-from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
-from jaxext._compiler.backends.cpu.cells import Cells, Tile, row_major
-from jaxext._compiler.backends.cpu.plan import FusibleOp
-from jaxext._compiler.backends.cpu.prefetch import INDICES_AHEAD, prefetch
+from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.prefetch import INDICES_AHEAD, prefetch
+from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp
 from jaxext._compiler.ir.nodes import (
     Buffer,
     ConstOp,

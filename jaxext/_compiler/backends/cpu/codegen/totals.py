@@ -8,7 +8,7 @@ the logarithm of the length.
 import dataclasses
 from collections.abc import Callable, Collection
 
-from jaxext._compiler.backends.cpu.asm import Function, Reg, Variable, index
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,8 +6,8 @@ Each axis in the class gets the length 1, and keeps its place.
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from jaxext._compiler.analysis.axes import Cut, Shaped
-from jaxext._compiler.analysis.batch_sums import is_term
+from jaxext._compiler.cutting.axes import Cut, Shaped
+from jaxext._compiler.cutting.batch_sums import is_term
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value

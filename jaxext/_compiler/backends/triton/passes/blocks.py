@@ -2,9 +2,9 @@
 
 from jaxext._compiler.analysis.lanes import Lanes, lane_stride
 from jaxext._compiler.analysis.uniformity import varying_sets
+from jaxext._compiler.backends.triton.passes.shapes import pad, padded_size
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import HintOp, KernelIR, LoadOp, StoreOp
-from jaxext._compiler.passes.gpu.shapes import pad, padded_size
 from jaxext._compiler.passes.serialize import axes_in_order
 from jaxext._compiler.passes.vectorize import vectorize
 

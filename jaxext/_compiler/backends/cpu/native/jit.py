@@ -17,7 +17,7 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from jaxext._compiler.backends.cpu import cache, layouts, printing, runtime
+from jaxext._compiler.backends.cpu.native import cache, layouts, printing, runtime
 from jaxext._compiler.backends.cpu.target import Processor, host
 
 #: The name is all that XLA shows to a process that lacks the handler, so it says what to do.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from jaxext._compiler.analysis.batch_sums import BatchSums
+from jaxext._compiler.cutting.batch_sums import BatchSums
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op

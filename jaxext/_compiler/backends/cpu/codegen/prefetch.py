@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Protocol, TypeGuard
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu import arithmetic
-from jaxext._compiler.backends.cpu.asm import Function, Reg, index
-from jaxext._compiler.backends.cpu.cells import Cells, row_major
+from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, row_major
 from jaxext._compiler.ir.nodes import (
     Buffer,
     IotaOp,

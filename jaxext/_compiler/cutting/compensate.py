@@ -8,8 +8,8 @@ import itertools
 
 import numpy as np
 
-from jaxext._compiler.analysis.batch_sums import LARGE_SUMS, running_totals
 from jaxext._compiler.analysis.flows import value_flows
+from jaxext._compiler.cutting.batch_sums import LARGE_SUMS, running_totals
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxext._compiler.analysis.costs import vector_axis
-from jaxext._compiler.backends.cpu.asm import Function, Reg
-from jaxext._compiler.backends.cpu.cells import Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg
+from jaxext._compiler.backends.cpu.codegen.cells import Tile, row_major
 
 SMALL_BYTES = 256
 _STACK_BYTES = 2**14

@@ -8,13 +8,14 @@ import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 
-from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
-from jaxext._compiler.backends.cpu import arithmetic, runtime
-from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal
-from jaxext._compiler.backends.cpu.cells import Cells, row_major
-from jaxext._compiler.backends.cpu.program import Program, clear
+from jaxext._compiler.backends.cpu import pipeline
+from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, row_major
+from jaxext._compiler.backends.cpu.codegen.program import Program, clear
+from jaxext._compiler.backends.cpu.native import runtime
 from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT, Schedule
 from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.backends.cpu.target import Processor

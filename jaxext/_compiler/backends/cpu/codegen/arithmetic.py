@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from jaxext._compiler.backends.cpu.asm import Function, Reg, index, literal, scalar_type
-from jaxext._compiler.backends.cpu.vector_math import Math, libm
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
+from jaxext._compiler.backends.cpu.codegen.vector_math import Math, libm
 from jaxext._compiler.ir.types import BOOL, F32, is_narrow
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}

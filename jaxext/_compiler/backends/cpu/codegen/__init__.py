@@ -1,0 +1,1 @@
+"""Write the LLVM text of a kernel."""

@@ -1,0 +1,1 @@
+"""Compile LLVM text to machine code, keep it, and let XLA call it."""

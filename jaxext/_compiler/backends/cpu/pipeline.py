@@ -1,0 +1,45 @@
+"""The order of the passes of the `cpu` back end."""
+
+from jaxext._compiler.backends.cpu.passes.columns import split_columns
+from jaxext._compiler.backends.cpu.passes.direction import run_forwards
+from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
+from jaxext._compiler.backends.cpu.passes.interior import split_interior
+from jaxext._compiler.backends.cpu.passes.orient import orient_products
+from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
+from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
+from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
+from jaxext._compiler.passes.dce import eliminate_dead_code as dce
+from jaxext._compiler.passes.direct_outputs import write_outputs_directly
+from jaxext._compiler.passes.legalize import legalize
+from jaxext._compiler.passes.selected_updates import mask_selected_updates
+from jaxext._compiler.passes.serialize import serialize_ordered
+from jaxext._compiler.passes.sole_adds import store_sole_adds
+from jaxext._compiler.pipeline import EXPAND, Pipeline
+
+#: Up to the choice of lanes.
+CPU_PROGRAMS = Pipeline(
+    "cpu_programs",
+    [
+        *EXPAND.passes,
+        mask_selected_updates,
+        read_shifted,
+        dce,
+        sink_updates,
+        update_in_place,
+        dce,
+        write_outputs_directly,
+        gather_stencils,
+        store_sole_adds,
+        serialize_ordered,
+        dce,
+    ],
+)
+
+#: If `vectorize` then makes lanes of the programs, their small tiles are worth updating in place.
+CPU_LANES = Pipeline("cpu_lanes", [dce, sink_updates, update_in_place])
+
+#: From there to the choice of threads.
+CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, orient_products, split_columns, dce])
+
+#: After that choice. These would hide from it which cells a program owns.
+CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce])
