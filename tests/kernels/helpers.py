@@ -64,3 +64,17 @@ def derivatives(fn, *args):
 
 def assert_same_function(fn, reference, *args, tolerance=1e-4):
     assert_close(derivatives(fn, *args), derivatives(reference, *args), tolerance)
+
+
+def gradient(fn, *args):
+    return run(jax.grad(lambda *args: fn(*args).astype(np.float32).sum()), *args)
+
+
+def in_place(body, backend, *out_shape):
+    """A kernel whose first output starts as its first argument, which the body does not see."""
+    return lambda x, *rest: jx.kernel(
+        lambda _, *refs: body(*refs),
+        out_shape=(x, *out_shape),
+        input_output_aliases={0: 0},
+        backend=backend,
+    )(x, *rest)

@@ -7,7 +7,16 @@ import pytest
 from jax import lax
 
 import jaxext as jx
-from tests.kernels.helpers import assert_close, assert_same_function, compiled, f32, normal, run
+from tests.kernels.helpers import (
+    assert_close,
+    assert_same_function,
+    compiled,
+    everywhere,
+    f32,
+    gradient,
+    normal,
+    run,
+)
 
 X = np.abs(normal(6, 5)) + 0.5
 W = np.float32(0.7)
@@ -190,3 +199,42 @@ def test_a_live_nan_is_kept(backend):
     x[5, 0] = np.nan
     gradient = run(jax.grad(lambda w: ragged(ROWS["arithmetic"], backend)(x, w).sum()), W)
     assert np.isnan(gradient)
+
+
+@everywhere
+def test_an_overwritten_write_passes_no_gradient(backend):
+    @jx.kernel(out_shape=f32(2), backend=backend)
+    def kernel(w, x, out):
+        jx.store(out, jnp.array([0, 0, 1]), w[...] / x[...])
+
+    assert gradient(kernel, 1.0, jnp.array([0.0, 2.0, 4.0])) == 0.75
+
+
+def _via_scratch(y):
+    ref = jax.new_ref(jnp.zeros(6))
+    ref[1:5] = y
+    return ref[2:4]
+
+
+#: Each keeps only the live lanes 1 and 2, or puts dead ones where the mask `[1, 2]` hides them.
+MOVES = {
+    "gather": lambda y: y[jnp.array([2, 1])],
+    "pad": lambda y: jnp.pad(y, 1)[2:4],
+    "stack": lambda y: jnp.stack([y, 2 * y], 1)[1:3, 0],
+    "concatenate": lambda y: jnp.where(jnp.arange(8) % 4 % 3 > 0, jnp.concatenate([y, y]), 0)[1:3],
+    "flip": lambda y: jnp.where(jnp.arange(4) < 3, y[::-1], 0)[1:3],
+    "dynamic slice": lambda y: lax.dynamic_slice(y, [jnp.isnan(y[1]) + 1], [2]),
+    "update": lambda y: y.at[::3].set(0.0).reshape(2, 2).sum(0),
+    "cumsum": lambda y: jnp.diff(jnp.cumsum(y[1:])[:2], prepend=0),
+    "scratch": _via_scratch,
+}
+
+
+@everywhere
+@pytest.mark.parametrize("move", MOVES)
+def test_a_dead_lane_passes_no_nan(backend, move):
+    @jx.kernel(out_shape=f32(2), backend=backend)
+    def kernel(w, x, out):
+        out[...] = MOVES[move](w[...] / jx.load(x, ..., mask=jnp.arange(4) % 3 > 0))
+
+    assert gradient(kernel, 1.0, jnp.array([1.0, 2.0, 4.0, 1.0])) == 0.75

@@ -1,6 +1,7 @@
 """What a kernel takes and returns."""
 
 import collections
+import dataclasses
 import functools
 import gc
 import weakref
@@ -13,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxext as jx
+from tests.kernels.helpers import everywhere, f32, run
 
 Type = jax.ShapeDtypeStruct
 X = np.arange(1.0, 5.0, dtype=np.float32)
@@ -297,3 +299,34 @@ def test_a_dropped_kernel_frees_what_it_closed_over():
     del weights
     gc.collect()
     assert alive() is None
+
+
+bf16 = jnp.bfloat16
+
+
+@everywhere
+def test_a_python_scalar_stays_weak(backend):
+    def body(x, s, out, other):
+        out[...], other[...] = x[...] * s[...], x[...] * jx.load(s, ...)
+
+    x = jnp.ones(2, bf16)
+    for dtype in (bf16, np.float32):  # The second counts on the scalar's width.
+        out = jax.ShapeDtypeStruct((2,), dtype)
+        for found in run(jx.kernel(body, out_shape=(out, out), backend=backend), x, 2.0):
+            assert found.dtype == dtype and found.tolist() == [2, 2]
+
+
+@dataclasses.dataclass(frozen=True)
+class Boxed:
+    value: float
+
+
+@pytest.mark.parametrize(
+    "wrap", [np.float32, np.float16, bf16.dtype.type, float, Boxed, lambda x: (np.float32(x),)]
+)
+def test_keywords_that_are_equal_but_differ(wrap):
+    @jx.kernel(out_shape=f32())
+    def divide(x, out, *, by):
+        out[...] = x[...] / np.float32(getattr(by, "value", by)).reshape(())
+
+    assert [divide(1.0, by=wrap(zero)) for zero in (0.0, -0.0)] == [np.inf, -np.inf]

@@ -333,3 +333,42 @@ def test_a_clipped_gradient_is_clipped_in_each_iteration(backend):
     clipped.defvjp(lambda x: (x, None), lambda _, ct: (jnp.clip(ct, -1, 1),))
     fn = lambda w: lax.fori_loop(0, 4, lambda i, total: total + 3 * clipped(w), 0 * w)
     assert run(jax.grad(as_kernel(fn, backend)), 1.0) == jax.grad(fn)(1.0) == 4
+
+
+@pytest.mark.parametrize("low, high", [(-(2**30), 2**30), (-(2**31), 2**31 - 1), (5, -(2**31))])
+def test_loop_bounds_far_apart(low, high):
+    @jx.kernel(out_shape=i32(), backend="cpu")
+    def last(low, high, out):
+        out[...] = lax.fori_loop(low[...], high[...], lambda i, _: i, 7)
+
+    assert last(low, high) == (high - 1 if high > low else 7)
+
+
+X = np.array([1, 2, 3, 4], np.float32)
+
+
+@everywhere
+def test_dots(backend):
+    @jx.kernel(out_shape=(i32(1, 1), f32(3, 1)), backend=backend)
+    def dots(a, b, c, d, exact, narrow):
+        exact[...], narrow[...] = jx.dot(a[...], b[...]), jx.dot(c[...], d[...])
+
+    found = run(dots, np.array([[16777217]]), np.array([[1]]), np.ones((3, 3)), np.ones((3, 1)))
+    assert [x.tolist() for x in found] == [[[16777217]], [[3], [3], [3]]]
+
+
+@everywhere
+def test_debug_print(backend, capfd):
+    @jx.kernel(out_shape=f32(), grid=2, backend=backend)
+    def talk(x, out):
+        jx.debug_print("{{a}} {}", 3)
+
+        @jx.when(jx.program_id(0) == 1)
+        def _():
+            jx.debug_print('%s %n "\\', x[...], x[0] > 0)
+            lax.fori_loop(0, x[1].astype(int), lambda i, _: jx.debug_print("{:.1f}", x[i]), None)
+
+    jax.block_until_ready(run(talk, X))
+    jax.effects_barrier()
+    lines = ["{a} 3", "{a} 3", '%s %n "\\ [1. 2. 3. 4.] True', "1.0", "2.0"]
+    assert capfd.readouterr().out.splitlines() == lines

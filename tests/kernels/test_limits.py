@@ -8,6 +8,7 @@ from jax import lax
 
 import jaxext as jx
 from jaxext._compiler.analysis import limits
+from jaxext._compiler.ir import values
 from tests.kernels.helpers import as_kernel, assert_close, compiled, f32, i32, normal, run
 
 
@@ -102,3 +103,29 @@ def test_writing_more_cells_than_an_int32_counts(backend, shape):
     out = np.asarray(out).ravel()
     assert out[flat].tolist() == found.tolist() == [13, 24]
     assert np.count_nonzero(out) == 2
+
+
+def test_a_body_that_explodes_when_it_is_inlined(monkeypatch):
+    monkeypatch.setattr(values, "MAX_STEPS", 5000)
+    fn = jnp.sin
+    for _ in range(40):
+        fn = jax.jit(lambda x, fn=fn: fn(fn(x)))
+    with pytest.raises(ValueError, match="body: compiling it takes more than 5,000.*fori_loop"):
+        jax.eval_shape(as_kernel(fn, None), 1.0)
+
+
+def test_nesting_past_the_stack_is_refused():
+    def body(x, out, depth=400):
+        jx.when(x[...] > depth)(lambda: body(x, out, depth - 1) if depth else None)
+
+    with pytest.raises(ValueError, match="nested too deeply"):
+        jx.kernel(lambda x, out: body(x, out), out_shape=f32())(1.0)
+
+
+def test_too_many_large_values_at_once():
+    def fn(x):
+        tiles = [jnp.sin(x + k + lax.iota(np.float32, 2**26)) for k in range(40)]
+        return sum(tiles[::-1]).sum()
+
+    with pytest.raises(ValueError, match="bytes of values at once.*smaller blocks"):
+        jax.eval_shape(as_kernel(fn, None), 1.0)

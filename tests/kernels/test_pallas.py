@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.pallas import primitives as pallas_primitives
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import jaxext as jx
+from tests.kernels.helpers import f32, i32
 
 try:
     from jax.experimental.pallas import triton as plt
@@ -318,3 +320,19 @@ def test_what_is_specific_to_one_chip_is_refused_by_name():
         jx.pallas_call(lambda x, out: None, x, in_specs=[spec])(x)
     with pytest.raises(ValueError, match="leave out `grid`"):
         jx.pallas_call(lambda x, out: None, x, grid=2, grid_spec=GridSpec(2))
+
+
+def test_a_masked_swap_of_pallas():
+    def body(x, out, old):
+        out[...] = x[...]
+        mask = jnp.array([True, False])
+        old[...] = pallas_primitives.swap(out, (slice(None),), jnp.array([10, 11]), mask=mask)
+
+    out, old = jx.pallas_call(body, (i32(2), i32(2)))(jnp.array([1, 2]))
+    assert (out.tolist(), old.tolist()) == ([10, 2], [1, 11])
+
+
+def test_printing_a_ref_in_pallas(capsys):
+    jx.pallas_call(lambda x, out: pl.debug_print("{}", x), f32(2))(jnp.arange(2.0))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "[0. 1.]\n"

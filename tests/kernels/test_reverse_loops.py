@@ -5,12 +5,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from numpy.testing import assert_allclose
 
 import jaxext as jx
 from jaxext._compat import equations
 from jaxext._compiler.autodiff import checkpoints
 from jaxext._compiler.ir.nodes import LoopOp
-from tests.kernels.helpers import assert_close, compiled, f32, normal, run
+from tests.kernels.helpers import (
+    as_kernel,
+    assert_close,
+    compiled,
+    everywhere,
+    f32,
+    gradient,
+    normal,
+    run,
+)
 
 ROW = jx.BlockSpec((None,), lambda i: i)
 
@@ -159,3 +169,75 @@ def test_a_loop_of_unknown_length_does_not_copy_a_buffer_for_each_lane(backend):
     loops = [op for kernel in derived for op in kernel.ops if isinstance(op, LoopOp)]
     over_lanes = [op for op in loops if op.args[0].bounds == (50, 50)]
     assert over_lanes and all(carry.size < cells for op in over_lanes for carry in op.results)
+
+
+def derived_kernels(fn, *args):
+    found = equations(jax.make_jaxpr(jax.grad(lambda *args: fn(*args).sum()))(*args))
+    return [eqn.params["kernel"] for eqn in found if "kernel" in eqn.params]
+
+
+def alignment(loop, backend):
+    @jx.kernel(out_shape=f32(), scratch_shapes=f32(13, 13), backend=backend)
+    def kernel(cost, sizes, out, table):
+        def cell(i, j):
+            table[i + 1, j + 1] = cost[i, j] + jnp.sin(table[i, j + 1]) * jnp.cos(table[i + 1, j])
+
+        loop(sizes[0], lambda i: loop(sizes[1], lambda j: cell(i % 12, j % 12)))
+        out[...] = table[...].sum()
+
+    return kernel
+
+
+def _counted(n, body):
+    lax.fori_loop(0, n, lambda i, _: body(i), None)
+
+
+def _conditional(n, body):
+    lax.while_loop(lambda i: i <= n - 1, lambda i: (body(i), i + 1)[1], 0)
+
+
+@compiled
+@pytest.mark.parametrize("loop", [_counted, _conditional])
+def test_a_table_with_run_time_bounds(backend, loop):
+    """Within the table's size, the gradient uses tapes. Past it, it is still right."""
+    kernel, cost, direction = alignment(loop, backend), normal(12, 12), normal(12, 12, seed=1)
+    both = jax.jit(
+        lambda n: (
+            jax.grad(kernel)(cost, n),
+            jax.jvp(lambda c: kernel(c, n), [cost], [direction])[1],
+        )
+    )
+    for sizes in ([12, 7], [0, 3], [5, 20]):
+        found, slope = both(jnp.array(sizes))
+        assert_allclose(jnp.vdot(found, direction), slope, 1e-4, 1e-4)
+    buffers = [b for k in derived_kernels(kernel, cost, jnp.array([1, 1])) for b in k.uses]
+    assert any(b.name == "tape" and b.shape == (14, 14) for b in buffers)
+
+
+@pytest.mark.parametrize("nest", ["cond", "loop"])
+def test_a_gradient_grows_linearly_with_the_depth(nest):
+    def nested(depth):
+        def fn(x):
+            if not depth:
+                return jnp.sin(x)
+            inner = lambda x: jnp.sin(nested(depth - 1)(x))
+            if nest == "cond":
+                return lax.cond(x > -5, inner, jnp.cos, x)
+            return lax.fori_loop(0, 2, lambda i, x: inner(x), x)
+
+        return fn
+
+    size = lambda depth: sum(
+        len(k.ops) for k in derived_kernels(as_kernel(nested(depth), None), 0.5)
+    )
+    assert size(14) < 2.6 * size(7)
+    assert_allclose(gradient(as_kernel(nested(7), "cpu"), 0.5), gradient(nested(7), 0.5), 1e-4)
+
+
+@everywhere
+def test_a_product_of_run_time_length(backend):
+    @jx.kernel(out_shape=f32(), backend=backend)
+    def power(x, n, out):
+        out[...] = lax.fori_loop(0, n[...], lambda _, p: p * x[...], 1.0)
+
+    assert_close(run(jax.value_and_grad(power), 2.0, 3), (8, 12), 0)

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jaxext as jx
+from tests.kernels.helpers import everywhere, f32, gradient, in_place, run
 
 X, W = np.linspace(0.2, 1.0, 5, dtype=np.float32), np.linspace(-1, 2, 5, dtype=np.float32)
 TARGET = np.array([1, 0, 1, 4, 4])
@@ -259,3 +261,71 @@ def test_with_every_check_of_jax_on(backend):
     wanted = all_of(reference)
     with every_check():
         close(all_of(tiled), wanted)
+
+
+bf16 = jnp.bfloat16
+
+
+def _looped(w, x, out, scratch):
+    term = lambda i: (w[...] * x[i]).astype(np.float32)
+    out[...] = lax.fori_loop(0, 4096, lambda i, total: total + term(i), 0.0)
+
+
+def _hoisted(w, x, out, scratch):
+    weight = jnp.abs(w[...])
+    out[...] = lax.fori_loop(0, 4096, lambda i, s: s + (weight * x[i]).astype(np.float32), 0.0)
+
+
+def _through_scratch(w, x, out, scratch):
+    scratch[1] = w[...]
+    out[...] = lax.fori_loop(0, 4096, lambda i, s: s + scratch[x[i].astype(int)].astype(float), 0.0)
+
+
+def _gathered(w, x, out, scratch):
+    out[...] = jnp.stack([w[...], -w[...]])[x[...].astype(int) - 1].astype(np.float32).sum()
+
+
+@everywhere
+@pytest.mark.parametrize("body", [_looped, _hoisted, _through_scratch, _gathered])
+def test_cotangents_are_summed_in_a_wide_type(backend, body):
+    scratch = jax.ShapeDtypeStruct((2,), bf16)
+    kernel = jx.kernel(body, out_shape=f32(), scratch_shapes=scratch, backend=backend)
+    assert gradient(kernel, jnp.ones((), bf16), jnp.ones(4096, bf16)) == 4096
+
+
+def test_python_scalars_under_batching():
+    kernel = jx.kernel(lambda x, s, out: out.__setitem__(..., x[...] * s[...]), out_shape=f32())
+    assert jax.vmap(lambda x: kernel(x, 2.0))(jnp.arange(3.0)).tolist() == [0, 2, 4]
+    assert jax.jacfwd(lambda x: kernel(x, 2.0))(1.0) == 2
+
+
+X = np.array([1, 2, 3, 4], np.float32)
+
+
+@everywhere
+def test_both_modes_and_second_derivatives(backend):
+    def elementwise(fn):
+        body = lambda x, out: jx.store(out, ..., fn(x[...]))
+        return jx.kernel(body, out_shape=lambda x: x, backend=backend)
+
+    cube, double = elementwise(lambda x: x**3), elementwise(lambda x: 2 * x)
+
+    def all_(x):
+        return [
+            jax.grad(lambda x: cube(x).sum())(x),
+            jax.jvp(cube, (x,), (jnp.ones(4),))[1],
+            jax.grad(jax.grad(cube))(x[1]),
+            jax.linear_transpose(double, x)(jnp.ones(4))[0],
+        ]
+
+    assert [x.tolist() for x in run(all_, X)] == [[3, 12, 27, 48], [3, 12, 27, 48], 12, [2] * 4]
+
+
+@everywhere
+def test_a_value_that_is_read_and_then_overwritten(backend):
+    def body(x, b, out):
+        out[...] = x[...] * b[...]
+        b[...] += 100
+
+    kernel = in_place(body, backend, f32())
+    assert run(jax.grad(lambda x, b: kernel(b, x)[1]), 1.0, np.float32(10)) == 10

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
 
 import jaxext as jx
 from jaxext import ops
+from tests.kernels.helpers import gradient
 from tests.ops.helpers import HOMES, agree
 
 rng = np.random.default_rng(0)
@@ -143,3 +145,11 @@ def test_a_bias_of_minus_infinity_hides_keys():
 def test_bad_options(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ops.attention(*np.ones((3, 3, 1, 4)), **options)
+
+
+def test_attention_with_a_block_of_no_live_key():
+    keys = jnp.where(jnp.arange(256) < 128, -np.inf, 0).reshape(256, 1, 1)
+    attend = lambda v: jx.ops.attention(jnp.ones((1, 1, 1)), keys, v, is_causal=False)
+    v = jnp.arange(256.0).reshape(256, 1, 1)
+    assert attend(v).item() == 191.5
+    assert_array_equal(gradient(attend, v).ravel(), [0] * 128 + [1 / 128] * 128)

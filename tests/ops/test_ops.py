@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxext as jx
 from jaxext import ops
+from tests.kernels.helpers import gradient
 from tests.ops.helpers import agree, value_and_gradients
 
 rng = np.random.default_rng(0)
@@ -271,3 +273,45 @@ def test_the_target_follows_the_back_end_and_the_mesh():
     device = jax.sharding.AbstractDevice("NVIDIA A100", 108, "cuda")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         assert jx.target_of() == jx.Target("xla", "gpu", 108)
+
+
+@pytest.mark.parametrize("edges", [1024, 1025])
+def test_a_dropped_write_passes_no_gradient(edges):
+    at = np.zeros(edges, np.int32)
+    at[-1] = 3
+    found = gradient(lambda w: jx.ops.gather_scatter(jnp.ones((3, 2)), at, at, w), jnp.ones(edges))
+    assert_array_equal(found, [2] * (edges - 1) + [0])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "uint32", "int32"])
+def test_an_option_is_not_cast_to_the_type_of_the_indices(dtype):
+    table, top = jnp.arange(256.0)[:, None], min(np.iinfo(dtype).max, 255)
+    ids = np.array([[top, 1]], dtype)
+    for padding in (-1, 257, 2**32 + 1):
+        assert jx.ops.embedding_bag(table, ids, padding_idx=padding) == top + 1
+
+
+def test_empty_axes_in_ops():
+    x, ones, ids = jnp.arange(15.0).reshape(5, 3), jnp.ones, jnp.zeros(0, int)
+    assert_allclose(
+        jx.ops.selective_scan(x, x, ones((3, 0)), ones((5, 0)), ones((5, 0)), x[0]), x[0] * x
+    )
+    assert jx.ops.layer_norm(ones((4, 0))).shape == jx.ops.rms_norm(ones((4, 0))).shape == (4, 0)
+    assert jnp.isnan(jx.ops.cross_entropy(ones((2, 0)), jnp.zeros(2, int))).all()
+    for mode in ("sum", "mean", "max"):
+        assert not jx.ops.embedding_bag(x, jnp.zeros((2, 0), int), mode=mode).any()
+        assert jx.ops.embedding_bag(ones((5, 0)), jnp.zeros((2, 3), int), mode=mode).shape == (2, 0)
+    assert not jx.ops.gather_scatter(x, ids, ids).any()
+    assert jx.ops.gather_scatter(ones((5, 0)), jnp.arange(2), jnp.arange(2)).shape == (5, 0)
+    assert not jx.ops.csr_matvec(ones(0), ids, jnp.zeros(3, int), x).any()
+    assert jx.ops.splat(ones((4, 2)), ones((4, 0)), (3, 3)).shape == (3, 3, 0)
+    assert jx.ops.splat(ones((4, 2)), ones(4), (0, 3)).shape == (0, 3)
+    assert jx.ops.segment_max(ones((4, 0)), jnp.arange(4), 2).shape == (2, 0)
+    assert jx.ops.histogram(jnp.arange(4), 0).shape == (0,)
+
+
+def test_an_array_as_an_option():
+    with pytest.raises(TypeError, match=r"^layer_norm: `epsilon`.*`float\(epsilon\)`"):
+        jx.ops.layer_norm(jnp.ones(4), epsilon=jnp.float32(1e-5))
+    with pytest.raises(TypeError, match=r"^embedding_bag: `padding_idx`.*`int\(padding_idx\)`"):
+        jx.ops.embedding_bag(jnp.ones((4, 2)), jnp.zeros((1, 2), int), padding_idx=jnp.int32(0))

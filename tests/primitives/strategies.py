@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
 
-import jaxext.primitives as jx
+import jaxext as jx
 from tests.primitives import model
 from tests.primitives.model import Window
 

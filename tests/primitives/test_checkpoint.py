@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-import jaxext.primitives as jx
+import jaxext as jx
 
 X = np.array([1, 2, 3], np.float32)
 BINS = np.array([0, 1, 1])

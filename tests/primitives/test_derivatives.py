@@ -1,8 +1,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
+from numpy.testing import assert_array_equal
 
+import jaxext as jx
 from tests.primitives import model
 from tests.primitives.strategies import cases, numbers
 
@@ -94,3 +97,64 @@ def test_grad_of_grad_of_a_square(case):
     )
     curvature = jax.jit(jax.grad(slope))(primals)
     assert_adjoint(case, random_like(case, primals), model_jvp(case, dots), curvature)
+
+
+X = np.array([1, 2, 3, 4], np.float32)
+
+
+def after(body, array):
+    ref = jax.new_ref(array)
+    body(ref)
+    return ref[...]
+
+
+def test_only_the_last_store_gets_the_gradient():
+    total = lambda x: after(lambda r: jx.store(r, jnp.array([0, 0, 1, 1]), x), 0 * X).sum()
+    assert_array_equal(jax.jit(jax.grad(total))(X), [0, 1, 0, 1])
+
+
+def test_a_tie_shares_the_gradient():
+    top = lambda x: after(lambda r: jx.atomic_max(r, jnp.zeros(3, int), x), jnp.zeros(1)).sum()
+    assert_array_equal(jax.jit(jax.grad(top))(jnp.array([5.0, 5, 1])), [0.5, 0.5, 0])
+
+
+def test_old_values_have_gradients():
+    olds = lambda x: jx.atomic_add(jax.new_ref(jnp.zeros(1)), jnp.zeros(3, int), x).sum()
+    assert_array_equal(jax.jit(jax.grad(olds))(X[:3]), [2, 1, 0])
+
+
+@pytest.mark.parametrize(
+    "op, idx", [(jx.swap, [1, 1]), (jx.atomic_add, np.s_[:2]), (jx.atomic_max, [1, 1])]
+)
+def test_a_masked_lane_passes_no_nan(op, idx):
+    mask, poisoned = np.array([True, False]), np.array([1, np.nan], np.float32)
+
+    def both(x, values):
+        ref = jax.new_ref(x)
+        loaded = jx.load(ref, idx, mask=mask)
+        return loaded, op(ref, idx, values, mask=mask), ref[...]
+
+    @jax.jit
+    def derivatives():
+        pulled = jax.vjp(both, X, poisoned)[1]((poisoned, poisoned, X))
+        return pulled, jax.jvp(both, (X, poisoned), (X, poisoned))
+
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(derivatives()))
+
+
+@pytest.mark.parametrize("cmp, wanted", [(2.0, ([1, 10, 1, 1], 1)), (5.0, ([1, 11, 1, 1], 0))])
+def test_gradient_of_compare_and_swap_through_a_view(cmp, wanted):
+    def total(x, value):
+        ref = jax.new_ref(x)
+        return 10 * jx.atomic_cas(ref.at[1], cmp, value) + ref[...].sum()
+
+    x_ct, value_ct = jax.jit(jax.grad(total, (0, 1)))(X, 7.0)
+    assert (x_ct.tolist(), value_ct) == wanted
+
+
+def test_per_example_gradients_and_jacobians():
+    pick = lambda x, i: jx.load(jax.new_ref(x), i) ** 2
+    assert_array_equal(
+        jax.jit(jax.vmap(jax.grad(pick), (None, 0)))(X, jnp.arange(4)), np.diag(2 * X)
+    )
+    assert_array_equal(jax.jit(jax.jacrev(pick))(X, jnp.arange(4)), np.diag(2 * X))

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxext.primitives as jx
+import jaxext as jx
 from jaxext.primitives.grid import tracing_grid
 
 ONES = np.ones((2, 3), np.float32)

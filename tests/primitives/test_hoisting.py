@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-import jaxext.primitives as jx
+import jaxext as jx
 
 XS = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
 BINS = np.array([0, 1, 1])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxext.primitives as jx
+import jaxext as jx
 from jaxext._compat import AbstractRef, mlir, open_jaxpr, pe
 from jaxext.extend import Primitive, lower_fun
 from jaxext.primitives.grid import tracing_grid

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import event, example, given, settings
 from hypothesis import strategies as st
 
-import jaxext.primitives as jx
+import jaxext as jx
 
 XS = np.array([[0.5, -1.0, 2.0], [1.5, 0.25, -0.75]], np.float32)
 FLIP = np.s_[::-1]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxext.primitives as jx
+import jaxext as jx
 from jaxext.testing import check_rules
 
 X = np.array([0.5, -1.0, 2.0], np.float32)

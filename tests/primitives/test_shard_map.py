@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-import jaxext.primitives as jx
+import jaxext as jx
 
 X = np.arange(1, 13, dtype=np.float32)
 BINS = np.arange(12) ** 2 % 3

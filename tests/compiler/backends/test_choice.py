@@ -1,7 +1,11 @@
 """Which back end runs, and what happens when it cannot."""
 
+import copy
 import os
+import pickle
 import re
+import subprocess
+import sys
 import warnings
 from unittest import mock
 
@@ -14,6 +18,7 @@ from numpy.testing import assert_allclose
 import jaxext as jx
 from jaxext._compiler import backends
 from jaxext._compiler.backends import cpu, debug, xla
+from tests.kernels.helpers import f32
 
 X = np.arange(4.0, dtype=np.float32)
 
@@ -114,3 +119,19 @@ def test_a_named_back_end_raises():
         jx.kernel(spectrum, out_shape=X, backend="cpu")(X)
     with jx.use_backend("cpu"), pytest.raises(NotImplementedError, match="backend='xla'"):
         jx.kernel(spectrum, out_shape=X)(X)
+
+
+def test_importing_leaves_the_environment_alone():
+    code = "import os; a = type(os.environ), os.environ._data; import jaxext; "
+    code += "assert a[0] is type(os.environ) and a[1] is os.environ._data"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_copy_of_the_environment_is_plain(monkeypatch):
+    kernel = lambda: jx.kernel(lambda out: None, out_shape=f32())
+    kernel()()
+    monkeypatch.setattr(os, "putenv", lambda *_: None)
+    duplicate = copy.deepcopy(os.environ)
+    duplicate["JAXEXT_BACKEND"] = "no such"
+    assert kernel()() == 0 and type(duplicate) is os._Environ
+    assert b"_Variables" not in pickle.dumps(os.environ._data)
