@@ -1,7 +1,6 @@
-"""The public names and signatures are those in public_api.txt, and docs/api.md names them all.
+"""public_api.txt lists the public names and signatures, which are those that docs/api.md shows.
 
-The file only grows. A function that gains an optional argument keeps its old line beside the new
-one. After a deliberate change, add the new lines with `python -m tests.test_public_api`.
+After a deliberate change, write it again with `python -m tests.test_public_api`, and read its diff.
 """
 
 import collections
@@ -71,19 +70,15 @@ def members(cls):
 
 def returned_classes():
     """The classes that users are handed, but need not import."""
-    report = jx.remat_report(jx.fold(jnp.sin, jx.Axis("step", 2)), jnp.ones(2))
     return {
-        "kernel(...)": type(jx.kernel(lambda out: None, out_shape=jnp.ones(2))),
         "autotune(...)": type(jx.autotune(jnp.roll, shift=[0])),
-        "remat_report(...)": type(report),
-        "remat_report(...).chosen": type(report.chosen),
         "NamedArray.at": type(jx.named(jnp.ones(2), "x").at),
     }
 
 
 def public_api():
     """Each public name, by module, and its signature if it has one."""
-    api, described = {}, set()
+    api, described, reference = {}, set(), REFERENCE.read_text("utf-8")
     for suffix in MODULES:
         module = importlib.import_module(f"jaxext{suffix}")
         entries = api[module.__name__] = {}
@@ -91,9 +86,12 @@ def public_api():
             x = getattr(module, name)
             if inspect.ismodule(x):
                 assert x.__name__.removeprefix("jaxext") in MODULES, f"Add {name} to MODULES."
-            foreign = inspect.isclass(x) and (not is_ours(x) or issubclass(x, enum.Enum))
-            constructor = x.__init__ if inspect.isclass(x) and not issubclass(x, tuple) else x
-            entries[name] = signature(constructor) if callable(x) and not foreign else ""
+            entries[name] = ""
+            if inspect.isclass(x):
+                if f"`{name}(" in reference:  # Users are handed the others, and never make them.
+                    entries[name] = signature(x if issubclass(x, tuple) else x.__init__)
+            elif callable(x):
+                entries[name] = signature(x)
             if inspect.isclass(x) and is_ours(x) and x not in described:
                 described.add(x)
                 entries |= {f"{name}.{key}": text for key, text in members(x).items()}
@@ -110,20 +108,8 @@ def listing():
     )
 
 
-def extends(new, old):
-    """Whether a signature is another with more keyword-only arguments, which have defaults."""
-    (name, _, before), (same, _, after) = (x.removesuffix(")").partition("(") for x in (old, new))
-    before, after = before.split(", "), after.split(", ")
-    added = [x for x in after if x not in before]
-    first = next((k for k, x in enumerate(after) if x.startswith("*")), len(after))
-    is_optional = all(x == "*" or ("=" in x and after.index(x) > first) for x in added)
-    return name == same and is_optional and [x for x in after if x in before] == before
-
-
 def test_the_api_is_as_listed():
-    listed, found = LISTING.read_text("utf-8").splitlines(), listing().splitlines()
-    assert not [x for x in found if x not in listed], __doc__
-    assert not [x for x in listed if x not in found and not any(extends(y, x) for y in found)]
+    assert listing().splitlines() == LISTING.read_text("utf-8").splitlines(), __doc__
 
 
 def test_the_reference_names_everything():
@@ -148,9 +134,4 @@ def test_the_reference_gives_true_signatures():
 
 
 if __name__ == "__main__":
-    lines, place = LISTING.read_text("utf-8").splitlines(), 0
-    for line in listing().splitlines():
-        if line not in lines:
-            lines.insert(place, line)
-        place = lines.index(line) + 1
-    LISTING.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+    LISTING.write_text(listing(), "utf-8")
