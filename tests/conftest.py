@@ -1,3 +1,5 @@
+import contextlib
+import dataclasses
 import gc
 import os
 
@@ -22,6 +24,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def change_host():
+    """A function that changes fields of the host's `Machine` until the test ends."""
+    from jaxext._compiler import machine
+
+    def change(**fields):
+        stack.enter_context(machine.substitute(dataclasses.replace(machine.host(), **fields)))
+
+    with contextlib.ExitStack() as stack:
+        yield change
 
 
 def pytest_runtest_setup(item):

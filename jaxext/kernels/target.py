@@ -7,6 +7,7 @@ from jaxtyping import ArrayLike
 
 from jaxext._compiler import backends
 from jaxext._compiler.backends.choice import BackendName
+from jaxext._compiler.machine import host
 
 _MULTIPROCESSORS = 132  # An H100's, for a device that does not tell.
 
@@ -44,6 +45,4 @@ def target_of(*arrays: ArrayLike) -> Target:
     backend = backends.resolve(None) or backends.automatic(platform == "cpu")
     if platform != "cpu" or backend == "triton":
         return Target(backend, platform, (device and device.num_cores) or _MULTIPROCESSORS)
-    from jaxext._compiler.backends.cpu import target
-
-    return Target(backend, platform, target.threads())
+    return Target(backend, platform, host().cores)

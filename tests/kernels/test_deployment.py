@@ -199,9 +199,9 @@ def test_many_threads():
 def test_many_threads_on_one_core():
     """The code is made for four cores, so it asks for helpers that XLA's pool cannot spare."""
     code = """
-        from jaxext._compiler.backends.cpu import target
+        from jaxext._compiler import machine
 
-        target.threads = lambda: 4
+        machine.usable_cores = lambda: 4
         print(hammer())
     """
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"

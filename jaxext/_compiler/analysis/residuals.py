@@ -11,6 +11,7 @@ from jaxext._compiler.analysis.costs import own_work, trips
 from jaxext._compiler.analysis.liveness import dependencies
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, Node, Op, Value, loops_among
+from jaxext._compiler.machine import GENERIC
 
 #: What is saved unasked is at most this share of the bytes of the kernel's inputs and outputs.
 SHARE = 0.5
@@ -19,7 +20,7 @@ WORK_PER_ELEMENT = 64
 #: A smaller gain, over all programs, is not worth another result.
 LEAST_GAIN = 2**20
 #: Carries that take more than this are saved every few iterations, as their tape leaves the cache.
-TAPE_BYTES = 2**19
+TAPE_BYTES = GENERIC.l2_bytes // 2
 _MARK_BYTES = 2**31
 _MOST_CANDIDATES = 32
 _LINEAR = ("add", "sub", "neg", "convert", "keep", "recall")

@@ -17,8 +17,9 @@ from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.nodes import Buffer, Value
 from jaxext._compiler.ir.types import Type
 from jaxext._compiler.ir.values import scalar_of
+from jaxext._compiler.machine import GENERIC
 
-_CACHE_BYTES = 2**19
+_CACHE_BYTES = GENERIC.l2_bytes // 2
 _SLOT_BYTES = 2**24
 
 

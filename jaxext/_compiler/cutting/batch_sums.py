@@ -22,9 +22,11 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, LoopOp, Node, Op, Value
 from jaxext._compiler.ir.types import BOOL, is_inexact, is_narrow
 from jaxext._compiler.ir.values import is_zeros, scalar_of
+from jaxext._compiler.machine import GENERIC
 
 #: The bytes of tape that are as fast as accumulators, and the most to spend where none would do.
-_CACHED_TAPES, _LARGEST_TAPES = 2**19, 2**26
+#: The method decides how the sums round, so it is the same on every machine.
+_CACHED_TAPES, _LARGEST_TAPES = GENERIC.l2_bytes // 2, 2**26
 #: From so many cells on, what is done to the sums at each step shows in the time of a loop.
 LARGE_SUMS = 256
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu import target
 from tests.kernels.helpers import everywhere, run
 
 FLOATS = ["bfloat16", "float16"]
@@ -27,9 +26,9 @@ def test_ones_sum_into_a_scalar(backend, dtype):
 
 @pytest.mark.parametrize("dtype", ["bool", *FLOATS, *INTEGERS])
 @pytest.mark.parametrize(("programs", "shape"), [(5, ()), (257, ()), (2**18, ()), (2**17, (3,))])
-def test_every_atomic_on_cpu(monkeypatch, dtype, programs, shape):
+def test_every_atomic_on_cpu(change_host, dtype, programs, shape):
     """The long grids get several threads, each with a private copy of the cells."""
-    monkeypatch.setattr(target, "threads", lambda: 3)
+    change_host(cores=3)
     ufuncs = {"bool": BITWISE} | dict.fromkeys(FLOATS, UFUNCS)
     ufuncs = ufuncs.get(dtype, UFUNCS | BITWISE)
     x = np.zeros((programs, *shape), jnp.dtype(dtype))

@@ -8,17 +8,18 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compiler.backends.cpu import report, target
+from jaxext._compiler.backends.cpu import report
 from jaxext._compiler.backends.cpu.codegen import module
 from jaxext._compiler.backends.cpu.stages import stages
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.machine import Machine, host
 
 
 @_compat.weakref_lru_cache
-def _write(kernel: KernelIR, cores: int) -> list[module.LLVMModule]:
+def _write(kernel: KernelIR, machine: Machine) -> list[module.LLVMModule]:
     unpinned = dataclasses.replace(kernel)  # The result must not keep its key alive.
-    return [module.write(stage, target.host()) for stage in stages(unpinned, cores)]
+    return [module.write(stage, machine) for stage in stages(unpinned, machine.cores)]
 
 
 def _call(
@@ -41,7 +42,7 @@ def _call(
 
 
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
-    modules = _write(kernel, target.threads())
+    modules = _write(kernel, host())
     whole = modules[0].stage.whole
     given = dict(zip(whole.inputs, arrays, strict=True))
     types = dict(zip(whole.outputs, kernel.outputs, strict=True))  # Passes keep only the bytes.
@@ -53,8 +54,8 @@ def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
 
 
 def source(kernel: KernelIR) -> str:
-    return "\n".join(code.text for code in _write(kernel, target.threads()))
+    return "\n".join(code.text for code in _write(kernel, host()))
 
 
 def describe(kernel: KernelIR) -> Facts:
-    return report.describe(kernel, _write(kernel, target.threads()))
+    return report.describe(kernel, _write(kernel, host()))

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis.limits import MAX_LIVE_BYTES
-from jaxext._compiler.backends.debug.machine import Machine, table_bytes
+from jaxext._compiler.backends.debug.machine import Debugger, table_bytes
 from jaxext._compiler.backends.debug.report import raise_fault
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir.interpret import Arrays
@@ -30,7 +30,7 @@ def _execute(kernel: KernelIR, arrays: Sequence[Array]) -> tuple[list[Array], Ar
             f"may have at most {MAX_LIVE_BYTES:,}. Try it on smaller arrays."
         )
     verify(kernel)
-    machine = Machine(kernel, arrays)
+    machine = Debugger(kernel, arrays)
 
     def program(i: Array, _: Arrays) -> Arrays:
         machine.start(i)

@@ -50,7 +50,7 @@ def table_bytes(kernel: KernelIR) -> int:
     return 4 * width * sum(kinds(b) * b.size for b in kernel.outputs) if kernel.programs > 1 else 0
 
 
-class Machine(Interpreter):
+class Debugger(Interpreter):
     """For each shared buffer and kind of access, memory has a table with a row for each cell: the
     program, its count of atomics so far, the operation, and the ids that the user knows the program
     by. `released` holds that count at each program's last atomic on each of the `locks`."""

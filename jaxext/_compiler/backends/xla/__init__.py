@@ -15,6 +15,7 @@ from jaxext._compiler.backends.xla.poison import poison_sums
 from jaxext._compiler.ir.interpret import Arrays
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, LocalOp
 from jaxext._compiler.ir.verify import verify
+from jaxext._compiler.machine import GENERIC
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.inline import inline
 from jaxext._compiler.passes.recalls import resolve_recalls
@@ -24,7 +25,8 @@ from jaxext._compiler.pipeline import Pipeline
 #: The bytes of the largest tile, over all the programs that run together. A CPU is fastest on
 #: what stays in cache, unless there are products for its threads to share. On an accelerator each
 #: turn of a loop costs launches, and XLA fuses most tiles away.
-_CPU_BYTES, _CPU_PRODUCT_BYTES, _ACCELERATOR_BYTES = 2**16, 2**21, 2**31
+_CPU_BYTES, _CPU_PRODUCT_BYTES = 2 * GENERIC.l1_bytes, 2 * GENERIC.l2_bytes
+_ACCELERATOR_BYTES = 2**31
 #: The same for the programs' own buffers, which are certain to take memory.
 _CPU_LOCAL_BYTES, _ACCELERATOR_LOCAL_BYTES = 2**26, 2**28
 

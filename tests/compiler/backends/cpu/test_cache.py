@@ -11,8 +11,8 @@ import jax
 import pytest
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu import target
 from jaxext._compiler.backends.cpu.native import cache
+from jaxext._compiler.machine import host
 
 PROGRAM = """
 import jax.numpy as jnp, jaxext as jx
@@ -31,7 +31,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def fetch(text, code, processor=None):
-    return cache.cached(text, processor or target.host(), lambda: code)
+    return cache.cached(text, processor or host(), lambda: code)
 
 
 def test_processes_share_it(tmp_path):
@@ -47,7 +47,7 @@ def test_processes_share_it(tmp_path):
 
 
 def test_another_module_or_processor_has_another_file(folder):
-    other = dataclasses.replace(target.host(), features="+sse2")
+    other = dataclasses.replace(host(), features="+sse2")
     for code in b"first", b"second":
         assert fetch("a", code) == b"first"
         assert fetch("b", code + b" b") == b"first b"

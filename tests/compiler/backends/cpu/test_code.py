@@ -1,6 +1,5 @@
 """The generated code for each kind of processor, and the layouts that it must get right."""
 
-import dataclasses
 import re
 
 import jax
@@ -9,20 +8,19 @@ import numpy as np
 import pytest
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu import target
 from jaxext._compiler.backends.cpu.native import jit
-from jaxext._compiler.backends.cpu.target import Processor
+from jaxext._compiler.machine import Machine, host, substitute
 
 TARGETS = {
     "avx512": (
-        Processor("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+f16c"),
+        Machine("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f,+f16c"),
         r"vfmadd\w+ps.*zmm",
     ),
     "avx2": (
-        Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"),
+        Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"),
         r"vfmadd\w+ps.*ymm",
     ),
-    "neon": (Processor("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmla\s+v\d+\.4s"),
+    "neon": (Machine("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmla\s+v\d+\.4s"),
 }
 rng = np.random.default_rng(0)
 rows = jx.BlockSpec((24, 40), lambda i: (i, 0))
@@ -47,21 +45,18 @@ ARGS = (*(rng.normal(size=(n, 40)).astype(np.float32) for n in (61, 37)), rng.in
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_compiles_to_vector_instructions(name, monkeypatch):
+def test_compiles_to_vector_instructions(name):
     machine, instruction = TARGETS[name]
-    monkeypatch.setattr(target, "host", lambda: machine)
-    module, emitter = jit.optimize(mixed.source(*ARGS, backend="cpu"), machine)
+    with substitute(machine):
+        module, emitter = jit.optimize(mixed.source(*ARGS, backend="cpu"), machine)
     assembly = emitter.emit_assembly(module)
     assert re.search(instruction, assembly)
     assert not re.search(r"\bexpf\b|\block\b|ldaxr", assembly)
     assert ("zmm" in assembly) == (name == "avx512")
 
 
-def test_narrower_registers_give_the_same_results(monkeypatch):
-    host = target.host()
-    narrow = dataclasses.replace(host, features=host.features.replace("+avx512", "-avx512"))
-    monkeypatch.setattr(target, "host", lambda: narrow)
-    monkeypatch.setattr(jit, "host", lambda: narrow)
+def test_narrower_registers_give_the_same_results(change_host):
+    change_host(features=host().features.replace("+avx512", "-avx512"))
     jax.clear_caches()
     gradient = lambda fn: jax.jit(jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1)))
     with jx.use_backend("cpu"):

@@ -8,15 +8,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu import target
 from tests.kernels.helpers import as_kernel
 
 tenths = lambda *shape: np.full(shape, 0.1, np.float32)
 
 
 @pytest.fixture(params=[1, 2, 16])
-def cores(request, monkeypatch):
-    monkeypatch.setattr(target, "threads", lambda: request.param)
+def cores(request, change_host):
+    change_host(cores=request.param)
     jax.clear_caches()
     yield
     jax.clear_caches()

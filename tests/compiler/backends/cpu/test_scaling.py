@@ -9,7 +9,7 @@ import pytest
 
 import jaxext as jx
 from jaxext import ops
-from jaxext._compiler.backends.cpu import schedule, target
+from jaxext._compiler.backends.cpu import schedule
 from tests.kernels import harsh_kernels, random_kernels
 
 rng = np.random.default_rng(0)
@@ -19,8 +19,8 @@ normal = lambda *shape: rng.normal(size=shape).astype(np.float32)
 
 
 @pytest.fixture(params=[16, 64])
-def cores(request, monkeypatch):
-    monkeypatch.setattr(target, "threads", lambda: request.param)
+def cores(request, change_host):
+    change_host(cores=request.param)
     jax.clear_caches()
     yield request.param
     jax.clear_caches()
@@ -144,34 +144,3 @@ def test_attention_shares_out_its_gradient(cores):
 def test_random_kernels_on_many_threads(cores, eager_threads, number):
     random_kernels.check(random_kernels.generate(random.Random(cores + number)), ["cpu"], False)
     assert harsh_kernels.attempt(cores + number, ["cpu"])
-
-
-@pytest.mark.parametrize(
-    "files, expected",
-    [
-        ({"cpu.max": "max 100000\n"}, []),
-        ({"cpu.max": "250000 100000\n", "pod/job/cpu.max": "800000 100000\n"}, [8, 2.5]),
-        ({"cpu,cpuacct/cpu.cfs_quota_us": "-1\n", "cpu,cpuacct/cpu.cfs_period_us": "1000\n"}, []),
-        ({"cpu,cpuacct/cpu.cfs_quota_us": "500\n", "cpu,cpuacct/cpu.cfs_period_us": "1000"}, [0.5]),
-    ],
-)
-def test_the_quota_of_a_container(tmp_path, files, expected):
-    assert not list(target.quotas(tmp_path))
-    groups = "4:memory:/pod/job\n3:cpu,cpuacct:/pod/job\n0::/pod/job\n"
-    named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (named | {"proc/self/cgroup": groups}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert list(target.quotas(tmp_path)) == expected
-
-
-def test_threads_follow_the_pool_and_the_quota(monkeypatch):
-    threads = target.threads.__wrapped__
-    monkeypatch.delenv("PJRT_NPROC", raising=False)
-    monkeypatch.delenv("NPROC", raising=False)
-    monkeypatch.setattr(target, "quotas", lambda: [0.5])
-    assert threads() == 1
-    monkeypatch.setenv("NPROC", "5")
-    assert threads() == 5
-    monkeypatch.setenv("PJRT_NPROC", "3")
-    assert threads() == 3

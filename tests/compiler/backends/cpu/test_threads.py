@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu import schedule, target
+from jaxext._compiler.backends.cpu import schedule
 
 N, BLOCK = 2**19 + 77, 256
 rng = np.random.default_rng(0)
@@ -14,8 +14,8 @@ VALUES, IDS = rng.normal(size=N).astype(np.float32), rng.integers(0, 1000, N).as
 
 
 @pytest.fixture(params=[2, 7])
-def cores(request, monkeypatch):
-    monkeypatch.setattr(target, "threads", lambda: request.param)
+def cores(request, change_host):
+    change_host(cores=request.param)
 
 
 def scatter(atomic, dtype=np.float32, cells=1000):
@@ -56,8 +56,8 @@ def test_private_copies_start_from_the_identity(cores, atomic, reference):
     np.testing.assert_array_equal(scatter(atomic, np.int32)(values, IDS), expected)
 
 
-def test_private_copies_stay_under_the_cap(monkeypatch):
-    monkeypatch.setattr(target, "threads", lambda: 256)
+def test_private_copies_stay_under_the_cap(monkeypatch, change_host):
+    change_host(cores=256)
     monkeypatch.setattr(schedule, "PRIVATE_BYTES", 2**16)
     add = scatter(jx.atomic_add, cells=2**12)
     assert 2**14 <= temporaries(add, VALUES, IDS) <= 2**16 + 2**12

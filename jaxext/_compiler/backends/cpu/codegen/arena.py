@@ -21,12 +21,12 @@ def layout(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides[a] for a in range(len(shape)))
 
 
-def spaced(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+def spaced(shape: Sequence[int], itemsize: int, line_bytes: int) -> tuple[int, ...]:
     """The strides of a tile that is read down its columns. Rows a large power of two apart would
     crowd into a few sets of the cache, so they get a gap of one line."""
     if len(shape) < 2 or shape[-2] < _CROWDED_ROWS or shape[-1] * itemsize % _CROWDED_BYTES:
         return layout(shape)
-    return row_major([*shape[:-1], shape[-1] + 64 // itemsize])
+    return row_major([*shape[:-1], shape[-1] + line_bytes // itemsize])
 
 
 class Arena:

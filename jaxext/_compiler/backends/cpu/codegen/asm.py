@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxext._compiler.backends.cpu.target import Processor
+from jaxext._compiler.machine import Machine
 
 
 class Reg(NamedTuple):
@@ -68,7 +68,7 @@ def literal(value: np.typing.ArrayLike, dtype: DTypeLike) -> Reg:
 class Function:
     """`lanes` is the vector width of the code that is being written."""
 
-    def __init__(self, header: str, declarations: dict[str, None], target: Processor) -> None:
+    def __init__(self, header: str, declarations: dict[str, None], target: Machine) -> None:
         self.header, self.declarations, self.target = header, declarations, target
         self.entry: list[str] = []
         self.lines: list[str] = []

@@ -119,7 +119,8 @@ class Cells:
         """A hint, which never faults: fetch the cache lines of the lanes, if they form a run."""
         flags, step = [index(k, "i32") for k in (writes, 3, 1)], self.offset.step
         if 0 <= step <= _MAX_INTERLEAVE:
-            for shift in range(0, max(step * self.f.lanes, 1), 64 // self.dtype.itemsize):
+            line = self.f.target.line_bytes // self.dtype.itemsize
+            for shift in range(0, max(step * self.f.lanes, 1), line):
                 self.f.call("llvm.prefetch.p0", None, self._pointer(shift), *flags)
 
     def store(self, x: Reg) -> None:

@@ -18,13 +18,13 @@ from jaxext._compiler.backends.cpu.codegen.program import Program, clear
 from jaxext._compiler.backends.cpu.native import runtime
 from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT, Schedule
 from jaxext._compiler.backends.cpu.stages import Stage
-from jaxext._compiler.backends.cpu.target import Processor
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.verify import verify
+from jaxext._compiler.machine import Machine
 from jaxext.primitives.functional import identity_of
 
-_PAGE, _HUGE_PAGE, _MADV_HUGEPAGE = 2**12, 2**21, 14
+_MADV_HUGEPAGE = 14
 
 #: Takes the function of an accumulator, its cells, and the same cells of a copy.
 _Update = Callable[[str, Cells, Cells], None]
@@ -42,7 +42,7 @@ def _rounded(nbytes: int) -> int:
 
 
 class _ModuleWriter:
-    def __init__(self, plan: Schedule, target: Processor) -> None:
+    def __init__(self, plan: Schedule, target: Machine) -> None:
         self.plan, self.kernel, self.target = plan, plan.kernel, target
         self.declarations: dict[str, None] = {}
         self.constants: list[str] = []
@@ -121,10 +121,11 @@ class _ModuleWriter:
         sizes = {
             self.slots[b]: b.nbytes for b in self.kernel.outputs if b not in self.kernel.inputs
         }
+        page = self.target.page_bytes
         for slot, nbytes in (sizes | {self.count: workspace}).items():
-            if nbytes >= 2 * _HUGE_PAGE and sys.platform == "linux":
-                start = self._aligned(f, self._pointer(f, slot), _PAGE)
-                length = index((nbytes - _PAGE) // _PAGE * _PAGE)
+            if nbytes >= 2 * self.target.huge_page_bytes and sys.platform == "linux":
+                start = self._aligned(f, self._pointer(f, slot), page)
+                length = index((nbytes - page) // page * page)
                 f.call("madvise", index(0, "i32"), start, length, index(_MADV_HUGEPAGE, "i32"))
         return f
 
@@ -250,7 +251,7 @@ def _box(
     f.times(2, half)
 
 
-def write(stage: Stage, target: Processor) -> LLVMModule:
+def write(stage: Stage, target: Machine) -> LLVMModule:
     values = [x for op in stage.schedule.kernel.ops for x in op.results]
     if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
         raise Unsupported("float16 on a processor without F16C")

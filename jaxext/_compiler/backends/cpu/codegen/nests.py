@@ -11,8 +11,8 @@ from jaxext._compiler.backends.cpu.codegen.cells import Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
-from jaxext._compiler.backends.cpu.target import Processor
 from jaxext._compiler.ir.nodes import DotOp, ReduceOp, Value
+from jaxext._compiler.machine import Machine
 from jaxext.primitives.functional import identity_of
 
 #: Calls its argument for each vector of one row.
@@ -35,9 +35,7 @@ def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
 
 
 class Nests:
-    def __init__(
-        self, f: Function, evaluator: Evaluator, plan: TilePlan, target: Processor
-    ) -> None:
+    def __init__(self, f: Function, evaluator: Evaluator, plan: TilePlan, target: Machine) -> None:
         self.f, self.evaluator, self.plan, self.target = f, evaluator, plan, target
 
     def steps(

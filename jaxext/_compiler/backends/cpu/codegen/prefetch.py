@@ -25,7 +25,6 @@ from jaxext._compiler.ir.nodes import (
 )
 from jaxext.primitives.access import Dim
 
-_LARGE_BYTES = 2**21
 INDICES_AHEAD = 16
 _LONGEST_FORMULA = 40
 _BYTES_AHEAD = 2**10
@@ -147,7 +146,11 @@ def prefetch(
     evaluator: LaneEvaluator, op: MemoryOp, position: Sequence[Reg], operands: Sequence[Reg | None]
 ) -> None:
     f, place, buffer = evaluator.f, op.place, op.place.buffer
-    if not evaluator.ahead or buffer.nbytes < _LARGE_BYTES or any(x and x.width for x in operands):
+    if (
+        not evaluator.ahead
+        or buffer.nbytes < 2 * f.target.l2_bytes
+        or any(x and x.width for x in operands)
+    ):
         return
     ahead = place.access.spread([upcoming(evaluator, x, position) for x in place.indices])
     offset = index(_next_block(place) or _later_row(place))

@@ -17,7 +17,6 @@ from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
 from jaxext._compiler.backends.cpu.codegen.prefetch import upcoming
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.backends.cpu.native import printing
-from jaxext._compiler.backends.cpu.target import Processor
 from jaxext._compiler.ir.nodes import (
     AllocOp,
     AtomicOp,
@@ -50,6 +49,7 @@ from jaxext._compiler.ir.nodes import (
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL, I64
+from jaxext._compiler.machine import Machine
 
 Home = Variable | Tile
 
@@ -66,7 +66,7 @@ class Program:
         kernel: KernelIR,
         pointers: Mapping[Buffer, Reg],
         constants: list[str],
-        target: Processor,
+        target: Machine,
         shares: int,
     ) -> None:
         self.f, self.kernel, self.plan, self.shares = f, kernel, TilePlan(kernel), shares
@@ -155,7 +155,7 @@ class Program:
         if home and home.strides == tuple(strides or home.strides):
             return home
         if strides is None and self.plan.is_factor(x):
-            strides = spaced(x.shape, x.dtype.itemsize)
+            strides = spaced(x.shape, x.dtype.itemsize, self.f.target.line_bytes)
         return self.arena.tile(x.shape, x.dtype, self.now, self.plan.expires[x], strides)
 
     def _home(self, x: Value, until: int) -> Home:

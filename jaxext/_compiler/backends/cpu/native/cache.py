@@ -17,7 +17,7 @@ from pathlib import Path
 import jax
 import llvmlite
 
-from jaxext._compiler.backends.cpu.target import Processor
+from jaxext._compiler.machine import Machine
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 
@@ -99,7 +99,7 @@ def _store(path: Path, code: bytes) -> None:
         _evict(path.parent, limit)
 
 
-def cached(text: str, target: Processor, compile_: Callable[[], bytes]) -> bytes:
+def cached(text: str, target: Machine, compile_: Callable[[], bytes]) -> bytes:
     """The object code of a module, from the cache or else from `compile_`."""
     if (folder := _folder()) is None:
         return compile_()

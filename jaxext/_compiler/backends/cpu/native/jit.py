@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
 from jaxext._compiler.backends.cpu.native import cache, layouts, printing, runtime
-from jaxext._compiler.backends.cpu.target import Processor, host
+from jaxext._compiler.machine import Machine, host
 
 #: The name is all that XLA shows to a process that lacks the handler, so it says what to do.
 TARGET = "jaxext_kernel__to_load_it_import_jaxext_after_serialize_executable_or_use_jax_export"
@@ -27,8 +27,15 @@ _lock = threading.RLock()
 _entries: dict[str, layouts.Entry] = {}
 
 
-def optimize(text: str, target: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    machine = target.machine()
+def _target_machine(target: Machine) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    found = llvm.Target.from_triple(target.triple)
+    return found.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
+
+
+def optimize(text: str, target: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    machine = _target_machine(target)
     module = llvm.parse_assembly(text, llvm.create_context())  # A context never frees a constant.
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -67,7 +74,7 @@ def _interface() -> str:
 def _engine() -> llvm.ExecutionEngine:
     for symbol, callback in ((printing.SYMBOL, printing.callback), (runtime.LOAD, _load_late)):
         llvm.add_symbol(symbol, ctypes.cast(callback, ctypes.c_void_p).value)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(host()))
     _link(engine, runtime.launcher())
     handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(runtime.DISPATCH))
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")

@@ -1,57 +1,80 @@
-"""The processor that code is generated for."""
+"""The machine that CPU code is planned and generated for.
+
+`host()` is the one that this process runs on. `GENERIC` stands in wherever a choice must not depend
+on it: in derivatives, which come before the platform is known, and in all code for accelerators
+or for `jax.export`.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import math
+import mmap
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:  # `threads` must work where LLVM is missing.
-    import llvmlite.binding as llvm
 
 
 @dataclasses.dataclass(frozen=True)
-class Processor:
+class Machine:
+    """The defaults are those of a common server, and hold where the system does not say.
+
+    Attributes:
+        triple, cpu, features: The processor, in LLVM's terms.
+        cores: The threads of XLA's pool.
+        l1_bytes: The first level of the data cache of one core.
+        l2_bytes: One core's part of the second level.
+        l3_bytes: The third level, which cores have in common.
+    """
+
     triple: str
     cpu: str
     features: str
+    cores: int = 8
+    l1_bytes: int = 2**15
+    l2_bytes: int = 2**20
+    l3_bytes: int = 2**25
+    line_bytes: int = 64
+    page_bytes: int = 2**12
 
     def has(self, feature: str) -> bool:
-        return f"+{feature}" in self.features.split(",")
+        return f"+{feature}" in self._flags
+
+    @functools.cached_property
+    def _flags(self) -> frozenset[str]:
+        return frozenset(self.features.split(","))
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
-    @property
+    @functools.cached_property
     def register_bytes(self) -> int:
-        return 64 if self.has("avx512f") else 32 if self.has("avx") else 16
+        if self.has("avx512f"):
+            return 64
+        return 32 if self.has("avx") else 16
 
     @property
     def registers(self) -> int:
         return 16 if self.is_x86 and not self.has("avx512f") else 32
 
-    @property
+    @functools.cached_property
     def lanes(self) -> int:
         """The elements in one vector. Narrow registers go in pairs."""
         return max(self.register_bytes // 4, 8)
+
+    @property
+    def huge_page_bytes(self) -> int:
+        """What one page of the page table maps, with eight bytes for each entry."""
+        return self.page_bytes**2 // 8
 
     def masks_cheaply(self, itemsize: int, writes: bool) -> bool:
         """Whether a masked access is about as fast as a plain one. AMD's AVX2 stores are not, and
         where there is no instruction, LLVM goes lane by lane."""
         return self.has("avx512f") or (self.has("avx") and itemsize >= 4 and not writes)
 
-    def machine(self) -> "llvm.TargetMachine":
-        import llvmlite.binding as llvm
 
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        target = llvm.Target.from_triple(self.triple)
-        return target.create_target_machine(cpu=self.cpu, features=self.features, opt=2, jit=True)
-
+GENERIC = Machine("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx,+avx2,+avx512f,+f16c,+fma")
 
 #: Optional parts of ARM that LLVM uses unasked, and that it infers from a processor's name.
 _OPTIONAL_ON_ARM = (
@@ -62,7 +85,7 @@ _OPTIONAL_ON_ARM = (
 _NEEDS = {"avx2": ("avx",), "fma": ("avx",), "f16c": ("avx",), "avx512f": ("avx2", "fma", "f16c")}
 
 
-def _usable(triple: str, cpu: str, reported: Mapping[str, bool]) -> Processor:
+def _usable(triple: str, cpu: str, reported: Mapping[str, bool]) -> Machine:
     """A processor with only the instructions that the system lets a program use.
 
     The name implies all that the chip has, but a kernel or a virtual machine may hide some of it.
@@ -82,16 +105,44 @@ def _usable(triple: str, cpu: str, reported: Mapping[str, bool]) -> Processor:
     # LLVM reads the list in order. A plus also turns on what the feature needs, and a minus turns
     # off what needs it, so the minuses go last.
     flags = sorted(f"{'+' if is_on else '-'}{name}" for name, is_on in features.items())
-    return Processor(triple, cpu, ",".join(flags))
+    return Machine(triple, cpu, ",".join(flags))
 
 
-@functools.cache
-def host() -> Processor:
-    import llvmlite.binding as llvm
-
+def _processor() -> Machine:
+    try:
+        import llvmlite.binding as llvm
+    except Exception:  # A broken installation fails in many ways. No code is generated then.
+        return GENERIC
     return _usable(
         llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
     )
+
+
+def _count_processors(listed: str) -> int:
+    """The length of a list of Linux's, such as `0-3,8`."""
+    ranges = [part.split("-") for part in listed.split(",")]
+    return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges)
+
+
+def cache_sizes(root: Path = Path("/")) -> dict[str, int]:
+    """The fields of `Machine` that Linux tells.
+
+    It asks about the first processor, and not the current one, so that every run gets the same
+    answer on a chip with two kinds of core.
+    """
+    processor, found = root / "sys/devices/system/cpu/cpu0", {}
+    for folder in sorted(processor.glob("cache/index*")):
+        with contextlib.suppress(OSError, ValueError):
+            names = "type", "level", "size", "coherency_line_size", "shared_cpu_list"
+            kind, level, size, line, users = ((folder / x).read_text().strip() for x in names)
+            if kind == "Instruction" or level not in ("1", "2", "3"):
+                continue
+            nbytes = int(size.removesuffix("K")) * 2**10
+            if level == "2":  # Small cores come in clusters. The threads of one core count once.
+                siblings = (processor / "topology/thread_siblings_list").read_text()
+                nbytes //= max(_count_processors(users) // _count_processors(siblings), 1)
+            found |= {f"l{level}_bytes": nbytes, "line_bytes": int(line)}
+    return {name: size for name, size in found.items() if size > 0}
 
 
 def quotas(root: Path = Path("/")) -> Iterator[float]:
@@ -114,8 +165,7 @@ def quotas(root: Path = Path("/")) -> Iterator[float]:
                     yield time / period
 
 
-@functools.cache
-def threads() -> int:
+def usable_cores() -> int:
     """The size of XLA's pool, found as XLA finds it, within a container's quota."""
     for name in "PJRT_NPROC", "NPROC":
         if (value := os.environ.get(name, "").strip()).isdecimal():
@@ -123,3 +173,28 @@ def threads() -> int:
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     return min([cores, *map(math.ceil, quotas())])
+
+
+@functools.cache
+def detect() -> Machine:
+    return dataclasses.replace(
+        _processor(), cores=usable_cores(), page_bytes=mmap.PAGESIZE, **cache_sizes()
+    )
+
+
+_substitutes: list[Machine] = []
+
+
+def host() -> Machine:
+    """The machine that this process runs on."""
+    return _substitutes[-1] if _substitutes else detect()
+
+
+@contextlib.contextmanager
+def substitute(machine: Machine) -> Iterator[None]:
+    """Make `host()` another machine, in every thread. JAX's own caches do not notice."""
+    _substitutes.append(machine)
+    try:
+        yield
+    finally:
+        _substitutes.pop()
