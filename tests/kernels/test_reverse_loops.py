@@ -26,9 +26,13 @@ ROW = jx.BlockSpec((None,), lambda i: i)
 
 
 @pytest.fixture(autouse=True)
-def x64():
-    with jax.enable_x64():
+def x64(request):
+    with jax.enable_x64(getattr(request, "param", True)):
         yield
+
+
+both_widths = pytest.mark.parametrize("x64", [False, True], indirect=True)
+in_32_bits = pytest.mark.parametrize("x64", [False], indirect=True)
 
 
 @pytest.fixture
@@ -198,6 +202,7 @@ def _conditional(n, body):
 
 @compiled
 @pytest.mark.parametrize("loop", [_counted, _conditional])
+@both_widths
 def test_a_table_with_run_time_bounds(backend, loop):
     """Within the table's size, the gradient uses tapes. Past it, it is still right."""
     kernel, cost, direction = alignment(loop, backend), normal(12, 12), normal(12, 12, seed=1)
@@ -215,6 +220,7 @@ def test_a_table_with_run_time_bounds(backend, loop):
 
 
 @pytest.mark.parametrize("nest", ["cond", "loop"])
+@in_32_bits
 def test_a_gradient_grows_linearly_with_the_depth(nest):
     def nested(depth):
         def fn(x):
@@ -235,6 +241,7 @@ def test_a_gradient_grows_linearly_with_the_depth(nest):
 
 
 @everywhere
+@in_32_bits
 def test_a_product_of_run_time_length(backend):
     @jx.kernel(out_shape=f32(), backend=backend)
     def power(x, n, out):

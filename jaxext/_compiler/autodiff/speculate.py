@@ -30,7 +30,7 @@ from jaxext._compiler.ir.nodes import (
     walk,
 )
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext._compiler.ir.types import BOOL, I32
+from jaxext._compiler.ir.types import BOOL
 
 _ROOM = 2**26
 
@@ -135,7 +135,7 @@ class _Speculate(Rewriter):
     def loop(self, op: LoopOp, carries: Values, body: LoopBody) -> Values:
         if op not in self.guesses:
             return super().loop(op, carries, body)
-        count = self.b.convert(self.b.map("min", self.env[op.count], self.guesses[op]), I32)
+        count = self.b.map("min", self.env[op.count], self.guesses[op])
         return self.b.loop(count, carries, body, op.conditional)
 
 
