@@ -4,13 +4,12 @@ import contextlib
 import functools
 import inspect
 import math
-import os
 import re
 import sys
 import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import jax
 import numpy as np
@@ -171,7 +170,7 @@ def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
     return len(consts), len(carries)
 
 
-def is_jaxpr(x: object) -> bool:
+def is_jaxpr(x: object) -> TypeGuard[Jaxpr]:
     """Whether it is a jaxpr, open or closed."""
     return type(x).__name__ in ("Jaxpr", "ClosedJaxpr")
 
@@ -573,18 +572,6 @@ def user_frames(traceback: Traceback) -> Iterator[tuple[str, int]]:
     """The file and line of each frame of an equation's traceback that lies outside JAX."""
     for frame in source_info_util.user_frames(traceback):
         yield frame.file_name, frame.start_line
-
-
-def is_library_call(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation calls a jitted function of JAX's or ours, whose trace is shared."""
-    return eqn.primitive.name == "jit" and not is_users(eqn.params["jaxpr"])
-
-
-def is_users(jaxpr: Jaxpr) -> bool:
-    """Whether a jaxpr is the trace of a function that is neither JAX's nor ours."""
-    file = open_jaxpr(jaxpr)[0].debug_info.func_filename
-    ours = os.path.dirname(__file__) + os.sep
-    return bool(file) and not file.startswith(ours) and source_info_util.is_user_filename(file)
 
 
 def is_in_pallas_kernel() -> bool:

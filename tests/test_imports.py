@@ -17,17 +17,14 @@ import pytest
 import jaxext
 
 PACKAGE = Path(jaxext.__file__).parent
+BASE = ["primitives", "extend", "_compat"]
 CHAINS = [
-    ["ops", "kernels", "_compiler", "primitives", "extend", "_compat"],
-    ["fusion", "kernels", "_compiler", "primitives", "extend", "_compat"],
-    ["fusion", "loops"],
-    ["nn", "budgets", "loops", "axes"],
-    ["budgets", "fusion", "_compiler", "_compat"],
-    ["loops", "primitives", "extend", "_compat"],
+    *([top, "kernels", "_compiler", "_jaxprs", *BASE] for top in ("ops", "fusion", "testing")),
+    ["budgets", "fusion", "loops", "_jaxprs", *BASE],
+    ["budgets", "_compiler"],
+    ["nn", "budgets", "loops", "axes", "_jaxprs", "_compat"],
     ["axes", "_meshes", "_compat"],
     ["kernels", "_meshes"],
-    ["nn", "_compat"],
-    ["testing", "kernels", "_compiler", "primitives", "extend", "_compat"],
 ]
 BACK_ENDS = {"cpu", "xla", "triton", "debug"}
 

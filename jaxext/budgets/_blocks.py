@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxext._compat import core
+from jaxext._compat import Jaxpr, core
+from jaxext._jaxprs.barriers import fence
+from jaxext._jaxprs.costs import device_bytes
+from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
+from jaxext._jaxprs.tracing import call
 from jaxext.budgets._graph import FunctionGraph, Node
-from jaxext.loops._cost import device_bytes
-from jaxext.loops._jaxprs import Jaxpr, Mask, call, compact, pick, present, spread
 from jaxext.loops._loop import Loop
-from jaxext.loops._order import fence
 from jaxext.loops._passes import Cotangents, Passes
 from jaxext.loops._plan import saving
 from jaxext.loops._policy import as_policy

@@ -8,13 +8,14 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
+from jaxext._compat import Jaxpr
+from jaxext._jaxprs.effects import obstacle_to_rerun, without_refs
+from jaxext._jaxprs.tracing import body_of, call, lift_constants, makes_refs, trace, with_body
 from jaxext.axes._trees import Skeleton, take_arrays
 from jaxext.budgets._planner import Budget
 from jaxext.budgets._state import purify
 from jaxext.fusion._decorator import stays_outside
 from jaxext.loops._derivatives import refuse_reverse_mode
-from jaxext.loops._effects import obstacle_to_rerun, without_refs
-from jaxext.loops._jaxprs import Jaxpr, body_of, call, lift_constants, makes_refs, trace, with_body
 from jaxext.loops._policy import budget_in_bytes
 from jaxext.loops._report import observe
 from jaxext.loops._transposition import reversible

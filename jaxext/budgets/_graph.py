@@ -9,11 +9,14 @@ from jax import ad_checkpoint
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import Eqn, Params, ad, core, pe
+from jaxext._compat import Eqn, Jaxpr, Params, ad, core, pe
 from jaxext._compiler.ir.source import source_line
-from jaxext.loops._cost import device_bytes, peak_bytes, work_of
-from jaxext.loops._effects import may_have_effects
-from jaxext.loops._jaxprs import Jaxpr, Mask, body_of, pick, trace
+from jaxext._jaxprs.calls import PLAIN_CALLS, callee, is_library_call
+from jaxext._jaxprs.costs import device_bytes, peak_bytes, work_of
+from jaxext._jaxprs.effects import may_have_effects
+from jaxext._jaxprs.flat import flatten, lookup, needed, variables
+from jaxext._jaxprs.masks import Mask, pick
+from jaxext._jaxprs.tracing import body_of, trace
 from jaxext.loops._masking import Guarded
 from jaxext.loops._while import WhileRoutine
 
@@ -65,16 +68,13 @@ class Node:
         return source_line(self.eqn.source_info.traceback, within_ops=False)
 
 
-def variables(atoms: Iterable[core.Atom]) -> list[core.Var]:
-    return [atom for atom in atoms if isinstance(atom, core.Var)]
-
-
 def _is_loop(eqn: Eqn) -> bool:
     if eqn.primitive.name == "scan":
         return eqn.params["length"] > 1
     return isinstance(eqn.params.get("routine"), WhileRoutine)
 
 
+@_compat.weakref_lru_cache
 def has_loops(jaxpr: Jaxpr) -> bool:
     return any(map(_is_loop, _compat.equations(jaxpr)))
 
@@ -107,25 +107,26 @@ def _key(eqn: Eqn, moving: Mask) -> Hashable:
     return eqn.primitive, params, tuple(x.aval for x in eqn.invars), tuple(moving)
 
 
-def _inner(eqn: Eqn) -> tuple[Jaxpr, Params | None] | None:
-    """The jaxpr of a call that a plan may cut up, and its parameters if it is to stay fused."""
-    name = eqn.primitive.name
+def _stays_fused(eqn: Eqn) -> bool:
+    """Whether it is fused code whose parts are fused again, after it has been cut into blocks."""
+    return eqn.primitive.name == "fused" and has_loops(eqn.params["jaxpr"])
+
+
+def _inner(eqn: Eqn) -> Jaxpr | None:
+    """The jaxpr of a call that may be cut into blocks."""
     if isinstance(routine := eqn.params.get("routine"), Guarded):
-        return routine.guarded(eqn.params["jaxpr"]), None
-    if name == "fused":
+        return routine.guarded(eqn.params["jaxpr"])
+    if eqn.primitive.name == "fused":
         from jaxext.fusion._regions import plan
 
         jaxpr = eqn.params["jaxpr"]
-        if has_loops(jaxpr):
-            return jaxpr, eqn.params
         # Its kernels avoid temporaries that its parts would need.
-        return None if plan(_compat.lowered(jaxpr)).regions else (jaxpr, None)
-    if name not in ("jit", "closed_call") or not _compat.is_plain_call(eqn):
+        return jaxpr if _stays_fused(eqn) or not plan(_compat.lowered(jaxpr)).regions else None
+    jaxpr = callee(eqn, PLAIN_CALLS)
+    if jaxpr is None or not _compat.is_plain_call(eqn):
         return None
-    jaxpr = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
     is_heavy = any(x.primitive.name in _HEAVY for x in _compat.equations(jaxpr))
-    is_own = is_heavy or not _compat.is_library_call(eqn)
-    return (jaxpr, None) if is_own else None
+    return jaxpr if is_heavy or not is_library_call(eqn) else None
 
 
 class FunctionGraph:
@@ -140,20 +141,12 @@ class FunctionGraph:
 
     def __init__(self, jaxpr: Jaxpr, wrt: Mask) -> None:
         self.has_effects = may_have_effects(jaxpr)
-        self.constants: dict[core.Var, Array] = {}
-        self.inputs = [core.Var(var.aval) for var in body_of(jaxpr).invars]
-        flat: list[tuple[Eqn, Params | None]] = []
-        self.outputs = self._inline(jaxpr, self.inputs, None, None, flat)
-        needed, used = set(variables(self.outputs)), []
-        for eqn, fused in reversed(flat):
-            if _compat.has_effects(eqn) or not needed.isdisjoint(eqn.outvars):
-                needed.update(variables(eqn.invars))
-                used.append((eqn, fused))
-
+        self.inputs, self.constants, eqns, callers, self.outputs = flatten(jaxpr, _inner)
         self.moving, self.nodes = set(pick(self.inputs, wrt)), list[Node]()
         self.sizes: dict[core.Var, int] = {}
         known: dict[Hashable, Needs] = {}
-        for eqn, fused in reversed(used):
+        for eqn, calls in pick(zip(eqns, callers, strict=True), needed(eqns, self.outputs)):
+            fused = next((call.params for call in calls if _stays_fused(call)), None)
             moving = [isinstance(x, core.Var) and x in self.moving for x in eqn.invars]
             try:
                 needs = known.get(key := _key(eqn, moving))
@@ -167,33 +160,6 @@ class FunctionGraph:
         self.made = {x: k for k, node in enumerate(self.nodes) for x in node.eqn.outvars}
         self.last = {x: k for k, node in enumerate(self.nodes) for x in node.operands}
         self.last |= dict.fromkeys(variables(self.outputs), len(self.nodes))
-
-    def _inline(
-        self,
-        jaxpr: Jaxpr,
-        args: Sequence[core.Atom],
-        fused: Params | None,
-        call: Eqn | None,
-        flat: list[tuple[Eqn, Params | None]],
-    ) -> list[core.Atom]:
-        body, consts = _compat.open_jaxpr(jaxpr)
-        env = dict(zip(body.invars, args, strict=True))
-        for var, x in zip(body.constvars, consts, strict=True):
-            env[var] = new = core.Var(var.aval)
-            self.constants[new] = x
-        read = lambda atom: atom if isinstance(atom, core.Literal) else env[atom]
-        for eqn in body.eqns:
-            operands, inner = list(map(read, eqn.invars)), _inner(eqn)
-            # JAX traces its own functions once, so their lines are those of the first caller.
-            eqn = eqn.replace(source_info=call.source_info) if call else eqn
-            if inner:
-                caller = eqn if call or _compat.is_library_call(eqn) else None
-                results = self._inline(inner[0], operands, fused or inner[1], caller, flat)
-            else:
-                results = [core.Var(var.aval) for var in eqn.outvars]
-                flat.append((eqn.replace(invars=operands, outvars=results), fused))
-            env.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, body.outvars))
 
     def bytes_of(self, values: Iterable[core.Var]) -> int:
         return sum(self.sizes.get(x, 0) for x in set(values))
@@ -226,7 +192,3 @@ class FunctionGraph:
             return lookup(env, outputs)
 
         return trace(run, [x.aval for x in inputs])
-
-
-def lookup(env: Mapping[core.Var, Array], atoms: Iterable[core.Atom]) -> list[Array]:
-    return [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]

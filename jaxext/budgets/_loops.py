@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 
 from jaxext import _compat
-from jaxext._compat import Eqn, core
+from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._jaxprs.costs import arithmetic
+from jaxext._jaxprs.masks import Mask
 from jaxext.budgets._blocks import ChainBlock, Levels, Option
 from jaxext.budgets._graph import FunctionGraph
 from jaxext.loops import _while
 from jaxext.loops._budget import Planner
-from jaxext.loops._cost import arithmetic
-from jaxext.loops._jaxprs import Jaxpr, Mask
 from jaxext.loops._loop import Loop
 from jaxext.loops._policy import as_policy
 from jaxext.loops._report import describe

@@ -7,14 +7,17 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 from jaxtyping import Array, PyTree
 
+from jaxext._compat import Jaxpr
+from jaxext._jaxprs.flat import variables
+from jaxext._jaxprs.masks import Mask, pick, spread
+from jaxext._jaxprs.tracing import call, is_inexact, trace
 from jaxext.budgets._blocks import Straight, straight_block
 from jaxext.budgets._chain import Chain, ChainPlan
 from jaxext.budgets._cuts import cut
-from jaxext.budgets._graph import FunctionGraph, has_loops, variables
+from jaxext.budgets._graph import FunctionGraph, has_loops
 from jaxext.budgets._loops import loop_block
 from jaxext.budgets._sweeps import ChainSweeps
 from jaxext.loops._fit import Fit, Seed, fit, margin, measure, nothing_fits
-from jaxext.loops._jaxprs import Jaxpr, Mask, call, is_inexact, pick, spread, trace
 from jaxext.loops._passes import Cotangents, Passes, Planned
 from jaxext.loops._step import EVERYTHING
 

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import core
+from jaxext._compat import Jaxpr, core
 from jaxext._compiler.ir.source import UNKNOWN_LINE
+from jaxext._jaxprs.effects import without_refs
+from jaxext._jaxprs.tracing import is_inexact
 from jaxext.axes._trees import is_array
 from jaxext.budgets._chain import Chain, ChainPlan, walk
 from jaxext.budgets._decorator import name_of, trace_call
@@ -14,9 +16,7 @@ from jaxext.budgets._graph import Node
 from jaxext.budgets._planner import Budget, FunctionPlanner
 from jaxext.budgets._state import purify
 from jaxext.loops._dispatch import as_planned
-from jaxext.loops._effects import without_refs
 from jaxext.loops._fit import format_bytes
-from jaxext.loops._jaxprs import Jaxpr, is_inexact
 from jaxext.loops._loop import Loop
 from jaxext.loops._policy import ScanCheckpointPolicy, as_policy
 from jaxext.loops._report import PartReport, PlanReport, RematReport, loop_report, observing

@@ -17,8 +17,8 @@ from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import record
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.types import I32, is_inexact
+from jaxext._jaxprs.flat import variables
 from jaxext.fusion._checks import Check
-from jaxext.fusion._graph import variables
 from jaxext.fusion._regions import Held, Member, Region
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 import jax
 
 from jaxext import _compat
-from jaxext._compat import Eqn
+from jaxext._compat import Eqn, Jaxpr
 from jaxext._compiler import backends, pipeline
 from jaxext._compiler.analysis.residuals import marked
 from jaxext._compiler.analysis.shards import splits
@@ -15,13 +15,14 @@ from jaxext._compiler.autodiff.saving import SAVED
 from jaxext._compiler.ir.nodes import KernelIR, LoadOp, WriteOp
 from jaxext._compiler.ir.printer import first_line
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, Unsupported, source_line
+from jaxext._jaxprs.calls import is_library_call
+from jaxext._jaxprs.tracing import prune, trace
 from jaxext.fusion import _lowering
 from jaxext.fusion._decorator import partition
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._regions import Region, plan
 from jaxext.kernels.call import kernel_call_p, kernel_tangent_p, tangent
 from jaxext.kernels.partition import can_split
-from jaxext.loops._jaxprs import Jaxpr, prune, trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +154,7 @@ class _Explainer:
             outer = self.is_sharded
             self.is_sharded &= eqn.primitive.name != "shard_map"
             for inner in _compat.inner_jaxprs(eqn):
-                self.jaxpr(inner, here if line or _compat.is_library_call(eqn) else None)
+                self.jaxpr(inner, here if line or is_library_call(eqn) else None)
             self.is_sharded = outer
 
     def kernel(self, kernel: KernelIR, line: str, gradient: str | None) -> None:

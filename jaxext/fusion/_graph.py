@@ -1,14 +1,14 @@
 """A jaxpr as one flat list of equations, and which of them depend on which."""
 
 import collections
-from collections.abc import Collection, Iterable, Iterator, Sequence
-
-from jaxtyping import Array
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxext import _compat
-from jaxext._compat import Eqn, core
+from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._jaxprs import calls
+from jaxext._jaxprs.flat import flatten, needed, variables
+from jaxext._jaxprs.masks import pick
 from jaxext.fusion._checks import is_check
-from jaxext.loops._jaxprs import Jaxpr
 from jaxext.loops._masking import Guarded
 
 #: Fused code. Its rules are in `_primitive`.
@@ -17,7 +17,7 @@ fused_p.multiple_results = True
 
 #: Each user gets its own copy of these, as each may want another part of it.
 FORMULAS = ("broadcast_in_dim", "iota")
-_CALLS = ("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "jit")
+_CALLS = calls.PLAIN_CALLS | calls.CUSTOM_CALLS
 
 
 def callee(eqn: Eqn) -> Jaxpr | None:
@@ -26,9 +26,34 @@ def callee(eqn: Eqn) -> Jaxpr | None:
         return eqn.params["jaxpr"] if eqn.params["backend"] in (None, "cpu") else None
     if isinstance(eqn.params.get("routine"), Guarded):
         return eqn.params["jaxpr"]
-    if eqn.primitive.name in _CALLS and _compat.is_plain_call(eqn):
-        return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-    return None
+    inner = calls.callee(eqn, _CALLS)
+    return inner if inner and _compat.is_plain_call(eqn) else None
+
+
+def _inlined(eqn: Eqn) -> Jaxpr | None:
+    # A check stays in one piece, where it shows what its look across the batch is for.
+    inner = callee(eqn)
+    return None if inner is None or is_check(inner) else inner
+
+
+def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
+    """The equations, each after its own copies of the `FORMULAS` that it takes."""
+    formulas: dict[core.Var, Eqn] = {}
+    found: list[Eqn] = []
+
+    def own(x: core.Atom) -> core.Atom:
+        if not isinstance(x, core.Var) or x not in formulas:
+            return x
+        formula, copy = formulas[x], core.Var(x.aval)
+        found.append(formula.replace(invars=list(map(own, formula.invars)), outvars=[copy]))
+        return copy
+
+    for eqn in eqns:
+        operands = list(map(own, eqn.invars))
+        found.append(eqn if operands == eqn.invars else eqn.replace(invars=operands))
+        if eqn.primitive.name in FORMULAS:
+            formulas[eqn.outvars[0]] = eqn
+    return found
 
 
 def members(bits: int) -> Iterator[int]:
@@ -48,16 +73,13 @@ class Graph:
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
-        self.constants: dict[core.Var, Array] = {}
-        self.eqns: list[Eqn] = []
-        self._formulas: dict[core.Var, Eqn] = {}
-        self.inputs = [core.Var(var.aval) for var in _compat.open_jaxpr(jaxpr)[0].invars]
-        self.outputs = self._inline(jaxpr, self.inputs, None)
+        self.inputs, self.constants, eqns, _, self.outputs = flatten(jaxpr, _inlined)
+        self.eqns = _with_own_formulas(eqns)
         self.index()
 
     def index(self) -> None:
         """Work out the dependencies, with no set merged."""
-        self._drop_unused()
+        self.eqns = pick(self.eqns, needed(self.eqns, self.outputs))
         self.makers = {var: k for k, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.users: dict[core.Var, list[int]] = collections.defaultdict(list)
         self.parents: list[set[int]] = []
@@ -76,45 +98,6 @@ class Graph:
         for k in reversed(range(len(self.eqns))):
             for parent in self.parents[k]:
                 self.after[parent] |= self.after[k] | 1 << k
-
-    def _inline(self, jaxpr: Jaxpr, args: Sequence[core.Atom], call: Eqn | None) -> list[core.Atom]:
-        body, consts = _compat.open_jaxpr(jaxpr)
-        env = dict(zip(body.invars, args, strict=True))
-        for var, x in zip(body.constvars, consts, strict=True):
-            env[var] = new = core.Var(var.aval)
-            self.constants[new] = x
-        read = lambda atom: atom if isinstance(atom, core.Literal) else env[atom]
-        for eqn in body.eqns:
-            # JAX traces its own functions once, so their lines are those of the first caller.
-            eqn = eqn.replace(source_info=call.source_info) if call else eqn
-            operands = list(map(read, eqn.invars))
-            # A check stays in one piece, where it shows what its look across the batch is for.
-            if (inner := callee(eqn)) and not is_check(inner):
-                is_shared = call or _compat.is_library_call(eqn)
-                results = self._inline(inner, operands, eqn if is_shared else None)
-            else:
-                results = self._add(eqn, operands)
-            env.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, body.outvars))
-
-    def _add(self, eqn: Eqn, operands: Sequence[core.Atom]) -> list[core.Var]:
-        own = []
-        for x in operands:
-            formula = self._formulas.get(x) if isinstance(x, core.Var) else None
-            own.append(self._add(formula, formula.invars)[0] if formula else x)
-        results = [core.Var(var.aval) for var in eqn.outvars]
-        self.eqns.append(eqn.replace(invars=own, outvars=results))
-        if eqn.primitive.name in FORMULAS:
-            self._formulas[results[0]] = self.eqns[-1]
-        return results
-
-    def _drop_unused(self) -> None:
-        needed, kept = set(variables(self.outputs)), []
-        for eqn in reversed(self.eqns):
-            if eqn.effects or not needed.isdisjoint(eqn.outvars):
-                needed.update(variables(eqn.invars))
-                kept.append(eqn)
-        self.eqns = kept[::-1]
 
     def recompute(self, group: int, values: Collection[core.Var]) -> None:
         """Let the equations outside a set take some of its values from a copy of the set."""
@@ -162,7 +145,3 @@ class Graph:
                     done |= step
                     steps.append(step)
         return steps
-
-
-def variables(atoms: Iterable[core.Atom]) -> list[core.Var]:
-    return [atom for atom in atoms if isinstance(atom, core.Var)]

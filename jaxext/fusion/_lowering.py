@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import Eqn, Params, core
+from jaxext._compat import Eqn, Jaxpr, Params, core
 from jaxext._compiler import backends
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends.choice import BackendName
@@ -18,12 +18,12 @@ from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.primitive import raw
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
+from jaxext._jaxprs.tracing import call, trace
 from jaxext.fusion._assembly import Compiled, assemble
 from jaxext.fusion._checks import checked
 from jaxext.fusion._graph import fused_p, members
 from jaxext.fusion._regions import Region, plan
 from jaxext.kernels.call import call as call_kernel
-from jaxext.loops._jaxprs import Jaxpr, call, trace
 
 #: What XLA keeps of these may still have regions in the jaxprs that these parameters hold.
 _BODIES = {

@@ -18,6 +18,7 @@ from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, TooLarge, Unsupported, source_line
+from jaxext._jaxprs.calls import is_library_call
 from jaxext.fusion._importer import import_equation
 from jaxext.fusion._lockstep import keeps_in_step
 
@@ -53,7 +54,7 @@ def _line(eqn: Eqn, target: Eqn) -> str:
     """The user's line for an equation inside another. JAX's own functions share one trace."""
     inner = (x for jaxpr in _compat.inner_jaxprs(eqn) for x in _compat.open_jaxpr(jaxpr)[0].eqns)
     holder = next((x for x in inner if any(y is target for y in inside(x))), None)
-    found = _line(holder, target) if holder and not _compat.is_library_call(eqn) else UNKNOWN_LINE
+    found = _line(holder, target) if holder and not is_library_call(eqn) else UNKNOWN_LINE
     return source_line(eqn.source_info.traceback) if found == UNKNOWN_LINE else found
 
 

@@ -15,6 +15,7 @@ from jaxext import _compat
 from jaxext._compat import (
     Aval,
     Eqn,
+    Jaxpr,
     LoweringContext,
     ad,
     ad_util,
@@ -26,21 +27,12 @@ from jaxext._compat import (
     pe,
 )
 from jaxext._compiler.backends.choice import BackendName
+from jaxext._jaxprs.effects import Pure
+from jaxext._jaxprs.masks import Mask, pick, spread
+from jaxext._jaxprs.tracing import call, lift_constants, prune, trace, types
 from jaxext.fusion import _lowering
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._regions import plan
-from jaxext.loops._effects import Pure
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    call,
-    lift_constants,
-    pick,
-    prune,
-    spread,
-    trace,
-    types,
-)
 from jaxext.loops._transposition import reversible
 
 #: Fewer bytes of residuals than this are not worth a second forward pass.

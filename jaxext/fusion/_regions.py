@@ -13,15 +13,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxext import _compat
-from jaxext._compat import Eqn, core
+from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.cutting.axes import Axis, Cut
 from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
-from jaxext.fusion._graph import FORMULAS, Graph, members, variables
+from jaxext._jaxprs.flat import variables
+from jaxext.fusion._graph import FORMULAS, Graph, members
 from jaxext.fusion._pieces import Cost, Piece, Pieces, has_loop, inside, is_heavy
-from jaxext.loops._jaxprs import Jaxpr
 
 #: The most elements in one step of one program. XLA shares a larger step among its threads.
 _WIDEST = 2**17

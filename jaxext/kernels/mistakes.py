@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jaxext._compiler.ir.source import is_users
+from jaxext._jaxprs.calls import is_users
 from jaxext.primitives.indexing import is_ref
 
 _ABOUT_REFS = re.compile(r"\bRef\b|AbstractRef|Tracer")
@@ -21,7 +21,7 @@ class _Line:
     def __init__(self, tb: types.TracebackType | None) -> None:
         self.where, self.text, self.refs = "an unknown line", "", set()
         for frame, number in traceback.walk_tb(tb):
-            if is_users(file := frame.f_code.co_filename):
+            if is_users(file := frame.f_code.co_filename, with_ops=True):
                 self.where = f"{file}:{number}"
                 self.text = traceback.FrameSummary(file, number, "").line or ""
                 self.refs = {name for name, x in frame.f_locals.items() if is_ref(x)}

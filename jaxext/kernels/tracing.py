@@ -35,6 +35,7 @@ from jaxext._compiler.ir.nodes import (
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.ir.types import I32, I64, Type, is_inexact
 from jaxext._compiler.passes.serialize import Scratch
+from jaxext._jaxprs.calls import is_library_call
 from jaxext.kernels.definition import Dialect
 from jaxext.kernels.mistakes import explained
 from jaxext.kernels.order import Order, choose_order
@@ -122,7 +123,7 @@ class _BodyImporter(Importer):
                 "Apply it to the kernel's arguments or results."
             )
         located = self.located
-        self.located = located and not _compat.is_library_call(eqn)  # Its line is the call's.
+        self.located = located and not is_library_call(eqn)  # Its line is the call's.
         results = super().equation(eqn, args)
         self.located = located
         return results

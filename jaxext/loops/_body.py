@@ -9,10 +9,10 @@ from jax.extend import core as jex
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import vary, varying_axes, without_local_refs
+from jaxext._compat import Jaxpr, vary, varying_axes, without_local_refs
+from jaxext._jaxprs.tracing import Aval, lift_constants, makes_refs, result_types, trace, types
 from jaxext.axes._placement import mesh_axes, spread
 from jaxext.axes._trees import Label, Skeleton, Sliced, is_array, is_named, take_arrays
-from jaxext.loops._jaxprs import Aval, Jaxpr, lift_constants, makes_refs, trace, types
 
 
 class Body(NamedTuple):
@@ -129,7 +129,7 @@ def trace_body(f: Callable, init: PyTree, sliced: Sliced) -> Body:
         if types(values) == before:
             break
     numbers = [i for i, leaf in enumerate(carry.leaves) if isinstance(leaf, Label)]
-    for number, old, new in zip(numbers, before, jaxpr.out_avals, strict=False):
+    for number, old, new in zip(numbers, before, result_types(jaxpr), strict=False):
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             raise TypeError(
                 f"{_paths(carry)[number]} goes in as {old.str_short()} and comes out as "

@@ -6,10 +6,18 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
+from jaxext._jaxprs.costs import (
+    Peak,
+    arithmetic,
+    device_bytes,
+    host_bytes,
+    peak_bytes,
+    size_in_bytes,
+)
+from jaxext._jaxprs.masks import Mask, pick
+from jaxext._jaxprs.tracing import marked_names
 from jaxext.loops import _schedule
-from jaxext.loops._cost import Peak, arithmetic, device_bytes, host_bytes, peak_bytes, size_in_bytes
 from jaxext.loops._fit import Fit, Seed, fit, margin, measure, nothing_fits
-from jaxext.loops._jaxprs import Mask, marked_names, pick
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import Plan, fixed_plan, internals_saved_by, saving
 from jaxext.loops._policy import ScanCheckpointPolicy

@@ -10,13 +10,9 @@ from jax.interpreters import ad
 from jaxtyping import Array
 
 from jaxext._compat import vary, varying_axes
+from jaxext._jaxprs.tracing import Aval, is_on_host
 from jaxext.loops import _host
 from jaxext.loops._host import DEVICE, HOST
-from jaxext.loops._jaxprs import Aval
-
-
-def is_on_host(aval: Aval) -> bool:
-    return getattr(aval, "memory_space", None) == HOST
 
 
 def on_host(aval: Aval, offload: bool) -> Aval:

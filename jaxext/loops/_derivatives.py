@@ -12,23 +12,14 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from jaxext._compat import PyTreeDef, ad, ad_util, batching, equations
+from jaxext._compat import Jaxpr, PyTreeDef, ad, ad_util, batching, equations
+from jaxext._jaxprs.effects import Splittable
+from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
+from jaxext._jaxprs.routine import Routine, push, routine_p, vjp
+from jaxext._jaxprs.tracing import call, trace
 from jaxext.loops._budget import choose_plan
-from jaxext.loops._effects import Splittable
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    call,
-    compact,
-    either,
-    pick,
-    present,
-    spread,
-    trace,
-)
 from jaxext.loops._loop import Loop
 from jaxext.loops._passes import quiet_pull, quietly, raiser
-from jaxext.loops._routine import Routine, push, routine_p, vjp
 from jaxext.loops._sweeps import Sweeps
 
 

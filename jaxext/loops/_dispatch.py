@@ -9,20 +9,12 @@ import jax.numpy as jnp
 from jax import ad_checkpoint
 from jaxtyping import Array
 
-from jaxext._compat import Eqn, equations, marked_name, name_p
+from jaxext._compat import Eqn, Jaxpr, equations, marked_name, name_p
+from jaxext._jaxprs.effects import Pure, may_have_effects, obstacle_to_rerun, without_refs
+from jaxext._jaxprs.masks import spread
+from jaxext._jaxprs.tracing import body_of, call, makes_refs, marked_names, prune, trace
 from jaxext.axes._trees import warn
 from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
-from jaxext.loops._effects import Pure, may_have_effects, obstacle_to_rerun, without_refs
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    body_of,
-    call,
-    makes_refs,
-    marked_names,
-    prune,
-    spread,
-    trace,
-)
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy

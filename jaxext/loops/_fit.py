@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext.loops._cost import device_bytes
-from jaxext.loops._jaxprs import Aval, Mask, compact, is_inexact, pick, spread
+from jaxext._jaxprs.costs import device_bytes
+from jaxext._jaxprs.masks import Mask, compact, pick, spread
+from jaxext._jaxprs.tracing import Aval, is_inexact
 from jaxext.loops._passes import Passes
 
 #: A plan that takes this share of the budget is good enough, as is the best of this many.

@@ -13,7 +13,7 @@ from jax.extend import core as jex
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from jaxext.loops._jaxprs import Aval
+from jaxext._jaxprs.tracing import Aval
 
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import ad
-from jaxext.loops._buffers import allocate, read, write
-from jaxext.loops._effects import (
+from jaxext._compat import Jaxpr, ad
+from jaxext._jaxprs.effects import (
     for_derivatives,
 )
-from jaxext.loops._jaxprs import Aval, Jaxpr, Mask, T, call, either
+from jaxext._jaxprs.masks import Mask, T, either
+from jaxext._jaxprs.tracing import Aval, call
+from jaxext.loops._buffers import allocate, read, write
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._progress import Bar
 

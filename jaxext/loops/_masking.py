@@ -20,24 +20,11 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, Eqn, Params, ad, batching, core, mlir
-from jaxext.loops._effects import Splittable, as_rerun, has_outward_effects
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    body_of,
-    call,
-    compact,
-    is_inexact,
-    makes_refs,
-    pick,
-    present,
-    prune,
-    spread,
-    trace,
-    types,
-)
-from jaxext.loops._routine import Routine, vjp
+from jaxext._compat import AbstractRef, Eqn, Jaxpr, Params, ad, batching, core, mlir
+from jaxext._jaxprs.effects import Splittable, as_rerun, has_outward_effects
+from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
+from jaxext._jaxprs.routine import Routine, vjp
+from jaxext._jaxprs.tracing import body_of, call, is_inexact, makes_refs, prune, trace, types
 
 Flag = Bool[Array, ""]
 

@@ -8,23 +8,15 @@ from typing import Protocol, Self
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import PyTreeDef, batching
-from jaxext.loops._effects import (
+from jaxext._compat import Jaxpr, PyTreeDef, batching
+from jaxext._jaxprs.effects import (
     Splittable,
     as_rerun,
     for_derivatives,
 )
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    call,
-    compact,
-    pick,
-    present,
-    spread,
-    staged,
-)
-from jaxext.loops._routine import Pull, Routine, push, routine_p, vjp
+from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
+from jaxext._jaxprs.routine import Pull, Routine, push, routine_p, vjp
+from jaxext._jaxprs.tracing import call, staged
 from jaxext.loops._transposition import reversible
 
 #: None stands for zero.

@@ -14,10 +14,10 @@ from jax import ad_checkpoint
 from jaxtyping import PyTree
 
 from jaxext._compat import equations, marked_name, name_p
+from jaxext._jaxprs.costs import size_in_bytes
+from jaxext._jaxprs.tracing import is_inexact
 from jaxext.loops._budget import Estimate, Planner
-from jaxext.loops._cost import size_in_bytes
 from jaxext.loops._fit import format_bytes
-from jaxext.loops._jaxprs import is_inexact
 from jaxext.loops._loop import Loop
 from jaxext.loops._plan import Plan, fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy, as_policy

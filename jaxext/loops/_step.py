@@ -9,28 +9,16 @@ import jax
 from jax.extend import core as jex
 from jaxtyping import Array
 
-from jaxext._compat import ad, ad_util, pe, transpose
-from jaxext.loops._buffers import is_on_host, move
-from jaxext.loops._effects import (
+from jaxext._compat import Jaxpr, ad, ad_util, pe, transpose
+from jaxext._jaxprs.barriers import together
+from jaxext._jaxprs.effects import (
     as_rerun,
     for_derivatives,
 )
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    body_of,
-    call,
-    compact,
-    either,
-    pick,
-    present,
-    prune,
-    spread,
-    trace,
-    with_body,
-)
+from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
+from jaxext._jaxprs.tracing import body_of, call, is_on_host, prune, trace, with_body
+from jaxext.loops._buffers import move
 from jaxext.loops._loop import Loop
-from jaxext.loops._order import together
 
 EVERYTHING = jax.checkpoint_policies.everything_saveable
 NOTHING = jax.checkpoint_policies.nothing_saveable

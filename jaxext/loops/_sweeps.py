@@ -9,24 +9,15 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import weak_as
-from jaxext.loops._buffers import allocate, is_on_host, move, on_host, read, write
-from jaxext.loops._effects import (
+from jaxext._compat import Jaxpr, weak_as
+from jaxext._jaxprs.barriers import late
+from jaxext._jaxprs.effects import (
     as_rerun,
 )
-from jaxext.loops._jaxprs import (
-    Aval,
-    Jaxpr,
-    T,
-    call,
-    compact,
-    pick,
-    present,
-    prune,
-    spread,
-)
+from jaxext._jaxprs.masks import T, compact, pick, present, spread
+from jaxext._jaxprs.tracing import Aval, call, is_on_host, prune, result_types
+from jaxext.loops._buffers import allocate, move, on_host, read, write
 from jaxext.loops._loop import Loop
-from jaxext.loops._order import late
 from jaxext.loops._passes import Cotangents
 from jaxext.loops._plan import Plan
 from jaxext.loops._schedule import traced_stride
@@ -200,7 +191,7 @@ class Sweeps:
         carry, ys, kept, copies, tape = self.repeat(
             self.start(last), loop.length, plan.block, run, state
         )
-        outputs = list(map(weak_as, [*carry, *ys], loop.step.out_avals))
+        outputs = list(map(weak_as, [*carry, *ys], result_types(loop.step)))
         return outputs, Saved(stack, tape, kept, copies)
 
     def backward(self, args: Sequence[Array], saved: Saved, cotangents: Cotangents) -> Cotangents:

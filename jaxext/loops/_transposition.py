@@ -16,25 +16,14 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import Params, ad, ad_util, batching, pe
-from jaxext.loops._effects import (
+from jaxext._compat import Jaxpr, Params, ad, ad_util, batching, pe
+from jaxext._jaxprs.effects import (
     as_rerun,
     has_outward_effects,
     obstacle_to_rerun,
 )
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    body_of,
-    call,
-    compact,
-    either,
-    pick,
-    prune,
-    spread,
-    trace,
-    types,
-)
+from jaxext._jaxprs.masks import Mask, compact, either, pick, spread
+from jaxext._jaxprs.tracing import body_of, call, prune, trace, types
 from jaxext.loops._masking import (
     Guarded,
     diverges_over_devices,

@@ -13,34 +13,26 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxext import _compat
-from jaxext._compat import Eqn, ad_util
+from jaxext._compat import Eqn, Jaxpr, ad_util
+from jaxext._jaxprs.barriers import late
+from jaxext._jaxprs.calls import TRANSPARENT_CALLS, is_library_call
+from jaxext._jaxprs.costs import device_bytes
+from jaxext._jaxprs.effects import (
+    as_rerun,
+    obstacle_to_rerun,
+    without_refs,
+)
+from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
+from jaxext._jaxprs.routine import routine_p
+from jaxext._jaxprs.tracing import call, is_inexact, lift_constants, result_types, trace, types
 from jaxext.axes._array import NamedArray
 from jaxext.axes._axis import Axis
 from jaxext.axes._trees import Sliced, take_arrays
 from jaxext.loops import _schedule
 from jaxext.loops._body import Body, trace_body
 from jaxext.loops._budget import Planner, counts
-from jaxext.loops._cost import device_bytes
 from jaxext.loops._derivatives import refuse_reverse_mode
-from jaxext.loops._effects import (
-    as_rerun,
-    obstacle_to_rerun,
-    without_refs,
-)
 from jaxext.loops._fit import Seed, fit, margin, measure, nothing_fits
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    call,
-    compact,
-    is_inexact,
-    lift_constants,
-    pick,
-    present,
-    spread,
-    trace,
-    types,
-)
 from jaxext.loops._loop import Loop
 from jaxext.loops._masking import (
     Guarded,
@@ -49,10 +41,8 @@ from jaxext.loops._masking import (
     sums_over_devices,
 )
 from jaxext.loops._online import Arrays, Chunking, Online, OnlineSaved
-from jaxext.loops._order import late
 from jaxext.loops._passes import Cotangents, Planned
 from jaxext.loops._policy import Remat, as_policy
-from jaxext.loops._routine import routine_p
 from jaxext.loops._step import NOTHING
 from jaxext.loops._transposition import cannot_rerun_while, reversible
 
@@ -60,7 +50,7 @@ _Carry = TypeVar("_Carry")
 #: A plan for a loop of unknown length is chosen for this many steps. No tape is longer.
 GUESSED_STEPS = 512
 #: Reverse mode goes into the jaxprs of these.
-_TRANSPARENT = ("closed_call", "cond", "fused", "jit", "remat2", "scan", "shard_map", "while")
+_TRANSPARENT = TRANSPARENT_CALLS | {"cond", "scan", "shard_map", "while"}
 
 
 class WhileOption(NamedTuple):
@@ -110,7 +100,7 @@ class WhileSweeps:
         online, init = self._online(args, self.cond, self.step.advance)
         empty = online.start(init, lambda zeros: self.late(zeros, args))
         saved, final = online.advance(empty)
-        return list(map(_compat.weak_as, final, self.loop.step.out_avals)), saved
+        return list(map(_compat.weak_as, final, result_types(self.loop.step))), saved
 
     def backward(
         self, args: Sequence[Array], saved: OnlineSaved, cotangents: Cotangents
@@ -212,7 +202,7 @@ def with_reverse_mode(
     jaxpr: Jaxpr, rule: Chunking | int | None = None, max_steps: int | None = None
 ) -> Jaxpr:
     """The jaxpr, with a `while_loop` of ours for each of JAX's."""
-    enters = lambda eqn: eqn.primitive.name in _TRANSPARENT and not _compat.is_library_call(eqn)
+    enters = lambda eqn: eqn.primitive.name in _TRANSPARENT and not is_library_call(eqn)
     convert = functools.partial(_as_routine, rule=rule, max_steps=max_steps)
     return _compat.map_equations(jaxpr, convert, enters)
 

@@ -17,6 +17,7 @@ from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE, PureFunction
 from jaxext._compiler.ir.nodes import CallOp, MapOp, PureOp, Value
 from jaxext._compiler.ir.values import scalar_of
+from jaxext._jaxprs.calls import CUSTOM_CALLS, PLAIN_CALLS
 
 Maybe = Sequence[Value | None]
 
@@ -27,7 +28,7 @@ LANEWISE = {*ELEMENTWISE, "keep", "recall"} | set(
     pow real round select_n sinh square tan
     """.split()
 )
-_WRAPPERS = ("jit", "pjit", "custom_jvp_call", "custom_vjp_call")
+_WRAPPERS = PLAIN_CALLS | CUSTOM_CALLS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, Params, core
+from jaxext._jaxprs.calls import CUSTOM_CALLS, TRANSPARENT_CALLS, callee
 
 #: They move or add up their float operands, so on ones and zeros they show which lanes they use.
 _MOVES = """
@@ -31,7 +32,6 @@ _SCALES = """
 _SUMS = "add add_any complex sub".split()
 #: With these a custom rule clips a cotangent. Whether a zero stays one depends on the bounds.
 _CLIPS = "abs clamp max min sign tanh".split()
-_INLINED = "checkpoint closed_call core_call jit pjit remat2".split()
 
 
 class Masked(NamedTuple):
@@ -87,8 +87,8 @@ def run(jaxpr: Jaxpr, args: Sequence[Masked]) -> list[Masked]:
 
 def _equation(eqn: Eqn, args: Sequence[Masked]) -> Sequence[Masked]:
     name = eqn.primitive.name
-    if name in _INLINED:
-        return run(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args)
+    if inner := callee(eqn, TRANSPARENT_CALLS):
+        return run(inner, args)
     if all(arg.live is None for arg in args):
         is_zero = name in ("broadcast_in_dim", "broadcast_to", "convert_element_type")
         is_zero = is_zero and args[0].is_zero
@@ -115,7 +115,7 @@ def _live_results(
         return [args[0].mask() | args[1].mask()]
     if name in _CLIPS:
         return [functools.reduce(jnp.logical_or, masks, results[0] != 0)]
-    if inner := params.get("call_jaxpr"):
+    if inner := callee(eqn, CUSTOM_CALLS):
         # The call stays, for the sake of its own derivative. Only its masks come from its body.
         return [result.live for result in run(inner, args)]
     match name:

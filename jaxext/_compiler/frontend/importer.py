@@ -14,12 +14,12 @@ from jaxext._compiler.ir.builder import Builder, Values, window
 from jaxext._compiler.ir.evaluate import ELEMENTWISE
 from jaxext._compiler.ir.nodes import CallOp, HintOp, PrintOp, Value
 from jaxext._compiler.ir.primitive import BoundPrimitive
-from jaxext._compiler.ir.source import is_jax_function, source_line
+from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.ir.types import I32, Type
+from jaxext._jaxprs.calls import TRANSPARENT_CALLS, callee, is_library_call
 from jaxext.primitives import grid
 from jaxext.primitives.access import Access, Dim, unit
 
-_INLINED = "call checkpoint closed_call core_call eval_jaxpr fused jit pjit remat2".split()
 _IDENTITIES = """
     copy copy_p device_put mesh_cast name optimization_barrier pvary random_clone random_unwrap
     random_wrap reshard sharding_constraint stage
@@ -36,9 +36,9 @@ def apply(b: Builder, fn: Callable, *args: Value) -> list[Value]:
 class Importer(Reader):
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         name, params = eqn.primitive.name, eqn.params
-        if name in _INLINED:
-            inner, outer = params.get("jaxpr") or params["call_jaxpr"], self.in_library
-            self.in_library |= name == "jit" and is_jax_function(_compat.open_jaxpr(inner)[0])
+        if inner := callee(eqn, TRANSPARENT_CALLS):
+            outer = self.in_library
+            self.in_library |= is_library_call(eqn)
             results = self.run(inner, args)
             self.in_library = outer
             return results

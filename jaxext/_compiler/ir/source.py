@@ -1,6 +1,5 @@
 """Point at the user's code in messages."""
 
-import contextlib
 import os
 import pathlib
 from typing import NamedTuple
@@ -8,32 +7,19 @@ from typing import NamedTuple
 import jax
 
 from jaxext import _compat
-from jaxext._compat import Traceback, core
+from jaxext._compat import Traceback
+from jaxext._jaxprs.calls import PACKAGE, is_users
 
 UNKNOWN_LINE = "an unknown line"
-_PACKAGE = pathlib.Path(__file__).parents[2]
-_JAX = str(pathlib.Path(jax.__file__).parent) + os.sep
 _INSTALLED = str(pathlib.Path(jax.__file__).parents[1]) + os.sep
-
-
-def is_jax_function(jaxpr: core.Jaxpr) -> bool:
-    """Whether a jaxpr is that of `jnp.sort` or its like, which JAX traces once for all callers."""
-    return (jaxpr.debug_info.func_filename or "").startswith(_JAX)
-
-
-def is_users(file: str) -> bool:
-    """Whether a file can hold a kernel's body."""
-    path = pathlib.Path(file)
-    ours = path.is_relative_to(_PACKAGE) and not path.is_relative_to(_PACKAGE / "ops")
-    return not ours and not file.startswith(_JAX) and file != contextlib.__file__
 
 
 def source_line(traceback: Traceback | None, within_ops: bool = True) -> str:
     """The file and line that made an operation. Unless `within_ops`, that of an op's caller."""
-    frames = [x for x in _compat.user_frames(traceback) if is_users(x[0])] if traceback else []
-    frames = [x for x in frames if within_ops or not x[0].startswith(f"{_PACKAGE}{os.sep}")]
+    found = _compat.user_frames(traceback) if traceback else ()
+    frames = [x for x in found if is_users(x[0], within_ops)]
     # An installed library's line is of less use than that of the code that called it.
-    own = [x for x in frames if not x[0].startswith(_INSTALLED) or x[0].startswith(str(_PACKAGE))]
+    own = [x for x in frames if not x[0].startswith(_INSTALLED) or x[0].startswith(PACKAGE)]
     return next((f"{file}:{line}" for file, line in own + frames), UNKNOWN_LINE)
 
 

@@ -1,8 +1,7 @@
-"""Small helpers for closed jaxprs, and for lists with masks."""
+"""Make, call and prune closed jaxprs."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax.extend import core as jex
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import (
+    Jaxpr,
     PyTreeDef,
     close_jaxpr,
     core,
@@ -20,41 +20,25 @@ from jaxext._compat import (
     weak_as,
     without_constants,
 )
+from jaxext._jaxprs.masks import Mask
 
-Jaxpr: TypeAlias = Any  # A closed jaxpr, whose class depends on the version of JAX.
 Aval: TypeAlias = Any
-Mask: TypeAlias = Sequence[bool]
-T = TypeVar("T")
-
-
-def pick(values: Iterable[T], mask: Iterable[bool]) -> list[T]:
-    return list(compress(values, mask))
-
-
-def spread(values: Iterable[Any], mask: Mask, others: Sequence[Any] | None = None) -> list[Any]:
-    """The inverse of `pick`. Where `mask` is false the result has `others`, or None."""
-    remaining = iter(values)
-    return [next(remaining) if m else others and others[i] for i, m in enumerate(mask)]
-
-
-def present(values: Iterable[object]) -> list[bool]:
-    return [value is not None for value in values]
-
-
-def compact(values: Iterable[T | None]) -> list[T]:
-    return [value for value in values if value is not None]
-
-
-def either(first: Mask, second: Mask) -> list[bool]:
-    return [a or b for a, b in zip(first, second, strict=True)]
 
 
 def types(values: Iterable[Array]) -> list[Aval]:
     return [jax.typeof(value) for value in values]
 
 
+def result_types(jaxpr: Jaxpr) -> list[Aval]:
+    return list(jaxpr.out_avals)
+
+
 def is_inexact(aval: Aval) -> bool:
     return isinstance(aval, core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def is_on_host(aval: Aval) -> bool:
+    return getattr(aval, "memory_space", None) == jax.memory.Space.Host
 
 
 def trace(function: Callable[..., Sequence[Array]], avals: Sequence[Aval]) -> Jaxpr:
@@ -67,7 +51,7 @@ def call(jaxpr: Jaxpr, *args: Array) -> list[Array]:
     results = jex.jaxpr_as_fun(jaxpr)(*args)
     return [
         weak_as(jnp.asarray(x, aval.dtype), aval) if isinstance(x, int | float | complex) else x
-        for x, aval in zip(results, jaxpr.out_avals, strict=True)
+        for x, aval in zip(results, result_types(jaxpr), strict=True)
     ]
 
 

@@ -14,29 +14,16 @@ import jax
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, Eqn, ad, batching, core, effects, pe
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    body_of,
-    call,
-    compact,
-    either,
-    is_inexact,
-    makes_refs,
-    pick,
-    present,
-    prune,
-    spread,
-    trace,
-    with_body,
-)
-from jaxext.loops._routine import Routine, routine_p, vjp
+from jaxext._compat import AbstractRef, Eqn, Jaxpr, ad, batching, core, effects, pe
+from jaxext._jaxprs.calls import CUSTOM_CALLS, TRANSPARENT_CALLS, callee_key, is_users, source_file
+from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
+from jaxext._jaxprs.routine import Routine, routine_p, vjp
+from jaxext._jaxprs.tracing import body_of, call, is_inexact, makes_refs, prune, trace, with_body
 from jaxext.primitives.debug import WITHOUT_PRINTS
 from jaxext.primitives.grid import is_in_kernel
 
 #: The derivatives of these come from rules of their own, and not from the jaxpr that they run.
-_CUSTOM = ("call_hi_primitive", "custom_jvp_call", "custom_vjp_call")
+_CUSTOM = CUSTOM_CALLS | {"call_hi_primitive"}
 
 
 def _outward(found: Iterable[effects.Effect]) -> set[effects.Effect]:
@@ -113,10 +100,10 @@ def _flow(eqn: Eqn, operands: Mask) -> _Flow:
         if not operands[0]:
             branches = (_reached(branch, operands[1:]) for branch in params["branches"])
             return _Flow({"branches": operands[1:]}, functools.reduce(either, branches))
-    elif name in ("closed_call", "fused", "jit", "remat2", "shard_map"):
+    elif name in TRANSPARENT_CALLS or name == "shard_map":
         # The backward part of a user's own `jax.checkpoint` repeats its effects, as in plain JAX.
         if not params.get("differentiated"):
-            key = "jaxpr" if "jaxpr" in params else "call_jaxpr"
+            key = callee_key(eqn)
             return _Flow({key: operands}, _reached(params[key], operands))
     return _Flow(None, [True] * len(eqn.outvars))
 
@@ -127,7 +114,7 @@ def _as_rerun_equation(eqn: Eqn, new: Mask, is_used: bool) -> Eqn | None:
         return eqn
     has_rules = eqn.primitive is routine_p or eqn.primitive.name in _CUSTOM
     if has_rules and not _takes_refs(eqn):
-        jaxpr = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+        jaxpr = eqn.params.get(callee_key(eqn))
         source = _alone(eqn)
         return _replaced(eqn, _Quiet.of(source, as_rerun(jaxpr or _compat.lowered(source))))
     if eqn.primitive in WITHOUT_PRINTS:
@@ -234,7 +221,7 @@ class Splittable(Routine):
 def _rule_has_effects(eqn: Eqn) -> bool:
     if eqn.primitive.name not in _CUSTOM or _takes_refs(eqn):
         return False
-    if not any(map(_compat.is_users, _compat.inner_jaxprs(eqn))):
+    if not any(is_users(source_file(inner)) for inner in _compat.inner_jaxprs(eqn)):
         return False
     try:
         moving = [is_inexact(x.aval) for x in eqn.invars]

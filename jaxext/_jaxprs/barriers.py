@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext.loops._buffers import is_on_host
-from jaxext.loops._jaxprs import Mask, is_inexact
+from jaxext._jaxprs.masks import Mask
+from jaxext._jaxprs.tracing import is_inexact, is_on_host
 
 _Tree = TypeVar("_Tree")
 

@@ -23,6 +23,7 @@ from jaxtyping import Array
 from jaxext._compat import (
     Aval,
     Eqn,
+    Jaxpr,
     ad,
     ad_util,
     batching,
@@ -35,19 +36,8 @@ from jaxext._compat import (
     register_dce,
     register_expansion,
 )
-from jaxext.loops._jaxprs import (
-    Jaxpr,
-    Mask,
-    call,
-    compact,
-    lift_constants,
-    pick,
-    present,
-    prune,
-    spread,
-    trace,
-    types,
-)
+from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
+from jaxext._jaxprs.tracing import call, lift_constants, prune, trace, types
 
 # `pull(args, wrt, cotangents)` gives a cotangent for each argument. None stands for zero.
 Pull = Callable[[Sequence[Any], Mask, Sequence[Any]], Sequence[Any]]

@@ -6,11 +6,14 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxext._compat import Eqn, inner_jaxprs, marked_name, shape_of
-from jaxext.loops._buffers import is_on_host
-from jaxext.loops._jaxprs import Aval, Jaxpr, body_of
+from jaxext._compat import Eqn, Jaxpr, core, inner_jaxprs, marked_name, shape_of
+from jaxext._jaxprs.calls import CUSTOM_CALLS, PLAIN_CALLS
+from jaxext._jaxprs.flat import flatten
+from jaxext._jaxprs.masks import pick
+from jaxext._jaxprs.tracing import Aval, is_on_host
 
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"}
+#: XLA inlines these. Fused code may become kernels, and so counts as one operation.
+_CALLS = PLAIN_CALLS | CUSTOM_CALLS | {"remat2"}
 _ALIASES = {"name", "reshape", "squeeze", "stop_gradient", "pvary", "copy", "optimization_barrier"}
 # XLA fuses these into their consumers, and repeats the cheap ones for each consumer.
 _CHEAP = set(
@@ -51,7 +54,7 @@ def _kind(eqn: Eqn) -> str:
         return eqn.primitive.name
     if marked_name(eqn) is not None:
         return "name"
-    return "closed_call" if any(inner_jaxprs(eqn)) else eqn.primitive.name
+    return "jit" if any(inner_jaxprs(eqn)) else eqn.primitive.name
 
 
 def arithmetic(jaxpr: Jaxpr) -> float:
@@ -95,27 +98,35 @@ class _Operation:
     scratch: int = 0
 
 
-def _flatten(jaxpr: Jaxpr, args: Sequence[_Value], out: list[_Operation]) -> list[_Value]:
-    """Append the operations of `jaxpr` to `out`, with calls inlined, and return its results."""
-    jaxpr = body_of(jaxpr)
-    values = {id(var): arg for var, arg in zip(jaxpr.invars, args, strict=False)}
-    find = lambda var: values.get(id(var)) or _Value(0)
-    for eqn in jaxpr.eqns:
-        name, reads = _kind(eqn), [find(var) for var in eqn.invars]
-        inner = list(inner_jaxprs(eqn))
-        if name in _CALLS and len(inner) == 1:
-            writes = _flatten(inner[0], reads, out)
-        elif name in _ALIASES or (name == "transpose" and eqn.outvars[0].aval.ndim <= 2):
+def _callee(eqn: Eqn) -> Jaxpr | None:
+    inner = list(inner_jaxprs(eqn)) if _kind(eqn) in _CALLS else []
+    # The jaxpr of a high-level primitive need not have the primitive's own signature.
+    arities = [(len(x.invars), len(x.outvars)) for x in inner]
+    return inner[0] if arities == [(len(eqn.invars), len(eqn.outvars))] else None
+
+
+def _operations(jaxpr: Jaxpr, sliced: Sequence[bool]) -> list[_Operation]:
+    """The operations of a jaxpr that make a value, and last one that reads its results."""
+    flat = flatten(jaxpr, _callee)
+    values = {var: _Value(size_in_bytes(var.aval)) for var in pick(flat.inputs, sliced)}
+    operations = [_Operation("slice", [], [value]) for value in values.values()]
+
+    def read(atoms: Sequence[core.Atom]) -> list[_Value]:
+        return [isinstance(x, core.Var) and values.get(x) or _Value(0) for x in atoms]
+
+    for eqn in flat.eqns:
+        name, reads = _kind(eqn), read(eqn.invars)
+        if name in _ALIASES or (name == "transpose" and len(shape_of(eqn.outvars[0])) <= 2):
             writes = reads
         else:
             writes = [_Value(device_bytes([var.aval])) for var in eqn.outvars]
-            scratch = max((peak_bytes(part).worst for part in inner), default=0)
+            scratch = max((peak_bytes(part).worst for part in inner_jaxprs(eqn)), default=0)
             if name in _PRODUCTS:  # Beyond matrices, the operands are copied into another layout.
                 operands = (*eqn.invars, *eqn.outvars)
-                scratch = device_bytes(var.aval for var in operands if var.aval.ndim > 2)
-            out.append(_Operation(name, reads, writes, scratch))
-        values.update(zip(map(id, eqn.outvars), writes, strict=False))
-    return [find(var) for var in jaxpr.outvars]
+                scratch = device_bytes(var.aval for var in operands if len(shape_of(var)) > 2)
+            operations.append(_Operation(name, reads, writes, scratch))
+        values.update(zip(eqn.outvars, writes, strict=False))
+    return [*operations, _Operation("return", read(flat.outputs), [])]
 
 
 class Peak(NamedTuple):
@@ -133,16 +144,7 @@ def peak_bytes(jaxpr: Jaxpr, sliced: Sequence[bool] = ()) -> Peak:
 
     An argument marked in `sliced` is cut from a larger array, which may take a copy.
     """
-    invars = body_of(jaxpr).invars
-    args = [_Value(0) for _ in invars]
-    operations: list[_Operation] = []
-    for arg, var, is_slice in zip(args, invars, sliced, strict=False):
-        if is_slice:
-            arg.size = size_in_bytes(var.aval)
-            operations.append(_Operation("slice", [], [arg]))
-    results = _flatten(jaxpr, args, operations)
-    operations.append(_Operation("return", results, []))
-    operations = _fuse(operations)
+    operations = _fuse(_operations(jaxpr, sliced))
     levels = _levels(operations)
     eager = _high_water([operation for level in levels for operation in level])
     thrifty = _high_water(_freeing_first(levels))

@@ -1,0 +1,81 @@
+"""A jaxpr as one list of equations, with its calls inlined."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._jaxprs.calls import is_library_call
+
+
+class Flat(NamedTuple):
+    """No variable is bound twice. `callers` has the calls around each equation, outermost first."""
+
+    inputs: list[core.Var]
+    constants: dict[core.Var, Array]
+    eqns: list[Eqn]
+    callers: list[tuple[Eqn, ...]]
+    outputs: list[core.Atom]
+
+
+def flatten(jaxpr: Jaxpr, callee: Callable[[Eqn], Jaxpr | None]) -> Flat:
+    """Inline each equation for which `callee` gives a jaxpr, in time linear in the result.
+
+    An equation of a library's function gets the source line of the call. Variables and equations
+    are those of the jaxprs themselves, wherever they need not change.
+    """
+    flat = Flat(list(_compat.open_jaxpr(jaxpr)[0].invars), {}, [], [], [])
+    bound = set(flat.inputs)
+
+    def bind(var: core.Var) -> core.Var:
+        # A jaxpr may be called twice, and its pruned copies share its variables.
+        if var in bound:
+            return core.Var(var.aval)
+        bound.add(var)
+        return var
+
+    def inline(
+        jaxpr: Jaxpr, args: Sequence[core.Atom], callers: tuple[Eqn, ...], site: Eqn | None
+    ) -> list[core.Atom]:
+        body, consts = _compat.open_jaxpr(jaxpr)
+        env = dict(zip(body.invars, args, strict=True))
+        constvars = list(map(bind, body.constvars))
+        env.update(zip(body.constvars, constvars, strict=True))
+        flat.constants.update(zip(constvars, consts, strict=False))  # An open jaxpr has no values.
+        for eqn in body.eqns:
+            operands = [env[x] if isinstance(x, core.Var) else x for x in eqn.invars]
+            if (inner := callee(eqn)) is not None:
+                inner_site = site or (eqn if is_library_call(eqn) else None)
+                results = inline(inner, operands, (*callers, eqn), inner_site)
+            else:
+                results, new = list(map(bind, eqn.outvars)), eqn
+                if site or results != eqn.outvars or operands != eqn.invars:
+                    source = (site or eqn).source_info
+                    new = eqn.replace(invars=operands, outvars=results, source_info=source)
+                flat.eqns.append(new)
+                flat.callers.append(callers)
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [env[x] if isinstance(x, core.Var) else x for x in body.outvars]
+
+    flat.outputs.extend(inline(jaxpr, flat.inputs, (), None))
+    return flat
+
+
+def needed(eqns: Sequence[Eqn], outputs: Iterable[core.Atom]) -> list[bool]:
+    """For each equation, whether the outputs or a side effect depend on it."""
+    used, mask = set(variables(outputs)), []
+    for eqn in reversed(eqns):
+        mask.append(not used.isdisjoint(eqn.outvars) or _compat.has_effects(eqn))
+        if mask[-1]:
+            used.update(variables(eqn.invars))
+    return mask[::-1]
+
+
+def variables(atoms: Iterable[core.Atom]) -> list[core.Var]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def lookup(env: Mapping[core.Var, Array], atoms: Iterable[core.Atom]) -> list[Array]:
+    return [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]
