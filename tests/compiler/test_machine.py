@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 import pytest
 
 from jaxext._compiler import machine
-from jaxext._compiler.backends.cpu.native import jit
+from jaxext._compiler.backends.cpu.native.llvm import optimize
 
 #: Each function tempts LLVM with an optional instruction.
 MODULE = """
@@ -38,7 +38,7 @@ SCALABLE = r"\b[zp]\d+[./]|smstart"
 
 
 def assembly(processor):
-    module, emitter = jit.optimize(MODULE, processor)
+    module, emitter = optimize(MODULE, processor)
     return emitter.emit_assembly(module)
 
 

@@ -37,8 +37,9 @@ def _call(
             kernel.inputs.index(b): k for k, b in enumerate(kernel.outputs) if b in kernel.inputs
         },
     )
+    jit.load(built := jit.build(code.text))
     with jax.enable_x64():  # The buffers have their types already, and JAX must not narrow them.
-        return call(*arrays, code=jit.register(code.text))[:-1]
+        return call(*arrays, code=built)[:-1]
 
 
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:

@@ -16,9 +16,9 @@ from jaxext._compiler.machine import host
 
 PROGRAM = """
 import jax.numpy as jnp, jaxext as jx
-from jaxext._compiler.backends.cpu.native import jit
-compiled, optimize = [], jit.optimize
-jit.optimize = lambda *args: compiled.append(1) or optimize(*args)
+from jaxext._compiler.backends.cpu.native import llvm
+compiled, optimize = [], llvm.optimize
+llvm.optimize = lambda *args: compiled.append(1) or optimize(*args)
 print(jx.ops.histogram(jnp.array([0, 2, 2]), 3).tolist(), bool(compiled))
 """
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxext as jx
-from jaxext._compiler.backends.cpu.native import jit
+from jaxext._compiler.backends.cpu.native.llvm import optimize
 from jaxext._compiler.machine import Machine, host, substitute
 
 TARGETS = {
@@ -48,7 +48,7 @@ ARGS = (*(rng.normal(size=(n, 40)).astype(np.float32) for n in (61, 37)), rng.in
 def test_compiles_to_vector_instructions(name):
     machine, instruction = TARGETS[name]
     with substitute(machine):
-        module, emitter = jit.optimize(mixed.source(*ARGS, backend="cpu"), machine)
+        module, emitter = optimize(mixed.source(*ARGS, backend="cpu"), machine)
     assembly = emitter.emit_assembly(module)
     assert re.search(instruction, assembly)
     assert not re.search(r"\bexpf\b|\block\b|ldaxr", assembly)

@@ -57,10 +57,16 @@ def load_elsewhere(imports, *saved):
 
 def test_an_executable_runs_in_a_new_process(monkeypatch):
     plain, loud = save(lambda x: scaled(2)(scaled(3)(x) + 1)), save(scaled(5, loud=True))
-    monkeypatch.setattr(jit, "_interface", lambda: "another processor")
+    features = jit._features()
+    monkeypatch.setattr(jit, "_features", lambda: [*features, "+an-instruction-of-its-own"])
+    richer = save(scaled(6))
+    monkeypatch.setattr(jit, "_features", lambda: features[1:])
+    poorer = save(scaled(8))
+    monkeypatch.setattr(jit, "_interface", lambda: "another processor".ljust(32))
     imports = "from jax.experimental import serialize_executable; import jaxext"
-    printed = load_elsewhere(imports, save(scaled(7)), plain, loud)
-    assert "Compile the function again here" in printed
+    printed = load_elsewhere(imports, save(scaled(7)), richer, poorer, plain, loud)
+    assert printed.count("Compile the function again here") == 2
+    assert str([[0.0, 8.0, 16.0, 24.0]] * 2) in printed
     assert str([[2.0, 8.0, 14.0, 20.0]] * 2) in printed
     assert printed.endswith('"1.0" 2.0\n' * 2 + f"{[[0.0, 5.0, 10.0, 15.0]] * 2}\n")
 
@@ -85,7 +91,7 @@ def test_little_more_than_the_machine_code_stays():
 
     def resident_after(numbers):
         for number in numbers:
-            jit.register(f"{text}; {number}\n")
+            jit.load(jit.build(f"{text}; {number}\n"))
         gc.collect()
         pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE")

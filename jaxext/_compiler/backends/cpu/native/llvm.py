@@ -1,0 +1,42 @@
+"""Run LLVM on the text of a module, to get object code."""
+
+import llvmlite.binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+from jaxext._compiler.machine import Machine
+
+
+def target_machine(target: Machine) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    found = llvm.Target.from_triple(target.triple)
+    return found.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
+
+
+def optimize(text: str, target: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    machine = target_machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())  # A context never frees a constant.
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False  # The code has its vectors.
+    options.loop_unrolling = False
+    builder = llvm.create_pass_builder(machine, options)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    NewPassManager._dispose(passes)  # Its own `close` finds another base's method, which is empty.
+    passes.detach()
+    return module, machine
+
+
+def compile_module(text: str, symbol: str, target: Machine) -> list[bytes]:
+    """The object files of a module, whose `@handler` gets the name `symbol`.
+
+    All kernels are linked into one namespace, so any other name that the files export must start
+    with `symbol`. They become part of the StableHLO, so equal arguments must give equal bytes.
+    """
+    module, machine = optimize(
+        text.replace("define ptr @handler(", f"define ptr @{symbol}("), target
+    )
+    with module, machine:
+        return [machine.emit_object(module)]
