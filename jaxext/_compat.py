@@ -91,34 +91,6 @@ Aval = core.ShapedArray | AbstractRef | core.AbstractValue
 RefLike = jax.Ref | TransformedRef
 LoweringContext = mlir.LoweringRuleContext
 
-__all__ = [
-    "AbstractRef",
-    "Device",
-    "NDIndexer",
-    "PyTreeDef",
-    "ReadEffect",
-    "ReshapeTransform",
-    "Slice",
-    "Traceback",
-    "TransformedRef",
-    "TransposeTransform",
-    "WriteEffect",
-    "ad",
-    "ad_util",
-    "batching",
-    "cache",
-    "core",
-    "debug_effect",
-    "dispatch",
-    "effects",
-    "mlir",
-    "name_p",
-    "pe",
-    "pp",
-    "source_info_util",
-    "weakref_lru_cache",
-]
-
 
 def register_discharge(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     """Register `rule(*args, **params)`, which takes no context on any version."""

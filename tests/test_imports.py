@@ -77,6 +77,13 @@ def test_the_compiler_imports_one_way():
     assert inside and not [(a, b) for a, b in inside if rank(a) < rank(b)]
 
 
+def test_loops_are_used_through_their_interface():
+    outside = [
+        b for a, b in imports() if a[1] not in ("loops", "__init__") and b[1:2] == ("loops",)
+    ]
+    assert {b[2] for b in outside} == {"interface"}
+
+
 def test_no_two_classes_share_a_name():
     trees = [ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")]
     names = [n.name for tree in trees for n in ast.walk(tree) if isinstance(n, ast.ClassDef)]

@@ -11,14 +11,23 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import AbstractRef, Eqn, Jaxpr, ad, batching, core, effects, pe
 from jaxext._jaxprs.calls import CUSTOM_CALLS, TRANSPARENT_CALLS, callee_key, is_users, source_file
 from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
 from jaxext._jaxprs.routine import Routine, routine_p, vjp
-from jaxext._jaxprs.tracing import body_of, call, is_inexact, makes_refs, prune, trace, with_body
+from jaxext._jaxprs.tracing import (
+    body_of,
+    call,
+    is_inexact,
+    makes_refs,
+    prune,
+    staged,
+    trace,
+    with_body,
+)
 from jaxext.primitives.debug import WITHOUT_PRINTS
 from jaxext.primitives.grid import is_in_kernel
 
@@ -160,6 +169,11 @@ def as_rerun(jaxpr: Jaxpr, new: Mask = ()) -> Jaxpr:
     gone = _outward(body.effects) - {effect for eqn in eqns for effect in eqn.effects}
     rerun = body.replace(eqns=eqns[::-1], effects=set(body.effects) - gone)
     return rerun if body is jaxpr else with_body(jaxpr, rerun)
+
+
+def quietly(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """`fn(*args)`, without the effects that a second run should not repeat."""
+    return staged(fn, lambda jaxpr, leaves: call(as_rerun(jaxpr), *leaves), *args)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -39,6 +39,8 @@ from jaxext._compat import (
 from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
 from jaxext._jaxprs.tracing import call, lift_constants, prune, trace, types
 
+#: None stands for zero.
+Cotangents = Sequence[Array | None]
 # `pull(args, wrt, cotangents)` gives a cotangent for each argument. None stands for zero.
 Pull = Callable[[Sequence[Any], Mask, Sequence[Any]], Sequence[Any]]
 
@@ -185,6 +187,19 @@ def push(
     run = functools.partial(call, jaxpr)
     routine = Routine(f"jvp({name})", run, run, pull_tangent)
     return spread(routine.bind(jaxpr, [*primals, *compact(tangents)]), varies)
+
+
+def raiser(error: Exception) -> Pull:
+    def pull(*_: object) -> Cotangents:
+        raise error
+
+    return pull
+
+
+def refuse_reverse_mode(values: Sequence[Array], error: Exception) -> list[Array]:
+    """`values`, unchanged. Reverse mode through them raises `error`."""
+    identity = lambda *args: args
+    return Routine("no_reverse_mode", identity, identity, raiser(error))(*values)
 
 
 routine_p = jex.Primitive("checkpointed_loop")

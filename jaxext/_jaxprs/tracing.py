@@ -13,8 +13,6 @@ from jaxext._compat import (
     PyTreeDef,
     close_jaxpr,
     core,
-    equations,
-    marked_name,
     open_jaxpr,
     pe,
     weak_as,
@@ -96,8 +94,3 @@ def prune(
 
 def makes_refs(jaxpr: Jaxpr) -> bool:
     return any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)
-
-
-def marked_names(jaxpr: Jaxpr) -> list[str]:
-    """The names that `checkpoint_name` gives to values in `jaxpr`."""
-    return sorted({name for eqn in equations(jaxpr) if (name := marked_name(eqn)) is not None})

@@ -11,14 +11,13 @@ from jaxtyping import Array
 from jaxext._compat import Jaxpr, core
 from jaxext._jaxprs.barriers import fence
 from jaxext._jaxprs.costs import device_bytes
+from jaxext._jaxprs.fit import Passes
 from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
+from jaxext._jaxprs.routine import Cotangents
+from jaxext._jaxprs.saving import EVERYTHING, NOTHING, saving
 from jaxext._jaxprs.tracing import call
 from jaxext.budgets._graph import FunctionGraph, Node
-from jaxext.loops._loop import Loop
-from jaxext.loops._passes import Cotangents, Passes
-from jaxext.loops._plan import saving
-from jaxext.loops._policy import as_policy
-from jaxext.loops._step import EVERYTHING, NOTHING, SplitStep
+from jaxext.loops.interface import Loop, SplitStep, as_policy
 
 #: A value may be worth keeping if each of its bytes takes this many operations to make.
 _COSTLY = 2

@@ -10,16 +10,14 @@ from jaxtyping import Array, PyTree
 from jaxext import _compat
 from jaxext._compat import Jaxpr
 from jaxext._jaxprs.effects import obstacle_to_rerun, without_refs
+from jaxext._jaxprs.fit import budget_in_bytes
+from jaxext._jaxprs.routine import refuse_reverse_mode
 from jaxext._jaxprs.tracing import body_of, call, lift_constants, makes_refs, trace, with_body
 from jaxext.axes._trees import Skeleton, take_arrays
 from jaxext.budgets._planner import Budget
 from jaxext.budgets._state import purify
 from jaxext.fusion._decorator import stays_outside
-from jaxext.loops._derivatives import refuse_reverse_mode
-from jaxext.loops._policy import budget_in_bytes
-from jaxext.loops._report import observe
-from jaxext.loops._transposition import reversible
-from jaxext.loops._while import with_reverse_mode
+from jaxext.loops.interface import observe, reversible, with_reverse_mode
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

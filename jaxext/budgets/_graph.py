@@ -17,8 +17,7 @@ from jaxext._jaxprs.effects import may_have_effects
 from jaxext._jaxprs.flat import flatten, lookup, needed, variables
 from jaxext._jaxprs.masks import Mask, pick
 from jaxext._jaxprs.tracing import body_of, trace
-from jaxext.loops._masking import Guarded
-from jaxext.loops._while import WhileRoutine
+from jaxext.loops.interface import Guarded, WhileRoutine
 
 #: Of an argument these cost no memory, as XLA reads through them.
 _VIEWS = ("broadcast_in_dim", "iota", "name", "reshape", "squeeze", "stop_gradient", "transpose")

@@ -8,15 +8,19 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._jaxprs.costs import arithmetic
 from jaxext._jaxprs.masks import Mask
+from jaxext._jaxprs.saving import EVERYTHING, NOTHING
 from jaxext.budgets._blocks import ChainBlock, Levels, Option
 from jaxext.budgets._graph import FunctionGraph
-from jaxext.loops import _while
-from jaxext.loops._budget import Planner
-from jaxext.loops._loop import Loop
-from jaxext.loops._policy import as_policy
-from jaxext.loops._report import describe
-from jaxext.loops._step import EVERYTHING, NOTHING
-from jaxext.loops._sweeps import Sweeps
+from jaxext.loops.interface import (
+    Loop,
+    Planner,
+    Sweeps,
+    While,
+    WhileSweeps,
+    as_policy,
+    describe,
+    while_options,
+)
 
 #: Forms of a step that follow plans of their own, with the operations that each repeats.
 Variants = Callable[[Jaxpr, Mask], Iterable[tuple[Jaxpr, float]]]
@@ -62,13 +66,13 @@ def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
         yield from plans(variant, (EVERYTHING, NOTHING), more)
 
 
-def _while_options(source: _while.While, wrt: Mask, variants: Variants) -> Iterator[Option]:
+def _while_options(source: While, wrt: Mask, variants: Variants) -> Iterator[Option]:
     loop = source.loop
     wrt, work = wrt[len(wrt) - len(loop.step.in_avals) :], arithmetic(loop.step) * loop.length
     for step, more in [(loop.step, 0), *variants(loop.step, loop.perturbed(wrt)[0])]:
         planner = Planner(dataclasses.replace(loop, step=step), wrt)
-        for x in _while.options(source, planner):
-            build = functools.partial(_while.WhileSweeps, source, planner, x.schedule, is_part=True)
+        for x in while_options(source, planner):
+            build = functools.partial(WhileSweeps, source, planner, x.schedule, is_part=True)
             keeps = "{1} checkpoints, the carry of {0} steps".format(*x.schedule)
             # Each schedule runs every step twice, as the loop would with no budget.
             yield Option(x.stored, x.memory, (x.work - 2) * work + more * loop.length, build, keeps)

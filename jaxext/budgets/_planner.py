@@ -8,18 +8,19 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import Jaxpr
+from jaxext._jaxprs.fit import Fit, Passes, Seed, fit, margin, measure, nothing_fits
 from jaxext._jaxprs.flat import variables
 from jaxext._jaxprs.masks import Mask, pick, spread
-from jaxext._jaxprs.tracing import call, is_inexact, trace
+from jaxext._jaxprs.routine import Cotangents
+from jaxext._jaxprs.saving import EVERYTHING
+from jaxext._jaxprs.tracing import call, is_inexact, result_types, trace
 from jaxext.budgets._blocks import Straight, straight_block
 from jaxext.budgets._chain import Chain, ChainPlan
 from jaxext.budgets._cuts import cut
 from jaxext.budgets._graph import FunctionGraph, has_loops
 from jaxext.budgets._loops import loop_block
 from jaxext.budgets._sweeps import ChainSweeps
-from jaxext.loops._fit import Fit, Seed, fit, margin, measure, nothing_fits
-from jaxext.loops._passes import Cotangents, Passes, Planned
-from jaxext.loops._step import EVERYTHING
+from jaxext.loops.interface import Planned
 
 #: What an estimate is multiplied by where XLA cannot be asked, as inside `shard_map`.
 _UNCHECKED = 1.25
@@ -105,7 +106,7 @@ class FunctionPlanner:
 
     def _memory(self, plan: ChainPlan, budget: int, seeds: Sequence[Seed] | None) -> int:
         """The most that the gradient takes, with the function's value or without."""
-        outputs = self.jaxpr.out_avals
+        outputs = result_types(self.jaxpr)
 
         def ask(seeds: Sequence[Seed], with_value: bool = True) -> int | None:
             pairs = zip(seeds, outputs, strict=True)

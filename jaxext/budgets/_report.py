@@ -8,6 +8,7 @@ from jaxtyping import Array, PyTree
 from jaxext._compat import Jaxpr, core
 from jaxext._compiler.ir.source import UNKNOWN_LINE
 from jaxext._jaxprs.effects import without_refs
+from jaxext._jaxprs.fit import format_bytes
 from jaxext._jaxprs.tracing import is_inexact
 from jaxext.axes._trees import is_array
 from jaxext.budgets._chain import Chain, ChainPlan, walk
@@ -15,12 +16,18 @@ from jaxext.budgets._decorator import name_of, trace_call
 from jaxext.budgets._graph import Node
 from jaxext.budgets._planner import Budget, FunctionPlanner
 from jaxext.budgets._state import purify
-from jaxext.loops._dispatch import as_planned
-from jaxext.loops._fit import format_bytes
-from jaxext.loops._loop import Loop
-from jaxext.loops._policy import ScanCheckpointPolicy, as_policy
-from jaxext.loops._report import PartReport, PlanReport, RematReport, loop_report, observing
-from jaxext.loops._while import with_reverse_mode
+from jaxext.loops.interface import (
+    Loop,
+    PartReport,
+    PlanReport,
+    RematReport,
+    ScanCheckpointPolicy,
+    as_policy,
+    carrying_refs,
+    loop_report,
+    observing,
+    with_reverse_mode,
+)
 
 #: A report has a row for each of these shares of the memory that keeping everything takes.
 _SHARES = [2 ** (-k / 2) for k in (1, 2, 3, 4, 6, 8, 10, 12, 16, 20)]
@@ -102,7 +109,7 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
     with observing() as seen:
         jax.eval_shape(run, traced)
     if len(seen) == 1 and isinstance(seen[0], Loop):
-        return loop_report(as_planned(seen[0]))
+        return loop_report(carrying_refs(seen[0]))
     budget, jaxpr, arrays = seen[0] if len(seen) == 1 else whole[0]
     jaxpr = with_reverse_mode(without_refs(jaxpr).jaxpr)
     wrt = [is_inexact(aval) for aval in jaxpr.in_avals]

@@ -10,11 +10,12 @@ from jaxtyping import Array, PyTree
 from jaxext import _compat
 from jaxext._compat import core
 from jaxext._jaxprs.barriers import fence, together
+from jaxext._jaxprs.effects import quietly
 from jaxext._jaxprs.flat import lookup, variables
+from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.tracing import call, is_inexact, staged
 from jaxext.budgets._blocks import cheap_to_copy
 from jaxext.budgets._chain import Chain, Redo, Run, Steps, walk
-from jaxext.loops._passes import Cotangents, quietly
 
 Env = dict[core.Var, Array]
 #: For each step: its arguments that are temporaries, and what it saved.

@@ -9,7 +9,7 @@ from jaxext._jaxprs import calls
 from jaxext._jaxprs.flat import flatten, needed, variables
 from jaxext._jaxprs.masks import pick
 from jaxext.fusion._checks import is_check
-from jaxext.loops._masking import Guarded
+from jaxext.loops.interface import Guarded
 
 #: Fused code. Its rules are in `_primitive`.
 fused_p = core.Primitive("fused")

@@ -23,7 +23,7 @@ from jaxext._compiler.ir.types import I32, widened
 from jaxext.fusion._checks import Check, Recorder, failure
 from jaxext.fusion._graph import callee
 from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
-from jaxext.loops._masking import evaluate_taken, taken_p
+from jaxext.loops.interface import evaluate_taken, taken_p
 
 
 class Imported(NamedTuple):

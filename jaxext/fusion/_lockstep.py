@@ -11,7 +11,7 @@ from types import CodeType
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
-from jaxext.loops._online import any_lane_p
+from jaxext.loops.interface import any_lane_p
 
 #: The primitives that reduce over a batch, each with the reduction of its operand or its negation.
 POOLS = {"any_lane": "or", "unvmap_any": "or", "unvmap_all": "or", "unvmap_max": "max"}

@@ -33,7 +33,7 @@ from jaxext._jaxprs.tracing import call, lift_constants, prune, trace, types
 from jaxext.fusion import _lowering
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._regions import plan
-from jaxext.loops._transposition import reversible
+from jaxext.loops.interface import reversible
 
 #: Fewer bytes of residuals than this are not worth a second forward pass.
 _CHEAP_RESIDUALS = 2**20

@@ -9,13 +9,10 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import jax
 from jax import ad_checkpoint
 
+from jaxext._jaxprs.fit import budget_in_bytes
 from jaxext.axes._trees import is_array
 
 T = TypeVar("T")
-
-_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
-for _power, _prefix in enumerate("kmgt", 1):
-    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
 
 
 def checkpoint_name(tree: T, name: str) -> T:
@@ -29,22 +26,6 @@ def checkpoint_name(tree: T, name: str) -> T:
 
 def is_count(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1
-
-
-def budget_in_bytes(budget: object) -> int:
-    size = 0.0
-    if isinstance(budget, str):
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", budget.lower())
-        if match and match[2] in _UNITS:
-            size = float(match[1]) * _UNITS[match[2]]
-    elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
-        size = float(budget)
-    if not 1 <= size < float("inf"):
-        raise ValueError(
-            "`memory_budget` must be a positive number of bytes, or a string such as '512MiB' "
-            f"or '2GB', got {budget!r}."
-        )
-    return int(size)
 
 
 def _names(field: str, value: Any) -> tuple[str, ...]:

@@ -15,13 +15,13 @@ from jaxtyping import PyTree
 
 from jaxext._compat import equations, marked_name, name_p
 from jaxext._jaxprs.costs import size_in_bytes
+from jaxext._jaxprs.fit import format_bytes
+from jaxext._jaxprs.saving import EVERYTHING, NOTHING
 from jaxext._jaxprs.tracing import is_inexact
-from jaxext.loops._budget import Estimate, Planner
-from jaxext.loops._fit import format_bytes
-from jaxext.loops._loop import Loop
-from jaxext.loops._plan import Plan, fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy, as_policy
-from jaxext.loops._step import EVERYTHING, NOTHING
+from jaxext.loops._scans.loop import Loop
+from jaxext.loops._scans.plan import Plan, fixed_plan
+from jaxext.loops._scans.planner import Estimate, Planner
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

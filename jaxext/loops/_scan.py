@@ -19,10 +19,10 @@ from jaxext.axes._trees import (
     slice_arguments,
 )
 from jaxext.loops._body import trace_body
-from jaxext.loops._dispatch import check_names, run_loop
-from jaxext.loops._loop import Loop
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy, is_count
 from jaxext.loops._report import observe
+from jaxext.loops._scans.dispatch import check_names, run_loop
+from jaxext.loops._scans.loop import Loop
 
 
 @dataclasses.dataclass(frozen=True)

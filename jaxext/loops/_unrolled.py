@@ -9,17 +9,18 @@ from jaxtyping import Array, PyTree
 
 from jaxext._compat import Jaxpr
 from jaxext._jaxprs.effects import may_have_effects, obstacle_to_rerun, without_refs
+from jaxext._jaxprs.routine import refuse_reverse_mode
+from jaxext._jaxprs.saving import EVERYTHING, NOTHING
 from jaxext._jaxprs.tracing import call, lift_constants, makes_refs, trace, types
 from jaxext.axes._axis import Axis
 from jaxext.axes._trees import Sliced, take_arrays
 from jaxext.loops._body import split_result, trace_body
-from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
-from jaxext.loops._dispatch import cannot_rerun, check_names, offloads
-from jaxext.loops._loop import Loop
-from jaxext.loops._plan import fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy
-from jaxext.loops._schedule import stride
-from jaxext.loops._step import EVERYTHING, NOTHING
+from jaxext.loops._scans.derivatives import run_planned
+from jaxext.loops._scans.dispatch import cannot_rerun, check_names, offloads
+from jaxext.loops._scans.loop import Loop
+from jaxext.loops._scans.plan import fixed_plan
+from jaxext.loops._scans.schedule import stride
 
 Step = Callable[[PyTree], tuple[PyTree, PyTree]]
 

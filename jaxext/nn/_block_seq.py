@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from jaxext._jaxprs.fit import Seed
 from jaxext.axes._axis import Axis, as_axes
 from jaxext.axes._placement import spread_dimension
 from jaxext.axes._trees import (
@@ -22,10 +23,16 @@ from jaxext.axes._trees import (
 )
 from jaxext.budgets._decorator import apply, trace_call
 from jaxext.budgets._planner import Budget
-from jaxext.loops._fit import Seed
-from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
-from jaxext.loops._report import is_observed, observe
-from jaxext.loops._unrolled import Step, run_unrolled, typical_loop
+from jaxext.loops.interface import (
+    Remat,
+    ScanCheckpointPolicy,
+    Step,
+    as_policy,
+    is_observed,
+    observe,
+    run_unrolled,
+    typical_loop,
+)
 from jaxext.nn._layers import Layers, M, Unroll
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, as_axes
 from jaxext.axes._trees import Selection, Sliced, argument_names, is_array, slice_arguments
-from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
+from jaxext.loops.interface import Remat, ScanCheckpointPolicy, as_policy
 from jaxext.nn._state_dict import Numbered, from_state_dict, to_state_dict
 
 M = TypeVar("M")

@@ -21,8 +21,7 @@ from jaxext.axes._trees import (
     slice_arguments,
 )
 from jaxext.axes._vmap import map_sliced
-from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy
-from jaxext.loops._scan import Options, scan_sliced
+from jaxext.loops.interface import Options, Remat, ScanCheckpointPolicy, as_policy, scan_sliced
 from jaxext.nn._layers import Layers, M, Unroll
 from jaxext.nn._state_dict import mesh_sharding, placed_like
 

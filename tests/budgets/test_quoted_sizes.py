@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxext as jx
-from jaxext.loops._fit import format_bytes
+from jaxext._jaxprs.fit import format_bytes
 
 X = jax.ShapeDtypeStruct((1237,), jnp.float32)
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxext.loops import _schedule
+from jaxext.loops._scans import schedule
 
 
 @functools.cache
@@ -26,7 +26,7 @@ def fewest_advances(steps, slots):
 def advanced_by_schedule(first, steps, slots):
     if steps == 1:
         return []
-    m = _schedule.stride(steps, slots)
+    m = schedule.stride(steps, slots)
     later = advanced_by_schedule(first + m, steps - m, slots - 1)
     return [*range(first, first + m), *later, *advanced_by_schedule(first, m, slots)]
 
@@ -34,8 +34,8 @@ def advanced_by_schedule(first, steps, slots):
 @given(st.integers(1, 90), st.integers(1, 9))
 def test_schedule_is_optimal(steps, slots):
     advanced = advanced_by_schedule(0, steps, slots)
-    assert len(advanced) == _schedule.advances(steps, slots) == fewest_advances(steps, slots)
-    assert advanced.count(0) == _schedule.advances_of_first(steps, slots)
+    assert len(advanced) == schedule.advances(steps, slots) == fewest_advances(steps, slots)
+    assert advanced.count(0) == schedule.advances_of_first(steps, slots)
 
 
 @pytest.mark.parametrize(
@@ -44,9 +44,9 @@ def test_schedule_is_optimal(steps, slots):
 def test_traced_stride_agrees_along_the_schedule(steps, slots):
     rng, cases, left, free = np.random.default_rng(0), [], steps, slots
     while left > 1 and len(cases) < 200:
-        m = _schedule.stride(left, free)
+        m = schedule.stride(left, free)
         cases.append((left, free, m))
         left, free = (m, free) if rng.random() < 0.3 or left - m == 1 else (left - m, free - 1)
     lefts, frees, expected = jnp.asarray(np.array(cases).T, jnp.int32)
-    found = jax.jit(jax.vmap(_schedule.traced_stride(steps, slots)))(lefts, frees)
+    found = jax.jit(jax.vmap(schedule.traced_stride(steps, slots)))(lefts, frees)
     np.testing.assert_array_equal(found, expected)

@@ -3,45 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Protocol, Self
+from typing import Self
 
 import jax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from jaxext._compat import Jaxpr, PyTreeDef, batching
-from jaxext._jaxprs.effects import (
-    Splittable,
-    as_rerun,
-    for_derivatives,
-)
+from jaxext._jaxprs.effects import Splittable, for_derivatives, quietly
+from jaxext._jaxprs.fit import Passes
 from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
-from jaxext._jaxprs.routine import Pull, Routine, push, routine_p, vjp
-from jaxext._jaxprs.tracing import call, staged
-from jaxext.loops._transposition import reversible
-
-#: None stands for zero.
-Cotangents = Sequence[Array | None]
-
-
-class Passes(Protocol):
-    """Reverse mode for a fixed choice of arguments."""
-
-    def advance(self, args: Sequence[Array]) -> list[Array]:
-        """The outputs as `forward` computes them, with nothing saved."""
-        ...
-
-    def forward(self, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
-        """The outputs, and what is saved."""
-        ...
-
-    def backward(self, args: Sequence[Array], saved: PyTree, cotangents: Cotangents) -> Cotangents:
-        """The cotangents of the arguments, from those of the outputs."""
-        ...
-
-
-def quietly(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`fn(*args)`, without the effects that a second run should not repeat."""
-    return staged(fn, lambda jaxpr, leaves: call(as_rerun(jaxpr), *leaves), *args)
+from jaxext._jaxprs.routine import Cotangents, Pull, Routine, push, raiser, routine_p, vjp
+from jaxext._jaxprs.tracing import call
+from jaxext.loops._whiles.transposition import reversible
 
 
 def quiet_pull(pull: Pull) -> Pull:
@@ -59,13 +32,6 @@ def pull_of(fn: Callable[..., Sequence[Array | None]]) -> Pull:
     def pull(args: Sequence[Array], wrt: Mask, cotangents: Sequence[Array]) -> Cotangents:
         with reversible():
             return vjp(fn, args, wrt, cotangents)[1]
-
-    return pull
-
-
-def raiser(error: Exception) -> Pull:
-    def pull(*_: object) -> Cotangents:
-        raise error
 
     return pull
 

@@ -13,14 +13,14 @@ import jax
 from jaxtyping import Array
 
 from jaxext._compat import Jaxpr, PyTreeDef, ad, ad_util, batching, equations
-from jaxext._jaxprs.effects import Splittable
+from jaxext._jaxprs.effects import Splittable, quietly
 from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
-from jaxext._jaxprs.routine import Routine, push, routine_p, vjp
+from jaxext._jaxprs.routine import Routine, push, raiser, routine_p, vjp
 from jaxext._jaxprs.tracing import call, trace
-from jaxext.loops._budget import choose_plan
-from jaxext.loops._loop import Loop
-from jaxext.loops._passes import quiet_pull, quietly, raiser
-from jaxext.loops._sweeps import Sweeps
+from jaxext.loops._planned import quiet_pull
+from jaxext.loops._scans.loop import Loop
+from jaxext.loops._scans.planner import choose_plan
+from jaxext.loops._scans.sweeps import Sweeps
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -86,12 +86,6 @@ def run_planned(loop: Loop, *args: Array) -> list[Array]:
     pull = lambda args, wrt, cts: vjp(functools.partial(run_planned, loop), args, wrt, cts)[1]
     smooth = lambda *args: loop.quiet().scan(*args)
     return _LoopRoutine(f"scan({loop.name})", loop.scan, smooth, pull, loop)(*args)
-
-
-def refuse_reverse_mode(values: Sequence[Array], error: Exception) -> list[Array]:
-    """`values`, unchanged. Reverse mode through them raises `error`."""
-    identity = lambda *args: args
-    return Routine("no_reverse_mode", identity, identity, raiser(error))(*values)
 
 
 class _Passes:

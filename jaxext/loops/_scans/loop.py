@@ -11,14 +11,12 @@ from jax.extend import core as jex
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import Jaxpr, ad
-from jaxext._jaxprs.effects import (
-    for_derivatives,
-)
+from jaxext._jaxprs.effects import for_derivatives
 from jaxext._jaxprs.masks import Mask, T, either
 from jaxext._jaxprs.tracing import Aval, call
-from jaxext.loops._buffers import allocate, read, write
 from jaxext.loops._policy import ScanCheckpointPolicy
-from jaxext.loops._progress import Bar
+from jaxext.loops._scans.progress import Bar
+from jaxext.loops._storage.buffers import allocate, read, write
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-import jax
 from jax import ad_checkpoint
 from jaxtyping import PyTree
 
+from jaxext._jaxprs.saving import EVERYTHING, NOTHING, saving
 from jaxext.loops._policy import ScanCheckpointPolicy
-from jaxext.loops._step import EVERYTHING, NOTHING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +40,6 @@ class Plan:
         block = max(1, min(block, length))
         slots = max(0, min(slots, -(-length // block) - 1))
         return Plan(length, block, slots, saves, throughout and saves is not NOTHING)
-
-
-def saving(names: Sequence[str], offloaded: Sequence[str] = ()) -> Callable:
-    """The JAX policy that keeps `names` on the device and `offloaded` on the host."""
-    if not names and not offloaded:
-        return NOTHING
-    if not offloaded:  # The only policy of names that `jax_remat3` reads on jax 0.10.
-        return jax.checkpoint_policies.save_only_these_names(*names)
-    return jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=names,
-        names_which_can_be_offloaded=offloaded,
-        offload_src="device",
-        offload_dst="pinned_host",
-    )
 
 
 def internals_saved_by(policy: ScanCheckpointPolicy) -> Callable:

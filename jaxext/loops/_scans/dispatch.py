@@ -2,23 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import ad_checkpoint
 from jaxtyping import Array
 
-from jaxext._compat import Eqn, Jaxpr, equations, marked_name, name_p
+from jaxext._compat import Jaxpr, equations
 from jaxext._jaxprs.effects import Pure, may_have_effects, obstacle_to_rerun, without_refs
 from jaxext._jaxprs.masks import spread
-from jaxext._jaxprs.tracing import body_of, call, makes_refs, marked_names, prune, trace
+from jaxext._jaxprs.routine import refuse_reverse_mode
+from jaxext._jaxprs.saving import EVERYTHING, marked_names, verdict
+from jaxext._jaxprs.tracing import body_of, call, makes_refs, prune, trace
 from jaxext.axes._trees import warn
-from jaxext.loops._derivatives import refuse_reverse_mode, run_planned
-from jaxext.loops._loop import Loop
-from jaxext.loops._plan import fixed_plan
 from jaxext.loops._policy import ScanCheckpointPolicy
-from jaxext.loops._step import EVERYTHING
+from jaxext.loops._scans.derivatives import run_planned
+from jaxext.loops._scans.loop import Loop
+from jaxext.loops._scans.plan import fixed_plan
 
 
 def check_names(policy: ScanCheckpointPolicy, step: Jaxpr) -> None:
@@ -34,13 +34,6 @@ def check_names(policy: ScanCheckpointPolicy, step: Jaxpr) -> None:
             )
 
 
-def _verdict(saves: Callable[..., object], eqn: Eqn) -> object:
-    avals = [var.aval for var in eqn.invars]
-    if (name := marked_name(eqn)) is not None:
-        return saves(name_p, *avals, name=name)
-    return saves(eqn.primitive, *avals, **eqn.params)
-
-
 def offloads(policy: ScanCheckpointPolicy, step: Jaxpr) -> bool:
     """Whether `policy` puts anything of `step` in host memory."""
     saves = policy.save_block_internals
@@ -49,11 +42,7 @@ def offloads(policy: ScanCheckpointPolicy, step: Jaxpr) -> bool:
     if "offload" in (policy.save_carries, policy.save_inputs) or policy.offload_block_internals:
         return True
     return callable(saves) and any(
-        isinstance(
-            _verdict(saves, eqn),
-            ad_checkpoint.Offloadable,
-        )
-        for eqn in equations(step)
+        isinstance(verdict(saves, eqn), ad_checkpoint.Offloadable) for eqn in equations(step)
     )
 
 
@@ -101,7 +90,7 @@ def _carrying(loop: Loop, pure: Pure) -> tuple[Loop, list[int]]:
     return carrying, order
 
 
-def as_planned(loop: Loop) -> Loop:
+def carrying_refs(loop: Loop) -> Loop:
     """The loop that a policy applies to, which has values in place of refs."""
     pure = without_refs(loop.step)
     return loop if pure.jaxpr is loop.step else _carrying(loop, pure)[0]

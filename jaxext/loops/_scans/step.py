@@ -11,17 +11,12 @@ from jaxtyping import Array
 
 from jaxext._compat import Jaxpr, ad, ad_util, pe, transpose
 from jaxext._jaxprs.barriers import together
-from jaxext._jaxprs.effects import (
-    as_rerun,
-    for_derivatives,
-)
+from jaxext._jaxprs.effects import as_rerun, for_derivatives
 from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
+from jaxext._jaxprs.saving import EVERYTHING, NOTHING
 from jaxext._jaxprs.tracing import body_of, call, is_on_host, prune, trace, with_body
-from jaxext.loops._buffers import move
-from jaxext.loops._loop import Loop
-
-EVERYTHING = jax.checkpoint_policies.everything_saveable
-NOTHING = jax.checkpoint_policies.nothing_saveable
+from jaxext.loops._scans.loop import Loop
+from jaxext.loops._storage.buffers import move
 
 
 @dataclasses.dataclass(frozen=True)

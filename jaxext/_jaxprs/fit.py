@@ -7,24 +7,45 @@ decides. The ratio of the two then corrects the next proposal.
 import enum
 import hashlib
 import math
+import numbers
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._jaxprs.costs import device_bytes
 from jaxext._jaxprs.masks import Mask, compact, pick, spread
+from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.tracing import Aval, is_inexact
-from jaxext.loops._passes import Passes
 
 #: A plan that takes this share of the budget is good enough, as is the best of this many.
 _FULL, _PROBES = 0.88, 4
 _HASTILY_FULL = 0.7
 _REMEMBERED = 4096
 _measured: dict[bytes, int] = {}
+_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
+for _power, _prefix in enumerate("kmgt", 1):
+    _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+
+
+class Passes(Protocol):
+    """Reverse mode for a fixed choice of arguments."""
+
+    def advance(self, args: Sequence[Array]) -> list[Array]:
+        """The outputs as `forward` computes them, with nothing saved."""
+        ...
+
+    def forward(self, args: Sequence[Array]) -> tuple[list[Array], PyTree]:
+        """The outputs, and what is saved."""
+        ...
+
+    def backward(self, args: Sequence[Array], saved: PyTree, cotangents: Cotangents) -> Cotangents:
+        """The cotangents of the arguments, from those of the outputs."""
+        ...
 
 
 class Seed(enum.Enum):
@@ -159,6 +180,22 @@ def fit(
     else:
         plan = min(filter(fits, found), key=lambda plan: (plan.work, found[plan]))
     return Fit(plan, found[plan])
+
+
+def budget_in_bytes(budget: object) -> int:
+    size = 0.0
+    if isinstance(budget, str):
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", budget.lower())
+        if match and match[2] in _UNITS:
+            size = float(match[1]) * _UNITS[match[2]]
+    elif isinstance(budget, numbers.Real) and not isinstance(budget, bool):
+        size = float(budget)
+    if not 1 <= size < float("inf"):
+        raise ValueError(
+            "`memory_budget` must be a positive number of bytes, or a string such as '512MiB' "
+            f"or '2GB', got {budget!r}."
+        )
+    return int(size)
 
 
 def format_bytes(count: int) -> str:

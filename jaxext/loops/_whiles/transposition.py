@@ -17,14 +17,10 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Jaxpr, Params, ad, ad_util, batching, pe
-from jaxext._jaxprs.effects import (
-    as_rerun,
-    has_outward_effects,
-    obstacle_to_rerun,
-)
+from jaxext._jaxprs.effects import as_rerun, has_outward_effects, obstacle_to_rerun
 from jaxext._jaxprs.masks import Mask, compact, either, pick, spread
 from jaxext._jaxprs.tracing import body_of, call, prune, trace, types
-from jaxext.loops._masking import (
+from jaxext.loops._whiles.masking import (
     Guarded,
     diverges_over_devices,
     gains_a_batch,
@@ -32,7 +28,7 @@ from jaxext.loops._masking import (
     sums_over_devices,
     vmap_along,
 )
-from jaxext.loops._online import Arrays, Chunking, Online
+from jaxext.loops._whiles.online import Arrays, Chunking, Online
 
 _inside = jax.make_user_context(False)
 

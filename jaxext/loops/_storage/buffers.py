@@ -11,8 +11,8 @@ from jaxtyping import Array
 
 from jaxext._compat import vary, varying_axes
 from jaxext._jaxprs.tracing import Aval, is_on_host
-from jaxext.loops import _host
-from jaxext.loops._host import DEVICE, HOST
+from jaxext.loops._storage import host
+from jaxext.loops._storage.host import DEVICE, HOST
 
 
 def on_host(aval: Aval, offload: bool) -> Aval:
@@ -30,7 +30,7 @@ def move(value: Array, like: Aval) -> Array:
 
 def _zeros(aval: Aval) -> Array:
     if is_on_host(aval):
-        return _host.zeros_p.bind(aval=aval)
+        return host.zeros_p.bind(aval=aval)
     if not jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         return ad.zeros_like_aval(aval)
     # For PRNG keys `zeros_like_aval` gives a tangent, not a key.
@@ -54,7 +54,7 @@ def read(
     """Slice `index` of each buffer, in the buffer's own memory."""
     slices = []
     for buffer, dim in zip(buffers, dims or [0] * len(buffers), strict=True):
-        take = _host.slice_p.bind if is_on_host(jax.typeof(buffer)) else _host.lax_slice
+        take = host.slice_p.bind if is_on_host(jax.typeof(buffer)) else host.lax_slice
         slices.append(take(buffer, index, dim=dim))
     return slices
 
@@ -68,6 +68,6 @@ def write(
     """The buffers with `values` at `index`, each moved to its buffer's memory."""
     updated = []
     for buffer, value, dim in zip(buffers, values, dims or [0] * len(buffers), strict=True):
-        update = _host.update_p.bind if is_on_host(jax.typeof(buffer)) else _host.lax_update
+        update = host.update_p.bind if is_on_host(jax.typeof(buffer)) else host.lax_update
         updated.append(update(buffer, index, move(value, jax.typeof(buffer)), dim=dim))
     return updated

@@ -11,17 +11,15 @@ from jaxtyping import Array, PyTree
 
 from jaxext._compat import Jaxpr, weak_as
 from jaxext._jaxprs.barriers import late
-from jaxext._jaxprs.effects import (
-    as_rerun,
-)
+from jaxext._jaxprs.effects import as_rerun
 from jaxext._jaxprs.masks import T, compact, pick, present, spread
+from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.tracing import Aval, call, is_on_host, prune, result_types
-from jaxext.loops._buffers import allocate, move, on_host, read, write
-from jaxext.loops._loop import Loop
-from jaxext.loops._passes import Cotangents
-from jaxext.loops._plan import Plan
-from jaxext.loops._schedule import traced_stride
-from jaxext.loops._step import SplitStep
+from jaxext.loops._scans.loop import Loop
+from jaxext.loops._scans.plan import Plan
+from jaxext.loops._scans.schedule import traced_stride
+from jaxext.loops._scans.step import SplitStep
+from jaxext.loops._storage.buffers import allocate, move, on_host, read, write
 
 Index = Array | int
 

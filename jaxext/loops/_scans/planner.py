@@ -14,15 +14,15 @@ from jaxext._jaxprs.costs import (
     peak_bytes,
     size_in_bytes,
 )
+from jaxext._jaxprs.fit import Fit, Seed, fit, margin, measure, nothing_fits
 from jaxext._jaxprs.masks import Mask, pick
-from jaxext._jaxprs.tracing import marked_names
-from jaxext.loops import _schedule
-from jaxext.loops._fit import Fit, Seed, fit, margin, measure, nothing_fits
-from jaxext.loops._loop import Loop
-from jaxext.loops._plan import Plan, fixed_plan, internals_saved_by, saving
+from jaxext._jaxprs.saving import EVERYTHING, NOTHING, marked_names, saving
 from jaxext.loops._policy import ScanCheckpointPolicy
-from jaxext.loops._step import EVERYTHING, NOTHING, SplitStep
-from jaxext.loops._sweeps import Layout, Sweeps
+from jaxext.loops._scans import schedule
+from jaxext.loops._scans.loop import Loop
+from jaxext.loops._scans.plan import Plan, fixed_plan, internals_saved_by
+from jaxext.loops._scans.step import SplitStep
+from jaxext.loops._scans.sweeps import Layout, Sweeps
 
 _COUNTERS = 1024  # Bytes for loop counters and the padding of small buffers.
 _EXHAUSTIVE = 3  # With at most this many marked names, every subset of them is tried.
@@ -98,8 +98,8 @@ class _Costs:
         memory = stored(device_bytes) + 4 * layout.slots + self.working
 
         shortfall = plan.blocks * plan.block - length
-        advanced = _schedule.advances(plan.blocks, plan.slots) * plan.block
-        advanced -= shortfall * _schedule.advances_of_first(plan.blocks, plan.slots)
+        advanced = schedule.advances(plan.blocks, plan.slots) * plan.block
+        advanced -= shortfall * schedule.advances_of_first(plan.blocks, plan.slots)
         reruns = advanced + (1 if layout.direct else length) - length
         if reruns and plan.throughout:
             reruns *= self.replayed

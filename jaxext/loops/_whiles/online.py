@@ -20,8 +20,8 @@ from jaxtyping import Array, Bool, Int, PyTree
 from jaxext import _compat
 from jaxext._compat import batching, core, mlir
 from jaxext._jaxprs.tracing import lift_constants, staged, types
-from jaxext.loops._buffers import allocate, read, write
-from jaxext.loops._masking import masked
+from jaxext.loops._storage.buffers import allocate, read, write
+from jaxext.loops._whiles.masking import masked
 
 Arrays = list[Array]
 #: From a state and the cotangents of the next, those of the constants and of that state.

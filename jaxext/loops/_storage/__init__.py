@@ -1,0 +1,1 @@
+"""The buffers in which a loop keeps values for its backward pass."""
