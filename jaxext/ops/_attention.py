@@ -8,13 +8,12 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from jaxext.kernels import BlockSpec, kernel
 from jaxext.ops._blocks import Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, number, signed, size, wide
-from jaxext.ops._grid import Grid, shape_of_grid
+from jaxext.ops._grid import Grid, on_grid
 from jaxext.ops._pieces import AxisPieces, pieces_of, replicated
 from jaxext.primitives import cdiv, ds, load
 
@@ -42,73 +41,57 @@ class _Extras(NamedTuple):
 class _Tiling:
     """A query sees the keys from `before` positions before its own to `after` after it.
 
-    A piece has `length` queries, and `group` neighbouring heads share a key head.
+    A step takes `keys` keys, a piece has `length` queries, and `group` neighbouring heads share a
+    key head.
     """
 
     scale: float
     before: int | None
     after: int | None
     home: Home
-    queries: int
     keys: int
     length: int
     group: int
 
 
-def _queries(q: Array, *_: object, grid: Grid, plan: _Tiling) -> BlockSpec | None:
-    return grid.spec(q, "batch", "queries", ("block", plan.queries), "key_heads", "heads")
+_QUERIES = "batch queries block key_heads heads"
 
 
 def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, grid: Grid, plan: _Tiling) -> PyTree:
-    if "key_heads" in grid.names:
-        keys = grid.spec(k, "batch", None, "key_heads")
-    elif plan.group == 1:
-        keys = grid.spec(k, "batch", None, "heads")
-    else:
-        keys = grid.spec(k, "batch", None, ("heads", lambda head: head // plan.group))
-    rows = "queries", ("block", plan.queries)
-    specs = _Extras._make(
-        [
-            *(grid.spec(x, "batch", "key_heads", "heads", *rows) for x in extras[:2]),
-            grid.spec(extras.query_segments, "batch", *rows),
-            *(grid.spec(x, "batch") for x in extras[3:]),
-        ]
-    )
-    return [_queries(q, grid=grid, plan=plan), keys, keys, specs]
+    heads = "key_heads" if "key_heads" in grid.names else "heads"
+    keys = grid.spec(k, f"batch : {heads}", heads=plan.group)
+    layouts = ["batch key_heads heads queries block"] * 2 + ["batch queries block"] + ["batch"] * 4
+    return [grid.spec(q, _QUERIES), keys, keys, _Extras(*map(grid.spec, extras, layouts))]
 
 
-@kernel(
-    out_shape=lambda q, *_, **__: q,
-    grid=shape_of_grid,
-    in_specs=_specs,
-    out_specs=_queries,
-    num_warps=8,
-    num_stages=2,
-)
-def _attend(
-    q: jax.Ref, k: jax.Ref, v: jax.Ref, extras: _Extras, out: jax.Ref, *, grid: Grid, plan: _Tiling
-) -> None:
+@on_grid(out=_QUERIES, like_input=0, in_specs=_specs, num_warps=8, num_stages=2)
+def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, plan: _Tiling) -> None:
     """Each block of keys updates a running maximum, sum and result.
 
     On a CPU the queries lie along the last axis, so that reductions are sums of whole vectors.
     """
     dtype, step, blocks = wide(q.dtype), plan.keys, cdiv(k.shape[0], plan.keys)
-    axis = 0 if plan.home == "cache" else 1  # That of the keys.
-    laid = lambda x: x if axis else x.T
-    times = lambda a, b: product(*((a, b) if axis else (b, a)), q.dtype, plan.home)
+    axis = 0 if plan.home == "cache" else 1  # The axis of the keys in a tile of scores.
+
+    def laid(x: Array) -> Array:
+        return x if axis else x.T
+
+    def times(a: Array, b: Array) -> Array:
+        return product(*((a, b) if axis else (b, a)), q.dtype, plan.home)
+
     queries = laid(q[...].astype(dtype) * plan.scale if axis == 0 else q[...])
 
     offset = 0 if extras.query_offset is None else extras.query_offset[...]
-    first_row = grid.ids("block")[0] * plan.queries
+    first_row = grid.ids("block")[0] * grid.block
     for piece in grid.ids("queries"):
         first_row += piece * plan.length
-    row = laid((first_row + jnp.arange(plan.queries, dtype=np.int32))[:, None])
+    row = laid((first_row + jnp.arange(grid.block, dtype=np.int32))[:, None])
     position, least = row + offset, first_row + offset
     length = k.shape[0]
     if extras.key_lengths is not None:
         length = jnp.minimum(extras.key_lengths[...], length)
 
-    def block_of(ref: jax.Ref, j: Array | int) -> Array:
+    def block_of(ref: Ref, j: Array | int) -> Array:
         if ref.shape[1] == 1:
             return laid(ref[...])
         exists = span(j, step, k.shape[0])[1][None]
@@ -160,12 +143,12 @@ def _attend(
         start = 0 if plan.before is None else least - plan.before
         end = length
         if plan.after is not None:
-            end = jnp.minimum(end, least + plan.queries + plan.after)
+            end = jnp.minimum(end, least + grid.block + plan.after)
         if extras.query_lengths is not None:
             end = jnp.where(first_row < extras.query_lengths[...], end, 0)
-        number_of = lambda at: jnp.clip(lax.div(jnp.int32(at), np.int32(step)), 0, blocks)
         has_holes = extras.mask is not None or extras.key_segments is not None
-        first, last = number_of(start), number_of(end + step - 1)
+        first = jnp.clip(lax.div(jnp.int32(start), np.int32(step)), 0, blocks)
+        last = jnp.clip(lax.div(jnp.int32(end + step - 1), np.int32(step)), 0, blocks)
         state = lax.fori_loop(first, last, update_if_live if has_holes else update, state)
     _, total, result = state
     out[...] = laid(result / jnp.where(total == 0, 1, total)).astype(out.dtype)
@@ -241,8 +224,9 @@ def _blocks(home: Home, query: Array, length: int, keys: int) -> tuple[int, int]
         return even(length, max(_ARRAY_SCORES // keys, 128)), keys
     most = 128, 128
     if home == "registers":  # The largest blocks whose gradient does not spill.
-        is_light = width * query.dtype.itemsize <= 128
-        most = (64, 32) if is_light else (32, 32) if width <= 128 else (16, 16)
+        most = (32, 32) if width <= 128 else (16, 16)
+        if width * query.dtype.itemsize <= 128:
+            most = 64, 32
     return min(most[0], length), min(most[1], keys)
 
 
@@ -276,23 +260,15 @@ def _run(q: Array, k: Array, v: Array, extras: _Extras, scale: float, window: _W
     batch, heads = pieces_of([q, k, v], 0, rank).in_place(), _head_pieces(q, k)
     work = max(math.prod(q.shape[:-1]) * keys, k.size)
     rows = pieces_of([q], rank, rank + 1, least=_FEWEST_QUERIES, work=work)
-    blocks = _blocks(home, q, rows.length, keys)
-    plan = _Tiling(scale, *window, home, *blocks, rows.length, q.shape[-2] // k.shape[-2])
+    block, step = _blocks(home, q, rows.length, keys)
+    plan = _Tiling(scale, *window, home, step, rows.length, q.shape[-2] // k.shape[-2])
     grid = Grid.of(
-        batch=[*batch.outer, batch.length],
-        key_heads=heads.outer,
-        heads=[heads.length],
-        queries=rows.outer,
-        block=[cdiv(rows.length, plan.queries)],
-    )
-    mine = extras.query_segments
-    extras = _Extras._make(
-        [
-            *(_split_scores(x, batch, heads, rows) for x in extras[:2]),
-            None if mine is None else batch.split(rows.split(mine, rank)),
-            *(None if x is None else batch.split(x) for x in extras[3:]),
-        ]
-    )
+        batch=batch.split_shape, key_heads=heads.outer, heads=[heads.length], queries=rows.outer
+    ).in_blocks(rows.length, block)
+    bias, mask = (_split_scores(x, batch, heads, rows) for x in extras[:2])
+    if (mine := extras.query_segments) is not None:
+        mine = batch.split(rows.split(mine, rank))
+    extras = _Extras(bias, mask, mine, *jax.tree.map(batch.split, extras[3:]))
     q = batch.split(rows.split(heads.split(q, rank + 1), rank))
     out = _attend(q, batch.split(k), batch.split(v), extras, grid=grid, plan=plan)
     return heads.join(rows.join(batch.join(out), rank), rank + 1)

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxext.kernels import target_of
 from jaxext.primitives import cdiv, dot
 
-#: What a block is for: a CPU's cache, a GPU's registers, or XLA's operations on whole arrays.
+#: Where a block lives, which decides its size: in a CPU's cache, in a GPU's registers, or in the
+#: whole arrays that XLA works on.
 Home = Literal["cache", "registers", "arrays"]
 
 #: Elements in a tile that leaves room for a few more.

@@ -10,7 +10,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxext.kernels import target_of
 
@@ -37,7 +37,8 @@ def compiled(*static: str) -> Callable[[Callable[_P, Array]], Callable[_P, Array
         @functools.wraps(fn)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> Array:
             is_plain = all(map(fits, names, args)) and all(map(fits, kwargs, kwargs.values()))
-            quick = is_plain and target_of().backend != "debug"  # That raises from Python.
+            # `debug` raises a plain Python error only outside `jit`.
+            quick = is_plain and target_of().backend != "debug"
             return (jitted if quick else fn)(*args, **kwargs)
 
         return call
@@ -108,3 +109,8 @@ def index_option(op: str, name: str, x: int | None, indices: Array) -> int | Non
         raise TypeError(f"{op}: `{name}` is {x!r}. Pass an integer.")
     own, held = np.iinfo(indices.dtype), np.iinfo(signed(indices).dtype)
     return min(value, held.max) if own.min <= value <= own.max else None
+
+
+def differs(indices: Int[Array, "*shape"], option: int | None) -> Bool[Array, "*shape"]:
+    """Which indices are not the one that `index_option` gave."""
+    return jnp.ones(indices.shape, bool) if option is None else indices != option

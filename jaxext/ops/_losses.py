@@ -5,16 +5,15 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxext.kernels import BlockSpec, kernel, target_of
+from jaxext.kernels import target_of
 from jaxext.ops._blocks import LARGEST_TILE, Home, block_rows, even, home_of, span
-from jaxext.ops._common import checked, compiled, index_option, number, signed, sums, wide
-from jaxext.ops._grid import Grid, row_grid, shape_of_grid
+from jaxext.ops._common import checked, compiled, differs, index_option, number, signed, sums, wide
+from jaxext.ops._grid import Grid, on_grid, row_grid
 from jaxext.ops._pieces import pieces_of
 from jaxext.ops._products import FEWEST_ROWS, deep_product
 from jaxext.primitives import cdiv, ds, load
@@ -48,8 +47,9 @@ class _Loss:
     ignored: int | None
     smoothing: float
 
-    def counts(self, labels: Int[Array, " rows"]) -> Bool[Array, " rows"]:
-        return jnp.ones(labels.shape, bool) if self.ignored is None else labels != self.ignored
+    def columns(self, j: Array | int) -> tuple[object, Bool[Array, " step"]]:
+        """The index of the classes of step `j`, and which of them exist."""
+        return ds(j * self.step, self.step), span(j, self.step, self.classes)[1]
 
     def gather(
         self,
@@ -83,7 +83,7 @@ class _Loss:
             gap = spread if self.smoothing == 1 else (1 - self.smoothing) * gap + spread
         is_class = (labels >= 0) & (labels < self.classes)
         loss = jnp.where(is_class, jnp.log(sums.total) + gap, np.nan)
-        return jnp.where(self.counts(labels), loss, 0)
+        return jnp.where(differs(labels, self.ignored), loss, 0)
 
     @property
     def steps(self) -> int:
@@ -99,25 +99,17 @@ def _loss(
     return _Loss(classes, max(min(step, classes), 1), ignored, smoothing)
 
 
-def _rows(x: Array, *_: object, grid: Grid, block: int, **__: object) -> BlockSpec | None:
-    return grid.spec(x, "rows", ("block", block))
-
-
-@kernel(
-    out_shape=lambda logits, labels, **_: sums(labels.shape, logits.dtype),
-    grid=shape_of_grid,
-    in_specs=lambda *arrays, **static: [_rows(x, **static) for x in arrays],
-    out_specs=lambda logits, labels, **static: _rows(labels, **static),
-)
+@on_grid("rows block", "rows block", out="rows block")
 def _cross_entropy(
-    logits: jax.Ref, labels: jax.Ref, out: jax.Ref, *, loss: _Loss, grid: Grid, block: int
+    logits: Ref, labels: Ref, out: Ref, loss: _Loss, grid: Grid, **_: object
 ) -> None:
     def logits_at(j: Array | int) -> Array:
-        columns, exists = ds(j * loss.step, loss.step), span(j, loss.step, loss.classes)[1]
+        columns, exists = loss.columns(j)
         return load(logits, (slice(None), columns), mask=exists[None]).astype(out.dtype)
 
     label = labels[...]
-    picked = load(logits, (jnp.arange(block), label), mask=loss.counts(label) & (label >= 0))
+    at = jnp.arange(grid.block), label
+    picked = load(logits, at, mask=differs(label, loss.ignored) & (label >= 0))
     found = loss.gather(logits_at, label, out.dtype, 0, loss.steps)
     out[...] = loss.of(found._replace(found=picked.astype(out.dtype)), label)
 
@@ -133,7 +125,7 @@ def cross_entropy(
     """The loss of each example: `-log_softmax(logits)[label]`, in at least 32 bits.
 
     A label equal to `ignore_index` gives 0 and no gradient. Any other one outside `[0, classes)`
-    gives NaN. `label_smoothing` spreads that share over all classes.
+    gives NaN. `label_smoothing` spreads that fraction over all classes.
     """
     op = "cross_entropy"
     logits = checked(op, "logits", logits, np.floating, (..., "classes"))
@@ -144,38 +136,27 @@ def cross_entropy(
     rows = pieces_of([logits, labels], 0, labels.ndim).in_place(classes)
     block = block_rows(logits, rows.length, classes)
     arrays = rows.split(logits), rows.split(signed(labels))
-    return rows.join(_cross_entropy(*arrays, loss=loss, grid=row_grid(rows, block), block=block))
+    like = sums(rows.split_shape, logits.dtype)
+    return rows.join(_cross_entropy(*arrays, loss=loss, like=like, grid=row_grid(rows, block)))
 
 
-def _group_sums(x: Array, *_: object, grid: Grid, **__: object) -> jax.ShapeDtypeStruct:
-    return sums((grid.shape[0], *x.shape[:-1]), x.dtype)
-
-
-@kernel(
-    out_shape=lambda *arrays, **static: (_group_sums(*arrays, **static),) * 4,
-    grid=shape_of_grid,
-    in_specs=lambda x, ids, *_, **static: [_rows(x, **static), _rows(ids, **static), None, None],
-    out_specs=lambda x, *_, grid, block, **__: grid.spec(
-        _group_sums(x, grid=grid), "group", "rows", ("block", block)
-    ),
-    num_warps=8,
-    num_stages=2,
-)
+@on_grid("rows block", "rows block", ":", ":", out="group rows block", num_warps=8, num_stages=2)
 def _linear_sums(
-    x: jax.Ref,
-    labels: jax.Ref,
-    weight: jax.Ref,
-    bias: jax.Ref | None,
-    *out: jax.Ref,
+    x: Ref,
+    labels: Ref,
+    weight: Ref,
+    bias: Ref | None,
+    *out: Ref,
     loss: _Loss,
     home: Home,
     grid: Grid,
-    block: int,
+    **_: object,
 ) -> None:
-    """A program takes a block of rows and a group of classes, so gradients share out well."""
+    """A program takes a block of rows and a group of classes. So the gradients of both `x` and
+    `weight` have parts that different threads can compute."""
 
     def logits_at(j: Array | int) -> Array:
-        columns, exists = ds(j * loss.step, loss.step), span(j, loss.step, loss.classes)[1]
+        columns, exists = loss.columns(j)
         logits = deep_product(x, weight, (slice(None), None), (columns, exists), home)
         if bias is None:
             return logits
@@ -217,9 +198,10 @@ def linear_cross_entropy(
     groups, ids = 1, rows.split(signed(labels))
     if home != "arrays" and classes:
         groups = cdiv(loss.steps, cdiv(loss.steps, target_of(x).processors))
-    grid = Grid.of(group=[groups], rows=rows.outer, block=[cdiv(rows.length, block)])
+    grid = Grid.of(group=[groups], rows=rows.outer).in_blocks(rows.length, block)
+    like = (sums((groups, *rows.split_shape), dtype),) * len(_Sums._fields)
     arrays = rows.split(x.astype(dtype)), ids, weight.astype(dtype), bias
-    parts = _Sums(*_linear_sums(*arrays, loss=loss, home=home, grid=grid, block=block))
+    parts = _Sums(*_linear_sums(*arrays, loss=loss, home=home, like=like, grid=grid))
     top = lax.stop_gradient(parts.top.max(0))
     total = (parts.total * jnp.exp(lax.stop_gradient(parts.top) - _finite(top)[None])).sum(0)
     return rows.join(loss.of(_Sums(top, total, parts.mass.sum(0), parts.found.sum(0)), ids))

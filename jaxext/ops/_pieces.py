@@ -64,6 +64,10 @@ class AxisPieces:
         """The elements of one piece."""
         return math.prod(self.shape) // math.prod(self.counts)
 
+    @property
+    def split_shape(self) -> tuple[int, ...]:
+        return *self.outer, self.length
+
     def in_place(self, width: int = _FEWEST_ELEMENTS) -> "AxisPieces":
         """Finer pieces that lie whole in memory, so that `split` copies nothing.
 
@@ -100,7 +104,7 @@ class AxisPieces:
         return tuple(None if _names((entry,)) & _names(others) else entry for entry in self.spec)
 
     def split(self, x: Array, axis: int = 0) -> Array:
-        """Replace these axes of `x`, which start at `axis`, by `(*outer, length)`."""
+        """Replace these axes of `x`, which start at `axis`, by those of `split_shape`."""
         if self.counts == (1,):
             return x
         stop, spec = axis + len(self.shape), _spec(x)
@@ -113,7 +117,7 @@ class AxisPieces:
             x = _reshape(x, (*before, *sizes, *after), spec[:axis] + entries + spec[stop:])
             x = _permute(x, axis, order)
         entries = (*(entries[k] for k in order[: len(self.outer)]), None)
-        shape = (*before, *self.outer, self.length, *after)
+        shape = (*before, *self.split_shape, *after)
         return _reshape(x, shape, spec[:axis] + entries + spec[stop:])
 
     def join(self, x: Array, axis: int = 0) -> Array:
@@ -162,15 +166,12 @@ def pieces_of(
     length = math.prod(shape) // math.prod(counts)
     if max(work, given[0].size) <= _SMALL:
         least = 1
-    elif (
-        start == 0
-    ):  # Leading axes are the usual ones to shard, so each device always gets a piece.
+    elif start == 0:  # Leading axes are the usual ones to shard, so each device gets a piece.
         least = min(least, length // devices)
     for k, size in enumerate(shape):
         most = math.gcd(size // counts[k], devices)
-        guess = max(
-            n for n in range(1, most + 1) if most % n == 0 and (n == 1 or length >= n * least)
-        )
+        divisors = (n for n in range(1, most + 1) if most % n == 0)
+        guess = max(n for n in divisors if n == 1 or length >= n * least)
         counts[k] *= guess
         length //= guess
     return AxisPieces(shape, tuple(counts), tuple(spec), mesh)

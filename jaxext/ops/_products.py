@@ -5,19 +5,19 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxext.kernels import kernel, target_of
+from jaxext.kernels import target_of
 from jaxext.ops._blocks import LARGEST_TILE, Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, signed, sums, wide
-from jaxext.ops._grid import Grid, shape_of_grid
+from jaxext.ops._grid import Grid, on_grid
 from jaxext.ops._pieces import pieces_of, replicated
 from jaxext.primitives import atomic_add, cdiv, ds, load
 
-#: The depth of one product.
+#: How much of the summed axis one product of tiles takes.
 _DEPTHS = {"cache": 1024, "registers": 32}
-#: Its rows and columns. A block of rows is multiplied once for each group in it, so it is short.
+#: The rows and columns of that product. Rows are few, as they are multiplied once for each group.
 _TILES = {"cache": (96, 512), "registers": (64, 64)}
 #: With fewer, a product spends its time on reading the other factor.
 FEWEST_ROWS = _FEWEST_COLUMNS = 64
@@ -27,7 +27,7 @@ Lines = tuple[object, Array | None]
 
 
 def deep_product(
-    x: jax.Ref, w: jax.Ref, rows: Lines, columns: Lines, home: Home, *group: Array
+    x: Ref, w: Ref, rows: Lines, columns: Lines, home: Home, *group: Array
 ) -> Float[Array, "rows columns"]:
     """`x[rows] @ w[*group, :, columns]`, summed a piece of the depth at a time."""
     depth, dtype = x.shape[1], wide(x.dtype)
@@ -47,30 +47,18 @@ def deep_product(
     return lax.fori_loop(0, cdiv(depth, step), lambda k, total: total + piece(k), zeros)
 
 
-@kernel(
-    out_shape=lambda *_, like, **__: like,
-    grid=shape_of_grid,
-    in_specs=lambda x, w, *visits, grid, **_: [
-        grid.spec(x, "rows"),
-        grid.spec(w, None, None, "columns"),
-        *(grid.spec(y, "rows") for y in visits),
-    ],
-    out_specs=lambda *_, like, grid, **__: grid.spec(like, "rows", None, "columns"),
-    num_warps=8,
-    num_stages=2,
-)
+@on_grid("rows", ": : columns", *["rows"] * 3, out="rows : columns", num_warps=8, num_stages=2)
 def _grouped(
-    x: jax.Ref,
-    w: jax.Ref,
-    edges: jax.Ref,
-    groups: jax.Ref,
-    firsts: jax.Ref,
-    out: jax.Ref,
-    *,
-    like: jax.ShapeDtypeStruct,
+    x: Ref,
+    w: Ref,
+    edges: Ref,
+    groups: Ref,
+    firsts: Ref,
+    out: Ref,
     grid: Grid,
     tile: tuple[int, int],
     home: Home,
+    **_: object,
 ) -> None:
     """Visit `v` takes the rows from `edges[v]` to `edges[v + 1]`, of one block and one group."""
     height, width = tile
@@ -136,9 +124,11 @@ def grouped_matmul(
             most //= 2
         tile = min(height, rows), min(most, width)
 
-    add = lambda a, b: a + jnp.minimum(b, total - a)  # No sum may wrap around.
     sizes = jnp.clip(signed(replicated(sizes)), 0, total).astype(np.int32)
-    ends = sizes.cumsum() if total * count < 2**31 else lax.associative_scan(add, sizes)
+    if total * count < 2**31:
+        ends = sizes.cumsum()
+    else:  # The sums stop at `total`, so that they cannot wrap around.
+        ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, total - a), sizes)
     plan = functools.partial(_visits, rows=rows, height=tile[0], home=home)
     if down.outer:  # Each piece counts from its own first row.
         offsets = jnp.arange(0, total, rows, dtype=np.int32)
@@ -151,7 +141,7 @@ def grouped_matmul(
         down=[groups.shape[-1] if home == "arrays" else firsts.shape[-1] - 1],
         across=[cdiv(width, tile[1])],
     )
-    like = sums((*down.outer, rows, *across.outer, width), dtype)
+    like = sums((*down.split_shape, *across.split_shape), dtype)
     factors = down.split(x.astype(dtype)), across.split(weights.astype(dtype), 2)
     out = _grouped(*factors, edges, groups, firsts, like=like, grid=grid, tile=tile, home=home)
     return across.join(down.join(out.astype(dtype)), 1)

@@ -5,25 +5,21 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Ref
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
-from jaxext.kernels import kernel
 from jaxext.ops._blocks import NARROWEST, block_rows
 from jaxext.ops._common import checked, compiled, signed, size, sums
-from jaxext.ops._grid import Grid, my_rows, row_grid, shape_of_grid
+from jaxext.ops._grid import Grid, on_grid, row_grid
 from jaxext.ops._pieces import pieces_of
 from jaxext.primitives import atomic_add, atomic_max, load
 
 
-@kernel(
-    out_shape=lambda ids, *, bins, **_: sums((bins,), ids.dtype),
-    grid=shape_of_grid,
-    in_specs=lambda ids, *, grid, **_: [grid.spec(ids, "rows")],
-)
-def _count(ids: jax.Ref, out: jax.Ref, *, bins: int, grid: Grid, block: int) -> None:
-    row, live = my_rows(grid, block, ids.shape[0])
+@on_grid("rows", out=":")
+def _count(ids: Ref, out: Ref, grid: Grid, **_: object) -> None:
+    row, live = grid.my_rows(ids.shape[0])
     bin_ = load(ids, row, mask=live, other=-1)
-    atomic_add(out, bin_, 1, mask=(bin_ >= 0) & (bin_ < bins))
+    atomic_add(out, bin_, 1, mask=(bin_ >= 0) & (bin_ < out.shape[0]))
 
 
 @compiled("num_bins")
@@ -40,31 +36,16 @@ def histogram(
         return _reduce_segments(atomic_add, weights, indices, bins)
     rows = pieces_of([indices], 0, indices.ndim).in_place(1)
     block = block_rows(indices, rows.length, most=2048)
-    return _count(rows.split(signed(indices)), bins=bins, grid=row_grid(rows, block), block=block)
+    ids = rows.split(signed(indices))
+    return _count(ids, like=sums((bins,), ids.dtype), grid=row_grid(rows, block))
 
 
-@kernel(
-    out_shape=lambda data, ids, start, **_: start,
-    grid=shape_of_grid,
-    in_specs=lambda data, ids, start, *, grid, **_: [
-        grid.spec(data, "rows", None, "columns"),
-        grid.spec(ids, "rows"),
-        grid.spec(start, None, "columns"),
-    ],
-    out_specs=lambda data, ids, start, *, grid, **_: grid.spec(start, None, "columns"),
-    input_output_aliases={2: 0},
-)
-def _segments(
-    data: jax.Ref,
-    ids: jax.Ref,
-    start: jax.Ref,
-    out: jax.Ref,
-    *,
-    atomic: Callable,
-    grid: Grid,
-    block: int,
-) -> None:
-    row, live = my_rows(grid, block, data.shape[0])
+_TABLE = ": columns"
+
+
+@on_grid("rows : columns", "rows", _TABLE, out=_TABLE, like_input=2, input_output_aliases={2: 0})
+def _segments(data: Ref, ids: Ref, start: Ref, out: Ref, atomic: Callable, grid: Grid) -> None:
+    row, live = grid.my_rows(data.shape[0])
     segment = load(ids, row, mask=live)
     rows = load(data, row, mask=live[:, None]).astype(out.dtype)
     atomic(out, segment, rows, mask=(live & (segment >= 0) & (segment < out.shape[0]))[:, None])
@@ -93,16 +74,12 @@ def _reduce_segments(atomic: Callable, data: Array, ids: Array, count: int) -> A
     rows = pieces_of([data, ids], 0, ids.ndim).in_place(1)
     columns = pieces_of([data], ids.ndim, data.ndim, least=NARROWEST)
     like = sums((count, *columns.shape), data.dtype)
-    if atomic is atomic_add:
-        start = jnp.zeros_like(like)
-    else:
-        start = jnp.full_like(
-            like, np.iinfo(like.dtype).min if like.dtype.kind in "iu" else -np.inf
-        )
+    least = np.iinfo(like.dtype).min if like.dtype.kind in "iu" else -np.inf
+    start = jnp.zeros_like(like) if atomic is atomic_add else jnp.full_like(like, least)
     block = block_rows(data, rows.length, columns.length)
     arrays = rows.split(columns.split(data, ids.ndim)), rows.split(signed(ids))
-    static = dict(atomic=atomic, grid=row_grid(rows, block, columns), block=block)
-    out = _segments(*arrays, columns.split(start, 1), **static)
+    grid = row_grid(rows, block, columns)
+    out = _segments(*arrays, columns.split(start, 1), atomic=atomic, grid=grid)
     return columns.join(out.astype(data.dtype), 1)
 
 
@@ -136,25 +113,9 @@ def segment_max(
     return _segment("segment_max", data, segment_ids, count)
 
 
-@kernel(
-    out_shape=lambda *_, like, **__: like,
-    grid=shape_of_grid,
-    in_specs=lambda points, values, *, grid, **_: [
-        grid.spec(points, "rows"),
-        grid.spec(values, "rows", None, "columns"),
-    ],
-    out_specs=lambda *_, like, grid, **__: grid.spec(like, None, None, "columns"),
-)
-def _splat(
-    points: jax.Ref,
-    values: jax.Ref,
-    image: jax.Ref,
-    *,
-    like: jax.ShapeDtypeStruct,
-    grid: Grid,
-    block: int,
-) -> None:
-    shape, (row, live) = image.shape, my_rows(grid, block, points.shape[0])
+@on_grid("rows", "rows : columns", out=": : columns")
+def _splat(points: Ref, values: Ref, image: Ref, grid: Grid, **_: object) -> None:
+    shape, (row, live) = image.shape, grid.my_rows(points.shape[0])
     value = load(values, row, mask=live[:, None]).astype(image.dtype)
     corners = []
     for axis in range(2):
@@ -187,7 +148,7 @@ def splat(
     rows = pieces_of([points, values], 0, 1)
     columns = pieces_of([values], 1, values.ndim, least=NARROWEST)
     block = block_rows(values, rows.length, columns.length, most=256)
-    like = sums((*shape, *columns.outer, columns.length), dtype)
+    like = sums((*shape, *columns.split_shape), dtype)
     arrays = rows.split(points), rows.split(columns.split(values.astype(dtype), 1))
-    image = _splat(*arrays, like=like, grid=row_grid(rows, block, columns), block=block)
+    image = _splat(*arrays, like=like, grid=row_grid(rows, block, columns))
     return columns.join(image.astype(dtype), 2)

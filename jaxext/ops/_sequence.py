@@ -2,16 +2,15 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxext.kernels import BlockSpec, kernel, target_of
+from jaxext.kernels import target_of
 from jaxext.ops._blocks import NARROWEST, home_of
 from jaxext.ops._common import checked, compiled, wide
-from jaxext.ops._grid import Grid, shape_of_grid
+from jaxext.ops._grid import Grid, on_grid
 from jaxext.ops._pieces import pieces_of
 from jaxext.primitives import cdiv
 
@@ -24,38 +23,15 @@ def _block(x: Array, width: int) -> int:
     batch, home = math.prod(x.shape[:-2]) * (x.shape[-1] // width), home_of(x)
     if home == "arrays":
         return width
-    fills = lambda n: batch * cdiv(width, n) >= target_of(x).processors
-    return min(width, next(filter(fills, _CHANNELS[home]), _CHANNELS[home][-1]))
+    enough = (n for n in _CHANNELS[home] if batch * cdiv(width, n) >= target_of(x).processors)
+    return min(width, next(enough, _CHANNELS[home][-1]))
 
 
-def _channels(x: Array, *_: object, grid: Grid, block: int) -> BlockSpec | None:
-    return grid.spec(x, "batch", None, "channels", ("block", block))
+_SEQUENCE = "batch : channels block"
 
 
-def _scan_specs(
-    x: Array, delta: Array, a: Array, b: Array, c: Array, *, grid: Grid, block: int
-) -> list[BlockSpec | None]:
-    channels, shared = _channels(x, grid=grid, block=block), grid.spec(b, "batch")
-    return [channels, channels, grid.spec(a, None, "channels", ("block", block)), shared, shared]
-
-
-@kernel(
-    out_shape=lambda x, *_, **__: x,
-    grid=shape_of_grid,
-    in_specs=_scan_specs,
-    out_specs=_channels,
-)
-def _scan(
-    x: jax.Ref,
-    delta: jax.Ref,
-    a: jax.Ref,
-    b: jax.Ref,
-    c: jax.Ref,
-    y: jax.Ref,
-    *,
-    grid: Grid,
-    block: int,
-) -> None:
+@on_grid(_SEQUENCE, _SEQUENCE, ": channels block", "batch", "batch", out=_SEQUENCE, like_input=0)
+def _scan(x: Ref, delta: Ref, a: Ref, b: Ref, c: Ref, y: Ref, **_: object) -> None:
     dtype = wide(y.dtype)
     rate = a[...].astype(dtype)
 
@@ -90,15 +66,11 @@ def selective_scan(
     if x.size and A.size:
         batch, last = pieces_of([x, delta, B, C], 0, x.ndim - 2).in_place(), x.ndim - 1
         channels = pieces_of([x, delta], last, x.ndim, least=NARROWEST)
-        block = _block(x, channels.length)
-        grid = Grid.of(
-            batch=[*batch.outer, batch.length],
-            channels=channels.outer,
-            block=[cdiv(channels.length, block)],
-        )
+        grid = Grid.of(batch=batch.split_shape, channels=channels.outer)
+        grid = grid.in_blocks(channels.length, _block(x, channels.length))
         inputs = (batch.split(channels.split(z, last)) for z in (x, delta))
         arrays = *inputs, channels.split(A.T, 1), batch.split(B), batch.split(C)
-        y = channels.join(batch.join(_scan(*arrays, grid=grid, block=block)), last)
+        y = channels.join(batch.join(_scan(*arrays, grid=grid)), last)
     else:
         y = jnp.zeros_like(x)
     if D is None:

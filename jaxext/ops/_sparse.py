@@ -5,20 +5,14 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxext.kernels import BlockSpec, kernel
 from jaxext.ops._blocks import NARROWEST, block_rows, home_of
-from jaxext.ops._common import checked, compiled, index_option, signed, size, sums
-from jaxext.ops._grid import Grid, my_rows, row_grid, shape_of_grid
+from jaxext.ops._common import checked, compiled, differs, index_option, signed, size, sums
+from jaxext.ops._grid import Grid, on_grid, row_grid
 from jaxext.ops._pieces import AxisPieces, pieces_of, replicated
 from jaxext.primitives import atomic_add, load, store
-
-
-def _lists_and_table(*arrays: Array, grid: Grid, **_: object) -> list[BlockSpec | None]:
-    """A program reads its piece of each list, and its columns of any row of the last array."""
-    return [*(grid.spec(x, "rows") for x in arrays[:-1]), grid.spec(arrays[-1], None, "columns")]
 
 
 def _columns_of(table: Array, reads: int) -> AxisPieces:
@@ -26,24 +20,11 @@ def _columns_of(table: Array, reads: int) -> AxisPieces:
     return pieces_of([table], 1, table.ndim, least=NARROWEST, work=work)
 
 
-@kernel(
-    out_shape=lambda *_, like, **__: like,
-    grid=shape_of_grid,
-    in_specs=_lists_and_table,
-    out_specs=lambda *_, like, grid, **__: grid.spec(like, None, "columns"),
-)
+@on_grid("rows", "rows", "rows", ": columns", out=": columns")
 def _propagate(
-    src: jax.Ref,
-    dst: jax.Ref,
-    w: jax.Ref | None,
-    x: jax.Ref,
-    out: jax.Ref,
-    *,
-    like: jax.ShapeDtypeStruct,
-    grid: Grid,
-    block: int,
+    src: Ref, dst: Ref, w: Ref | None, x: Ref, out: Ref, grid: Grid, **_: object
 ) -> None:
-    edge, exists = my_rows(grid, block, src.shape[0])
+    edge, exists = grid.my_rows(src.shape[0])
     node = load(dst, edge, mask=exists)
     # A dropped edge reads the first row and adds nothing, so it may have any `src` and weight.
     live = exists & (node >= 0) & (node < out.shape[0])
@@ -58,10 +39,9 @@ def _propagate(
 def _pass_messages(x: Array, src: Array, dst: Array, weights: Array | None, nodes: int) -> Array:
     edges, columns = pieces_of([src, dst, weights], 0, 1), _columns_of(x, len(src))
     block = block_rows(src, edges.length, columns.length)
-    lists = (None if y is None else edges.split(y) for y in (src, signed(dst), weights))
-    like = sums((nodes, *columns.outer, columns.length), x.dtype)
-    grid = row_grid(edges, block, columns)
-    out = _propagate(*lists, columns.split(x, 1), like=like, grid=grid, block=block)
+    lists = jax.tree.map(edges.split, (src, signed(dst), weights))
+    like = sums((nodes, *columns.split_shape), x.dtype)
+    out = _propagate(*lists, columns.split(x, 1), like=like, grid=row_grid(edges, block, columns))
     return columns.join(out.astype(x.dtype), 1)
 
 
@@ -88,29 +68,20 @@ def gather_scatter(
     return _pass_messages(x, src, dst, weights, nodes)
 
 
-@kernel(
-    out_shape=lambda *_, like, **__: like,
-    grid=shape_of_grid,
-    in_specs=_lists_and_table,
-    out_specs=lambda *_, like, grid, **__: grid.spec(like, "rows", None, "columns"),
-)
+@on_grid("rows", "rows", ": columns", out="rows : columns")
 def _bags(
-    ids: jax.Ref,
-    w: jax.Ref | None,
-    table: jax.Ref,
-    out: jax.Ref,
-    *,
+    ids: Ref,
+    w: Ref | None,
+    table: Ref,
+    out: Ref,
     mode: str,
     padding: int | None,
-    like: jax.ShapeDtypeStruct,
     grid: Grid,
-    block: int,
+    **_: object,
 ) -> None:
-    bag, live = my_rows(grid, block, ids.shape[0])
+    bag, live = grid.my_rows(ids.shape[0])
     members = load(ids, bag, mask=live[:, None])
-    real = live[:, None] & (
-        jnp.ones(members.shape, bool) if padding is None else members != padding
-    )
+    real = live[:, None] & differs(members, padding)
     rows = load(table, members, mask=real[..., None]).astype(out.dtype)
     if w is not None:
         rows *= load(w, bag, mask=real).astype(out.dtype)[..., None]
@@ -147,29 +118,15 @@ def embedding_bag(
     width = indices.shape[-1] * columns.length
     bags = pieces_of([indices, weights], 0, indices.ndim - 1).in_place(width)
     block = block_rows(indices, bags.length, width)
-    lists = (None if x is None else bags.split(x) for x in (signed(indices), weights))
-    like = sums((*bags.outer, bags.length, *columns.outer, columns.length), table.dtype)
-    static = dict(like=like, grid=row_grid(bags, block, columns), block=block)
-    out = _bags(*lists, columns.split(table, 1), mode=mode, padding=padding, **static)
+    lists = jax.tree.map(bags.split, (signed(indices), weights))
+    like = sums((*bags.split_shape, *columns.split_shape), table.dtype)
+    grid = row_grid(bags, block, columns)
+    out = _bags(*lists, columns.split(table, 1), mode=mode, padding=padding, like=like, grid=grid)
     return columns.join(bags.join(out.astype(table.dtype)), indices.ndim - 1)
 
 
-@kernel(
-    out_shape=lambda *_, like, **__: like,
-    grid=shape_of_grid,
-    in_specs=_lists_and_table,
-    out_specs=lambda *_, like, grid: grid.spec(like, None, "columns"),
-)
-def _csr(
-    indptr: jax.Ref,
-    indices: jax.Ref,
-    data: jax.Ref,
-    x: jax.Ref,
-    out: jax.Ref,
-    *,
-    like: jax.ShapeDtypeStruct,
-    grid: Grid,
-) -> None:
+@on_grid(":", ":", ":", ": columns", out=": columns")
+def _csr(indptr: Ref, indices: Ref, data: Ref, x: Ref, out: Ref, grid: Grid, **_: object) -> None:
     (row,) = grid.ids("row")
 
     def add(k: Array | int, total: Array) -> Array:
@@ -193,7 +150,8 @@ def csr_matvec(
     if not len(indptr):
         raise ValueError("csr_matvec: `indptr` is empty. A matrix with no rows has `indptr=[0]`.")
     x, count, indptr = x.astype(jnp.result_type(data, x)), len(indptr) - 1, signed(indptr)
-    # Below, each entry is an edge. One before the first row gets the row -1, which drops it.
+    # The next two cases pass a message from each entry's column to its row. An entry that lies
+    # before the first row gets the row -1, which drops it.
     if pieces_of([data, indices], 0, 1).outer:  # A shard of the entries may start within a row.
         at = jnp.arange(len(data), dtype=indptr.dtype)
         starts = jnp.searchsorted(replicated(indptr), at, side="right")
@@ -202,7 +160,7 @@ def csr_matvec(
         starts = jnp.zeros(len(data), np.int32).at[replicated(indptr)].add(1, mode="drop").cumsum()
         return _pass_messages(x, indices, starts - 1, data, count)
     columns = _columns_of(x, len(data))
-    like = sums((count, *columns.outer, columns.length), x.dtype)
+    like = sums((count, *columns.split_shape), x.dtype)
     grid = Grid.of(columns=columns.outer, row=[count])
     out = _csr(indptr, indices, data, columns.split(x, 1), like=like, grid=grid)
     return columns.join(out.astype(x.dtype), 1)
