@@ -27,11 +27,10 @@ from jaxext._compiler.ir.types import is_inexact
 from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._meshes import on_mesh_of
-from jaxext.extend import Primitive
+from jaxext.extend import Primitive, is_zero, wants, zero_tangent
 from jaxext.kernels import auto_sharding
 from jaxext.kernels.derived import derive
 from jaxext.primitives.debug import WITHOUT_PRINTS
-from jaxext.primitives.rules import is_zero, wants, zero_tangent
 
 Arrays = Mapping[Buffer, Array]
 

@@ -11,13 +11,7 @@ from jaxtyping import Array
 from jaxext._compat import core
 from jaxext._compiler.ir.primitive import is_key
 from jaxext.primitives.indexing import is_ref
-
-_KINDS = (np.bool_, np.integer, np.floating, np.complexfloating)
-
-
-def _rank(dtype: DTypeLike) -> int:
-    """A dtype of a higher rank holds values that one of a lower rank does not."""
-    return next(k for k, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind))
+from jaxext.primitives.rules import KINDS, kind_of
 
 
 def _converted(number: np.ndarray, dtype: DTypeLike) -> np.ndarray | None:
@@ -42,7 +36,7 @@ def check_fill(name: str, output: str, fill: Any, dtype: DTypeLike) -> Array | n
     if is_key(dtype):
         raise TypeError(f"{where} cannot be used, as that holds PRNG keys. Give `None` for it.")
     is_array = isinstance(fill, jax.Array | np.ndarray | np.generic) and not is_ref(fill)
-    is_numeric = is_array and any(jnp.issubdtype(fill.dtype, kind) for kind in _KINDS)
+    is_numeric = is_array and any(jnp.issubdtype(fill.dtype, kind) for kind in KINDS)
     if not is_numeric and not isinstance(fill, bool | int | float | complex):
         raise TypeError(f"{where} is {fill!r}. Give a number, or `None` for zeros.")
     if np.shape(fill):
@@ -51,7 +45,7 @@ def check_fill(name: str, output: str, fill: Any, dtype: DTypeLike) -> Array | n
             "array, pass it as an argument and use `input_output_aliases`."
         )
     if isinstance(fill, core.Tracer):
-        if _rank(fill.dtype) > _rank(dtype):
+        if kind_of(fill.dtype) > kind_of(dtype):
             raise TypeError(f"{where} is {fill.dtype}, but the output is {dtype}. Cast it first.")
         return jax.lax.convert_element_type(fill, dtype)
     if (scalar := _converted(np.asarray(fill), dtype)) is None:

@@ -96,7 +96,9 @@ class Access:
 
     def _describe(self, dim: Dim, name: str | None) -> str:
         def start(offset: int) -> str:
-            return str(offset) if name is None else f"{name}{offset:+}" if offset else name
+            if name is None:
+                return str(offset)
+            return f"{name}{offset:+}" if offset else name
 
         steps = [(axis, stride) for axis, stride in enumerate(dim.strides) if stride]
         if len(steps) != 1:
@@ -113,7 +115,9 @@ def unit(rank: int, axis: int, stride: int = 1) -> tuple[int, ...]:
 
 def both(a: Any, b: Any) -> Any:
     """The conjunction of two masks, where `None` is all true."""
-    return b if a is None else a if b is None else a & b
+    if a is None:
+        return b
+    return a if b is None else a & b
 
 
 def in_range(coordinate: Int[Array, "..."], size: int) -> Bool[Array, "..."]:

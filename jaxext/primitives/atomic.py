@@ -1,4 +1,4 @@
-"""Atomic read-modify-write and compare-and-swap."""
+"""Atomic read-modify-write and compare-and-swap, and their derivatives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +12,9 @@ from jaxext import _compat
 from jaxext._compat import RefLike
 from jaxext.extend import cotangent_ref, instantiate_zeros, is_zero, wants, zero_tangent
 from jaxext.primitives import functional, indexing, rules
-from jaxext.primitives.access import both
 from jaxext.primitives.functional import AtomicOpType
-from jaxext.primitives.linear import masked_load_p, masked_swap_p
+from jaxext.primitives.operations import atomic_cas_p, atomic_rmw_p, masked_load_p, masked_swap_p
 from jaxext.primitives.runs import Runs
-
-atomic_rmw_p = rules.define("atomic_rmw", writes=True, atomic=True)
-atomic_cas_p = rules.define("atomic_cas", writes=True, atomic=True, values=2)
 
 Mask = Bool[ArrayLike, "..."] | None
 Old = Shaped[Array, "..."]
@@ -109,15 +105,6 @@ def atomic_cas(ref: RefLike, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""
     return atomic_cas_p.bind(*args, **params)
 
 
-@rules.discharge(atomic_rmw_p, writes=True)
-def _rmw_discharge(
-    array: Array, values: Array, mask: Array, *indices: Array, **params: Any
-) -> tuple[Array | None, Array]:
-    args = params["op"], array, params["access"], indices, values, mask
-    old = functional.old_values(*args, reverse=params["reverse"], poison=params["poison"])
-    return functional.update(*args, reverse=params["reverse"]), old
-
-
 @atomic_rmw_p.def_jvp
 def _rmw_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, op: str, **params: object
@@ -132,7 +119,7 @@ def _rmw_jvp(
         linear = params | {"poison": False}
         return old, atomic_rmw_p.bind(ref_dot, values_dot, *where, op=op, **linear)
 
-    def share(runs: Runs) -> Array:
+    def weights(runs: Runs) -> Array:
         """A cell's tangent is the mean over the values that tie for its extreme so far."""
         new, found = runs.sort(lax.stop_gradient(values)), runs.sort(lax.stop_gradient(old))
         beats = new > found if op == "max" else new < found
@@ -140,7 +127,7 @@ def _rmw_jvp(
         ties = runs.recur(np.int32(1), (~beats).astype(np.int32), joins.astype(np.int32))
         return jnp.where(joins, 1 / ties.astype(values.dtype), 0)
 
-    return old, _blend(ref_dot, values_dot, where, params, share)
+    return old, _blend(ref_dot, values_dot, where, params, weights)
 
 
 def _blend(
@@ -151,19 +138,18 @@ def _blend(
     Returns the tangent that each lane found.
     """
     (mask, *indices), access = where, params["access"]
-    common = dict(access=access, masked=params["masked"], poison=False, hints=())
+    common = rules.for_tangents(params) | {"hints": ()}
     zeros = jnp.zeros_like(values_dot)
     if not access.size:
         return zeros
     start = masked_load_p.bind(ref_dot, zeros, *where, **common)
     with _compat.lenient_promotion():
-        coordinates, valid = access.coordinates(ref_dot.shape, indices)
-        live = both(mask, valid)
-        runs = Runs(access.shape, ref_dot.shape, coordinates, live)
+        runs = Runs.of(ref_dot.shape, access, indices, mask)
         weight, start = weigh(runs), runs.sort(start)
         gain = jnp.where(weight == 0, 0, weight * runs.sort(values_dot))
         after = runs.recur(start, 1 - weight, gain)
-        found = jnp.where(live, runs.unsort(runs.previous(after, start)), zeros)
+        assert runs.live is not None  # `mask` is an operand, so it is there.
+        found = jnp.where(runs.live, runs.unsort(runs.previous(after, start)), zeros)
     masked_swap_p.bind(ref_dot, runs.unsort(after), *where, **common)
     return found
 
@@ -179,8 +165,7 @@ def _rmw_transpose(
     """
     if op not in ("add", "xchg"):
         raise TypeError(f"atomic_{op} is not linear, so it has no transpose. Use `jax.vjp`.")
-    target = cotangent_ref(ref)
-    common = dict(access=params["access"], masked=params["masked"], poison=False)
+    target, common = cotangent_ref(ref), rules.for_tangents(params)
     operand = instantiate_zeros(ct)
     if op == "add" and is_zero(ct):
         found = masked_load_p.bind(target, operand, *where, hints=(), **common)
@@ -189,13 +174,6 @@ def _rmw_transpose(
         found = atomic_rmw_p.bind(target, operand, *where, op=op, reverse=reverse, **common)
     if wants(values):
         values.accum(found)
-
-
-@rules.discharge(atomic_cas_p, writes=True)
-def _cas_discharge(
-    array: Array, values: Array, mask: Array, cmp: Array, *indices: Array, **params: Any
-) -> tuple[Array | None, Array]:
-    return functional.compare_and_swap(array, params["access"], indices, cmp, values, mask)
 
 
 @atomic_cas_p.def_jvp

@@ -107,10 +107,8 @@ debug_print_p.def_accumulating_transpose(lambda cotangents, *values, fmt: None)
 
 def _batch(size: int, values: Sequence[Array], dims: Sequence[int | None], *, fmt: str) -> object:
     def one(i: Array | int, _: None) -> None:
-        items = [
-            x if d is None else jnp.take(x, i, axis=d) for x, d in zip(values, dims, strict=True)
-        ]
-        debug_print_p.bind(*items, fmt=fmt)
+        pairs = zip(values, dims, strict=True)
+        debug_print_p.bind(*(x if d is None else jnp.take(x, i, axis=d) for x, d in pairs), fmt=fmt)
 
     if size:
         lax.fori_loop(0, size, one, None)

@@ -68,7 +68,7 @@ def same_value(a: Values, b: Values) -> Values:
     return (a == b) | ((a != a) & (b != b))
 
 
-def _dress(values: Values, valid: Mask, mask: Mask, other: Any, poison: bool) -> Values:
+def _fill_in(values: Values, valid: Mask, mask: Mask, other: Any, poison: bool) -> Values:
     """Give the lanes that touched no memory their values."""
     zero = np.zeros((), values.dtype)
     if valid is not None:
@@ -90,7 +90,7 @@ def read(
     poison: bool = True,
 ) -> Values:  # fmt: skip
     """The value of each lane. Without `poison`, a live lane out of range reads 0."""
-    return _dress(*_fetch(array, access, indices), mask, other, poison)
+    return _fill_in(*_fetch(array, access, indices), mask, other, poison)
 
 
 def update(
@@ -129,7 +129,10 @@ def update(
             values, mask = jnp.where(mask, values, identity_of(op, array.dtype)), None
         return windows.scatter(_SCATTER[op], array, values, both(mask, windows.valid))
 
-    varying = [values] if op != "xchg" else [] if mask is None else [mask]
+    # XLA has no scatter for `op`, so find each cell's final value, and let its last lane write it.
+    varying = [] if mask is None else [mask]
+    if op != "xchg":
+        varying = [values]
     windows = Windows.find(array.shape, access, indices, varying, overlap=injective)
     live = both(mask, windows.valid)
     if op != "xchg" or not injective:
@@ -154,13 +157,6 @@ def _reduce_repeats(
     return Access(values.shape, access.dims), values, None
 
 
-def runs_of(
-    sizes: tuple[int, ...], access: Access, indices: Indices, mask: Mask, reverse: bool = False
-) -> Runs:
-    coordinates, valid = access.coordinates(sizes, indices)
-    return Runs(access.shape, sizes, coordinates, both(mask, valid), reverse)
-
-
 def old_values(
     op: str, array: Values, access: Access, indices: Indices, values: Values, mask: Mask = None,
     *, reverse: bool = False, poison: bool = True, injective: bool = False,
@@ -168,12 +164,12 @@ def old_values(
     """What each lane of an atomic finds in its cell, after the lanes before it."""
     found, valid = _fetch(array, access, indices)
     if array.size and access.size and not (injective or is_injective(access, indices)):
-        runs = runs_of(array.shape, access, indices, mask, reverse)
+        runs = Runs.of(array.shape, access, indices, mask, reverse)
         start, after = runs.sort(found), runs.sort(values)
         if op != "xchg":
             after = runs.accumulate(COMBINE[op], start, after)
         found = runs.unsort(runs.previous(after, start))
-    return _dress(found, valid, mask, None, poison)
+    return _fill_in(found, valid, mask, None, poison)
 
 
 def compare_and_swap(

@@ -43,7 +43,8 @@ def check_axis(name: str, axis: object, grid: tuple[int, ...] | None) -> int:
 
 
 def _define(name: str) -> Primitive:
-    """The kernel call gives these their values. They have no inputs, so nothing to transform."""
+    """A primitive that only a kernel's importer can evaluate. With no inputs, it needs no rules
+    for transformations."""
     primitive = Primitive(name)
     primitive.def_abstract_eval(lambda *, axis: _compat.array_type((), np.int32))
     primitive.def_impl(lambda *, axis: check_axis(name, axis, None))
@@ -76,8 +77,7 @@ def when(cond: ArrayLike) -> Callable[[Callable[[], None]], None]:
         ref[...] = 1.0
     ```
     """
-    if indexing.is_ref(cond):
-        raise TypeError("when: `cond` is a ref. Load it first, as in `cond[...]`.")
+    indexing.refuse_ref("when", "cond", cond)
     if np.shape(cond):
         raise ValueError(
             f"when: `cond` must be a scalar, but it has shape {np.shape(cond)}. "

@@ -38,8 +38,7 @@ max_contiguous_p = _define("max_contiguous")
 
 
 def _hint(primitive: Primitive, x: ArrayLike, values: int | Sequence[int]) -> Shaped[Array, "..."]:
-    if indexing.is_ref(x):
-        raise TypeError(f"{primitive.name}: `x` is a ref. Load it first, as in `x[...]`.")
+    indexing.refuse_ref(primitive.name, "x", x)
     x = jnp.asarray(x)
     rank = max(x.ndim, 1)
     given = tuple(values) if isinstance(values, Sequence) else (values,) * rank

@@ -1,6 +1,5 @@
 """Turn what users write between brackets, and chains of views, into an `Access`."""
 
-import dataclasses
 import math
 import operator
 from collections.abc import Sequence
@@ -39,8 +38,7 @@ def ds(start: Int[ArrayLike, ""], size: int, stride: int = 1) -> Slice:
             )
     if isinstance(start, int | np.integer):
         return Slice(int(start), int(size), int(stride))
-    if is_ref(start):
-        raise TypeError("ds: `start` is a ref. Load it first, as in `start[...]`.")
+    refuse_ref("ds", "start", start)
     if np.shape(start) or not jnp.issubdtype(jnp.result_type(start), np.integer):
         raise TypeError(f"ds: `start` must be an integer scalar, but it is {jax.typeof(start)}.")
     return Slice(jnp.asarray(start), int(size), int(stride))
@@ -56,6 +54,11 @@ def is_ref(x: object) -> bool:
     return isinstance(x, jax.Ref | TransformedRef) or (
         isinstance(x, core.Tracer) and isinstance(jax.typeof(x), AbstractRef)
     )
+
+
+def refuse_ref(name: str, argument: str, x: object) -> None:
+    if is_ref(x):
+        raise TypeError(f"{name}: `{argument}` is a ref. Load it first, as in `{argument}[...]`.")
 
 
 def base_of(name: str, ref: RefLike) -> Any:
@@ -104,12 +107,12 @@ def _view(name: str, transform: object, shape: tuple[int, ...]) -> Indexed:
 
 
 def _split(sizes: Sequence[int], lanes: Sequence[int], strides: Sequence[int]) -> tuple[Dim, ...]:
-    """The dimensions of a reshape in which each axis is a part of one of them, or else none."""
+    """The `Dim`s of a reshape that only splits dimensions. For any other reshape, none."""
     dims, placed = [], 0
     for d in range(len(sizes) if all(sizes) else 0):
         low, high = math.prod(sizes[d + 1 :]), math.prod(sizes[d:])
-        inside = lambda a, low=low, high=high: low <= strides[a] <= high // lanes[a]
-        own = [s // low if inside(a) and not s % low else 0 for a, s in enumerate(strides)]
+        pairs = zip(strides, lanes, strict=True)
+        own = [s // low if low <= s <= high // n and not s % low else 0 for s, n in pairs]
         dims.append(Dim(0, tuple(own)))
         placed += np.count_nonzero(own)
     return tuple(dims) if placed == np.count_nonzero(strides) else ()
@@ -127,7 +130,8 @@ def _unflatten(indexed: Indexed, sizes: Sequence[int]) -> Indexed:
     flat, found = coordinate_of(access.dims[0], lanes, access.spread(indices)[0], total), []
     for d, size in enumerate(sizes):
         x = flat // max(math.prod(sizes[d + 1 :]), 1)
-        found.append(x % max(size, 1) if d else x)  # Out of range, the first one is too.
+        # The first coordinate is not reduced, so a lane that is out of range stays so.
+        found.append(x % max(size, 1) if d else x)
     return Access(lanes, (Dim(0, (0,) * len(lanes), True),) * len(sizes)), found
 
 
@@ -243,9 +247,8 @@ def _parse(name: str, idx: object, sizes: Sequence[int]) -> Indexed:
                 continue
             if point.ndim:
                 after = rank - before - len(common)
-                point = point.reshape(
-                    (1,) * (rank - after - point.ndim) + point.shape + (1,) * after
-                )
+                padding = rank - after - point.ndim
+                point = point.reshape((1,) * padding + point.shape + (1,) * after)
             dims.append(Dim(0, (0,) * rank, dynamic=True, wraps=True))
             indices.append(point)
         elif item is not ...:
@@ -290,15 +293,12 @@ def _compose(name: str, outer: Indexed, sizes: Sequence[int], inner: Indexed) ->
         offset, strides = dim.offset, zeros
         for axis, stride in moves:
             if spans[axis]:
-                offset += stride * access.dims[axis].offset
-                strides = tuple(
-                    a + stride * b for a, b in zip(strides, access.dims[axis].strides, strict=True)
-                )
+                along = access.dims[axis]
+                offset += stride * along.offset
+                strides = tuple(a + stride * b for a, b in zip(strides, along.strides, strict=True))
             else:
                 index = stride * position(axis) + (0 if index is None else index)
-        dims.append(
-            dataclasses.replace(dim, offset=offset, strides=strides, dynamic=index is not None)
-        )
+        dims.append(Dim(offset, strides, index is not None, dim.wraps, dim.limits))
         result.append(index)
 
     valid = None

@@ -22,8 +22,7 @@ def dot(
     is a short way to set `precision`.
     """
     for name, x in (("a", a), ("b", b)):
-        if indexing.is_ref(x):
-            raise TypeError(f"dot: `{name}` is a ref. Load it first, as in `{name}[...]`.")
+        indexing.refuse_ref("dot", name, x)
         if np.ndim(x) != 2:
             raise ValueError(
                 f"dot: `{name}` must be a matrix, but it has shape {np.shape(x)}. "

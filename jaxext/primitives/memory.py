@@ -1,4 +1,4 @@
-"""Masked loads and stores."""
+"""Masked loads and stores, and their derivatives."""
 
 import functools
 from collections.abc import Sequence
@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, PyTree, Shaped
+from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
 from jaxext import _compat
 from jaxext._compat import RefLike
 from jaxext.extend import ValAccum, cotangent_ref, instantiate_zeros, is_zero, wants, zero_tangent
 from jaxext.extend._refs import save_output
-from jaxext.primitives import functional, rules
-from jaxext.primitives.atomic import atomic_rmw_p
-from jaxext.primitives.linear import masked_load_p, masked_swap_p
+from jaxext.primitives import rules
+from jaxext.primitives.atomic import Mask
+from jaxext.primitives.operations import atomic_rmw_p, masked_load_p, masked_swap_p
 
 _CHOICES = {
     "cache_modifier": (".ca", ".cg", ".cv"),
@@ -37,7 +37,7 @@ def load(
     ref: Any,
     idx: object,
     *,
-    mask: Bool[ArrayLike, "..."] | None = None,
+    mask: Mask = None,
     other: ArrayLike | None = None,
     cache_modifier: str | None = None,
     eviction_policy: str | None = None,
@@ -58,20 +58,13 @@ def load(
         "load", cache_modifier=cache_modifier, eviction_policy=eviction_policy, volatile=volatile
     )
     found = masked_load_p.bind(*args, hints=hints, **params)
-    # The ref of a Python scalar gives values that promote as that would, as with `ref[...]`.
+    # A ref that holds a Python scalar gives weakly typed values, as `ref[...]` does.
     return _compat.weaken(found) if jax.typeof(args[0]).inner_aval.weak_type else found
 
 
-def _swap(
-    name: str,
-    ref: RefLike,
-    idx: object,
-    val: ArrayLike,
-    mask: ArrayLike | None,
-    eviction_policy: str | None,
-) -> Array:
+def _swap(name: str, ref: RefLike, idx: object, val: ArrayLike, mask: Mask, evict: object) -> Array:
     args, params = rules.operands(name, ref, idx, mask, val=val)
-    return masked_swap_p.bind(*args, hints=_hints(name, eviction_policy=eviction_policy), **params)
+    return masked_swap_p.bind(*args, hints=_hints(name, eviction_policy=evict), **params)
 
 
 def swap(
@@ -79,7 +72,7 @@ def swap(
     idx: object,
     val: ArrayLike,
     *,
-    mask: Bool[ArrayLike, "..."] | None = None,
+    mask: Mask = None,
     eviction_policy: str | None = None,
 ) -> Shaped[Array, "..."]:
     """Write as `store` does, and return what `load` would have read just before."""
@@ -91,7 +84,7 @@ def store(
     idx: object,
     val: ArrayLike,
     *,
-    mask: Bool[ArrayLike, "..."] | None = None,
+    mask: Mask = None,
     eviction_policy: str | None = None,
 ) -> None:
     """Write `val` to `ref[idx]`.
@@ -100,13 +93,6 @@ def store(
     lane wins, and it alone gets the gradient.
     """
     _swap("store", ref, idx, val, mask, eviction_policy)
-
-
-@rules.discharge(masked_load_p, writes=False)
-def _load_discharge(
-    array: Array, other: Array, mask: Array, *indices: Array, **params: Any
-) -> tuple[Array | None, Array]:
-    return None, functional.read(array, params["access"], indices, mask, other, params["poison"])
 
 
 save_output(masked_load_p, linear=True)
@@ -136,10 +122,9 @@ def _load_transpose(
     """A gather's transpose adds each lane into its cell."""
     if is_zero(ct):
         return
-    access, masked = params["access"], params["masked"]
     if wants(ref):
-        _scatter_back(ref, ct, mask, *indices, access=access, masked=masked)
-    if masked and wants(other):
+        _scatter_back(ref, ct, mask, *indices, **rules.for_tangents(params))
+    if params["masked"] and wants(other):
         other.accum(jnp.where(mask, jnp.zeros_like(ct), ct))
 
 
@@ -149,7 +134,7 @@ def _scatter_back(accumulator: Any, ct: Any, *where: Array, **params: object) ->
             f"load: jax {jax.__version__} cannot differentiate a `jax.checkpoint` with respect to "
             "a ref from outside it. Load the values outside, or upgrade JAX."
         )
-    add = functools.partial(atomic_rmw_p.bind, poison=False, op="add", reverse=False, **params)
+    add = functools.partial(atomic_rmw_p.bind, op="add", reverse=False, **params)
     axes = _compat.varying_axes(jax.typeof(ct))
     if shared := tuple(sorted(axes - _compat.varying_axes(accumulator.aval), key=str)):
         # Several devices read one ref, so its cotangent is the sum of theirs.
@@ -158,15 +143,6 @@ def _scatter_back(accumulator: Any, ct: Any, *where: Array, **params: object) ->
         accumulator.accum(jax.lax.psum(own[...], shared))
     else:
         add(cotangent_ref(accumulator), ct, *where)
-
-
-@rules.discharge(masked_swap_p, writes=True)
-def _swap_discharge(
-    array: Array, values: Array, mask: Array, *indices: Array, **params: Any
-) -> Any:
-    access = params["access"]
-    old = functional.read(array, access, indices, mask, poison=params["poison"])
-    return functional.update("xchg", array, access, indices, values, mask), old
 
 
 @masked_swap_p.def_jvp
@@ -186,8 +162,7 @@ def _swap_jvp(
 def _swap_transpose(ct: Array, ref: RefLike, values: Any, *where: Array, **params: object) -> None:
     """A swap is a load and then a store. To transpose the store, exchange zeros in reverse lane
     order: the last live lane on each cell takes its cotangent, and the others find zero."""
-    target = cotangent_ref(ref)
-    common = dict(access=params["access"], masked=params["masked"], poison=False)
+    target, common = cotangent_ref(ref), rules.for_tangents(params)
     zeros = jnp.zeros_like(instantiate_zeros(ct))
     taken = atomic_rmw_p.bind(target, zeros, *where, op="xchg", reverse=True, **common)
     if wants(values):

@@ -18,13 +18,18 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree, Shaped
 
 from jaxext import _compat
-from jaxext._compat import Eqn, RefLike, core, pp
+from jaxext._compat import Eqn, Params, RefLike, core, pp
 from jaxext.extend import Primitive, is_zero
-from jaxext.extend import wants as wants
-from jaxext.extend import zero_tangent as zero_tangent
 from jaxext.extend._refs import is_untracked
 from jaxext.primitives import indexing
 from jaxext.primitives.access import Access, Dim, unit
+from jaxext.primitives.windows import Indices, Mask
+
+#: From the ref's array, `values`, the mask or `None`, the other operands and the parameters, it
+#: gives the ref's new array or `None`, and the result.
+Meaning = Callable[[Array, Array, Mask, Indices, Params], tuple[Array | None, Array]]
+#: The kinds of number. Each holds the values of those before it.
+KINDS = (np.bool_, np.integer, np.floating, np.complexfloating)
 
 
 def operands(
@@ -38,9 +43,13 @@ def operands(
         first, *extra = (_value(name, key, x, ref.dtype, access.shape) for key, x in values.items())
         args = [first, np.True_ if mask is None else _mask(name, mask, access.shape)]
         args += [*extra, *indices]
-    return [ref, *map(_compat.replicate, args)], dict(
-        access=access, masked=mask is not None, poison=True
-    )
+    params = dict(access=access, masked=mask is not None, poison=True)
+    return [ref, *map(_compat.replicate, args)], params
+
+
+def for_tangents(params: Params) -> dict[str, Any]:
+    """The common parameters, for the same access to a ref of tangents or cotangents."""
+    return dict(access=params["access"], masked=params["masked"], poison=False)
 
 
 def _check_shape(name: str, argument: str, shape: tuple[int, ...], lanes: tuple[int, ...]) -> None:
@@ -55,8 +64,7 @@ def _check_shape(name: str, argument: str, shape: tuple[int, ...], lanes: tuple[
 
 
 def _as_array(name: str, argument: str, x: object) -> Shaped[Array, "..."]:
-    if indexing.is_ref(x):
-        raise TypeError(f"{name}: `{argument}` is a ref. Load it first, as in `{argument}[...]`.")
+    indexing.refuse_ref(name, argument, x)
     try:
         return jnp.asarray(x)
     except (TypeError, ValueError):
@@ -73,25 +81,24 @@ def _mask(name: str, mask: Array, lanes: tuple[int, ...]) -> Shaped[Array, "..."
     return mask.reshape((1,) * (len(lanes) - mask.ndim) + mask.shape) if mask.ndim else mask
 
 
-def _kind(dtype: DTypeLike) -> int:
-    kinds = (np.bool_, np.integer, np.floating, np.complexfloating)
-    return next(i for i, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
-
-
-def _fits(x: int, dtype: DTypeLike) -> bool:
-    return jnp.iinfo(dtype).min <= x <= jnp.iinfo(dtype).max
+def kind_of(dtype: DTypeLike) -> int:
+    """The position of a dtype's kind in `KINDS`."""
+    return next(i for i, kind in enumerate(KINDS) if jnp.issubdtype(dtype, kind))
 
 
 def _value(name: str, argument: str, x: object, dtype: DTypeLike, lanes: tuple[int, ...]) -> Array:
+    if type(x) is int and jnp.issubdtype(dtype, np.integer):
+        if not jnp.iinfo(dtype).min <= x <= jnp.iinfo(dtype).max:
+            raise OverflowError(
+                f"{name}: `{argument}` is {x}, which does not fit the ref's {dtype}."
+            )
     if x is None and argument == "other":
         x = np.zeros((), dtype)
-    elif type(x) is int and _kind(dtype) == 1 and not _fits(x, dtype):
-        raise OverflowError(f"{name}: `{argument}` is {x}, which does not fit the ref's {dtype}.")
-    elif type(x) in (bool, int, float, complex) and _kind(type(x)) <= _kind(dtype):
+    elif type(x) in (bool, int, float, complex) and kind_of(type(x)) <= kind_of(dtype):
         with np.errstate(over="ignore"):
             x = np.asarray(x).astype(dtype)
     x = _as_array(name, argument, x)
-    if x.dtype != dtype and not (x.weak_type and _kind(x.dtype) <= _kind(dtype)):
+    if x.dtype != dtype and not (x.weak_type and kind_of(x.dtype) <= kind_of(dtype)):
         raise TypeError(
             f"{name}: `{argument}` is {x.dtype}, but the ref holds {dtype}. "
             f"Cast it, as in `jnp.asarray({argument}).astype(ref.dtype)`."
@@ -100,37 +107,29 @@ def _value(name: str, argument: str, x: object, dtype: DTypeLike, lanes: tuple[i
     return jnp.broadcast_to(lax.convert_element_type(x, dtype), lanes)
 
 
-def define(name: str, *, writes: bool, atomic: bool = False, values: int = 1) -> Primitive:
-    """A ref primitive with all but its derivative and discharge rules.
+def define(
+    name: str, meaning: Meaning, *, writes: bool = True, atomic: bool = False, values: int = 1
+) -> Primitive:
+    """A ref primitive with all but its derivative rules.
 
     It takes `values - 1` further lane-shaped operands after the mask. An atomic applies once for
     each element of a `vmap`, even if no operand is batched.
     """
+
+    def discharge(array: Array, x: Array, mask: Array, *rest: Array, **params: object) -> PyTree:
+        with _compat.lenient_promotion():
+            whole = _compat.replicate(array)
+            new, out = meaning(whole, x, mask if params["masked"] else None, rest, params)
+        new = None if new is None else _compat.shard_like(new, array)
+        axes = _compat.varying_axes(jax.typeof(x))
+        return [new, None, None, *[None] * len(rest)], _compat.vary(out, axes)
+
     primitive = Primitive(name)
     primitive.def_abstract_eval(functools.partial(_abstract_eval, name, writes))
     primitive.def_batching(functools.partial(_batch, primitive, values), always=atomic)
     primitive.def_printing(functools.partial(_print, writes, values))
+    primitive.def_discharge(discharge, reads=[] if writes else [0], writes=[0] if writes else [])
     return primitive
-
-
-def discharge(primitive: Primitive, *, writes: bool) -> Callable[[Callable], object]:
-    """Register `rule(array, values, mask, *rest) -> (new array or None, result)`."""
-
-    def register(rule: Callable) -> object:
-        def run(
-            array: Array, values: Array, mask: Array, *rest: Array, masked: bool, **params: object
-        ) -> PyTree:
-            with _compat.lenient_promotion():
-                whole = _compat.replicate(array)
-                new, out = rule(whole, values, mask if masked else None, *rest, **params)
-            new = None if new is None else _compat.shard_like(new, array)
-            axes = _compat.varying_axes(jax.typeof(values))
-            return [new, None, None, *[None] * len(rest)], _compat.vary(out, axes)
-
-        primitive.def_discharge(run, reads=[] if writes else [0], writes=[0] if writes else [])
-        return rule
-
-    return register
 
 
 def _abstract_eval(

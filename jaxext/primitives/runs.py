@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, PyTree, Shaped
+from jaxtyping import Array, PyTree, Shaped
 
-from jaxext.primitives.access import both
+from jaxext.primitives.access import Access, both
+from jaxext.primitives.windows import Indices, Mask
 
 
 class Runs:
@@ -17,13 +18,13 @@ class Runs:
 
     def __init__(
         self,
-        shape: tuple[int, ...],
+        shape: Sequence[int],
         sizes: Sequence[int],
-        coordinates: Sequence[Int[Array, "..."]],
-        live: Bool[Array, "..."] | None,
-        reverse: bool = False,
+        coordinates: Indices,
+        live: Mask,
+        reverse: bool,
     ) -> None:
-        self.shape, self.reverse = shape, reverse
+        self.shape, self.live, self.reverse = shape, live, reverse
         keys = list(coordinates)
         if math.prod(sizes) < 2**31:
             flat = jnp.zeros((), np.int32)
@@ -39,6 +40,14 @@ class Runs:
             same = both(same, key[1:] == key[:-1])
         self.first = jnp.pad(~jnp.asarray(same), (1, 0), constant_values=True)
         self.last = jnp.roll(self.first, -1)
+
+    @staticmethod
+    def of(
+        sizes: Sequence[int], access: Access, indices: Indices, mask: Mask, reverse: bool = False
+    ) -> "Runs":
+        """The runs of an access to an array of these sizes."""
+        coordinates, valid = access.coordinates(sizes, indices)
+        return Runs(access.shape, sizes, coordinates, both(mask, valid), reverse)
 
     def _flatten(self, x: Array) -> Shaped[Array, " lanes"]:
         flat = jnp.broadcast_to(x, self.shape).ravel()
