@@ -1,7 +1,7 @@
 """Run a rule and check what it returns, with errors that name the primitive and the rule."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -12,6 +12,11 @@ from jaxtyping import Array, PyTree
 from jaxext import _compat
 from jaxext._compat import AbstractRef, Aval, Params, ad, core
 from jaxext.extend._tangents import is_zero, zero_tangent
+
+Function = Callable[..., Any]
+Arrays = Sequence[Array]
+#: The batch dimension of each argument, where it has one.
+Dims = Sequence[int | None]
 
 
 def as_arrays(args: Sequence[object]) -> list[Any]:
@@ -34,7 +39,7 @@ def missing(primitive: core.Primitive, kind: str, fix: str) -> Callable[..., NoR
     return refuse
 
 
-def output_types(primitive: core.Primitive, avals: Sequence[Aval], params: Params) -> list[Any]:
+def output_types(primitive: core.Primitive, avals: Iterable[Aval], params: Params) -> list[Any]:
     out, _ = primitive.abstract_eval(*avals, **params)
     return list(out) if primitive.multiple_results else [out]
 
@@ -97,9 +102,9 @@ class Rule:
         if found.shape != wanted.shape or not (is_zero(x) or found.dtype == wanted.dtype):
             self.fail(f"returned {found.str_short()} for {what}, which is {wanted.str_short()}")
 
-    def primals(self, result: PyTree, args: Sequence[Array], params: Params) -> list[Any]:
-        """Check the primitive's outputs, as a rule computed them from `args`."""
-        types = output_types(self.primitive, [jax.typeof(x) for x in args], params)
+    def primals(self, result: PyTree, avals: Iterable[Aval], params: Params) -> list[Any]:
+        """Check the primitive's outputs, as a rule computed them from arguments of these types."""
+        types = output_types(self.primitive, avals, params)
         outs = self.outputs(result, len(types), "the outputs")
         for i, (out, wanted) in enumerate(zip(outs, types, strict=True)):
             self.expect(out, wanted, f"output {i}")
@@ -108,11 +113,9 @@ class Rule:
     def tangents(self, result: PyTree, outs: Sequence[Array]) -> list[Any]:
         """Check the outputs' tangents, and turn each `None` into a symbolic zero."""
         dots = self.outputs(result, len(outs), "the tangents")
-        dots = [
-            zero_tangent(out) if dot is None else dot for out, dot in zip(outs, dots, strict=True)
-        ]
-        for i, (out, dot) in enumerate(zip(outs, dots, strict=True)):
-            self.expect(dot, jax.typeof(out).to_tangent_aval(), f"the tangent of output {i}")
+        for i, out in enumerate(outs):
+            dots[i] = zero_tangent(out) if dots[i] is None else dots[i]
+            self.expect(dots[i], jax.typeof(out).to_tangent_aval(), f"the tangent of output {i}")
         return dots
 
 
@@ -137,10 +140,10 @@ def abstract_eval(rule: Rule) -> Callable:
 
 
 def jvp(rule: Rule) -> Callable:
-    def run(primals: Sequence[Array], tangents: Sequence[Array], /, **params: object) -> PyTree:
+    def run(primals: Arrays, tangents: Arrays, /, **params: object) -> PyTree:
         result = rule(primals, tangents, **params)
         out, dot = rule.items(result, 2, "the output and its tangent")
-        outs = rule.primals(out, primals, params)
+        outs = rule.primals(out, map(jax.typeof, primals), params)
         return rule.pack(outs), rule.pack(rule.tangents(dot, outs))
 
     return run
@@ -171,9 +174,7 @@ def accumulating_transpose(rule: Rule) -> Callable:
 def batching(rule: Rule, always: bool) -> Callable:
     primitive = rule.primitive
 
-    def run(
-        axis: Any, args: Sequence[object], dims: Sequence[int | None], /, **params: Any
-    ) -> PyTree:
+    def run(axis: Any, args: Arrays, dims: Dims, /, **params: Any) -> PyTree:
         if not always and all(dim is None for dim in dims):
             out = primitive.bind(*args, **params)
             return out, [None] * len(out) if primitive.multiple_results else None
@@ -215,11 +216,7 @@ def discharge(rule: Rule, reads: Sequence[int], writes: Sequence[int]) -> Callab
                 rule.fail(f"returned a new value for argument {i}, which is not among `writes`")
             rule.expect(new, avals[i], f"the new value of argument {i}")
         avals = [AbstractRef(a) if i in (*reads, *writes) else a for i, a in enumerate(avals)]
-        types = output_types(rule.primitive, avals, params)
-        for i, (x, wanted) in enumerate(
-            zip(rule.outputs(out, len(types), "the outputs"), types, strict=True)
-        ):
-            rule.expect(x, wanted, f"output {i}")
+        rule.primals(out, avals, params)
         return news, out
 
     return run

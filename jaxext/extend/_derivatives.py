@@ -8,10 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import ad, core
-from jaxext.extend._checks import Rule
+from jaxext.extend._checks import Arrays, Function, Rule
 from jaxext.extend._tangents import instantiate_zeros, is_linear, is_zero, zero_tangent
-
-Function = Callable[..., Any]
 
 
 def _is_inexact(x: Array) -> bool:
@@ -27,9 +25,7 @@ def sum_of_terms(
         for i, function in enumerate(functions)
     ]
 
-    def jvp(
-        primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
-    ) -> tuple[PyTree, PyTree]:
+    def jvp(primals: Arrays, tangents: Arrays, /, **params: object) -> tuple[PyTree, PyTree]:
         if len(terms) != len(primals):
             Rule(primitive, "JVP", jvp).fail(
                 f"has {len(terms)} terms for {len(primals)} arguments. "
@@ -47,26 +43,19 @@ def sum_of_terms(
     return jvp
 
 
-def zero_jvp(primitive: core.Primitive) -> Function:
-    def jvp(
-        primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
-    ) -> tuple[PyTree, PyTree]:
-        out = primitive.bind(*primals, **params)
-        return out, [None] * len(out) if primitive.multiple_results else None
-
-    return jvp
+def zero_jvp(
+    primitive: core.Primitive, primals: Arrays, tangents: Arrays, /, **params: object
+) -> tuple[PyTree, PyTree]:
+    out = primitive.bind(*primals, **params)
+    return out, jax.tree.map(zero_tangent, out)
 
 
 def linear_jvp(primitive: core.Primitive) -> Function:
     """The JVP of a primitive that is linear in its inexact arguments, taken together."""
 
-    def jvp(
-        primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
-    ) -> tuple[PyTree, PyTree]:
-        dots = [
-            instantiate_zeros(t) if _is_inexact(x) else x
-            for x, t in zip(primals, tangents, strict=True)
-        ]
+    def jvp(primals: Arrays, tangents: Arrays, /, **params: object) -> tuple[PyTree, PyTree]:
+        pairs = zip(primals, tangents, strict=True)
+        dots = [instantiate_zeros(t) if _is_inexact(x) else x for x, t in pairs]
         out, out_dot = primitive.bind(*primals, **params), primitive.bind(*dots, **params)
         return out, jax.tree.map(lambda x: x if _is_inexact(x) else None, out_dot)
 
@@ -74,9 +63,11 @@ def linear_jvp(primitive: core.Primitive) -> Function:
 
 
 def bilinear_jvp(primitive: core.Primitive) -> Function:
-    left = lambda dot, x, y, /, **params: primitive.bind(dot, y, **params)
-    right = lambda dot, x, y, /, **params: primitive.bind(x, dot, **params)
-    return sum_of_terms(primitive, [left, right], with_output=False)
+    terms = [
+        lambda dot, x, y, /, **params: primitive.bind(dot, y, **params),
+        lambda dot, x, y, /, **params: primitive.bind(x, dot, **params),
+    ]
+    return sum_of_terms(primitive, terms, with_output=False)
 
 
 def bilinear_transpose(left: Rule, right: Rule) -> Function:
@@ -115,7 +106,7 @@ def linearization(forward: Rule, linear: Rule) -> Function:
 
     def linearize(*primals: Array, **params: object) -> tuple[PyTree, ...]:
         out, residuals = forward.items(forward(*primals, **params), 2, "the output and residuals")
-        outs = forward.primals(out, primals, params)
+        outs = forward.primals(out, map(jax.typeof, primals), params)
         moving = [_is_inexact(x) for x in outs]
 
         def apply(residuals: Array, *tangents: Array) -> PyTree:
@@ -130,9 +121,7 @@ def linearization(forward: Rule, linear: Rule) -> Function:
 
 
 def linearization_jvp(linearize: Function) -> Function:
-    def jvp(
-        primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
-    ) -> tuple[PyTree, PyTree]:
+    def jvp(primals: Arrays, tangents: Arrays, /, **params: object) -> tuple[PyTree, PyTree]:
         out, _, residuals, apply = linearize(*primals, **params)
         return out, apply(residuals, *tangents)
 

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import AbstractRef, Aval, ad, ad_util, core
-from jaxext.extend._checks import Rule
+from jaxext.extend._checks import Arrays, Dims, Function, Rule
 from jaxext.extend._tangents import instantiate_zeros, is_linear, is_zero, wants, zero_tangent
 
-Function = Callable[..., Any]
-Dims = Sequence[int | None]
+#: The parameters of the primitive that is mapped.
+Inner = tuple[tuple[str, object], ...]
 
 
 def abstract_eval(rule: Rule) -> Function:
@@ -41,9 +41,7 @@ def abstract_eval(rule: Rule) -> Function:
 def batching(primitive: core.Primitive, implementation: Function) -> Function:
     mapped = functools.cache(lambda: _mapped(primitive, implementation))
 
-    def batch(
-        size: int, args: Sequence[Array], dims: Dims, /, **params: object
-    ) -> tuple[PyTree, PyTree]:
+    def batch(size: int, args: Arrays, dims: Dims, /, **params: object) -> tuple[PyTree, PyTree]:
         out = mapped().bind(*args, dims=tuple(dims), inner=tuple(sorted(params.items())))
         return out, [0] * len(out) if primitive.multiple_results else 0
 
@@ -54,24 +52,17 @@ def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primiti
     """`primitive` along the dimensions `dims` of its arguments, with the batch first on outputs."""
     many = primitive.multiple_results
 
-    def run(*args: Array, dims: Dims, inner: tuple[tuple[str, object], ...]) -> PyTree:
+    def run(*args: Array, dims: Dims, inner: Inner) -> PyTree:
         return jax.vmap(functools.partial(implementation, **dict(inner)), tuple(dims))(*args)
 
     define = cast(Callable, type(primitive))  # Ours, which takes an implementation.
     mapped = define(f"vmap_{primitive.name}", run, multiple_results=many)
 
     @mapped.def_jvp
-    def _(
-        primals: Sequence[Array],
-        tangents: Sequence[Array],
-        *,
-        dims: Dims,
-        inner: tuple[tuple[str, object], ...],
-    ) -> Any:
-        def one(primals: Sequence[Array], given: Sequence[Array | None]) -> PyTree:
-            dots = [
-                zero_tangent(x) if t is None else t for x, t in zip(primals, given, strict=True)
-            ]
+    def _(primals: Arrays, tangents: Arrays, *, dims: Dims, inner: Inner) -> Any:
+        def one(primals: Arrays, given: Sequence[Array | None]) -> PyTree:
+            pairs = zip(primals, given, strict=True)
+            dots = [zero_tangent(x) if t is None else t for x, t in pairs]
             out, dot = ad.primitive_jvps[primitive](primals, dots, **dict(inner))
             return out, [_or_none(t) for t in dot] if many else _or_none(dot)
 
@@ -79,13 +70,15 @@ def _mapped(primitive: core.Primitive, implementation: Function) -> core.Primiti
         return jax.vmap(one, (list(dims), list(dims)))(list(primals), given)
 
     @mapped.def_accumulating_transpose
-    def _(cotangent: Any, *args: Any, dims: Dims, inner: tuple[tuple[str, object], ...]) -> Any:
+    def _(cotangent: Any, *args: Any, dims: Dims, inner: Inner) -> Any:
         cotangents = cotangent if many else [cotangent]
         size = cotangents[0].aval.shape[0] if is_zero(cotangents[0]) else len(cotangents[0])
 
         def one(given: Sequence[Array | None], values: Sequence[Any]) -> PyTree:
-            zero = lambda ct: ad_util.Zero(core.mapped_aval(size, 0, ct.aval))
-            cts = [zero(ct) if x is None else x for x, ct in zip(given, cotangents, strict=True)]
+            cts = [
+                ad_util.Zero(core.mapped_aval(size, 0, ct.aval)) if x is None else x
+                for x, ct in zip(given, cotangents, strict=True)
+            ]
             operands = [
                 _fresh(x, size, dim) if is_linear(x) else value
                 for x, value, dim in zip(args, values, dims, strict=True)

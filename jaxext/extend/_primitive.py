@@ -1,31 +1,18 @@
 """A primitive that carries methods to register its own rules."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import (
-    AbstractRef,
-    Aval,
-    Eqn,
-    LoweringContext,
-    Params,
-    ad,
-    batching,
-    core,
-    dispatch,
-    mlir,
-    pe,
-)
+from jaxext._compat import AbstractRef, Aval, Eqn, ad, batching, core, dispatch, mlir, pe
 from jaxext.extend import _checks, _derivatives, _derived, _lowering, _refs
-from jaxext.extend._checks import Rule, missing
-from jaxext.extend._tangents import is_zero, zero_tangent
+from jaxext.extend._checks import Arrays, Function, Rule, missing
+from jaxext.extend._tangents import is_zero
 
-Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 
@@ -61,9 +48,8 @@ class Primitive(core.Primitive):
         self.def_impl(functools.partial(dispatch.apply_primitive, self))
 
         derive = "Pass an implementation to `Primitive`, or call `{}`."
-        self.abstract_eval = missing(
-            self, "abstract evaluation", derive.format("def_abstract_eval")
-        )
+        fix = derive.format("def_abstract_eval")
+        self.abstract_eval = missing(self, "abstract evaluation", fix)
         mlir.register_lowering(self, self._no_lowering)
         self.def_batching(missing(self, "batching", derive.format("def_batching")))
         ad.primitive_jvps[self] = self._no_jvp
@@ -88,20 +74,16 @@ class Primitive(core.Primitive):
             )
         return super().bind(*args, **params)
 
-    def _no_lowering(self, ctx: LoweringContext, /, *args: Array, **params: object) -> PyTree:
+    def _no_lowering(
+        self, ctx: _compat.LoweringContext, /, *args: Array, **params: object
+    ) -> PyTree:
         platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
         fix = "Pass an implementation to `Primitive`, or call `def_lowering`."
         missing(self, f"{platforms} lowering", fix)()
 
-    def _constant(self, primals: Sequence[Array], params: Params) -> PyTree:
-        out = self.bind(*primals, **params)
-        return out, jax.tree.map(zero_tangent, out)
-
-    def _no_jvp(
-        self, primals: Sequence[Array], tangents: Sequence[Array], /, **params: object
-    ) -> tuple[PyTree, PyTree]:
+    def _no_jvp(self, primals: Arrays, tangents: Arrays, /, **params: object) -> PyTree:
         if all(map(_is_nothing, tangents)):
-            return self._constant(primals, params)
+            return _derivatives.zero_jvp(self, primals, tangents, **params)
         missing(self, "JVP", "Call `defjvp` or `def_jvp`, or `defjvp_zero` if it is constant.")()
 
     def def_abstract_eval(self, abstract_eval: F) -> F:
@@ -135,9 +117,8 @@ class Primitive(core.Primitive):
         It runs if an argument is batched. With `always` it runs even if none is, for a side effect
         that must happen once for each element.
         """
-        batching.fancy_primitive_batchers[self] = _checks.batching(
-            Rule(self, "batching", rule), always
-        )
+        checked = _checks.batching(Rule(self, "batching", rule), always)
+        batching.fancy_primitive_batchers[self] = checked
         return rule
 
     def def_jvp(self, rule: F) -> F:
@@ -147,9 +128,9 @@ class Primitive(core.Primitive):
         """
         checked = _checks.jvp(Rule(self, "JVP", rule))
 
-        def jvp(primals: Sequence[Array], tangents: Sequence[Any], /, **params: object) -> Array:
+        def jvp(primals: Arrays, tangents: Sequence[Any], /, **params: object) -> PyTree:
             if all(map(_is_nothing, tangents)):
-                return self._constant(primals, params)
+                return _derivatives.zero_jvp(self, primals, tangents, **params)
             for i in self._refs.writes:
                 _refs.anchor(tangents[i], [t for t in tangents if isinstance(t, jax.Array)])
             return checked(_checks.as_arrays(primals), _checks.as_arrays(tangents), **params)
@@ -162,9 +143,7 @@ class Primitive(core.Primitive):
         """Register a JVP of a style that has no way to update the tangent of a ref."""
 
         @self.def_jvp
-        def jvp(
-            primals: Sequence[Array], tangents: Sequence[Array | None], /, **params: object
-        ) -> Array:
+        def jvp(primals: Arrays, tangents: Arrays, /, **params: object) -> PyTree:
             if not all(_is_nothing(tangents[i]) for i in self._refs.writes):
                 Rule(self, "JVP", rule).fail("must update the tangents of its refs. Use `def_jvp`")
             return rule(primals, tangents, **params)
@@ -180,7 +159,7 @@ class Primitive(core.Primitive):
 
     def defjvp_zero(self) -> None:
         """The derivative is zero."""
-        self._def_pure_jvp(_derivatives.zero_jvp(self))
+        self._def_pure_jvp(functools.partial(_derivatives.zero_jvp, self))
 
     def deflinear(self, transpose: F) -> F:
         """The primitive is linear in its inexact arguments, taken together. `transpose` is as in

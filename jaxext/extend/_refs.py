@@ -9,18 +9,7 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import (
-    AbstractRef,
-    Aval,
-    Eqn,
-    LoweringContext,
-    ReadEffect,
-    RefLike,
-    WriteEffect,
-    core,
-    effects,
-    pe,
-)
+from jaxext._compat import AbstractRef, Aval, Eqn, LoweringContext, RefLike, core, effects, pe
 from jaxext.extend._checks import Rule
 from jaxext.extend._lowering import lower_fun
 
@@ -77,12 +66,8 @@ class RefUse:
                 f"discharge rule declares {self.positions}. "
                 "List each ref in `def_discharge(rule, reads=..., writes=...)`."
             )
-        guarded = found if self.writes else []
-        return {
-            *map(ReadEffect, self.reads),
-            *map(WriteEffect, self.writes),
-            *map(OutsideWrite, guarded),
-        }
+        used = {*map(_compat.ReadEffect, self.reads), *map(_compat.WriteEffect, self.writes)}
+        return {*used, *map(OutsideWrite, found if self.writes else [])}
 
     def runs_once(self, *avals: Aval) -> bool:
         """Whether `jax.checkpoint` saves the output. A read does, as the ref may change later."""
@@ -218,7 +203,9 @@ def without_constants(name: str, discharge: Callable) -> Callable:
 
     @functools.lru_cache(maxsize=256, typed=True)
     def staged(**params: object) -> Callable:
-        run = lambda *args: discharge(*args, **params)
+        def run(*args: Array) -> PyTree:
+            return discharge(*args, **params)
+
         run.__name__ = name
         return jax.jit(run)
 

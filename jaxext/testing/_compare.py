@@ -44,15 +44,18 @@ def _excess(found: np.ndarray, wanted: np.ndarray, allowed: object) -> np.ndarra
     return np.where(same, 0.0, np.where(np.isnan(ratio), np.inf, ratio))
 
 
+def _show(x: np.ndarray) -> str:
+    return f"{x:.7g}" if is_inexact(x) else str(x)
+
+
 def _worst(
     name: str, found: np.ndarray, wanted: np.ndarray, excess: np.ndarray, source: str
 ) -> Problems:
     if count := int(np.sum(excess > 1)):
         at = np.unravel_index(np.argmax(excess), found.shape)
-        show = lambda x: f"{x[at]:.7g}" if is_inexact(x) else str(x[at])
         yield (
-            f"{name} is {show(found)} at {list(map(int, at))}, but {source} gives {show(wanted)} "
-            f"({count} of {found.size} elements differ)"
+            f"{name} is {_show(found[at])} at {list(map(int, at))}, but {source} gives "
+            f"{_show(wanted[at])} ({count} of {found.size} elements differ)"
         )
 
 
@@ -97,9 +100,8 @@ def against_differences(
     steps = [h for h in 2.0 ** -np.arange(2, 27, 2) if h >= min(16 * tolerance.eps, 2**-4)]
 
     def moved(h: float) -> list[np.ndarray]:
-        shifted = [
-            (widen(x) + h * widen(d)).astype(x.dtype) for x, d in zip(point, direction, strict=True)
-        ]
+        pairs = zip(point, direction, strict=True)
+        shifted = [(widen(x) + h * widen(d)).astype(x.dtype) for x, d in pairs]
         return [widen(out) for out in function([jnp.asarray(x) for x in shifted])]
 
     centres, sides = moved(0.0), [(moved(h), moved(-h)) for h in steps]
@@ -125,11 +127,9 @@ def against_differences(
 
 def _terms(xs: Arrays, ys: Arrays) -> np.ndarray:
     """The terms of an inner product. Where `xs` is zero, `ys` may hold anything."""
+    pairs = zip(map(widen, xs), map(widen, ys), strict=True)
     with np.errstate(all="ignore"):
-        terms = [
-            np.where(x == 0, 0, x * y) for x, y in zip(map(widen, xs), map(widen, ys), strict=True)
-        ]
-    return np.concatenate([np.real(term).ravel() for term in terms])
+        return np.concatenate([np.real(np.where(x == 0, 0, x * y)).ravel() for x, y in pairs])
 
 
 def against_adjoint(

@@ -19,6 +19,9 @@ from jaxext.testing._compare import (
 )
 from jaxext.testing._subject import Arrays, Function, Subject, magnitude
 
+#: Tangents, cotangents, and what a transpose made of those cotangents.
+_Vectors = tuple[Arrays, Arrays, Arrays]
+
 _BATCH = 3
 _BACKENDS = ("debug", "xla", "cpu")
 
@@ -33,10 +36,6 @@ def _pull(function: Function) -> Callable[[Arrays, Arrays], PyTree]:
         return outs, pullback(list(cotangents))[0]
 
     return jax.jit(run)
-
-
-def _holds_kernel(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name in ("kernel_call", "kernel_tangent") for eqn in equations(jaxpr))
 
 
 class _Checks:
@@ -70,6 +69,14 @@ class _Checks:
 
     def _same_cotangents(self, found: Arrays, wanted: Arrays, source: str) -> Problems:
         return self._differ(self._cotangent_names, found, wanted, source, scales=self._slopes)
+
+    def _adjoint(
+        self, names: Sequence[str], pushed: Callable, point: Arrays, vectors: _Vectors
+    ) -> Problems:
+        scale = sum(magnitude(x) * x.size**0.5 for x in self._values)
+        return against_adjoint(
+            names, lambda tangents: pushed(point, tangents)[1], *vectors, self._tolerance, scale
+        )
 
     def reference(self) -> Problems:
         subject, source = self._subject, "the reference"
@@ -111,11 +118,8 @@ class _Checks:
     def transpose(self) -> Problems:
         values, pulled = self._pulled(self._point, self._cotangents)
         yield from self._same_values(values)
-        linear = lambda tangents: self._pushed(self._point, tangents)[1]
-        yield from against_adjoint(
-            self._cotangent_names, linear, self._tangents, self._cotangents, pulled,
-            self._tolerance, sum(magnitude(x) * x.size**0.5 for x in self._values),
-        )  # fmt: skip
+        vectors = self._tangents, self._cotangents, pulled
+        yield from self._adjoint(self._cotangent_names, self._pushed, self._point, vectors)
 
     def linearize(self) -> Problems:
         @jax.jit
@@ -130,7 +134,10 @@ class _Checks:
     def second_order(self) -> Problems:
         """Check the JVP and the transpose of the backward pass, in its inputs and cotangents."""
         subject, count = self._subject, len(self._point)
-        backward = lambda xs: self._pulled(xs[:count], xs[count:])[1]
+
+        def backward(xs: Arrays) -> Arrays:
+            return self._pulled(xs[:count], xs[count:])[1]
+
         point = [*self._point, *self._cotangents]
         tangents = [*self._tangents, *map(subject.cotangent, self._values)]
         pushed = _push(backward)
@@ -143,11 +150,8 @@ class _Checks:
         weights = [subject.cotangent(g) * t for g, t in zip(gradients, self._tangents, strict=True)]
         _, pulled = _pull(backward)(point, weights)
         names = [*self._cotangent_names, *(f"the cotangent of {n}" for n in self._value_names)]
-        yield from against_adjoint(
-            [f"the second derivative in {name}" for name in names],
-            lambda tangents: pushed(point, tangents)[1], tangents, weights, pulled,
-            self._tolerance, sum(magnitude(x) * x.size**0.5 for x in self._values),
-        )  # fmt: skip
+        names = [f"the second derivative in {name}" for name in names]
+        yield from self._adjoint(names, pushed, point, (tangents, weights, pulled))
 
     def vmap(self) -> Problems:
         """Each input alone on each of its axes, and then all together."""
@@ -169,9 +173,8 @@ class _Checks:
             found = jax.jit(jax.vmap(subject.flat(), (axes,)))(args)
             over = " and ".join(f"axis {a} of {subject.input_names[i]}" for i, a in plan.items())
             names = [f"{name}, mapped over {over}," for name in subject.output_names]
-            yield from self._differ(
-                names, found, [jnp.stack(x) for x in zip(*rows, strict=True)], "a loop"
-            )
+            wanted = [jnp.stack(x) for x in zip(*rows, strict=True)]
+            yield from self._differ(names, found, wanted, "a loop")
 
     def checkpoint(self) -> Problems:
         values, found = _pull(jax.checkpoint(self._function()))(self._point, self._cotangents)
@@ -181,7 +184,8 @@ class _Checks:
 
     def backends(self) -> Problems:
         subject, results = self._subject, {}
-        if not _holds_kernel(jax.make_jaxpr(subject.flat())(subject.inputs)):
+        eqns = equations(jax.make_jaxpr(subject.flat())(subject.inputs))
+        if not any(eqn.primitive.name in ("kernel_call", "kernel_tangent") for eqn in eqns):
             return
         for name in _BACKENDS:
             try:

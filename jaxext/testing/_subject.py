@@ -84,7 +84,10 @@ class Subject:
 
     def noise(self, like: Any, scale: Any = 1.0) -> Shaped[Array, "..."]:
         """Random values of either sign, none of them near zero."""
-        draw = lambda: self._rng.uniform(0.5, 1, like.shape) * self._rng.choice([-1, 1], like.shape)
+
+        def draw() -> np.ndarray:
+            return self._rng.uniform(0.5, 1, like.shape) * self._rng.choice([-1, 1], like.shape)
+
         values = draw() + 1j * draw() if jnp.iscomplexobj(like) else draw()
         return jnp.asarray(np.asarray(values * scale).astype(like.dtype))
 
