@@ -1,4 +1,8 @@
-"""Prove from affine indices which programs and lanes can touch the same cell."""
+"""Prove from affine indices which programs and lanes can touch the same cell.
+
+The proofs ask whether a cell's coordinates determine a variable, such as a program's id. If they
+do, two programs that differ in that id cannot touch the same cell.
+"""
 
 import itertools
 import math
@@ -31,6 +35,8 @@ Variable = Value | int
 
 
 class Term(NamedTuple):
+    """A multiple of a variable that lies between `low` and `high`."""
+
     coefficient: int
     low: int
     high: int
@@ -90,7 +96,9 @@ def affines(place: Place) -> list[Affine | None]:
     """The coordinate along each dimension, where it is affine."""
     result = []
     for dim, index in zip(place.access.dims, place.access.spread(place.indices), strict=True):
-        affine = Affine() if index is None else None if dim.wraps else index.affine
+        affine = Affine()
+        if index is not None:
+            affine = None if dim.wraps else index.affine
         result.append(affine and affine + Affine.along(dim.offset, dim.strides))
     return result
 
@@ -107,7 +115,7 @@ def _coordinates(place: Place) -> list[Coordinate | None]:
 
 
 def _tells(key: Variable, coordinates: Sequence[Coordinate | None]) -> bool:
-    """Whether a coordinate that is any of these sums shows the value of `key`.
+    """Whether a coordinate that is any of these sums determines the value of `key`.
 
     The smaller terms must span less than one step of `key`, and the greater terms must be
     multiples of a modulus that holds its whole range.
@@ -128,7 +136,7 @@ def _tells(key: Variable, coordinates: Sequence[Coordinate | None]) -> bool:
 
 
 def told(keys: Sequence[Value], places: Sequence[Place]) -> list[bool]:
-    """For each key, whether a cell that any of these places touches shows its value."""
+    """For each key, whether a cell that any of these places touches determines its value."""
     dimensions = list(zip(*map(_coordinates, places), strict=True)) if keys else []
     return [any(_tells(key, coordinates) for coordinates in dimensions) for key in keys]
 
@@ -181,6 +189,11 @@ def lanes_differ(place: Place) -> bool:
         n <= 1 or any(_tells(axis, [s]) for s in coordinates)
         for axis, n in enumerate(_extents(place))
     )
+
+
+def is_exclusive(kernel: KernelIR, place: Place) -> bool:
+    """Whether each cell of a place is touched by one lane of one program, and by no other."""
+    return lanes_differ(place) and is_owned(kernel, place.buffer)
 
 
 def _counters(kernel: KernelIR, buffer: Buffer, parents: Sequence[ControlOp]) -> list[Value]:
@@ -239,13 +252,15 @@ def _disjoint(a: Sequence[range], b: Sequence[range]) -> bool:
 
 
 def is_overwritten(kernel: KernelIR, buffer: Buffer) -> bool:
-    """Whether a buffer's first contents never show, as stores come first and cover it."""
+    """Whether nothing can read a buffer's first contents, as stores come first and cover it."""
     uses = kernel.uses[buffer]
     stores = list(itertools.takewhile(lambda use: isinstance(use.op, StoreOp), uses))
-    rest, loop_of = uses[len(stores) :], lambda parents: parents[buffer.level :][:1]
-    shared = {loop_of(parents) for _, parents in stores} - {()}
-    if rest and (not is_owned(kernel, buffer) or any(loop_of(p) in shared for _, p in rest)):
-        return False
+    if rest := uses[len(stores) :]:
+        # Another program, or a loop around both, could run a later access before the last store.
+        around_stores = {parent for _, up in stores for parent in up[buffer.level :][:1]}
+        around_rest = {parent for _, up in rest for parent in up[buffer.level :][:1]}
+        if not is_owned(kernel, buffer) or around_stores & around_rest:
+            return False
     boxes: list[list[range]] = []
     for box in (_covered(kernel, use) for use in stores[:_MOST_STORES]):
         if box is not None and all(_disjoint(box, other) for other in boxes):
@@ -261,7 +276,7 @@ def accumulation(kernel: KernelIR, buffer: Buffer) -> str | None:
 
 
 def ordered_axes(kernel: KernelIR, buffers: Sequence[Buffer] | None = None) -> set[int]:
-    """The grid axes along which the order of programs can show, by way of atomics."""
+    """The grid axes along which atomics make the result depend on the order of programs."""
     axes: set[int] = set()
     for buffer in kernel.outputs if buffers is None else buffers:
         atomics = any(isinstance(op, AtomicOp | CasOp) for op, _ in kernel.uses[buffer])

@@ -1,11 +1,11 @@
-"""Find the grid axes along which devices can share out a kernel's programs and its arrays."""
+"""Find the grid axes along which devices can split a kernel's programs and its arrays."""
 
 from collections.abc import Mapping
 
 from jaxext._compiler.analysis.ownership import accumulation, dimension_in_blocks
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoadOp
 
-#: For some grid axes: the arguments that are cut along with it, each with its dimension.
+#: For some grid axes: the arguments that are split along with it, each with its dimension.
 Splits = Mapping[int, Mapping[Buffer, int]]
 
 
@@ -25,7 +25,7 @@ def _merges(kernel: KernelIR, buffer: Buffer) -> bool:
 
 
 def splits(kernel: KernelIR) -> Splits:
-    """Each device needs all of an input that is not cut, and merges an output that is not."""
+    """Each device needs all of an input that is not split, and merges an output that is not."""
     found = {}
     for axis in (axis for axis, n in enumerate(kernel.grid) if n > 1):
         dims = {

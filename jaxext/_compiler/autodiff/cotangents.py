@@ -56,7 +56,10 @@ def plus(b: Builder, x: Cotangent | None, y: Cotangent) -> Cotangent:
 
 def anywhere(b: Builder, live: Value | None, axes: Sequence[int]) -> Value | None:
     """Whether a mask holds anywhere along these axes, which keep a length of 1."""
-    varies = lambda x: bool(x.shape) and any(x.shape[a] > 1 for a in axes)
+
+    def varies(x: Value) -> bool:
+        return bool(x.shape) and any(x.shape[a] > 1 for a in axes)
+
     live = live and b.shrink(live)
     if live is None or not varies(live):
         return live

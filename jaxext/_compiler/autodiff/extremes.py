@@ -45,8 +45,8 @@ def is_nonlinear(op: Op) -> bool:
 
 
 def _reproducible(kernel: KernelIR, x: Value) -> bool:
-    """Whether every compilation computes the same bits. One rounding at most may come before:
-    a compiler may fuse two, reorder a sum, or skip rounding to a narrow float."""
+    """Whether every compilation gives `x` the same bits. At most one rounding may lead to it, as a
+    compiler may fuse two, reorder a sum, or skip rounding to a narrow float."""
     pending, seen = [(x, 1)], set()
     while pending:
         x, roundings = item = pending.pop()
@@ -56,11 +56,8 @@ def _reproducible(kernel: KernelIR, x: Value) -> bool:
         if (op := x.op) is None or (isinstance(op, MemoryOp) and op.place.buffer in kernel.outputs):
             return False
         fn = op.fn if isinstance(op, MapOp | ReduceOp) else None
-        if (
-            isinstance(op, MapOp)
-            and fn in ("add", "sub", "mul", "convert")
-            and not is_narrow(x.dtype)
-        ):
+        is_basic = isinstance(op, MapOp) and fn in ("add", "sub", "mul", "convert")
+        if is_basic and not is_narrow(x.dtype):
             roundings -= 1
         elif isinstance(op, LoadOp) and op.place.buffer not in kernel.inputs:
             return False

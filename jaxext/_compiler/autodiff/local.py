@@ -1,6 +1,6 @@
 """The derivatives of pure operations, which are JAX's own."""
 
-import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,7 +12,7 @@ from jaxext._compat import equations
 from jaxext._compiler.autodiff import masked_rules
 from jaxext._compiler.autodiff.masked_rules import Masked
 from jaxext._compiler.frontend.importer import apply
-from jaxext._compiler.frontend.reader import trace
+from jaxext._compiler.frontend.reader import specialize, trace
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE, PureFunction
 from jaxext._compiler.ir.nodes import CallOp, MapOp, PureOp, Value
@@ -29,45 +29,34 @@ LANEWISE = {*ELEMENTWISE, "keep", "recall"} | set(
     """.split()
 )
 _WRAPPERS = PLAIN_CALLS | CUSTOM_CALLS
+#: Which arguments or results of an operation have a derivative.
+Chosen = Sequence[bool]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Derivative:
-    """A function of the primal arguments and then the (co)tangents, between chosen positions."""
+def _derivative(
+    fn: PureFunction, inputs: Chosen, outputs: Chosen, reverse: bool, *args: Array
+) -> Sequence[Array]:
+    """The JVP or the VJP of `fn`. `args` are its arguments, and then the chosen (co)tangents."""
+    primals, vectors = args[: len(inputs)], args[len(inputs) :]
 
-    fn: PureFunction
-    inputs: tuple[bool, ...]
-    outputs: tuple[bool, ...]
-    reverse: bool
+    def restricted(*varying: Array) -> list[Array]:
+        rest = iter(varying)
+        out = fn(*[next(rest) if on else x for x, on in zip(primals, inputs, strict=True)])
+        return list(itertools.compress(out, outputs))
 
-    def __call__(self, *args: Array) -> Sequence[Array]:
-        primals, vectors = args[: len(self.inputs)], args[len(self.inputs) :]
-
-        def restricted(*varying: Array) -> list[Array]:
-            rest = iter(varying)
-            out = self.fn(
-                *[next(rest) if on else x for x, on in zip(primals, self.inputs, strict=True)]
-            )
-            return [y for y, on in zip(out, self.outputs, strict=True) if on]
-
-        at = tuple(jnp.asarray(x) for x, on in zip(primals, self.inputs, strict=True) if on)
-        if self.reverse:
-            return jax.vjp(restricted, *at)[1](list(vectors))
-        return jax.jvp(restricted, at, vectors)[1]
+    at = tuple(map(jnp.asarray, itertools.compress(primals, inputs)))
+    if reverse:
+        return jax.vjp(restricted, *at)[1](list(vectors))
+    return jax.jvp(restricted, at, vectors)[1]
 
 
-@dataclasses.dataclass(frozen=True)
-class _MaskedPullback:
-    """A backward rule that takes masks after its cotangents, and returns masks after its own."""
-
-    rule: _Derivative
-
-    def __call__(self, *args: Array) -> list[Array]:
-        first = len(self.rule.inputs)
-        last = first + sum(self.rule.outputs)
-        given = [*map(Masked, args[:first]), *map(Masked, args[first:last], args[last:])]
-        found = masked_rules.run(jax.make_jaxpr(self.rule)(*args[:last]), given)
-        return [*(ct.x for ct in found), *(ct.mask() for ct in found)]
+def _masked_vjp(fn: PureFunction, inputs: Chosen, outputs: Chosen, *args: Array) -> list[Array]:
+    """A VJP that takes masks after its cotangents, and returns masks after its own."""
+    first, last = len(inputs), len(inputs) + sum(outputs)
+    given = [*map(Masked, args[:first]), *map(Masked, args[first:last], args[last:])]
+    rule = specialize(_derivative, fn, inputs, outputs, True)
+    found = masked_rules.run(jax.make_jaxpr(rule)(*args[:last]), given)
+    return [*(ct.x for ct in found), *(ct.mask() for ct in found)]
 
 
 def _spread(chosen: Sequence[bool], found: Values) -> Maybe:
@@ -83,7 +72,7 @@ def push_forward(
     inputs, outputs = tuple(t is not None for t in tangents), tuple(map(is_active, op.results))
     if not any(inputs) or not any(outputs):
         return [None] * len(outputs)
-    rule = _Derivative(PureFunction(op), inputs, outputs, reverse=False)
+    rule = specialize(_derivative, PureFunction(op), inputs, outputs, False)
     return _spread(outputs, apply(b, rule, *args, *filter(None, tangents)))
 
 
@@ -96,7 +85,7 @@ def is_lanewise(op: PureOp, args: Values, inputs: Sequence[bool]) -> bool:
         return name in LANEWISE and name != "clamp"  # Its bounds do not broadcast.
     if any(on and x.shape != result.shape for x, on in zip(args, inputs, strict=True)):
         return False
-    rule = _Derivative(PureFunction(op), tuple(inputs), (True,), reverse=True)
+    rule = specialize(_derivative, PureFunction(op), tuple(inputs), (True,), True)
     return all(
         eqn.primitive.name in LANEWISE
         or eqn.primitive.name in _WRAPPERS
@@ -110,7 +99,7 @@ def pull_back(
 ) -> Maybe:
     """The cotangents of the chosen arguments of an operation. `None` is zero."""
     outputs = tuple(ct is not None for ct in cotangents)
-    rule = _Derivative(fn, tuple(inputs), outputs, reverse=True)
+    rule = specialize(_derivative, fn, tuple(inputs), outputs, True)
     return _spread(inputs, apply(b, rule, *args, *filter(None, cotangents)))
 
 
@@ -119,7 +108,7 @@ def pull_back_masked(
 ) -> tuple[Maybe, Maybe]:
     """`pull_back` for cotangents that are zero outside their masks. It returns such masks too."""
     outputs = tuple(ct is not None for ct in cotangents)
-    rule = _MaskedPullback(_Derivative(PureFunction(op), tuple(inputs), outputs, reverse=True))
+    rule = specialize(_masked_vjp, PureFunction(op), tuple(inputs), outputs)
     found = apply(b, rule, *args, *filter(None, cotangents), *filter(None, masks))
     lives = iter(found[sum(inputs) :])
     return _spread(inputs, found[: sum(inputs)]), [next(lives) if on else None for on in inputs]

@@ -1,4 +1,4 @@
-"""Move a buffer nearer to the program, for the cases that reverse mode cannot take as they are."""
+"""Turn a shared buffer into a local one, or a local one into a value, for derivatives."""
 
 import dataclasses
 
@@ -26,16 +26,15 @@ from jaxext._compiler.passes.serialize import serialize
 def _box(kernel: KernelIR, buffer: Buffer) -> list[tuple[Affine, int]]:
     """The corner and the size of a box that holds all that a program touches of a buffer."""
     places, box = [op.place for op, _ in kernel.uses[buffer]], []
-    for size, affines in zip(
-        buffer.shape, zip(*map(ownership.affines, places), strict=True), strict=True
-    ):
+    for size, *affines in zip(buffer.shape, *map(ownership.affines, places), strict=True):
         corners, bounds = set(), []
         for affine, place in zip(affines, places, strict=True):
-            ids = affine and Affine(
-                0, tuple(t for t in affine.symbols if t[0] in kernel.body.params)
-            )
+            if affine is None:
+                corners.add(None)
+                continue
+            ids = Affine(0, tuple(t for t in affine.symbols if t[0] in kernel.body.params))
             corners.add(ids)
-            bounds += (affine + ids * -1).bounds(place.access.shape) if affine and ids else ()
+            bounds += (affine + ids * -1).bounds(place.access.shape)
         corner = corners.pop()
         if corners or not corner or max(bounds) - min(bounds) >= size:
             box.append((Affine(), size))
@@ -67,10 +66,8 @@ class _Localize(Rewriter):
         b, place = self.b, super().place(old, buffer)
         if old.buffer is not self.target:
             return place
-        moved = []
-        for x, corner, size in zip(
-            b.coordinates(place), self.corner, self.target.shape, strict=True
-        ):
+        moved, coordinates = [], b.coordinates(place)
+        for x, corner, size in zip(coordinates, self.corner, self.target.shape, strict=True):
             inner = b.map("sub", x, b.convert(corner, x.dtype))
             moved.append(b.select(b.in_range([x], [size]), inner, -1))
         return b.explicit(self.copy, place.access.shape, moved, place.mask)
@@ -101,15 +98,13 @@ class _AsValue(Rewriter):
     def visit(self, op: Op) -> Values:
         if self.target not in touched_by(op):
             return super().visit(op)
-        sites = [(o, up) for o, up in walk([op]) if isinstance(o, MemoryOp) and up and o.results]
-        if not all(
-            fits_a_tape(o, loops_among(up)) for o, up in sites if o.place.buffer is self.target
-        ):
-            return super().visit(op)
+        for inner, parents in walk([op]):
+            is_access = isinstance(inner, MemoryOp) and inner.place.buffer is self.target
+            if is_access and parents and not fits_a_tape(inner, loops_among(parents)):
+                return super().visit(op)
         b, home = self.b, self.b.whole(self.buffer(self.target))
-        self.buffers[self.target] = copy = b.alloc(
-            self.target.name, *self.target.type, zeroed=False
-        )
+        copy = b.alloc(self.target.name, *self.target.type, zeroed=False)
+        self.buffers[self.target] = copy
         b.store(b.whole(copy), b.load(home))
         results = self.plain().visit(op)
         self.buffers[self.target] = home.buffer

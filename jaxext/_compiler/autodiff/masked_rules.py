@@ -183,7 +183,7 @@ def _dot(eqn: Eqn, args: Sequence[Masked]) -> list[Masked]:
 
 
 def _convolution(eqn: Eqn, args: Sequence[Masked]) -> list[Masked]:
-    """As a product, whose own transpose tells where the other factor meets live lanes."""
+    """Like `_dot`. The transpose, run on masks, tells where the other factor meets live lanes."""
     (counts,), transpose = jax.vjp(functools.partial(_bind, eqn), *map(_marks, args))
     met = transpose([jnp.ones_like(counts)])
     factors = [
@@ -205,9 +205,8 @@ def _unpack(pairs: Sequence[tuple[Array, Array | None]]) -> list[Masked]:
 def _cond(eqn: Eqn, args: Sequence[Masked]) -> list[Masked]:
     if eqn.params.get("branches_platforms"):  # Only its lowering knows which branch runs.
         found = [run(branch, args[1:]) for branch in eqn.params["branches"]]
-        lives = [
-            functools.reduce(jnp.logical_or, map(Masked.mask, x)) for x in zip(*found, strict=True)
-        ]
+        sides = zip(*found, strict=True)
+        lives = [functools.reduce(jnp.logical_or, map(Masked.mask, x)) for x in sides]
         return list(map(_cleaned, _bind(eqn, *(arg.x for arg in args)), lives))
 
     def side(jaxpr: Jaxpr) -> Callable[[], object]:

@@ -40,7 +40,8 @@ class MemoryRules:
 
     def __init__(self, b: Builder, kernel: KernelIR, inputs: Sequence[Buffer]) -> None:
         self.b, self.kernel = b, kernel
-        self.sole: set[Op] = set()  # Nothing that these overwrite has a cotangent.
+        # The only writes of their cells. What they overwrite has no cotangent to clear.
+        self.sole: set[Op] = set()
         for buffer, uses in kernel.uses.items():
             writes = [use for use in uses if isinstance(use.op, WriteOp)]
             if buffer not in inputs and len(writes) <= _MOST_WRITES:
@@ -100,10 +101,7 @@ class MemoryRules:
         if given is None and (op.fn == "add" or op in self.sole):
             return b.load(place, poison=False)
         left = given or b.const(blank, dtype, place.access.shape)
-        is_private = ownership.lanes_differ(op.place) and ownership.is_owned(
-            self.kernel, op.place.buffer
-        )
-        if isinstance(op, StoreOp) and is_private:
+        if isinstance(op, StoreOp) and ownership.is_exclusive(self.kernel, op.place):
             found = b.load(place, poison=False)
             b.store(place, left)
             return found

@@ -64,22 +64,19 @@ def prepare(kernel: KernelIR, inputs: Sequence[Buffer], saves: bool = True) -> P
         if extremes.collects_extremes(linear, b)
     }
 
-    # Where the order of programs shows, the value and its derivative must follow the same one.
+    # Where results depend on the order of programs, the derivative must follow the value's order.
     ordered = axes_in_order(linear)
     primal, linear, counter = serialize(kernel, ordered), serialize(linear, ordered), None
 
     if collecting:
         finals, totals, counts = ({b: x[k] for b, x in collecting.items()} for k in range(3))
-        counter = slice_outputs(
-            extremes.among_winners(linear, finals, counts, True), counts.values()
-        )
-        linear = extremes.among_winners(linear, finals, totals, False)
+        counter = extremes.among_winners(linear, finals, counts, count=True)
+        counter = slice_outputs(counter, counts.values())
+        linear = extremes.among_winners(linear, finals, totals, count=False)
         outputs = tuple(totals.get(buffer, buffer) for buffer in outputs)
     while True:
         active = active_set(linear, inputs)
-        hard = [
-            b for b, uses in linear.uses.items() if any(extremes.is_nonlinear(op) for op, _ in uses)
-        ]
-        if (buffer := next(filter(active.__contains__, hard), None)) is None:
+        writes = ((b, op) for b, uses in linear.uses.items() if b in active for op, _ in uses)
+        if (buffer := next((b for b, op in writes if extremes.is_nonlinear(op)), None)) is None:
             return Prepared(primal, linear, outputs, collecting, counter)
         linear = extremes.lane_by_lane(*localize(linear, buffer))

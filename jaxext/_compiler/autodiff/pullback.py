@@ -1,21 +1,15 @@
 """Take cotangents, with their live lanes, back through one pure operation."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from jax import lax
-from jaxtyping import Array
 
 from jaxext._compat import core
+from jaxext._compiler.autodiff import local
 from jaxext._compiler.autodiff.cotangents import Cotangent, anywhere, nothing, unbroadcast, within
-from jaxext._compiler.autodiff.local import (
-    LANEWISE,
-    Maybe,
-    is_lanewise,
-    pull_back,
-    pull_back_masked,
-)
+from jaxext._compiler.autodiff.local import Maybe
 from jaxext._compiler.frontend.importer import apply
+from jaxext._compiler.frontend.reader import specialize
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.evaluate import PureFunction
 from jaxext._compiler.ir.nodes import (
@@ -48,7 +42,7 @@ def through(
 ) -> Cotangents:
     """The cotangents of a pure operation's active arguments."""
     first = cts[0]
-    if first and is_lanewise(op, args, active):
+    if first and local.is_lanewise(op, args, active):
         found = zip(args, active, _through_lanes(b, op, args, active, first), strict=True)
         return [unbroadcast(b, ct, x.shape) if ct and on else None for x, on, ct in found]
     if first and isinstance(op, DotOp):
@@ -72,12 +66,13 @@ def _is_uniform(cts: Cotangents) -> bool:
 def _through_rule(
     b: Builder, op: CallOp, args: Values, active: Sequence[bool], cts: Cotangents
 ) -> Cotangents:
-    """The cotangents through a call of which only its backward rule tells what lanes it mixes."""
+    """The cotangents through a call that may mix any lanes. Its backward rule shows which."""
     if op.fn.is_pinned:  # JAX gives such a rule zeros for the unused results, which are dead too.
         pairs = zip(cts, op.results, strict=True)
         cts = [ct or (nothing(b, x) if is_inexact(x.dtype) else None) for ct, x in pairs]
     values = [ct and b.convert(ct.value(b), x.dtype) for ct, x in zip(cts, op.results, strict=True)]
-    found, lives = pull_back_masked(b, op, args, active, values, [ct and ct.mask(b) for ct in cts])
+    masks = [ct and ct.mask(b) for ct in cts]
+    found, lives = local.pull_back_masked(b, op, args, active, values, masks)
     return [x and within(b, x, live) for x, live in zip(found, lives, strict=True)]
 
 
@@ -85,20 +80,19 @@ def _takes_any_float(op: PureOp) -> bool:
     """Whether an operation's parameters leave the width of its floats open."""
     if not isinstance(op, CallOp):
         return True
-    return op.fn.name in (*LANEWISE, *_FOLLOWED) and not any(core.jaxprs_in_params(op.fn.params))
+    is_known = op.fn.name in local.LANEWISE or op.fn.name in _FOLLOWED
+    return is_known and not any(core.jaxprs_in_params(op.fn.params))
 
 
 def _pull(b: Builder, op: PureOp, args: Values, active: Sequence[bool], cts: Maybe) -> Maybe:
     """JAX's own rule, in 32 bits or more where the operation allows that."""
     out = op.results[0].type
     if _takes_any_float(op):
-        args, out = (
-            [b.convert(x, widened(x.dtype)) for x in args],
-            Type(out.shape, widened(out.dtype)),
-        )
+        args = [b.convert(x, widened(x.dtype)) for x in args]
+        out = Type(out.shape, widened(out.dtype))
     else:
         cts = [ct and b.convert(ct, x.dtype) for ct, x in zip(cts, op.results, strict=True)]
-    return pull_back(b, PureFunction(op, out), args, active, cts)
+    return local.pull_back(b, PureFunction(op, out), args, active, cts)
 
 
 def _through_lanes(
@@ -132,9 +126,9 @@ def _through_dot(
     lives = [anywhere(b, ct.live, [axis]) for axis in (rank - 1, rank - 2)]
     x, y = (b.select(live, z, 0) for live, z in zip(lives, args, strict=True))
     if is_narrow(x.dtype):  # The operands keep their type, for tensor cores. The sums are wide.
-        flip = lambda z: b.transpose(b.convert(z, dtype), [*range(rank - 2), rank - 1, rank - 2])
-        given = b.convert(ct.value(b), dtype)
-        found = [b.dot(*pair, F32, op.precision) for pair in ((given, flip(y)), (flip(x), given))]
+        given, flip = b.convert(ct.value(b), dtype), [*range(rank - 2), rank - 1, rank - 2]
+        y_t, x_t = (b.transpose(b.convert(z, dtype), flip) for z in (y, x))
+        found = [b.dot(given, y_t, F32, op.precision), b.dot(x_t, given, F32, op.precision)]
     else:
         found = _pull(b, op, [x, y], active, [ct.value(b)])
     return [z and within(b, z, live, True) for z, live in zip(found, lives, strict=True)]
@@ -159,20 +153,12 @@ def _live_arguments(
         return [found]
     marks = [ct and b.convert(ct.mask(b), ct.raw.dtype) for ct in cts]
     if isinstance(op, CallOp) and name in _CUMULATIVE and marks[0]:
-        counts = _Following(op.fn.params["axis"], not op.fn.params["reverse"])
+        params = op.fn.params  # A lane is live if a live one comes after it.
+        counts = specialize(lax.cumsum, axis=params["axis"], reverse=not params["reverse"])
         return [b.map("ne", apply(b, counts, marks[0])[0], 0)]
     if isinstance(op, ViewOp) or name in _DROP or name in _KEEP:
         return [x and b.map("ne", x, 0) for x in _pull(b, op, args, active, marks)]
     return [None] * len(args)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Following:
-    axis: int
-    reverse: bool
-
-    def __call__(self, x: Array) -> Array:
-        return lax.cumsum(x, self.axis, self.reverse)
 
 
 def _shown(b: Builder, op: ViewOp) -> Value | None:

@@ -10,6 +10,7 @@ from typing import assert_never
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis.activity import active_set
 from jaxext._compiler.analysis.liveness import live_set
+from jaxext._compiler.analysis.shards import written
 from jaxext._compiler.autodiff.carried import Carried, Masks
 from jaxext._compiler.autodiff.checkpoints import CarryStore
 from jaxext._compiler.autodiff.cotangents import Cotangent, nothing, plus, unbroadcast, within
@@ -41,7 +42,6 @@ from jaxext._compiler.ir.nodes import (
     SnapshotOp,
     StoreOp,
     Value,
-    WriteOp,
 )
 from jaxext._compiler.ir.types import BOOL
 from jaxext._compiler.ir.values import scalar_of
@@ -210,7 +210,7 @@ class _Reverse(Replay):
         for k, ct in zip(chosen, found[: len(chosen)], strict=True):
             self._add(sums, op.carries[k], ct)
         for x, ct in zip(free, found[len(chosen) :], strict=True):
-            # It may have been moved out of a loop that does not run.
+            # The builder may have hoisted `x` out of the loop, so it is dead if that never runs.
             self._add(sums, x, within(b, ct.raw, ct.live or b.map("gt", count, 0)))
 
 
@@ -218,9 +218,8 @@ def _needed_carries(rewriter: _Reverse, live: set[Node]) -> dict[LoopOp, list[in
     saved = {}
     for op, plans in rewriter.plans.items():
         rows = [row for plan in plans for row in (plan.tapes, plan.slots) if row]
-        saved[op] = [
-            k for k, kept in enumerate(zip(*rows, strict=True)) if not live.isdisjoint(kept)
-        ]
+        carries = enumerate(zip(*rows, strict=True))
+        saved[op] = [k for k, buffers in carries if not live.isdisjoint(buffers)]
     return saved
 
 
@@ -239,7 +238,9 @@ def reverse(
     saved: dict[LoopOp, list[int]] = {}
     masks: Masks = {}
     has_speculated = False
-    while True:  # Each round learns something that only the finished backward pass shows.
+    # Only a finished backward pass shows which reads lack a tape, what shapes the masks of a loop
+    # need, and which carries it uses. So build it again until none of those changes.
+    while True:
         rewriter, assumed = _Reverse(kernel, inputs, saved, masks), dict(masks)
         partners = {buffer: adjoint.values for buffer, adjoint in rewriter.adjoints.items()}
         marks = [adjoint.marks for adjoint in rewriter.adjoints.values() if adjoint.marks]
@@ -265,11 +266,7 @@ def reverse(
         else:
             break
     # A cotangent that is only read is a constant, and its loads can move.
-    written = {
-        b for b, uses in derived.uses.items() if any(isinstance(u.op, WriteOp) for u in uses)
-    }
-    kept = [b for b in derived.outputs if b in written or b in wanted or b not in derived.inputs]
-    derived = record("reverse", derived.with_signature(derived.inputs, kept))
-    return Derived(
-        slice_outputs(pipeline.SIMPLIFY(slice_outputs(derived, wanted)), wanted), partners
-    )
+    needed = {*written(derived), *wanted}
+    kept = [b for b in derived.outputs if b in needed or b not in derived.inputs]
+    derived = slice_outputs(record("reverse", derived.with_signature(derived.inputs, kept)), wanted)
+    return Derived(slice_outputs(pipeline.SIMPLIFY(derived), wanted), partners)

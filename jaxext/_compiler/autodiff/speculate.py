@@ -57,8 +57,11 @@ def _choose(kernel: KernelIR, reads: Mapping[Op, list[LoopOp]]) -> dict[LoopOp, 
     """The largest guesses that leave room for every tape."""
     open_ = {loop for loops in reads.values() for loop in loops if not loop.is_fixed}
     options = {loop: _guesses(kernel, loop) for loop in open_}
+
+    def rows(loop: LoopOp) -> int:
+        return options[loop][-1] if loop in options else loop.count.bounds[1]
+
     for op, loops in reads.items():
-        rows = lambda loop: options[loop][-1] if loop in options else loop.count.bounds[1]
         while math.prod(map(rows, loops)) * op.result.nbytes > _ROOM:
             longest = max((loop for loop in loops if loop in options), key=rows, default=None)
             if longest is None or rows(longest) <= 2:
@@ -72,9 +75,8 @@ def _can_run_dry(nest: ControlOp, loops: Collection[LoopOp]) -> bool:
     flows, controls = Flows(), set()
     for op, parents in walk([nest]):
         if isinstance(op, ControlOp):
-            flows.add(
-                [op.params[0] if isinstance(op, LoopOp) and op.conditional else op.args[0]], op
-            )
+            test = op.params[0] if isinstance(op, LoopOp) and op.conditional else op.args[0]
+            flows.add([test], op)
             for sources, targets in joins(op):
                 flows.add([op, *sources], *targets)
         elif isinstance(op, LocalOp):
@@ -148,10 +150,8 @@ def speculate(kernel: KernelIR, buffers: Iterable[Buffer]) -> KernelIR:
         for op, loops in unstable_reads(kernel, buffer).items():
             if not fits_a_tape(op, loops):
                 reads.setdefault(parents[op][0], {})[op] = loops
-    guessed = {nest: _choose(kernel, found) for nest, found in reads.items()}
-    nests: dict[Op, Mapping[LoopOp, int]] = {
-        nest: guesses
-        for nest, guesses in guessed.items()
-        if guesses and _can_run_dry(nest, guesses)
-    }
+    nests: dict[Op, Mapping[LoopOp, int]] = {}
+    for nest, found in reads.items():
+        if (guesses := _choose(kernel, found)) and _can_run_dry(nest, guesses):
+            nests[nest] = guesses
     return pipeline.SIMPLIFY(_Speculate(kernel, nests).run()) if nests else kernel

@@ -107,8 +107,8 @@ def sign(a: Array, b: Array) -> Parts:
 def sqrt(a: Array, b: Array) -> Parts:
     """Both sides of the cut along the negative axis, `b` = ±0, give the root above the axis."""
     size, ratio = _scaled(a, b)
-    share = jnp.where(abs(a) == size, 1, abs(a) / size)
-    large = jnp.sqrt(size) * jnp.sqrt((jnp.sqrt(1 + ratio) + share) / 2)
+    real = jnp.where(abs(a) == size, 1, abs(a) / size)
+    large = jnp.sqrt(size) * jnp.sqrt((jnp.sqrt(1 + ratio) + real) / 2)
     small = jnp.where(large == 0, 0, abs(b) / (2 * large))
     large, small = _where(jnp.isinf(b) & (a == a), (np.inf, np.inf), (large, small))
     x, y = _where(a >= 0, (large, small), (small, large))

@@ -60,9 +60,7 @@ def _nextafter(x: Array, y: Array, **_: object) -> Array:
     return jnp.where((x != x) | (y != y), np.nan, jnp.where(x == y, y, moved))
 
 
-def _total_order(
-    compare: Callable[[Array, Array], Array], x: Array, y: Array, **_: object
-) -> Array:
+def _total_order(compare: Callable[..., Array], x: Array, y: Array, **_: object) -> Array:
     return compare(sorting.total_order(x), sorting.total_order(y))
 
 
@@ -108,7 +106,7 @@ def _cumulative(
         return total
 
     def step_in_runs(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-        """A large total loses small terms, so those of the latest run have their own."""
+        """Small terms would be lost in a large total, so the latest run has a total of its own."""
         earlier, latest = totals[0], op(totals[1], load(ref, i))
         store(ref, i, total := op(earlier, latest))
         is_last = (i & (_RUN - 1)) == 0
@@ -135,11 +133,8 @@ def _stack(*xs: Array, axis: int, out: Type, **_: object) -> Array:
 
 
 def _split(x: Array, *, sizes: Sequence[int], axis: int, **_: object) -> Sequence[Array]:
-    ends = np.cumsum(sizes).tolist()
-    return [
-        lax.slice_in_dim(x, end - size, end, axis=axis)
-        for size, end in zip(sizes, ends, strict=True)
-    ]
+    edges = itertools.pairwise([0, *itertools.accumulate(map(int, sizes))])
+    return [lax.slice_in_dim(x, start, stop, axis=axis) for start, stop in edges]
 
 
 def _unstack(x: Array, *, axis: int, **_: object) -> Sequence[Array]:
@@ -155,14 +150,8 @@ def _pad(
     x: Array, fill: Array, *, padding_config: Sequence[tuple[int, int, int]], out: Type, **_: object
 ) -> Array:
     ref = jax.new_ref(jnp.full(out.shape, fill))
-    store(
-        ref,
-        tuple(
-            ds(int(low), n, int(gap) + 1)
-            for (low, _, gap), n in zip(padding_config, x.shape, strict=True)
-        ),
-        x,
-    )
+    pairs = zip(padding_config, x.shape, strict=True)
+    store(ref, tuple(ds(int(low), n, int(gap) + 1) for (low, _, gap), n in pairs), x)
     return ref[...]
 
 
@@ -172,10 +161,8 @@ def clamp_index(index: Array, high: int) -> Array:
 
 def _dynamic_update_slice(x: Array, update: Array, *starts: Array, **_: object) -> Array:
     ref = jax.new_ref(x)
-    windows = [
-        ds(clamp_index(s, n - m), m) for s, n, m in zip(starts, x.shape, update.shape, strict=True)
-    ]
-    store(ref, tuple(windows), update)
+    dims = zip(starts, x.shape, update.shape, strict=True)
+    store(ref, tuple(ds(clamp_index(start, n - m), m) for start, n, m in dims), update)
     return ref[...]
 
 

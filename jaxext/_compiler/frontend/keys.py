@@ -34,28 +34,24 @@ def on_raw_data(eqn: Eqn) -> Callable | None:
     if impl is None or len(impl.key_shape) != 1:
         return None
 
-    def over(fn: Callable, batch: Shape, *args: Array) -> Array:
+    def over(fn: Callable, batch: Shape) -> Callable:
         for _ in batch:
             fn = jax.vmap(fn)
-        return fn(*args)
+        return fn
 
     batch = _compat.shape_of(eqn.invars[0]) if eqn.invars else ()
     if name == "random_seed":
-        return lambda seeds: over(impl.seed, batch, seeds)
+        return over(impl.seed, batch)
     if name == "random_split":
-        return lambda keys: over(lambda key: impl.split(key, params["shape"]), batch, keys)
+        return over(lambda key: impl.split(key, params["shape"]), batch)
     if name == "random_bits" and params.get("num_streams", 1) == 1:
-        bits = lambda key: impl.random_bits(key, params["bit_width"], params["shape"])
-        return lambda keys: over(bits, batch, keys)
+        return over(lambda key: impl.random_bits(key, params["bit_width"], params["shape"]), batch)
     if name == "raw_bits" and impl.raw_bits:
-        return lambda keys: over(lambda key: impl.raw_bits(key, params["shape"]), batch, keys)
+        return over(lambda key: impl.raw_bits(key, params["shape"]), batch)
     if name == "random_fold_in":
         batch = _compat.shape_of(eqn.outvars[0])
-        return lambda keys, data: over(
-            impl.fold_in,
-            batch,
-            jnp.broadcast_to(keys, batch + impl.key_shape),
-            jnp.broadcast_to(data, batch),
+        return lambda keys, data: over(impl.fold_in, batch)(
+            jnp.broadcast_to(keys, batch + impl.key_shape), jnp.broadcast_to(data, batch)
         )
     if name in _STRUCTURAL:
         if name == "gather":

@@ -35,6 +35,10 @@ def _trace(fn: Callable, types: tuple[Aval, ...], x64: bool) -> Jaxpr:
         return jax.make_jaxpr(fn)(*types)
 
 
+#: `functools.partial`, but equal arguments give the same function, so that its trace is reused.
+specialize = functools.lru_cache(maxsize=4096)(functools.partial)
+
+
 def trace(fn: Callable, *args: Item) -> Jaxpr:
     """The jaxpr of a function of tiles and refs."""
     types = []

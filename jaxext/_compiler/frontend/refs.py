@@ -1,6 +1,5 @@
 """Import operations on refs: ours, and JAX's own."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -9,7 +8,7 @@ from jaxtyping import Array
 from jaxext._compat import Eqn, PyTreeDef, TransformedRef
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.blocks import locate
-from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values
+from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values, specialize
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.nodes import Buffer, CheckOp, Place, Value
 from jaxext._compiler.ir.types import BOOL
@@ -55,21 +54,16 @@ def _cas(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
     return [reader.b.cas(place, expected, x)]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Plain:
-    """`ref[idx]`, `ref[idx] = x` or `ref.addupdate`, in terms of our primitives."""
-
-    name: str
-    tree: PyTreeDef
-
-    def __call__(self, ref: jax.Ref, *args: Array) -> Array:
-        values = args[: int(self.name != "get")]
-        view = TransformedRef(ref, tuple(jax.tree.unflatten(self.tree, args[len(values) :])))
-        return {"get": load, "swap": swap, "addupdate": atomic_add}[self.name](view, ..., *values)
+def _with_our_primitives(name: str, tree: PyTreeDef, ref: jax.Ref, *args: Array) -> Array:
+    values = args[: int(name != "get")]
+    view = TransformedRef(ref, tuple(jax.tree.unflatten(tree, args[len(values) :])))
+    return {"get": load, "swap": swap, "addupdate": atomic_add}[name](view, ..., *values)
 
 
 def _plain(reader: Reader, eqn: Eqn, args: list[Item]) -> Values:
-    return reader.apply(_Plain(eqn.primitive.name, eqn.params["tree"]), *args)
+    """`ref[idx]`, `ref[idx] = x` or `ref.addupdate`."""
+    fn = specialize(_with_our_primitives, eqn.primitive.name, eqn.params["tree"])
+    return reader.apply(fn, *args)
 
 
 def _new_ref(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:

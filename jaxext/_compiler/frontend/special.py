@@ -93,19 +93,16 @@ def lgamma(x: Array) -> Array:
     small = z < _shift(x)
     product = jnp.where(small, math.prod(z + k for k in range(_shift(x))), 1)
     z = jnp.where(small, z + _shift(x), z)
-    series = (
-        horner(1 / (z * z), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / z
-    )
-    value = (
-        (z - 0.5) * (jnp.log(z) - 1) + (math.log(2 * math.pi) - 1) / 2 + series - jnp.log(product)
-    )
+    terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
+    series = horner(1 / (z * z), terms) / z
+    value = (z - 0.5) * (jnp.log(z) - 1) + (math.log(2 * math.pi) - 1) / 2
+    value = value + series - jnp.log(product)
     sine = jnp.abs(jnp.sin(math.pi * (x - jnp.round(x))))
     value = jnp.where(x < 0.5, math.log(math.pi) - jnp.log(sine) - value, value)
     pole = jnp.isinf(x) | ((x <= 0) & (sine == 0))
     # The series cancels near the roots 1 and 2, so there they are factors of the result.
-    rest = _fit(
-        lambda x: math.lgamma(x) / ((x - 1) * (x - 2)), 0.75, 2.3, 27 if _is_double(x) else 11
-    )
+    degree = 27 if _is_double(x) else 11
+    rest = _fit(lambda x: math.lgamma(x) / ((x - 1) * (x - 2)), 0.75, 2.3, degree)
     value = jnp.where((x > 0.75) & (x < 2.3), (x - 1) * (x - 2) * rest(x) + 0.0, value)
     return jnp.where(pole, np.inf, value)
 

@@ -1,1 +1,1 @@
-"""Find out whether the order of programs shows, and rewrite kernels so that it does not."""
+"""Find out whether results depend on the order of programs, and rewrite kernels so they do not."""

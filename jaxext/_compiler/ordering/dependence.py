@@ -1,7 +1,7 @@
 """Find the grid axes along which a program may depend on another, from the form of the indices.
 
 Two accesses of a buffer conflict if one of them writes, and they are not both atomic. An axis is
-safe if every cell that two such accesses can share shows the program's id along that axis.
+safe if the coordinates of each cell that they can share determine the program's id along it.
 """
 
 import dataclasses
@@ -28,6 +28,7 @@ from jaxext._compiler.ir.nodes import (
 )
 from jaxext._compiler.ir.types import I32, I64
 from jaxext._compiler.ir.values import scalar_of
+from jaxext.primitives.access import Access
 
 _MOST_PAIRED = 64
 
@@ -54,16 +55,13 @@ def divisor(x: Value, fn: str, dividend: Value) -> int | None:
 
 
 class _Ids:
-    """Decides which program ids a cell shows."""
+    """Decides which program ids the coordinates of a cell determine."""
 
     def __init__(self, kernel: KernelIR, traced: Collection[int]) -> None:
         self.ids = kernel.body.params
         self.traced = {self.ids[axis] for axis in traced}
-        self.scalars = [
-            op.result
-            for op in kernel.ops
-            if isinstance(op, MapOp) and op.fn in ("div", "rem") and op.result.affine
-        ]
+        divisions = (op for op in kernel.ops if isinstance(op, MapOp) and op.fn in ("div", "rem"))
+        self.scalars = [op.result for op in divisions if op.result.affine]
         self._digits = functools.cache(self._find_digits)
         self._stand_ins: dict[Value, Value] = {}
         for op in kernel.ops if traced else ():
@@ -96,26 +94,23 @@ class _Ids:
             dataclasses.replace(dim, wraps=False) if index in self._stand_ins else dim
             for dim, index in zip(place.access.dims, indices, strict=True)
         )
-        return dataclasses.replace(
-            place,
-            access=dataclasses.replace(place.access, dims=dims),
-            indices=tuple(self._stand_ins.get(x, x) for x in place.indices),
-        )
+        indices = tuple(self._stand_ins.get(x, x) for x in place.indices)
+        return Place(place.buffer, Access(place.access.shape, dims), indices, place.mask)
 
     def _find_digits(self, x: Value) -> list[tuple[Value, Value]]:
         """The pairs `x // n` and `x % n` that the kernel computes."""
         rests = [(n, rest) for rest in self.scalars if (n := divisor(rest, "rem", x))]
         return [(q, rest) for n, rest in rests for q in self.scalars if divisor(q, "div", x) == n]
 
-    def _shows(self, x: Value, places: Sequence[Place]) -> bool:
+    def _determine(self, places: Sequence[Place], x: Value) -> bool:
         return ownership.told([x], places)[0] or any(
-            self._shows(quotient, places) and self._shows(rest, places)
+            self._determine(places, quotient) and self._determine(places, rest)
             for quotient, rest in self._digits(x)
         )
 
     def hidden(self, axes: Collection[int], places: Sequence[Place]) -> set[int]:
-        """Those of the axes whose id a cell of these places does not show."""
-        return {axis for axis in axes if not self._shows(self.ids[axis], places)}
+        """Those of the axes whose id a cell of these places does not determine."""
+        return {axis for axis in axes if not self._determine(places, self.ids[axis])}
 
 
 def dependent_axes(
@@ -143,10 +138,9 @@ def dependent_axes(
 
 
 def stores_one_constant(kernel: KernelIR, buffer: Buffer) -> bool:
-    """Whether programs only mark cells of a buffer with one number, so that no order shows."""
-    numbers = [
-        scalar_of(op.x) if isinstance(op, StoreOp) else None for op, _ in kernel.uses[buffer]
-    ]
+    """Whether programs only mark cells of a buffer with one number, which any order does alike."""
+    ops = (op for op, _ in kernel.uses[buffer])
+    numbers = [scalar_of(op.x) if isinstance(op, StoreOp) else None for op in ops]
     patterns = {None if number is None else number.tobytes() for number in numbers}
     return len(patterns) == 1 and None not in patterns
 
@@ -189,6 +183,5 @@ def _critical_sections(kernel: KernelIR) -> Iterator[range]:
 def is_locked(kernel: KernelIR, buffer: Buffer) -> bool:
     """Whether a program takes a lock before each access of a buffer, and releases it after."""
     sections, ops = list(_critical_sections(kernel)), {op for op, _ in kernel.uses[buffer]}
-    return all(
-        any(k in section for section in sections) for k, op in enumerate(kernel.ops) if op in ops
-    )
+    positions = (k for k, op in enumerate(kernel.ops) if op in ops)
+    return all(any(k in section for section in sections) for k in positions)

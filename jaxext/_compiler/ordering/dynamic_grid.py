@@ -25,13 +25,14 @@ class _Cycle(Rewriter):
             at, first = axes[0], ids[axes[0]]
             last = b.map("sub", b.map("max", b.load(b.whole(self.lengths[at])), 0), 1)
             rest = b.map("max", b.map("sub", last, first), 0)
-            count = b.select(
-                b.map("le", first, last), b.map("add", b.map("div", rest, _STRIDE), 1), 0
-            )
-            id_ = lambda i: b.map("add", first, b.map("mul", i, _STRIDE))
-            return b.loop(
-                count, (), lambda i, _: nest([*ids[:at], id_(i), *ids[at + 1 :]], axes[1:])
-            )
+            has_any = b.map("le", first, last)
+            count = b.select(has_any, b.map("add", b.map("div", rest, _STRIDE), 1), 0)
+
+            def step(i: Value, _: Values) -> Values:
+                id_ = b.map("add", first, b.map("mul", i, _STRIDE))
+                return nest([*ids[:at], id_, *ids[at + 1 :]], axes[1:])
+
+            return b.loop(count, (), step)
 
         nest(list(ids), sorted(self.lengths))
 

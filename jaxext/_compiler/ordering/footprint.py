@@ -92,11 +92,9 @@ class _RecordVisitors(Rewriter):
 
     def _parts(self, old: Place, table: Buffer) -> Place:
         """The parts that an access touches, with one lane for all that keep to the same part."""
-        b, coordinates = self.b, []
-        place = self.place(old)
-        for x, affine, size in zip(
-            b.coordinates(place), ownership.affines(old), self.sizes[old.buffer], strict=True
-        ):
+        b, coordinates, place = self.b, [], self.place(old)
+        affines, sizes = ownership.affines(old), self.sizes[old.buffer]
+        for x, affine, size in zip(b.coordinates(place), affines, sizes, strict=True):
             if affine and size > 1:
                 symbols = tuple((self.env[symbol], c // size) for symbol, c in affine.symbols)
                 x = b.from_affine(Affine(_lane_span(affine, old)[0] // size, symbols), x.dtype)

@@ -102,9 +102,9 @@ class _Runs:
     def get(self, x: Value) -> np.ndarray | None:
         if x not in self.known:
             found = self.outer.get(x) if self.outer else None
-            self.known[x] = (
-                found if found is None or found.shape[-1] == 1 else found[..., self.picks]
-            )
+            if found is not None and found.shape[-1] != 1:
+                found = found[..., self.picks]
+            self.known[x] = found
         return self.known[x]
 
     def each(self, x: Value) -> np.ndarray | None:

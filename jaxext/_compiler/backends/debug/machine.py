@@ -43,11 +43,16 @@ def _kind(op: MemoryOp) -> str:
     return "write" if isinstance(op, StoreOp) else "read"
 
 
+def _tables(kernel: KernelIR) -> list[tuple[Buffer, str]]:
+    """Each buffer that programs share, with each kind of access that it gets."""
+    shared = kernel.outputs if kernel.programs > 1 else ()
+    return [(b, kind) for b in shared for kind in {_kind(op) for op, _ in kernel.uses[b]}]
+
+
 def table_bytes(kernel: KernelIR) -> int:
     """About the memory of a machine's tables."""
     width = 3 + max([len(kernel.grid), *(len(buffer.shape) for buffer in kernel.uses)])
-    kinds = lambda buffer: len({_kind(op) for op, _ in kernel.uses[buffer]})
-    return 4 * width * sum(kinds(b) * b.size for b in kernel.outputs) if kernel.programs > 1 else 0
+    return 4 * width * sum(buffer.size for buffer, _ in _tables(kernel))
 
 
 class Debugger(Interpreter):
@@ -70,9 +75,8 @@ class Debugger(Interpreter):
         if self.locks:
             self.memory["released"] = jnp.zeros((kernel.programs, len(self.locks)), np.int32)
         self.start(np.int32(0))
-        for buffer in kernel.outputs if kernel.programs > 1 else ():
-            for kind in {_kind(op) for op, _ in kernel.uses[buffer]}:
-                self.memory[buffer, kind] = jnp.full((buffer.size, 3 + self.width), -1, np.int32)
+        for buffer, kind in _tables(kernel):
+            self.memory[buffer, kind] = jnp.full((buffer.size, 3 + self.width), -1, np.int32)
 
     def start(self, program: Array | np.int32) -> None:
         self.program = program
@@ -87,14 +91,20 @@ class Debugger(Interpreter):
         return self.choose(op, predicate, self.block)
 
     def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays:
-        go = (lambda i, carries: carries[0]) if op.conditional else None
-        step = lambda i, carries: self.block(op.body, [i, *carries])
-        return self.repeat(op.body, count, step, carries, go)
+        def step(i: Array, carries: Arrays) -> Arrays:
+            return self.block(op.body, [i, *carries])
+
+        if op.conditional:
+            return self.repeat(op.body, count, step, carries, lambda i, carries: carries[0])
+        return self.repeat(op.body, count, step, carries)
 
     def _lanes(self, op: PlacedOp) -> tuple[list[Array], Array, Array, Array]:
         """Each lane's coordinates and flat address, and whether it is live, and in range."""
         place, shape = op.place, op.place.access.shape
-        flat = lambda x: jnp.broadcast_to(x, shape).ravel()
+
+        def flat(x: ArrayLike) -> Array:
+            return jnp.broadcast_to(x, shape).ravel()
+
         coordinates, address, valid = [], flat(jnp.int32(0)), flat(True)
         operands = place.access.spread([self.env[index] for index in place.indices])
         for dim, index, size in zip(place.access.dims, operands, place.buffer.shape, strict=True):
@@ -131,7 +141,10 @@ class Debugger(Interpreter):
         memory, buffer, kind = self.memory, op.place.buffer, _kind(op)
         if (buffer, kind) not in memory:
             return
-        foreign = lambda rows: touched & (rows[:, 0] >= 0) & (rows[:, 0] != self.program)
+
+        def foreign(rows: Array) -> Array:
+            return touched & (rows[:, 0] >= 0) & (rows[:, 0] != self.program)
+
         own = memory[buffer, kind][address]
         if kind == "atomic" and op.results:
             memory["acquired"] |= np.array([x is buffer for x in self.locks]) & foreign(own).any()
@@ -176,8 +189,5 @@ class Debugger(Interpreter):
             self.memory[buffer] = cells.reshape(buffer.shape)
         zero = np.zeros((), buffer.dtype)
         old = jnp.where(valid, old, poison_of(buffer.dtype) if op.poison else zero)
-        return [
-            jnp.where(
-                live.reshape(shape), old.reshape(shape), args[0] if isinstance(op, LoadOp) else zero
-            )
-        ]
+        other = args[0] if isinstance(op, LoadOp) else zero
+        return [jnp.where(live.reshape(shape), old.reshape(shape), other)]

@@ -3,25 +3,14 @@
 import numpy as np
 from jaxtyping import Array
 
-from jaxext._compiler.ir.nodes import (
-    AtomicOp,
-    CasOp,
-    CheckOp,
-    KernelIR,
-    LoadOp,
-    Op,
-    PlacedOp,
-    StoreOp,
-    Value,
-)
+from jaxext._compiler.ir.nodes import CheckOp, KernelIR, LoadOp, Op, PlacedOp, StoreOp, Value
 from jaxext._compiler.ir.source import source_line
 
-_VERBS: dict[type, str] = {
-    LoadOp: "read",
-    StoreOp: "wrote",
-    AtomicOp: "atomically updated",
-    CasOp: "atomically updated",
-}
+
+def _verb(op: Op) -> str:
+    if isinstance(op, LoadOp):
+        return "read"
+    return "wrote" if isinstance(op, StoreOp) else "atomically updated"
 
 
 def accesses(kernel: KernelIR) -> list[PlacedOp]:
@@ -59,8 +48,8 @@ def raise_fault(kernel: KernelIR, fault: Array) -> None:
     other = accesses(kernel)[other_number]
     kind = "read-write" if LoadOp in (type(op), type(other)) else "write-write"
     raise RuntimeError(
-        f"{kernel.name}: a {kind} race on `{cell}`. Program {first} {_VERBS[type(other)]} it at "
-        f"{source_line(other.source)}, and program {second} {_VERBS[type(op)]} it at {line}. "
+        f"{kernel.name}: a {kind} race on `{cell}`. Program {first} {_verb(other)} it at "
+        f"{source_line(other.source)}, and program {second} {_verb(op)} it at {line}. "
         "Give each program its own cells, use atomics, or leave out `independent=True`."
     )
 

@@ -25,8 +25,10 @@ def source(kernel: KernelIR) -> str:
 
 def describe(kernel: KernelIR) -> Facts:
     module.write(kernel)
-    how = lambda b: "each cell by one program" if ownership.is_owned(kernel, b) else "by atomics"
-    writes = {f"{k}: {b.name}": how(b) for k, b in enumerate(kernel.outputs)}
+    writes = {}
+    for k, buffer in enumerate(kernel.outputs):
+        is_owned = ownership.is_owned(kernel, buffer)
+        writes[f"{k}: {buffer.name}"] = "each cell by one program" if is_owned else "by atomics"
     vectors = "along the tiles of each program"
     if lanes := gpu_lanes(EXPAND(kernel)):
         vectors = f"{lanes.width} programs along grid axis {lanes.axis} in each block of threads"

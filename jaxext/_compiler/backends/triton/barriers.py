@@ -53,9 +53,8 @@ def _touch(op: Op) -> _Touch | None:
     manner = "read" if isinstance(op, LoadOp) else None
     if isinstance(op, AtomicOp) and not op.results and not place.ordered and op.fn != "xchg":
         manner = op.fn
-    return _Touch(
-        place.buffer, manner, signals and place.shared, op if place.once and not manner else None
-    )
+    only = op if place.once and not manner else None
+    return _Touch(place.buffer, manner, signals and place.shared, only)
 
 
 def _conflict(earlier: _Touch, later: _Touch) -> bool:
@@ -90,7 +89,8 @@ def place_barriers(body: Block, repeats: bool) -> set[Op]:
         return pending
 
     def repeatedly(block: Block) -> set[_Touch]:
-        """What comes before a loop conflicts with nothing inside it, so one answer serves."""
+        """What is pending after a loop's body. A barrier before the loop has cleared any conflict
+        with earlier operations, so the answer does not depend on them."""
         if block not in at_end:
             at_end[block] = visit(block, visit(block, set()))
         return at_end[block]

@@ -69,13 +69,11 @@ def run(original: KernelIR, module: TritonModule, arrays: Sequence[Array]) -> li
 
     given = [p for p in module.parameters if p.role != "fresh"]
     fresh = [p for p in module.parameters if p.role == "fresh"]
-    operands = [p.storage.pack(memory[p.buffer]) for p in given]
-    operands = [
-        jax.new_ref(x) if p.role == "updated" else x for p, x in zip(given, operands, strict=True)
-    ]
+    operands = {p: p.storage.pack(memory[p.buffer]) for p in given}
+    refs = {p: jax.new_ref(operands[p]) for p in given if p.role == "updated"}
     if any(p.role != "input" for p in module.parameters):
         results = jax_triton.triton_call(
-            *operands,
+            *(operands | refs).values(),
             kernel=load(module.text, module.entry),
             out_type=[jax.ShapeDtypeStruct(p.buffer.shape, p.storage.cell) for p in fresh],
             grid=(module.launched,),
@@ -83,12 +81,8 @@ def run(original: KernelIR, module: TritonModule, arrays: Sequence[Array]) -> li
             backend_options=COMPILER_OPTIONS,
             **module.options,
         )
-        updated = [
-            (p, ref[...]) for p, ref in zip(given, operands, strict=True) if p.role == "updated"
-        ]
-        memory |= {
-            p.buffer: p.storage.unpack(x) for p, x in [*updated, *zip(fresh, results, strict=True)]
-        }
+        found = {p: ref[...] for p, ref in refs.items()} | dict(zip(fresh, results, strict=True))
+        memory |= {p.buffer: p.storage.unpack(x) for p, x in found.items()}
     if logs := [buffer for buffer in kernel.outputs if isinstance(buffer, Log)]:
         printing.show(logs, memory)
     return [

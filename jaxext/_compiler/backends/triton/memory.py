@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import assert_never
 
 import numpy as np
@@ -13,17 +13,7 @@ from jaxext._compiler.backends.triton.passes.shapes import pad, padded, padded_s
 from jaxext._compiler.backends.triton.storage import Storage
 from jaxext._compiler.backends.triton.tiles import atom, conjunction, type_name
 from jaxext._compiler.backends.triton.writer import Writer
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    AtomicOp,
-    Buffer,
-    CasOp,
-    LoadOp,
-    MemoryOp,
-    StoreOp,
-    Value,
-    WriteOp,
-)
+from jaxext._compiler.ir.nodes import AllocOp, AtomicOp, Buffer, CasOp, LoadOp, MemoryOp, StoreOp
 from jaxext._compiler.ir.types import BOOL, I32
 from jaxext._compiler.ir.values import scalar_of
 
@@ -52,6 +42,11 @@ def _hints(op: LoadOp | StoreOp) -> str:
     return f", {given[0]}={hints[given[0]]!r}".replace("'", '"') if given else ""
 
 
+def _lane_list(text: str, shape: Sequence[int]) -> str:
+    """A tile that broadcasts to this shape, as a vector with an element for each lane."""
+    return f"tl.reshape(tl.broadcast_to({text}, {padded(shape)}), [{padded_size(shape)}])"
+
+
 class MemoryWriter(Writer):
     pointers: dict[Buffer, str]
     storage: dict[Buffer, Storage]
@@ -62,13 +57,13 @@ class MemoryWriter(Writer):
             case AllocOp():
                 return self.do_alloc(op)
             case LoadOp():
-                return self.do_load(op, op.other)
+                return self.do_load(op)
             case StoreOp():
-                return self.do_store(op, op.x)
+                return self.do_store(op)
             case AtomicOp():
-                return self.do_atomic(op, op.x)
+                return self.do_atomic(op)
             case CasOp():
-                return self.do_cas(op, op.expected, op.x)
+                return self.do_cas(op)
             case _:
                 assert_never(op)
 
@@ -76,10 +71,8 @@ class MemoryWriter(Writer):
         return f"{self.pointers[op.place.buffer]} + {atom(self.exact(op.place.indices[0]))}"
 
     def _mask(self, op: MemoryOp) -> str | None:
-        place = op.place
-        return conjunction(
-            place.mask and self.loose(place.mask), tiles.real_lanes(place.access.shape)
-        )
+        mask = op.place.mask and self.loose(op.place.mask)
+        return conjunction(mask, tiles.real_lanes(op.place.access.shape))
 
     def do_alloc(self, op: AllocOp) -> None:
         buffer = op.buffer
@@ -90,22 +83,21 @@ class MemoryWriter(Writer):
                 zero = tiles.full(0, self.storage[buffer].cell)
                 self.line(f"tl.store({self.pointers[buffer]} + {at}, {zero}, {at} < {buffer.size})")
 
-    def do_load(self, op: LoadOp, other: Value) -> str:
-        storage, masked = self.storage[op.place.buffer], ""
+    def do_load(self, op: LoadOp) -> str:
+        storage, other, masked = self.storage[op.place.buffer], op.other, ""
         if mask := self._mask(op):
             plain = storage.cell == storage.dtype
             masked = f", {mask}, {self.bare(other) if plain else storage.encode(self.loose(other))}"
         text = f"tl.load({self._address(op)}{masked}{_hints(op)})"
         if flat(op).shared and "volatile" in dict(op.hints) and op.result.size == 1:
             text = f"agreed({text}, {self.threads})"
-            text = (
-                f"tl.broadcast_to({text}, {shape})" if (shape := padded(op.result.shape)) else text
-            )
+            if shape := padded(op.result.shape):
+                text = f"tl.broadcast_to({text}, {shape})"
         return storage.decode(text)
 
-    def do_store(self, op: StoreOp, x: Value) -> None:
+    def do_store(self, op: StoreOp) -> None:
         storage, mask = self.storage[op.place.buffer], self._mask(op)
-        address, text = self._address(op), storage.encode(self.loose(x))
+        address, text = self._address(op), storage.encode(self.loose(op.x))
         if not flat(op).ordered:
             self.line(f"tl.store({address}, {text}{f', {mask}' if mask else ''}{_hints(op)})")
             return
@@ -122,16 +114,12 @@ class MemoryWriter(Writer):
             self.line(f"tl.store({address}, {text}, {now})")
 
     @contextlib.contextmanager
-    def _in_order(self, op: WriteOp, live: str) -> Iterator[str]:
+    def _in_order(self, op: StoreOp | AtomicOp, live: str) -> Iterator[str]:
         """A loop in which lanes that share a cell take turns. It yields the mask of a turn."""
         shape, axes = op.place.access.shape, flat(op).ordered
-        reverse, lanes = op.reverse, padded_size(shape)
-        if lanes <= _PAIRED_LANES:
-            lines = [
-                f"tl.reshape(tl.broadcast_to({text}, {padded(shape)}), [{lanes}])"
-                for text in (self.loose(op.place.indices[0]), live)
-            ]
-            turn = f"tl.reshape(turns({', '.join(lines)}, {reverse}), {padded(shape)})"
+        if padded_size(shape) <= _PAIRED_LANES:
+            cells, lives = (_lane_list(x, shape) for x in (self.loose(op.place.indices[0]), live))
+            turn = f"tl.reshape(turns({cells}, {lives}, {op.reverse}), {padded(shape)})"
             turn = self.let(turn, "turn")
             count = f"tl.max({turn}) + 1"
         else:
@@ -140,7 +128,7 @@ class MemoryWriter(Writer):
                 f"{tiles.positions(shape, a)} * {math.prod(shape[b] for b in axes if b > a)}"
                 for a in axes
             )
-            turn = self.let(f"{count - 1} - ({turn})" if reverse else turn, "turn")
+            turn = self.let(f"{count - 1} - ({turn})" if op.reverse else turn, "turn")
         step = self.fresh("step")
         with self.suite(f"for {step} in tl.range(0, {count}, num_stages=1)"):
             self.line("tl.debug_barrier()")
@@ -164,19 +152,16 @@ class MemoryWriter(Writer):
 
     def _count_on_chip(self, op: AtomicOp, step: np.generic, mask: str | None) -> None:
         """Many lanes add one number to a few cells: one atomic for each cell will do."""
-        buffer, shape, bins = op.place.buffer, op.place.access.shape, pad(op.place.buffer.size)
-        lanes = (self.loose(op.place.indices[0]), mask or tiles.full(True, BOOL))
-        at, live = (
-            f"tl.reshape(tl.broadcast_to({text}, {padded(shape)}), [{padded_size(shape)}])"
-            for text in lanes
-        )
-        live, bins = self.let(live, "live"), max(bins, _WARP)
+        buffer, shape = op.place.buffer, op.place.access.shape
+        bins = max(pad(buffer.size), _WARP)
+        at = _lane_list(self.loose(op.place.indices[0]), shape)
+        live = self.let(_lane_list(mask or tiles.full(True, BOOL), shape), "live")
         counts = self.let(f"tl.histogram(tl.where({live}, {at}, 0), {bins}, {live})", "counts")
         address = f"{self.pointers[buffer]} + tl.arange(0, {bins})"
         self.line(self._atomic(op, address, f"{counts} * {step}", f"{counts} > 0"))
 
-    def do_atomic(self, op: AtomicOp, x: Value) -> str | None:
-        storage, mask = self.storage[op.place.buffer], self._mask(op)
+    def do_atomic(self, op: AtomicOp) -> str | None:
+        x, storage, mask = op.x, self.storage[op.place.buffer], self._mask(op)
         is_count = op.fn == "add" and x.dtype == I32 and not op.results
         is_crowded = 4 * max(op.place.buffer.size, _WARP) <= min(x.size, 4 * _MOST_BINS)
         if is_count and is_crowded and (step := scalar_of(x)) is not None:
@@ -193,13 +178,9 @@ class MemoryWriter(Writer):
             self.line(f"{old} = tl.where({now}, {call}, {old})" if old else call)
         return storage.decode(old) if old else None
 
-    def do_cas(self, op: CasOp, expected: Value, x: Value) -> str:
-        storage, mask = self.storage[op.place.buffer], self._mask(op)
-        address, wanted, new = (
-            self._address(op),
-            self.exact(expected),
-            storage.encode(self.exact(x)),
-        )
+    def do_cas(self, op: CasOp) -> str:
+        storage, mask, address = self.storage[op.place.buffer], self._mask(op), self._address(op)
+        wanted, new = self.exact(op.expected), storage.encode(self.exact(op.x))
         if storage.cell.kind == "f":
             call = f"float_atomic_cas({address}, {wanted}, {new}, {type_name(_word(storage.cell))})"
         else:

@@ -117,10 +117,10 @@ class _Layout:
 
     def _name(self, buffer: Buffer) -> str:
         name = f"{_identifier(buffer.name)}_ptr"
-        self.pointers[buffer] = (
-            f"{name}{len(self.pointers)}" if name in self.pointers.values() else name
-        )
-        return self.pointers[buffer]
+        if name in self.pointers.values():
+            name += str(len(self.pointers))
+        self.pointers[buffer] = name
+        return name
 
     def _add(self, buffer: Buffer, role: str, storage: Storage) -> None:
         self.parameters.append(Parameter(self._name(buffer), role, buffer, storage))

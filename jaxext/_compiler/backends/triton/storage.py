@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from jaxext._compiler.backends.triton.tiles import atom, type_name
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoadOp, StoreOp
-from jaxext._compiler.ir.types import F32, I32, is_narrow
+from jaxext._compiler.ir.types import F32, I32, U32, is_narrow
 
 
 class Storage(NamedTuple):
@@ -22,12 +22,12 @@ class Storage(NamedTuple):
     @staticmethod
     def of(kernel: KernelIR, buffer: Buffer) -> "Storage":
         dtype = buffer.dtype
-        if dtype.itemsize >= 4 or all(
-            isinstance(o, LoadOp | StoreOp) for o, _ in kernel.uses[buffer]
-        ):
+        has_atomics = any(not isinstance(op, LoadOp | StoreOp) for op, _ in kernel.uses[buffer])
+        if dtype.itemsize >= 4 or not has_atomics:
             return Storage(dtype, dtype)
-        cell = F32 if is_narrow(dtype) else np.dtype(np.uint32) if dtype.kind == "u" else I32
-        return Storage(dtype, cell)
+        if is_narrow(dtype):
+            return Storage(dtype, F32)
+        return Storage(dtype, U32 if dtype.kind == "u" else I32)
 
     @property
     def shift(self) -> int:

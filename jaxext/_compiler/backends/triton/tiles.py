@@ -59,7 +59,7 @@ def positions(shape: Sequence[int], axis: int) -> str:
 
 def conjunction(*masks: str | None) -> str | None:
     given = [mask for mask in masks if mask]
-    return " & ".join(map(atom, given)) if len(given) > 1 else given[0] if given else None
+    return " & ".join(map(atom, given)) if len(given) > 1 else next(iter(given), None)
 
 
 def real_lanes(shape: Sequence[int], axes: Sequence[int] | None = None) -> str | None:

@@ -6,11 +6,7 @@ import re
 import types
 
 #: The oldest release of each package that works, and the first that has not been tried.
-_RANGES = {
-    "triton": ((3, 6), (3, 10)),
-    "jax-triton": ((0, 4, 1), (0, 5)),
-    "jax": ((0, 11, 2), (0, 13)),
-}
+_RANGES = {"triton": ("3.6", "3.10"), "jax-triton": ("0.4.1", "0.5"), "jax": ("0.11.2", "0.13")}
 _TMA_TF32 = 11
 
 
@@ -19,13 +15,12 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def _problems(installed: dict[str, str], too_new: bool) -> list[str]:
-    text = lambda numbers: ".".join(map(str, numbers))
-    return [
-        f"`{package}>={text(low)},<{text(high)}` in place of {version}"
-        for package, version in installed.items()
-        for low, high in [_RANGES[package]]
-        if _numbers(version) < low or (too_new and _numbers(version) >= high)
-    ]
+    problems = []
+    for package, version in installed.items():
+        low, high = _RANGES[package]
+        if _numbers(version) < _numbers(low) or (too_new and _numbers(version) >= _numbers(high)):
+            problems.append(f"`{package}>={low},<{high}` in place of {version}")
+    return problems
 
 
 def import_jax_triton(name: str) -> types.ModuleType:

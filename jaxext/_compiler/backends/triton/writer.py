@@ -16,10 +16,8 @@ from jaxext._compiler.backends.triton.passes.shapes import pad, padded
 from jaxext._compiler.backends.triton.tiles import atom, type_name
 from jaxext._compiler.ir.nodes import (
     AllocOp,
-    AtomicOp,
     Block,
     CallOp,
-    CasOp,
     CheckOp,
     ConstOp,
     DotOp,
@@ -27,7 +25,6 @@ from jaxext._compiler.ir.nodes import (
     IfOp,
     IotaOp,
     KernelIR,
-    LoadOp,
     LoopOp,
     MapOp,
     MemoryOp,
@@ -37,7 +34,6 @@ from jaxext._compiler.ir.nodes import (
     ReduceOp,
     ReshapeOp,
     SnapshotOp,
-    StoreOp,
     Value,
     ViewOp,
 )
@@ -130,15 +126,17 @@ class Writer(abc.ABC):
         return [self.exact(x) for x in block.results]
 
     def _print(self, op: Op) -> str | None:
+        if isinstance(op, AllocOp | MemoryOp):
+            return self.memory(op)
         match op:
             case ConstOp():  # A scalar is written where it is used.
                 return None
             case IotaOp():
-                return self.do_iota(op)
+                return tiles.positions(op.result.shape, 0)
             case ViewOp():
                 return self.do_view(op, op.x)
             case ReshapeOp():
-                return self.do_reshape(op, op.x)
+                return f"tl.reshape({self.exact(op.x)}, {padded(op.result.shape)})"
             case HintOp():
                 return self.do_hint(op, op.x)
             case MapOp():
@@ -151,8 +149,6 @@ class Writer(abc.ABC):
                 return self.do_if(op, op.predicate)
             case LoopOp():
                 return self.do_loop(op, op.count, *op.carries)
-            case AllocOp() | LoadOp() | StoreOp() | AtomicOp() | CasOp():
-                return self.memory(op)
             case CallOp() | SnapshotOp() | CheckOp() | PrintOp() | PoolOp():
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
@@ -160,9 +156,6 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def memory(self, op: AllocOp | MemoryOp) -> str | None: ...
-
-    def do_iota(self, op: IotaOp) -> str:
-        return tiles.positions(op.result.shape, 0)
 
     def do_view(self, op: ViewOp, x: Value) -> None:
         (out,), access = op.results, op.access
@@ -174,9 +167,6 @@ class Writer(abc.ABC):
         self.texts[out] = self.unbroadcast[out] = text
         if shape != padded(out.shape):
             self.texts[out] = f"tl.broadcast_to({text}, {padded(out.shape)})"
-
-    def do_reshape(self, op: ReshapeOp, x: Value) -> str:
-        return f"tl.reshape({self.exact(x)}, {padded(op.result.shape)})"
 
     def do_hint(self, op: HintOp, x: Value) -> str:
         """Triton takes powers of two, and a promise about a padded axis would not be kept."""

@@ -13,7 +13,7 @@ from jaxext._compiler.backends.xla.lockstep import LockStep
 from jaxext._compiler.backends.xla.padding import pad_ragged
 from jaxext._compiler.backends.xla.poison import poison_sums
 from jaxext._compiler.ir.interpret import Arrays
-from jaxext._compiler.ir.nodes import DotOp, KernelIR, LocalOp
+from jaxext._compiler.ir.nodes import Buffer, DotOp, KernelIR, LocalOp
 from jaxext._compiler.ir.verify import verify
 from jaxext._compiler.machine import GENERIC
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
@@ -54,13 +54,15 @@ def _chunk(kernel: KernelIR, on_cpu: bool) -> list[int]:
     return chunk[::-1]
 
 
+def _pad_to(buffer: Buffer, x: Array) -> Array:
+    widths = [(0, n - m) for n, m in zip(buffer.shape, x.shape, strict=True)]
+    return x if x.shape == buffer.shape else jnp.pad(x, widths)
+
+
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
     padded = XLA(kernel)
     verify(padded)
-    grow = lambda x, shape: jnp.pad(x, [(0, n - m) for n, m in zip(shape, x.shape, strict=True)])
-    pairs = zip(arrays, padded.inputs, strict=True)
-    arrays = [x if x.shape == b.shape else grow(x, b.shape) for x, b in pairs]
-    machine = LockStep(padded, arrays, on_cpu)
+    machine = LockStep(padded, list(map(_pad_to, padded.inputs, arrays)), on_cpu)
     chunk = _chunk(padded, on_cpu)
     split = max((a for a, n in enumerate(padded.grid) if chunk[a] < n), default=None)
     if split is None:
@@ -79,7 +81,10 @@ def _sweep(machine: LockStep, chunk: list[int], split: int) -> None:
 
     def row(i: Array | int, _: Arrays = ()) -> Arrays:
         outer = [i // math.prod(grid[a + 1 : split]) % grid[a] for a in range(split)]
-        piece = lambda j, _: machine.programs([*outer, j * chunk[split], *tail], chunk)
+
+        def piece(j: Array, _: Arrays) -> Arrays:
+            return machine.programs([*outer, j * chunk[split], *tail], chunk)
+
         machine.repeat(body, np.int32(count), piece)
         if rest:
             last = [*chunk[:split], rest, *chunk[split + 1 :]]

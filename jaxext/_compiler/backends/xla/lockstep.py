@@ -33,7 +33,6 @@ from jaxext._compiler.ir.nodes import (
     Op,
     PureOp,
     Value,
-    WriteOp,
     loops_among,
 )
 from jaxext.primitives import functional
@@ -79,15 +78,13 @@ class LockStep(Interpreter):
         return self.block(self.kernel.body, ids)
 
     def _lead(self, x: Value | Buffer) -> tuple[int, ...]:
-        return tuple(
-            n if x in along else 1 for n, along in zip(self.chunk, self.varying, strict=True)
-        )
+        """The leading axes of the array that holds `x` for all programs."""
+        pairs = zip(self.chunk, self.varying, strict=True)
+        return tuple(n if x in along else 1 for n, along in pairs)
 
     def _fit(self, arrays: Arrays, values: Values) -> list[Array]:
-        return [
-            jnp.broadcast_to(x, self._lead(v) + v.shape)
-            for x, v in zip(arrays, values, strict=True)
-        ]
+        pairs = zip(arrays, values, strict=True)
+        return [jnp.broadcast_to(x, self._lead(value) + value.shape) for x, value in pairs]
 
     def _ranked(self, x: Array, rank: int) -> Array:
         """A scalar of each program, ready to broadcast against tiles of this rank."""
@@ -133,23 +130,19 @@ class LockStep(Interpreter):
         for dim, index in zip(place.access.dims, place.access.spread(place.indices), strict=True):
             steps = [0] * self.rank
             if index is not None:
-                x, terms = self.env[index], dict(index.affine.symbols) if index.affine else None
-                regular = terms and all(
-                    v in ids or max(self._lead(v), default=1) == 1 for v in terms
-                )
-                if terms and regular and not dim.wraps and not index.shape and dim.limits:
+                x, terms = self.env[index], dict(index.affine.symbols) if index.affine else {}
+                is_regular = all(v in ids or max(self._lead(v), default=1) == 1 for v in terms)
+                if terms and is_regular and not dim.wraps and not index.shape and dim.limits:
+                    # The index is the first program's plus a stride for each id, which XLA can
+                    # run as a slice and not as a gather.
                     steps = [terms.get(id_, 0) * (n > 1) for id_, n in zip(ids, lead, strict=True)]
                     low, high = Dim(0, tuple(steps)).span(lead)
                     x = lax.slice(x, (0,) * self.rank, (1,) * self.rank)
-                    dim = dataclasses.replace(
-                        dim, limits=(dim.limits[0] - low, dim.limits[1] - high)
-                    )
+                    limits = dim.limits[0] - low, dim.limits[1] - high
+                    dim = dataclasses.replace(dim, limits=limits)
                 indices.append(self._ranked(x, rank))
             dims.append(dataclasses.replace(dim, strides=(*steps, *dim.strides)))
         return array, Access(lead + place.access.shape, tuple(dims)), indices, mask
-
-    def _injective(self, op: WriteOp) -> bool:
-        return ownership.lanes_differ(op.place) and ownership.is_owned(self.kernel, op.place.buffer)
 
     def _fence(self, op: MemoryOp, found: Array) -> Array:
         """Finish a small read before the next write. XLA would fuse it into its later users, and
@@ -163,16 +156,15 @@ class LockStep(Interpreter):
         buffer, (array, access, indices, mask) = op.place.buffer, self._locate(op)
         if isinstance(op, LoadOp):
             other = self._ranked(args[0], len(op.place.access.shape))
-            return [
-                self._fence(op, functional.read(array, access, indices, mask, other, op.poison))
-            ]
+            found = functional.read(array, access, indices, mask, other, op.poison)
+            return [self._fence(op, found)]
         *expected, x = (jnp.broadcast_to(arg, access.shape) for arg in args)
         if isinstance(op, CasOp):
             found = functional.compare_and_swap(array, access, indices, expected[0], x, mask)
             self.memory[buffer] = found[0]
             return found[1:]
         lanes, olds = (access, indices, x, mask), []
-        order = dict(reverse=op.reverse, injective=self._injective(op))
+        order = dict(reverse=op.reverse, injective=ownership.is_exclusive(self.kernel, op.place))
         if op.results:
             old = functional.old_values(op.fn, array, *lanes, poison=op.poison, **order)
             olds = [self._fence(op, old)]
@@ -186,20 +178,16 @@ class LockStep(Interpreter):
         return results
 
     def _where(self, mask: Array, a: Arrays, b: Arrays) -> list[Array]:
-        return [
-            jnp.where(self._ranked(mask, x.ndim - self.rank), x, y)
-            for x, y in zip(a, b, strict=True)
-        ]
+        pairs = zip(a, b, strict=True)
+        return [jnp.where(self._ranked(mask, x.ndim - self.rank), x, y) for x, y in pairs]
 
     def branch(self, op: IfOp, predicate: Array) -> Arrays:
         if predicate.size == 1:
             return self.choose(
                 op, predicate.reshape(()), lambda b: self._fit(self.block(b, ()), op.results)
             )
-        then, otherwise = (
-            self._under(predicate, op.then, ()),
-            self._under(~predicate, op.otherwise, ()),
-        )
+        then = self._under(predicate, op.then, ())
+        otherwise = self._under(~predicate, op.otherwise, ())
         return self._fit(self._where(predicate, then, otherwise), op.results)
 
     def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays:
@@ -214,9 +202,8 @@ class LockStep(Interpreter):
             mask, params = running(i, carries), [i.reshape((1,) * self.rank), *carries]
             if mask.size == 1:
                 return self._fit(self.block(block, params), op.results)
-            return self._fit(
-                self._where(mask, self._under(mask, block, params), carries), op.results
-            )
+            results = self._under(mask, block, params)
+            return self._fit(self._where(mask, results, carries), op.results)
 
         def go(i: Array, carries: Arrays) -> Array:
             if op.is_fixed or is_counted:

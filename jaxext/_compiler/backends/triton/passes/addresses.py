@@ -48,9 +48,8 @@ class _Flatten(Rewriter):
             zeroed = zeroed and not ownership.is_overwritten(self.kernel, op.buffer)
             self.buffers[op.buffer] = buffer = b.alloc(op.buffer.name, *op.buffer.type, zeroed)
             for x in args:
-                b.append(
-                    StoreOp(x, dataclasses.replace(self._flat(b.whole(buffer))[0], once=True), ())
-                )
+                whole, _ = self._flat(b.whole(buffer))
+                b.append(StoreOp(x, dataclasses.replace(whole, once=True), ()))
             return ()
         if not isinstance(op, MemoryOp):
             return super().visit(op)
@@ -92,7 +91,8 @@ class _Flatten(Rewriter):
         return FlatPlace(buffer, Access(shape, ()), (offset,), b.both(place.mask, valid)), valid
 
     def _pattern(self, index: Value, size: int) -> Value:
-        """An index whose lanes meet where these do, with no hint or start to hide it."""
+        """An index with the same repeats as this one, less any hint or scalar start, which would
+        keep the analysis from seeing its formula."""
         if isinstance(index.op, HintOp):
             return self._pattern(index.op.x, size)
         if isinstance(index.op, ViewOp):

@@ -16,8 +16,8 @@ _BLOCK_TILE, _MOST_LANES, _WARP, _BLOCKS = 2048, 256, 32, 264
 
 def _is_tuned(kernel: KernelIR) -> bool:
     """Whether the user has written for Triton's own blocks."""
-    hinted = lambda op: isinstance(op, HintOp) or (isinstance(op, LoadOp | StoreOp) and op.hints)
-    return bool(kernel.options) or any(map(hinted, kernel.ops))
+    has_hints = any(op.hints for op in kernel.ops if isinstance(op, LoadOp | StoreOp))
+    return bool(kernel.options) or has_hints or any(isinstance(op, HintOp) for op in kernel.ops)
 
 
 def gpu_lanes(kernel: KernelIR) -> Lanes | None:

@@ -59,9 +59,8 @@ class _Hold(Rewriter):
         if not (old := _fixed_place(op, uses)):
             return super().visit(op)
         b, shape, coordinates = self.b, old.access.shape, []
-        for affine, index in zip(
-            ownership.affines(old), old.access.spread(old.indices), strict=True
-        ):
+        indices = old.access.spread(old.indices)
+        for affine, index in zip(ownership.affines(old), indices, strict=True):
             assert affine is not None
             symbols = tuple((self.env[x], c) for x, c in affine.symbols)
             affine = dataclasses.replace(affine, symbols=symbols)

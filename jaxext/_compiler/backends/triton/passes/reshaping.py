@@ -1,5 +1,6 @@
 """Rewrite the constants, views, reshapes, products and swaps that Triton has no form for."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -106,7 +107,7 @@ class _Reshape(Rewriter):
         if allowed := _OPERANDS.get(op.precision):
             narrow = [b.convert(z, allowed) for z in narrow]
         x, y = narrow if dtype == F32 and narrow[0].dtype == narrow[1].dtype else (x, y)
-        product = lambda x, y: b.dot(x, y, dtype, op.precision)
+        product = functools.partial(b.dot, dtype=dtype, precision=op.precision)
         each = (_bytes(x) + _bytes(y)) // shapes.pad(k)
         step = max(shapes.pad(_STEP_BYTES // each + 1) // 2, _DOT_SIDE)
         if op in self.crowded and step < k:
@@ -159,6 +160,10 @@ def _before_widening(x: Value) -> Value:
     return before[0] if before and is_narrow(before[0].dtype) else x
 
 
+def _origin(x: Value) -> Value:
+    return _before_widening(x.op.x if isinstance(x.op, ViewOp) else x)
+
+
 def _bytes(x: Value) -> int:
     return shapes.padded_size(x.shape) * x.dtype.itemsize
 
@@ -168,10 +173,9 @@ def _crowded(kernel: KernelIR) -> set[Op]:
 
     Whoever sets `num_stages` has taken charge of that memory, and gets the products as written.
     """
-    source = lambda x: _before_widening(x.op.x if isinstance(x.op, ViewOp) else x)
     found: set[Op] = set()
     for block in kernel.blocks if "num_stages" not in dict(kernel.options) else ():
-        dots = {op: set(map(source, op.args)) for op in block.ops if isinstance(op, DotOp)}
+        dots = {op: set(map(_origin, op.args)) for op in block.ops if isinstance(op, DotOp)}
         together = sum(map(_bytes, set().union(*dots.values())))
         for op, operands in dots.items():
             if together > _BLOCK_BYTES or sum(map(_bytes, operands)) > _DOT_BYTES:

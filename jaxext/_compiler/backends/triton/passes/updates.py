@@ -8,9 +8,7 @@ from jaxext._compiler.ir.rewrite import Rewriter
 
 
 def _is_private(kernel: KernelIR, op: Op) -> bool:
-    if not isinstance(op, AtomicOp):
-        return False
-    return ownership.lanes_differ(op.place) and ownership.is_owned(kernel, op.place.buffer)
+    return isinstance(op, AtomicOp) and ownership.is_exclusive(kernel, op.place)
 
 
 class _Update(Rewriter):
