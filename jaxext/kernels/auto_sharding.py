@@ -17,7 +17,7 @@ from jaxext._compiler.analysis.shards import splits
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoopOp
 from jaxext.kernels import portable_sharding
 from jaxext.kernels.derived import derive
-from jaxext.kernels.partition import Call, Partition, can_split
+from jaxext.kernels.partition import Call, Partition, can_split, on_lists
 
 
 def _sharding_rule(kernel: KernelIR) -> tuple[str, dict[str, int]]:
@@ -60,7 +60,7 @@ def _partitioned(
 ) -> Callable[..., Sequence[Array]]:
     def follow(
         buffers: Sequence[Buffer], types: Sequence[jax.ShapeDtypeStruct]
-    ) -> tuple[Mesh, Partition, list[tuple[Buffer, PartitionSpec]]]:
+    ) -> tuple[Partition, list[tuple[Buffer, PartitionSpec]]]:
         mesh = min(
             _meshes(devices), key=lambda mesh: sum(_compat.spec_on(mesh, x) is None for x in types)
         )
@@ -69,31 +69,27 @@ def _partitioned(
             (buffer, _compat.spec_on(mesh, x) or PartitionSpec())
             for buffer, x in zip(buffers, types, strict=True)
         ]
-        return mesh, Partition.following(kernel, mesh, specs), specs
+        return Partition.following(kernel, mesh, specs), specs
 
     def infer(_: Mesh, args: Sequence[jax.ShapeDtypeStruct], __: object) -> list[NamedSharding]:
         """With Shardy off, XLA asks this for the results' shardings, and does not read the rule."""
-        mesh, found, _specs = follow(kernel.inputs, args)
-        return [NamedSharding(mesh, found.spec(buffer)) for buffer in kernel.outputs]
+        return list(map(follow(kernel.inputs, args)[0].sharding, kernel.outputs))
 
     def partition(
         _: Mesh, args: Sequence[jax.ShapeDtypeStruct], results: Sequence[jax.ShapeDtypeStruct]
-    ) -> tuple[Mesh, Callable[..., list[Array]], list[NamedSharding], tuple[NamedSharding, ...]]:
-        mesh, found, specs = follow((*kernel.inputs, *kernel.outputs), (*args, *results))
+    ) -> tuple[object, Callable[..., list[Array]], list[NamedSharding], tuple[NamedSharding, ...]]:
+        found, specs = follow((*kernel.inputs, *kernel.outputs), (*args, *results))
         found.warn_of_gathers(specs[: len(args)])
-        place = lambda buffer: NamedSharding(mesh, found.spec(buffer))
 
         def run(*arrays: Array) -> list[Array]:
-            # XLA is past reading shardings, which an explicit mesh would put on each operation.
+            # An explicit mesh would mark each operation with a sharding, too late for XLA to use.
             with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
                 return found.run(call, *arrays)
 
-        return mesh, run, list(map(place, kernel.outputs)), tuple(map(place, kernel.inputs))
+        inputs = tuple(map(found.sharding, kernel.inputs))
+        return found.mesh, run, list(map(found.sharding, kernel.outputs)), inputs
 
-    def whole(*arrays: Array) -> list[Array]:
-        return list(call(kernel, dict(zip(kernel.inputs, arrays, strict=True))).values())
-
-    run = custom_partitioning(whole)
+    run = custom_partitioning(on_lists(call, kernel))
     rule, sizes = _sharding_rule(kernel)
     run.def_partition(
         partition,
@@ -108,7 +104,7 @@ def _partitioned(
 def _is_plain(kernel: KernelIR, name: str) -> bool:
     """Whether to leave a kernel to `xla` whole, where XLA partitions it as it does other code.
 
-    One program has nothing to share out, but is made of whole-array operations. Unless it has a
+    A single program cannot be split, but is made of whole-array operations. Unless it has a
     loop, XLA runs those about as fast as `cpu` would.
     """
     if kernel.programs > 1:

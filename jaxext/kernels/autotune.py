@@ -1,6 +1,5 @@
 """Pick a function's static keywords by timing them."""
 
-import contextlib
 import functools
 import itertools
 import statistics
@@ -44,26 +43,22 @@ class Autotuned:
         """
         leaves, structure = jax.tree.flatten(args)
         types = tuple((jnp.shape(x), jax.typeof(x).dtype) for x in leaves)
-        backend, x64 = backends.resolve(None), jax.dtypes.canonicalize_dtype(int)
+        backend, x64 = backends.resolve(None), jax.config.values["jax_enable_x64"]
         key = structure, types, repr(sorted(static.items())), backend
         with self._lock:
             if key not in self._best:
                 configs = [{k: v for k, v in c.items() if k not in static} for c in self._configs]
                 configs = [c for i, c in enumerate(configs) if c not in configs[:i]]
-                device = jax.config.jax_default_device  # pyright: ignore[reportAttributeAccessIssue]
+                device = jax.config.values["jax_default_device"]
 
                 def search() -> Config:
-                    with (
-                        backends.use_backend(backend),
-                        jax.enable_x64(x64.itemsize == 8),
-                        jax.default_device(device) if device else contextlib.nullcontext(),
-                    ):
-                        return self._search(configs, jax.tree.map(_stand_in, args), static)
+                    with backends.use_backend(backend), jax.enable_x64(x64):
+                        with jax.default_device(device):
+                            return self._search(configs, jax.tree.map(_stand_in, args), static)
 
                 with ThreadPoolExecutor(1) as thread:  # Another thread is outside every trace.
-                    self._best[key] = (
-                        configs[0] if len(configs) == 1 else thread.submit(search).result()
-                    )
+                    best = thread.submit(search).result() if len(configs) > 1 else configs[0]
+                self._best[key] = best
         return dict(self._best[key])
 
     def _search(self, configs: Sequence[Config], args: PyTree, static: Config) -> Config:
@@ -102,9 +97,10 @@ class Autotuned:
 
 def _stand_in(x: Any) -> PyTree:
     """What to time in place of an argument. A ref is copied, and a tracer becomes zeros."""
-    value = (
-        jnp.zeros(x.shape, x.dtype) if isinstance(x, core.Tracer) else x[...] if is_ref(x) else x
-    )
+    if isinstance(x, core.Tracer):
+        value = jnp.zeros(x.shape, x.dtype)
+    else:
+        value = x[...] if is_ref(x) else x
     return jax.new_ref(value) if is_ref(x) else jax.device_put(value)
 
 
@@ -167,11 +163,10 @@ def autotune(
         raise TypeError(
             "autotune: give candidates, as `block=[64, 128]` or `configs=[{'block': 64}]`."
         )
-    combinations = [
-        dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())
-    ]
     candidates = [
-        {**config, **combination} for config in configs or [{}] for combination in combinations
+        {**config, **dict(zip(choices, values, strict=True))}
+        for config in configs or [{}]
+        for values in itertools.product(*choices.values())
     ]
 
     def decorate(fn: Callable) -> Autotuned:

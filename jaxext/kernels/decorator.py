@@ -4,7 +4,7 @@ import dataclasses
 import decimal
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Unpack, overload
+from typing import Any, NamedTuple, SupportsIndex, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
@@ -15,9 +15,12 @@ from jaxext._compat import AbstractRef, TransformedRef, core
 from jaxext._compiler import backends
 from jaxext._compiler.backends.choice import BackendName
 from jaxext.kernels.definition import Definition
-from jaxext.kernels.settings import Grid, Settings, Tuning
 from jaxext.kernels.specs import is_hashable
 from jaxext.primitives.indexing import is_ref
+
+Grid = SupportsIndex | Sequence[SupportsIndex]
+#: Triton's `num_warps` or `num_stages`, or a function of the call's arguments that gives it.
+Tuning = int | Callable[..., int] | None
 
 
 class Kernel:
@@ -79,11 +82,8 @@ def identify(x: object) -> Hashable:
         return dict, identify(list(x.items()))
     if isinstance(x, tuple | list | frozenset):
         return type(x), tuple(map(identify, x))
-    if (
-        dataclasses.is_dataclass(x)
-        and not isinstance(x, type)
-        and type(x).__eq__ is not object.__eq__
-    ):
+    compares_fields = type(x).__eq__ is not object.__eq__
+    if dataclasses.is_dataclass(x) and not isinstance(x, type) and compares_fields:
         # Its own `==` may look at more than the fields, so it stays in the key.
         fields = [getattr(x, field.name, None) for field in dataclasses.fields(x) if field.compare]
         return type(x), x, identify(fields)
@@ -119,10 +119,14 @@ def _plan(kernel: Kernel, tree: PyTree, types: Sequence[object], keywords: _Keyw
     # JAX would take one type object in two places for one ref that is passed twice.
     closed = jax.make_jaxpr(flat)(*(t.update() if isinstance(t, AbstractRef) else t for t in types))
     jaxpr = _compat.without_constants(closed)
-    if backends.resolve(definition.backend) == "debug":  # Outside `jit`, it raises from Python.
-        function = lambda traced: functools.partial(core.eval_jaxpr, jaxpr, ())
-    else:
-        function = functools.cache(functools.partial(reuse.function_of, definition.name, jaxpr))
+    is_debug = backends.resolve(definition.backend) == "debug"
+
+    @functools.cache
+    def function(traced: bool) -> Callable:
+        if is_debug:  # It raises a plain Python error only outside `jit`.
+            return functools.partial(core.eval_jaxpr, jaxpr, ())
+        return reuse.function_of(definition.name, jaxpr, traced)
+
     has_refs = any(isinstance(var.aval, AbstractRef) for var in jaxpr.invars)
     return _Plan(function, closed.consts, results[0], has_refs)
 
@@ -155,6 +159,23 @@ def name_of(argument: str, body: Callable, name: str | None) -> str:
     if not callable(body):
         raise TypeError(f"{argument} must be a function of refs, but it is {body!r}.")
     return str(name or getattr(getattr(body, "func", body), "__name__", "kernel"))
+
+
+class Settings(TypedDict, total=False):
+    """The optional keywords of `kernel`, for its overloads."""
+
+    out_fill: PyTree
+    grid: Grid | Callable[..., Grid]
+    in_specs: PyTree
+    out_specs: PyTree
+    scratch_shapes: PyTree
+    input_output_aliases: Mapping[int, int] | None
+    sequential: int | Iterable[int]
+    independent: bool
+    backend: BackendName | None
+    name: str | None
+    num_warps: Tuning
+    num_stages: Tuning
 
 
 @overload

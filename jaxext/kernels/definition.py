@@ -30,7 +30,7 @@ class Dialect:
 
 @dataclasses.dataclass(frozen=True)
 class Definition:
-    """The arguments of `kernel`."""
+    """The arguments of `kernel`. A pickled kernel holds one, so a new field needs a default."""
 
     body: Callable[..., object]
     name: str

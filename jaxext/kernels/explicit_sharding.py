@@ -4,19 +4,18 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compiler.analysis.shards import written
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext.kernels.call import Arrays, call
-from jaxext.kernels.partition import Partition, can_split
+from jaxext.kernels.partition import Partition, can_split, on_lists
 
 
 def _onto_mesh(x: Array) -> Array:
     """`x`, with the current mesh in its type. JAX cannot `vmap` the gradient of a `reshard` of an
-    array that has none, but a choice takes the mesh of its condition."""
+    array that has no mesh, so this uses a `where`, which takes the mesh of its condition."""
     if not jax.typeof(x).sharding.mesh.empty:
         return x
     return jnp.where(jax.sharding.reshard(True, jax.P()), x, jnp.zeros_like(x))
@@ -25,9 +24,7 @@ def _onto_mesh(x: Array) -> Array:
 def _call_automatically(partition: Partition, arrays: Arrays) -> dict[Buffer, Array]:
     """Leave the split to automatic sharding, which makes it after every transformation."""
     kernel, mesh = partition.kernel, partition.mesh.abstract_mesh
-
-    def whole(*args: Array) -> list[Array]:
-        return list(call(kernel, dict(zip(kernel.inputs, args, strict=True))).values())
+    whole = on_lists(call, kernel)
 
     @jax.jit  # With no mesh set, only a `jit` can find the devices, from its arguments.
     def run(*args: Array) -> list[Array]:
@@ -39,13 +36,16 @@ def _call_automatically(partition: Partition, arrays: Arrays) -> dict[Buffer, Ar
     return dict(zip(kernel.outputs, run(*map(arrays.get, kernel.inputs)), strict=True))
 
 
+def _call_whole(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Array]:
+    return call(kernel, {buffer: _compat.replicate(x) for buffer, x in arrays.items()})
+
+
 def call_sharded(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Array]:
     """`call`, for arrays that may be sharded over explicit mesh axes."""
     shardings = {buffer: jax.typeof(arrays[buffer]).sharding for buffer in kernel.inputs}
     specs = [(buffer, x.spec) for buffer, x in shardings.items() if any(x.spec)]
-    whole = lambda: call(kernel, {b: _compat.replicate(x) for b, x in arrays.items()})
     if not specs or not can_split(kernel):
-        return whole()
+        return _call_whole(kernel, arrays)
     mesh = shardings[specs[0][0]].mesh
     partition = Partition.following(kernel, mesh, specs)
     # JAX cannot differentiate a maximum over devices. And the rule of a sharded `vmap` has a
@@ -54,7 +54,7 @@ def call_sharded(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Array]:
         return _call_automatically(partition, arrays)
     partition.warn_of_gathers(specs)
     if not partition.axes or len(written(kernel)) < len(kernel.outputs):
-        return whole()
+        return _call_whole(kernel, arrays)
     mapped = jax.shard_map(
         functools.partial(partition.run, call),
         mesh=mesh,
@@ -64,9 +64,8 @@ def call_sharded(kernel: KernelIR, arrays: Arrays) -> dict[Buffer, Array]:
     )
 
     def place(buffer: Buffer, x: Array) -> Array:
-        spec = partition.spec(buffer)
-        is_moved = any(spec) or any(shardings[buffer].spec)
-        return jax.sharding.reshard(x, NamedSharding(mesh, spec)) if is_moved else x
+        is_moved = any(partition.spec(buffer)) or any(shardings[buffer].spec)
+        return jax.sharding.reshard(x, partition.sharding(buffer)) if is_moved else x
 
     @jax.jit  # With no mesh set, only a `jit` can find the devices, from its arguments.
     def run(*args: Array) -> list[Array]:

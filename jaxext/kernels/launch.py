@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,19 +11,37 @@ from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import Params
-from jaxext._compiler import backends
-from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.primitive import raw
 from jaxext.kernels import specs
 from jaxext.kernels.checked import call_in_order
 from jaxext.kernels.definition import Definition
 from jaxext.kernels.fills import check_fill
-from jaxext.kernels.tracing import Operand, Traced, ref_names, trace
+from jaxext.kernels.tracing import Operand, Traced, trace
 from jaxext.primitives.indexing import is_ref
 
 
+def _ref_names(name: str, body: Callable, counts: Sequence[int], static: Params) -> list[str]:
+    """The names of the body's parameters, after a check that it takes this many refs."""
+    total = sum(counts)
+    try:
+        signature = inspect.signature(body)
+    except (TypeError, ValueError):
+        return [f"ref{k}" for k in range(total)]
+    try:
+        signature.bind(*range(total), **static)
+    except TypeError as error:
+        raise TypeError(
+            f"{name}: the body takes {signature}, but gets {total} refs ({counts[0]} for inputs, "
+            f"{counts[1]} for outputs and {counts[2]} for scratch) and the keywords "
+            f"{sorted(static)}: {error}. Give it a parameter for each, in that order."
+        ) from None
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    names = [p.name for p in signature.parameters.values() if p.kind in positional]
+    return (names + [f"ref{k}" for k in range(len(names), total)])[:total]
+
+
 def _operands(
-    name: str, argument: str, tree: PyTree, labels: Sequence[str], spec_tree: PyTree
+    name: str, argument: str, tree: PyTree, labels: Sequence[str], spec_tree: PyTree = None
 ) -> list[Operand]:
     """An operand for each leaf of a tuple of parts, each of which has a label."""
     leaves: list[Any] = jax.tree.leaves_with_path(tree)
@@ -71,12 +89,12 @@ def _fill(name: str, fills: Sequence[object], outputs: Sequence[Operand]) -> Non
 
 def _parts(tree: PyTree) -> tuple[object, ...]:
     """What the body gets as separate parameters."""
-    return () if tree is None else tuple(tree) if type(tree) in (list, tuple) else (tree,)
+    if tree is None:
+        return ()
+    return tuple(tree) if type(tree) in (list, tuple) else (tree,)
 
 
-def _evaluate(
-    name: str, argument: str, x: object, args: PyTree, static: Mapping[str, Params]
-) -> object:
+def _evaluate(name: str, argument: str, x: object, args: PyTree, static: Params) -> object:
     """A setting, which may be a function of the call's arguments."""
     if not callable(x) or dataclasses.is_dataclass(x) or isinstance(x, type):
         return x
@@ -92,36 +110,26 @@ def _evaluate(
     return x(*args, **static)
 
 
-def trace_call(
-    definition: Definition, args: PyTree, static: Mapping[str, Any]
-) -> tuple[Traced, list[Operand], object]:
-    """The traced body, its inputs and outputs, and the `out_shape` of this call."""
+def trace_call(definition: Definition, args: PyTree, static: Params) -> tuple[Traced, PyTree]:
+    """The traced body, and the `out_shape` of this call."""
     name = definition.name
     args = jax.tree.map(lambda x: x if is_ref(x) else jnp.asarray(x), args)
 
-    settings = {**vars(definition), **definition.options}
-
     def setting(argument: str) -> PyTree:
-        return _evaluate(name, argument, settings[argument], args, static)
+        return _evaluate(name, argument, getattr(definition, argument), args, static)
 
     grid = specs.check_grid(name, setting("grid"))
     sequential = specs.check_axes(name, definition.sequential, grid)
     out_shape = setting("out_shape")
     groups = args, _parts(out_shape), _parts(setting("scratch_shapes"))
-    labels = ref_names(name, definition.body, list(map(len, groups)), static)
+    labels = _ref_names(name, definition.body, list(map(len, groups)), static)
     in_specs = specs.spread_specs(name, "in_specs", setting("in_specs"), args)
     out_specs = specs.spread_specs(name, "out_specs", setting("out_specs"), out_shape)
     inputs = _operands(name, "args", args, labels, in_specs)
     outputs = _operands(name, "out_shape", groups[1], labels[len(args) :], out_specs)
-    scratch = _operands(
-        name, "scratch_shapes", groups[2], labels[len(args) + len(groups[1]) :], None
-    )
+    scratch = _operands(name, "scratch_shapes", groups[2], labels[len(args) + len(groups[1]) :])
     for operand, x in zip(inputs, jax.tree.leaves(args), strict=True):
         operand.array, operand.is_weak = x, not is_ref(x) and jax.typeof(x).weak_type
-    for operand in outputs:
-        operand.is_output = True
-    for operand in scratch:
-        operand.is_scratch = True
     _alias(name, definition.aliases, inputs, outputs)
     _fill(name, specs.spread(name, "out_fill", setting("out_fill"), out_shape), outputs)
     structure = jax.tree.structure(sum(groups, ()))
@@ -134,34 +142,25 @@ def trace_call(
                 "Write the result to its output ref, as in `out[...] = result`."
             )
 
-    traced = trace(
-        name,
-        body,
-        inputs + outputs + scratch,
-        grid,
-        sequential,
-        definition.dialect,
-        definition.independent,
-        backend=backends.resolve(definition.backend),
-        options=tuple((k, setting(k)) for k, x in definition.options.items() if x is not None),
-    )
-    return traced, inputs + outputs, out_shape
+    given = {key: x for key, x in definition.options.items() if x is not None}
+    options = tuple((key, _evaluate(name, key, x, args, static)) for key, x in given.items())
+    return trace(definition, body, inputs, outputs, scratch, grid, sequential, options), out_shape
 
 
-def run(definition: Definition, args: PyTree, static: Mapping[str, object]) -> PyTree:
+def run(definition: Definition, args: PyTree, static: Params) -> PyTree:
     """Trace the body and call it."""
-    traced, operands, out_shape = trace_call(definition, args, static)
+    traced, out_shape = trace_call(definition, args, static)
     arrays = {b: raw(x[...] if is_ref(x) else x) for b, x in traced.arrays.items()}
     results = call_in_order(traced.order, arrays)
     for buffer, ref in traced.arrays.items():
         if is_ref(ref) and buffer in results:
             x, like = results[buffer], jax.typeof(ref)
             ref[...] = _like(x if any(like.sharding.spec) else _compat.replicate(x), like)
-    found = [results[b] for b, x in zip(traced.buffers, operands, strict=True) if x.is_output]
+    found = [results[buffer] for buffer in traced.outputs]
     templates, structure = jax.tree.flatten(out_shape)
     return jax.tree.unflatten(structure, map(_like, found, templates))
 
 
 def _like(x: Any, template: Any) -> Array:
-    impl = keys.impl_of(template)
+    impl = _compat.key_impl(template)
     return _compat.shard_like(jax.random.wrap_key_data(x, impl=impl) if impl else x, template)

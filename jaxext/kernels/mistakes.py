@@ -40,20 +40,11 @@ class _Line:
 def _unread_ref(line: _Line) -> str | None:
     used_as_refs = set()
     for node in line.nodes():
-        if isinstance(node, ast.Subscript):
-            used_as_refs.add(node.value)
-        elif isinstance(node, ast.Attribute) and node.attr in (
-            "at",
-            "shape",
-            "dtype",
-            "ndim",
-            "size",
-        ):
-            used_as_refs.add(node.value)
-        elif isinstance(node, ast.Call) and re.search(
-            "load|store|swap|atomic|len", ast.unparse(node.func)
-        ):
-            used_as_refs.update(node.args[:1])
+        match node:
+            case ast.Subscript() | ast.Attribute(attr="at" | "shape" | "dtype" | "ndim" | "size"):
+                used_as_refs.add(node.value)
+            case ast.Call() if re.search("load|store|swap|atomic|len", ast.unparse(node.func)):
+                used_as_refs.update(node.args[:1])
     for node in line.nodes():
         if isinstance(node, ast.Name) and node.id in line.refs and node not in used_as_refs:
             fixed = line.rewritten(node, f"{node.id}[...]")
@@ -79,10 +70,8 @@ def _traced_slice(line: _Line) -> str | None:
 def _needs_a_number(line: _Line, error: Exception) -> str:
     cause = "A value that the kernel computes is not known while Python runs the body."
     first = line.tree.body[0] if line.tree.body else None
-    inside_indexing = any(
-        "indexing" in f.filename for f in traceback.extract_tb(error.__traceback__)
-    )
-    if inside_indexing and (advice := _traced_slice(line)):
+    files = (frame.filename for frame in traceback.extract_tb(error.__traceback__))
+    if any("indexing" in file for file in files) and (advice := _traced_slice(line)):
         return advice
     if isinstance(first, ast.For) and isinstance(first.iter, ast.Call):
         bounds = ["0", *map(ast.unparse, first.iter.args[:2])][-2:]
@@ -96,8 +85,7 @@ def _needs_a_number(line: _Line, error: Exception) -> str:
         test = next(map(ast.unparse, tests), "condition")
         return (
             f"{cause} Put the branch in a function under `@jx.when({test})`, or choose a value "
-            "with "
-            f"`jnp.where({test}, a, b)`. Combine conditions with `&` and `|`."
+            f"with `jnp.where({test}, a, b)`. Combine conditions with `&` and `|`."
         )
     return f"{cause} Use `jax.numpy` on it, and pass what must be a Python number as a keyword."
 
@@ -123,9 +111,9 @@ def _advice(line: _Line, error: Exception) -> str | None:
         return (is_ref_test and _unread_ref(line)) or _needs_a_number(line, error)
     if re.search("[Ss]lice (entries|indices)", message) and (advice := _traced_slice(line)):
         return advice
-    return _other_dtype(line, message) or (
-        _unread_ref(line) if _ABOUT_REFS.search(message) else None
-    )
+    if advice := _other_dtype(line, message):
+        return advice
+    return _unread_ref(line) if _ABOUT_REFS.search(message) else None
 
 
 @contextlib.contextmanager

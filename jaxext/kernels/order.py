@@ -18,15 +18,7 @@ from typing import NamedTuple
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.costs import work
-from jaxext._compiler.ir.nodes import (
-    Block,
-    Buffer,
-    ConstOp,
-    KernelIR,
-    LoadOp,
-    ReshapeOp,
-    ViewOp,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, ConstOp, KernelIR, LoadOp, ReshapeOp, ViewOp
 from jaxext._compiler.ir.source import SlowPath, source_line
 from jaxext._compiler.ir.types import is_inexact
 from jaxext._compiler.ordering import dependence, races
@@ -193,8 +185,8 @@ def _is_harmless(kernel: KernelIR, scratch: Scratch, buffer: Buffer, axes: set[i
     is_claimed = axes <= dependence.claimed_axes(kernel, buffer)
     if kernel.backend == "triton":  # A lock or a counter is written for any order.
         return is_claimed or dependence.is_locked(kernel, buffer)
-    # For the atomic's sake `cpu` and the derivatives keep the grid's order, and so does one
-    # scatter on `xla`. With sequential axes that order would be another.
+    # `cpu` and the derivatives already keep the grid's order where an atomic's old values are used,
+    # and a single scatter on `xla` does too. Sequential axes would change the order that they keep.
     return is_claimed and not scratch.axes and dependence.stores_in_one_step(kernel, buffer)
 
 

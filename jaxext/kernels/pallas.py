@@ -88,8 +88,9 @@ def pallas_call(
 
 def _ours(tree: PyTree) -> PyTree:
     """Specs, with `None` for Pallas's `no_block_spec`."""
-    convert = lambda spec: None if type(spec).__name__ == "NoBlockSpec" else spec
-    return jax.tree.map(convert, tree, is_leaf=specs.is_spec)
+    return jax.tree.map(
+        lambda x: None if type(x).__name__ == "NoBlockSpec" else x, tree, is_leaf=specs.is_spec
+    )
 
 
 def _with_tables(tree: PyTree, tables: Sequence[Any]) -> PyTree:

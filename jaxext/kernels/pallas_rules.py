@@ -2,18 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 import string
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from jaxext import _compat, primitives
 from jaxext._compat import Eqn, PyTreeDef, TransformedRef
 from jaxext._compiler.frontend import keys
-from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values
+from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values, specialize
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.source import source_line
 from jaxext.kernels.definition import Dialect
@@ -21,22 +22,9 @@ from jaxext.kernels.pallas_order import sequential_axes
 from jaxext.primitives.indexing import is_ref
 
 
-@dataclasses.dataclass(frozen=True)
-class _With:
-    """A partial application that compares by value, so that its trace is cached."""
-
-    function: Callable
-    params: tuple[tuple[str, object], ...]
-
-    def __call__(self, *args: object) -> PyTree:
-        return self.function(*args, **dict(self.params))
-
-
 def _as(function: Callable) -> ImportRule:
     """The rule for a primitive that does what `function(*args, **params)` does."""
-    return lambda importer, eqn, args: importer.apply(
-        _With(function, tuple(eqn.params.items())), *args
-    )
+    return lambda importer, eqn, args: importer.apply(specialize(function, **eqn.params), *args)
 
 
 def _load(*args: Array, args_tree: PyTreeDef, is_volatile: bool, **hints: Any) -> Array:
@@ -61,9 +49,13 @@ def _atomic(*args: Array, args_tree: PyTreeDef, atomic_type: Any) -> Array:
 
 
 def _roll(x: Array, shift: Array, *, axis: int, stride: Array, stride_axis: int | None) -> Array:
-    position = lambda along: jax.lax.broadcasted_iota(shift.dtype, x.shape, along)
+    position = functools.partial(jax.lax.broadcasted_iota, shift.dtype, x.shape)
     shift = shift if stride_axis is None else shift + stride * position(stride_axis)
     return jnp.take_along_axis(x, (position(axis) - shift) % x.shape[axis], axis)
+
+
+def _escape(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 def _print(
@@ -73,18 +65,15 @@ def _print(
     fixed, arrays = dict(static_args), iter(args)
     leaves = [fixed[k] if k in fixed else next(arrays) for k in range(in_tree.num_leaves)]
     positional, named = in_tree.unflatten(leaves)
-    escape = lambda text: text.replace("{", "{{").replace("}", "}}")
     if not has_placeholders:
-        fmt = escape(fmt) + " {}" * len(positional)
-    text, values, following = "", [], iter(range(len(fmt)))
-    for before, field, spec, _ in string.Formatter().parse(fmt):
-        text += escape(before)
+        fmt = _escape(fmt) + " {}" * len(positional)
+    text, values, following, formatter = "", [], iter(range(len(fmt))), string.Formatter()
+    for before, field, spec, _ in formatter.parse(fmt):
+        text += _escape(before)
         if field is None:
             continue
         try:
-            value, _ = string.Formatter().get_field(
-                field or str(next(following)), positional, named
-            )
+            value, _ = formatter.get_field(field or str(next(following)), positional, named)
         except LookupError:
             raise ValueError(
                 f"debug_print: `fmt` is {fmt!r}, which has more placeholders than arguments."
@@ -93,13 +82,13 @@ def _print(
             text += f"{{:{spec}}}"
             values.append(primitives.load(value, ...) if is_ref(value) else value)
         else:
-            text += escape(format(value, spec or ""))
+            text += _escape(format(value, spec or ""))
     primitives.debug_print(text, *values)
 
 
 def _debug_print(importer: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     wanted = ("fmt", "in_tree", "static_args", "has_placeholders")
-    return importer.apply(_With(_print, tuple((k, eqn.params[k]) for k in wanted)), *args)
+    return importer.apply(specialize(_print, **{k: eqn.params[k] for k in wanted}), *args)
 
 
 def _run_scoped(importer: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:

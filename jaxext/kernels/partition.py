@@ -1,4 +1,4 @@
-"""Share out a kernel on a mesh: each device takes the programs of its own shard."""
+"""Split a kernel over a mesh: each device takes the programs of its own shard."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxext._compiler.analysis.ownership import accumulation
@@ -26,8 +26,9 @@ Call = Callable[[KernelIR, Mapping[Buffer, Array]], dict[Buffer, Array]]
 _warned: set[str] = set()
 
 
-def _mesh_axes(spec: PartitionSpec, dim: int) -> MeshAxes:
-    return tuple(jax.tree.leaves(tuple(spec)[dim : dim + 1]))
+def on_lists(call: Call, kernel: KernelIR) -> Callable[..., list[Array]]:
+    """A kernel as a function from its inputs to the list of its outputs."""
+    return lambda *args: list(call(kernel, dict(zip(kernel.inputs, args, strict=True))).values())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Partition:
         axes: dict[int, MeshAxes] = {}
         for buffer, spec in sorted(specs, key=lambda pair: -pair[0].nbytes):
             for axis, dims in derive(splits, kernel).items():
-                names = _mesh_axes(spec, dims[buffer]) if buffer in dims else ()
+                entry = tuple(spec)[dims[buffer] :][:1] if buffer in dims else ()
+                names = tuple(jax.tree.leaves(entry))
                 is_free = axis not in axes and not set(names) & set(sum(axes.values(), ()))
                 count = math.prod(mesh.shape[name] for name in names)
                 if names and is_free and kernel.grid[axis] % count == 0:
@@ -62,10 +64,14 @@ class Partition:
                 entries[dim] = names
         return PartitionSpec(*entries)
 
+    def sharding(self, buffer: Buffer) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(buffer))
+
     def _devices(self, names: MeshAxes) -> int:
         return math.prod(self.mesh.shape[name] for name in names)
 
     def _merged_over(self, buffer: Buffer) -> MeshAxes:
+        """The mesh axes along which each device fills its own copy of an output."""
         if buffer not in written(self.kernel):
             return ()
         found = derive(splits, self.kernel)
@@ -83,12 +89,12 @@ class Partition:
         parts = tuple((axis, self._devices(names)) for axis, names in self.axes.items())
         local = derive(shard, kernel, parts) if parts else kernel
         given = dict(zip(kernel.inputs, arrays, strict=True))
-        for buffer, x in given.items():
+        for buffer, x in given.items():  # The first contents of a sum must count only once.
             if (names := self._merged_over(buffer)) and accumulation(kernel, buffer) == "add":
                 given[buffer] = jnp.where(lax.axis_index(names) == 0, x, jnp.zeros_like(x))
         numbers = [lax.axis_index(names) for names in self.axes.values()]
-        results = call(local, dict(zip(local.inputs, [*given.values(), *numbers], strict=True)))
-        return list(map(self._merge, kernel.outputs, results.values()))
+        results = on_lists(call, local)(*given.values(), *numbers)
+        return list(map(self._merge, kernel.outputs, results))
 
     def _merge(self, buffer: Buffer, x: Array) -> Array:
         if not (names := self._merged_over(buffer)):
@@ -103,7 +109,8 @@ class Partition:
         return jnp.where(lax.psum(jnp.isnan(x).astype(jnp.int32), names) > 0, jnp.nan, extreme)
 
     def warn_of_gathers(self, specs: Sequence[tuple[Buffer, PartitionSpec]]) -> None:
-        """A smaller array than those that stay split, such as a weight, is no news."""
+        """Warn if a sharded input is gathered, unless it is smaller than one that stays split, as
+        a weight usually is."""
 
         def shards(buffer: Buffer, spec: PartitionSpec) -> int:
             return self._devices(tuple(jax.tree.leaves(tuple(spec))))
@@ -128,6 +135,6 @@ class Partition:
 
 
 def can_split(kernel: KernelIR) -> bool:
-    """Callbacks to the host would run on every device."""
+    """A kernel that calls back to the host cannot be split, as every device would call."""
     is_empty = not kernel.programs or not all(buffer.size for buffer in kernel.arguments)
     return not (is_empty or kernel.prints or kernel.backend == "debug")

@@ -29,9 +29,8 @@ def _parts(kernel: KernelIR, devices: int) -> dict[int, int]:
     for axis, dims in derive(splits, kernel).items():
         count = math.gcd(kernel.grid[axis], devices)
         grown = {b: n if b in dims else n * count for b, n in copies.items()}
-        if count > 1 and all(
-            n <= devices * max(_COPY_BYTES // b.nbytes, 1) for b, n in grown.items()
-        ):
+        fits = all(n <= devices * max(_COPY_BYTES // b.nbytes, 1) for b, n in grown.items())
+        if count > 1 and fits:
             parts[axis], copies = count, grown
     return parts
 

@@ -7,7 +7,6 @@ by what it does.
 
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
 
 import jax
 from jaxtyping import Array, PyTree
@@ -51,12 +50,13 @@ def _describe_kernel(kernel: KernelIR) -> Hashable:
 def _describe(jaxpr: core.Jaxpr, derivatives: bool) -> Hashable:
     numbers: dict[Hashable, int] = {}
 
-    def number(atoms: Iterable[Any]) -> Hashable:
-        literal = lambda x: isinstance(x, core.Literal)
-        return tuple(
-            (Constant(x.val) if literal(x) else numbers.setdefault(x, len(numbers)), x.aval)
-            for x in atoms
-        )
+    def identify(x: core.Atom) -> Hashable:
+        if isinstance(x, core.Literal):
+            return Constant(x.val)
+        return numbers.setdefault(x, len(numbers))
+
+    def number(atoms: Iterable[core.Atom]) -> Hashable:
+        return tuple((identify(x), x.aval) for x in atoms)
 
     def equation(eqn: core.JaxprEqn) -> Hashable:
         params = dict(eqn.params)

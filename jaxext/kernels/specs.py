@@ -63,10 +63,9 @@ def check_grid(name: str, grid: object) -> tuple[int | Array, ...]:
     """The sizes, of which some may be traced."""
 
     def size(n: Any) -> int | Array:
-        is_traced = (
-            isinstance(n, core.Tracer) and not n.shape and jnp.issubdtype(n.dtype, np.integer)
-        )
-        return n if is_traced else operator.index(n)
+        if isinstance(n, core.Tracer) and not n.shape and jnp.issubdtype(n.dtype, np.integer):
+            return n
+        return operator.index(n)
 
     try:
         sizes = tuple(map(size, grid if isinstance(grid, Sequence) else (grid,)))

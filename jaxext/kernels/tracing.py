@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, Aval, Eqn, Jaxpr, Params, core
+from jaxext._compat import AbstractRef, Aval, Eqn, Jaxpr, core
+from jaxext._compiler import backends
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.analysis.liveness import live_set
 from jaxext._compiler.analysis.ownership import told
@@ -22,21 +23,12 @@ from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import Item, as_values
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import record, within_limits
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    Buffer,
-    KernelIR,
-    Place,
-    StoreOp,
-    Value,
-    WriteOp,
-    walk,
-)
+from jaxext._compiler.ir.nodes import AllocOp, Buffer, KernelIR, Place, StoreOp, Value, touched_by
 from jaxext._compiler.ir.source import source_line
-from jaxext._compiler.ir.types import I32, I64, Type, is_inexact
+from jaxext._compiler.ir.types import I32, I64, Shape, Type, is_inexact
 from jaxext._compiler.passes.serialize import Scratch
 from jaxext._jaxprs.calls import is_library_call
-from jaxext.kernels.definition import Dialect
+from jaxext.kernels.definition import Definition, Dialect
 from jaxext.kernels.mistakes import explained
 from jaxext.kernels.order import Order, choose_order
 from jaxext.kernels.specs import Blocking
@@ -48,7 +40,7 @@ _SMALL_TABLE = 2**12
 _LONGEST_AXIS = 2**31 - 1
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Operand:
     """One ref of the body. `array` is what it starts as: an array, a ref, or `None` for zeros."""
 
@@ -56,8 +48,6 @@ class Operand:
     type: Type
     blocking: Blocking | None = None
     array: Any = None
-    is_output: bool = False
-    is_scratch: bool = False
     is_weak: bool = False  # It came as a Python scalar, and promotes like one.
     alias: "Operand | None" = None  # The output that starts as this input.
 
@@ -69,11 +59,11 @@ class Operand:
 
 @dataclasses.dataclass
 class Traced:
-    """A kernel, what each input starts as, and the buffer of each operand but the scratch."""
+    """A kernel, what each input starts as, and the buffer of each of the body's outputs."""
 
     order: Order
     arrays: dict[Buffer, Any]
-    buffers: list[Buffer]
+    outputs: list[Buffer]
 
 
 class _BodyImporter(Importer):
@@ -145,29 +135,13 @@ def _is_collective(eqn: Eqn) -> bool:
     return named and eqn.primitive.name != "pvary"
 
 
-def ref_names(name: str, body: Callable, counts: Sequence[int], static: Params) -> list[str]:
-    """The names of the body's parameters, after a check that it takes this many refs."""
-    total = sum(counts)
-    try:
-        signature = inspect.signature(body)
-    except (TypeError, ValueError):
-        return [f"ref{k}" for k in range(total)]
-    try:
-        signature.bind(*range(total), **static)
-    except TypeError as error:
-        raise TypeError(
-            f"{name}: the body takes {signature}, but gets {total} refs ({counts[0]} for inputs, "
-            f"{counts[1]} for outputs and {counts[2]} for scratch) and the keywords "
-            f"{sorted(static)}: {error}. Give it a parameter for each, in that order."
-        ) from None
-    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    names = [p.name for p in signature.parameters.values() if p.kind in positional]
-    return (names + [f"ref{k}" for k in range(len(names), total)])[:total]
+def _is_index(x: object) -> bool:
+    is_integer = type(x) is int or jnp.issubdtype(getattr(x, "dtype", bool), np.integer)
+    return is_integer and not getattr(x, "shape", ()) and not is_ref(x)
 
 
-def _block_indices(name: str, operand: Operand, rank: int) -> list[object]:
-    blocking = operand.blocking
-    assert blocking
+def _block_indices(name: str, operand: Operand, blocking: Blocking, grid: Shape) -> list[object]:
+    rank = len(grid)
     if blocking.index_map is None:
         return [0] * len(blocking.sizes)
     try:
@@ -179,9 +153,7 @@ def _block_indices(name: str, operand: Operand, rank: int) -> list[object]:
         ) from None
     found = blocking.index_map(*map(grid_primitives.program_id, range(rank)))
     found = list(found) if isinstance(found, Sequence) else [found]
-    is_integer = lambda x: type(x) is int or jnp.issubdtype(getattr(x, "dtype", bool), np.integer)
-    is_index = lambda x: is_integer(x) and not np.shape(x) and not is_ref(x)
-    if len(found) != len(blocking.sizes) or not all(map(is_index, found)):
+    if len(found) != len(blocking.sizes) or not all(map(_is_index, found)):
         types = tuple(jax.typeof(x) if isinstance(x, jax.Array) else x for x in found)
         raise ValueError(
             f"{name}: the `index_map` of `{operand.name}` returned {types}. "
@@ -220,86 +192,77 @@ def _trace_body(name: str, body: Callable[..., None], operands: Sequence[Operand
 
 
 def trace(
-    name: str,
-    body: Callable,
-    operands: Sequence[Operand],
+    definition: Definition,
+    body: Callable[..., None],
+    inputs: list[Operand],
+    outputs: list[Operand],
+    scratch: list[Operand],
     sizes: Sequence[int | Array],
     sequential: set[int],
-    dialect: Dialect,
-    independent: bool,
-    **fields: Any,
+    options: tuple[tuple[str, Hashable], ...],
 ) -> Traced:
-    """`body` takes a ref for each operand. `fields` go to the `KernelIR`."""
-    blocked = [x for x in operands if x.blocking]
+    """`body` takes a ref for each operand. `sizes` are those of the grid, and may be traced."""
+    name, dialect = definition.name, definition.dialect
+    arguments, operands = inputs + outputs, inputs + outputs + scratch
+    blocked = {x: x.blocking for x in arguments if x.blocking}
     grid = tuple(n if isinstance(n, int) else _LONGEST_AXIS for n in sizes)
     with _compat.plain_tracing(), grid_primitives.tracing_grid(grid), dialect.tracing():
-        maps = jax.make_jaxpr(lambda: [_block_indices(name, x, len(grid)) for x in blocked])()
+        maps = jax.make_jaxpr(lambda: [_block_indices(name, *x, grid) for x in blocked.items()])()
         jaxpr = _trace_body(name, body, operands)
     written = _compat.written_inputs(jaxpr)[-len(operands) :] if operands else []
 
-    b = Builder()
-    importer = _BodyImporter(b, fields["backend"], dialect)
-    arrays = importer.arrays
-    plain = [x for x in operands if not x.is_scratch]
-    own = {id(x): importer.buffer(x.name, core.ShapedArray(*x.type), x.array) for x in plain}
-    for x, changes in zip(plain, written, strict=False):
+    b, backend = Builder(), backends.resolve(definition.backend)
+    importer = _BodyImporter(b, backend, dialect)
+    buffers = {x: importer.buffer(x.name, core.ShapedArray(*x.type), x.array) for x in arguments}
+    for x, changes in zip(inputs, written, strict=False):
         if changes and x.alias:
-            own[id(x)] = own[id(x.alias)]
-        elif not (changes or x.is_output or is_ref(x.array)):
-            importer.read_only.add(own[id(x)])
-    buffers = [own[id(x)] for x in plain]
+            buffers[x] = buffers[x.alias]
+        elif not changes and not is_ref(x.array):
+            importer.read_only.add(buffers[x])
     for axis, n in enumerate(sizes):
         if not isinstance(n, int):
             length = clamp_index(n, _LONGEST_AXIS)
             importer.lengths[axis] = importer.buffer("programs", jax.typeof(length), length)
 
     with within_limits(name), b.program(grid) as block:
-        scratch = [
-            b.alloc(x.name, *keys.raw_type(x.aval.inner_aval)) for x in operands if x.is_scratch
-        ]
+        private = [b.alloc(x.name, *keys.raw_type(x.aval.inner_aval)) for x in scratch]
         allocations = [op for op in block.ops if isinstance(op, AllocOp)]
         indices = iter(as_values(importer.run(maps, (), [*map(importer.capture, maps.consts)])))
-        chosen = {id(x): [next(indices) for _ in x.blocking.sizes] for x in plain if x.blocking}
-        refs: list[Any] = [
-            _block(b, buffer, x.blocking, chosen[id(x)]) if x.blocking else buffer
-            for x, buffer in zip(plain, buffers, strict=True)
-        ]
-        importer.run(jaxpr, refs + scratch, [*map(importer.capture, jaxpr.consts)])
+        chosen = {x: [next(indices) for _ in blocking.sizes] for x, blocking in blocked.items()}
+        blocks = {x: _block(b, buffers[x], blocking, chosen[x]) for x, blocking in blocked.items()}
+        refs = [blocks.get(x, buffers[x]) for x in arguments]
+        importer.run(jaxpr, [*refs, *private], [*map(importer.capture, jaxpr.consts)])
 
-    stores = {op.place.buffer for op, _ in walk(block.ops) if isinstance(op, WriteOp)}
-    outputs = [buffer for x, buffer in zip(plain, buffers, strict=True) if x.is_output]
-    outputs += [buffer for buffer in arrays if buffer in stores and buffer not in outputs]
-    kernel = KernelIR(name, grid, tuple(arrays), tuple(outputs), block, **fields)
+    # A ref that the body writes is an output of the kernel too.
+    stores = {buffer for op in block.ops for buffer, writes in touched_by(op).items() if writes}
+    arrays, results = importer.arrays, [buffers[x] for x in outputs]
+    updated = [buffer for buffer in arrays if buffer in stores and buffer not in results]
+    kernel = KernelIR(name, grid, tuple(arrays), (*results, *updated), block, backend, options)
     check_limits(kernel)
 
-    axes = sequential | dialect.sequential(kernel, scratch)
-    for x, ref in zip(plain, refs, strict=True):
-        if x.blocking and x.blocking.index_map and isinstance(ref, BlockRef):
-            if any(isinstance(op, StoreOp) for op, _ in kernel.uses[ref.buffer]):
-                axes |= _ignored_axes(kernel, ref)
-    owned = {
-        buffer: _axes_with_own_blocks(kernel, x, chosen[id(x)])
-        for x, buffer in zip(plain, buffers, strict=True)
-        if x.blocking and buffers.count(buffer) == 1 and buffer not in importer.closed_over
-    }
-    shared = Scratch(allocations, axes)
-    order = choose_order(record("import", kernel), shared, importer.lengths, owned, independent)
-    return Traced(order, arrays, buffers)
+    axes, owned = sequential | dialect.sequential(kernel, private), {}
+    for x, blocking in blocked.items():
+        buffer = buffers[x]
+        if blocking.index_map and any(isinstance(op, StoreOp) for op, _ in kernel.uses[buffer]):
+            axes |= _ignored_axes(kernel, blocks[x])
+        if list(buffers.values()).count(buffer) == 1 and buffer not in importer.closed_over:
+            owned[buffer] = _axes_with_own_blocks(kernel, blocking, chosen[x])
+    kernel, lasting = record("import", kernel), Scratch(allocations, axes)
+    order = choose_order(kernel, lasting, importer.lengths, owned, definition.independent)
+    return Traced(order, arrays, results)
 
 
-def _axes_with_own_blocks(kernel: KernelIR, operand: Operand, indices: Values) -> set[int]:
+def _axes_with_own_blocks(kernel: KernelIR, blocking: Blocking, indices: Values) -> set[int]:
     """The axes along which programs see different blocks, whatever they index inside them."""
-    blocking = operand.blocking
-    assert blocking
     pairs = zip(indices, blocking.sizes, blocking.steps, strict=True)
     tiled = tuple(index for index, size, step in pairs if (size or 1) <= step)
-    blocks = Buffer(operand.name, (_LONGEST_AXIS,) * len(tiled), I32)
+    blocks = Buffer("blocks", (_LONGEST_AXIS,) * len(tiled), I32)
     place = Place(blocks, Access((), (Dim(0, (), dynamic=True),) * len(tiled)), tiled)
     return {axis for axis, shown in enumerate(told(kernel.body.params, [place])) if shown}
 
 
 def _ignored_axes(kernel: KernelIR, ref: BlockRef) -> set[int]:
-    used = live_set(
-        kernel.with_signature(kernel.inputs + kernel.outputs, ()), ref.starts, effects=False
-    )
+    """The axes whose id does not affect where a block starts."""
+    without_outputs = kernel.with_signature(kernel.inputs + kernel.outputs, ())
+    used = live_set(without_outputs, ref.starts, effects=False)
     return {axis for axis, id_ in enumerate(kernel.body.params) if id_ not in used}
