@@ -444,6 +444,31 @@ def lower_whole(fn: Callable[..., Sequence[Array]], ctx: LoweringContext, *args:
     return results
 
 
+def lower_jaxpr(closed: Jaxpr, ctx: LoweringContext, *args: Any) -> Sequence[object]:
+    """Lower a jaxpr that makes no refs in place, as `mlir.lower_fun` does after it has traced."""
+    jaxpr, consts = open_jaxpr(closed)
+    module = ctx.module_context
+    results, tokens = mlir.jaxpr_subcomp(
+        module if ctx.platforms is None else module.replace(platforms=ctx.platforms),
+        jaxpr,
+        ctx.name_stack,
+        ctx.tokens_in,
+        mlir.ir_consts(consts, [var.aval for var in jaxpr.constvars]),
+        *args,
+        dim_var_values=ctx.dim_var_values,
+        const_lowering=ctx.const_lowering,
+        outer_traceback=None,
+    )
+    ctx.set_tokens_out(tokens)
+    return results
+
+
+def tracing_flags() -> dict[str, object]:
+    """The flags on which JAX's own traces depend, with their values in this thread."""
+    values = jax.config.values
+    return {name: values[name] for name in sorted(config.trace_context_names()) if name in values}
+
+
 @contextlib.contextmanager
 def separate_tracing() -> Iterator[None]:
     """Trace a whole program of our own, whatever is being traced now."""

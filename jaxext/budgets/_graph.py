@@ -116,11 +116,13 @@ def _inner(eqn: Eqn) -> Jaxpr | None:
     if isinstance(routine := eqn.params.get("routine"), Guarded):
         return routine.guarded(eqn.params["jaxpr"])
     if eqn.primitive.name == "fused":
-        from jaxext.fusion._regions import plan
+        from jaxext.fusion._lowering import outline
 
         jaxpr = eqn.params["jaxpr"]
         # Its kernels avoid temporaries that its parts would need.
-        return jaxpr if _stays_fused(eqn) or not plan(_compat.lowered(jaxpr)).regions else None
+        return (
+            jaxpr if _stays_fused(eqn) or not outline(_compat.lowered(jaxpr)).has_regions else None
+        )
     jaxpr = callee(eqn, PLAIN_CALLS)
     if jaxpr is None or not _compat.is_plain_call(eqn):
         return None

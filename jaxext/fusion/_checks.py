@@ -100,14 +100,17 @@ class Recorder:
 
 
 def checked(
-    groups: Sequence[Sequence[Check]], arrays: dict[Buffer, Array], results: Sequence[Array]
+    groups: Sequence[Sequence[tuple[int, int, Raiser]]],
+    arrays: dict[int, Array],
+    results: Sequence[Array],
 ) -> list[Array]:
     """The results, unless a check has failed. Each group has a clock, and they ran in this order.
 
+    A check is a `Check` with numbers in place of its buffers.
     Every result waits for the branch, so that XLA can neither drop it nor run ahead of it. A
     callback with an effect would do that too, but would slow every call down.
     """
-    records = [[(arrays[x.earliness], arrays[x.message]) for x in group] for group in groups]
+    records = [[(arrays[early], arrays[what]) for early, what, _ in group] for group in groups]
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
 
     def fail(records: list[list[tuple[Array, Array]]]) -> list[np.ndarray]:
@@ -115,7 +118,8 @@ def checked(
             earliness, messages = np.array(found, np.int64).T
             if earliness.any():
                 first = earliness.argmax()
-                group[first].fail(np.array(messages[first] - _BIAS, np.int32))
+                *_, raise_error = group[first]
+                raise_error(np.array(messages[first] - _BIAS, np.int32))
         raise AssertionError("A failed check must raise its error.")
 
     failed = jnp.stack([earliness for found in records for earliness, _ in found]).any()

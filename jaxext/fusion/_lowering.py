@@ -1,29 +1,29 @@
-"""Run fused code: a kernel for each region of its plan, and JAX's own rules for the rest."""
+"""Lower fused code: a kernel for each region of its plan, and JAX's own rules for the rest."""
 
+import dataclasses
 import functools
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array
-
 from jaxext import _compat
-from jaxext._compat import Eqn, Jaxpr, Params, core
+from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler import backends
 from jaxext._compiler.analysis.limits import check_limits
+from jaxext._compiler.backends import cpu
 from jaxext._compiler.backends.choice import BackendName
-from jaxext._compiler.frontend import keys
+from jaxext._compiler.backends.cpu.cache import cached, storable
 from jaxext._compiler.ir.manager import is_strict, paused_collection
-from jaxext._compiler.ir.primitive import raw
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
-from jaxext._jaxprs.tracing import call, trace
+from jaxext._jaxprs.tracing import trace
 from jaxext.fusion._assembly import Compiled, assemble
-from jaxext.fusion._checks import checked
+from jaxext.fusion._checks import failure
 from jaxext.fusion._graph import fused_p, members
+from jaxext.fusion._lockstep import keeps_in_step
+from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region, plan
-from jaxext.kernels.call import call as call_kernel
 
 #: What XLA keeps of these may still have regions in the jaxprs that these parameters hold.
 _BODIES = {
@@ -67,24 +67,6 @@ def compile_region(region: Region, name: str, backend: BackendName) -> Compiled 
     return known[backend]
 
 
-def _call(region: Region, compiled: Compiled, args: Sequence[Array]) -> list[Array]:
-    given = zip(compiled.inputs, args, strict=True)
-    arrays = {buffer: jnp.asarray(raw(x), buffer.dtype) for buffer, x in given}
-    with jax.enable_x64():  # A sum may be wider than the types that the user has.
-        for kernel in compiled.kernels:
-            arrays |= call_kernel(kernel, {buffer: arrays[buffer] for buffer in kernel.inputs})
-        dtypes = (keys.raw_type(var.aval).dtype for var in region.outputs)
-        results = [arrays[y].astype(t) for y, t in zip(compiled.outputs, dtypes, strict=True)]
-    if compiled.checks:
-        results = checked(compiled.checks, arrays, results)
-    found = []
-    for var, x in zip(region.outputs, results, strict=True):
-        impl = keys.impl_of(var.aval)
-        x = jax.random.wrap_key_data(x, impl=impl) if impl else x
-        found.append(_compat.weaken(x) if getattr(var.aval, "weak_type", False) else x)
-    return found
-
-
 def bodies(eqn: Eqn) -> list[Jaxpr]:
     """The jaxprs inside an equation that XLA keeps, in which regions are looked for in turn."""
     found = [eqn.params[key] for key in _BODIES.get(eqn.primitive.name, ())]
@@ -103,9 +85,9 @@ def _has_regions(jaxpr: Jaxpr) -> bool:
     )
 
 
-def _with_regions(eqn: Eqn, name: str, backend: BackendName) -> Params:
-    """The parameters of an equation, with the jaxprs that have regions marked as fused."""
-    chosen = [jaxpr for jaxpr in bodies(eqn) if _has_regions(jaxpr)]
+def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> dict[str, object]:
+    """The parameters of an equation, with some of its `bodies` marked as fused."""
+    chosen = [jaxpr for k, jaxpr in enumerate(bodies(eqn)) if k in positions]
 
     def mark(x: Any) -> Any:
         if type(x) is tuple:
@@ -119,24 +101,83 @@ def _with_regions(eqn: Eqn, name: str, backend: BackendName) -> Params:
         marked = trace(bind, closed.in_avals)
         return _compat.open_jaxpr(marked)[0] if isinstance(x, core.Jaxpr) else marked
 
-    return {key: mark(x) for key, x in eqn.params.items()} if chosen else eqn.params
+    return {key: mark(x) for key, x in eqn.params.items()}
 
 
-def run(jaxpr: Jaxpr, name: str, backend: BackendName, *args: Array) -> list[Array]:
+def _region_step(region: Region, compiled: Compiled, operands: list[Operand]) -> RegionStep:
+    numbers: dict[Buffer, int] = {}
+
+    def number(*buffers: Buffer) -> list[int]:
+        return [numbers.setdefault(buffer, len(numbers)) for buffer in buffers]
+
+    def ahead(kernel: KernelIR) -> cpu.NativeKernel | KernelIR:
+        return cpu.compile_kernel(kernel) if kernel.backend == "cpu" and kernel.programs else kernel
+
+    number(*compiled.inputs)
+    kernels = [(ahead(x), number(*x.inputs), number(*x.outputs)) for x in compiled.kernels]
+    checks = [
+        [(numbers[x.earliness], numbers[x.message], x.fail) for x in group]
+        for group in compiled.checks
+    ]
+    avals = [x.aval for x in region.outputs]
+    return RegionStep(operands, avals, kernels, checks, number(*compiled.outputs))
+
+
+def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName) -> Recipe | None:
     if not _has_regions(jaxpr):
-        return call(jaxpr, *args)
+        return None
     found = plan(jaxpr)
     graph, regions = found.graph, {region.bits: region for region in found.regions}
-    env: dict[core.Var, Array] = graph.constants | dict(zip(graph.inputs, args, strict=True))
-    read = lambda atoms: [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]
+    numbers, count = dict[core.Var, int](), itertools.count()
+    steps: list[KeptStep | RegionStep] = []
+
+    def define(variables: Iterable[core.Var]) -> None:
+        numbers.update(zip(variables, count, strict=False))
+
+    def read(atoms: Iterable[core.Atom]) -> list[Operand]:
+        return [numbers[x] if isinstance(x, core.Var) else x for x in atoms]
+
+    define([*graph.inputs, *graph.constants])
     for step in graph.order(list(regions)):
         region = regions.get(step)
         if region and isinstance(compiled := compile_region(region, name, backend), Compiled):
-            env.update(
-                zip(region.outputs, _call(region, compiled, read(region.inputs)), strict=True)
-            )
+            steps.append(_region_step(region, compiled, read(region.inputs)))
+            define(region.outputs)
             continue
         for eqn in (graph.eqns[k] for k in members(step)):
-            results = _compat.bind_again(eqn, read(eqn.invars), _with_regions(eqn, name, backend))
-            env.update(zip(eqn.outvars, results, strict=True))
-    return read(graph.outputs)
+            fused = [k for k, body in enumerate(bodies(eqn)) if _has_regions(body)]
+            steps.append(KeptStep(read(eqn.invars), eqn, fused))
+            define(eqn.outvars)
+    constants = [core.Literal(x, var.aval) for var, x in graph.constants.items()]
+    return Recipe(constants, steps, read(graph.outputs))
+
+
+def _notes(eqn: Eqn) -> tuple[object, ...]:
+    """What planning reads from an equation's traceback, and from the identity of its callback."""
+    check = failure(eqn)
+    return keeps_in_step(eqn), check and check[0]
+
+
+def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName) -> Jaxpr:
+    """The jaxpr to lower in place of one of fused code."""
+    write = functools.partial(_write_recipe, jaxpr, name, backend)
+    with paused_collection():
+        recipe = cached(("recipe", name, jaxpr), write, _notes) if backend == "cpu" else write()
+        return follow(recipe, jaxpr, functools.partial(_mark, name, backend)) if recipe else jaxpr
+
+
+@storable
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What transformations ask about the plan of a jaxpr, before it is lowered."""
+
+    has_regions: bool
+    is_complete: bool
+
+
+def outline(jaxpr: Jaxpr) -> Outline:
+    def compute() -> Outline:
+        found = plan(jaxpr)
+        return Outline(bool(found.regions), bool(found.is_complete))
+
+    return cached(("outline", jaxpr), compute, _notes)

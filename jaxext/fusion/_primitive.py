@@ -29,10 +29,9 @@ from jaxext._compat import (
 from jaxext._compiler.backends.choice import BackendName
 from jaxext._jaxprs.effects import Pure
 from jaxext._jaxprs.masks import Mask, pick, spread
-from jaxext._jaxprs.tracing import call, lift_constants, prune, trace, types
+from jaxext._jaxprs.tracing import call, lift_constants, makes_refs, prune, trace, types
 from jaxext.fusion import _lowering
 from jaxext.fusion._graph import fused_p
-from jaxext.fusion._regions import plan
 from jaxext.loops.interface import reversible
 
 #: Fewer bytes of residuals than this are not worth a second forward pass.
@@ -101,7 +100,7 @@ def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None)
     nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
     is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
     alone = lambda: prune(first, [True] * count + [False] * len(saved))[0]
-    if is_compiled and nbytes >= _CHEAP_RESIDUALS and plan(alone()).is_complete:
+    if is_compiled and nbytes >= _CHEAP_RESIDUALS and _lowering.outline(alone()).is_complete:
         # Made again beside the backward pass, residuals stay in each program's cache.
         saved = [False] * len(saved)
     again = [not is_saved for is_saved in saved]
@@ -208,10 +207,10 @@ def _lower(
     # An exported artifact must run without jaxext, and XLA cannot partition a kernel.
     is_free = not _compat.is_exporting(ctx) and not _compat.is_partitioned(ctx)
     if is_free and _lowering.has_kernels(params["backend"], on_cpu):
-        run = functools.partial(_lowering.run, jaxpr, params["name"], params["backend"] or "cpu")
-    else:
-        run = functools.partial(call, jaxpr)
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *args)
+        jaxpr = _lowering.with_regions(jaxpr, params["name"], params["backend"] or "cpu")
+    if jaxpr.is_high or makes_refs(jaxpr):  # Tracing it again removes both.
+        return mlir.lower_fun(functools.partial(call, jaxpr), multiple_results=True)(ctx, *args)
+    return _compat.lower_jaxpr(jaxpr, ctx, *args)
 
 
 fused_p.def_impl(functools.partial(dispatch.apply_primitive, fused_p))

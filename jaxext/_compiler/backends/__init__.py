@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import LoweringContext, dispatch
 from jaxext._compiler.analysis.limits import check_limits
+from jaxext._compiler.backends import sources  # noqa: F401  It notes when jaxext was imported.
 from jaxext._compiler.backends.choice import BackendName, check_name, resolve, use_backend
 from jaxext._compiler.backends.protocol import Backend, Facts
 from jaxext._compiler.ir.manager import within_limits

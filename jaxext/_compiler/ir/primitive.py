@@ -1,5 +1,6 @@
 """A primitive of JAX's for which the IR has no operation of its own."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -60,9 +61,10 @@ class BoundPrimitive:
         module = getattr(self.primitive.impl, "__module__", None) or ""
         return self.name in MARKERS and not module.startswith("jax.")
 
-    def implement(self, *args: Array) -> list[Array]:
-        """What a marker does once all transformations are over."""
-        return self._apply(self.primitive.impl, args, self.params)
+    @property
+    def implement(self) -> Callable[..., list[Array]]:
+        """What a marker does once all transformations are over. Equal markers share its trace."""
+        return _Implementation(self)
 
     def _apply(self, fn: Callable, args: Sequence[Array], params: Params) -> list[Array]:
         pairs = zip(args, self.keys, strict=True)
@@ -77,3 +79,11 @@ class BoundPrimitive:
 
     def __str__(self) -> str:
         return self.name
+
+
+@dataclasses.dataclass(frozen=True)
+class _Implementation:
+    fn: BoundPrimitive
+
+    def __call__(self, *args: Array) -> list[Array]:
+        return self.fn._apply(self.fn.primitive.impl, args, self.fn.params)

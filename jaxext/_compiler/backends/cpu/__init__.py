@@ -9,11 +9,34 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compiler.backends.cpu import report
+from jaxext._compiler.backends.cpu.cache import cached, storable
 from jaxext._compiler.backends.cpu.codegen import module
 from jaxext._compiler.backends.cpu.stages import stages
 from jaxext._compiler.backends.protocol import Facts
-from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.machine import Machine, host
+
+
+@storable
+@dataclasses.dataclass(eq=False)
+class NativeCall:
+    """The foreign call of one stage. `results` has a shape and a dtype for each of its outputs,
+    and then for its workspace."""
+
+    code: str
+    inputs: list[int]
+    outputs: list[int]
+    results: list[tuple[list[int], str]]
+    prints: bool
+
+
+@storable
+@dataclasses.dataclass(eq=False)
+class NativeKernel:
+    """A compiled kernel. Its buffers have numbers, which start with those of its inputs."""
+
+    calls: list[NativeCall]
+    outputs: list[int]
 
 
 @_compat.weakref_lru_cache
@@ -22,36 +45,47 @@ def _write(kernel: KernelIR, machine: Machine) -> list[module.LLVMModule]:
     return [module.write(stage, machine) for stage in stages(unpinned, machine.cores)]
 
 
-def _call(
-    code: module.LLVMModule, arrays: Sequence[Array], types: Sequence[Buffer]
-) -> Sequence[Array]:
+def compile_kernel(kernel: KernelIR) -> NativeKernel:
+    """It raises `Unsupported` for what this back end lacks."""
     from jaxext._compiler.backends.cpu.native import jit  # The package must import without LLVM.
 
-    kernel = code.stage.programs
-    results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in types]
-    call = jax.ffi.ffi_call(
-        jit.TARGET,
-        [*results, jax.ShapeDtypeStruct((code.workspace,), np.uint8)],
-        has_side_effect=kernel.prints,
-        input_output_aliases={
-            kernel.inputs.index(b): k for k, b in enumerate(kernel.outputs) if b in kernel.inputs
-        },
-    )
-    jit.load(built := jit.build(code.text))
-    with jax.enable_x64():  # The buffers have their types already, and JAX must not narrow them.
-        return call(*arrays, code=built)[:-1]
+    modules = _write(kernel, host())
+    whole = modules[0].stage.whole
+    numbers = {b: k for k, b in enumerate(dict.fromkeys(whole.inputs + whole.outputs))}
+    types = {  # Passes keep only the bytes of a buffer.
+        b: (list(map(int, given.shape)), given.dtype.name)
+        for b, given in zip(whole.outputs, kernel.outputs, strict=True)
+    }
+    calls = []
+    for written in modules:
+        part, code = written.stage.programs, jit.build(written.text)
+        inputs, outputs = [numbers[b] for b in part.inputs], [numbers[b] for b in part.outputs]
+        results = [*(types[b] for b in part.outputs), ([int(written.workspace)], "uint8")]
+        calls.append(NativeCall(code, inputs, outputs, results, part.prints))
+    return NativeKernel(calls, [numbers[b] for b in whole.outputs])
+
+
+def call(kernel: NativeKernel, arrays: Sequence[Array]) -> list[Array]:
+    from jaxext._compiler.backends.cpu.native import jit
+
+    given = dict(enumerate(arrays))
+    for step in kernel.calls:
+        jit.load(step.code)
+        outputs = {number: k for k, number in enumerate(step.outputs)}
+        foreign = jax.ffi.ffi_call(
+            jit.TARGET,
+            [jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for shape, dtype in step.results],
+            has_side_effect=step.prints,
+            input_output_aliases={k: outputs[x] for k, x in enumerate(step.inputs) if x in outputs},
+        )
+        with jax.enable_x64():  # The buffers have their types, and JAX must not narrow them.
+            *found, _workspace = foreign(*(given[x] for x in step.inputs), code=step.code)
+        given.update(zip(step.outputs, found, strict=True))
+    return [given[x] for x in kernel.outputs]
 
 
 def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
-    modules = _write(kernel, host())
-    whole = modules[0].stage.whole
-    given = dict(zip(whole.inputs, arrays, strict=True))
-    types = dict(zip(whole.outputs, kernel.outputs, strict=True))  # Passes keep only the bytes.
-    for code in modules:
-        part = code.stage.programs
-        found = _call(code, [given[b] for b in part.inputs], [types[b] for b in part.outputs])
-        given.update(zip(part.outputs, found, strict=True))
-    return [given[buffer] for buffer in whole.outputs]
+    return call(cached(("kernel", kernel), lambda: compile_kernel(kernel)), arrays)
 
 
 def source(kernel: KernelIR) -> str:

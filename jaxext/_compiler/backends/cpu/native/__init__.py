@@ -1,1 +1,1 @@
-"""Compile LLVM text to machine code, keep it, and let XLA call it."""
+"""Compile LLVM text to machine code, and let XLA call it."""

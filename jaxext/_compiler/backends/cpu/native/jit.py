@@ -16,7 +16,8 @@ import zlib
 import jax
 import llvmlite.binding as llvm
 
-from jaxext._compiler.backends.cpu.native import cache, layouts, printing, runtime
+from jaxext._compiler.backends.cpu.cache import cached
+from jaxext._compiler.backends.cpu.native import layouts, printing, runtime
 from jaxext._compiler.backends.cpu.native.layouts import KEY_BYTES
 from jaxext._compiler.backends.cpu.native.llvm import compile_module, target_machine
 from jaxext._compiler.machine import host
@@ -53,13 +54,14 @@ def build(text: str) -> str:
     """
     key = _digest(f"{_interface()} {host()} {text}")
 
-    def pack() -> bytes:
+    def pack() -> str:
         files = compile_module(text, f"jaxext_{key}", host())
         header = json.dumps([_features(), printing.descriptions(text), list(map(len, files))])
-        return base64.b64encode(zlib.compress(b"".join([header.encode(), b"\n", *files]), 1))
+        packed = zlib.compress(b"".join([header.encode(), b"\n", *files]), 1)
+        return key + _interface() + base64.b64encode(packed).decode()
 
     if key not in _built:
-        _built[key] = key + _interface() + cache.cached(key, host(), pack).decode()
+        _built[key] = cached(("module", key), pack)  # It serves inputs that have no fingerprint.
     return _built[key]
 
 

@@ -1,7 +1,7 @@
-"""Keep machine code on disk, in a folder of JAX's persistent compilation cache.
+"""The entries on disk, in a folder of JAX's persistent compilation cache.
 
-A file's name is a hash of all that its code depends on. Its contents start with a hash of the name
-and the code, so a damaged or misplaced file is compiled again. It appears by an atomic rename.
+A file's name is its key. Its contents start with a hash of the name and the entry, so a damaged or
+misplaced file counts as missing. It appears by an atomic rename.
 The folder stays within `jax_compilation_cache_max_size`.
 """
 
@@ -11,18 +11,14 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import jax
-import llvmlite
-
-from jaxext._compiler.machine import Machine
 
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
-def _folder() -> Path | None:
+def folder() -> Path | None:
     """`None` if JAX keeps no cache, or keeps it in a bucket."""
     settings = jax.config.values
     root = os.fspath(settings["jax_compilation_cache_dir"] or "")
@@ -30,8 +26,8 @@ def _folder() -> Path | None:
     return Path(root, "jaxext") if root and is_on and "://" not in root else None
 
 
-def _seal(path: Path, code: bytes) -> bytes:
-    return hashlib.sha256(path.name.encode() + code).digest()
+def _seal(path: Path, entry: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + entry).digest()
 
 
 def _share(path: Path, like: os.stat_result, bits: int) -> None:
@@ -53,16 +49,16 @@ def _mark_used(path: Path) -> None:
 
 
 def _save(path: Path, contents: bytes) -> None:
-    folder = path.parent
+    parent = path.parent
     with contextlib.suppress(FileExistsError):
-        folder.mkdir(parents=True)
-        _share(folder, folder.parent.stat(), 0o7777)
-    descriptor, name = tempfile.mkstemp(dir=folder)
+        parent.mkdir(parents=True)
+        _share(parent, parent.parent.stat(), 0o7777)
+    descriptor, name = tempfile.mkstemp(dir=parent)
     draft = Path(name)
     try:
         with open(descriptor, "wb") as file:
             file.write(contents)
-        _share(draft, folder.stat(), 0o666)
+        _share(draft, parent.stat(), 0o666)
         _mark_used(draft)
         with contextlib.suppress(FileNotFoundError):  # Another process has evicted it already.
             draft.replace(path)
@@ -70,14 +66,14 @@ def _save(path: Path, contents: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _evict(folder: Path, limit: int) -> None:
+def _evict(parent: Path, limit: int) -> None:
     """Delete the least recently used files, and drafts that were left, until the rest fit.
 
     This needs no lock. Each process evicts after it writes, so the last to write sees every file,
     and a reader that loses its file compiles again.
     """
     files = []
-    for path in folder.iterdir():
+    for path in parent.iterdir():
         with contextlib.suppress(FileNotFoundError):
             found = path.stat()
             files.append((found.st_mtime_ns, found.st_size, path))
@@ -90,33 +86,27 @@ def _evict(folder: Path, limit: int) -> None:
             total -= size
 
 
-def _store(path: Path, code: bytes) -> None:
-    limit = jax.config.values["jax_compilation_cache_max_size"]  # -1 is no limit.
-    contents = _seal(path, code) + code
-    if limit < 0 or len(contents) <= limit:
-        _save(path, contents)
-    if limit >= 0 and path.parent.is_dir():
-        _evict(path.parent, limit)
-
-
-def cached(text: str, target: Machine, compile_: Callable[[], bytes]) -> bytes:
-    """The object code of a module, from the cache or else from `compile_`."""
-    if (folder := _folder()) is None:
-        return compile_()
-    inputs = repr((llvmlite.__version__, target, text))
-    path = folder / hashlib.sha256(inputs.encode()).hexdigest()
+def read(path: Path) -> bytes | None:
+    """`None` if the entry is missing or damaged."""
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_SEAL_BYTES] == _seal(path, stored[_SEAL_BYTES:]):
             _mark_used(path)
             return stored[_SEAL_BYTES:]
-    code = compile_()
+    return None
+
+
+def write(path: Path, entry: bytes) -> None:
+    limit = jax.config.values["jax_compilation_cache_max_size"]  # -1 is no limit.
+    contents = _seal(path, entry) + entry
     try:
-        _store(path, code)
+        if limit < 0 or len(contents) <= limit:
+            _save(path, contents)
+        if limit >= 0 and path.parent.is_dir():
+            _evict(path.parent, limit)
     except OSError as error:
         warnings.warn(
-            f"jaxext cannot write to {folder} ({error.strerror}), so each process compiles its "
-            "kernels again. Make `jax_compilation_cache_dir` a folder that it may write to.",
+            f"jaxext cannot write to {path.parent} ({error.strerror}), so each process compiles "
+            "its kernels again. Make `jax_compilation_cache_dir` a folder that it may write to.",
             stacklevel=1,
         )
-    return code

@@ -1,0 +1,86 @@
+"""Keep what the compiler makes on disk, under a key that is known before it starts.
+
+An entry is JSON. What is not data, such as an equation that XLA keeps or a callback that raises an
+error, is stored as its position in the compiler's input. A process that finds the entry has an
+input with the same fingerprint, and takes its own object from that position.
+"""
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jaxlib
+import numpy as np
+
+from jaxext import _compat
+from jaxext._compiler.backends import sources
+from jaxext._compiler.backends.cpu.cache import files
+from jaxext._compiler.backends.cpu.cache.fingerprint import Fingerprint, Notes
+from jaxext._compiler.ir.manager import paused_collection
+from jaxext._compiler.machine import host
+
+_T = TypeVar("_T")
+_classes: dict[str, type] = {}
+
+
+def storable(cls: type[_T]) -> type[_T]:
+    """Let entries hold this dataclass. Reading an entry makes objects of no other class."""
+    _classes[cls.__name__] = cls
+    return cls
+
+
+def _environment() -> object:
+    """All that the compiler depends on, apart from its input."""
+    machine = host()  # It imports llvmlite, if that works.
+    libraries = jax, jaxlib, np, sys.modules.get("llvmlite")
+    versions = [getattr(module, "__version__", None) for module in libraries]
+    settings = sorted(item for item in os.environ.items() if item[0].startswith("JAXEXT_"))
+    python = sys.version, sys.getrecursionlimit()  # Code that is nested too deeply stays with XLA.
+    return machine, versions, settings, python, _compat.tracing_flags()
+
+
+def _encode(result: object, key: Fingerprint) -> bytes:
+    def plain(x: Any) -> object:
+        if _classes.get(name := type(x).__name__) is type(x):
+            return {name: [getattr(x, field.name) for field in dataclasses.fields(x)]}
+        return {"part": key.position(x)}
+
+    return json.dumps(result, default=plain, separators=(",", ":")).encode()
+
+
+def _decode(entry: bytes, key: Fingerprint) -> Any:
+    def restore(stored: dict[str, Any]) -> object:
+        ((name, contents),) = stored.items()
+        return key.parts[contents] if name == "part" else _classes[name](*contents)
+
+    return json.loads(entry, object_hook=restore)
+
+
+def cached(subject: object, compute: Callable[[], _T], notes: Notes | None = None) -> _T:
+    """The result of `compute`, from the disk if some process has left it there.
+
+    Args:
+        subject: All the input of `compute`, and a word for what it does with that.
+        compute: It gives lists, strings, numbers, `storable` objects and parts of `subject`. Any
+            other result is not stored, and neither is an error.
+        notes: What `compute` reads from an equation that a fingerprint cannot see.
+    """
+    folder = files.folder()
+    if not folder or os.environ.get("JAXEXT_DUMP_IR") or not (source := sources.digest()):
+        return compute()
+    with paused_collection():
+        if not (key := Fingerprint.of((source, _environment(), subject), notes)):
+            return compute()
+        if (entry := files.read(folder / key.digest)) is None:
+            result = compute()
+            try:
+                entry = _encode(result, key)
+            except KeyError:
+                return result
+            files.write(folder / key.digest, entry)
+        # The process that wrote the entry reads it too, so that it lowers just as the next will.
+        return _decode(entry, key)
