@@ -120,19 +120,14 @@ def spread(
 
     if type(prefix) in (list, tuple) and len(prefix) == 1 and jax.tree_util.all_leaves([tree]):
         (prefix,) = prefix
-    found: list[Any] = []
-
-    def add(leaf: object, part: PyTree) -> None:
-        found.extend([leaf] * len(jax.tree.leaves(part)))
-
     try:
-        jax.tree.map(add, as_tuples(prefix), as_tuples(tree), is_leaf=_is_leaf)
+        found = jax.tree.broadcast(as_tuples(prefix), as_tuples(tree), _is_leaf)
     except ValueError:
         raise ValueError(
             f"{name}: `{argument}` has the structure {jax.tree.structure(prefix, _is_leaf)}, but "
             f"its arrays have {jax.tree.structure(tree)}. Give a {noun} or `None` for each."
         ) from None
-    return found
+    return jax.tree.structure(as_tuples(tree)).flatten_up_to(found)
 
 
 def spread_specs(name: str, argument: str, specs: PyTree, tree: PyTree) -> list[object]:

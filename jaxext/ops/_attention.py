@@ -74,6 +74,7 @@ def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, plan:
     axis = 0 if plan.home == "cache" else 1  # The axis of the keys in a tile of scores.
 
     def laid(x: Array) -> Array:
+        """A tile with queries along its first axis, in this back end's orientation, or back."""
         return x if axis else x.T
 
     def times(a: Array, b: Array) -> Array:
@@ -164,10 +165,6 @@ def _broadcastable(name: str, x: ArrayLike, kind: type, shape: tuple[int, ...]) 
             f"attention: `{name}` has the shape {x.shape}, which does not broadcast to {shape}."
         )
     return x.reshape(found[extra:])
-
-
-def _for_scores(name: str, x: ArrayLike | None, kind: type, shape: tuple[int, ...]) -> Array | None:
-    return None if x is None else _broadcastable(name, x, kind, shape)
 
 
 def _integers(name: str, x: ArrayLike, batch: tuple[int, ...], *rest: int) -> Array:
@@ -312,9 +309,10 @@ def attention(
     value = checked("attention", "value", value, np.floating, key.shape)
     keys, window = key.shape[-3], _window(local_window_size, is_causal)
     offset = _positions("query_offset", query_offset, batch)
+    scores = (*batch, heads, length, keys)
     extras = _Extras(
-        _for_scores("bias", bias, np.floating, (*batch, heads, length, keys)),
-        _for_scores("mask", mask, np.bool_, (*batch, heads, length, keys)),
+        None if bias is None else _broadcastable("bias", bias, np.floating, scores),
+        None if mask is None else _broadcastable("mask", mask, np.bool_, scores),
         *_segments(segment_ids, offset, batch, length, keys),
         offset,
         _positions("query_seq_lengths", query_seq_lengths, batch),

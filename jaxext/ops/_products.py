@@ -102,9 +102,8 @@ def grouped_matmul(
     Rows after the last group give zeros. A negative size counts as 0.
     """
     x = checked("grouped_matmul", "x", x, np.floating, ("rows", "depth"))
-    weights = checked(
-        "grouped_matmul", "weights", weights, np.floating, ("groups", x.shape[1], "n")
-    )
+    shape = "groups", x.shape[1], "n"
+    weights = checked("grouped_matmul", "weights", weights, np.floating, shape)
     sizes = checked("grouped_matmul", "group_sizes", group_sizes, np.integer, weights.shape[:1])
     (total, depth), count = x.shape, len(weights)
     dtype, home = jnp.result_type(x, weights), home_of(x)

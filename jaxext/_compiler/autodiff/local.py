@@ -1,6 +1,5 @@
 """The derivatives of pure operations, which are JAX's own."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -18,6 +17,7 @@ from jaxext._compiler.ir.evaluate import ELEMENTWISE, PureFunction
 from jaxext._compiler.ir.nodes import CallOp, MapOp, PureOp, Value
 from jaxext._compiler.ir.values import scalar_of
 from jaxext._jaxprs.calls import CUSTOM_CALLS, PLAIN_CALLS
+from jaxext._jaxprs.masks import Mask, pick, present, spread
 
 Maybe = Sequence[Value | None]
 
@@ -29,28 +29,24 @@ LANEWISE = {*ELEMENTWISE, "keep", "recall"} | set(
     """.split()
 )
 _WRAPPERS = PLAIN_CALLS | CUSTOM_CALLS
-#: Which arguments or results of an operation have a derivative.
-Chosen = Sequence[bool]
 
 
 def _derivative(
-    fn: PureFunction, inputs: Chosen, outputs: Chosen, reverse: bool, *args: Array
+    fn: PureFunction, inputs: Mask, outputs: Mask, reverse: bool, *args: Array
 ) -> Sequence[Array]:
     """The JVP or the VJP of `fn`. `args` are its arguments, and then the chosen (co)tangents."""
     primals, vectors = args[: len(inputs)], args[len(inputs) :]
 
     def restricted(*varying: Array) -> list[Array]:
-        rest = iter(varying)
-        out = fn(*[next(rest) if on else x for x, on in zip(primals, inputs, strict=True)])
-        return list(itertools.compress(out, outputs))
+        return pick(fn(*spread(varying, inputs, primals)), outputs)
 
-    at = tuple(map(jnp.asarray, itertools.compress(primals, inputs)))
+    at = tuple(map(jnp.asarray, pick(primals, inputs)))
     if reverse:
         return jax.vjp(restricted, *at)[1](list(vectors))
     return jax.jvp(restricted, at, vectors)[1]
 
 
-def _masked_vjp(fn: PureFunction, inputs: Chosen, outputs: Chosen, *args: Array) -> list[Array]:
+def _masked_vjp(fn: PureFunction, inputs: Mask, outputs: Mask, *args: Array) -> list[Array]:
     """A VJP that takes masks after its cotangents, and returns masks after its own."""
     first, last = len(inputs), len(inputs) + sum(outputs)
     given = [*map(Masked, args[:first]), *map(Masked, args[first:last], args[last:])]
@@ -59,21 +55,19 @@ def _masked_vjp(fn: PureFunction, inputs: Chosen, outputs: Chosen, *args: Array)
     return [*(ct.x for ct in found), *(ct.mask() for ct in found)]
 
 
-def _spread(chosen: Sequence[bool], found: Values) -> Maybe:
-    rest = iter(found)
-    spread = [next(rest) if on else None for on in chosen]
-    return [None if x is None or scalar_of(x) == 0 else x for x in spread]
+def _nonzero(chosen: Mask, found: Values) -> Maybe:
+    return spread((None if scalar_of(x) == 0 else x for x in found), chosen)
 
 
 def push_forward(
     b: Builder, op: PureOp, args: Values, tangents: Maybe, is_active: Callable[[Value], bool]
 ) -> Maybe:
     """The tangents of an operation's results. `None` is zero."""
-    inputs, outputs = tuple(t is not None for t in tangents), tuple(map(is_active, op.results))
+    inputs, outputs = tuple(present(tangents)), tuple(map(is_active, op.results))
     if not any(inputs) or not any(outputs):
         return [None] * len(outputs)
     rule = specialize(_derivative, PureFunction(op), inputs, outputs, False)
-    return _spread(outputs, apply(b, rule, *args, *filter(None, tangents)))
+    return _nonzero(outputs, apply(b, rule, *args, *filter(None, tangents)))
 
 
 def is_lanewise(op: PureOp, args: Values, inputs: Sequence[bool]) -> bool:
@@ -98,17 +92,14 @@ def pull_back(
     b: Builder, fn: PureFunction, args: Values, inputs: Sequence[bool], cotangents: Maybe
 ) -> Maybe:
     """The cotangents of the chosen arguments of an operation. `None` is zero."""
-    outputs = tuple(ct is not None for ct in cotangents)
-    rule = specialize(_derivative, fn, tuple(inputs), outputs, True)
-    return _spread(inputs, apply(b, rule, *args, *filter(None, cotangents)))
+    rule = specialize(_derivative, fn, tuple(inputs), tuple(present(cotangents)), True)
+    return _nonzero(inputs, apply(b, rule, *args, *filter(None, cotangents)))
 
 
 def pull_back_masked(
     b: Builder, op: CallOp, args: Values, inputs: Sequence[bool], cotangents: Maybe, masks: Maybe
 ) -> tuple[Maybe, Maybe]:
     """`pull_back` for cotangents that are zero outside their masks. It returns such masks too."""
-    outputs = tuple(ct is not None for ct in cotangents)
-    rule = specialize(_masked_vjp, PureFunction(op), tuple(inputs), outputs)
+    rule = specialize(_masked_vjp, PureFunction(op), tuple(inputs), tuple(present(cotangents)))
     found = apply(b, rule, *args, *filter(None, cotangents), *filter(None, masks))
-    lives = iter(found[sum(inputs) :])
-    return _spread(inputs, found[: sum(inputs)]), [next(lives) if on else None for on in inputs]
+    return _nonzero(inputs, found[: sum(inputs)]), spread(found[sum(inputs) :], inputs)

@@ -45,8 +45,8 @@ def divide(a: Array, b: Array, c: Array, d: Array) -> Parts:
     x, y = x / (large + ratio * small), y / (large + ratio * small)
 
     def direction(p: Array, q: Array, is_infinite: Array) -> Parts:
-        units = tuple(jnp.copysign(jnp.isinf(z).astype(z.dtype), z) for z in (p, q))
-        return _where(is_infinite, (units[0], units[1]), (p, q))
+        unit_p, unit_q = (jnp.copysign(jnp.isinf(z).astype(z.dtype), z) for z in (p, q))
+        return _where(is_infinite, (unit_p, unit_q), (p, q))
 
     is_large = (jnp.isinf(a) | jnp.isinf(b)) & jnp.isfinite(c) & jnp.isfinite(d)
     is_small = (jnp.isinf(c) | jnp.isinf(d)) & jnp.isfinite(a) & jnp.isfinite(b)
@@ -153,25 +153,16 @@ def tanh(a: Array, b: Array) -> Parts:
 
 
 FUNCTIONS: dict[str, Callable[..., Array | Parts]] = {
+    **{fn.__name__: fn for fn in (cos, exp, expm1, log, log1p, rsqrt, sign, sin, sqrt, tanh)},
     "abs": absolute,
     "add": lambda a, b, c, d: (a + c, b + d),
-    "cos": cos,
     "div": divide,
     "eq": lambda a, b, c, d: (a == c) & (b == d),
-    "exp": exp,
-    "expm1": expm1,
-    "log": log,
-    "log1p": log1p,
     "mul": multiply,
     "ne": lambda a, b, c, d: (a != c) | (b != d),
     "neg": lambda a, b: (-a, -b),
     "pow": power,
-    "rsqrt": rsqrt,
     "select": lambda p, a, b, c, d: _where(p, (a, b), (c, d)),
-    "sign": sign,
-    "sin": sin,
-    "sqrt": sqrt,
     "stop_gradient": lambda a, b: (a, b),
     "sub": lambda a, b, c, d: (a - c, b - d),
-    "tanh": tanh,
 }

@@ -150,23 +150,15 @@ def _cosine(x: Array) -> Array:
 
 
 FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    **{fn.__name__: fn for fn in (acosh, asinh, cbrt, cosh, sinh)},
+    **{fn.__name__: fn for fn in (digamma, erf, erf_inv, erfc, lgamma)},
     "acos": lambda x: jnp.arctan2(_cosine(x), x),
-    "acosh": acosh,
     "asin": lambda x: jnp.arctan2(x, _cosine(x)),
-    "asinh": asinh,
     "atan": lambda x: jnp.arctan2(x, jnp.ones_like(x)),
     "atanh": lambda x: (jnp.log1p(x) - jnp.log1p(-x)) / 2,
-    "cbrt": cbrt,
-    "cosh": cosh,
-    "digamma": digamma,
-    "erf": erf,
-    "erf_inv": erf_inv,
-    "erfc": erfc,
     "exp2": lambda x: lax.pow(jnp.full_like(x, 2), x),
-    "lgamma": lgamma,
     "log2": lambda x: jnp.log(x) / math.log(2),
     "logistic": lambda x: 1 / (1 + jnp.exp(-x)),
-    "sinh": sinh,
     "tan": lambda x: jnp.sin(x) / jnp.cos(x),
 }
 

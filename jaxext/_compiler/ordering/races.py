@@ -7,6 +7,7 @@ that is not touched, but none is missed. If an index depends on data, there is n
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ _MOST_ELEMENTS, _MOST_IN_ALL, _MOST_CELLS = 2**21, 2**25, 2**22
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """As XLA does: it rounds towards zero, and a division by zero sets every bit."""
     return np.where(b == 0, ~np.zeros_like(a), (a - np.fmod(a, b)) // b)
 
 
@@ -52,20 +54,11 @@ def _shift(fn: np.ufunc, kind: str) -> Callable[[np.ndarray, np.ndarray], np.nda
 
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
-    "abs": np.abs,
-    "add": np.add,
+    **{fn: getattr(operator, fn) for fn in "abs add eq ge gt le lt mul ne neg sub xor".split()},
     "and": np.bitwise_and,
     "div": _divide,
-    "eq": np.equal,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "le": np.less_equal,
-    "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
-    "mul": np.multiply,
-    "ne": np.not_equal,
-    "neg": np.negative,
     "not": np.invert,
     "or": np.bitwise_or,
     "rem": lambda a, b: np.where(b == 0, a, np.fmod(a, b)),
@@ -74,8 +67,6 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "shift_right_arithmetic": _shift(np.right_shift, "i"),
     "shift_right_logical": _shift(np.right_shift, "u"),
     "sign": np.sign,
-    "sub": np.subtract,
-    "xor": np.bitwise_xor,
 }
 
 
@@ -91,7 +82,8 @@ class _Undecided(Exception):
 
 
 class _Runs:
-    """The runs of a block. A known value is an array whose last axis goes over those runs."""
+    """Each time that a block runs, in any program. A known value is an array whose last axis goes
+    over those runs. `picks` gives, for each run, the run of the outer block that it is part of."""
 
     def __init__(
         self, programs: np.ndarray, outer: "_Runs | None" = None, picks: np.ndarray | None = None

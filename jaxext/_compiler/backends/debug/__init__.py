@@ -54,7 +54,7 @@ def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
 
 
 def run_now(kernel: KernelIR, arrays: Sequence[Array]) -> list[Array]:
-    """Outside `jit`, raise at once and from Python."""
+    """Run a kernel outside `jit`, where a fault can be raised as a plain Python error."""
     kernel = pipeline.DEBUG(kernel)
     with _compat.plain_tracing(), _compat.lenient_promotion():
         outputs, fault = jax.jit(lambda *arrays: _execute(kernel, arrays))(*arrays)
