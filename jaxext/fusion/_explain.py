@@ -201,7 +201,7 @@ class _Explainer:
             self.jaxpr(jaxpr)
             return
         found, count = plan(jaxpr), len(self.kernels) + len(self.slow)
-        self.slow += found.refusals.values()
+        self.slow += found.refusals
         for region in found.regions:
             compiled = _lowering.compile_region(region, name, backend or "cpu")
             if isinstance(compiled, SlowPath):

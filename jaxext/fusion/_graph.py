@@ -1,12 +1,13 @@
 """A jaxpr as one flat list of equations, and which of them depend on which."""
 
 import collections
-from collections.abc import Collection, Iterator, Sequence
+import heapq
+from collections.abc import Collection, Container, Sequence, Set
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._jaxprs import calls
-from jaxext._jaxprs.flat import flatten, needed, variables
+from jaxext._jaxprs.flat import Flat, flatten, needed, variables
 from jaxext._jaxprs.masks import pick
 from jaxext.fusion._checks import is_check
 from jaxext.loops.interface import Guarded
@@ -18,6 +19,8 @@ fused_p.multiple_results = True
 #: Each user gets its own copy of these, as each may want another part of it.
 FORMULAS = ("broadcast_in_dim", "iota")
 _CALLS = calls.PLAIN_CALLS | calls.CUSTOM_CALLS
+#: The edges that any search may follow, and how often all together may cross the graph besides.
+_ALLOWANCE, _RESERVE = 256, 16
 
 
 def callee(eqn: Eqn) -> Jaxpr | None:
@@ -56,92 +59,136 @@ def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
     return found
 
 
-def members(bits: int) -> Iterator[int]:
-    while bits:
-        yield (bits & -bits).bit_length() - 1
-        bits &= bits - 1
+def inlined(jaxpr: Jaxpr) -> Flat:
+    flat = flatten(jaxpr, _inlined)
+    return flat._replace(eqns=_with_own_formulas(flat.eqns))
 
 
 class Graph:
-    """Equations are known by their positions, and a set of them is an integer with a bit for each.
+    """Equations are known by their positions. Those of a merged group are one node, the first.
 
     Attributes:
+        operands: The variables that each equation takes.
         makers: The equation that gives each variable.
         users: The equations that take each variable.
-        before: For each equation, all that must come earlier.
-        after: All that must come later.
+        nodes: The node of each equation.
+        parents: For each node, the equations that it needs directly.
+        children: Those that need it.
+        ranks: A number for each node, which never falls from a parent to a child.
+        reserve: The edges that searches may still follow beyond their own allowances.
     """
 
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.inputs, self.constants, eqns, _, self.outputs = flatten(jaxpr, _inlined)
-        self.eqns = _with_own_formulas(eqns)
-        self.index()
+    def __init__(self, flat: Flat) -> None:
+        self.inputs, self.constants, self.outputs = flat.inputs, flat.constants, flat.outputs
+        self.results = set(variables(self.outputs))
+        self._index(flat.eqns)
 
-    def index(self) -> None:
-        """Work out the dependencies, with no set merged."""
-        self.eqns = pick(self.eqns, needed(self.eqns, self.outputs))
+    def _index(self, eqns: Sequence[Eqn]) -> None:
+        self.eqns = pick(eqns, needed(eqns, self.outputs))
+        self.operands = [variables(eqn.invars) for eqn in self.eqns]
         self.makers = {var: k for k, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.users: dict[core.Var, list[int]] = collections.defaultdict(list)
         self.parents: list[set[int]] = []
-        effect: list[int] = []
+        self.children: list[list[int]] = [[] for _ in self.eqns]
+        last_effect: list[int] = []
         for k, eqn in enumerate(self.eqns):
-            self.parents.append({self.makers[x] for x in variables(eqn.invars) if x in self.makers})
-            for x in variables(eqn.invars):
+            self.parents.append({self.makers[x] for x in self.operands[k] if x in self.makers})
+            for x in self.operands[k]:
                 self.users[x].append(k)
             if eqn.effects:
-                self.parents[k].update(effect)
-                effect = [k]
-        self.before, self.after = [0] * len(self.eqns), [0] * len(self.eqns)
-        for k, parents in enumerate(self.parents):
-            for parent in parents:
-                self.before[k] |= self.before[parent] | 1 << parent
-        for k in reversed(range(len(self.eqns))):
+                self.parents[k].update(last_effect)
+                last_effect = [k]
             for parent in self.parents[k]:
-                self.after[parent] |= self.after[k] | 1 << k
+                self.children[parent].append(k)
+        self.nodes, self.ranks = list(range(len(self.eqns))), list(range(len(self.eqns)))
+        self.reserve = _RESERVE * (sum(map(len, self.parents)) + _ALLOWANCE)
 
-    def recompute(self, group: int, values: Collection[core.Var]) -> None:
-        """Let the equations outside a set take some of its values from a copy of the set."""
+    def recompute(self, group: Collection[int], values: Set[core.Var]) -> None:
+        """Let the equations outside a group take some of its values from a copy of the group.
+
+        The equations get new positions, and no group stays merged.
+        """
         eqns: list[Eqn] = []
         copies: dict[core.Var, core.Var] = {}
-        for k, eqn in enumerate(self.eqns):
-            copied = copies if group >> k & 1 else values
+
+        def taking(eqn: Eqn, copied: Container[core.Var]) -> Eqn:
             operands = [
                 copies[x] if isinstance(x, core.Var) and x in copied else x for x in eqn.invars
             ]
-            if group >> k & 1:
-                eqns.append(eqn)
+            return eqn.replace(invars=operands)
+
+        for k, eqn in enumerate(self.eqns):
+            if k in group:
                 copies.update((x, core.Var(x.aval)) for x in eqn.outvars)
-                eqn = eqn.replace(outvars=[copies[x] for x in eqn.outvars])
-            eqns.append(eqn.replace(invars=operands))
-        self.eqns = eqns
-        self.index()
+                eqns += [eqn, taking(eqn, copies).replace(outvars=[copies[x] for x in eqn.outvars])]
+            else:
+                eqns.append(eqn if values.isdisjoint(self.operands[k]) else taking(eqn, values))
+        self._index(eqns)
 
-    def around(self, group: int) -> tuple[int, int]:
-        """All that must come before some member of a set, and all that must come after one."""
-        before = after = 0
-        for k in members(group):
-            before, after = before | self.before[k], after | self.after[k]
-        return before, after
+    def merge(self, group: Collection[int]) -> None:
+        """Make one node of some equations. No path may leave them and come back."""
+        node = min(group)
+        for k in group:
+            self.nodes[k] = node
+        parents = {j for k in group for j in self.parents[k] if j not in group}
+        children = {j for k in group for j in self.children[k] if j not in group}
+        self.parents[node], self.children[node] = parents, sorted(children)
+        self.ranks[node] = rank = max((self.ranks[self.nodes[j]] for j in parents), default=0)
+        # What follows one member now follows the parents of all the others too.
+        pending = list(children)
+        while pending:
+            if self.ranks[later := self.nodes[pending.pop()]] < rank:
+                self.ranks[later] = rank
+                pending += self.children[later]
 
-    def merge(self, group: int) -> None:
-        """From now on a set runs as one step."""
-        before, after = self.around(group)
-        for k in members(after | group):
-            self.before[k] |= before | group
-        for k in members(before | group):
-            self.after[k] |= after | group
+    def order(self) -> list[int]:
+        """The nodes in an order that can run, and otherwise in that of the equations."""
+        done: dict[int, None] = {}
+        stack = self.nodes[::-1]
+        while stack:
+            if (node := stack.pop()) not in done:
+                parents = (self.nodes[j] for j in sorted(self.parents[node], reverse=True))
+                if waiting := [j for j in parents if j not in done]:
+                    stack += [node, *waiting]
+                else:
+                    done[node] = None
+        return list(done)
 
-    def order(self, groups: Sequence[int]) -> list[int]:
-        """Sets that cover the equations, in an order that can run. The others stand alone."""
-        group_of = {k: group for group in groups for k in members(group)}
-        done, steps = 0, []
-        for first in range(len(self.eqns)):
-            stack = [group_of.get(first, 1 << first)]
-            while stack:
-                parents = (p for k in members(stack[-1]) for p in self.parents[k])
-                if waiting := [p for p in parents if not (done | stack[-1]) >> p & 1]:
-                    stack += [group_of.get(p, 1 << p) for p in sorted(waiting, reverse=True)]
-                elif not done & (step := stack.pop()):
-                    done |= step
-                    steps.append(step)
-        return steps
+
+class Reach:
+    """A growing set of equations, with all that must come after one of them, or all before.
+
+    The search goes in the order of the ranks, and only as far as each question needs. Hundreds of
+    searches could still each cross the whole graph, so they have a budget. One that has spent it
+    answers yes, which only ever keeps an equation out of a region.
+    """
+
+    def __init__(self, graph: Graph, forwards: bool) -> None:
+        self._graph, self._sign = graph, 1 if forwards else -1
+        self._edges = graph.children if forwards else graph.parents
+        self._found: set[int] = set()
+        self._frontier: list[tuple[int, int]] = []
+        self._allowance = _ALLOWANCE
+
+    def add(self, k: int) -> None:
+        self._allowance += len(self._edges[k]) + 1
+        self._enter(k)
+
+    def _enter(self, k: int) -> None:
+        if (node := self._graph.nodes[k]) not in self._found:
+            self._found.add(node)
+            heapq.heappush(self._frontier, (self._sign * self._graph.ranks[node], node))
+
+    def __contains__(self, k: int) -> bool:
+        graph, frontier, node = self._graph, self._frontier, self._graph.nodes[k]
+        rank = self._sign * graph.ranks[node]
+        while node not in self._found and frontier and frontier[0][0] <= rank:
+            edges = self._edges[frontier[0][1]]
+            if (lacking := len(edges) - self._allowance) > graph.reserve:
+                return True
+            graph.reserve -= max(lacking, 0)
+            self._allowance = max(-lacking, 0)
+            heapq.heappop(frontier)
+            for j in edges:
+                self._enter(j)
+        return node in self._found

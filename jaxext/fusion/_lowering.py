@@ -20,7 +20,7 @@ from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._jaxprs.tracing import trace
 from jaxext.fusion._assembly import Compiled, assemble
 from jaxext.fusion._checks import failure
-from jaxext.fusion._graph import fused_p, members
+from jaxext.fusion._graph import fused_p
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region, plan
@@ -127,7 +127,7 @@ def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName) -> Recipe | Non
     if not _has_regions(jaxpr):
         return None
     found = plan(jaxpr)
-    graph, regions = found.graph, {region.bits: region for region in found.regions}
+    graph, regions = found.graph, {min(region.members): region for region in found.regions}
     numbers, count = dict[core.Var, int](), itertools.count()
     steps: list[KeptStep | RegionStep] = []
 
@@ -138,13 +138,13 @@ def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName) -> Recipe | Non
         return [numbers[x] if isinstance(x, core.Var) else x for x in atoms]
 
     define([*graph.inputs, *graph.constants])
-    for step in graph.order(list(regions)):
-        region = regions.get(step)
+    for node in graph.order():
+        region = regions.get(node)
         if region and isinstance(compiled := compile_region(region, name, backend), Compiled):
             steps.append(_region_step(region, compiled, read(region.inputs)))
             define(region.outputs)
             continue
-        for eqn in (graph.eqns[k] for k in members(step)):
+        for eqn in (graph.eqns[k] for k in (sorted(region.members) if region else [node])):
             fused = [k for k, body in enumerate(bodies(eqn)) if _has_regions(body)]
             steps.append(KeptStep(read(eqn.invars), eqn, fused))
             define(eqn.outvars)

@@ -1,19 +1,18 @@
 """For each equation: whether it can be compiled, where it can be cut, and what it costs."""
 
+import collections
 import functools
 import math
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
 from jaxext import _compat
-from jaxext._compat import Eqn, core
-from jaxext._compiler.analysis.costs import is_counted, own_cost, trips, work
-from jaxext._compiler.analysis.updates import Updates
-from jaxext._compiler.cutting.axes import Axes, Axis, Cut
+from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._compiler.analysis.work import is_counted, program_work
+from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
+from jaxext._compiler.cutting.axes import Axes, Cut
 from jaxext._compiler.frontend import linalg
-from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.primitive import BoundPrimitive
@@ -25,6 +24,8 @@ from jaxext.fusion._lockstep import keeps_in_step
 #: A longer sort is faster by comparisons than by a network.
 _LONGEST_SORT = 128
 _SHORT_LOOP = 32
+#: Proving a cut sound takes a walk of the kernel, so only so many are tried for one piece.
+_MOST_CUTS = 48
 #: The work that other programs may still do after one has failed a check: some seconds' worth.
 _OVERRUN = 2**37
 #: These go to libraries, so that there is no need to try.
@@ -33,27 +34,28 @@ _FOREIGN = {
     "fft": "an FFT",
     "ragged_dot_general": "a ragged product",
 }
+_LOOPS = ("scan", "while")
+_NOTABLE = {*_LOOPS, *_FOREIGN, *linalg.EXPANSIONS, "dot_general", "sort", "top_k"}
 
 
-class Cost(NamedTuple):
-    """Of one program: the elements of its largest step, and its work on cut and on uncut values."""
-
-    widest: int
-    own: int
-    repeated: int
-
-
-def inside(eqn: Eqn) -> Iterator[Eqn]:
-    """An equation and all those inside it."""
-    yield eqn
+def notable(eqn: Eqn) -> list[Eqn]:
+    """The loops, library routines and side effects among an equation and those inside it."""
+    found = [eqn] if eqn.primitive.name in _NOTABLE or eqn.effects else []
     for jaxpr in _compat.inner_jaxprs(eqn):
-        yield from _compat.equations(jaxpr)
+        found += _notable_in(jaxpr)
+    return found
+
+
+@_compat.weakref_lru_cache
+def _notable_in(jaxpr: Jaxpr) -> list[Eqn]:
+    eqns = _compat.open_jaxpr(jaxpr)[0].eqns
+    return list({id(x): x for eqn in eqns for x in notable(eqn)}.values())
 
 
 def _line(eqn: Eqn, target: Eqn) -> str:
     """The user's line for an equation inside another. JAX's own functions share one trace."""
     inner = (x for jaxpr in _compat.inner_jaxprs(eqn) for x in _compat.open_jaxpr(jaxpr)[0].eqns)
-    holder = next((x for x in inner if any(y is target for y in inside(x))), None)
+    holder = next((x for x in inner if any(y is target for y in notable(x))), None)
     found = _line(holder, target) if holder and not is_library_call(eqn) else UNKNOWN_LINE
     return source_line(eqn.source_info.traceback) if found == UNKNOWN_LINE else found
 
@@ -74,7 +76,7 @@ def _is_large_product(eqn: Eqn, in_loop: bool) -> bool:
 
 
 def has_loop(eqn: Eqn) -> bool:
-    return any(x.primitive.name in ("scan", "while") for x in inside(eqn))
+    return any(x.primitive.name in _LOOPS for x in notable(eqn))
 
 
 def is_heavy(eqn: Eqn) -> bool:
@@ -87,7 +89,7 @@ def is_heavy(eqn: Eqn) -> bool:
 
 def _for_libraries(eqn: Eqn) -> SlowPath | None:
     in_loop = has_loop(eqn)
-    for x in inside(eqn):
+    for x in notable(eqn):
         name, what = x.primitive.name, _FOREIGN.get(x.primitive.name)
         if name == "dot_general" and _is_large_product(x, in_loop):
             what = "a large product"
@@ -112,12 +114,27 @@ class Piece:
     def __init__(self, eqn: Eqn) -> None:
         self.kernel, self.checks = import_equation(eqn)
         self.axes = Axes(self.kernel)
-        self.classes = self.axes.classes
-        self.cut = functools.cache(self._cut)
+        self.steps = steps_of(self.axes)
         self.obstacle: SlowPath | None = None
+        self._cuts: dict[tuple[frozenset[int], frozenset[Buffer]], Cut | None] = {}
+        self._costs: dict[frozenset[int], tuple[int, Cost] | None] = {}
 
-    def _cut(self, roots: frozenset[Axis], local: frozenset[Buffer]) -> tuple[Cut, Cost] | None:
-        cut = self.axes.cut(roots, local)
+    def cost(self, classes: frozenset[int]) -> tuple[int, Cost] | None:
+        """The length and the cost of a cut, which are known sooner than whether it is sound."""
+        if classes not in self._costs:
+            n = self.axes.length(classes)
+            self._costs[classes] = (n, cost_of(self.steps, classes, n)) if n else None
+        return self._costs[classes]
+
+    def cut(self, classes: frozenset[int], local: frozenset[Buffer] = frozenset()) -> Cut | None:
+        """The cut along some classes, if it is known to give JAX's results."""
+        key = classes, local
+        if key not in self._cuts and (len(self._cuts) < _MOST_CUTS or not classes):
+            self._cuts[key] = self._sound_cut(classes, local)
+        return self._cuts.get(key)
+
+    def _sound_cut(self, classes: frozenset[int], local: frozenset[Buffer]) -> Cut | None:
+        cut = self.axes.cut(classes, local)
         if cut and self._blurs_checks(cut):
             line = source_line(
                 next(x.op.source for c in self.checks for x in self.kernel.uses[c.earliness])
@@ -126,17 +143,47 @@ class Piece:
             advice = "Carry a flag out of the loop, and check it there."
             self.obstacle = SlowPath("`eqx.error_if`", line, reason, advice)
             return None
-        if not cut and len(roots) == 1 and (sums := self.axes.sums_over(roots)):
+        if not cut and len(classes) == 1 and (sums := self.axes.sums_over(classes)):
             reason = "what follows it needs all of it, so the batch runs as one program"
-            advice = "If each step only adds it to a total, the batch is shared among the threads."
+            advice = "If each step only adds it to a total, the batch is split among the threads."
             line = source_line(sums[0].source)
             self.obstacle = SlowPath("a sum over the batch", line, reason, advice)
-        return cut and (cut, self._cost(cut))
+        return cut
+
+    def largest_cuts(self, lengths: Collection[int]) -> list[frozenset[int]]:
+        """For the classes of some lengths, the sound cuts that take in as many others as they can.
+
+        Parts of a batch that never meet, such as a counter, have classes of their own.
+        """
+        peers = collections.defaultdict(list)
+        for x, length in self.axes.classes.items():
+            peers[length].append(x)
+        found, covered = [], set()
+        for x, length in self.axes.classes.items():
+            if x in covered or length not in lengths:
+                continue
+            alone, classes = frozenset([x]), self.axes.extended([x], peers[length])
+            if not self.cut(classes):
+                classes = self._widened(alone, peers[length]) if self.cut(alone) else frozenset()
+            if classes:
+                found.append(classes)
+                covered |= classes
+            elif len(self._cuts) >= _MOST_CUTS:
+                break
+        return found
+
+    def _widened(self, classes: frozenset[int], others: Sequence[int]) -> frozenset[int]:
+        """Add what can be added to a sound cut. Bisection finds the few that cannot."""
+        if self.cut(wider := self.axes.extended(classes, others)):
+            return wider
+        if (half := len(others) // 2) == 0 or len(self._cuts) >= _MOST_CUTS:
+            return classes
+        return self._widened(self._widened(classes, others[:half]), others[half:])
 
     @functools.cached_property
     def ends_soon(self) -> bool:
         """Whether it does so on any values, such as those that have failed a check."""
-        return is_counted(self.kernel.body.ops) and work(self.kernel.body) <= _OVERRUN
+        return is_counted(self.kernel.body.ops) and program_work(self.kernel) <= _OVERRUN
 
     def has_local_checks(self, cut: Cut) -> bool:
         """Whether some programs can fail a check while others pass it."""
@@ -154,44 +201,13 @@ class Piece:
         # A program cannot see that another has failed, and might never end.
         return self.has_local_checks(cut) and not self.ends_soon
 
-    @functools.cached_property
-    def _free(self) -> set[nodes.Op]:
-        """The copies that go away when values are updated in place, or indexed where they lie."""
-        updates = Updates(self.kernel)
-        copies = [op for op in updates.copies.values() if updates.dies_at(op.x, op)]
-        return {*copies, *(x.op for x in updates.loads if x.op)}
-
-    def _cost(self, cut: Cut) -> Cost:
-        widest = own = repeated = 0
-        for op, parents in self.kernel.sites:
-            if isinstance(op, nodes.MemoryOp):
-                is_edge = op.place.is_whole and op.place.buffer in self.kernel.arguments
-                if is_edge or op in self._free:
-                    continue
-                size, is_cut = op.place.access.size, op in cut.axes
-            elif isinstance(op, nodes.MapOp | nodes.DotOp):
-                size, is_cut = op.result.size, op.result in cut.axes or op in cut.sums.ops
-                if op.result in self.axes.formulas and size > 1:
-                    continue
-            elif isinstance(op, nodes.ReduceOp | nodes.ReshapeOp):
-                size, is_cut = op.x.size, (op, 0) in cut.axes
-            else:
-                continue
-            steps = size * (op.a.shape[-1] if isinstance(op, nodes.DotOp) else max(own_cost(op), 1))
-            steps *= math.prod(map(trips, nodes.loops_among(parents)))
-            shrinks = is_cut and not (isinstance(op, nodes.DotOp) and op in cut.sums.ops)
-            widest = max(widest, size // cut.length if shrinks else size)
-            own, repeated = (
-                (own + steps // cut.length, repeated) if is_cut else (own, repeated + steps)
-            )
-        return Cost(widest, own, repeated)
-
     @property
     def is_scalar_loop(self) -> bool:
-        """Whether it is one short loop over scalars, which XLA too compiles as a whole."""
+        """Whether it is one short loop over scalars."""
         ops = [op for op, parents in self.kernel.sites if parents]
-        is_plain = lambda op: not op.blocks and all(x.size <= 1 for x in (*op.args, *op.results))
-        return len(ops) <= _SHORT_LOOP and all(map(is_plain, ops))
+        if len(ops) > _SHORT_LOOP or any(op.blocks for op in ops):
+            return False
+        return all(x.size <= 1 for op in ops for x in (*op.args, *op.results))
 
 
 class Pieces:
@@ -212,25 +228,25 @@ class Pieces:
 
 
 def _attempt(eqn: Eqn) -> Piece | SlowPath:
-    name, line = f"`{eqn.primitive.name}`", source_line(eqn.source_info.traceback)
+    def refusal(reason: str, advice: str) -> SlowPath:
+        line = source_line(eqn.source_info.traceback)
+        return SlowPath(f"`{eqn.primitive.name}`", line, reason, advice)
+
     move = "Move it out of the loop, or write it with other operations."
-    if effect := next((x for x in reversed(list(inside(eqn))) if _compat.has_effects(x)), None):
-        line = _line(eqn, effect)
-        return SlowPath(
-            f"`{effect.primitive.name}`", line, "it has a side effect", "Move it out of the loop."
-        )
+    if effects := list(filter(_compat.has_effects, notable(eqn))):
+        name, line = effects[-1].primitive.name, _line(eqn, effects[-1])  # The last is innermost.
+        return SlowPath(f"`{name}`", line, "it has a side effect", "Move it out of the loop.")
     if not all(_compat.is_plain_array(x.aval) for x in (*eqn.invars, *eqn.outvars)):
-        return SlowPath(name, line, "it takes or gives something other than an array", move)
+        return refusal("it takes or gives something other than an array", move)
     try:
         return Piece(eqn)
     except Unsupported as error:
-        where = line if (own := source_line(error.source)) == UNKNOWN_LINE else own
-        return SlowPath(error.what, where, "the `cpu` back end lacks it", move)
+        if (line := source_line(error.source)) == UNKNOWN_LINE:
+            line = source_line(eqn.source_info.traceback)
+        return SlowPath(error.what, line, "the `cpu` back end lacks it", move)
     except (TooLarge, RecursionError):
-        return SlowPath(
-            name, line, "it is too long to compile", "Turn Python loops into `lax.scan`."
-        )
+        return refusal("it is too long to compile", "Turn Python loops into `lax.scan`.")
     except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
         if is_strict():
             raise
-        return SlowPath(name, line, f"it could not be imported ({error})", move)
+        return refusal(f"it could not be imported ({error})", move)

@@ -8,21 +8,28 @@ doubt, XLA keeps the code.
 import collections
 import dataclasses
 import enum
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import NamedTuple
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
-from jaxext._compiler.cutting.axes import Axis, Cut
+from jaxext._compiler.costs.steps import Cost, dominant_lengths
+from jaxext._compiler.cutting.axes import Cut
 from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
-from jaxext._jaxprs.flat import variables
-from jaxext.fusion._graph import FORMULAS, Graph, members
-from jaxext.fusion._pieces import Cost, Piece, Pieces, has_loop, inside, is_heavy
+from jaxext._jaxprs.calls import inlined_size
+from jaxext._jaxprs.flat import Flat
+from jaxext.fusion._graph import FORMULAS, Graph, Reach, inlined
+from jaxext.fusion._pieces import Piece, Pieces, has_loop, is_heavy, notable
 
+#: XLA keeps longer code. It counts calls, and each copy that inlining would make of their bodies.
+MAX_EQUATIONS = 200_000
+#: How many regions may try to take in one equation, so that planning stays linear.
+_MOST_ATTEMPTS = 8
 #: The most elements in one step of one program. XLA shares a larger step among its threads.
 _WIDEST = 2**17
 #: Straight-line code gains when it has a value this large, which is this many times its edges.
@@ -58,20 +65,10 @@ class Region:
     graph: Graph
     anchor: Eqn
     length: int
-    members: dict[int, Member] = dataclasses.field(default_factory=dict)
-    held: dict[core.Var, int | Held] = dataclasses.field(default_factory=dict)
-    bits: int = 0
-
-    @property
-    def inputs(self) -> list[core.Var]:
-        used = (x for k in sorted(self.members) for x in variables(self.graph.eqns[k].invars))
-        return list(dict.fromkeys(x for x in used if x not in self.held))
-
-    @property
-    def outputs(self) -> list[core.Var]:
-        graph, results = self.graph, set(variables(self.graph.outputs))
-        leaves = lambda x: x in results or any(k not in self.members for k in graph.users[x])
-        return [x for k in sorted(self.members) for x in graph.eqns[k].outvars if leaves(x)]
+    members: dict[int, Member]
+    held: dict[core.Var, int | Held]
+    inputs: list[core.Var]
+    outputs: list[core.Var]
 
 
 @dataclasses.dataclass(eq=False)
@@ -80,7 +77,7 @@ class RegionPlan:
 
     graph: Graph
     regions: list[Region]
-    refusals: dict[int, SlowPath]
+    refusals: list[SlowPath]
     is_complete: bool
 
 
@@ -92,124 +89,156 @@ def _is_matrix_batch(eqn: Eqn) -> bool:
     if eqn.primitive.name not in _MATRICES:
         return False
     shapes = [
-        _compat.shape_of(x.invars[0]) for x in inside(eqn) if x.primitive.name in linalg.EXPANSIONS
+        _compat.shape_of(x.invars[0]) for x in notable(eqn) if x.primitive.name in linalg.EXPANSIONS
     ]
     return any(math.prod(shape[:-2]) >= 16 for shape in shapes)
 
 
+def _is_small(eqn: Eqn) -> bool:
+    return all(_size(x) <= _SMALL for x in (*eqn.invars, *eqn.outvars))
+
+
+def _held(cut: Cut, buffer: Buffer) -> int | Held:
+    if (axis := cut.axes.get(buffer)) is not None:
+        return axis
+    if buffer in cut.sums.partial or buffer in cut.sums.deferred:
+        return Held.SUM
+    return Held.LOCAL if buffer in cut.local else Held.WHOLE
+
+
+def _member(
+    piece: Piece, classes: frozenset[int], local: frozenset[Buffer] = frozenset()
+) -> Member | None:
+    """A piece cut along some classes, if that suits a kernel and is sound."""
+    if (found := piece.cost(classes)) is None:
+        return None
+    length, cost = found
+    is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + _SMALL
+    if cost.widest > _WIDEST or is_wasteful or not (cut := piece.cut(classes, local)):
+        return None
+    return Member(piece, cut, cost)
+
+
+def _options(piece: Piece, lengths: Collection[int]) -> list[Member]:
+    """The cuts of an anchor, of which the first leaves each program the least work."""
+    found = filter(None, (_member(piece, classes) for classes in piece.largest_cuts(lengths)))
+    return sorted(found, key=lambda x: x.cost.own + x.cost.repeated / _GROUP)
+
+
 class _Grower:
-    """Grows one region. No path may leave it and come back, or it could not run as one step."""
+    """Grows one region. No path may leave it and come back, or it could not run as one step.
 
-    def __init__(self, pieces: Pieces, region: Region, taken: int) -> None:
-        self.pieces, self.region, self.graph, self.taken = pieces, region, region.graph, taken
-        self.before = self.after = 0
-        self.guesses = False  # Whether to cut along an axis only because it has the right length.
+    Args:
+        pieces: The piece of the equation at a position.
+        unavailable: The positions that may not join.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        pieces: Callable[[int], Piece | SlowPath],
+        unavailable: Container[int],
+        length: int,
+    ) -> None:
+        self.graph, self.pieces, self.unavailable, self.length = graph, pieces, unavailable, length
+        self.members: dict[int, Member] = {}
+        self.held: dict[core.Var, int | Held] = {}
         self.wanted: dict[core.Var, set[int | None]] = collections.defaultdict(set)
-        self.pending: dict[int, None] = {}
+        self.pending: collections.OrderedDict[int, None] = collections.OrderedDict()
+        self.guesses = False  # Whether to cut along an axis only because it has the right length.
+        self.after, self.before = Reach(graph, forwards=True), Reach(graph, forwards=False)
+        self.after_checks = Reach(graph, forwards=True)
+        self.before_endless = Reach(graph, forwards=False)
 
-    def add(self, k: int, member: Member) -> None:
-        region, eqn, (piece, cut, _) = self.region, self.graph.eqns[k], member
-        region.members[k], region.bits = member, region.bits | 1 << k
-        self.before, self.after = (
-            self.before | self.graph.before[k],
-            self.after | self.graph.after[k],
-        )
-        for x, buffer in zip(variables(eqn.invars), piece.kernel.inputs, strict=True):
+    def grow(self, anchor: int, member: Member) -> Region | None:
+        graph, eqns = self.graph, self.graph.eqns
+        self._add(anchor, member)
+        outputs = self._take_in_neighbours()
+        if self._leaks(outputs):  # Whatever takes such a value must join, and all that leads there.
+            self.guesses = True
+            self.pending.update((k, None) for x in outputs for k in graph.users[x])
+            if self._leaks(outputs := self._take_in_neighbours()):
+                return None
+        used = (x for k in sorted(self.members) for x in graph.operands[k] if x not in self.held)
+        inputs = list(dict.fromkeys(used))
+        return Region(graph, eqns[anchor], self.length, self.members, self.held, inputs, outputs)
+
+    def _leaks(self, outputs: Sequence[core.Var]) -> bool:
+        return any(self.held[x] is Held.LOCAL for x in outputs)
+
+    def _take_in_neighbours(self) -> list[core.Var]:
+        """It returns the outputs. An equation that fails is tried again when a neighbour joins."""
+        graph, members = self.graph, self.members
+        while self.pending:
+            k, _ = self.pending.popitem(last=False)
+            if k not in members and k not in self.unavailable and not self._makes_cycle(k):
+                if (member := self._fit(k)) and not self._overruns(k, member):
+                    self._add(k, member)
+        made = (x for k in sorted(members) for x in graph.eqns[k].outvars)
+        return [x for x in made if x in graph.results or not members.keys() >= {*graph.users[x]}]
+
+    def _add(self, k: int, member: Member) -> None:
+        graph, (piece, cut, _) = self.graph, member
+        self.members[k] = member
+        self.after.add(k)
+        self.before.add(k)
+        if piece.has_local_checks(cut):
+            self.after_checks.add(k)
+        if self._may_not_end(k, piece):
+            self.before_endless.add(k)
+        for x, buffer in zip(graph.operands[k], piece.kernel.inputs, strict=True):
             self.wanted[x].add(cut.axes.get(buffer))
-        for x, buffer in zip(eqn.outvars, piece.kernel.outputs, strict=False):
-            region.held[x] = self._held(cut, buffer)
-        neighbours = [
-            *self.graph.parents[k],
-            *(u for x in eqn.outvars for u in self.graph.users[x]),
-        ]
-        self.pending.update(dict.fromkeys(neighbours))
+        self.pending.update(dict.fromkeys(graph.parents[k]))
+        for x, buffer in zip(graph.eqns[k].outvars, piece.kernel.outputs, strict=False):
+            self.held[x] = _held(cut, buffer)
+            self.pending.update(dict.fromkeys(graph.users[x]))
 
-    def _held(self, cut: Cut, buffer: Buffer) -> int | Held:
-        if buffer in cut.axes:
-            return cut.axes[buffer]
-        if buffer in cut.sums.partial or buffer in cut.sums.deferred:
-            return Held.SUM
-        return Held.LOCAL if buffer in cut.local else Held.WHOLE
+    def _makes_cycle(self, k: int) -> bool:
+        """Whether a path between an equation and the region runs outside both."""
+        parents, children, members = self.graph.parents[k], self.graph.children[k], self.members
+        if any(j not in members and j in self.after for j in parents):
+            return True
+        return any(j not in members and j in self.before for j in children)
 
-    def grow(self) -> None:
-        blocked: list[int] = []
-        count = 0
-        while count < len(self.region.members):
-            count = len(self.region.members)
-            self.pending.update(dict.fromkeys(blocked))
-            blocked = []
-            while self.pending:
-                k = next(iter(self.pending))
-                del self.pending[k]
-                bits = self.region.bits | 1 << k
-                if (self.region.bits | self.taken) >> k & 1:
-                    continue
-                if (
-                    (self.before | self.graph.before[k])
-                    & (self.after | self.graph.after[k])
-                    & ~bits
-                ):
-                    blocked.append(k)
-                elif (member := self._fit(self.graph.eqns[k])) and not self._overruns(k, member):
-                    self.add(k, member)
-
-    def _fit(self, eqn: Eqn) -> Member | None:
+    def _fit(self, k: int) -> Member | None:
         """How an equation can join the region, if it can and should."""
-        region, operands = self.region, variables(eqn.invars)
-        held = [region.held.get(x) for x in operands]
+        eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))
         is_formula = eqn.primitive.name in FORMULAS
-        is_small = all(_size(x) <= _SMALL for x in (*operands, *eqn.outvars))
-        if region.length == 1 and not (is_small or (is_formula and not any(held))):
+        if self.length == 1 and not (_is_small(eqn) or (is_formula and not any(held))):
             return None
         if Held.SUM in held or self._would_copy(eqn):
             return None
-        if isinstance(piece := self.pieces[eqn], SlowPath):
+        if isinstance(piece := self.pieces(k), SlowPath):
             return None
-        inputs, outputs = (
-            piece.kernel.inputs,
-            list(zip(piece.kernel.outputs, eqn.outvars, strict=False)),
-        )
-        axes = [(b, a) for b, a in zip(inputs, held, strict=True) if isinstance(a, int)]
-        wishes = [(b, a) for b, x in outputs for a in self.wanted[x] if a is not None]
-        if self.guesses and not axes and not wishes and any(held):
+        inputs = list(zip(piece.kernel.inputs, held, strict=True))
+        outputs = list(zip(piece.kernel.outputs, eqn.outvars, strict=False))
+        axes = [(b, a) for b, a in inputs if isinstance(a, int)]
+        axes += [(b, a) for b, x in outputs for a in self.wanted.get(x, ()) if a is not None]
+        if self.guesses and not axes and any(held):
             shapes = ((b, a, n) for b, _ in outputs for a, n in enumerate(b.shape))
-            wishes = [(b, a) for b, a, n in shapes if n == region.length][:1]
-        if not (
-            axes
-            or wishes
-            or is_formula
-            or (is_small and (region.length == 1 or Held.LOCAL in held))
-        ):
+            axes = [(b, a) for b, a, n in shapes if n == self.length][:1]
+        local = frozenset([b for b, a in inputs if a is Held.LOCAL])
+        if not (axes or is_formula or ((self.length == 1 or local) and _is_small(eqn))):
             return None
-        local = frozenset(b for b, a in zip(inputs, held, strict=True) if a is Held.LOCAL)
-        member = fitted(piece, frozenset(map(piece.axes.find, axes + wishes)), local)
+        member = _member(piece, frozenset([piece.axes.labels[b][a] for b, a in axes]), local)
         if member is None:
             return None
         for buffer, x in outputs:
             # Those that are in already took this value as one that is the same everywhere.
-            now = self._held(member.cut, buffer)
-            if self.wanted[x] and now is not Held.WHOLE and self.wanted[x] != {now}:
-                return None
+            if (wanted := self.wanted.get(x)) and (now := _held(member.cut, buffer)) != Held.WHOLE:
+                if wanted != {now}:
+                    return None
         return member
+
+    def _may_not_end(self, k: int, piece: Piece) -> bool:
+        # A backward pass, which takes the local steps of its forward pass, only retraces them.
+        return not piece.ends_soon and Held.LOCAL not in map(self.held.get, self.graph.operands[k])
 
     def _overruns(self, k: int, member: Member) -> bool:
         """Whether a loop that may not end would follow a check that only some programs fail."""
-        region, graph = self.region, self.graph
-
-        def may_not_end(j: int, member: Member) -> bool:
-            # A backward pass, which takes the local steps of its forward pass, only retraces them.
-            held = map(region.held.get, variables(graph.eqns[j].invars))
-            return not member.piece.ends_soon and Held.LOCAL not in held
-
-        def can_fail(member: Member) -> bool:
-            return member.piece.has_local_checks(member.cut)
-
-        def among(bits: int) -> Iterator[tuple[int, Member]]:
-            return ((j, region.members[j]) for j in members(bits & region.bits))
-
-        if can_fail(member) and any(may_not_end(*x) for x in among(graph.after[k])):
+        if member.piece.has_local_checks(member.cut) and k in self.before_endless:
             return True
-        return may_not_end(k, member) and any(can_fail(x) for _, x in among(graph.before[k]))
+        return self._may_not_end(k, member.piece) and k in self.after_checks
 
     def _would_copy(self, eqn: Eqn) -> bool:
         """Whether an equation updates an array from outside, which XLA can do in place."""
@@ -217,30 +246,7 @@ class _Grower:
             return False
         maker = self.graph.makers.get(x)
         is_new = maker is not None and self.graph.eqns[maker].primitive.name in FORMULAS
-        return x not in self.region.held and not is_new and _size(x) > _SMALL
-
-
-def fitted(piece: Piece, roots: frozenset[Axis], local: frozenset[Buffer]) -> Member | None:
-    if (found := piece.cut(roots, local)) is None:
-        return None
-    cut, cost = found
-    is_wasteful = cut.length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + _SMALL
-    return None if cost.widest > _WIDEST or is_wasteful else Member(piece, cut, cost)
-
-
-def _options(piece: Piece) -> list[Member]:
-    """The cuts of an anchor, of which the first leaves each program the least work."""
-    found: dict[frozenset[Axis], Member] = {}
-    for root, length in piece.classes.items():
-        if any(root in roots for roots in found):
-            continue
-        roots = frozenset([root])
-        # Parts of a batch that never meet, such as a counter, have classes of their own.
-        for other in (x for x, n in piece.classes.items() if n == length):
-            roots = roots | {other} if piece.cut(roots | {other}, frozenset()) else roots
-        if member := fitted(piece, roots, frozenset()):
-            found[roots] = member
-    return sorted(found.values(), key=lambda x: x.cost.own + x.cost.repeated / _GROUP)
+        return x not in self.held and not is_new and _size(x) > _SMALL
 
 
 def _gains(region: Region, outputs: Sequence[core.Var]) -> bool:
@@ -253,110 +259,121 @@ def _gains(region: Region, outputs: Sequence[core.Var]) -> bool:
     return max(sizes) >= _INFLATION * edges and sum(sizes) >= 2 * sums
 
 
-def _needed_after_sum(region: Region) -> list[core.Var]:
+def _needed_after_sum(region: Region) -> set[core.Var]:
     """The large outputs that are only used once a sum over all the programs is known."""
-    graph, outputs, late = region.graph, region.outputs, 0
-    for k in (k for x in outputs if region.held[x] is Held.SUM for k in graph.users[x]):
-        late |= graph.after[k] | 1 << k
-    waits = lambda x: all(k in region.members or late >> k & 1 for k in graph.users[x])
-    results = variables(graph.outputs)
-    return [x for x in outputs if _size(x) >= _LARGE and x not in results and waits(x)]
+    graph, late = region.graph, Reach(region.graph, forwards=True)
+    for k in (k for x in region.outputs if region.held[x] is Held.SUM for k in graph.users[x]):
+        late.add(k)
+    large = (x for x in region.outputs if _size(x) >= _LARGE and x not in graph.results)
+    return {x for x in large if all(k in region.members or k in late for k in graph.users[x])}
 
 
 class _Planner:
     def __init__(self, graph: Graph, pieces: Pieces, may_recompute: bool) -> None:
-        self.graph, self.pieces, self.may_recompute = graph, pieces, may_recompute
+        self.graph, self.may_recompute = graph, may_recompute
+        self.piece = functools.cache(lambda k: pieces[graph.eqns[k]])
         self.regions: list[Region] = []
-        self.refusals: dict[int, SlowPath] = {}
-        self.taken = self.tried = 0
+        self.refusals: list[SlowPath] = []
+        self.taken: set[int] = set()
+        self.tried: set[int] = set()
+        self.unavailable: set[int] = set()
+        self.attempts = [0] * len(graph.eqns)
 
     def _grown(self, k: int, member: Member) -> Region | None:
-        region = Region(self.graph, self.graph.eqns[k], member.cut.length)
-        grower = _Grower(self.pieces, region, self.taken)
-        grower.add(k, member)
-        grower.grow()
-        leaks = lambda: any(region.held[x] is Held.LOCAL for x in region.outputs)
-        if leaks():  # Whatever takes such a value must join, and so must all that leads there.
-            grower.guesses = True
-            grower.pending = {u: None for x in region.outputs for u in self.graph.users[x]}
-            grower.grow()
-        return None if leaks() else region
+        grower = _Grower(self.graph, self.piece, self.unavailable, member.cut.length)
+        region = grower.grow(k, member)
+        for j in grower.members:
+            self.attempts[j] += 1
+            if self.attempts[j] == _MOST_ATTEMPTS:
+                self.unavailable.add(j)
+        return region
 
     def _keep(self, region: Region) -> None:
         self.regions.append(region)
-        self.taken |= region.bits
-        self.graph.merge(region.bits)
+        self.taken.update(region.members)
+        self.unavailable.update(region.members)
+        self.graph.merge(region.members)
 
     def _loop(self, k: int) -> None:
-        eqn = self.graph.eqns[k]
-        if isinstance(piece := self.pieces[eqn], SlowPath):
-            self.refusals[k] = piece
+        def refuse(reason: str, advice: str) -> None:
+            line = source_line(self.graph.eqns[k].source_info.traceback)
+            self.refusals.append(piece.obstacle or SlowPath("the loop", line, reason, advice))
+
+        if isinstance(piece := self.piece(k), SlowPath):
+            self.refusals.append(piece)
             return
-        line = source_line(eqn.source_info.traceback)
         if piece.is_scalar_loop:
             reason = "it is a short loop over scalars, which XLA compiles as well"
-            self.refusals[k] = SlowPath("the loop", line, reason, "Run many at once, with `vmap`.")
+            refuse(reason, "Run many at once, with `vmap`.")
             return
         # A cut must divide most of the work. With none, one thread does it all.
-        cuts = [x for x in _options(piece) if x.cost.own * x.cut.length >= x.cost.repeated]
-        for member in filter(None, (*cuts, fitted(piece, frozenset(), frozenset()))):
+        options = _options(piece, dominant_lengths(piece.steps, piece.axes.classes))
+        cuts = [x for x in options if x.cost.own * x.cut.length >= x.cost.repeated]
+        for member in filter(None, (*cuts, _member(piece, frozenset()))):
             if region := self._grown(k, member):
                 self._keep(region)
                 if region.length == 1 and piece.obstacle:
-                    self.refusals[k] = piece.obstacle
+                    self.refusals.append(piece.obstacle)
                 return
-        self.refusals[k] = piece.obstacle or SlowPath(
-            "the loop",
-            line,
+        refuse(
             "its steps are large, and mix the positions along every axis",
-            "XLA's threads share each step. Independent runs belong in one `vmap`.",
+            "XLA's threads split each step. Independent runs belong in one `vmap`.",
         )
 
     def _straight(self, k: int) -> bool:
         """It returns whether it has changed the graph."""
-        eqn = self.graph.eqns[k]
-        if isinstance(piece := self.pieces[eqn], SlowPath):
+        if isinstance(piece := self.piece(k), SlowPath):
             return False
-        grown = (self._grown(k, member) for member in _options(piece) if member.cut.length >= 4)
-        for region in filter(None, grown):
-            self.tried |= region.bits
-            if _is_matrix_batch(eqn) or _gains(region, region.outputs):
+        options = _options(piece, [n for n in piece.axes.classes.values() if n >= 4])
+        for region in filter(None, (self._grown(k, member) for member in options)):
+            self.tried.update(region.members)
+            if _is_matrix_batch(region.anchor) or _gains(region, region.outputs):
                 self._keep(region)
                 return False
-            late = _needed_after_sum(region) if self.may_recompute else []
+            late = _needed_after_sum(region) if self.may_recompute else set()
             if late and _gains(region, [x for x in region.outputs if x not in late]):
-                self.graph.recompute(region.bits, late)
+                self.graph.recompute(region.members, late)
                 return True
         return False
 
     def plan(self) -> RegionPlan | None:
         """`None` if the graph has changed, and must be planned again."""
         eqns = self.graph.eqns
-        for k, eqn in enumerate(eqns):
-            if not self.taken >> k & 1 and has_loop(eqn):
+        loops = [k for k, eqn in enumerate(eqns) if has_loop(eqn)]
+        for k in loops:
+            if k not in self.taken:
                 self._loop(k)
         for k, eqn in enumerate(eqns):
             is_large = eqn.primitive.name in _REDUCTIONS and max(map(_size, eqn.invars)) >= _LARGE
-            is_anchor = _is_matrix_batch(eqn) or (is_large and not self.tried >> k & 1)
-            if is_anchor and not self.taken >> k & 1 and self._straight(k):
+            is_anchor = _is_matrix_batch(eqn) or (is_large and k not in self.tried)
+            if is_anchor and k not in self.taken and self._straight(k):
                 return None
-        left = (eqn for k, eqn in enumerate(eqns) if not self.taken >> k & 1)
+        left = (eqn for k, eqn in enumerate(eqns) if k not in self.taken)
         is_cut = any(region.length > 1 for region in self.regions)
-        is_complete = is_cut and not any(has_loop(eqn) or is_heavy(eqn) for eqn in left)
+        is_complete = is_cut and self.taken.issuperset(loops) and not any(map(is_heavy, left))
         return RegionPlan(self.graph, self.regions, self.refusals, is_complete)
 
 
 @_compat.weakref_lru_cache
 def plan(jaxpr: Jaxpr) -> RegionPlan:
+    if (size := inlined_size(jaxpr)) > MAX_EQUATIONS:
+        reason = (
+            f"it has {size:,} equations once its calls are inlined, and the limit is "
+            f"{MAX_EQUATIONS:,}, so XLA runs it"
+        )
+        line = source_line(_compat.open_jaxpr(jaxpr)[0].eqns[-1].source_info.traceback)
+        advice = "Turn Python loops into `lax.scan`, or fuse its parts one by one."
+        refusal = SlowPath("the fused code", line, reason, advice)
+        return RegionPlan(Graph(Flat([], {}, [], [], [])), [], [refusal], False)
     with _compat.internal_tracing(), paused_collection():
-        graph, pieces, attempts = Graph(jaxpr), Pieces(), 0
+        graph, pieces, copies = Graph(inlined(jaxpr)), Pieces(), 0
         try:
-            while not (found := _Planner(graph, pieces, attempts < _MOST_COPIES).plan()):
-                attempts += 1
+            while not (found := _Planner(graph, pieces, copies < _MOST_COPIES).plan()):
+                copies += 1
         except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
             if is_strict():
                 raise
             reason = f"planning it failed ({error!r})"
             fault = SlowPath("the fused code", UNKNOWN_LINE, reason, "Please report this.")
-            return RegionPlan(graph, [], {0: fault}, False)
+            return RegionPlan(graph, [], [fault], False)
         return found

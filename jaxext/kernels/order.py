@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.costs import work
+from jaxext._compiler.analysis.work import work
 from jaxext._compiler.ir.nodes import Block, Buffer, ConstOp, KernelIR, LoadOp, ReshapeOp, ViewOp
 from jaxext._compiler.ir.source import SlowPath, source_line
 from jaxext._compiler.ir.types import is_inexact

@@ -1,8 +1,9 @@
 """Follow a property of values, such as having a derivative, through a kernel."""
 
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from jaxext import _compat
 from jaxext._compiler.ir.nodes import (
     ControlOp,
     IfOp,
@@ -27,13 +28,18 @@ class Flows:
         for source in sources:
             self._targets.setdefault(source, []).extend(targets)
 
-    def reach(self, starts: Iterable[Node], stops: Container[Node] = ()) -> set[Node]:
-        reached: set[Node] = set()
-        pending = list(starts)
+    def reach(
+        self, starts: Iterable[Node], stops: Container[Node] = (), barred: Container[Hashable] = ()
+    ) -> set[Node]:
+        """The starts and all that they lead to. Nothing flows out of `stops`, or into `barred`."""
+        reached = set(starts)
+        pending = list(reached)
         while pending:
-            if (node := pending.pop()) not in reached:
-                reached.add(node)
-                pending += () if node in stops else self._targets.get(node, ())
+            if (node := pending.pop()) not in stops:
+                for target in self._targets.get(node, ()):
+                    if target not in reached and target not in barred:
+                        reached.add(target)
+                        pending.append(target)
         return reached
 
     def cycles(self, starts: Iterable[Node]) -> list[set[Node]]:
@@ -54,7 +60,7 @@ class Flows:
         found, placed = [], set()
         for node in reversed(finished):
             if node not in placed:
-                found.append(backwards.reach([node], stops=placed) - placed)
+                found.append(backwards.reach([node], barred=placed))
                 placed |= found[-1]
         return [nodes for nodes in found if len(nodes) > 1]
 
@@ -76,16 +82,11 @@ def joins(op: Op) -> Iterator[Join]:
             yield Join([op.carries[k], op.body.results[k]], [result, param])
 
 
-def value_flows(kernel: KernelIR, control: bool, blocked: Container[Hashable] = ()) -> Flows:
-    """How values reach others and, with `control`, those that they decide about.
-
-    Nothing flows into what is `blocked`.
-    """
+@_compat.weakref_lru_cache
+def value_flows(kernel: KernelIR, control: bool, /) -> Flows:
+    """How values reach others and, with `control`, those that they decide about."""
     flows = Flows()
-
-    def add(sources: Sequence[Node], *targets: Node) -> None:
-        flows.add(sources, *(x for x in targets if x not in blocked))
-
+    add = flows.add
     for op, parents in kernel.sites:
         if isinstance(op, ControlOp):
             flags = op.params[:1] if isinstance(op, LoopOp) and op.conditional else ()

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.costs import VECTOR, map_cost, trips, vector_axis
 from jaxext._compiler.analysis.uniformity import varying_sets
+from jaxext._compiler.analysis.work import VECTOR, map_cost, trips, vector_axis
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, MemoryOp, Node, Op, Place, Value
 from jaxext._compiler.ir.types import Shape

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxext._compiler.analysis.costs import own_work, trips
 from jaxext._compiler.analysis.liveness import dependencies
+from jaxext._compiler.analysis.work import own_work, trips
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, Node, Op, Value, loops_among
 from jaxext._compiler.machine import GENERIC

@@ -1,14 +1,15 @@
 """Find the axes of a gridless kernel along which positions never mix, so that it can be cut there.
 
-Axes that must move together are joined into classes. A class can be cut unless something reads
-across it. A sum over it is allowed if `batch_sums.py` finds a sound way to take it.
+Axes that must move together are joined into classes, and a number labels each class. A class can be
+cut unless something reads across it. A sum over it is allowed if `batch_sums.py` finds a sound way
+to take it.
 """
 
 import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxext._compiler.analysis.flows import value_flows
 from jaxext._compiler.cutting.batch_sums import BatchSums, batch_sums, total_of
@@ -21,8 +22,10 @@ from jaxext.primitives.access import Dim
 Operand = tuple[Op | Block, int]
 #: Something with a shape. That of a memory operation is its lanes'.
 Shaped = Node | Operand
-Axis = tuple[Shaped, int]
+#: The class of each axis of a shape. It is 0 for an axis that has fewer than two positions.
+Labels = tuple[int, ...]
 
+_POSITIONAL = nodes.MapOp | nodes.ConstOp | nodes.ViewOp | nodes.IotaOp
 _DEEPEST_FORMULA = 12
 #: The most cells of a table that programs may scatter into. Each has a copy.
 _SMALL_TABLE = 2**12
@@ -33,166 +36,237 @@ class Cut:
     """Some classes of axes, with a program for each of their `length` positions.
 
     Attributes:
-        axes: The axis of everything that has one in the class.
-        sums: The sums over it.
+        axes: The axis of everything that has one in those classes.
+        sums: The sums over them.
         local: What depends on which programs run together, by way of a pool.
     """
 
     length: int = 1
-    axes: dict[Shaped, int] = dataclasses.field(default_factory=dict)
+    axes: Mapping[Shaped, int] = dataclasses.field(default_factory=dict)
     sums: BatchSums = BatchSums()
     local: frozenset[Node] = frozenset()
 
 
+def axis_among(labels: Labels, classes: Collection[int]) -> int | None:
+    """The axis that is in one of some classes."""
+    for axis, label in enumerate(labels):
+        if label in classes:
+            return axis
+    return None
+
+
 class Axes:
-    """The classes of a kernel's axes.
+    """The classes of a kernel's axes, found by union-find in one walk.
 
     Attributes:
-        formulas: The values that are cheap functions of position, such as a broadcast. Each use
-            may cut one along another axis.
+        formulas: The values that are cheap functions of position, such as a broadcast, each with
+            its depth. Each use may cut one along another axis, so only its uses have labels.
+        labels: Those of everything else.
+        classes: The classes that reach an argument and may be cut, with their lengths.
     """
 
     def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
         self.formulas: dict[Value, int] = {}
-        self._parents: dict[Axis, Axis] = {}
-        self._mixed: list[Axis] = []
-        self._summed: list[tuple[Axis, Op]] = []
-        self._users: dict[Value, list[Op | Block]] = collections.defaultdict(list)
-        for holder, _, x in self._operands():
-            self._users[x].append(holder)
+        self.labels: dict[Shaped, Labels] = {}
+        self._parents = [0]
+        self._mixed: list[int] = []
+        self._summed: list[tuple[int, Op]] = []
+        controls = []
         for op in kernel.ops:
-            self._visit(op)
-        for holder, k, x in self._operands():
-            if x not in self.formulas:
-                self._join_all((holder, k), x, x.shape)
-        self._members: dict[Axis, list[Axis]] = collections.defaultdict(list)
-        for axis in list(self._parents):
-            self._members[self.find(axis)].append(axis)
-        self._bad = set(map(self.find, self._mixed))
+            if isinstance(op, nodes.ControlOp):
+                controls.append(op)  # It is not yet known which results of its blocks are formulas.
+            elif not self._is_formula(op):
+                self._visit(op, self._operands(op, op.operands))
+        for op in controls:
+            self._control(op)
+        arguments = kernel.inputs + kernel.outputs
+        for buffer in arguments:
+            self._label(buffer, buffer.shape)
 
-    def _operands(self) -> Iterator[tuple[Op | Block, int, Value]]:
-        for op in self.kernel.ops:
-            yield from ((op, k, x) for k, x in enumerate(op.operands))
-            yield from ((b, k, x) for b in op.blocks for k, x in enumerate(b.results))
+        roots = list(map(self._find, range(len(self._parents))))
+        final = {old: tuple([roots[x] for x in old]) for old in set(self.labels.values())}
+        self.labels = {shaped: final[old] for shaped, old in self.labels.items()}
+        self._summed = [(roots[x], op) for x, op in self._summed]
+        self._distinct = set(final.values())
+        barred = {0, *(roots[x] for x in self._mixed)}
+        # A cut takes at most one axis of each shape, so those that share a shape are rivals.
+        self._rivals: dict[int, set[int]] = collections.defaultdict(set)
+        for labels in self._distinct:
+            for axis, x in enumerate(labels):
+                self._rivals[x].update(labels[:axis], labels[axis + 1 :])
+        self.classes = {
+            x: n
+            for buffer in arguments
+            for x, n in zip(self.labels[buffer], buffer.shape, strict=True)
+            if x not in barred and x not in self._rivals[x]
+        }
 
-    def find(self, axis: Axis) -> Axis:
-        """The axis that stands for the class of another."""
-        root = axis
-        while (parent := self._parents.setdefault(root, root)) != root:
-            root = parent
-        while axis != root:
-            self._parents[axis], axis = root, self._parents[axis]
-        return root
+    def _find(self, x: int) -> int:
+        parents = self._parents
+        while parents[x] != x:
+            parents[x] = parents[parents[x]]
+            x = parents[x]
+        return x
 
-    def _join(self, a: Axis, b: Axis) -> None:
-        self._parents[self.find(a)] = self.find(b)
+    def _join(self, a: Sequence[int], b: Sequence[int]) -> None:
+        """Join each axis with its counterpart. One that is broadcast has none."""
+        for x, y in zip(a, b, strict=False):
+            if x != y and x and y:
+                self._parents[self._find(x)] = self._find(y)
 
-    def _join_all(self, a: Shaped, b: Shaped, shape: Shape) -> None:
-        for axis, n in enumerate(shape):
-            if n > 1:
-                self._join((a, axis), (b, axis))
+    def _label(self, shaped: Shaped, shape: Shape) -> Labels:
+        """The labels of something, which are new classes if it has none yet."""
+        if (found := self.labels.get(shaped)) is None:
+            first = len(self._parents)
+            self._parents += range(first, first + len(shape))
+            found = tuple([first + a if n > 1 else 0 for a, n in enumerate(shape)])
+            self.labels[shaped] = found
+        return found
 
-    def _follow(self, source: Axis, size: int, dim: Dim, target: Shaped, shape: Shape) -> None:
-        """A dimension and the axes that index it move together only if they are the same run."""
-        moving = [a for a, stride in enumerate(dim.strides) if stride]
-        is_plain = len(moving) == 1 and 1 in dim.strides and not (dim.offset or dim.dynamic)
-        if is_plain and shape[moving[0]] == size:
-            self._join(source, (target, moving[0]))
-        else:
-            self._mixed += [source, *((target, a) for a in moving)]
+    def _operands(self, holder: Op | Block, operands: Sequence[Value]) -> list[Labels]:
+        found = []
+        for k, x in enumerate(operands):
+            labels = ()
+            if x.shape:
+                labels = self._label((holder, k) if x in self.formulas else x, x.shape)
+                self.labels[holder, k] = labels
+            found.append(labels)
+        return found
 
-    def _visit(self, op: Op) -> None:
-        if isinstance(op, nodes.ConstOp | nodes.IotaOp | nodes.ViewOp | nodes.MapOp):
-            depths = [self.formulas.get(x, math.inf) for x in op.args if x.size > 1]
-            if (depth := max(depths, default=0)) < _DEEPEST_FORMULA:
-                self.formulas[op.result] = int(depth) + 1
-                return
+    def _is_formula(self, op: Op) -> bool:
+        """Whether an operation makes a formula, which is then recorded."""
+        if not isinstance(op, _POSITIONAL):
+            return False
+        deepest = 0
+        for x in op.operands:
+            if x.size > 1:
+                if (depth := self.formulas.get(x, _DEEPEST_FORMULA)) == _DEEPEST_FORMULA:
+                    return False
+                deepest = max(deepest, depth)
+        self.formulas[op.result] = deepest + 1
+        return True
+
+    def _visit(self, op: Op, operands: Sequence[Labels]) -> None:
         match op:
             case nodes.MapOp() | nodes.CallOp() | nodes.HintOp() | nodes.PoolOp():
-                for k, x in enumerate(op.args):
-                    self._join_all((op, k), op.result, x.shape)
+                self._elementwise(op, operands)
             case nodes.ViewOp():
-                for d, (dim, n) in enumerate(zip(op.access.dims, op.x.shape, strict=True)):
-                    self._follow(((op, 0), d), n, dim, op.result, op.result.shape)
+                result = self._label(op.result, op.result.shape)
+                self._follow(operands[0], op.x.shape, op.access.dims, result, op.result.shape)
             case nodes.ReshapeOp():
-                self._reshape(op)
+                self._reshape(op, operands[0])
             case nodes.ReduceOp():
-                self._reduce(op)
+                self._reduce(op, operands[0])
             case nodes.DotOp():
-                r = len(op.result.shape) - 2
-                self._join_all((op, 0), op.result, op.a.shape[:-1])
-                self._join_all((op, 1), op.result, (*op.b.shape[:-2], 1, op.b.shape[-1]))
-                self._join(((op, 0), r + 1), ((op, 1), r))
-                self._summed.append((((op, 1), r), op))
+                (a, b), result = operands, self._label(op.result, op.result.shape)
+                self._join(a[:-1], result)
+                self._join((*b[:-2], 0, b[-1]), result)
+                self._join([a[-1]], [b[-2]])
+                self._summed.append((b[-2], op))
             case nodes.SnapshotOp():
-                self._join_all((op, 0), op.buffer, op.x.shape)
+                self._join(operands[0], self._label(op.buffer, op.buffer.shape))
             case nodes.LoadOp() | nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
-                self._memory(op)
-            case nodes.IfOp() | nodes.LoopOp():
-                for k, x in enumerate(op.results):
-                    loop = [(op, k + 1), op.params[k]] if isinstance(op, nodes.LoopOp) else []
-                    for other in (*loop, *((block, k) for block in op.blocks)):
-                        self._join_all(other, x, x.shape)
+                self._memory(op, operands)
 
-    def _reshape(self, op: nodes.ReshapeOp) -> None:
-        spans = lambda shape: {(math.prod(shape[:a]), n): a for a, n in enumerate(shape) if n > 1}
-        old, new = spans(op.x.shape), spans(op.result.shape)
-        for span in old.keys() & new.keys():
-            self._join(((op, 0), old.pop(span)), (op.result, new.pop(span)))
-        self._mixed += [((op, 0), a) for a in old.values()] + [(op.result, a) for a in new.values()]
+    def _elementwise(self, op: Op, operands: Sequence[Labels]) -> None:
+        result = op.result
+        for x, labels in zip(op.operands, operands, strict=True):
+            if x.shape == result.shape:  # Most operations then need no new class and no join.
+                self.labels.setdefault(result, labels)
+                break
+        own = self._label(result, result.shape)
+        for labels in operands:
+            if labels and labels is not own:
+                self._join(labels, own)
 
-    def _reduce(self, op: nodes.ReduceOp) -> None:
-        kept = [a for a in range(len(op.x.shape)) if a not in op.axes]
-        for new, old in enumerate(kept):
-            self._join(((op, 0), old), (op.result, new))
-        is_pooled = all(isinstance(user, nodes.PoolOp) for user in self._users[op.result])
-        for axis in op.axes:
-            if op.fn == "add" or is_pooled:
-                self._summed.append((((op, 0), axis), op))
+    def _control(self, op: nodes.ControlOp) -> None:
+        rows = [self._operands(block, block.results) for block in op.blocks]
+        operands = self._operands(op, op.operands)
+        if isinstance(op, nodes.LoopOp):
+            rows += [operands[1:], [self._label(x, x.shape) for x in op.params]]
+        for x, *sources in zip(op.results, *rows, strict=True):
+            for labels in sources:
+                self._join(labels, self._label(x, x.shape))
+
+    def _follow(
+        self, source: Labels, sizes: Shape, dims: Sequence[Dim], target: Labels, shape: Shape
+    ) -> None:
+        """A dimension and the axes that index it move together only if they are the same run."""
+        for label, size, dim in zip(source, sizes, dims, strict=True):
+            moving = [a for a, stride in enumerate(dim.strides) if stride]
+            is_plain = len(moving) == 1 and 1 in dim.strides and not (dim.offset or dim.dynamic)
+            if is_plain and shape[moving[0]] == size:
+                self._join([label], [target[moving[0]]])
             else:
-                self._mixed.append(((op, 0), axis))
+                self._mixed += [label, *(target[a] for a in moving)]
 
-    def _memory(self, op: nodes.MemoryOp) -> None:
-        buffer, access = op.place.buffer, op.place.access
-        for k, x in enumerate(op.operands):
-            self._join_all((op, k), op, x.shape)
-        for x in op.results:
-            self._join_all(x, op, x.shape)
-        for d, (dim, n) in enumerate(zip(access.dims, buffer.shape, strict=True)):
-            self._follow((buffer, d), n, dim, op, access.shape)
-        if isinstance(op, nodes.WriteOp):
-            is_sum = op.fn == "add" and not op.results and buffer.size <= _SMALL_TABLE
-            for a in range(len(access.shape)):
-                if not any(dim.strides[a] for dim in access.dims):
-                    self._summed += [((op, a), op)] if is_sum else []
-                    self._mixed += [] if is_sum else [(op, a)]
+    def _reshape(self, op: nodes.ReshapeOp, source: Labels) -> None:
+        def spans(shape: Shape, labels: Labels) -> dict[tuple[int, int], int]:
+            return {(math.prod(shape[:a]), shape[a]): x for a, x in enumerate(labels) if x}
+
+        old = spans(op.x.shape, source)
+        new = spans(op.result.shape, self._label(op.result, op.result.shape))
+        for span in old.keys() & new.keys():
+            self._join([old.pop(span)], [new.pop(span)])
+        self._mixed += [*old.values(), *new.values()]
 
     @functools.cached_property
-    def classes(self) -> dict[Axis, int]:
-        """The classes that reach an argument and may be cut, with their lengths."""
-        buffers = self.kernel.inputs + self.kernel.outputs
-        found = {self.find((b, d)): n for b in buffers for d, n in enumerate(b.shape) if n > 1}
-        return {root: n for root, n in found.items() if root not in self._bad}
+    def _pools(self) -> Mapping[Value, int]:
+        return collections.Counter(op.x for op in self.kernel.ops if isinstance(op, nodes.PoolOp))
 
-    def sums_over(self, roots: Collection[Axis]) -> list[Op]:
+    def _reduce(self, op: nodes.ReduceOp, source: Labels) -> None:
+        kept = [x for a, x in enumerate(source) if a not in op.axes]
+        self._join(kept, self._label(op.result, op.result.shape))
+        if op.fn == "add" or self._pools[op.result] == self.kernel.readers.get(op.result, 0):
+            self._summed += [(source[a], op) for a in op.axes]
+        else:
+            self._mixed += [source[a] for a in op.axes]
+
+    def _memory(self, op: nodes.MemoryOp, operands: Sequence[Labels]) -> None:
+        buffer, access = op.place.buffer, op.place.access
+        lanes = self._label(op, access.shape)
+        for labels in (*operands, *(self._label(x, x.shape) for x in op.results)):
+            self._join(labels, lanes)
+        cells = self._label(buffer, buffer.shape)
+        self._follow(cells, buffer.shape, access.dims, lanes, access.shape)
+        if isinstance(op, nodes.WriteOp):
+            meeting = [x for a, x in enumerate(lanes) if not any(d.strides[a] for d in access.dims)]
+            if op.fn == "add" and not op.results and buffer.size <= _SMALL_TABLE:
+                self._summed += [(x, op) for x in meeting]
+            else:
+                self._mixed += meeting
+
+    def length(self, classes: Collection[int]) -> int | None:
+        """The length that some classes have in common, if each may be cut and none has a rival."""
+        lengths = {self.classes.get(x) for x in classes} or {1}
+        has_rivals = any(not self._rivals[x].isdisjoint(classes) for x in classes)
+        return None if has_rivals or len(lengths) > 1 else lengths.pop()
+
+    def extended(self, classes: Iterable[int], others: Iterable[int]) -> frozenset[int]:
+        """Some classes, with each of the `others` in turn that has no rival among them."""
+        found = set(classes)
+        for x in others:
+            if self._rivals[x].isdisjoint(found):
+                found.add(x)
+        return frozenset(found)
+
+    def sums_over(self, classes: Collection[int]) -> list[Op]:
         """The operations that reduce some classes."""
-        return [op for axis, op in self._summed if self.find(axis) in roots]
+        return [op for x, op in self._summed if x in classes]
 
-    def cut(self, roots: Collection[Axis], local: Collection[Buffer] = ()) -> Cut | None:
+    def cut(self, classes: Collection[int], local: Collection[Buffer] = ()) -> Cut | None:
         """The cut along some classes at once, if it is sound. Some inputs may be `local`."""
-        lengths = {self.classes.get(root, 0) for root in roots} or {1}
-        members = [axis for root in roots for axis in self._members.get(root) or [root]]
-        axes = dict(members)
-        if len(lengths) > 1 or 0 in lengths or len(axes) < len(members):
+        if (length := self.length(classes)) is None:
             return None
-        over = set(self.sums_over(roots))
+        where = {labels: axis_among(labels, classes) for labels in self._distinct}
+        axes = {x: a for x, labels in self.labels.items() if (a := where[labels]) is not None}
+        over = set(self.sums_over(classes))
         pooled = {op for op in over if isinstance(op, nodes.ReduceOp) and op.fn != "add"}
-        sums = frozenset(over - pooled)
-        starts = [*local, *(op.result for op in pooled)]
-        # What each program has its own part of is the same in any group, and so is a complete sum.
-        totals = value_flows(self.kernel, control=False).reach(map(total_of, sums)) if sums else ()
-        blocked = {*axes, *totals}
-        tainted = value_flows(self.kernel, True, blocked).reach(starts) if starts else set()
+        sums, tainted = frozenset(over - pooled), set()
+        if starts := [*local, *(op.result for op in pooled)]:
+            # A program's own part of a value is the same in any group, and so is a complete sum.
+            totals = value_flows(self.kernel, False).reach(map(total_of, sums)) if sums else ()
+            tainted = value_flows(self.kernel, True).reach(starts, barred={*axes, *totals})
         found = batch_sums(self.kernel, sums, axes, tainted)
-        return found and Cut(lengths.pop(), axes, found, frozenset(tainted))
+        return found and Cut(length, axes, found, frozenset(tainted))

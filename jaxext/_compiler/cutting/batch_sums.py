@@ -12,9 +12,10 @@ methods, and a kernel that fits none is not cut:
   the steps. It stays a few roundings of the sum of the terms' magnitudes, which is JAX's bound too.
 """
 
+import collections
 import dataclasses
 import enum
-from collections.abc import Collection, Container, Hashable, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from jaxext._compiler.analysis.flows import joins, value_flows
@@ -104,15 +105,19 @@ def _effect(op: Op, partial: Sequence[bool]) -> _Effect:
 
 def running_totals(kernel: KernelIR, partial: Collection[Node]) -> list[set[Node]]:
     """For each total of floats that a loop keeps, the partial sums on its way round the loop."""
-    arithmetic = {
-        total_of(op)
-        for op in kernel.ops
-        if isinstance(op, nodes.MapOp | nodes.ReduceOp | nodes.DotOp | nodes.AtomicOp)
-        and getattr(op, "fn", None) not in ("select", "neg")
-        and is_inexact(total_of(op).dtype)
-    }
-    cycles = value_flows(kernel, control=False).cycles(partial)
-    return [cycle for cycle in cycles if not arithmetic.isdisjoint(cycle)]
+
+    def is_arithmetic(x: Node) -> bool:
+        if isinstance(x, Buffer):
+            adds = (op for op, _ in kernel.uses[x] if isinstance(op, nodes.AtomicOp))
+            return is_inexact(x.dtype) and any(adds)
+        if not isinstance(x, Value) or not is_inexact(x.dtype):
+            return False
+        if isinstance(x.op, nodes.MapOp):
+            return x.op.fn not in ("select", "neg")
+        return isinstance(x.op, nodes.ReduceOp | nodes.DotOp)
+
+    cycles = value_flows(kernel, False).cycles(partial)
+    return [cycle for cycle in cycles if any(map(is_arithmetic, cycle))]
 
 
 def _only_accumulates(cycle: Collection[Node]) -> bool:
@@ -141,23 +146,20 @@ class _SumsChooser:
     ) -> None:
         self.kernel, self.ops, self.cut, self.local = kernel, ops, cut, local
         self.totals = list(map(total_of, ops))
-        self.flows = value_flows(kernel, control=False)
+        self.flows = value_flows(kernel, False)
         self.partial = frozenset(self.flows.reach(self.totals))
 
-    def _feeds_back(self, after: Collection[Node]) -> bool:
+    def _feeds_back(self, after: Set[Node]) -> bool:
         """Whether a program needs something that follows a sum for its own part of the batch."""
-        operands = ((op, k, x) for op in self.kernel.ops for k, x in enumerate(op.operands))
-        is_needed = any(x in after and (op, k) in self.cut for op, k, x in operands)
-        return is_needed or any(x in self.cut for x in after)
+        if any(x in self.cut for x in after):
+            return True
+        readers = (op for op in self.kernel.ops if not after.isdisjoint(op.operands))
+        operands = ((op, k, x) for op in readers for k, x in enumerate(op.operands))
+        return any(x in after and (op, k) in self.cut for op, k, x in operands)
 
-    def _effects(self) -> dict[Op, _Effect]:
-        found = {}
-        for op in self.kernel.ops:
-            held = [x in self.partial for x in op.operands]
-            in_memory = isinstance(op, nodes.MemoryOp) and op.place.buffer in self.partial
-            if any(held) or in_memory:
-                found[op] = _effect(op, held)
-        return found
+    def _takes_partial(self, op: Op) -> bool:
+        in_memory = isinstance(op, nodes.MemoryOp) and op.place.buffer in self.partial
+        return in_memory or not self.partial.isdisjoint(op.operands)
 
     def _whole_terms(self, op: Op) -> list[Value]:
         """The values that an operation joins to partial sums, and that are none themselves."""
@@ -167,21 +169,26 @@ class _SumsChooser:
             terms += [x for k, x in enumerate(op.operands) if is_term(op, k)]
         return [x for x in terms if x not in self.partial and not is_zeros(x)]
 
-    def _is_recorded(self, cycle: set[Node]) -> bool:
-        """Whether a loop stores its total as it goes, which would drop the compensation."""
-        after = self.flows.reach(cycle)
+    def _is_recorded(self, totals: Sequence[set[Node]]) -> bool:
+        """Whether a loop stores a total as it goes, which would drop the compensation."""
+        stored = collections.defaultdict(list)
+        for op, parents in self.kernel.sites:
+            if isinstance(op, nodes.WriteOp) and op.x in self.partial:
+                for loop in nodes.loops_among(parents):
+                    stored[loop].append(op.x)
+        running = set().union(*totals)
+        # One carry of a total reaches all that the rest of that total does.
         return any(
-            isinstance(op, nodes.WriteOp)
-            and op.x in after
-            and any(not cycle.isdisjoint(loop.params) for loop in nodes.loops_among(parents))
-            for op, parents in self.kernel.sites
+            not self.flows.reach(running.intersection(loop.params)).isdisjoint(values)
+            for loop, values in stored.items()
         )
 
     def _taped(self, most_bytes: int) -> BatchSums | None:
-        deferred = frozenset(value_flows(self.kernel, control=True).reach(self.totals))
+        flows = value_flows(self.kernel, True)
+        deferred = frozenset(flows.reach(self.totals))
         # The second kernel has no groups of programs, so it cannot use what depends on them.
-        flows = value_flows(self.kernel, control=True, blocked=self.cut)
-        if self._feeds_back(deferred) or not deferred.isdisjoint(flows.reach(self.local)):
+        by_groups = flows.reach(self.local, barred=self.cut)
+        if self._feeds_back(deferred) or not deferred.isdisjoint(by_groups):
             return None
         tapes = {}
         for op, parents in self.kernel.sites:
@@ -201,8 +208,11 @@ class _SumsChooser:
             return None
         if self._feeds_back(self.partial):
             return None
-        effects = self._effects()
-        whole = {op: terms for op in self.kernel.ops if (terms := self._whole_terms(op))}
+        takers = list(filter(self._takes_partial, self.kernel.ops))
+        effects = {op: _effect(op, [x in self.partial for x in op.operands]) for op in takers}
+        # A loop or a branch may give partial sums without taking any.
+        controls = (op for op in self.kernel.ops if isinstance(op, nodes.ControlOp))
+        whole = {op: terms for op in (*takers, *controls) if (terms := self._whole_terms(op))}
         # One group of programs brings in a whole term, so all must agree on what that is.
         is_agreed = not any(x in self.local for terms in whole.values() for x in terms)
         is_narrowed = any(isinstance(x, Value) and is_narrow(x.dtype) for x in self.partial)
@@ -218,7 +228,7 @@ class _SumsChooser:
             return BatchSums(self.ops, self.partial)
         scales = _Effect.SCALES in rounding.values()
         is_offset = any(op in whole for op in rounding)
-        is_plain = all(_only_accumulates(x) and not self._is_recorded(x) for x in totals)
+        is_plain = all(map(_only_accumulates, totals)) and not self._is_recorded(totals)
         # A whole term may cancel the total, and would leave the roundings of the scaled parts.
         if not is_plain or (scales and is_offset):
             return self._taped(_LARGEST_TAPES)

@@ -176,6 +176,6 @@ class _Compensate(Rewriter):
 def compensate_sums(kernel: KernelIR) -> KernelIR:
     """Each step must only add to such a total, as `analysis/batch_sums.py` makes sure."""
     sums = (op.result for op in kernel.ops if isinstance(op, nodes.PoolOp) and op.fn == "add")
-    partial = value_flows(kernel, control=False).reach(sums)
+    partial = value_flows(kernel, False).reach(sums)
     totals = {x for cycle in running_totals(kernel, partial) for x in cycle}
     return _Compensate(kernel, partial, totals).run() if totals else kernel

@@ -6,7 +6,7 @@ Code that is sure to end soon runs on: it has no effects, and its results are ne
 
 from collections.abc import Collection
 
-from jaxext._compiler.analysis.costs import is_counted, work
+from jaxext._compiler.analysis.work import is_counted, work
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass

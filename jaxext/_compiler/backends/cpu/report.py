@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.costs import VECTOR, trips, vector_axis, work
 from jaxext._compiler.analysis.lanes import Lanes, lane_stride, run_axis
 from jaxext._compiler.analysis.liveness import waits
+from jaxext._compiler.analysis.work import VECTOR, trips, vector_axis, work
 from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
 from jaxext._compiler.backends.cpu.schedule import Schedule
 from jaxext._compiler.backends.cpu.stages import Stage

@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.costs import own_work, trips, vector_axis, work
+from jaxext._compiler.analysis.work import own_work, trips, vector_axis, work
 from jaxext._compiler.backends.cpu import ragged
 from jaxext._compiler.backends.cpu.codegen.loop_fusion import is_by_rows
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxext._compiler.analysis.costs import vector_axis
+from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg
 from jaxext._compiler.backends.cpu.codegen.cells import Tile, row_major
 

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from jaxext._compiler.analysis.costs import vector_axis
+from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Tile

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.costs import own_cost, vector_axis
+from jaxext._compiler.analysis.work import own_cost, vector_axis
 from jaxext._compiler.ir.nodes import (
     Block,
     ConstOp,

@@ -7,7 +7,7 @@ result lie in rows. Reverse mode and attention write many products the other way
 import collections
 from collections.abc import Sequence
 
-from jaxext._compiler.analysis.costs import VECTOR
+from jaxext._compiler.analysis.work import VECTOR
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, Op, Value, ViewOp
 from jaxext._compiler.ir.rewrite import Rewriter

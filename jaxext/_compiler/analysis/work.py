@@ -1,11 +1,13 @@
-"""Guesses at how long operations take on a CPU."""
+"""Count the instructions of operations on a CPU. `costs/` turns such counts into times."""
 
 from collections.abc import Iterable, Sequence
 
+from jaxext import _compat
 from jaxext._compiler.ir.nodes import (
     Block,
     ConstOp,
     DotOp,
+    KernelIR,
     LoopOp,
     MapOp,
     MemoryOp,
@@ -74,3 +76,9 @@ def work(block: Block) -> int:
         else own_work(op) + sum(map(work, op.blocks))
         for op in block.ops
     )
+
+
+@_compat.weakref_lru_cache
+def program_work(kernel: KernelIR) -> int:
+    """The `work` of one program."""
+    return work(kernel.body)

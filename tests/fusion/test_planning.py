@@ -1,0 +1,139 @@
+"""Planning takes work in proportion to the program, and stops at a limit."""
+
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxext as jx
+from jaxext.fusion import _graph, _regions
+from tests.fusion.helpers import check, normal
+
+PLANNER = re.compile(r"fusion/_(graph|pieces|regions)|/cutting/|/costs/|/analysis/")
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def repeat(step, state):
+    return lax.scan(lambda state, _: (step(state), None), state, length=4)[0]
+
+
+def chain(x, n):
+    for _ in range(n):
+        x = lax.sin(x * x)
+    return x
+
+
+def long_body(n):
+    return lambda x: repeat(lambda x: chain(x, 4 * n), x), floats(64)
+
+
+def long_tail(n):
+    return lambda x: chain(repeat(lax.cos, x), 4 * n), floats(64)
+
+
+def carries(n):
+    return lambda xs: repeat(lambda xs: list(map(lax.sin, xs)), xs), [floats(64, 64)] * n
+
+
+def coupled_carries(n):
+    def step(xs):
+        return [x * y for x, y in zip(xs, [*xs[1:], xs[0]], strict=True)]
+
+    return lambda xs: repeat(step, xs), [floats(64)] * n
+
+
+def unequal_carries(n):
+    return carries(n)[0], [floats(8 + k) for k in range(n)]
+
+
+def normalised_carries(n):
+    return lambda xs: repeat(lambda xs: [x / x.sum() for x in xs], xs), [floats(64)] * n
+
+
+def running_totals(n):
+    def step(pairs):
+        return [(x[:, ::-1], total + x.sum(0)) for x, total in pairs]
+
+    return lambda pairs: repeat(step, pairs), [(floats(64, 300), floats(300))] * n
+
+
+def separate_loops(n):
+    """Each takes a parameter from the very start, and gives a result to the very end."""
+
+    def f(x):
+        results = []
+        for rate in [x + 1 for _ in range(n)]:
+            x = repeat(lambda x, rate=rate: x * rate, x)
+            results.append(x)
+            x = x[::-1]
+        return sum(results[::-1])
+
+    return f, floats(64)
+
+
+def reductions(n):
+    def f(x):
+        for _ in range(n):
+            x = x / lax.sin(x[:, None] * x).sum(1)[::-1]
+        return x
+
+    return f, floats(512)
+
+
+def planning_lines(f, args):
+    """The lines of the planner that run."""
+    jaxpr, count = jax.make_jaxpr(f)(args), 0
+
+    def trace(frame, event, _):
+        nonlocal count
+        count += 1
+        return trace if event != "call" or PLANNER.search(frame.f_code.co_filename) else None
+
+    outer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        assert _regions.plan(jaxpr).regions
+    finally:
+        sys.settrace(outer)
+    return count
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *(long_body, long_tail, separate_loops, reductions),
+        *(carries, coupled_carries, unequal_carries, normalised_carries, running_totals),
+    ],
+)
+@pytest.mark.no_region
+def test_work_is_linear(family):
+    small, large = (planning_lines(*family(n)) for n in (30, 120))
+    assert large < 4.5 * small
+
+
+def test_the_carries_that_mix_are_found_among_many():
+    def step(xs):
+        return [x / x.sum() if k in (0, 7) else chain(x, 3) for k, x in enumerate(xs)]
+
+    check(lambda xs: repeat(step, xs), [normal(16, seed=k) ** 2 for k in range(12)], programs=16)
+
+
+def test_a_search_with_no_budget_keeps_results_right(monkeypatch):
+    monkeypatch.setattr(_graph, "_ALLOWANCE", 0)
+    monkeypatch.setattr(_graph, "_RESERVE", 0)
+    check(separate_loops(6)[0], jnp.linspace(-0.5, 0, 64), programs=64)
+
+
+@pytest.mark.no_region
+def test_xla_keeps_an_exponential_nest_of_calls():
+    step = jax.jit(lax.sin)
+    for _ in range(40):
+        step = jax.jit(lambda x, inner=step: inner(inner(x)))
+    (refusal,) = jx.explain(jx.fuse(lambda x: repeat(step, x)), floats(64)).slow_paths
+    assert f"the limit is {_regions.MAX_EQUATIONS:,}" in refusal.reason
