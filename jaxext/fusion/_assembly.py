@@ -59,7 +59,7 @@ class _Assembler:
 
     def _add(self, k: int, member: Member, at: Value) -> None:
         eqn, (piece, cut, _) = self.region.graph.eqns[k], member
-        operands = dict(zip(piece.kernel.inputs, variables(eqn.invars), strict=True))
+        operands = dict(zip(piece.inputs, variables(eqn.invars), strict=True))
         results = dict(zip(piece.kernel.outputs, eqn.outvars, strict=False))
         # Equal equations share a piece, so each needs tapes and records of its own.
         own = [*piece.kernel.outputs[len(results) :], *(x.buffer for x in cut.sums.tapes.values())]
@@ -68,6 +68,10 @@ class _Assembler:
         if checks := [Check(names[x.earliness], names[x.message], x.fail) for x in piece.checks]:
             self.checks.append(checks)
         args = {buffer: self.env[x] for buffer, x in operands.items()}
+        for position, buffer in piece.literals.items():
+            literal = eqn.invars[position]
+            assert isinstance(literal, core.Literal)
+            args[buffer] = self.b.const(np.asarray(literal.val), buffer.dtype)
         found = build_cut(self.b, piece.kernel, cut, at, args, names)
         self.env.update((x, found[buffer]) for buffer, x in results.items())
         leaving = {buffer: x for buffer, x in results.items() if x in self.wanted}

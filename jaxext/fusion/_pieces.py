@@ -34,6 +34,10 @@ _FOREIGN = {
     "fft": "an FFT",
     "ragged_dot_general": "a ragged product",
 }
+#: These import alike whatever their literals are, and the builder folds those later.
+_ARITHMETIC = frozenset(
+    "add broadcast_in_dim convert_element_type div eq ge gt le lt max min mul ne sub".split()
+)
 _LOOPS = ("scan", "while")
 _NOTABLE = {*_LOOPS, *_FOREIGN, *linalg.EXPANSIONS, "dot_general", "sort", "top_k"}
 
@@ -104,15 +108,28 @@ def _for_libraries(eqn: Eqn) -> SlowPath | None:
     return None
 
 
+def _is_open(eqn: Eqn, x: core.Atom) -> bool:
+    """Whether an operand is a literal that its piece takes as an input, to serve any other too."""
+    is_scalar = isinstance(x, core.Literal) and not _compat.shape_of(x)
+    return is_scalar and eqn.primitive.name in _ARITHMETIC
+
+
 class Piece:
-    """An equation as a kernel. Its inputs are the operands that are not literals.
+    """An equation as a kernel.
 
     Attributes:
+        inputs: The kernel's input for each operand that is a variable.
+        literals: By position, the inputs for literals whose values the kernel leaves open.
         obstacle: Why a cut that was tried would not have given JAX's results.
     """
 
     def __init__(self, eqn: Eqn) -> None:
-        self.kernel, self.checks = import_equation(eqn)
+        opened = [core.Var(x.aval) if _is_open(eqn, x) else x for x in eqn.invars]
+        self.kernel, self.checks = import_equation(eqn.replace(invars=opened))
+        positions = [k for k, x in enumerate(opened) if isinstance(x, core.Var)]
+        inputs = dict(zip(positions, self.kernel.inputs, strict=True))
+        self.inputs = [inputs[k] for k in inputs if opened[k] is eqn.invars[k]]
+        self.literals = {k: inputs[k] for k in inputs if opened[k] is not eqn.invars[k]}
         self.axes = Axes(self.kernel)
         self.steps = steps_of(self.axes)
         self.obstacle: SlowPath | None = None
@@ -162,9 +179,10 @@ class Piece:
         for x, length in self.axes.classes.items():
             if x in covered or length not in lengths:
                 continue
-            alone, classes = frozenset([x]), self.axes.extended([x], peers[length])
+            others = sorted(peers[length], key=covered.__contains__)  # So that few cuts cover all.
+            alone, classes = frozenset([x]), self.axes.extended([x], others)
             if not self.cut(classes):
-                classes = self._widened(alone, peers[length]) if self.cut(alone) else frozenset()
+                classes = self._widened(alone, others) if self.cut(alone) else frozenset()
             if classes:
                 found.append(classes)
                 covered |= classes
@@ -217,14 +235,16 @@ class Pieces:
         self._known: dict[Hashable, Piece | SlowPath] = {}
 
     def __getitem__(self, eqn: Eqn) -> Piece | SlowPath:
-        operands = tuple(
-            (x.aval, np.asarray(x.val).tobytes()) if isinstance(x, core.Literal) else x.aval
-            for x in eqn.invars
-        )
-        key = BoundPrimitive(eqn.primitive, eqn.params, ()), operands, keeps_in_step(eqn)
-        if key not in self._known:
-            self._known[key] = _for_libraries(eqn) or _attempt(eqn)
-        return self._known[key]
+        operands = []
+        for x in eqn.invars:
+            if isinstance(x, core.Var):
+                operands.append(x.aval)
+            else:
+                operands.append((x.aval, _is_open(eqn, x) or np.asarray(x.val).tobytes()))
+        key = BoundPrimitive(eqn.primitive, eqn.params, ()), *operands, keeps_in_step(eqn)
+        if (found := self._known.get(key)) is None:
+            found = self._known[key] = _for_libraries(eqn) or _attempt(eqn)
+        return found
 
 
 def _attempt(eqn: Eqn) -> Piece | SlowPath:

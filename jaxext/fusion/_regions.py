@@ -186,7 +186,7 @@ class _Grower:
             self.after_checks.add(k)
         if self._may_not_end(k, piece):
             self.before_endless.add(k)
-        for x, buffer in zip(graph.operands[k], piece.kernel.inputs, strict=True):
+        for x, buffer in zip(graph.operands[k], piece.inputs, strict=True):
             self.wanted[x].add(cut.axes.get(buffer))
         self.pending.update(dict.fromkeys(graph.parents[k]))
         for x, buffer in zip(graph.eqns[k].outvars, piece.kernel.outputs, strict=False):
@@ -210,7 +210,7 @@ class _Grower:
             return None
         if isinstance(piece := self.pieces(k), SlowPath):
             return None
-        inputs = list(zip(piece.kernel.inputs, held, strict=True))
+        inputs = list(zip(piece.inputs, held, strict=True))
         outputs = list(zip(piece.kernel.outputs, eqn.outvars, strict=False))
         axes = [(b, a) for b, a in inputs if isinstance(a, int)]
         axes += [(b, a) for b, x in outputs for a in self.wanted.get(x, ()) if a is not None]
@@ -295,9 +295,9 @@ class _Planner:
         self.graph.merge(region.members)
 
     def _loop(self, k: int) -> None:
-        def refuse(reason: str, advice: str) -> None:
+        def refuse(reason: str, advice: str, obstacle: SlowPath | None = None) -> None:
             line = source_line(self.graph.eqns[k].source_info.traceback)
-            self.refusals.append(piece.obstacle or SlowPath("the loop", line, reason, advice))
+            self.refusals.append(obstacle or SlowPath("the loop", line, reason, advice))
 
         if isinstance(piece := self.piece(k), SlowPath):
             self.refusals.append(piece)
@@ -318,6 +318,7 @@ class _Planner:
         refuse(
             "its steps are large, and mix the positions along every axis",
             "XLA's threads split each step. Independent runs belong in one `vmap`.",
+            piece.obstacle,
         )
 
     def _straight(self, k: int) -> bool:

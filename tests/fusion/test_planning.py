@@ -117,6 +117,18 @@ def test_work_is_linear(family):
     assert large < 4.5 * small
 
 
+def test_equations_that_differ_in_a_literal_share_a_piece():
+    def f(x):
+        x = repeat(lax.cos, x)
+        for k in range(6):
+            x = jnp.where(x > 0.1 * k, x / (k + 1), k - x)
+        return x
+
+    check(f, normal(64), programs=64)
+    (region,) = _regions.plan(jax.make_jaxpr(f)(floats(64))).regions
+    assert len({member.piece for member in region.members.values()}) < 8 < len(region.members)
+
+
 def test_the_carries_that_mix_are_found_among_many():
     def step(xs):
         return [x / x.sum() if k in (0, 7) else chain(x, 3) for k, x in enumerate(xs)]

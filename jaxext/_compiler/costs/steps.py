@@ -82,7 +82,7 @@ def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
 def steps_of(axes: Axes) -> Steps:
     """The steps of a kernel, without the loads and stores of its whole arguments."""
     found: dict[tuple[Step, Labels], int] = collections.defaultdict(int)
-    free, turns = _free_copies(axes.kernel), {(): 1}
+    free, turns = _free_copies(axes.kernel), dict[tuple[nodes.ControlOp, ...], int]()
     for op, parents in axes.kernel.sites:
         if op not in free and (step := _step(op, axes)):
             if parents not in turns:
