@@ -19,7 +19,7 @@ from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._jaxprs.tracing import trace
 from jaxext.fusion._assembly import Compiled, assemble
-from jaxext.fusion._checks import failure
+from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
@@ -152,17 +152,17 @@ def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName) -> Recipe | Non
     return Recipe(constants, steps, read(graph.outputs))
 
 
-def _notes(eqn: Eqn) -> tuple[object, ...]:
+def _note(eqn: Eqn) -> Raiser | bool:
     """What planning reads from an equation's traceback, and from the identity of its callback."""
     check = failure(eqn)
-    return keeps_in_step(eqn), check and check[0]
+    return check[0] if check else keeps_in_step(eqn)
 
 
 def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName) -> Jaxpr:
     """The jaxpr to lower in place of one of fused code."""
     write = functools.partial(_write_recipe, jaxpr, name, backend)
     with paused_collection():
-        recipe = cached(("recipe", name, jaxpr), write, _notes) if backend == "cpu" else write()
+        recipe = cached(("recipe", name, jaxpr), write, _note) if backend == "cpu" else write()
         return follow(recipe, jaxpr, functools.partial(_mark, name, backend)) if recipe else jaxpr
 
 
@@ -180,4 +180,4 @@ def outline(jaxpr: Jaxpr) -> Outline:
         found = plan(jaxpr)
         return Outline(bool(found.regions), bool(found.is_complete))
 
-    return cached(("outline", jaxpr), compute, _notes)
+    return cached(("outline", jaxpr), compute, _note)

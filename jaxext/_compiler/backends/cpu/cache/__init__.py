@@ -19,7 +19,7 @@ import numpy as np
 from jaxext import _compat
 from jaxext._compiler.backends import sources
 from jaxext._compiler.backends.cpu.cache import files
-from jaxext._compiler.backends.cpu.cache.fingerprint import Fingerprint, Notes
+from jaxext._compiler.backends.cpu.cache.fingerprint import Fingerprint, Note
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.machine import host
 
@@ -60,20 +60,20 @@ def _decode(entry: bytes, key: Fingerprint) -> Any:
     return json.loads(entry, object_hook=restore)
 
 
-def cached(subject: object, compute: Callable[[], _T], notes: Notes | None = None) -> _T:
+def cached(subject: object, compute: Callable[[], _T], note: Note | None = None) -> _T:
     """The result of `compute`, from the disk if some process has left it there.
 
     Args:
         subject: All the input of `compute`, and a word for what it does with that.
         compute: It gives lists, strings, numbers, `storable` objects and parts of `subject`. Any
             other result is not stored, and neither is an error.
-        notes: What `compute` reads from an equation that a fingerprint cannot see.
+        note: What `compute` reads from an equation that a fingerprint cannot see.
     """
     folder = files.folder()
     if not folder or os.environ.get("JAXEXT_DUMP_IR") or not (source := sources.digest()):
         return compute()
     with paused_collection():
-        if not (key := Fingerprint.of((source, _environment(), subject), notes)):
+        if not (key := Fingerprint.of((source, _environment(), subject), note)):
             return compute()
         if (entry := files.read(folder / key.digest)) is None:
             result = compute()

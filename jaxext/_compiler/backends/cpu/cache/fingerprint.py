@@ -15,7 +15,6 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from jaxext import _compat
@@ -25,9 +24,10 @@ from jaxext._compiler.frontend.reader import trace
 from jaxext._compiler.ir.nodes import CallOp, KernelIR, Value
 from jaxext._compiler.ir.primitive import MARKERS, BoundPrimitive, is_key, raw
 
-#: Facts about an equation, and objects in it that a result may refer to.
-Notes = Callable[[Eqn], tuple[object, ...]]
+#: A fact about an equation, or an object in it that a result may refer to.
+Note = Callable[[Eqn], object]
 
+_MARKERS = frozenset(MARKERS)
 _PLAIN = {type(None), bool, int, float, complex, str, bytes}
 #: Parameters that the compiler neither calls nor looks into. Most serve only transformations.
 _UNREAD = {
@@ -87,9 +87,9 @@ class Fingerprint:
     the types of their results, literals, constants as literals, and whatever has no description.
     """
 
-    def __init__(self, subject: object, notes: Notes | None) -> None:
+    def __init__(self, subject: object, note: Note | None) -> None:
         self.parts: list[object] = []
-        self._notes = notes
+        self._note = note
         self._tokens: dict[int, list[object]] = {}
         self._alive: list[object] = []  # So that no other object takes an id in `_tokens`.
         self._unread: dict[int, int] = {}
@@ -100,10 +100,10 @@ class Fingerprint:
         self.digest = total.hexdigest()
 
     @classmethod
-    def of(cls, subject: object, notes: Notes | None = None) -> Self | None:
+    def of(cls, subject: object, note: Note | None = None) -> Self | None:
         """`None` unless all of the subject is understood."""
         try:
-            return cls(subject, notes)
+            return cls(subject, note)
         except Exception:  # It runs the code of other libraries, which may fail in any way.
             return None
 
@@ -117,19 +117,20 @@ class Fingerprint:
 
     def _token(self, x: Any) -> object:
         """What stands for an object in the description of another."""
+        if known := self._tokens.get(id(x)):
+            return known
         if type(x) in _PLAIN:
             return x
         if type(x) is tuple:
             return tuple(map(self._token, x))
         if type(x) is Traceback:  # It goes only into messages, and those are never stored.
             return None
-        if id(x) not in self._tokens:
-            self._alive.append(x)
-            if type(x).__hash__ is object.__hash__:
-                self._tokens[id(x)] = [len(self._numbered)]
-                self._numbered.append(x)
-            else:
-                self._tokens[id(x)] = [hashlib.sha256(_bytes(self._describe(x))).digest()]
+        self._alive.append(x)
+        if type(x).__hash__ is object.__hash__:
+            self._tokens[id(x)] = [len(self._numbered)]
+            self._numbered.append(x)
+        else:
+            self._tokens[id(x)] = [hashlib.sha256(_bytes(self._describe(x))).digest()]
         return self._tokens[id(x)]
 
     def _unread_token(self, x: object) -> object:
@@ -179,18 +180,22 @@ class Fingerprint:
         return [(name, token(value)) for name, value in state.items() if name not in ignored]
 
     def _array(self, x: Any) -> object:
-        if isinstance(x, jax.Array) and is_key(x.dtype):
+        if isinstance(x, float):  # The commonest literal, by a shorter way.
+            return float(x)
+        if not isinstance(x, (int, complex, np.ndarray, np.generic)) and is_key(x.dtype):
             return self._token(x.dtype), self._array(raw(x))
         array = np.asarray(x)
         if array.dtype.hasobject:
             raise TypeError("An array of objects holds addresses.")
-        return self._token(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()
+        bits = hashlib.sha256(array.tobytes()).digest() if array.ndim else array.tobytes()
+        return self._token(array.dtype), array.shape, bits
 
-    def _params(self, params: Params) -> object:
-        return [
-            (name, self._unread_token(x) if name in _UNREAD else self._token(x))
-            for name, x in params.items()
-        ]
+    def _params(self, params: Params) -> dict[str, object]:
+        found = dict(params)
+        for name, x in params.items():
+            if type(x) not in _PLAIN:
+                found[name] = self._unread_token(x) if name in _UNREAD else self._token(x)
+        return found
 
     def _call(self, fn: BoundPrimitive, args: Sequence[Value]) -> object:
         if not fn.is_marker:
@@ -199,39 +204,35 @@ class Fingerprint:
         body = trace(fn.implement, *args)
         return fn.name, self._unread_token(tuple(fn.params.items())), self._token(body)
 
+    def _equation(self, eqn: Eqn) -> object:
+        """All but its variables."""
+        if eqn.primitive.name in _MARKERS:
+            avals = [x.aval for x in eqn.invars]
+            fn = BoundPrimitive(eqn.primitive, eqn.params, list(map(keys.impl_of, avals)))
+            call = self._call(fn, [Value(*keys.raw_type(aval)) for aval in avals])
+        else:
+            call = eqn.primitive.name, self._params(eqn.params) if eqn.params else None
+        effects = sorted(_name(type(x)) for x in eqn.effects) if eqn.effects else None
+        note = self._note(eqn) if self._note else None
+        note = note and self._unread_token(note)
+        return call, effects, note, self._token(eqn.ctx), len(eqn.invars), len(eqn.outvars)
+
     def _jaxpr(self, jaxpr: Jaxpr) -> object:
+        """Each kind of thing goes in one list, which is much faster than a list per equation."""
         body, consts = _compat.open_jaxpr(jaxpr)
-        token, parts, count = self._token, self.parts, itertools.count()
-        numbers: dict[core.Var, int] = {}
-
-        def define(variables: Sequence[core.Var]) -> object:
-            avals = [x.aval for x in variables]
-            numbers.update(zip(variables, count, strict=False))
-            parts.extend(avals)
-            return list(map(token, avals))
-
-        def use(atom: core.Atom) -> object:
-            if isinstance(atom, core.Var):
-                return numbers[atom]
-            parts.append(atom)
-            return token(atom.aval), self._array(atom.val)
-
-        def equation(eqn: Eqn) -> object:
-            parts.append(eqn)
-            if eqn.primitive.name in MARKERS:
-                fn = BoundPrimitive(
-                    eqn.primitive, eqn.params, [keys.impl_of(x.aval) for x in eqn.invars]
-                )
-                call = self._call(fn, [Value(*keys.raw_type(x.aval)) for x in eqn.invars])
-            else:
-                call = eqn.primitive.name, self._params(eqn.params)
-            effects = sorted(_name(type(x)) for x in eqn.effects) if eqn.effects else None
-            notes = self._notes and self._unread_token(self._notes(eqn))
-            operands = list(map(use, eqn.invars))
-            return call, effects, notes, token(eqn.ctx), operands, define(eqn.outvars)
-
-        constants = [
-            use(core.Literal(x, v.aval)) for x, v in zip(consts, body.constvars, strict=False)
+        defined = [*body.constvars, *body.invars, *(x for eqn in body.eqns for x in eqn.outvars)]
+        used = [*(x for eqn in body.eqns for x in eqn.invars), *body.outvars]
+        numbers = dict(zip(defined, itertools.count()))
+        avals = [x.aval for x in defined]
+        literals = [
+            *map(core.Literal, consts, avals),
+            *(x for x in used if type(x) is core.Literal),
         ]
-        inputs = define(body.constvars), define(body.invars)
-        return constants, inputs, list(map(equation, body.eqns)), list(map(use, body.outvars))
+        self.parts += [*body.eqns, *avals, *literals]
+        return (
+            (len(consts), len(body.constvars), len(body.invars)),
+            list(map(self._token, avals)),
+            [None if type(x) is core.Literal else numbers[x] for x in used],
+            [(self._token(x.aval), self._array(x.val)) for x in literals],
+            list(map(self._equation, body.eqns)),
+        )
