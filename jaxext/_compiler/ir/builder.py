@@ -15,8 +15,10 @@ from jaxext._compiler.ir.nodes import (
     Block,
     Buffer,
     CasOp,
+    FunctionIR,
     Hints,
     IfOp,
+    InvokeOp,
     LoadOp,
     LoopOp,
     Place,
@@ -53,6 +55,18 @@ class Builder(ValueBuilder):
         self.grid = tuple(grid)
         self.program_ids = [symbol(Value((), I32), (0, max(n - 1, 0))) for n in grid]
         return self.block(self.program_ids)
+
+    def function(self, likes: Values) -> contextlib.AbstractContextManager[Block]:
+        """The outermost block of a function, with parameters of these types and bounds."""
+        return self.block([symbol(Value(*x.type), x.bounds) for x in likes])
+
+    def invoke(self, function: FunctionIR, args: Values, buffers: Sequence[Buffer] = ()) -> Values:
+        op = InvokeOp(function, tuple(args), tuple(buffers))
+        types = [x.type for x in function.body.results]
+        results = self.append(op, types) if buffers or function.prints else self.pure(op, *types)
+        for result, x in zip(results, function.body.results, strict=True):
+            result.bounds = x.bounds
+        return results
 
     def place(
         self, buffer: Buffer, access: Access, indices: Values = (), mask: Value | None = None

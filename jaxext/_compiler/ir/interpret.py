@@ -17,6 +17,7 @@ from jaxext._compiler.ir.nodes import (
     Buffer,
     CheckOp,
     IfOp,
+    InvokeOp,
     KernelIR,
     LocalOp,
     LoopOp,
@@ -72,6 +73,8 @@ class Interpreter(abc.ABC):
                 self.check(op)
             case PrintOp():
                 self._print(op, args)
+            case InvokeOp():
+                raise AssertionError("The pipeline inlines functions.")
             case _:
                 assert_never(op)
         return ()

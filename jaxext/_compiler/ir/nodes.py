@@ -329,6 +329,15 @@ class CallOp(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class InvokeOp(Operation):
+    """A call of a function of the IR, with one of `buffers` for each of its inputs."""
+
+    function: FunctionIR
+    args: tuple[Value, ...]
+    buffers: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class AllocOp(_Nullary):
     """A program's own buffer. Unless `zeroed`, each cell must be written before it is read."""
 
@@ -499,7 +508,7 @@ WriteOp = StoreOp | AtomicOp | CasOp
 MemoryOp = LoadOp | WriteOp
 PlacedOp = MemoryOp | CheckOp
 ControlOp = IfOp | LoopOp
-Op = PureOp | LocalOp | PlacedOp | PrintOp | ControlOp
+Op = PureOp | LocalOp | PlacedOp | PrintOp | ControlOp | InvokeOp
 #: What an analysis can say something about.
 Node = Op | Value | Buffer
 
@@ -608,9 +617,24 @@ class KernelIR:
         return {}
 
     @functools.cached_property
+    def functions(self) -> list[FunctionIR]:
+        """Those that it calls, directly or not."""
+        called = dict.fromkeys(op.function for op in self.ops if isinstance(op, InvokeOp))
+        return list(dict.fromkeys(x for one in called for x in (*one.functions, one)))
+
+    @functools.cached_property
     def prints(self) -> bool:
         return any(isinstance(op, PrintOp) for op in self.ops)
 
     @property
     def programs(self) -> int:
         return math.prod(self.grid)
+
+
+class FunctionIR(KernelIR):
+    """Code with no grid, whose body takes values and yields values. Passes take it as a kernel.
+
+    Until the last pass of the `cpu` back end it is pure: it has no inputs and no outputs, and each
+    of its loops has a fixed length. That pass makes functions that borrow their callers' buffers as
+    inputs. Those that they write are outputs too.
+    """

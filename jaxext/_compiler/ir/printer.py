@@ -26,7 +26,7 @@ def mnemonic(op: Op) -> str:
         case (
             nodes.ConstOp() | nodes.IotaOp() | nodes.ViewOp() | nodes.ReshapeOp() | nodes.DotOp()
             | nodes.ReduceOp() | nodes.HintOp() | nodes.PoolOp()
-            | nodes.AllocOp() | nodes.SnapshotOp()
+            | nodes.AllocOp() | nodes.SnapshotOp() | nodes.InvokeOp()
             | nodes.CasOp() | nodes.CheckOp() | nodes.PrintOp() | nodes.IfOp() | nodes.LoopOp()
         ):  # fmt: skip
             return type(op).__name__.removesuffix("Op").lower()
@@ -41,7 +41,8 @@ def first_line(kernel: KernelIR) -> str:
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, functions: Iterable[KernelIR]) -> None:
+        self.functions = {x: f"{x.name}#{k}" for k, x in enumerate(functions)}
         self.names: dict[Value | Buffer, str] = {}
         self.lines: list[str] = []
 
@@ -67,7 +68,7 @@ class _Printer:
 
     def op(self, op: Op) -> str:
         fields, words = nodes.attributes(op), [mnemonic(op)]
-        for hidden in ("poison", "pairs", "access", "buffer"):
+        for hidden in ("poison", "pairs", "access", "buffer", "function", "buffers"):
             fields.pop(hidden, None)
         if isinstance(op, nodes.MapOp | nodes.CallOp):
             del fields["fn"]
@@ -78,6 +79,8 @@ class _Printer:
             )
             words.append(f"{self.name(place.buffer)}[{at}]")
             fields["mask"] = place.mask and self.name(place.mask)
+        if isinstance(op, nodes.InvokeOp):
+            words += [self.functions[op.function], *map(self.name, op.buffers)]
         words += map(self.name, op.args)
         if isinstance(op, nodes.ViewOp):
             words[-1] += f"[{op.access.describe(())}]"
@@ -90,7 +93,11 @@ class _Printer:
 
 
 def to_text(kernel: KernelIR) -> str:
-    printer = _Printer()
+    printer = _Printer(kernel.functions)
+    for function, name in printer.functions.items():
+        params = printer.declare([*function.inputs, *function.body.params])
+        printer.lines.append(f"function {name}({params})")
+        printer.block(function.body, "  ")
     inputs, outputs = printer.declare(kernel.inputs), printer.declare(kernel.outputs)
     printer.lines.append(f"kernel {kernel.name}({inputs}) -> ({outputs})")
     printer.lines.append(f"for {printer.declare(kernel.body.params) or '()'} in grid {kernel.grid}")

@@ -15,8 +15,10 @@ from jaxext._compiler.ir.nodes import (
     CheckOp,
     ConstOp,
     DotOp,
+    FunctionIR,
     HintOp,
     IfOp,
+    InvokeOp,
     IotaOp,
     KernelIR,
     LoadOp,
@@ -66,9 +68,13 @@ class Rewriter:
         name: str | None = None,
     ) -> KernelIR:
         """The new kernel. What is not given stays, with its buffers replaced."""
-        old = self.kernel
-        with self.b.program(old.grid if grid is None else grid) as body:
-            self.program([x if x.bounds[1] else self.b.const(0, I32) for x in self.b.program_ids])
+        b, old = self.b, self.kernel
+        if isinstance(old, FunctionIR):
+            with b.function(old.body.params) as body:
+                body.results = tuple(self.block(old.body, body.params))
+        else:
+            with b.program(old.grid if grid is None else grid) as body:
+                self.program([x if x.bounds[1] else b.const(0, I32) for x in b.program_ids])
         sweep(body, set())
         return dataclasses.replace(
             old,
@@ -126,6 +132,8 @@ class Rewriter:
                 self.buffers[op.buffer] = b.snapshot(args[0])
             case CheckOp():  # Its buffer gives only a name and a shape.
                 b.append(CheckOp(Rewriter.place(self, op.place, op.place.buffer), tuple(args)))
+            case InvokeOp():
+                return b.invoke(op.function, args, [self.buffer(x) for x in op.buffers])
             case PrintOp():
                 b.append(PrintOp(op.fmt, tuple(args), op.pairs))
             case _:

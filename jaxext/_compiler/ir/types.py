@@ -11,7 +11,7 @@ Shape = tuple[int, ...]
 #: The least and the greatest value of an integer, both included.
 Bounds = tuple[int, int]
 
-BOOL, F32 = np.dtype(np.bool_), np.dtype(np.float32)
+BOOL, F32, U8 = np.dtype(np.bool_), np.dtype(np.float32), np.dtype(np.uint8)
 I32, I64, U32 = np.dtype(np.int32), np.dtype(np.int64), np.dtype(np.uint32)
 
 

@@ -24,6 +24,7 @@ from jaxext._compiler.ir.nodes import (
     CallOp,
     ConstOp,
     DotOp,
+    InvokeOp,
     IotaOp,
     LoadOp,
     MapOp,
@@ -120,7 +121,7 @@ class ValueBuilder:
             level -= 1
         return level
 
-    def pure(self, op: PureOp | LoadOp, *types: Type) -> tuple[Value, ...]:
+    def pure(self, op: PureOp | LoadOp | InvokeOp, *types: Type) -> tuple[Value, ...]:
         """Add a new operation that depends on its operands alone, unless an equal one is there."""
         if isinstance(op, CallOp) and op.fn.is_pinned:
             return self.append(op, types)

@@ -35,7 +35,7 @@ def _require(holds: object, what: str) -> None:
         raise InvalidIR(what)
 
 
-def _types(values: Iterable[Value]) -> list[Type]:
+def _types(values: Iterable[Value | Buffer]) -> list[Type]:
     return [x.type for x in values]
 
 
@@ -160,6 +160,8 @@ class _Verifier:
                 _check_place(op.place)
             case nodes.PrintOp():
                 _require(len(op.pairs) + sum(op.pairs) == len(op.args), "a part is missing")
+            case nodes.InvokeOp():
+                self._invoke(op)
             case nodes.IfOp():
                 _require(op.predicate.type == ((), BOOL), "the predicate must be a bool scalar")
                 for block in op.blocks:
@@ -174,6 +176,18 @@ class _Verifier:
                 _require(flagged or not op.conditional, "the first carry must be a bool scalar")
             case _:
                 assert_never(op)
+
+    def _invoke(self, op: nodes.InvokeOp) -> None:
+        function, body = op.function, op.function.body
+        _require(_types(op.args) == _types(body.params), "the arguments are not the function's")
+        _require(_types(op.results) == _types(body.results), "the results are not the function's")
+        for x, param in zip(op.args, body.params, strict=True):
+            low, high = param.bounds
+            _require(low <= x.bounds[0] and x.bounds[1] <= high, "an argument leaves its bounds")
+        _require(_types(op.buffers) == _types(function.inputs), "the buffers differ")
+        _require(self.visible.issuperset(op.buffers), "a buffer is not in scope")
+        for buffer, own in zip(op.buffers, function.inputs, strict=True):
+            _require(buffer in self.writable or own not in function.outputs, "it is read-only")
 
     def _memory(self, op: nodes.MemoryOp) -> None:
         buffer, lanes = op.place.buffer, op.place.access.shape
@@ -193,9 +207,12 @@ def verify(kernel: KernelIR, when: str = "") -> None:
     """Raise `InvalidIR` for the first fault."""
     verifier = _Verifier(kernel)
     try:
-        ids = [Type((), I32)] * len(kernel.grid)
-        _require(_types(kernel.body.params) == ids, "each axis of the grid needs an int32 id")
+        has_ids = _types(kernel.body.params) == [Type((), I32)] * len(kernel.grid)
+        _require(has_ids or isinstance(kernel, nodes.FunctionIR), "each axis needs an int32 id")
         verifier.block(kernel.body, 0)
+        for function in kernel.functions:
+            verifier = _Verifier(function)
+            verifier.block(function.body, 0)
     except InvalidIR as error:
         op = verifier.current
         where = f" in `{mnemonic(op)}` from {source_line(op.source)}" if op else ""

@@ -5,8 +5,10 @@ from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
 from jaxext._compiler.backends.cpu.passes.orient import orient_products
+from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
+from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
@@ -42,4 +44,4 @@ CPU_LANES = Pipeline("cpu_lanes", [dce, sink_updates, update_in_place])
 CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, orient_products, split_columns, dce])
 
 #: After that choice. These would hide from it which cells a program owns.
-CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce])
+CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce, spill_carries, outline])

@@ -23,6 +23,7 @@ from jaxext._compiler.ir.nodes import (
     DotOp,
     HintOp,
     IfOp,
+    InvokeOp,
     IotaOp,
     KernelIR,
     LoopOp,
@@ -149,7 +150,7 @@ class Writer(abc.ABC):
                 return self.do_if(op, op.predicate)
             case LoopOp():
                 return self.do_loop(op, op.count, *op.carries)
-            case CallOp() | SnapshotOp() | CheckOp() | PrintOp() | PoolOp():
+            case CallOp() | InvokeOp() | SnapshotOp() | CheckOp() | PrintOp() | PoolOp():
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
                 assert_never(op)

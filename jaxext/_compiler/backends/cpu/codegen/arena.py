@@ -1,5 +1,7 @@
 """Give out the memory of a program's tiles: the stack for a few small ones, else its arena."""
 
+import bisect
+import heapq
 import math
 from collections.abc import Sequence
 
@@ -35,7 +37,29 @@ class Arena:
     def __init__(self, f: Function, base: Reg) -> None:
         self.f, self.base = f, base
         self.size = self._stack = 0
-        self._taken: list[tuple[int, int, int]] = []
+        self._taken: list[tuple[int, int, int]] = []  # A heap of times, each with a range.
+        self._edges = [0, 2**62]  # Where the gaps start and end, in order.
+
+    def _take(self, nbytes: int, now: int, until: int) -> int:
+        """The start of the first gap that is large enough."""
+        edges = self._edges
+        while self._taken and self._taken[0][0] < now:
+            for edge in heapq.heappop(self._taken)[1:]:
+                self._flip(edge)
+        start = next(edges[k] for k in range(0, len(edges), 2) if edges[k + 1] - edges[k] >= nbytes)
+        self._flip(start)
+        self._flip(start + nbytes)
+        heapq.heappush(self._taken, (until, start, start + nbytes))
+        self.size = max(self.size, start + nbytes)
+        return start
+
+    def _flip(self, edge: int) -> None:
+        """A range changes sides: each of its ends becomes an edge, or stops being one."""
+        k = bisect.bisect_left(self._edges, edge)
+        if self._edges[k] == edge:
+            del self._edges[k]
+        else:
+            self._edges.insert(k, edge)
 
     def tile(
         self,
@@ -52,13 +76,7 @@ class Arena:
         if nbytes <= SMALL_BYTES and self._stack + nbytes <= _STACK_BYTES:
             self._stack += nbytes
             return Tile(self.f.stack(f"[{nbytes} x i8]"), dtype, strides)
-        self._taken = sorted(item for item in self._taken if item[2] >= now)
-        start = 0
-        for low, high, _ in self._taken:
-            if start + nbytes > low:
-                start = max(start, high)
-        self._taken.append((start, start + nbytes, until))
-        self.size = max(self.size, start + nbytes)
+        start = self._take(nbytes, now, until)
         pointer = Reg(self.f.fresh("%tile"), "ptr")
         self.f.entry.append(f"{pointer.text} = getelementptr inbounds i8, {self.base}, i64 {start}")
         return Tile(pointer, dtype, strides)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
-from jaxext._compiler.backends.cpu.codegen.vector_math import Math, libm
+from jaxext._compiler.backends.cpu.codegen.vector_math import Math, libm, maths
 from jaxext._compiler.ir.types import BOOL, F32, is_narrow
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -51,7 +51,7 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
     if fn in _FLOAT_COMPARISONS:
         return f.compare(f"fcmp {_FLOAT_COMPARISONS[fn]}", x, *rest)
     if fn in Math.FUNCTIONS:
-        return getattr(Math(f, x.scalar), fn)(x, *rest)
+        return maths(f, fn, x, *rest)
     match fn:
         case "neg":
             return f.pure(f"fneg {x}", x.scalar, x.width)

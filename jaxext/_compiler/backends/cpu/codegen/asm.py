@@ -1,6 +1,5 @@
 """Write the text of an LLVM function: registers, vectors, loops and branches."""
 
-import collections
 import contextlib
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -65,20 +64,51 @@ def literal(value: np.typing.ArrayLike, dtype: DTypeLike) -> Reg:
     return index(int(array.view(f"u{array.itemsize}")), scalar)
 
 
+class Module:
+    """What the functions of a module share.
+
+    Attributes:
+        inlines_maths: Whether `exp` and its kin are written out at each use, or called.
+    """
+
+    def __init__(self, target: Machine, inlines_maths: bool = True) -> None:
+        self.target, self.inlines_maths = target, inlines_maths
+        self.functions: dict[str, Function] = {}
+        self.declarations: dict[str, None] = {}
+        self._tables: dict[bytes, str] = {}
+
+    def define(self, name: str, params: Sequence[str], attributes: str = "") -> "Function":
+        f = self.functions[name] = Function(self, f"@{name}({', '.join(params)}) {attributes}")
+        return f
+
+    def table(self, data: bytes) -> Reg:
+        """The address of some constant bytes."""
+        return Reg(self._tables.setdefault(data, f"@table{len(self._tables)}"), "ptr")
+
+    def lines(self) -> Iterator[str]:
+        for data, name in self._tables.items():
+            escaped = ("\\" + data.hex("\\")) if data else ""
+            yield f'{name} = private constant [{len(data)} x i8] c"{escaped}", align 64'
+        yield from (f.text() for f in self.functions.values())
+        yield from self.declarations
+
+
 class Function:
     """`lanes` is the vector width of the code that is being written."""
 
-    def __init__(self, header: str, declarations: dict[str, None], target: Machine) -> None:
-        self.header, self.declarations, self.target = header, declarations, target
+    def __init__(self, module: Module, header: str) -> None:
+        self.module, self.header, self.target = module, header, module.target
         self.entry: list[str] = []
         self.lines: list[str] = []
+        self.result: Reg | None = None
         self.lanes = 1
-        self.memo: collections.ChainMap[Hashable, Reg] = collections.ChainMap()
+        self.memo: dict[Hashable, Reg] = {}
         self._count = 0
 
     def text(self) -> str:
+        header = f"define internal {self.result.type if self.result else 'void'} {self.header} #0"
         body = [line if line.endswith(":") else f"  {line}" for line in (*self.entry, *self.lines)]
-        return "\n".join([f"define {self.header} #0 {{", "entry:", *body, "  ret void", "}"])
+        return "\n".join([f"{header} {{", "entry:", *body, f"  ret {self.result or 'void'}", "}"])
 
     def fresh(self, stem: str) -> str:
         self._count += 1
@@ -98,9 +128,11 @@ class Function:
         return self.memo[instruction]
 
     def call(self, name: str, result: Reg | None, *args: Reg) -> Reg:
-        """Call an external function, whose result has the type of `result`."""
+        """Call a function, whose result has the type of `result`."""
         type_ = result.type if result else "void"
-        self.declarations[f"declare {type_} @{name}({', '.join(x.type for x in args)})"] = None
+        if name not in self.module.functions:
+            declaration = f"declare {type_} @{name}({', '.join(x.type for x in args)})"
+            self.module.declarations[declaration] = None
         instruction = f"call {type_} @{name}({', '.join(map(str, args))})"
         if result is None:
             self.do(instruction)
@@ -227,9 +259,10 @@ class Function:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """Forget afterwards what is computed meanwhile."""
-        self.memo = self.memo.new_child()
+        known = len(self.memo)
         yield
-        self.memo = self.memo.parents
+        while len(self.memo) > known:
+            self.memo.popitem()
 
     def branch(
         self,

@@ -1,11 +1,13 @@
 """Load, store and update the cells that the lanes of a vector point at."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
+from jaxext.primitives.access import Access
 
 _MAX_INTERLEAVE = 4
 
@@ -15,7 +17,7 @@ def memory_type(dtype: np.dtype) -> str:
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(int(np.prod(shape[d + 1 :], dtype=np.int64)) for d in range(len(shape)))
+    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Cells:
     extra: Reg | None = None
     mask: Reg | None = None
 
-    def _pointer(self, shift: int = 0) -> Reg:
+    def pointer(self, shift: int = 0) -> Reg:
         offset = self.f.add(self.offset._replace(step=0), index(shift))
         return self.f.pure(f"getelementptr {memory_type(self.dtype)}, {self.base}, {offset}", "ptr")
 
@@ -59,7 +61,7 @@ class Cells:
         if abs(step) > 1 or (mask and step < 0):
             lanes = f.vector(mask or index(1, "i1"))
             mask = f.shuffle(lanes, self._owners(spots), f.vector(index(0, "i1")))
-        return self._pointer(first), spots, mask
+        return self.pointer(first), spots, mask
 
     def _owners(self, spots: Sequence[int]) -> list[int]:
         n = self.f.lanes
@@ -87,7 +89,7 @@ class Cells:
     def _load(self) -> Reg:
         f, scalar, align = self.f, memory_type(self.dtype), self.dtype.itemsize
         if self._is_scalar:
-            x = f.emit(f"load {scalar}, {self._pointer()}, align {align}", scalar)
+            x = f.emit(f"load {scalar}, {self.pointer()}, align {align}", scalar)
         elif self._is_run:
             start, spots, mask = self._run()
             like = Reg("zeroinitializer", scalar, f.lanes * abs(self.offset.step))
@@ -109,7 +111,7 @@ class Cells:
                 f.vector(self.mask or index(1, "i1")),
             )
             pointers = f.emit(
-                f"getelementptr {scalar}, {self._pointer()}, {self._offsets()}", "ptr", f.lanes
+                f"getelementptr {scalar}, {self.pointer()}, {self._offsets()}", "ptr", f.lanes
             )
             name = f"llvm.masked.gather.{like.suffix}.{pointers.suffix}"
             x = f.call(name, like, pointers, index(align, "i32"), mask, like)
@@ -121,7 +123,7 @@ class Cells:
         if 0 <= step <= _MAX_INTERLEAVE:
             line = self.f.target.line_bytes // self.dtype.itemsize
             for shift in range(0, max(step * self.f.lanes, 1), line):
-                self.f.call("llvm.prefetch.p0", None, self._pointer(shift), *flags)
+                self.f.call("llvm.prefetch.p0", None, self.pointer(shift), *flags)
 
     def store(self, x: Reg) -> None:
         if self._has_costly_mask(writes=True):
@@ -136,7 +138,7 @@ class Cells:
             return
         x = f.vector(f.cast("zext", x, "i8") if self.dtype == np.bool_ else x)
         if f.lanes == 1:
-            f.do(f"store {x}, {self._pointer()}, align {align}")
+            f.do(f"store {x}, {self.pointer()}, align {align}")
             return
         start, spots, mask = self._run()
         x = x if self.offset.step == 1 else f.shuffle(x, self._owners(spots), x)
@@ -154,7 +156,7 @@ class Cells:
 
     def _each(self, x: Reg, action: "Callable[[Cells, Reg], None]") -> None:
         """Act on one lane at a time, with no test of the mask if it is all true."""
-        f, count, start = self.f, self.f.lanes, self._pointer()
+        f, count, start = self.f, self.f.lanes, self.pointer()
 
         def spill(x: Reg) -> Callable[[Reg], Reg]:
             if x.uniform:
@@ -212,3 +214,11 @@ class Tile:
         for coordinate, stride in zip(position, self.strides, strict=False):
             offset = f.add(offset, f.scale(coordinate, stride))
         return Cells(f, self.base, self.dtype, offset)
+
+    def window(self, f: Function, access: Access) -> "Tile":
+        """The cells that a view picks, where they lie."""
+        pairs = list(zip(access.dims, self.strides, strict=True))
+        start = self.at(f, [index(dim.offset) for dim in access.dims]).pointer()
+        axes = range(len(access.shape))
+        strides = tuple(sum(dim.strides[a] * stride for dim, stride in pairs) for a in axes)
+        return Tile(start, self.dtype, strides)

@@ -34,8 +34,8 @@ Position = Sequence[Reg]
 class Evaluator:
     """`homes` holds the values that are in registers or tiles. All others are computed anew."""
 
-    def __init__(self, f: Function, constants: list[str], inputs: Sequence[Buffer]) -> None:
-        self.f, self.constants, self.inputs = f, constants, inputs
+    def __init__(self, f: Function, inputs: Collection[Buffer]) -> None:
+        self.f, self.inputs = f, inputs
         self.ahead = INDICES_AHEAD  # How far prefetching looks down a list. 0 turns it off.
         self.streams: set[Op] = set()  # The processor prefetches for these by itself.
         self.homes: dict[Value, Reg | Tile] = {}
@@ -61,7 +61,7 @@ class Evaluator:
         assert isinstance(op, FusibleOp)
         match op:
             case ConstOp(value=value) if x.shape:
-                return self._table(value.array).at(f, position).load()
+                return self.table(value.array).at(f, position).load()
             case ConstOp(value=value):
                 return literal(value.array, x.dtype)
             case IotaOp():
@@ -99,16 +99,8 @@ class Evaluator:
             found.append(x)
         return found
 
-    def _table(self, array: np.ndarray) -> Tile:
-        data = "".join(f"\\{byte:02x}" for byte in array.tobytes())
-        definition = f'private constant [{array.nbytes} x i8] c"{data}", align 64'
-        if definition not in self.constants:
-            self.constants.append(definition)
-        return Tile(
-            Reg(f"@table{self.constants.index(definition)}", "ptr"),
-            array.dtype,
-            row_major(array.shape),
-        )
+    def table(self, array: np.ndarray) -> Tile:
+        return Tile(self.f.module.table(array.tobytes()), array.dtype, row_major(array.shape))
 
     def affine(self, dim: Dim, position: Position) -> Reg:
         total = index(dim.offset)

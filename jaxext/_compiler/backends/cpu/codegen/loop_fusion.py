@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import own_cost, vector_axis
+from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.ir.nodes import (
@@ -60,14 +60,7 @@ class Group:
 
     ops: list[Op]
     fused: set[Op]
-
-    @property
-    def cost(self) -> int:
-        return _cost(self.fused)
-
-
-def _cost(ops: set[Op]) -> int:
-    return sum(map(own_cost, ops))
+    cost: int
 
 
 def _reads(ops: set[Op]) -> set[Buffer]:
@@ -118,7 +111,7 @@ def _is_nest(op: Op, plan: TilePlan) -> bool:
 
 def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
     """The operations of a block that emit code, in an order that keeps their meaning."""
-    group = None
+    group, cost = None, 0
     for op in block.ops:
         if len(op.results) == 1 and not op.blocks and op.result not in plan.stored:
             continue
@@ -129,13 +122,14 @@ def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
             continue
         stored, fused = _sources(op, plan)
         if group:
+            cost = group.cost + sum(plan.own_cost[x] for x in fused - group.fused)
             writes = [other for other in group.ops if isinstance(other, WriteOp)]
             inside = [aligned for x, aligned in stored.items() if x.op in group.ops]
             fits = _reads(fused).isdisjoint(other.place.buffer for other in writes)
             if is_scalar:
                 fits = fits and not inside
             else:
-                fits = fits and all(inside) and _cost(group.fused | fused) <= _MOST_COST
+                fits = fits and all(inside) and cost <= _MOST_COST
                 fits = fits and squeezed(lanes_of(op)) == squeezed(lanes_of(group.ops[0]))
                 fits = fits and not in_lane_order(op) and not in_lane_order(group.ops[0])
             if isinstance(op, WriteOp):
@@ -147,7 +141,7 @@ def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
         if is_scalar:
             yield op
         elif group:
-            group = Group([*group.ops, op], group.fused | fused)
+            group = Group([*group.ops, op], group.fused | fused, cost)
         else:
-            group = Group([op], fused)
+            group = Group([op], fused, sum(plan.own_cost[x] for x in fused))
     yield from filter(None, [group])

@@ -12,19 +12,22 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import pipeline
 from jaxext._compiler.backends.cpu.codegen import arithmetic
-from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Module, Reg, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, row_major
 from jaxext._compiler.backends.cpu.codegen.program import Program, clear
+from jaxext._compiler.backends.cpu.codegen.vector_math import Math
 from jaxext._compiler.backends.cpu.native import runtime
 from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT, Schedule
 from jaxext._compiler.backends.cpu.stages import Stage
-from jaxext._compiler.ir.nodes import Buffer
+from jaxext._compiler.ir.nodes import Buffer, MapOp
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.verify import verify
 from jaxext._compiler.machine import Machine
 from jaxext.primitives.functional import identity_of
 
 _MADV_HUGEPAGE = 14
+#: With more uses of `exp` and its kin than this, writing each out takes LLVM too long.
+_MOST_INLINED = 48
 
 #: Takes the function of an accumulator, its cells, and the same cells of a copy.
 _Update = Callable[[str, Cells, Cells], None]
@@ -44,9 +47,14 @@ def _rounded(nbytes: int) -> int:
 class _ModuleWriter:
     def __init__(self, plan: Schedule, target: Machine) -> None:
         self.plan, self.kernel, self.target = plan, plan.kernel, target
-        self.declarations: dict[str, None] = {}
-        self.constants: list[str] = []
-        kernel = self.kernel
+        kernel, self.final = self.kernel, pipeline.CPU_LOOPS(self.kernel)
+        verify(self.final)
+        ops = [op for part in (self.final, *self.final.functions) for op in part.ops]
+        lacks_halves = target.is_x86 and not target.has("f16c")
+        if lacks_halves and any(x.dtype == "float16" for op in ops for x in op.results):
+            raise Unsupported("float16 on a processor without F16C")
+        uses = sum(isinstance(op, MapOp) and op.fn in Math.FUNCTIONS for op in ops)
+        self.llvm = Module(target, inlines_maths=uses <= _MOST_INLINED)
         self.slots = {buffer: k for k, buffer in enumerate(kernel.inputs + kernel.outputs)}
         self.count = len(kernel.inputs + kernel.outputs)
         self.cleared = [
@@ -57,7 +65,7 @@ class _ModuleWriter:
 
     def module(self) -> tuple[str, int]:
         """The text, and the bytes of the workspace."""
-        programs, arena = self._programs()
+        arena = self._programs()
         if arena > MAX_LOCAL_BYTES:
             raise Unsupported(f"a program that needs {arena:,} bytes for its tiles")
         self.arena = _rounded(arena)
@@ -69,14 +77,13 @@ class _ModuleWriter:
         ends = [threads if self.cleared or self.plan.private else 0]
         ends += [ends[0] + self.plan.parts]
         ends += [ends[1] + (threads if self.plan.private else 0)]
-        functions = [programs, self._prepare(size), self._task(ends)]
+        self._prepare(size)
+        self._task(ends)
         width = 8 * self.target.register_bytes
         lines = [
             f'target triple = "{self.target.triple}"',
-            *(f"@table{k} = {text}" for k, text in enumerate(self.constants)),
-            *(f.text() for f in functions),
+            *self.llvm.lines(),
             runtime.handler(threads, ends),
-            *self.declarations,
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}"',
             f'  "prefer-vector-width"="{width}"',
             # XLA's threads take subnormals for zeros. LLVM must not fold tests as if they did not.
@@ -84,18 +91,15 @@ class _ModuleWriter:
         ]
         return "\n".join(lines) + "\n", size + 64 if size else 0
 
-    def _programs(self) -> tuple[Function, int]:
+    def _programs(self) -> int:
+        """It returns the bytes of the arena."""
         pointers = {buffer: Reg(f"%buffer{k}", "ptr") for buffer, k in self.slots.items()}
         params = ["ptr noalias align 64 %arena", "i64 %begin", "i64 %end"]
         params += [f"ptr noalias {pointer.text}" for pointer in pointers.values()]
-        f = Function(
-            f"internal void @programs({', '.join(params)}) noinline", self.declarations, self.target
-        )
-        final = pipeline.CPU_LOOPS(self.kernel)
-        verify(final)
-        program = Program(f, final, pointers, self.constants, self.target, self.plan.shares)
+        f = self.llvm.define("programs", params, "noinline")
+        program = Program(f, self.final, pointers, self.plan.shares, {})
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
-        return f, program.arena.size
+        return program.arena.size
 
     def _pointer(self, f: Function, slot: int) -> Reg:
         return f.emit(
@@ -109,13 +113,12 @@ class _ModuleWriter:
         address = f.cast("ptrtoint", pointer, "i64")
         return self._shifted(f, pointer, f.binary("and", f.scale(address, -1), index(boundary - 1)))
 
-    def _prepare(self, workspace: int) -> Function:
+    def _prepare(self, workspace: int) -> None:
         """Check what the schedule takes for granted, and ask Linux for huge pages.
 
         A fresh result otherwise spends most of its time in faults.
         """
-        header = "internal void @prepare(ptr %table, ptr %threads)"
-        f = Function(header, self.declarations, self.target)
+        f = self.llvm.define("prepare", ["ptr %table", "ptr %threads"])
         for buffer in self.plan.rising:
             self._one_thread_unless_rising(f, buffer)
         sizes = {
@@ -127,7 +130,6 @@ class _ModuleWriter:
                 start = self._aligned(f, self._pointer(f, slot), page)
                 length = index((nbytes - page) // page * page)
                 f.call("madvise", index(0, "i32"), start, length, index(_MADV_HUGEPAGE, "i32"))
-        return f
 
     def _one_thread_unless_rising(self, f: Function, buffer: Buffer) -> None:
         start = self._pointer(f, self.slots[buffer])
@@ -145,12 +147,8 @@ class _ModuleWriter:
         pair = lambda i: check(entry(i), entry(f.add(i, index(1))))
         self._sweep(f, index(0), index(buffer.size - 1), pair)
 
-    def _task(self, ends: list[int]) -> Function:
-        f = Function(
-            "internal void @task(ptr %table, i64 %ticket, i64 %thread)",
-            self.declarations,
-            self.target,
-        )
+    def _task(self, ends: list[int]) -> None:
+        f = self.llvm.define("task", ["ptr %table", "i64 %ticket", "i64 %thread"])
         pointers = {buffer: self._pointer(f, slot) for buffer, slot in self.slots.items()}
         workspace, ticket = (
             self._aligned(f, self._pointer(f, self.count), 64),
@@ -211,7 +209,6 @@ class _ModuleWriter:
 
         before = lambda phase: f.compare("icmp slt", ticket, index(ends[phase]))
         f.branch(before(0), clear_outputs, lambda: f.branch(before(1), run, merge))
-        return f
 
     def _sweep(self, f: Function, low: Reg, high: Reg, body: Callable[[Reg], None]) -> None:
         lanes = self.target.lanes
@@ -252,7 +249,4 @@ def _box(
 
 
 def write(stage: Stage, target: Machine) -> LLVMModule:
-    values = [x for op in stage.schedule.kernel.ops for x in op.results]
-    if target.is_x86 and not target.has("f16c") and any(x.dtype == "float16" for x in values):
-        raise Unsupported("float16 on a processor without F16C")
     return LLVMModule(*_ModuleWriter(stage.schedule, target).module(), stage)

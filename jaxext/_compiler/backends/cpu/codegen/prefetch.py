@@ -5,7 +5,7 @@ bursts of a program that loads its block and then computes, nor the rows of a bl
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol, TypeGuard
 
 from jaxext._compiler.analysis import ownership
@@ -36,7 +36,7 @@ class LaneEvaluator(Protocol):
     """What evaluates tiles."""
 
     f: Function
-    inputs: Sequence[Buffer]
+    inputs: Collection[Buffer]
     buffers: dict[Buffer, Reg]
     ahead: int
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
@@ -15,7 +15,7 @@ from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
 from jaxext._compiler.backends.cpu.codegen.prefetch import upcoming
-from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
+from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, is_window
 from jaxext._compiler.backends.cpu.native import printing
 from jaxext._compiler.ir.nodes import (
     AllocOp,
@@ -27,8 +27,10 @@ from jaxext._compiler.ir.nodes import (
     CheckOp,
     ConstOp,
     DotOp,
+    FunctionIR,
     HintOp,
     IfOp,
+    InvokeOp,
     IotaOp,
     KernelIR,
     LoadOp,
@@ -48,14 +50,17 @@ from jaxext._compiler.ir.nodes import (
 )
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.ir.types import BOOL, I64
-from jaxext._compiler.machine import Machine
+from jaxext._compiler.ir.types import BOOL, I64, U8
 
 Home = Variable | Tile
+_NO_ARENA = Reg("null", "ptr")
+#: The name of each function that has been written, and the bytes of its arena. The key has the
+#: function of the IR, and the strides of all that it takes and gives.
+Written = dict[Hashable, tuple[str, int]]
 
 
 class Program:
-    """`f` takes the arena, the range of programs, and a pointer for each buffer.
+    """`f` takes an arena, and a pointer for each buffer of a kernel or a function.
 
     With several `shares`, the masks of the writes to the outputs leave one row in so many.
     """
@@ -65,18 +70,16 @@ class Program:
         f: Function,
         kernel: KernelIR,
         pointers: Mapping[Buffer, Reg],
-        constants: list[str],
-        target: Machine,
         shares: int,
+        written: Written,
     ) -> None:
         self.f, self.kernel, self.plan, self.shares = f, kernel, TilePlan(kernel), shares
-        self.evaluator = Evaluator(
-            f, constants, [b for b in kernel.inputs if b not in kernel.outputs]
-        )
+        self.written = written
+        self.evaluator = Evaluator(f, set(kernel.inputs) - set(kernel.outputs))
         self.evaluator.buffers.update(pointers)
         self.evaluator.streams = ragged.streams(kernel)
         self.homes = self.evaluator.homes
-        self.nests = Nests(f, self.evaluator, self.plan, target)
+        self.nests = Nests(f, self.evaluator, self.plan, f.target)
         self.arena = Arena(f, Reg("%arena", "ptr"))
         self.now = 0
         self.destinations: dict[Value, Tile] = {}
@@ -133,6 +136,8 @@ class Program:
                 self._if(op)
             case LoopOp():
                 self._loop(op)
+            case InvokeOp():
+                self._invoke(op)
             case PrintOp():
                 self._print(op)
             case CallOp() | CheckOp() | PoolOp():
@@ -203,16 +208,21 @@ class Program:
         # A carry stays where it is until the turn of its loop is over.
         home = self.homes.get(op.x) if isinstance(op, SnapshotOp) and op.x.op is None else None
         # Without an index that picks rows, a buffer is best laid out as a tile of its shape is.
-        is_tile = not any(use.op.place.indices for use in self.kernel.uses[buffer])
+        uses = [*(use.op for use in self.kernel.uses[buffer]), *self.plan.lent.get(buffer, ())]
+        is_tile = not any(use.place.indices for use in uses)
         strides = self.evaluator.layouts[buffer] = (layout if is_tile else row_major)(buffer.shape)
-        if isinstance(home, Tile) and home.strides == strides:
-            self.evaluator.buffers[buffer] = home.base
+        # A function may be called often, so it reads an argument where it lies.
+        is_argument = isinstance(op, SnapshotOp) and op.x in self.kernel.body.params
+        if isinstance(home, Tile) and (home.strides == strides or is_argument):
+            self.evaluator.buffers[buffer], self.evaluator.layouts[buffer] = home.base, home.strides
             return
         tile = self.arena.tile(buffer.shape, buffer.dtype, self.now, self.plan.end[block], strides)
         self.evaluator.buffers[buffer] = tile.base
         if isinstance(op, SnapshotOp):
             self.nests.fill(tile, op.x)
-        elif op.zeroed and not ownership.is_overwritten(self.kernel, buffer):
+        elif op.zeroed and (
+            buffer in self.plan.lent or not ownership.is_overwritten(self.kernel, buffer)
+        ):
             clear(self.f, tile.base, index(buffer.nbytes))
 
     def _group(self, group: loop_fusion.Group) -> None:
@@ -345,6 +355,61 @@ class Program:
         else:
             f.between(index(0), arithmetic.convert(f, count, op.count.dtype, I64), step)
         self.homes.update(zip(op.results, map(self._read, side(0)), strict=True))
+
+    def _in_memory(self, x: Value) -> Tile:
+        """A tile that holds `x` for now. If it lies in memory already, it is not copied."""
+        home, op = self.homes.get(x), x.op
+        if isinstance(home, Tile):
+            return home
+        if isinstance(op, ConstOp) and x.shape:
+            return self.evaluator.table(op.value.array)
+        if home is None and isinstance(op, LoadOp) and is_window(op):
+            return self._buffer(op.place.buffer).window(self.f, op.place.access)
+        if home is None and isinstance(op, ViewOp):
+            return self._in_memory(op.x).window(self.f, op.access)
+        tile = self.arena.tile(x.shape, x.dtype, self.now, self.now)
+        self.nests.fill(tile, x)
+        return tile
+
+    def _buffer(self, buffer: Buffer) -> Tile:
+        strides = self.evaluator.layouts.get(buffer) or row_major(buffer.shape)
+        return Tile(self.evaluator.buffers[buffer], buffer.dtype, strides)
+
+    def _invoke(self, op: InvokeOp) -> None:
+        """Scalars go in as values, and all else by address."""
+        buffers = [self._buffer(x) for x in op.buffers]
+        args = [self._scalar(x) if x.size == 1 else self._in_memory(x) for x in op.args]
+        results = [self._tile(x) for x in op.results]
+        given = [*buffers, *args, *results]
+        key = op.function, *(x.strides for x in given if isinstance(x, Tile))
+        if key not in self.written:
+            self.written[key] = self._define(op.function, given)
+        name, nbytes = self.written[key]
+        arena = self.arena.tile((nbytes,), U8, self.now, self.now).base if nbytes else _NO_ARENA
+        self.f.call(name, None, arena, *(x.base if isinstance(x, Tile) else x for x in given))
+        self.homes.update(zip(op.results, results, strict=True))
+
+    def _define(self, function: FunctionIR, given: Sequence[Reg | Tile]) -> tuple[str, int]:
+        """Write a function for tiles with these strides. What it writes overlaps nothing else."""
+        params, own = ["ptr noalias align 64 %arena"], list[Reg | Tile]()
+        for k, x in enumerate(given):
+            if isinstance(x, Tile):
+                params.append(f"ptr noalias %x{k}")
+                own.append(dataclasses.replace(x, base=Reg(f"%x{k}", "ptr")))
+            else:
+                params.append(f"{x.scalar} %x{k}")
+                own.append(Reg(f"%x{k}", x.scalar))
+        name, body = f"function{len(self.f.module.functions)}", function.body
+        callee = Program(
+            self.f.module.define(name, params, "noinline"), function, {}, 1, self.written
+        )
+        tiles = [x for x in own if isinstance(x, Tile)]
+        for buffer, tile in zip(function.inputs, tiles, strict=False):
+            callee.evaluator.buffers[buffer] = tile.base
+            callee.evaluator.layouts[buffer] = tile.strides
+        args = own[len(function.inputs) :][: len(body.params)]
+        callee.block(body, args, tiles[len(tiles) - len(body.results) :])
+        return name, callee.arena.size
 
     def _print(self, op: PrintOp) -> None:
         f = self.f

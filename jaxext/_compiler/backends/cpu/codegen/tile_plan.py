@@ -2,16 +2,19 @@
 
 import bisect
 import collections
-import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import own_cost, vector_axis
 from jaxext._compiler.ir.nodes import (
     Block,
+    Buffer,
     ConstOp,
     DotOp,
+    FunctionIR,
     HintOp,
+    InvokeOp,
     IotaOp,
     KernelIR,
     LoadOp,
@@ -39,8 +42,12 @@ def crossed_axis(x: Value) -> int | None:
     return strides.index(1) if min(x.shape[own], x.shape[strides.index(1)]) >= 8 else None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Use:
+def is_window(op: LoadOp) -> bool:
+    """Whether a pointer and strides can stand for a load. Offsets in a tile have 32 bits."""
+    return not op.place.operands and op.place.is_inside and op.place.buffer.size < 2**30
+
+
+class _Use(NamedTuple):
     """A loop nest that evaluates a value, at a time, by way of a view."""
 
     time: int
@@ -55,8 +62,10 @@ class TilePlan:
 
     Attributes:
         stored: The values that go to memory or, if they are scalars, to registers.
+        own_cost: The cost of each operation alone.
         cost: The cost of evaluating each value, with all that is fused into it.
         expires: The time after which each stored value is not read.
+        lent: For each buffer that functions borrow, their operations on it.
         start: The time of each operation.
         end: The time at which each operation and block is over.
     """
@@ -68,14 +77,22 @@ class TilePlan:
         self._uses: dict[Value, set[_Use]] = collections.defaultdict(set)
         self._clock = 0
         self._number(kernel.body, ())
-        self._writes = {
-            buffer: [op for op, _ in uses if isinstance(op, WriteOp)]
-            for buffer, uses in kernel.uses.items()
-        }
         ops = list(self.start)
+        self._writes: dict[Buffer, list[Op]] = collections.defaultdict(list)
+        self.lent: dict[Buffer, list[MemoryOp]] = {}
+        for op in ops:
+            if isinstance(op, WriteOp):
+                self._writes[op.place.buffer].append(op)
+            elif isinstance(op, InvokeOp):
+                for buffer, own in zip(op.buffers, op.function.inputs, strict=True):
+                    self.lent.setdefault(buffer, []).extend(x.op for x in op.function.uses[own])
+                    self._writes[buffer] += [op] if own in op.function.outputs else []
         self.stored = {
             x for op in ops for x in op.results if not isinstance(op, FusibleOp) or x.size == 1
         }
+        if isinstance(kernel, FunctionIR):  # Else each result would compute again what they share.
+            self.stored.update(x for x in kernel.body.results if isinstance(x.op, MapOp))
+        self.own_cost = {op: own_cost(op) for op in ops}
         self._measure(ops)
         self.expires: dict[Value, int] = {}
         for op in reversed(ops):
@@ -107,7 +124,7 @@ class TilePlan:
                 )
                 below[x] = frozenset([op]).union(*(below[y] for y in fused))
                 depth[x] = 1 + max((depth[y] for y in fused), default=0)
-                self.cost[x] = sum(map(own_cost, below[x]))
+                self.cost[x] = sum(map(self.own_cost.__getitem__, below[x]))
                 is_long = depth[x] > _MAX_DEPTH or len(below[x]) > 4 * _MAX_DEPTH
                 if is_long and isinstance(op, MapOp | LoadOp):
                     self.stored.add(x)
@@ -128,20 +145,16 @@ class TilePlan:
             self.expires[x] = max((self._last(op, use) for use in uses), default=self.end[op])
         fused = isinstance(op, FusibleOp) and op.result not in self.stored
         uses = self._uses[op.result] if fused else {_Use(self.start[op], self._loops[op], op)}
-        size = (
-            op.place.access.size
-            if isinstance(op, MemoryOp)
-            else op.result.size
-            if isinstance(op, FusibleOp)
-            else 0
-        )
+        size = op.result.size if isinstance(op, FusibleOp) else 0
+        if isinstance(op, MemoryOp):
+            size = op.place.access.size
+        if isinstance(op, ViewOp):
+            uses = {use._replace(view=op) for use in uses}
         for x in op.operands:
-            repeats = isinstance(op, DotOp) or x.size < size
-            for use in uses:
-                view = op if isinstance(op, ViewOp) else use.view
-                self._uses[x].add(
-                    dataclasses.replace(use, view=view, repeats=use.repeats or repeats)
-                )
+            if isinstance(op, DotOp) or x.size < size:
+                self._uses[x].update(use._replace(repeats=True) for use in uses)
+            else:
+                self._uses[x].update(uses)
 
     def is_factor(self, x: Value) -> bool:
         return any(isinstance(use.op, DotOp) for use in self._uses[x])
@@ -155,6 +168,8 @@ class TilePlan:
             return True
         if not isinstance(op, MapOp | LoadOp):
             return False
+        if any(isinstance(u.op, InvokeOp) for u in uses):
+            return not (isinstance(op, LoadOp) and is_window(op))
         if any(isinstance(u.op, DotOp) for u in uses):
             return not self._is_packed(op)
         if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
@@ -182,6 +197,7 @@ class TilePlan:
                 if self.start[write] > self._last(op, use):
                     break
                 in_place = write is use.op and use.view is None and use.loops == self._loops[op]
-                if not (in_place and write.place == op.place and ownership.lanes_differ(op.place)):
+                is_same = isinstance(write, WriteOp) and write.place == op.place
+                if not (in_place and is_same and ownership.lanes_differ(op.place)):
                     return True
         return False

@@ -245,3 +245,17 @@ class Math:
         )
         covered = wide._is("olt", f.intrinsic("fabs", exponent), np.inf)
         return self._or_libm(covered, f.cast("fptrunc", wide.exp(exponent), "float"), "pow", x, y)
+
+
+def maths(f: Function, name: str, *args: Reg) -> Reg:
+    """One of `Math.FUNCTIONS`, written out in place or as a call of the module's one copy."""
+    if f.module.inlines_maths:
+        return getattr(Math(f, args[0].scalar), name)(*args)
+    args = f.align(*args)
+    symbol = f"{name}.{args[0].suffix}"
+    if symbol not in f.module.functions:
+        params = [x._replace(text=f"%x{k}") for k, x in enumerate(args)]
+        callee = f.module.define(symbol, list(map(str, params)), "noinline")
+        with callee.width(args[0].width or 1):
+            callee.result = getattr(Math(callee, args[0].scalar), name)(*params)
+    return f.call(symbol, args[0], *args)
