@@ -621,12 +621,15 @@ def free_refs() -> contextlib.AbstractContextManager[object]:
 
 def physical_type(aval: Any) -> tuple[tuple[int, ...], Any]:
     """The shape and dtype of the data of an array or a ref. A key's has dimensions of its own."""
-    aval = core.physical_aval(getattr(aval, "inner_aval", aval))
+    if not isinstance(aval.dtype, np.dtype):
+        aval = core.physical_aval(getattr(aval, "inner_aval", aval))
     return tuple(aval.shape), aval.dtype
 
 
 def key_impl(typed: Any) -> KeyImpl | None:
-    return typed.dtype._impl if jax.numpy.issubdtype(typed.dtype, jax.dtypes.prng_key) else None
+    if isinstance(dtype := typed.dtype, np.dtype):  # This test is much the quicker.
+        return None
+    return dtype._impl if jax.numpy.issubdtype(dtype, jax.dtypes.prng_key) else None
 
 
 def holds_keys(aval: core.ShapedArray) -> bool:

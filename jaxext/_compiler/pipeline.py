@@ -24,11 +24,10 @@ class Pipeline:
     passes: Sequence[Pass]
 
     def __call__(self, kernel: KernelIR) -> KernelIR:
-        done: set[Pass] = set()  # What has run since the kernel last changed.
         for step in self.passes:
-            if step not in done:
-                before, kernel = kernel, step(kernel)
-                done = done | {step} if kernel is before else {step}
+            if step not in kernel.stable:
+                kernel = step(kernel)
+                kernel.stable.add(step)
         return kernel
 
 

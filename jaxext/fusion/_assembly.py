@@ -16,6 +16,7 @@ from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import record
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
+from jaxext._compiler.ir.rewrite import finished
 from jaxext._compiler.ir.types import I32, is_inexact
 from jaxext._jaxprs.flat import variables
 from jaxext.fusion._checks import Check
@@ -115,7 +116,8 @@ class _Assembler:
             for x in self.stored:
                 self._store(x, at)
         outputs = *map(self._buffer, self.stored), *self.records
-        main = record("assemble", KernelIR(name, b.grid, tuple(inputs), outputs, body, backend))
+        main = KernelIR(name, b.grid, tuple(inputs), outputs, body, backend)
+        main = record("assemble", finished(main, b))
         if any(member.cut.sums.compensated for member in region.members.values()):
             main = compensate_sums(main)
         main = halt_on_failure(main, {x.earliness for checks in self.checks for x in checks})

@@ -60,13 +60,11 @@ def is_check(jaxpr: _compat.Jaxpr) -> bool:
 
 
 class Recorder:
-    """Builds the checks of one kernel. A clock counts down at each, to tell which failed first."""
+    """Builds the checks of one kernel. A clock ticks at each, to tell which failed first."""
 
     def __init__(self, b: Builder) -> None:
         self.b = b
         self.checks: list[Check] = []
-        self._clock = b.copy("clock", b.const(2**31 - 1, I32))
-        self._failed = b.alloc("failed", (), BOOL)
 
     def _pooled(self, fn: str, x: Value) -> Value:
         """If `x` reduces over the batch, each group of programs may take its own part."""
@@ -76,6 +74,9 @@ class Recorder:
 
     def add(self, fails: Value, message: Value, fail: Raiser) -> None:
         b = self.b
+        if not self.checks:
+            self._clock = b.alloc("clock", (), I32, level=0)
+            self._failed = b.alloc("failed", (), BOOL, level=0)
         self.checks.append(check := Check(Buffer("early", (), I32), Buffer("what", (), U32), fail))
         # The message is the largest of the whole batch at the time of the failure. Groups can add
         # theirs apart if the check runs once, or if there is only one message.
@@ -83,14 +84,14 @@ class Recorder:
         if runs_once or scalar_of(message) is not None:
             fails, message = self._pooled("or", fails), self._pooled("max", message)
         biased = b.map("add", b.convert(b.convert(message, I32), U32), _BIAS)
-        now = b.map("max", b.map("sub", b.load(b.whole(self._clock)), 1), 1)
+        now = b.map("min", b.map("add", b.load(b.whole(self._clock)), 1), 2**31 - 2)
         b.store(b.whole(self._clock), now)
         if runs_once:
             b.accumulate("max", b.whole(check.message), biased)
 
         def record() -> Values:
             b.store(b.whole(self._failed), b.const(True, BOOL))
-            b.accumulate("max", b.whole(check.earliness), now)
+            b.accumulate("max", b.whole(check.earliness), b.map("sub", 2**31 - 1, now))
             if not runs_once:
                 b.accumulate("max", b.whole(check.message), biased)
             return ()

@@ -17,7 +17,8 @@ from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import Item, as_values
 from jaxext._compiler.ir.builder import Builder
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
-from jaxext._compiler.ir.primitive import BoundPrimitive
+from jaxext._compiler.ir.primitive import MARKERS, BoundPrimitive
+from jaxext._compiler.ir.rewrite import finished
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import I32, widened
 from jaxext.fusion._checks import Check, Recorder, failure
@@ -81,13 +82,12 @@ class _FusedImporter(Importer):
             raise Unsupported("a call of another kernel", b.source)
         elif name.endswith("callback") or name == "debug_print":
             raise Unsupported(f"`{name}`", b.source)
-        bound = BoundPrimitive(
-            eqn.primitive, eqn.params, [keys.impl_of(x.aval) for x in eqn.invars]
-        )
-        if not bound.is_marker:
-            return super().equation(eqn, args)
-        found = zip(self.apply(bound.implement, *args), eqn.outvars, strict=True)
-        return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
+        elif name in MARKERS:
+            impls = [keys.impl_of(x.aval) for x in eqn.invars]
+            if (bound := BoundPrimitive(eqn.primitive, eqn.params, impls)).is_marker:
+                found = zip(self.apply(bound.implement, *args), eqn.outvars, strict=True)
+                return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
+        return super().equation(eqn, args)
 
     def _dot(self, eqn: Eqn, x: Value, y: Value) -> Value:
         """The longest axis of each kind is the product's own, and the others count as a batch."""
@@ -139,4 +139,4 @@ def import_equation(eqn: Eqn) -> Imported:
     checks = importer.recorder.checks
     outputs += [x for check in checks for x in (check.earliness, check.message)]
     kernel = KernelIR(eqn.primitive.name, (), tuple(inputs.values()), tuple(outputs), body)
-    return Imported(pipeline.FUSED_EQUATION(kernel), checks)
+    return Imported(pipeline.FUSED_EQUATION(finished(kernel, b)), checks)

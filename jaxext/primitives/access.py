@@ -1,6 +1,7 @@
 """The one normal form of every index: which cell of an array each lane touches."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -58,10 +59,16 @@ class Access:
     @staticmethod
     def whole(shape: Sequence[int]) -> "Access":
         """Every cell of an array, in order."""
-        rank = len(shape)
-        return Access(tuple(shape), tuple(Dim(0, unit(rank, d)) for d in range(rank)))
+        return _whole(tuple(shape))
 
-    @property
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.dims))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -106,6 +113,11 @@ class Access:
         ((axis, stride),) = steps
         window = f"{start(dim.offset)}:{start(dim.offset + stride * self.shape[axis])}"
         return window if stride == 1 else f"{window}:{stride}"
+
+
+@functools.lru_cache(maxsize=2**12)
+def _whole(shape: tuple[int, ...]) -> Access:
+    return Access(shape, tuple(Dim(0, unit(len(shape), d)) for d in range(len(shape))))
 
 
 def unit(rank: int, axis: int, stride: int = 1) -> tuple[int, ...]:

@@ -30,11 +30,12 @@ def peak_bytes(block: Block) -> int:
 
 
 def check_limits(kernel: KernelIR) -> None:
-    count = local = 0
+    count = local = cells = 0
     for op in kernel.ops:
-        count += not isinstance(op, nodes.ConstOp | nodes.ViewOp)
+        count += type(op) not in (nodes.ConstOp, nodes.ViewOp)
         local += op.buffer.nbytes if isinstance(op, nodes.LocalOp) else 0
-        for x in (*op.args, *op.results):
+        for x in op.results:
+            cells += x.size
             if x.size > MAX_TILE:
                 raise ValueError(
                     f"{kernel.name}: a value at {source_line(op.source)} has the shape {x.shape}, "
@@ -50,7 +51,8 @@ def check_limits(kernel: KernelIR) -> None:
             f"{kernel.name}: each program needs {local:,} bytes of scratch and saved values, but "
             f"may have at most {MAX_LOCAL_BYTES:,}. {_SPLIT}"
         )
-    if (live := peak_bytes(kernel.body)) > MAX_LIVE_BYTES:
+    # No cell has more than 16 bytes, so most kernels need no closer look.
+    if 16 * cells > MAX_LIVE_BYTES and (live := peak_bytes(kernel.body)) > MAX_LIVE_BYTES:
         raise ValueError(
             f"{kernel.name}: each program holds {live:,} bytes of values at once, but may hold at "
             f"most {MAX_LIVE_BYTES:,}. {_SPLIT}"

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxext._compiler.analysis.liveness import dependencies
+from jaxext._compiler.analysis.liveness import Dependencies
 from jaxext._compiler.analysis.work import own_work, trips
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, Node, Op, Value, loops_among
@@ -71,7 +71,7 @@ def _read_backwards(op: Op, active: set[Node]) -> Sequence[Value]:
 
 class _Chooser:
     def __init__(self, kernel: KernelIR, active: set[Node]) -> None:
-        self.needs, self.parents = dependencies(kernel), dict(kernel.sites)
+        self.needs, self.parents = Dependencies(kernel), dict(kernel.sites)
         self.roots = [x for op in kernel.ops for x in _read_backwards(op, active)]
         recalls = [op for op in kernel.ops if isinstance(op, MapOp) and op.fn == "recall"]
         self.known: set[Node] = {op.result for op in recalls}

@@ -36,6 +36,8 @@ def apply(b: Builder, fn: Callable, *args: Value) -> list[Value]:
 class Importer(Reader):
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         name, params = eqn.primitive.name, eqn.params
+        if name in ELEMENTWISE:  # Most are.
+            return [_elementwise(self.b, eqn, as_values(args))]
         if inner := callee(eqn, TRANSPARENT_CALLS):
             outer = self.in_library
             self.in_library |= is_library_call(eqn)
@@ -75,6 +77,8 @@ class Importer(Reader):
             for inner in _compat.equations(jaxpr):
                 if inner.primitive.name in _POSITIONS:
                     raise _hidden_position(inner.primitive.name, inner.source_info.traceback)
+        if name == "pow" and args[0].dtype == args[1].dtype:
+            return [_elementwise(self.b, eqn, args)]
         if fn := keys.on_raw_data(eqn):
             return self.apply(fn, *args)
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
@@ -104,21 +108,23 @@ def _refusal(name: str, source: Traceback | None) -> str:
     return f"A kernel cannot hold `{name}`, at {source_line(source)}. {advice}"
 
 
+def _elementwise(b: Builder, eqn: Eqn, args: Values) -> Value:
+    dtype = keys.raw_type(eqn.outvars[0].aval).dtype
+    if eqn.params.get("out_dtype") is not None:
+        args = [b.convert(x, dtype) for x in args]
+    return b.map(eqn.primitive.name, *args, dtype=dtype)
+
+
 def _direct(b: Builder, name: str, params: Params, args: Values, out: Type) -> Value | None:
     """The IR's own operation for a primitive, if it has one."""
     shape, dtype = out
-    complex_ = any(x.dtype.kind == "c" for x in args)
-    if name in ELEMENTWISE or (name == "pow" and args[0].dtype == args[1].dtype):
-        if params.get("out_dtype") is not None:
-            args = [b.convert(x, dtype) for x in args]
-        return b.map(name, *args, dtype=dtype)
     if name.startswith("reduce_") and name[7:] in _REDUCTIONS:
         return b.reduce(_REDUCTIONS[name[7:]], args[0], params["axes"])
     match name:
         case "add_any":
             return b.map("add", *args)
         case "convert_element_type":
-            if complex_ and dtype.kind not in "cb":
+            if args[0].dtype.kind == "c" and dtype.kind not in "cb":
                 return b.convert(apply(b, jax.lax.real, args[0])[0], dtype)
             return b.convert(args[0], dtype)
         case "bitcast_convert_type" if args[0].shape == shape:

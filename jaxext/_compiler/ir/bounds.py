@@ -29,10 +29,13 @@ def symbol(value: Value, bounds: Bounds | None = None) -> Value:
 
 
 def annotate(result: Value, op: Op) -> None:
-    """Set the bounds and the formula of a result. Neither holds if the operation may wrap."""
-    if result.dtype.kind not in "iub" or not result.size:
+    """Set the bounds and the formula of integers. Neither holds if the operation may wrap."""
+    if not result.size:
         return
-    fits = lambda bounds: result.bounds[0] <= bounds[0] and bounds[1] <= result.bounds[1]
+
+    def fits(bounds: Bounds) -> bool:
+        return result.bounds[0] <= bounds[0] and bounds[1] <= result.bounds[1]
+
     affine = None if result.dtype == BOOL else affine_of(op)
     if affine and len(affine.symbols) <= _MOST_SYMBOLS and fits(affine.bounds(result.shape)):
         result.affine, result.bounds = affine, affine.bounds(result.shape)

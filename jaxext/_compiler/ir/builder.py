@@ -72,6 +72,8 @@ class Builder(ValueBuilder):
         self, buffer: Buffer, access: Access, indices: Values = (), mask: Value | None = None
     ) -> Place:
         """A place in normal form: the affine part of each operand becomes offsets and strides."""
+        if not indices and mask is None:
+            return Place(buffer, canonical(access))
         dims, operands = [], []
         for dim, index, size in zip(access.dims, access.spread(indices), buffer.shape, strict=True):
             if index is not None:
@@ -143,12 +145,17 @@ class Builder(ValueBuilder):
         return self.place(buffer, Access(tuple(shape), dims), coordinates, mask)
 
     def alloc(
-        self, name: str, shape: Sequence[int], dtype: DTypeLike, zeroed: bool = True
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        zeroed: bool = True,
+        level: int = -1,
     ) -> Buffer:
         """A buffer of the program's own. Unless `zeroed`, it must be written before it is read."""
         buffer = Buffer(name, shape, dtype)
-        buffer.level = len(self.frames) - 1
-        self.append(AllocOp(buffer, zeroed))
+        buffer.level = self.frames[level].level
+        self.append(AllocOp(buffer, zeroed), level=level)
         return buffer
 
     def copy(self, name: str, x: Value) -> Buffer:

@@ -34,11 +34,13 @@ Hints = tuple[tuple[str, str | bool], ...]
 
 
 class _Shaped:
-    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
-        self.shape: Shape = tuple(shape)
-        self.dtype: np.dtype = np.dtype(dtype)
-        self.size = math.prod(self.shape)
-        self.level = 0  # How many blocks deep it is defined.
+    """`level` is how many blocks deep it is defined."""
+
+    __slots__ = ("dtype", "level", "shape", "size")
+    shape: Shape
+    dtype: np.dtype
+    size: int
+    level: int
 
     @property
     def type(self) -> Type:
@@ -56,14 +58,18 @@ class Value(_Shaped):
         op: The operation that defines it, unless it is a block's parameter.
         bounds: For integers and bools, a range that holds every element.
         affine: For integers, a formula for the elements, if one is known.
+        number: The number that fills it, if it is a constant.
     """
 
-    def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
-        super().__init__(shape, dtype)
+    __slots__ = ("affine", "bounds", "number", "op", "serial")
+
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        self.shape, self.dtype, self.size, self.level = shape, dtype, math.prod(shape), 0
         self.serial = next(_serial)
         self.op: Op | None = None
         self.affine: Affine | None = None
-        self.bounds = range_of(self.dtype)
+        self.bounds = range_of(dtype)
+        self.number: np.generic | None = None
 
     def args_of(self, fn: str) -> tuple[Value, ...]:
         """The arguments of this elementwise function if it made the value, and else none."""
@@ -74,8 +80,8 @@ class Buffer(_Shaped):
     """A row-major array in memory."""
 
     def __init__(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> None:
-        super().__init__(shape, dtype)
-        self.name = name
+        self.name, self.shape, self.dtype = name, tuple(shape), np.dtype(dtype)
+        self.size, self.level = math.prod(shape), 0
 
 
 @dataclass(frozen=True)
@@ -513,20 +519,21 @@ Op = PureOp | LocalOp | PlacedOp | PrintOp | ControlOp | InvokeOp
 Node = Op | Value | Buffer
 
 
+_OPERAND_FIELDS = frozenset(
+    "a args b body carries count expected other otherwise place predicate then x".split()
+)
+
+
 def define(op: Op, results: tuple[Value, ...], source: Traceback | None) -> None:
     """Complete a new operation. This is a second step, as it and its results name each other."""
-    operands = op.args + op.place.operands if isinstance(op, PlacedOp) else op.args
-    vars(op).update(results=results, operands=operands, source=source)
+    fields = op.__dict__  # The classes are frozen.
+    fields["operands"] = op.args + fields["place"].operands if "place" in fields else op.args
+    fields["results"], fields["source"] = results, source
 
 
 def attributes(op: Op) -> dict[str, Hashable]:
     """The fields of an operation that are not values, places or blocks."""
-    fields = {name: getattr(op, name) for name in op.__match_args__}
-    return {
-        name: field
-        for name, field in fields.items()
-        if name not in ("args", "carries") and not isinstance(field, Value | Place | Block)
-    }
+    return {name: getattr(op, name) for name in op.__match_args__ if name not in _OPERAND_FIELDS}
 
 
 def touched_by(op: Op) -> Mapping[Buffer, bool]:
@@ -621,6 +628,11 @@ class KernelIR:
         """Those that it calls, directly or not."""
         called = dict.fromkeys(op.function for op in self.ops if isinstance(op, InvokeOp))
         return list(dict.fromkeys(x for one in called for x in (*one.functions, one)))
+
+    @functools.cached_property
+    def stable(self) -> set[Hashable]:
+        """The passes that are known to leave it as it is."""
+        return set()
 
     @functools.cached_property
     def prints(self) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import assert_never
+from typing import TypeVar, assert_never
 
 from jaxext._compiler.ir.builder import Builder, LoopBody, Values
 from jaxext._compiler.ir.nodes import (
@@ -38,6 +38,8 @@ from jaxext._compiler.ir.nodes import (
     ViewOp,
 )
 from jaxext._compiler.ir.types import I32
+
+_Kernel = TypeVar("_Kernel", bound=KernelIR)
 
 
 class Rewriter:
@@ -75,16 +77,15 @@ class Rewriter:
         else:
             with b.program(old.grid if grid is None else grid) as body:
                 self.program([x if x.bounds[1] else b.const(0, I32) for x in b.program_ids])
-        sweep(body, set())
-        return dataclasses.replace(
+        kernel = dataclasses.replace(
             old,
             name=name or old.name,
             grid=self.b.grid,
             inputs=tuple(map(self.buffer, old.inputs) if inputs is None else inputs),
             outputs=tuple(map(self.buffer, old.outputs) if outputs is None else outputs),
             body=body,
-            settled=frozenset(self.b.constant),
         )
+        return finished(kernel, b)
 
     def program(self, ids: Values) -> None:
         self.block(self.kernel.body, ids)
@@ -106,16 +107,19 @@ class Rewriter:
         return self.values(block.results)
 
     def ops(self, ops: Iterable[Op]) -> None:
+        b, env = self.b, self.env
         for op in ops:
-            self.b.source = op.source
+            b.source = op.source
             results = self.visit(op)
-            if op.results:
-                self.env.update(zip(op.results, results, strict=True))
+            if len(op.results) == 1:
+                (env[op.results[0]],) = results
+            elif op.results:
+                env.update(zip(op.results, results, strict=True))
 
     def visit(self, op: Op) -> Values:
         """Build what replaces an operation, and return its results."""
         b, args = self.b, self.values(op.args)
-        if isinstance(op, PureOp):
+        if isinstance(op, MapOp) or isinstance(op, PureOp):  # The first test is the quicker.
             return rebuild(b, op, args)
         if isinstance(op, MemoryOp):
             return rebuild_at(b, op, args, self.place(op.place))
@@ -145,26 +149,36 @@ class Rewriter:
         return self.b.loop(self.env[op.count], carries, body, op.conditional)
 
 
-def sweep(block: Block, used: set[Value]) -> None:
-    """Drop from a new block the unused values that its builder left behind as it simplified."""
+def finished(kernel: _Kernel, b: Builder) -> _Kernel:
+    """A kernel whose body a builder has just completed, without what that left unused."""
+    _sweep(kernel.body, set())
+    return dataclasses.replace(kernel, settled=frozenset(b.constant))
+
+
+def _sweep(block: Block, used: set[Value | Buffer]) -> None:
     used.update(block.results)
     kept = []
     for op in reversed(block.ops):
-        if not used.isdisjoint(op.results) or not isinstance(op, PureOp | LoadOp):
-            kept.append(op)
-            used.update(op.operands)
-            for inner in op.blocks:
-                sweep(inner, used)
+        if used.isdisjoint(op.results):
+            is_unread = type(op) is SnapshotOp and op.buffer not in used
+            if is_unread or isinstance(op, PureOp | LoadOp):
+                continue
+        kept.append(op)
+        used.update(op.operands)
+        if type(op) is LoadOp:
+            used.add(op.place.buffer)
+        for inner in op.blocks:
+            _sweep(inner, used)
     block.ops = kept[::-1]
 
 
 def rebuild(b: Builder, op: PureOp, args: Values) -> Values:
     """A pure operation on new arguments."""
     match op:
-        case MapOp(fn="convert"):
-            return [b.convert(args[0], op.result.dtype)]
+        case MapOp(fn=fn) if fn != "convert":
+            return [b.map(fn, *args, dtype=op.results[0].dtype)]
         case MapOp():
-            return [b.map(op.fn, *args, dtype=op.result.dtype)]
+            return [b.convert(args[0], op.result.dtype)]
         case ConstOp():
             return b.pure(ConstOp(op.value), op.result.type)
         case IotaOp():

@@ -6,6 +6,7 @@ loop does not change is placed before it.
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import overload
@@ -49,22 +50,32 @@ PREDICATES = (*bounds.COMPARISONS, "is_finite")
 
 #: A value, or a number that takes the dtype of the values beside it.
 Operand = Value | float | np.generic | np.ndarray
+# Large programs have few shapes, and the same accesses come up again and again.
+_remembered = functools.lru_cache(maxsize=2**12)
 
 
 @dataclasses.dataclass
 class _Frame:
-    """An open block. `keys` are those of the builder's memo that end with it."""
+    """An open block.
+
+    Attributes:
+        floor: The level of the innermost block that is no loop, of this one and those around it.
+        keys: Those of the builder's memo that end with it.
+    """
 
     block: Block
-    is_loop: bool
+    level: int
+    floor: int
     keys: list[Hashable] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_loop(self) -> bool:
+        return self.floor < self.level
 
 
 def scalar_of(x: Value) -> np.generic | None:
     """The number that fills `x`, if it is a constant."""
-    if isinstance(x.op, ViewOp):
-        x = x.op.x
-    return x.op.value.array.flat[0] if isinstance(x.op, ConstOp) and not x.shape else None
+    return x.number
 
 
 def is_zeros(x: Value) -> bool:
@@ -83,9 +94,11 @@ class ValueBuilder:
     @contextlib.contextmanager
     def block(self, params: Sequence[Value] = (), is_loop: bool = False) -> Iterator[Block]:
         """Collect the operations that are built meanwhile."""
+        level = len(self.frames)
         for param in params:
-            param.level = len(self.frames)
-        self.frames.append(_Frame(Block(tuple(params), []), is_loop))
+            param.level = level
+        floor = self.frames[-1].floor if is_loop else level
+        self.frames.append(_Frame(Block(tuple(params), []), level, floor))
         try:
             yield self.frames[-1].block
         finally:
@@ -104,42 +117,45 @@ class ValueBuilder:
     def append(self, op: Op, types: Sequence[Type] = (), level: int = -1) -> tuple[Value, ...]:
         """Add an operation as it is."""
         self.step()
-        results = tuple(Value(*type_) for type_ in types)
+        results = tuple([Value(shape, dtype) for shape, dtype in types])
         define(op, results, self.source)
+        frame = self.frames[level]
         for result in results:
-            result.op, result.level = op, level % len(self.frames)
-            bounds.annotate(result, op)
-        self.frames[level].block.ops.append(op)
+            result.op, result.level = op, frame.level
+            if result.dtype.kind in "iub":
+                bounds.annotate(result, op)
+        frame.block.ops.append(op)
         return results
 
     def outermost(self, operands: Sequence[Value | Buffer]) -> int:
         """The level to which an operation can move. It leaves loops, but never a branch."""
         if not operands:
             return 0
-        needed, level = max(x.level for x in operands), len(self.frames) - 1
-        while level > needed and self.frames[level].is_loop:
-            level -= 1
-        return level
+        frame = self.frames[-1]
+        for x in operands:
+            if x.level == frame.level:
+                return frame.level
+        return max(frame.floor, *[x.level for x in operands])
 
     def pure(self, op: PureOp | LoadOp | InvokeOp, *types: Type) -> tuple[Value, ...]:
         """Add a new operation that depends on its operands alone, unless an equal one is there."""
-        if isinstance(op, CallOp) and op.fn.is_pinned:
+        if type(op) is CallOp and op.fn.is_pinned:
             return self.append(op, types)
-        key = type(op), *vars(op).values(), types
+        key = type(op), *op.__dict__.values(), types
         if (results := self._known.get(key)) is None:
-            place = (op.place.buffer, *op.place.operands) if isinstance(op, LoadOp) else ()
+            place = (op.place.buffer, *op.place.operands) if type(op) is LoadOp else ()
             level = self.outermost(op.args + place)
             results = self.append(op, types, level)
-            if isinstance(op, MapOp):
-                results = (self._settle(results[0]),)
+            if type(op) is MapOp:
+                if (x := results[0]).bounds[0] == x.bounds[1]:
+                    results = (self.const(x.bounds[0], x.dtype, x.shape),)
+            elif type(op) is ViewOp:
+                results[0].number = op.x.number
+            elif type(op) is ConstOp and not op.value.array.ndim:
+                results[0].number = op.value.array[()]
             self._known[key] = results
             self.frames[level].keys.append(key)
         return results
-
-    def _settle(self, x: Value) -> Value:
-        if x.bounds[0] == x.bounds[1]:
-            return self.const(x.bounds[0], x.dtype, x.shape)
-        return x
 
     def const(
         self, value: ArrayLike, dtype: DTypeLike, shape: Sequence[int] | None = None
@@ -167,11 +183,7 @@ class ValueBuilder:
         if not access.size and (x.shape or scalar_of(x) is None):
             return self.const(0, x.dtype, access.shape)
         if isinstance(inner := x.op, ViewOp):
-            dims, axes = [], range(len(access.shape))
-            for dim in inner.access.dims:
-                affine = Affine.along(dim.offset, dim.strides).seen_through(access)
-                dims.append(Dim(affine.const, tuple(map(affine.stride, axes))))
-            x, access = inner.x, Access(access.shape, tuple(dims))
+            x, access = inner.x, _composed(inner.access, access)
         if access.shape == x.shape and access == canonical(Access.whole(x.shape)):
             return x
         if not access.shape and isinstance(x.op, ConstOp):
@@ -182,10 +194,8 @@ class ValueBuilder:
         """Broadcast as NumPy does, or with the axes of `x` going to `axes`."""
         if axes is None and x.size and x.shape == tuple(shape):
             return x
-        rank = len(shape)
-        axes = range(rank - len(x.shape), rank) if axes is None else axes
-        dims = (Dim(0, unit(rank, a, int(n > 1))) for a, n in zip(axes, x.shape, strict=True))
-        return self.view(x, Access(tuple(shape), tuple(dims)))
+        axes = range(len(shape) - len(x.shape), len(shape)) if axes is None else axes
+        return self.view(x, _stretched(x.shape, tuple(shape), tuple(axes)))
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         axes = [list(order).index(d) for d in range(len(order))]
@@ -197,10 +207,8 @@ class ValueBuilder:
             return self.const(0, x.dtype, shape)
         if number is not None:
             return self.const(number, x.dtype, shape)
-        if [n for n in x.shape if n > 1] == [n for n in shape if n > 1]:
-            axes, rank = iter(a for a, n in enumerate(shape) if n > 1), len(shape)
-            dims = tuple(Dim(0, unit(rank, next(axes) if n > 1 else -1)) for n in x.shape)
-            return self.view(x, Access(shape, dims))
+        if access := _reshaped(x.shape, shape):
+            return self.view(x, access)
         if isinstance(x.op, ReshapeOp):
             return self.reshape(x.op.x, shape)
         if len(x.shape) == 1 and x.affine:
@@ -214,12 +222,8 @@ class ValueBuilder:
         if x.size and isinstance(view := x.op, ViewOp):
             if not view.x.shape:
                 return view.x
-            dims = view.access.dims
-            shape = tuple(
-                n if any(d.strides[a] for d in dims) else 1 for a, n in enumerate(x.shape)
-            )
-            if shape != x.shape:
-                x = self.view(view.x, Access(shape, dims))
+            if (access := _shrunk(view.access)).shape != x.shape:
+                x = self.view(view.x, access)
         return self.reshape(x, ()) if x.size == 1 and x.shape else x
 
     def from_affine(self, affine: Affine, dtype: DTypeLike, shape: Sequence[int] = ()) -> Value:
@@ -245,24 +249,27 @@ class ValueBuilder:
 
     def map(self, fn: str, *operands: Operand, dtype: DTypeLike | None = None) -> Value:
         """An elementwise function. Python numbers take the dtype of the other operands."""
-        data = operands[1:] if fn == "select" else operands
-        common = next((x.dtype for x in data if isinstance(x, Value)), dtype)
+        common = dtype
+        for x in operands[fn == "select" :]:
+            if isinstance(x, Value):
+                common = x.dtype
+                break
         assert common is not None, "Some operand, or `dtype`, must give the type."
         args = [x if isinstance(x, Value) else self.const(x, common) for x in operands]
         dtype = np.dtype(dtype or (BOOL if fn in PREDICATES else common))
-        shape = _common_shape(args)
+        shape = own_shape = _common_shape(args)
         if 0 in shape:
             return self.const(0, dtype, shape)
-        args = [
-            self.shrink(x if len(x.shape) in (0, len(shape)) else self.broadcast(x, shape))
-            for x in args
-        ]
-        if dtype == BOOL and (known := _fold_mask(fn, args)) is not None:
+        for k, x in enumerate(args):
+            if x.shape and (x.size == 1 or len(x.shape) < len(shape) or type(x.op) is ViewOp):
+                args[k] = self.shrink(x if len(x.shape) == len(shape) else self.broadcast(x, shape))
+                own_shape = None
+        if dtype.kind == "b" and (known := _fold_mask(fn, args)) is not None:
             return self.const(known, dtype, shape)
-        result = _fold(fn, args)
-        if result is None:
-            (result,) = self.pure(MapOp(fn, tuple(args)), Type(_common_shape(args), dtype))
-        return self.broadcast(result, shape)
+        if (result := _fold(fn, args)) is None:
+            type_ = Type(own_shape or _common_shape(args), dtype)
+            (result,) = self.pure(MapOp(fn, tuple(args)), type_)
+        return result if result.shape == shape else self.broadcast(result, shape)
 
     @overload
     def select(self, predicate: Value | None, a: Value, b: Operand) -> Value: ...
@@ -305,6 +312,36 @@ class ValueBuilder:
         return self.pure(DotOp(a, b, precision), type_)[0]
 
 
+@_remembered
+def _composed(inner: Access, outer: Access) -> Access:
+    dims, axes = [], range(len(outer.shape))
+    for dim in inner.dims:
+        affine = Affine.along(dim.offset, dim.strides).seen_through(outer)
+        dims.append(Dim(affine.const, tuple(map(affine.stride, axes))))
+    return Access(outer.shape, tuple(dims))
+
+
+@_remembered
+def _stretched(old: Shape, new: Shape, axes: tuple[int, ...]) -> Access:
+    dims = (Dim(0, unit(len(new), a, int(n > 1))) for a, n in zip(axes, old, strict=True))
+    return Access(new, tuple(dims))
+
+
+@_remembered
+def _reshaped(old: Shape, new: Shape) -> Access | None:
+    """The view that does a reshape, if that only adds and drops axes of length 1."""
+    if [n for n in old if n > 1] != [n for n in new if n > 1]:
+        return None
+    axes = iter(a for a, n in enumerate(new) if n > 1)
+    return Access(new, tuple(Dim(0, unit(len(new), next(axes) if n > 1 else -1)) for n in old))
+
+
+@_remembered
+def _shrunk(access: Access) -> Access:
+    moves = [any(dim.strides[a] for dim in access.dims) for a in range(len(access.shape))]
+    return Access(tuple(n if moves[a] else 1 for a, n in enumerate(access.shape)), access.dims)
+
+
 def _converts_plainly(number: np.generic, dtype: np.dtype) -> bool:
     if number.dtype.kind != "f" or dtype.kind != "f":
         return False
@@ -312,8 +349,14 @@ def _converts_plainly(number: np.generic, dtype: np.dtype) -> bool:
 
 
 def _common_shape(args: Sequence[Value]) -> Shape:
-    shapes = {x.shape for x in args if x.shape} or {()}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    shape = ()
+    for x in args:
+        if x.shape and x.shape != shape:
+            shape = _broadcast_shapes(shape, x.shape) if shape else x.shape
+    return shape
+
+
+_broadcast_shapes = _remembered(np.broadcast_shapes)
 
 
 def _holds_somewhere(mask: Value) -> bool:
@@ -337,21 +380,24 @@ def _fold_mask(fn: str, args: Sequence[Value]) -> np.ndarray | None:
 
 def _fold(fn: str, args: Sequence[Value]) -> Value | None:
     """The operand that is the result, if one is."""
-    numbers = [scalar_of(x) for x in args]
     if fn == "select":
-        if numbers[0] is None:
+        if args[0].number is None:
             return args[1] if args[1] is args[2] else None
-        return args[1] if numbers[0] else args[2]
+        return args[1] if args[0].number else args[2]
     if len(args) != 2:
         return None
-    exact = not is_inexact(args[0].dtype)  # For floats, `-0.0 + 0.0` is not the first operand.
-    for (x, y), number in ((args, numbers[1]), (args[::-1], numbers[0])):
-        if (fn == "mul" and number == 1) or (exact and fn in ("add", "or", "xor") and number == 0):
+    first, second = args
+    if is_inexact(first.dtype):  # Adding a zero is no identity, as `-0.0 + 0.0` is not `-0.0`.
+        if fn in ("mul", "div") and second.number == 1:
+            return first
+        return second if fn == "mul" and first.number == 1 else None
+    for x, y in (args, args[::-1]):
+        if (fn == "mul" and y.number == 1) or (fn in ("add", "or", "xor") and y.number == 0):
             return x
-        if x.dtype == BOOL and number is not None and fn in ("and", "or"):
-            return x if bool(number) == (fn == "and") else y
-        if exact and fn in ("max", "min") and x.bounds[0] >= y.bounds[1]:
+        if x.dtype == BOOL and y.number is not None and fn in ("and", "or"):
+            return x if bool(y.number) == (fn == "and") else y
+        if fn in ("max", "min") and x.bounds[0] >= y.bounds[1]:
             return x if fn == "max" else y
-    if (fn == "sub" and exact and numbers[1] == 0) or (fn == "div" and numbers[1] == 1):
-        return args[0]
-    return args[0] if fn in ("and", "or") and args[0] is args[1] else None
+    if (fn == "sub" and second.number == 0) or (fn == "div" and second.number == 1):
+        return first
+    return first if fn in ("and", "or") and first is second else None

@@ -1,23 +1,27 @@
 """Dead-code elimination: remove what no wanted output depends on."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from jaxext._compiler.analysis.liveness import live_set
+from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import (
     AtomicOp,
     Block,
     Buffer,
-    CasOp,
     ControlOp,
     IfOp,
     KernelIR,
     LoopOp,
     Node,
     Op,
-    PureOp,
+    Value,
 )
 from jaxext._compiler.ir.rewrite import Rewriter
+
+#: These can be built again without the results that nothing uses.
+_DROPS_RESULTS = AtomicOp | ControlOp
 
 
 class _Eliminate(Rewriter):
@@ -39,12 +43,14 @@ class _Eliminate(Rewriter):
         # A loop's result makes its carry live, and a carry may be live for the loop's own sake.
         keys = op.params if isinstance(op, LoopOp) else op.results
         kept = [k for k, x in enumerate(keys) if x in self.live]
-        pick = lambda values: tuple(values[k] for k in kept)
+
+        def pick(values: Values) -> tuple[Value, ...]:
+            return tuple(values[k] for k in kept)
+
         if isinstance(op, IfOp):
-            run = lambda block: self.block(Block((), block.ops, pick(block.results)))
-            results = self.b.branch(
-                self.env[op.predicate], lambda: run(op.then), lambda: run(op.otherwise)
-            )
+            sides = (Block((), block.ops, pick(block.results)) for block in op.blocks)
+            runs = (functools.partial(self.block, block) for block in sides)
+            results = self.b.branch(self.env[op.predicate], *runs)
         else:
             body = Block((op.counter, *pick(op.params)), op.body.ops, pick(op.body.results))
             start = self.values(pick(op.carries))
@@ -57,19 +63,17 @@ def _is_tidy(kernel: KernelIR, live: set[Node]) -> bool:
     constant = (set(kernel.inputs) - set(kernel.outputs)) & live
     if kernel.settled is None or not constant <= kernel.settled:
         return False
-    given = lambda op: op.params if isinstance(op, LoopOp) else op.results
-    return all(
-        op in live and (isinstance(op, PureOp | CasOp) or live.issuperset(given(op)))
-        for op in kernel.ops
-    )
+    droppable = (op for op in kernel.ops if isinstance(op, _DROPS_RESULTS))
+    given = (op.params if isinstance(op, LoopOp) else op.results for op in droppable)
+    return live.issuperset(kernel.ops) and all(map(live.issuperset, given))
 
 
 def _slice(kernel: KernelIR, wanted: Sequence[Buffer], effects: bool) -> KernelIR:
     for _ in range(3):  # A round drops old values and folds, which frees more.
         live = live_set(kernel, wanted, effects)
         tidy = _is_tidy(kernel, live)
-        used = lambda buffers, live=live: [buffer for buffer in buffers if buffer in live]
-        kernel = kernel.with_signature(used(kernel.inputs), used(kernel.outputs))
+        used = (filter(live.__contains__, buffers) for buffers in (kernel.inputs, kernel.outputs))
+        kernel = kernel.with_signature(*used)
         if tidy:
             break
         kernel = _Eliminate(kernel, live).run()

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.liveness import dependencies
+from jaxext._compiler.analysis.liveness import Dependencies
 from jaxext._compiler.analysis.uniformity import varying_sets
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.evaluate import evaluate
@@ -56,7 +56,7 @@ def _runs_to_its_bound(kernel: KernelIR, op: LoopOp) -> bool:
     """Whether some program is likely to take a loop's most turns, or those are few."""
     if op.conditional:
         return False
-    sources = dependencies(kernel).reach([op.count])
+    sources = Dependencies(kernel).reach([op.count])
     is_formula = not any(isinstance(node, Buffer | LoopOp) for node in sources)
     return op.count.bounds[1] <= (min(kernel.programs, 2**16) if is_formula else 0) + _FEW_TURNS
 

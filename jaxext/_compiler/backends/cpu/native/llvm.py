@@ -5,6 +5,10 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from jaxext._compiler.machine import Machine
 
+#: A longer module gets only the passes that tidy its variables and addresses. They take a tenth of
+#: the time of -O2, which finds little more in functions that are mostly straight vector code.
+_MOST_LINES = 12_000
+
 
 def target_machine(target: Machine) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
@@ -22,7 +26,13 @@ def optimize(text: str, target: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMac
     options.loop_vectorization = options.slp_vectorization = False  # The code has its vectors.
     options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)
-    passes = builder.getModulePassManager()
+    if text.count("\n") <= _MOST_LINES:
+        passes = builder.getModulePassManager()
+    else:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
     passes.run(module, builder)
     NewPassManager._dispose(passes)  # Its own `close` finds another base's method, which is empty.
     passes.detach()

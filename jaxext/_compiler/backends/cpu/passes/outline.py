@@ -14,7 +14,7 @@ from jaxext._compiler.backends.cpu.passes.segments import Listing, Segment
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, FunctionIR, KernelIR, Op, Value
-from jaxext._compiler.ir.rewrite import Rewriter, sweep
+from jaxext._compiler.ir.rewrite import Rewriter, finished
 from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.access import Access, Dim
 
@@ -82,10 +82,9 @@ class _Shared:
                     mover.env[model.numbers[k]] = b.view(table, Access((), (Dim(row, ()),)))
             mover.ops(model.ops)
             body.results = tuple(mover.values(model.results))
-        sweep(body, set())
         written = {x for op in body.ops for x, writes in nodes.touched_by(op).items() if writes}
         outputs = tuple(x for x in own if x in written)
-        self.function = FunctionIR("segment", (), tuple(own), outputs, body)
+        self.function = finished(FunctionIR("segment", (), tuple(own), outputs, body), b)
 
 
 class _Outline(_Mover):
