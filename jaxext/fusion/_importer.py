@@ -20,7 +20,7 @@ from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.primitive import MARKERS, BoundPrimitive
 from jaxext._compiler.ir.rewrite import finished
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.ir.types import I32, widened
+from jaxext._compiler.ir.types import I32
 from jaxext.fusion._checks import Check, Recorder, failure
 from jaxext.fusion._graph import callee
 from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
@@ -37,7 +37,7 @@ class Imported(NamedTuple):
 class _FusedImporter(Importer):
     def __init__(self, b: Builder) -> None:
         super().__init__(b)
-        self.located = True
+        self.located, self.merges_axes = True, False
         self.recorder = Recorder(b)
         self.loop_tests: set[core.Var] = set()
 
@@ -74,8 +74,6 @@ class _FusedImporter(Importer):
             else:
                 self.recorder.add(values[0], values[eqn.invars.index(index)], fail)
             return self.run(eqn.params["branches"][0], args[1:])
-        elif name == "dot_general":
-            return [self._dot(eqn, *as_values(args))]
         elif name == "eigh" or (name == "svd" and eqn.params["compute_uv"]):
             raise Unsupported(f"`{name}` (the signs of its vectors would not be XLA's)", b.source)
         elif name in ("kernel_call", "kernel_tangent", "fused"):
@@ -88,36 +86,6 @@ class _FusedImporter(Importer):
                 found = zip(self.apply(bound.implement, *args), eqn.outvars, strict=True)
                 return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
         return super().equation(eqn, args)
-
-    def _dot(self, eqn: Eqn, x: Value, y: Value) -> Value:
-        """The longest axis of each kind is the product's own, and the others count as a batch."""
-        b, dtype = self.b, keys.raw_type(eqn.outvars[0].aval).dtype
-        if x.dtype != y.dtype:
-            x, y = b.convert(x, dtype), b.convert(y, dtype)
-        (x_sum, y_sum), (x_batch, y_batch) = eqn.params["dimension_numbers"]
-        # Each axis gets a number, in the order of the result and then of the sum.
-        rows = [(a, None) for a in range(len(x.shape)) if a not in (*x_sum, *x_batch)]
-        columns = [(None, a) for a in range(len(y.shape)) if a not in (*y_sum, *y_batch)]
-        batch, sums = list(zip(x_batch, y_batch, strict=True)), list(zip(x_sum, y_sum, strict=True))
-        axes: list[tuple[int | None, int | None]] = [*batch, *rows, *columns, *sums]
-        sizes = [x.shape[a] if a is not None else y.shape[c or 0] for a, c in axes]
-        longest = lambda kind: max(map(axes.index, kind), key=sizes.__getitem__, default=None)
-        m, n, k = longest(rows), longest(columns), longest(sums)
-        outer = [a for a in range(len(axes)) if a not in (m, n, k)]
-
-        def side(z: Value, which: int, order: list[int | None]) -> Value:
-            spots = {axes[a][which]: i for i, a in enumerate(order) if a is not None}
-            shape = [1 if a is None else sizes[a] for a in order]
-            return b.broadcast(z, shape, [spots[d] for d in range(len(z.shape))])
-
-        left, right = side(x, 0, [*outer, m, k]), side(y, 1, [*outer, k, n])
-        summed, wide = len(axes) - len(sums), dtype if len(sums) < 2 else widened(dtype)
-        order = [a for a in (*outer, m, n) if a is not None]
-        product = b.dot(left, right, wide, eqn.params["precision"])
-        product = b.reshape(product, [sizes[a] for a in order])
-        product = b.reduce("add", product, [i for i, a in enumerate(order) if a >= summed])
-        order = [a for a in order if a < summed]
-        return b.convert(b.transpose(product, [order.index(a) for a in range(summed)]), dtype)
 
 
 def import_equation(eqn: Eqn) -> Imported:

@@ -1,5 +1,6 @@
 """Translate a jaxpr into the tile IR."""
 
+import heapq
 import math
 from collections.abc import Callable, Sequence
 
@@ -15,7 +16,7 @@ from jaxext._compiler.ir.evaluate import ELEMENTWISE
 from jaxext._compiler.ir.nodes import CallOp, HintOp, PrintOp, Value
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import source_line
-from jaxext._compiler.ir.types import I32, Type
+from jaxext._compiler.ir.types import I32, Type, widened
 from jaxext._jaxprs.calls import TRANSPARENT_CALLS, callee, is_library_call
 from jaxext.primitives import grid
 from jaxext.primitives.access import Access, Dim, unit
@@ -34,6 +35,8 @@ def apply(b: Builder, fn: Callable, *args: Value) -> list[Value]:
 
 
 class Importer(Reader):
+    merges_axes = True
+
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         name, params = eqn.primitive.name, eqn.params
         if name in ELEMENTWISE:  # Most are.
@@ -79,6 +82,8 @@ class Importer(Reader):
                     raise _hidden_position(inner.primitive.name, inner.source_info.traceback)
         if name == "pow" and args[0].dtype == args[1].dtype:
             return [_elementwise(self.b, eqn, args)]
+        if name == "dot_general":
+            return [_dot(self.b, eqn, args[0], args[1], self.merges_axes)]
         if fn := keys.on_raw_data(eqn):
             return self.apply(fn, *args)
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
@@ -168,8 +173,6 @@ def _direct(b: Builder, name: str, params: Params, args: Values, out: Type) -> V
             x, *starts = args
             starts = [clamped(b, start, x.shape[a] - shape[a]) for a, start in enumerate(starts)]
             return b.load(b.place(b.snapshot(x), window(shape), starts))
-        case "dot_general":
-            return _dot(b, args[0], args[1], params, out)
     return None
 
 
@@ -179,19 +182,38 @@ def clamped(b: Builder, x: Value, high: int) -> Value:
     return b.convert(b.map("min", b.map("max", x, 0), high), I32)
 
 
-def _dot(b: Builder, x: Value, y: Value, params: Params, out: Type) -> Value:
-    (x_sum, y_sum), (x_batch, y_batch) = params["dimension_numbers"]
-    x_free = [a for a in range(len(x.shape)) if a not in (*x_sum, *x_batch)]
-    y_free = [a for a in range(len(y.shape)) if a not in (*y_sum, *y_batch)]
+def _dot(b: Builder, eqn: Eqn, x: Value, y: Value, merges_axes: bool) -> Value:
+    """A product of matrices has one axis of each kind: rows, columns and terms of the sum.
 
-    def matrix(
-        z: Value, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
-    ) -> Value:
-        sizes = [math.prod(z.shape[a] for a in group) for group in (rows, columns)]
-        z = b.transpose(z, [*batch, *rows, *columns])
-        return b.reshape(z, [*z.shape[: len(batch)], *sizes])
-
+    Several axes of a kind are merged into one. Or else the longest is taken, and the others count
+    as a batch, which leaves every axis as it is.
+    """
+    dtype = keys.raw_type(eqn.outvars[0].aval).dtype
     if x.dtype != y.dtype:
-        x, y = b.convert(x, out.dtype), b.convert(y, out.dtype)
-    x, y = matrix(x, x_batch, x_free, x_sum), matrix(y, y_batch, y_sum, y_free)
-    return b.reshape(b.dot(x, y, out.dtype, params["precision"]), out.shape)
+        x, y = b.convert(x, dtype), b.convert(y, dtype)
+    (x_sum, y_sum), (x_batch, y_batch) = eqn.params["dimension_numbers"]
+    # Each axis is a pair of one in `x` and one in `y`. They are numbered as the result has them,
+    # and the summed ones come last.
+    rows = [(a, None) for a in range(len(x.shape)) if a not in (*x_sum, *x_batch)]
+    columns = [(None, a) for a in range(len(y.shape)) if a not in (*y_sum, *y_batch)]
+    sums = list(zip(x_sum, y_sum, strict=True))
+    axes = [*zip(x_batch, y_batch, strict=True), *rows, *columns, *sums]
+    sizes = [x.shape[a] if a is not None else y.shape[c or 0] for a, c in axes]
+    m, n, k = ([axes.index(pair) for pair in kind] for kind in (rows, columns, sums))
+    if not merges_axes:
+        m, n, k = (heapq.nlargest(1, kind, sizes.__getitem__) for kind in (m, n, k))
+    batch, rank = [a for a in range(len(axes)) if a not in m + n + k], len(axes) - len(sums)
+
+    def matrices(z: Value, side: int, down: list[int], across: list[int]) -> Value:
+        order = batch + down + across
+        spots = {axes[a][side]: i for i, a in enumerate(order)}
+        z = b.broadcast(z, [sizes[a] for a in order], [spots[d] for d in range(len(z.shape))])
+        merged = (math.prod(sizes[a] for a in kind) for kind in (down, across))
+        return b.reshape(z, [*z.shape[: len(batch)], *merged])
+
+    order, wide = batch + m + n, dtype if len(k) == len(sums) else widened(dtype)
+    product = b.dot(matrices(x, 0, m, k), matrices(y, 1, k, n), wide, eqn.params["precision"])
+    product = b.reshape(product, [sizes[a] for a in order])
+    product = b.reduce("add", product, [i for i, a in enumerate(order) if a >= rank])
+    order = [a for a in order if a < rank]
+    return b.convert(b.transpose(product, [order.index(a) for a in range(rank)]), dtype)

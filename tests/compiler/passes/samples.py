@@ -1,6 +1,7 @@
 """A small kernel for each pass. `python -m tests.compiler.passes.samples` rewrites `expected/`."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -23,8 +24,10 @@ from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
 from jaxext._compiler.backends.cpu.passes.orient import orient_products
+from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
+from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.backends.triton.passes.addresses import flatten_addresses
 from jaxext._compiler.backends.triton.passes.arithmetic import define_arithmetic
@@ -59,6 +62,7 @@ from jaxext._compiler.passes.shard import shard
 from jaxext._compiler.passes.sole_adds import store_sole_adds
 from jaxext._compiler.passes.vectorize import vectorize
 from jaxext.kernels import order
+from tests.compiler.limits import small_functions
 
 EXPECTED = Path(__file__).with_name("expected")
 SAMPLES = {}
@@ -351,6 +355,29 @@ class Pooled(Rewriter):
 )
 def _(x, out):
     out[...] = lax.fori_loop(0, 9, lambda i, total: total + x[i], 0.0)
+
+
+def as_if_large(step):
+    @functools.wraps(step)
+    def run(kernel):
+        with small_functions(segment=(2, 3)):
+            return step(kernel)
+
+    return run
+
+
+@sample(as_if_large(outline), floats(4))
+def _(x, out):
+    y = x[...]
+    for k in range(4):
+        y = jnp.sin(y) * (k + 2.0) + 0.5
+    out[...] = y
+
+
+@sample(as_if_large(spill_carries), floats(4))
+def _(x, out):
+    a, b = lax.fori_loop(0, 9, lambda _, s: (s[1], s[0] * s[1]), (x[...], -x[...]))
+    out[...] = a + b
 
 
 if __name__ == "__main__":
