@@ -1,0 +1,147 @@
+"""A large kernel becomes small functions, and the parts that are alike share one."""
+
+import random
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxext as jx
+from jaxext._compiler.backends.cpu.native import llvm
+from tests.compiler.limits import small_functions
+from tests.fusion import harsh_programs
+from tests.fusion.helpers import assert_same, normal
+from tests.kernels import harsh_kernels, random_kernels
+
+
+@pytest.fixture
+def functions(monkeypatch):
+    """The lines of each function that LLVM is given for a kernel, but for the outermost one."""
+    found, optimize = [], llvm.optimize
+
+    def spy(text, target):
+        if "@programs" in text:
+            bodies = re.findall(r"@function\d+\([^\n]*\{\n(.*?)\n\}", text, re.DOTALL)
+            found.extend(body.count("\n") for body in bodies)
+        return optimize(text, target)
+
+    monkeypatch.setattr(llvm, "optimize", spy)
+    return found
+
+
+def in_python(step, state, steps):
+    for _ in range(steps):
+        state = step(state)
+    return state
+
+
+def in_a_kernel(step, state, steps=3):
+    def one(state):
+        return lax.fori_loop(0, steps, lambda _, state: step(state), state)
+
+    return jx.fuse(jax.vmap(one))(state)
+
+
+@pytest.mark.parametrize("number", range(100, 106))
+def test_any_kernel_can_be_split_anywhere(functions, number):
+    with small_functions():
+        assert harsh_kernels.attempt(number)
+    assert functions
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(100, 104))
+def test_so_can_its_derivatives(functions, number):
+    with small_functions():
+        assert random_kernels.attempt(number, backends=["cpu"])
+    assert functions
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("number", range(100, 106))
+def test_so_can_fused_code(functions, number):
+    with small_functions():
+        assert harsh_programs.attempt(number)
+    assert functions
+
+
+def test_code_that_repeats_is_compiled_once(functions):
+    """Each stage has its own numbers, and reads its own row of a table."""
+
+    def lines(stages):
+        table, x = np.asarray(normal(stages, 3)), normal(32, 3)
+
+        def step(x, xp=jnp):
+            for k in range(stages):
+                x = 0.7 * x + xp.tanh(x * table[k] + x[..., ::-1] / (k + 2)) * (0.1 + k / 5000)
+            return x
+
+        functions.clear()
+        assert_same(in_a_kernel(step, x), in_python(lambda x: step(x, np), np.asarray(x), 3))
+        return sum(functions)
+
+    assert 0 < lines(240) < 2 * lines(80)
+
+
+def test_functions_do_not_grow_with_code_that_never_repeats(functions):
+    def longest(count):
+        def step(pool, xp=jnp):
+            rng, pool = random.Random(0), list(pool)
+            for _ in range(count):
+                i, j = rng.sample(range(len(pool)), 2)
+                fn = rng.choice([xp.add, xp.subtract, xp.maximum, xp.minimum, xp.multiply])
+                pool[i] = xp.sin(fn(pool[i], pool[j])) * 0.5 + rng.random()
+            return pool
+
+        functions.clear()
+        pool = list(np.asarray(normal(6, 32)))
+        assert_same(in_a_kernel(step, pool), in_python(lambda x: step(x, np), pool, 3))
+        return max(functions)
+
+    assert longest(450) < 1.5 * longest(150)
+
+
+@pytest.mark.parametrize("form", ["for", "while", "cond"])
+def test_many_carries_that_change_places(functions, form):
+    state = list(np.asarray(normal(150, 16)))
+
+    def step(xs):
+        return [
+            xs[1],
+            xs[0],
+            xs[2],
+            *(0.5 * a - 0.25 * b for a, b in zip(xs[3:], xs, strict=False)),
+        ]
+
+    def one(xs):
+        if form == "for":
+            return lax.fori_loop(0, 3, lambda _, xs: step(xs), xs)
+        if form == "while":
+            return lax.while_loop(lambda s: s[0] < 8, lambda s: (2 * s[0], step(s[1])), (1, xs))[1]
+        return lax.fori_loop(0, 6, lambda i, xs: lax.cond(i % 2 == 0, step, list, xs), xs)
+
+    assert_same(jx.fuse(jax.vmap(one))(state), in_python(step, state, 3))
+    assert functions
+
+
+def test_a_large_carry_is_still_updated_in_place(functions):
+    def run(rows):
+        def step(i, rows):
+            for k in range(60):
+                row = jnp.sin(rows[(7 * i + k) % 4096]) * 0.5 + rows[i]
+                rows = rows.at[(11 * i + 3 * k) % 4096].set(row)
+            return rows
+
+        return lax.fori_loop(0, 50, step, rows)
+
+    rows = normal(4096, 8)
+    expected = np.array(rows)
+    for i, k in np.ndindex(50, 60):
+        row = np.sin(expected[(7 * i + k) % 4096]) * 0.5 + expected[i]
+        expected[(11 * i + 3 * k) % 4096] = row
+    assert_same(jx.fuse(run)(rows), expected)
+    (kernel,) = jx.explain(jx.fuse(run), rows).kernels
+    assert functions and kernel.scratch_bytes < 2 * rows.nbytes
