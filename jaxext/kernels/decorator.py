@@ -42,15 +42,15 @@ class Kernel:
             _check_arguments(self.__name__, args)
             raise
         keywords = _Keywords(identify(static), static)
-        plan = (_cached_plan if is_hashable(keywords) else _plan)(self, tree, types, keywords)
-        if plan.has_refs:
-            refs = [id(x) for x in (*plan.consts, *leaves) if is_ref(x)]
+        staged = (_cached_stage if is_hashable(keywords) else _stage)(self, tree, types, keywords)
+        if staged.has_refs:
+            refs = [id(x) for x in (*staged.consts, *leaves) if is_ref(x)]
             if len(set(refs)) < len(refs):  # `jit` takes no ref twice.
                 from jaxext.kernels.launch import run
 
                 return run(self._definition, args, static)
-        function = plan.function(not core.trace_state_clean())
-        return plan.results.unflatten(function(*plan.consts, *leaves))
+        function = staged.function(not core.trace_state_clean())
+        return staged.results.unflatten(function(*staged.consts, *leaves))
 
     def source(self, /, *args: PyTree, backend: BackendName | None = None, **static: object) -> str:
         """The code that a back end generates for these arguments, or for their shapes."""
@@ -90,7 +90,7 @@ def identify(x: object) -> Hashable:
     return type(x), x
 
 
-class _Plan(NamedTuple):
+class _Staged(NamedTuple):
     """A traced call. `function(traced)` takes `consts`, and then the arguments' leaves."""
 
     function: Callable[[bool], Callable]
@@ -99,7 +99,7 @@ class _Plan(NamedTuple):
     has_refs: bool
 
 
-def _plan(kernel: Kernel, tree: PyTree, types: Sequence[object], keywords: _Keywords) -> _Plan:
+def _stage(kernel: Kernel, tree: PyTree, types: Sequence[object], keywords: _Keywords) -> _Staged:
     from jaxext.kernels import reuse
     from jaxext.kernels.launch import run
 
@@ -128,10 +128,10 @@ def _plan(kernel: Kernel, tree: PyTree, types: Sequence[object], keywords: _Keyw
         return reuse.function_of(definition.name, jaxpr, traced)
 
     has_refs = any(isinstance(var.aval, AbstractRef) for var in jaxpr.invars)
-    return _Plan(function, closed.consts, results[0], has_refs)
+    return _Staged(function, closed.consts, results[0], has_refs)
 
 
-_cached_plan = _compat.weakref_lru_cache(_plan)
+_cached_stage = _compat.weakref_lru_cache(_stage)
 
 
 def _is_view(x: object) -> bool:

@@ -1,7 +1,7 @@
 """Let XLA split a kernel without calling Python, as it must in an exported function.
 
-The shardings are not known. So each grid axis that could follow one is cut as finely as the devices
-could cut it, and the parts run on `xla` under `jax.vmap`. XLA partitions such a batch by itself.
+The shardings are not known. So each grid axis that could follow one is split as finely as the
+devices could split it, and the parts run on `xla` under `jax.vmap`. XLA partitions such a batch.
 """
 
 import functools

@@ -57,35 +57,35 @@ class _Tiling:
 _QUERIES = "batch queries block key_heads heads"
 
 
-def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, grid: Grid, plan: _Tiling) -> PyTree:
+def _specs(q: Array, k: Array, v: Array, extras: _Extras, *, grid: Grid, tiling: _Tiling) -> PyTree:
     heads = "key_heads" if "key_heads" in grid.names else "heads"
-    keys = grid.spec(k, f"batch : {heads}", heads=plan.group)
+    keys = grid.spec(k, f"batch : {heads}", heads=tiling.group)
     layouts = ["batch key_heads heads queries block"] * 2 + ["batch queries block"] + ["batch"] * 4
     return [grid.spec(q, _QUERIES), keys, keys, _Extras(*map(grid.spec, extras, layouts))]
 
 
 @on_grid(out=_QUERIES, like_input=0, in_specs=_specs, num_warps=8, num_stages=2)
-def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, plan: _Tiling) -> None:
+def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, tiling: _Tiling) -> None:
     """Each block of keys updates a running maximum, sum and result.
 
     On a CPU the queries lie along the last axis, so that reductions are sums of whole vectors.
     """
-    dtype, step, blocks = wide(q.dtype), plan.keys, cdiv(k.shape[0], plan.keys)
-    axis = 0 if plan.home == "cache" else 1  # The axis of the keys in a tile of scores.
+    dtype, step, blocks = wide(q.dtype), tiling.keys, cdiv(k.shape[0], tiling.keys)
+    axis = 0 if tiling.home == "cache" else 1  # The axis of the keys in a tile of scores.
 
     def laid(x: Array) -> Array:
         """A tile with queries along its first axis, in this back end's orientation, or back."""
         return x if axis else x.T
 
     def times(a: Array, b: Array) -> Array:
-        return product(*((a, b) if axis else (b, a)), q.dtype, plan.home)
+        return product(*((a, b) if axis else (b, a)), q.dtype, tiling.home)
 
-    queries = laid(q[...].astype(dtype) * plan.scale if axis == 0 else q[...])
+    queries = laid(q[...].astype(dtype) * tiling.scale if axis == 0 else q[...])
 
     offset = 0 if extras.query_offset is None else extras.query_offset[...]
     first_row = grid.ids("block")[0] * grid.block
     for piece in grid.ids("queries"):
-        first_row += piece * plan.length
+        first_row += piece * tiling.length
     row = laid((first_row + jnp.arange(grid.block, dtype=np.int32))[:, None])
     position, least = row + offset, first_row + offset
     length = k.shape[0]
@@ -102,10 +102,10 @@ def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, plan:
         key, exists = span(j, step, k.shape[0])
         key = laid(key[None])
         visible = key < length
-        if plan.after is not None:
-            visible &= key <= position + plan.after
-        if plan.before is not None:
-            visible &= key >= position - plan.before
+        if tiling.after is not None:
+            visible &= key <= position + tiling.after
+        if tiling.before is not None:
+            visible &= key >= position - tiling.before
         if extras.query_lengths is not None:
             visible &= row < extras.query_lengths[...]
         if extras.key_segments is not None:
@@ -117,7 +117,7 @@ def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, plan:
         live = span(j, step, k.shape[0])[0][:, None] < length
         k_j, v_j = (load(ref, ds(j * step, step), mask=live) for ref in (k, v))
         if axis:
-            scores = times(queries, k_j.T) * plan.scale
+            scores = times(queries, k_j.T) * tiling.scale
         else:
             scores, v_j = times(queries, k_j.astype(dtype)), v_j.astype(dtype).T
         if extras.bias is not None:
@@ -141,10 +141,10 @@ def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, plan:
     else:
         zeros = jnp.zeros(row.shape, dtype)
         state = zeros - np.inf, zeros, jnp.zeros(queries.shape, dtype)
-        start = 0 if plan.before is None else least - plan.before
+        start = 0 if tiling.before is None else least - tiling.before
         end = length
-        if plan.after is not None:
-            end = jnp.minimum(end, least + grid.block + plan.after)
+        if tiling.after is not None:
+            end = jnp.minimum(end, least + grid.block + tiling.after)
         if extras.query_lengths is not None:
             end = jnp.where(first_row < extras.query_lengths[...], end, 0)
         has_holes = extras.mask is not None or extras.key_segments is not None
@@ -231,8 +231,8 @@ def _head_pieces(query: Array, key: Array) -> AxisPieces:
     """Where the key heads may be sharded, each gets a piece: the query heads that share it."""
     axis = query.ndim - 2
     heads, key_heads = (pieces_of([x], axis, axis + 1) for x in (query, key))
-    is_cut = key_heads.outer and key.shape[axis] < query.shape[axis]
-    if is_cut and heads.spec in (key_heads.spec, (None,)):
+    is_split = key_heads.outer and key.shape[axis] < query.shape[axis]
+    if is_split and heads.spec in (key_heads.spec, (None,)):
         return dataclasses.replace(heads, counts=key_heads.shape)
     return dataclasses.replace(heads, counts=(1,))
 
@@ -258,7 +258,7 @@ def _run(q: Array, k: Array, v: Array, extras: _Extras, scale: float, window: _W
     work = max(math.prod(q.shape[:-1]) * keys, k.size)
     rows = pieces_of([q], rank, rank + 1, least=_FEWEST_QUERIES, work=work)
     block, step = _blocks(home, q, rows.length, keys)
-    plan = _Tiling(scale, *window, home, step, rows.length, q.shape[-2] // k.shape[-2])
+    tiling = _Tiling(scale, *window, home, step, rows.length, q.shape[-2] // k.shape[-2])
     grid = Grid.of(
         batch=batch.split_shape, key_heads=heads.outer, heads=[heads.length], queries=rows.outer
     ).in_blocks(rows.length, block)
@@ -267,7 +267,7 @@ def _run(q: Array, k: Array, v: Array, extras: _Extras, scale: float, window: _W
         mine = batch.split(rows.split(mine, rank))
     extras = _Extras(bias, mask, mine, *jax.tree.map(batch.split, extras[3:]))
     q = batch.split(rows.split(heads.split(q, rank + 1), rank))
-    out = _attend(q, batch.split(k), batch.split(v), extras, grid=grid, plan=plan)
+    out = _attend(q, batch.split(k), batch.split(v), extras, grid=grid, tiling=tiling)
     return heads.join(rows.join(batch.join(out), rank), rank + 1)
 
 

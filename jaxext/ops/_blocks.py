@@ -1,4 +1,4 @@
-"""How the ops cut their work into programs. Each back end is fastest on blocks of its own."""
+"""How the ops split their work into programs. Each back end is fastest on blocks of its own."""
 
 import math
 from typing import Literal

@@ -18,7 +18,7 @@ from jaxtyping import Array
 #: For each dimension, the explicit mesh axes that it is sharded over, as in a `PartitionSpec`.
 _Spec = tuple[Hashable, ...]
 
-#: An op on fewer elements costs little however finely it is cut.
+#: An op on fewer elements costs little however finely it is split.
 _SMALL = 2**18
 #: The fewest elements that are worth a program of their own.
 _FEWEST_ELEMENTS = 1024
@@ -47,7 +47,7 @@ def replicated(x: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class AxisPieces:
-    """Neighbouring axes of the sizes `shape`, each cut into its number of `counts`."""
+    """Neighbouring axes of the sizes `shape`, each split into its number of `counts`."""
 
     shape: tuple[int, ...]
     counts: tuple[int, ...]
@@ -78,7 +78,7 @@ class AxisPieces:
         return finer if finer.length * width >= _FEWEST_ELEMENTS else self
 
     def _apart(self, spec: _Spec) -> tuple[list[int], _Spec, list[int]]:
-        """The shape and sharding with each cut axis in two, and the order that has pieces first."""
+        """The shape and sharding with each split axis in two, and the order with pieces first."""
         sizes, entries, outer, inner = [], [], [], []
         for size, count, entry in zip(self.shape, self.counts, spec, strict=True):
             if count > 1:
@@ -143,7 +143,7 @@ def pieces_of(
     """The pieces of the axes from `start` to `stop`, which the arrays have in common.
 
     Under explicit sharding they are the shards. Under automatic sharding XLA decides later, so each
-    axis is cut as finely as the mesh could cut it, but not so as to slow a large op down.
+    axis is split as finely as the mesh could split it, but not so as to slow a large op down.
 
     Args:
         least: The shortest piece on which the op is fast.

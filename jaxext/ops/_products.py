@@ -128,12 +128,12 @@ def grouped_matmul(
         ends = sizes.cumsum()
     else:  # The sums stop at `total`, so that they cannot wrap around.
         ends = lax.associative_scan(lambda a, b: a + jnp.minimum(b, total - a), sizes)
-    plan = functools.partial(_visits, rows=rows, height=tile[0], home=home)
+    visits = functools.partial(_visits, rows=rows, height=tile[0], home=home)
     if down.outer:  # Each piece counts from its own first row.
         offsets = jnp.arange(0, total, rows, dtype=np.int32)
-        edges, groups, firsts = jax.vmap(plan)(jnp.maximum(ends[None] - offsets[:, None], 0))
+        edges, groups, firsts = jax.vmap(visits)(jnp.maximum(ends[None] - offsets[:, None], 0))
     else:
-        edges, groups, firsts = plan(ends)
+        edges, groups, firsts = visits(ends)
     grid = Grid.of(
         rows=down.outer,
         columns=across.outer,

@@ -158,20 +158,20 @@ class _Checks:
         subject = self._subject
         inputs, one = subject.inputs, jax.jit(subject.flat())
         variants = [[subject.variant(x, n) for n in range(_BATCH)] for x in inputs]
-        plans = [{i: axis} for i, x in enumerate(inputs) for axis in range(x.ndim + 1)]
-        plans += [{i: i % (x.ndim + 1) for i, x in enumerate(inputs)}] * (len(inputs) > 1)
-        for plan in plans:
+        mappings = [{i: axis} for i, x in enumerate(inputs) for axis in range(x.ndim + 1)]
+        mappings += [{i: i % (x.ndim + 1) for i, x in enumerate(inputs)}] * (len(inputs) > 1)
+        for mapping in mappings:
             rows = [
-                one([variants[i][n * (i in plan)] for i in range(len(inputs))])
+                one([variants[i][n * (i in mapping)] for i in range(len(inputs))])
                 for n in range(_BATCH)
             ]
-            axes = [plan.get(i) for i in range(len(inputs))]
+            axes = [mapping.get(i) for i in range(len(inputs))]
             args = [
                 x if a is None else jnp.stack(v, a)
                 for x, v, a in zip(inputs, variants, axes, strict=True)
             ]
             found = jax.jit(jax.vmap(subject.flat(), (axes,)))(args)
-            over = " and ".join(f"axis {a} of {subject.input_names[i]}" for i, a in plan.items())
+            over = " and ".join(f"axis {a} of {subject.input_names[i]}" for i, a in mapping.items())
             names = [f"{name}, mapped over {over}," for name in subject.output_names]
             wanted = [jnp.stack(x) for x in zip(*rows, strict=True)]
             yield from self._differ(names, found, wanted, "a loop")

@@ -38,14 +38,14 @@ in_32_bits = pytest.mark.parametrize("x64", [False], indirect=True)
 @pytest.fixture
 def schemes(monkeypatch):
     """The schemes that reverse mode plans, with so little cache that short loops get chunks."""
-    found, plan = set(), checkpoints.CarryStore.plan
+    found, allocate = set(), checkpoints.CarryStore.allocate
 
     def record(*args):
-        made = plan(*args)
+        made = allocate(*args)
         found.add("sparse" if made.sparse else "chunks" if made.chunk else "tape")
         return made
 
-    monkeypatch.setattr(checkpoints.CarryStore, "plan", record)
+    monkeypatch.setattr(checkpoints.CarryStore, "allocate", record)
     monkeypatch.setattr(checkpoints, "_CACHE_BYTES", 64)
     return found
 

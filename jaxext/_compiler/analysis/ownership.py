@@ -226,8 +226,8 @@ def _covered(kernel: KernelIR, use: Use) -> list[range] | None:
         return None
     edges = list(zip(affines(place), place.buffer.shape, strict=True))
     for limit in mask_limits(place.mask):
-        if cut := _lane_limit(limit):
-            harmless = cut[1] > 0
+        if lanes := _lane_limit(limit):
+            harmless = lanes[1] > 0
         else:
             harmless = limit and any(x == limit.affine and n <= limit.bound for x, n in edges)
         if not harmless:

@@ -1,6 +1,6 @@
 """Visit the iterations of a loop backwards, with the carries that each one started from.
 
-A short loop keeps every carry on a tape. A longer one is cut into chunks whose tapes stay in
+A short loop keeps every carry on a tape. A longer one is split into chunks whose tapes stay in
 cache. It keeps the carries at the start of some chunks, and fills the tape again for each chunk.
 
 If there is room, every chunk has a slot. Otherwise chunk `c` uses the slot `popcount(c)`, so 32
@@ -39,7 +39,7 @@ class CarryStore:
     slots: list[Buffer]
 
     @staticmethod
-    def plan(b: Builder, most: int, types: Sequence[Type]) -> "CarryStore":
+    def allocate(b: Builder, most: int, types: Sequence[Type]) -> "CarryStore":
         """Allocate for a loop of at most `most` iterations."""
 
         def rows(name: str, count: int) -> list[Buffer]:

@@ -69,7 +69,7 @@ class _Reverse(Replay):
             for buffer in kernel.inputs + kernel.outputs
             if buffer in self.active
         }
-        self.plans: dict[LoopOp, list[CarryStore]] = {}
+        self.stores: dict[LoopOp, list[CarryStore]] = {}
         self.trips: dict[LoopOp, Value] = {}
 
     def program(self, ids: Values) -> None:
@@ -167,21 +167,21 @@ class _Reverse(Replay):
     def _record(self, op: LoopOp) -> Values:
         """Run a loop, count its iterations, and save its carries."""
         b, kept, count = self.b, self._kept(op), self.env[op.count]
-        plan = CarryStore.plan(b, count.bounds[1], [op.results[k].type for k in kept])
-        first = None if op.conditional else plan.last_chunk(count)
+        store = CarryStore.allocate(b, count.bounds[1], [op.results[k].type for k in kept])
+        first = None if op.conditional else store.last_chunk(count)
 
         def step(i: Value, state: Values) -> Values:
-            plan.save(i, [state[k] for k in kept], first)
+            store.save(i, [state[k] for k in kept], first)
             return [*self.block(op.body, [i, *state[:-1]]), b.map("add", i, 1)]
 
         *results, trips = self.loop(op, [*self.values(op.carries), b.zeros(count)], step)
         self.trips[op] = trips if op.conditional else count
-        self.plans.setdefault(op, []).append(plan)
+        self.stores.setdefault(op, []).append(store)
         return results
 
     def _loop(self, op: LoopOp, cts: Cotangents, sums: Sums) -> None:
         b, block, kept = self.b, op.body, self._kept(op)
-        plan, count = self.plans[op][-1], self.trips[op]
+        store, count = self.stores[op][-1], self.trips[op]
         chosen = [k for k, x in enumerate(op.results) if x in self.active]
         free = [x for x in op.free_values if x in self.active]
 
@@ -206,7 +206,7 @@ class _Reverse(Replay):
         given = {x: ct for x, ct in zip(op.results, cts, strict=True) if ct}
         start = self._take(given, [op.results[k] for k in chosen] + free)
         carried = Carried(b, self.masks, op, start)
-        found = carried.unpack(plan.walk(count, advance, carried.pack(start), visit))
+        found = carried.unpack(store.walk(count, advance, carried.pack(start), visit))
         for k, ct in zip(chosen, found[: len(chosen)], strict=True):
             self._add(sums, op.carries[k], ct)
         for x, ct in zip(free, found[len(chosen) :], strict=True):
@@ -216,8 +216,8 @@ class _Reverse(Replay):
 
 def _needed_carries(rewriter: _Reverse, live: set[Node]) -> dict[LoopOp, list[int]]:
     saved = {}
-    for op, plans in rewriter.plans.items():
-        rows = [row for plan in plans for row in (plan.tapes, plan.slots) if row]
+    for op, stores in rewriter.stores.items():
+        rows = [row for store in stores for row in (store.tapes, store.slots) if row]
         carries = enumerate(zip(*rows, strict=True))
         saved[op] = [k for k, buffers in carries if not live.isdisjoint(buffers)]
     return saved
@@ -261,7 +261,7 @@ def reverse(
             kernel, saved = as_value(*localize(kernel, missing[0])), {}
         elif masks != assumed:
             continue
-        elif not saved and any(p.chunk for plans in rewriter.plans.values() for p in plans):
+        elif not saved and any(x.chunk for xs in rewriter.stores.values() for x in xs):
             saved = _needed_carries(rewriter, live)
         else:
             break
