@@ -7,7 +7,7 @@ from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.passes.complexes import split_complex
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.expand_calls import expand_calls
-from jaxext._compiler.passes.inline import inline
+from jaxext._compiler.passes.inline import inline, inline_functions
 from jaxext._compiler.passes.legalize import check_dtypes
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext._compiler.passes.recalls import resolve_recalls
@@ -53,4 +53,4 @@ FUSED_EQUATION = Pipeline(
     [dce, check_dtypes, expand_calls, *SIMPLIFY.passes, mask_selected_updates, dce],
 )
 
-DEBUG = Pipeline("debug", [resolve_recalls, inline, dce])
+DEBUG = Pipeline("debug", [inline_functions, resolve_recalls, inline, dce])

@@ -1,9 +1,10 @@
 """Import one equation of fused code as a gridless kernel.
 
-Nothing is derived from that kernel, so calls are inlined at once. Axes are never merged, so that
-each can still be followed.
+Nothing is derived from that kernel, so calls need no rules of their own. Axes are never merged, so
+that each can still be followed.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,16 +16,21 @@ from jaxext._compiler import pipeline
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import Item, as_values
-from jaxext._compiler.ir.builder import Builder
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
+from jaxext._compiler.ir.builder import Builder, Values
+from jaxext._compiler.ir.nodes import Buffer, FunctionIR, KernelIR, Value
 from jaxext._compiler.ir.primitive import MARKERS, BoundPrimitive
-from jaxext._compiler.ir.rewrite import finished
+from jaxext._compiler.ir.rewrite import build_function, finished
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.ir.types import I32
+from jaxext._compiler.ir.types import I32, Type
+from jaxext._compiler.passes.inline import inline_functions
+from jaxext._jaxprs.calls import is_library_call
 from jaxext.fusion._checks import Check, Recorder, failure
+from jaxext.fusion._functions import can_stand_alone, hides_batch_sums, worth_sharing
 from jaxext.fusion._graph import callee
 from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
 from jaxext.loops.interface import evaluate_taken, taken_p
+
+_Functions = dict[int, dict[tuple[Type, ...], FunctionIR | None]]
 
 
 class Imported(NamedTuple):
@@ -35,8 +41,12 @@ class Imported(NamedTuple):
 
 
 class _FusedImporter(Importer):
-    def __init__(self, b: Builder) -> None:
+    """`functions` has, for the id of each jaxpr that is worth sharing, its function for each set of
+    argument types, or `None` where it must be inlined."""
+
+    def __init__(self, b: Builder, functions: _Functions) -> None:
         super().__init__(b)
+        self.functions = functions
         self.located, self.merges_axes = True, False
         self.recorder = Recorder(b)
         self.loop_tests: set[core.Var] = set()
@@ -55,6 +65,8 @@ class _FusedImporter(Importer):
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         b, name = self.b, eqn.primitive.name
         if inner := callee(eqn):
+            if id(inner) in self.functions and (found := self._call(eqn, inner, as_values(args))):
+                return found
             if name != "jit":
                 return self.run(inner, args)
         elif name == "stop_gradient":
@@ -65,8 +77,9 @@ class _FusedImporter(Importer):
             return self.run(eqn.params["jaxpr"], args)
         elif name in POOLS and (eqn.outvars[0] in self.loop_tests or keeps_in_step(eqn)):
             (x,), fn = as_values(args), POOLS[name]
-            flip = lambda x: b.map("not", x) if name == "unvmap_all" else x
-            return [flip(b.pool(fn, b.reduce(fn, flip(x), range(len(x.shape)))))]
+            is_all = name == "unvmap_all"  # All are true unless any is false.
+            x = b.pool(fn, b.reduce(fn, b.map("not", x) if is_all else x, range(len(x.shape))))
+            return [b.map("not", x) if is_all else x]
         elif found := failure(eqn):
             (fail, index), values = found, as_values(args)
             if isinstance(index, core.Literal):
@@ -87,15 +100,37 @@ class _FusedImporter(Importer):
                 return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
         return super().equation(eqn, args)
 
+    def _call(self, eqn: Eqn, jaxpr: Jaxpr, args: Values) -> Values | None:
+        small = [self.b.shrink(x) for x in args]  # A broadcast is made inside, where it is free.
+        known, types = self.functions[id(jaxpr)], tuple(x.type for x in small)
+        if types not in known:
+            inner = _FusedImporter(Builder(), self.functions)
+            inner.in_library = self.in_library or is_library_call(eqn)
+            inner.b.source = self.b.source
+
+            def body(params: Values) -> Values:
+                whole = [inner.b.broadcast(x, y.shape) for x, y in zip(params, args, strict=True)]
+                return as_values(inner.run(jaxpr, whole))
+
+            known[types] = None
+            function = build_function("function", inner.b, [Value(*x) for x in types], body)
+            if not inner.recorder.checks:
+                with contextlib.suppress(Unsupported):  # Inlined, that part may prove dead.
+                    function = pipeline.FUSED_EQUATION(function)
+                    assert isinstance(function, FunctionIR)
+                    known[types] = function if can_stand_alone(function) else None
+        return (function := known[types]) and self.b.invoke(function, small)
+
 
 def import_equation(eqn: Eqn) -> Imported:
     """It raises `NotImplementedError` for what the `cpu` back end lacks."""
-    buffer = lambda name, atom: Buffer(name, *keys.raw_type(atom.aval))
-    inputs = {k: buffer("x", x) for k, x in enumerate(eqn.invars) if isinstance(x, core.Var)}
-    outputs = [buffer("y", var) for var in eqn.outvars]
+    operands = ((k, x) for k, x in enumerate(eqn.invars) if isinstance(x, core.Var))
+    inputs = {k: Buffer("x", *keys.raw_type(x.aval)) for k, x in operands}
+    outputs = [Buffer("y", *keys.raw_type(var.aval)) for var in eqn.outvars]
     b = Builder(inputs.values())
     with b.program(()) as body:
-        importer, b.source = _FusedImporter(b), eqn.source_info.traceback
+        importer = _FusedImporter(b, {key: {} for key in worth_sharing(eqn)})
+        b.source = eqn.source_info.traceback
         args: list[Item] = [
             b.const(np.asarray(x.val), keys.raw_type(x.aval).dtype)
             if isinstance(x, core.Literal)
@@ -107,4 +142,7 @@ def import_equation(eqn: Eqn) -> Imported:
     checks = importer.recorder.checks
     outputs += [x for check in checks for x in (check.earliness, check.message)]
     kernel = KernelIR(eqn.primitive.name, (), tuple(inputs.values()), tuple(outputs), body)
-    return Imported(pipeline.FUSED_EQUATION(finished(kernel, b)), checks)
+    kernel = pipeline.FUSED_EQUATION(finished(kernel, b))
+    if kernel.functions and hides_batch_sums(kernel):
+        kernel = pipeline.FUSED_EQUATION(inline_functions(kernel))
+    return Imported(kernel, checks)

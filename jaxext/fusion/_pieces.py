@@ -223,7 +223,7 @@ class Piece:
     def is_scalar_loop(self) -> bool:
         """Whether it is one short loop over scalars."""
         ops = [op for op, parents in self.kernel.sites if parents]
-        if len(ops) > _SHORT_LOOP or any(op.blocks for op in ops):
+        if len(ops) > _SHORT_LOOP or any(op.blocks for op in ops) or self.kernel.functions:
             return False
         return all(x.size <= 1 for op in ops for x in (*op.args, *op.results))
 

@@ -6,12 +6,14 @@ from unittest import mock
 from jaxext._compiler.backends.cpu.codegen import module
 from jaxext._compiler.backends.cpu.native import llvm
 from jaxext._compiler.backends.cpu.passes import outline, spill
+from jaxext.fusion import _functions
 
 
 @contextlib.contextmanager
 def small_functions(segment=(2, 7)):
     with (
         mock.patch.multiple(outline, LARGE=0, _COARSE=segment),
+        mock.patch.multiple(_functions, _LEAST_FUNCTION=0, _LEAST_PIECE=0),
         mock.patch.object(spill, "_MOST_YIELDED", 1),
         mock.patch.object(module, "_MOST_INLINED", 0),
         mock.patch.object(llvm, "_MOST_LINES", 0),

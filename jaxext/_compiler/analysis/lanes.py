@@ -3,6 +3,7 @@
 Costs are in instructions on one vector. They only have to rank the choices.
 """
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -118,17 +119,25 @@ def _divergence(op: Op, parents: Sequence[Op], varying: set[Node]) -> float:
 
 
 def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...], int]]:
-    for op, parents in kernel.sites:
-        yield op, parents, math.prod(map(trips, nodes.loops_among(parents)))
+    """The operations of a kernel and its functions, each with how often a program runs it."""
+    calls: dict[KernelIR, int] = collections.Counter([kernel])
+    for part in (kernel, *reversed(kernel.functions)):
+        for op, parents in part.sites:
+            weight = calls[part] * math.prod(map(trips, nodes.loops_among(parents)))
+            if isinstance(op, nodes.InvokeOp):
+                calls[op.function] += weight
+            else:
+                yield op, parents, weight
 
 
 def _sizes(kernel: KernelIR, varying: set[Node]) -> tuple[int, int]:
     """For one lane, the bytes of the largest tile that is computed, and of the local buffers."""
     computed = nodes.MapOp | nodes.DotOp | nodes.ReduceOp | nodes.LoopOp
     never = {op.args[0] for op in kernel.ops if is_pooled_product(op)}
-    tiles = (x for op in kernel.ops if isinstance(op, computed) for x in op.results)
+    parts = kernel, *kernel.functions
+    tiles = (x for part in parts for op in part.ops if isinstance(op, computed) for x in op.results)
     tiles = (x for x in tiles if x in varying and x not in never)
-    local = sum(buffer.nbytes for buffer in kernel.uses if buffer in varying)
+    local = sum(buffer.nbytes for part in parts for buffer in part.uses if buffer in varying)
     return max((x.nbytes for x in tiles), default=4), local
 
 

@@ -3,6 +3,7 @@
 from jaxext._compiler.analysis.flows import Flows, joins
 from jaxext._compiler.ir.nodes import (
     ControlOp,
+    InvokeOp,
     KernelIR,
     LocalOp,
     LoopOp,
@@ -19,7 +20,12 @@ def varying_sets(kernel: KernelIR) -> list[set[Node]]:
     A loop differs if its number of iterations does, and a branch if its predicate does.
     """
     flows = Flows()
-    for op, parents in kernel.sites:
+    for op, parents in (site for part in (kernel, *kernel.functions) for site in part.sites):
+        if isinstance(op, InvokeOp):  # What differs in any call of a function does so in all.
+            body = op.function.body
+            for x, y in zip((*op.args, *body.results), (*body.params, *op.results), strict=True):
+                flows.add([x], y)
+            continue
         if isinstance(op, ControlOp):
             flag = op.params[0] if isinstance(op, LoopOp) and op.conditional else op.args[0]
             flows.add([flag], op)

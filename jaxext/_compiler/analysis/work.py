@@ -7,6 +7,7 @@ from jaxext._compiler.ir.nodes import (
     Block,
     ConstOp,
     DotOp,
+    InvokeOp,
     KernelIR,
     LoopOp,
     MapOp,
@@ -62,6 +63,8 @@ def own_work(op: Op) -> int:
     """The `work` of an operation, without that of its blocks."""
     if isinstance(op, DotOp):
         return op.result.size * op.a.shape[-1]
+    if isinstance(op, InvokeOp):
+        return program_work(op.function)
     if isinstance(op, ConstOp | ViewOp | LoopOp):
         return 0
     size = max((x.size for x in (*op.args, *op.results)), default=0)

@@ -2,13 +2,13 @@
 
 import collections
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from jaxext import _compat
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import own_cost, trips
-from jaxext._compiler.cutting.axes import Axes, Labels, axis_among
+from jaxext._compiler.cutting.axes import Axes, Labels, axes_of, axis_among
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, Op
 from jaxext._compiler.ir.types import Shape
@@ -78,15 +78,28 @@ def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
     return None
 
 
+def _steps_of_call(op: nodes.InvokeOp, axes: Axes) -> Iterator[tuple[tuple[Step, Labels], int]]:
+    """The steps of a function, with the classes that its caller has for them."""
+    inner, edges = axes_of(op.function), [*((op, k) for k in range(len(op.args))), *op.results]
+    outer: dict[int, int] = {}
+    for labels, edge in zip(inner.boundary, edges, strict=True):
+        outer.update(zip(labels, axes.labels.get(edge, ()), strict=True))
+    for (step, labels), count in steps_of(inner).items():
+        yield (step, tuple(outer.get(x, 0) for x in labels)), count
+
+
 @_compat.weakref_lru_cache
 def steps_of(axes: Axes) -> Steps:
     """The steps of a kernel, without the loads and stores of its whole arguments."""
     found: dict[tuple[Step, Labels], int] = collections.defaultdict(int)
     free, turns = _free_copies(axes.kernel), dict[tuple[nodes.ControlOp, ...], int]()
     for op, parents in axes.kernel.sites:
-        if op not in free and (step := _step(op, axes)):
-            if parents not in turns:
-                turns[parents] = math.prod(map(trips, nodes.loops_among(parents)))
+        if parents not in turns:
+            turns[parents] = math.prod(map(trips, nodes.loops_among(parents)))
+        if isinstance(op, nodes.InvokeOp):
+            for step, count in _steps_of_call(op, axes):
+                found[step] += count * turns[parents]
+        elif op not in free and (step := _step(op, axes)):
             found[step] += turns[parents]
     return found
 

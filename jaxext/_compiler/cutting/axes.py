@@ -11,6 +11,7 @@ import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from jaxext import _compat
 from jaxext._compiler.analysis.flows import value_flows
 from jaxext._compiler.cutting.batch_sums import BatchSums, batch_sums, total_of
 from jaxext._compiler.ir import nodes
@@ -62,6 +63,7 @@ class Axes:
         formulas: The values that are cheap functions of position, such as a broadcast, each with
             its depth. Each use may cut one along another axis, so only its uses have labels.
         labels: Those of everything else.
+        boundary: Those of the arguments and, for a function, of its results.
         classes: The classes that reach an argument and may be cut, with their lengths.
     """
 
@@ -81,8 +83,9 @@ class Axes:
         for op in controls:
             self._control(op)
         arguments = kernel.inputs + kernel.outputs
-        for buffer in arguments:
-            self._label(buffer, buffer.shape)
+        for x in (*arguments, *kernel.body.params):
+            self._label(x, x.shape)
+        self._operands(kernel.body, kernel.body.results)
 
         roots = list(map(self._find, range(len(self._parents))))
         final = {old: tuple([roots[x] for x in old]) for old in set(self.labels.values())}
@@ -95,10 +98,14 @@ class Axes:
         for labels in self._distinct:
             for axis, x in enumerate(labels):
                 self._rivals[x].update(labels[:axis], labels[axis + 1 :])
+        edges, results = (*arguments, *kernel.body.params), kernel.body.results
+        self.boundary = [self.labels[x] for x in edges]
+        self.boundary += [self.labels.get((kernel.body, k), ()) for k in range(len(results))]
+        shapes = [x.shape for x in (*edges, *results)]
         self.classes = {
             x: n
-            for buffer in arguments
-            for x, n in zip(self.labels[buffer], buffer.shape, strict=True)
+            for labels, shape in zip(self.boundary, shapes, strict=True)
+            for x, n in zip(labels, shape, strict=True)
             if x not in barred and x not in self._rivals[x]
         }
 
@@ -164,10 +171,21 @@ class Axes:
                 self._join((*b[:-2], 0, b[-1]), result)
                 self._join([a[-1]], [b[-2]])
                 self._summed.append((b[-2], op))
+            case nodes.InvokeOp():
+                self._invoke(op, operands)
             case nodes.SnapshotOp():
                 self._join(operands[0], self._label(op.buffer, op.buffer.shape))
             case nodes.LoadOp() | nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
                 self._memory(op, operands)
+
+    def _invoke(self, op: nodes.InvokeOp, operands: Sequence[Labels]) -> None:
+        """A call joins and mixes the axes of its arguments and results as its function does."""
+        inner, outer = axes_of(op.function), dict[int, int]()
+        edges = [*operands, *(self._label(x, x.shape) for x in op.results)]
+        for own, theirs in zip(edges, inner.boundary, strict=True):
+            self._join(own, [outer.setdefault(y, x) for x, y in zip(own, theirs, strict=True)])
+        self._mixed += [x for y, x in outer.items() if y not in inner.classes]
+        self._summed += [(outer[y], op) for y in {y for y, _ in inner._summed} if y in outer]
 
     def _elementwise(self, op: Op, operands: Sequence[Labels]) -> None:
         result = op.result
@@ -262,6 +280,8 @@ class Axes:
         where = {labels: axis_among(labels, classes) for labels in self._distinct}
         axes = {x: a for x, labels in self.labels.items() if (a := where[labels]) is not None}
         over = set(self.sums_over(classes))
+        if any(isinstance(op, nodes.InvokeOp) for op in over):
+            return None
         pooled = {op for op in over if isinstance(op, nodes.ReduceOp) and op.fn != "add"}
         sums, tainted = frozenset(over - pooled), set()
         if starts := [*local, *(op.result for op in pooled)]:
@@ -270,3 +290,8 @@ class Axes:
             tainted = value_flows(self.kernel, True).reach(starts, barred={*axes, *totals})
         found = batch_sums(self.kernel, sums, axes, tainted)
         return found and Cut(length, axes, found, frozenset(tainted))
+
+
+@_compat.weakref_lru_cache
+def axes_of(function: KernelIR) -> Axes:
+    return Axes(dataclasses.replace(function))  # The result must not keep its key alive.

@@ -6,12 +6,13 @@ Each axis in the class gets the length 1, and keeps its place.
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from jaxext._compiler.cutting.axes import Cut, Shaped
+from jaxext._compiler.cutting.axes import Cut, Shaped, axes_of
 from jaxext._compiler.cutting.batch_sums import is_term
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
-from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
-from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
+from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
+from jaxext._compiler.ir.rewrite import Rewriter, build_function, rebuild, rebuild_at
+from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL, Shape, Type
 from jaxext._compiler.ir.values import is_zeros
 from jaxext.primitives.access import Access, Dim
@@ -65,6 +66,7 @@ class _Cutter(Rewriter):
         self.b, self.cut, self.sums, self.at = b, cut, cut.sums, at
         self.inputs: dict[Buffer, Value] = {}
         self.results: dict[Buffer, Value] = {}
+        self.functions: dict[tuple[FunctionIR, frozenset[int]], FunctionIR] = {}
 
     def _shape(self, shaped: Shaped, shape: Sequence[int]) -> Shape:
         return _narrowed(shape, self.cut.axes.get(shaped))
@@ -102,6 +104,8 @@ class _Cutter(Rewriter):
             case nodes.CallOp():
                 type_ = Type(self._shape(op.result, op.result.shape), op.result.dtype)
                 return b.pure(nodes.CallOp(op.fn, tuple(args)), type_)
+            case nodes.InvokeOp():
+                return self._invoke(op, args)
             case nodes.PoolOp() if op.fn == "each" or op.result not in self.cut.local:
                 return args
             case nodes.AllocOp(buffer=old):
@@ -121,6 +125,28 @@ class _Cutter(Rewriter):
         assert isinstance(op, nodes.PureOp)
         found = rebuild(b, op, args)
         return [self._summed(op, found[0])] if op in self.sums.ops else found
+
+    def _invoke(self, op: nodes.InvokeOp, args: Values) -> Values:
+        """A function that is cut also takes the position, for the formulas inside it."""
+        axes, old = axes_of(op.function), op.function.body
+        edges = map(self.cut.axes.get, [*((op, k) for k in range(len(args))), *op.results])
+        pairs = zip(axes.boundary, edges, strict=True)
+        if not (classes := frozenset(labels[axis] for labels, axis in pairs if axis is not None)):
+            return self.b.invoke(op.function, args)
+        if (op.function, classes) not in self.functions:
+            if (cut := axes.cut(classes)) is None:
+                raise Unsupported("a call that mixes the positions of the batch", op.source)
+            b = Builder()
+
+            def body(params: Values) -> Values:
+                inner = _Cutter(b, op.function, cut, params[-1])
+                inner.functions = self.functions
+                inner.block(old, params[:-1])
+                return [inner._operand(old, k, x) for k, x in enumerate(old.results)]
+
+            likes = [Value(*x.type) for x in (*args, self.at)]
+            self.functions[op.function, classes] = build_function(op.function.name, b, likes, body)
+        return self.b.invoke(self.functions[op.function, classes], [*args, self.at])
 
     def _summed(self, op: Op, own: Value) -> Value:
         """The partial sum of a group. If it goes to a tape, nothing that follows it is kept."""

@@ -625,7 +625,7 @@ class KernelIR:
 
     @functools.cached_property
     def functions(self) -> list[FunctionIR]:
-        """Those that it calls, directly or not."""
+        """Those that it calls, directly or not, each after those that it calls in turn."""
         called = dict.fromkeys(op.function for op in self.ops if isinstance(op, InvokeOp))
         return list(dict.fromkeys(x for one in called for x in (*one.functions, one)))
 

@@ -1,7 +1,7 @@
 """The base of every pass: copy a kernel through a builder, changing what a subclass overrides."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, assert_never
 
 from jaxext._compiler.ir.builder import Builder, LoopBody, Values
@@ -153,6 +153,15 @@ def finished(kernel: _Kernel, b: Builder) -> _Kernel:
     """A kernel whose body a builder has just completed, without what that left unused."""
     _sweep(kernel.body, set())
     return dataclasses.replace(kernel, settled=frozenset(b.constant))
+
+
+def build_function(
+    name: str, b: Builder, likes: Values, body: Callable[[Values], Values]
+) -> FunctionIR:
+    """A pure function from a new builder, whose parameters have the types and bounds of `likes`."""
+    with b.function(likes) as block:
+        block.results = tuple(body(block.params))
+    return finished(FunctionIR(name, (), (), (), block), b)
 
 
 def _sweep(block: Block, used: set[Value | Buffer]) -> None:

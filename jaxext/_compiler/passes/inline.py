@@ -1,10 +1,10 @@
-"""Replace the calls of functions with derivative rules of their own by their bodies."""
+"""Replace calls by their bodies: those of the IR's functions, or of JAX's that have own rules."""
 
 from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import as_values
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import CallOp, KernelIR, Op
+from jaxext._compiler.ir.nodes import CallOp, InvokeOp, KernelIR, Op
 from jaxext._compiler.ir.rewrite import Rewriter
 
 
@@ -29,3 +29,15 @@ def inline(kernel: KernelIR) -> KernelIR:
     while any(map(_has_body, kernel.ops)):
         kernel = _Inline(kernel).run()
     return kernel
+
+
+class _InlineFunctions(Rewriter):
+    def visit(self, op: Op) -> Values:
+        if isinstance(op, InvokeOp):
+            return self.block(op.function.body, self.values(op.args))
+        return super().visit(op)
+
+
+@compiler_pass
+def inline_functions(kernel: KernelIR) -> KernelIR:
+    return _InlineFunctions(kernel).run() if kernel.functions else kernel

@@ -5,6 +5,7 @@ once. Where programs disagree about a branch or about the length of a loop, all 
 it, and a mask keeps the idle ones from changing anything.
 """
 
+import copy
 import dataclasses
 import functools
 
@@ -16,10 +17,19 @@ from jaxext._compiler.analysis.lanes import (
     run_axis,
 )
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, MemoryOp, Op, Place, Value
-from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
+from jaxext._compiler.ir.nodes import (
+    Block,
+    Buffer,
+    FunctionIR,
+    KernelIR,
+    MemoryOp,
+    Op,
+    Place,
+    Value,
+)
+from jaxext._compiler.ir.rewrite import Rewriter, build_function, rebuild, rebuild_at
 from jaxext._compiler.ir.types import BOOL, I32, Type, widened
 from jaxext.primitives.access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of
@@ -49,12 +59,14 @@ class _Vectorize(Rewriter):
         self.axis, self.lanes, self.varying = lanes
         self.id = kernel.body.params[self.axis]
         self.mask: Value | None = None
+        self.functions: dict[FunctionIR, FunctionIR] = {}
         self.born: dict[Buffer, Value | None] = {}  # The mask under which a buffer was made.
         # Programs may run in any order, so the axes that move furthest in memory go outermost.
         places = [op.place for buffer in kernel.arguments for op, _ in kernel.uses[buffer]]
-        reach = lambda a: max(
-            (abs(cell_stride(p, kernel.body.params[a])) for p in places), default=0
-        )
+
+        def reach(axis: int) -> int:
+            return max((abs(cell_stride(p, kernel.body.params[axis])) for p in places), default=0)
+
         others = (a for a in range(len(kernel.grid)) if a != self.axis)
         self.order = sorted(others, key=lambda a: -reach(a))
 
@@ -109,6 +121,8 @@ class _Vectorize(Rewriter):
             return self._loop(op)
         if isinstance(op, nodes.PoolOp):
             return [self._pool(op)]
+        if isinstance(op, nodes.InvokeOp):
+            return self._invoke(op)
         if isinstance(op, nodes.AllocOp) and (old := op.buffer) in self.varying:
             # Idle lanes read what nobody wrote. In a register, that would be undefined.
             zeroed = op.zeroed or old.size * self.lanes <= 256
@@ -131,6 +145,18 @@ class _Vectorize(Rewriter):
                 return [x]
         assert isinstance(op, nodes.ReduceOp), "Calls are expanded, and prints keep their order."
         return [b.reduce(op.fn, x, op.axes)]
+
+    def _invoke(self, op: nodes.InvokeOp) -> Values:
+        """A function is pure and always ends, so idle lanes may run it too."""
+        old = op.function.body
+        args = self._like(op.args, old.params)
+        if op.function not in self.functions:
+            inner = copy.copy(self)
+            inner.b, inner.env, inner.mask, inner.exists = Builder(), {}, None, None
+            run = functools.partial(inner._run, old, targets=old.results, mask=None)
+            likes = [Value(*x.type) for x in args]
+            self.functions[op.function] = build_function(op.function.name, inner.b, likes, run)
+        return self.b.invoke(self.functions[op.function], args)
 
     def _dot(self, op: nodes.DotOp) -> Value:
         """A side that all lanes share goes on the left, and the lanes are the columns."""

@@ -29,6 +29,7 @@ from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
+from jaxext._compiler.backends.cpu.pipeline import lower_functions
 from jaxext._compiler.backends.triton.passes.addresses import flatten_addresses
 from jaxext._compiler.backends.triton.passes.arithmetic import define_arithmetic
 from jaxext._compiler.backends.triton.passes.blocks import gather_programs
@@ -40,9 +41,10 @@ from jaxext._compiler.backends.xla.padding import pad_ragged
 from jaxext._compiler.backends.xla.poison import poison_sums
 from jaxext._compiler.cutting.compensate import compensate_sums
 from jaxext._compiler.cutting.halt import halt_on_failure
-from jaxext._compiler.ir.nodes import AllocOp, Buffer, LoadOp
+from jaxext._compiler.ir.builder import Builder
+from jaxext._compiler.ir.nodes import AllocOp, Buffer, DotOp, LoadOp
 from jaxext._compiler.ir.printer import to_text
-from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.rewrite import Rewriter, build_function
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.ordering.atomic_updates import make_updates_atomic
 from jaxext._compiler.ordering.dynamic_grid import cycle_programs
@@ -52,7 +54,7 @@ from jaxext._compiler.passes.complexes import split_complex
 from jaxext._compiler.passes.dce import eliminate_dead_code, slice_outputs
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
 from jaxext._compiler.passes.expand_calls import expand_calls
-from jaxext._compiler.passes.inline import inline
+from jaxext._compiler.passes.inline import inline, inline_functions
 from jaxext._compiler.passes.legalize import legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext._compiler.passes.recalls import resolve_recalls
@@ -378,6 +380,29 @@ def _(x, out):
 def _(x, out):
     a, b = lax.fori_loop(0, 9, lambda _, s: (s[1], s[0] * s[1]), (x[...], -x[...]))
     out[...] = a + b
+
+
+class Called(Rewriter):
+    """Each product becomes a call of one function."""
+
+    function = None
+
+    def visit(self, op):
+        if not isinstance(op, DotOp):
+            return super().visit(op)
+        b, args = Builder(), self.values(op.args)
+        self.function = self.function or build_function(
+            "product", b, args, lambda xs: [b.dot(*xs, op.result.dtype)]
+        )
+        return self.b.invoke(self.function, args)
+
+
+def two_products(x, out):
+    out[...] = x[...] @ x[...] @ x[...]
+
+
+for step in (inline_functions, lower_functions):
+    sample(step, floats(2, 2), first=[lambda kernel: Called(kernel).run()])(two_products)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """The order of the passes of the `cpu` back end."""
 
+from collections.abc import Mapping
+
 from jaxext._compiler.backends.cpu.passes.columns import split_columns
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
@@ -10,6 +12,10 @@ from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import FunctionIR, InvokeOp, KernelIR, Op
+from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
 from jaxext._compiler.passes.legalize import legalize
@@ -43,5 +49,33 @@ CPU_LANES = Pipeline("cpu_lanes", [dce, sink_updates, update_in_place])
 #: From there to the choice of threads.
 CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, orient_products, split_columns, dce])
 
-#: After that choice. These would hide from it which cells a program owns.
-CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce, spill_carries, outline])
+#: For a function, whose caller has been through all of those.
+_CPU_FUNCTION = Pipeline("cpu_function", [*CPU_LANES.passes, *CPU_VECTORS.passes, spill_carries])
+
+
+class _LowerFunctions(Rewriter):
+    def __init__(self, kernel: KernelIR, lowered: Mapping[KernelIR, KernelIR]) -> None:
+        super().__init__(kernel)
+        self.lowered = lowered
+
+    def visit(self, op: Op) -> Values:
+        if not isinstance(op, InvokeOp):
+            return super().visit(op)
+        function = self.lowered[op.function]
+        assert isinstance(function, FunctionIR)
+        return self.b.invoke(function, self.values(op.args))
+
+
+@compiler_pass
+def lower_functions(kernel: KernelIR) -> KernelIR:
+    """Run the passes on each function, once however often it is called."""
+    lowered: dict[KernelIR, KernelIR] = {}
+    for function in kernel.functions:  # Each comes after those that it calls.
+        lowered[function] = outline(_CPU_FUNCTION(_LowerFunctions(function, lowered).run()))
+    return _LowerFunctions(kernel, lowered).run() if lowered else kernel
+
+
+#: After the choice of threads. These would hide from it which cells a program owns.
+CPU_LOOPS = Pipeline(
+    "cpu_loops", [dce, run_forwards, split_interior, dce, lower_functions, spill_carries, outline]
+)

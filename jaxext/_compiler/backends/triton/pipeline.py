@@ -9,6 +9,7 @@ from jaxext._compiler.backends.triton.passes.reshaping import lower_reshapes
 from jaxext._compiler.backends.triton.passes.updates import update_plainly
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
+from jaxext._compiler.passes.inline import inline_functions
 from jaxext._compiler.passes.legalize import legalize
 from jaxext._compiler.passes.sole_adds import store_sole_adds
 from jaxext._compiler.pipeline import EXPAND, Pipeline
@@ -17,6 +18,7 @@ from jaxext._compiler.pipeline import EXPAND, Pipeline
 TRITON = Pipeline(
     "triton",
     [
+        inline_functions,
         *EXPAND.passes,
         write_outputs_directly,
         store_sole_adds,

@@ -3,6 +3,7 @@
 A loop that sets one row of a carry at each turn then costs one row for each turn.
 """
 
+import functools
 from collections.abc import Iterable, Mapping
 
 from jaxext._compiler.analysis.updates import Updates, is_excerpt
@@ -87,6 +88,10 @@ class _InPlace(Rewriter):
         assert place, "Rebuilding a place does not widen its bounds."
         return rebuild_at(self.b, op, self.values(op.args), place)
 
+    def block(self, block: Block, params: Values = ()) -> list[Value]:
+        self.env.update(zip(block.params, params, strict=True))
+        return self._run(block, {})
+
     def _run(self, block: Block, homes: Mapping[int, Buffer]) -> list[Value]:
         """Build a block, leave some of its results in buffers, and return the others."""
         self.ops(block.ops)
@@ -130,10 +135,8 @@ class _InPlace(Rewriter):
                 if self.updates.dies_at(x, op):
                     homes[k] = home
         self._fetch(op.operands)
-        run = lambda block: self._run(block, homes)
-        found = self.b.branch(
-            self.env[op.predicate], lambda: run(op.then), lambda: run(op.otherwise)
-        )
+        sides = (functools.partial(self._run, block, homes) for block in op.blocks)
+        found = self.b.branch(self.env[op.predicate], *sides)
         self._bind(op.results, homes, found)
 
 
