@@ -50,13 +50,20 @@ def _explained(module: types.ModuleType) -> types.ModuleType:
 
 
 with _internals():
-    from jax._src import ad_util, config, core, dispatch, effects, sharding_impls, source_info_util
-    from jax._src import mesh as mesh_lib
-    from jax._src import pretty_printer as pp
+    from jax._src import (
+        ad_util,
+        config,
+        core,
+        dispatch,
+        effects,
+        mesh as mesh_lib,
+        pretty_printer as pp,
+        sharding_impls,
+        source_info_util,
+    )
     from jax._src.ad_checkpoint import name_p
     from jax._src.debugging import debug_effect
-    from jax._src.interpreters import ad, batching, mlir, remat
-    from jax._src.interpreters import partial_eval as pe
+    from jax._src.interpreters import ad, batching, mlir, partial_eval as pe, remat
     from jax._src.state import discharge
     from jax._src.state.indexing import NDIndexer, Slice  # pyright: ignore
     from jax._src.state.types import (
@@ -83,12 +90,13 @@ Params = Mapping[str, Any]
 #: The generator behind a PRNG key. Its class is in no one place in all versions.
 KeyImpl = Any
 Eqn = core.JaxprEqn
-#: A jaxpr, with or without the values of its constants. Before jax 0.12 those were two classes.
+#: A jaxpr, with or without the values of its constants. In jax 0.10 those are two classes.
 Jaxpr = core.Jaxpr
 #: The type of an array or of a ref.
 Aval = core.ShapedArray | AbstractRef | core.AbstractValue
 #: A ref, or a view of one.
 RefLike = jax.Ref | TransformedRef
+AxisData = batching.AxisData
 LoweringContext = mlir.LoweringRuleContext
 
 
@@ -100,11 +108,12 @@ def register_discharge(primitive: core.Primitive, rule: Callable[..., Any]) -> N
 
 def register_dce(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     """Register `rule(used_outputs, live_inputs, eqn)`. An older JAX takes every ref as live."""
-    if "live_inputs" in inspect.signature(pe.dce_jaxpr).parameters:
-        pe.dce_rules[primitive] = rule
-    else:
-        older: Any = lambda used, eqn: rule(used, [True] * len(eqn.invars), eqn)
-        pe.dce_rules[primitive] = older
+
+    def all_live(used: list[bool], eqn: Eqn) -> Any:
+        return rule(used, [True] * len(eqn.invars), eqn)
+
+    takes_live = "live_inputs" in inspect.signature(pe.dce_jaxpr).parameters
+    pe.dce_rules[primitive] = rule if takes_live else cast(Any, all_live)
 
 
 def register_linearization(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
@@ -124,14 +133,35 @@ def register_linearization(primitive: core.Primitive, rule: Callable[..., Any]) 
 def register_remat3(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     """Register `rule(*args, **params)` for `jax_remat3`. It returns the output, what to save, and
     `again(saved, *args)`, which stands for the primitive when the backward pass recomputes."""
+    has_residuals = "res" in remat.RematTrace.process_primitive.__code__.co_varnames
 
     def split(context: object, /, *args: Any, **params: Any) -> Any:
         out, saved, again = rule(*args, **params)
-        if isinstance(context, core.Trace):
+        if has_residuals:
             return out, saved, again
         return out, lambda *args: again(saved, *args)
 
     remat.rules[primitive] = split
+
+
+def override_rules(primitive: core.Primitive, is_on: Callable[[], bool], **rules: Callable) -> None:
+    """Put `rule(jax_rule, *args, **params)` in front of JAX's own rule, for as long as `is_on()`.
+
+    This is the one place where jaxext changes an entry of JAX's tables. JAX has no other hook for
+    a `grad` or a `vmap` that the user's code applies to one of JAX's own primitives.
+    """
+    tables: dict[str, Any] = {
+        "batch": batching.fancy_primitive_batchers,
+        "jvp": ad.primitive_jvps,
+        "partial_eval": pe.custom_partial_eval_rules,
+        "transpose": ad.primitive_transposes,
+    }
+
+    def choose(rule: Callable, jax_rule: Callable, /, *args: object, **params: object) -> object:
+        return rule(jax_rule, *args, **params) if is_on() else jax_rule(*args, **params)
+
+    for name, rule in rules.items():
+        tables[name][primitive] = functools.partial(choose, rule, tables[name][primitive])
 
 
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
@@ -208,11 +238,17 @@ _sealed_p.multiple_results = True
 _sealed_p.def_abstract_eval(lambda *avals, held: [var.aval for var in held.eqn.outvars])
 
 
+def makes_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)
+
+
 def without_local_refs(closed: Jaxpr) -> Jaxpr:
     """The same function, with arrays for the refs that it makes.
 
     Discharging drops custom derivative rules, so their calls are sealed off meanwhile.
     """
+    if not makes_refs(closed):
+        return closed
 
     def seal(eqn: Eqn) -> Eqn:
         is_custom = eqn.primitive.name.startswith(("custom_", "call_hi_primitive"))
@@ -300,8 +336,8 @@ def register_call(primitive: core.Primitive, bind: Callable[..., Sequence[Array]
     `bind(jaxpr, args, **other_params)` applies it.
     """
     register_checks(primitive)
-    same = lambda *args: args[-2:]
-    rule: Any = functools.partial(pe.closed_call_partial_eval_custom_rule, "jaxpr", same)
+    split = pe.closed_call_partial_eval_custom_rule
+    rule: Any = functools.partial(split, "jaxpr", lambda *args: args[-2:])
     pe.partial_eval_jaxpr_custom_rules[primitive] = rule
     vars(primitive).update(
         is_high=lambda *avals, jaxpr, **_: jaxpr.is_high,
@@ -606,12 +642,8 @@ def shard_like(x: object, like: object) -> Any:
     sharding = getattr(jax.typeof(like) if isinstance(like, jax.Array) else like, "sharding", None)
     if not isinstance(sharding, jax.NamedSharding) or all(axis is None for axis in sharding.spec):
         return x
-    explicit = set(sharding.mesh.explicit_axes)
-    return (
-        jax.sharding.reshard(x, sharding)
-        if explicit >= set(jax.tree.leaves(tuple(sharding.spec)))
-        else x
-    )
+    is_explicit = set(sharding.mesh.explicit_axes) >= set(jax.tree.leaves(tuple(sharding.spec)))
+    return jax.sharding.reshard(x, sharding) if is_explicit else x
 
 
 def free_refs() -> contextlib.AbstractContextManager[object]:

@@ -5,6 +5,7 @@ import collections
 import graphlib
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -64,6 +65,13 @@ def cycles():
         except graphlib.CycleError as error:
             found.append([".".join(module) for module in error.args[1]])
             graph[error.args[1][1]].remove(error.args[1][0])
+
+
+def test_no_import_is_hidden_from_these_tests():
+    """A module that is named by a string could close a cycle unseen."""
+    by_string = re.compile(r"import_module\((?!\"(?!jaxext)\w)|__import__|sys\.modules\S*jaxext")
+    found = {p for p in PACKAGE.rglob("*.py") if by_string.search(p.read_text("utf-8"))}
+    assert found == {PACKAGE / "__init__.py"}  # Nothing imports it, so it is in no cycle.
 
 
 def test_no_import_cycle():

@@ -29,10 +29,10 @@ def errors(folder, *paths):
 def test_mistakes_are_rejected_and_examples_accepted(tmp_path):
     lines = [
         "import jaxext as jx",
-        "jx.kernel(out_shape=(), grid=3), jx.atomic_add, jx.scan(max, 't', remat='nested')",
+        "jx.kernel(out_shape=(), grid=3), jx.atomic_add, jx.scan(max, 't', remat='3MiB')",
         "jx.kernel(out_shape=(), gird=3)",
         "jx.atomic_addd",
-        "jx.scan(max, 't', remat='nestd')",
+        "jx.scan(max, 't', remat=['nested'])",
         "jx.fuse(backend='gpu')",
     ]
     lines[1:] = (f"_ = {line}" for line in lines[1:])

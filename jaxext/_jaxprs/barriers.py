@@ -14,11 +14,15 @@ from jaxext._jaxprs.tracing import is_inexact, is_on_host
 _Tree = TypeVar("_Tree")
 
 
+def _varying(x: Array) -> frozenset:
+    return _compat.varying_axes(jax.typeof(x))
+
+
 def together(values: Sequence[Array]) -> list[Array]:
     """A barrier that changes no type. In `shard_map`, one of jax 0.10 makes all vary alike."""
     groups: dict[frozenset, list[int]] = {}
     for k, x in enumerate(values):
-        groups.setdefault(frozenset(_compat.varying_axes(jax.typeof(x))), []).append(k)
+        groups.setdefault(_varying(x), []).append(k)
     found = {}
     for group in groups.values():
         passed = jax.lax.optimization_barrier([values[k] for k in group])
@@ -39,10 +43,9 @@ def fence(values: Sequence[Array], after: Sequence[Array], is_cheap: Mask) -> li
         return list(values)
     first = sum(jnp.ravel(x)[0].astype(jnp.float32) for x in signals)
     holds = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(first), jnp.int32) | 1 != 0
-    varying = lambda x: _compat.varying_axes(jax.typeof(x))
     return [
         _compat.weak_as(jnp.where(holds, x, jnp.zeros_like(x)), jax.typeof(x))
-        if cheap and varying(holds) <= varying(x)
+        if cheap and _varying(holds) <= _varying(x)
         else x
         for x, cheap in zip(values, is_cheap, strict=True)
     ]
@@ -56,8 +59,7 @@ def late(zeros: _Tree, after: PyTree) -> _Tree:
 
     def one(x: Array) -> Array:
         aval = jax.typeof(x)
-        axes = _compat.varying_axes(aval)
-        usable = [y for y in signals if _compat.varying_axes(jax.typeof(y)) <= axes]
+        usable = [y for y in signals if _varying(y) <= _varying(x)]
         if not usable or not is_inexact(aval) or is_on_host(aval):
             return x
         (holds,) = fence([jnp.array(True)], jax.lax.stop_gradient(usable), [True])

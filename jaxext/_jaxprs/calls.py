@@ -48,6 +48,10 @@ def is_users(file: str | None, with_ops: bool = False) -> bool:
     return not file.startswith(PACKAGE) or (with_ops and file.startswith(_OPS))
 
 
+def function_name(fn: object) -> str:
+    return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+
+
 def source_file(jaxpr: Jaxpr) -> str | None:
     return _compat.open_jaxpr(jaxpr)[0].debug_info.func_filename
 

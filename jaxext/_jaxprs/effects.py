@@ -14,20 +14,12 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, Eqn, Jaxpr, ad, batching, core, effects, pe
+from jaxext._compat import AbstractRef, AxisData, Eqn, Jaxpr, ad, batching, core, effects, pe
 from jaxext._jaxprs.calls import CUSTOM_CALLS, TRANSPARENT_CALLS, callee_key, is_users, source_file
+from jaxext._jaxprs.flat import variables
 from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
-from jaxext._jaxprs.routine import Routine, routine_p, vjp
-from jaxext._jaxprs.tracing import (
-    body_of,
-    call,
-    is_inexact,
-    makes_refs,
-    prune,
-    staged,
-    trace,
-    with_body,
-)
+from jaxext._jaxprs.routine import Batched, Dims, Duals, Routine, Tangents, pull_of, routine_p
+from jaxext._jaxprs.tracing import alone, body_of, call, is_inexact, prune, staged, trace, with_body
 from jaxext.primitives.debug import WITHOUT_PRINTS
 from jaxext.primitives.grid import is_in_kernel
 
@@ -47,11 +39,6 @@ def has_outward_effects(jaxpr: Jaxpr) -> bool:
 
 def _takes_refs(eqn: Eqn) -> bool:
     return any(isinstance(x.aval, AbstractRef) for x in eqn.invars)
-
-
-def _alone(eqn: Eqn) -> Jaxpr:
-    run = functools.partial(_compat.bind_again, eqn, params=eqn.params)
-    return trace(lambda *args: run(args), [x.aval for x in eqn.invars])
 
 
 def _dependents(jaxpr: Jaxpr, inputs: Mask) -> set[core.Var]:
@@ -124,11 +111,11 @@ def _as_rerun_equation(eqn: Eqn, new: Mask, is_used: bool) -> Eqn | None:
     has_rules = eqn.primitive is routine_p or eqn.primitive.name in _CUSTOM
     if has_rules and not _takes_refs(eqn):
         jaxpr = eqn.params.get(callee_key(eqn))
-        source = _alone(eqn)
+        source = alone(eqn)
         return _replaced(eqn, _Quiet.of(source, as_rerun(jaxpr or _compat.lowered(source))))
     if eqn.primitive in WITHOUT_PRINTS:
         run = functools.partial(WITHOUT_PRINTS[eqn.primitive], **eqn.params)
-        return _replaced(eqn, _Quiet.of(_alone(eqn), trace(run, [x.aval for x in eqn.invars])))
+        return _replaced(eqn, _Quiet.of(alone(eqn), trace(run, [x.aval for x in eqn.invars])))
     if not any(_compat.inner_jaxprs(eqn)):
         writes = any(isinstance(effect, effects.JaxprInputEffect) for effect in eqn.effects)
         return eqn if is_used or writes else None
@@ -158,13 +145,13 @@ def as_rerun(jaxpr: Jaxpr, new: Mask = ()) -> Jaxpr:
     if not has_outward_effects(jaxpr):
         return jaxpr
     body, fresh = body_of(jaxpr), _dependents(jaxpr, new)
-    used, eqns = {x for x in body.outvars if isinstance(x, core.Var)}, []
+    used, eqns = set(variables(body.outvars)), []
     for eqn in reversed(body.eqns):
         is_used = not used.isdisjoint(eqn.outvars)
         if _outward(eqn.effects):
             eqn = _as_rerun_equation(eqn, _among(eqn.invars, fresh), is_used)
         if eqn is not None and (is_used or eqn.effects):
-            used.update(x for x in eqn.invars if isinstance(x, core.Var))
+            used.update(variables(eqn.invars))
             eqns.append(eqn)
     gone = _outward(body.effects) - {effect for eqn in eqns for effect in eqn.effects}
     rerun = body.replace(eqns=eqns[::-1], effects=set(body.effects) - gone)
@@ -185,34 +172,23 @@ class _Quiet(Routine):
 
     @staticmethod
     def of(source: Jaxpr, jaxpr: Jaxpr) -> "_Quiet":
-        def pull(args: Sequence[Array], wrt: Mask, cts: Sequence[Array]) -> Sequence[Array | None]:
-            return vjp(lambda *args: quiet.bind(jaxpr, args), args, wrt, cts)[1]
-
+        pull = pull_of(lambda *args: quiet.bind(jaxpr, args))
         run = functools.partial(call, jaxpr)
         quiet = _Quiet("rerun", run, run, pull, source, jaxpr)
         return quiet
 
-    def jvp(
-        self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array | None]
-    ) -> tuple[Sequence[Array | None], Sequence[Array | None]]:
+    def jvp(self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Tangents) -> Duals:
         derived, varies = ad.jvp_jaxpr(self.source, present(tangents), False)
         moving = compact(tangents)
         new = [False] * len(primals) + [True] * len(moving)
         found = call(as_rerun(derived, new), *primals, *moving)
         return found[: len(varies)], spread(found[len(varies) :], varies)
 
-    def batch(
-        self,
-        jaxpr: Jaxpr,
-        axis: batching.AxisData,
-        args: Sequence[Array],
-        dims: Sequence[int | None],
-    ) -> tuple[list[Array], list[int | None]]:
+    def batch(self, jaxpr: Jaxpr, axis: AxisData, args: Sequence[Array], dims: Dims) -> Batched:
         batched, out_dims = batching.batch_jaxpr2(self.source, axis, tuple(dims))
-        return call(for_derivatives(batched), *args), list(out_dims)
+        return call(for_derivatives(batched), *args), out_dims
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Splittable(Routine):
     """A custom JVP rule may run primals and tangents through it at once, and needs them apart."""
 
@@ -239,7 +215,7 @@ def _rule_has_effects(eqn: Eqn) -> bool:
         return False
     try:
         moving = [is_inexact(x.aval) for x in eqn.invars]
-        return has_outward_effects(ad.jvp_jaxpr(_alone(eqn), moving, False)[0])
+        return has_outward_effects(ad.jvp_jaxpr(alone(eqn), moving, False)[0])
     except Exception:  # The rule may refuse tangents that the real derivative will not give it.
         return False
 
@@ -275,9 +251,7 @@ class Pure(NamedTuple):
 
         avals = [getattr(aval, "inner_aval", aval) for aval in jaxpr.in_avals]
         whole = trace(pure, avals) if any(refs) else jaxpr
-        return Pure(
-            _compat.without_local_refs(whole) if makes_refs(whole) else whole, refs, written
-        )
+        return Pure(_compat.without_local_refs(whole), refs, written)
 
     def apply(self, run: Callable[..., list[Array]], args: Sequence[Array]) -> list[Array]:
         """Read the refs among `args`, apply `run` in place of `jaxpr`, and write them back."""

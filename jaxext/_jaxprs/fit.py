@@ -22,7 +22,7 @@ from jaxext._jaxprs.masks import Mask, compact, pick, spread
 from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.tracing import Aval, is_inexact
 
-#: A plan that takes this share of the budget is good enough, as is the best of this many.
+#: A plan that takes this fraction of the budget is good enough, as is the best of this many.
 _FULL, _PROBES = 0.88, 4
 _HASTILY_FULL = 0.7
 _REMEMBERED = 4096
@@ -56,6 +56,11 @@ class Seed(enum.Enum):
     ARGUMENT = enum.auto()  # The output is a result, and neither is counted.
 
 
+def loop_seeds(carries: int, outputs: int) -> list[Seed]:
+    """A loop's last carries feed a loss, and its stacked outputs are results."""
+    return [Seed.LOSS if k < carries else Seed.ARGUMENT for k in range(outputs)]
+
+
 def measure(
     passes: Passes,
     wrt: Mask,
@@ -68,18 +73,13 @@ def measure(
     seeds = [
         seed if is_inexact(aval) else Seed.NONE for seed, aval in zip(seeds, outputs, strict=True)
     ]
-    given = [seed is Seed.ARGUMENT for seed in seeds]
+    given, is_loss = [x is Seed.ARGUMENT for x in seeds], [x is Seed.LOSS for x in seeds]
 
     def gradient(args: list[Array], cotangents: list[Array]) -> tuple[list[Array], list[Array]]:
         found, saved = passes.forward(args)
-        own = [
-            None if seed is not Seed.LOSS else 2 * x if jnp.ndim(x) else jnp.ones_like(x)
-            for x, seed in zip(found, seeds, strict=True)
-        ]
-        values = [
-            jnp.sum(x * x) if seed is Seed.LOSS and jnp.ndim(x) else x
-            for x, seed in zip(found, seeds, strict=True)
-        ]
+        losses = pick(found, is_loss)
+        own = spread([2 * x if jnp.ndim(x) else jnp.ones_like(x) for x in losses], is_loss)
+        values = spread([jnp.sum(x * x) if jnp.ndim(x) else x for x in losses], is_loss, found)
         results = passes.backward(args, saved, spread(cotangents, given, own))
         # XLA works in the buffers of results, so there must be none that the real one lacks.
         return values if with_value else [], compact(pick(results, wrt))

@@ -20,27 +20,18 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jaxtyping import Array
 
-from jaxext._compat import (
-    Aval,
-    Eqn,
-    Jaxpr,
-    ad,
-    ad_util,
-    batching,
-    core,
-    effects,
-    has_effects,
-    mlir,
-    pe,
-    register_checks,
-    register_dce,
-    register_expansion,
-)
+from jaxext import _compat
+from jaxext._compat import AxisData, Eqn, Jaxpr, ad, ad_util, batching, core, mlir, pe
 from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
-from jaxext._jaxprs.tracing import call, lift_constants, prune, trace, types
+from jaxext._jaxprs.tracing import call, call_type, is_inexact, lift_constants, prune, trace, types
 
 #: None stands for zero.
-Cotangents = Sequence[Array | None]
+Tangents = Cotangents = Sequence[Array | None]
+#: Outputs, and their tangents.
+Duals = tuple[Sequence[Array | None], Tangents]
+#: The dimension along which `vmap` maps each value, if it does.
+Dims = Sequence[int | None]
+Batched = tuple[Sequence[Array], Dims]
 # `pull(args, wrt, cotangents)` gives a cotangent for each argument. None stands for zero.
 Pull = Callable[[Sequence[Any], Mask, Sequence[Any]], Sequence[Any]]
 
@@ -91,19 +82,11 @@ class Routine:
         """The routine for some of its outputs, with the same arguments, if it can leave any out."""
         return None
 
-    def jvp(
-        self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array | None]
-    ) -> tuple[Sequence[Array | None], Sequence[Array | None]]:
+    def jvp(self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Tangents) -> Duals:
         outputs = routine_p.bind(*primals, jaxpr=jaxpr, routine=self)
         return outputs, push(self.name, self.smooth, self.pull, primals, tangents)
 
-    def batch(
-        self,
-        jaxpr: Jaxpr,
-        axis: batching.AxisData,
-        args: Sequence[Array],
-        dims: Sequence[int | None],
-    ) -> tuple[list[Array], list[int | None]]:
+    def batch(self, jaxpr: Jaxpr, axis: AxisData, args: Sequence[Array], dims: Dims) -> Batched:
         wanted = [batching.zero_if_mapped] * len(jaxpr.out_avals)
         batched, mapped = batching.batch_jaxpr_axes(jaxpr, axis, tuple(dims), wanted)
         out_dims = [0 if is_mapped else None for is_mapped in mapped]
@@ -113,25 +96,23 @@ class Routine:
         )
 
         def smooth(*args: Array) -> list[Array]:
-            padded = lambda *args: _pad(self.smooth(*args), len(out_dims))
-            return compact(vmap(padded, tuple(dims), out_dims)(*args))
+            padded = vmap(lambda *xs: _pad(self.smooth(*xs), len(out_dims)), tuple(dims), out_dims)
+            return compact(padded(*args))
+
+        def once(ct: Array) -> Array:
+            """The cotangent of an output that the elements share must be counted once."""
+            return jnp.where(jax.lax.axis_index(name) == 0, ct, jnp.zeros_like(ct))
 
         def pull(args: Sequence[Array], wrt: Mask, cotangents: Sequence[Array]) -> list[Array]:
-            def lane(args: list[Array], cotangents: list[Array]) -> list[Array]:
-                # The cotangent of an output that the lanes share must be counted once.
-                first = lambda ct: jnp.where(jax.lax.axis_index(name) == 0, ct, jnp.zeros_like(ct))
-                own = [
-                    ct if ct is None or m else first(ct)
-                    for ct, m in zip(cotangents, mapped, strict=False)
-                ]
+            def one(args: list[Array], cotangents: list[Array]) -> list[Array]:
+                pairs = zip(cotangents, mapped, strict=False)
+                own = [ct if ct is None or m else once(ct) for ct, m in pairs]
                 return list(self.pull(args, wrt, own))
 
             in_dims = list(dims), out_dims[: len(cotangents)]
-            results = vmap(lane, in_dims, [dim or 0 for dim in dims])(list(args), list(cotangents))
-            return [
-                ct.sum(0) if ct is not None and d is None else ct
-                for ct, d in zip(results, dims, strict=True)
-            ]
+            results = vmap(one, in_dims, [dim or 0 for dim in dims])(list(args), list(cotangents))
+            pairs = zip(results, dims, strict=True)
+            return [ct.sum(0) if ct is not None and dim is None else ct for ct, dim in pairs]
 
         routine = Routine(self.name, functools.partial(call, batched), smooth, pull)
         return routine_p.bind(*args, jaxpr=batched, routine=routine), out_dims
@@ -141,14 +122,16 @@ def _pad(values: Sequence[Any], length: int) -> list[Array | None]:
     return [*values, *[None] * (length - len(values))]
 
 
-def vjp(
-    function: Callable[..., Sequence[Any]],
-    args: Sequence[Array],
-    wrt: Mask,
-    cotangents: Sequence[Array],
-) -> tuple[list[Array | None], list[Array | None]]:
+def split_duals(results: Sequence[Array], varies: Mask) -> Duals:
+    """The results of a JVP's jaxpr as a JVP rule returns them, with symbolic zeros."""
+    outputs = results[: len(varies)]
+    zeros = [ad_util.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
+    return outputs, spread(results[len(varies) :], varies, zeros)
+
+
+def vjp(function: Callable, args: Sequence[Any], wrt: Mask, cotangents: Cotangents) -> Duals:
     """The outputs of `function` and the cotangents of the arguments `wrt`. None stands for zero."""
-    seeds: list[Array] = []
+    seeds: list[Array | None] = []
 
     def chosen(*varied: Array) -> tuple[list[Array | None], list[Array | None]]:
         outputs = list(function(*spread(varied, wrt, args)))
@@ -163,12 +146,8 @@ def vjp(
 
 
 def push(
-    name: str,
-    smooth: Callable[..., Sequence[Array]],
-    pull: Pull,
-    primals: Sequence[Array],
-    tangents: Sequence[Array | None],
-) -> list[Any]:
+    name: str, smooth: Callable, pull: Pull, primals: Sequence[Array], tangents: Tangents
+) -> Tangents:
     """The JVP of `smooth`, as a routine that transposes to `pull`. None stands for zero."""
     count, perturbed = len(primals), present(tangents)
     jaxpr, varies = ad.jvp_jaxpr(trace(smooth, types(primals)), perturbed, False)
@@ -176,17 +155,22 @@ def push(
         return [None] * len(varies)
     jaxpr, _ = prune(jaxpr, [False] * len(varies) + [True] * sum(varies), keep_inputs=True)
 
-    def pull_tangent(
-        args: Sequence[Array], wrt: Mask, cotangents: Sequence[Array]
-    ) -> list[Array | None]:
+    def pull_tangent(args: Sequence[Array], wrt: Mask, cotangents: Cotangents) -> Cotangents:
         # <c, J(p) v> = <J(p)^T c, v>, so both gradients come from `pull`.
-        transposed = lambda *p: pick(pull(p, perturbed, spread(cotangents, varies)), perturbed)
+        def transposed(*primals: Array) -> Cotangents:
+            return pick(pull(primals, perturbed, spread(cotangents, varies)), perturbed)
+
         of_tangents, of_primals = vjp(transposed, args[:count], wrt[:count], args[count:])
         return [*of_primals, *of_tangents]
 
     run = functools.partial(call, jaxpr)
     routine = Routine(f"jvp({name})", run, run, pull_tangent)
     return spread(routine.bind(jaxpr, [*primals, *compact(tangents)]), varies)
+
+
+def pull_of(function: Callable) -> Pull:
+    """Reverse mode by JAX's own rules."""
+    return lambda args, wrt, cotangents: vjp(function, args, wrt, cotangents)[1]
 
 
 def raiser(error: Exception) -> Pull:
@@ -198,29 +182,16 @@ def raiser(error: Exception) -> Pull:
 
 def refuse_reverse_mode(values: Sequence[Array], error: Exception) -> list[Array]:
     """`values`, unchanged. Reverse mode through them raises `error`."""
-    identity = lambda *args: args
-    return Routine("no_reverse_mode", identity, identity, raiser(error))(*values)
+    return Routine("no_reverse_mode", lambda *xs: xs, lambda *xs: xs, raiser(error))(*values)
 
 
 routine_p = jex.Primitive("checkpointed_loop")
 routine_p.multiple_results = True
 
 
-def _run(*args: Array, jaxpr: Jaxpr, routine: Routine) -> list[Array]:
-    return call(jaxpr, *args)
-
-
 def _impl(*args: Array, jaxpr: Jaxpr, routine: Routine) -> list[Array]:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(call, jaxpr))(*args)
-
-
-def _abstract_eval(
-    *avals: Aval, jaxpr: Jaxpr, routine: Routine
-) -> tuple[list[Aval], set[effects.Effect]]:
-    # Refs made inside are discharged when the routine is lowered, so nobody outside need know.
-    effects = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
-    return jaxpr.out_avals, effects
 
 
 def _jvp(
@@ -231,10 +202,7 @@ def _jvp(
         for t in tangents
     ]
     outputs, results = routine.jvp(jaxpr, primals, given)
-    return outputs, [
-        ad_util.Zero(jax.typeof(output).to_tangent_aval()) if result is None else result
-        for output, result in zip(outputs, _pad(results, len(outputs)), strict=True)
-    ]
+    return split_duals(compact([*outputs, *results]), present(_pad(results, len(outputs))))
 
 
 def _partial_eval(partial: Any, *tracers: Any, jaxpr: Jaxpr, routine: Routine) -> list[Any]:
@@ -249,10 +217,7 @@ def _transpose(
 ) -> list[Any]:
     # A linear function's transpose is its vector-Jacobian product at any point, such as zero.
     linear = [ad.is_undefined_primal(arg) for arg in args]
-    wrt = [
-        m and jnp.issubdtype(arg.aval.dtype, jnp.inexact)
-        for arg, m in zip(args, linear, strict=True)
-    ]
+    wrt = [m and is_inexact(arg.aval) for arg, m in zip(args, linear, strict=True)]
     given = [None if isinstance(ct, ad_util.Zero) else ct for ct in cotangents]
     if not any(present(given)):
         return [None] * len(args)
@@ -263,25 +228,16 @@ def _transpose(
 
 
 def _batch(
-    axis: batching.AxisData,
-    args: Sequence[Array],
-    dims: Sequence[int | None],
-    *,
-    jaxpr: Jaxpr,
-    routine: Routine,
-) -> tuple[object, object]:
+    axis: AxisData, args: Sequence[Array], dims: Dims, *, jaxpr: Jaxpr, routine: Routine
+) -> Batched:
     names = {e.name for e in jaxpr.effects if isinstance(e, core.NamedAxisEffect)}
     if not any(present(dims)) and axis.name not in names:
         return routine_p.bind(*args, jaxpr=jaxpr, routine=routine), [None] * len(jaxpr.out_avals)
     return routine.batch(jaxpr, axis, args, dims)
 
 
-def _again(*args: Array, jaxpr: Jaxpr, routine: Routine) -> list[Array] | None:
-    return routine.again(jaxpr, args)
-
-
 def _dce(used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
-    if not any(used) and not has_effects(eqn):
+    if not any(used) and not _compat.has_effects(eqn):
         return [False] * len(eqn.invars), None
     if not all(used) and (found := eqn.params["routine"].pruned(eqn.params["jaxpr"], used)):
         params = {"jaxpr": found[0], "routine": found[1]}
@@ -289,13 +245,13 @@ def _dce(used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn 
     return [True] * len(eqn.invars), eqn
 
 
-register_dce(routine_p, _dce)
-register_checks(routine_p, _again)
-register_expansion(routine_p, lambda *, jaxpr, routine: jaxpr)
+_compat.register_dce(routine_p, _dce)
+_compat.register_checks(routine_p, lambda *args, jaxpr, routine: routine.again(jaxpr, args))
+_compat.register_expansion(routine_p, lambda *, jaxpr, routine: jaxpr)
 routine_p.def_impl(_impl)
-routine_p.def_effectful_abstract_eval(_abstract_eval)
+routine_p.def_effectful_abstract_eval(call_type)
 ad.primitive_jvps[routine_p] = _jvp
 pe.custom_partial_eval_rules[routine_p] = _partial_eval
 ad.primitive_transposes[routine_p] = _transpose
 batching.fancy_primitive_batchers[routine_p] = _batch
-mlir.register_lowering(routine_p, mlir.lower_fun(_run, multiple_results=True))
+mlir.register_lowering(routine_p, mlir.lower_fun(lambda *args, jaxpr, **_: call(jaxpr, *args)))

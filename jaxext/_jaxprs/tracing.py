@@ -8,17 +8,19 @@ import jax.numpy as jnp
 from jax.extend import core as jex
 from jaxtyping import Array, PyTree
 
+from jaxext import _compat
 from jaxext._compat import (
+    Eqn,
     Jaxpr,
     PyTreeDef,
     close_jaxpr,
     core,
+    effects,
     open_jaxpr,
     pe,
     weak_as,
-    without_constants,
 )
-from jaxext._jaxprs.masks import Mask
+from jaxext._jaxprs.masks import Mask, T
 
 Aval: TypeAlias = Any
 
@@ -44,6 +46,31 @@ def trace(function: Callable[..., Sequence[Array]], avals: Sequence[Aval]) -> Ja
     return jax.make_jaxpr(lambda *args: list(function(*args)))(*avals)
 
 
+def trace_with(function: Callable[..., tuple[Any, T]], avals: Sequence[Aval]) -> tuple[Jaxpr, T]:
+    """Trace a function that gives a list of arrays and something static, such as their pytree."""
+    statics: list[T] = []
+
+    def arrays(*args: Array) -> Sequence[Array]:
+        found, static = function(*args)
+        statics.append(static)
+        return found
+
+    return trace(arrays, avals), statics[0]
+
+
+def trace_tree(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Jaxpr, list[Array], PyTreeDef]:
+    """The jaxpr of a function of pytrees, the leaves that it takes, and the form of its result."""
+    leaves, tree = jax.tree.flatten(args)
+    jaxpr, result = trace_with(lambda *xs: jax.tree.flatten(fn(*tree.unflatten(xs))), types(leaves))
+    return jaxpr, leaves, result
+
+
+def alone(eqn: Eqn) -> Jaxpr:
+    """An equation as a function of its operands."""
+    avals = [x.aval for x in eqn.invars]
+    return trace(lambda *args: _compat.bind_again(eqn, args, eqn.params), avals)
+
+
 def call(jaxpr: Jaxpr, *args: Array) -> list[Array]:
     """The results of a jaxpr, as arrays. JAX hands back a constant as a Python number."""
     results = jex.jaxpr_as_fun(jaxpr)(*args)
@@ -53,25 +80,23 @@ def call(jaxpr: Jaxpr, *args: Array) -> list[Array]:
     ]
 
 
+def call_type(*avals: Aval, jaxpr: Jaxpr, **_: object) -> tuple[list[Aval], set[effects.Effect]]:
+    """The abstract evaluation of a call. Its own refs are discharged when it is lowered."""
+    outward = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
+    return result_types(jaxpr), outward
+
+
 def staged(
     fn: Callable[..., PyTree], run: Callable[[Jaxpr, list[Array]], list[Array]], *args: PyTree
 ) -> PyTree:
     """`fn(*args)`, traced to a jaxpr that `run` applies to the leaves."""
-    leaves, tree = jax.tree.flatten(args)
-    trees: list[PyTreeDef] = []
-
-    def flat(*leaves: Array) -> list[Array]:
-        found, structure = jax.tree.flatten(fn(*tree.unflatten(leaves)))
-        trees.append(structure)
-        return found
-
-    found = run(trace(flat, types(leaves)), leaves)
-    return trees[0].unflatten(found)
+    jaxpr, leaves, result = trace_tree(fn, *args)
+    return result.unflatten(run(jaxpr, leaves))
 
 
 def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
     """A jaxpr that takes its constants as leading arguments, and those constants."""
-    return close_jaxpr(without_constants(jaxpr)), list(jaxpr.consts)
+    return close_jaxpr(_compat.without_constants(jaxpr)), list(jaxpr.consts)
 
 
 def body_of(jaxpr: Jaxpr) -> core.Jaxpr:
@@ -90,7 +115,3 @@ def prune(
     """The part of `jaxpr` that `outputs` need, and which inputs it takes."""
     pruned, inputs = pe.dce_jaxpr(body_of(jaxpr), list(outputs), instantiate=keep_inputs)
     return with_body(jaxpr, pruned), list(inputs)
-
-
-def makes_refs(jaxpr: Jaxpr) -> bool:
-    return any(isinstance(effect, core.InternalMutableArrayEffect) for effect in jaxpr.effects)

@@ -1,52 +1,51 @@
 """`NamedArray`, and broadcasting by name."""
 
-import importlib
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
-from jaxext.axes._axis import (
-    Axis,
-    AxisSelection,
-    AxisSelector,
-    as_selectors,
-    describe,
-    name_of,
-    position,
-    union,
-)
+from jaxext.axes import _dot, _indexing, _reductions, _shapes
+from jaxext.axes._axis import AxisSelection, describe, union
+from jaxext.axes._named import OPERAND_TYPES, Named, aligned, axes_of
 from jaxext.axes._placement import mesh_axes, sharding_by_name, spread
+
+_UNSET: Any = object()
 
 
 def _operator(op: Callable, *, reflected: bool = False) -> Callable[..., "NamedArray"]:
     def method(self: "NamedArray", *other: PyTree) -> "NamedArray":
-        if other and not isinstance(other[0], _OPERAND_TYPES):
+        if other and not isinstance(other[0], OPERAND_TYPES):
             return NotImplemented
         return apply(op, *other, self) if reflected else apply(op, self, *other)
 
     return method
 
 
-def _method(module: str, name: str) -> Callable:
-    """The function `name` as a method. Its module imports this one, so it is found late."""
-
-    def method(self: "NamedArray", *args: PyTree, **kwargs: PyTree) -> PyTree:
-        function = getattr(importlib.import_module(module, __package__), name)
-        return function(self, *args, **kwargs)
-
-    method.__name__ = name
-    method.__doc__ = f"`jaxext.axes.{name}` of this array."
-    return method
+def _binary(op: Callable) -> tuple[Callable[..., "NamedArray"], Callable[..., "NamedArray"]]:
+    return _operator(op), _operator(op, reflected=True)
 
 
-class NamedArray:
+def _or_scalar(function: Callable) -> Callable[..., "NamedArray"]:
+    """A public function that also takes a scalar, as an array with no axes."""
+
+    @functools.wraps(function)
+    def converting(array: "NamedOrScalar", *args: PyTree, **kwargs: PyTree) -> "NamedArray":
+        return function(as_named(array), *args, **kwargs)
+
+    converting.__module__ = "jaxext.axes"  # Where pickle finds it.
+    return converting
+
+
+class NamedArray(Named):
     """An array whose dimensions have names. Operations match dimensions by name, not position.
 
     It is a pytree with one leaf. Only the names are static, so the sizes follow the leaf through
@@ -58,76 +57,16 @@ class NamedArray:
     ```
     """
 
-    __slots__ = ("array", "axis_names")
+    __slots__ = ()
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators.
-
-    array: Shaped[Array, "..."]
-    axis_names: tuple[str, ...]
-
-    def __init__(self, array: Shaped[ArrayLike, "..."], axes: AxisSelection) -> None:
-        if isinstance(array, NamedArray):
-            raise TypeError("`array` already has names. Use rename, or pass its `.array`.")
-        value: Any = array if hasattr(array, "shape") else jnp.asarray(array)
-        selectors = as_selectors(axes)
-        if len(selectors) != len(value.shape) or any(
-            isinstance(axis, Axis) and axis.size != size
-            for axis, size in zip(selectors, value.shape, strict=True)
-        ):
-            raise ValueError(
-                f"`axes` is {describe(selectors)}, but the array has shape {value.shape}. "
-                "Give one axis for each dimension, in order."
-            )
-        object.__setattr__(self, "array", value)
-        object.__setattr__(self, "axis_names", tuple(name_of(axis) for axis in selectors))
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError("A NamedArray is immutable. Build a new one with jx.named.")
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unflatten, (self.axis_names, (self.array,))
 
     @property
-    def axes(self) -> tuple[Axis, ...]:
-        shape = np.shape(self.array)
-        if len(shape) != len(self.axis_names):
-            raise ValueError(
-                f"A NamedArray with axes {self.axis_names} holds an array of shape {shape}. "
-                "jax.vmap and lax.scan add and remove dimensions without their names: "
-                "use jx.vmap and jx.scan."
-            )
-        return tuple(Axis(name, size) for name, size in zip(self.axis_names, shape, strict=True))
-
-    @property
-    def shape(self) -> dict[str, int]:
-        """The size of each axis, by name."""
-        return {axis.name: axis.size for axis in self.axes}
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.array.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.axis_names)
-
-    @property
-    def size(self) -> int:
-        return self.array.size
-
-    @property
-    def at(self) -> Any:
+    def at(self) -> _indexing.Updater[Self]:
         """Functional updates by name, such as `x.at["pos", 0].set(1.0)`."""
-        return importlib.import_module("._indexing", __package__).Updater(self)
-
-    def has_axis(self, axis: AxisSelector) -> bool:
-        return name_of(axis) in self.axis_names
-
-    def resolve_axis(self, axis: AxisSelector) -> Axis:
-        """The sized axis that `axis` refers to."""
-        return self.axes[dimension(self, axis)]
-
-    def axis_size(self, axis: AxisSelector) -> int:
-        return self.resolve_axis(axis).size
+        return _indexing.Updater(self)
 
     def scalar(self) -> Shaped[Array, ""]:
         """The plain 0-d array, as `jax.grad` wants for a loss."""
@@ -146,7 +85,6 @@ class NamedArray:
 
     def dot(self, *args: PyTree, **kwargs: PyTree) -> "NamedArray":
         """`x.dot(y, axis=...)` or `x.dot(axis, y)`: see `jaxext.axes.dot`."""
-        dot = importlib.import_module("._dot", __package__).dot
         if args and not isinstance(args[0], NamedArray):
             return dot(args[0], self, *args[1:], **kwargs)
         return dot(self, *args, **kwargs)
@@ -182,55 +120,43 @@ class NamedArray:
     def __iter__(self) -> NoReturn:
         raise TypeError("A NamedArray has no first axis to iterate over. Use unbind(axis).")
 
-    __getitem__ = _method("._indexing", "index")
-    take = _method("._indexing", "take")
+    __getitem__ = _indexing.getitem
+    take = _indexing.take
 
-    rearrange = _method("._shapes", "rearrange")
-    rename = _method("._shapes", "rename")
-    broadcast_axis = _method("._shapes", "broadcast_axis")
-    broadcast_to = _method("._shapes", "broadcast_to")
-    flatten_axes = _method("._shapes", "flatten_axes")
-    unflatten_axis = _method("._shapes", "unflatten_axis")
-    split = _method("._shapes", "split")
-    unbind = _method("._shapes", "unbind")
+    rearrange = _shapes.rearrange
+    rename = _shapes.rename
+    broadcast_axis = _or_scalar(_shapes.broadcast_axis)
+    broadcast_to = _or_scalar(_shapes.broadcast_to)
+    flatten_axes = _shapes.flatten_axes
+    unflatten_axis = _shapes.unflatten_axis
+    split = _shapes.split
+    unbind = _shapes.unbind
 
-    all = _method("._reductions", "all")
-    any = _method("._reductions", "any")
-    argmax = _method("._reductions", "argmax")
-    argmin = _method("._reductions", "argmin")
-    cumsum = _method("._reductions", "cumsum")
-    max = _method("._reductions", "max")
-    mean = _method("._reductions", "mean")
-    min = _method("._reductions", "min")
-    prod = _method("._reductions", "prod")
-    std = _method("._reductions", "std")
-    sum = _method("._reductions", "sum")
-    var = _method("._reductions", "var")
+    all = _or_scalar(_reductions.all)
+    any = _or_scalar(_reductions.any)
+    argmax = _reductions.argmax
+    argmin = _reductions.argmin
+    cumsum = _reductions.cumsum
+    max = _or_scalar(_reductions.max)
+    mean = _or_scalar(_reductions.mean)
+    min = _or_scalar(_reductions.min)
+    prod = _or_scalar(_reductions.prod)
+    std = _or_scalar(_reductions.std)
+    sum = _or_scalar(_reductions.sum)
+    var = _or_scalar(_reductions.var)
 
-    __add__ = _operator(operator.add)
-    __radd__ = _operator(operator.add, reflected=True)
-    __sub__ = _operator(operator.sub)
-    __rsub__ = _operator(operator.sub, reflected=True)
-    __mul__ = _operator(operator.mul)
-    __rmul__ = _operator(operator.mul, reflected=True)
-    __truediv__ = _operator(operator.truediv)
-    __rtruediv__ = _operator(operator.truediv, reflected=True)
-    __floordiv__ = _operator(operator.floordiv)
-    __rfloordiv__ = _operator(operator.floordiv, reflected=True)
-    __mod__ = _operator(operator.mod)
-    __rmod__ = _operator(operator.mod, reflected=True)
-    __pow__ = _operator(operator.pow)
-    __rpow__ = _operator(operator.pow, reflected=True)
-    __and__ = _operator(operator.and_)
-    __rand__ = _operator(operator.and_, reflected=True)
-    __or__ = _operator(operator.or_)
-    __ror__ = _operator(operator.or_, reflected=True)
-    __xor__ = _operator(operator.xor)
-    __rxor__ = _operator(operator.xor, reflected=True)
-    __lshift__ = _operator(operator.lshift)
-    __rlshift__ = _operator(operator.lshift, reflected=True)
-    __rshift__ = _operator(operator.rshift)
-    __rrshift__ = _operator(operator.rshift, reflected=True)
+    __add__, __radd__ = _binary(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod)
+    __pow__, __rpow__ = _binary(operator.pow)
+    __and__, __rand__ = _binary(operator.and_)
+    __or__, __ror__ = _binary(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor)
+    __lshift__, __rlshift__ = _binary(operator.lshift)
+    __rshift__, __rrshift__ = _binary(operator.rshift)
     __neg__ = _operator(operator.neg)
     __pos__ = _operator(operator.pos)
     __abs__ = _operator(operator.abs)
@@ -244,7 +170,6 @@ class NamedArray:
 
 
 NamedOrScalar: TypeAlias = NamedArray | ArrayLike
-_OPERAND_TYPES = (NamedArray, jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 
 
 def _unflatten(names: tuple[str, ...], leaves: Sequence[Array]) -> NamedArray:
@@ -277,49 +202,30 @@ def as_named(value: NamedOrScalar) -> NamedArray:
     return named(value, ())
 
 
-def axes_of(value: object) -> tuple[Axis, ...]:
-    """The axes of an operand, which is a named array or a scalar."""
-    if isinstance(value, NamedArray):
-        return value.axes
-    if not isinstance(value, _OPERAND_TYPES):
-        raise TypeError(
-            f"Expected a jaxext NamedArray or a scalar, got {type(value).__module__}."
-            f"{type(value).__name__}. Convert it with jx.named(array, axes)."
-        )
-    if np.ndim(value):
-        raise TypeError(
-            f"An unnamed array of shape {np.shape(value)} cannot be matched by name. "
-            "Name its dimensions with jx.named(array, axes)."
-        )
-    return ()
+def dot(
+    *arrays: PyTree,
+    axis: object = _UNSET,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_axes: Any = None,
+) -> NamedArray:
+    """Multiply arrays by name and sum over `axis`: one axis, several, or all if it is None.
+
+    Write `dot(x, w, axis="embed")` or `dot("embed", x, w)`. Other shared axes are batch axes. The
+    result has its axes in order of first appearance, or as `out_axes` says (see `rearrange`).
+    """
+    if axis is _UNSET:
+        if not arrays or isinstance(arrays[0], NamedArray):
+            raise TypeError("dot needs the axes to sum over, as in dot(x, w, axis='embed').")
+        axis, arrays = arrays[0], arrays[1:]
+    if not arrays:
+        raise TypeError("dot needs at least one array, as in dot(x, w, axis='embed').")
+    operands = [as_named(array) for array in arrays]
+    result = _dot.contract(operands, axis, precision, preferred_element_type)
+    return result if out_axes is None else result.rearrange(out_axes)
 
 
-def dimension(x: NamedArray, axis: AxisSelector) -> int:
-    """Where `axis` lies in `x`, which must have it."""
-    index = position(axes_of(x), axis)
-    if index is None:
-        raise ValueError(
-            f"The array has no axis {name_of(axis)!r}. Its axes are {describe(axes_of(x))}."
-        )
-    return index
-
-
-def aligned(value: NamedOrScalar, axes: Sequence[Axis]) -> Any:
-    """The plain value, laid out so that it broadcasts by position against `axes`."""
-    own = axes_of(value)
-    if not isinstance(value, NamedArray):
-        return value
-    targets = []
-    for axis in own:
-        target = position(axes, axis, describe(axes))
-        if target is None:
-            raise ValueError(
-                f"An array with axes {describe(own)} does not fit {describe(axes)}, "
-                f"which lacks {axis.name!r}. Reduce or index that axis first."
-            )
-        targets.append(target)
-    array = jnp.transpose(value.array, sorted(range(len(own)), key=targets.__getitem__))
-    return jnp.expand_dims(array, [d for d in range(len(axes)) if d not in targets])
+logsumexp = _or_scalar(_reductions.logsumexp)
 
 
 def apply(function: Callable, *operands: PyTree, **kwargs: PyTree) -> NamedArray:

@@ -3,17 +3,18 @@
 import dataclasses
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Generic
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, ArrayLike
 
-from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, dimension
 from jaxext.axes._axis import Axis, AxisSelector, as_selectors, union
+from jaxext.axes._named import N, Named, aligned, dimension
 from jaxext.axes._placement import by_name
 
 
-def _by_dimension(x: NamedArray, key: object) -> list[object]:
+def _by_dimension(x: Named, key: object) -> list[object]:
     """The index of each dimension of `x`, from `{axis: index}` or `(axis, index, ...)`."""
     if isinstance(key, Mapping):
         pairs = list(key.items())
@@ -28,7 +29,7 @@ def _by_dimension(x: NamedArray, key: object) -> list[object]:
     for axis, value in pairs:
         dim = dimension(x, axis)
         name, size = x.axis_names[dim], x.array.shape[dim]
-        if not isinstance(value, slice | NamedArray):
+        if not isinstance(value, slice | Named):
             if isinstance(value, int | np.integer) and not -size <= value < size:
                 raise IndexError(f"Index {value} is out of range for axis {name!r} of size {size}.")
             value = jnp.asarray(value) if isinstance(value, list) else value
@@ -38,9 +39,9 @@ def _by_dimension(x: NamedArray, key: object) -> list[object]:
                     "Name its dimensions with jx.named(index, axes)."
                 )
             if np.ndim(value) == 1:
-                value = NamedArray(value, name)
+                value = Named(value, name)
         if not isinstance(value, slice):
-            dtype = jnp.result_type(value.array if isinstance(value, NamedArray) else value)
+            dtype = jnp.result_type(value.array if isinstance(value, Named) else value)
             if not jnp.issubdtype(dtype, jnp.integer):
                 raise TypeError(
                     f"The index of axis {name!r} must hold integers, got {dtype}. "
@@ -51,7 +52,7 @@ def _by_dimension(x: NamedArray, key: object) -> list[object]:
 
 
 def _positional(
-    x: NamedArray, given: Sequence[object]
+    x: Named, given: Sequence[object]
 ) -> tuple[tuple[object, ...], list[Axis], list[Axis]]:
     """A NumPy index for `given`, the axes of what NumPy returns, and the order that we return."""
     indices = list(given)
@@ -60,7 +61,7 @@ def _positional(
         for dim, (axis, index) in enumerate(zip(x.axes, indices, strict=True))
         if isinstance(index, slice)
     }
-    arrays = [index for index in indices if isinstance(index, NamedArray)]
+    arrays = [index for index in indices if isinstance(index, Named)]
     if not arrays:
         return tuple(indices), list(kept.values()), list(kept.values())
 
@@ -75,7 +76,7 @@ def _positional(
             wanted += [axis for axis in new if axis not in kept.values() and axis not in wanted]
     for dim, axis in list(kept.items()):
         if axis in new:
-            indices[dim] = NamedArray(jnp.arange(x.array.shape[dim])[indices[dim]], axis)
+            indices[dim] = Named(jnp.arange(x.array.shape[dim])[indices[dim]], axis)
             del kept[dim]
 
     gathered = [dim for dim in range(x.ndim) if dim not in kept]
@@ -83,11 +84,11 @@ def _positional(
     produced = list(kept.values())
     start = gathered[0] if adjacent else 0
     produced[start:start] = new
-    plain = tuple(aligned(i, new) if isinstance(i, NamedArray) else i for i in indices)
+    plain = tuple(aligned(i, new) if isinstance(i, Named) else i for i in indices)
     return plain, produced, wanted
 
 
-def index(x: NamedArray, key: object) -> NamedArray:
+def getitem(x: N, key: object) -> N:
     """`x[key]`, where `key` is `axis, index, axis, index, ...` or `{axis: index}`.
 
     An integer removes the axis, a slice or an unnamed 1-d array resizes it, and a named integer
@@ -95,45 +96,47 @@ def index(x: NamedArray, key: object) -> NamedArray:
     """
     indices = _by_dimension(x, key)
     plain, produced, wanted = _positional(x, indices)
-    like = [i for i in (*indices, x) if isinstance(i, NamedArray)]
+    like = [i for i in (*indices, x) if isinstance(i, Named)]
     found = by_name(produced, like, operator.getitem, jnp.asarray(x.array), plain)
-    return NamedArray(aligned(NamedArray(found, produced), wanted), wanted)
+    return type(x)(aligned(Named(found, produced), wanted), wanted)
 
 
-def take(array: NamedArray, axis: AxisSelector, index: NamedOrScalar) -> NamedArray:
+def take(array: N, axis: AxisSelector, index: Named | ArrayLike) -> N:
     """`array[axis, index]`. An embedding look-up is `take(table, "vocab", tokens)`."""
-    return array[{axis: index}]
+    return getitem(array, {axis: index})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Updater:
+class Updater(Generic[N]):
     """What `x.at` and `x.at[key]` return."""
 
-    _x: NamedArray
+    _x: N
     _key: Any = ()
 
-    def __getitem__(self, key: object) -> "Updater":
+    def __getitem__(self, key: object) -> "Updater[N]":
         return Updater(self._x, key)
 
-    def _update(self, how: str, value: NamedOrScalar) -> NamedArray:
+    def _update(self, how: str, value: Named | ArrayLike) -> N:
         x = self._x
         plain, produced, _ = _positional(x, _by_dimension(x, self._key))
-        update = lambda x, plain, value: getattr(jnp.asarray(x).at[plain], how)(value)
-        return NamedArray(
-            by_name(x.axes, [x], update, x.array, plain, aligned(value, produced)), x.axes
-        )
 
-    def set(self, value: NamedOrScalar) -> NamedArray:
+        def update(array: Array, plain: tuple[object, ...], value: ArrayLike) -> Array:
+            return getattr(jnp.asarray(array).at[plain], how)(value)
+
+        updated = by_name(x.axes, [x], update, x.array, plain, aligned(value, produced))
+        return type(x)(updated, x.axes)
+
+    def set(self, value: Named | ArrayLike) -> N:
         return self._update("set", value)
 
-    def add(self, value: NamedOrScalar) -> NamedArray:
+    def add(self, value: Named | ArrayLike) -> N:
         return self._update("add", value)
 
-    def multiply(self, value: NamedOrScalar) -> NamedArray:
+    def multiply(self, value: Named | ArrayLike) -> N:
         return self._update("multiply", value)
 
-    def max(self, value: NamedOrScalar) -> NamedArray:
+    def max(self, value: Named | ArrayLike) -> N:
         return self._update("max", value)
 
-    def min(self, value: NamedOrScalar) -> NamedArray:
+    def min(self, value: Named | ArrayLike) -> N:
         return self._update("min", value)

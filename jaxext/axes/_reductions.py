@@ -1,5 +1,6 @@
 """Operations along named axes: reductions, running totals and softmax."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,38 +9,37 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from jaxext.axes._array import NamedArray, aligned, as_named, axes_of, dimension
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
+from jaxext.axes._named import N, Named, aligned, axes_of, dimension
 from jaxext.axes._placement import by_name, mesh_axes, spread
 
 
-def _dimensions(array: NamedArray, axis: AxisSelection | None) -> tuple[int, ...]:
+def _dimensions(array: Named, axis: AxisSelection | None) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(len(axes_of(array))))
     return tuple(dimension(array, one) for one in as_selectors(axis))
 
 
-def _mask(array: NamedArray, where: NamedArray | None) -> Any:
+def _mask(array: Named, where: Named | None) -> Any:
     if where is None:
         return None
     mask = jnp.broadcast_to(aligned(where, array.axes), array.array.shape)
     return spread(mask, mesh_axes(array.array), array.array)
 
 
-def _reduction(function: Callable, name: str) -> Callable[..., NamedArray]:
+def _reduction(function: Callable, name: str) -> Callable:
     def reduce(
-        array: NamedArray,
+        array: N,
         axis: AxisSelection | None = None,
         *,
-        where: NamedArray | None = None,
+        where: Named | None = None,
         **kwargs: PyTree,
-    ) -> NamedArray:
-        array = as_named(array)
+    ) -> N:
         dims = _dimensions(array, axis)
         if where is not None and name in ("max", "min"):
             kwargs.setdefault("initial", _extreme(array.dtype, lowest=name == "max"))
         result = function(array.array, axis=dims, where=_mask(array, where), **kwargs)
-        return NamedArray(result, [a for dim, a in enumerate(array.axes) if dim not in dims])
+        return type(array)(result, [a for dim, a in enumerate(array.axes) if dim not in dims])
 
     reduce.__name__ = reduce.__qualname__ = name
     reduce.__doc__ = (
@@ -57,32 +57,28 @@ def _extreme(dtype: np.dtype, *, lowest: bool) -> object:
     return -jnp.inf if lowest else jnp.inf
 
 
-def _along(function: Callable, name: str, *, removes: bool = False) -> Callable[..., NamedArray]:
-    def along(array: NamedArray, axis: AxisSelector, **kwargs: PyTree) -> NamedArray:
+def _along(function: Callable, name: str, *, removes: bool = False) -> Callable:
+    def along(array: N, axis: AxisSelector, **kwargs: PyTree) -> N:
         dim = dimension(array, axis)
         axes = [a for d, a in enumerate(array.axes) if d != dim or not removes]
-        run = lambda x: function(x, axis=dim, **kwargs)
-        return NamedArray(by_name(axes, [array], run, array.array), axes)
+        run = functools.partial(function, axis=dim, **kwargs)
+        return type(array)(by_name(axes, [array], run, array.array), axes)
 
     along.__name__ = along.__qualname__ = name
     along.__doc__ = f"JAX's `{name}` along one named axis."
     return along
 
 
-def softmax(
-    array: NamedArray, axis: AxisSelection, *, where: NamedArray | None = None
-) -> NamedArray:
+def softmax(array: N, axis: AxisSelection, *, where: Named | None = None) -> N:
     """Weights that sum to 1 over `axis`. Elements that `where` leaves out get 0."""
     dims = _dimensions(array, axis)
-    return NamedArray(jax.nn.softmax(array.array, dims, _mask(array, where)), array.axes)
+    return type(array)(jax.nn.softmax(array.array, dims, _mask(array, where)), array.axes)
 
 
-def log_softmax(
-    array: NamedArray, axis: AxisSelection, *, where: NamedArray | None = None
-) -> NamedArray:
+def log_softmax(array: N, axis: AxisSelection, *, where: Named | None = None) -> N:
     """The logarithm of `softmax`, computed stably."""
     dims = _dimensions(array, axis)
-    return NamedArray(jax.nn.log_softmax(array.array, dims, _mask(array, where)), array.axes)
+    return type(array)(jax.nn.log_softmax(array.array, dims, _mask(array, where)), array.axes)
 
 
 all = _reduction(jnp.all, "all")

@@ -8,7 +8,6 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
-from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, as_named, axes_of, dimension
 from jaxext.axes._axis import (
     Axis,
     AxisSelection,
@@ -20,10 +19,12 @@ from jaxext.axes._axis import (
     describe,
     name_of,
 )
+from jaxext.axes._indexing import getitem
+from jaxext.axes._named import N, Named, aligned, axes_of, dimension
 from jaxext.axes._placement import by_name
 
 
-def rearrange(array: NamedArray, axes: Sequence[AxisSelector | EllipsisType]) -> NamedArray:
+def rearrange(array: N, axes: Sequence[AxisSelector | EllipsisType]) -> N:
     """Put the axes in the given order. One `...` stands for the rest, in their present order."""
     order: list[Any] = list(axes) if isinstance(axes, list | tuple) else [*as_selectors(axes)]
     if sum(axis is ... for axis in order) > 1:
@@ -38,24 +39,24 @@ def rearrange(array: NamedArray, axes: Sequence[AxisSelector | EllipsisType]) ->
             f"`axes` leaves out {describe([array.axes[dim] for dim in rest])}. "
             "List every axis, or add `...` for the rest."
         )
-    return NamedArray(jnp.transpose(array.array, listed), [array.axes[dim] for dim in listed])
+    return type(array)(jnp.transpose(array.array, listed), [array.axes[dim] for dim in listed])
 
 
-def rename(array: NamedArray, renames: Mapping[AxisSelector, AxisSelector]) -> NamedArray:
+def rename(array: N, renames: Mapping[AxisSelector, AxisSelector]) -> N:
     """Give axes new names, as in `rename(x, {"pos": "key_pos"})`."""
     axes: list[AxisSelector] = list(axes_of(array))
     for old, new in renames.items():
         axes[dimension(array, old)] = new
-    return NamedArray(array.array, axes)
+    return type(array)(array.array, axes)
 
 
-def broadcast_to(array: NamedOrScalar, axes: AxisSpec) -> NamedArray:
+def broadcast_to(array: N, axes: AxisSpec) -> N:
     """Repeat `array` so that it has exactly `axes`, in that order."""
     target = as_axes(axes)
-    return NamedArray(jnp.broadcast_to(aligned(array, target), [a.size for a in target]), target)
+    return type(array)(jnp.broadcast_to(aligned(array, target), [a.size for a in target]), target)
 
 
-def broadcast_axis(array: NamedOrScalar, axis: AxisSpec) -> NamedArray:
+def broadcast_axis(array: N, axis: AxisSpec) -> N:
     """Repeat `array` along those of the given axes that it lacks, which go in front."""
     own = axes_of(array)
     return broadcast_to(array, (*(a for a in as_axes(axis) if a not in own), *own))
@@ -64,12 +65,12 @@ def broadcast_axis(array: NamedOrScalar, axis: AxisSpec) -> NamedArray:
 class _Renamed:
     """An array with one name changed, which may be that of another axis."""
 
-    def __init__(self, x: NamedArray, old: str | None, new: str) -> None:
+    def __init__(self, x: Named, old: str | None, new: str) -> None:
         self.array = x.array
         self.axis_names = tuple(new if name == old else name for name in x.axis_names)
 
 
-def flatten_axes(array: NamedArray, old_axes: AxisSelection, new_axis: AxisSelector) -> NamedArray:
+def flatten_axes(array: N, old_axes: AxisSelection, new_axis: AxisSelector) -> N:
     """Merge `old_axes`, the first varying slowest, into one axis where the earliest lay."""
     dims = [dimension(array, axis) for axis in as_selectors(old_axes)]
     merged = [array.axes[dim] for dim in dims]
@@ -80,10 +81,10 @@ def flatten_axes(array: NamedArray, old_axes: AxisSelection, new_axis: AxisSelec
     # The new axis lies where its slowest part did.
     like = _Renamed(array, merged[0].name if merged else None, name_of(new_axis))
     flat = by_name(axes, [like], jnp.reshape, aligned(array, [*before, *merged, *after]), shape)
-    return NamedArray(flat, [*before, new_axis, *after])
+    return type(array)(flat, [*before, new_axis, *after])
 
 
-def unflatten_axis(array: NamedArray, axis: AxisSelector, new_axes: AxisSpec) -> NamedArray:
+def unflatten_axis(array: N, axis: AxisSelector, new_axes: AxisSpec) -> N:
     """Split `axis` into `new_axes`, the first varying slowest."""
     dim, parts = dimension(array, axis), as_axes(new_axes)
     if math.prod(part.size for part in parts) != array.axes[dim].size:
@@ -92,62 +93,56 @@ def unflatten_axis(array: NamedArray, axis: AxisSelector, new_axes: AxisSpec) ->
         )
     axes = (*array.axes[:dim], *parts, *array.axes[dim + 1 :])
     like = _Renamed(array, name_of(axis), parts[0].name if parts else name_of(axis))
-    return NamedArray(by_name(axes, [like], jnp.reshape, array.array, [a.size for a in axes]), axes)
+    return type(array)(
+        by_name(axes, [like], jnp.reshape, array.array, [a.size for a in axes]), axes
+    )
 
 
-def _in_common_order(arrays: Sequence[NamedOrScalar]) -> list[NamedArray]:
-    named = [as_named(array) for array in arrays]
-    if not named:
+def in_common_order(arrays: Sequence[N]) -> list[N]:
+    if not arrays:
         raise ValueError("`arrays` is empty. Pass at least one array.")
-    for number, array in enumerate(named):
-        if set(array.axis_names) != set(named[0].axis_names):
+    for number, array in enumerate(arrays):
+        if {a.name for a in axes_of(array)} != {a.name for a in axes_of(arrays[0])}:
             raise ValueError(
                 f"arrays[{number}] has axes {describe(array.axes)}, but arrays[0] has "
-                f"{describe(named[0].axes)}. Give them the same axes, with broadcast_to."
+                f"{describe(arrays[0].axes)}. Give them the same axes, with broadcast_to."
             )
-    return [rearrange(array, named[0].axis_names) for array in named]
+    return [rearrange(array, arrays[0].axis_names) for array in arrays]
 
 
-def stack(axis: AxisSelector, arrays: Sequence[NamedOrScalar]) -> NamedArray:
-    """Join arrays with the same axes along a new axis, which goes in front."""
-    parts = _in_common_order(arrays)
-    axes = parts[0].axes
-    found = [Axis(name_of(axis), len(parts)), *axes]
-    stacked = by_name(found, parts, jnp.stack, [aligned(part, axes) for part in parts])
-    return NamedArray(stacked, (axis, *axes))
-
-
-def concatenate(axis: AxisSelector, arrays: Sequence[NamedArray]) -> NamedArray:
+def concatenate(axis: AxisSelector, arrays: Sequence[N]) -> N:
     """Join arrays along an axis that they all have. A sized `axis` is that of the result."""
-    parts = _in_common_order(arrays)
-    dim = dimension(parts[0], name_of(axis))
+    parts = list(arrays)
+    dim = dimension(parts[0], name_of(axis)) if parts else 0
+    parts = in_common_order(parts)
     axes: list[AxisSelector] = list(parts[0].axes)
     axes[dim] = name_of(axis)
-    plain = [NamedArray(part.array, axes).array for part in parts]
+    plain = [Named(part.array, axes).array for part in parts]
     axes[dim] = as_selector(axis)
     found = list(parts[0].axes)
     found[dim] = found[dim].resize(sum(x.shape[dim] for x in plain))
-    return NamedArray(by_name(found, parts, jnp.concatenate, plain, dim), axes)
+    return type(parts[0])(by_name(found, parts, jnp.concatenate, plain, dim), axes)
 
 
-def split(array: NamedArray, axis: AxisSelector, new_axes: Sequence[Axis]) -> list[NamedArray]:
+def split(array: N, axis: AxisSelector, new_axes: Sequence[Axis]) -> list[N]:
     """Cut `axis` into consecutive pieces, one for each of `new_axes`."""
     whole = array.resolve_axis(axis)
     if sum(part.size for part in new_axes) != whole.size:
         raise ValueError(f"The sizes of `new_axes` {describe(new_axes)} must add up to {whole}.")
     pieces, start = [], 0
     for part in new_axes:
-        pieces.append(rename(array[whole, start : start + part.size], {whole.name: part}))
+        piece = getitem(array, {whole: slice(start, start + part.size)})
+        pieces.append(rename(piece, {whole.name: part}))
         start += part.size
     return pieces
 
 
-def unbind(array: NamedArray, axis: AxisSelector) -> list[NamedArray]:
+def unbind(array: N, axis: AxisSelector) -> list[N]:
     """The slices of `array` along `axis`, each without that axis."""
-    return [array[axis, i] for i in range(array.axis_size(axis))]
+    return [getitem(array, {axis: i}) for i in range(array.axis_size(axis))]
 
 
-def roll(array: NamedArray, shift: ArrayLike, axis: AxisSelector) -> NamedArray:
+def roll(array: N, shift: ArrayLike, axis: AxisSelector) -> N:
     """Shift the elements along `axis`, wrapping round at the end."""
     dim = dimension(array, axis)
-    return NamedArray(by_name(array.axes, [array], jnp.roll, array.array, shift, dim), array.axes)
+    return type(array)(by_name(array.axes, [array], jnp.roll, array.array, shift, dim), array.axes)

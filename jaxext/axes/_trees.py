@@ -9,7 +9,6 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
@@ -17,7 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import PyTreeDef
+from jaxext._jaxprs.calls import PACKAGE
+from jaxext._jaxprs.trees import Skeleton, Slot
 from jaxext.axes._array import NamedArray
 from jaxext.axes._axis import Axis, AxisSelector, as_selector, describe, name_of, position
 
@@ -48,14 +48,14 @@ def is_named_or_shaped(leaf: Any) -> bool:
 
 def warn(message: str) -> None:
     """Warn, and blame the first frame outside this package."""
-    package, frame, level = str(Path(__file__).parents[1]), sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
 
 @dataclasses.dataclass(frozen=True)
-class Label:
+class Label(Slot):
     """What makes a leaf of a plain array: its class and its names, or nothing."""
 
     kind: type | None = None
@@ -71,6 +71,11 @@ class Label:
         axis_type = Axis if issubclass(self.kind, NamedArray) else sys.modules["haliax"].Axis
         return self.kind(array, tuple(map(axis_type, self.names, array.shape)))
 
+    def transpose(self, array: Array, other: "Label") -> Array:
+        """An array with these names, in the order of the other's."""
+        order = [self.names.index(name) for name in other.names]
+        return array if self.names == other.names else jnp.transpose(array, order)
+
     def without(self, name: str) -> "Label":
         return Label(self.kind, tuple(n for n in self.names if n != name))
 
@@ -83,26 +88,10 @@ class Label:
         return self if self.kind is None else Label(self.kind, (name, *self.names))
 
 
-@dataclasses.dataclass(frozen=True)
-class Skeleton:
-    """A pytree with some arrays taken out. Each leaf is a `Label` for one, or is kept as it is."""
-
-    treedef: PyTreeDef
-    leaves: tuple[Any, ...]
-
-    def fill(self, arrays: Sequence[Array]) -> PyTree:
-        remaining = iter(arrays)
-        return self.treedef.unflatten(
-            [
-                leaf.wrap(next(remaining)) if isinstance(leaf, Label) else leaf
-                for leaf in self.leaves
-            ]
-        )
-
-    def behind(self, name: str) -> "Skeleton":
-        """The skeleton for arrays that have gained a leading axis."""
-        leaves = (leaf.behind(name) if isinstance(leaf, Label) else leaf for leaf in self.leaves)
-        return Skeleton(self.treedef, tuple(leaves))
+def behind(skeleton: Skeleton, name: str) -> Skeleton:
+    """The skeleton for arrays that have gained a leading axis."""
+    leaves = [leaf.behind(name) if isinstance(leaf, Label) else leaf for leaf in skeleton.leaves]
+    return Skeleton(skeleton.treedef, leaves)
 
 
 def take_arrays(tree: PyTree, *, scalars: bool = True) -> tuple[list[Any], Skeleton]:
@@ -115,10 +104,10 @@ def take_arrays(tree: PyTree, *, scalars: bool = True) -> tuple[list[Any], Skele
             arrays.append(value)
             leaf = Label.of(leaf)
         rest.append(leaf)
-    return arrays, Skeleton(treedef, tuple(rest))
+    return arrays, Skeleton(treedef, rest)
 
 
-def argument_names(function: Callable, count: int, skip: int = 0) -> list[str]:
+def _argument_names(function: Callable, count: int, skip: int) -> list[str]:
     """What `function` calls the `count` positional arguments that follow its first `skip`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
@@ -144,14 +133,16 @@ def slice_arguments(
     args: tuple[PyTree, ...],
     kwargs: dict[str, PyTree],
     selected: Selection,
-    names: Callable[[], Sequence[str]],
+    function: Callable,
+    skip: int = 0,
     *,
     may_be_empty: bool = False,
-    always: int = 0,
+    always: Sequence[str] = (),
 ) -> Sliced:
-    """Find what has `axis` among the arguments, and check the sizes. `names` serves errors.
+    """Find what has `axis` among the arguments, and check the sizes.
 
-    `selected` is not asked about the first `always` arguments.
+    `always` names some first arguments, which `selected` is not asked about. Errors call the rest
+    as `function` does, after its first `skip`.
     """
     axis = as_selector(axis)
     name = name_of(axis)
@@ -160,13 +151,14 @@ def slice_arguments(
     entries, treedef = jax.tree.flatten_with_path((args, kwargs), is_leaf=is_named)
 
     def where(path: jax.tree_util.KeyPath) -> str:
-        head = names()[path[1].idx] if path[0].idx == 0 else path[1].key
+        names = [*always, *_argument_names(function, len(args) - len(always), skip)]
+        head = names[path[1].idx] if path[0].idx == 0 else path[1].key
         return f"{head}{jax.tree_util.keystr(path[2:])}"
 
     arrays, dims, rest, others = [], [], [], {}
     for path, leaf in entries:
         dim, array = None, leaf.array if is_named(leaf) else leaf
-        is_exempt = path[0].idx == 0 and path[1].idx < always
+        is_exempt = path[0].idx == 0 and path[1].idx < len(always)
         if is_array(array) and (is_exempt or (selected(leaf) if callable(selected) else selected)):
             if is_named(leaf):
                 dim = position(leaf.axes, name)
@@ -202,4 +194,4 @@ def slice_arguments(
             f"No argument has the axis {name!r}, so all are passed whole.{hint} Check the "
             "spelling. If this is meant, close over those arrays instead of passing them."
         )
-    return Sliced(Axis(name, size), arrays, dims, Skeleton(treedef, tuple(rest)))
+    return Sliced(Axis(name, size), arrays, dims, Skeleton(treedef, rest))

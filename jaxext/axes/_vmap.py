@@ -5,15 +5,10 @@ from collections.abc import Callable
 import jax
 from jaxtyping import Array, PyTree
 
+from jaxext._jaxprs.trees import Skeleton
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
 from jaxext.axes._placement import mesh_axes, spread_dimension
-from jaxext.axes._trees import (
-    Sliced,
-    argument_names,
-    is_named_or_shaped,
-    slice_arguments,
-    take_arrays,
-)
+from jaxext.axes._trees import Sliced, behind, is_named_or_shaped, slice_arguments, take_arrays
 
 
 def vmap(
@@ -38,8 +33,7 @@ def vmap(
 
     def over(inner: Callable, one: AxisSelector) -> Callable:
         def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
-            names = lambda: argument_names(f, len(args))
-            return map_sliced(inner, slice_arguments(one, args, kwargs, is_mapped, names))
+            return map_sliced(inner, slice_arguments(one, args, kwargs, is_mapped, f))
 
         return mapped
 
@@ -50,14 +44,10 @@ def vmap(
 
 
 def map_sliced(f: Callable, sliced: Sliced) -> PyTree:
-    skeletons = []
-
-    def flat(arrays: list[Array]) -> list[Array]:
+    def flat(arrays: list[Array]) -> tuple[list[Array], Skeleton]:
         args, kwargs = sliced.skeleton.fill(arrays)
         # Python numbers stay as they are: in a module they are settings, not data.
-        outputs, skeleton = take_arrays(f(*args, **kwargs), scalars=False)
-        skeletons.append(skeleton)
-        return outputs
+        return take_arrays(f(*args, **kwargs), scalars=False)
 
     axis = sliced.axis
     pairs = list(zip(sliced.arrays, sliced.dims, strict=True))
@@ -65,5 +55,5 @@ def map_sliced(f: Callable, sliced: Sliced) -> PyTree:
     sharded = ((x, entry) for x, dim in pairs if (entry := mesh_axes(x)[dim]))
     like, entry = next(sharded, (None, ()))
     arrays = [spread_dimension(x, dim, entry, like) for x, dim in pairs]
-    outputs = jax.vmap(flat, (sliced.dims,), axis_size=axis.size)(arrays)
-    return skeletons[0].behind(axis.name).fill(outputs)
+    outputs, skeleton = jax.vmap(flat, (sliced.dims,), axis_size=axis.size)(arrays)
+    return behind(skeleton, axis.name).fill(outputs)

@@ -1,11 +1,14 @@
 """`jax.random` with named shapes. Parameters may be named arrays, and broadcast by name."""
 
+import functools
+
 import jax
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
-from jaxext.axes._array import NamedArray, NamedOrScalar, aligned, dimension
+from jaxext.axes._array import NamedArray, NamedOrScalar
 from jaxext.axes._axis import AxisSelector, AxisSpec, as_axes
+from jaxext.axes._named import aligned, dimension
 from jaxext.axes._placement import by_name
 from jaxext.axes._shapes import broadcast_to
 
@@ -36,10 +39,9 @@ def _sample(
     arguments = {label: aligned(value, axes) for label, value in parameters.items()}
     if dtype is not None:
         arguments["dtype"] = dtype
-    sampler = getattr(jax.random, name)
-    draw = lambda key, given: sampler(key, shape=tuple(a.size for a in axes), **given)
+    sampler = functools.partial(getattr(jax.random, name), shape=tuple(a.size for a in axes))
     like = [x for x in parameters.values() if isinstance(x, NamedArray)]
-    return NamedArray(by_name(axes, like, draw, key, arguments), axes)
+    return NamedArray(by_name(axes, like, lambda k, kw: sampler(k, **kw), key, arguments), axes)
 
 
 def normal(key: PRNGKeyArray, shape: AxisSpec, dtype: DTypeLike = float) -> NamedArray:

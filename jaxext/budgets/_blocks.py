@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -12,10 +11,10 @@ from jaxext._compat import Jaxpr, core
 from jaxext._jaxprs.barriers import fence
 from jaxext._jaxprs.costs import device_bytes
 from jaxext._jaxprs.fit import Passes
-from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
+from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
 from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.saving import EVERYTHING, NOTHING, saving
-from jaxext._jaxprs.tracing import call
+from jaxext._jaxprs.tracing import Aval, call, types
 from jaxext.budgets._graph import FunctionGraph, Node
 from jaxext.loops.interface import Loop, SplitStep, as_policy
 
@@ -63,9 +62,8 @@ class ChainBlock:
 
 def cheap_to_copy(values: Sequence[Array], is_temporary: Mask, after: Sequence[Array]) -> Mask:
     """A large argument, such as a weight, is not worth a copy."""
-    size = lambda x: device_bytes([jax.typeof(x)])
-    most = max(map(size, after), default=0)
-    return [own or size(x) <= most for x, own in zip(values, is_temporary, strict=True)]
+    most = max((device_bytes([x]) for x in types(after)), default=0)
+    return either(is_temporary, [device_bytes([x]) <= most for x in types(values)])
 
 
 class Straight:
@@ -109,19 +107,22 @@ def _rerun(graph: FunctionGraph, span: range, kept: Collection[core.Var]) -> lis
     return found[::-1]
 
 
+def _can_save(node: Node) -> bool:
+    """Whether a name on its results spares a rerun. JAX fails to save a complex value by name."""
+    avals: list[Aval] = [x.aval for x in node.eqn.outvars]
+    is_complex = any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in avals)
+    return not (node.needs.results or node.needs.inner_bytes or is_complex)
+
+
 class Levels:
     """Ever larger sets of a block's values, with those first that save the most work for a byte."""
 
     def __init__(self, graph: FunctionGraph, span: range, most: int = _MOST_LEVELS) -> None:
-        size = lambda node: graph.bytes_of(node.eqn.outvars)
-        rerun = (
-            x for x in _rerun(graph, span, ()) if not x.needs.results and not x.needs.inner_bytes
-        )
-        # JAX fails to save a complex value by its name.
-        is_real = lambda node: (
-            not any(jnp.issubdtype(x.aval.dtype, jnp.complexfloating) for x in node.eqn.outvars)
-        )
-        costly = [x for x in rerun if x.work >= _COSTLY * size(x) > 0 and is_real(x)]
+        def size(node: Node) -> int:
+            return graph.bytes_of(node.eqn.outvars)
+
+        rerun = _rerun(graph, span, ())
+        costly = [x for x in rerun if x.work >= _COSTLY * size(x) > 0 and _can_save(x)]
         costly.sort(key=lambda node: -node.work / size(node))
         self.groups: list[list[Node]] = []
         total, room = sum(map(size, costly)), 0.0
@@ -131,10 +132,10 @@ class Levels:
                 room = total / most
             self.groups[-1].append(node)
             room -= size(node)
-        name = lambda k: f"jaxext.level.{k}"
-        pairs = ((k, node) for k, group in enumerate(self.groups) for node in group)
-        self.names = {x: name(k) for k, node in pairs for x in node.eqn.outvars}
-        self.policies = [saving(list(map(name, range(k)))) for k in range(len(self.groups) + 1)]
+        names = [f"jaxext.level.{k}" for k in range(len(self.groups))]
+        pairs = zip(names, self.groups, strict=True)
+        self.names = {x: name for name, group in pairs for node in group for x in node.eqn.outvars}
+        self.policies = [saving(names[:k]) for k in range(len(names) + 1)]
 
     def __iter__(self) -> Iterator[tuple[list[Node], Callable]]:
         for k, policy in enumerate(self.policies):
@@ -142,14 +143,12 @@ class Levels:
 
 
 def straight_block(graph: FunctionGraph, span: range) -> ChainBlock:
-    nodes, inputs, outputs = (
-        [graph.nodes[k] for k in span],
-        graph.imports(span),
-        graph.exports(span),
-    )
-    own = lambda values: graph.bytes_of(
-        x for x in values if graph.made.get(x, -1) in span and x not in outputs
-    )
+    nodes = graph.nodes[span.start : span.stop]
+    inputs, outputs = graph.imports(span), graph.exports(span)
+
+    def own(values: Iterable[core.Var]) -> int:
+        return graph.bytes_of({x for x in values if graph.made.get(x, -1) in span} - set(outputs))
+
     residuals = own(x for node in nodes for x in node.residuals)
     residuals += sum(node.needs.inner_bytes for node in nodes)
     # The cotangents of an operation's operands and results are there at once.
@@ -170,19 +169,7 @@ def straight_block(graph: FunctionGraph, span: range) -> ChainBlock:
         values = {x for node in saved for x in node.eqn.outvars}
         if (kept := own(values)) < residuals:
             rerun = _rerun(graph, span, values)
-            work, keeps = (
-                sum(node.work for node in rerun) + 1,
-                "some results" if saved else "its inputs",
-            )
-            options.append(
-                Option(
-                    kept,
-                    peak + kept // 2,
-                    work,
-                    functools.partial(build, policy),
-                    keeps,
-                    saved,
-                    rerun,
-                )
-            )
+            work, passes = sum(node.work for node in rerun) + 1, functools.partial(build, policy)
+            keeps = "some results" if saved else "its inputs"
+            options.append(Option(kept, peak + kept // 2, work, passes, keeps, saved, rerun))
     return ChainBlock(span, inputs, outputs, sum(node.work for node in nodes), options)

@@ -114,15 +114,17 @@ class Chain:
 
     def _steps(self, unit: float, s: int, t: int, bins: int) -> Steps:
         table, steps = self._tables(unit), []
-        at = lambda s, t, bins: table[s, t, np.maximum(_BINS + 1 + bins, 0)]
+
+        def at(s: int | np.ndarray, t: int | np.ndarray, bins: int | np.ndarray) -> np.ndarray:
+            return table[s, t, np.maximum(_BINS + 1 + bins, 0)]
+
         while s < t:
             kept, peak, work = self._options(s, unit)
             runs = np.where(peak <= bins, work + at(s + 1, t, bins - kept), np.inf)
             ends = np.arange(s + 1, t)
             held = np.rint(self.crossing[s, ends] / unit).astype(int)
-            redos = (
-                at(ends, t, bins - held) + at(s, ends, bins) + self._before[ends] - self._before[s]
-            )
+            redos = at(ends, t, bins - held) + at(s, ends, bins)
+            redos = redos + self._before[ends] - self._before[s]
             if (k := int(np.argmin([*runs, *redos]))) < len(runs):
                 steps.append(Run(s, self.blocks[s].options[k]))
                 s, bins = s + 1, bins - kept[k]

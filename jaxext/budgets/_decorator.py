@@ -8,16 +8,18 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import Jaxpr
+from jaxext._compat import Jaxpr, makes_refs
+from jaxext._jaxprs.calls import function_name
 from jaxext._jaxprs.effects import obstacle_to_rerun, without_refs
 from jaxext._jaxprs.fit import budget_in_bytes
 from jaxext._jaxprs.routine import refuse_reverse_mode
-from jaxext._jaxprs.tracing import body_of, call, lift_constants, makes_refs, trace, with_body
-from jaxext.axes._trees import Skeleton, take_arrays
+from jaxext._jaxprs.tracing import body_of, call, lift_constants, trace_with, with_body
+from jaxext._jaxprs.trees import Skeleton
+from jaxext.axes._trees import take_arrays
 from jaxext.budgets._planner import Budget
 from jaxext.budgets._state import purify
 from jaxext.fusion._decorator import stays_outside
-from jaxext.loops.interface import observe, reversible, with_reverse_mode
+from jaxext.loops.interface import observe, report, reversible, with_reverse_mode
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -28,22 +30,16 @@ def trace_call(run: Callable[[], PyTree], given: PyTree) -> tuple[Jaxpr, list[Ar
 
     They keep their order in `given`, as their gradients will. XLA's schedule depends on it.
     """
-    skeletons = []
-
-    def flat() -> Sequence[Array]:
-        arrays, skeleton = take_arrays(run(), scalars=False)
-        skeletons.append(skeleton)
-        return arrays
-
     with reversible():
-        jaxpr, arrays = lift_constants(trace(flat, []))
+        traced, skeleton = trace_with(lambda: take_arrays(run(), scalars=False), [])
+    jaxpr, arrays = lift_constants(traced)
     places = {id(x): k for k, x in enumerate(jax.tree.leaves(given))}
     order = sorted(range(len(arrays)), key=lambda k: places.get(id(arrays[k]), -1))
     body, arrays = body_of(jaxpr), [arrays[k] for k in order]
     jaxpr = with_body(jaxpr, body.replace(invars=[body.invars[k] for k in order]))
     if makes_refs(jaxpr) and not obstacle_to_rerun(jaxpr):
         jaxpr = _compat.without_local_refs(jaxpr)
-    return with_reverse_mode(jaxpr), arrays, skeletons[0]
+    return with_reverse_mode(jaxpr), arrays, skeleton
 
 
 def apply(budget: Budget, jaxpr: Jaxpr, arrays: Sequence[Array]) -> list[Array]:
@@ -62,16 +58,12 @@ def apply(budget: Budget, jaxpr: Jaxpr, arrays: Sequence[Array]) -> list[Array]:
     return budget.bind(jaxpr, arrays)
 
 
-def name_of(fn: object) -> str:
-    return f"`{getattr(getattr(fn, 'func', fn), '__name__', type(fn).__name__)}`"
-
-
 def _call(fn: Callable[..., _R], nbytes: int, /, *args: PyTree, **kwargs: PyTree) -> _R:
     run, write_back = purify(fn, args, kwargs)
-    budget = Budget(name_of(fn), nbytes)
-    with observe() as record, jax.disable_jit(False):
+    budget = Budget(f"`{function_name(fn)}`", nbytes)
+    with observe(), jax.disable_jit(False):
         jaxpr, arrays, skeleton = trace_call(run, (fn, args, kwargs))
-        record((budget, jaxpr, arrays))
+    report((budget, jaxpr, arrays))
     result, changed = skeleton.fill(apply(budget, jaxpr, arrays))
     write_back(changed)
     return result

@@ -16,7 +16,7 @@ from jaxext._jaxprs.costs import device_bytes, peak_bytes, work_of
 from jaxext._jaxprs.effects import may_have_effects
 from jaxext._jaxprs.flat import flatten, lookup, needed, variables
 from jaxext._jaxprs.masks import Mask, pick
-from jaxext._jaxprs.tracing import body_of, trace
+from jaxext._jaxprs.tracing import alone, body_of, trace
 from jaxext.loops.interface import Guarded, WhileRoutine
 
 #: Of an argument these cost no memory, as XLA reads through them.
@@ -81,8 +81,7 @@ def has_loops(jaxpr: Jaxpr) -> bool:
 def _needs(eqn: Eqn, moving: Mask) -> Needs:
     if not any(moving):
         return Needs([False] * len(eqn.outvars))
-    run = lambda *args: _compat.bind_again(eqn, args, eqn.params)
-    jvp, varies = ad.jvp_jaxpr(trace(run, [x.aval for x in eqn.invars]), list(moving), False)
+    jvp, varies = ad.jvp_jaxpr(alone(eqn), list(moving), False)
     if _is_loop(eqn) or not any(varies):
         return Needs(varies)
     unknown = [False] * len(moving) + [True] * sum(moving)
@@ -107,12 +106,12 @@ def _key(eqn: Eqn, moving: Mask) -> Hashable:
 
 
 def _stays_fused(eqn: Eqn) -> bool:
-    """Whether it is fused code whose parts are fused again, after it has been cut into blocks."""
+    """Whether it is fused code whose parts are fused again, after it has been split into blocks."""
     return eqn.primitive.name == "fused" and has_loops(eqn.params["jaxpr"])
 
 
 def _inner(eqn: Eqn) -> Jaxpr | None:
-    """The jaxpr of a call that may be cut into blocks."""
+    """The jaxpr of a call that may be split into blocks."""
     if isinstance(routine := eqn.params.get("routine"), Guarded):
         return routine.guarded(eqn.params["jaxpr"])
     if eqn.primitive.name == "fused":

@@ -57,9 +57,8 @@ def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
     yield from plans(step, (EVERYTHING, NOTHING), 0)
     graph = FunctionGraph(step, wrt)
     whole = range(len(graph.nodes))
-    if (levels := Levels(graph, whole, _STEP_LEVELS)).groups and not any(
-        x.fused for x in graph.nodes
-    ):
+    levels = Levels(graph, whole, _STEP_LEVELS)
+    if levels.groups and not any(x.fused for x in graph.nodes):
         marked = graph.jaxpr(whole, graph.inputs, graph.outputs, levels.names)
         yield from plans(marked, levels.policies[1:], 0)
     for variant, more in variants(step, wrt):

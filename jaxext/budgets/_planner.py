@@ -16,16 +16,16 @@ from jaxext._jaxprs.saving import EVERYTHING
 from jaxext._jaxprs.tracing import call, is_inexact, result_types, trace
 from jaxext.budgets._blocks import Straight, straight_block
 from jaxext.budgets._chain import Chain, ChainPlan
-from jaxext.budgets._cuts import cut
 from jaxext.budgets._graph import FunctionGraph, has_loops
 from jaxext.budgets._loops import loop_block
+from jaxext.budgets._spans import block_spans
 from jaxext.budgets._sweeps import ChainSweeps
 from jaxext.loops.interface import Planned
 
 #: What an estimate is multiplied by where XLA cannot be asked, as inside `shard_map`.
 _UNCHECKED = 1.25
-#: A step that may have a plan of its own gets one for each of these shares of its memory.
-_SHARES = (1 / 2, 1 / 5, 1 / 16, 1 / 64)
+#: A step that may have a plan of its own gets one for each of these fractions of its memory.
+_FRACTIONS = (1 / 2, 1 / 5, 1 / 16, 1 / 64)
 #: A function of more operations takes long to compile, so the first plan that fits will do.
 _LONG = 1000
 
@@ -70,7 +70,7 @@ class FunctionPlanner:
             loop_block(graph, span, self._variants)
             if graph.nodes[span.start].is_loop
             else straight_block(graph, span)
-            for span in cut(graph)
+            for span in block_spans(graph)
         ]
         return Chain(graph, blocks)
 
@@ -79,7 +79,7 @@ class FunctionPlanner:
             return
         planner = FunctionPlanner(step, wrt, self.is_thorough)
         chain = planner.chain
-        found = [chain.within(share * chain.plain.memory) for share in _SHARES]
+        found = [chain.within(x * chain.plain.memory) for x in _FRACTIONS]
         for plan in dict.fromkeys([*found, *chain.smallest] if chain.blocks else ()):
             if plan and plan.steps:
                 yield planner.following(plan), (plan.work - 1) * chain.work
@@ -135,14 +135,14 @@ class FunctionPlanner:
         chain = self.chain
         is_fused = any(x.fused or x.eqn.primitive.name == "fused" for x in self.graph.nodes)
         plain = chain.plain if is_fused or chain.plain.memory <= 2 * budget else None
-        memory_of = lambda plan: self._memory(plan, budget - margin(()), seeds) + margin(())
+
+        def memory_of(plan: ChainPlan) -> int:
+            return self._memory(plan, budget - margin(()), seeds) + margin(())
+
         is_long = len(self.graph.nodes) > _LONG
         best = fit(budget, chain.within, lambda: chain.smallest, memory_of, plain, is_long)
-        if (
-            best.memory > budget
-            and not self.is_thorough
-            and any(x.is_loop for x in self.graph.nodes)
-        ):
+        has_loop = any(node.is_loop for node in self.graph.nodes)
+        if best.memory > budget and has_loop and not self.is_thorough:
             other = FunctionPlanner(self.jaxpr, self.wrt, True).fit(budget, seeds)
             return other if other[1].memory < best.memory else (self, best)
         return self, best

@@ -7,12 +7,13 @@ from jaxtyping import Array, PyTree
 
 from jaxext._compat import Jaxpr, core
 from jaxext._compiler.ir.source import UNKNOWN_LINE
+from jaxext._jaxprs.calls import function_name
 from jaxext._jaxprs.effects import without_refs
 from jaxext._jaxprs.fit import format_bytes
 from jaxext._jaxprs.tracing import is_inexact
 from jaxext.axes._trees import is_array
 from jaxext.budgets._chain import Chain, ChainPlan, walk
-from jaxext.budgets._decorator import name_of, trace_call
+from jaxext.budgets._decorator import trace_call
 from jaxext.budgets._graph import Node
 from jaxext.budgets._planner import Budget, FunctionPlanner
 from jaxext.budgets._state import purify
@@ -25,12 +26,12 @@ from jaxext.loops.interface import (
     as_policy,
     carrying_refs,
     loop_report,
-    observing,
+    observe,
     with_reverse_mode,
 )
 
-#: A report has a row for each of these shares of the memory that keeping everything takes.
-_SHARES = [2 ** (-k / 2) for k in (1, 2, 3, 4, 6, 8, 10, 12, 16, 20)]
+#: A report has a row for each of these fractions of the memory that keeping everything takes.
+_FRACTIONS = [2 ** (-k / 2) for k in (1, 2, 3, 4, 6, 8, 10, 12, 16, 20)]
 
 
 def _lines(nodes: Iterable[Node]) -> tuple[str, ...]:
@@ -76,7 +77,7 @@ def _function_report(
 
     nothing = as_policy(False)
     chosen = budgeted(plan, memory, budget) if budget else row(plan, memory, "False", nothing)
-    others = [*(chain.within(share * plain.memory) for share in _SHARES), *chain.smallest]
+    others = [*(chain.within(x * plain.memory) for x in _FRACTIONS), *chain.smallest]
     rows = [chosen, *([row(plain, plain.memory, "False", nothing)] if plan.steps else [])]
     for x in sorted((x for x in others if x and x.steps), key=lambda x: (x.work, x.memory)):
         if x != plan and not any(row.work <= x.work and row.memory <= x.memory for row in rows):
@@ -106,7 +107,7 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
         call = scanned_fn, args, kwargs
         whole.append((None, *trace_call(purify(*call)[0], call)[:2]))
 
-    with observing() as seen:
+    with observe(seen := []):
         jax.eval_shape(run, traced)
     if len(seen) == 1 and isinstance(seen[0], Loop):
         return loop_report(carrying_refs(seen[0]))
@@ -114,5 +115,7 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
     jaxpr = with_reverse_mode(without_refs(jaxpr).jaxpr)
     wrt = [is_inexact(aval) for aval in jaxpr.in_avals]
     traced_only = [a and isinstance(x, core.Tracer) for a, x in zip(wrt, arrays, strict=True)]
-    name, nbytes = (budget.name, budget.nbytes) if budget else (name_of(scanned_fn), None)
+    name, nbytes = (
+        (budget.name, budget.nbytes) if budget else (f"`{function_name(scanned_fn)}`", None)
+    )
     return _function_report(name, nbytes, jaxpr, traced_only if any(traced_only) else wrt)

@@ -15,7 +15,10 @@ def purify(
 ) -> tuple[Callable[[], tuple[PyTree, PyTree]], Callable[[PyTree], None]]:
     """A call that returns its result and the state that it changed, and what writes that back."""
     nnx = sys.modules.get("flax.nnx")
-    is_object = lambda x: nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
+    def is_object(x: object) -> bool:
+        return nnx is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
     holders = (x for x in jax.tree.leaves((fn, args, kwargs), is_leaf=is_object) if is_object(x))
     if nnx is None or not (objects := list(holders)):
         return lambda: (fn(*args, **kwargs), None), lambda _: None
@@ -23,17 +26,18 @@ def purify(
 
     def run() -> tuple[PyTree, PyTree]:
         copies = nnx.merge(definition, state, copy=True)
-        before, rest = _arrays(nnx.to_flat_state(nnx.state(copies))), iter(copies)
-        swap = lambda x: next(rest) if is_object(x) else x
-        own, own_args, own_kwargs = jax.tree.map(swap, (fn, args, kwargs), is_leaf=is_object)
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(copies))}
+        rest = iter(copies)
+        own, own_args, own_kwargs = jax.tree.map(
+            lambda x: next(rest) if is_object(x) else x, (fn, args, kwargs), is_leaf=is_object
+        )
         result = own(*own_args, **own_kwargs)
-        flat = nnx.to_flat_state(nnx.state(copies))
-        after = _arrays(flat)
-        is_same = lambda path: [*map(id, before.get(path, [None]))] == [*map(id, after[path])]
-        return result, nnx.from_flat_state([(path, x) for path, x in flat if not is_same(path)])
+        after = nnx.to_flat_state(nnx.state(copies))
+        changed = [(path, x) for path, x in after if not _holds(x, before.get(path, [None]))]
+        return result, nnx.from_flat_state(changed)
 
     return run, lambda changed: nnx.update(objects, changed) if changed else None
 
 
-def _arrays(flat_state: PyTree) -> dict[tuple[str | int, ...], list[object]]:
-    return {path: jax.tree.leaves(x) for path, x in flat_state}
+def _holds(variable: PyTree, arrays: list[object]) -> bool:
+    return [*map(id, jax.tree.leaves(variable))] == [*map(id, arrays)]

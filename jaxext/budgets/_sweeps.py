@@ -1,7 +1,6 @@
 """The forward and backward passes of a plan for a chain."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,9 @@ from jaxext._compat import core
 from jaxext._jaxprs.barriers import fence, together
 from jaxext._jaxprs.effects import quietly
 from jaxext._jaxprs.flat import lookup, variables
+from jaxext._jaxprs.masks import pick, spread
 from jaxext._jaxprs.routine import Cotangents
-from jaxext._jaxprs.tracing import call, is_inexact, staged
+from jaxext._jaxprs.tracing import is_inexact
 from jaxext.budgets._blocks import cheap_to_copy
 from jaxext.budgets._chain import Chain, Redo, Run, Steps, walk
 
@@ -25,7 +25,6 @@ Tape = list[tuple[list[Array | None], PyTree]]
 class ChainSweeps:
     def __init__(self, chain: Chain, steps: Steps) -> None:
         self.graph, self.blocks, self.steps = chain.graph, chain.blocks, steps
-        self.has_effects = self.graph.has_effects
 
     def _apply(self, run: Run, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
         """A pass of a block. It is fused if the block's code was."""
@@ -34,8 +33,7 @@ class ChainSweeps:
             return fn(*args)
         from jaxext.fusion._primitive import call_fused
 
-        fuse = functools.partial(call_fused, name=params["name"], backend=params["backend"])
-        return staged(fn, lambda jaxpr, leaves: fuse(functools.partial(call, jaxpr), leaves), *args)
+        return call_fused(fn, args, params["name"], params["backend"])
 
     def _inputs(self, step: Run | Redo) -> Sequence[core.Atom]:
         if isinstance(step, Run):
@@ -50,17 +48,10 @@ class ChainSweeps:
         """Keys wait for the block's other operands, or XLA might draw all random bits at once."""
         atoms = self.blocks[run.block].inputs
         args = lookup(env, atoms)
-        waits = [k for k, x in enumerate(args) if _compat.holds_keys(jax.typeof(x))]
-        after = [
-            x
-            for a, x in zip(atoms, args, strict=True)
-            if self._is_temporary(a) and is_inexact(a.aval)
-        ]
-        if waits and after:
-            for k, x in zip(
-                waits, fence([args[k] for k in waits], after, [True] * len(waits)), strict=True
-            ):
-                args[k] = x
+        is_key = [_compat.holds_keys(jax.typeof(x)) for x in args]
+        after = pick(args, [self._is_temporary(x) and is_inexact(x.aval) for x in atoms])
+        if any(is_key) and after:
+            return spread(fence(pick(args, is_key), after, [True] * sum(is_key)), is_key, args)
         return args
 
     def _advance(self, steps: Steps, env: Env) -> None:
@@ -81,37 +72,35 @@ class ChainSweeps:
             tape.append((own, saved))
         return tape
 
-    def _backward(
-        self, steps: Steps, tape: Tape, given: Mapping[core.Var, Array], totals: Env
-    ) -> None:
+    def _backward(self, steps: Steps, tape: Tape, given: Env, totals: Env) -> None:
         for step, (own, saved) in reversed(list(zip(steps, tape, strict=True))):
             atoms = self._inputs(step)
-            names = variables(atoms)
-            values = [given[var] if x is None else x for var, x in zip(names, own, strict=True)]
+            pairs = zip(variables(atoms), own, strict=True)
+            inputs = {var: given[var] if x is None else x for var, x in pairs}
             if isinstance(step, Redo):
-                after = [ct for var, ct in totals.items() if self._is_temporary(var)]
-                values = fence(
-                    values,
-                    after,
-                    cheap_to_copy(values, list(map(self._is_temporary, names)), after),
-                )
-                again = lambda values, step=step, names=names: self._forward(
-                    step.steps, dict(zip(names, values, strict=True))
-                )
-                inner = quietly(again, values) if self.has_effects else again(values)
-                self._backward(
-                    step.steps, inner, {**given, **dict(zip(names, values, strict=True))}, totals
-                )
+                self._redo(step, inputs, given, totals)
                 continue
             seeds = [totals.pop(var, None) for var in self.blocks[step.block].outputs]
             if any(ct is not None for ct in seeds):
-                args = lookup(dict(zip(names, values, strict=True)), atoms)
+                args = lookup(inputs, atoms)
                 found = self._apply(step, step.option.passes.backward, args, saved, seeds)
                 # Added first, so that XLA can scatter straight into the total of a tied weight.
                 changed = _add(totals, atoms, found)
                 # Together, or XLA may put off a weight's gradient, and keep its operands till then.
                 finished = together([totals[var] for var in changed])
                 totals.update(zip(changed, finished, strict=True))
+
+    def _redo(self, step: Redo, inputs: Env, given: Env, totals: Env) -> None:
+        """Run the forward pass of some blocks again, once the cotangents are there, and go back."""
+        after = [ct for var, ct in totals.items() if self._is_temporary(var)]
+        values, is_temporary = list(inputs.values()), list(map(self._is_temporary, inputs))
+        values = fence(values, after, cheap_to_copy(values, is_temporary, after))
+
+        def again(values: Sequence[Array]) -> Tape:
+            return self._forward(step.steps, dict(zip(inputs, values, strict=True)))
+
+        tape = quietly(again, values) if self.graph.has_effects else again(values)
+        self._backward(step.steps, tape, given | dict(zip(inputs, values, strict=True)), totals)
 
     def _start(self, args: Sequence[Array]) -> Env:
         return self.graph.constants | dict(zip(self.graph.inputs, args, strict=True))

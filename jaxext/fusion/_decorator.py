@@ -1,11 +1,10 @@
 """The `fuse` decorator. The compiler is imported at the first call, to keep `import` quick."""
 
-import dataclasses
 import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
@@ -13,28 +12,16 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import PyTreeDef
 from jaxext._compiler import backends
 from jaxext._compiler.backends.choice import BackendName
+from jaxext._jaxprs.calls import function_name
+from jaxext._jaxprs.trees import Skeleton, Slot
 from jaxext.kernels.decorator import identify
 from jaxext.kernels.specs import is_hashable
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Skeleton:
-    """A pytree without its arrays. `others` has `None` where one was."""
-
-    tree: PyTreeDef
-    others: Sequence[object] = dataclasses.field(compare=False)
-    identity: Hashable
-
-    def fill(self, arrays: Sequence[Array]) -> PyTree:
-        rest = iter(arrays)
-        return self.tree.unflatten([next(rest) if x is None else x for x in self.others])
+_SLOT = Slot()
 
 
 def _is_array(x: object) -> bool:
@@ -43,17 +30,13 @@ def _is_array(x: object) -> bool:
     return isinstance(x, jax.Array | jax.Ref | _compat.core.Tracer) or _compat.is_literal_array(x)
 
 
-def partition(tree: PyTree, shapes: bool = False) -> tuple[_Skeleton, list[Array]]:
+def partition(tree: PyTree, shapes: bool = False) -> tuple[Skeleton, list[Array]]:
     """Take the arrays out of a pytree and, with `shapes`, what stands for one."""
     leaves, structure = jax.tree.flatten(tree)
-    stands = lambda x: shapes and isinstance(x, jax.ShapeDtypeStruct)
-    others = [None if _is_array(x) or stands(x) else x for x in leaves]
-    arrays = [x for x, other in zip(leaves, others, strict=True) if other is None]
-    return _Skeleton(structure, others, tuple(x is None or identify(x) for x in others)), arrays
-
-
-def _name(fn: object) -> str:
-    return getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    stand_ins = jax.ShapeDtypeStruct if shapes else ()
+    others = [_SLOT if _is_array(x) or isinstance(x, stand_ins) else x for x in leaves]
+    arrays = [x for x, other in zip(leaves, others, strict=True) if other is _SLOT]
+    return Skeleton(structure, others, tuple(x is _SLOT or identify(x) for x in others)), arrays
 
 
 def _apply(fn: Callable[..., _R], /, *args: object, **kwargs: object) -> _R:
@@ -96,31 +79,25 @@ stays_outside: weakref.WeakKeyDictionary[Callable, tuple[Callable, Callable]] = 
 )
 
 
+def _call_flat(fn: Callable, skeleton: Skeleton, arrays: Sequence[Array]) -> PyTree:
+    args, kwargs = skeleton.fill(arrays)
+    return partition(fn(*args, **kwargs))
+
+
 @_compat.weakref_lru_cache
 def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
     """The function under `jit`. The cache goes when the function does."""
     weak = weakref.ref(fn)
 
-    def run(skeleton: _Skeleton, *arrays: Array) -> tuple[_Skeleton, list[Array]]:
+    def run(skeleton: Skeleton, *arrays: Array) -> tuple[Skeleton, list[Array]]:
         from jaxext.fusion._primitive import call_fused
 
-        results, held = [], weak()
-        if outer := held and stays_outside.get(held):
+        held = weak()
+        assert held
+        if outer := stays_outside.get(held):
             decorator, inner = outer
-            held = decorator(Fused(inner, backend))
-
-        def flat(*arrays: Array) -> list[Array]:
-            assert held
-            args, kwargs = skeleton.fill(arrays)
-            result, found = partition(held(*args, **kwargs))
-            results.append(result)
-            return found
-
-        if outer:
-            found = flat(*arrays)
-        else:
-            found = call_fused(flat, arrays, name, backends.resolve(backend))
-        return results[0], found
+            return _call_flat(decorator(Fused(inner, backend)), skeleton, arrays)
+        return call_fused(functools.partial(_call_flat, held), (skeleton, arrays), name, backend)
 
     run.__name__ = run.__qualname__ = name
     return jax.jit(run)
@@ -134,7 +111,7 @@ class Fused(Generic[_P, _R]):
         if isinstance(fn, types.FunctionType):
             functools.update_wrapper(self, fn, updated=())
         self.__wrapped__: Callable[_P, _R] = fn
-        self.__name__ = _name(fn)
+        self.__name__ = function_name(fn)
         self._backend: BackendName | None = backend
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -145,7 +122,7 @@ class Fused(Generic[_P, _R]):
         skeleton, arrays = partition(((*first, *args), kwargs))
         if not is_hashable(skeleton.identity):
             _refuse(self.__name__, args=args, kwargs=kwargs, fn=fn)
-        compiled = _compiled(plain, self._backend, self.__name__)
+        compiled = _compiled(plain, backends.resolve(self._backend), self.__name__)
         result, found = compiled(skeleton, *arrays)
         return result.fill(found)
 

@@ -11,10 +11,10 @@ from types import CodeType
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
-from jaxext.loops.interface import any_lane_p
+from jaxext.loops.interface import any_element_p
 
 #: The primitives that reduce over a batch, each with the reduction of its operand or its negation.
-POOLS = {"any_lane": "or", "unvmap_any": "or", "unvmap_all": "or", "unvmap_max": "max"}
+POOLS = {"any_element": "or", "unvmap_any": "or", "unvmap_all": "or", "unvmap_max": "max"}
 
 #: A jaxpr does not say what Equinox's `unvmap_any` is for, so these callers are vouched for.
 #: Where JAX has lost the caller, as in a derivative rule that it traces late, none is.
@@ -78,7 +78,7 @@ def loop_tests(jaxpr: Jaxpr) -> Iterator[core.Var]:
 
 def keeps_in_step(eqn: Eqn) -> bool:
     """Whether an equation looks across a batch only to decide how much work is done."""
-    if eqn.primitive is any_lane_p:
+    if eqn.primitive is any_element_p:
         return True
     if eqn.primitive.name not in POOLS or not (caller := _caller(eqn)):
         return False

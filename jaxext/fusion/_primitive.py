@@ -12,24 +12,22 @@ import jax
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import (
-    Aval,
-    Eqn,
-    Jaxpr,
-    LoweringContext,
-    ad,
-    ad_util,
-    batching,
-    core,
-    dispatch,
-    effects,
-    mlir,
-    pe,
-)
+from jaxext._compat import AxisData, Eqn, Jaxpr, LoweringContext, ad, ad_util, batching, mlir, pe
 from jaxext._compiler.backends.choice import BackendName
 from jaxext._jaxprs.effects import Pure
-from jaxext._jaxprs.masks import Mask, pick, spread
-from jaxext._jaxprs.tracing import call, lift_constants, makes_refs, prune, trace, types
+from jaxext._jaxprs.masks import Mask, omit, pick, spread
+from jaxext._jaxprs.routine import Batched, Dims, Duals, split_duals
+from jaxext._jaxprs.tracing import (
+    Aval,
+    call,
+    call_type,
+    lift_constants,
+    prune,
+    trace,
+    trace_tree,
+    trace_with,
+    types,
+)
 from jaxext.fusion import _lowering
 from jaxext.fusion._graph import fused_p
 from jaxext.loops.interface import reversible
@@ -39,42 +37,32 @@ _CHEAP_RESIDUALS = 2**20
 
 
 def _bind(jaxpr: Jaxpr, args: Sequence[object], **params: object) -> list[Array]:
-    if any(isinstance(x, core.Tracer) for x in jaxpr.consts):
+    if any(isinstance(x, _compat.core.Tracer) for x in jaxpr.consts):
         jaxpr, consts = lift_constants(jaxpr)
         args = [*consts, *args]
     return list(fused_p.bind(*args, jaxpr=jaxpr, **params))
 
 
-def call_fused(
-    fn: Callable[..., list[Array]], args: Sequence[Array], name: str, backend: BackendName | None
-) -> list[Array]:
-    """Trace a function of arrays and refs, and bind it. The primitive itself takes no ref."""
+def call_fused(fn: Callable, args: PyTree, name: str, backend: BackendName | None) -> PyTree:
+    """`fn(*args)` as fused code. The leaves are arrays or refs, but the primitive takes no ref."""
     with reversible():
-        jaxpr, consts = lift_constants(trace(fn, types(args)))
+        traced, leaves, result = trace_tree(fn, *args)
+    jaxpr, consts = lift_constants(traced)
     pure = Pure.of(jaxpr)
 
     def run(*values: Array) -> list[Array]:
         return _bind(pure.jaxpr, values, name=name, backend=backend, gradient=None)
 
-    return pure.apply(run, [*consts, *args])
-
-
-@fused_p.def_effectful_abstract_eval
-def _types(*avals: Aval, jaxpr: Jaxpr, **_: object) -> tuple[list[Aval], set[effects.Effect]]:
-    effects = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}
-    return list(jaxpr.out_avals), effects
+    return result.unflatten(pure.apply(run, [*consts, *leaves]))
 
 
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, jaxpr: Jaxpr, **params: object
-) -> tuple[Sequence[Array], Sequence[object]]:
+) -> Duals:
     moving = [not isinstance(t, ad_util.Zero) for t in tangents]
     with reversible():
         derived, varies = ad.jvp_jaxpr(jaxpr, moving, False)
-    found = _bind(derived, [*primals, *pick(tangents, moving)], **params)
-    outputs = found[: len(varies)]
-    zeros = [ad_util.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
-    return outputs, spread(found[len(varies) :], varies, zeros)
+    return split_duals(_bind(derived, [*primals, *pick(tangents, moving)], **params), varies)
 
 
 class _Halves(NamedTuple):
@@ -99,23 +87,17 @@ def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None)
     saved = [k is None for k in sources]
     nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
     is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
-    alone = lambda: prune(first, [True] * count + [False] * len(saved))[0]
-    if is_compiled and nbytes >= _CHEAP_RESIDUALS and _lowering.outline(alone()).is_complete:
-        # Made again beside the backward pass, residuals stay in each program's cache.
-        saved = [False] * len(saved)
-    again = [not is_saved for is_saved in saved]
-    rerun = (
-        None
-        if not any(k is None for k in pick(sources, again))
-        else prune(first, [False] * count + again, keep_inputs=True)[0]
-    )
+    if is_compiled and nbytes >= _CHEAP_RESIDUALS:
+        if _lowering.outline(prune(first, [True] * count + [False] * len(saved))[0]).is_complete:
+            # Made again beside the backward pass, residuals stay in each program's cache.
+            saved = [False] * len(saved)
+    again, rerun = [not is_saved for is_saved in saved], None
+    if None in pick(sources, again):
+        rerun = prune(first, [False] * count + again, keep_inputs=True)[0]
 
     def rest(*args: Array) -> list[Array]:
-        residuals, known, others = (
-            args[: sum(saved)],
-            args[sum(saved) :][:n],
-            args[sum(saved) + n :],
-        )
+        residuals, inputs = args[: sum(saved)], args[sum(saved) :]
+        known, others = inputs[:n], inputs[n:]
         remade = call(rerun, *known) if rerun else [known[k] for k in sources if k is not None]
         return call(second, *spread(residuals, saved, spread(remade, again)), *others)
 
@@ -124,11 +106,8 @@ def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None)
     always = [True] * len(kept) + [False] * n + [True] * sum(unknown)
     whole, used = prune(whole, [True] * sum(outputs), keep_inputs=always)
     first = prune(first, [True] * count + saved, keep_inputs=True)[0]
-    story = (
-        "recomputes the forward pass"
-        if rerun
-        else f"takes {nbytes:,} saved bytes from the forward pass"
-    )
+    story = f"takes {nbytes:,} saved bytes from the forward pass"
+    story = "recomputes the forward pass" if rerun else story
     return _Halves(first, whole, used[len(kept) :][:n], outputs, story)
 
 
@@ -151,36 +130,31 @@ def _partial_eval(
 def _transposed(
     jaxpr: Jaxpr, linear: tuple[bool, ...], given: tuple[bool, ...], avals: tuple[Aval, ...]
 ) -> tuple[Jaxpr, Mask]:
-    nonzero, count = [], len(linear) - sum(linear)
+    count = len(linear) - sum(linear)
 
-    def pull(*args: Array) -> list[Array]:
+    def pull(*args: Array) -> tuple[list[Array], Mask]:
         first, second, _, _ = pe.partial_eval_jaxpr_nounits(jaxpr, linear, True)
         zeros = [ad_util.Zero(aval.to_ct_aval()) for aval in jaxpr.out_avals]
         residuals = call(first, *args[:count])
         found = _compat.transpose(second, residuals, spread(args[count:], given, zeros))
-        nonzero.extend(not isinstance(ct, ad_util.Zero) for ct in found)
-        return pick(found, nonzero)
+        nonzero = [not isinstance(ct, ad_util.Zero) for ct in found]
+        return pick(found, nonzero), nonzero
 
     with reversible():
-        return trace(pull, avals), nonzero
+        return trace_with(pull, avals)
 
 
 def _transpose(cts: Sequence[Array], *args: object, jaxpr: Jaxpr, **params: object) -> list[Any]:
     linear = tuple(map(ad.is_undefined_primal, args))
     given = tuple(not isinstance(ct, ad_util.Zero) for ct in cts)
-    operands = [*pick(args, [not x for x in linear]), *pick(cts, given)]
+    operands = [*omit(args, linear), *pick(cts, given)]
     derived, nonzero = _transposed(jaxpr, linear, given, tuple(types(operands)))
     return spread(spread(_bind(derived, operands, **params), nonzero), linear)
 
 
 def _batch(
-    axis: batching.AxisData,
-    args: Sequence[Array],
-    dims: Sequence[int | None],
-    *,
-    jaxpr: Jaxpr,
-    **params: object,
-) -> tuple[list[Array], Sequence[int | None]]:
+    axis: AxisData, args: Sequence[Array], dims: Dims, *, jaxpr: Jaxpr, **params: object
+) -> Batched:
     with reversible():
         batched, out_dims = batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
     return _bind(batched, args, **params), out_dims
@@ -194,11 +168,11 @@ def _dce(used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn 
         invars=pick(eqn.invars, needed),
         outvars=pick(eqn.outvars, used),
         params=eqn.params | {"jaxpr": jaxpr},
-        effects=_types(jaxpr=jaxpr)[1],
+        effects=call_type(jaxpr=jaxpr)[1],
     )
 
 
-_pruned = _compat.weakref_lru_cache(lambda jaxpr, used: prune(jaxpr, used))
+_pruned = _compat.weakref_lru_cache(prune)
 
 
 def _lower(
@@ -208,12 +182,13 @@ def _lower(
     is_free = not _compat.is_exporting(ctx) and not _compat.is_partitioned(ctx)
     if is_free and _lowering.has_kernels(params["backend"], on_cpu):
         jaxpr = _lowering.with_regions(jaxpr, params["name"], params["backend"] or "cpu")
-    if jaxpr.is_high or makes_refs(jaxpr):  # Tracing it again removes both.
+    if jaxpr.is_high or _compat.makes_refs(jaxpr):  # Tracing it again removes both.
         return mlir.lower_fun(functools.partial(call, jaxpr), multiple_results=True)(ctx, *args)
     return _compat.lower_jaxpr(jaxpr, ctx, *args)
 
 
-fused_p.def_impl(functools.partial(dispatch.apply_primitive, fused_p))
+fused_p.def_effectful_abstract_eval(call_type)
+fused_p.def_impl(functools.partial(_compat.dispatch.apply_primitive, fused_p))
 ad.primitive_jvps[fused_p] = _jvp
 ad.primitive_transposes[fused_p] = _transpose
 pe.custom_partial_eval_rules[fused_p] = _partial_eval

@@ -41,7 +41,8 @@ class Kernel:
         except TypeError:
             _check_arguments(self.__name__, args)
             raise
-        keywords = _Keywords(identify(static), static)
+        backend = backends.resolve(self._definition.backend)  # It reads the environment.
+        keywords = _Keywords((identify(static), backend), static)
         staged = (_cached_stage if is_hashable(keywords) else _stage)(self, tree, types, keywords)
         if staged.has_refs:
             refs = [id(x) for x in (*staged.consts, *leaves) if is_ref(x)]

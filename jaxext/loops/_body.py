@@ -10,9 +10,10 @@ from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import Jaxpr, vary, varying_axes, without_local_refs
-from jaxext._jaxprs.tracing import Aval, lift_constants, makes_refs, result_types, trace, types
+from jaxext._jaxprs.tracing import Aval, lift_constants, result_types, trace_with, types
+from jaxext._jaxprs.trees import Skeleton
 from jaxext.axes._placement import mesh_axes, spread
-from jaxext.axes._trees import Label, Skeleton, Sliced, is_array, is_named, take_arrays
+from jaxext.axes._trees import Label, Sliced, is_array, is_named, take_arrays
 
 
 class Body(NamedTuple):
@@ -50,8 +51,7 @@ def _match_carry(expected: Skeleton, carry: PyTree) -> list[Array]:
         if isinstance(old, Label) and isinstance(new, Label):
             array = next(remaining)
             if sorted(old.names) == sorted(new.names):
-                order = [new.names.index(name) for name in old.names]
-                matched.append(array if old.names == new.names else jnp.transpose(array, order))
+                matched.append(new.transpose(array, old))
                 continue
         elif old is new or old == new:
             continue
@@ -105,27 +105,24 @@ def _check_unchanged(
 def trace_body(f: Callable, init: PyTree, sliced: Sliced) -> Body:
     """Trace `f(carry, *args, **kwargs) -> (carry, output)` on one slice of the arguments."""
     values, carry = take_arrays(init)
-    count, outputs = len(values), []
+    count = len(values)
     slices = [
         jex.mapped_aval(sliced.axis.size, dim, aval)
         for aval, dim in zip(types(sliced.arrays), sliced.dims, strict=True)
     ]
 
-    def step(*flat: Array) -> Sequence[Array]:
+    def step(*flat: Array) -> tuple[list[Array], Skeleton]:
         args, kwargs = sliced.skeleton.fill(flat[count:])
         state, before = carry.fill(flat[:count]), jax.tree.leaves_with_path((args, kwargs))
         after, output = split_result(f(state, *args, **kwargs))
         _check_unchanged(before, jax.tree.leaves_with_path((args, kwargs)))
         arrays, skeleton = take_arrays(output)
-        outputs.append(skeleton)
-        return [*map(_sharded_as, flat, _match_carry(carry, after)), *arrays]
+        return [*map(_sharded_as, flat, _match_carry(carry, after)), *arrays], skeleton
 
     while True:
         before = types(values)
-        jaxpr = trace(step, before + slices)
-        values = [
-            _promote(value, aval) for value, aval in zip(values, jaxpr.out_avals, strict=False)
-        ]
+        jaxpr, output = trace_with(step, before + slices)
+        values = list(map(_promote, values, jaxpr.out_avals))
         if types(values) == before:
             break
     numbers = [i for i, leaf in enumerate(carry.leaves) if isinstance(leaf, Label)]
@@ -135,6 +132,5 @@ def trace_body(f: Callable, init: PyTree, sliced: Sliced) -> Body:
                 f"{_paths(carry)[number]} goes in as {old.str_short()} and comes out as "
                 f"{new.str_short()}. Give `init` the shape and dtype that the body returns."
             )
-    if makes_refs(jaxpr):  # JAX would move a ref out of the loop, and leave its writes behind.
-        jaxpr = without_local_refs(jaxpr)
-    return Body(*lift_constants(jaxpr), values, carry, outputs[-1])
+    # JAX would move a ref out of the loop, and leave its writes behind.
+    return Body(*lift_constants(without_local_refs(jaxpr)), values, carry, output)

@@ -82,21 +82,14 @@ class ScanCheckpointPolicy:
 
         for field in ("save_carries", "save_inputs"):
             value = getattr(self, field)
-            require(
-                field, isinstance(value, bool) or value == "offload", "True, False or 'offload'"
-            )
+            is_valid = isinstance(value, bool) or value == "offload"
+            require(field, is_valid, "True, False or 'offload'")
         for field in ("prevent_cse", "disable", "simple"):
             require(field, isinstance(getattr(self, field), bool), "True or False")
-        require(
-            "nested",
-            isinstance(self.nested, bool) or is_count(self.nested),
-            "True, False or a number of blocks, 1 or more",
-        )
-        require(
-            "checkpoints",
-            self.checkpoints is None or is_count(self.checkpoints),
-            "None or a number of carries, 1 or more",
-        )
+        is_valid = isinstance(self.nested, bool) or is_count(self.nested)
+        require("nested", is_valid, "True, False or a number of blocks, 1 or more")
+        is_valid = self.checkpoints is None or is_count(self.checkpoints)
+        require("checkpoints", is_valid, "None or a number of carries, 1 or more")
 
         saved = self.save_block_internals
         if not isinstance(saved, bool) and not callable(saved):
@@ -196,15 +189,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
 }
 
 Preset: TypeAlias = Literal["save_all", "offload", "nested", "full", "recompute"]
-#: Any size works. A type checker, which must catch a misspelt preset, can only know a list of them.
-Size: TypeAlias = Literal[
-    "1KiB", "2KiB", "4KiB", "8KiB", "16KiB", "32KiB", "64KiB", "128KiB", "256KiB", "512KiB", "1MiB",
-    "2MiB", "4MiB", "8MiB", "16MiB", "32MiB", "64MiB", "128MiB", "256MiB", "512MiB", "1GiB", "2GiB",
-    "3GiB", "4GiB", "6GiB", "8GiB", "12GiB", "16GiB", "24GiB", "32GiB", "48GiB", "64GiB", "10MiB",
-    "20MiB", "50MiB", "100MiB", "200MiB", "500MiB", "10MB", "20MB", "50MB", "100MB", "200MB",
-    "500MB", "1GB", "2GB", "4GB", "8GB", "10GB", "16GB", "20GB", "40GB", "1MB",
-]  # fmt: skip
-Remat: TypeAlias = ScanCheckpointPolicy | int | Preset | Size | Callable[..., object] | None
+#: Any other string is a size, such as "512MiB".
+Remat: TypeAlias = ScanCheckpointPolicy | int | Preset | str | Callable[..., object] | None
 
 
 def as_policy(remat: Any) -> ScanCheckpointPolicy:
@@ -215,9 +201,8 @@ def as_policy(remat: Any) -> ScanCheckpointPolicy:
         return ScanCheckpointPolicy(**vars(remat))
     if callable(remat):
         return ScanCheckpointPolicy(save_block_internals=remat)
+    is_size = isinstance(remat, str) and re.match(r"\s*[\d.]", remat)
     # A small number is more likely meant as a number of checkpoints, and so is refused.
-    if (is_count(remat) and remat >= 1024) or (
-        isinstance(remat, str) and re.match(r"\s*[\d.]", remat)
-    ):
+    if is_size or (is_count(remat) and int(remat) >= 1024):
         return ScanCheckpointPolicy(memory_budget=remat)
     return ScanCheckpointPolicy.from_bool_or_str(remat)

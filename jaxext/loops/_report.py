@@ -6,17 +6,16 @@ import dataclasses
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import jax
 from jax import ad_checkpoint
 from jaxtyping import PyTree
 
-from jaxext._compat import equations, marked_name, name_p
-from jaxext._jaxprs.costs import size_in_bytes
+from jaxext._compat import equations, marked_name
 from jaxext._jaxprs.fit import format_bytes
-from jaxext._jaxprs.saving import EVERYTHING, NOTHING
+from jaxext._jaxprs.saving import EVERYTHING, NOTHING, verdict
 from jaxext._jaxprs.tracing import is_inexact
 from jaxext.loops._policy import ScanCheckpointPolicy, as_policy
 from jaxext.loops._scans.loop import Loop
@@ -26,9 +25,8 @@ from jaxext.loops._scans.planner import Estimate, Planner
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_observed: contextvars.ContextVar[list[PyTree] | None] = contextvars.ContextVar(
-    "loops", default=None
-)
+#: The list of the loops and budgets that `remat_report` is waiting for, if it is.
+_observed = contextvars.ContextVar[list[PyTree] | None]("loops", default=None)
 #: Part of the key of JAX's caches. A new value makes it trace again what it has already seen.
 _visit, _visits = jax.make_user_context(None), itertools.count()
 
@@ -37,27 +35,19 @@ def is_observed() -> bool:
     return _observed.get() is not None
 
 
-@contextlib.contextmanager
-def observe() -> Iterator[Callable[[PyTree], None]]:
-    """Yield a function that hands a loop or a budget to `remat_report`, if that is waiting.
-
-    Loops that are traced inside the context are part of that one, and are not reported.
-    """
-    loops = _observed.get()
-    token = _observed.set(None)
-    try:
-        yield [].append if loops is None else loops.append
-    finally:
-        _observed.reset(token)
+def report(subject: PyTree) -> None:
+    """Hand a loop or a budget to `remat_report`, if that is waiting."""
+    if (seen := _observed.get()) is not None:
+        seen.append(subject)
 
 
 @contextlib.contextmanager
-def observing() -> Iterator[list[PyTree]]:
-    """Yield the list that `observe` adds to."""
-    token = _observed.set(seen := [])
+def observe(seen: list[PyTree] | None = None) -> Iterator[None]:
+    """Add what is reported to `seen`. With None it is part of something larger, and is ignored."""
+    token = _observed.set(seen)
     try:
-        with _visit(next(_visits)):
-            yield seen
+        with contextlib.nullcontext() if seen is None else _visit(next(_visits)):
+            yield
     finally:
         _observed.reset(token)
 
@@ -96,8 +86,9 @@ def _spans(lines: Sequence[str]) -> str:
     files: dict[str, list[str]] = {}
     for file, _, number in (_short(line).rpartition(":") for line in lines):
         files.setdefault(file, []).append(number)
-    ordered = lambda numbers: ",".join(sorted(numbers, key=lambda x: (len(x), x)))
-    return " ".join(f"{file}:{ordered(numbers)}".lstrip(":") for file, numbers in files.items())
+    for numbers in files.values():
+        numbers.sort(key=lambda x: (len(x), x))
+    return " ".join(f"{file}:{','.join(numbers)}".lstrip(":") for file, numbers in files.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,25 +164,12 @@ class RematReport:
     def __repr__(self) -> str:
         rows = [["", "remat", "memory", "host", "work", "saved names", "keeps"]]
         for plan in self.plans:
-            rows.append(
-                [
-                    "*" if plan is self.chosen else "",
-                    plan.name,
-                    format_bytes(plan.memory),
-                    format_bytes(plan.host_memory) if plan.host_memory else "-",
-                    f"{plan.work:.2f}",
-                    ", ".join(plan.saved) or "-",
-                    plan.keeps,
-                ]
-            )
+            mark, saved = "*" if plan is self.chosen else "", ", ".join(plan.saved) or "-"
+            memory = format_bytes(plan.memory)
+            host = format_bytes(plan.host_memory) if plan.host_memory else "-"
+            rows.append([mark, plan.name, memory, host, f"{plan.work:.2f}", saved, plan.keeps])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(
-                f"{cell:{side}{width}}"
-                for cell, side, width in zip(row, "<<>>><<", widths, strict=True)
-            )
-            for row in rows
-        ]
+        layout = "  ".join(f"{{:{side}{n}}}" for side, n in zip("<<>>><<", widths, strict=True))
         title = f"{self.length} steps over {self.axis!r}, carry {format_bytes(self.carry_bytes)}"
         note = "* chosen. Work is runs of the step divided by the number of steps."
         if self.parts:
@@ -204,7 +182,7 @@ class RematReport:
         budget = self.chosen.policy.memory_budget
         if isinstance(budget, int) and self.chosen.budget > budget:
             note += f"\nNothing fits. The smallest budget is {self.chosen.budget} bytes."
-        return "\n".join([title, *(line.rstrip() for line in lines), note])
+        return "\n".join([title, *(layout.format(*row).rstrip() for row in rows), note])
 
 
 _PRESETS = (False, True, "offload", "nested", "full")
@@ -220,9 +198,8 @@ def _name(policy: ScanCheckpointPolicy) -> str:
 
 
 def describe(plan: Plan) -> str:
-    each = {EVERYTHING: "everything", NOTHING: "the carry"}.get(
-        plan.saves, "the carry and internals"
-    )
+    words = {EVERYTHING: "everything", NOTHING: "the carry"}
+    each = words.get(plan.saves, "the carry and internals")
     checkpoints = f"{plan.slots} checkpoint" + "s" * (plan.slots != 1)
     if plan.blocks == 1:
         return f"{each} of every step"
@@ -237,8 +214,7 @@ def _row(planner: Planner, estimate: Estimate, policy: ScanCheckpointPolicy) -> 
         name
         for eqn in equations(planner.loop.step)
         if (name := marked_name(eqn)) is not None
-        and plan.saves(name_p, eqn.invars[0].aval, name=name)
-        not in (False, ad_checkpoint.Recompute)
+        and verdict(plan.saves, eqn) not in (False, ad_checkpoint.Recompute)
     }
     costs = estimate.memory, estimate.budget, estimate.host_memory, estimate.work
     return PlanReport(_name(policy), policy, *costs, tuple(sorted(saved)), describe(plan))
@@ -261,15 +237,8 @@ def loop_report(loop: Loop) -> RematReport:
         return _row(planner, found, policy)
 
     policies = [as_policy(preset) for preset in _PRESETS]
-    policies += [
-        ScanCheckpointPolicy(save_block_internals=names) for names in shared.name_choices()
-    ]
+    policies += [ScanCheckpointPolicy(save_block_internals=x) for x in shared.name_choices()]
     policies += [ScanCheckpointPolicy(checkpoints=k) for k in (4, 16, 64, 256) if k < loop.length]
     rows = {policy: row(policy) for policy in dict.fromkeys([*policies, loop.policy])}
-    return RematReport(
-        loop.name,
-        loop.length,
-        sum(map(size_in_bytes, loop.inputs(loop.step.in_avals)[1])),
-        tuple(sorted(rows.values(), key=lambda plan: -plan.memory)),
-        rows[loop.policy],
-    )
+    plans = tuple(sorted(rows.values(), key=lambda plan: -plan.memory))
+    return RematReport(loop.name, loop.length, loop.carry_bytes, plans, rows[loop.policy])

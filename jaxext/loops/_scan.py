@@ -2,25 +2,25 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
 from jaxext.axes._axis import Axis, AxisSelector, as_selector
 from jaxext.axes._placement import spread_dimension
 from jaxext.axes._trees import (
     Selection,
     Sliced,
-    argument_names,
+    behind,
     check_selection,
     is_named_or_shaped,
     slice_arguments,
 )
 from jaxext.loops._body import trace_body
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy, is_count
-from jaxext.loops._report import observe
+from jaxext.loops._report import observe, report
 from jaxext.loops._scans.dispatch import check_names, run_loop
 from jaxext.loops._scans.loop import Loop
 
@@ -49,16 +49,16 @@ class Options:
                 raise ValueError(f"`{name}` must be True or False, got {getattr(self, name)!r}.")
 
 
-def build_loop(
+def scan_sliced(
     f: Callable, init: PyTree, sliced: Sliced, options: Options
-) -> tuple[Loop, list[Array], Callable[[Sequence[Array]], tuple[PyTree, PyTree]]]:
-    """The flat loop, its arguments, and the function that makes pytrees of its results."""
+) -> tuple[PyTree, PyTree]:
     axis, unroll = sliced.axis, options.unroll
     # Every device runs every step, so it needs all of the scanned axis.
     pairs = zip(sliced.arrays, sliced.dims, strict=True)
     sliced = dataclasses.replace(sliced, arrays=[spread_dimension(x, dim, ()) for x, dim in pairs])
-    body = trace_body(f, init, sliced)
-    output = body.output.behind(axis.name)
+    with observe():
+        body = trace_body(f, init, sliced)
+    output = behind(body.output, axis.name)
     whole = unroll is not False and (unroll is True or unroll == 0)  # As in `lax.scan`.
     loop = Loop(
         step=body.step,
@@ -73,23 +73,11 @@ def build_loop(
         progress=bool(options.progress),
         every=int(options.save_every),
     )
-
-    def rebuild(results: Sequence[Array]) -> tuple[PyTree, PyTree]:
-        carry, ys = loop.outputs(results)
-        return body.carry.fill(carry), output.fill(ys)
-
-    return loop, [*body.consts, *body.init, *sliced.arrays], rebuild
-
-
-def scan_sliced(
-    f: Callable, init: PyTree, sliced: Sliced, options: Options
-) -> tuple[PyTree, PyTree]:
-    with observe() as record:
-        loop, args, rebuild = build_loop(f, init, sliced, options)
-        record(loop)
+    report(loop)
     check_names(loop.policy, loop.step)
     with jax.named_scope(f"scan({loop.name})"):
-        return rebuild(run_loop(loop, *args))
+        carry, ys = loop.outputs(run_loop(loop, *body.consts, *body.init, *sliced.arrays))
+    return body.carry.fill(carry), output.fill(ys)
 
 
 def _curry(
@@ -111,10 +99,8 @@ def _curry(
     selector = as_selector(axis)
 
     def scanned(init: PyTree, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
-        names = lambda: argument_names(f, len(args), carries)
-        return scan_sliced(
-            body, init, slice_arguments(selector, args, kwargs, selection, names), options
-        )
+        sliced = slice_arguments(selector, args, kwargs, selection, f, carries)
+        return scan_sliced(body, init, sliced, options)
 
     return scanned
 
@@ -170,8 +156,7 @@ def fold(
 ) -> Callable[..., PyTree]:
     """Like `scan`, where `f` and the loop return only the carry."""
     options = Options(as_policy(remat), reverse, unroll, progress)
-    body = lambda *args, **kwargs: (f(*args, **kwargs), None)
-    scanned = _curry(f, body, axis, options, is_scanned, 1)
+    scanned = _curry(f, lambda *xs, **kw: (f(*xs, **kw), None), axis, options, is_scanned, 1)
 
     def folded(init: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return scanned(init, *args, **kwargs)[0]
@@ -191,8 +176,7 @@ def map(
 ) -> Callable[..., PyTree]:
     """Like `scan` with no carry: apply `f` to one slice at a time, and stack the results."""
     options = Options(as_policy(remat), reverse, unroll, progress)
-    body = lambda _, /, *args, **kwargs: (None, f(*args, **kwargs))
-    scanned = _curry(f, body, axis, options, is_mapped, 0)
+    scanned = _curry(f, lambda _, /, *xs, **kw: (None, f(*xs, **kw)), axis, options, is_mapped, 0)
 
     def mapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         return scanned(None, *args, **kwargs)[1]

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import Jaxpr
+from jaxext._compat import Jaxpr, makes_refs
 from jaxext._jaxprs.effects import may_have_effects, obstacle_to_rerun, without_refs
 from jaxext._jaxprs.routine import refuse_reverse_mode
 from jaxext._jaxprs.saving import EVERYTHING, NOTHING
-from jaxext._jaxprs.tracing import call, lift_constants, makes_refs, trace, types
+from jaxext._jaxprs.tracing import call, lift_constants, trace, trace_with, types
+from jaxext._jaxprs.trees import Skeleton
 from jaxext.axes._axis import Axis
 from jaxext.axes._trees import Sliced, take_arrays
 from jaxext.loops._body import split_result, trace_body
@@ -25,17 +26,13 @@ from jaxext.loops._scans.schedule import stride
 Step = Callable[[PyTree], tuple[PyTree, PyTree]]
 
 
-def _trace_step(step: Step, carry: PyTree) -> tuple[Jaxpr, list[Array], list[Array], PyTree]:
+def _trace_step(step: Step, carry: PyTree) -> tuple[Jaxpr, list[Array], list[Array], Skeleton]:
     """The jaxpr of `step`, its constants, the carry's arrays, and the skeleton of its result."""
     arrays, skeleton = take_arrays(carry, scalars=False)
-    results = []
-
-    def flat(*values: Array) -> list[Array]:
-        outputs, result = take_arrays(step(skeleton.fill(values)), scalars=False)
-        results.append(result)
-        return outputs
-
-    return *lift_constants(trace(flat, types(arrays))), arrays, results[0]
+    jaxpr, result = trace_with(
+        lambda *xs: take_arrays(step(skeleton.fill(xs)), scalars=False), types(arrays)
+    )
+    return *lift_constants(jaxpr), arrays, result
 
 
 def _checkpointed(
@@ -82,17 +79,17 @@ def run_unrolled(
 ) -> tuple[PyTree, list[PyTree]]:
     """The last carry and each output of `steps`, under a policy that has no budget."""
     plan = fixed_plan(policy, len(steps))
+    steps = [lambda carry, step=step: split_result(step(carry)) for step in steps]
     alone = plan.block == 1 and plan.blocks > 1 and (plan.throughout or plan.saves is NOTHING)
     between = plan.saves if plan.throughout else NOTHING
 
     def block(number: int, carry: PyTree) -> tuple[PyTree, list[PyTree]]:
         stop, outputs = len(steps) - (plan.blocks - 1 - number) * plan.block, []
         for step in steps[max(stop - plan.block, 0) : stop]:
-            pair = lambda carry, step=step: split_result(step(carry))
             if alone or policy.disable:
-                carry, output = pair(carry)
+                carry, output = step(carry)
             else:
-                carry, output = _checkpointed(pair, carry, plan.saves, policy, axis.name)
+                carry, output = _checkpointed(step, carry, plan.saves, policy, axis.name)
             outputs.append(output)
         return carry, outputs
 

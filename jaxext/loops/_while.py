@@ -21,8 +21,8 @@ from jaxext.axes._trees import Sliced, take_arrays
 from jaxext.loops._body import Body, trace_body
 from jaxext.loops._policy import Remat, as_policy
 from jaxext.loops._whiles.online import Arrays, Chunking
-from jaxext.loops._whiles.sweeps import obstacle_in, with_reverse_mode
-from jaxext.loops._whiles.transposition import cannot_rerun_while, reversible
+from jaxext.loops._whiles.sweeps import with_reverse_mode
+from jaxext.loops._whiles.transposition import cannot_rerun_while, obstacle_in, reversible
 
 _Carry = TypeVar("_Carry")
 
@@ -107,9 +107,9 @@ def while_loop(
         found = take_arrays(cond(traced.carry.fill(state[0])))[0]
         if len(found) != 1 or jnp.shape(found[0]) or jnp.result_type(found[0]) != jnp.bool_:
             raise TypeError(f"`cond` must return one bool scalar, but returned {types(found)}.")
-        return (
-            found[0] if state[1] is None or max_steps is None else found[0] & (state[1] < max_steps)
-        )
+        if state[1] is None or max_steps is None:
+            return found[0]
+        return found[0] & (state[1] < max_steps)
 
     def advance(state: tuple[Arrays, Array | None]) -> tuple[Arrays, Array | None]:
         return call(step, *traced.consts, *state[0]), None if state[1] is None else state[1] + 1
@@ -122,15 +122,11 @@ def while_loop(
         if types(own) != types(traced.init):
             traced = trace_from(traced.carry.fill(own))
     step = with_reverse_mode(traced.step)
-    count = None if max_steps is None else jnp.int32(0)
-    jaxpr, consts = lift_constants(
-        trace(
-            lambda *first: lax.while_loop(test, advance, (list(first), count))[0],
-            types(traced.init),
-        )
-    )
+    count, avals = None if max_steps is None else jnp.int32(0), types(traced.init)
+    whole = trace(lambda *first: lax.while_loop(test, advance, (list(first), count))[0], avals)
+    jaxpr, consts = lift_constants(whole)
     pure = without_refs(jaxpr)
-    loops = (eqn for eqn in pure.jaxpr.eqns if eqn.primitive is lax.while_p)
+    loops = (eqn.params for eqn in pure.jaxpr.eqns if eqn.primitive is lax.while_p)
     obstacle = next(filter(None, map(obstacle_in, loops)), None)
     run = functools.partial(call, with_reverse_mode(pure.jaxpr, rule, max_steps))
     results = pure.apply(run, [*consts, *traced.init])

@@ -10,7 +10,7 @@ from jaxext.loops._report import (
     is_observed,
     loop_report,
     observe,
-    observing,
+    report,
 )
 from jaxext.loops._scan import Options, scan_sliced
 from jaxext.loops._scans.dispatch import carrying_refs
@@ -20,7 +20,7 @@ from jaxext.loops._scans.step import SplitStep
 from jaxext.loops._scans.sweeps import Sweeps
 from jaxext.loops._unrolled import Step, run_unrolled, typical_loop
 from jaxext.loops._whiles.masking import Guarded, evaluate_taken, taken_p
-from jaxext.loops._whiles.online import any_lane_p
+from jaxext.loops._whiles.online import any_element_p
 from jaxext.loops._whiles.sweeps import (
     While,
     WhileRoutine,

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxext._jaxprs.fit import Seed
+from jaxext._jaxprs.fit import loop_seeds
 from jaxext.axes._axis import Axis, as_axes
 from jaxext.axes._placement import spread_dimension
 from jaxext.axes._trees import (
     Label,
     Selection,
     Sliced,
-    argument_names,
+    behind,
     check_selection,
     slice_arguments,
     take_arrays,
@@ -30,6 +30,7 @@ from jaxext.loops.interface import (
     as_policy,
     is_observed,
     observe,
+    report,
     run_unrolled,
     typical_loop,
 )
@@ -57,13 +58,8 @@ def _stack(axis: Axis, outputs: Sequence[PyTree]) -> PyTree:
                 f"Layers 0 and {number} return outputs of different structure or axes, so they "
                 f"cannot be stacked: {outputs[0]!r} and {outputs[number]!r}."
             )
-        rows.append(
-            [
-                jnp.transpose(x, [own.names.index(n) for n in label.names]) if label.names else x
-                for x, own, label in zip(arrays, labels, wanted, strict=True)
-            ]
-        )
-    return first.behind(axis.name).fill([jnp.stack(column) for column in zip(*rows, strict=True)])
+        rows.append(list(map(Label.transpose, labels, arrays, wanted)))
+    return behind(first, axis.name).fill([jnp.stack(column) for column in zip(*rows, strict=True)])
 
 
 def _run(
@@ -71,8 +67,9 @@ def _run(
 ) -> tuple[PyTree, PyTree]:
     """`given` holds the arrays that the steps read."""
     if is_observed():
-        with observe() as record:
-            record(typical_loop(steps[0], init, axis, policy))
+        with observe():
+            loop = typical_loop(steps[0], init, axis, policy)
+        report(loop)
 
     def run(policy: ScanCheckpointPolicy) -> tuple[PyTree, PyTree]:
         carry, outputs = run_unrolled(steps, init, axis, policy)
@@ -85,8 +82,7 @@ def _run(
         others = dataclasses.replace(policy, memory_budget=None, simple=False, prevent_cse=False)
         others = as_policy(False) if others == ScanCheckpointPolicy() else others
         jaxpr, arrays, skeleton = trace_call(lambda: run(others), given)
-    carries = len(take_arrays(init)[0])
-    seeds = [Seed.LOSS if k < carries else Seed.ARGUMENT for k in range(len(jaxpr.out_avals))]
+    seeds = loop_seeds(len(take_arrays(init)[0]), len(jaxpr.out_avals))
     budget = Budget(f"the loop over {axis.name!r}", policy.memory_budget, seeds)
     return skeleton.fill(apply(budget, jaxpr, arrays))
 
@@ -124,8 +120,7 @@ class BlockSeq(Layers[M]):
         self, fn: Callable, skip: int, args: PyTree, kwargs: PyTree, is_scanned: Selection
     ) -> Sliced:
         check_selection(is_scanned, "is_scanned")
-        names = lambda: argument_names(fn, len(args), skip)
-        return slice_arguments(self.Block, args, kwargs, is_scanned, names, may_be_empty=True)
+        return slice_arguments(self.Block, args, kwargs, is_scanned, fn, skip, may_be_empty=True)
 
     def scan_via(
         self, fn: Callable, *, unroll: Unroll = None, is_scanned: Selection = True

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, as_axes
-from jaxext.axes._trees import Selection, Sliced, argument_names, is_array, slice_arguments
+from jaxext.axes._trees import Selection, Sliced, is_array, slice_arguments
 from jaxext.loops.interface import Remat, ScanCheckpointPolicy, as_policy
 from jaxext.nn._state_dict import Numbered, from_state_dict, to_state_dict
 
@@ -61,20 +61,14 @@ class Layers(Numbered, Generic[M]):
             )
 
         def make(*args: PyTree, **kwargs: PyTree) -> Self:
-            for leaf in jax.tree.leaves((args, kwargs)):
-                if (
-                    is_array(leaf)
-                    and not leaf.ndim
-                    and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-                ):
+            for x in filter(is_array, jax.tree.leaves((args, kwargs))):
+                if not x.ndim and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
                     raise ValueError(
                         "A single PRNG key would make every layer the same. "
                         f"Pass jax.random.split(key, {axis.size})."
                     )
-            names = lambda: argument_names(build, len(args))
-            return cls._build(
-                build, slice_arguments(axis, args, kwargs, True, names), Block, policy
-            )
+            sliced = slice_arguments(axis, args, kwargs, True, build)
+            return cls._build(build, sliced, Block, policy)
 
         return make
 

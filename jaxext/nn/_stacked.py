@@ -14,7 +14,6 @@ from jaxext.axes._trees import (
     Label,
     Selection,
     Sliced,
-    argument_names,
     check_selection,
     is_array,
     is_named,
@@ -58,16 +57,17 @@ class Stacked(Layers[M]):
         self, fn: Callable, skip: int, args: PyTree, kwargs: PyTree, is_scanned: Selection
     ) -> Sliced:
         check_selection(is_scanned, "is_scanned")
-        names = lambda: ["stacked", *argument_names(fn, len(args), skip)]
-        return slice_arguments(
-            self.Block, (self.stacked, *args), kwargs, is_scanned, names, always=1
-        )
+        args = (self.stacked, *args)
+        return slice_arguments(self.Block, args, kwargs, is_scanned, fn, skip, always=["stacked"])
 
     def scan_via(
         self, fn: Callable, *, unroll: Unroll = None, is_scanned: Selection = True
     ) -> Callable:
         options = Options(self.gradient_checkpointing, unroll=1 if unroll is None else unroll)
-        body = lambda carry, layer, /, *args, **kwargs: fn(layer, carry, *args, **kwargs)
+
+        def body(carry: PyTree, layer: M, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+            return fn(layer, carry, *args, **kwargs)
+
         return lambda init, /, *args, **kwargs: scan_sliced(
             body, init, self._sliced(fn, 2, args, kwargs, is_scanned), options
         )
@@ -95,8 +95,10 @@ class Stacked(Layers[M]):
         return jax.tree.map(one, self.stacked, is_leaf=is_named)
 
     def _layer(self, index: Array | int) -> M:
-        whole = lambda x, dim: spread_dimension(jnp.asarray(x), dim, ())
-        return self._without_axis(lambda x, dim: whole(x, dim)[(*[slice(None)] * dim, index)])
+        def take(x: Array, dim: int) -> Array:
+            return spread_dimension(jnp.asarray(x), dim, ())[(*[slice(None)] * dim, index)]
+
+        return self._without_axis(take)
 
     def _templates(self) -> Sequence[M]:
         def template(x: jax.ShapeDtypeStruct, dim: int) -> jax.ShapeDtypeStruct:

@@ -69,14 +69,14 @@ def from_state_dict(tree: T, state_dict: Mapping[str, object], prefix: str | Non
     def load(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
         key = _key(prefix, path)
         if isinstance(node, Numbered):
-            beyond = f"{key}.{len(node._templates())}." if key else f"{len(node._templates())}."
+            layers = tuple(node._templates())
+            beyond = f"{key}.{len(layers)}." if key else f"{len(layers)}."
             for extra in (name for name in state_dict if name.startswith(beyond)):
                 raise ValueError(
-                    f"The state dict has the key {extra!r}, but there are only "
-                    f"{len(node._templates())} "
+                    f"The state dict has the key {extra!r}, but there are only {len(layers)} "
                     "layers. Build more layers, or remove the keys of those to leave out."
                 )
-            return node._with_layers(from_state_dict(tuple(node._templates()), state_dict, key))
+            return node._with_layers(from_state_dict(layers, state_dict, key))
         old = node.array if is_named(node) else node
         if not is_array(old) and not isinstance(old, jax.ShapeDtypeStruct):
             return node

@@ -5,8 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxext as jx
 from jaxext._jaxprs.fit import format_bytes

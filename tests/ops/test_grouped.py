@@ -3,8 +3,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from jaxext import ops
 from tests.ops.helpers import HOMES, agree, blocks_of

@@ -1,9 +1,8 @@
-"""Which back end the user asks for. `jit` sees both settings in its cache key."""
+"""Which back end the user asks for."""
 
 import contextlib
 import os
-import threading
-from typing import Literal, SupportsIndex, get_args
+from typing import Literal, cast, get_args
 
 import jax
 
@@ -12,43 +11,21 @@ NAMES: tuple[BackendName, ...] = get_args(BackendName)
 _VARIABLE = "JAXEXT_BACKEND"
 
 _chosen = jax.make_user_context(None)
-_environment = jax.make_user_context(None)
-_lock = threading.Lock()
+#: Part of the key of JAX's caches. Each change of the variable gives it a value that it never had.
+_generation = jax.make_user_context(0)
+_last_read: dict[str, str | None] = {}
 
 
-class _Variables(dict):
-    """The store behind `os.environ`, once a kernel has been traced.
+def _read_variable() -> str | None:
+    """The environment variable. If it has changed, `jit` reuses no earlier trace from now on.
 
-    A cached `jit` runs no Python, so it can learn of a new value only at the moment when that is
-    set. A copy of the store is a plain dict, and has no such effect.
+    The value itself would not do as the key: a trace that is under way is filed under the old one.
     """
-
-    def __setitem__(self, key: str | bytes, value: str | bytes) -> None:
-        super().__setitem__(key, value)
-        _read_variable()
-
-    def __delitem__(self, key: str | bytes) -> None:
-        super().__delitem__(key)
-        _read_variable()
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[type, tuple[dict]]:
-        return dict, (dict(self),)
-
-
-def _read_variable() -> None:
-    if (value := os.environ.get(_VARIABLE) or None) != _environment.get_global():
-        _environment.set_global(value)
-
-
-def _follow_variable() -> None:
-    with _lock:
-        store = getattr(os.environ, "_data", None)  # A test's stand-in has none.
-        if type(store) is dict:
-            watched = _Variables(store)
-            for mapping in (os.environ, getattr(os, "environb", None)):
-                if getattr(mapping, "_data", None) is store:
-                    vars(mapping)["_data"] = watched
-        _read_variable()
+    value = os.environ.get(_VARIABLE) or None
+    if _last_read.setdefault(_VARIABLE, value) != value:
+        _generation.set_global(_generation.get_global() + 1)
+        _last_read[_VARIABLE] = value
+    return value
 
 
 def check_name(what: str, name: object) -> None:
@@ -74,8 +51,8 @@ def use_backend(backend: BackendName | None) -> contextlib.AbstractContextManage
 def resolve(backend: BackendName | None) -> BackendName | None:
     """The back end of a kernel that asks for this one. `None` leaves it to the platform."""
     check_name("`backend`", backend)
-    _follow_variable()
+    value = _read_variable()
     if chosen := backend or _chosen.value:
         return chosen
-    check_name(f"The environment variable {_VARIABLE}", _environment.value)
-    return _environment.value
+    check_name(f"The environment variable {_VARIABLE}", value)
+    return cast(BackendName | None, value)

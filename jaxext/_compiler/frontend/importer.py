@@ -22,8 +22,8 @@ from jaxext.primitives import grid
 from jaxext.primitives.access import Access, Dim, unit
 
 _IDENTITIES = """
-    copy copy_p device_put mesh_cast name optimization_barrier pvary random_clone random_unwrap
-    random_wrap reshard sharding_constraint stage
+    copy device_put name optimization_barrier pvary random_clone random_unwrap random_wrap reshard
+    sharding_constraint stage
 """.split()
 _POSITIONS = ("program_id", "num_programs")
 _REDUCTIONS = {"sum": "add", "prod": "mul"} | {n: n for n in ("max", "min", "and", "or", "xor")}

@@ -1,8 +1,4 @@
-"""A loop as a `Routine`: its derivatives follow its plan, and its batching rule batches its step.
-
-The JVP of a loop is `forward`, which also saves checkpoints, and a linear routine that transposes
-to `backward`. To either of those the checkpoints are only a cache of the loop's arguments.
-"""
+"""A loop as a `Routine`: its derivatives follow its plan, and `vmap` batches its step."""
 
 import dataclasses
 import functools
@@ -12,14 +8,24 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from jaxext._compat import Jaxpr, PyTreeDef, ad, ad_util, batching, equations
-from jaxext._jaxprs.effects import Splittable, quietly
-from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
-from jaxext._jaxprs.routine import Routine, push, raiser, routine_p, vjp
+from jaxext._compat import AxisData, Jaxpr, ad, ad_util, batching, equations
+from jaxext._jaxprs.effects import Splittable
+from jaxext._jaxprs.masks import Mask, compact, either, in_order, pick, present, spread
+from jaxext._jaxprs.routine import (
+    Batched,
+    Cotangents,
+    Dims,
+    Duals,
+    Pull,
+    Routine,
+    Tangents,
+    pull_of,
+    vjp,
+)
 from jaxext._jaxprs.tracing import call, trace
-from jaxext.loops._planned import quiet_pull
+from jaxext.loops._planned import Derivative
 from jaxext.loops._scans.loop import Loop
-from jaxext.loops._scans.planner import choose_plan
+from jaxext.loops._scans.planner import choose_sweeps
 from jaxext.loops._scans.sweeps import Sweeps
 
 
@@ -27,33 +33,11 @@ from jaxext.loops._scans.sweeps import Sweeps
 class _LoopRoutine(Splittable):
     loop: Loop
 
-    def jvp(
-        self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array | None]
-    ) -> tuple[list[Any], list[Any]]:
-        loop, count = self.loop, len(primals)
-        smooth = lambda *args: self.smooth(*args[:count])
-        if not any(loop.perturbed(present(tangents))[1]):
-            return routine_p.bind(*primals, jaxpr=jaxpr, routine=self), []
-        try:
-            plan, step = choose_plan(loop, present(tangents))
-        except (ValueError, NotImplementedError) as error:
-            # The budget is too small, or the step has no reverse mode. Forward mode needs neither.
-            outputs = routine_p.bind(*primals, jaxpr=jaxpr, routine=self)
-            return outputs, push(self.name, smooth, raiser(error), primals, tangents)
+    def jvp(self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Tangents) -> Duals:
+        choose = functools.partial(choose_sweeps, self.loop)
+        return _LoopDerivative.jvp(self, choose, jaxpr, primals, tangents)
 
-        passes = _Passes(Sweeps(loop, plan, step), count)
-        results = passes.forward(primals)
-        outputs, saved = results[: step.num_outputs], results[step.num_outputs :]
-        tangents = [*tangents, *[None] * len(saved)]
-        return outputs, push(self.name, smooth, passes.backward, [*primals, *saved], tangents)
-
-    def batch(
-        self,
-        jaxpr: Jaxpr,
-        axis: batching.AxisData,
-        args: Sequence[Array],
-        dims: Sequence[int | None],
-    ) -> tuple[list[Array], list[int | None]]:
+    def batch(self, jaxpr: Jaxpr, axis: AxisData, args: Sequence[Array], dims: Dims) -> Batched:
         loop = self.loop
         consts, init, xs = loop.inputs(args)
         const_dims, init_dims, xs_dims = loop.inputs(dims)
@@ -83,72 +67,31 @@ class _LoopRoutine(Splittable):
 
 def run_planned(loop: Loop, *args: Array) -> list[Array]:
     """Run `loop`, so that reverse mode follows its policy."""
-    pull = lambda args, wrt, cts: vjp(functools.partial(run_planned, loop), args, wrt, cts)[1]
-    smooth = lambda *args: loop.quiet().scan(*args)
-    return _LoopRoutine(f"scan({loop.name})", loop.scan, smooth, pull, loop)(*args)
+    name, pull = f"scan({loop.name})", pull_of(functools.partial(run_planned, loop))
+    return _LoopRoutine(name, loop.scan, lambda *xs: loop.quiet().scan(*xs), pull, loop)(*args)
 
 
-class _Passes:
-    """The two sweeps of a loop with `count` arguments, as routines."""
+class _LoopDerivative(Derivative):
+    """The derivatives of each sweep are loops with the same policy, so their memory is bounded."""
 
-    def __init__(self, sweeps: Sweeps, count: int) -> None:
-        self._sweeps, self._count = sweeps, count
-        self._loop = dataclasses.replace(sweeps.loop.quiet(), derived=True)
-        self._treedef: PyTreeDef = None
+    def __init__(self, routine: Routine, sweeps: Sweeps, wrt: Mask) -> None:
+        super().__init__(routine, sweeps, wrt)
+        self.loop, self.step = dataclasses.replace(sweeps.loop.quiet(), derived=True), sweeps.step
 
-    def forward(self, args: Sequence[Array]) -> list[Array]:
-        """The loop's outputs, and then the leaves of what is saved."""
+    def forward_rules(self) -> tuple[Callable, Pull]:
+        loop = dataclasses.replace(self.loop, step=self.step.advance).quiet()
+        return loop.scan, pull_of(functools.partial(run_planned, loop))
 
-        def run(*args: Array) -> list[Array]:
-            outputs, saved = self._sweeps.forward(args)
-            leaves, self._treedef = jax.tree.flatten(saved)
-            return [*outputs, *leaves]
-
-        loop = dataclasses.replace(self._loop, step=self._sweeps.step.advance).quiet()
-        pull = lambda args, wrt, cts: vjp(functools.partial(run_planned, loop), args, wrt, cts)[1]
-        return Routine(f"forward({loop.name})", run, loop.scan, pull)(*args)
-
-    def backward(self, primals: Sequence[Array], _: Mask, cotangents: Sequence[Array]) -> list[Any]:
-        """The cotangents of `primals`, which are the loop's arguments and the saved leaves."""
-        sweeps, count, start = self._sweeps, self._count, len(primals)
-        given = present(cotangents)
-        gives = sweeps.step.pullback(given).gives
-
-        def run(*args: Array) -> list[Array]:
-            saved = self._treedef.unflatten(args[count:start])
-            return compact(sweeps.backward(args[:count], saved, spread(args[start:], given)))
-
-        def smooth(*args: Array) -> list[Array]:
-            quiet = Sweeps(self._loop, sweeps.plan, sweeps.step)
-
-            def both(inputs: Sequence[Array], seeds: Sequence[Array]) -> list[Array]:
-                _, saved = quiet.forward(inputs)
-                return compact(quiet.backward(inputs, saved, spread(seeds, given)))
-
-            return quietly(both, args[:count], args[start:])
-
-        def pull(
-            args: Sequence[Array], wrt: Mask, directions: Sequence[Array]
-        ) -> list[Array | None]:
-            inputs, seeds = args[:count], spread(args[start:], given)
-            directions = spread(directions, gives)
-            if _has_custom_vjp(self._loop, sweeps.step.wrt):
-                rule = _pull_through_scan(self._loop, sweeps.step.wrt)
-                varied = [*wrt[:count], *map(bool, spread(wrt[start:], given))]
-                _, results = vjp(rule, [*inputs, *seeds], varied, directions)
-                of_inputs, of_seeds = results[:count], results[count:]
-            else:
-                # <J(p)^T c, v> = <c, J(p) v>, and J(p) v is one more loop with the same policy.
-                along = functools.partial(_tangent_loop, self._loop, directions)
-                of_seeds, of_inputs = vjp(along, inputs, wrt[:count], seeds)
-            return [*of_inputs, *[None] * (start - count), *pick(of_seeds, given)]
-
-        routine = Routine(f"backward({self._loop.name})", run, smooth, quiet_pull(pull))
-        results = routine(*primals, *compact(cotangents))
-        return [*spread(results, gives), *[None] * (start - count)]
+    def pull_backward(self, args: Sequence[Any], wrt: Mask, directions: Cotangents) -> Cotangents:
+        if _has_custom_vjp(self.loop, self.step.wrt):
+            return vjp(_pull_through_scan(self.loop, self.step.wrt), args, wrt, directions)[1]
+        # <J(p)^T c, v> = <c, J(p) v>, and J(p) v is one more loop with the same policy.
+        count, along = len(self.wrt), functools.partial(_tangent_loop, self.loop, directions)
+        of_seeds, of_inputs = vjp(along, args[:count], wrt[:count], args[count:])
+        return [*of_inputs, *of_seeds]
 
 
-def _tangent_loop(loop: Loop, tangents: Sequence[Array], *args: Array) -> list[Array]:
+def _tangent_loop(loop: Loop, tangents: Tangents, *args: Array) -> list[Array]:
     """The tangents of the outputs of `loop`, from one loop that carries primals and tangents."""
     perturbed, varies = loop.perturbed(present(tangents))
     carry_varies, ys_vary = loop.outputs(varies)
@@ -161,10 +104,7 @@ def _tangent_loop(loop: Loop, tangents: Sequence[Array], *args: Array) -> list[A
     order = [i for first, second in zip(own, added, strict=True) for i in first + compact(second)]
 
     def step(*values: Array) -> list[Array]:
-        results = call(
-            jvp,
-            *(value for _, value in sorted(zip(order, values, strict=True), key=lambda p: p[0])),
-        )
+        results = call(jvp, *in_order(values, order))
         return [*results[: loop.num_carry], *results[count:]]
 
     joint = dataclasses.replace(

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import ad_checkpoint
 from jaxtyping import Array
 
-from jaxext._compat import Jaxpr, equations
+from jaxext._compat import Jaxpr, equations, makes_refs
 from jaxext._jaxprs.effects import Pure, may_have_effects, obstacle_to_rerun, without_refs
-from jaxext._jaxprs.masks import spread
+from jaxext._jaxprs.masks import in_order, spread
 from jaxext._jaxprs.routine import refuse_reverse_mode
 from jaxext._jaxprs.saving import EVERYTHING, marked_names, verdict
-from jaxext._jaxprs.tracing import body_of, call, makes_refs, prune, trace
+from jaxext._jaxprs.tracing import body_of, call, prune, trace
 from jaxext.axes._trees import warn
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._scans.derivatives import run_planned
@@ -77,8 +77,7 @@ def _carrying(loop: Loop, pure: Pure) -> tuple[Loop, list[int]]:
     order = [*sorted(consts, key=pure.written.__getitem__), *range(len(consts), len(pure.written))]
 
     def step(*values: Array) -> list[Array]:
-        given = dict(zip(order, values, strict=True))
-        found = call(pure.jaxpr, *(given[k] for k in sorted(given)))
+        found = call(pure.jaxpr, *in_order(values, order))
         return [*found[outputs:], *found[:outputs]]
 
     carrying = dataclasses.replace(

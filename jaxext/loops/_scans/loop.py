@@ -11,8 +11,9 @@ from jax.extend import core as jex
 from jaxtyping import Array, PyTree
 
 from jaxext._compat import Jaxpr, ad
+from jaxext._jaxprs.costs import size_in_bytes
 from jaxext._jaxprs.effects import for_derivatives
-from jaxext._jaxprs.masks import Mask, T, either
+from jaxext._jaxprs.masks import Mask, T, fixed_point
 from jaxext._jaxprs.tracing import Aval, call
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._scans.progress import Bar
@@ -53,6 +54,10 @@ class Loop:
         carry, ys = self.outputs(self.step.out_avals)
         return [*carry, *(jex.unmapped_aval(self.length // self.every, 0, y) for y in ys)]
 
+    @property
+    def carry_bytes(self) -> int:
+        return sum(map(size_in_bytes, self.inputs(self.step.in_avals)[1]))
+
     def allocate_outputs(self) -> list[Array]:
         return allocate(self.length // self.every, self.outputs(self.step.out_avals)[1])
 
@@ -67,9 +72,8 @@ class Loop:
         if self.every > self.length:
             return ys
         row, is_kept = self._row(index)
-        return write(
-            ys, row, [jnp.where(is_kept, *pair) for pair in zip(y, read(ys, row), strict=True)]
-        )
+        rows = [jnp.where(is_kept, *pair) for pair in zip(y, read(ys, row), strict=True)]
+        return write(ys, row, rows)
 
     def read_cotangents(self, stacked: Sequence[Array], index: Array) -> list[Array]:
         """Those of one step's outputs."""
@@ -99,12 +103,12 @@ class Loop:
     def perturbed(self, inputs: Mask) -> tuple[list[bool], list[bool]]:
         """Which inputs and outputs of some step have a tangent, if the loop's `inputs` do."""
         consts, carry, xs = self.inputs(inputs)
-        while True:
-            _, outputs = ad.jvp_jaxpr(self.step, [*consts, *carry, *xs], False)
-            reached, ys = self.outputs(outputs)
-            if either(carry, reached) == carry:
-                return [*consts, *carry, *xs], [*carry, *ys]
-            carry = either(carry, reached)
+
+        def reach(carry: Mask) -> tuple[list[bool], list[bool]]:
+            return self.outputs(ad.jvp_jaxpr(self.step, [*consts, *carry, *xs], False)[1])
+
+        carry = fixed_point(lambda carry: reach(carry)[0], carry)
+        return [*consts, *carry, *xs], [*carry, *reach(carry)[1]]
 
     def scan(
         self, *args: Array, wrap: Callable[[Callable], Callable] = lambda step: step
@@ -113,9 +117,7 @@ class Loop:
         consts, init, xs = self.inputs(args)
         xs = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(xs, self.dims, strict=True)]
         step = wrap(lambda carry, x: self.outputs(call(self.step, *consts, *carry, *x)))
-        bar = self.bar("forward")
-
-        is_sparse = self.every > 1
+        bar, is_sparse = self.bar("forward"), self.every > 1
 
         def body(state: PyTree, x: Sequence[Array]) -> tuple[PyTree, PyTree]:
             carry, done, kept = state

@@ -6,17 +6,11 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
-from jaxext._jaxprs.costs import (
-    Peak,
-    arithmetic,
-    device_bytes,
-    host_bytes,
-    peak_bytes,
-    size_in_bytes,
-)
-from jaxext._jaxprs.fit import Fit, Seed, fit, margin, measure, nothing_fits
+from jaxext._jaxprs.costs import Peak, arithmetic, device_bytes, host_bytes, peak_bytes
+from jaxext._jaxprs.fit import Fit, fit, loop_seeds, margin, measure, nothing_fits
 from jaxext._jaxprs.masks import Mask, pick
 from jaxext._jaxprs.saving import EVERYTHING, NOTHING, marked_names, saving
+from jaxext._jaxprs.tracing import Aval
 from jaxext.loops._policy import ScanCheckpointPolicy
 from jaxext.loops._scans import schedule
 from jaxext.loops._scans.loop import Loop
@@ -51,7 +45,7 @@ class _Costs:
 
     @functools.cached_property
     def recomputed(self) -> float:
-        """The share of a step that its backward pass runs again."""
+        """The fraction of a step that its backward pass runs again."""
         if self.saves in (NOTHING, EVERYTHING):
             return float(self.saves is NOTHING)
         least = self.planner.costs(EVERYTHING).backward_arithmetic
@@ -60,7 +54,7 @@ class _Costs:
 
     @functools.cached_property
     def replayed(self) -> float:
-        """The share of a step that is left when its internals are at hand."""
+        """The fraction of a step that is left when its internals are at hand."""
         return min(arithmetic(self.step.replay) / max(arithmetic(self.step.advance), 1), 1)
 
     @functools.cached_property
@@ -72,8 +66,7 @@ class _Costs:
         scanned = [i >= loop.num_consts + loop.num_carry for i in range(len(step.reads))]
         sliced = [False] * len(step.invariants) + pick(changing, step.reads)
         sliced += [True] * (len(pullback.jaxpr.in_avals) - len(sliced))
-        carry = sum(map(size_in_bytes, loop.inputs(loop.step.in_avals)[1]))
-        fixed = carry + device_bytes(step.invariants) + _COUNTERS
+        fixed = loop.carry_bytes + device_bytes(step.invariants) + _COUNTERS
         passes = peak_bytes(pullback.jaxpr, sliced), peak_bytes(step.forward, scanned)
         return Peak(fixed + max(p.best for p in passes), fixed + max(p.worst for p in passes))
 
@@ -90,11 +83,11 @@ class _Costs:
     def estimate(self, loop: Loop, plan: Plan) -> Estimate:
         length = plan.length
         layout = Layout(loop, plan, self.step)
-        stored = lambda measure: (
-            layout.slots * measure(layout.carries)
-            + plan.block * measure(layout.tape)
-            + length * measure([*layout.internals, *layout.inputs])
-        )
+
+        def stored(size: Callable[[list[Aval]], int]) -> int:
+            stack, tape = layout.slots * size(layout.carries), plan.block * size(layout.tape)
+            return stack + tape + length * size([*layout.internals, *layout.inputs])
+
         memory = stored(device_bytes) + 4 * layout.slots + self.working
 
         shortfall = plan.blocks * plan.block - length
@@ -111,7 +104,7 @@ class _Costs:
     def within(self, loop: Loop, budget: int, throughout: bool) -> Iterator[Estimate]:
         """Good plans whose `memory` fits `budget`, and the smallest whether they do or not."""
         length = loop.length
-        plan = lambda block, slots: Plan.of(length, block, slots, self.saves, throughout)
+        plan = functools.partial(Plan.of, length, saves=self.saves, throughout=throughout)
         yield self.estimate(loop, plan(length, 0))
         yield self.estimate(loop, plan(1, 1))
         if length <= 2:
@@ -189,11 +182,9 @@ class Planner:
             return [plain]
         required = internals_saved_by(loop.policy)
         throughout = required is not NOTHING
-        choices = (
-            [required]
-            if throughout
-            else [NOTHING, EVERYTHING, *map(self.saving, self.name_choices())]
-        )
+        choices = [required]
+        if not throughout:
+            choices += [EVERYTHING, *map(self.saving, self.name_choices())]
         found = [plain] if plain else []
         for costs in map(self.costs, choices):
             found += costs.within(loop, budget - (costs.headroom if spare else 0), throughout)
@@ -210,11 +201,7 @@ class Planner:
     def measured(self, budget: int) -> Estimate:
         """The same by XLA's count, which becomes its `memory`, wherever XLA can be asked."""
         loop = dataclasses.replace(self.loop, progress=False)
-        seeds = [
-            Seed.LOSS if i < loop.num_carry else Seed.ARGUMENT
-            for i in range(len(loop.step.out_avals))
-        ]
-
+        seeds = loop_seeds(loop.num_carry, len(loop.step.out_avals))
         spare = margin(loop.outputs(loop.step.out_avals)[0])
 
         @functools.cache
@@ -241,12 +228,14 @@ class Planner:
         return dataclasses.replace(best, memory=memory, budget=memory)
 
 
-def choose_plan(loop: Loop, wrt: Mask) -> tuple[Plan, SplitStep]:
-    """The plan that the policy of `loop` asks for, and the step split to suit it."""
+def choose_sweeps(loop: Loop, wrt: Mask) -> Sweeps | None:
+    """The passes that the policy of `loop` asks for, or None if no output depends on `wrt`."""
+    if not any(loop.perturbed(wrt)[1]):
+        return None
     budget = loop.policy.memory_budget
     if not isinstance(budget, int):
         plan = fixed_plan(loop.policy, loop.length)
-        return plan, SplitStep(loop, wrt, plan.saves)
+        return Sweeps(loop, plan, SplitStep(loop, wrt, plan.saves))
     # An enclosing loop splits its step in many ways, and asks each time.
     if (key := tuple(wrt)) not in loop.plans:
         planner = Planner(loop, wrt)
@@ -255,4 +244,4 @@ def choose_plan(loop: Loop, wrt: Mask) -> tuple[Plan, SplitStep]:
     best, step = loop.plans[key]
     if best.budget > budget and not loop.derived:
         raise nothing_fits(f"the loop over {loop.name!r}", budget, Fit(best, best.budget))
-    return best.plan, step
+    return Sweeps(loop, best.plan, step)

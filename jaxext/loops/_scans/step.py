@@ -1,31 +1,29 @@
 """One step of a loop, split into what runs forward and what runs backward."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core as jex
 from jaxtyping import Array
 
-from jaxext._compat import Jaxpr, ad, ad_util, pe, transpose
+from jaxext._compat import Jaxpr, PyTreeDef, ad, ad_util, pe, transpose
 from jaxext._jaxprs.barriers import together
 from jaxext._jaxprs.effects import as_rerun, for_derivatives
-from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
+from jaxext._jaxprs.masks import Mask, either, fixed_point, pick, spread
 from jaxext._jaxprs.saving import EVERYTHING, NOTHING
-from jaxext._jaxprs.tracing import body_of, call, is_on_host, prune, trace, with_body
+from jaxext._jaxprs.tracing import body_of, call, is_on_host, prune, trace, trace_with, with_body
 from jaxext.loops._scans.loop import Loop
 from jaxext.loops._storage.buffers import move
 
 
-@dataclasses.dataclass(frozen=True)
-class Pullback:
+class Pullback(NamedTuple):
     """The backward pass of a step, for one choice of outputs that have a cotangent."""
 
     jaxpr: Jaxpr  # (*invariants, *inputs read, *internals, *cotangents) -> cotangents
-    takes: list[bool]  # The outputs of the step whose cotangents it takes.
     gives: list[bool]  # The inputs of the step whose cotangents it returns.
+    takes: list[bool]  # The outputs of the step whose cotangents it takes.
 
 
 class SplitStep:
@@ -68,9 +66,8 @@ class SplitStep:
 
     def _linearize(self, step: Callable[..., list[Array]]) -> tuple[Jaxpr, Jaxpr]:
         """`inputs -> (*outputs, *residuals)` and `(*residuals, *tangents) -> tangents`."""
-        rebuilders = []
 
-        def whole(*inputs: Array) -> list[Array]:
+        def whole(*inputs: Array) -> tuple[list[Array], tuple[PyTreeDef, list[int]]]:
             def varying(*chosen: Array) -> tuple[list[Array], list[Array]]:
                 outputs = step(*spread(chosen, self.wrt, inputs))
                 return pick(outputs, self._varies), outputs
@@ -79,18 +76,16 @@ class SplitStep:
             leaves, treedef = jax.tree.flatten(linear)
             residuals = {id(leaf): leaf for leaf in leaves}  # Each is kept once.
             places = [list(residuals).index(id(leaf)) for leaf in leaves]
-            rebuilders.append(lambda values: treedef.unflatten([values[i] for i in places]))
-            return [*outputs, *residuals.values()]
+            return [*outputs, *residuals.values()], (treedef, places)
+
+        def linear(*args: Array) -> list[Array]:
+            return treedef.unflatten([args[i] for i in places])(*args[len(residuals) :])
 
         avals = self.loop.step.in_avals
-        jaxpr = trace(whole, avals)
-        count = len(jaxpr.out_avals) - len(self._varies)
-        linear = trace(
-            lambda *args: rebuilders[0](args[:count])(*args[count:]),
-            jaxpr.out_avals[len(self._varies) :]
-            + [aval.to_tangent_aval() for aval in pick(avals, self.wrt)],
-        )
-        return jaxpr, linear
+        jaxpr, (treedef, places) = trace_with(whole, avals)
+        residuals = jaxpr.out_avals[len(self._varies) :]
+        tangents = [aval.to_tangent_aval() for aval in pick(avals, self.wrt)]
+        return jaxpr, trace(linear, residuals + tangents)
 
     def _linearize_saving(self, saves: Callable) -> tuple[Jaxpr, Jaxpr]:
         """`jax.checkpoint` would repeat the step's effects, so they run beside it."""
@@ -108,9 +103,8 @@ class SplitStep:
         changing = [i >= self.loop.num_consts for i in range(len(whole.in_avals))]
         known, _, changes, _ = pe.partial_eval_jaxpr_nounits(whole, changing, False)
         computed = [source is None for source in self._sources]
-        self._internal = [
-            a and b for a, b in zip(computed, changes[self.num_outputs :], strict=True)
-        ]
+        varying = changes[self.num_outputs :]
+        self._internal = [a and b for a, b in zip(computed, varying, strict=True)]
         self._invariant = [a and not b for a, b in zip(computed, self._internal, strict=True)]
         wanted = pick([False] * self.num_outputs + self._invariant, [not c for c in changes])
         wanted += [False] * (len(known.out_avals) - len(wanted))
@@ -124,12 +118,8 @@ class SplitStep:
         """The carries that a backward pass depends on. A running total is not one of them."""
         loop, forward = self.loop, as_rerun(self.forward)
         others = [False] * (self.num_outputs - loop.num_carry) + [True] * len(self.internals)
-        needed = loop.inputs(self.reads)[1]
-        while True:
-            reached = either(needed, loop.inputs(prune(forward, needed + others)[1])[1])
-            if reached == needed:
-                return needed
-            needed = reached
+        read = loop.inputs(self.reads)[1]
+        return fixed_point(lambda carry: loop.inputs(prune(forward, carry + others)[1])[1], read)
 
     @functools.cached_property
     def rerun(self) -> Jaxpr:
@@ -160,11 +150,8 @@ class SplitStep:
         pruned, _ = prune(as_rerun(with_body(self.forward, cut)), carry, keep_inputs=True)
 
         def run(*args: Array) -> list[Array]:
-            count = len(jaxpr.invars)
-            loaded = [
-                move(value, var.aval) for value, var in zip(args[count:], binders, strict=True)
-            ]
-            return call(pruned, *args[:count], *loaded)
+            count, avals = len(jaxpr.invars), (var.aval for var in binders)
+            return call(pruned, *args[:count], *map(move, args[count:], avals))
 
         return trace(run, [*self.forward.in_avals, *self.internals])
 
@@ -201,21 +188,17 @@ class SplitStep:
     def _transpose(self, takes: list[bool]) -> Pullback:
         loop, linear = self.loop, self._linear
         needed = [*self.invariants, *pick(loop.step.in_avals, self.reads), *self.internals]
-        gives: list[bool] = []
 
-        def backward(*args: Array) -> list[Array]:
+        def backward(*args: Array) -> tuple[list[Array], list[bool]]:
             residuals = self._residuals(args[: len(needed)])
             zeros = [ad_util.Zero(aval.to_ct_aval()) for aval in loop.step.out_avals]
             seeds = pick(spread(args[len(needed) :], takes, zeros), self._varies)
             results = spread(transpose(linear, residuals, seeds), self.wrt)
-            found = [None if isinstance(ct, ad_util.Zero) else ct for ct in results]
+            nonzero = [ct is not None and not isinstance(ct, ad_util.Zero) for ct in results]
             # A carry that takes a cotangent must hand one on to the step before.
             carried = [False] * loop.num_consts + loop.outputs(takes)[0] + [False] * len(loop.dims)
-            gives.extend(either(present(found), carried))
-            return compact(
-                ad.instantiate_zeros(ct) if wanted else None
-                for ct, wanted in zip(results, gives, strict=True)
-            )
+            gives = either(nonzero, carried)
+            return list(map(ad.instantiate_zeros, pick(results, gives))), gives
 
         seeds = [aval.to_ct_aval() for aval in pick(loop.step.out_avals, takes)]
-        return Pullback(trace(backward, needed + seeds), takes, gives)
+        return Pullback(*trace_with(backward, needed + seeds), takes)

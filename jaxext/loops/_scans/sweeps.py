@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import ad
 from jaxtyping import Array, PyTree
 
@@ -22,6 +22,8 @@ from jaxext.loops._scans.step import SplitStep
 from jaxext.loops._storage.buffers import allocate, move, on_host, read, write
 
 Index = Array | int
+#: The next state, from a position and a state.
+_Run = Callable[[Array, PyTree], PyTree]
 
 
 class Checkpoints(NamedTuple):
@@ -90,14 +92,7 @@ class Sweeps:
         origin = self.origin(block)
         return max(origin, 0) if isinstance(origin, int) else jnp.maximum(origin, 0)
 
-    def repeat(
-        self,
-        start: Index,
-        stop: Index,
-        most: int,
-        body: Callable[[Array, PyTree], PyTree],
-        state: PyTree,
-    ) -> PyTree:
+    def repeat(self, start: Index, stop: Index, most: int, body: _Run, state: PyTree) -> PyTree:
         """`fori_loop`, unrolled as the loop asks, for at most `most` runs."""
         unroll = min(self.loop.unroll, most)
         start, stop = jnp.int32(start), jnp.int32(stop)
@@ -109,8 +104,8 @@ class Sweeps:
                     position, state = position + 1, body(position, state)
                 return position, state
 
-            fits = lambda counted, last=stop - width: counted[0] <= last
-            start, state = jax.lax.while_loop(fits, group, (start, state))
+            last = stop - width
+            start, state = lax.while_loop(lambda x, last=last: x[0] <= last, group, (start, state))
         return state
 
     def push(self, stack: Checkpoints, block: Index, carry: Sequence[Array]) -> Checkpoints:
@@ -119,12 +114,7 @@ class Sweeps:
         return Checkpoints(carries, blocks, stack.depth + 1)
 
     def descend(
-        self,
-        stack: Checkpoints,
-        block: Index,
-        target: Index,
-        run: Callable[[Array, PyTree], PyTree],
-        state: PyTree,
+        self, stack: Checkpoints, block: Index, target: Index, run: _Run, state: PyTree
     ) -> tuple[Checkpoints, PyTree]:
         """Advance `state = (carry, ...)` from `block` to `target`, pushing checkpoints."""
         plan = self.plan
@@ -137,7 +127,7 @@ class Sweeps:
             state = self.repeat(self.start(block), self.start(reached), plan.length, run, state)
             return stack, reached, state
 
-        stack, _, state = jax.lax.while_loop(lambda s: s[1] < target, hop, (stack, block, state))
+        stack, _, state = lax.while_loop(lambda s: s[1] < target, hop, (stack, block, state))
         return stack, state
 
     def record(
@@ -177,11 +167,9 @@ class Sweeps:
         state: PyTree = (init, *self.late((loop.allocate_outputs(), *stacked), args), [])
         stack = None
         if layout.slots:
-            zero = jnp.int32(0)
-            blocks = jnp.zeros(layout.slots, jnp.int32)
-            stack = Checkpoints(
-                self.late(allocate(layout.slots, layout.carries), args), blocks, zero
-            )
+            zero, blocks = jnp.int32(0), jnp.zeros(layout.slots, jnp.int32)
+            carries = self.late(allocate(layout.slots, layout.carries), args)
+            stack = Checkpoints(carries, blocks, zero)
             stack, state = self.descend(stack, zero, last, run, state)
             if layout.direct:
                 stack = self.push(stack, jnp.int32(last), state[0])
@@ -242,8 +230,8 @@ class _Reversal:
             totals = self._reverse_block(0, tape, totals)
         else:
             state = jnp.int32(blocks - 1), stack, tape, totals
-            visit = lambda state, _: (self._visit(*state), None)
-            totals = jax.lax.scan(visit, state, length=blocks)[0][-1]
+            state, _ = lax.scan(lambda state, _: (self._visit(*state), None), state, length=blocks)
+            totals = state[-1]
         return spread([*totals.consts, *totals.carry, *totals.xs], self.pullback.gives)
 
     def _grouped(self, results: Sequence[T]) -> list[list[T]]:
@@ -262,8 +250,9 @@ class _Reversal:
         carry = spread(carry, needed, list(map(ad.zeros_like_aval, self.carry_avals)))
         source = jnp.where(ready, block, read([stack.blocks], top)[0])
         stack = stack._replace(depth=jnp.where(ready, stack.depth, top))
-        rerun = lambda position, state: (self._rerun(position, *state),)
-        stack, (carry,) = self.sweeps.descend(stack, source, block, rerun, (carry,))
+        stack, (carry,) = self.sweeps.descend(
+            stack, source, block, lambda position, state: (self._rerun(position, *state),), (carry,)
+        )
         if self.layout.direct:
             return block - 1, stack, tape, self._reverse_step(block, carry, [], totals)
         tape = self._retape(block, jnp.where(ready, 0, self.sweeps.start(block + 1)), carry, tape)

@@ -20,11 +20,12 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxext import _compat
-from jaxext._compat import AbstractRef, Eqn, Jaxpr, Params, ad, batching, core, mlir
+from jaxext._compat import AbstractRef, AxisData, Eqn, Jaxpr, Params, ad, batching, core, mlir
 from jaxext._jaxprs.effects import Splittable, as_rerun, has_outward_effects
+from jaxext._jaxprs.flat import lookup
 from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
-from jaxext._jaxprs.routine import Routine, vjp
-from jaxext._jaxprs.tracing import body_of, call, is_inexact, makes_refs, prune, trace, types
+from jaxext._jaxprs.routine import Batched, Cotangents, Dims, Duals, Routine, Tangents, vjp
+from jaxext._jaxprs.tracing import body_of, call, is_inexact, prune, trace, types
 
 Flag = Bool[Array, ""]
 
@@ -43,7 +44,7 @@ _PRODUCTS = ("conv_general_dilated", "dot_general")
 taken_p = core.Primitive("step_taken")
 
 
-def _taken_type(go: core.ShapedArray, *_: object, kept: int) -> core.ShapedArray:
+def reduced_type(go: core.ShapedArray, *_: object, kept: int) -> core.ShapedArray:
     spec = jax.P(*tuple(go.sharding.spec)[:kept])
     return go.update(shape=go.shape[:kept], sharding=go.sharding.update(spec=spec))
 
@@ -54,9 +55,7 @@ def evaluate_taken(go: Array, *_: Array, kept: int) -> Array:
     return go if go.ndim == kept else go.any(tuple(range(kept, go.ndim)))
 
 
-def _batch_taken(
-    args: Sequence[Array], dims: Sequence[int | None], *, kept: int
-) -> tuple[Array, int | None]:
+def _batch_taken(args: Sequence[Array], dims: Dims, *, kept: int) -> tuple[Array, int | None]:
     (go, *values), (dim, *others) = args, dims
     if dim is None:
         return taken_p.bind(*args, kept=kept), None
@@ -65,7 +64,7 @@ def _batch_taken(
     return taken_p.bind(jnp.moveaxis(go, dim, -1), *values, kept=kept), None
 
 
-taken_p.def_abstract_eval(_taken_type)
+taken_p.def_abstract_eval(reduced_type)
 taken_p.def_impl(evaluate_taken)
 ad.defjvp_zero(taken_p)
 batching.primitive_batchers[taken_p] = _batch_taken
@@ -173,8 +172,8 @@ def _evaluate(
     is_exposed = dict(zip(body.invars, exposed, strict=True))  # Constants are left out.
 
     def read(atoms: Sequence[core.Atom]) -> tuple[list[Array], list[bool | None]]:
-        values = [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]
-        return values, [None if isinstance(x, core.Literal) else is_exposed.get(x) for x in atoms]
+        states = [None if isinstance(x, core.Literal) else is_exposed.get(x) for x in atoms]
+        return lookup(env, atoms), states
 
     for eqn in body.eqns:
         operands, states = read(eqn.invars)
@@ -209,7 +208,7 @@ class Guarded(Splittable):
 
     @staticmethod
     def of(jaxpr: Jaxpr, guarded: Callable[..., Sequence[Array]], is_step: bool) -> "Guarded":
-        def pull(args: Sequence[Array], wrt: Mask, cts: Sequence[Array]) -> Sequence[Array | None]:
+        def pull(args: Sequence[Array], wrt: Mask, cts: Cotangents) -> Cotangents:
             rerun = as_rerun(trace(guarded, types(args)))
             return vjp(functools.partial(call, rerun), args, wrt, cts)[1]
 
@@ -227,20 +226,12 @@ class Guarded(Splittable):
         less, _ = prune(jaxpr, used, keep_inputs=True)
         return less, Guarded.of(less, lambda *args: pick(self.smooth(*args), used), self.is_step)
 
-    def jvp(
-        self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Sequence[Array | None]
-    ) -> tuple[Sequence[Array | None], Sequence[Array | None]]:
+    def jvp(self, jaxpr: Jaxpr, primals: Sequence[Array], tangents: Tangents) -> Duals:
         derived, varies = ad.jvp_jaxpr(self.guarded(jaxpr), present(tangents), False)
         found = call(derived, *primals, *compact(tangents))
         return found[: len(varies)], spread(found[len(varies) :], varies)
 
-    def batch(
-        self,
-        jaxpr: Jaxpr,
-        axis: batching.AxisData,
-        args: Sequence[Array],
-        dims: Sequence[int | None],
-    ) -> tuple[list[Array], list[int | None]]:
+    def batch(self, jaxpr: Jaxpr, axis: AxisData, args: Sequence[Array], dims: Dims) -> Batched:
         # A gate gives each element its own copy of a step's result, so all of those are mapped.
         wanted = 0 if self.is_step and dims[0] is not None else batching.zero_if_mapped
         count = len(jaxpr.out_avals)
@@ -250,16 +241,11 @@ class Guarded(Splittable):
         return Guarded.of(batched, guarded, self.is_step).bind(batched, args), out_dims
 
 
-def vmap_along(
-    axis: batching.AxisData,
-    fn: Callable[..., Sequence[Array]],
-    dims: Sequence[int | None],
-    out_dims: Sequence[int | None],
-) -> Callable[..., list[Array]]:
+def vmap_along(axis: AxisData, fn: Callable, dims: Dims, out_dims: Dims) -> Callable:
     """`jax.vmap`, for the axis that a batching rule was given."""
     name = None if axis.name is core.no_axis_name else axis.name
-    listed = lambda *args: list(fn(*args))
-    return jax.vmap(listed, tuple(dims), list(out_dims), name, axis.size, axis.spmd_name)
+    axes = tuple(dims), list(out_dims)
+    return jax.vmap(lambda *args: list(fn(*args)), *axes, name, axis.size, axis.spmd_name)
 
 
 def masked(go: Flag, jaxpr: Jaxpr, consts: Sequence[Array], own: Sequence[Array]) -> list[Array]:
@@ -271,7 +257,7 @@ def masked(go: Flag, jaxpr: Jaxpr, consts: Sequence[Array], own: Sequence[Array]
 
     def guarded(go: Flag, *args: Array) -> list[Array]:
         gated = [_gate(go, x) for x in args[n:]]
-        pure = _compat.without_local_refs(jaxpr) if makes_refs(jaxpr) else jaxpr
+        pure = _compat.without_local_refs(jaxpr)
         return _guarded(pure, [True] * n + [False] * len(gated), go, *args[:n], *gated)
 
     body = body_of(jaxpr)
@@ -344,7 +330,7 @@ def diverges_over_devices(params: Params) -> bool:
     return is_own and _can_mask(params) and sums_over_devices(params["body_jaxpr"])
 
 
-def gains_a_batch(axis: batching.AxisData, dims: Sequence[int | None], params: Params) -> bool:
+def gains_a_batch(axis: AxisData, dims: Dims, params: Params) -> bool:
     """Whether this `vmap` is the first to give the elements of a `while` tests of their own."""
     cond, body = params["cond_jaxpr"], params["body_jaxpr"]
     if not _can_mask(params):

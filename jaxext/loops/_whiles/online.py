@@ -8,6 +8,7 @@ are reversed with at most `t` more runs of each.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from jaxext import _compat
 from jaxext._compat import batching, core, mlir
 from jaxext._jaxprs.tracing import lift_constants, staged, types
 from jaxext.loops._storage.buffers import allocate, read, write
-from jaxext.loops._whiles.masking import masked
+from jaxext.loops._whiles.masking import masked, reduced_type
 
 Arrays = list[Array]
 #: From a state and the cotangents of the next, those of the constants and of that state.
@@ -33,11 +34,11 @@ _TAPE_BYTES, _SHORTEST_CHUNK, _LONGEST_CHUNK, _SLOTS = 2**24, 4, 512, 16
 _NEVER = np.int32(2**31 - 1)
 
 #: Whether any element holds. Under `vmap` it takes in the batch, so that the loops stay in step.
-any_lane_p = core.Primitive("any_lane")
-any_lane_p.def_abstract_eval(lambda x: x.update(shape=(), sharding=x.sharding.update(spec=jax.P())))
-any_lane_p.def_impl(jnp.any)
-batching.primitive_batchers[any_lane_p] = lambda args, dims: (any_lane_p.bind(*args), None)
-mlir.register_lowering(any_lane_p, mlir.lower_fun(jnp.any, multiple_results=False))
+any_element_p = core.Primitive("any_element")
+any_element_p.def_abstract_eval(functools.partial(reduced_type, kept=0))
+any_element_p.def_impl(jnp.any)
+batching.primitive_batchers[any_element_p] = lambda args, _: (any_element_p.bind(*args), None)
+mlir.register_lowering(any_element_p, mlir.lower_fun(jnp.any, multiple_results=False))
 
 
 class Chunking(NamedTuple):
@@ -48,10 +49,8 @@ class Chunking(NamedTuple):
 
     @staticmethod
     def default(state_bytes: int) -> "Chunking":
-        return Chunking(
-            int(np.clip(_TAPE_BYTES // max(state_bytes, 1), _SHORTEST_CHUNK, _LONGEST_CHUNK)),
-            _SLOTS,
-        )
+        chunk = _TAPE_BYTES // max(state_bytes, 1)
+        return Chunking(int(np.clip(chunk, _SHORTEST_CHUNK, _LONGEST_CHUNK)), _SLOTS)
 
 
 class Stack(NamedTuple):
@@ -92,7 +91,7 @@ def _carry(go: Bool[Array, "..."], new: Array, old: Array) -> Array:
     return lax.cond(go, lambda: new, lambda: old)
 
 
-def _step(go: Bool[Array, "..."], fn: Callable[..., PyTree], *args: Arrays) -> PyTree:
+def _step(go: Bool[Array, "..."], fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """`fn(*args)`, for the elements that `go` on.
 
     If the loop has a batch, its body is masked already. If not, a later `vmap` may give it one, and
@@ -122,8 +121,8 @@ class Online:
     the step, and holds the last state at which the body ran, for the backward pass to repeat.
     """
 
-    test: Callable[[Arrays], Array]
-    body: Callable[[Arrays], Arrays]
+    test: Callable[..., Arrays]
+    body: Callable[..., Arrays]
     schedule: Chunking
     is_joint: bool
 
@@ -131,7 +130,7 @@ class Online:
         return tuple(_compat.varying_axes(jax.typeof(go))) if self.is_joint else ()
 
     def _goes_on(self, go: Array) -> Array:
-        go, devices = any_lane_p.bind(go), self._devices(go)
+        go, devices = any_element_p.bind(go), self._devices(go)
         return lax.pmax(go.astype(np.int32), devices) > 0 if devices else go
 
     def start(
@@ -139,7 +138,7 @@ class Online:
     ) -> OnlineSaved:
         """What is saved before any step has run. The empty buffers pass through `when`."""
         (chunk, slots), zero = self.schedule, jnp.int32(0)
-        state = [*map(jnp.asarray, carries), jnp.asarray(self.test(list(carries)))]
+        state = [*map(jnp.asarray, carries), jnp.asarray(self.test(*carries)[0])]
         states = write(when(allocate(slots + 1, types(state))), zero, state)
         stack = Stack(states, jnp.zeros(slots + 1, np.int32), jnp.zeros(slots, np.int32), zero)
         return OnlineSaved(stack, when(allocate(chunk, types(state))), zero)
@@ -156,17 +155,20 @@ class Online:
 
         def move(state: Arrays, final: Arrays) -> tuple[Arrays, Arrays]:
             *old, ran = state
-            new = [_carry(ran, x, y) for x, y in zip(_step(ran, self.body, old), old, strict=True)]
-            go = ran & self.test(new)
+            new = [_carry(ran, x, y) for x, y in zip(_step(ran, self.body, *old), old, strict=True)]
+            go = ran & self.test(*new)[0]
             if not is_joint:
                 return [*new, go], []
             held = [_carry(go, x, y) for x, y in zip(new, old, strict=True)]
             return [*held, go], [_carry(ran, x, y) for x, y in zip(new, final, strict=True)]
 
+        def has_more(inner: _Inner) -> Array:
+            return (inner[0] < self.schedule.chunk) & self._goes_on(inner[1][-1])
+
         def step(inner: _Inner) -> _Inner:
             row, state, tape, final = inner
             if is_joint:
-                after = lax.cond(any_lane_p.bind(state[-1]), move, lambda *x: x, state, final)
+                after = lax.cond(any_element_p.bind(state[-1]), move, lambda *x: x, state, final)
             else:
                 after = move(state, final)
             return row + 1, after[0], write(tape, row, state), after[1]
@@ -174,10 +176,8 @@ class Online:
         def one_chunk(outer: _Outer) -> _Outer:
             (stack, tape, length), state, final, chunk, _ = outer
             stack = _pushed(stack, state, chunk, length > 0)
-            has_more = lambda x: (x[0] < self.schedule.chunk) & self._goes_on(x[1][-1])
-            length, state, tape, final = lax.while_loop(
-                has_more, step, (jnp.int32(0), state, tape, final)
-            )
+            inner = jnp.int32(0), state, tape, final
+            length, state, tape, final = lax.while_loop(has_more, step, inner)
             more = (chunk + 1 < stop) & self._goes_on(state[-1])
             return OnlineSaved(stack, tape, length), state, final, chunk + 1, more
 
@@ -192,7 +192,7 @@ class Online:
 
         def step(state: Arrays, sums: _Sums) -> _Sums:
             (*carries, go), (totals, later) = state, sums
-            if go.ndim and not self._devices(go) and self.test(carries) is carries[-1]:
+            if go.ndim and not self._devices(go) and self.test(*carries)[0] is carries[-1]:
                 go = carries[-1]  # A masked loop carries the same flag, so one copy is enough.
             is_masked = go.ndim or self._devices(go)
             live = [_where(go, ct, jnp.zeros_like(ct)) for ct in later] if is_masked else later
@@ -209,15 +209,13 @@ class Online:
         def one_chunk(carry: tuple[Array, OnlineSaved, _Sums]) -> tuple[Array, OnlineSaved, _Sums]:
             stop, saved, sums = carry
             (stack, tape, length), _ = self.advance(saved, stop)
-            back = lambda k, sums: step(read(tape, length - 1 - k), sums)
-            sums = lax.fori_loop(np.int32(0), length, back, sums)
+            sums = lax.fori_loop(
+                np.int32(0), length, lambda k, sums: step(read(tape, length - 1 - k), sums), sums
+            )
             (stop,), top = read([stack.chunks], stack.top), stack.top - 1
             digits = jnp.where(jnp.arange(len(stack.digits)) < top, stack.digits, 0)
-            return (
-                stop,
-                OnlineSaved(stack._replace(digits=digits, top=top), tape, jnp.int32(0)),
-                sums,
-            )
+            stack = stack._replace(digits=digits, top=top)
+            return stop, OnlineSaved(stack, tape, jnp.int32(0)), sums
 
         carry = jnp.asarray(_NEVER), saved, (totals, seeds)
         return lax.while_loop(lambda carry: carry[0] > 0, one_chunk, carry)[-1]

@@ -14,12 +14,12 @@ from jaxext._compat import Eqn, Jaxpr, ad_util
 from jaxext._jaxprs.barriers import late
 from jaxext._jaxprs.calls import TRANSPARENT_CALLS, is_library_call
 from jaxext._jaxprs.costs import device_bytes
-from jaxext._jaxprs.effects import as_rerun, obstacle_to_rerun
+from jaxext._jaxprs.effects import as_rerun
 from jaxext._jaxprs.fit import Seed, fit, margin, measure, nothing_fits
 from jaxext._jaxprs.masks import Mask, compact, pick, present, spread
 from jaxext._jaxprs.routine import Cotangents, routine_p
 from jaxext._jaxprs.saving import NOTHING
-from jaxext._jaxprs.tracing import call, result_types, trace
+from jaxext._jaxprs.tracing import alone, call, result_types
 from jaxext.loops._planned import Planned
 from jaxext.loops._policy import as_policy
 from jaxext.loops._scans.loop import Loop
@@ -32,7 +32,7 @@ from jaxext.loops._whiles.masking import (
     sums_over_devices,
 )
 from jaxext.loops._whiles.online import Arrays, Chunking, Online, OnlineSaved
-from jaxext.loops._whiles.transposition import reversible
+from jaxext.loops._whiles.transposition import obstacle_in, reversible
 
 #: A plan for a loop of unknown length is chosen for this many steps. No tape is longer.
 GUESSED_STEPS = 512
@@ -75,8 +75,8 @@ class WhileSweeps:
 
     def _online(self, args: Sequence[Array], cond: Jaxpr, body: Jaxpr) -> tuple[Online, Arrays]:
         consts, init, _ = self.loop.inputs(args[self.n :])
-        test = lambda carries: call(cond, *args[: self.n], *carries)[0]
-        step = lambda carries: call(body, *consts, *carries)
+        test = functools.partial(call, cond, *args[: self.n])
+        step = functools.partial(call, body, *consts)
         return Online(test, step, self.schedule, sums_over_devices(self.loop.step)), init
 
     def advance(self, args: Sequence[Array]) -> Arrays:
@@ -136,8 +136,9 @@ def _choose_sweeps(source: While, wrt: Mask) -> WhileSweeps | None:
         measured = measure(sweeps, wrt, avals, outputs, [Seed.LOSS] * len(outputs))
         return margin(outputs) + (measured or option.memory + planner.costs(NOTHING).headroom)
 
-    within = lambda allowance: (x for x in found if x.memory <= allowance)
-    propose = lambda allowance: min(within(allowance), key=lambda x: x.work, default=None)
+    def propose(allowance: int) -> WhileOption | None:
+        return min((x for x in found if x.memory <= allowance), key=lambda x: x.work, default=None)
+
     best = fit(rule, propose, lambda: found[:1], memory_of)
     if best.memory > rule:
         raise nothing_fits("the `while_loop`", rule, best)
@@ -147,11 +148,6 @@ def _choose_sweeps(source: While, wrt: Mask) -> WhileSweeps | None:
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class WhileRoutine(Planned):
     source: While
-
-
-def obstacle_in(eqn: Eqn) -> str | None:
-    found = (obstacle_to_rerun(eqn.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
-    return next(filter(None, found), None)
 
 
 def _as_routine(eqn: Eqn, rule: Chunking | int | None, max_steps: int | None) -> Eqn:
@@ -172,10 +168,9 @@ def _as_routine(eqn: Eqn, rule: Chunking | int | None, max_steps: int | None) ->
         if converted is inner:
             return eqn
         return with_twin(converted, functools.partial(old.guarded, inner), old.is_step)
-    if eqn.primitive is not lax.while_p or obstacle_in(eqn):
+    if eqn.primitive is not lax.while_p or obstacle_in(eqn.params):
         return eqn
-    run = lambda *args: _compat.bind_again(eqn, args, eqn.params)
-    jaxpr = trace(run, [x.aval for x in eqn.invars])
+    jaxpr = alone(eqn)
     if diverges_over_devices(eqn.params):
         return with_twin(jaxpr, functools.partial(masked_while, eqn.params), False)
     source = While(eqn, rule, max_steps)
@@ -189,6 +184,7 @@ def with_reverse_mode(
     jaxpr: Jaxpr, rule: Chunking | int | None = None, max_steps: int | None = None
 ) -> Jaxpr:
     """The jaxpr, with a `while_loop` of ours for each of JAX's."""
-    enters = lambda eqn: eqn.primitive.name in _TRANSPARENT and not is_library_call(eqn)
     convert = functools.partial(_as_routine, rule=rule, max_steps=max_steps)
-    return _compat.map_equations(jaxpr, convert, enters)
+    return _compat.map_equations(
+        jaxpr, convert, lambda eqn: eqn.primitive.name in _TRANSPARENT and not is_library_call(eqn)
+    )

@@ -16,10 +16,11 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import Jaxpr, Params, ad, ad_util, batching, pe
+from jaxext._compat import AxisData, Jaxpr, Params, ad, ad_util, pe
 from jaxext._jaxprs.effects import as_rerun, has_outward_effects, obstacle_to_rerun
-from jaxext._jaxprs.masks import Mask, compact, either, pick, spread
-from jaxext._jaxprs.tracing import body_of, call, prune, trace, types
+from jaxext._jaxprs.masks import Mask, compact, either, fixed_point, omit, pick, spread
+from jaxext._jaxprs.routine import Batched, Dims, Duals, split_duals
+from jaxext._jaxprs.tracing import body_of, call, prune, trace, trace_with, types
 from jaxext.loops._whiles.masking import (
     Guarded,
     diverges_over_devices,
@@ -40,22 +41,28 @@ def cannot_rerun_while(obstacle: str) -> Exception:
     )
 
 
+def obstacle_in(params: Params) -> str | None:
+    """Why the steps of a `while` cannot be run again, if they cannot."""
+    return obstacle_to_rerun(params["cond_jaxpr"]) or obstacle_to_rerun(params["body_jaxpr"])
+
+
 def _needed(step: Jaxpr, wanted: Mask) -> tuple[Jaxpr, Mask]:
     """The part of a linear step that the wanted carries depend on, and the carries that it gives.
 
     The rest has cotangents of zero, which an infinite derivative would turn into NaN.
     """
-    while True:
-        used = prune(step, wanted)[1]
-        more = either(wanted, used[len(used) - len(wanted) :])
-        if more == list(wanted):
-            return prune(step, wanted, keep_inputs=True)[0], wanted
-        wanted = more
+    first = len(step.in_avals) - len(wanted)
+    wanted = fixed_point(lambda wanted: prune(step, wanted)[1][first:], wanted)
+    return prune(step, wanted, keep_inputs=True)[0], wanted
 
 
-def _transpose(
-    cts: Sequence[Array], args: Sequence[Array], cond: Jaxpr, body: Jaxpr, n_cond: int, n_body: int
-) -> list[Any]:
+@_compat.lenient_promotion()
+def _transpose(refuse: Callable, cts: Sequence[Array], *args: Array, **params: Any) -> list[Any]:
+    """JAX's own rule only raises an error."""
+    if obstacle := obstacle_in(params):
+        raise cannot_rerun_while(obstacle)
+    cond, n_cond = params["cond_jaxpr"], params["cond_nconsts"]
+    body, n_body = params["body_jaxpr"], params["body_nconsts"]
     linear = list(map(ad.is_undefined_primal, args))
     tests, consts, inits = args[:n_cond], args[n_cond:][:n_body], args[n_cond + n_body :]
     shared, moving = linear[n_cond:][:n_body], linear[n_cond + n_body :]
@@ -69,21 +76,13 @@ def _transpose(
         raise TypeError(
             "The test of a `while_loop` reads its linear inputs, so it has no transpose."
         )
-    fixed: Callable[[Sequence[Any], Mask], list[Any]] = lambda xs, mask: pick(
-        xs, [not m for m in mask]
-    )
-    tests, consts, inits = (
-        fixed(tests, linear[:n_cond]),
-        fixed(consts, shared),
-        fixed(inits, moving),
-    )
+    tests = omit(tests, linear[:n_cond])
+    consts, inits = omit(consts, shared), omit(inits, moving)
     known, n = as_rerun(known), len(inits)
-    saving = [k >= n for k in range(len(known.out_avals))]
-    advance = prune(known, [not x for x in saving], keep_inputs=True)[0]
-    holds = lambda carries: call(as_rerun(test), *tests, *carries)[0]
-
+    advance = prune(known, [k < n for k in range(len(known.out_avals))], keep_inputs=True)[0]
+    holds = functools.partial(call, as_rerun(test), *tests)
+    step = functools.partial(call, advance, *consts)
     nbytes = sum(_compat.nbytes(jax.typeof(x)) for x in inits)
-    step = lambda carries: call(advance, *consts, *carries)
     pullback, live = _needed(pullback, [not isinstance(x, ad_util.Zero) for x in pick(cts, moving)])
     online = Online(holds, step, Chunking.default(nbytes), sums_over_devices(pullback))
 
@@ -99,79 +98,51 @@ def _transpose(
     return spread(pick(found, linear), linear)
 
 
-def _split_once(
-    partial: pe.JaxprTrace, tracers: Sequence[pe.JaxprTracer], params: Params
-) -> list[Any] | None:
+def _partial_eval(
+    jax_rule: Callable, partial: pe.JaxprTrace, *tracers: pe.JaxprTracer, **params: Any
+) -> Sequence[Any]:
     """JAX runs the known part of a loop, and keeps all of it for later, with that part's effects.
 
-    This keeps it without them. It returns None if the known part has none.
+    This keeps it without them.
     """
     unknown = [not x.is_known() for x in tracers]
-    whole = trace(functools.partial(lax.while_p.bind, **params), [x.aval for x in tracers])
-    with _inside(False):
-        first, _, later, _ = pe.partial_eval_jaxpr_nounits(whole, unknown, False)
-    if not any(unknown) or not has_outward_effects(first):
-        return None
-    known = call(first, *compact(x.pval.get_known() for x in tracers))
-    (eqn,) = body_of(as_rerun(whole, unknown)).eqns
-    staged: Any = partial.default_process_primitive(lax.while_p, tracers, eqn.params)
-    return spread(known, [not x for x in later], staged)
+    if any(unknown) and any(has_outward_effects(params[k]) for k in ("cond_jaxpr", "body_jaxpr")):
+        whole = trace(functools.partial(lax.while_p.bind, **params), [x.aval for x in tracers])
+        with _inside(False):
+            first, _, later, _ = pe.partial_eval_jaxpr_nounits(whole, unknown, False)
+        if has_outward_effects(first):
+            known = call(first, *compact(x.pval.get_known() for x in tracers))
+            (eqn,) = body_of(as_rerun(whole, unknown)).eqns
+            staged: Any = partial.default_process_primitive(lax.while_p, tracers, eqn.params)
+            return spread(known, [not x for x in later], staged)
+    return jax_rule(partial, *tracers, **params)
+
+
+def _batch(
+    jax_rule: Callable, axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any
+) -> Batched:
+    """After JAX's rule nothing tells what the body does for one element, so keep a guarded copy."""
+    if not gains_a_batch(axis, dims, params):
+        return jax_rule(axis, args, dims, **params)
+    plain, out_dims = trace_with(lambda *xs: jax_rule(axis, xs, dims, **params), types(args))
+    guarded = vmap_along(axis, lambda *xs: call(masked_while(params), *xs), dims, out_dims)
+    return Guarded.of(plain, guarded, False).bind(plain, args), out_dims
+
+
+def _jvp(
+    jax_rule: Callable, primals: Sequence[Array], tangents: Sequence[Array], **params: Any
+) -> Duals:
+    if not diverges_over_devices(params):
+        return jax_rule(primals, tangents, **params)
+    moving = [not isinstance(t, ad_util.Zero) for t in tangents]
+    derived, varies = ad.jvp_jaxpr(masked_while(params), moving, False)
+    return split_duals(call(derived, *primals, *pick(tangents, moving)), varies)
 
 
 @functools.cache
 def _register() -> None:
-    """Outside the context JAX's own rules apply, and its transpose only raises an error."""
-    refuse = ad.primitive_transposes[lax.while_p]
-    plain_split = pe.custom_partial_eval_rules[lax.while_p]
-    plain_jvp = ad.primitive_jvps[lax.while_p]
-    plain_batch = batching.fancy_primitive_batchers[lax.while_p]
-
-    def batch(
-        axis: batching.AxisData, args: Sequence[Array], dims: Sequence[int | None], **params: Any
-    ) -> object:
-        if not (_inside.value and gains_a_batch(axis, dims, params)):
-            return plain_batch(axis, args, dims, **params)
-        # After JAX's rule, nothing tells what the body does for one element.
-        out_dims = []
-
-        def run(*args: Array) -> Sequence[Array]:
-            found, out_dims[:] = plain_batch(axis, args, dims, **params)
-            return found
-
-        plain = trace(run, types(args))
-        guarded = vmap_along(axis, lambda *xs: call(masked_while(params), *xs), dims, out_dims)
-        return Guarded.of(plain, guarded, False).bind(plain, args), out_dims
-
-    def jvp(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> object:
-        if not (_inside.value and diverges_over_devices(params)):
-            return plain_jvp(primals, tangents, **params)
-        moving = [not isinstance(t, ad_util.Zero) for t in tangents]
-        derived, varies = ad.jvp_jaxpr(masked_while(params), moving, False)
-        found, count = call(derived, *primals, *pick(tangents, moving)), len(varies)
-        zeros = [ad_util.Zero(aval.to_tangent_aval()) for aval in derived.out_avals[:count]]
-        return found[:count], spread(found[count:], varies, zeros)
-
-    def split(partial: pe.JaxprTrace, *tracers: pe.JaxprTracer, **params: Any) -> Sequence[Any]:
-        is_plain = not _inside.value or not any(
-            has_outward_effects(params[key]) for key in ("cond_jaxpr", "body_jaxpr")
-        )
-        found = None if is_plain else _split_once(partial, tracers, params)
-        return plain_split(partial, *tracers, **params) if found is None else found
-
-    def rule(cts: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
-        if not _inside.value:
-            return refuse(cts, *args, **params)
-        for key in ("cond_jaxpr", "body_jaxpr"):
-            if obstacle := obstacle_to_rerun(params[key]):
-                raise cannot_rerun_while(obstacle)
-        jaxprs = params["cond_jaxpr"], params["body_jaxpr"]
-        with _compat.lenient_promotion():
-            return _transpose(cts, args, *jaxprs, params["cond_nconsts"], params["body_nconsts"])
-
-    ad.primitive_jvps[lax.while_p] = jvp
-    pe.custom_partial_eval_rules[lax.while_p] = split
-    ad.primitive_transposes[lax.while_p] = rule
-    batching.fancy_primitive_batchers[lax.while_p] = batch
+    rules = {"batch": _batch, "jvp": _jvp, "partial_eval": _partial_eval, "transpose": _transpose}
+    _compat.override_rules(lax.while_p, lambda: _inside.value, **rules)
 
 
 def reversible() -> contextlib.AbstractContextManager[object]:

@@ -4,8 +4,7 @@ import collections
 import itertools
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.ir.builder import Builder

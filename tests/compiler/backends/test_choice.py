@@ -1,11 +1,7 @@
 """Which back end runs, and what happens when it cannot."""
 
-import copy
 import os
-import pickle
 import re
-import subprocess
-import sys
 import warnings
 from unittest import mock
 
@@ -18,7 +14,6 @@ from numpy.testing import assert_allclose
 import jaxext as jx
 from jaxext._compiler import backends
 from jaxext._compiler.backends import cpu, debug, xla
-from tests.kernels.helpers import f32
 
 X = np.arange(4.0, dtype=np.float32)
 
@@ -39,24 +34,43 @@ def marked(monkeypatch):
     jax.clear_caches()
 
 
-def test_no_cache_hides_a_change(marked, monkeypatch):
-    kernel = jx.kernel(double, out_shape=X)
-    in_scan = lambda x: jax.lax.scan(step, x, length=1)[0]
+def callers(kernel):
     step = lambda x, _: (kernel(x), None)
-    for f in (kernel, jax.jit(kernel), jax.jit(jax.jit(in_scan)), jax.checkpoint(kernel)):
+    in_scan = lambda x: jax.lax.scan(step, x, length=1)[0]
+    return kernel, jax.jit(kernel), jax.jit(jax.jit(in_scan)), jax.checkpoint(kernel)
+
+
+def test_no_cache_hides_use_backend(marked):
+    for f in callers(jx.kernel(double, out_shape=X)):
         assert [marked(f), marked(f)] == ["cpu", "cpu"]
         with jx.use_backend("xla"):
             assert marked(f) == "xla"
         assert marked(f) == "cpu"
-        monkeypatch.setenv("JAXEXT_BACKEND", "xla")
-        assert marked(f) == "xla"
-        with jx.use_backend("cpu"):
-            assert marked(f) == "cpu"
-        monkeypatch.delenv("JAXEXT_BACKEND")
-        assert marked(f) == "cpu"
-        with mock.patch.dict(os.environ, JAXEXT_BACKEND="xla"):
-            assert marked(f) == "xla"
-        assert marked(f) == "cpu"
+
+
+def test_no_cache_hides_a_value_of_the_variable_that_has_been_read(marked, monkeypatch):
+    kernel = jx.kernel(double, out_shape=X)
+    traced = callers(kernel)
+    for value, expected in [("", "cpu"), ("xla", "xla"), ("", "cpu")]:
+        monkeypatch.setenv("JAXEXT_BACKEND", value)
+        assert [marked(f) for f in traced] == [expected] * 4
+
+
+def test_a_trace_in_which_the_variable_changes_is_not_reused(marked, monkeypatch):
+    kernel = jx.kernel(double, out_shape=X)
+    outer = jax.jit(lambda x: kernel(x))
+    assert marked(kernel) == "cpu"
+    with mock.patch.dict(os.environ, JAXEXT_BACKEND="xla"):
+        assert marked(outer) == "xla"
+    assert [marked(kernel), marked(outer)] == ["cpu", "cpu"]
+
+
+def test_a_fused_function_reads_the_variable_at_each_call(monkeypatch):
+    fused = jx.fuse(jnp.sin)
+    fused(X)
+    monkeypatch.setenv("JAXEXT_BACKEND", "fast")
+    with pytest.raises(ValueError, match="JAXEXT_BACKEND is 'fast'"):
+        fused(X)
 
 
 def test_the_order_of_the_settings(marked, monkeypatch):
@@ -121,17 +135,6 @@ def test_a_named_back_end_raises():
         jx.kernel(spectrum, out_shape=X)(X)
 
 
-def test_importing_leaves_the_environment_alone():
-    code = "import os; a = type(os.environ), os.environ._data; import jaxext; "
-    code += "assert a[0] is type(os.environ) and a[1] is os.environ._data"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_a_copy_of_the_environment_is_plain(monkeypatch):
-    kernel = lambda: jx.kernel(lambda out: None, out_shape=f32())
-    kernel()()
-    monkeypatch.setattr(os, "putenv", lambda *_: None)
-    duplicate = copy.deepcopy(os.environ)
-    duplicate["JAXEXT_BACKEND"] = "no such"
-    assert kernel()() == 0 and type(duplicate) is os._Environ
-    assert b"_Variables" not in pickle.dumps(os.environ._data)
+def test_the_environment_is_left_alone():
+    jx.kernel(double, out_shape=X)(X)
+    assert type(os.environ) is os._Environ and type(os.environ._data) is dict

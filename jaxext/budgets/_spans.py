@@ -1,4 +1,4 @@
-"""Cut a list of operations into blocks, where the fewest bytes cross."""
+"""Split a list of operations into blocks, where the fewest bytes cross."""
 
 import heapq
 import itertools
@@ -19,14 +19,14 @@ def _weights(graph: FunctionGraph) -> np.ndarray:
     return weights
 
 
-def cut(graph: FunctionGraph) -> list[range]:
+def block_spans(graph: FunctionGraph) -> list[range]:
     """A loop is a block of its own. Then the block that keeps most is split, again and again."""
     nodes, before = graph.nodes, np.concatenate([[0], np.cumsum(_weights(graph))])
     lives = [(k, graph.last[x], graph.sizes[x]) for x, k in graph.made.items() if x in graph.last]
     made, last, sizes = np.array(lives, np.int64).reshape(-1, 3).T
 
     def best_place(span: range) -> int | None:
-        # A value that outlives the block is kept wherever the cut is, and so does not count.
+        # A value that outlives the block is kept wherever that is split, and so does not count.
         inside = (made >= span.start) & (last < span.stop)
         changes = np.zeros(len(nodes) + 1)
         np.add.at(changes, made[inside] + 1, sizes[inside])
@@ -43,7 +43,10 @@ def cut(graph: FunctionGraph) -> list[range]:
     for k, (a, b) in enumerate(itertools.pairwise(nodes), 1):
         if a.is_loop or b.is_loop or a.fused is not b.fused:
             edges.add(k)
-    entry = lambda a, b: (before[a] - before[b], a, b)
+
+    def entry(start: int, stop: int) -> tuple[float, int, int]:
+        return before[start] - before[stop], start, stop
+
     heap = sorted(itertools.starmap(entry, itertools.pairwise(sorted(edges))))
     while heap and len(edges) <= _MOST_BLOCKS:
         weight, start, stop = heapq.heappop(heap)
