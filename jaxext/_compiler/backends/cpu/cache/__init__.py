@@ -5,6 +5,7 @@ error, is stored as its position in the compiler's input. A process that finds t
 input with the same fingerprint, and takes its own object from that position.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -73,7 +74,10 @@ def cached(subject: object, compute: Callable[[], _T], note: Note | None = None)
     if not folder or os.environ.get("JAXEXT_DUMP_IR") or not (source := sources.digest()):
         return compute()
     with paused_collection():
-        if not (key := Fingerprint.of((source, _environment(), subject), note)):
+        key = None
+        with contextlib.suppress(Exception):  # It runs other libraries' code, which may fail too.
+            key = Fingerprint((source, _environment(), subject), note)
+        if key is None:
             return compute()
         if (entry := files.read(folder / key.digest)) is None:
             result = compute()

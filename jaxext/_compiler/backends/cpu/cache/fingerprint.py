@@ -13,7 +13,7 @@ import itertools
 import marshal
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +42,7 @@ _ATTRIBUTES = {
     "Device": ("platform", "id"),
     "Mesh": ("axis_names", "axis_sizes", "axis_types"),
     "NamedSharding": ("mesh", "spec", "memory_kind"),
+    "SingleDeviceSharding": ("device_set", "memory_kind"),
 }
 
 
@@ -85,6 +86,7 @@ class Fingerprint:
 
     Where two digests are equal, the parts at each position play the same role. They are equations,
     the types of their results, literals, constants as literals, and whatever has no description.
+    It raises an error unless it understands all of the object.
     """
 
     def __init__(self, subject: object, note: Note | None) -> None:
@@ -98,14 +100,6 @@ class Fingerprint:
         for x in self._numbered:  # It grows meanwhile.
             total.update(_bytes(self._describe(x)))
         self.digest = total.hexdigest()
-
-    @classmethod
-    def of(cls, subject: object, note: Note | None = None) -> Self | None:
-        """`None` unless all of the subject is understood."""
-        try:
-            return cls(subject, note)
-        except Exception:  # It runs the code of other libraries, which may fail in any way.
-            return None
 
     @functools.cached_property
     def _positions(self) -> dict[Hashable, int]:
@@ -168,7 +162,8 @@ class Fingerprint:
         if isinstance(x, PyTreeDef):
             return token((x.num_leaves, x.node_data(), *x.children()))
         if callable(x) and hasattr(x, "__qualname__"):
-            if _is_versioned(x) and getattr(sys.modules[x.__module__], x.__qualname__, None) is x:
+            is_global = getattr(sys.modules[x.__module__], x.__qualname__, None) is x
+            if _is_versioned(x) and (is_global or isinstance(x, type)):
                 return _name(x)
             raise TypeError(f"What {_name(x)} does is not known.")
         if isinstance(x, KernelIR) and x.settled:  # Its other buffers are gone, and have no order.
