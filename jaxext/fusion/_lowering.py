@@ -13,11 +13,11 @@ from jaxext._compiler import backends
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends import cpu
 from jaxext._compiler.backends.choice import BackendName
-from jaxext._compiler.backends.cpu.cache import cached, storable
+from jaxext._compiler.backends.cpu.cache import cached, files, storable
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
-from jaxext._jaxprs.tracing import trace
+from jaxext._jaxprs.tracing import body_of, trace, with_body
 from jaxext.fusion._assembly import Compiled, assemble
 from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._graph import fused_p
@@ -160,7 +160,13 @@ def _note(eqn: Eqn) -> Raiser | bool:
 
 def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName) -> Jaxpr:
     """The jaxpr to lower in place of one of fused code."""
-    write = functools.partial(_write_recipe, jaxpr, name, backend)
+
+    def write() -> Recipe | None:
+        # A plan in memory may have the values of a NumPy constant that has since been changed in
+        # place. It must not be stored under the key of the new values, so a copy is planned.
+        own = with_body(jaxpr, body_of(jaxpr).replace()) if files.folder() else jaxpr
+        return _write_recipe(own, name, backend)
+
     with paused_collection():
         recipe = cached(("recipe", name, jaxpr), write, _note) if backend == "cpu" else write()
         return follow(recipe, jaxpr, functools.partial(_mark, name, backend)) if recipe else jaxpr

@@ -195,6 +195,22 @@ def test_what_xla_keeps_comes_from_this_program(work):
         assert is_warm is None or bool(work) != is_warm
 
 
+def test_a_constant_that_changes_in_place_spoils_no_entry(work):
+    def make(table):
+        shift = jax.jit(lambda x: jnp.sin(x) + table)
+        return as_fused(shift)
+
+    table = X[0, 0].copy()
+    ours, _ = make(table)
+    text_of(ours, X)
+    table += 1
+    text_of(ours, X)
+    work.clear()
+    ours, plain = make(table.copy())
+    assert_same(ours(X), plain(X))
+    assert not work
+
+
 def test_reports_dumps_and_exports_are_the_same_when_warm(work, monkeypatch, tmp_path):
     args, seen = (jnp.float32(2), normal(64, 2)), []
     for name in "cold", "warm":
