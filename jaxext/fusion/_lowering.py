@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,29 +41,21 @@ def has_kernels(backend: BackendName | None, on_cpu: bool) -> bool:
     return backend == "triton" or (on_cpu and backend == "debug")
 
 
-_compiled: "weakref.WeakKeyDictionary[Region, dict[BackendName, Compiled | SlowPath]]" = (
-    weakref.WeakKeyDictionary()
-)
-
-
+@_compat.weakref_lru_cache
 def compile_region(region: Region, name: str, backend: BackendName) -> Compiled | SlowPath:
     """A region's kernels, which its back end is known to take."""
-    known = _compiled.setdefault(region, {})
-    if backend not in known:
-        try:
-            with _compat.internal_tracing(), paused_collection():
-                known[backend] = found = assemble(region, name, backend)
-                for kernel in found.kernels:
-                    check_limits(kernel)
-                    backends.describe(kernel, backend)
-        except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
-            if is_strict() and not isinstance(error, Unsupported | ValueError):
-                raise
-            line = source_line(region.anchor.source_info.traceback)
-            known[backend] = SlowPath(
-                "the region", line, f"it did not compile ({error})", "Make it smaller."
-            )
-    return known[backend]
+    try:
+        with _compat.internal_tracing(), paused_collection():
+            found = assemble(region, name, backend)
+            for kernel in found.kernels:
+                check_limits(kernel)
+                backends.describe(kernel, backend)
+    except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
+        if is_strict() and not isinstance(error, Unsupported | ValueError):
+            raise
+        line = source_line(region.anchor.source_info.traceback)
+        return SlowPath("the region", line, f"it did not compile ({error})", "Make it smaller.")
+    return found
 
 
 def bodies(eqn: Eqn) -> list[Jaxpr]:
