@@ -14,6 +14,7 @@ from jaxext._compiler.ir.nodes import (
     CheckOp,
     ControlOp,
     IfOp,
+    InvokeOp,
     KernelIR,
     LoadOp,
     LocalOp,
@@ -75,7 +76,7 @@ class _Forward(Rewriter):
                 self.partners[old] = b.alloc(f"d_{old.name}", *old.type, op.zeroed)
             case SnapshotOp(buffer=old) if old in self.active:
                 self.partners[old] = b.snapshot(self.dot(op.x))
-            case AllocOp() | SnapshotOp() | CheckOp() | PrintOp():
+            case AllocOp() | SnapshotOp() | CheckOp() | PrintOp() | InvokeOp():
                 pass
             case _:
                 assert_never(op)

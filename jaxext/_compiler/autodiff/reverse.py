@@ -31,6 +31,7 @@ from jaxext._compiler.ir.nodes import (
     CheckOp,
     ControlOp,
     IfOp,
+    InvokeOp,
     KernelIR,
     LoadOp,
     LocalOp,
@@ -124,8 +125,8 @@ class _Reverse(Replay):
                 self._loop(op, cts, sums)
             case LoadOp() | StoreOp() | AtomicOp() | CasOp() | SnapshotOp() | IfOp() | LoopOp():
                 pass  # Nothing here is differentiated.
-            case AllocOp() | CheckOp() | PrintOp():
-                pass
+            case AllocOp() | CheckOp() | PrintOp() | InvokeOp():
+                pass  # Only fused code has functions, and nothing is derived from it.
             case _:
                 assert_never(op)
 

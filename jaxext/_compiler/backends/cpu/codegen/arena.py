@@ -38,6 +38,7 @@ class Arena:
         self.f, self.base = f, base
         self.size = self._stack = 0
         self._taken: list[tuple[int, int, int]] = []  # A heap of times, each with a range.
+        self._addresses: dict[Reg, str] = {}
         self._edges = [0, 2**62]  # Where the gaps start and end, in order.
 
     def _take(self, nbytes: int, now: int, until: int) -> int:
@@ -78,5 +79,11 @@ class Arena:
             return Tile(self.f.stack(f"[{nbytes} x i8]"), dtype, strides)
         start = self._take(nbytes, now, until)
         pointer = Reg(self.f.fresh("%tile"), "ptr")
-        self.f.entry.append(f"{pointer.text} = getelementptr inbounds i8, {self.base}, i64 {start}")
+        self._addresses[pointer] = f"getelementptr inbounds i8, {self.base}, i64 {start}"
+        self.f.entry.append(f"{pointer.text} = {self._addresses[pointer]}")
         return Tile(pointer, dtype, strides)
+
+    def anew(self, pointer: Reg) -> Reg:
+        """The address of a tile, computed here, so that LLVM need not keep a register for it."""
+        instruction = self._addresses.get(pointer)
+        return self.f.emit(instruction, "ptr") if instruction else pointer

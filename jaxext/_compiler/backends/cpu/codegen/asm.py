@@ -1,6 +1,7 @@
 """Write the text of an LLVM function: registers, vectors, loops and branches."""
 
 import contextlib
+import functools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -36,12 +37,17 @@ class Reg(NamedTuple):
     @property
     def number(self) -> int | None:
         """The scalar, if it is an integer literal."""
-        return int(self.text) if self.text.lstrip("-").isdigit() else None
+        text = self.text
+        return int(text) if text[0] != "%" and text.lstrip("-").isdigit() else None
+
+    def stepping(self, step: int) -> "Reg":
+        return self if step == self.step else Reg(self.text, self.scalar, self.width, step)
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
 
 
+@functools.cache
 def scalar_type(dtype: np.dtype) -> str:
     """The type in a register. A narrow float is held as its bits."""
     if dtype == np.bool_:
@@ -49,6 +55,7 @@ def scalar_type(dtype: np.dtype) -> str:
     return {"float32": "float", "float64": "double"}.get(dtype.name, f"i{8 * dtype.itemsize}")
 
 
+@functools.lru_cache(maxsize=2**12)
 def index(n: int, scalar: str = "i64") -> Reg:
     bits = int(scalar[1:])
     return Reg(
@@ -146,7 +153,7 @@ class Function:
     def vector(self, x: Reg) -> Reg:
         n = self.lanes
         if x.width or n == 1:
-            return x._replace(step=0)
+            return x.stepping(0)
         if x.text.startswith("%") or x.text.startswith("@"):
             one = self.pure(f"insertelement <1 x {x.scalar}> poison, {x}, i32 0", x.scalar, 1)
             splat = self.shuffle(one, [0] * n)
@@ -163,7 +170,7 @@ class Function:
 
     def align(self, *args: Reg) -> tuple[Reg, ...]:
         """The arguments as all scalars, or all vectors."""
-        if all(x.uniform for x in args):
+        if all([x.width for x in args]) or all([x.uniform for x in args]):
             return args
         with self.width(max(x.width for x in args) or self.lanes):
             return tuple(map(self.vector, args))
@@ -214,9 +221,9 @@ class Function:
     def resize(self, x: Reg, scalar: str) -> Reg:
         """A signed integer at another width. Its step stays, so the lanes must not overflow."""
         if x.number is not None:
-            return index(x.number, scalar)._replace(step=x.step)
+            return index(x.number, scalar).stepping(x.step)
         instruction = "sext" if int(x.scalar[1:]) < int(scalar[1:]) else "trunc"
-        return self.cast(instruction, x._replace(step=0), scalar)._replace(step=x.step)
+        return self.cast(instruction, x.stepping(0), scalar).stepping(x.step)
 
     def add(self, a: Reg, b: Reg) -> Reg:
         """The sum of integers, which keeps lanes that are evenly spaced as a scalar and a step."""
@@ -227,8 +234,8 @@ class Function:
         elif 0 in (a.number, b.number):
             total = b if a.number == 0 else a
         else:
-            total = self.binary("add", a._replace(step=0), b._replace(step=0))
-        return total._replace(step=a.step + b.step)
+            total = self.binary("add", a.stepping(0), b.stepping(0))
+        return total.stepping(a.step + b.step)
 
     def scale(self, a: Reg, factor: int) -> Reg:
         if factor == 1:
@@ -236,8 +243,8 @@ class Function:
         if a.number is not None or not factor:
             product = index((a.number or 0) * factor, a.scalar)
         else:
-            product = self.binary("mul", a._replace(step=0), index(factor, a.scalar))
-        return product._replace(step=a.step * factor)
+            product = self.binary("mul", a.stepping(0), index(factor, a.scalar))
+        return product.stepping(a.step * factor)
 
     def stack(self, type_: str) -> Reg:
         """The address of a variable. LLVM keeps it in registers where it can."""

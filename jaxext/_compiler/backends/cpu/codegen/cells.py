@@ -32,7 +32,7 @@ class Cells:
     mask: Reg | None = None
 
     def pointer(self, shift: int = 0) -> Reg:
-        offset = self.f.add(self.offset._replace(step=0), index(shift))
+        offset = self.f.add(self.offset.stepping(0), index(shift))
         return self.f.pure(f"getelementptr {memory_type(self.dtype)}, {self.base}, {offset}", "ptr")
 
     @property
@@ -49,7 +49,7 @@ class Cells:
         scalar = self.extra.scalar if self.extra else "i32"
         if abs(step) * f.lanes >= 2**30:
             scalar = "i64"
-        spaced = f.vector(index(0, scalar)._replace(step=step))
+        spaced = f.vector(index(0, scalar).stepping(step))
         return f.add(f.resize(self.extra, scalar), spaced) if self.extra else spaced
 
     def _run(self) -> tuple[Reg, list[int], Reg | None]:

@@ -160,7 +160,7 @@ class Evaluator:
             if x and not x.width and not dim.inside(access.shape, size):
                 lanes = f.add(self.affine(dim, position), f.resize(x, "i64"))
                 span = lanes.step * (f.lanes - 1)
-                least = f.add(lanes._replace(step=0), index(min(span, 0)))
+                least = f.add(lanes.stepping(0), index(min(span, 0)))
                 anywhere = not dim.limits or dim.limits[1] - dim.limits[0] >= 2**30
                 if (access.size == 1 or (span and anywhere)) and abs(span) < size:
                     test = f.both(test, f.compare("icmp ult", least, index(size - abs(span))))
@@ -206,7 +206,7 @@ class Evaluator:
         ):
             coordinate = self.affine(dim, position)
             if x is not None:
-                x = x._replace(step=x.step * (f.lanes > 1))
+                x = x.stepping(x.step * (f.lanes > 1))
                 if dim.wraps and not x.step and d not in checked:
                     x = f.select(
                         f.compare("icmp slt", x, index(0, x.scalar)),

@@ -6,7 +6,7 @@ copies. Its last result is a workspace, which holds each thread's arena and then
 
 import dataclasses
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
@@ -44,6 +44,21 @@ def _rounded(nbytes: int) -> int:
     return nbytes + -nbytes % COPY_ALIGNMENT
 
 
+def _pointer(f: Function, slot: int) -> Reg:
+    return f.emit(f"load ptr, {f.emit(f'getelementptr ptr, ptr %table, i64 {slot}', 'ptr')}", "ptr")
+
+
+class _Pointers(dict[Buffer, Reg]):
+    """The address of each buffer. One that is not known is read from the call's table."""
+
+    def __init__(self, f: Function, slots: Mapping[Buffer, int], known: dict[Buffer, Reg]) -> None:
+        super().__init__(known)
+        self.f, self.slots = f, slots
+
+    def __missing__(self, buffer: Buffer) -> Reg:
+        return _pointer(self.f, self.slots[buffer])
+
+
 class _ModuleWriter:
     def __init__(self, plan: Schedule, target: Machine) -> None:
         self.plan, self.kernel, self.target = plan, plan.kernel, target
@@ -56,6 +71,9 @@ class _ModuleWriter:
         uses = sum(isinstance(op, MapOp) and op.fn in Math.FUNCTIONS for op in ops)
         self.llvm = Module(target, inlines_maths=uses <= _MOST_INLINED)
         self.slots = {buffer: k for k, buffer in enumerate(kernel.inputs + kernel.outputs)}
+        # As parameters, buffers are known not to overlap. Those that only go on to functions need
+        # not be, and LLVM is slow with thousands of parameters.
+        self.passed = [b for b in self.slots if self.final.uses[b] or b in plan.private]
         self.count = len(kernel.inputs + kernel.outputs)
         self.cleared = [
             b
@@ -93,18 +111,13 @@ class _ModuleWriter:
 
     def _programs(self) -> int:
         """It returns the bytes of the arena."""
-        pointers = {buffer: Reg(f"%buffer{k}", "ptr") for buffer, k in self.slots.items()}
-        params = ["ptr noalias align 64 %arena", "i64 %begin", "i64 %end"]
+        pointers = {buffer: Reg(f"%buffer{self.slots[buffer]}", "ptr") for buffer in self.passed}
+        params = ["ptr noalias align 64 %arena", "ptr %table", "i64 %begin", "i64 %end"]
         params += [f"ptr noalias {pointer.text}" for pointer in pointers.values()]
         f = self.llvm.define("programs", params, "noinline")
-        program = Program(f, self.final, pointers, self.plan.shares, {})
+        program = Program(f, self.final, _Pointers(f, self.slots, pointers), self.plan.shares, {})
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
         return program.arena.size
-
-    def _pointer(self, f: Function, slot: int) -> Reg:
-        return f.emit(
-            f"load ptr, {f.emit(f'getelementptr ptr, ptr %table, i64 {slot}', 'ptr')}", "ptr"
-        )
 
     def _shifted(self, f: Function, base: Reg, nbytes: Reg) -> Reg:
         return f.emit(f"getelementptr i8, {base}, {nbytes}", "ptr")
@@ -127,12 +140,12 @@ class _ModuleWriter:
         page = self.target.page_bytes
         for slot, nbytes in (sizes | {self.count: workspace}).items():
             if nbytes >= 2 * self.target.huge_page_bytes and sys.platform == "linux":
-                start = self._aligned(f, self._pointer(f, slot), page)
+                start = self._aligned(f, _pointer(f, slot), page)
                 length = index((nbytes - page) // page * page)
                 f.call("madvise", index(0, "i32"), start, length, index(_MADV_HUGEPAGE, "i32"))
 
     def _one_thread_unless_rising(self, f: Function, buffer: Buffer) -> None:
-        start = self._pointer(f, self.slots[buffer])
+        start = _pointer(f, self.slots[buffer])
         entry = lambda i: Cells(f, start, buffer.dtype, i).load()
 
         def check(low: Reg, high: Reg) -> None:
@@ -149,9 +162,9 @@ class _ModuleWriter:
 
     def _task(self, ends: list[int]) -> None:
         f = self.llvm.define("task", ["ptr %table", "i64 %ticket", "i64 %thread"])
-        pointers = {buffer: self._pointer(f, slot) for buffer, slot in self.slots.items()}
+        pointers = _Pointers(f, self.slots, {b: _pointer(f, self.slots[b]) for b in self.passed})
         workspace, ticket = (
-            self._aligned(f, self._pointer(f, self.count), 64),
+            self._aligned(f, _pointer(f, self.count), 64),
             Reg("%ticket", "i64"),
         )
 
@@ -196,7 +209,7 @@ class _ModuleWriter:
             arena = self._shifted(f, workspace, f.scale(Reg("%thread", "i64"), self.arena))
 
             def programs(*span: Reg) -> None:
-                f.do(f"call void @programs({', '.join(map(str, [arena, *span, *args.values()]))})")
+                f.call("programs", None, arena, Reg("%table", "ptr"), *span, *args.values())
 
             if cuts:
                 _box(f, list(zip(self.kernel.grid, cuts, pieces, strict=True)), index(0), programs)
@@ -214,9 +227,7 @@ class _ModuleWriter:
         lanes = self.target.lanes
         count = f.binary("udiv", f.binary("sub", high, low), index(lanes))
         with f.width(lanes):
-            f.between(
-                index(0), count, lambda i: body(f.add(low, f.scale(i, lanes))._replace(step=1))
-            )
+            f.between(index(0), count, lambda i: body(f.add(low, f.scale(i, lanes)).stepping(1)))
         f.between(f.add(low, f.scale(count, lanes)), high, body)
 
 

@@ -90,7 +90,7 @@ class Nests:
 
         def vector(start: Reg, width: int) -> None:
             with self.f.width(width):
-                body(_set(position, axis, start._replace(step=int(width > 1))))
+                body(_set(position, axis, start.stepping(int(width > 1))))
 
         self.steps(length, widths, vector, times)
 
@@ -147,7 +147,7 @@ class Nests:
         def square(position: Position) -> None:
             def line(fixed: int, k: int, moving: int) -> Position:
                 shifted = _set(position, fixed, f.add(position[fixed], index(k)))
-                return _set(shifted, moving, position[moving]._replace(step=1))
+                return _set(shifted, moving, position[moving].stepping(1))
 
             with f.width(n):
                 rows = [
@@ -263,7 +263,7 @@ class Nests:
                 for start, count, w in pieces(width, [lanes])
                 for i in range(count)
             ]
-            columns = [f.add(column, index(start))._replace(step=int(w > 1)) for start, w in spans]
+            columns = [f.add(column, index(start)).stepping(int(w > 1)) for start, w in spans]
             lines = [f.add(row, index(r)) for r in range(rows)]
             totals = {}
             for r in range(rows):

@@ -92,7 +92,7 @@ def upcoming(evaluator: LaneEvaluator, x: Value, position: Sequence[Reg]) -> Reg
         place, buffer = op.place, op.place.buffer
         operands = place.access.spread([evaluator.value(y, position) for y in place.indices])
         at = f.add(_cell(evaluator, place, position, operands), index(evaluator.ahead))
-        at = f.intrinsic("umin", at._replace(step=0), index(buffer.size - 1))
+        at = f.intrinsic("umin", at.stepping(0), index(buffer.size - 1))
         return Cells(f, evaluator.buffers[buffer], x.dtype, at).load()
 
     is_uniform = all(p.uniform or n == 1 for p, n in zip(position, x.shape, strict=False))

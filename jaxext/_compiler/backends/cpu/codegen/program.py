@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
@@ -69,14 +69,14 @@ class Program:
         self,
         f: Function,
         kernel: KernelIR,
-        pointers: Mapping[Buffer, Reg],
+        pointers: dict[Buffer, Reg],
         shares: int,
         written: Written,
     ) -> None:
         self.f, self.kernel, self.plan, self.shares = f, kernel, TilePlan(kernel), shares
         self.written = written
         self.evaluator = Evaluator(f, set(kernel.inputs) - set(kernel.outputs))
-        self.evaluator.buffers.update(pointers)
+        self.evaluator.buffers = pointers
         self.evaluator.streams = ragged.streams(kernel)
         self.homes = self.evaluator.homes
         self.nests = Nests(f, self.evaluator, self.plan, f.target)
@@ -386,7 +386,8 @@ class Program:
             self.written[key] = self._define(op.function, given)
         name, nbytes = self.written[key]
         arena = self.arena.tile((nbytes,), U8, self.now, self.now).base if nbytes else _NO_ARENA
-        self.f.call(name, None, arena, *(x.base if isinstance(x, Tile) else x for x in given))
+        operands = (self.arena.anew(x.base) if isinstance(x, Tile) else x for x in given)
+        self.f.call(name, None, arena, *operands)
         self.homes.update(zip(op.results, results, strict=True))
 
     def _define(self, function: FunctionIR, given: Sequence[Reg | Tile]) -> tuple[str, int]:
