@@ -1,9 +1,10 @@
 """Time the first call of large programs under `jax.jit` and `jx.fuse`, each in a new process.
 
-    python benchmarks/compile_time.py [family[:size] ...] [--no-warm]
+    python benchmarks/compile_time.py [family[:size] ...] [--patience seconds]
 
-A first call includes tracing, and importing jaxext's compiler. It is timed with no disk cache, and
-then in a process that finds the cache filled.
+A first call includes tracing, and importing jaxext's compiler. It is timed with an empty disk
+cache, and again with the cache that this leaves. Where `jit` runs out of time or memory, the
+results are compared only at the smaller sizes.
 """
 
 import argparse
@@ -23,6 +24,8 @@ from timing import Targets, table
 
 import jaxext as jx
 
+MOST_BYTES = 3900 * 2**20
+
 
 def equations(jaxpr: jax.extend.core.Jaxpr, known: dict[int, int]) -> int:
     """How many there are once all calls are inlined."""
@@ -32,10 +35,10 @@ def equations(jaxpr: jax.extend.core.Jaxpr, known: dict[int, int]) -> int:
     return known[id(jaxpr)]
 
 
-def measure(name: str, size: int, mode: str, folder: Path, cached: bool) -> dict[str, float]:
-    if cached:
-        jax.config.update("jax_compilation_cache_dir", str(folder / "cache"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+def measure(name: str, size: int, mode: str, folder: Path) -> dict[str, float]:
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    jax.config.update("jax_compilation_cache_dir", str(folder / f"{mode}_cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     family = FAMILIES[name]
     fn, args = family.make(size)
     args = jax.block_until_ready(jax.device_put(args))
@@ -45,9 +48,9 @@ def measure(name: str, size: int, mode: str, folder: Path, cached: bool) -> dict
         return sum((y * y).sum() for y in jax.tree.leaves(fn(*args)))
 
     call = jax.jit(jax.grad(loss) if family.is_differentiated else fn)
-    start, processor = time.perf_counter(), time.process_time()
+    start = time.perf_counter()
     results = jax.block_until_ready(call(*args))
-    found = {"first": time.perf_counter() - start, "processor": time.process_time() - processor}
+    found = {"first": time.perf_counter() - start}
     unit = 1 if sys.platform == "darwin" else 1024
     found["memory"] = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     times = []
@@ -61,38 +64,34 @@ def measure(name: str, size: int, mode: str, folder: Path, cached: bool) -> dict
     return found | {"run": float(np.median(times)), "equations": count}
 
 
-def in_new_process(*args: object) -> dict[str, float]:
+def cold_and_warm(patience: float, *args: object) -> list[dict[str, float]]:
     command = [sys.executable, __file__, "--child", json.dumps(args)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    runs = (subprocess.check_output(command, timeout=patience) for _ in range(2))
+    return list(map(json.loads, runs))
 
 
-def row(name: str, size: int, warm: bool, targets: Targets) -> list[str]:
+def row(name: str, size: int, patience: float, targets: Targets) -> list[str]:
     label = f"{name} {size}"
-    print(f"timing {label}", file=sys.stderr)
-
-    def both(folder: str, cached: bool) -> list[dict[str, float]]:
-        found = [in_new_process(name, size, mode, folder, cached) for mode in ("jit", "fuse")]
-        expected, actual = (np.load(Path(folder, f"{mode}.npy")) for mode in ("jit", "fuse"))
-        np.testing.assert_allclose(actual, expected, 0, 1e-3 * np.abs(expected).max())
-        return found
-
     with tempfile.TemporaryDirectory() as folder:
-        jit, fuse = both(folder, False)
-        targets.at_most(f"{label}, first call", fuse["first"], 1.25 * jit["first"] + 1, " s")
-        targets.at_most(f"{label}, memory", fuse["memory"] / 2**30, 2, " GiB")
-        cells = [
-            f"`{name}`",
-            f"{jit['equations']:,}",
-            f"{jit['first']:.1f} → {fuse['first']:.1f}",
-            f"{jit['processor']:.1f} → {fuse['processor']:.1f}",
-            f"{jit['memory'] / 2**20:,.0f} → {fuse['memory'] / 2**20:,.0f}",
-            targets.at_least(f"{label}, speed-up", jit["run"] / fuse["run"], 0.95),
-        ]
-        if warm:
-            both(folder, True)
-            jit, fuse = both(folder, True)
-            targets.at_most(f"{label}, warm", fuse["first"], jit["first"] + 0.5, " s")
-            cells.append(f"{jit['first']:.1f} → {fuse['first']:.1f}")
+        cold, warm = cold_and_warm(10 * patience, name, size, "fuse", folder)
+        targets.at_most(f"{label}, memory", cold["memory"] / 2**30, 2, " GiB")
+        try:
+            jit, warm_jit = cold_and_warm(patience, name, size, "jit", folder)
+        except subprocess.SubprocessError as error:
+            is_slow = isinstance(error, subprocess.TimeoutExpired)
+            first = f"over {patience:g}" if is_slow else "fails"
+            cells = [f"{first} → {cold['first']:.1f}", f"{warm['first']:.1f}", ""]
+        else:
+            expected, found = (np.load(Path(folder, f"{mode}.npy")) for mode in ("jit", "fuse"))
+            np.testing.assert_allclose(found, expected, 0, 1e-3 * np.abs(expected).max())
+            targets.at_most(f"{label}, first call", cold["first"], 1.25 * jit["first"] + 1, " s")
+            targets.at_most(f"{label}, warm", warm["first"], warm_jit["first"] + 0.5, " s")
+            cells = [
+                f"{jit['first']:.1f} → {cold['first']:.1f}",
+                f"{warm_jit['first']:.1f} → {warm['first']:.1f}",
+                targets.at_least(f"{label}, speed-up", jit["run"] / cold["run"], 0.95),
+            ]
+    cells = [f"`{name}`", f"{cold['equations']:,}", *cells, f"{cold['memory'] / 2**20:,.0f}"]
     print(*cells, file=sys.stderr, sep=" | ")
     return cells
 
@@ -100,12 +99,12 @@ def row(name: str, size: int, warm: bool, targets: Targets) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", help=f"of {', '.join(FAMILIES)}, as in nested:11")
-    parser.add_argument("--warm", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--patience", type=float, default=60, help="the seconds to wait for `jit`")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        name, size, mode, folder, cached = json.loads(options.child)
-        print(json.dumps(measure(name, size, mode, Path(folder), cached)))
+        name, size, mode, folder = json.loads(options.child)
+        print(json.dumps(measure(name, size, mode, Path(folder))))
         return
     rows, targets = [], Targets()
     for program in options.programs or FAMILIES:
@@ -113,10 +112,10 @@ def main() -> None:
         if name not in FAMILIES:
             parser.error(f"there is no family {name!r}. Choose from {', '.join(FAMILIES)}.")
         sizes = [int(size)] if size else FAMILIES[name].sizes
-        rows += [row(name, n, options.warm, targets) for n in sizes]
-    header = ["Program", "Equations", "First call, s", "Processor, s", "Peak MiB", "Speed-up"]
+        rows += [row(name, n, options.patience, targets) for n in sizes]
+    header = ["Program", "Equations", "First call, s", "Warm, s", "Speed-up", "Peak MiB"]
     title = f"`jit` → `fuse`, on jax {jax.__version__}"
-    table(title, [*header, "Warm, s"] if options.warm else header, rows)
+    table(title, header, rows)
     targets.report()
 
 

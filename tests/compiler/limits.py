@@ -10,12 +10,12 @@ from jaxext.fusion import _functions
 
 
 @contextlib.contextmanager
-def small_functions(segment=(2, 7)):
+def small_functions(segment=(3, 12)):
     with (
-        mock.patch.multiple(outline, LARGE=0, _COARSE=segment),
+        mock.patch.object(outline, "_GRAINS", [segment]),
         mock.patch.multiple(_functions, _LEAST_FUNCTION=0, _LEAST_PIECE=0),
         mock.patch.object(spill, "_MOST_YIELDED", 1),
-        mock.patch.object(module, "_MOST_INLINED", 0),
+        mock.patch.multiple(module, _MOST_LINES=0, _MOST_INLINED=0),
         mock.patch.object(llvm, "_MOST_LINES", 0),
     ):
         yield

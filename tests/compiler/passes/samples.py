@@ -362,7 +362,7 @@ def _(x, out):
 def as_if_large(step):
     @functools.wraps(step)
     def run(kernel):
-        with small_functions(segment=(2, 3)):
+        with small_functions(segment=(6, 6)):
             return step(kernel)
 
     return run

@@ -49,8 +49,13 @@ CPU_LANES = Pipeline("cpu_lanes", [dce, sink_updates, update_in_place])
 #: From there to the choice of threads.
 CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, orient_products, split_columns, dce])
 
-#: For a function, whose caller has been through all of those.
-_CPU_FUNCTION = Pipeline("cpu_function", [*CPU_LANES.passes, *CPU_VECTORS.passes, spill_carries])
+#: Last of all, for a kernel that is too long for one function.
+CPU_LARGE = Pipeline("cpu_large", [spill_carries, outline])
+
+#: For a function, whose caller has been through the pipelines above.
+_CPU_FUNCTION = Pipeline(
+    "cpu_function", [*CPU_LANES.passes, *CPU_VECTORS.passes, *CPU_LARGE.passes]
+)
 
 
 class _LowerFunctions(Rewriter):
@@ -71,11 +76,9 @@ def lower_functions(kernel: KernelIR) -> KernelIR:
     """Run the passes on each function, once however often it is called."""
     lowered: dict[KernelIR, KernelIR] = {}
     for function in kernel.functions:  # Each comes after those that it calls.
-        lowered[function] = outline(_CPU_FUNCTION(_LowerFunctions(function, lowered).run()))
+        lowered[function] = _CPU_FUNCTION(_LowerFunctions(function, lowered).run())
     return _LowerFunctions(kernel, lowered).run() if lowered else kernel
 
 
 #: After the choice of threads. These would hide from it which cells a program owns.
-CPU_LOOPS = Pipeline(
-    "cpu_loops", [dce, run_forwards, split_interior, dce, lower_functions, spill_carries, outline]
-)
+CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce, lower_functions])

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxext as jx
+from jaxext._compiler.backends.cpu.codegen import module
 from jaxext._compiler.backends.cpu.native import llvm
 from tests.compiler.limits import small_functions
 from tests.fusion import harsh_programs
@@ -29,6 +30,7 @@ def functions(monkeypatch):
         return optimize(text, target)
 
     monkeypatch.setattr(llvm, "optimize", spy)
+    monkeypatch.setattr(module, "_MOST_LINES", 0)  # So that these need not be very large.
     return found
 
 
@@ -66,6 +68,21 @@ def test_so_can_fused_code(functions, number):
     with small_functions():
         assert harsh_programs.attempt(number)
     assert functions
+
+
+def test_only_a_long_kernel_is_split():
+    def source(stages):
+        @jx.kernel(out_shape=lambda x: x, backend="cpu")
+        def chain(x, out):
+            out[...] = in_python(lambda y: 0.5 * jnp.sin(y) + 0.25, x[...], stages)
+
+        x = normal(64)
+        assert_same(chain(x), in_python(lambda y: 0.5 * np.sin(y) + 0.25, np.asarray(x), stages))
+        return chain.source(x)
+
+    short, long = source(20), source(600)
+    assert "@function" not in short and "@function" in long
+    assert long.count("\n") < 2 * short.count("\n")
 
 
 def test_code_that_repeats_is_compiled_once(functions):

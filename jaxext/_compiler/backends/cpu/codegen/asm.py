@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -71,6 +72,10 @@ def literal(value: np.typing.ArrayLike, dtype: DTypeLike) -> Reg:
     return index(int(array.view(f"u{array.itemsize}")), scalar)
 
 
+class TooLong(Exception):
+    """A function has more lines than its module allows."""
+
+
 class Module:
     """What the functions of a module share.
 
@@ -78,8 +83,10 @@ class Module:
         inlines_maths: Whether `exp` and its kin are written out at each use, or called.
     """
 
-    def __init__(self, target: Machine, inlines_maths: bool = True) -> None:
-        self.target, self.inlines_maths = target, inlines_maths
+    def __init__(
+        self, target: Machine, inlines_maths: bool = True, most_lines: float = math.inf
+    ) -> None:
+        self.target, self.inlines_maths, self.most_lines = target, inlines_maths, most_lines
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, None] = {}
         self._tables: dict[bytes, str] = {}
@@ -118,6 +125,8 @@ class Function:
         return "\n".join([f"{header} {{", "entry:", *body, f"  ret {self.result or 'void'}", "}"])
 
     def fresh(self, stem: str) -> str:
+        if len(self.lines) > self.module.most_lines:
+            raise TooLong
         self._count += 1
         return f"{stem}{self._count}"
 

@@ -4,6 +4,7 @@ A call has three phases: clear the outputs and their private copies, run the pro
 copies. Its last result is a workspace, which holds each thread's arena and then those copies.
 """
 
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -12,22 +13,24 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import pipeline
 from jaxext._compiler.backends.cpu.codegen import arithmetic
-from jaxext._compiler.backends.cpu.codegen.asm import Function, Module, Reg, index, literal
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Module, Reg, TooLong, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, row_major
 from jaxext._compiler.backends.cpu.codegen.program import Program, clear
 from jaxext._compiler.backends.cpu.codegen.vector_math import Math
 from jaxext._compiler.backends.cpu.native import runtime
 from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT, Schedule
 from jaxext._compiler.backends.cpu.stages import Stage
-from jaxext._compiler.ir.nodes import Buffer, MapOp
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, MapOp
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.verify import verify
 from jaxext._compiler.machine import Machine
 from jaxext.primitives.functional import identity_of
 
 _MADV_HUGEPAGE = 14
-#: With more uses of `exp` and its kin than this, writing each out takes LLVM too long.
-_MOST_INLINED = 48
+#: LLVM takes about half a second for a function of this many lines, and ever more for each after.
+_MOST_LINES = 5000
+#: In a longer kernel, `exp` and its kin are written out only if it has at most so many uses.
+_MOST_INLINED = 32
 
 #: Takes the function of an accumulator, its cells, and the same cells of a copy.
 _Update = Callable[[str, Cells, Cells], None]
@@ -60,16 +63,12 @@ class _Pointers(dict[Buffer, Reg]):
 
 
 class _ModuleWriter:
-    def __init__(self, plan: Schedule, target: Machine) -> None:
-        self.plan, self.kernel, self.target = plan, plan.kernel, target
-        kernel, self.final = self.kernel, pipeline.CPU_LOOPS(self.kernel)
-        verify(self.final)
-        ops = [op for part in (self.final, *self.final.functions) for op in part.ops]
-        lacks_halves = target.is_x86 and not target.has("f16c")
-        if lacks_halves and any(x.dtype == "float16" for op in ops for x in op.results):
-            raise Unsupported("float16 on a processor without F16C")
-        uses = sum(isinstance(op, MapOp) and op.fn in Math.FUNCTIONS for op in ops)
-        self.llvm = Module(target, inlines_maths=uses <= _MOST_INLINED)
+    """`final` is the kernel of the schedule after its last passes."""
+
+    def __init__(self, plan: Schedule, final: KernelIR, llvm: Module) -> None:
+        self.plan, self.final, self.llvm, self.target = plan, final, llvm, llvm.target
+        self.kernel = kernel = plan.kernel
+        verify(final)
         self.slots = {buffer: k for k, buffer in enumerate(kernel.inputs + kernel.outputs)}
         # As parameters, buffers are known not to overlap. Those that only go on to functions need
         # not be, and LLVM is slow with thousands of parameters.
@@ -260,4 +259,20 @@ def _box(
 
 
 def write(stage: Stage, target: Machine) -> LLVMModule:
-    return LLVMModule(*_ModuleWriter(stage.schedule, target).module(), stage)
+    """One function runs fastest, so a kernel is split up only if that would be too long."""
+    plan = stage.schedule
+    whole = pipeline.CPU_LOOPS(plan.kernel)
+    split = pipeline.CPU_LARGE(whole)
+    ops = [op for part in (split, *split.functions) for op in part.ops]
+    lacks_halves = target.is_x86 and not target.has("f16c")
+    if lacks_halves and any(x.dtype == "float16" for op in ops for x in op.results):
+        raise Unsupported("float16 on a processor without F16C")
+    # Splitting saves less where little repeats.
+    most = _MOST_LINES if 2 * len(ops) < len(whole.ops) else 2 * _MOST_LINES
+    if 2 * len(whole.ops) <= most:  # Few operations take fewer than two lines.
+        with contextlib.suppress(TooLong):
+            llvm = Module(target, most_lines=most)
+            return LLVMModule(*_ModuleWriter(plan, whole, llvm).module(), stage)
+    uses = sum(isinstance(op, MapOp) and op.fn in Math.FUNCTIONS for op in ops)
+    llvm = Module(target, inlines_maths=uses <= _MOST_INLINED)
+    return LLVMModule(*_ModuleWriter(plan, split, llvm).module(), stage)

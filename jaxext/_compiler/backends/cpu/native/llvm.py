@@ -6,8 +6,8 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 from jaxext._compiler.machine import Machine
 
 #: A longer module gets only the passes that tidy its variables and addresses. They take a tenth of
-#: the time of -O2, which finds little more in functions that are mostly straight vector code.
-_MOST_LINES = 12_000
+#: the time of -O2, and their code takes up to a tenth longer to run.
+_MOST_LINES = 40_000
 
 
 def target_machine(target: Machine) -> llvm.TargetMachine:

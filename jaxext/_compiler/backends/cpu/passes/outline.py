@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import numpy as np
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu.passes.segments import Listing, Segment
+from jaxext._compiler.backends.cpu.passes.segments import Listing, Segment, own_weight
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, FunctionIR, KernelIR, Op, Value
@@ -18,16 +18,14 @@ from jaxext._compiler.ir.rewrite import Rewriter, finished
 from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.access import Access, Dim
 
-#: A kernel with more operations than this is large. Constants and views do not count.
-LARGE = 400
-#: The shortest and the longest segment. Long ones run faster, and short ones are more often alike.
-_COARSE, _FINE = (48, 192), (8, 32)
-#: With more operations than this left to compile in coarse segments, fine ones are tried.
-_MOST_DISTINCT = 2000
+#: The least and the most weight of a segment. Long ones run faster, and short ones repeat more.
+_GRAINS = (96, 384), (40, 160), (16, 64)
+#: So much weight compiles quickly enough.
+_LIGHT = 500
 
 
 def is_large(kernel: KernelIR) -> bool:
-    return sum(not isinstance(op, nodes.ConstOp | nodes.ViewOp) for op in kernel.ops) > LARGE
+    return sum(map(own_weight, kernel.ops)) > _GRAINS[0][1]
 
 
 class _OnDemand(dict[Value, Value]):
@@ -126,8 +124,8 @@ def _alike(listing: Listing, lengths: tuple[int, int]) -> list[list[Segment]]:
 
 
 def _left_to_compile(groups: Sequence[Sequence[Segment]]) -> int:
-    """A call costs about as much to compile as an operation does."""
-    return sum(segments[0].weight + len(segments) for segments in groups)
+    """A call costs about as much to compile as an operation on a tile does."""
+    return sum(segments[0].weight + 2 * len(segments) for segments in groups)
 
 
 @compiler_pass
@@ -136,9 +134,9 @@ def outline(kernel: KernelIR) -> KernelIR:
     if not is_large(kernel):
         return kernel
     listing = Listing(kernel)
-    groups = _alike(listing, _COARSE)
-    if _left_to_compile(groups) > _MOST_DISTINCT:
-        finer = _alike(listing, _FINE)
-        if 2 * _left_to_compile(finer) < _left_to_compile(groups):
-            groups = finer
+    groups = _alike(listing, _GRAINS[0])
+    for grain in _GRAINS[1:]:
+        if _left_to_compile(groups) > _LIGHT:
+            finer = _alike(listing, grain)
+            groups = finer if 2 * _left_to_compile(finer) < _left_to_compile(groups) else groups
     return _Outline(listing, groups).run()

@@ -21,6 +21,15 @@ _NEARBY = 8
 Datum = Value | Buffer
 
 
+def own_weight(op: Op) -> int:
+    """Roughly how long the code of an operation is, without that of its blocks."""
+    if isinstance(op, nodes.ConstOp | nodes.ViewOp):
+        return 0
+    if isinstance(op, nodes.ReduceOp | nodes.DotOp):
+        return 12
+    return 2 if any([x.size > 1 for x in op.results or op.args]) else 1
+
+
 def _defined(op: Op) -> Sequence[Datum]:
     return (op.buffer,) if isinstance(op, nodes.LocalOp) else op.results
 
@@ -45,7 +54,7 @@ class Listing:
     Attributes:
         aliases: For what takes no code, the operation that gives it: a constant, a view, a snapshot
             or a load of memory that no longer changes. It is built again wherever it is used.
-        weight: For each other operation, how many such operations it is, with those inside it.
+        weight: That of each other operation, with those inside it.
         kind: A number that is equal for operations that differ only in operands and blocks.
         start: Where each operation is, and what it defines.
         end: Where each operation is over.
@@ -90,7 +99,7 @@ class Listing:
                 continue
             self.kind[op] = self._kinds.setdefault(_describe(op), len(self._kinds))
             self._use(_used(op), time)
-            self.weight[op] = 1 + sum(map(self._number, op.blocks))
+            self.weight[op] = max(own_weight(op), 1) + sum(map(self._number, op.blocks))
             self.end[op] = next(self._clock)
             total += self.weight[op]
         self._use(block.results, next(self._clock))
@@ -113,11 +122,14 @@ class Listing:
         return [(nbytes, hash(kinds[max(k - _NEARBY, 0) : k + 1])) for k, nbytes in passing]
 
     def segments(self, block: nodes.Block, least: int, most: int) -> Iterator["Segment"]:
-        """Segments of about `least` to `most` operations. Larger loops and branches are in none."""
-        ops = (op for op in block.ops if op in self.weight)
-        for is_large, group in itertools.groupby(ops, lambda op: self.weight[op] > most):
+        """Segments that weigh from `least` to `most`. A heavier loop or branch is in none."""
+
+        def is_heavy(op: Op) -> bool:
+            return bool(op.blocks) and self.weight[op] > most
+
+        for are_heavy, group in itertools.groupby(filter(self.weight.get, block.ops), is_heavy):
             run = list(group)
-            if is_large:
+            if are_heavy:
                 for inner in (inner for op in run for inner in op.blocks):
                     yield from self.segments(inner, least, most)
                 continue
@@ -125,6 +137,7 @@ class Listing:
             totals = [0, *itertools.accumulate(self.weight[op] for op in run)]
             while first < len(run):
                 last = bisect.bisect_right(totals, totals[first] + most) - 2
+                last = max(last, first)
                 if last < len(run) - 1:
                     shortest = min(bisect.bisect_left(totals, totals[first] + least) - 1, last)
                     last = min(range(shortest, last + 1), key=scores.__getitem__)
