@@ -50,17 +50,9 @@ def _explained(module: types.ModuleType) -> types.ModuleType:
 
 
 with _internals():
-    from jax._src import (
-        ad_util,
-        config,
-        core,
-        dispatch,
-        effects,
-        mesh as mesh_lib,
-        pretty_printer as pp,
-        sharding_impls,
-        source_info_util,
-    )
+    import jax._src.mesh as mesh_lib
+    import jax._src.pretty_printer as pp
+    from jax._src import ad_util, config, core, dispatch, effects, sharding_impls, source_info_util
     from jax._src.ad_checkpoint import name_p
     from jax._src.debugging import debug_effect
     from jax._src.interpreters import ad, batching, mlir, partial_eval as pe, remat

@@ -27,7 +27,7 @@ from jaxext._jaxprs.tracing import call, call_type, is_inexact, lift_constants, 
 
 #: None stands for zero.
 Tangents = Cotangents = Sequence[Array | None]
-#: Outputs, and their tangents.
+#: Outputs, and the tangents or cotangents that were found with them.
 Duals = tuple[Sequence[Array | None], Tangents]
 #: The dimension along which `vmap` maps each value, if it does.
 Dims = Sequence[int | None]

@@ -9,19 +9,10 @@ from jax.extend import core as jex
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import (
-    Eqn,
-    Jaxpr,
-    PyTreeDef,
-    close_jaxpr,
-    core,
-    effects,
-    open_jaxpr,
-    pe,
-    weak_as,
-)
+from jaxext._compat import Eqn, Jaxpr, PyTreeDef, close_jaxpr, core, effects, pe, weak_as
 from jaxext._jaxprs.masks import Mask, T
 
+#: JAX types a jaxpr's avals as a base class that lacks their shapes and dtypes.
 Aval: TypeAlias = Any
 
 
@@ -101,7 +92,7 @@ def lift_constants(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
 
 def body_of(jaxpr: Jaxpr) -> core.Jaxpr:
     """The variables and equations of a jaxpr."""
-    return open_jaxpr(jaxpr)[0]
+    return _compat.open_jaxpr(jaxpr)[0]
 
 
 def with_body(jaxpr: Jaxpr, body: core.Jaxpr) -> Jaxpr:

@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, PyTree, Shaped
 from jaxext.axes import _dot, _indexing, _reductions, _shapes
 from jaxext.axes._axis import AxisSelection, describe, union
 from jaxext.axes._named import OPERAND_TYPES, Named, aligned, axes_of
-from jaxext.axes._placement import mesh_axes, sharding_by_name, spread
+from jaxext.axes._placement import mesh_axes, resharded, sharding_by_name
 
 _UNSET: Any = object()
 
@@ -236,5 +236,5 @@ def apply(function: Callable, *operands: PyTree, **kwargs: PyTree) -> NamedArray
         wanted = [tuple(jax.tree.leaves(entry)) for entry in sharding.spec]
         for k, x in enumerate(plain):
             pairs = list(zip(mesh_axes(x), wanted, strict=False))
-            plain[k] = spread(x, [new if old == new else () for old, new in pairs])
+            plain[k] = resharded(x, [new if old == new else () for old, new in pairs])
     return NamedArray(function(*plain, **kwargs), axes)

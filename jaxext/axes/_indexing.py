@@ -65,7 +65,7 @@ def _positional(
     if not arrays:
         return tuple(indices), list(kept.values()), list(kept.values())
 
-    # An axis that both `x` and an index have is matched lane by lane, as in take_along_axis.
+    # An axis that both `x` and an index have is matched element by element, as in take_along_axis.
     new = union(*(index.axes for index in arrays))
     union(new, list(kept.values()))
     wanted: list[Axis] = []

@@ -20,6 +20,8 @@ from jaxext.axes._axis import (
 
 
 class Named:
+    """An array, and a name for each of its dimensions."""
+
     __slots__ = ("array", "axis_names")
 
     array: Shaped[Array, "..."]

@@ -24,7 +24,7 @@ def mesh_axes(x: object) -> list[MeshAxes]:
     return [tuple(jax.tree.leaves(entry)) for entry in jax.typeof(x).sharding.spec]
 
 
-def spread(x: Array, entries: Sequence[MeshAxes], like: Array | None = None) -> Array:
+def resharded(x: Array, entries: Sequence[MeshAxes], like: Array | None = None) -> Array:
     """`x` with these mesh axes for its dimensions, on the mesh of `like` or else its own."""
     if list(entries) == mesh_axes(x) or not (any(entries) or any(mesh_axes(x))):
         return x
@@ -34,10 +34,10 @@ def spread(x: Array, entries: Sequence[MeshAxes], like: Array | None = None) -> 
     return on_mesh_of(like, lambda x: jax.sharding.reshard(x, sharding), x)
 
 
-def spread_dimension(x: Array, dim: int, entry: MeshAxes, like: Array | None = None) -> Array:
+def resharded_along(x: Array, dim: int, entry: MeshAxes, like: Array | None = None) -> Array:
     """`x` with one dimension over these mesh axes, which the others give up."""
     entries = [tuple(name for name in old if name not in entry) for old in mesh_axes(x)]
-    return spread(x, [entry if k == dim else old for k, old in enumerate(entries)], like)
+    return resharded(x, [entry if k == dim else old for k, old in enumerate(entries)], like)
 
 
 def _sharding(

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
 from jaxext.axes._named import N, Named, aligned, axes_of, dimension
-from jaxext.axes._placement import by_name, mesh_axes, spread
+from jaxext.axes._placement import by_name, mesh_axes, resharded
 
 
 def _dimensions(array: Named, axis: AxisSelection | None) -> tuple[int, ...]:
@@ -24,7 +24,7 @@ def _mask(array: Named, where: Named | None) -> Any:
     if where is None:
         return None
     mask = jnp.broadcast_to(aligned(where, array.axes), array.array.shape)
-    return spread(mask, mesh_axes(array.array), array.array)
+    return resharded(mask, mesh_axes(array.array), array.array)
 
 
 def _reduction(function: Callable, name: str) -> Callable:

@@ -7,7 +7,7 @@ from jaxtyping import Array, PyTree
 
 from jaxext._jaxprs.trees import Skeleton
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
-from jaxext.axes._placement import mesh_axes, spread_dimension
+from jaxext.axes._placement import mesh_axes, resharded_along
 from jaxext.axes._trees import Sliced, behind, is_named_or_shaped, slice_arguments, take_arrays
 
 
@@ -54,6 +54,6 @@ def map_sliced(f: Callable, sliced: Sliced) -> PyTree:
     # JAX wants the mapped dimensions all sharded alike.
     sharded = ((x, entry) for x, dim in pairs if (entry := mesh_axes(x)[dim]))
     like, entry = next(sharded, (None, ()))
-    arrays = [spread_dimension(x, dim, entry, like) for x, dim in pairs]
+    arrays = [resharded_along(x, dim, entry, like) for x, dim in pairs]
     outputs, skeleton = jax.vmap(flat, (sliced.dims,), axis_size=axis.size)(arrays)
     return behind(skeleton, axis.name).fill(outputs)

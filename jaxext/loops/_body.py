@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from jaxext._compat import Jaxpr, vary, varying_axes, without_local_refs
 from jaxext._jaxprs.tracing import Aval, lift_constants, result_types, trace_with, types
 from jaxext._jaxprs.trees import Skeleton
-from jaxext.axes._placement import mesh_axes, spread
+from jaxext.axes._placement import mesh_axes, resharded
 from jaxext.axes._trees import Label, Sliced, is_array, is_named, take_arrays
 
 
@@ -82,7 +82,7 @@ def _promote(value: Array, after: Aval) -> Array:
 def _sharded_as(old: Array, new: Array) -> Array:
     """A carry that starts sharded stays so. One that does not takes what a step gives it."""
     if any(mesh_axes(old)) and jnp.shape(new) == old.shape:
-        return spread(jnp.asarray(new), mesh_axes(old), old)
+        return resharded(jnp.asarray(new), mesh_axes(old), old)
     return new
 
 

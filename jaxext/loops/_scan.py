@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from jaxext.axes._axis import Axis, AxisSelector, as_selector
-from jaxext.axes._placement import spread_dimension
+from jaxext.axes._placement import resharded_along
 from jaxext.axes._trees import (
     Selection,
     Sliced,
@@ -55,7 +55,7 @@ def scan_sliced(
     axis, unroll = sliced.axis, options.unroll
     # Every device runs every step, so it needs all of the scanned axis.
     pairs = zip(sliced.arrays, sliced.dims, strict=True)
-    sliced = dataclasses.replace(sliced, arrays=[spread_dimension(x, dim, ()) for x, dim in pairs])
+    sliced = dataclasses.replace(sliced, arrays=[resharded_along(x, dim, ()) for x, dim in pairs])
     with observe():
         body = trace_body(f, init, sliced)
     output = behind(body.output, axis.name)

@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from jaxext._jaxprs.fit import loop_seeds
 from jaxext.axes._axis import Axis, as_axes
-from jaxext.axes._placement import spread_dimension
+from jaxext.axes._placement import resharded_along
 from jaxext.axes._trees import (
     Label,
     Selection,
@@ -39,7 +39,7 @@ from jaxext.nn._layers import Layers, M, Unroll
 
 def _call_on_slice(fn: Callable, sliced: Sliced, index: int, *leading: object) -> PyTree:
     pairs = zip(sliced.arrays, sliced.dims, strict=True)
-    slices = [jax.lax.index_in_dim(spread_dimension(x, d, ()), index, d, False) for x, d in pairs]
+    slices = [jax.lax.index_in_dim(resharded_along(x, d, ()), index, d, False) for x, d in pairs]
     args, kwargs = sliced.skeleton.fill(slices)
     return fn(*leading, *args, **kwargs)
 

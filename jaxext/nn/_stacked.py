@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext.axes._axis import Axis, position
-from jaxext.axes._placement import spread_dimension
+from jaxext.axes._placement import resharded_along
 from jaxext.axes._trees import (
     Label,
     Selection,
@@ -96,7 +96,7 @@ class Stacked(Layers[M]):
 
     def _layer(self, index: Array | int) -> M:
         def take(x: Array, dim: int) -> Array:
-            return spread_dimension(jnp.asarray(x), dim, ())[(*[slice(None)] * dim, index)]
+            return resharded_along(jnp.asarray(x), dim, ())[(*[slice(None)] * dim, index)]
 
         return self._without_axis(take)
 

@@ -145,9 +145,9 @@ class SplitStep:
             eqn.replace(outvars=[jex.Var(v.aval) if id(v) in given else v for v in eqn.outvars])
             for eqn in jaxpr.eqns
         ]
-        cut = jaxpr.replace(invars=[*jaxpr.invars, *binders], eqns=eqns)
+        opened = jaxpr.replace(invars=[*jaxpr.invars, *binders], eqns=eqns)
         carry = [i < self.loop.num_carry for i in range(len(jaxpr.outvars))]
-        pruned, _ = prune(as_rerun(with_body(self.forward, cut)), carry, keep_inputs=True)
+        pruned, _ = prune(as_rerun(with_body(self.forward, opened)), carry, keep_inputs=True)
 
         def run(*args: Array) -> list[Array]:
             count, avals = len(jaxpr.invars), (var.aval for var in binders)
