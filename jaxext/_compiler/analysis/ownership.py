@@ -9,21 +9,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxext._compiler.ir.nodes import (
-    Affine,
-    AtomicOp,
-    Buffer,
-    CasOp,
-    ControlOp,
-    KernelIR,
-    LoopOp,
-    Place,
-    StoreOp,
-    Use,
-    Value,
-    ViewOp,
-    loops_among,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Place, Use, Value
 from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.access import Access
 
@@ -61,7 +48,7 @@ def mask_limits(mask: Value | None) -> Iterator[Limit | None]:
         if not pending:
             return
         x, through = pending.pop()
-        if isinstance(x.op, ViewOp):
+        if isinstance(x.op, nodes.ViewOp):
             pending.append((x.op.x, (x.op.access, *through)))
         elif both := x.args_of("and"):
             pending += [(arg, through) for arg in both]
@@ -196,10 +183,10 @@ def is_exclusive(kernel: KernelIR, place: Place) -> bool:
     return lanes_differ(place) and is_owned(kernel, place.buffer)
 
 
-def _counters(kernel: KernelIR, buffer: Buffer, parents: Sequence[ControlOp]) -> list[Value]:
+def _counters(kernel: KernelIR, buffer: Buffer, parents: Sequence[nodes.ControlOp]) -> list[Value]:
     """The ids and iteration numbers that tell apart the runs of an operation on one buffer."""
     ids = list(kernel.body.params) if buffer in kernel.arguments else []
-    loops = [loop.counter for loop in loops_among(parents[buffer.level :])]
+    loops = [loop.counter for loop in nodes.loops_among(parents[buffer.level :])]
     return [x for x in ids + loops if x.bounds[1] > 0]
 
 
@@ -222,7 +209,7 @@ def apart(a: Place, b: Place) -> bool:
 def _covered(kernel: KernelIR, use: Use) -> list[range] | None:
     """The box in which an operation, over all programs and iterations, touches every cell."""
     place, parents = use.op.place, use.parents
-    if not all(isinstance(p, LoopOp) and p.is_fixed for p in parents[place.buffer.level :]):
+    if not all(isinstance(p, nodes.LoopOp) and p.is_fixed for p in parents[place.buffer.level :]):
         return None
     edges = list(zip(affines(place), place.buffer.shape, strict=True))
     for limit in mask_limits(place.mask):
@@ -254,7 +241,7 @@ def _disjoint(a: Sequence[range], b: Sequence[range]) -> bool:
 def is_overwritten(kernel: KernelIR, buffer: Buffer) -> bool:
     """Whether nothing can read a buffer's first contents, as stores come first and cover it."""
     uses = kernel.uses[buffer]
-    stores = list(itertools.takewhile(lambda use: isinstance(use.op, StoreOp), uses))
+    stores = list(itertools.takewhile(lambda use: isinstance(use.op, nodes.StoreOp), uses))
     if rest := uses[len(stores) :]:
         # Another program, or a loop around both, could run a later access before the last store.
         around_stores = {parent for _, up in stores for parent in up[buffer.level :][:1]}
@@ -271,7 +258,7 @@ def is_overwritten(kernel: KernelIR, buffer: Buffer) -> bool:
 def accumulation(kernel: KernelIR, buffer: Buffer) -> str | None:
     """The one commutative atomic that is all that happens to a buffer, if there is one."""
     ops = [op for op, _ in kernel.uses[buffer]]
-    fns = {op.fn if isinstance(op, AtomicOp) and not op.results else "xchg" for op in ops}
+    fns = {op.fn if isinstance(op, nodes.AtomicOp) and not op.results else "xchg" for op in ops}
     return fns.pop() if len(fns) == 1 and "xchg" not in fns else None
 
 
@@ -279,7 +266,7 @@ def ordered_axes(kernel: KernelIR, buffers: Sequence[Buffer] | None = None) -> s
     """The grid axes along which atomics make the result depend on the order of programs."""
     axes: set[int] = set()
     for buffer in kernel.outputs if buffers is None else buffers:
-        atomics = any(isinstance(op, AtomicOp | CasOp) for op, _ in kernel.uses[buffer])
+        atomics = any(isinstance(op, nodes.AtomicOp | nodes.CasOp) for op, _ in kernel.uses[buffer])
         if atomics and not accumulation(kernel, buffer):
             axes |= shared_axes(kernel, buffer)
     return axes

@@ -1,17 +1,8 @@
 """Find what may differ from one program to the next."""
 
 from jaxext._compiler.analysis.flows import Flows, joins
-from jaxext._compiler.ir.nodes import (
-    ControlOp,
-    InvokeOp,
-    KernelIR,
-    LocalOp,
-    LoopOp,
-    MemoryOp,
-    Node,
-    PoolOp,
-    WriteOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import KernelIR, Node
 
 
 def varying_sets(kernel: KernelIR) -> list[set[Node]]:
@@ -21,27 +12,27 @@ def varying_sets(kernel: KernelIR) -> list[set[Node]]:
     """
     flows = Flows()
     for op, parents in (site for part in (kernel, *kernel.functions) for site in part.sites):
-        if isinstance(op, InvokeOp):  # What differs in any call of a function does so in all.
+        if isinstance(op, nodes.InvokeOp):  # What differs in any call of a function does so in all.
             body = op.function.body
             for x, y in zip((*op.args, *body.results), (*body.params, *op.results), strict=True):
                 flows.add([x], y)
             continue
-        if isinstance(op, ControlOp):
-            flag = op.params[0] if isinstance(op, LoopOp) and op.conditional else op.args[0]
+        if isinstance(op, nodes.ControlOp):
+            flag = op.params[0] if isinstance(op, nodes.LoopOp) and op.conditional else op.args[0]
             flows.add([flag], op)
             for sources, targets in joins(op):
                 flows.add([op, *sources], *targets)
             continue
-        if isinstance(op, PoolOp):  # It is the same in all the programs that run together.
+        if isinstance(op, nodes.PoolOp):  # It is the same in all the programs that run together.
             flows.add(kernel.body.params if op.fn == "first" else (), op.result)
             continue
         flows.add(op.operands, *op.results)
-        if isinstance(op, LocalOp):
+        if isinstance(op, nodes.LocalOp):
             flows.add(op.args, op.buffer)
-        elif isinstance(op, MemoryOp) and (buffer := op.place.buffer) not in kernel.arguments:
+        elif isinstance(op, nodes.MemoryOp) and (buffer := op.place.buffer) not in kernel.arguments:
             flows.add([buffer], *op.results)
-            if isinstance(op, WriteOp):
+            if isinstance(op, nodes.WriteOp):
                 flows.add([*op.operands, *parents[buffer.level :]], buffer)
-        elif isinstance(op, WriteOp):  # Each program finds what the ones before it have left.
+        elif isinstance(op, nodes.WriteOp):  # Each program finds what the ones before it have left.
             flows.add(kernel.body.params, *op.results)
     return [flows.reach([id_]) for id_ in kernel.body.params]

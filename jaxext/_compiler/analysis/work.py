@@ -3,19 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from jaxext import _compat
-from jaxext._compiler.ir.nodes import (
-    Block,
-    ConstOp,
-    DotOp,
-    InvokeOp,
-    KernelIR,
-    LoopOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    ViewOp,
-    walk,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, KernelIR, Op
 
 #: The elements that these guesses take a vector to hold.
 VECTOR = 16
@@ -33,39 +22,39 @@ def vector_axis(shape: Sequence[int]) -> int:
     return max(reversed(axes), key=lambda a: shape[a])
 
 
-def map_cost(op: MapOp) -> int:
+def map_cost(op: nodes.MapOp) -> int:
     """An affine result costs nothing, as it becomes part of an address."""
     return 0 if op.result.affine else _COSTS.get(op.fn, 1)
 
 
 def own_cost(op: Op) -> int:
     """Roughly the instructions for one vector of an operation's result."""
-    if isinstance(op, MapOp):
+    if isinstance(op, nodes.MapOp):
         return map_cost(op)
-    if not isinstance(op, MemoryOp):
+    if not isinstance(op, nodes.MemoryOp):
         return 0
     axis = vector_axis(op.place.access.shape)
     scattered = any(x.shape and x.shape[axis] > 1 for x in op.place.indices)
     return 16 if scattered else 1 + (op.place.mask is not None)
 
 
-def trips(loop: LoopOp) -> int:
+def trips(loop: nodes.LoopOp) -> int:
     low, high = loop.count.bounds
     return high if low == high and not loop.conditional else min(high, _GUESSED_TRIPS)
 
 
 def is_counted(ops: Iterable[Op]) -> bool:
     """Whether the number of iterations is known for each loop among some operations or in them."""
-    return all(op.is_fixed for op, _ in walk(ops) if isinstance(op, LoopOp))
+    return all(op.is_fixed for op, _ in nodes.walk(ops) if isinstance(op, nodes.LoopOp))
 
 
 def own_work(op: Op) -> int:
     """The `work` of an operation, without that of its blocks."""
-    if isinstance(op, DotOp):
+    if isinstance(op, nodes.DotOp):
         return op.result.size * op.a.shape[-1]
-    if isinstance(op, InvokeOp):
+    if isinstance(op, nodes.InvokeOp):
         return program_work(op.function)
-    if isinstance(op, ConstOp | ViewOp | LoopOp):
+    if isinstance(op, nodes.ConstOp | nodes.ViewOp | nodes.LoopOp):
         return 0
     size = max((x.size for x in (*op.args, *op.results)), default=0)
     return max(size, 8) * max(own_cost(op), 1)
@@ -75,7 +64,7 @@ def work(block: Block) -> int:
     """A guess of the time of a block, in operations on one element of a vector."""
     return sum(
         work(op.body) * trips(op)
-        if isinstance(op, LoopOp)
+        if isinstance(op, nodes.LoopOp)
         else own_work(op) + sum(map(work, op.blocks))
         for op in block.ops
     )

@@ -13,26 +13,10 @@ from jaxtyping import Array
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.frontend.importer import apply
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    AtomicOp,
-    Buffer,
-    CasOp,
-    ConstOp,
-    KernelIR,
-    LoadOp,
-    LocalOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    ReduceOp,
-    ReshapeOp,
-    Value,
-    ViewOp,
-    WriteOp,
-)
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32, is_inexact, is_narrow, widened
 from jaxext.primitives.functional import same_value
@@ -41,7 +25,9 @@ _UNROUNDED = "abs ceil floor keep max min neg round select sign stop_gradient".s
 
 
 def is_nonlinear(op: Op) -> bool:
-    return isinstance(op, CasOp) or (isinstance(op, AtomicOp) and op.fn in ("max", "min"))
+    return isinstance(op, nodes.CasOp) or (
+        isinstance(op, nodes.AtomicOp) and op.fn in ("max", "min")
+    )
 
 
 def _reproducible(kernel: KernelIR, x: Value) -> bool:
@@ -53,15 +39,20 @@ def _reproducible(kernel: KernelIR, x: Value) -> bool:
         if item in seen or not is_inexact(x.dtype):
             continue
         seen.add(item)
-        if (op := x.op) is None or (isinstance(op, MemoryOp) and op.place.buffer in kernel.outputs):
+        if (op := x.op) is None or (
+            isinstance(op, nodes.MemoryOp) and op.place.buffer in kernel.outputs
+        ):
             return False
-        fn = op.fn if isinstance(op, MapOp | ReduceOp) else None
-        is_basic = isinstance(op, MapOp) and fn in ("add", "sub", "mul", "convert")
+        fn = op.fn if isinstance(op, nodes.MapOp | nodes.ReduceOp) else None
+        is_basic = isinstance(op, nodes.MapOp) and fn in ("add", "sub", "mul", "convert")
         if is_basic and not is_narrow(x.dtype):
             roundings -= 1
-        elif isinstance(op, LoadOp) and op.place.buffer not in kernel.inputs:
+        elif isinstance(op, nodes.LoadOp) and op.place.buffer not in kernel.inputs:
             return False
-        elif not isinstance(op, ConstOp | ViewOp | ReshapeOp | LoadOp) and fn not in _UNROUNDED:
+        elif (
+            not isinstance(op, nodes.ConstOp | nodes.ViewOp | nodes.ReshapeOp | nodes.LoadOp)
+            and fn not in _UNROUNDED
+        ):
             return False
         if roundings < 0:
             return False
@@ -83,7 +74,7 @@ class _Winners(Rewriter):
         self.b.constant.update(finals.values())
 
     def visit(self, op: Op) -> Values:
-        if not isinstance(op, AtomicOp) or op.place.buffer not in self.finals:
+        if not isinstance(op, nodes.AtomicOp) or op.place.buffer not in self.finals:
             return super().visit(op)
         b, x, place = self.b, self.env[op.x], self.place(op.place)
         wins = b.map("eq", x, b.load(self.place(op.place, self.finals[op.place.buffer])))
@@ -136,9 +127,9 @@ class _LaneByLane(Rewriter):
 
     def visit(self, op: Op) -> Values:
         b = self.b
-        if isinstance(op, LocalOp) and op.buffer is self.target:
+        if isinstance(op, nodes.LocalOp) and op.buffer is self.target:
             self.ties = b.alloc("ties", self.target.shape, I32)
-        if not isinstance(op, WriteOp) or op.place.buffer is not self.target:
+        if not isinstance(op, nodes.WriteOp) or op.place.buffer is not self.target:
             return super().visit(op)
         if not is_nonlinear(op):
             b.store(self.place(op.place, self.ties), b.const(0, I32))
@@ -158,10 +149,10 @@ class _LaneByLane(Rewriter):
         b.loop(count, (), lane)
         return [b.reshape(b.load(b.whole(olds)), shape)]
 
-    def _lane(self, op: WriteOp, cell: Place, tally: Place, args: Values) -> Value:
+    def _lane(self, op: nodes.WriteOp, cell: Place, tally: Place, args: Values) -> Value:
         b = self.b
         old = b.load(cell)
-        if isinstance(op, CasOp):
+        if isinstance(op, nodes.CasOp):
             (new,), ties = apply(b, _swapped, old, *args), b.const(0, I32)
         else:
             is_max = b.const(op.fn == "max", bool)

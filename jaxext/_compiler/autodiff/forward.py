@@ -5,27 +5,10 @@ from typing import NamedTuple, assert_never
 
 from jaxext._compiler.analysis.activity import active_set
 from jaxext._compiler.autodiff.local import Maybe, push_forward
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import record, within_limits
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    Block,
-    Buffer,
-    CheckOp,
-    ControlOp,
-    IfOp,
-    InvokeOp,
-    KernelIR,
-    LoadOp,
-    LocalOp,
-    MemoryOp,
-    Op,
-    PlacedOp,
-    PrintOp,
-    PureOp,
-    SnapshotOp,
-    Value,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
 from jaxext._compiler.passes.dce import slice_outputs
 
@@ -52,44 +35,51 @@ class _Forward(Rewriter):
         return self.dots.get(x) or self.b.zeros(x)
 
     def visit(self, op: Op) -> Values:
-        if isinstance(op, ControlOp):
+        if isinstance(op, nodes.ControlOp):
             return self._control(op)
         results = super().visit(op)
         if dots := self._tangents(op):
             self.dots.update(zip(op.results, dots, strict=True))
         return results
 
-    def _tangents(self, op: PureOp | LocalOp | PlacedOp | PrintOp) -> Maybe:
+    def _tangents(self, op: Op) -> Maybe:
+        assert not isinstance(op, nodes.ControlOp)
         b = self.b
-        if isinstance(op, PureOp):
+        if isinstance(op, nodes.PureOp):
             tangents = [self.dots.get(x) for x in op.args]
             return push_forward(b, op, self.values(op.args), tangents, self.active.__contains__)
-        if isinstance(op, MemoryOp):
+        if isinstance(op, nodes.MemoryOp):
             if op.place.buffer in self.active:
                 place = self.place(op.place, self.partners[op.place.buffer])
                 return rebuild_at(b, op, [self.dot(x) for x in op.args], place, linear=True)
-            if isinstance(op, LoadOp) and (other := self.dots.get(op.other)):
+            if isinstance(op, nodes.LoadOp) and (other := self.dots.get(op.other)):
                 return [b.select(self.place(op.place).mask, b.zeros(op.result), other)]
             return ()
         match op:
-            case AllocOp(buffer=old) if old in self.active:
+            case nodes.AllocOp(buffer=old) if old in self.active:
                 self.partners[old] = b.alloc(f"d_{old.name}", *old.type, op.zeroed)
-            case SnapshotOp(buffer=old) if old in self.active:
+            case nodes.SnapshotOp(buffer=old) if old in self.active:
                 self.partners[old] = b.snapshot(self.dot(op.x))
-            case AllocOp() | SnapshotOp() | CheckOp() | PrintOp() | InvokeOp():
+            case (
+                nodes.AllocOp()
+                | nodes.SnapshotOp()
+                | nodes.CheckOp()
+                | nodes.PrintOp()
+                | nodes.InvokeOp()
+            ):
                 pass
             case _:
                 assert_never(op)
         return ()
 
-    def _control(self, op: ControlOp) -> Values:
+    def _control(self, op: nodes.ControlOp) -> Values:
         n = len(op.results)
         chosen = [k for k, x in enumerate(op.results) if x in self.active]
 
         def run(block: Block, params: Values = ()) -> Values:
             return self.block(block, params) + [self.dot(block.results[k]) for k in chosen]
 
-        if isinstance(op, IfOp):
+        if isinstance(op, nodes.IfOp):
             predicate = self.env[op.predicate]
             results = self.b.branch(predicate, lambda: run(op.then), lambda: run(op.otherwise))
         else:

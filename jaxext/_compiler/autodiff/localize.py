@@ -4,19 +4,10 @@ import dataclasses
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.autodiff.replay import fits_a_tape
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values, window
 from jaxext._compiler.ir.manager import compiler_pass, record
-from jaxext._compiler.ir.nodes import (
-    Affine,
-    Buffer,
-    KernelIR,
-    MemoryOp,
-    Op,
-    Place,
-    loops_among,
-    touched_by,
-    walk,
-)
+from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Op, Place
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.mem2reg import mem2reg
@@ -96,11 +87,11 @@ class _AsValue(Rewriter):
         self.target = target
 
     def visit(self, op: Op) -> Values:
-        if self.target not in touched_by(op):
+        if self.target not in nodes.touched_by(op):
             return super().visit(op)
-        for inner, parents in walk([op]):
-            is_access = isinstance(inner, MemoryOp) and inner.place.buffer is self.target
-            if is_access and parents and not fits_a_tape(inner, loops_among(parents)):
+        for inner, parents in nodes.walk([op]):
+            is_access = isinstance(inner, nodes.MemoryOp) and inner.place.buffer is self.target
+            if is_access and parents and not fits_a_tape(inner, nodes.loops_among(parents)):
                 return super().visit(op)
         b, home = self.b, self.b.whole(self.buffer(self.target))
         copy = b.alloc(self.target.name, *self.target.type, zeroed=False)
@@ -108,7 +99,7 @@ class _AsValue(Rewriter):
         b.store(b.whole(copy), b.load(home))
         results = self.plain().visit(op)
         self.buffers[self.target] = home.buffer
-        if touched_by(op)[self.target]:
+        if nodes.touched_by(op)[self.target]:
             b.store(home, b.load(b.whole(copy)))
         return results
 

@@ -10,18 +10,10 @@ from jaxext._compiler.autodiff.cotangents import Cotangent, anywhere, nothing, u
 from jaxext._compiler.autodiff.local import Maybe
 from jaxext._compiler.frontend.importer import apply
 from jaxext._compiler.frontend.reader import specialize
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.evaluate import PureFunction
-from jaxext._compiler.ir.nodes import (
-    CallOp,
-    DotOp,
-    MapOp,
-    PureOp,
-    ReduceOp,
-    ReshapeOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir.nodes import Value
 from jaxext._compiler.ir.types import BOOL, F32, I32, Type, is_inexact, is_narrow, widened
 
 Cotangents = Sequence[Cotangent | None]
@@ -38,21 +30,21 @@ _SHORT_AXIS = 16
 
 
 def through(
-    b: Builder, op: PureOp, args: Values, active: Sequence[bool], cts: Cotangents
+    b: Builder, op: nodes.PureOp, args: Values, active: Sequence[bool], cts: Cotangents
 ) -> Cotangents:
     """The cotangents of a pure operation's active arguments."""
     first = cts[0]
     if first and local.is_lanewise(op, args, active):
         found = zip(args, active, _through_lanes(b, op, args, active, first), strict=True)
         return [unbroadcast(b, ct, x.shape) if ct and on else None for x, on, ct in found]
-    if first and isinstance(op, DotOp):
+    if first and isinstance(op, nodes.DotOp):
         return _through_dot(b, op, args, active, first)
-    if isinstance(op, CallOp) and op.fn.name not in _FOLLOWED and not _is_uniform(cts):
+    if isinstance(op, nodes.CallOp) and op.fn.name not in _FOLLOWED and not _is_uniform(cts):
         return _through_rule(b, op, args, active, cts)
     lives = _live_arguments(b, op, args, active, cts)
-    if isinstance(op, CallOp) and op.fn.name in _CUMULATIVE:
+    if isinstance(op, nodes.CallOp) and op.fn.name in _CUMULATIVE:
         args = [b.select(lives[0], args[0], 1)]  # Its rule would mix a dead lane into live ones.
-    dirty = isinstance(op, CallOp) or (isinstance(op, ReduceOp) and op.fn != "add")
+    dirty = isinstance(op, nodes.CallOp) or (isinstance(op, nodes.ReduceOp) and op.fn != "add")
     found = _pull(b, op, args, active, [ct and ct.value(b) for ct in cts])
     return [x and within(b, x, live, dirty) for x, live in zip(found, lives, strict=True)]
 
@@ -64,7 +56,7 @@ def _is_uniform(cts: Cotangents) -> bool:
 
 
 def _through_rule(
-    b: Builder, op: CallOp, args: Values, active: Sequence[bool], cts: Cotangents
+    b: Builder, op: nodes.CallOp, args: Values, active: Sequence[bool], cts: Cotangents
 ) -> Cotangents:
     """The cotangents through a call that may mix any lanes. Its backward rule shows which."""
     if op.fn.is_pinned:  # JAX gives such a rule zeros for the unused results, which are dead too.
@@ -76,15 +68,15 @@ def _through_rule(
     return [x and within(b, x, live) for x, live in zip(found, lives, strict=True)]
 
 
-def _takes_any_float(op: PureOp) -> bool:
+def _takes_any_float(op: nodes.PureOp) -> bool:
     """Whether an operation's parameters leave the width of its floats open."""
-    if not isinstance(op, CallOp):
+    if not isinstance(op, nodes.CallOp):
         return True
     is_known = op.fn.name in local.LANEWISE or op.fn.name in _FOLLOWED
     return is_known and not any(core.jaxprs_in_params(op.fn.params))
 
 
-def _pull(b: Builder, op: PureOp, args: Values, active: Sequence[bool], cts: Maybe) -> Maybe:
+def _pull(b: Builder, op: nodes.PureOp, args: Values, active: Sequence[bool], cts: Maybe) -> Maybe:
     """JAX's own rule, in 32 bits or more where the operation allows that."""
     out = op.results[0].type
     if _takes_any_float(op):
@@ -96,10 +88,10 @@ def _pull(b: Builder, op: PureOp, args: Values, active: Sequence[bool], cts: May
 
 
 def _through_lanes(
-    b: Builder, op: PureOp, args: Values, active: Sequence[bool], ct: Cotangent
+    b: Builder, op: nodes.PureOp, args: Values, active: Sequence[bool], ct: Cotangent
 ) -> Cotangents:
     """The cotangents through an elementwise function, with the shape of its result."""
-    fn = op.fn if isinstance(op, MapOp) else None
+    fn = op.fn if isinstance(op, nodes.MapOp) else None
     match fn:
         case "add":
             return ct, ct
@@ -119,7 +111,7 @@ def _through_lanes(
 
 
 def _through_dot(
-    b: Builder, op: DotOp, args: Values, active: Sequence[bool], ct: Cotangent
+    b: Builder, op: nodes.DotOp, args: Values, active: Sequence[bool], ct: Cotangent
 ) -> Cotangents:
     """A dead row of the product is one of `a`, and a dead column one of `b`."""
     rank, dtype = len(ct.raw.shape), op.result.dtype
@@ -135,33 +127,33 @@ def _through_dot(
 
 
 def _live_arguments(
-    b: Builder, op: PureOp, args: Values, active: Sequence[bool], cts: Cotangents
+    b: Builder, op: nodes.PureOp, args: Values, active: Sequence[bool], cts: Cotangents
 ) -> Maybe:
     """For each argument, the lanes that reach a live lane of a result."""
     live, is_uniform = next(ct.live for ct in cts if ct), _is_uniform(cts)
-    name = op.fn.name if isinstance(op, CallOp) else None
-    if isinstance(op, ViewOp) and is_uniform:
+    name = op.fn.name if isinstance(op, nodes.CallOp) else None
+    if isinstance(op, nodes.ViewOp) and is_uniform:
         return [b.both(live, _shown(b, op))]
     if is_uniform and name not in _DROP and (name not in _KEEP or all(cts)):
         return [live] * len(args)
-    if live and isinstance(op, ReduceOp):
+    if live and isinstance(op, nodes.ReduceOp):
         kept = [a for a in range(len(op.x.shape)) if a not in op.axes]
         return [b.broadcast(live, op.x.shape, kept)]
-    if live and isinstance(op, ReshapeOp):
+    if live and isinstance(op, nodes.ReshapeOp):
         return [b.reshape(b.broadcast(live, op.result.shape), op.x.shape)]
-    if live and isinstance(op, ViewOp) and (found := _live_in_view(b, op, live)):
+    if live and isinstance(op, nodes.ViewOp) and (found := _live_in_view(b, op, live)):
         return [found]
     marks = [ct and b.convert(ct.mask(b), ct.raw.dtype) for ct in cts]
-    if isinstance(op, CallOp) and name in _CUMULATIVE and marks[0]:
+    if isinstance(op, nodes.CallOp) and name in _CUMULATIVE and marks[0]:
         params = op.fn.params  # A lane is live if a live one comes after it.
         counts = specialize(lax.cumsum, axis=params["axis"], reverse=not params["reverse"])
         return [b.map("ne", apply(b, counts, marks[0])[0], 0)]
-    if isinstance(op, ViewOp) or name in _DROP or name in _KEEP:
+    if isinstance(op, nodes.ViewOp) or name in _DROP or name in _KEEP:
         return [x and b.map("ne", x, 0) for x in _pull(b, op, args, active, marks)]
     return [None] * len(args)
 
 
-def _shown(b: Builder, op: ViewOp) -> Value | None:
+def _shown(b: Builder, op: nodes.ViewOp) -> Value | None:
     """The lanes that a view does not slice away."""
     shown, shape = None, op.x.shape
     for d, (dim, n) in enumerate(zip(op.access.dims, shape, strict=True)):
@@ -178,7 +170,7 @@ def _shown(b: Builder, op: ViewOp) -> Value | None:
     return shown
 
 
-def _live_in_view(b: Builder, op: ViewOp, live: Value) -> Value | None:
+def _live_in_view(b: Builder, op: nodes.ViewOp, live: Value) -> Value | None:
     """The mask for a view's argument, unless it varies along an axis that is sliced or flipped."""
     access, axes = op.access, []
     for dim, n in zip(access.dims, op.x.shape, strict=True):

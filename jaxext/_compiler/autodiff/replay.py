@@ -13,21 +13,9 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
-from jaxext._compiler.ir.nodes import (
-    Buffer,
-    ControlOp,
-    KernelIR,
-    LoadOp,
-    LocalOp,
-    LoopOp,
-    MemoryOp,
-    Op,
-    Place,
-    Value,
-    WriteOp,
-    loops_among,
-)
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 
 TAPE_BYTES = 2**28
@@ -35,22 +23,22 @@ _RESULT_BYTES = 2**22
 _LEVELS = 3
 
 
-def tape_rows(loops: Sequence[LoopOp]) -> list[int]:
+def tape_rows(loops: Sequence[nodes.LoopOp]) -> list[int]:
     return [loop.count.bounds[1] for loop in loops]
 
 
-def fits_a_tape(op: Op, loops: Sequence[LoopOp], room: int = TAPE_BYTES) -> bool:
+def fits_a_tape(op: Op, loops: Sequence[nodes.LoopOp], room: int = TAPE_BYTES) -> bool:
     """Whether there is room for an operation's results in every iteration of these loops."""
     return math.prod(tape_rows(loops)) * sum(x.nbytes for x in op.results) <= room
 
 
-def unstable_reads(kernel: KernelIR, buffer: Buffer) -> dict[Op, list[LoopOp]]:
+def unstable_reads(kernel: KernelIR, buffer: Buffer) -> dict[Op, list[nodes.LoopOp]]:
     """The reads in inner blocks that a write may follow, with the loops around each."""
     uses, found = kernel.uses[buffer], {}
-    writes = [k for k, use in enumerate(uses) if isinstance(use.op, WriteOp)]
+    writes = [k for k, use in enumerate(uses) if isinstance(use.op, nodes.WriteOp)]
     for k, (op, parents) in enumerate(uses if writes else ()):
         inner = parents[buffer.level :]
-        loops = loops_among(inner)
+        loops = nodes.loops_among(inner)
         if op.results and inner and (k <= writes[-1] or (loops and loops[0].touches[buffer])):
             found[op] = loops
     return found
@@ -73,9 +61,9 @@ class Replay(Rewriter):
         for buffer in self.kernel.inputs + self.kernel.outputs:
             self._adopt(buffer)
         for op, parents in self.kernel.sites:
-            if isinstance(op, ControlOp) and parents and len(parents) % _LEVELS == 0:
-                if fits_a_tape(op, loops_among(parents), _RESULT_BYTES):
-                    self._allocate(op, loops_among(parents))
+            if isinstance(op, nodes.ControlOp) and parents and len(parents) % _LEVELS == 0:
+                if fits_a_tape(op, nodes.loops_among(parents), _RESULT_BYTES):
+                    self._allocate(op, nodes.loops_among(parents))
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
@@ -92,30 +80,30 @@ class Replay(Rewriter):
             if fits_a_tape(op, loops):
                 self._allocate(op, loops)
 
-    def _allocate(self, op: Op, loops: Sequence[LoopOp]) -> None:
+    def _allocate(self, op: Op, loops: Sequence[nodes.LoopOp]) -> None:
         for x in op.results:
             self.tapes[x] = self.b.alloc("tape", (*tape_rows(loops), *x.shape), x.dtype, False)
 
-    def _rows(self, op: Op, loops: Sequence[LoopOp]) -> list[Place] | None:
+    def _rows(self, op: Op, loops: Sequence[nodes.LoopOp]) -> list[Place] | None:
         if not all(x in self.tapes for x in op.results):
             return None
         at = [self.env[loop.counter] for loop in loops]
         return [self.b.row(self.tapes[x], at) for x in op.results]
 
     def visit(self, op: Op) -> Values:
-        if isinstance(op, LocalOp):
+        if isinstance(op, nodes.LocalOp):
             self._adopt(op.buffer)
-        if isinstance(op, ControlOp):
-            rows = self._rows(op, loops_among(self.parents[op]))
+        if isinstance(op, nodes.ControlOp):
+            rows = self._rows(op, nodes.loops_among(self.parents[op]))
             if self.is_first:
                 return self._taped(op, rows)
             if rows is not None and self.own.isdisjoint(op.touches):
                 return [self.b.load(row, poison=False) for row in rows]
-        if not isinstance(op, MemoryOp):
+        if not isinstance(op, nodes.MemoryOp):
             return super().visit(op)
         buffer = op.place.buffer
         if (loops := self.unstable[buffer].get(op)) is None:
-            return super().visit(op) if buffer in self.own or isinstance(op, LoadOp) else ()
+            return super().visit(op) if buffer in self.own or isinstance(op, nodes.LoadOp) else ()
         rows = self._rows(op, loops)
         if buffer in self.own:
             return self._taped(op, rows)

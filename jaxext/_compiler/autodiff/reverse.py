@@ -20,30 +20,10 @@ from jaxext._compiler.autodiff.memory import MemoryRules
 from jaxext._compiler.autodiff.pullback import Cotangents, through
 from jaxext._compiler.autodiff.replay import Replay
 from jaxext._compiler.autodiff.speculate import speculate
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import record, within_limits
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    AtomicOp,
-    Block,
-    Buffer,
-    CasOp,
-    CheckOp,
-    ControlOp,
-    IfOp,
-    InvokeOp,
-    KernelIR,
-    LoadOp,
-    LocalOp,
-    LoopOp,
-    Node,
-    Op,
-    PrintOp,
-    PureOp,
-    SnapshotOp,
-    StoreOp,
-    Value,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
 from jaxext._compiler.ir.types import BOOL
 from jaxext._compiler.ir.values import scalar_of
 from jaxext._compiler.passes.dce import slice_outputs
@@ -58,7 +38,7 @@ class _Reverse(Replay):
         self,
         kernel: KernelIR,
         inputs: Sequence[Buffer],
-        saved: Mapping[LoopOp, Sequence[int]],
+        saved: Mapping[nodes.LoopOp, Sequence[int]],
         masks: Masks,
     ) -> None:
         super().__init__(kernel)
@@ -70,8 +50,8 @@ class _Reverse(Replay):
             for buffer in kernel.inputs + kernel.outputs
             if buffer in self.active
         }
-        self.stores: dict[LoopOp, list[CarryStore]] = {}
-        self.trips: dict[LoopOp, Value] = {}
+        self.stores: dict[nodes.LoopOp, list[CarryStore]] = {}
+        self.trips: dict[nodes.LoopOp, Value] = {}
 
     def program(self, ids: Values) -> None:
         self.start()
@@ -81,19 +61,19 @@ class _Reverse(Replay):
         """Replay a block, and turn the cotangents of its results into those of what it uses."""
         self.env.update(zip(block.params, params, strict=True))
         for op in block.ops:
-            if isinstance(op, LoopOp) and self._matters(op):
+            if isinstance(op, nodes.LoopOp) and self._matters(op):
                 self.b.source = op.source
                 self.env.update(zip(op.results, self._record(op), strict=True))
             else:
                 self.ops([op])
-            if isinstance(op, LocalOp) and op.buffer in self.active:
+            if isinstance(op, nodes.LocalOp) and op.buffer in self.active:
                 self.adjoints[op.buffer] = self.rules.for_local(op.buffer)
         for op in reversed(block.ops):
             self.b.source = op.source
             self._step(op, [sums.pop(x, None) for x in op.results], sums)
         return sums
 
-    def _matters(self, op: ControlOp) -> bool:
+    def _matters(self, op: nodes.ControlOp) -> bool:
         return not self.active.isdisjoint([*op.results, *op.touches])
 
     def _add(self, sums: Sums, x: Value, ct: Cotangent | None) -> None:
@@ -104,7 +84,7 @@ class _Reverse(Replay):
         return [sums.get(x) or nothing(self.b, x) for x in values]
 
     def _step(self, op: Op, cts: Cotangents, sums: Sums) -> None:
-        if isinstance(op, PureOp):
+        if isinstance(op, nodes.PureOp):
             active = [x in self.active for x in op.args]
             if any(cts) and any(active):
                 found = through(self.b, op, self.values(op.args), active, cts)
@@ -113,24 +93,34 @@ class _Reverse(Replay):
             return
         ct = cts[0] if cts else None
         match op:
-            case LoadOp() if ct:
+            case nodes.LoadOp() if ct:
                 self._add(sums, op.other, self._load(op, ct))
-            case StoreOp() | AtomicOp() | CasOp() if adjoint := self.adjoints.get(op.place.buffer):
+            case nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp() if adjoint := self.adjoints.get(
+                op.place.buffer
+            ):
                 self._add(sums, op.x, self.rules.write(op, self.place(op.place), adjoint, ct))
-            case SnapshotOp() if op.x in self.active:
+            case nodes.SnapshotOp() if op.x in self.active:
                 self._add(sums, op.x, self.rules.snapshot(self.adjoints[op.buffer]))
-            case IfOp() if self._matters(op):
+            case nodes.IfOp() if self._matters(op):
                 self._branch(op, cts, sums)
-            case LoopOp() if self._matters(op):
+            case nodes.LoopOp() if self._matters(op):
                 self._loop(op, cts, sums)
-            case LoadOp() | StoreOp() | AtomicOp() | CasOp() | SnapshotOp() | IfOp() | LoopOp():
+            case (
+                nodes.LoadOp()
+                | nodes.StoreOp()
+                | nodes.AtomicOp()
+                | nodes.CasOp()
+                | nodes.SnapshotOp()
+                | nodes.IfOp()
+                | nodes.LoopOp()
+            ):
                 pass  # Nothing here is differentiated.
-            case AllocOp() | CheckOp() | PrintOp() | InvokeOp():
+            case nodes.AllocOp() | nodes.CheckOp() | nodes.PrintOp() | nodes.InvokeOp():
                 pass  # Only fused code has functions, and nothing is derived from it.
             case _:
                 assert_never(op)
 
-    def _load(self, op: LoadOp, ct: Cotangent) -> Cotangent | None:
+    def _load(self, op: nodes.LoadOp, ct: Cotangent) -> Cotangent | None:
         """Transpose a load, and return the cotangent of `other`."""
         b, place = self.b, self.place(op.place)
         if adjoint := self.adjoints.get(op.place.buffer):
@@ -140,7 +130,7 @@ class _Reverse(Replay):
         unread = within(b, ct.raw, b.both(ct.live, b.map("not", place.mask)), True)
         return unbroadcast(b, unread, op.other.shape)
 
-    def _branch(self, op: IfOp, cts: Cotangents, sums: Sums) -> None:
+    def _branch(self, op: nodes.IfOp, cts: Cotangents, sums: Sums) -> None:
         b, free = self.b, [x for x in op.free_values if x in self.active]
         sides: list[list[Cotangent]] = []
 
@@ -162,10 +152,10 @@ class _Reverse(Replay):
                 live = b.select(predicate, known[0], known[1])
             self._add(sums, x, within(b, found[k], live))
 
-    def _kept(self, op: LoopOp) -> Sequence[int]:
+    def _kept(self, op: nodes.LoopOp) -> Sequence[int]:
         return self.saved.get(op, range(len(op.results)))
 
-    def _record(self, op: LoopOp) -> Values:
+    def _record(self, op: nodes.LoopOp) -> Values:
         """Run a loop, count its iterations, and save its carries."""
         b, kept, count = self.b, self._kept(op), self.env[op.count]
         store = CarryStore.allocate(b, count.bounds[1], [op.results[k].type for k in kept])
@@ -180,7 +170,7 @@ class _Reverse(Replay):
         self.stores.setdefault(op, []).append(store)
         return results
 
-    def _loop(self, op: LoopOp, cts: Cotangents, sums: Sums) -> None:
+    def _loop(self, op: nodes.LoopOp, cts: Cotangents, sums: Sums) -> None:
         b, block, kept = self.b, op.body, self._kept(op)
         store, count = self.stores[op][-1], self.trips[op]
         chosen = [k for k, x in enumerate(op.results) if x in self.active]
@@ -215,7 +205,7 @@ class _Reverse(Replay):
             self._add(sums, x, within(b, ct.raw, ct.live or b.map("gt", count, 0)))
 
 
-def _needed_carries(rewriter: _Reverse, live: set[Node]) -> dict[LoopOp, list[int]]:
+def _needed_carries(rewriter: _Reverse, live: set[Node]) -> dict[nodes.LoopOp, list[int]]:
     saved = {}
     for op, stores in rewriter.stores.items():
         rows = [row for store in stores for row in (store.tapes, store.slots) if row]
@@ -236,7 +226,7 @@ def reverse(
     """
     sliced = slice_outputs(kernel, outputs, effects=False)
     kernel = sliced.with_signature(kernel.inputs, sliced.outputs)
-    saved: dict[LoopOp, list[int]] = {}
+    saved: dict[nodes.LoopOp, list[int]] = {}
     masks: Masks = {}
     has_speculated = False
     # Only a finished backward pass shows which reads lack a tape, what shapes the masks of a loop

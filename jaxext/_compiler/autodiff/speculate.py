@@ -11,38 +11,24 @@ from collections.abc import Collection, Iterable, Mapping
 from jaxext._compiler import pipeline
 from jaxext._compiler.analysis.flows import Flows, joins
 from jaxext._compiler.autodiff.replay import fits_a_tape, unstable_reads
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import LoopBody, Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    Buffer,
-    CheckOp,
-    ControlOp,
-    KernelIR,
-    LocalOp,
-    LoopOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    PrintOp,
-    Value,
-    ViewOp,
-    WriteOp,
-    walk,
-)
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import BOOL
 
 _ROOM = 2**26
 
 
-def _guesses(kernel: KernelIR, loop: LoopOp) -> list[int]:
+def _guesses(kernel: KernelIR, loop: nodes.LoopOp) -> list[int]:
     """The lengths of the dimensions that a loop's integers index, in rising order."""
-    flows, ops = Flows(), [op for op, _ in walk([loop])]
+    flows, ops = Flows(), [op for op, _ in nodes.walk([loop])]
     for op in ops:
-        if isinstance(op, MapOp | ViewOp) and op.result.dtype.kind in "iu":
+        if isinstance(op, nodes.MapOp | nodes.ViewOp) and op.result.dtype.kind in "iu":
             flows.add(op.args, op.result)
     moving = flows.reach(x for x in loop.body.params if x.dtype.kind in "iu")
-    places = [op.place for op in ops if isinstance(op, MemoryOp)]
+    places = [op.place for op in ops if isinstance(op, nodes.MemoryOp)]
     sizes = {
         size
         for place in places
@@ -53,12 +39,12 @@ def _guesses(kernel: KernelIR, loop: LoopOp) -> list[int]:
     return sorted({min(size + 1, loop.count.bounds[1]) for size in sizes})
 
 
-def _choose(kernel: KernelIR, reads: Mapping[Op, list[LoopOp]]) -> dict[LoopOp, int]:
+def _choose(kernel: KernelIR, reads: Mapping[Op, list[nodes.LoopOp]]) -> dict[nodes.LoopOp, int]:
     """The largest guesses that leave room for every tape."""
     open_ = {loop for loops in reads.values() for loop in loops if not loop.is_fixed}
     options = {loop: _guesses(kernel, loop) for loop in open_}
 
-    def rows(loop: LoopOp) -> int:
+    def rows(loop: nodes.LoopOp) -> int:
         return options[loop][-1] if loop in options else loop.count.bounds[1]
 
     for op, loops in reads.items():
@@ -70,19 +56,19 @@ def _choose(kernel: KernelIR, reads: Mapping[Op, list[LoopOp]]) -> dict[LoopOp, 
     return {loop: sizes[-1] for loop, sizes in options.items()}
 
 
-def _can_run_dry(nest: ControlOp, loops: Collection[LoopOp]) -> bool:
+def _can_run_dry(nest: nodes.ControlOp, loops: Collection[nodes.LoopOp]) -> bool:
     """Whether these loops run as long with the nest's writes left out."""
     flows, controls = Flows(), set()
-    for op, parents in walk([nest]):
-        if isinstance(op, ControlOp):
-            test = op.params[0] if isinstance(op, LoopOp) and op.conditional else op.args[0]
+    for op, parents in nodes.walk([nest]):
+        if isinstance(op, nodes.ControlOp):
+            test = op.params[0] if isinstance(op, nodes.LoopOp) and op.conditional else op.args[0]
             flows.add([test], op)
             for sources, targets in joins(op):
                 flows.add([op, *sources], *targets)
-        elif isinstance(op, LocalOp):
+        elif isinstance(op, nodes.LocalOp):
             flows.add(op.args, op.buffer)
         else:
-            buffers = [op.place.buffer] if isinstance(op, MemoryOp) else []
+            buffers = [op.place.buffer] if isinstance(op, nodes.MemoryOp) else []
             flows.add([*op.operands, *buffers], *op.results)
         if op in loops:
             controls.update([op, *parents])
@@ -93,17 +79,17 @@ class _DryRun(Rewriter):
     """Sets `too_long` if a loop outruns its guess. All else that it builds is dead code."""
 
     too_long: Buffer
-    guesses: Mapping[LoopOp, int]
+    guesses: Mapping[nodes.LoopOp, int]
 
     def visit(self, op: Op) -> Values:
-        if isinstance(op, WriteOp | PrintOp | CheckOp):
+        if isinstance(op, nodes.WriteOp | nodes.PrintOp | nodes.CheckOp):
             return [self.b.zeros(x) for x in op.results]
         return super().visit(op)
 
     def _note(self, outruns: Value) -> None:
         self.b.accumulate("or", self.b.whole(self.too_long), outruns)
 
-    def loop(self, op: LoopOp, carries: Values, body: LoopBody) -> Values:
+    def loop(self, op: nodes.LoopOp, carries: Values, body: LoopBody) -> Values:
         if op not in self.guesses:
             return super().loop(op, carries, body)
         if not op.conditional:
@@ -118,10 +104,10 @@ class _DryRun(Rewriter):
 
 
 class _Speculate(Rewriter):
-    def __init__(self, kernel: KernelIR, nests: Mapping[Op, Mapping[LoopOp, int]]) -> None:
+    def __init__(self, kernel: KernelIR, nests: Mapping[Op, Mapping[nodes.LoopOp, int]]) -> None:
         super().__init__(kernel)
         self.nests = nests
-        self.guesses: Mapping[LoopOp, int] = {}
+        self.guesses: Mapping[nodes.LoopOp, int] = {}
 
     def visit(self, op: Op) -> Values:
         if op not in self.nests:
@@ -134,7 +120,7 @@ class _Speculate(Rewriter):
         too_long = b.load(b.whole(dry.too_long))
         return b.branch(too_long, lambda: self.plain().visit(op), lambda: bounded(op))
 
-    def loop(self, op: LoopOp, carries: Values, body: LoopBody) -> Values:
+    def loop(self, op: nodes.LoopOp, carries: Values, body: LoopBody) -> Values:
         if op not in self.guesses:
             return super().loop(op, carries, body)
         count = self.b.map("min", self.env[op.count], self.guesses[op])
@@ -145,12 +131,12 @@ class _Speculate(Rewriter):
 def speculate(kernel: KernelIR, buffers: Iterable[Buffer]) -> KernelIR:
     """Give a bounded version to each nest whose reads of these buffers have no room on a tape."""
     parents = dict(kernel.sites)
-    reads: dict[ControlOp, dict[Op, list[LoopOp]]] = {}
+    reads: dict[nodes.ControlOp, dict[Op, list[nodes.LoopOp]]] = {}
     for buffer in buffers:
         for op, loops in unstable_reads(kernel, buffer).items():
             if not fits_a_tape(op, loops):
                 reads.setdefault(parents[op][0], {})[op] = loops
-    nests: dict[Op, Mapping[LoopOp, int]] = {}
+    nests: dict[Op, Mapping[nodes.LoopOp, int]] = {}
     for nest, found in reads.items():
         if (guesses := _choose(kernel, found)) and _can_run_dry(nest, guesses):
             nests[nest] = guesses

@@ -2,18 +2,8 @@
 
 import numpy as np
 
-from jaxext._compiler.ir.nodes import (
-    Affine,
-    ConstOp,
-    HintOp,
-    IotaOp,
-    MapOp,
-    Op,
-    ReduceOp,
-    ReshapeOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Affine, Op, Value
 from jaxext._compiler.ir.types import BOOL, Bounds
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -46,21 +36,21 @@ def annotate(result: Value, op: Op) -> None:
 
 def affine_of(op: Op) -> Affine | None:
     match op:
-        case ConstOp() if not op.value.array.ndim:
+        case nodes.ConstOp() if not op.value.array.ndim:
             return Affine(int(op.value.array))
-        case ConstOp() if op.value.array.ndim == 1:
+        case nodes.ConstOp() if op.value.array.ndim == 1:
             steps = set(np.diff(op.value.array.astype(object)).flat)
             return Affine.along(int(op.value.array[0]), [*steps]) if len(steps) == 1 else None
-        case IotaOp():
+        case nodes.IotaOp():
             return Affine.along(0, [1])
-        case ViewOp():
+        case nodes.ViewOp():
             return op.x.affine and op.x.affine.seen_through(op.access)
-        case MapOp():
+        case nodes.MapOp():
             return _affine_of_map(op)
     return None
 
 
-def _affine_of_map(op: MapOp) -> Affine | None:
+def _affine_of_map(op: nodes.MapOp) -> Affine | None:
     match op.fn, [x.affine for x in op.args]:
         case "convert", [a]:
             return a
@@ -79,16 +69,16 @@ def _affine_of_map(op: MapOp) -> Affine | None:
 
 def _bounds(result: Value, op: Op) -> Bounds | None:
     match op:
-        case ConstOp():
+        case nodes.ConstOp():
             return int(op.value.array.min()), int(op.value.array.max())
-        case ViewOp() | ReshapeOp() | HintOp() | ReduceOp(fn="max" | "min"):
+        case nodes.ViewOp() | nodes.ReshapeOp() | nodes.HintOp() | nodes.ReduceOp(fn="max" | "min"):
             return op.x.bounds
-        case MapOp() if all(x.dtype.kind in "iub" for x in op.args):
+        case nodes.MapOp() if all(x.dtype.kind in "iub" for x in op.args):
             return _compare(op.fn, *op.args) if op.fn in COMPARISONS else _of_map(result, op)
     return None
 
 
-def _of_map(result: Value, op: MapOp) -> Bounds | None:
+def _of_map(result: Value, op: nodes.MapOp) -> Bounds | None:
     match op.fn, [x.bounds for x in op.args]:
         case "convert", [a] if result.dtype != BOOL:
             return a

@@ -9,21 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxext._compiler.ir.nodes import (
-    CallOp,
-    ConstOp,
-    DotOp,
-    HintOp,
-    IotaOp,
-    MapOp,
-    PoolOp,
-    PureOp,
-    ReduceOp,
-    ReshapeOp,
-    Value,
-    ViewOp,
-    attributes,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Value
 from jaxext._compiler.ir.types import Type
 from jaxext.primitives.access import Access
 
@@ -58,34 +45,34 @@ REDUCTIONS: dict[str, Callable[[Array, Sequence[int]], Array]] = {
 }
 
 
-def evaluate(op: PureOp, out: Type, args: Sequence[Array]) -> list[Array]:
+def evaluate(op: nodes.PureOp, out: Type, args: Sequence[Array]) -> list[Array]:
     """The results of an operation on arrays, the first of which has the type `out`."""
     match op:
-        case ConstOp():
+        case nodes.ConstOp():
             return [jnp.asarray(op.value.array)]
-        case IotaOp():
+        case nodes.IotaOp():
             return [lax.iota(out.dtype, out.shape[0])]
-        case ViewOp():
+        case nodes.ViewOp():
             return [_view(args[0], op.access)]
-        case ReshapeOp():
+        case nodes.ReshapeOp():
             return [lax.reshape(args[0], out.shape)]
-        case HintOp() | PoolOp():
+        case nodes.HintOp() | nodes.PoolOp():
             return [args[0]]
-        case ReduceOp():
+        case nodes.ReduceOp():
             fn = "or" if op.fn == "add" and out.dtype == np.bool_ else op.fn
             return [REDUCTIONS[fn](args[0], op.axes)]
-        case DotOp():
+        case nodes.DotOp():
             rank = len(out.shape)
             batch = tuple(range(rank - 2))
             numbers = ((rank - 1,), (rank - 2,)), (batch, batch)
             return [lax.dot_general(args[0], args[1], numbers, op.precision, out.dtype)]
-        case MapOp(fn="convert"):
+        case nodes.MapOp(fn="convert"):
             return [lax.convert_element_type(args[0], out.dtype)]
-        case MapOp(fn="bitcast"):
+        case nodes.MapOp(fn="bitcast"):
             return [lax.bitcast_convert_type(args[0], out.dtype)]
-        case MapOp():
+        case nodes.MapOp():
             return [MAPS[op.fn](*args)]
-        case CallOp():
+        case nodes.CallOp():
             return op.fn(*args)
         case _:
             assert_never(op)
@@ -94,12 +81,12 @@ def evaluate(op: PureOp, out: Type, args: Sequence[Array]) -> list[Array]:
 class PureFunction:
     """A pure operation as a function of arrays. Equal ones share a trace."""
 
-    def __init__(self, op: PureOp, out: Type | None = None) -> None:
+    def __init__(self, op: nodes.PureOp, out: Type | None = None) -> None:
         self._out = out or op.results[0].type
-        self._key = type(op), tuple(attributes(op).values()), self._out
+        self._key = type(op), tuple(nodes.attributes(op).values()), self._out
         # A cache holds on to this, and must not hold the kernel by way of the operands.
         blank = {name: Value(*x.type) for name, x in vars(op).items() if isinstance(x, Value)}
-        has_args = isinstance(op, MapOp | CallOp)
+        has_args = isinstance(op, nodes.MapOp | nodes.CallOp)
         self._op = (
             dataclasses.replace(op, args=()) if has_args else dataclasses.replace(op, **blank)
         )

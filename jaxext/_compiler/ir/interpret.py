@@ -11,23 +11,9 @@ from jax import lax
 from jax.experimental import io_callback
 from jaxtyping import Array, ArrayLike
 
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.evaluate import evaluate
-from jaxext._compiler.ir.nodes import (
-    Block,
-    Buffer,
-    CheckOp,
-    IfOp,
-    InvokeOp,
-    KernelIR,
-    LocalOp,
-    LoopOp,
-    MemoryOp,
-    Op,
-    PrintOp,
-    PureOp,
-    Value,
-    touched_by,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
 from jaxext.primitives import debug
 
 Arrays = Sequence[Array]
@@ -52,54 +38,54 @@ class Interpreter(abc.ABC):
             if op.results:
                 self.env.update(zip(op.results, results, strict=True))
         for op in block.ops:
-            if isinstance(op, LocalOp):
+            if isinstance(op, nodes.LocalOp):
                 del self.memory[op.buffer]
         return [self.env[x] for x in block.results]
 
     def _step(self, op: Op, args: Arrays) -> Arrays:
-        if isinstance(op, PureOp):
+        if isinstance(op, nodes.PureOp):
             return self.pure(op, args)
-        if isinstance(op, MemoryOp):
+        if isinstance(op, nodes.MemoryOp):
             return self.access(op, args)
-        if isinstance(op, LocalOp):
+        if isinstance(op, nodes.LocalOp):
             self.allocate(op.buffer, args[0] if args else jnp.zeros((), op.buffer.dtype))
             return ()
         match op:
-            case IfOp():
+            case nodes.IfOp():
                 return self.branch(op, args[0])
-            case LoopOp():
+            case nodes.LoopOp():
                 return self.loop(op, args[0], args[1:])
-            case CheckOp():
+            case nodes.CheckOp():
                 self.check(op)
-            case PrintOp():
+            case nodes.PrintOp():
                 self._print(op, args)
-            case InvokeOp():
+            case nodes.InvokeOp():
                 raise AssertionError("The pipeline inlines functions.")
             case _:
                 assert_never(op)
         return ()
 
-    def pure(self, op: PureOp, args: Arrays) -> Arrays:
+    def pure(self, op: nodes.PureOp, args: Arrays) -> Arrays:
         return evaluate(op, op.results[0].type, args)
 
     @abc.abstractmethod
     def allocate(self, buffer: Buffer, start: Array) -> None: ...
 
     @abc.abstractmethod
-    def access(self, op: MemoryOp, args: Arrays) -> Arrays: ...
+    def access(self, op: nodes.MemoryOp, args: Arrays) -> Arrays: ...
 
     @abc.abstractmethod
-    def branch(self, op: IfOp, predicate: Array) -> Arrays: ...
+    def branch(self, op: nodes.IfOp, predicate: Array) -> Arrays: ...
 
     @abc.abstractmethod
-    def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays: ...
+    def loop(self, op: nodes.LoopOp, count: Array, carries: Arrays) -> Arrays: ...
 
     @abc.abstractmethod
-    def check(self, op: CheckOp) -> None: ...
+    def check(self, op: nodes.CheckOp) -> None: ...
 
     def _changes(self, blocks: Sequence[Block]) -> list[Hashable]:
         """The keys of `memory` that these blocks may change."""
-        touched = (touched_by(op) for block in blocks for op in block.ops)
+        touched = (nodes.touched_by(op) for block in blocks for op in block.ops)
         written = {buffer for found in touched for buffer, writes in found.items() if writes}
         return [key for key in self.memory if key in written or not isinstance(key, Buffer)]
 
@@ -117,7 +103,7 @@ class Interpreter(abc.ABC):
 
         return run
 
-    def choose(self, op: IfOp, predicate: Array, run: Callable[[Block], Arrays]) -> Arrays:
+    def choose(self, op: nodes.IfOp, predicate: Array, run: Callable[[Block], Arrays]) -> Arrays:
         keys = self._changes(op.blocks)
         branches = (self._threaded(keys, functools.partial(run, block)) for block in op.blocks)
         state, results = lax.cond(predicate, *branches, [self.memory[key] for key in keys])
@@ -144,7 +130,7 @@ class Interpreter(abc.ABC):
         self.memory.update(zip(keys, state, strict=True))
         return carries
 
-    def _print(self, op: PrintOp, args: Arrays) -> None:
+    def _print(self, op: nodes.PrintOp, args: Arrays) -> None:
         fmt = op.fmt
 
         def emit(turn: Array, *values: Array) -> Array:

@@ -152,7 +152,7 @@ class ValueBuilder:
             elif type(op) is ViewOp:
                 results[0].number = op.x.number
             elif type(op) is ConstOp and not op.value.array.ndim:
-                results[0].number = op.value.array[()]
+                results[0].number = op.value.array.flat[0]
             self._known[key] = results
             self.frames[level].keys.append(key)
         return results

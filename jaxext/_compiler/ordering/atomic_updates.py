@@ -4,22 +4,10 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    Affine,
-    AtomicOp,
-    Buffer,
-    KernelIR,
-    LoadOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    StoreOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import BOOL, is_inexact
 from jaxext._compiler.ordering.dependence import is_atomic
@@ -42,7 +30,7 @@ class _Accumulation(NamedTuple):
 
 def _sole_source(x: Value, readers: Mapping[Value, int]) -> Op | None:
     """The operation that makes `x`, if just one operation uses its result."""
-    while readers[x] == 1 and isinstance(x.op, ViewOp) and x.size == x.op.x.size == 1:
+    while readers[x] == 1 and isinstance(x.op, nodes.ViewOp) and x.size == x.op.x.size == 1:
         x = x.op.x  # The builder computes a tile of one element as a scalar.
     return x.op if readers[x] == 1 else None
 
@@ -51,7 +39,7 @@ def _lane_offsets(x: Value, depth: int = 4) -> Affine | None:
     """What the lanes of an index add to a scalar that they share, which may be any number."""
     if not x.shape or x.affine:
         return Affine(0, (), x.affine.strides if x.affine else ())
-    if isinstance(x.op, ViewOp) and (inner := _lane_offsets(x.op.x, depth)):
+    if isinstance(x.op, nodes.ViewOp) and (inner := _lane_offsets(x.op.x, depth)):
         return inner.seen_through(x.op.access)
     terms = [_lane_offsets(term, depth - 1) for term in x.args_of("add")] if depth else []
     return terms[0] + terms[1] if terms and terms[0] and terms[1] else None
@@ -75,9 +63,13 @@ def _lanes_differ(place: Place) -> bool:
 
 
 def _as_update(
-    load: MemoryOp, store: MemoryOp, readers: Mapping[Value, int]
+    load: nodes.MemoryOp, store: nodes.MemoryOp, readers: Mapping[Value, int]
 ) -> _Accumulation | None:
-    if not isinstance(load, LoadOp) or not isinstance(store, StoreOp) or is_atomic(load):
+    if (
+        not isinstance(load, nodes.LoadOp)
+        or not isinstance(store, nodes.StoreOp)
+        or is_atomic(load)
+    ):
         return None
     read, written = load.place, store.place
     same_cells = (read.access, read.indices) == (written.access, written.indices)
@@ -87,7 +79,7 @@ def _as_update(
     if not _lanes_differ(written):
         return None
     op, dtype = _sole_source(store.x, readers), store.x.dtype
-    if not isinstance(op, MapOp):
+    if not isinstance(op, nodes.MapOp):
         return None
     is_sum = op.fn in ("add", "sub") and dtype != BOOL
     if not is_sum and (op.fn not in _FOR_INTEGERS or is_inexact(dtype)):
@@ -102,7 +94,7 @@ def _updates(kernel: KernelIR, buffer: Buffer) -> dict[Op, _Accumulation] | None
     """The update of each store, if the buffer is then left with one kind of atomic alone."""
     found, atomics, uses = {}, set(), iter(kernel.uses[buffer])
     for op, parents in uses:
-        if isinstance(op, AtomicOp) and not op.results and op.fn != "xchg":
+        if isinstance(op, nodes.AtomicOp) and not op.results and op.fn != "xchg":
             atomics.add(op.fn)
             continue
         # The store must come next, and run as often as the load.
@@ -127,7 +119,7 @@ class _MakeAtomic(Rewriter):
         self.updates = updates
 
     def visit(self, op: Op) -> Values:
-        if not isinstance(op, StoreOp) or op not in self.updates:
+        if not isinstance(op, nodes.StoreOp) or op not in self.updates:
             return super().visit(op)  # The load is left unused, and is swept away.
         update = self.updates[op]
         term = self.env[update.term]

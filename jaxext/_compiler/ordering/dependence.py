@@ -11,21 +11,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.liveness import live_set, waits
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.bounds import affine_of
-from jaxext._compiler.ir.nodes import (
-    AtomicOp,
-    Buffer,
-    CasOp,
-    KernelIR,
-    LoadOp,
-    MapOp,
-    MemoryOp,
-    Place,
-    StoreOp,
-    Value,
-    ViewOp,
-    loops_among,
-)
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place, Value
 from jaxext._compiler.ir.types import I32, I64
 from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.access import Access
@@ -33,15 +21,15 @@ from jaxext.primitives.access import Access
 _MOST_PAIRED = 64
 
 
-def is_atomic(op: MemoryOp) -> bool:
-    if isinstance(op, LoadOp):
+def is_atomic(op: nodes.MemoryOp) -> bool:
+    if isinstance(op, nodes.LoadOp):
         return bool(dict(op.hints).get("volatile"))
-    return isinstance(op, AtomicOp | CasOp)
+    return isinstance(op, nodes.AtomicOp | nodes.CasOp)
 
 
-def conflict(a: MemoryOp, b: MemoryOp) -> bool:
+def conflict(a: nodes.MemoryOp, b: nodes.MemoryOp) -> bool:
     """Whether two programs that make these accesses of one cell must keep the grid's order."""
-    both_read = isinstance(a, LoadOp) and isinstance(b, LoadOp)
+    both_read = isinstance(a, nodes.LoadOp) and isinstance(b, nodes.LoadOp)
     return not both_read and not (is_atomic(a) and is_atomic(b))
 
 
@@ -60,22 +48,24 @@ class _Ids:
     def __init__(self, kernel: KernelIR, traced: Collection[int]) -> None:
         self.ids = kernel.body.params
         self.traced = {self.ids[axis] for axis in traced}
-        divisions = (op for op in kernel.ops if isinstance(op, MapOp) and op.fn in ("div", "rem"))
+        divisions = (
+            op for op in kernel.ops if isinstance(op, nodes.MapOp) and op.fn in ("div", "rem")
+        )
         self.scalars = [op.result for op in divisions if op.result.affine]
         self._digits = functools.cache(self._find_digits)
         self._stand_ins: dict[Value, Value] = {}
         for op in kernel.ops if traced else ():
-            if isinstance(op, MapOp | ViewOp) and op.result.dtype in (I32, I64):
+            if isinstance(op, nodes.MapOp | nodes.ViewOp) and op.result.dtype in (I32, I64):
                 self._follow(op)
 
-    def _follow(self, op: MapOp | ViewOp) -> None:
+    def _follow(self, op: nodes.MapOp | nodes.ViewOp) -> None:
         """Give a formula to an index such as `128 * id`, where the grid's size is traced.
 
         Such an id has no useful bound, so the product might overflow. But the index grows with the
         id, and would do so only in a grid that goes on far past the end of any array.
         """
         args = tuple(self._stand_ins.get(x, x) for x in op.args)
-        if isinstance(op, MapOp):
+        if isinstance(op, nodes.MapOp):
             affine = affine_of(dataclasses.replace(op, args=args))
         else:
             affine = affine_of(dataclasses.replace(op, x=args[0]))
@@ -121,7 +111,7 @@ def dependent_axes(
     `traced` are the axes whose size is known only at run time.
     """
     ops = [op for op, _ in kernel.uses[buffer]]
-    if all(map(is_atomic, ops)) or all(isinstance(op, LoadOp) for op in ops):
+    if all(map(is_atomic, ops)) or all(isinstance(op, nodes.LoadOp) for op in ops):
         return set()
     if not (axes := ownership.shared_axes(kernel, buffer).intersection(axes)):
         return set()
@@ -140,7 +130,7 @@ def dependent_axes(
 def stores_one_constant(kernel: KernelIR, buffer: Buffer) -> bool:
     """Whether programs only mark cells of a buffer with one number, which any order does alike."""
     ops = (op for op, _ in kernel.uses[buffer])
-    numbers = [scalar_of(op.x) if isinstance(op, StoreOp) else None for op in ops]
+    numbers = [scalar_of(op.x) if isinstance(op, nodes.StoreOp) else None for op in ops]
     patterns = {None if number is None else number.tobytes() for number in numbers}
     return len(patterns) == 1 and None not in patterns
 
@@ -152,10 +142,12 @@ def claimed_axes(kernel: KernelIR, buffer: Buffer) -> set[int]:
     """
     axes, claims = set(range(len(kernel.grid))), ("add", "xchg")
     for op, parents in kernel.uses[buffer]:
-        if not isinstance(op, StoreOp):
+        if not isinstance(op, nodes.StoreOp):
             return set()
         sources = live_set(kernel, [*op.place.operands, *parents], effects=False)
-        atomics = (x for x in sources if isinstance(x, AtomicOp | CasOp) and x.fn in claims)
+        atomics = (
+            x for x in sources if isinstance(x, nodes.AtomicOp | nodes.CasOp) and x.fn in claims
+        )
         counters = [x.place.buffer for x in atomics if not sources.isdisjoint(x.results)]
         axes &= ownership.ordered_axes(kernel, [b for b in counters if b in kernel.outputs])
     return axes
@@ -165,7 +157,7 @@ def stores_in_one_step(kernel: KernelIR, buffer: Buffer) -> bool:
     """Whether one operation, run once, makes all of a program's stores to any cell."""
     uses = kernel.uses[buffer]
     pairs = itertools.combinations((op.place for op, _ in uses), 2)
-    in_loop = any(loops_among(parents) for _, parents in uses)
+    in_loop = any(nodes.loops_among(parents) for _, parents in uses)
     return len(uses) <= _MOST_PAIRED and not in_loop and all(ownership.apart(*x) for x in pairs)
 
 
@@ -174,7 +166,7 @@ def _critical_sections(kernel: KernelIR) -> Iterator[range]:
     position = {op: k for k, op in enumerate(kernel.ops)}
     for loop in waits(kernel):
         for lock in loop.touches:
-            writes = (use for use in kernel.uses[lock] if not isinstance(use.op, LoadOp))
+            writes = (use for use in kernel.uses[lock] if not isinstance(use.op, nodes.LoadOp))
             later = (op for op, up in writes if position[op] > position[loop] and loop not in up)
             if (release := next(later, None)) and is_atomic(release):
                 yield range(position[loop], position[release])

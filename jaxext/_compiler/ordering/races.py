@@ -13,27 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxext._compiler.ir.nodes import (
-    Block,
-    Buffer,
-    ConstOp,
-    ControlOp,
-    HintOp,
-    IfOp,
-    IotaOp,
-    KernelIR,
-    LoadOp,
-    LoopOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    ReduceOp,
-    ReshapeOp,
-    SnapshotOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.types import I32
 
 #: The elements of one value over all its runs, of all values, and the cells that may be listed.
@@ -136,12 +117,12 @@ class _Listing:
 
     def block(self, block: Block, runs: _Runs) -> None:
         for op in block.ops:
-            if isinstance(op, ControlOp):
+            if isinstance(op, nodes.ControlOp):
                 if not self.found.keys().isdisjoint(op.touches):
                     self._enter(op, runs)
-            elif isinstance(op, SnapshotOp):
+            elif isinstance(op, nodes.SnapshotOp):
                 self.tables[op.buffer] = op.x
-            elif isinstance(op, MemoryOp) and op.place.buffer in self.found:
+            elif isinstance(op, nodes.MemoryOp) and op.place.buffer in self.found:
                 self._list(op.place, runs)
             elif len(op.results) == 1 and op.result.dtype.kind in "iub":
                 size = op.result.size * len(runs.programs)
@@ -156,15 +137,15 @@ class _Listing:
         programs = np.broadcast_to(runs.programs, cells.shape)
         self.found[place.buffer].append(Touches(cells[cells >= 0], programs[cells >= 0]))
 
-    def _enter(self, op: ControlOp, runs: _Runs) -> None:
+    def _enter(self, op: nodes.ControlOp, runs: _Runs) -> None:
         decider, everywhere = runs.each(op.args[0]), np.ones(len(runs.programs), bool)
-        if isinstance(op, IfOp):
+        if isinstance(op, nodes.IfOp):
             sides = (everywhere, everywhere) if decider is None else (decider, ~decider)
             for block, taken in zip(op.blocks, sides, strict=True):
                 if len(picks := np.flatnonzero(taken)):
                     self.block(block, _Runs(runs.programs[picks], runs, picks))
             return
-        assert isinstance(op, LoopOp)
+        assert isinstance(op, nodes.LoopOp)
         counts = np.full(len(everywhere), op.count.bounds[1]) if decider is None else decider
         if int(counts.max()) * len(counts) > _MOST_ELEMENTS:
             self.block(op.body, runs)  # With no counter, one pass stands for every iteration.
@@ -180,22 +161,22 @@ class _Listing:
         if len(args) < len(op.args):
             return None
         match op:
-            case ConstOp():
+            case nodes.ConstOp():
                 return op.value.array[..., None]
-            case IotaOp():
+            case nodes.IotaOp():
                 return np.arange(out.size, dtype=out.dtype)[:, None]
-            case HintOp() | ReshapeOp():
+            case nodes.HintOp() | nodes.ReshapeOp():
                 return args[0].reshape(*out.shape, -1)
-            case MapOp(fn="convert"):
+            case nodes.MapOp(fn="convert"):
                 return args[0].astype(out.dtype)
-            case MapOp() if op.fn in _FUNCTIONS:
+            case nodes.MapOp() if op.fn in _FUNCTIONS:
                 found = _FUNCTIONS[op.fn](*args)
                 return np.broadcast_to(found, (*out.shape, found.shape[-1]))
-            case ReduceOp(fn="or"):
+            case nodes.ReduceOp(fn="or"):
                 return args[0].any(op.axes)
-            case ViewOp():
+            case nodes.ViewOp():
                 return self._read(op.x, Place(Buffer("", *op.x.type), op.access), runs)
-            case LoadOp(place=place) if place.buffer in self.tables:
+            case nodes.LoadOp(place=place) if place.buffer in self.tables:
                 return self._read(self.tables[place.buffer], place, runs)
         return None
 

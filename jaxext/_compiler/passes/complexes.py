@@ -10,31 +10,10 @@ from jaxtyping import Array
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.frontend.complex_math import FUNCTIONS, multiply
 from jaxext._compiler.frontend.importer import apply
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    Block,
-    Buffer,
-    CallOp,
-    CasOp,
-    ConstOp,
-    ControlOp,
-    DotOp,
-    IfOp,
-    KernelIR,
-    LocalOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    PoolOp,
-    PrintOp,
-    ReduceOp,
-    ReshapeOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
 from jaxext._compiler.ir.source import Unsupported
@@ -97,34 +76,34 @@ class _SplitComplex(Rewriter):
 
     def visit(self, op: Op) -> Values:
         b, parts = self.b, self._parts(op.args)
-        if isinstance(op, ControlOp):
+        if isinstance(op, nodes.ControlOp):
             return self._join(op.results, self._control(op, parts))
-        if isinstance(op, LocalOp) and _is_complex(old := op.buffer):
-            zeroed = isinstance(op, AllocOp) and op.zeroed
+        if isinstance(op, nodes.LocalOp) and _is_complex(old := op.buffer):
+            zeroed = isinstance(op, nodes.AllocOp) and op.zeroed
             self.buffers[old] = b.alloc(old.name, *_paired(old).type, zeroed)
             for k, x in enumerate(parts):
                 b.store(self._part(Place(old, Access.whole(old.shape)), k), x)
             return ()
         if not any(map(_is_complex, (*op.args, *op.results))):
             return super().visit(op)
-        if isinstance(op, PrintOp):
-            return b.append(PrintOp(op.fmt, tuple(parts), tuple(map(_is_complex, op.args))))
-        if isinstance(op, MemoryOp):
+        if isinstance(op, nodes.PrintOp):
+            return b.append(nodes.PrintOp(op.fmt, tuple(parts), tuple(map(_is_complex, op.args))))
+        if isinstance(op, nodes.MemoryOp):
             return self._join(op.results, self._memory(op, parts))
         return self._join(op.results, self._pure(op, parts))
 
-    def _control(self, op: ControlOp, args: Values) -> Values:
+    def _control(self, op: nodes.ControlOp, args: Values) -> Values:
         def run(block: Block, params: Values = ()) -> Values:
             self.block(block, self._join(block.params, params))
             return self._parts(block.results)
 
-        if isinstance(op, IfOp):
+        if isinstance(op, nodes.IfOp):
             return self.b.branch(args[0], lambda: run(op.then), lambda: run(op.otherwise))
         return self.loop(op, args[1:], lambda i, state: run(op.body, [i, *state]))
 
-    def _memory(self, op: MemoryOp, parts: Values) -> Values:
+    def _memory(self, op: nodes.MemoryOp, parts: Values) -> Values:
         b, places = self.b, [self._part(op.place, k) for k in range(2)]
-        if not isinstance(op, CasOp):
+        if not isinstance(op, nodes.CasOp):
             return [y for k in range(2) for y in rebuild_at(b, op, [parts[k]], places[k])]
         if op.result.shape or not ownership.is_owned(self.kernel, op.place.buffer):
             raise Unsupported("`cas` of complex numbers", op.source)
@@ -137,38 +116,38 @@ class _SplitComplex(Rewriter):
     def _pure(self, op: Op, parts: list[Value]) -> Values:
         b, out, name = self.b, op.result, mnemonic(op)
         match op, name, parts:
-            case ConstOp(value=value), _, _:
+            case nodes.ConstOp(value=value), _, _:
                 return [
                     b.const(part, part.dtype)
                     for part in (np.real(value.array), np.imag(value.array))
                 ]
-            case (ViewOp() | ReshapeOp() | PoolOp()) as moves, _, _:
+            case (nodes.ViewOp() | nodes.ReshapeOp() | nodes.PoolOp()) as moves, _, _:
                 return [rebuild(b, moves, [x])[0] for x in parts]
-            case ReduceOp(fn="add", axes=axes), _, _:
+            case nodes.ReduceOp(fn="add", axes=axes), _, _:
                 return [b.reduce("add", x, axes) for x in parts]
-            case ReduceOp(fn="mul", axes=axes), _, _:
+            case nodes.ReduceOp(fn="mul", axes=axes), _, _:
                 return apply(b, lambda x, y: _product(x, y, axes), *parts)
-            case DotOp(precision=precision), _, [p, q, r, s]:
+            case nodes.DotOp(precision=precision), _, [p, q, r, s]:
                 dot = lambda x, y: b.dot(x, y, _real_dtype(out), precision)
                 return [b.map("sub", dot(p, r), dot(q, s)), b.map("add", dot(p, s), dot(q, r))]
-            case DotOp(precision=precision), _, [p, q]:
+            case nodes.DotOp(precision=precision), _, [p, q]:
                 return [
                     b.dot(p, q, _real_dtype(out), precision),
                     b.const(0, _real_dtype(out), out.shape),
                 ]
-            case CallOp(), "real" | "imag", _:
+            case nodes.CallOp(), "real" | "imag", _:
                 return [parts[0] if name == "real" else parts[1]]
-            case CallOp(), "complex", _:
+            case nodes.CallOp(), "complex", _:
                 return [b.broadcast(x, out.shape) for x in parts]
-            case CallOp(), "conj", [x, *rest]:
+            case nodes.CallOp(), "conj", [x, *rest]:
                 return [x, b.map("neg", rest[0]) if rest else b.zeros(x)]
-            case MapOp(), "convert", [x, y] if out.dtype == BOOL:
+            case nodes.MapOp(), "convert", [x, y] if out.dtype == BOOL:
                 return [b.map("or", b.convert(x, BOOL), b.convert(y, BOOL))]
-            case MapOp(), "convert", [x, *rest]:
+            case nodes.MapOp(), "convert", [x, *rest]:
                 return [b.convert(part, _real_dtype(out)) for part in (x, *(rest or [b.zeros(x)]))]
-            case MapOp(), _, _ if name in FUNCTIONS:
+            case nodes.MapOp(), _, _ if name in FUNCTIONS:
                 return [b.broadcast(x, out.shape) for x in apply(b, FUNCTIONS[name], *parts)]
-        name = op.fn if isinstance(op, ReduceOp) else name
+        name = op.fn if isinstance(op, nodes.ReduceOp) else name
         raise Unsupported(f"`{name}` of complex numbers", op.source)
 
 
@@ -179,6 +158,6 @@ def split_complex(kernel: KernelIR) -> KernelIR:
     if not any(map(_is_complex, [*values, *kernel.uses])):
         return kernel
     for buffer in filter(_is_complex, kernel.outputs):  # Two cells cannot swap atomically.
-        if any(isinstance(op, CasOp) for op, _ in kernel.uses[buffer]):
+        if any(isinstance(op, nodes.CasOp) for op, _ in kernel.uses[buffer]):
             kernel = serialize(kernel, ownership.shared_axes(kernel, buffer))
     return _SplitComplex(kernel).run()

@@ -4,24 +4,14 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from jaxext._compiler.analysis.liveness import live_set
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    AtomicOp,
-    Block,
-    Buffer,
-    ControlOp,
-    IfOp,
-    KernelIR,
-    LoopOp,
-    Node,
-    Op,
-    Value,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 
 #: These can be built again without the results that nothing uses.
-_DROPS_RESULTS = AtomicOp | ControlOp
+_DROPS_RESULTS = nodes.AtomicOp | nodes.ControlOp
 
 
 class _Eliminate(Rewriter):
@@ -32,22 +22,22 @@ class _Eliminate(Rewriter):
     def ops(self, ops: Iterable[Op]) -> None:
         for op in filter(self.live.__contains__, ops):
             self.b.source = op.source
-            if isinstance(op, ControlOp):
+            if isinstance(op, nodes.ControlOp):
                 self._control(op)
-            elif isinstance(op, AtomicOp) and self.live.isdisjoint(op.results):
+            elif isinstance(op, nodes.AtomicOp) and self.live.isdisjoint(op.results):
                 self.b.accumulate(op.fn, self.place(op.place), self.env[op.x], op.reverse)
             else:
                 super().ops([op])
 
-    def _control(self, op: ControlOp) -> None:
+    def _control(self, op: nodes.ControlOp) -> None:
         # A loop's result makes its carry live, and a carry may be live for the loop's own sake.
-        keys = op.params if isinstance(op, LoopOp) else op.results
+        keys = op.params if isinstance(op, nodes.LoopOp) else op.results
         kept = [k for k, x in enumerate(keys) if x in self.live]
 
         def pick(values: Values) -> tuple[Value, ...]:
             return tuple(values[k] for k in kept)
 
-        if isinstance(op, IfOp):
+        if isinstance(op, nodes.IfOp):
             sides = (Block((), block.ops, pick(block.results)) for block in op.blocks)
             runs = (functools.partial(self.block, block) for block in sides)
             results = self.b.branch(self.env[op.predicate], *runs)
@@ -64,7 +54,7 @@ def _is_tidy(kernel: KernelIR, live: set[Node]) -> bool:
     if kernel.settled is None or not constant <= kernel.settled:
         return False
     droppable = (op for op in kernel.ops if isinstance(op, _DROPS_RESULTS))
-    given = (op.params if isinstance(op, LoopOp) else op.results for op in droppable)
+    given = (op.params if isinstance(op, nodes.LoopOp) else op.results for op in droppable)
     return live.issuperset(kernel.ops) and all(map(live.issuperset, given))
 
 

@@ -5,25 +5,10 @@ One that is filled once and then only read becomes a snapshot, which may need no
 
 import functools
 
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    AtomicOp,
-    Block,
-    Buffer,
-    CasOp,
-    ControlOp,
-    IfOp,
-    KernelIR,
-    LoadOp,
-    LocalOp,
-    MemoryOp,
-    Op,
-    SnapshotOp,
-    StoreOp,
-    Use,
-    Value,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Use, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import is_inexact
 
@@ -35,24 +20,24 @@ class _Promote(Rewriter):
         self.state: dict[Buffer, Value] = {}
 
     def visit(self, op: Op) -> Values:
-        if isinstance(op, LocalOp) and op.buffer in self.copies:
+        if isinstance(op, nodes.LocalOp) and op.buffer in self.copies:
             return ()
-        if isinstance(op, StoreOp) and op.place.buffer in self.copies:
+        if isinstance(op, nodes.StoreOp) and op.place.buffer in self.copies:
             self.buffers[op.place.buffer] = self.b.snapshot(self.env[op.x])
             return ()
-        if isinstance(op, LocalOp) and op.buffer in self.chosen:
-            is_copy = isinstance(op, SnapshotOp)
+        if isinstance(op, nodes.LocalOp) and op.buffer in self.chosen:
+            is_copy = isinstance(op, nodes.SnapshotOp)
             self.state[op.buffer] = self.env[op.x] if is_copy else self.b.zeros(op.buffer)
             return ()
-        if isinstance(op, MemoryOp) and (buffer := op.place.buffer) in self.chosen:
+        if isinstance(op, nodes.MemoryOp) and (buffer := op.place.buffer) in self.chosen:
             old = self.state[buffer]
-            if not isinstance(op, LoadOp):
+            if not isinstance(op, nodes.LoadOp):
                 new = self.env[op.x]
                 self.state[buffer] = new if op.fn == "xchg" else self.b.map(op.fn, old, new)
             return [old]
-        return self._control(op) if isinstance(op, ControlOp) else super().visit(op)
+        return self._control(op) if isinstance(op, nodes.ControlOp) else super().visit(op)
 
-    def _control(self, op: ControlOp) -> Values:
+    def _control(self, op: nodes.ControlOp) -> Values:
         carried = [
             buffer for buffer, writes in op.touches.items() if writes and buffer in self.state
         ]
@@ -62,11 +47,11 @@ class _Promote(Rewriter):
             self.state.update(zip(carried, state, strict=True))
             results = self.block(block, params) + [self.state[buffer] for buffer in carried]
             for inner in block.ops:
-                if isinstance(inner, LocalOp):
+                if isinstance(inner, nodes.LocalOp):
                     self.state.pop(inner.buffer, None)
             return results
 
-        if isinstance(op, IfOp):
+        if isinstance(op, nodes.IfOp):
             then, otherwise = (functools.partial(run, block, (), start) for block in op.blocks)
             results = self.b.branch(self.env[op.predicate], then, otherwise)
         else:
@@ -76,16 +61,18 @@ class _Promote(Rewriter):
         return results[:n]
 
 
-def _is_plain(op: MemoryOp) -> bool:
-    if isinstance(op, AtomicOp) and op.fn in ("max", "min") and is_inexact(op.x.dtype):
+def _is_plain(op: nodes.MemoryOp) -> bool:
+    if isinstance(op, nodes.AtomicOp) and op.fn in ("max", "min") and is_inexact(op.x.dtype):
         return False  # `maximum` halves a tie, but three tying atomics get a third each.
-    return op.place.is_whole and not isinstance(op, CasOp)
+    return op.place.is_whole and not isinstance(op, nodes.CasOp)
 
 
 def _is_copy(buffer: Buffer, uses: list[Use]) -> bool:
     first, parents = uses[0]
-    fills = isinstance(first, StoreOp) and first.place.is_whole and len(parents) == buffer.level
-    return fills and all(isinstance(op, LoadOp) for op, _ in uses[1:])
+    fills = (
+        isinstance(first, nodes.StoreOp) and first.place.is_whole and len(parents) == buffer.level
+    )
+    return fills and all(isinstance(op, nodes.LoadOp) for op, _ in uses[1:])
 
 
 @compiler_pass

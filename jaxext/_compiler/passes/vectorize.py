@@ -19,16 +19,7 @@ from jaxext._compiler.analysis.lanes import (
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    Block,
-    Buffer,
-    FunctionIR,
-    KernelIR,
-    MemoryOp,
-    Op,
-    Place,
-    Value,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, build_function, rebuild, rebuild_at
 from jaxext._compiler.ir.types import BOOL, I32, Type, widened
 from jaxext.primitives.access import Access, Dim, unit
@@ -113,7 +104,7 @@ class _Vectorize(Rewriter):
 
     def visit(self, op: Op) -> Values:
         b = self.b
-        if isinstance(op, MemoryOp):
+        if isinstance(op, nodes.MemoryOp):
             return self._memory(op)
         if isinstance(op, nodes.IfOp):
             return self._branch(op)
@@ -188,7 +179,7 @@ class _Vectorize(Rewriter):
             return b.dot(b.reshape(x, (*batch, m, self.lanes)), y, op.x.dtype, product.precision)
         return b.reduce(op.fn, self._active(op.fn, self._full(op.x)), [len(op.x.shape)])
 
-    def _memory(self, op: MemoryOp) -> Values:
+    def _memory(self, op: nodes.MemoryOp) -> Values:
         b, old, buffer = self.b, op.place, self.buffer(op.place.buffer)
         is_shared, rank = old.buffer in self.kernel.arguments, len(old.access.shape)
         if old.buffer not in self.varying and self.varying.isdisjoint(op.results):

@@ -8,18 +8,8 @@ import collections
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.ir.nodes import (
-    Affine,
-    Buffer,
-    KernelIR,
-    LoadOp,
-    LoopOp,
-    MapOp,
-    Op,
-    Use,
-    Value,
-    loops_among,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Op, Use, Value
 from jaxext._compiler.ir.values import scalar_of
 
 _DEEPEST = 8
@@ -39,7 +29,7 @@ def _sum(*terms: tuple[Value, int]) -> _Sum:
     total: _Sum = collections.Counter()
 
     def add(x: Value, factor: int, depth: int) -> None:
-        op = x.op if isinstance(x.op, MapOp) and depth < _DEEPEST else None
+        op = x.op if isinstance(x.op, nodes.MapOp) and depth < _DEEPEST else None
         if (number := scalar_of(x)) is not None:
             total[None] += factor * int(number)
         elif op and op.fn in ("add", "sub"):
@@ -61,7 +51,7 @@ def _has_same_bits(x: Value, y: Value) -> bool:
 
 def _entry(kernel: KernelIR, x: Value | None) -> tuple[Buffer, Affine] | None:
     """The list that a scalar was read from, and where."""
-    if not x or x.shape or x.dtype.kind != "i" or not isinstance(x.op, LoadOp):
+    if not x or x.shape or x.dtype.kind != "i" or not isinstance(x.op, nodes.LoadOp):
         return None
     place, buffer = x.op.place, x.op.place.buffer
     is_list = len(buffer.shape) == 1 and buffer in kernel.inputs and buffer not in kernel.outputs
@@ -71,7 +61,7 @@ def _entry(kernel: KernelIR, x: Value | None) -> tuple[Buffer, Affine] | None:
     return at and (buffer, at)
 
 
-def _start(kernel: KernelIR, loop: LoopOp) -> Value | None:
+def _start(kernel: KernelIR, loop: nodes.LoopOp) -> Value | None:
     """The offset from which a loop counts to the next one."""
     count = _sum((loop.count, 1))
     if loop.conditional or sorted(count.values()) != [-1, 1]:
@@ -86,7 +76,7 @@ def _start(kernel: KernelIR, loop: LoopOp) -> Value | None:
 def _kept_to(kernel: KernelIR, use: Use) -> set[tuple[int, Value]]:
     """The dimensions along which an operation stays in a run, each with the start of that."""
     access, found = use.op.place.access, set()
-    for loop in loops_among(use.parents):
+    for loop in nodes.loops_among(use.parents):
         if (start := _start(kernel, loop)) is None:
             continue
         for d, x in enumerate(access.spread(use.op.place.indices)):
@@ -110,6 +100,6 @@ def runs(kernel: KernelIR, buffer: Buffer) -> OwnedRuns | None:
     if not common:
         return None
     _, start = min(common, key=lambda pair: (pair[0], pair[1].serial))
-    assert isinstance(start.op, LoadOp)
+    assert isinstance(start.op, nodes.LoadOp)
     told = ownership.told(kernel.body.params, [start.op.place])
     return OwnedRuns(start.op.place.buffer, {axis for axis, is_told in enumerate(told) if is_told})

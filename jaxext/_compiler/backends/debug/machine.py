@@ -13,20 +13,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxext._compiler.backends.debug.report import accesses, program_ids
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.interpret import Arrays, Interpreter
-from jaxext._compiler.ir.nodes import (
-    AtomicOp,
-    Buffer,
-    CasOp,
-    CheckOp,
-    IfOp,
-    KernelIR,
-    LoadOp,
-    LoopOp,
-    MemoryOp,
-    PlacedOp,
-    StoreOp,
-)
+from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ordering.dependence import is_atomic
 from jaxext.primitives.functional import COMBINE, poison_of, same_value
 
@@ -37,10 +26,10 @@ _CONFLICTS = {
 }
 
 
-def _kind(op: MemoryOp) -> str:
+def _kind(op: nodes.MemoryOp) -> str:
     if is_atomic(op):
         return "atomic"
-    return "write" if isinstance(op, StoreOp) else "read"
+    return "write" if isinstance(op, nodes.StoreOp) else "read"
 
 
 def _tables(kernel: KernelIR) -> list[tuple[Buffer, str]]:
@@ -87,10 +76,10 @@ class Debugger(Interpreter):
     def allocate(self, buffer: Buffer, start: Array) -> None:
         self.memory[buffer] = jnp.broadcast_to(start, buffer.shape)
 
-    def branch(self, op: IfOp, predicate: Array) -> Arrays:
+    def branch(self, op: nodes.IfOp, predicate: Array) -> Arrays:
         return self.choose(op, predicate, self.block)
 
-    def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays:
+    def loop(self, op: nodes.LoopOp, count: Array, carries: Arrays) -> Arrays:
         def step(i: Array, carries: Arrays) -> Arrays:
             return self.block(op.body, [i, *carries])
 
@@ -98,7 +87,7 @@ class Debugger(Interpreter):
             return self.repeat(op.body, count, step, carries, lambda i, carries: carries[0])
         return self.repeat(op.body, count, step, carries)
 
-    def _lanes(self, op: PlacedOp) -> tuple[list[Array], Array, Array, Array]:
+    def _lanes(self, op: nodes.PlacedOp) -> tuple[list[Array], Array, Array, Array]:
         """Each lane's coordinates and flat address, and whether it is live, and in range."""
         place, shape = op.place, op.place.access.shape
 
@@ -120,11 +109,11 @@ class Debugger(Interpreter):
     def _row(self, first: ArrayLike, rest: Arrays) -> Array:
         return jnp.array([first, *rest, *[-1] * (self.width - len(rest))], np.int32)
 
-    def _who(self, op: PlacedOp) -> Array:
+    def _who(self, op: nodes.PlacedOp) -> Array:
         return self._row(self.numbers[op], [self.env[x] for x in self.ids[op]])
 
     def _report(
-        self, op: PlacedOp, bad: Array, coordinates: Arrays, others: Array | None = None
+        self, op: nodes.PlacedOp, bad: Array, coordinates: Arrays, others: Array | None = None
     ) -> None:
         """Keep the first fault, as the rows that `raise_fault` reads."""
         lane, old = jnp.argmax(bad), self.memory["fault"]
@@ -132,12 +121,14 @@ class Debugger(Interpreter):
         new = jnp.stack([cell, self._who(op), old[2] if others is None else others[lane]])
         self.memory["fault"] = jnp.where(bad[lane] & (old[0, 0] < 0), new, old)
 
-    def check(self, op: CheckOp) -> None:
+    def check(self, op: nodes.CheckOp) -> None:
         if op.place.indices or not op.place.is_inside:
             coordinates, _, live, valid = self._lanes(op)
             self._report(op, live & ~valid, coordinates)
 
-    def _track(self, op: MemoryOp, coordinates: Arrays, address: Array, touched: Array) -> None:
+    def _track(
+        self, op: nodes.MemoryOp, coordinates: Arrays, address: Array, touched: Array
+    ) -> None:
         memory, buffer, kind = self.memory, op.place.buffer, _kind(op)
         if (buffer, kind) not in memory:
             return
@@ -156,7 +147,7 @@ class Debugger(Interpreter):
                     released = memory["released"][rows[:, 0]] > rows[:, 1:2]
                     bad &= ~(memory["acquired"] & released).any(1)
                 self._report(op, bad, coordinates, rows[:, 2:])
-        if isinstance(op, AtomicOp | CasOp) and buffer in self.locks:
+        if isinstance(op, nodes.AtomicOp | nodes.CasOp) and buffer in self.locks:
             memory["atomics"] += 1
             at = self.program, self.locks.index(buffer)
             memory["released"] = memory["released"].at[at].max(memory["atomics"] * touched.any())
@@ -165,23 +156,23 @@ class Debugger(Interpreter):
         where = jnp.where(record, address, buffer.size)
         memory[buffer, kind] = memory[buffer, kind].at[where].set(row, mode="drop")
 
-    def access(self, op: MemoryOp, args: Arrays) -> Arrays:
+    def access(self, op: nodes.MemoryOp, args: Arrays) -> Arrays:
         buffer, shape = op.place.buffer, op.place.access.shape
         coordinates, address, live, valid = self._lanes(op)
         address = jnp.where(live & valid, address, 0)
         self._track(op, coordinates, address, live & valid)
-        cells, fn = self.memory[buffer].ravel(), "" if isinstance(op, LoadOp) else op.fn
+        cells, fn = self.memory[buffer].ravel(), "" if isinstance(op, nodes.LoadOp) else op.fn
 
         def lane(cells: Array, operands: Arrays) -> tuple[Array, Array]:
             at, touched, *args = operands
             old = cells[at]
-            if isinstance(op, CasOp):
+            if isinstance(op, nodes.CasOp):
                 new = jnp.where(same_value(old, args[0]), args[1], old)
             else:
                 new = COMBINE[fn](old, args[0])
             return cells.at[at].set(jnp.where(touched, new, old)), old
 
-        if isinstance(op, LoadOp):
+        if isinstance(op, nodes.LoadOp):
             old = cells[address]
         else:
             operands = [address, live & valid, *(x.ravel() for x in args)]
@@ -189,5 +180,5 @@ class Debugger(Interpreter):
             self.memory[buffer] = cells.reshape(buffer.shape)
         zero = np.zeros((), buffer.dtype)
         old = jnp.where(valid, old, poison_of(buffer.dtype) if op.poison else zero)
-        other = args[0] if isinstance(op, LoadOp) else zero
+        other = args[0] if isinstance(op, nodes.LoadOp) else zero
         return [jnp.where(live.reshape(shape), old.reshape(shape), other)]

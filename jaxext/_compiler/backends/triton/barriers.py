@@ -7,24 +7,12 @@ on one buffer need a barrier between them, unless both read or both accumulate i
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    AtomicOp,
-    Block,
-    Buffer,
-    CasOp,
-    FlatPlace,
-    IfOp,
-    LoadOp,
-    LoopOp,
-    MemoryOp,
-    Op,
-    walk,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, Buffer, Op
 
 
-def flat(op: MemoryOp) -> FlatPlace:
-    assert isinstance(op.place, FlatPlace)
+def flat(op: nodes.MemoryOp) -> nodes.FlatPlace:
+    assert isinstance(op.place, nodes.FlatPlace)
     return op.place
 
 
@@ -44,14 +32,14 @@ class _Touch(NamedTuple):
 
 
 def _touch(op: Op) -> _Touch | None:
-    if isinstance(op, AllocOp):
+    if isinstance(op, nodes.AllocOp):
         return _Touch(op.buffer)
-    if not isinstance(op, MemoryOp):
+    if not isinstance(op, nodes.MemoryOp):
         return None
     place = flat(op)
-    signals = isinstance(op, AtomicOp | CasOp) or bool(dict(op.hints).get("volatile"))
-    manner = "read" if isinstance(op, LoadOp) else None
-    if isinstance(op, AtomicOp) and not op.results and not place.ordered and op.fn != "xchg":
+    signals = isinstance(op, nodes.AtomicOp | nodes.CasOp) or bool(dict(op.hints).get("volatile"))
+    manner = "read" if isinstance(op, nodes.LoadOp) else None
+    if isinstance(op, nodes.AtomicOp) and not op.results and not place.ordered and op.fn != "xchg":
         manner = op.fn
     only = op if place.once and not manner else None
     return _Touch(place.buffer, manner, signals and place.shared, only)
@@ -66,7 +54,7 @@ def _conflict(earlier: _Touch, later: _Touch) -> bool:
 
 
 def _touches(ops: Iterable[Op]) -> set[_Touch]:
-    return {touch for op, _ in walk(ops) if (touch := _touch(op))}
+    return {touch for op, _ in nodes.walk(ops) if (touch := _touch(op))}
 
 
 def place_barriers(body: Block, repeats: bool) -> set[Op]:
@@ -76,15 +64,15 @@ def place_barriers(body: Block, repeats: bool) -> set[Op]:
 
     def visit(block: Block, pending: set[_Touch]) -> set[_Touch]:
         for op in block.ops:
-            coming = set() if isinstance(op, IfOp) else _touches([op])
+            coming = set() if isinstance(op, nodes.IfOp) else _touches([op])
             if op in marked or any(_conflict(a, b) for b in coming for a in pending):
                 marked.add(op)
                 pending = set()
-            if isinstance(op, IfOp):
+            if isinstance(op, nodes.IfOp):
                 pending = visit(op.then, pending) | visit(op.otherwise, pending)
-            elif isinstance(op, LoopOp):
+            elif isinstance(op, nodes.LoopOp):
                 pending = pending | repeatedly(op.body)
-            elif not isinstance(op, AllocOp) or op.zeroed:
+            elif not isinstance(op, nodes.AllocOp) or op.zeroed:
                 pending = pending | coming
         return pending
 
@@ -102,8 +90,8 @@ def place_barriers(body: Block, repeats: bool) -> set[Op]:
     return marked
 
 
-def can_prefetch(loop: LoopOp) -> bool:
+def can_prefetch(loop: nodes.LoopOp) -> bool:
     """Whether Triton may start a loop's loads early, which it does whatever the loop writes."""
-    accesses = [op for op, _ in walk([loop]) if isinstance(op, MemoryOp)]
+    accesses = [op for op, _ in nodes.walk([loop]) if isinstance(op, nodes.MemoryOp)]
     rereads = any(op.results and loop.touches[op.place.buffer] for op in accesses)
     return not rereads and not any(touch.synchronizes for touch in _touches(accesses))

@@ -14,30 +14,8 @@ from jax import lax
 from jaxext._compiler.backends.triton import arithmetic, barriers, tiles
 from jaxext._compiler.backends.triton.passes.shapes import pad, padded
 from jaxext._compiler.backends.triton.tiles import atom, type_name
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    Block,
-    CallOp,
-    CheckOp,
-    ConstOp,
-    DotOp,
-    HintOp,
-    IfOp,
-    InvokeOp,
-    IotaOp,
-    KernelIR,
-    LoopOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    PoolOp,
-    PrintOp,
-    ReduceOp,
-    ReshapeOp,
-    SnapshotOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, KernelIR, Op, Value
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import F32, I32, U32, is_inexact
@@ -122,43 +100,53 @@ class Writer(abc.ABC):
                 self.line("tl.debug_barrier()")
             if text := self._print(op):
                 (x,) = op.results
-                cheap = isinstance(op, MapOp | IotaOp | ReshapeOp) and len(text) <= _INLINE
+                cheap = (
+                    isinstance(op, nodes.MapOp | nodes.IotaOp | nodes.ReshapeOp)
+                    and len(text) <= _INLINE
+                )
                 self.texts[x] = text if cheap and self.uses[x] == 1 else self.let(text)
         return [self.exact(x) for x in block.results]
 
     def _print(self, op: Op) -> str | None:
-        if isinstance(op, AllocOp | MemoryOp):
+        if isinstance(op, nodes.AllocOp | nodes.MemoryOp):
             return self.memory(op)
         match op:
-            case ConstOp():  # A scalar is written where it is used.
+            case nodes.ConstOp():  # A scalar is written where it is used.
                 return None
-            case IotaOp():
+            case nodes.IotaOp():
                 return tiles.positions(op.result.shape, 0)
-            case ViewOp():
+            case nodes.ViewOp():
                 return self.do_view(op, op.x)
-            case ReshapeOp():
+            case nodes.ReshapeOp():
                 return f"tl.reshape({self.exact(op.x)}, {padded(op.result.shape)})"
-            case HintOp():
+            case nodes.HintOp():
                 return self.do_hint(op, op.x)
-            case MapOp():
+            case nodes.MapOp():
                 return self.do_map(op, *op.args)
-            case ReduceOp():
+            case nodes.ReduceOp():
                 return self.do_reduce(op, op.x)
-            case DotOp():
+            case nodes.DotOp():
                 return self.do_dot(op, op.a, op.b)
-            case IfOp():
+            case nodes.IfOp():
                 return self.do_if(op, op.predicate)
-            case LoopOp():
+            case nodes.LoopOp():
                 return self.do_loop(op, op.count, *op.carries)
-            case CallOp() | InvokeOp() | SnapshotOp() | CheckOp() | PrintOp() | PoolOp():
+            case (
+                nodes.CallOp()
+                | nodes.InvokeOp()
+                | nodes.SnapshotOp()
+                | nodes.CheckOp()
+                | nodes.PrintOp()
+                | nodes.PoolOp()
+            ):
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
                 assert_never(op)
 
     @abc.abstractmethod
-    def memory(self, op: AllocOp | MemoryOp) -> str | None: ...
+    def memory(self, op: nodes.AllocOp | nodes.MemoryOp) -> str | None: ...
 
-    def do_view(self, op: ViewOp, x: Value) -> None:
+    def do_view(self, op: nodes.ViewOp, x: Value) -> None:
         (out,), access = op.results, op.access
         if scalar_of(out) is not None:
             return
@@ -169,7 +157,7 @@ class Writer(abc.ABC):
         if shape != padded(out.shape):
             self.texts[out] = f"tl.broadcast_to({text}, {padded(out.shape)})"
 
-    def do_hint(self, op: HintOp, x: Value) -> str:
+    def do_hint(self, op: nodes.HintOp, x: Value) -> str:
         """Triton takes powers of two, and a promise about a padded axis would not be kept."""
         name, text = op.name, self.exact(x)
         if x.dtype.kind not in "iu" or (name == "max_contiguous" and not x.shape):
@@ -180,7 +168,7 @@ class Writer(abc.ABC):
             values[axis] = min(values[axis], most) if pad(n) == n else 1
         return f"tl.{name}({text}, {values})"
 
-    def do_map(self, op: MapOp, *args: Value) -> str:
+    def do_map(self, op: nodes.MapOp, *args: Value) -> str:
         fn, dtype = op.fn, op.result.dtype
         if fn in ("convert", "bitcast"):
             how = ", bitcast=True" if fn == "bitcast" else ""
@@ -199,14 +187,14 @@ class Writer(abc.ABC):
         counts_bits = fn in ("clz", "population_count") and dtype != I32
         return f"{text}.to({type_name(dtype)})" if counts_bits else text
 
-    def do_reduce(self, op: ReduceOp, x: Value) -> str:
+    def do_reduce(self, op: nodes.ReduceOp, x: Value) -> str:
         fn, axes = op.fn, op.axes
         text = tiles.filled(self.exact(x), x.shape, identity_of(fn, x.dtype), axes)
         for axis in reversed(axes):
             text = _reduce(fn, x, text, axis)
         return text
 
-    def do_dot(self, op: DotOp, x: Value, y: Value) -> str:
+    def do_dot(self, op: nodes.DotOp, x: Value, y: Value) -> str:
         rank, zero, out = len(x.shape), np.zeros((), x.dtype), padded(op.result.shape)
         texts = [
             tiles.filled(self.exact(z), z.shape, zero, [axis])
@@ -227,7 +215,7 @@ class Writer(abc.ABC):
         text = f"tl.dot({', '.join(texts)})"
         return f"tl.reshape({text}, {out})" if rank > 3 else text
 
-    def do_if(self, op: IfOp, predicate: Value) -> None:
+    def do_if(self, op: nodes.IfOp, predicate: Value) -> None:
         names = [self.fresh() for _ in op.results]
         for head, block in zip((f"if {self.exact(predicate)}", "else"), op.blocks, strict=True):
             if block.ops or names or head != "else":
@@ -235,7 +223,7 @@ class Writer(abc.ABC):
                     self.assign(names, self.block(block))
         self.texts.update(zip(op.results, names, strict=True))
 
-    def do_loop(self, op: LoopOp, count: Value, *carries: Value) -> None:
+    def do_loop(self, op: nodes.LoopOp, count: Value, *carries: Value) -> None:
         block, names = op.body, [self.fresh("carry") for _ in carries]
         index, counter = block.params[0], self.fresh("i")
         self.texts.update(zip([*block.params, *op.results], [counter, *names, *names], strict=True))

@@ -16,25 +16,11 @@ from jaxtyping import Array
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.liveness import Dependencies
 from jaxext._compiler.analysis.uniformity import varying_sets
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.evaluate import evaluate
 from jaxext._compiler.ir.interpret import Arrays, Interpreter
-from jaxext._compiler.ir.nodes import (
-    Block,
-    Buffer,
-    CasOp,
-    CheckOp,
-    IfOp,
-    KernelIR,
-    LoadOp,
-    LoopOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    PureOp,
-    Value,
-    loops_among,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
 from jaxext.primitives import functional
 from jaxext.primitives.access import Access, Dim, both, unit
 
@@ -46,18 +32,18 @@ def _reads_before_writes(kernel: KernelIR) -> set[Op]:
     found: set[Op] = set()
     for buffer, uses in kernel.uses.items():
         for op, parents in uses:
-            loops = loops_among(parents[buffer.level :])
+            loops = nodes.loops_among(parents[buffer.level :])
             if loops[-1].touches[buffer] if loops else buffer in kernel.outputs:
                 found.add(op)
     return found
 
 
-def _runs_to_its_bound(kernel: KernelIR, op: LoopOp) -> bool:
+def _runs_to_its_bound(kernel: KernelIR, op: nodes.LoopOp) -> bool:
     """Whether some program is likely to take a loop's most turns, or those are few."""
     if op.conditional:
         return False
     sources = Dependencies(kernel).reach([op.count])
-    is_formula = not any(isinstance(node, Buffer | LoopOp) for node in sources)
+    is_formula = not any(isinstance(node, Buffer | nodes.LoopOp) for node in sources)
     return op.count.bounds[1] <= (min(kernel.programs, 2**16) if is_formula else 0) + _FEW_TURNS
 
 
@@ -90,9 +76,9 @@ class LockStep(Interpreter):
         """A scalar of each program, ready to broadcast against tiles of this rank."""
         return x.reshape(x.shape + (1,) * (self.rank + rank - x.ndim))
 
-    def pure(self, op: PureOp, args: Arrays) -> Arrays:
+    def pure(self, op: nodes.PureOp, args: Arrays) -> Arrays:
         out = op.results[0].type
-        if isinstance(op, MapOp):
+        if isinstance(op, nodes.MapOp):
             return evaluate(op, out, [self._ranked(x, len(out.shape)) for x in args])
 
         def lift(depth: int, *args: Array) -> Arrays:
@@ -109,16 +95,16 @@ class LockStep(Interpreter):
     def allocate(self, buffer: Buffer, start: Array) -> None:
         self.memory[buffer] = jnp.broadcast_to(start, self._lead(buffer) + buffer.shape)
 
-    def check(self, op: CheckOp) -> None:
+    def check(self, op: nodes.CheckOp) -> None:
         """Only `debug` checks ranges."""
 
-    def _locate(self, op: MemoryOp) -> tuple[Array, Access, list[Array], Array | None]:
+    def _locate(self, op: nodes.MemoryOp) -> tuple[Array, Access, list[Array], Array | None]:
         """The array, access, indices and mask of an operation, with the programs as lanes too."""
         place, ids = op.place, self.kernel.body.params
         rank, array = len(place.access.shape), self.memory[place.buffer]
         own = array.shape[: array.ndim - len(place.buffer.shape)]
         mask = self._ranked(self.env[place.mask], rank) if place.mask else None
-        if isinstance(op, LoadOp):
+        if isinstance(op, nodes.LoadOp):
             lead = self._lead(op.result)
         else:
             lead, live = own or self.chunk, self.live
@@ -144,7 +130,7 @@ class LockStep(Interpreter):
             dims.append(dataclasses.replace(dim, strides=(*steps, *dim.strides)))
         return array, Access(lead + place.access.shape, tuple(dims)), indices, mask
 
-    def _fence(self, op: MemoryOp, found: Array) -> Array:
+    def _fence(self, op: nodes.MemoryOp, found: Array) -> Array:
         """Finish a small read before the next write. XLA would fuse it into its later users, and
         keep the old cells for them by copying the whole buffer in every iteration."""
         buffer = op.place.buffer
@@ -152,14 +138,14 @@ class LockStep(Interpreter):
             found, self.memory[buffer] = lax.optimization_barrier((found, self.memory[buffer]))
         return found
 
-    def access(self, op: MemoryOp, args: Arrays) -> Arrays:
+    def access(self, op: nodes.MemoryOp, args: Arrays) -> Arrays:
         buffer, (array, access, indices, mask) = op.place.buffer, self._locate(op)
-        if isinstance(op, LoadOp):
+        if isinstance(op, nodes.LoadOp):
             other = self._ranked(args[0], len(op.place.access.shape))
             found = functional.read(array, access, indices, mask, other, op.poison)
             return [self._fence(op, found)]
         *expected, x = (jnp.broadcast_to(arg, access.shape) for arg in args)
-        if isinstance(op, CasOp):
+        if isinstance(op, nodes.CasOp):
             found = functional.compare_and_swap(array, access, indices, expected[0], x, mask)
             self.memory[buffer] = found[0]
             return found[1:]
@@ -181,7 +167,7 @@ class LockStep(Interpreter):
         pairs = zip(a, b, strict=True)
         return [jnp.where(self._ranked(mask, x.ndim - self.rank), x, y) for x, y in pairs]
 
-    def branch(self, op: IfOp, predicate: Array) -> Arrays:
+    def branch(self, op: nodes.IfOp, predicate: Array) -> Arrays:
         if predicate.size == 1:
             return self.choose(
                 op, predicate.reshape(()), lambda b: self._fit(self.block(b, ()), op.results)
@@ -190,7 +176,7 @@ class LockStep(Interpreter):
         otherwise = self._under(~predicate, op.otherwise, ())
         return self._fit(self._where(predicate, then, otherwise), op.results)
 
-    def loop(self, op: LoopOp, count: Array, carries: Arrays) -> Arrays:
+    def loop(self, op: nodes.LoopOp, count: Array, carries: Arrays) -> Arrays:
         block = op.body
         # At each turn of a loop of unknown length, an accelerator waits for the host.
         is_counted = not self.on_cpu and count.size > 1 and _runs_to_its_bound(self.kernel, op)

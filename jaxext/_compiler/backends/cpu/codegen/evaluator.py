@@ -11,20 +11,8 @@ from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, lite
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
 from jaxext._compiler.backends.cpu.codegen.prefetch import INDICES_AHEAD, prefetch
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp
-from jaxext._compiler.ir.nodes import (
-    Buffer,
-    ConstOp,
-    HintOp,
-    IotaOp,
-    LoadOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    Value,
-    ViewOp,
-    WriteOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Buffer, Op, Place, Value
 from jaxext.primitives.access import Dim
 from jaxext.primitives.functional import poison_of
 
@@ -60,19 +48,19 @@ class Evaluator:
         f, op = self.f, x.op
         assert isinstance(op, FusibleOp)
         match op:
-            case ConstOp(value=value) if x.shape:
+            case nodes.ConstOp(value=value) if x.shape:
                 return self.table(value.array).at(f, position).load()
-            case ConstOp(value=value):
+            case nodes.ConstOp(value=value):
                 return literal(value.array, x.dtype)
-            case IotaOp():
+            case nodes.IotaOp():
                 return f.resize(position[0], "i32")
-            case ViewOp():
+            case nodes.ViewOp():
                 return self.value(op.x, [self.affine(dim, position) for dim in op.access.dims])
-            case LoadOp():
+            case nodes.LoadOp():
                 return self.access(op, position, lambda cells: cells.load())
-            case HintOp():
+            case nodes.HintOp():
                 return self.value(op.x, position)
-            case MapOp():
+            case nodes.MapOp():
                 args, source = [self.value(arg, position) for arg in op.args], op.args[-1].dtype
                 if op.fn == "convert" and args[0].step and x.dtype.kind == source.kind == "i":
                     if x.affine or x.dtype.itemsize < source.itemsize:  # The lanes do not wrap.
@@ -109,7 +97,7 @@ class Evaluator:
         return total
 
     def access(
-        self, op: MemoryOp, position: Position, action: Callable[[Cells], Reg | None]
+        self, op: nodes.MemoryOp, position: Position, action: Callable[[Cells], Reg | None]
     ) -> Reg:
         """Run `action` on the live cells of a memory operation, and return its result."""
         f, place = self.f, op.place
@@ -117,14 +105,14 @@ class Evaluator:
         operands = self._indices(place, position)
         other = (
             self.value(op.other, position)
-            if isinstance(op, LoadOp)
+            if isinstance(op, nodes.LoadOp)
             else literal(0, place.buffer.dtype)
         )
 
         def run(operands: Sequence[Reg | None], checked: Collection[int] = ()) -> Reg:
             cells, valid = self._locate(place, position, operands, checked)
             if isinstance(
-                op, LoadOp
+                op, nodes.LoadOp
             ):  # Its cells are safe to read whether or not the lanes are live.
                 found, valid = cells.load(), f.both(valid, cells.mask)
             else:
@@ -171,7 +159,7 @@ class Evaluator:
 
     def _guarded(
         self,
-        op: WriteOp,
+        op: nodes.WriteOp,
         cells: Cells,
         valid: Reg | None,
         mask: Reg | None,

@@ -10,21 +10,8 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
-from jaxext._compiler.ir.nodes import (
-    AtomicOp,
-    Block,
-    Buffer,
-    ConstOp,
-    LoadOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    StoreOp,
-    Value,
-    ViewOp,
-    WriteOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, Buffer, Op, Place, Value
 
 _MOST_COST = 160  # A longer body runs out of registers.
 
@@ -34,7 +21,7 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def lanes_of(op: Op) -> tuple[int, ...]:
-    return op.place.access.shape if isinstance(op, MemoryOp) else op.result.shape
+    return op.place.access.shape if isinstance(op, nodes.MemoryOp) else op.result.shape
 
 
 def unsqueezed(op: Op, position: Sequence[Reg]) -> list[Reg]:
@@ -51,7 +38,9 @@ def is_by_rows(place: Place) -> bool:
 
 def in_lane_order(op: Op) -> bool:
     """Whether it overwrites cells that several lanes may share."""
-    return isinstance(op, WriteOp) and op.fn == "xchg" and not ownership.lanes_differ(op.place)
+    return (
+        isinstance(op, nodes.WriteOp) and op.fn == "xchg" and not ownership.lanes_differ(op.place)
+    )
 
 
 @dataclasses.dataclass
@@ -64,10 +53,10 @@ class Group:
 
 
 def _reads(ops: set[Op]) -> set[Buffer]:
-    return {op.place.buffer for op in ops if isinstance(op, LoadOp)}
+    return {op.place.buffer for op in ops if isinstance(op, nodes.LoadOp)}
 
 
-def _keeps_lanes(view: ViewOp) -> bool:
+def _keeps_lanes(view: nodes.ViewOp) -> bool:
     """Whether a view only adds or drops axes of length 1."""
     (x,), (y,), dims = view.args, view.results, view.access.dims
     axes = [
@@ -89,7 +78,7 @@ def _sources(op: Op, plan: TilePlan) -> tuple[dict[Value, bool], set[Op]]:
             continue
         seen.add(item)
         for x in op.operands:
-            same = _keeps_lanes(op) if isinstance(op, ViewOp) else x.shape == lanes_of(op)
+            same = _keeps_lanes(op) if isinstance(op, nodes.ViewOp) else x.shape == lanes_of(op)
             if x in plan.stored or x.op is None:
                 stored[x] = stored.get(x, True) and aligned and same
             else:
@@ -97,16 +86,16 @@ def _sources(op: Op, plan: TilePlan) -> tuple[dict[Value, bool], set[Op]]:
     return stored, {op for op, _ in seen}
 
 
-def _commute(a: WriteOp, b: WriteOp) -> bool:
+def _commute(a: nodes.WriteOp, b: nodes.WriteOp) -> bool:
     if a.place.buffer is not b.place.buffer or ownership.apart(a.place, b.place):
         return True
     return a.fn == b.fn != "xchg"
 
 
 def _is_nest(op: Op, plan: TilePlan) -> bool:
-    if isinstance(op, StoreOp | AtomicOp):
+    if isinstance(op, nodes.StoreOp | nodes.AtomicOp):
         return not op.results and not op.reverse
-    return isinstance(op, MapOp | LoadOp) and op.result in plan.stored
+    return isinstance(op, nodes.MapOp | nodes.LoadOp) and op.result in plan.stored
 
 
 def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
@@ -115,7 +104,10 @@ def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
     for op in block.ops:
         if len(op.results) == 1 and not op.blocks and op.result not in plan.stored:
             continue
-        is_scalar = isinstance(op, ConstOp | ViewOp | MapOp | LoadOp) and op.result.size == 1
+        is_scalar = (
+            isinstance(op, nodes.ConstOp | nodes.ViewOp | nodes.MapOp | nodes.LoadOp)
+            and op.result.size == 1
+        )
         if not (is_scalar or _is_nest(op, plan)):
             yield from filter(None, (group, op))
             group = None
@@ -123,7 +115,7 @@ def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
         stored, fused = _sources(op, plan)
         if group:
             cost = group.cost + sum(plan.own_cost[x] for x in fused - group.fused)
-            writes = [other for other in group.ops if isinstance(other, WriteOp)]
+            writes = [other for other in group.ops if isinstance(other, nodes.WriteOp)]
             inside = [aligned for x, aligned in stored.items() if x.op in group.ops]
             fits = _reads(fused).isdisjoint(other.place.buffer for other in writes)
             if is_scalar:
@@ -132,7 +124,7 @@ def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
                 fits = fits and all(inside) and cost <= _MOST_COST
                 fits = fits and squeezed(lanes_of(op)) == squeezed(lanes_of(group.ops[0]))
                 fits = fits and not in_lane_order(op) and not in_lane_order(group.ops[0])
-            if isinstance(op, WriteOp):
+            if isinstance(op, nodes.WriteOp):
                 fits = fits and op.place.buffer not in _reads(group.fused)
                 fits = fits and all(_commute(op, other) for other in writes)
             if not fits:

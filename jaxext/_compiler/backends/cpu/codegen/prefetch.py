@@ -12,17 +12,8 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, row_major
-from jaxext._compiler.ir.nodes import (
-    Buffer,
-    IotaOp,
-    LoadOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Buffer, Op, Place, Value
 from jaxext.primitives.access import Dim
 
 INDICES_AHEAD = 16
@@ -45,9 +36,9 @@ class LaneEvaluator(Protocol):
     def affine(self, dim: Dim, position: Sequence[Reg]) -> Reg: ...
 
 
-def _is_list(evaluator: LaneEvaluator, op: Op | None) -> TypeGuard[LoadOp]:
+def _is_list(evaluator: LaneEvaluator, op: Op | None) -> TypeGuard[nodes.LoadOp]:
     """Whether it reads a window of a long input, of any rank."""
-    if not isinstance(op, LoadOp) or op.place.buffer not in evaluator.inputs:
+    if not isinstance(op, nodes.LoadOp) or op.place.buffer not in evaluator.inputs:
         return False
     return op.place.buffer.size > 4 * INDICES_AHEAD and all(x.size == 1 for x in op.place.indices)
 
@@ -62,13 +53,13 @@ def _formula(evaluator: LaneEvaluator, x: Value) -> set[Value]:
             return True
         if _is_list(evaluator, x.op):
             found.add(x)
-        elif isinstance(x.op, MapOp | ViewOp) and len(seen) < _LONGEST_FORMULA:
+        elif isinstance(x.op, nodes.MapOp | nodes.ViewOp) and len(seen) < _LONGEST_FORMULA:
             seen.add(x)
             if not all(map(is_known, x.op.args)):
                 return False
             found.update([] if found.isdisjoint(x.op.args) else [x])
         else:
-            return x.size == 1 or isinstance(x.op, IotaOp)
+            return x.size == 1 or isinstance(x.op, nodes.IotaOp)
         return True
 
     return found if is_known(x) else set()
@@ -83,12 +74,12 @@ def upcoming(evaluator: LaneEvaluator, x: Value, position: Sequence[Reg]) -> Reg
         position = tuple(p if n > 1 else index(0) for p, n in zip(position, x.shape, strict=False))
         if x not in formula:
             return evaluator.value(x, position)
-        if isinstance(op := x.op, ViewOp):
+        if isinstance(op := x.op, nodes.ViewOp):
             return later(op.x, tuple(evaluator.affine(dim, position) for dim in op.access.dims))
-        if isinstance(op, MapOp):
+        if isinstance(op, nodes.MapOp):
             args = [later(arg, position) for arg in op.args]
             return arithmetic.apply(f, op.fn, args, op.args[-1].dtype, x.dtype)
-        assert isinstance(op, LoadOp)
+        assert isinstance(op, nodes.LoadOp)
         place, buffer = op.place, op.place.buffer
         operands = place.access.spread([evaluator.value(y, position) for y in place.indices])
         at = f.add(_cell(evaluator, place, position, operands), index(evaluator.ahead))
@@ -143,7 +134,10 @@ def _later_row(place: Place) -> int:
 
 
 def prefetch(
-    evaluator: LaneEvaluator, op: MemoryOp, position: Sequence[Reg], operands: Sequence[Reg | None]
+    evaluator: LaneEvaluator,
+    op: nodes.MemoryOp,
+    position: Sequence[Reg],
+    operands: Sequence[Reg | None],
 ) -> None:
     f, place, buffer = evaluator.f, op.place, op.place.buffer
     if (
@@ -158,4 +152,6 @@ def prefetch(
         return
     operands = [later or x for later, x in zip(ahead, operands, strict=True)]
     offset = f.add(offset, _cell(evaluator, place, position, operands))
-    Cells(f, evaluator.buffers[buffer], buffer.dtype, offset).prefetch(not isinstance(op, LoadOp))
+    Cells(f, evaluator.buffers[buffer], buffer.dtype, offset).prefetch(
+        not isinstance(op, nodes.LoadOp)
+    )

@@ -17,37 +17,8 @@ from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
 from jaxext._compiler.backends.cpu.codegen.prefetch import upcoming
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, is_window
 from jaxext._compiler.backends.cpu.native import printing
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    AtomicOp,
-    Block,
-    Buffer,
-    CallOp,
-    CasOp,
-    CheckOp,
-    ConstOp,
-    DotOp,
-    FunctionIR,
-    HintOp,
-    IfOp,
-    InvokeOp,
-    IotaOp,
-    KernelIR,
-    LoadOp,
-    LocalOp,
-    LoopOp,
-    MapOp,
-    Op,
-    PoolOp,
-    PrintOp,
-    ReduceOp,
-    ReshapeOp,
-    SnapshotOp,
-    StoreOp,
-    Value,
-    ViewOp,
-    WriteOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL, I64, U8
@@ -120,27 +91,34 @@ class Program:
 
     def _emit(self, op: Op, block: Block) -> None:
         match op:
-            case ConstOp() | IotaOp() | ViewOp() | MapOp() | LoadOp() | HintOp():
+            case (
+                nodes.ConstOp()
+                | nodes.IotaOp()
+                | nodes.ViewOp()
+                | nodes.MapOp()
+                | nodes.LoadOp()
+                | nodes.HintOp()
+            ):
                 self._compute(op.result)
-            case ReshapeOp():
+            case nodes.ReshapeOp():
                 self._reshape(op)
-            case ReduceOp():
+            case nodes.ReduceOp():
                 self._reduce(op)
-            case DotOp():
+            case nodes.DotOp():
                 self._dot(op)
-            case AllocOp() | SnapshotOp():
+            case nodes.AllocOp() | nodes.SnapshotOp():
                 self._alloc(op, block)
-            case StoreOp() | AtomicOp() | CasOp():
+            case nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
                 self._atomic(op)
-            case IfOp():
+            case nodes.IfOp():
                 self._if(op)
-            case LoopOp():
+            case nodes.LoopOp():
                 self._loop(op)
-            case InvokeOp():
+            case nodes.InvokeOp():
                 self._invoke(op)
-            case PrintOp():
+            case nodes.PrintOp():
                 self._print(op)
-            case CallOp() | CheckOp() | PoolOp():
+            case nodes.CallOp() | nodes.CheckOp() | nodes.PoolOp():
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
                 assert_never(op)
@@ -188,37 +166,39 @@ class Program:
         tile = self._tile(x)
         return tile, lambda position, y: tile.at(self.f, position).store(y)
 
-    def _reshape(self, op: ReshapeOp) -> None:
+    def _reshape(self, op: nodes.ReshapeOp) -> None:
         (x,), (y,) = op.args, op.results
         tile = self.homes[y] = self._tile(y, row_major(y.shape))
         self.nests.fill(dataclasses.replace(tile, strides=row_major(x.shape)), x)
 
-    def _reduce(self, op: ReduceOp) -> None:
+    def _reduce(self, op: nodes.ReduceOp) -> None:
         home, write = self._result(op.result)
         self.nests.reduce(op, write)
         self.homes[op.result] = self._read(home)
 
-    def _dot(self, op: DotOp) -> None:
+    def _dot(self, op: nodes.DotOp) -> None:
         (y,) = op.results
         tile = self.homes[y] = self._tile(y, row_major(y.shape))
         self.nests.dot(op, tile)
 
-    def _alloc(self, op: LocalOp, block: Block) -> None:
+    def _alloc(self, op: nodes.LocalOp, block: Block) -> None:
         buffer = op.buffer
         # A carry stays where it is until the turn of its loop is over.
-        home = self.homes.get(op.x) if isinstance(op, SnapshotOp) and op.x.op is None else None
+        home = (
+            self.homes.get(op.x) if isinstance(op, nodes.SnapshotOp) and op.x.op is None else None
+        )
         # Without an index that picks rows, a buffer is best laid out as a tile of its shape is.
         uses = [*(use.op for use in self.kernel.uses[buffer]), *self.plan.lent.get(buffer, ())]
         is_tile = not any(use.place.indices for use in uses)
         strides = self.evaluator.layouts[buffer] = (layout if is_tile else row_major)(buffer.shape)
         # A function may be called often, so it reads an argument where it lies.
-        is_argument = isinstance(op, SnapshotOp) and op.x in self.kernel.body.params
+        is_argument = isinstance(op, nodes.SnapshotOp) and op.x in self.kernel.body.params
         if isinstance(home, Tile) and (home.strides == strides or is_argument):
             self.evaluator.buffers[buffer], self.evaluator.layouts[buffer] = home.base, home.strides
             return
         tile = self.arena.tile(buffer.shape, buffer.dtype, self.now, self.plan.end[block], strides)
         self.evaluator.buffers[buffer] = tile.base
-        if isinstance(op, SnapshotOp):
+        if isinstance(op, nodes.SnapshotOp):
             self.nests.fill(tile, op.x)
         elif op.zeroed and (
             buffer in self.plan.lent or not ownership.is_overwritten(self.kernel, buffer)
@@ -233,9 +213,9 @@ class Program:
 
         def run(op: Op, position: Position) -> None:
             x = self.evaluator.value((*op.results, *op.args)[0], position)
-            if isinstance(op, StoreOp):
+            if isinstance(op, nodes.StoreOp):
                 self.evaluator.access(op, position, lambda cells: cells.store(x))
-            elif isinstance(op, AtomicOp):
+            elif isinstance(op, nodes.AtomicOp):
                 combine = functools.partial(self._combine, op)
                 self.evaluator.access(op, position, lambda cells: cells.update(x, combine))
             elif tile := tiles.get(op.result):
@@ -252,12 +232,12 @@ class Program:
             self.nests.nest(shape, body, group.cost, axis)
         self.homes.update(tiles)
 
-    def _is_row_scatter(self, op: Op) -> TypeGuard[AtomicOp]:
-        if not isinstance(op, AtomicOp) or op.place.buffer not in self.kernel.outputs:
+    def _is_row_scatter(self, op: Op) -> TypeGuard[nodes.AtomicOp]:
+        if not isinstance(op, nodes.AtomicOp) or op.place.buffer not in self.kernel.outputs:
             return False
         return op.place.mask is not None and loop_fusion.is_by_rows(op.place)
 
-    def _live_rows(self, op: AtomicOp, cost: int, body: Callable[[Position], None]) -> None:
+    def _live_rows(self, op: nodes.AtomicOp, cost: int, body: Callable[[Position], None]) -> None:
         """Skip the rows that are masked off, and prefetch only those that will not be."""
         f, evaluator, mask = self.f, self.evaluator, op.place.mask
         assert mask is not None
@@ -278,16 +258,16 @@ class Program:
 
         self.nests.rows(loop_fusion.squeezed(op.place.access.shape), row, cost)
 
-    def _combine(self, op: WriteOp, old: Reg, *args: Reg) -> Reg:
+    def _combine(self, op: nodes.WriteOp, old: Reg, *args: Reg) -> Reg:
         """What an atomic leaves in a cell."""
         f, dtype = self.f, op.place.buffer.dtype
-        if not isinstance(op, CasOp):
+        if not isinstance(op, nodes.CasOp):
             return arithmetic.apply(f, op.fn, [old, *args], dtype, dtype)
         equal = lambda a, b: arithmetic.apply(f, "eq", [a, b], dtype, BOOL)
         is_number = f.binary("or", equal(old, old), equal(args[0], args[0]))
         return f.select(f.select(is_number, equal(old, args[0]), index(1, "i1")), args[1], old)
 
-    def _atomic(self, op: WriteOp) -> None:
+    def _atomic(self, op: nodes.WriteOp) -> None:
         """One lane at a time, as their order shows."""
         f, shape = self.f, op.place.access.shape
         home, write = self._result(op.result) if op.results else (None, lambda position, y: None)
@@ -311,13 +291,13 @@ class Program:
         if home:
             self.homes[op.result] = self._read(home)
 
-    def _if(self, op: IfOp) -> None:
+    def _if(self, op: nodes.IfOp) -> None:
         homes = [self._home(x, self.plan.expires[x]) for x in op.results]
         then, otherwise = (lambda inner=inner: self.block(inner, (), homes) for inner in op.blocks)
         self.f.branch(self._scalar(op.args[0]), then, otherwise)
         self.homes.update(zip(op.results, map(self._read, homes), strict=True))
 
-    def _loop(self, op: LoopOp) -> None:
+    def _loop(self, op: nodes.LoopOp) -> None:
         """A large carry has two tiles that swap roles. A small one is copied, in registers."""
         f, (body,) = self.f, op.blocks
         pairs = [[self._home(x, self.plan.expires[x]) for _ in range(2)] for x in op.results]
@@ -361,11 +341,11 @@ class Program:
         home, op = self.homes.get(x), x.op
         if isinstance(home, Tile):
             return home
-        if isinstance(op, ConstOp) and x.shape:
+        if isinstance(op, nodes.ConstOp) and x.shape:
             return self.evaluator.table(op.value.array)
-        if home is None and isinstance(op, LoadOp) and is_window(op):
+        if home is None and isinstance(op, nodes.LoadOp) and is_window(op):
             return self._buffer(op.place.buffer).window(self.f, op.place.access)
-        if home is None and isinstance(op, ViewOp):
+        if home is None and isinstance(op, nodes.ViewOp):
             return self._in_memory(op.x).window(self.f, op.access)
         tile = self.arena.tile(x.shape, x.dtype, self.now, self.now)
         self.nests.fill(tile, x)
@@ -375,7 +355,7 @@ class Program:
         strides = self.evaluator.layouts.get(buffer) or row_major(buffer.shape)
         return Tile(self.evaluator.buffers[buffer], buffer.dtype, strides)
 
-    def _invoke(self, op: InvokeOp) -> None:
+    def _invoke(self, op: nodes.InvokeOp) -> None:
         """Scalars go in as values, and all else by address."""
         buffers = [self._buffer(x) for x in op.buffers]
         args = [self._scalar(x) if x.size == 1 else self._in_memory(x) for x in op.args]
@@ -412,7 +392,7 @@ class Program:
         callee.block(body, args, tiles[len(tiles) - len(body.results) :])
         return name, callee.arena.size
 
-    def _print(self, op: PrintOp) -> None:
+    def _print(self, op: nodes.PrintOp) -> None:
         f = self.f
         table = f.stack(f"[{len(op.args) + 1} x ptr]")
         for k, x in enumerate(op.args):

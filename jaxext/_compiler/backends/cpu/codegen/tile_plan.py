@@ -7,33 +7,16 @@ from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import own_cost, vector_axis
-from jaxext._compiler.ir.nodes import (
-    Block,
-    Buffer,
-    ConstOp,
-    DotOp,
-    FunctionIR,
-    HintOp,
-    InvokeOp,
-    IotaOp,
-    KernelIR,
-    LoadOp,
-    LoopOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Value,
-    ViewOp,
-    WriteOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
 
-FusibleOp = ConstOp | IotaOp | ViewOp | MapOp | LoadOp | HintOp
+FusibleOp = nodes.ConstOp | nodes.IotaOp | nodes.ViewOp | nodes.MapOp | nodes.LoadOp | nodes.HintOp
 _MAX_DEPTH = 48
 
 
 def crossed_axis(x: Value) -> int | None:
     """If `x` is a large transpose, its axis along which the source is contiguous."""
-    if not isinstance(view := x.op, ViewOp) or view.x.size == 1:
+    if not isinstance(view := x.op, nodes.ViewOp) or view.x.size == 1:
         return None
     dims, own = view.access.dims, vector_axis(x.shape)
     strides = dims[vector_axis(view.x.shape)].strides
@@ -42,7 +25,7 @@ def crossed_axis(x: Value) -> int | None:
     return strides.index(1) if min(x.shape[own], x.shape[strides.index(1)]) >= 8 else None
 
 
-def is_window(op: LoadOp) -> bool:
+def is_window(op: nodes.LoadOp) -> bool:
     """Whether a pointer and strides can stand for a load. Offsets in a tile have 32 bits."""
     return not op.place.operands and op.place.is_inside and op.place.buffer.size < 2**30
 
@@ -79,11 +62,11 @@ class TilePlan:
         self._number(kernel.body, ())
         ops = list(self.start)
         self._writes: dict[Buffer, list[Op]] = collections.defaultdict(list)
-        self.lent: dict[Buffer, list[MemoryOp]] = {}
+        self.lent: dict[Buffer, list[nodes.MemoryOp]] = {}
         for op in ops:
-            if isinstance(op, WriteOp):
+            if isinstance(op, nodes.WriteOp):
                 self._writes[op.place.buffer].append(op)
-            elif isinstance(op, InvokeOp):
+            elif isinstance(op, nodes.InvokeOp):
                 for buffer, own in zip(op.buffers, op.function.inputs, strict=True):
                     self.lent.setdefault(buffer, []).extend(x.op for x in op.function.uses[own])
                     self._writes[buffer] += [op] if own in op.function.outputs else []
@@ -91,7 +74,7 @@ class TilePlan:
             x for op in ops for x in op.results if not isinstance(op, FusibleOp) or x.size == 1
         }
         if isinstance(kernel, FunctionIR):  # Else each result would compute again what they share.
-            self.stored.update(x for x in kernel.body.results if isinstance(x.op, MapOp))
+            self.stored.update(x for x in kernel.body.results if isinstance(x.op, nodes.MapOp))
         self.own_cost = {op: own_cost(op) for op in ops}
         self._measure(ops)
         self.expires: dict[Value, int] = {}
@@ -104,7 +87,7 @@ class TilePlan:
             self._clock += 1
             self.start[op], self._loops[op] = self._clock, loops
             for inner in op.blocks:
-                self._number(inner, (*loops, op) if isinstance(op, LoopOp) else loops)
+                self._number(inner, (*loops, op) if isinstance(op, nodes.LoopOp) else loops)
             self.end[op] = self._clock
         self._clock += 1
         self.end[block] = self._clock
@@ -126,7 +109,7 @@ class TilePlan:
                 depth[x] = 1 + max((depth[y] for y in fused), default=0)
                 self.cost[x] = sum(map(self.own_cost.__getitem__, below[x]))
                 is_long = depth[x] > _MAX_DEPTH or len(below[x]) > 4 * _MAX_DEPTH
-                if is_long and isinstance(op, MapOp | LoadOp):
+                if is_long and isinstance(op, nodes.MapOp | nodes.LoadOp):
                     self.stored.add(x)
 
     def fused_cost(self, *values: Value) -> int:
@@ -146,31 +129,33 @@ class TilePlan:
         fused = isinstance(op, FusibleOp) and op.result not in self.stored
         uses = self._uses[op.result] if fused else {_Use(self.start[op], self._loops[op], op)}
         size = op.result.size if isinstance(op, FusibleOp) else 0
-        if isinstance(op, MemoryOp):
+        if isinstance(op, nodes.MemoryOp):
             size = op.place.access.size
-        if isinstance(op, ViewOp):
+        if isinstance(op, nodes.ViewOp):
             uses = {use._replace(view=op) for use in uses}
         for x in op.operands:
-            if isinstance(op, DotOp) or x.size < size:
+            if isinstance(op, nodes.DotOp) or x.size < size:
                 self._uses[x].update(use._replace(repeats=True) for use in uses)
             else:
                 self._uses[x].update(uses)
 
     def is_factor(self, x: Value) -> bool:
-        return any(isinstance(use.op, DotOp) for use in self._uses[x])
+        return any(isinstance(use.op, nodes.DotOp) for use in self._uses[x])
 
     def _must_store(self, op: Op, x: Value, uses: set[_Use]) -> bool:
-        rights = any(isinstance(u.op, DotOp) and u.op.b is x for u in uses)
-        if isinstance(op, ViewOp):  # The left side of a product is read one element at a time.
-            lefts = all(isinstance(u.op, DotOp) and u.op.a is x for u in uses)
+        rights = any(isinstance(u.op, nodes.DotOp) and u.op.b is x for u in uses)
+        if isinstance(
+            op, nodes.ViewOp
+        ):  # The left side of a product is read one element at a time.
+            lefts = all(isinstance(u.op, nodes.DotOp) and u.op.a is x for u in uses)
             return crossed_axis(x) is not None and (rights or not lefts)
-        if isinstance(op, LoadOp) and self._is_overwritten(op, uses):
+        if isinstance(op, nodes.LoadOp) and self._is_overwritten(op, uses):
             return True
-        if not isinstance(op, MapOp | LoadOp):
+        if not isinstance(op, nodes.MapOp | nodes.LoadOp):
             return False
-        if any(isinstance(u.op, InvokeOp) for u in uses):
-            return not (isinstance(op, LoadOp) and is_window(op))
-        if any(isinstance(u.op, DotOp) for u in uses):
+        if any(isinstance(u.op, nodes.InvokeOp) for u in uses):
+            return not (isinstance(op, nodes.LoadOp) and is_window(op))
+        if any(isinstance(u.op, nodes.DotOp) for u in uses):
             return not self._is_packed(op)
         if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
             return self.cost[x] > 2
@@ -178,7 +163,11 @@ class TilePlan:
 
     def _is_packed(self, op: Op) -> bool:
         """Whether it is a load that a product can read as well as it could a copy."""
-        if not isinstance(op, LoadOp) or op.place.mask or any(x.shape for x in op.place.indices):
+        if (
+            not isinstance(op, nodes.LoadOp)
+            or op.place.mask
+            or any(x.shape for x in op.place.indices)
+        ):
             return False
         access, sizes = op.place.access, op.place.buffer.shape
         return (
@@ -188,7 +177,7 @@ class TilePlan:
             and access.dims[-1].strides[-1] == 1
         )
 
-    def _is_overwritten(self, op: LoadOp, uses: set[_Use]) -> bool:
+    def _is_overwritten(self, op: nodes.LoadOp, uses: set[_Use]) -> bool:
         """Whether a load's cells may change before its last use has read them."""
         writes = self._writes[op.place.buffer]
         first = bisect.bisect(writes, self.start[op], key=self.start.__getitem__)
@@ -197,7 +186,7 @@ class TilePlan:
                 if self.start[write] > self._last(op, use):
                     break
                 in_place = write is use.op and use.view is None and use.loops == self._loops[op]
-                is_same = isinstance(write, WriteOp) and write.place == op.place
+                is_same = isinstance(write, nodes.WriteOp) and write.place == op.place
                 if not (in_place and is_same and ownership.lanes_differ(op.place)):
                     return True
         return False

@@ -6,19 +6,10 @@ In that copy the counter has tighter bounds, so the builder folds the masks and 
 from collections.abc import Iterator
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    Affine,
-    Block,
-    ConstOp,
-    KernelIR,
-    MapOp,
-    MemoryOp,
-    Value,
-    ViewOp,
-    walk,
-)
+from jaxext._compiler.ir.nodes import Affine, Block, KernelIR, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import Shape
 from jaxext._compiler.ir.values import scalar_of
@@ -28,12 +19,12 @@ _MOST_OPERATIONS = 120  # Past this, compiling twice costs more than the masks d
 
 def _limits(block: Block) -> Iterator[tuple[Affine, Shape, int]]:
     """Each test of the kind `affine < limit`, with the shape of its lanes."""
-    for op, _ in walk(block.ops):
-        if isinstance(op, MemoryOp):
+    for op, _ in nodes.walk(block.ops):
+        if isinstance(op, nodes.MemoryOp):
             for x, size in zip(ownership.affines(op.place), op.place.buffer.shape, strict=True):
                 if x:
                     yield x, op.place.access.shape, size
-        elif isinstance(op, MapOp) and op.fn == "lt":
+        elif isinstance(op, nodes.MapOp) and op.fn == "lt":
             x, limit = op.args[0], scalar_of(op.args[1])
             if x.affine and limit is not None:
                 yield x.affine, x.shape, limit.item()
@@ -66,7 +57,7 @@ class _Peel(Rewriter):
 
 @compiler_pass
 def split_interior(kernel: KernelIR) -> KernelIR:
-    count = sum(not isinstance(op, ConstOp | ViewOp) for op in kernel.ops)
+    count = sum(not isinstance(op, nodes.ConstOp | nodes.ViewOp) for op in kernel.ops)
     if count > _MOST_OPERATIONS or not any(map(_interior, kernel.blocks)):
         return kernel
     return _Peel(kernel).run()

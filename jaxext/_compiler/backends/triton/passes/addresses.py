@@ -7,24 +7,10 @@ import dataclasses
 import math
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    CasOp,
-    FlatPlace,
-    HintOp,
-    KernelIR,
-    LoadOp,
-    LocalOp,
-    MemoryOp,
-    Op,
-    Place,
-    StoreOp,
-    Use,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir.nodes import KernelIR, Op, Place, Use, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32, I64
 from jaxext.primitives.access import Access
@@ -43,15 +29,15 @@ class _Flatten(Rewriter):
 
     def visit(self, op: Op) -> Values:
         b, args = self.b, self.values(op.args)
-        if isinstance(op, LocalOp):
-            zeroed = isinstance(op, AllocOp) and op.zeroed
+        if isinstance(op, nodes.LocalOp):
+            zeroed = isinstance(op, nodes.AllocOp) and op.zeroed
             zeroed = zeroed and not ownership.is_overwritten(self.kernel, op.buffer)
             self.buffers[op.buffer] = buffer = b.alloc(op.buffer.name, *op.buffer.type, zeroed)
             for x in args:
                 whole, _ = self._flat(b.whole(buffer))
-                b.append(StoreOp(x, dataclasses.replace(whole, once=True), ()))
+                b.append(nodes.StoreOp(x, dataclasses.replace(whole, once=True), ()))
             return ()
-        if not isinstance(op, MemoryOp):
+        if not isinstance(op, nodes.MemoryOp):
             return super().visit(op)
         place = self.place(op.place)
         flat, valid = self._flat(place)
@@ -62,20 +48,20 @@ class _Flatten(Rewriter):
             shared=place.buffer in self.shared,
         )
         types, dtype = [x.type for x in op.results], place.buffer.dtype
-        untouched = args[0] if isinstance(op, LoadOp) else b.const(0, dtype)
+        untouched = args[0] if isinstance(op, nodes.LoadOp) else b.const(0, dtype)
         if valid is not None and op.results:
             outside = b.const(poison_of(dtype) if op.poison else 0, dtype)
             untouched = b.select(place.mask, outside, untouched)
         match op:
-            case LoadOp():
-                return b.append(LoadOp(flat, untouched, op.poison, op.hints), types)
-            case CasOp():
-                results = b.append(CasOp(flat, *args), types)
+            case nodes.LoadOp():
+                return b.append(nodes.LoadOp(flat, untouched, op.poison, op.hints), types)
+            case nodes.CasOp():
+                results = b.append(nodes.CasOp(flat, *args), types)
             case _:
                 results = b.append(dataclasses.replace(op, place=flat, x=args[0]), types)
         return [b.select(flat.mask, old, untouched) for old in results]
 
-    def _flat(self, place: Place) -> tuple[FlatPlace, Value | None]:
+    def _flat(self, place: Place) -> tuple[nodes.FlatPlace, Value | None]:
         """The flat place, and which lanes are in range, unless every live one is."""
         b, buffer, shape = self.b, place.buffer, place.access.shape
         dtype = I64 if buffer.size >= 2**31 else I32
@@ -88,14 +74,16 @@ class _Flatten(Rewriter):
                 valid = b.both(valid, b.map("lt", x, size))
             step = b.map("mul", b.convert(x, dtype), math.prod(buffer.shape[d + 1 :]))
             offset = b.map("add", offset, step)
-        return FlatPlace(buffer, Access(shape, ()), (offset,), b.both(place.mask, valid)), valid
+        return nodes.FlatPlace(
+            buffer, Access(shape, ()), (offset,), b.both(place.mask, valid)
+        ), valid
 
     def _pattern(self, index: Value, size: int) -> Value:
         """An index with the same repeats as this one, less any hint or scalar start, which would
         keep the analysis from seeing its formula."""
-        if isinstance(index.op, HintOp):
+        if isinstance(index.op, nodes.HintOp):
             return self._pattern(index.op.x, size)
-        if isinstance(index.op, ViewOp):
+        if isinstance(index.op, nodes.ViewOp):
             return self.b.view(self._pattern(index.op.x, size), index.op.access)
         if (terms := index.args_of("add")) and not index.affine:
             start, lanes = sorted(terms, key=lambda x: x.size)
@@ -103,8 +91,8 @@ class _Flatten(Rewriter):
                 return lanes
         return index
 
-    def _ordered(self, op: MemoryOp, place: Place) -> tuple[int, ...]:
-        if isinstance(op, LoadOp) or not (op.results or op.fn == "xchg"):
+    def _ordered(self, op: nodes.MemoryOp, place: Place) -> tuple[int, ...]:
+        if isinstance(op, nodes.LoadOp) or not (op.results or op.fn == "xchg"):
             return ()
         indices = zip(place.access.spread(place.indices), place.buffer.shape, strict=True)
         bare = [self._pattern(index, size) for index, size in indices if index]

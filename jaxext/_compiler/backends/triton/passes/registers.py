@@ -7,29 +7,19 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    Buffer,
-    KernelIR,
-    LoadOp,
-    LoopOp,
-    MemoryOp,
-    Op,
-    Place,
-    StoreOp,
-    Value,
-    walk,
-)
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext.primitives.functional import poison_of
 
 
-def _fixed_place(loop: LoopOp, uses: Sequence[MemoryOp]) -> Place | None:
+def _fixed_place(loop: nodes.LoopOp, uses: Sequence[nodes.MemoryOp]) -> Place | None:
     """The one box that all these operations read and write in every iteration, if there is one."""
-    plain = all(isinstance(op, LoadOp | StoreOp) and not op.hints for op in uses)
-    if not plain or {type(op) for op in uses} != {LoadOp, StoreOp}:
+    plain = all(isinstance(op, nodes.LoadOp | nodes.StoreOp) and not op.hints for op in uses)
+    if not plain or {type(op) for op in uses} != {nodes.LoadOp, nodes.StoreOp}:
         return None
     place, inside = uses[0].place, loop.counter.level
     affines = ownership.affines(place)
@@ -50,11 +40,11 @@ class _Hold(Rewriter):
         self.changed = False
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if self.held and isinstance(op, MemoryOp) and op.place.buffer is self.target:
+        if self.held and isinstance(op, nodes.MemoryOp) and op.place.buffer is self.target:
             return self._access(op, *self.held)
-        if not isinstance(op, LoopOp) or self.held:
+        if not isinstance(op, nodes.LoopOp) or self.held:
             return super().visit(op)
-        inside = (o for o, _ in walk([op]) if isinstance(o, MemoryOp))
+        inside = (o for o, _ in nodes.walk([op]) if isinstance(o, nodes.MemoryOp))
         uses = [o for o in inside if o.place.buffer is self.target]
         if not (old := _fixed_place(op, uses)):
             return super().visit(op)
@@ -73,9 +63,9 @@ class _Hold(Rewriter):
         b.store(place, b.load(local))
         return results
 
-    def _access(self, op: MemoryOp, local: Place, valid: Value | None) -> Sequence[Value]:
+    def _access(self, op: nodes.MemoryOp, local: Place, valid: Value | None) -> Sequence[Value]:
         b, x, mask = self.b, self.env[op.args[0]], op.place.mask and self.env[op.place.mask]
-        if isinstance(op, StoreOp):
+        if isinstance(op, nodes.StoreOp):
             b.store(local, b.broadcast(b.select(mask, x, b.load(local)), local.access.shape))
             return ()
         outside = poison_of(x.dtype) if op.poison else 0
@@ -86,7 +76,7 @@ class _Hold(Rewriter):
 def hold_in_registers(kernel: KernelIR) -> KernelIR:
     """The whole box is written back, so no other program may touch any of it."""
     for buffer in kernel.outputs:
-        if any(isinstance(op, LoadOp) and parents for op, parents in kernel.uses[buffer]):
+        if any(isinstance(op, nodes.LoadOp) and parents for op, parents in kernel.uses[buffer]):
             rewriter = _Hold(kernel, buffer)
             rewritten = rewriter.run()
             if rewriter.changed and ownership.is_owned(rewritten, buffer):

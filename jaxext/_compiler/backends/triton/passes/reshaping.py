@@ -10,20 +10,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxext._compiler.backends.triton.passes import shapes
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import window
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import (
-    Buffer,
-    CasOp,
-    ConstOp,
-    DotOp,
-    KernelIR,
-    Op,
-    Place,
-    ReshapeOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import F32, is_inexact, is_narrow
 from jaxext.primitives.access import Access, Dim
@@ -61,20 +51,22 @@ class _Reshape(Rewriter):
 
     def visit(self, op: Op) -> Sequence[Value]:
         b, args = self.b, self.values(op.args)
-        if isinstance(op, CasOp) and op.place.access.shape:
+        if isinstance(op, nodes.CasOp) and op.place.access.shape:
             return [self._swap_lanes(self.place(op.place), *args)]
-        if isinstance(op, DotOp):
+        if isinstance(op, nodes.DotOp):
             return [self._dot(op, *args)]
-        if not isinstance(op, ConstOp | ViewOp | ReshapeOp) or not self.moves(op, args):
+        if not isinstance(op, nodes.ConstOp | nodes.ViewOp | nodes.ReshapeOp) or not self.moves(
+            op, args
+        ):
             return super().visit(op)
         (out,) = op.results
         if out.affine and not out.affine.symbols:
             return [b.from_affine(out.affine, out.dtype, out.shape)]
-        if isinstance(op, ConstOp):
+        if isinstance(op, nodes.ConstOp):
             self.tables.append(table := Table(op.value.array))
             b.constant.add(table)
             return [b.load(b.whole(table))]
-        if isinstance(op, ReshapeOp):
+        if isinstance(op, nodes.ReshapeOp):
             flat = b.alloc("reshaped", [out.size], out.dtype, zeroed=False)
             b.store(b.place(flat, _row_major(args[0].shape)), args[0])
             return [b.load(b.place(flat, _row_major(out.shape)))]
@@ -84,19 +76,19 @@ class _Reshape(Rewriter):
 
     def moves(self, op: Op, args: Sequence[Value]) -> bool:
         """Whether an operation does more than rename or broadcast a thread's registers."""
-        if isinstance(op, ConstOp) or not op.results[0].size:
+        if isinstance(op, nodes.ConstOp) or not op.results[0].size:
             return op.results[0].size > 1
-        if isinstance(op, ViewOp):
+        if isinstance(op, nodes.ViewOp):
             return bool(shapes.gathered_dims(args[0].shape, op.access))
         return not shapes.reshapes_freely(args[0].shape, op.results[0].shape)
 
     def _narrow(self, x: Value) -> Value:
         """The 16-bit floats that a tile was widened from, or else the tile."""
-        if isinstance(x.op, ViewOp):
+        if isinstance(x.op, nodes.ViewOp):
             return self.b.view(self._narrow(x.op.x), x.op.access)
         return _before_widening(x)
 
-    def _dot(self, op: DotOp, x: Value, y: Value) -> Value:
+    def _dot(self, op: nodes.DotOp, x: Value, y: Value) -> Value:
         b, (*batch, _, k), n, dtype = self.b, x.shape, y.shape[-1], x.dtype
         if not _is_native(x, y):
             if shapes.padded_size([*x.shape, n]) > _TERMS:
@@ -161,7 +153,7 @@ def _before_widening(x: Value) -> Value:
 
 
 def _origin(x: Value) -> Value:
-    return _before_widening(x.op.x if isinstance(x.op, ViewOp) else x)
+    return _before_widening(x.op.x if isinstance(x.op, nodes.ViewOp) else x)
 
 
 def _bytes(x: Value) -> int:
@@ -175,7 +167,7 @@ def _crowded(kernel: KernelIR) -> set[Op]:
     """
     found: set[Op] = set()
     for block in kernel.blocks if "num_stages" not in dict(kernel.options) else ():
-        dots = {op: set(map(_origin, op.args)) for op in block.ops if isinstance(op, DotOp)}
+        dots = {op: set(map(_origin, op.args)) for op in block.ops if isinstance(op, nodes.DotOp)}
         together = sum(map(_bytes, set().union(*dots.values())))
         for op, operands in dots.items():
             if together > _BLOCK_BYTES or sum(map(_bytes, operands)) > _DOT_BYTES:
@@ -191,8 +183,10 @@ def _row_major(shape: tuple[int, ...]) -> Access:
 def lower_reshapes(kernel: KernelIR) -> KernelIR:
     """The kernel may gain inputs, each of which is a `Table`."""
     rewriter = _Reshape(kernel)
-    moving = (op for op in kernel.ops if isinstance(op, ConstOp | ViewOp | ReshapeOp))
-    if not any(isinstance(op, CasOp | DotOp) for op in kernel.ops):
+    moving = (
+        op for op in kernel.ops if isinstance(op, nodes.ConstOp | nodes.ViewOp | nodes.ReshapeOp)
+    )
+    if not any(isinstance(op, nodes.CasOp | nodes.DotOp) for op in kernel.ops):
         if not any(rewriter.moves(op, op.args) for op in moving):
             return kernel
     kernel = rewriter.run()
