@@ -14,18 +14,18 @@ from jaxext._jaxprs.tracing import Aval, is_on_host
 
 #: XLA inlines these. Fused code may become kernels, and so counts as one operation.
 _CALLS = PLAIN_CALLS | CUSTOM_CALLS | {"remat2"}
-_ALIASES = {"name", "reshape", "squeeze", "stop_gradient", "pvary", "copy", "optimization_barrier"}
+ALIASES = {"name", "reshape", "squeeze", "stop_gradient", "pvary", "copy", "optimization_barrier"}
 # XLA fuses these into their consumers, and repeats the cheap ones for each consumer.
-_CHEAP = set(
+CHEAP = set(
     "abs add add_any and broadcast_in_dim clamp convert_element_type eq ge gt integer_pow iota le "
     "lt max min mul ne neg not one_minus_square or reduce_precision select_n sign square sub xor "
     "slice pad rev split".split()
 )
-_COSTLY = set(
+COSTLY = set(
     "cbrt ceil cos div erf erf_inv erfc exp exp2 expm1 floor log log1p logistic pow rem round "
     "rsqrt sin sqrt tan tanh".split()
 )
-_FUSED = _CHEAP | _COSTLY
+_FUSED = CHEAP | COSTLY
 #: Operations for each element, where that is far from one. A kernel's is a guess.
 _WEIGHTS = {"random_bits": 64, "threefry2x32": 64, "sort": 64, "fft": 32, "kernel_call": 32}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
@@ -80,7 +80,7 @@ def work_of(eqns: Iterable[Eqn]) -> float:
             total += max(inner)
         elif name in _CALLS or name == "scan":
             total += sum(inner) * eqn.params.get("length", 1)
-        elif name not in _ALIASES and name not in ("reduce_precision", "device_put"):
+        elif name not in ALIASES and name not in ("reduce_precision", "device_put"):
             total += max([sum(inner), *sizes])
     return total
 
@@ -116,7 +116,7 @@ def _operations(jaxpr: Jaxpr, sliced: Sequence[bool]) -> list[_Operation]:
 
     for eqn in flat.eqns:
         name, reads = _kind(eqn), read(eqn.invars)
-        if name in _ALIASES or (name == "transpose" and len(shape_of(eqn.outvars[0])) <= 2):
+        if name in ALIASES or (name == "transpose" and len(shape_of(eqn.outvars[0])) <= 2):
             writes = reads
         else:
             writes = [_Value(device_bytes([var.aval])) for var in eqn.outvars]
@@ -167,7 +167,7 @@ def _fuse(operations: list[_Operation]) -> list[_Operation]:
         if (
             operation.name in _FUSED
             and all(user in _FUSED for user in users)
-            and (operation.name in _CHEAP or len(users) <= 1)
+            and (operation.name in CHEAP or len(users) <= 1)
         ):
             sources.update(dict.fromkeys(operation.writes, reads))
         else:

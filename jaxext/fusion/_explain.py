@@ -12,6 +12,7 @@ from jaxext._compiler import backends, pipeline
 from jaxext._compiler.analysis.residuals import marked
 from jaxext._compiler.analysis.shards import splits
 from jaxext._compiler.autodiff.saving import SAVED
+from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.ir.nodes import KernelIR, LoadOp, WriteOp
 from jaxext._compiler.ir.printer import first_line
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, Unsupported, source_line
@@ -33,7 +34,7 @@ class KernelReport:
         source: A line of its body or its call, or the loop or reduction that the region is for.
         threads: `None` where XLA or the GPU decides, as for `scratch_bytes`.
         vectorised: What fills the vectors.
-        writes: For each output, how threads share it.
+        writes: For each output, how threads divide it.
         scratch_bytes: What all its threads need together, beside the inputs and outputs.
         gradient: For a backward pass, what it saves and what it recomputes.
     """
@@ -65,17 +66,23 @@ class KernelReport:
 
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """What `explain` found. Each slow path has an `operation`, `line`, `reason` and `advice`."""
+    """What `explain` found.
+
+    Attributes:
+        slow_paths: Each has an `operation`, a `line`, a `reason` and `advice`.
+        choices: Each has a `subject` and its `line`, what was `taken` and `rejected`, the estimates
+            `seconds` and `rejected_seconds`, and a `reason`.
+    """
 
     kernels: tuple[KernelReport, ...]
     slow_paths: tuple[SlowPath, ...]
+    choices: tuple[Choice, ...]
 
     def __str__(self) -> str:
         parts = list(map(str, self.kernels)) or ["No kernel runs: XLA does all the work."]
-        if self.slow_paths:
-            parts.append(
-                "\n".join(["Slow paths and fallbacks", *(f"  {x}" for x in self.slow_paths)])
-            )
+        for title, rows in ("Choices", self.choices), ("Slow paths and fallbacks", self.slow_paths):
+            if rows:
+                parts.append("\n".join([title, *(f"  {x}" for x in rows)]))
         return "\n\n".join(parts)
 
     __repr__ = __str__
@@ -128,6 +135,7 @@ class _Explainer:
         self.is_sharded = is_sharded
         self.kernels: list[KernelReport] = []
         self.slow: list[SlowPath] = []
+        self.choices: list[Choice] = []
         self.on_cpu = jax.default_backend() == "cpu"
         self._seen: set[int] = set()
         self._held: list[Jaxpr] = []  # So that no other takes the id of one that was seen.
@@ -180,6 +188,7 @@ class _Explainer:
                 SlowPath(f"`{kernel.name}`", line, reason, "Call it in `jax.shard_map`.")
             )
         self.slow += [*facts.slow_paths, *_unsaved_marks(kernel)]
+        self.choices += [choice._replace(line=line) for choice in facts.choices]
         self.kernels.append(
             KernelReport(kernel.name, line, name, kernel.programs, *facts[:4], gradient)
         )
@@ -200,8 +209,13 @@ class _Explainer:
             )
             self.jaxpr(jaxpr)
             return
-        found, count = plan(jaxpr), len(self.kernels) + len(self.slow)
+        found = plan(jaxpr, _lowering.machine_for(backend or "cpu"))
+        count = len(self.kernels) + len(self.slow)
         self.slow += found.refusals
+        if not found.graph.eqns:  # It was too long to plan, but it may call kernels.
+            self.jaxpr(jaxpr)
+        for eqn, choice in found.choices:
+            self.choices.append(choice._replace(line=source_line(eqn.source_info.traceback)))
         for region in found.regions:
             compiled = _lowering.compile_region(region, name, backend or "cpu")
             if isinstance(compiled, SlowPath):
@@ -267,4 +281,5 @@ def explain(f: Callable[..., object], /, *args: object, **kwargs: object) -> Exp
     explainer = _Explainer(any(x and x.num_devices > 1 for x in shardings))
     with _compat.internal_tracing():
         explainer.jaxpr(prune(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0])
-    return Explanation(tuple(explainer.kernels), tuple(dict.fromkeys(explainer.slow)))
+    slow_paths = tuple(dict.fromkeys(explainer.slow))
+    return Explanation(tuple(explainer.kernels), slow_paths, tuple(explainer.choices))

@@ -16,6 +16,7 @@ from jaxext._compiler.backends.cpu.cache import cached, files, storable
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
+from jaxext._compiler.machine import GENERIC, Machine, host
 from jaxext._jaxprs.tracing import body_of, trace, with_body
 from jaxext.fusion._assembly import Compiled, assemble
 from jaxext.fusion._checks import Raiser, failure
@@ -39,6 +40,11 @@ def has_kernels(backend: BackendName | None, on_cpu: bool) -> bool:
     if backend in (None, "cpu"):
         return backends.automatic(on_cpu) == "cpu"
     return backend == "triton" or (on_cpu and backend == "debug")
+
+
+def machine_for(backend: BackendName) -> Machine:
+    """The machine that regions are chosen for."""
+    return GENERIC if backend == "triton" else host()
 
 
 @_compat.weakref_lru_cache
@@ -69,10 +75,10 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
 
 
 @_compat.weakref_lru_cache
-def _has_regions(jaxpr: Jaxpr) -> bool:
-    found = plan(jaxpr)
+def _has_regions(jaxpr: Jaxpr, machine: Machine) -> bool:
+    found = plan(jaxpr, machine)
     return bool(found.regions) or any(
-        _has_regions(x) for eqn in found.graph.eqns for x in bodies(eqn)
+        _has_regions(x, machine) for eqn in found.graph.eqns for x in bodies(eqn)
     )
 
 
@@ -115,9 +121,9 @@ def _region_step(region: Region, compiled: Compiled, operands: list[Operand]) ->
 
 
 def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName) -> Recipe | None:
-    if not _has_regions(jaxpr):
+    if not _has_regions(jaxpr, machine := machine_for(backend)):
         return None
-    found = plan(jaxpr)
+    found = plan(jaxpr, machine)
     graph, regions = found.graph, {min(region.members): region for region in found.regions}
     numbers, count = dict[core.Var, int](), itertools.count()
     steps: list[KeptStep | RegionStep] = []
@@ -136,7 +142,7 @@ def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName) -> Recipe | Non
             define(region.outputs)
             continue
         for eqn in (graph.eqns[k] for k in (sorted(region.members) if region else [node])):
-            fused = [k for k, body in enumerate(bodies(eqn)) if _has_regions(body)]
+            fused = [k for k, body in enumerate(bodies(eqn)) if _has_regions(body, machine)]
             steps.append(KeptStep(read(eqn.invars), eqn, fused))
             define(eqn.outvars)
     constants = [core.Literal(x, var.aval) for var, x in graph.constants.items()]
@@ -174,7 +180,7 @@ class Outline:
 
 def outline(jaxpr: Jaxpr) -> Outline:
     def compute() -> Outline:
-        found = plan(jaxpr)
+        found = plan(jaxpr, GENERIC)  # The platform is not known yet, so the host must not matter.
         return Outline(bool(found.regions), bool(found.is_complete))
 
     return cached(("outline", jaxpr), compute, _note)

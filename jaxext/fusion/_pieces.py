@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.analysis.work import is_counted, program_work
+from jaxext._compiler.costs.choices import is_large_product
 from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
 from jaxext._compiler.cutting.axes import Axes, Cut
 from jaxext._compiler.frontend import linalg
@@ -21,9 +21,8 @@ from jaxext._jaxprs.calls import is_library_call
 from jaxext.fusion._importer import import_equation
 from jaxext.fusion._lockstep import keeps_in_step
 
-#: A longer sort is faster by comparisons than by a network.
+#: The limit on a sorting network, which is straight-line code and grows faster than a sort's work.
 _LONGEST_SORT = 128
-_SHORT_LOOP = 32
 #: Proving a cut sound takes a walk of the kernel, so only so many are tried for one piece.
 _MOST_CUTS = 48
 #: The work that other programs may still do after one has failed a check: some seconds' worth.
@@ -64,47 +63,29 @@ def _line(eqn: Eqn, target: Eqn) -> str:
     return source_line(eqn.source_info.traceback) if found == UNKNOWN_LINE else found
 
 
-def _is_large_product(eqn: Eqn, in_loop: bool) -> bool:
-    """XLA's libraries win when all three sides are long, or two are and the third is not tiny.
-
-    In a loop a large matrix is a weight, which they multiply better even by a vector. Elsewhere it
-    is likely a temporary, which a kernel never has to write.
-    """
-    (x, y), ((summed, _), (batch, _)) = (
-        map(_compat.shape_of, eqn.invars),
-        eqn.params["dimension_numbers"],
-    )
-    k, count = (math.prod(x[a] for a in axes) for axes in (summed, batch))
-    least, middle, _ = sorted([k, *(math.prod(shape) // max(k * count, 1) for shape in (x, y))])
-    return least >= 64 or (middle >= 128 and (in_loop or least >= 16))
-
-
 def has_loop(eqn: Eqn) -> bool:
     return any(x.primitive.name in _LOOPS for x in notable(eqn))
 
 
 def is_heavy(eqn: Eqn) -> bool:
     """Whether an equation does much more work than it takes to read and write its values."""
-    return _for_libraries(eqn) is not None or eqn.primitive.name in (
-        "kernel_call",
-        *linalg.EXPANSIONS,
-    )
+    is_routine = eqn.primitive.name == "kernel_call" or eqn.primitive.name in linalg.EXPANSIONS
+    return is_routine or for_libraries(eqn) is not None
 
 
-def _for_libraries(eqn: Eqn) -> SlowPath | None:
+def for_libraries(eqn: Eqn) -> tuple[Eqn, str] | None:
+    """The first equation in another that is left to XLA's libraries, and what it is."""
     in_loop = has_loop(eqn)
     for x in notable(eqn):
-        name, what = x.primitive.name, _FOREIGN.get(x.primitive.name)
-        if name == "dot_general" and _is_large_product(x, in_loop):
-            what = "a large product"
-        elif name in ("sort", "top_k"):
+        name = x.primitive.name
+        if name in _FOREIGN:
+            return x, _FOREIGN[name]
+        if name == "dot_general" and is_large_product(x, in_loop):
+            return x, "a large product"
+        if name in ("sort", "top_k"):
             axis = x.params.get("dimension", x.params.get("axis", -1))
-            what = "a long sort" if _compat.shape_of(x.invars[0])[axis] > _LONGEST_SORT else None
-        if what:
-            line = _line(eqn, x)
-            return SlowPath(
-                what, line, "XLA's libraries are faster at it", "Nothing needs to change."
-            )
+            if _compat.shape_of(x.invars[0])[axis] > _LONGEST_SORT:
+                return x, "a long sort"
     return None
 
 
@@ -219,14 +200,6 @@ class Piece:
         # A program cannot see that another has failed, and might never end.
         return self.has_local_checks(cut) and not self.ends_soon
 
-    @property
-    def is_scalar_loop(self) -> bool:
-        """Whether it is one short loop over scalars."""
-        ops = [op for op, parents in self.kernel.sites if parents]
-        if len(ops) > _SHORT_LOOP or any(op.blocks for op in ops) or self.kernel.functions:
-            return False
-        return all(x.size <= 1 for op in ops for x in (*op.args, *op.results))
-
 
 class Pieces:
     """Equal equations, such as those of a model's layers, share a piece."""
@@ -243,7 +216,7 @@ class Pieces:
                 operands.append((x.aval, _is_open(eqn, x) or np.asarray(x.val).tobytes()))
         key = BoundPrimitive(eqn.primitive, eqn.params, ()), *operands, keeps_in_step(eqn)
         if (found := self._known.get(key)) is None:
-            found = self._known[key] = _for_libraries(eqn) or _attempt(eqn)
+            found = self._known[key] = _attempt(eqn)
         return found
 
 
@@ -253,6 +226,9 @@ def _attempt(eqn: Eqn) -> Piece | SlowPath:
         return SlowPath(f"`{eqn.primitive.name}`", line, reason, advice)
 
     move = "Move it out of the loop, or write it with other operations."
+    if found := for_libraries(eqn):
+        reason, advice = "XLA's libraries are faster at it", "Nothing needs to change."
+        return SlowPath(found[1], _line(eqn, found[0]), reason, advice)
     if effects := list(filter(_compat.has_effects, notable(eqn))):
         name, line = effects[-1].primitive.name, _line(eqn, effects[-1])  # The last is innermost.
         return SlowPath(f"`{name}`", line, "it has a side effect", "Move it out of the loop.")

@@ -1,8 +1,8 @@
 """Choose the regions of a jaxpr that are worth compiling, and the axis along which each is cut.
 
 A region starts at an anchor: a loop, a reduction of something large, or a batch of small matrix
-problems. It then takes in the neighbours that can be cut along the same axis. Where the gain is in
-doubt, XLA keeps the code.
+problems. It then takes in the neighbours that can be cut along the same axis. `costs/choices.py`
+says whether it becomes a kernel.
 """
 
 import collections
@@ -15,28 +15,25 @@ from typing import NamedTuple
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
-from jaxext._compiler.costs.steps import Cost, dominant_lengths
+from jaxext._compiler.costs import choices, rates
+from jaxext._compiler.costs.choices import Choice
+from jaxext._compiler.costs.steps import Cost, cost_of, dominant_lengths, region_load
+from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.cutting.axes import Cut
 from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
+from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import inlined_size
 from jaxext._jaxprs.flat import Flat
 from jaxext.fusion._graph import FORMULAS, Graph, Reach, inlined
-from jaxext.fusion._pieces import Piece, Pieces, has_loop, is_heavy, notable
+from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
 
 #: XLA keeps longer code. It counts calls, and each copy that inlining would make of their bodies.
 MAX_EQUATIONS = 200_000
 #: How many regions may try to take in one equation, so that planning stays linear.
 _MOST_ATTEMPTS = 8
-#: The most elements in one step of one program. XLA shares a larger step among its threads.
-_WIDEST = 2**17
-#: Straight-line code gains when it has a value this large, which is this many times its edges.
-_LARGE, _INFLATION = 2**17, 4
-#: Uncut work is done once for each vector of programs, which holds about this many.
-_GROUP = 32
-_SMALL = 2**10
 #: How often a region may be copied, so that its values are made again where they are needed.
 _MOST_COPIES = 4
 _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
@@ -73,12 +70,19 @@ class Region:
 
 @dataclasses.dataclass(eq=False)
 class RegionPlan:
-    """`refusals` say why loops stay with XLA or in one program. `is_complete` if XLA has little."""
+    """The regions of a jaxpr.
+
+    Attributes:
+        refusals: Why loops stay with XLA, or in one program.
+        is_complete: Whether little is left for XLA.
+        choices: Each with the equation that it is about.
+    """
 
     graph: Graph
     regions: list[Region]
     refusals: list[SlowPath]
     is_complete: bool
+    choices: Sequence[tuple[Eqn, Choice]] = ()
 
 
 def _size(atom: core.Atom) -> int:
@@ -91,11 +95,11 @@ def _is_matrix_batch(eqn: Eqn) -> bool:
     shapes = [
         _compat.shape_of(x.invars[0]) for x in notable(eqn) if x.primitive.name in linalg.EXPANSIONS
     ]
-    return any(math.prod(shape[:-2]) >= 16 for shape in shapes)
+    return any(math.prod(shape[:-2]) >= choices.FEWEST_MATRICES for shape in shapes)
 
 
 def _is_small(eqn: Eqn) -> bool:
-    return all(_size(x) <= _SMALL for x in (*eqn.invars, *eqn.outvars))
+    return all(_size(x) <= choices.SMALL for x in (*eqn.invars, *eqn.outvars))
 
 
 def _held(cut: Cut, buffer: Buffer) -> int | Held:
@@ -113,16 +117,9 @@ def _member(
     if (found := piece.cost(classes)) is None:
         return None
     length, cost = found
-    is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + _SMALL
-    if cost.widest > _WIDEST or is_wasteful or not (cut := piece.cut(classes, local)):
+    if not choices.suits_kernel(cost, length) or not (cut := piece.cut(classes, local)):
         return None
     return Member(piece, cut, cost)
-
-
-def _options(piece: Piece, lengths: Collection[int]) -> list[Member]:
-    """The cuts of an anchor, of which the first leaves each program the least work."""
-    found = filter(None, (_member(piece, classes) for classes in piece.largest_cuts(lengths)))
-    return sorted(found, key=lambda x: x.cost.own + x.cost.repeated / _GROUP)
 
 
 class _Grower:
@@ -246,17 +243,24 @@ class _Grower:
             return False
         maker = self.graph.makers.get(x)
         is_new = maker is not None and self.graph.eqns[maker].primitive.name in FORMULAS
-        return x not in self.held and not is_new and _size(x) > _SMALL
+        return x not in self.held and not is_new and _size(x) > choices.SMALL
 
 
-def _gains(region: Region, outputs: Sequence[core.Var]) -> bool:
-    """Whether straight-line code has a large temporary, which a kernel would never write."""
+def _has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
     edges = sum(map(_size, (*region.inputs, *outputs)))
     eqns = (region.graph.eqns[k] for k in region.members)
     sizes = [_size(x) for eqn in eqns if eqn.primitive.name not in FORMULAS for x in eqn.outvars]
-    # Each vector of programs adds to all of a sum.
-    sums = sum(_size(x) for x in outputs if region.held[x] is Held.SUM) * region.length / _GROUP
-    return max(sizes) >= _INFLATION * edges and sum(sizes) >= 2 * sums
+    sums = sum(_size(x) for x in outputs if region.held[x] is Held.SUM)
+    return choices.has_large_temporary(sizes, edges, sums, region.length)
+
+
+def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
+    """What a region would take as a kernel, and on XLA."""
+    read = [_compat.nbytes(x.aval) for x in region.inputs]
+    edges = [*read, *(_compat.nbytes(x.aval) for x in region.outputs)]
+    ours = region_load((x.cost for x in region.members.values()), region.length, edges, machine)
+    eqns = [region.graph.eqns[k] for k in sorted(region.members)]
+    return ours, xla_load(eqns, region.outputs, read, machine)
 
 
 def _needed_after_sum(region: Region) -> set[core.Var]:
@@ -264,16 +268,17 @@ def _needed_after_sum(region: Region) -> set[core.Var]:
     graph, late = region.graph, Reach(region.graph, forwards=True)
     for k in (k for x in region.outputs if region.held[x] is Held.SUM for k in graph.users[x]):
         late.add(k)
-    large = (x for x in region.outputs if _size(x) >= _LARGE and x not in graph.results)
+    large = (x for x in region.outputs if _size(x) >= choices.LARGE and x not in graph.results)
     return {x for x in large if all(k in region.members or k in late for k in graph.users[x])}
 
 
 class _Planner:
-    def __init__(self, graph: Graph, pieces: Pieces, may_recompute: bool) -> None:
-        self.graph, self.may_recompute = graph, may_recompute
+    def __init__(self, graph: Graph, pieces: Pieces, machine: Machine, may_recompute: bool) -> None:
+        self.graph, self.machine, self.may_recompute = graph, machine, may_recompute
         self.piece = functools.cache(lambda k: pieces[graph.eqns[k]])
         self.regions: list[Region] = []
         self.refusals: list[SlowPath] = []
+        self.choices: list[tuple[Eqn, Choice]] = []
         self.taken: set[int] = set()
         self.tried: set[int] = set()
         self.unavailable: set[int] = set()
@@ -288,53 +293,87 @@ class _Planner:
                 self.unavailable.add(j)
         return region
 
-    def _keep(self, region: Region) -> None:
-        self.regions.append(region)
-        self.taken.update(region.members)
-        self.unavailable.update(region.members)
-        self.graph.merge(region.members)
+    def _options(self, piece: Piece, lengths: Collection[int]) -> list[Member]:
+        """The cuts of an anchor, from the best."""
+        found = [x for classes in piece.largest_cuts(lengths) if (x := _member(piece, classes))]
+        order = choices.rank_cuts([(x.cost, x.cut.length) for x in found], self.machine)
+        return [found[k] for k in order]
+
+    def _decide(
+        self, region: Region, subject: str, usual: str, reason: str, is_firm: bool = False
+    ) -> Choice:
+        """Keep a region, unless XLA should run it."""
+        choice = choices.kernel_or_xla(subject, loads(region, self.machine), usual, reason, is_firm)
+        self.choices.append((region.anchor, choice))
+        if choice.taken == choices.KERNEL:
+            self.regions.append(region)
+            self.taken.update(region.members)
+            self.unavailable.update(region.members)
+            self.graph.merge(region.members)
+        return choice
+
+    def _refuse(self, k: int, reason: str, advice: str) -> None:
+        line = source_line(self.graph.eqns[k].source_info.traceback)
+        self.refusals.append(SlowPath("the loop", line, reason, advice))
 
     def _loop(self, k: int) -> None:
-        def refuse(reason: str, advice: str, obstacle: SlowPath | None = None) -> None:
-            line = source_line(self.graph.eqns[k].source_info.traceback)
-            self.refusals.append(obstacle or SlowPath("the loop", line, reason, advice))
-
+        eqn = self.graph.eqns[k]
         if isinstance(piece := self.piece(k), SlowPath):
             self.refusals.append(piece)
+            if (found := for_libraries(eqn)) and found[0].primitive.name == "dot_general":
+                self.choices.append((eqn, choices.leave_product(found[0], self.machine)))
             return
-        if piece.is_scalar_loop:
-            reason = "it is a short loop over scalars, which XLA compiles as well"
-            refuse(reason, "Run many at once, with `vmap`.")
-            return
+        usual, reason = choices.KERNEL, "a kernel keeps the state of a loop in cache"
         # A cut must divide most of the work. With none, one thread does it all.
-        options = _options(piece, dominant_lengths(piece.steps, piece.axes.classes))
+        options = self._options(piece, dominant_lengths(piece.steps, piece.axes.classes))
         cuts = [x for x in options if x.cost.own * x.cut.length >= x.cost.repeated]
+        if choices.is_scalar_loop(piece.kernel):
+            usual, reason = choices.XLA, "it is a short loop over scalars, which XLA compiles too"
         for member in filter(None, (*cuts, _member(piece, frozenset()))):
             if region := self._grown(k, member):
-                self._keep(region)
-                if region.length == 1 and piece.obstacle:
+                # The estimates miss the copies that XLA makes in a loop, so the rule stands.
+                choice = self._decide(region, "the loop", usual, reason, is_firm=True)
+                if choice.taken == choices.XLA:
+                    self._refuse(k, choice.reason, "Independent runs belong in one `vmap`.")
+                elif region.length == 1 and piece.obstacle:
                     self.refusals.append(piece.obstacle)
                 return
-        refuse(
-            "its steps are large, and mix the positions along every axis",
-            "XLA's threads split each step. Independent runs belong in one `vmap`.",
-            piece.obstacle,
-        )
+        self._leave_wide_loop(k, piece)
+
+    def _leave_wide_loop(self, k: int, piece: Piece) -> None:
+        eqn, reason = self.graph.eqns[k], "its steps are large, and mix positions along every axis"
+        ours = region_load([cost_of(piece.steps, (), 1)], 1, (), self.machine)
+        both = ours, xla_load([eqn], (), (), self.machine)
+        # The regions inside its body may still be compiled, which neither estimate knows.
+        choice = choices.kernel_or_xla("the loop", both, choices.XLA, reason, is_firm=True)
+        self.choices.append((eqn, choice))
+        if piece.obstacle:
+            self.refusals.append(piece.obstacle)
+        else:
+            advice = "XLA's threads split each step. Independent runs belong in one `vmap`."
+            self._refuse(k, reason, advice)
 
     def _straight(self, k: int) -> bool:
         """It returns whether it has changed the graph."""
         if isinstance(piece := self.piece(k), SlowPath):
             return False
-        options = _options(piece, [n for n in piece.axes.classes.values() if n >= 4])
-        for region in filter(None, (self._grown(k, member) for member in options)):
+        lengths = [n for n in piece.axes.classes.values() if n >= choices.SHORTEST_CUT]
+        for region in filter(None, (self._grown(k, x) for x in self._options(piece, lengths))):
             self.tried.update(region.members)
-            if _is_matrix_batch(region.anchor) or _gains(region, region.outputs):
-                self._keep(region)
-                return False
-            late = _needed_after_sum(region) if self.may_recompute else set()
-            if late and _gains(region, [x for x in region.outputs if x not in late]):
-                self.graph.recompute(region.members, late)
-                return True
+            if _is_matrix_batch(region.anchor):
+                usual, reason = choices.KERNEL, "XLA calls a library for each small matrix"
+            elif _has_large_temporary(region, region.outputs):
+                usual, reason = choices.KERNEL, "a kernel never writes its large temporary"
+            else:
+                usual, reason = choices.XLA, "no temporary is much larger than its arguments"
+                late = _needed_after_sum(region) if self.may_recompute else set()
+                early = [x for x in region.outputs if x not in late]
+                if late and _has_large_temporary(region, early):
+                    self.graph.recompute(region.members, late)
+                    return True
+            subject = f"the code around `{region.anchor.primitive.name}`"
+            if self._decide(region, subject, usual, reason).taken == choices.KERNEL:
+                break
         return False
 
     def plan(self) -> RegionPlan | None:
@@ -345,18 +384,19 @@ class _Planner:
             if k not in self.taken:
                 self._loop(k)
         for k, eqn in enumerate(eqns):
-            is_large = eqn.primitive.name in _REDUCTIONS and max(map(_size, eqn.invars)) >= _LARGE
-            is_anchor = _is_matrix_batch(eqn) or (is_large and k not in self.tried)
+            is_new = eqn.primitive.name in _REDUCTIONS and k not in self.tried
+            is_large = is_new and max(map(_size, eqn.invars)) >= choices.LARGE
+            is_anchor = is_large or _is_matrix_batch(eqn)
             if is_anchor and k not in self.taken and self._straight(k):
                 return None
         left = (eqn for k, eqn in enumerate(eqns) if k not in self.taken)
         is_cut = any(region.length > 1 for region in self.regions)
         is_complete = is_cut and self.taken.issuperset(loops) and not any(map(is_heavy, left))
-        return RegionPlan(self.graph, self.regions, self.refusals, is_complete)
+        return RegionPlan(self.graph, self.regions, self.refusals, is_complete, self.choices)
 
 
 @_compat.weakref_lru_cache
-def plan(jaxpr: Jaxpr) -> RegionPlan:
+def plan(jaxpr: Jaxpr, machine: Machine) -> RegionPlan:
     if (size := inlined_size(jaxpr)) > MAX_EQUATIONS:
         reason = (
             f"it has {size:,} equations once its calls are inlined, and the limit is "
@@ -369,7 +409,7 @@ def plan(jaxpr: Jaxpr) -> RegionPlan:
     with _compat.internal_tracing(), paused_collection():
         graph, pieces, copies = Graph(inlined(jaxpr)), Pieces(), 0
         try:
-            while not (found := _Planner(graph, pieces, copies < _MOST_COPIES).plan()):
+            while not (found := _Planner(graph, pieces, machine, copies < _MOST_COPIES).plan()):
                 copies += 1
         except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
             if is_strict():

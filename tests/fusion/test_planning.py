@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxext as jx
+from jaxext._compiler.machine import GENERIC
 from jaxext.fusion import _graph, _regions
 from tests.fusion.helpers import check, normal
 
@@ -98,7 +99,7 @@ def planning_lines(f, args):
     outer = sys.gettrace()
     sys.settrace(trace)
     try:
-        assert _regions.plan(jaxpr).regions
+        assert _regions.plan(jaxpr, GENERIC).regions
     finally:
         sys.settrace(outer)
     return count
@@ -125,7 +126,7 @@ def test_equations_that_differ_in_a_literal_share_a_piece():
         return x
 
     check(f, normal(64), programs=64)
-    (region,) = _regions.plan(jax.make_jaxpr(f)(floats(64))).regions
+    (region,) = _regions.plan(jax.make_jaxpr(f)(floats(64)), GENERIC).regions
     assert len({member.piece for member in region.members.values()}) < 8 < len(region.members)
 
 

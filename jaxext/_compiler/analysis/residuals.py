@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxext._compiler.analysis.liveness import Dependencies
-from jaxext._compiler.analysis.work import own_work, trips
+from jaxext._compiler.analysis.work import own_work, turns
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, Node, Op, Value, loops_among
 from jaxext._compiler.machine import GENERIC
@@ -75,10 +75,7 @@ class _Chooser:
         self.roots = [x for op in kernel.ops for x in _read_backwards(op, active)]
         recalls = [op for op in kernel.ops if isinstance(op, MapOp) and op.fn == "recall"]
         self.known: set[Node] = {op.result for op in recalls}
-        self.works = {
-            op: own_work(op) * math.prod(map(trips, loops_among(parents)))
-            for op, parents in kernel.sites
-        }
+        self.works = {op: own_work(op) * count for op, count in turns(kernel).items()}
 
     def recomputed(self, also_known: Iterable[Value] = ()) -> set[Node]:
         return self.needs.reach(self.roots, self.known.union(also_known))

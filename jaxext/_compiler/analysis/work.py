@@ -1,17 +1,21 @@
-"""Count the instructions of operations on a CPU. `costs/` turns such counts into times."""
+"""Count the instructions of operations on a CPU. `costs/` turns such counts into times.
 
+Derivatives use the counts too, so they are the same on every machine.
+"""
+
+import math
 from collections.abc import Iterable, Sequence
 
 from jaxext import _compat
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, KernelIR, Op
+from jaxext._compiler.machine import GENERIC
 
-#: The elements that these guesses take a vector to hold.
-VECTOR = 16
-_COSTS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
-_COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
-_COSTS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 48)
-_GUESSED_TRIPS = 16
+#: The instructions of the functions that take more than one.
+INSTRUCTIONS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
+INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
+INSTRUCTIONS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 48)
+GUESSED_TRIPS = 16
 
 
 def vector_axis(shape: Sequence[int]) -> int:
@@ -22,9 +26,21 @@ def vector_axis(shape: Sequence[int]) -> int:
     return max(reversed(axes), key=lambda a: shape[a])
 
 
+def vectors(shape: Sequence[int], lanes: int) -> int:
+    """The vectors that cover a tile, however full they are."""
+    length = shape[axis] if (axis := vector_axis(shape)) >= 0 else 1
+    return math.prod(shape) // length * -(-length // lanes)
+
+
+def is_scattered(place: nodes.Place) -> bool:
+    """Whether the data picks a cell for each lane of a vector."""
+    axis = vector_axis(place.access.shape)
+    return any(x.shape and x.shape[axis] > 1 for x in place.indices)
+
+
 def map_cost(op: nodes.MapOp) -> int:
     """An affine result costs nothing, as it becomes part of an address."""
-    return 0 if op.result.affine else _COSTS.get(op.fn, 1)
+    return 0 if op.result.affine else INSTRUCTIONS.get(op.fn, 1)
 
 
 def own_cost(op: Op) -> int:
@@ -33,14 +49,19 @@ def own_cost(op: Op) -> int:
         return map_cost(op)
     if not isinstance(op, nodes.MemoryOp):
         return 0
-    axis = vector_axis(op.place.access.shape)
-    scattered = any(x.shape and x.shape[axis] > 1 for x in op.place.indices)
-    return 16 if scattered else 1 + (op.place.mask is not None)
+    return GENERIC.lanes if is_scattered(op.place) else 1 + (op.place.mask is not None)
 
 
 def trips(loop: nodes.LoopOp) -> int:
     low, high = loop.count.bounds
-    return high if low == high and not loop.conditional else min(high, _GUESSED_TRIPS)
+    return high if low == high and not loop.conditional else min(high, GUESSED_TRIPS)
+
+
+def turns(kernel: KernelIR) -> dict[Op, int]:
+    """About how often one program runs each operation."""
+    nests = {parents for _, parents in kernel.sites}
+    counts = {parents: math.prod(map(trips, nodes.loops_among(parents))) for parents in nests}
+    return {op: counts[parents] for op, parents in kernel.sites}
 
 
 def is_counted(ops: Iterable[Op]) -> bool:

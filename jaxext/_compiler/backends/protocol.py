@@ -1,12 +1,15 @@
 """What a back end is."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from jaxtyping import Array
 
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import SlowPath
+
+if TYPE_CHECKING:  # `import jaxext` does not load the planner.
+    from jaxext._compiler.costs.choices import Choice
 
 
 class Facts(NamedTuple):
@@ -17,6 +20,7 @@ class Facts(NamedTuple):
     writes: Mapping[str, str]
     scratch_bytes: int | None
     slow_paths: tuple[SlowPath, ...] = ()
+    choices: tuple["Choice", ...] = ()
 
 
 class Backend(Protocol):

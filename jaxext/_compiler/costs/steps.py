@@ -1,17 +1,22 @@
-"""Sum up a gridless kernel in a few kinds of step, so that no cut of it has to walk it again."""
+"""Estimate the time of a region, before its kernel is built.
+
+Each gridless kernel is summed up once in a few kinds of step, so that no cut has to walk it again.
+"""
 
 import collections
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from jaxext import _compat
 from jaxext._compiler.analysis.updates import Updates
-from jaxext._compiler.analysis.work import own_cost, trips
+from jaxext._compiler.analysis.work import is_scattered, own_cost, turns, vectors
+from jaxext._compiler.costs import rates
 from jaxext._compiler.cutting.axes import Axes, Labels, axes_of, axis_among
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, Op
 from jaxext._compiler.ir.types import Shape
+from jaxext._compiler.machine import Machine
 
 
 class Step(NamedTuple):
@@ -22,9 +27,10 @@ class Step(NamedTuple):
         instructions: For each vector of that shape.
     """
 
-    kind: Literal["map", "access", "reduce", "product"]
+    kind: Literal["instruction", "gather", "reduce", "product", "copy"]
     shape: Shape
-    instructions: int
+    itemsize: int
+    instructions: int = 1
 
     @property
     def work(self) -> int:
@@ -51,30 +57,34 @@ class Cost(NamedTuple):
     steps: Mapping[tuple[Step, int | None], int]
 
 
-def _free_copies(kernel: KernelIR) -> set[Op]:
-    """The copies that go away when values are updated in place, or indexed where they lie."""
+def _copies(kernel: KernelIR) -> tuple[Container[Op], Container[Op]]:
+    """The copies that surely go away when values are updated in place, and the others."""
     if not any(isinstance(op, nodes.LocalOp) for op in kernel.ops):
-        return set()
+        return set(), set()
     updates = Updates(kernel)
-    copies = [op for op in updates.copies.values() if updates.dies_at(op.x, op)]
-    return {*copies, *(x.op for x in updates.loads if x.op)}
+    free: set[Op] = {op for op in updates.copies.values() if updates.dies_at(op.x, op)}
+    return free | {x.op for x in updates.loads if x.op}, {*updates.copies.values()} - free
 
 
 def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
     labels = axes.labels
     match op:
         case nodes.MapOp() if (x := op.result) not in axes.formulas or x.size <= 1:
-            return Step("map", x.shape, max(own_cost(op), 1)), labels.get(x, ())
+            itemsize = op.operands[-1].dtype.itemsize
+            return Step("instruction", x.shape, itemsize, max(own_cost(op), 1)), labels.get(x, ())
         case nodes.DotOp():
             shape = *op.result.shape, op.a.shape[-1]
-            return Step("product", shape, 1), (*labels[op.result], labels[op, 0][-1])
+            step = Step("product", shape, op.result.dtype.itemsize)
+            return step, (*labels[op.result], labels[op, 0][-1])
         case nodes.ReduceOp():
-            return Step("reduce", op.x.shape, 1), labels.get((op, 0), ())
+            return Step("reduce", op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
         case nodes.ReshapeOp():
-            return Step("access", op.x.shape, 1), labels.get((op, 0), ())
+            return Step("instruction", op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
     if isinstance(op, nodes.MemoryOp):
-        if not (op.place.buffer in axes.kernel.arguments and op.place.is_whole):
-            return Step("access", op.place.access.shape, own_cost(op)), labels[op]
+        place, kind = op.place, "gather" if is_scattered(op.place) else "instruction"
+        if not (place.buffer in axes.kernel.arguments and place.is_whole):
+            step = Step(kind, place.access.shape, place.buffer.dtype.itemsize, own_cost(op))
+            return step, labels[op]
     return None
 
 
@@ -92,40 +102,90 @@ def _steps_of_call(op: nodes.InvokeOp, axes: Axes) -> Iterator[tuple[tuple[Step,
 def steps_of(axes: Axes) -> Steps:
     """The steps of a kernel, without the loads and stores of its whole arguments."""
     found: dict[tuple[Step, Labels], int] = collections.defaultdict(int)
-    free, turns = _free_copies(axes.kernel), dict[tuple[nodes.ControlOp, ...], int]()
-    for op, parents in axes.kernel.sites:
-        if parents not in turns:
-            turns[parents] = math.prod(map(trips, nodes.loops_among(parents)))
+    free, doubtful = _copies(axes.kernel)
+    for op, count in turns(axes.kernel).items():
         if isinstance(op, nodes.InvokeOp):
-            for step, count in _steps_of_call(op, axes):
-                found[step] += count * turns[parents]
-        elif op not in free and (step := _step(op, axes)):
-            found[step] += turns[parents]
+            for step, inner in _steps_of_call(op, axes):
+                found[step] += count * inner
+        elif op not in free and (pair := _step(op, axes)):
+            step, labels = pair
+            found[step._replace(kind="copy") if op in doubtful else step, labels] += count
     return found
 
 
 def cost_of(steps: Steps, classes: Collection[int], length: int) -> Cost:
     """The cost of a cut along some classes."""
     by_axis: dict[tuple[Step, int | None], int] = collections.defaultdict(int)
-    for (step, labels), turns in steps.items():
-        by_axis[step, axis_among(labels, classes)] += turns
+    for (step, labels), times in steps.items():
+        by_axis[step, axis_among(labels, classes)] += times
     widest = own = repeated = 0
-    for (step, axis), turns in by_axis.items():
+    for (step, axis), times in by_axis.items():
         tile = step.shape[:-1] if step.kind == "product" else step.shape
         shrinks = axis is not None and axis < len(tile)
         widest = max(widest, math.prod(tile) // (length if shrinks else 1))
         if axis is None:
-            repeated += step.work * turns
+            repeated += step.work * times
         else:
-            own += step.work * turns // length
+            own += step.work * times // length
     return Cost(widest, own, repeated, by_axis)
 
 
 def dominant_lengths(steps: Steps, classes: Mapping[int, int]) -> set[int]:
     """The lengths whose classes together run through half of the work. There can be only a few."""
     divided, total = dict.fromkeys(classes.values(), 0), 0
-    for (step, labels), turns in steps.items():
-        total += step.work * turns
+    for (step, labels), times in steps.items():
+        total += step.work * times
         for length in {classes[x] for x in labels if x in classes}:
-            divided[length] += step.work * turns
+            divided[length] += step.work * times
     return {length for length, work in divided.items() if 2 * work >= total}
+
+
+def _group_load(
+    steps: Mapping[tuple[Step, int | None], int], width: int, machine: Machine
+) -> rates.Load:
+    """That of a group of programs, which are the lanes of vectors if there are several."""
+    load = rates.new_load()
+    for (step, axis), times in steps.items():
+        if step.kind == "copy":  # Later passes remove most, and XLA's are not counted either.
+            continue
+        tile = [1 if a == axis else n for a, n in enumerate(step.shape)]
+        depth = tile.pop() if step.kind == "product" else 1
+        copies = 1 if axis is None else width
+        elements = math.prod(tile) * copies
+        if copies > 1:
+            count = math.prod(tile) * -(-copies // machine.lanes)
+        else:
+            count = vectors(tile, machine.lanes)
+        if step.kind == "gather":
+            load["gathered element"] += times * elements
+        else:
+            registers = machine.lanes * max(step.itemsize, 4) / machine.register_bytes
+            load[step.kind] += times * count * registers * depth * step.instructions
+            load["latency"] += times * step.instructions
+        if (nbytes := elements * step.itemsize) > machine.l1_bytes:
+            load["spilled byte"] += times * nbytes
+    return load
+
+
+def region_load(
+    costs: Iterable[Cost], length: int, edges: Iterable[int], machine: Machine
+) -> rates.Load:
+    """That of a kernel with `length` programs. `edges` are the bytes of its arguments."""
+    steps: dict[tuple[Step, int | None], int] = collections.defaultdict(int)
+    for cost in costs:
+        for step, times in cost.steps.items():
+            steps[step] += times
+    # The back end will run the programs one by one or as lanes, whichever takes less.
+    options = []
+    for width in 1, min(length, 4 * machine.lanes):
+        group, count = _group_load(steps, width, machine), -(-length // width)
+        work = count * sum(n for kind, n in group.items() if kind != "spilled byte")
+        options.append((work, count, group))
+    work, count, group = min(options, key=lambda option: option[0])
+    threads = max(min(machine.cores, count, int(work) // rates.THREAD), 1)
+    load = rates.new_load()
+    load["kernel call"] = 1
+    rates.add_load(load, group, -(-count // threads))
+    for nbytes in edges:
+        rates.add_traffic(load, nbytes, machine, threads)
+    return load

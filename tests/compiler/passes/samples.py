@@ -14,7 +14,6 @@ from jax import lax
 import jaxext as jx
 from jaxext._compat import equations
 from jaxext._compiler import pipeline as p
-from jaxext._compiler.analysis.lanes import choose_lanes
 from jaxext._compiler.autodiff.extremes import among_winners, lane_by_lane
 from jaxext._compiler.autodiff.localize import as_value
 from jaxext._compiler.autodiff.speculate import speculate
@@ -39,6 +38,7 @@ from jaxext._compiler.backends.triton.passes.reshaping import lower_reshapes
 from jaxext._compiler.backends.triton.passes.updates import update_plainly
 from jaxext._compiler.backends.xla.padding import pad_ragged
 from jaxext._compiler.backends.xla.poison import poison_sums
+from jaxext._compiler.costs.lanes import choose_lanes
 from jaxext._compiler.cutting.compensate import compensate_sums
 from jaxext._compiler.cutting.halt import halt_on_failure
 from jaxext._compiler.ir.builder import Builder
@@ -46,6 +46,7 @@ from jaxext._compiler.ir.nodes import AllocOp, Buffer, DotOp, LoadOp
 from jaxext._compiler.ir.printer import to_text
 from jaxext._compiler.ir.rewrite import Rewriter, build_function
 from jaxext._compiler.ir.types import I32
+from jaxext._compiler.machine import GENERIC
 from jaxext._compiler.ordering.atomic_updates import make_updates_atomic
 from jaxext._compiler.ordering.dynamic_grid import cycle_programs
 from jaxext._compiler.ordering.quotients import simplify_quotients
@@ -214,7 +215,7 @@ def _(x, out):
     out[pid(0)] = x[pid(0)]
 
 
-@sample(vectorize, floats(64), grid=64, arguments=lambda k: [choose_lanes(k)])
+@sample(vectorize, floats(64), grid=64, arguments=lambda k: choose_lanes(k, GENERIC)[:1])
 def _(x, out):
     out[pid(0)] = lax.while_loop(lambda y: y > 1, lambda y: y * 0.5, x[pid(0)])
 

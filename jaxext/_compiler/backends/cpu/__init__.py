@@ -42,7 +42,7 @@ class NativeKernel:
 @_compat.weakref_lru_cache
 def _write(kernel: KernelIR, machine: Machine) -> list[module.LLVMModule]:
     unpinned = dataclasses.replace(kernel)  # The result must not keep its key alive.
-    return [module.write(stage, machine) for stage in stages(unpinned, machine.cores)]
+    return [module.write(stage, machine) for stage in stages(unpinned, machine)]
 
 
 def compile_kernel(kernel: KernelIR) -> NativeKernel:

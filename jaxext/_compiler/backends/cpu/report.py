@@ -6,15 +6,17 @@ from collections.abc import Iterator, Sequence
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.lanes import Lanes, lane_stride, run_axis
 from jaxext._compiler.analysis.liveness import waits
-from jaxext._compiler.analysis.work import VECTOR, trips, vector_axis, work
+from jaxext._compiler.analysis.work import program_work, trips, vector_axis
 from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
 from jaxext._compiler.backends.cpu.schedule import Schedule
 from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.backends.protocol import Facts
+from jaxext._compiler.costs.lanes import NEAR_STRIDE
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
 from jaxext._compiler.ir.printer import first_line
 from jaxext._compiler.ir.source import SlowPath, source_line
+from jaxext._compiler.machine import GENERIC
 
 #: With less work than this, nothing in a kernel is worth a remark.
 _NOTABLE = 2**19
@@ -47,7 +49,7 @@ def _in_order(kernel: KernelIR) -> Iterator[SlowPath]:
             )
 
 
-def _in_operations(kernel: KernelIR, lanes: Lanes | str) -> Iterator[SlowPath]:
+def _in_operations(kernel: KernelIR, lanes: Lanes | None) -> Iterator[SlowPath]:
     for op, parents in kernel.sites:
         if isinstance(op, nodes.MapOp) and op.fn == "pow" and op.result.dtype.itemsize == 8:
             advice = "Use `exp(y * log(x))`, or an integer exponent."
@@ -63,10 +65,10 @@ def _in_operations(kernel: KernelIR, lanes: Lanes | str) -> Iterator[SlowPath]:
             reason = f"the old array is still needed, so each turn copies {op.x.nbytes:,} bytes"
             advice = "Finish with the old array first, and select the new part and not the whole."
             yield _at(op, "an update in a loop", reason, advice)
-        elif isinstance(lanes, Lanes) and not lanes.varying.isdisjoint(place.operands):
+        elif lanes and not lanes.varying.isdisjoint(place.operands):
             stride = lane_stride(place, kernel.body.params[lanes.axis], lanes.varying)
-            if stride is not None and abs(stride) > 4 and run_axis(place) is None:
-                if turns * place.access.size >= VECTOR:
+            if stride is not None and abs(stride) > NEAR_STRIDE and run_axis(place) is None:
+                if turns * place.access.size >= GENERIC.lanes:
                     reason = f"neighbouring programs touch cells {abs(stride):,} apart"
                     yield _at(
                         op, f"an access of {name}", reason, "Put their axis last in the array."
@@ -89,32 +91,37 @@ def _is_copy(kernel: KernelIR, op: nodes.StoreOp) -> bool:
     return is_copied and 0 < 8 * sum(x.place.access.size for x in others) <= op.x.size
 
 
-def _vectors(kernel: KernelIR, lanes: Lanes | str) -> str:
-    if isinstance(lanes, Lanes):
+def _vectors(kernel: KernelIR, lanes: Lanes | None) -> str:
+    if lanes:
         controls = (op for op in kernel.ops if isinstance(op, nodes.ControlOp))
         masks = ", with masks where they diverge" if not lanes.varying.isdisjoint(controls) else ""
         return (
             f"{lanes.width} programs at a time, along an axis of {kernel.grid[lanes.axis]:,}{masks}"
         )
     is_wide = any(x.size >= 8 for op in kernel.ops for x in (*op.args, *op.results))
-    return "along the tiles of each program" if is_wide else f"none, as {lanes}"
+    if is_wide:
+        return "along the tiles of each program"
+    if kernel.programs > 1:
+        return "none, as its programs are faster one by one"
+    return "none, as no axis of the grid has programs that may run at once"
 
 
-def _writes(plan: Schedule, buffer: Buffer) -> str:
-    shares = f"split by destination into {plan.shares} shares" if plan.shares > 1 else ""
-    if copies := plan.private.get(buffer):
-        return f"added up from {copies.count} private copies" + (shares and f", each {shares}")
-    if shares:
-        return shares
-    is_sum = ownership.accumulation(plan.kernel, buffer)
-    if plan.threads == 1 and is_sum and not ownership.is_owned(plan.kernel, buffer):
+def _writes(schedule: Schedule, buffer: Buffer) -> str:
+    split = f"split by destination into {schedule.partitions} row partitions"
+    if private := schedule.private.get(buffer):
+        added = f"added up from {private.count} private accumulators"
+        return f"{added}, each {split}" if schedule.partitions > 1 else added
+    if schedule.partitions > 1:
+        return split
+    is_sum = ownership.accumulation(schedule.kernel, buffer)
+    if schedule.threads == 1 and is_sum and not ownership.is_owned(schedule.kernel, buffer):
         return "shared by the programs, in one thread"
     return "each cell by one thread"
 
 
 def _slow_paths(written: KernelIR, stage: Stage) -> list[SlowPath]:
-    kernel, plan = stage.programs, stage.schedule
-    if work(kernel.body) * kernel.programs < _NOTABLE:
+    kernel, schedule = stage.programs, stage.schedule
+    if program_work(kernel) * kernel.programs < _NOTABLE:
         return []
     slow, line = [*_in_order(written), *_in_operations(kernel, stage.lanes)], first_line(kernel)
     # If tracing put the programs in order, it has given the reason.
@@ -123,10 +130,10 @@ def _slow_paths(written: KernelIR, stage: Stage) -> list[SlowPath]:
     if not slow and (kernel.programs == 1 or not has_vectors) and is_one_program:
         advice = "Independent runs belong in a `grid`, or in one `vmap`."
         slow.append(SlowPath("the body", line, "it is one program, so it has one thread", advice))
-    elif 2 * plan.threads <= plan.wanted:
+    elif 2 * schedule.threads <= schedule.wanted:
         reason = (
-            "its programs add to the same cells, and copies of those would cost too much, so it "
-            f"has {plan.threads} of {plan.wanted} threads"
+            "its programs add to the same cells, and private accumulators would cost too much, so "
+            f"it has {schedule.threads} of {schedule.wanted} threads"
         )
         slow.append(
             SlowPath("the body", line, reason, "Let each program own the cells it adds to.")
@@ -137,12 +144,13 @@ def _slow_paths(written: KernelIR, stage: Stage) -> list[SlowPath]:
 def describe(written: KernelIR, modules: Sequence[LLVMModule]) -> Facts:
     """The threads and vectors are those of the stage that takes longest."""
     stages = [code.stage for code in modules]
-    main = max(stages, key=lambda stage: stage.time)
-    plans = {buffer: stage.schedule for stage in stages for buffer in stage.programs.outputs}
+    main = max(stages, key=lambda stage: stage.seconds)
+    schedules = {buffer: stage.schedule for stage in stages for buffer in stage.programs.outputs}
     return Facts(
         main.schedule.threads,
         _vectors(main.programs, main.lanes),
-        {f"{k}: {b.name}": _writes(plans[b], b) for k, b in enumerate(main.whole.outputs)},
+        {f"{k}: {b.name}": _writes(schedules[b], b) for k, b in enumerate(main.whole.outputs)},
         max(code.workspace for code in modules),
         tuple(dict.fromkeys(path for stage in stages for path in _slow_paths(written, stage))),
+        tuple(choice for stage in stages for choice in stage.choices),
     )

@@ -1,41 +1,69 @@
 """Take a kernel to its schedule, in several stages if its outputs want different ones.
 
 The gradient of a product adds into one matrix along one axis of the grid, and into the other along
-the second. Together they leave no axis to share out. A stage for each of them does.
+the second. Together they leave no axis to divide among threads. A stage for each of them does.
 """
 
+import math
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.lanes import Lanes, choose_lanes
+from jaxext._compiler.analysis.lanes import Lanes
 from jaxext._compiler.backends.cpu import pipeline
-from jaxext._compiler.backends.cpu.schedule import Schedule, schedule, total_work
+from jaxext._compiler.backends.cpu.schedule import Schedule, instructions, schedule
+from jaxext._compiler.costs import rates
+from jaxext._compiler.costs.choices import Choice
+from jaxext._compiler.costs.lanes import choose_lanes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.machine import Machine
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._compiler.passes.vectorize import vectorize
 
-_GAIN = 1.2
-
 
 class Stage(NamedTuple):
-    """`programs` is the stage's slice of `whole`, before its programs became lanes."""
+    """`programs` is the stage's slice of `whole`, before its programs became lanes.
+
+    `alone` is the estimate of its seconds on one thread.
+    """
 
     whole: KernelIR
     programs: KernelIR
-    lanes: Lanes | str
+    lanes: Lanes | None
     schedule: Schedule
+    alone: float
+    choices: list[Choice]
 
     @property
-    def time(self) -> float:
-        return total_work(self.programs) / self.schedule.speed
+    def seconds(self) -> float:
+        return self.alone / self.schedule.speed
 
 
-def _stage(whole: KernelIR, programs: KernelIR, cores: int) -> Stage:
-    lanes, output_bytes = choose_lanes(programs), sum(b.nbytes for b in whole.outputs)
-    kernel = programs if isinstance(lanes, str) else pipeline.CPU_LANES(vectorize(programs, lanes))
-    return Stage(
-        whole, programs, lanes, schedule(pipeline.CPU_VECTORS(kernel), cores, output_bytes)
-    )
+def _threads_choice(found: Schedule, kernel: KernelIR, machine: Machine) -> Choice:
+    alone = rates.instruction_seconds(instructions(kernel, machine))
+    many = found.threads if found.threads > 1 else machine.cores
+    waking = rates.instruction_seconds(rates.THREAD)
+    one = "1 thread", alone
+    if found.threads > 1:
+        taken = f"{many} threads", alone / found.speed + waking
+        return Choice("the programs", *taken, *one, "there is enough work for each")
+    if found.wanted > 1:
+        reason = "they add to the same cells, and private accumulators would cost too much"
+        return Choice("the programs", *one, f"{many} threads", math.nan, reason)
+    rejected = f"{many} threads", alone / many + waking
+    return Choice("the programs", *one, *rejected, "there is too little work to wake another")
+
+
+def _stage(whole: KernelIR, programs: KernelIR, machine: Machine) -> Stage:
+    lanes, choice = choose_lanes(programs, machine)
+    kernel = pipeline.CPU_LANES(vectorize(programs, lanes)) if lanes else programs
+    kernel = pipeline.CPU_VECTORS(kernel)
+    found = schedule(kernel, machine, sum(b.nbytes for b in whole.outputs))
+    # It is counted before the lanes, so that stages with and without them can be compared.
+    alone = rates.instruction_seconds(instructions(programs, machine))
+    choices = [choice] if choice else []
+    if min(machine.cores, kernel.programs) > 1:
+        choices.append(_threads_choice(found, kernel, machine))
+    return Stage(whole, programs, lanes, found, alone, choices)
 
 
 def _slices(kernel: KernelIR) -> list[KernelIR]:
@@ -52,10 +80,19 @@ def _slices(kernel: KernelIR) -> list[KernelIR]:
     return slices if is_exact else []
 
 
-def stages(kernel: KernelIR, cores: int) -> list[Stage]:
+def stages(kernel: KernelIR, machine: Machine) -> list[Stage]:
     programs = pipeline.CPU_PROGRAMS(kernel)
-    whole = _stage(programs, programs, cores)
-    if whole.schedule.speed * _GAIN >= whole.schedule.wanted:
+    whole = _stage(programs, programs, machine)
+    if whole.schedule.speed * rates.SCHEDULE_GAIN >= whole.schedule.wanted:
         return [whole]
-    parts = [_stage(programs, part, cores) for part in _slices(programs)]
-    return parts if parts and _GAIN * sum(part.time for part in parts) < whole.time else [whole]
+    parts = [_stage(programs, part, machine) for part in _slices(programs)]
+    if not parts:
+        return [whole]
+
+    one = "one pass", whole.seconds
+    several = f"{len(parts)} passes", sum(part.seconds for part in parts)
+    if rates.SCHEDULE_GAIN * several[1] < one[1]:
+        parts[0].choices.append(Choice("the outputs", *several, *one, "more threads can work"))
+        return parts
+    whole.choices.append(Choice("the outputs", *one, *several, "each pass would repeat work"))
+    return [whole]

@@ -9,7 +9,7 @@ import pytest
 
 import jaxext as jx
 from jaxext import ops
-from jaxext._compiler.backends.cpu import schedule
+from jaxext._compiler.costs import rates
 from tests.kernels import harsh_kernels, random_kernels
 
 rng = np.random.default_rng(0)
@@ -29,8 +29,8 @@ def cores(request, change_host):
 @pytest.fixture
 def eager_threads(monkeypatch):
     """Share out even the least work, so that small kernels get the schedules of large ones."""
-    monkeypatch.setattr(schedule, "_WORK_PER_THREAD", 1)
-    monkeypatch.setattr(schedule, "_COPY_WORK", 0)
+    monkeypatch.setattr(rates, "THREAD", 1 / 16)
+    monkeypatch.setattr(rates, "LINE", 0)
 
 
 def with_gradients(fn, count):

@@ -114,7 +114,8 @@ class _ModuleWriter:
         params = ["ptr noalias align 64 %arena", "ptr %table", "i64 %begin", "i64 %end"]
         params += [f"ptr noalias {pointer.text}" for pointer in pointers.values()]
         f = self.llvm.define("programs", params, "noinline")
-        program = Program(f, self.final, _Pointers(f, self.slots, pointers), self.plan.shares, {})
+        table = _Pointers(f, self.slots, pointers)
+        program = Program(f, self.final, table, self.plan.partitions, {})
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
         return program.arena.size
 
@@ -194,7 +195,7 @@ class _ModuleWriter:
             each_copy(ticket, ends[0], reset)
 
         def run() -> None:
-            part, cuts, args = f.add(ticket, index(-ends[0])), self.plan.cuts, dict(pointers)
+            part, cuts, args = f.add(ticket, index(-ends[0])), self.plan.splits, dict(pointers)
             strides = zip(cuts, row_major(cuts), strict=True)
             pieces = [
                 f.binary("urem", f.binary("udiv", part, index(s)), index(n)) for n, s in strides

@@ -33,7 +33,7 @@ Written = dict[Hashable, tuple[str, int]]
 class Program:
     """`f` takes an arena, and a pointer for each buffer of a kernel or a function.
 
-    With several `shares`, the masks of the writes to the outputs leave one row in so many.
+    With several `partitions`, the masks of the writes to the outputs leave one row in so many.
     """
 
     def __init__(
@@ -41,10 +41,10 @@ class Program:
         f: Function,
         kernel: KernelIR,
         pointers: dict[Buffer, Reg],
-        shares: int,
+        partitions: int,
         written: Written,
     ) -> None:
-        self.f, self.kernel, self.plan, self.shares = f, kernel, TilePlan(kernel), shares
+        self.f, self.kernel, self.plan, self.partitions = f, kernel, TilePlan(kernel), partitions
         self.written = written
         self.evaluator = Evaluator(f, set(kernel.inputs) - set(kernel.outputs))
         self.evaluator.buffers = pointers
@@ -225,7 +225,7 @@ class Program:
             for op in group.ops:
                 run(op, loop_fusion.unsqueezed(op, position))
 
-        if self.shares > 1 and len(group.ops) == 1 and self._is_row_scatter(first):
+        if self.partitions > 1 and len(group.ops) == 1 and self._is_row_scatter(first):
             self._live_rows(first, group.cost, body)
         else:
             axis = len(shape) - 1 if loop_fusion.in_lane_order(first) else None
@@ -249,7 +249,7 @@ class Program:
 
         def row(position: Position, sweep: Sweep) -> None:
             at, usual = loop_fusion.unsqueezed(op, position), evaluator.ahead
-            evaluator.ahead = usual * self.shares
+            evaluator.ahead = usual * self.partitions
             if later := upcoming(evaluator, mask, at):
                 f.branch(later, lambda: sweep(hints))
             evaluator.ahead = 0

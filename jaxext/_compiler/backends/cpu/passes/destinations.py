@@ -1,7 +1,7 @@
-"""Split scatters by destination, so that threads need no private copies.
+"""Split scatters by destination, so that threads need no private accumulators.
 
-A new first axis of the grid runs every program once for each share of the cells. A mask keeps each
-run to its own share, so every cell still meets its updates in their order.
+A new first axis of the grid runs every program once for each partition of the rows. A mask keeps
+each run to its own, so every cell still meets its updates in their order.
 """
 
 import math
@@ -14,10 +14,10 @@ from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32
 
-#: A share is made of stripes of about this size, which a hash deals out. So two threads seldom
+#: A partition is made of stripes of about this size, which a hash deals out. So two threads seldom
 #: share a cache line, and popular cells that lie together still go to many threads.
 _STRIPE_BYTES = 2**10
-_STRIPES_IN_A_SHARE = 8
+_STRIPES_IN_A_PARTITION = 8
 _GOLDEN = 0x9E3779B9 - 2**32
 
 
@@ -41,15 +41,15 @@ def scattered_dimensions(kernel: KernelIR) -> Mapping[Buffer, int]:
     return found
 
 
-def most_shares(kernel: KernelIR) -> int:
+def most_partitions(kernel: KernelIR) -> int:
     stripes = (b.shape[d] >> _stripe_bits(b, d) for b, d in scattered_dimensions(kernel).items())
-    return max(min(stripes, default=0) // _STRIPES_IN_A_SHARE, 1)
+    return max(min(stripes, default=0) // _STRIPES_IN_A_PARTITION, 1)
 
 
 class _Split(Rewriter):
-    def __init__(self, kernel: KernelIR, shares: int) -> None:
+    def __init__(self, kernel: KernelIR, partitions: int) -> None:
         super().__init__(kernel)
-        self.dims, self.width = scattered_dimensions(kernel), -(-(2**31) // shares)
+        self.dims, self.width = scattered_dimensions(kernel), -(-(2**31) // partitions)
 
     def program(self, ids: Values) -> None:
         self.first = self.b.map("mul", ids[0], self.width)
@@ -68,6 +68,6 @@ class _Split(Rewriter):
 
 
 @compiler_pass
-def split_destinations(kernel: KernelIR, shares: int) -> KernelIR:
-    """`shares` is at least 2, and the kernel has `scattered_dimensions`."""
-    return _Split(kernel, shares).run([shares, *kernel.grid])
+def split_destinations(kernel: KernelIR, partitions: int) -> KernelIR:
+    """`partitions` is at least 2, and the kernel has `scattered_dimensions`."""
+    return _Split(kernel, partitions).run([partitions, *kernel.grid])

@@ -7,13 +7,15 @@ result lie in rows. Reverse mode and attention write many products the other way
 import collections
 from collections.abc import Sequence
 
-from jaxext._compiler.analysis.work import VECTOR
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, Op, Value, ViewOp
 from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.machine import GENERIC
 
 #: The multiplications that a product does in the time that it takes to transpose one element.
 _TRANSPOSING = 8
+#: A product works on at least so many columns at once, in several registers if they are narrow.
+_COLUMNS = GENERIC.lanes
 
 
 def _is_transpose(op: Op | None) -> bool:
@@ -23,12 +25,12 @@ def _is_transpose(op: Op | None) -> bool:
 
 
 def _time(rows: int, depth: int, columns: int, transposed: int) -> int:
-    return rows * depth * (columns + -columns % VECTOR) + _TRANSPOSING * transposed
+    return rows * depth * (columns + -columns % _COLUMNS) + _TRANSPOSING * transposed
 
 
 def _gains(op: DotOp, users: Sequence[Op | None]) -> bool:
     (m, k), n, turned = op.a.shape[-2:], op.b.shape[-1], list(map(_is_transpose, users))
-    if min(m, n) < VECTOR:
+    if min(m, n) < _COLUMNS:
         return False
     # What is made outside the product's loop is transposed there too.
     right = k * n * (_is_transpose(op.b.op) and op.b.level == op.result.level)

@@ -1,0 +1,138 @@
+"""Choose between a kernel and XLA, and among the cuts of a kernel, and record why.
+
+A rule of thumb about the shape of the code gives each answer first. The estimates overrule it only
+where they differ by more than their own error. The rules are in terms of `GENERIC`, so a program
+gets the same regions on every machine unless one is clearly better off with others.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxext._compat import Eqn
+from jaxext._compiler.costs import rates, xla
+from jaxext._compiler.costs.steps import Cost, Step, region_load
+from jaxext._compiler.ir.nodes import KernelIR
+from jaxext._compiler.ir.source import UNKNOWN_LINE
+from jaxext._compiler.machine import GENERIC, Machine
+
+#: A tile of so many floats fills half of the second cache, and eight small ones fill the first.
+LARGE, SMALL = GENERIC.l2_bytes // 8, GENERIC.l1_bytes // 32
+#: About so many programs run as one group, which does the work that is not cut just once.
+_GROUP = 2 * GENERIC.lanes
+#: The columns of the block of a product that stays in registers.
+_BLOCK = 4 * GENERIC.lanes
+#: Straight-line code needs a cut of this length, or this many small matrices.
+SHORTEST_CUT, FEWEST_MATRICES = GENERIC.lanes // 4, GENERIC.lanes
+#: A temporary is worth a kernel if it is this many times the size of the kernel's arguments.
+_INFLATION = 4
+KERNEL, XLA = "a kernel", "XLA"
+
+
+class Choice(NamedTuple):
+    """One decision of the compiler. An estimate is in seconds, or NaN if there is none."""
+
+    subject: str
+    taken: str
+    seconds: float
+    rejected: str
+    rejected_seconds: float
+    reason: str
+    line: str = UNKNOWN_LINE
+
+    def __str__(self) -> str:
+        taken = f"{self.taken} ({_duration(self.seconds)})"
+        rejected = f"{self.rejected} ({_duration(self.rejected_seconds)})"
+        return f"{self.subject} at {self.line}: {taken} and not {rejected}, as {self.reason}."
+
+
+def _duration(seconds: float) -> str:
+    if math.isnan(seconds):
+        return "no estimate"
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms")
+    return f"about {float(f'{seconds * scale:.2g}'):,g} {unit}"
+
+
+def is_clearly_faster(seconds: float, than: float) -> bool:
+    return than > rates.MARGIN * seconds and than - seconds > rates.LEAST_SECONDS
+
+
+def kernel_or_xla(
+    subject: str,
+    loads: tuple[rates.Load, rates.Load],
+    usual: str,
+    reason: str,
+    is_firm: bool = False,
+) -> Choice:
+    """Choose who runs some code.
+
+    Args:
+        loads: Those of the kernel and of XLA.
+        usual: What the rule of thumb says, for this `reason`.
+        is_firm: Whether that stands whatever the estimates are.
+    """
+    taken, rejected = zip((KERNEL, XLA), map(rates.seconds, loads), strict=True)
+    if usual == XLA:
+        taken, rejected = rejected, taken
+    if not is_firm and is_clearly_faster(rejected[1], taken[1]):
+        taken, rejected = rejected, taken
+        reason = f"{taken[0]} should be much faster"
+    return Choice(subject, *taken, *rejected, reason)
+
+
+def is_large_product(eqn: Eqn, in_loop: bool) -> bool:
+    """XLA's libraries win when all three sides are long, or two are and the third is not tiny.
+
+    In a loop a large matrix is a weight, which they multiply better even by a vector. Elsewhere it
+    is likely a temporary, which a kernel never has to write.
+    """
+    least, middle, _ = xla.product_sides(eqn)[1]
+    return least >= _BLOCK or (middle >= 2 * _BLOCK and (in_loop or least >= GENERIC.lanes))
+
+
+def leave_product(eqn: Eqn, machine: Machine) -> Choice:
+    """The record for a large product, with the estimates of one call of it alone."""
+    count, (least, middle, most) = xla.product_sides(eqn)
+    step = Step("product", (count, least, most, middle), 4)
+    ours = region_load([Cost(0, 0, 0, {(step, None): 1})], 1, (), machine)
+    loads = ours, xla.xla_load([eqn], (), (), machine)
+    reason = "XLA's libraries are made for products of that size"
+    return kernel_or_xla("a large product", loads, XLA, reason, is_firm=True)
+
+
+def is_scalar_loop(kernel: KernelIR) -> bool:
+    """Whether a kernel is one short loop over scalars, which every XLA compiles whole."""
+    ops = [op for op, parents in kernel.sites if parents]
+    if len(ops) > GENERIC.registers or any(op.blocks for op in ops) or kernel.functions:
+        return False
+    return all(x.size <= 1 for op in ops for x in (*op.args, *op.results))
+
+
+def suits_kernel(cost: Cost, length: int) -> bool:
+    """Whether the tiles of a cut stay in cache, and its programs seldom repeat each other."""
+    is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + SMALL
+    return cost.widest <= LARGE and not is_wasteful
+
+
+def rank_cuts(cuts: Sequence[tuple[Cost, int]], machine: Machine) -> list[int]:
+    """The positions of some cuts with their lengths, from the best.
+
+    The rule of thumb is to leave each program the least work.
+    """
+    order = sorted(range(len(cuts)), key=lambda k: cuts[k][0].own + cuts[k][0].repeated / _GROUP)
+    if len(cuts) > 1:
+        times = [rates.seconds(region_load([cost], n, (), machine)) for cost, n in cuts]
+        order.sort(key=lambda k: is_clearly_faster(min(times), times[k]))
+    return order
+
+
+def has_large_temporary(sizes: Sequence[int], edges: int, sums: int, length: int) -> bool:
+    """Whether straight-line code has a value that a kernel gains by never writing.
+
+    Args:
+        sizes: The elements of its values.
+        edges: Those of all its inputs and outputs.
+        sums: Those of the outputs that are sums over its `length` programs.
+    """
+    # Each group of programs adds to all of a sum.
+    return max(sizes) >= _INFLATION * edges and sum(sizes) >= 2 * sums * length / _GROUP

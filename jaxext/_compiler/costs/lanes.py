@@ -1,0 +1,156 @@
+"""Choose the axis of the grid whose programs become the lanes of a vector, and how many do.
+
+Costs are in instructions on one vector.
+"""
+
+import collections
+import math
+from collections.abc import Iterator, Sequence
+
+from jaxext._compiler.analysis.lanes import Lanes, is_pooled_product, lane_stride, run_axis
+from jaxext._compiler.analysis.uniformity import varying_sets
+from jaxext._compiler.analysis.work import is_scattered, map_cost, turns, vector_axis, vectors
+from jaxext._compiler.costs import rates
+from jaxext._compiler.costs.choices import Choice
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import KernelIR, MemoryOp, Node, Op, Value
+from jaxext._compiler.ir.types import Shape
+from jaxext._compiler.machine import GENERIC, Machine
+
+#: The limits on one tile of a group of programs, and on all its local buffers.
+_TILE_BYTES, _LOCAL_BYTES = 2**20, 2**27
+#: Local buffers are mostly tapes, which stream well from the third cache, whatever the second is.
+_STREAMED_BYTES = 2 * GENERIC.l2_bytes
+#: Cells that lie up to this far apart are loaded as whole vectors, and then shuffled.
+NEAR_STRIDE = 4
+
+
+def _tile(shape: Shape, lanes: int) -> float:
+    """The cost of a pass over a tile. A row of one narrow vector takes as long as one of two."""
+    return vectors(shape, GENERIC.lanes) * GENERIC.lanes / lanes
+
+
+def _alone(op: Op, lanes: int) -> float:
+    """The cost of an operation in one program."""
+    if isinstance(op, nodes.MapOp):
+        return _tile(op.result.shape, lanes) * map_cost(op)
+    if isinstance(op, MemoryOp):
+        access = op.place.access
+        return access.size if is_scattered(op.place) else _tile(access.shape, lanes)
+    if isinstance(op, nodes.DotOp):
+        is_thin = min(op.a.shape[-2:]) == 1  # It loads both factors of each term.
+        return _tile(op.result.shape, lanes) * op.a.shape[-1] * (3 if is_thin else 1)
+    if isinstance(op, nodes.ReduceOp):
+        across = vector_axis(op.x.shape) in op.axes  # It halves a vector until one lane is left.
+        return _tile(op.x.shape, lanes) + across * op.result.size * (math.log2(lanes) + 2)
+    return rates.CONTROL if isinstance(op, nodes.ControlOp) else 0
+
+
+def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
+    """The cost of an operation in a vector of programs."""
+    if isinstance(op, MemoryOp):
+        if not isinstance(op, nodes.WriteOp) and op.result not in varying:
+            return _alone(op, lanes)
+        stride, size = lane_stride(op.place, id_, varying), op.place.access.size
+        if stride is not None and abs(stride) <= NEAR_STRIDE:
+            return size * max(abs(stride), 1)
+        is_load = isinstance(op, nodes.LoadOp)
+        if run_axis(op.place) is None:
+            return size * lanes * (rates.GATHER if is_load else rates.SCATTER)
+        return size * (math.log2(lanes) + (1 if is_load else 2))  # The rounds of a transpose.
+    if isinstance(op, nodes.PoolOp):
+        return 0 if is_pooled_product(op) else op.x.size
+    if varying.isdisjoint(op.results):
+        return _alone(op, lanes)
+    if isinstance(op, nodes.MapOp):
+        return op.result.size * map_cost(op)
+    if isinstance(op, nodes.DotOp):
+        return op.result.size * op.a.shape[-1] * (2 if varying >= {op.a, op.b} else 1)
+    return op.x.size if isinstance(op, nodes.ReduceOp) else _alone(op, lanes)
+
+
+def _divergence(op: Op, parents: Sequence[Op], varying: set[Node]) -> float:
+    """Lanes that have left a loop or a branch wait for the others."""
+    if varying.isdisjoint(parents):
+        return 1
+    is_gather = isinstance(op, MemoryOp) and not varying.isdisjoint(op.place.indices)
+    return rates.DIVERGENT_GATHER if is_gather else rates.DIVERGENCE
+
+
+def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...], int]]:
+    """The operations of a kernel and its functions, each with how often a program runs it."""
+    calls: dict[KernelIR, int] = collections.Counter([kernel])
+    for part in (kernel, *reversed(kernel.functions)):
+        counts = turns(part)
+        for op, parents in part.sites:
+            if isinstance(op, nodes.InvokeOp):
+                calls[op.function] += calls[part] * counts[op]
+            else:
+                yield op, parents, calls[part] * counts[op]
+
+
+def _sizes(kernel: KernelIR, varying: set[Node]) -> tuple[int, int]:
+    """For one lane, the bytes of the largest tile that is computed, and of the local buffers."""
+    computed = nodes.MapOp | nodes.DotOp | nodes.ReduceOp | nodes.LoopOp
+    never = {op.args[0] for op in kernel.ops if is_pooled_product(op)}
+    parts = kernel, *kernel.functions
+    tiles = (x for part in parts for op in part.ops if isinstance(op, computed) for x in op.results)
+    tiles = (x for x in tiles if x in varying and x not in never)
+    local = sum(buffer.nbytes for part in parts for buffer in part.uses if buffer in varying)
+    return max((x.nbytes for x in tiles), default=4), local
+
+
+def _sums_over_lanes(op: Op, varying: set[Node]) -> bool:
+    if isinstance(op, nodes.AtomicOp):
+        return varying.isdisjoint((op.place.buffer, *op.place.indices))
+    return isinstance(op, nodes.PoolOp)
+
+
+def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) -> int | None:
+    """Many lanes hide latency and the cost of loops. Few stay in cache, and diverge less."""
+    length, (tile, local) = kernel.grid[axis], _sizes(kernel, varying)
+    controls = [op for op in kernel.ops if isinstance(op, nodes.ControlOp)]
+    # Narrower registers have the same latencies to hide, and were slower with smaller widths.
+    if any(op in varying or getattr(op, "conditional", False) for op in controls):
+        width = 2 * GENERIC.lanes
+    elif not controls or any(up and _sums_over_lanes(op, varying) for op, up in kernel.sites):
+        width = 16 * GENERIC.lanes  # A sum over them costs about the same however many there are.
+    else:
+        width = 4 * GENERIC.lanes
+    # About eight tiles are live at a time. No larger cache has been shown to pay for more lanes.
+    room = min(machine.l1_bytes, GENERIC.l1_bytes) // 8
+    while width > GENERIC.lanes:
+        is_spread = kernel.programs >= GENERIC.cores * width or not controls
+        is_full = -length % width <= length / 16
+        if is_spread and is_full and tile * width <= room and local * width <= _STREAMED_BYTES:
+            break
+        width //= 2
+    width = min(width, length)
+    return width if tile * width <= _TILE_BYTES and local * width <= _LOCAL_BYTES else None
+
+
+def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choice | None]:
+    """The best lanes unless programs are better run one by one, and why if there was a choice."""
+    axes = [a for a, n in enumerate(kernel.grid) if 1 < n < 2**31 - 256]
+    if not axes:
+        return None, None
+    best, least, sets, sites = None, math.inf, varying_sets(kernel), list(_weighted(kernel))
+    for axis in reversed(axes):
+        varying, id_, length = sets[axis], kernel.body.params[axis], kernel.grid[axis]
+        if (width := _width(kernel, axis, varying, machine)) is None:
+            continue
+        cost = sum(
+            _together(op, id_, varying, machine.lanes) * count * _divergence(op, parents, varying)
+            for op, parents, count in sites
+        )
+        cost *= -(-length // width) * -(-width // machine.lanes) / length
+        if cost < 0.99 * least:  # In a tie, the last axis is likely the contiguous one.
+            best, least = Lanes(axis, width, varying), cost
+    if best is None:
+        return None, None
+    alone = sum(_alone(op, machine.lanes) * count for op, _, count in sites) + rates.CONTROL
+    together = "across programs", rates.instruction_seconds(least * kernel.programs)
+    apart = "along tiles", rates.instruction_seconds(alone * kernel.programs)
+    if rates.LANES_GAIN * least < alone:
+        return best, Choice("the vectors", *together, *apart, "that takes fewer instructions")
+    return None, Choice("the vectors", *apart, *together, "one program fills them well enough")

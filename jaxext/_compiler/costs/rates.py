@@ -1,0 +1,94 @@
+"""The constants of the estimates, which count events and multiply each kind by its time."""
+
+import collections
+import math
+
+from jaxext._compiler.machine import Machine
+
+#: On one thread. `benchmarks/fit_costs.py` fits and writes these, and `MARGIN`.
+NANOSECONDS = {
+    # In a kernel. An instruction works on one register.
+    "kernel call": 7700,
+    "instruction": 0.36,
+    "latency": 0.47,  # Each instruction of an operation, once more for each tile.
+    "reduce": 0.85,
+    "product": 0.27,
+    "gathered element": 0.42,
+    "spilled byte": 0.0053,  # Of a tile that is too large for the first cache.
+    # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
+    "thunk": 21,
+    "inline fusion": 2.7,
+    "loop step": 53,
+    "xla instruction": 0.31,
+    "short row instruction": 0.1,  # For each element of a row that fills no vector.
+    "scalar function": 3.7,
+    "rearranged element": 0.12,
+    "indexed element": 0.63,
+    "reduced element": 0.27,
+    "small product term": 0.096,
+    "comparison": 5.2,
+    # In XLA's libraries.
+    "library call": 84,
+    "library reduced element": 0.36,
+    "library row": 5,
+    "library product": 0.19,
+    "library matrix": 110,
+    "factorisation term": 9.9,
+    # On both sides.
+    "call": 31000,
+    "l2 byte": 0.032,
+    "l3 byte": 0.037,
+    "memory byte": 0.19,
+}
+#: The ratio of two estimates is wrong by more than this factor for one program in twenty.
+MARGIN = 4.4
+#: A smaller difference between two estimates, in seconds, says too little to act on.
+LEAST_SECONDS = 1e-3
+
+# The rest are in instructions. They concern threads, or differ too much between processors to be
+# fitted on one, and were tuned on the kernels of `benchmarks/`.
+
+#: The work that pays for waking a thread.
+THREAD = 2**15
+#: A cache line that is cleared and merged, or that misses the cache.
+LINE = 12
+#: Asking which row partition a row, or one element, belongs to.
+ROW_OWNER = 6
+#: For each lane of a gather, and of a scatter.
+GATHER, SCATTER = 0.7, 1.2
+#: A turn of a loop, a branch, or the start of a program.
+CONTROL = 2
+#: What lanes that diverge multiply work by, and gathers, which pay for the idle lanes too.
+DIVERGENCE, DIVERGENT_GATHER = 1.5, 4
+#: How much faster a more complex way must look: programs as lanes, and a schedule or stages.
+LANES_GAIN, SCHEDULE_GAIN = 1.3, 1.2
+
+#: The number of each kind of event, on the thread that takes longest.
+Load = collections.defaultdict[str, float]
+
+
+def new_load() -> Load:
+    return collections.defaultdict(float)
+
+
+def add_load(total: Load, part: Load, times: float = 1) -> None:
+    for kind, count in part.items():
+        total[kind] += count * times
+
+
+def add_traffic(load: Load, nbytes: int, machine: Machine, threads: int, times: int = 1) -> None:
+    """Read or write an array. The threads have their own second caches, but not their own buses."""
+    if 2 * nbytes <= machine.l2_bytes * threads:
+        load["l2 byte"] += times * nbytes / threads
+    else:
+        kind = "l3 byte" if 2 * nbytes <= machine.l3_bytes else "memory byte"
+        load[kind] += times * nbytes / math.sqrt(threads)
+
+
+def seconds(load: Load) -> float:
+    """NaN, which decides no comparison, if the load has an event of an unknown kind."""
+    return 1e-9 * sum(NANOSECONDS.get(kind, math.nan) * count for kind, count in load.items())
+
+
+def instruction_seconds(count: float) -> float:
+    return 1e-9 * NANOSECONDS["instruction"] * count

@@ -1,0 +1,117 @@
+"""The estimates, the choices that follow from them, and what `explain` says of both."""
+
+import dataclasses
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxext as jx
+from jaxext._compiler.costs import rates
+from jaxext._compiler.costs.xla import xla_load
+from jaxext._compiler.machine import GENERIC, Machine, substitute
+from tests.fusion.helpers import check, normal, swings, total
+
+MACHINES = {
+    "server": dataclasses.replace(GENERIC, cores=64, l1_bytes=48 * 2**10, l2_bytes=2**21),
+    "laptop": Machine(GENERIC.triple, "haswell", "+avx,+avx2,+fma,+f16c", 4, l2_bytes=2**18),
+    "arm": Machine("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 2**17, line_bytes=128),
+}
+
+
+def floats(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def repeat(step, count=100):
+    return lambda x: lax.scan(lambda x, _: (step(x), None), x, length=count)[0]
+
+
+def load(f, x, machine=GENERIC):
+    jaxpr = jax.make_jaxpr(f)(x).jaxpr
+    return xla_load(jaxpr.eqns, jaxpr.outvars, (), machine)
+
+
+@pytest.mark.parametrize(
+    ("step", "shape"),
+    [
+        (jnp.tanh, (4,)),
+        (jnp.tanh, (4096,)),
+        (lambda x: x @ x, (3, 3)),
+        (lambda x: x @ x, (32, 32)),
+        (lambda x: x / x.sum(1, keepdims=True), (256, 32)),
+        (jnp.sort, (64,)),
+    ],
+)
+@pytest.mark.no_region
+def test_it_knows_which_loops_xla_compiles_whole(step, shape):
+    compiled = jax.jit(repeat(step)).lower(floats(*shape)).compile().as_text()
+    assert ("loop step" not in load(repeat(step), floats(*shape))) == ("small_call" in compiled)
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: jnp.tanh(2 * x + 1) * x, lambda x: (y := jnp.exp(x), y * y[0], y * y[1])[1:]]
+)
+@pytest.mark.no_region
+def test_it_knows_what_xla_fuses(f):
+    entry = jax.jit(f).lower(floats(256, 64)).compile().as_text().split("ENTRY")[1]
+    assert load(f, floats(256, 64))["thunk"] == entry.count(" fusion(")
+
+
+@pytest.mark.no_region
+def test_threads_and_caches_matter_only_to_large_arrays():
+    def seconds(n, **fields):
+        return rates.seconds(load(jnp.tanh, floats(n), dataclasses.replace(GENERIC, **fields)))
+
+    assert seconds(2**10, cores=1, l3_bytes=2**21) == seconds(2**10, cores=16)
+    assert seconds(2**21, cores=16) < seconds(2**21, cores=1)
+    assert seconds(2**21, cores=1) < seconds(2**21, cores=1, l3_bytes=2**21)
+    assert math.isnan(rates.seconds(load(jnp.fft.fft, floats(64))))
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_a_batch_of_loops_on_other_machines(name):
+    f = jx.fuse(jax.grad(total(lambda y: swings(1.0, y))))
+    with substitute(machine := MACHINES[name]):
+        report = jx.explain(f, floats(2**16, 2))
+    (kernel,), (region, vectors, threads) = report.kernels, report.choices
+    assert (kernel.programs, kernel.threads) == (2**16, machine.cores)
+    assert (region.taken, region.rejected, vectors.taken) == ("a kernel", "XLA", "across programs")
+    for choice in region, vectors, threads:
+        assert 0 < choice.seconds < choice.rejected_seconds
+        assert str(choice) in str(report) and "tests" in choice.line
+
+
+def test_a_clear_estimate_overrules_a_rule_of_thumb(monkeypatch):
+    def softmax():  # A new function, so that it is planned again.
+        return lambda x: jax.nn.softmax(x) * 2
+
+    x = normal(512, 512)
+    assert {choice.taken for choice in check(softmax(), x, programs=0).choices} == {"XLA"}
+    monkeypatch.setitem(rates.NANOSECONDS, "library call", 1e8)
+    choice = check(softmax(), x, programs=512).choices[0]
+    assert choice.taken == "a kernel" and "much faster" in choice.reason
+
+
+@pytest.mark.no_region
+def test_a_refusal_has_both_estimates():
+    (choice,) = jx.explain(jx.fuse(repeat(lambda x: x @ x)), floats(128, 128)).choices
+    assert (choice.subject, choice.taken) == ("a large product", "XLA")
+    assert choice.seconds > 0 and choice.rejected_seconds > 0
+
+
+@pytest.mark.no_region
+def test_portable_code_does_not_depend_on_the_host():
+    def texts(machine):
+        def loss(y):
+            return jx.ops.layer_norm(jx.fuse(swings)(1.0, y)[1], jnp.ones(20), jnp.ones(20)).sum()
+
+        jax.clear_caches()
+        with substitute(machine):
+            text = jax.export.export(jax.jit(jax.grad(loss)))(floats(2**14, 2)).mlir_module()
+        return re.findall(r"stablehlo\.\w+|tensor<\w+>", text)
+
+    assert texts(MACHINES["server"]) == texts(MACHINES["laptop"])
