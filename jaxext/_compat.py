@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import re
 import sys
@@ -261,12 +262,13 @@ def without_local_refs(closed: Jaxpr) -> Jaxpr:
     )
 
 
-def transpose(closed: Jaxpr, known: Sequence[Array], cotangents: Sequence[object]) -> list[Any]:
-    """The cotangents of the arguments after `known`, in which a jaxpr is linear."""
+def transpose(closed: Jaxpr, args: Sequence[Array | None], cotangents: Sequence[object]) -> list:
+    """The cotangents of the arguments that are `None` or missing, in which a jaxpr is linear."""
     jaxpr, consts = open_jaxpr(closed)
-    totals = [ad.ValAccum(var.aval.to_ct_aval()) for var in jaxpr.invars[len(known) :]]
-    ad.backward_pass3(jaxpr, False, consts, [*known, *totals], cotangents)
-    return [total.freeze() for total in totals]
+    pairs = itertools.zip_longest(jaxpr.invars, args)
+    given = [ad.ValAccum(var.aval.to_ct_aval()) if x is None else x for var, x in pairs]
+    ad.backward_pass3(jaxpr, False, consts, given, cotangents)
+    return [x.freeze() for x in given if isinstance(x, ad.ValAccum)]
 
 
 def marked_name(eqn: Eqn) -> str | None:

@@ -115,12 +115,12 @@ def _inner(eqn: Eqn) -> Jaxpr | None:
     if isinstance(routine := eqn.params.get("routine"), Guarded):
         return routine.guarded(eqn.params["jaxpr"])
     if eqn.primitive.name == "fused":
-        from jaxext.fusion._lowering import outline
+        from jaxext.fusion._lowering import summary
 
         jaxpr = eqn.params["jaxpr"]
         # Its kernels avoid temporaries that its parts would need.
         return (
-            jaxpr if _stays_fused(eqn) or not outline(_compat.lowered(jaxpr)).has_regions else None
+            jaxpr if _stays_fused(eqn) or not summary(_compat.lowered(jaxpr)).has_regions else None
         )
     jaxpr = callee(eqn, PLAIN_CALLS)
     if jaxpr is None or not _compat.is_plain_call(eqn):

@@ -68,10 +68,7 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
     """The jaxprs inside an equation that XLA keeps, in which regions are looked for in turn."""
     found = [eqn.params[key] for key in _BODIES.get(eqn.primitive.name, ())]
     found = [x for item in found for x in (item if isinstance(item, tuple) else (item,))]
-    is_pure = lambda jaxpr: all(
-        map(_compat.is_plain_array, (x.aval for x in _compat.open_jaxpr(jaxpr)[0].invars))
-    )
-    return list(filter(is_pure, found))
+    return [x for x in found if all(_compat.is_plain_array(var.aval) for var in body_of(x).invars)]
 
 
 @_compat.weakref_lru_cache
@@ -171,16 +168,16 @@ def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName) -> Jaxpr:
 
 @storable
 @dataclasses.dataclass(frozen=True)
-class Outline:
+class PlanSummary:
     """What transformations ask about the plan of a jaxpr, before it is lowered."""
 
     has_regions: bool
     is_complete: bool
 
 
-def outline(jaxpr: Jaxpr) -> Outline:
-    def compute() -> Outline:
+def summary(jaxpr: Jaxpr) -> PlanSummary:
+    def compute() -> PlanSummary:
         found = plan(jaxpr, GENERIC)  # The platform is not known yet, so the host must not matter.
-        return Outline(bool(found.regions), bool(found.is_complete))
+        return PlanSummary(bool(found.regions), bool(found.is_complete))
 
-    return cached(("outline", jaxpr), compute, _note)
+    return cached(("summary", jaxpr), compute, _note)

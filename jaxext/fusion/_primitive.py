@@ -88,7 +88,7 @@ def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None)
     nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
     is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
     if is_compiled and nbytes >= _CHEAP_RESIDUALS:
-        if _lowering.outline(prune(first, [True] * count + [False] * len(saved))[0]).is_complete:
+        if _lowering.summary(prune(first, [True] * count + [False] * len(saved))[0]).is_complete:
             # Made again beside the backward pass, residuals stay in each program's cache.
             saved = [False] * len(saved)
     again, rerun = [not is_saved for is_saved in saved], None
@@ -133,10 +133,9 @@ def _transposed(
     count = len(linear) - sum(linear)
 
     def pull(*args: Array) -> tuple[list[Array], Mask]:
-        first, second, _, _ = pe.partial_eval_jaxpr_nounits(jaxpr, linear, True)
         zeros = [ad_util.Zero(aval.to_ct_aval()) for aval in jaxpr.out_avals]
-        residuals = call(first, *args[:count])
-        found = _compat.transpose(second, residuals, spread(args[count:], given, zeros))
+        known = spread(args[:count], [not x for x in linear])
+        found = _compat.transpose(jaxpr, known, spread(args[count:], given, zeros))
         nonzero = [not isinstance(ct, ad_util.Zero) for ct in found]
         return pick(found, nonzero), nonzero
 
