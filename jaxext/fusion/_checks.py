@@ -15,7 +15,6 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.nodes import Buffer, Value
 from jaxext._compiler.ir.types import BOOL, I32, U32
-from jaxext._compiler.ir.values import scalar_of
 
 Raiser = Callable[[np.ndarray], object]
 #: Added to a message's number, so that zero, which an output starts as, is below them all.
@@ -81,7 +80,7 @@ class Recorder:
         # The message is the largest of the whole batch at the time of the failure. Groups can add
         # theirs apart if the check runs once, or if there is only one message.
         runs_once = not any(frame.is_loop for frame in b.frames)
-        if runs_once or scalar_of(message) is not None:
+        if runs_once or message.number is not None:
             fails, message = self._pooled("or", fails), self._pooled("max", message)
         biased = b.map("add", b.convert(b.convert(message, I32), U32), _BIAS)
         now = b.map("min", b.map("add", b.load(b.whole(self._clock)), 1), 2**31 - 2)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Place, Use, Value
-from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.access import Access
 
 _MOST_STORES = 64
@@ -55,7 +54,7 @@ def mask_limits(mask: Value | None) -> Iterator[Limit | None]:
         elif (less := x.args_of("lt")) and (affine := less[0].affine):
             for access in through:
                 affine = affine.seen_through(access)
-            bound = scalar_of(less[1])
+            bound = less[1].number
             yield None if bound is None else Limit(affine, bound.item())
         else:
             yield None

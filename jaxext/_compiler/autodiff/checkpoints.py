@@ -16,7 +16,6 @@ from collections.abc import Callable, Sequence
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.nodes import Buffer, Value
 from jaxext._compiler.ir.types import Type
-from jaxext._compiler.ir.values import scalar_of
 from jaxext._compiler.machine import GENERIC
 
 _CACHE_BYTES = GENERIC.l2_bytes // 2
@@ -104,7 +103,7 @@ class CarryStore:
 
         if size is None:
             return backwards(b.zeros(count), count, state)
-        total = scalar_of(count)
+        total = count.number
         chunks = b.map("div", _last(b, count), size)
         chunks = b.select(b.map("gt", count, 0), b.map("add", chunks, 1), b.zeros(count))
 

@@ -14,7 +14,6 @@ from typing import NamedTuple
 from jaxext._compiler.ir.builder import Builder
 from jaxext._compiler.ir.nodes import Value
 from jaxext._compiler.ir.types import BOOL, widened
-from jaxext._compiler.ir.values import scalar_of
 
 _MOST_FACTORS = 16
 
@@ -42,7 +41,7 @@ def within(b: Builder, x: Value, live: Value | None, dirty: bool = False) -> Cot
     """A cotangent whose mask is as small a tile as it can be."""
     x = b.convert(x, widened(x.dtype))
     live = live and b.shrink(b.broadcast(live, x.shape))
-    return Cotangent(x) if live is None or scalar_of(live) else Cotangent(x, live, dirty)
+    return Cotangent(x) if live is None or live.number else Cotangent(x, live, dirty)
 
 
 def plus(b: Builder, x: Cotangent | None, y: Cotangent) -> Cotangent:

@@ -15,7 +15,6 @@ from jaxext._compiler.frontend.reader import specialize, trace
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE, PureFunction
 from jaxext._compiler.ir.nodes import CallOp, MapOp, PureOp, Value
-from jaxext._compiler.ir.values import scalar_of
 from jaxext._jaxprs.calls import CUSTOM_CALLS, PLAIN_CALLS
 from jaxext._jaxprs.masks import Mask, pick, present, spread
 
@@ -56,7 +55,7 @@ def _masked_vjp(fn: PureFunction, inputs: Mask, outputs: Mask, *args: Array) -> 
 
 
 def _nonzero(chosen: Mask, found: Values) -> Maybe:
-    return spread((None if scalar_of(x) == 0 else x for x in found), chosen)
+    return spread((None if x.number == 0 else x for x in found), chosen)
 
 
 def push_forward(

@@ -25,7 +25,6 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import record, within_limits
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
 from jaxext._compiler.ir.types import BOOL
-from jaxext._compiler.ir.values import scalar_of
 from jaxext._compiler.passes.dce import slice_outputs
 
 Sums = dict[Value, Cotangent]
@@ -146,7 +145,7 @@ class _Reverse(Replay):
         found = b.branch(predicate, lambda: run(op.then), lambda: run(op.otherwise))
         for k, x in enumerate(free):
             live = found[len(free) + k]
-            known = [scalar_of(side[k].live or b.const(True, BOOL)) for side in sides]
+            known = [(side[k].live or b.const(True, BOOL)).number for side in sides]
             known = [b.const(side, BOOL) for side in known if side is not None]
             if len(known) == 2:  # A scalar mask is cheaper than the tile that the branch returns.
                 live = b.select(predicate, known[0], known[1])

@@ -22,7 +22,7 @@ from jaxext._compiler.analysis.flows import joins, value_flows
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, LoopOp, Node, Op, Value
 from jaxext._compiler.ir.types import BOOL, is_inexact, is_narrow
-from jaxext._compiler.ir.values import is_zeros, scalar_of
+from jaxext._compiler.ir.values import is_zeros
 from jaxext._compiler.machine import GENERIC
 
 #: The bytes of tape that are as fast as accumulators, and the most to spend where none would do.
@@ -246,7 +246,7 @@ def _has_safe_factor(op: Op) -> bool:
     """Whether an operation scales by a constant that cannot make anything overflow."""
     if not isinstance(op, nodes.MapOp) or op.fn == "convert":
         return False
-    sizes = [abs(number.item()) for x in op.args if (number := scalar_of(x)) is not None]
+    sizes = [abs(number.item()) for x in op.args if (number := x.number) is not None]
     return bool(sizes) and (sizes[0] >= 1 if op.fn == "div" else sizes[0] <= 1)
 
 

@@ -7,28 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.bounds import symbol
-from jaxext._compiler.ir.nodes import (
-    Affine,
-    AllocOp,
-    AtomicOp,
-    Block,
-    Buffer,
-    CasOp,
-    FunctionIR,
-    Hints,
-    IfOp,
-    InvokeOp,
-    LoadOp,
-    LoopOp,
-    Place,
-    SnapshotOp,
-    StoreOp,
-    Value,
-    canonical,
-)
+from jaxext._compiler.ir.nodes import Affine, Block, Buffer, FunctionIR, Place, Value
 from jaxext._compiler.ir.types import I32, I64, Type, is_inexact
-from jaxext._compiler.ir.values import ValueBuilder, is_zeros, scalar_of
+from jaxext._compiler.ir.values import ValueBuilder, is_zeros
 from jaxext.primitives.access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of, poison_of
 
@@ -61,7 +44,7 @@ class Builder(ValueBuilder):
         return self.block([symbol(Value(*x.type), x.bounds) for x in likes])
 
     def invoke(self, function: FunctionIR, args: Values, buffers: Sequence[Buffer] = ()) -> Values:
-        op = InvokeOp(function, tuple(args), tuple(buffers))
+        op = nodes.InvokeOp(function, tuple(args), tuple(buffers))
         types = [x.type for x in function.body.results]
         results = self.append(op, types) if buffers or function.prints else self.pure(op, *types)
         for result, x in zip(results, function.body.results, strict=True):
@@ -73,7 +56,7 @@ class Builder(ValueBuilder):
     ) -> Place:
         """A place in normal form: the affine part of each operand becomes offsets and strides."""
         if not indices and mask is None:
-            return Place(buffer, canonical(access))
+            return Place(buffer, nodes.canonical(access))
         dims, operands = [], []
         for dim, index, size in zip(access.dims, access.spread(indices), buffer.shape, strict=True):
             if index is not None:
@@ -82,8 +65,10 @@ class Builder(ValueBuilder):
             operands += [] if index is None else [index]
         if mask is not None:
             mask = self.shrink(self.broadcast(mask, access.shape))
-            mask = None if scalar_of(mask) else mask
-        return Place(buffer, canonical(Access(access.shape, tuple(dims))), tuple(operands), mask)
+            mask = None if mask.number else mask
+        return Place(
+            buffer, nodes.canonical(Access(access.shape, tuple(dims))), tuple(operands), mask
+        )
 
     def _normalize(
         self, dim: Dim, index: Value, size: int, lanes: Sequence[int]
@@ -135,7 +120,7 @@ class Builder(ValueBuilder):
         valid = None
         for x, size in zip(coordinates, sizes, strict=True):
             valid = self.both(valid, self.both(self.map("ge", x, 0), self.map("lt", x, size)))
-        return None if valid is None or scalar_of(valid) else valid
+        return None if valid is None or valid.number else valid
 
     def explicit(
         self, buffer: Buffer, shape: Sequence[int], coordinates: Values, mask: Value | None
@@ -155,7 +140,7 @@ class Builder(ValueBuilder):
         """A buffer of the program's own. Unless `zeroed`, it must be written before it is read."""
         buffer = Buffer(name, shape, dtype)
         buffer.level = self.frames[level].level
-        self.append(AllocOp(buffer, zeroed), level=level)
+        self.append(nodes.AllocOp(buffer, zeroed), level=level)
         return buffer
 
     def copy(self, name: str, x: Value) -> Buffer:
@@ -173,7 +158,7 @@ class Builder(ValueBuilder):
                 return buffer
         buffer = Buffer("tile", x.shape, x.dtype)
         buffer.level = self.outermost([x])
-        self.append(SnapshotOp(x, buffer), level=buffer.level)
+        self.append(nodes.SnapshotOp(x, buffer), level=buffer.level)
         self._copies[x] = buffer, self.frames[buffer.level].block
         self.constant.add(buffer)
         self.snapshots[buffer] = x
@@ -181,7 +166,7 @@ class Builder(ValueBuilder):
 
     def _untouched(self, place: Place, other: Value, poison: bool) -> Value | None:
         """The result of an operation that cannot touch memory, or `None` if it can."""
-        dead = place.mask is not None and scalar_of(place.mask) is not None
+        dead = place.mask is not None and place.mask.number is not None
         if place.access.size and place.buffer.size and not dead:
             return None
         dtype = place.buffer.dtype
@@ -189,7 +174,7 @@ class Builder(ValueBuilder):
         return self.select(place.mask, outside, other)
 
     def load(
-        self, place: Place, other: Value | None = None, poison: bool = True, hints: Hints = ()
+        self, place: Place, other: Value | None = None, poison: bool = True, hints: nodes.Hints = ()
     ) -> Value:
         buffer, shape = place.buffer, place.access.shape
         other = self.const(0, buffer.dtype) if other is None or place.mask is None else other
@@ -198,13 +183,13 @@ class Builder(ValueBuilder):
         if buffer in self.snapshots and (result := self._forward(place, other)):
             return result
         other = self.shrink(self.broadcast(other, shape)) if other.shape else other
-        op, type_ = LoadOp(place, other, poison, hints), Type(shape, buffer.dtype)
+        op, type_ = nodes.LoadOp(place, other, poison, hints), Type(shape, buffer.dtype)
         return (self.pure(op, type_) if buffer in self.constant else self.append(op, [type_]))[0]
 
     def _forward(self, place: Place, other: Value) -> Value | None:
         """Index the memory that a snapshot was loaded from, and spare the copy."""
         origin = self.snapshots[place.buffer].op
-        if not isinstance(origin, LoadOp) or origin.place.buffer not in self.constant:
+        if not isinstance(origin, nodes.LoadOp) or origin.place.buffer not in self.constant:
             return None
         direct = self.through(origin.place, place)
         return direct and self.load(direct, other, origin.poison, origin.hints)
@@ -224,9 +209,9 @@ class Builder(ValueBuilder):
             coordinates.append(total)
         return self.explicit(outer.buffer, inner.access.shape, coordinates, inner.mask)
 
-    def store(self, place: Place, x: Value, hints: Hints = ()) -> None:
+    def store(self, place: Place, x: Value, hints: nodes.Hints = ()) -> None:
         if not self._untouched(place, x, False):
-            self.append(StoreOp(self.broadcast(x, place.access.shape), place, hints))
+            self.append(nodes.StoreOp(self.broadcast(x, place.access.shape), place, hints))
 
     def accumulate(self, fn: str, place: Place, x: Value, reverse: bool = False) -> None:
         """An atomic whose old values nobody uses."""
@@ -244,7 +229,7 @@ class Builder(ValueBuilder):
                 mask = self.reshape(self.reduce("or", mask, still), small)
             x = self.reshape(self.reduce(fn, x, still), shape)
             place = self.place(place.buffer, Access(shape, access.dims), place.indices, mask)
-        self.append(AtomicOp(x, place, fn, reverse and fn == "xchg", poison=False))
+        self.append(nodes.AtomicOp(x, place, fn, reverse and fn == "xchg", poison=False))
 
     def atomic(
         self, fn: str, place: Place, x: Value, reverse: bool = False, poison: bool = True
@@ -252,17 +237,17 @@ class Builder(ValueBuilder):
         x = self.broadcast(x, place.access.shape)
         if result := self._untouched(place, self.zeros(x), poison):
             return result
-        return self.append(AtomicOp(x, place, fn, reverse, poison), [x.type])[0]
+        return self.append(nodes.AtomicOp(x, place, fn, reverse, poison), [x.type])[0]
 
     def cas(self, place: Place, expected: Value, x: Value) -> Value:
         if result := self._untouched(place, self.zeros(x), True):
             return result
-        return self.append(CasOp(place, expected, x), [x.type])[0]
+        return self.append(nodes.CasOp(place, expected, x), [x.type])[0]
 
     def branch(
         self, predicate: Value, then: Callable[[], Values], otherwise: Callable[[], Values]
     ) -> Values:
-        if (known := scalar_of(predicate)) is not None:
+        if (known := predicate.number) is not None:
             return then() if known else otherwise()
         source = self.source
         with self.block() as first:
@@ -270,7 +255,7 @@ class Builder(ValueBuilder):
         with self.block() as second:
             second.results = tuple(otherwise())
         self.source = source
-        results = self.append(IfOp(predicate, first, second), [x.type for x in first.results])
+        results = self.append(nodes.IfOp(predicate, first, second), [x.type for x in first.results])
         for result, a, b in zip(results, first.results, second.results, strict=True):
             result.bounds = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
         return results
@@ -291,7 +276,7 @@ class Builder(ValueBuilder):
         with self.block([index, *params], is_loop=True) as block:
             block.results = tuple(body(index, params))
         self.source = source
-        op = LoopOp(count, tuple(carries), block, conditional)
+        op = nodes.LoopOp(count, tuple(carries), block, conditional)
         return self.append(op, [x.type for x in carries])
 
 

@@ -1,45 +1,17 @@
 """The base of every pass: copy a kernel through a builder, changing what a subclass overrides."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar, assert_never
 
+from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, LoopBody, Values
-from jaxext._compiler.ir.nodes import (
-    AllocOp,
-    AtomicOp,
-    Block,
-    Buffer,
-    CallOp,
-    CasOp,
-    CheckOp,
-    ConstOp,
-    DotOp,
-    FunctionIR,
-    HintOp,
-    IfOp,
-    InvokeOp,
-    IotaOp,
-    KernelIR,
-    LoadOp,
-    LoopOp,
-    MapOp,
-    MemoryOp,
-    Op,
-    Place,
-    PoolOp,
-    PrintOp,
-    PureOp,
-    ReduceOp,
-    ReshapeOp,
-    SnapshotOp,
-    StoreOp,
-    Value,
-    ViewOp,
-)
+from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.types import I32
 
 _Kernel = TypeVar("_Kernel", bound=KernelIR)
+_Op = TypeVar("_Op", bound=Op)
 
 
 class Rewriter:
@@ -119,34 +91,56 @@ class Rewriter:
     def visit(self, op: Op) -> Values:
         """Build what replaces an operation, and return its results."""
         b, args = self.b, self.values(op.args)
-        if isinstance(op, MapOp) or isinstance(op, PureOp):  # The first test is the quicker.
+        if isinstance(op, nodes.MapOp) or isinstance(
+            op, nodes.PureOp
+        ):  # The first test is the quicker.
             return rebuild(b, op, args)
-        if isinstance(op, MemoryOp):
+        if isinstance(op, nodes.MemoryOp):
             return rebuild_at(b, op, args, self.place(op.place))
         match op:
-            case IfOp():
-                return b.branch(
-                    args[0], lambda: self.block(op.then), lambda: self.block(op.otherwise)
-                )
-            case LoopOp():
-                return self.loop(op, args[1:], lambda i, state: self.block(op.body, [i, *state]))
-            case AllocOp(buffer=old):
+            case nodes.IfOp() | nodes.LoopOp():
+                return self.control(op, args[1:], self.block)
+            case nodes.AllocOp(buffer=old):
                 self.buffers[old] = b.alloc(old.name, old.shape, old.dtype, op.zeroed)
-            case SnapshotOp():
+            case nodes.SnapshotOp():
                 self.buffers[op.buffer] = b.snapshot(args[0])
-            case CheckOp():  # Its buffer gives only a name and a shape.
-                b.append(CheckOp(Rewriter.place(self, op.place, op.place.buffer), tuple(args)))
-            case InvokeOp():
+            case nodes.CheckOp():  # Its buffer gives only a name and a shape.
+                b.append(
+                    nodes.CheckOp(Rewriter.place(self, op.place, op.place.buffer), tuple(args))
+                )
+            case nodes.InvokeOp():
                 return b.invoke(op.function, args, [self.buffer(x) for x in op.buffers])
-            case PrintOp():
-                b.append(PrintOp(op.fmt, tuple(args), op.pairs))
+            case nodes.PrintOp():
+                b.append(nodes.PrintOp(op.fmt, tuple(args), op.pairs))
             case _:
                 assert_never(op)
         return ()
 
-    def loop(self, op: LoopOp, carries: Values, body: LoopBody) -> Values:
+    def loop(self, op: nodes.LoopOp, carries: Values, body: LoopBody) -> Values:
         """A loop with the trip count of `op`."""
         return self.b.loop(self.env[op.count], carries, body, op.conditional)
+
+    def control(
+        self, op: nodes.ControlOp, carries: Values, run: Callable[[Block, Values], Values]
+    ) -> Values:
+        """A loop or a branch like `op`, each of whose blocks `run(block, params)` builds."""
+        if isinstance(op, nodes.LoopOp):
+            return self.loop(op, carries, lambda i, state: run(op.body, [i, *state]))
+        sides = (functools.partial(run, block, ()) for block in op.blocks)
+        return self.b.branch(self.env[op.predicate], *sides)
+
+
+def replace_ops(
+    kernel: KernelIR, chosen: Iterable[_Op], build: Callable[[Rewriter, _Op], Values]
+) -> KernelIR:
+    """The kernel with what `build` makes in place of each chosen operation, if there are any."""
+    ops: dict[Op, _Op] = {op: op for op in chosen}
+
+    class Replace(Rewriter):
+        def visit(self, op: Op) -> Values:
+            return build(self, ops[op]) if op in ops else super().visit(op)
+
+    return Replace(kernel).run() if ops else kernel
 
 
 def finished(kernel: _Kernel, b: Builder) -> _Kernel:
@@ -169,62 +163,62 @@ def _sweep(block: Block, used: set[Value | Buffer]) -> None:
     kept = []
     for op in reversed(block.ops):
         if used.isdisjoint(op.results):
-            is_unread = type(op) is SnapshotOp and op.buffer not in used
-            if is_unread or isinstance(op, PureOp | LoadOp):
+            is_unread = type(op) is nodes.SnapshotOp and op.buffer not in used
+            if is_unread or isinstance(op, nodes.PureOp | nodes.LoadOp):
                 continue
         kept.append(op)
         used.update(op.operands)
-        if type(op) is LoadOp:
+        if type(op) is nodes.LoadOp:
             used.add(op.place.buffer)
         for inner in op.blocks:
             _sweep(inner, used)
     block.ops = kept[::-1]
 
 
-def rebuild(b: Builder, op: PureOp, args: Values) -> Values:
+def rebuild(b: Builder, op: nodes.PureOp, args: Values) -> Values:
     """A pure operation on new arguments."""
     match op:
-        case MapOp(fn=fn) if fn != "convert":
+        case nodes.MapOp(fn=fn) if fn != "convert":
             return [b.map(fn, *args, dtype=op.results[0].dtype)]
-        case MapOp():
+        case nodes.MapOp():
             return [b.convert(args[0], op.result.dtype)]
-        case ConstOp():
-            return b.pure(ConstOp(op.value), op.result.type)
-        case IotaOp():
-            return b.pure(IotaOp(), op.result.type)
-        case ViewOp():
+        case nodes.ConstOp():
+            return b.pure(nodes.ConstOp(op.value), op.result.type)
+        case nodes.IotaOp():
+            return b.pure(nodes.IotaOp(), op.result.type)
+        case nodes.ViewOp():
             return [b.view(args[0], op.access)]
-        case ReshapeOp():
+        case nodes.ReshapeOp():
             return [b.reshape(args[0], op.result.shape)]
-        case ReduceOp():
+        case nodes.ReduceOp():
             return [b.reduce(op.fn, args[0], op.axes)]
-        case DotOp():
+        case nodes.DotOp():
             return [b.dot(args[0], args[1], op.result.dtype, op.precision)]
-        case HintOp():
-            return b.pure(HintOp(args[0], op.name, op.values), args[0].type)
-        case PoolOp():
+        case nodes.HintOp():
+            return b.pure(nodes.HintOp(args[0], op.name, op.values), args[0].type)
+        case nodes.PoolOp():
             return [b.pool(op.fn, args[0])]
-        case CallOp():
-            return b.pure(CallOp(op.fn, tuple(args)), *(x.type for x in op.results))
+        case nodes.CallOp():
+            return b.pure(nodes.CallOp(op.fn, tuple(args)), *(x.type for x in op.results))
         case _:
             assert_never(op)
 
 
 def rebuild_at(
-    b: Builder, op: MemoryOp, args: Values, place: Place, linear: bool = False
+    b: Builder, op: nodes.MemoryOp, args: Values, place: Place, linear: bool = False
 ) -> Values:
     """A memory operation on new arguments. If `linear`, a lane out of range reads zero."""
     poison = op.poison and not linear
     match op:
-        case LoadOp():
+        case nodes.LoadOp():
             return [b.load(place, args[0], poison, op.hints)]
-        case StoreOp():
+        case nodes.StoreOp():
             b.store(place, args[0], op.hints)
-        case AtomicOp() if op.results:
+        case nodes.AtomicOp() if op.results:
             return [b.atomic(op.fn, place, args[0], op.reverse, poison)]
-        case AtomicOp():
+        case nodes.AtomicOp():
             b.accumulate(op.fn, place, args[0], op.reverse)
-        case CasOp():
+        case nodes.CasOp():
             return [b.cas(place, args[0], args[1])]
         case _:
             assert_never(op)

@@ -73,14 +73,9 @@ class _Frame:
         return self.floor < self.level
 
 
-def scalar_of(x: Value) -> np.generic | None:
-    """The number that fills `x`, if it is a constant."""
-    return x.number
-
-
 def is_zeros(x: Value) -> bool:
     """Whether every bit of `x` is known to be clear, which those of `-0.0` are not."""
-    number = scalar_of(x)
+    number = x.number
     return number is not None and not any(number.tobytes())
 
 
@@ -180,7 +175,7 @@ class ValueBuilder:
 
     def view(self, x: Value, access: Access) -> Value:
         access = canonical(access)
-        if not access.size and (x.shape or scalar_of(x) is None):
+        if not access.size and (x.shape or x.number is None):
             return self.const(0, x.dtype, access.shape)
         if isinstance(inner := x.op, ViewOp):
             x, access = inner.x, _composed(inner.access, access)
@@ -202,7 +197,7 @@ class ValueBuilder:
         return self.broadcast(x, [x.shape[d] for d in order], axes)
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        shape, number = tuple(shape), scalar_of(x)
+        shape, number = tuple(shape), x.number
         if not x.size:
             return self.const(0, x.dtype, shape)
         if number is not None:
@@ -240,7 +235,7 @@ class ValueBuilder:
         dtype = np.dtype(dtype)
         if x.dtype == dtype:
             return x
-        number = scalar_of(x)
+        number = x.number
         # Where a float is concerned, NumPy keeps the subnormals that XLA takes for zero.
         if number is not None and (not is_inexact(x.dtype) or _converts_plainly(number, dtype)):
             with np.errstate(over="ignore"):

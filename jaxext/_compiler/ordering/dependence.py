@@ -15,7 +15,6 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.bounds import affine_of
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place, Value
 from jaxext._compiler.ir.types import I32, I64
-from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.access import Access
 
 _MOST_PAIRED = 64
@@ -38,7 +37,7 @@ def divisor(x: Value, fn: str, dividend: Value) -> int | None:
     args = x.args_of(fn)
     if not args or args[0] is not dividend or x.dtype.kind not in "iu":
         return None
-    number = scalar_of(args[1])
+    number = args[1].number
     return number.item() if number is not None and number.item() > 0 else None
 
 
@@ -130,7 +129,7 @@ def dependent_axes(
 def stores_one_constant(kernel: KernelIR, buffer: Buffer) -> bool:
     """Whether programs only mark cells of a buffer with one number, which any order does alike."""
     ops = (op for op, _ in kernel.uses[buffer])
-    numbers = [scalar_of(op.x) if isinstance(op, nodes.StoreOp) else None for op in ops]
+    numbers = [op.x.number if isinstance(op, nodes.StoreOp) else None for op in ops]
     patterns = {None if number is None else number.tobytes() for number in numbers}
     return len(patterns) == 1 and None not in patterns
 

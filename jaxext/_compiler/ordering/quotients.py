@@ -4,7 +4,6 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import KernelIR, MapOp, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext._compiler.ir.values import scalar_of
 from jaxext._compiler.ordering.dependence import divisor
 
 
@@ -21,8 +20,8 @@ def _is_floor_division(choice: Value) -> bool:
     if not n or dividend.bounds[0] < 0 or not tests or not all(tests):
         return False
     (sign, other_sign), (rest, zero) = tests
-    is_positive = scalar_of(other_sign) == 1 or other_sign.args_of("sign") == division[1:]
-    has_rest = divisor(rest, "rem", dividend) == n and scalar_of(zero) == 0
+    is_positive = other_sign.number == 1 or other_sign.args_of("sign") == division[1:]
+    has_rest = divisor(rest, "rem", dividend) == n and zero.number == 0
     return sign.args_of("sign") == (dividend,) and is_positive and has_rest
 
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Op, Use, Value
-from jaxext._compiler.ir.values import scalar_of
 
 _DEEPEST = 8
 
@@ -30,7 +29,7 @@ def _sum(*terms: tuple[Value, int]) -> _Sum:
 
     def add(x: Value, factor: int, depth: int) -> None:
         op = x.op if isinstance(x.op, nodes.MapOp) and depth < _DEEPEST else None
-        if (number := scalar_of(x)) is not None:
+        if (number := x.number) is not None:
             total[None] += factor * int(number)
         elif op and op.fn in ("add", "sub"):
             add(op.args[0], factor, depth + 1)

@@ -15,7 +15,6 @@ from jaxext._compiler.backends.triton.tiles import atom, conjunction, type_name
 from jaxext._compiler.backends.triton.writer import Writer
 from jaxext._compiler.ir.nodes import AllocOp, AtomicOp, Buffer, CasOp, LoadOp, MemoryOp, StoreOp
 from jaxext._compiler.ir.types import BOOL, I32
-from jaxext._compiler.ir.values import scalar_of
 
 #: Up to this many lanes are compared in pairs, to find those that can go at the same time.
 _PAIRED_LANES = 128
@@ -164,7 +163,7 @@ class MemoryWriter(Writer):
         x, storage, mask = op.x, self.storage[op.place.buffer], self._mask(op)
         is_count = op.fn == "add" and x.dtype == I32 and not op.results
         is_crowded = 4 * max(op.place.buffer.size, _WARP) <= min(x.size, 4 * _MOST_BINS)
-        if is_count and is_crowded and (step := scalar_of(x)) is not None:
+        if is_count and is_crowded and (step := x.number) is not None:
             return self._count_on_chip(op, step, mask)
         address, text = self._address(op), storage.encode(self.loose(x))
         if not flat(op).ordered:

@@ -19,7 +19,6 @@ from jaxext._compiler.ir.nodes import Block, KernelIR, Op, Value
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import F32, I32, U32, is_inexact
-from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.functional import identity_of
 
 #: An expression that is used once stays unnamed up to this length.
@@ -79,19 +78,19 @@ class Writer(abc.ABC):
 
     def exact(self, x: Value) -> str:
         """A value, with its dtype and its padded shape."""
-        known = scalar_of(x)
+        known = x.number
         return self.texts[x] if known is None else tiles.full(known, x.dtype, x.shape)
 
     def loose(self, x: Value) -> str:
         """A value, with its dtype, where Triton will broadcast it."""
-        known = scalar_of(x)
+        known = x.number
         if known is not None:
             return tiles.full(known, x.dtype)
         return self.unbroadcast.get(x, self.texts[x])
 
     def bare(self, x: Value) -> str:
         """A value, where Triton will broadcast it, and takes a number too."""
-        known = scalar_of(x)
+        known = x.number
         return self.loose(x) if known is None else tiles.literal(known, x.dtype)
 
     def block(self, block: Block) -> list[str]:
@@ -148,7 +147,7 @@ class Writer(abc.ABC):
 
     def do_view(self, op: nodes.ViewOp, x: Value) -> None:
         (out,), access = op.results, op.access
-        if scalar_of(out) is not None:
+        if out.number is not None:
             return
         text, shape = tiles.view(self.exact(x), x.shape, x.dtype, access)
         if len(text) > _INLINE or (self.uses[out] > 1 and "(" in text):
@@ -176,7 +175,7 @@ class Writer(abc.ABC):
         template = arithmetic.template(fn, args[-1].dtype)
         is_call = template.endswith(")")
         takes_numbers = not is_call or fn in ("select", "max", "min")
-        takes_numbers &= any(scalar_of(x) is None for x in args)
+        takes_numbers &= any(x.number is None for x in args)
         texts = [self.bare(x) if takes_numbers else self.exact(x) for x in args]
         if fn.startswith("shift") or (fn in ("div", "rem") and dtype.kind in "iu"):
             texts[1] = tiles.filled(texts[1], args[1].shape, np.ones((), dtype))
@@ -227,12 +226,12 @@ class Writer(abc.ABC):
         block, names = op.body, [self.fresh("carry") for _ in carries]
         index, counter = block.params[0], self.fresh("i")
         self.texts.update(zip([*block.params, *op.results], [counter, *names, *names], strict=True))
-        varying = [padded(x.shape) for x in carries if scalar_of(x) is None]
+        varying = [padded(x.shape) for x in carries if x.number is None]
         starts = list(zip(names, carries, strict=True))
         # Triton 3.6 drops a `while`'s flag from its results, and then miscounts those after it.
         for name, x in starts[1:] + starts[:1] if op.conditional else starts:
             text = self.exact(x)
-            if scalar_of(x) is None and varying.count(padded(x.shape)) > 1:
+            if x.number is None and varying.count(padded(x.shape)) > 1:
                 # Triton misses a carry that takes another's value if both start as one object.
                 text = "tl.where(True, {0}, {0})".format(self.let(text))
             self.line(f"{name} = {text}")

@@ -7,7 +7,6 @@ from jaxext._compiler.ir.builder import LoopBody, Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, MemoryOp, Op, PrintOp, WriteOp, walk
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext._compiler.ir.values import scalar_of
 
 
 def _counts_down_freely(loop: Op) -> bool:
@@ -20,7 +19,7 @@ def _counts_down_freely(loop: Op) -> bool:
     def subtracts(op: Op) -> bool:
         if not isinstance(op, MapOp) or op.fn not in ("sub", "mul"):
             return False
-        return op.args[1] is loop.counter if op.fn == "sub" else scalar_of(op.args[1]) == -1
+        return op.args[1] is loop.counter if op.fn == "sub" else op.args[1].number == -1
 
     if not users or not all(map(subtracts, users)) or any(isinstance(op, PrintOp) for op in ops):
         return False

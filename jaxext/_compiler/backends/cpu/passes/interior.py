@@ -12,7 +12,6 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Affine, Block, KernelIR, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import Shape
-from jaxext._compiler.ir.values import scalar_of
 
 _MOST_OPERATIONS = 120  # Past this, compiling twice costs more than the masks do.
 
@@ -25,7 +24,7 @@ def _limits(block: Block) -> Iterator[tuple[Affine, Shape, int]]:
                 if x:
                     yield x, op.place.access.shape, size
         elif isinstance(op, nodes.MapOp) and op.fn == "lt":
-            x, limit = op.args[0], scalar_of(op.args[1])
+            x, limit = op.args[0], op.args[1].number
             if x.affine and limit is not None:
                 yield x.affine, x.shape, limit.item()
 

@@ -15,7 +15,6 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, FunctionIR, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter, finished
-from jaxext._compiler.ir.values import scalar_of
 from jaxext.primitives.access import Access, Dim
 
 #: The least and the most weight of a segment. Long ones run faster, and short ones repeat more.
@@ -111,7 +110,7 @@ class _Outline(_Mover):
             self.buffers[op.buffer] = b.alloc(op.buffer.name, *op.buffer.type, zeroed)
         args = self.values(segment.args)
         for dtype, found in shared.tables.items():
-            args.append(b.const(np.array([scalar_of(segment.numbers[k]) for k in found]), dtype))
+            args.append(b.const(np.array([segment.numbers[k].number for k in found]), dtype))
         results = b.invoke(shared.function, args, [self.buffer(x) for x in segment.buffers])
         self.env.update(zip(segment.results, results, strict=True))
 
