@@ -1,6 +1,7 @@
 """Kernels that differentiate themselves, and scans that fit a memory budget, for JAX."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from jaxext import axes, extend
@@ -110,6 +111,11 @@ __all__ = [
     "when",
     "while_loop",
 ]
+
+# Pickles of 0.1.0 look for two functions in modules that are gone, or that may not import them.
+sys.modules["jaxext.backends"] = sys.modules[use_backend.__module__]
+sys.modules["jaxext.backends.choice"] = sys.modules[use_backend.__module__]
+vars(sys.modules["jaxext.loops._report"]).update(remat_report=remat_report)
 
 
 def _load(name: str) -> object:

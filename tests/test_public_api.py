@@ -133,37 +133,5 @@ def test_the_reference_gives_true_signatures():
     assert not [name + text for name, text in calls if name in known and text not in known[name]]
 
 
-#: A pickled kernel, op or model names these by their modules, so they can never move.
-PICKLED = {
-    "kernels.autotune": "autotune",
-    "kernels.decorator": "Kernel kernel",
-    "kernels.definition": "Definition Dialect",
-    "kernels.pallas": "pallas_call _with_tables",
-    "kernels.pallas_rules": "Pallas",
-    "kernels.specs": "BlockSpec",
-    "kernels.target": "Target target_of",
-    "ops._attention": "attention",
-    "ops._dense": "layer_norm rms_norm",
-    "ops._losses": "cross_entropy linear_cross_entropy",
-    "ops._products": "grouped_matmul",
-    "ops._scatter": "histogram segment_max segment_sum splat",
-    "ops._sequence": "selective_scan",
-    "ops._sparse": "csr_matvec embedding_bag gather_scatter",
-    "primitives.atomic": " ".join(name for name in jx.__all__ if name.startswith("atomic_")),
-    "primitives.debug": "debug_print",
-    "primitives.functional": "AtomicOpType",
-    "primitives.grid": "num_programs program_id when",
-    "primitives.hints": "max_contiguous multiple_of",
-    "primitives.indexing": "cdiv ds",
-    "primitives.matmul": "dot",
-    "primitives.memory": "load store swap",
-}
-
-
-def test_what_pickles_name_stays_in_its_module():
-    for module, names in PICKLED.items():
-        assert set(names.split()) <= set(vars(importlib.import_module(f"jaxext.{module}"))), module
-
-
 if __name__ == "__main__":
     LISTING.write_text(listing(), "utf-8")

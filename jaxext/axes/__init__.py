@@ -1,12 +1,7 @@
 """Named arrays and their functions. To a type checker, `import x as x` makes a name public."""
 
 from jaxext.axes import random as random
-from jaxext.axes._array import (
-    NamedArray as NamedArray,
-    dot as dot,
-    logsumexp as logsumexp,
-    named as named,
-)
+from jaxext.axes._array import NamedArray as NamedArray, named as named
 from jaxext.axes._axis import Axis as Axis
 from jaxext.axes._creation import (
     arange as arange,
@@ -16,12 +11,12 @@ from jaxext.axes._creation import (
     one_hot as one_hot,
     ones as ones,
     ones_like as ones_like,
-    stack as stack,
     tril as tril,
     triu as triu,
     zeros as zeros,
     zeros_like as zeros_like,
 )
+from jaxext.axes._dot import dot as dot
 from jaxext.axes._elementwise import (
     abs as abs,
     add as add,
@@ -88,38 +83,39 @@ from jaxext.axes._elementwise import (
 )
 from jaxext.axes._indexing import take as take
 from jaxext.axes._reductions import (
+    all as all,
+    any as any,
     argmax as argmax,
     argmin as argmin,
     argsort as argsort,
     cumprod as cumprod,
     cumsum as cumsum,
     log_softmax as log_softmax,
+    logsumexp as logsumexp,
+    max as max,
+    mean as mean,
+    min as min,
+    prod as prod,
     softmax as softmax,
     sort as sort,
+    std as std,
+    sum as sum,
+    var as var,
 )
 from jaxext.axes._shapes import (
+    broadcast_axis as broadcast_axis,
+    broadcast_to as broadcast_to,
     concatenate as concatenate,
     flatten_axes as flatten_axes,
     rearrange as rearrange,
     rename as rename,
     roll as roll,
     split as split,
+    stack as stack,
     unbind as unbind,
     unflatten_axis as unflatten_axis,
 )
 from jaxext.axes._sharding import axis_mapping as axis_mapping, shard as shard
 from jaxext.axes._vmap import vmap as vmap
-
-all = NamedArray.all
-any = NamedArray.any
-broadcast_axis = NamedArray.broadcast_axis
-broadcast_to = NamedArray.broadcast_to
-max = NamedArray.max
-mean = NamedArray.mean
-min = NamedArray.min
-prod = NamedArray.prod
-std = NamedArray.std
-sum = NamedArray.sum
-var = NamedArray.var
 
 __all__ = [x for x in dir() if x[0] != "_"]  # pyright: ignore[reportUnsupportedDunderAll]

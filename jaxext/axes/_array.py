@@ -1,6 +1,5 @@
 """`NamedArray`, and broadcasting by name."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeAlias
@@ -9,7 +8,6 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, PyTree, Shaped
 
@@ -17,8 +15,6 @@ from jaxext.axes import _dot, _indexing, _reductions, _shapes
 from jaxext.axes._axis import AxisSelection, describe, union
 from jaxext.axes._named import OPERAND_TYPES, Named, aligned, axes_of
 from jaxext.axes._placement import mesh_axes, resharded, sharding_by_name
-
-_UNSET: Any = object()
 
 
 def _operator(op: Callable, *, reflected: bool = False) -> Callable[..., "NamedArray"]:
@@ -32,17 +28,6 @@ def _operator(op: Callable, *, reflected: bool = False) -> Callable[..., "NamedA
 
 def _binary(op: Callable) -> tuple[Callable[..., "NamedArray"], Callable[..., "NamedArray"]]:
     return _operator(op), _operator(op, reflected=True)
-
-
-def _or_scalar(function: Callable) -> Callable[..., "NamedArray"]:
-    """A public function that also takes a scalar, as an array with no axes."""
-
-    @functools.wraps(function)
-    def converting(array: "NamedOrScalar", *args: PyTree, **kwargs: PyTree) -> "NamedArray":
-        return function(as_named(array), *args, **kwargs)
-
-    converting.__module__ = "jaxext.axes"  # Where pickle finds it.
-    return converting
 
 
 class NamedArray(Named):
@@ -86,8 +71,8 @@ class NamedArray(Named):
     def dot(self, *args: PyTree, **kwargs: PyTree) -> "NamedArray":
         """`x.dot(y, axis=...)` or `x.dot(axis, y)`: see `jaxext.axes.dot`."""
         if args and not isinstance(args[0], NamedArray):
-            return dot(args[0], self, *args[1:], **kwargs)
-        return dot(self, *args, **kwargs)
+            return _dot.dot(args[0], self, *args[1:], **kwargs)
+        return _dot.dot(self, *args, **kwargs)
 
     def __repr__(self) -> str:
         shape = getattr(self.array, "shape", None)
@@ -125,25 +110,25 @@ class NamedArray(Named):
 
     rearrange = _shapes.rearrange
     rename = _shapes.rename
-    broadcast_axis = _or_scalar(_shapes.broadcast_axis)
-    broadcast_to = _or_scalar(_shapes.broadcast_to)
+    broadcast_axis = _shapes.broadcast_axis
+    broadcast_to = _shapes.broadcast_to
     flatten_axes = _shapes.flatten_axes
     unflatten_axis = _shapes.unflatten_axis
     split = _shapes.split
     unbind = _shapes.unbind
 
-    all = _or_scalar(_reductions.all)
-    any = _or_scalar(_reductions.any)
+    all = _reductions.all
+    any = _reductions.any
     argmax = _reductions.argmax
     argmin = _reductions.argmin
     cumsum = _reductions.cumsum
-    max = _or_scalar(_reductions.max)
-    mean = _or_scalar(_reductions.mean)
-    min = _or_scalar(_reductions.min)
-    prod = _or_scalar(_reductions.prod)
-    std = _or_scalar(_reductions.std)
-    sum = _or_scalar(_reductions.sum)
-    var = _or_scalar(_reductions.var)
+    max = _reductions.max
+    mean = _reductions.mean
+    min = _reductions.min
+    prod = _reductions.prod
+    std = _reductions.std
+    sum = _reductions.sum
+    var = _reductions.var
 
     __add__, __radd__ = _binary(operator.add)
     __sub__, __rsub__ = _binary(operator.sub)
@@ -192,40 +177,6 @@ def named(array: object, axes: AxisSelection) -> NamedArray:
     """Name the dimensions of `array`, with an `Axis` or a bare name for each."""
     value: Any = array if isinstance(array, NamedArray) else jnp.asarray(array)
     return NamedArray(value, axes)
-
-
-def as_named(value: NamedOrScalar) -> NamedArray:
-    """`value` itself, or a scalar as an array with no axes."""
-    if isinstance(value, NamedArray):
-        return value
-    axes_of(value)
-    return named(value, ())
-
-
-def dot(
-    *arrays: PyTree,
-    axis: object = _UNSET,
-    precision: lax.PrecisionLike = None,
-    preferred_element_type: DTypeLike | None = None,
-    out_axes: Any = None,
-) -> NamedArray:
-    """Multiply arrays by name and sum over `axis`: one axis, several, or all if it is None.
-
-    Write `dot(x, w, axis="embed")` or `dot("embed", x, w)`. Other shared axes are batch axes. The
-    result has its axes in order of first appearance, or as `out_axes` says (see `rearrange`).
-    """
-    if axis is _UNSET:
-        if not arrays or isinstance(arrays[0], NamedArray):
-            raise TypeError("dot needs the axes to sum over, as in dot(x, w, axis='embed').")
-        axis, arrays = arrays[0], arrays[1:]
-    if not arrays:
-        raise TypeError("dot needs at least one array, as in dot(x, w, axis='embed').")
-    operands = [as_named(array) for array in arrays]
-    result = _dot.contract(operands, axis, precision, preferred_element_type)
-    return result if out_axes is None else result.rearrange(out_axes)
-
-
-logsumexp = _or_scalar(_reductions.logsumexp)
 
 
 def apply(function: Callable, *operands: PyTree, **kwargs: PyTree) -> NamedArray:

@@ -1,17 +1,15 @@
 """New named arrays."""
 
 import math
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike
 
-from jaxext.axes._array import NamedArray, NamedOrScalar, apply, as_named
-from jaxext.axes._axis import Axis, AxisSelector, AxisSpec, as_axes, name_of
-from jaxext.axes._named import aligned
+from jaxext.axes._array import NamedArray, NamedOrScalar, apply
+from jaxext.axes._axis import Axis, AxisSelector, AxisSpec, as_axes
+from jaxext.axes._named import aligned, as_named
 from jaxext.axes._placement import by_name
-from jaxext.axes._shapes import in_common_order
 
 
 def full(shape: AxisSpec, fill_value: NamedOrScalar, dtype: DTypeLike | None = None) -> NamedArray:
@@ -97,12 +95,3 @@ def tril(array: NamedArray, axis1: AxisSelector, axis2: AxisSelector, k: int = 0
 def triu(array: NamedArray, axis1: AxisSelector, axis2: AxisSelector, k: int = 0) -> NamedArray:
     """Zero everything below diagonal `k`, with `axis1` as the rows and `axis2` as the columns."""
     return _keep(array, _diagonal(array, axis1, axis2) >= k)
-
-
-def stack(axis: AxisSelector, arrays: Sequence[NamedOrScalar]) -> NamedArray:
-    """Join arrays with the same axes along a new axis, which goes in front."""
-    parts = in_common_order([as_named(array) for array in arrays])
-    axes = parts[0].axes
-    found = [Axis(name_of(axis), len(parts)), *axes]
-    stacked = by_name(found, parts, jnp.stack, [aligned(part, axes) for part in parts])
-    return NamedArray(stacked, (axis, *axes))

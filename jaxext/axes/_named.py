@@ -107,6 +107,16 @@ def axes_of(value: object) -> tuple[Axis, ...]:
     return ()
 
 
+def as_named(value: N | ArrayLike) -> N:
+    """`value` itself, or a scalar as a `NamedArray` with no axes."""
+    if isinstance(value, Named):
+        return value
+    axes_of(value)
+    # `NamedArray` takes its methods from the callers, so they know it only as this subclass.
+    named_array: Any = Named.__subclasses__()[0]
+    return named_array(jnp.asarray(value), ())
+
+
 def dimension(x: Named, axis: AxisSelector) -> int:
     """Where `axis` lies in `x`, which must have it."""
     index = position(axes_of(x), axis)

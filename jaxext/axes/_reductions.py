@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jaxtyping import ArrayLike, PyTree
 
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
-from jaxext.axes._named import N, Named, aligned, axes_of, dimension
+from jaxext.axes._named import N, Named, aligned, as_named, axes_of, dimension
 from jaxext.axes._placement import by_name, mesh_axes, resharded
 
 
@@ -27,19 +27,20 @@ def _mask(array: Named, where: Named | None) -> Any:
     return resharded(mask, mesh_axes(array.array), array.array)
 
 
-def _reduction(function: Callable, name: str) -> Callable:
+def _reduction(function: Callable, name: str) -> Callable[Concatenate[N | ArrayLike, ...], N]:
     def reduce(
-        array: N,
+        array: N | ArrayLike,
         axis: AxisSelection | None = None,
         *,
         where: Named | None = None,
         **kwargs: PyTree,
     ) -> N:
-        dims = _dimensions(array, axis)
+        x = as_named(array)
+        dims = _dimensions(x, axis)
         if where is not None and name in ("max", "min"):
-            kwargs.setdefault("initial", _extreme(array.dtype, lowest=name == "max"))
-        result = function(array.array, axis=dims, where=_mask(array, where), **kwargs)
-        return type(array)(result, [a for dim, a in enumerate(array.axes) if dim not in dims])
+            kwargs.setdefault("initial", _extreme(x.dtype, lowest=name == "max"))
+        result = function(x.array, axis=dims, where=_mask(x, where), **kwargs)
+        return type(x)(result, [a for dim, a in enumerate(x.axes) if dim not in dims])
 
     reduce.__name__ = reduce.__qualname__ = name
     reduce.__doc__ = (

@@ -20,7 +20,7 @@ from jaxext.axes._axis import (
     name_of,
 )
 from jaxext.axes._indexing import getitem
-from jaxext.axes._named import N, Named, aligned, axes_of, dimension
+from jaxext.axes._named import N, Named, aligned, as_named, axes_of, dimension
 from jaxext.axes._placement import by_name
 
 
@@ -50,13 +50,13 @@ def rename(array: N, renames: Mapping[AxisSelector, AxisSelector]) -> N:
     return type(array)(array.array, axes)
 
 
-def broadcast_to(array: N, axes: AxisSpec) -> N:
+def broadcast_to(array: N | ArrayLike, axes: AxisSpec) -> N:
     """Repeat `array` so that it has exactly `axes`, in that order."""
-    target = as_axes(axes)
-    return type(array)(jnp.broadcast_to(aligned(array, target), [a.size for a in target]), target)
+    x, target = as_named(array), as_axes(axes)
+    return type(x)(jnp.broadcast_to(aligned(x, target), [a.size for a in target]), target)
 
 
-def broadcast_axis(array: N, axis: AxisSpec) -> N:
+def broadcast_axis(array: N | ArrayLike, axis: AxisSpec) -> N:
     """Repeat `array` along those of the given axes that it lacks, which go in front."""
     own = axes_of(array)
     return broadcast_to(array, (*(a for a in as_axes(axis) if a not in own), *own))
@@ -98,7 +98,7 @@ def unflatten_axis(array: N, axis: AxisSelector, new_axes: AxisSpec) -> N:
     )
 
 
-def in_common_order(arrays: Sequence[N]) -> list[N]:
+def _in_common_order(arrays: Sequence[N]) -> list[N]:
     if not arrays:
         raise ValueError("`arrays` is empty. Pass at least one array.")
     for number, array in enumerate(arrays):
@@ -110,11 +110,20 @@ def in_common_order(arrays: Sequence[N]) -> list[N]:
     return [rearrange(array, arrays[0].axis_names) for array in arrays]
 
 
+def stack(axis: AxisSelector, arrays: Sequence[N | ArrayLike]) -> N:
+    """Join arrays with the same axes along a new axis, which goes in front."""
+    parts: list[N] = _in_common_order([as_named(array) for array in arrays])
+    axes = parts[0].axes
+    found = [Axis(name_of(axis), len(parts)), *axes]
+    stacked = by_name(found, parts, jnp.stack, [aligned(part, axes) for part in parts])
+    return type(parts[0])(stacked, (axis, *axes))
+
+
 def concatenate(axis: AxisSelector, arrays: Sequence[N]) -> N:
     """Join arrays along an axis that they all have. A sized `axis` is that of the result."""
     parts = list(arrays)
     dim = dimension(parts[0], name_of(axis)) if parts else 0
-    parts = in_common_order(parts)
+    parts = _in_common_order(parts)
     axes: list[AxisSelector] = list(parts[0].axes)
     axes[dim] = name_of(axis)
     plain = [Named(part.array, axes).array for part in parts]

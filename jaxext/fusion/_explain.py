@@ -76,7 +76,7 @@ class Explanation:
 
     kernels: tuple[KernelReport, ...]
     slow_paths: tuple[SlowPath, ...]
-    choices: tuple[Choice, ...]
+    choices: tuple[Choice, ...] = ()  # A pickle of 0.2.0 has none.
 
     def __str__(self) -> str:
         parts = list(map(str, self.kernels)) or ["No kernel runs: XLA does all the work."]

@@ -7,6 +7,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxext.ops._blocks import block_rows
 from jaxext.ops._common import checked, compiled, number, wide
 from jaxext.ops._grid import on_grid, row_grid
+from jaxext.ops._losses import cross_entropy  # noqa: F401  Pickles of 0.1.0 look for it here.
 from jaxext.ops._pieces import pieces_of
 
 

@@ -8,6 +8,7 @@ from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxext.kernels import target_of
+from jaxext.ops._attention import attention  # noqa: F401  Pickles of 0.1.0 look for it here.
 from jaxext.ops._blocks import NARROWEST, home_of
 from jaxext.ops._common import checked, compiled, wide
 from jaxext.ops._grid import Grid, on_grid
