@@ -215,7 +215,8 @@ class _Explainer:
         if not found.graph.eqns:  # It was too long to plan, but it may call kernels.
             self.jaxpr(jaxpr)
         for eqn, choice in found.choices:
-            self.choices.append(choice._replace(line=source_line(eqn.source_info.traceback)))
+            own = source_line(eqn.source_info.traceback)  # JAX's shared traces may have lost it.
+            self.choices.append(choice._replace(line=line if line and own == UNKNOWN_LINE else own))
         for region in found.regions:
             compiled = _lowering.compile_region(region, name, backend or "cpu")
             if isinstance(compiled, SlowPath):

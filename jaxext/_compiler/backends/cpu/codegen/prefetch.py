@@ -14,6 +14,7 @@ from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, row_major
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, Op, Place, Value
+from jaxext._compiler.machine import GENERIC
 from jaxext.primitives.access import Dim
 
 INDICES_AHEAD = 16
@@ -140,11 +141,9 @@ def prefetch(
     operands: Sequence[Reg | None],
 ) -> None:
     f, place, buffer = evaluator.f, op.place, op.place.buffer
-    if (
-        not evaluator.ahead
-        or buffer.nbytes < 2 * f.target.l2_bytes
-        or any(x and x.width for x in operands)
-    ):
+    # A larger cache has not been shown to make the hints needless for larger buffers.
+    is_cached = buffer.nbytes < 2 * min(f.target.l2_bytes, GENERIC.l2_bytes)
+    if not evaluator.ahead or is_cached or any(x and x.width for x in operands):
         return
     ahead = place.access.spread([upcoming(evaluator, x, position) for x in place.indices])
     offset = index(_next_block(place) or _later_row(place))
