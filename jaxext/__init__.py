@@ -1,116 +1,72 @@
-"""Kernels that differentiate themselves, and scans that fit a memory budget, for JAX."""
+"""Kernels that differentiate themselves, and scans that fit a memory budget, for JAX.
+
+To a type checker, `import x as x` makes a name public.
+"""
 
 import importlib
 import sys
 from typing import TYPE_CHECKING
 
-from jaxext import axes, extend
-from jaxext.axes import Axis, NamedArray, named, vmap
-from jaxext.budgets import checkpoint, remat_report
-from jaxext.fusion import Fused, fuse
-from jaxext.kernels import BlockSpec, Kernel, Target, kernel, pallas_call, target_of, use_backend
+from jaxext import axes as axes, extend as extend
+from jaxext.axes import Axis as Axis, NamedArray as NamedArray, named as named, vmap as vmap
+from jaxext.budgets import checkpoint as checkpoint, remat_report as remat_report
+from jaxext.fusion import Fused as Fused, fuse as fuse
+from jaxext.kernels import (
+    BlockSpec as BlockSpec,
+    Kernel as Kernel,
+    Target as Target,
+    kernel as kernel,
+    pallas_call as pallas_call,
+    target_of as target_of,
+    use_backend as use_backend,
+)
 from jaxext.loops import (
-    PartReport,
-    PlanReport,
-    RematReport,
-    ScanCheckpointPolicy,
-    checkpoint_name,
-    fold,
-    map,
-    scan,
-    while_loop,
+    PartReport as PartReport,
+    PlanReport as PlanReport,
+    RematReport as RematReport,
+    ScanCheckpointPolicy as ScanCheckpointPolicy,
+    checkpoint_name as checkpoint_name,
+    fold as fold,
+    map as map,
+    scan as scan,
+    while_loop as while_loop,
 )
 from jaxext.primitives import (
-    AtomicOpType,
-    atomic_add,
-    atomic_and,
-    atomic_cas,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_rmw,
-    atomic_xchg,
-    atomic_xor,
-    cdiv,
-    debug_print,
-    dot,
-    ds,
-    load,
-    max_contiguous,
-    multiple_of,
-    num_programs,
-    program_id,
-    store,
-    swap,
-    when,
+    AtomicOpType as AtomicOpType,
+    atomic_add as atomic_add,
+    atomic_and as atomic_and,
+    atomic_cas as atomic_cas,
+    atomic_max as atomic_max,
+    atomic_min as atomic_min,
+    atomic_or as atomic_or,
+    atomic_rmw as atomic_rmw,
+    atomic_xchg as atomic_xchg,
+    atomic_xor as atomic_xor,
+    cdiv as cdiv,
+    debug_print as debug_print,
+    dot as dot,
+    ds as ds,
+    load as load,
+    max_contiguous as max_contiguous,
+    multiple_of as multiple_of,
+    num_programs as num_programs,
+    program_id as program_id,
+    store as store,
+    swap as swap,
+    when as when,
 )
 
 if TYPE_CHECKING:
-    from jaxext import nn, ops, testing
-    from jaxext._compiler.ir.source import SlowPath
-    from jaxext.fusion._explain import Explanation, KernelReport, explain
-    from jaxext.kernels.autotune import autotune
+    from jaxext import nn as nn, ops as ops, testing as testing
+    from jaxext._compiler.ir.source import SlowPath as SlowPath
+    from jaxext.fusion._explain import (
+        Explanation as Explanation,
+        KernelReport as KernelReport,
+        explain as explain,
+    )
+    from jaxext.kernels.autotune import autotune as autotune
 
 __version__ = "0.2.0"
-
-__all__ = [
-    "AtomicOpType",
-    "Axis",
-    "BlockSpec",
-    "Explanation",
-    "Fused",
-    "Kernel",
-    "KernelReport",
-    "NamedArray",
-    "PartReport",
-    "PlanReport",
-    "RematReport",
-    "ScanCheckpointPolicy",
-    "SlowPath",
-    "Target",
-    "atomic_add",
-    "atomic_and",
-    "atomic_cas",
-    "atomic_max",
-    "atomic_min",
-    "atomic_or",
-    "atomic_rmw",
-    "atomic_xchg",
-    "atomic_xor",
-    "autotune",
-    "axes",
-    "cdiv",
-    "checkpoint",
-    "checkpoint_name",
-    "debug_print",
-    "dot",
-    "ds",
-    "explain",
-    "extend",
-    "fold",
-    "fuse",
-    "kernel",
-    "load",
-    "map",
-    "max_contiguous",
-    "multiple_of",
-    "named",
-    "nn",
-    "num_programs",
-    "ops",
-    "pallas_call",
-    "program_id",
-    "remat_report",
-    "scan",
-    "store",
-    "swap",
-    "target_of",
-    "testing",
-    "use_backend",
-    "vmap",
-    "when",
-    "while_loop",
-]
 
 # Pickles of 0.1.0 look for two functions in modules that are gone, or that may not import them.
 sys.modules["jaxext.backends"] = sys.modules[use_backend.__module__]
@@ -118,20 +74,26 @@ sys.modules["jaxext.backends.choice"] = sys.modules[use_backend.__module__]
 vars(sys.modules["jaxext.loops._report"]).update(remat_report=remat_report)
 
 
+#: Many programs never use these, so each is loaded on first use, to keep the import quick.
+_LAZY_PACKAGES = ("nn", "ops", "testing")
+_LAZY_NAMES = {
+    "autotune": "kernels.autotune",
+    **dict.fromkeys(["Explanation", "KernelReport", "SlowPath", "explain"], "fusion._explain"),
+}
+
+
 def _load(name: str) -> object:
-    """Load the parts that many programs never use on first use, to keep the import quick."""
-    if name in ("nn", "ops", "testing"):
+    if name in _LAZY_PACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name in ("Explanation", "KernelReport", "SlowPath", "explain"):
-        return getattr(importlib.import_module(f"{__name__}.fusion._explain"), name)
-    if name == "autotune":
-        return importlib.import_module(f"{__name__}.kernels.autotune").autotune
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-if not TYPE_CHECKING:  # To a type checker, it would make every misspelt name valid.
+if not TYPE_CHECKING:  # To a type checker, `__getattr__` would make every misspelt name valid.
     __getattr__ = _load
+    __all__ = [name for name, x in globals().items() if callable(x) and not name.startswith("_")]
+    __all__ += ["axes", "extend", *_LAZY_PACKAGES, *_LAZY_NAMES]
 
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

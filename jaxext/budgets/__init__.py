@@ -2,5 +2,3 @@
 
 from jaxext.budgets._decorator import checkpoint
 from jaxext.budgets._report import remat_report
-
-__all__ = ["checkpoint", "remat_report"]

@@ -17,18 +17,8 @@ from jaxext.budgets._decorator import trace_call
 from jaxext.budgets._graph import Node
 from jaxext.budgets._planner import Budget, FunctionPlanner
 from jaxext.budgets._state import purify
-from jaxext.loops.interface import (
-    Loop,
-    PartReport,
-    PlanReport,
-    RematReport,
-    ScanCheckpointPolicy,
-    as_policy,
-    carrying_refs,
-    loop_report,
-    observe,
-    with_reverse_mode,
-)
+from jaxext.loops import interface as loops
+from jaxext.loops.interface import PartReport, PlanReport, RematReport, ScanCheckpointPolicy
 
 #: A report has a row for each of these fractions of the memory that keeping everything takes.
 _FRACTIONS = [2 ** (-k / 2) for k in (1, 2, 3, 4, 6, 8, 10, 12, 16, 20)]
@@ -75,7 +65,7 @@ def _function_report(
         label = f"memory_budget={format_bytes(budget).replace(' ', '')}"
         return row(plan, memory, label, ScanCheckpointPolicy(memory_budget=max(budget, 1)))
 
-    nothing = as_policy(False)
+    nothing = loops.as_policy(False)
     chosen = budgeted(plan, memory, budget) if budget else row(plan, memory, "False", nothing)
     others = [*(chain.within(x * plain.memory) for x in _FRACTIONS), *chain.smallest]
     rows = [chosen, *([row(plain, plain.memory, "False", nothing)] if plan.steps else [])]
@@ -107,12 +97,12 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
         call = scanned_fn, args, kwargs
         whole.append((None, *trace_call(purify(*call)[0], call)[:2]))
 
-    with observe(seen := []):
+    with loops.observe(seen := []):
         jax.eval_shape(run, traced)
-    if len(seen) == 1 and isinstance(seen[0], Loop):
-        return loop_report(carrying_refs(seen[0]))
+    if len(seen) == 1 and isinstance(seen[0], loops.Loop):
+        return loops.loop_report(loops.carrying_refs(seen[0]))
     budget, jaxpr, arrays = seen[0] if len(seen) == 1 else whole[0]
-    jaxpr = with_reverse_mode(without_refs(jaxpr).jaxpr)
+    jaxpr = loops.with_reverse_mode(without_refs(jaxpr).jaxpr)
     wrt = [is_inexact(aval) for aval in jaxpr.in_avals]
     traced_only = [a and isinstance(x, core.Tracer) for a, x in zip(wrt, arrays, strict=True)]
     name, nbytes = (

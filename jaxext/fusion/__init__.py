@@ -1,5 +1,3 @@
 """`fuse` compiles the parts of plain JAX code that gain from it, and `explain` says which."""
 
 from jaxext.fusion._decorator import Fused, fuse
-
-__all__ = ["Fused", "fuse"]

@@ -5,5 +5,3 @@ from jaxext.kernels.decorator import Kernel, kernel
 from jaxext.kernels.pallas import pallas_call
 from jaxext.kernels.specs import BlockSpec
 from jaxext.kernels.target import Target, target_of
-
-__all__ = ["BlockSpec", "Kernel", "Target", "kernel", "pallas_call", "target_of", "use_backend"]

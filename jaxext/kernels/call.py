@@ -26,6 +26,7 @@ from jaxext._compiler.ir.printer import to_text
 from jaxext._compiler.ir.types import is_inexact
 from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.dce import slice_outputs
+from jaxext._jaxprs.masks import pick
 from jaxext._meshes import on_mesh_of
 from jaxext.extend import Primitive, is_zero, wants, zero_tangent
 from jaxext.kernels import auto_sharding
@@ -169,12 +170,8 @@ def _pull_back(
 
 
 def _batched(kernel: KernelIR, size: int, dims: tuple[int | None, ...]) -> KernelIR:
-    axes = dict.fromkeys(kernel.outputs, 0)
-    return batch(
-        kernel,
-        size,
-        axes | {b: d for b, d in zip(kernel.inputs, dims, strict=True) if d is not None},
-    )
+    mapped = {b: d for b, d in zip(kernel.inputs, dims, strict=True) if d is not None}
+    return batch(kernel, size, dict.fromkeys(kernel.outputs, 0) | mapped)
 
 
 @kernel_call_p.def_batching
@@ -191,8 +188,12 @@ def _call_batch(
 
     # The batch lies along explicit mesh axes, so each device runs its own part.
     mesh = jax.typeof(sharded).sharding.mesh
-    spec = lambda dim: jax.P() if dim is None else jax.P(*[None] * dim, split)
-    place = lambda x, dim: jax.sharding.reshard(x, jax.NamedSharding(mesh, spec(dim)))
+
+    def spec(dim: int | None) -> jax.P:
+        return jax.P() if dim is None else jax.P(*[None] * dim, split)
+
+    def place(x: object, dim: int | None) -> Array:
+        return jax.sharding.reshard(x, jax.NamedSharding(mesh, spec(dim)))
 
     def part(*args: object) -> list[Any]:
         return _run_batch(kernel, size // jax.lax.axis_size(split), args, dims)
@@ -232,19 +233,13 @@ def _call_dce(used: list[bool], live: list[bool], eqn: Any) -> tuple[list[bool],
         return [False] * len(eqn.invars), None
     if all(used):
         return [True] * len(eqn.invars), eqn
-    pruned = derive(
-        slice_outputs, kernel, tuple(b for b, on in zip(kernel.outputs, used, strict=True) if on)
-    )
+    pruned = derive(slice_outputs, kernel, tuple(pick(kernel.outputs, used)))
     if len(pruned.outputs) == len(kernel.outputs) or (eqn.invars and not pruned.inputs):
         return [True] * len(eqn.invars), eqn
     kept = [buffer in pruned.inputs for buffer in kernel.inputs]
-    return kept, eqn.replace(
-        invars=[var for var, on in zip(eqn.invars, kept, strict=True) if on],
-        outvars=[
-            var for var, b in zip(eqn.outvars, kernel.outputs, strict=True) if b in pruned.outputs
-        ],
-        params={"kernel": pruned},
-    )
+    outvars = pick(eqn.outvars, [buffer in pruned.outputs for buffer in kernel.outputs])
+    invars = pick(eqn.invars, kept)
+    return kept, eqn.replace(invars=invars, outvars=outvars, params={"kernel": pruned})
 
 
 def tangent(*args: Array, kernel: KernelIR, inputs: Any, outputs: Any) -> list[Array]:
@@ -284,12 +279,8 @@ def _tangent_transpose(
     for buffer, x in arrays.items():
         if isinstance(x, ad.GradAccum):
             raise _not_linear(kernel, buffer)
-    _pull_back(
-        kernel,
-        arrays,
-        dict(zip(inputs, args[len(arrays) :], strict=True)),
-        dict(zip(outputs, cts, strict=True)),
-    )
+    accumulators = dict(zip(inputs, args[len(arrays) :], strict=True))
+    _pull_back(kernel, arrays, accumulators, dict(zip(outputs, cts, strict=True)))
 
 
 @kernel_tangent_p.def_batching

@@ -4,15 +4,3 @@ from jaxext.loops._policy import ScanCheckpointPolicy, checkpoint_name
 from jaxext.loops._report import PartReport, PlanReport, RematReport
 from jaxext.loops._scan import fold, map, scan
 from jaxext.loops._while import while_loop
-
-__all__ = [
-    "PartReport",
-    "PlanReport",
-    "RematReport",
-    "ScanCheckpointPolicy",
-    "checkpoint_name",
-    "fold",
-    "map",
-    "scan",
-    "while_loop",
-]

@@ -8,16 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from jaxext.axes import _trees
 from jaxext.axes._axis import Axis, AxisSelector, as_selector
 from jaxext.axes._placement import resharded_along
-from jaxext.axes._trees import (
-    Selection,
-    Sliced,
-    behind,
-    check_selection,
-    is_named_or_shaped,
-    slice_arguments,
-)
+from jaxext.axes._trees import Selection, Sliced
 from jaxext.loops._body import trace_body
 from jaxext.loops._policy import Remat, ScanCheckpointPolicy, as_policy, is_count
 from jaxext.loops._report import observe, report
@@ -58,7 +52,7 @@ def scan_sliced(
     sliced = dataclasses.replace(sliced, arrays=[resharded_along(x, dim, ()) for x, dim in pairs])
     with observe():
         body = trace_body(f, init, sliced)
-    output = behind(body.output, axis.name)
+    output = _trees.behind(body.output, axis.name)
     whole = unroll is not False and (unroll is True or unroll == 0)  # As in `lax.scan`.
     loop = Loop(
         step=body.step,
@@ -91,7 +85,7 @@ def _curry(
     """Scan `body`, which calls the user's `f` with `carries` arguments before the scanned ones."""
     if not callable(f):
         raise TypeError(f"`f` must be callable, got {f!r}. The call is jx.scan(f, axis)(init, xs).")
-    check_selection(selection, "is_scanned" if carries else "is_mapped")
+    _trees.check_selection(selection, "is_scanned" if carries else "is_mapped")
     if isinstance(axis, int | np.integer) and not isinstance(axis, bool):
         if axis < 0:
             raise ValueError(f"`axis` is {axis}, but a number of steps cannot be negative.")
@@ -99,7 +93,7 @@ def _curry(
     selector = as_selector(axis)
 
     def scanned(init: PyTree, /, *args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
-        sliced = slice_arguments(selector, args, kwargs, selection, f, carries)
+        sliced = _trees.slice_arguments(selector, args, kwargs, selection, f, carries)
         return scan_sliced(body, init, sliced, options)
 
     return scanned
@@ -112,7 +106,7 @@ def scan(
     remat: Remat = False,
     reverse: bool = False,
     unroll: int | bool = 1,
-    is_scanned: Selection = is_named_or_shaped,
+    is_scanned: Selection = _trees.is_named_or_shaped,
     progress: bool = False,
     save_every: int = 1,
 ) -> Callable[..., tuple[PyTree, PyTree]]:
@@ -151,7 +145,7 @@ def fold(
     remat: Remat = False,
     reverse: bool = False,
     unroll: int | bool = 1,
-    is_scanned: Selection = is_named_or_shaped,
+    is_scanned: Selection = _trees.is_named_or_shaped,
     progress: bool = False,
 ) -> Callable[..., PyTree]:
     """Like `scan`, where `f` and the loop return only the carry."""
@@ -171,7 +165,7 @@ def map(
     remat: Remat = False,
     reverse: bool = False,
     unroll: int | bool = 1,
-    is_mapped: Selection = is_named_or_shaped,
+    is_mapped: Selection = _trees.is_named_or_shaped,
     progress: bool = False,
 ) -> Callable[..., PyTree]:
     """Like `scan` with no carry: apply `f` to one slice at a time, and stack the results."""

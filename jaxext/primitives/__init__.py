@@ -18,28 +18,3 @@ from jaxext.primitives.hints import max_contiguous, multiple_of
 from jaxext.primitives.indexing import cdiv, ds
 from jaxext.primitives.matmul import dot
 from jaxext.primitives.memory import load, store, swap
-
-__all__ = [
-    "AtomicOpType",
-    "atomic_add",
-    "atomic_and",
-    "atomic_cas",
-    "atomic_max",
-    "atomic_min",
-    "atomic_or",
-    "atomic_rmw",
-    "atomic_xchg",
-    "atomic_xor",
-    "cdiv",
-    "debug_print",
-    "dot",
-    "ds",
-    "load",
-    "max_contiguous",
-    "multiple_of",
-    "num_programs",
-    "program_id",
-    "store",
-    "swap",
-    "when",
-]

@@ -10,13 +10,8 @@ from jaxtyping import PyTree
 
 from jaxext._compat import core, equations
 from jaxext._compiler.backends.choice import use_backend
-from jaxext.testing._compare import (
-    Problems,
-    Tolerance,
-    against_adjoint,
-    against_differences,
-    mismatches,
-)
+from jaxext.testing import _compare
+from jaxext.testing._compare import Problems, Tolerance
 from jaxext.testing._subject import Arrays, Function, Subject, magnitude
 
 #: Tangents, cotangents, and what a transpose made of those cotangents.
@@ -43,7 +38,7 @@ class _Checks:
 
     def __init__(self, subject: Subject, reference: Any, tolerance: Tolerance) -> None:
         self._subject, self._reference, self._tolerance = subject, reference, tolerance
-        self._differ = functools.partial(mismatches, tolerance=tolerance)
+        self._differ = functools.partial(_compare.mismatches, tolerance=tolerance)
         self.differentiable = bool(subject.varied and subject.smooth)
         self._point = [subject.inputs[i] for i in subject.varied]
         self._values = [subject.outputs[i] for i in subject.smooth]
@@ -74,7 +69,7 @@ class _Checks:
         self, names: Sequence[str], pushed: Callable, point: Arrays, vectors: _Vectors
     ) -> Problems:
         scale = sum(magnitude(x) * x.size**0.5 for x in self._values)
-        return against_adjoint(
+        return _compare.against_adjoint(
             names, lambda tangents: pushed(point, tangents)[1], *vectors, self._tolerance, scale
         )
 
@@ -111,7 +106,7 @@ class _Checks:
             direction = [
                 t if k in group else jnp.zeros_like(t) for k, t in enumerate(self._tangents)
             ]
-            yield from against_differences(
+            yield from _compare.against_differences(
                 names, whole, self._point, direction, found, self._tolerance, self._scales
             )
 
@@ -144,7 +139,7 @@ class _Checks:
         gradients, found = pushed(point, tangents)
         names = [f"the tangent of {name}" for name in self._cotangent_names]
         scales = [magnitude(g) + slope for g, slope in zip(gradients, self._slopes, strict=True)]
-        yield from against_differences(
+        yield from _compare.against_differences(
             names, backward, point, tangents, found, self._tolerance, scales
         )
         weights = [subject.cotangent(g) * t for g, t in zip(gradients, self._tangents, strict=True)]

@@ -12,26 +12,13 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import LoweringContext, dispatch
 from jaxext._compiler.analysis.limits import check_limits
-from jaxext._compiler.backends import sources  # noqa: F401  It notes when jaxext was imported.
+from jaxext._compiler.backends import sources  # It notes when jaxext was imported.
 from jaxext._compiler.backends.choice import BackendName, check_name, resolve, use_backend
 from jaxext._compiler.backends.protocol import Backend, Facts
 from jaxext._compiler.ir.manager import within_limits
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import Unsupported
 from jaxext.extend import Primitive
-
-__all__ = [
-    "automatic",
-    "check_name",
-    "cpu_obstacle",
-    "describe",
-    "lower",
-    "register",
-    "resolve",
-    "run",
-    "source",
-    "use_backend",
-]
 
 _warned: set[str] = set()
 

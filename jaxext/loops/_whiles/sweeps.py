@@ -25,12 +25,7 @@ from jaxext.loops._policy import as_policy
 from jaxext.loops._scans.loop import Loop
 from jaxext.loops._scans.planner import Planner, counts
 from jaxext.loops._scans.schedule import advances
-from jaxext.loops._whiles.masking import (
-    Guarded,
-    diverges_over_devices,
-    masked_while,
-    sums_over_devices,
-)
+from jaxext.loops._whiles import masking
 from jaxext.loops._whiles.online import Arrays, Chunking, Online, OnlineSaved
 from jaxext.loops._whiles.transposition import obstacle_in, reversible
 
@@ -77,7 +72,7 @@ class WhileSweeps:
         consts, init, _ = self.loop.inputs(args[self.n :])
         test = functools.partial(call, cond, *args[: self.n])
         step = functools.partial(call, body, *consts)
-        return Online(test, step, self.schedule, sums_over_devices(self.loop.step)), init
+        return Online(test, step, self.schedule, masking.sums_over_devices(self.loop.step)), init
 
     def advance(self, args: Sequence[Array]) -> Arrays:
         counts = {"cond_nconsts": self.n, "body_nconsts": self.loop.num_consts}
@@ -159,10 +154,10 @@ def _as_routine(eqn: Eqn, rule: Chunking | int | None, max_steps: int | None) ->
             with reversible():
                 return rebind(guarded(), args)
 
-        params = {"jaxpr": jaxpr, "routine": Guarded.of(jaxpr, smooth, is_step)}
+        params = {"jaxpr": jaxpr, "routine": masking.Guarded.of(jaxpr, smooth, is_step)}
         return eqn.replace(primitive=routine_p, params=params)
 
-    if isinstance(old := eqn.params.get("routine"), Guarded):
+    if isinstance(old := eqn.params.get("routine"), masking.Guarded):
         inner = eqn.params["jaxpr"]
         converted = with_reverse_mode(inner, rule, max_steps)
         if converted is inner:
@@ -171,8 +166,8 @@ def _as_routine(eqn: Eqn, rule: Chunking | int | None, max_steps: int | None) ->
     if eqn.primitive is not lax.while_p or obstacle_in(eqn.params):
         return eqn
     jaxpr = alone(eqn)
-    if diverges_over_devices(eqn.params):
-        return with_twin(jaxpr, functools.partial(masked_while, eqn.params), False)
+    if masking.diverges_over_devices(eqn.params):
+        return with_twin(jaxpr, functools.partial(masking.masked_while, eqn.params), False)
     source = While(eqn, rule, max_steps)
     routine = WhileRoutine.of(
         "while_loop", jaxpr, functools.partial(_choose_sweeps, source), rebind, source=source

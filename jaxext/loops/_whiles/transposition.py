@@ -21,14 +21,7 @@ from jaxext._jaxprs.effects import as_rerun, has_outward_effects, obstacle_to_re
 from jaxext._jaxprs.masks import Mask, compact, either, fixed_point, omit, pick, spread
 from jaxext._jaxprs.routine import Batched, Dims, Duals, split_duals
 from jaxext._jaxprs.tracing import body_of, call, prune, trace, trace_with, types
-from jaxext.loops._whiles.masking import (
-    Guarded,
-    diverges_over_devices,
-    gains_a_batch,
-    masked_while,
-    sums_over_devices,
-    vmap_along,
-)
+from jaxext.loops._whiles import masking
 from jaxext.loops._whiles.online import Arrays, Chunking, Online
 
 _inside = jax.make_user_context(False)
@@ -84,7 +77,7 @@ def _transpose(refuse: Callable, cts: Sequence[Array], *args: Array, **params: A
     step = functools.partial(call, advance, *consts)
     nbytes = sum(_compat.nbytes(jax.typeof(x)) for x in inits)
     pullback, live = _needed(pullback, [not isinstance(x, ad_util.Zero) for x in pick(cts, moving)])
-    online = Online(holds, step, Chunking.default(nbytes), sums_over_devices(pullback))
+    online = Online(holds, step, Chunking.default(nbytes), masking.sums_over_devices(pullback))
 
     def pull(carries: Arrays, seeds: Arrays) -> tuple[list[Array | None], Arrays]:
         found = _compat.transpose(pullback, call(known, *consts, *carries)[n:], seeds)
@@ -122,20 +115,24 @@ def _batch(
     jax_rule: Callable, axis: AxisData, args: Sequence[Array], dims: Dims, **params: Any
 ) -> Batched:
     """After JAX's rule nothing tells what the body does for one element, so keep a guarded copy."""
-    if not gains_a_batch(axis, dims, params):
+    if not masking.gains_a_batch(axis, dims, params):
         return jax_rule(axis, args, dims, **params)
     plain, out_dims = trace_with(lambda *xs: jax_rule(axis, xs, dims, **params), types(args))
-    guarded = vmap_along(axis, lambda *xs: call(masked_while(params), *xs), dims, out_dims)
-    return Guarded.of(plain, guarded, False).bind(plain, args), out_dims
+
+    def one(*args: Array) -> list[Array]:
+        return call(masking.masked_while(params), *args)
+
+    guarded = masking.vmap_along(axis, one, dims, out_dims)
+    return masking.Guarded.of(plain, guarded, False).bind(plain, args), out_dims
 
 
 def _jvp(
     jax_rule: Callable, primals: Sequence[Array], tangents: Sequence[Array], **params: Any
 ) -> Duals:
-    if not diverges_over_devices(params):
+    if not masking.diverges_over_devices(params):
         return jax_rule(primals, tangents, **params)
     moving = [not isinstance(t, ad_util.Zero) for t in tangents]
-    derived, varies = ad.jvp_jaxpr(masked_while(params), moving, False)
+    derived, varies = ad.jvp_jaxpr(masking.masked_while(params), moving, False)
     return split_duals(call(derived, *primals, *pick(tangents, moving)), varies)
 
 
