@@ -3,17 +3,18 @@
 import contextlib
 from unittest import mock
 
-from jaxext._compiler.backends.cpu.codegen import module
+from jaxext._compiler.backends.cpu.codegen import module, program
 from jaxext._compiler.backends.cpu.native import llvm
 from jaxext._compiler.backends.cpu.passes import outline, spill
 from jaxext.fusion import _functions
 
 
 @contextlib.contextmanager
-def small_functions(segment=(3, 12)):
+def small_functions(segment=(3, 12), most_operands=40):
     with (
         mock.patch.object(outline, "_GRAINS", [segment]),
         mock.patch.multiple(_functions, _LEAST_FUNCTION=0, _LEAST_PIECE=0),
+        mock.patch.object(program, "_MOST_OPERANDS", most_operands),
         mock.patch.object(spill, "_MOST_YIELDED", 1),
         mock.patch.multiple(module, _MOST_LINES=0, _MOST_INLINED=0),
         mock.patch.object(llvm, "_MOST_LINES", 0),

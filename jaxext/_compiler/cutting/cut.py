@@ -52,7 +52,9 @@ def _take(b: Builder, x: Value, axis: int, at: Value, known: dict) -> Value:
             for d in moved:
                 source = take(b, source, d, at, known)
             return b.view(source, Access(shape, dims))
-    return b.load(b.place(b.snapshot(x), section(x.shape, axis), [at]))
+    is_input = isinstance(op, nodes.LoadOp) and op.place.is_whole and op.place.buffer in b.constant
+    buffer = op.place.buffer if is_input and isinstance(op, nodes.LoadOp) else b.snapshot(x)
+    return b.load(b.place(buffer, section(x.shape, axis), [at]))
 
 
 def add_partial_sum(b: Builder, output: Buffer, x: Value, row: Values = ()) -> None:

@@ -57,18 +57,20 @@ class Builder(ValueBuilder):
         """A place in normal form: the affine part of each operand becomes offsets and strides."""
         if not indices and mask is None:
             return Place(buffer, nodes.canonical(access))
-        dims, operands = [], []
-        for dim, index, size in zip(access.dims, access.spread(indices), buffer.shape, strict=True):
-            if index is not None:
-                dim, index = self._normalize(dim, self.shrink(index), size, access.shape)
-            dims.append(dim)
-            operands += [] if index is None else [index]
+        # Many buffers may be indexed alike, as those of a loop's carries are.
+        places, key = self.frames[-1].places, (access, buffer.shape, *indices)
+        if key not in places:
+            dims, operands = [], []
+            for dim, x, size in zip(access.dims, access.spread(indices), buffer.shape, strict=True):
+                if x is not None:
+                    dim, x = self._normalize(dim, self.shrink(x), size, access.shape)
+                dims.append(dim)
+                operands += [] if x is None else [x]
+            places[key] = nodes.canonical(Access(access.shape, tuple(dims))), tuple(operands)
         if mask is not None:
             mask = self.shrink(self.broadcast(mask, access.shape))
             mask = None if mask.number else mask
-        return Place(
-            buffer, nodes.canonical(Access(access.shape, tuple(dims))), tuple(operands), mask
-        )
+        return Place(buffer, *places[key], mask)
 
     def _normalize(
         self, dim: Dim, index: Value, size: int, lanes: Sequence[int]

@@ -61,12 +61,16 @@ class _Frame:
     Attributes:
         floor: The level of the innermost block that is no loop, of this one and those around it.
         keys: Those of the builder's memo that end with it.
+        places: The normal form of each access with its indices that has been built in it.
     """
 
     block: Block
     level: int
     floor: int
     keys: list[Hashable] = dataclasses.field(default_factory=list)
+    places: dict[Hashable, tuple[Access, tuple[Value, ...]]] = dataclasses.field(
+        default_factory=dict
+    )
 
     @property
     def is_loop(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.backends.cpu.codegen.addresses import ARENA, IN_ARENA
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg
 from jaxext._compiler.backends.cpu.codegen.cells import Tile, row_major
 
@@ -34,11 +35,10 @@ def spaced(shape: Sequence[int], itemsize: int, line_bytes: int) -> tuple[int, .
 class Arena:
     """A tile's bytes are used again once its time is up, which keeps the arena in cache."""
 
-    def __init__(self, f: Function, base: Reg) -> None:
-        self.f, self.base = f, base
-        self.size = self._stack = 0
+    def __init__(self, f: Function, uses_stack: bool) -> None:
+        self.f, self.size = f, 0
+        self._stack = 0 if uses_stack else _STACK_BYTES
         self._taken: list[tuple[int, int, int]] = []  # A heap of times, each with a range.
-        self._addresses: dict[Reg, str] = {}
         self._edges = [0, 2**62]  # Where the gaps start and end, in order.
 
     def _take(self, nbytes: int, now: int, until: int) -> int:
@@ -79,11 +79,6 @@ class Arena:
             return Tile(self.f.stack(f"[{nbytes} x i8]"), dtype, strides)
         start = self._take(nbytes, now, until)
         pointer = Reg(self.f.fresh("%tile"), "ptr")
-        self._addresses[pointer] = f"getelementptr inbounds i8, {self.base}, i64 {start}"
-        self.f.entry.append(f"{pointer.text} = {self._addresses[pointer]}")
+        self.f.entry.append(f"{pointer.text} = getelementptr inbounds i8, {ARENA}, i64 {start}")
+        self.f.origins[pointer] = IN_ARENA, start
         return Tile(pointer, dtype, strides)
-
-    def anew(self, pointer: Reg) -> Reg:
-        """The address of a tile, computed here, so that LLVM need not keep a register for it."""
-        instruction = self._addresses.get(pointer)
-        return self.f.emit(instruction, "ptr") if instruction else pointer

@@ -108,7 +108,13 @@ class Module:
 
 
 class Function:
-    """`lanes` is the vector width of the code that is being written."""
+    """The text of one function.
+
+    Attributes:
+        lanes: The vector width of the code that is being written.
+        origins: For each address that is a fixed offset in a buffer of the call or in the arena,
+            the slot of that and the offset in bytes.
+    """
 
     def __init__(self, module: Module, header: str) -> None:
         self.module, self.header, self.target = module, header, module.target
@@ -116,6 +122,7 @@ class Function:
         self.lines: list[str] = []
         self.result: Reg | None = None
         self.lanes = 1
+        self.origins: dict[Reg, tuple[int, int]] = {}
         self.memo: dict[Hashable, Reg] = {}
         self._count = 0
 

@@ -218,7 +218,10 @@ class Tile:
     def window(self, f: Function, access: Access) -> "Tile":
         """The cells that a view picks, where they lie."""
         pairs = list(zip(access.dims, self.strides, strict=True))
-        start = self.at(f, [index(dim.offset) for dim in access.dims]).pointer()
+        offset = sum(dim.offset * stride for dim, stride in pairs)
+        start = Cells(f, self.base, self.dtype, index(offset)).pointer() if offset else self.base
+        if origin := f.origins.get(self.base):
+            f.origins[start] = origin[0], origin[1] + offset * self.dtype.itemsize
         axes = range(len(access.shape))
         strides = tuple(sum(dim.strides[a] * stride for dim, stride in pairs) for a in axes)
         return Tile(start, self.dtype, strides)

@@ -6,13 +6,15 @@ copies. Its last result is a workspace, which holds each thread's arena and then
 
 import contextlib
 import dataclasses
+import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import pipeline
 from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen.addresses import TABLE, Pointers, entry, shifted
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Module, Reg, TooLong, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, row_major
 from jaxext._compiler.backends.cpu.codegen.program import Program, clear
@@ -32,9 +34,6 @@ _MOST_LINES = 5000
 #: In a longer kernel, `exp` and its kin are written out only if it has at most so many uses.
 _MOST_INLINED = 32
 
-#: Takes the function of an accumulator, its cells, and the same cells of a copy.
-_Update = Callable[[str, Cells, Cells], None]
-
 
 @dataclasses.dataclass(frozen=True)
 class LLVMModule:
@@ -48,18 +47,7 @@ def _rounded(nbytes: int) -> int:
 
 
 def _pointer(f: Function, slot: int) -> Reg:
-    return f.emit(f"load ptr, {f.emit(f'getelementptr ptr, ptr %table, i64 {slot}', 'ptr')}", "ptr")
-
-
-class _Pointers(dict[Buffer, Reg]):
-    """The address of each buffer. One that is not known is read from the call's table."""
-
-    def __init__(self, f: Function, slots: Mapping[Buffer, int], known: dict[Buffer, Reg]) -> None:
-        super().__init__(known)
-        self.f, self.slots = f, slots
-
-    def __missing__(self, buffer: Buffer) -> Reg:
-        return _pointer(self.f, self.slots[buffer])
+    return entry(f, TABLE, index(slot))
 
 
 class _ModuleWriter:
@@ -114,17 +102,14 @@ class _ModuleWriter:
         params = ["ptr noalias align 64 %arena", "ptr %table", "i64 %begin", "i64 %end"]
         params += [f"ptr noalias {pointer.text}" for pointer in pointers.values()]
         f = self.llvm.define("programs", params, "noinline")
-        table = _Pointers(f, self.slots, pointers)
+        table = Pointers(f, self.slots, pointers)
         program = Program(f, self.final, table, self.plan.partitions, {})
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
         return program.arena.size
 
-    def _shifted(self, f: Function, base: Reg, nbytes: Reg) -> Reg:
-        return f.emit(f"getelementptr i8, {base}, {nbytes}", "ptr")
-
     def _aligned(self, f: Function, pointer: Reg, boundary: int) -> Reg:
         address = f.cast("ptrtoint", pointer, "i64")
-        return self._shifted(f, pointer, f.binary("and", f.scale(address, -1), index(boundary - 1)))
+        return shifted(f, pointer, f.binary("and", f.scale(address, -1), index(boundary - 1)))
 
     def _prepare(self, workspace: int) -> None:
         """Check what the schedule takes for granted, and ask Linux for huge pages.
@@ -146,7 +131,9 @@ class _ModuleWriter:
 
     def _one_thread_unless_rising(self, f: Function, buffer: Buffer) -> None:
         start = _pointer(f, self.slots[buffer])
-        entry = lambda i: Cells(f, start, buffer.dtype, i).load()
+
+        def offset(i: Reg) -> Reg:
+            return Cells(f, start, buffer.dtype, i).load()
 
         def check(low: Reg, high: Reg) -> None:
             f.branch(
@@ -156,13 +143,13 @@ class _ModuleWriter:
                 likely=True,
             )
 
-        check(literal(0, buffer.dtype), entry(index(0)))
-        pair = lambda i: check(entry(i), entry(f.add(i, index(1))))
-        self._sweep(f, index(0), index(buffer.size - 1), pair)
+        check(literal(0, buffer.dtype), offset(index(0)))
+        last = index(buffer.size - 1)
+        self._sweep(f, index(0), last, lambda i: check(offset(i), offset(f.add(i, index(1)))))
 
     def _task(self, ends: list[int]) -> None:
         f = self.llvm.define("task", ["ptr %table", "i64 %ticket", "i64 %thread"])
-        pointers = _Pointers(f, self.slots, {b: _pointer(f, self.slots[b]) for b in self.passed})
+        pointers = Pointers(f, self.slots, {b: _pointer(f, self.slots[b]) for b in self.passed})
         workspace, ticket = (
             self._aligned(f, _pointer(f, self.count), 64),
             Reg("%ticket", "i64"),
@@ -170,29 +157,17 @@ class _ModuleWriter:
 
         def copy(buffer: Buffer, part: Reg) -> Reg:
             shift = f.scale(f.add(part, index(-1)), _rounded(buffer.nbytes))
-            return self._shifted(f, workspace, f.add(shift, index(self.offsets[buffer])))
+            return shifted(f, workspace, f.add(shift, index(self.offsets[buffer])))
 
-        def each_copy(share: Reg, shares: int, update: _Update) -> None:
+        def each_copy(share: Reg, shares: int, merges: bool) -> None:
             for buffer, copies in self.plan.private.items():
-
-                def sweep(number: Reg, b: Buffer = buffer, fn: str = copies.fn) -> None:
-                    own, (low, high) = copy(b, number), _share(f, b.size, share, shares)
-                    cells = lambda i: (Cells(f, x, b.dtype, i) for x in (pointers[b], own))
-                    self._sweep(f, low, high, lambda i: update(fn, *cells(i)))
-
-                f.between(index(1), index(copies.count), sweep)
-
-        def reset(fn: str, _: Cells, own: Cells) -> None:
-            own.store(literal(identity_of(fn, own.dtype), own.dtype))
-
-        def add(fn: str, total: Cells, own: Cells) -> None:
-            total.update(own.load(), lambda *xs: arithmetic.apply(f, fn, xs, own.dtype, own.dtype))
+                name = self._over_copies(buffer, copies.fn, copies.count, shares, merges)
+                f.call(name, None, pointers[buffer], copy(buffer, index(1)), share)
 
         def clear_outputs() -> None:
             for buffer in self.cleared:
-                low, high = _share(f, buffer.nbytes, ticket, ends[0])
-                clear(f, self._shifted(f, pointers[buffer], low), f.binary("sub", high, low))
-            each_copy(ticket, ends[0], reset)
+                f.call(self._clearer(buffer.nbytes, ends[0]), None, pointers[buffer], ticket)
+            each_copy(ticket, ends[0], merges=False)
 
         def run() -> None:
             part, cuts, args = f.add(ticket, index(-ends[0])), self.plan.splits, dict(pointers)
@@ -206,10 +181,10 @@ class _ModuleWriter:
                     number = f.add(f.scale(number, cuts[axis]), pieces[axis])
                 is_later = f.compare("icmp sgt", number, index(0))
                 args[buffer] = f.select(is_later, copy(buffer, number), pointers[buffer])
-            arena = self._shifted(f, workspace, f.scale(Reg("%thread", "i64"), self.arena))
+            arena = shifted(f, workspace, f.scale(Reg("%thread", "i64"), self.arena))
 
             def programs(*span: Reg) -> None:
-                f.call("programs", None, arena, Reg("%table", "ptr"), *span, *args.values())
+                f.call("programs", None, arena, TABLE, *span, *args.values())
 
             if cuts:
                 _box(f, list(zip(self.kernel.grid, cuts, pieces, strict=True)), index(0), programs)
@@ -218,10 +193,41 @@ class _ModuleWriter:
 
         def merge() -> None:
             if self.plan.private:
-                each_copy(f.add(ticket, index(-ends[1])), ends[2] - ends[1], add)
+                each_copy(f.add(ticket, index(-ends[1])), ends[2] - ends[1], merges=True)
 
-        before = lambda phase: f.compare("icmp slt", ticket, index(ends[phase]))
-        f.branch(before(0), clear_outputs, lambda: f.branch(before(1), run, merge))
+        clears, runs = (f.compare("icmp slt", ticket, index(end)) for end in ends[:2])
+        f.branch(clears, clear_outputs, lambda: f.branch(runs, run, merge))
+
+    def _clearer(self, nbytes: int, shares: int) -> str:
+        """The function that clears one thread's part of any output of some size."""
+        if (name := f"clear.{nbytes}") not in self.llvm.functions:
+            f = self.llvm.define(name, ["ptr %start", "i64 %share"], "noinline")
+            low, high = _share(f, nbytes, Reg("%share", "i64"), shares)
+            clear(f, shifted(f, Reg("%start", "ptr"), low), f.binary("sub", high, low))
+        return name
+
+    def _over_copies(self, like: Buffer, fn: str, count: int, shares: int, merges: bool) -> str:
+        """The function that resets one thread's part of some private accumulators, or merges it."""
+        dtype, size = like.dtype, like.size
+        name = f"{'merge' if merges else 'reset'}.{fn}.{dtype}.{size}.{count}"
+        if name in self.llvm.functions:
+            return name
+        f = self.llvm.define(name, ["ptr %total", "ptr %copies", "i64 %share"], "noinline")
+        low, high = _share(f, size, Reg("%share", "i64"), shares)
+
+        def update(copy: Reg, i: Reg) -> None:
+            own, total = (Cells(f, base, dtype, i) for base in (copy, Reg("%total", "ptr")))
+            if merges:
+                total.update(own.load(), lambda *xs: arithmetic.apply(f, fn, xs, dtype, dtype))
+            else:
+                own.store(literal(identity_of(fn, dtype), dtype))
+
+        def sweep(number: Reg) -> None:
+            copy = shifted(f, Reg("%copies", "ptr"), f.scale(number, _rounded(like.nbytes)))
+            self._sweep(f, low, high, functools.partial(update, copy))
+
+        f.times(count - 1, sweep)
+        return name
 
     def _sweep(self, f: Function, low: Reg, high: Reg, body: Callable[[Reg], None]) -> None:
         lanes = self.target.lanes

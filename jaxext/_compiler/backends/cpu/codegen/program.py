@@ -8,7 +8,7 @@ from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.backends.cpu import ragged
-from jaxext._compiler.backends.cpu.codegen import arithmetic, loop_fusion
+from jaxext._compiler.backends.cpu.codegen import addresses, arithmetic, loop_fusion
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, Arena, layout, spaced
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
@@ -24,6 +24,9 @@ from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL, I64, U8
 
 Home = Variable | Tile
+#: Calls with more operands than this in all pass their addresses in lists. That compiles sooner,
+#: but a function then cannot know that its tiles are apart.
+_MOST_OPERANDS = 3000
 _NO_ARENA = Reg("null", "ptr")
 #: The name of each function that has been written, and the bytes of its arena. The key has the
 #: function of the IR, and the strides of all that it takes and gives.
@@ -51,7 +54,9 @@ class Program:
         self.evaluator.streams = ragged.streams(kernel)
         self.homes = self.evaluator.homes
         self.nests = Nests(f, self.evaluator, self.plan, f.target)
-        self.arena = Arena(f, Reg("%arena", "ptr"))
+        calls = (op for op in kernel.ops if isinstance(op, nodes.InvokeOp))
+        self.lists = sum(len(op.buffers + op.args + op.results) for op in calls) > _MOST_OPERANDS
+        self.arena = Arena(f, uses_stack=not self.lists)
         self.now = 0
         self.destinations: dict[Value, Tile] = {}
 
@@ -356,34 +361,39 @@ class Program:
         return Tile(self.evaluator.buffers[buffer], buffer.dtype, strides)
 
     def _invoke(self, op: nodes.InvokeOp) -> None:
-        """Scalars go in as values, and all else by address."""
         buffers = [self._buffer(x) for x in op.buffers]
-        args = [self._scalar(x) if x.size == 1 else self._in_memory(x) for x in op.args]
+        args = [self.homes.get(x) or self._in_memory(x) for x in op.args]
         results = [self._tile(x) for x in op.results]
         given = [*buffers, *args, *results]
-        key = op.function, *(x.strides for x in given if isinstance(x, Tile))
+        key = op.function, self.lists, *(x.strides if isinstance(x, Tile) else None for x in given)
         if key not in self.written:
             self.written[key] = self._define(op.function, given)
         name, nbytes = self.written[key]
         arena = self.arena.tile((nbytes,), U8, self.now, self.now).base if nbytes else _NO_ARENA
-        operands = (self.arena.anew(x.base) if isinstance(x, Tile) else x for x in given)
-        self.f.call(name, None, arena, *operands)
+        pointers = [x.base for x in given if isinstance(x, Tile)]
+        if self.lists and pointers:
+            listed = self.arena.tile((len(pointers),), I64, self.now, self.now).base
+            addresses.write_list(self.f, listed, pointers)
+            pointers = [listed]
+        self.f.call(name, None, arena, *pointers, *(x for x in given if isinstance(x, Reg)))
         self.homes.update(zip(op.results, results, strict=True))
 
     def _define(self, function: FunctionIR, given: Sequence[Reg | Tile]) -> tuple[str, int]:
         """Write a function for tiles with these strides. What it writes overlaps nothing else."""
-        params, own = ["ptr noalias align 64 %arena"], list[Reg | Tile]()
-        for k, x in enumerate(given):
-            if isinstance(x, Tile):
-                params.append(f"ptr noalias %x{k}")
-                own.append(dataclasses.replace(x, base=Reg(f"%x{k}", "ptr")))
-            else:
-                params.append(f"{x.scalar} %x{k}")
-                own.append(Reg(f"%x{k}", x.scalar))
         name, body = f"function{len(self.f.module.functions)}", function.body
-        callee = Program(
-            self.f.module.define(name, params, "noinline"), function, {}, 1, self.written
-        )
+        own = [Reg(f"%x{k}", x.scalar) for k, x in enumerate(given) if isinstance(x, Reg)]
+        count = len(given) - len(own)
+        pointers = [Reg(f"%p{k}", "ptr") for k in range(min(count, 1) if self.lists else count)]
+        params = ["ptr noalias align 64 %arena", *(f"ptr noalias {x.text}" for x in pointers)]
+        f = self.f.module.define(name, [*params, *map(str, own)], "noinline")
+        if self.lists:
+            pointers = [addresses.entry(f, pointers[0], index(k)) for k in range(count)]
+        scalars, bases = iter(own), iter(pointers)
+        own = [
+            dataclasses.replace(x, base=next(bases)) if isinstance(x, Tile) else next(scalars)
+            for x in given
+        ]
+        callee = Program(f, function, {}, 1, self.written)
         tiles = [x for x in own if isinstance(x, Tile)]
         for buffer, tile in zip(function.inputs, tiles, strict=False):
             callee.evaluator.buffers[buffer] = tile.base

@@ -27,7 +27,8 @@ def own_weight(op: Op) -> int:
         return 0
     if isinstance(op, nodes.ReduceOp | nodes.DotOp):
         return 12
-    return 2 if any([x.size > 1 for x in op.results or op.args]) else 1
+    is_scalar = all([x.size == 1 for x in op.results or op.args])
+    return (1 if is_scalar else 2) + (3 if isinstance(op, nodes.MemoryOp) else 0)
 
 
 def _defined(op: Op) -> Sequence[Datum]:
@@ -70,6 +71,9 @@ class Listing:
         self.end: dict[Op, int] = {}
         self.last: dict[Datum, int] = collections.defaultdict(int)
         self._constant = set(kernel.inputs) - set(kernel.outputs)
+        # What is only loaded to be stored, as a carry's first value is, need not wait in a tile.
+        stores = (op for op in kernel.body.ops if isinstance(op, nodes.StoreOp))
+        self._copied = {op.x for op in stores if kernel.readers[op.x] == 1}
         self._kinds: dict[Hashable, int] = {}
         self._clock = itertools.count(1)
         self._number(kernel.body)
@@ -79,7 +83,7 @@ class Listing:
             return crossed_axis(op.result) is None
         if isinstance(op, nodes.LoadOp):
             is_constant = op.place.buffer in self._constant or op.result in self.final_loads
-            return is_constant and is_window(op)
+            return is_constant and (is_window(op) or op.result in self._copied)
         return isinstance(op, nodes.ConstOp | nodes.IotaOp | nodes.SnapshotOp)
 
     def _use(self, data: Iterable[Datum], time: int) -> None:
@@ -213,6 +217,8 @@ class Segment:
             # A parameter of a block inside has no position, but has a name by now.
             return alias.x in self._names and alias.x not in self.args
         if isinstance(alias, nodes.LoadOp):
+            if alias.place.buffer.size == 1 or not is_window(alias):
+                return True
             is_new = listing.start[alias] > listing.start[self.first]
             return is_new and alias.result in listing.final_loads
         return not isinstance(alias, nodes.ConstOp) or not alias.result.shape

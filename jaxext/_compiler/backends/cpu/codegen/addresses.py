@@ -1,0 +1,63 @@
+"""The addresses of a kernel's buffers, and the lists in which functions get many addresses.
+
+LLVM is slow with thousands of pointers in one function. Most lie at a known offset in the arena or
+in a buffer of the call, so a constant table can describe them, and one loop work them out.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
+from jaxext._compiler.ir.nodes import Buffer
+
+#: The thread's arena, and the table with the address of each buffer of the call.
+ARENA, TABLE = Reg("%arena", "ptr"), Reg("%table", "ptr")
+#: The slot that stands for the arena in `Function.origins`.
+IN_ARENA = -1
+
+
+def shifted(f: Function, base: Reg, nbytes: Reg) -> Reg:
+    return f.emit(f"getelementptr i8, {base}, {nbytes}", "ptr")
+
+
+def entry(f: Function, table: Reg, k: Reg, scalar: str = "ptr") -> Reg:
+    """An item of a list whose items have eight bytes."""
+    return f.emit(f"load {scalar}, {shifted(f, table, f.scale(k, 8))}", scalar)
+
+
+class Pointers(dict[Buffer, Reg]):
+    """The address of each buffer. One that is not known is read from the call's table."""
+
+    def __init__(self, f: Function, slots: Mapping[Buffer, int], known: dict[Buffer, Reg]) -> None:
+        super().__init__(known)
+        self.f, self.slots = f, slots
+
+    def __missing__(self, buffer: Buffer) -> Reg:
+        pointer = entry(self.f, TABLE, index(self.slots[buffer]))
+        self.f.origins[pointer] = self.slots[buffer], 0
+        return pointer
+
+
+def write_list(f: Function, target: Reg, pointers: Sequence[Reg]) -> None:
+    """Store some addresses one after another."""
+    if "locate" not in f.module.functions:
+        params = ["ptr %list", "ptr %where", "i64 %n", str(ARENA), str(TABLE)]
+        g = f.module.define("locate", params, "noinline")
+
+        def locate(k: Reg) -> None:
+            row = shifted(g, Reg("%where", "ptr"), g.scale(k, 16))
+            slot, offset = (entry(g, row, index(column), "i64") for column in range(2))
+            base = g.variable(ARENA)
+            g.branch(g.compare("icmp sge", slot, index(0)), lambda: base.set(entry(g, TABLE, slot)))
+            cell = shifted(g, Reg("%list", "ptr"), g.scale(k, 8))
+            g.do(f"store {shifted(g, base.get(), offset)}, {cell}")
+
+        g.between(index(0), Reg("%n", "i64"), locate)
+    origins = np.array([f.origins.get(x, (IN_ARENA, 0)) for x in pointers], np.int64)
+    table = TABLE if (origins[:, 0] != IN_ARENA).any() else ARENA  # A function has no table.
+    where = f.module.table(origins.tobytes())
+    f.call("locate", None, target, where, index(len(origins)), ARENA, table)
+    for k, pointer in enumerate(pointers):
+        if pointer not in f.origins:
+            f.do(f"store {pointer}, {shifted(f, target, index(8 * k))}")
