@@ -6,30 +6,52 @@ only where none of those would gain from a look inside.
 """
 
 import collections
+from collections.abc import Hashable
 
 from jaxext import _compat
-from jaxext._compat import Eqn
+from jaxext._compat import Eqn, Jaxpr
 from jaxext._compiler.analysis.work import is_counted
 from jaxext._compiler.cutting.axes import Axes
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import FunctionIR, KernelIR
-from jaxext._jaxprs.calls import inlined_size
+from jaxext._compiler.ir.primitive import BoundPrimitive
+from jaxext._compiler.ir.types import is_inexact
 from jaxext.fusion._graph import callee
 
-#: The equations, when inlined, of the smallest function and of the smallest piece that has any.
-_LEAST_FUNCTION, _LEAST_PIECE = 64, 2000
+#: The least `_size` of a function, and of a piece that has any.
+_LEAST_FUNCTION, _LEAST_PIECE = 64, 4000
+#: Each of these is a hash of about so many operations.
+_HASHES, _HASH_SIZE = ("random_bits", "random_fold_in", "random_split", "threefry2x32"), 128
 #: A write is sparse if it touches at most this part of its buffer.
 _SPARSITY = 16
 
 
-def worth_sharing(eqn: Eqn) -> set[int]:
-    """The ids of the jaxprs in a long equation that are long too, and are called more than once."""
-    bodies = list(_compat.inner_jaxprs(eqn))
-    if sum(map(inlined_size, bodies)) < _LEAST_PIECE:
-        return set()
-    called = filter(None, (callee(x) for body in bodies for x in _compat.equations(body)))
-    counts = collections.Counter(id(x) for x in called if inlined_size(x) >= _LEAST_FUNCTION)
-    return {key for key, count in counts.items() if count > 1}
+def _size(eqn: Eqn) -> int:
+    """About how many operations an equation becomes if all of it is inlined."""
+    if eqn.primitive.name in _HASHES:
+        return _HASH_SIZE
+    return 1 + sum(map(_size_of_all, _compat.inner_jaxprs(eqn)))
+
+
+@_compat.weakref_lru_cache
+def _size_of_all(jaxpr: Jaxpr) -> int:
+    return sum(map(_size, _compat.open_jaxpr(jaxpr)[0].eqns))
+
+
+def identify(eqn: Eqn) -> Hashable:
+    """What is equal for the equations that one function could stand for, or else `None`."""
+    if eqn.primitive.name in _HASHES:
+        return BoundPrimitive(eqn.primitive, eqn.params, ()), *(x.aval for x in eqn.invars)
+    return (inner := callee(eqn)) and id(inner)
+
+
+def worth_sharing(eqn: Eqn) -> list[Hashable]:
+    """What `identify` gives for the equations in a long one that are long too, and that recur."""
+    if _size(eqn) < _LEAST_PIECE:
+        return []
+    inside = (x for body in _compat.inner_jaxprs(eqn) for x in _compat.equations(body))
+    found = (key for x in inside if (key := identify(x)) and _size(x) >= _LEAST_FUNCTION)
+    return [key for key, count in collections.Counter(found).items() if count > 1]
 
 
 def can_stand_alone(function: FunctionIR) -> bool:
@@ -48,8 +70,18 @@ def can_stand_alone(function: FunctionIR) -> bool:
     return True
 
 
-def hides_batch_sums(kernel: KernelIR) -> bool:
-    """Whether the likeliest cut has sums over the programs, which no call may make or take."""
+def hiding_batch_sums(kernel: KernelIR) -> list[FunctionIR]:
+    """The functions that could make or take a sum over the programs of the likeliest cut."""
+    if not kernel.functions:
+        return []
     axes = Axes(kernel)
     longest = max(axes.classes.values(), default=0)
-    return bool(axes.sums_over([x for x, length in axes.classes.items() if length == longest]))
+    if not axes.sums_over([x for x, length in axes.classes.items() if length == longest]):
+        return []
+
+    def may_hide(function: FunctionIR) -> bool:
+        ops = (op for part in (function, *function.functions) for op in part.ops)
+        has_sums = any(isinstance(op, nodes.ReduceOp | nodes.DotOp | nodes.AtomicOp) for op in ops)
+        return has_sums or any(is_inexact(x.dtype) for x in function.body.params)
+
+    return list(filter(may_hide, kernel.functions))

@@ -6,7 +6,7 @@ that each can still be followed.
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,14 +23,14 @@ from jaxext._compiler.ir.rewrite import build_function, finished
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import I32, Type
 from jaxext._compiler.passes.inline import inline_functions
-from jaxext._jaxprs.calls import is_library_call
 from jaxext.fusion._checks import Check, Recorder, failure
-from jaxext.fusion._functions import can_stand_alone, hides_batch_sums, worth_sharing
+from jaxext.fusion._functions import can_stand_alone, hiding_batch_sums, identify, worth_sharing
 from jaxext.fusion._graph import callee
 from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
 from jaxext.loops.interface import evaluate_taken, taken_p
 
-_Functions = dict[int, dict[tuple[Type, ...], FunctionIR | None]]
+#: An equation's function for each set of argument types, or `None` where it must be inlined.
+_Versions = dict[tuple[Type, ...], FunctionIR | None]
 
 
 class Imported(NamedTuple):
@@ -41,10 +41,9 @@ class Imported(NamedTuple):
 
 
 class _FusedImporter(Importer):
-    """`functions` has, for the id of each jaxpr that is worth sharing, its function for each set of
-    argument types, or `None` where it must be inlined."""
+    """`functions` has an entry for each equation that is worth sharing."""
 
-    def __init__(self, b: Builder, functions: _Functions) -> None:
+    def __init__(self, b: Builder, functions: dict[Hashable, _Versions]) -> None:
         super().__init__(b)
         self.functions = functions
         self.located, self.merges_axes = True, False
@@ -63,10 +62,14 @@ class _FusedImporter(Importer):
         return b.pool("each", flag) if go.size > 1 else flag, go
 
     def equation(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
+        if self.functions and (known := self.functions.get(identify(eqn))) is not None:
+            if found := self._call(eqn, known, as_values(args)):
+                return found
+        return self._inline(eqn, args)
+
+    def _inline(self, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         b, name = self.b, eqn.primitive.name
         if inner := callee(eqn):
-            if id(inner) in self.functions and (found := self._call(eqn, inner, as_values(args))):
-                return found
             if name != "jit":
                 return self.run(inner, args)
         elif name == "stop_gradient":
@@ -100,17 +103,16 @@ class _FusedImporter(Importer):
                 return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
         return super().equation(eqn, args)
 
-    def _call(self, eqn: Eqn, jaxpr: Jaxpr, args: Values) -> Values | None:
+    def _call(self, eqn: Eqn, known: _Versions, args: Values) -> Values | None:
         small = [self.b.shrink(x) for x in args]  # A broadcast is made inside, where it is free.
-        known, types = self.functions[id(jaxpr)], tuple(x.type for x in small)
+        types = tuple(x.type for x in small)
         if types not in known:
             inner = _FusedImporter(Builder(), self.functions)
-            inner.in_library = self.in_library or is_library_call(eqn)
-            inner.b.source = self.b.source
+            inner.in_library, inner.b.source = self.in_library, self.b.source
 
             def body(params: Values) -> Values:
                 whole = [inner.b.broadcast(x, y.shape) for x, y in zip(params, args, strict=True)]
-                return as_values(inner.run(jaxpr, whole))
+                return as_values(inner._inline(eqn, [*whole]))
 
             known[types] = None
             function = build_function("function", inner.b, [Value(*x) for x in types], body)
@@ -143,6 +145,5 @@ def import_equation(eqn: Eqn) -> Imported:
     outputs += [x for check in checks for x in (check.earliness, check.message)]
     kernel = KernelIR(eqn.primitive.name, (), tuple(inputs.values()), tuple(outputs), body)
     kernel = pipeline.FUSED_EQUATION(finished(kernel, b))
-    if kernel.functions and hides_batch_sums(kernel):
-        kernel = pipeline.FUSED_EQUATION(inline_functions(kernel))
+    kernel = pipeline.FUSED_EQUATION(inline_functions(kernel, hiding_batch_sums(kernel)))
     return Imported(kernel, checks)

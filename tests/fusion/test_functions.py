@@ -107,6 +107,25 @@ def test_one_function_serves_the_batch_and_what_the_batch_shares(functions):
     assert functions
 
 
+@pytest.mark.parametrize("kind", ["typed", "raw"])
+def test_random_numbers_share_their_hash_and_keep_their_bits(functions, kind):
+    def one(key):
+        def step(_, state):
+            key, bits = state
+            for k in range(20):
+                key, other = jax.random.split(jax.random.fold_in(key, k))
+                bits ^= jax.random.bits(other, (3,))
+            return key, bits
+
+        return lax.fori_loop(0, 2, step, (key, jnp.zeros(3, jnp.uint32)))[1]
+
+    keys = jax.random.split(jax.random.key(0) if kind == "typed" else jax.random.PRNGKey(0), 19)
+    with jax.disable_jit():
+        expected = jax.vmap(one)(keys)
+    np.testing.assert_array_equal(jx.fuse(jax.vmap(one))(keys), expected)
+    assert 0 < len(functions) < 10
+
+
 @pytest.mark.parametrize("argument", [0, 1])
 def test_gradients_keep_the_batch_apart(argument):
     """That of the shared weights has a sum over the batch, for which the calls are inlined."""

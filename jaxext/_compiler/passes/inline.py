@@ -1,5 +1,7 @@
 """Replace calls by their bodies: those of the IR's functions, or of JAX's that have own rules."""
 
+from collections.abc import Collection
+
 from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import as_values
 from jaxext._compiler.ir.builder import Values
@@ -32,12 +34,18 @@ def inline(kernel: KernelIR) -> KernelIR:
 
 
 class _InlineFunctions(Rewriter):
+    def __init__(self, kernel: KernelIR, chosen: Collection[KernelIR]) -> None:
+        super().__init__(kernel)
+        self.chosen = set(chosen)
+
     def visit(self, op: Op) -> Values:
-        if isinstance(op, InvokeOp):
+        if isinstance(op, InvokeOp) and op.function in self.chosen:
             return self.block(op.function.body, self.values(op.args))
         return super().visit(op)
 
 
 @compiler_pass
-def inline_functions(kernel: KernelIR) -> KernelIR:
-    return _InlineFunctions(kernel).run() if kernel.functions else kernel
+def inline_functions(kernel: KernelIR, chosen: Collection[KernelIR] | None = None) -> KernelIR:
+    """Inline the calls of some functions, or of all. A function that stays keeps its own calls."""
+    chosen = kernel.functions if chosen is None else chosen
+    return _InlineFunctions(kernel, chosen).run() if chosen else kernel
