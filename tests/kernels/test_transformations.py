@@ -299,9 +299,6 @@ def test_python_scalars_under_batching():
     assert jax.jacfwd(lambda x: kernel(x, 2.0))(1.0) == 2
 
 
-X = np.array([1, 2, 3, 4], np.float32)
-
-
 @everywhere
 def test_both_modes_and_second_derivatives(backend):
     def elementwise(fn):
@@ -318,7 +315,8 @@ def test_both_modes_and_second_derivatives(backend):
             jax.linear_transpose(double, x)(jnp.ones(4))[0],
         ]
 
-    assert [x.tolist() for x in run(all_, X)] == [[3, 12, 27, 48], [3, 12, 27, 48], 12, [2] * 4]
+    found = run(all_, np.array([1, 2, 3, 4], np.float32))
+    assert [x.tolist() for x in found] == [[3, 12, 27, 48], [3, 12, 27, 48], 12, [2] * 4]
 
 
 @everywhere

@@ -35,7 +35,7 @@ def _kind(op: nodes.MemoryOp) -> str:
 def _tables(kernel: KernelIR) -> list[tuple[Buffer, str]]:
     """Each buffer that programs share, with each kind of access that it gets."""
     shared = kernel.outputs if kernel.programs > 1 else ()
-    return [(b, kind) for b in shared for kind in {_kind(op) for op, _ in kernel.uses[b]}]
+    return [(b, kind) for b in shared for kind in sorted({_kind(op) for op, _ in kernel.uses[b]})]
 
 
 def table_bytes(kernel: KernelIR) -> int:
