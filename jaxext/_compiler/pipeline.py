@@ -1,7 +1,6 @@
 """The orders of passes that several back ends share. Each back end has its own beside it."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.passes.complexes import split_complex
@@ -16,12 +15,11 @@ from jaxext._compiler.passes.selected_updates import mask_selected_updates
 Pass = Callable[[KernelIR], KernelIR]
 
 
-@dataclasses.dataclass(frozen=True)
 class Pipeline:
     """Passes that keep the order, bytes and meaning of a kernel's inputs and outputs."""
 
-    name: str
-    passes: Sequence[Pass]
+    def __init__(self, *passes: Pass) -> None:
+        self.passes = passes
 
     def __call__(self, kernel: KernelIR) -> KernelIR:
         for step in self.passes:
@@ -32,25 +30,17 @@ class Pipeline:
 
 
 #: After tracing, and after reverse mode.
-SIMPLIFY = Pipeline("simplify", [dce, mem2reg, dce])
+SIMPLIFY = Pipeline(dce, mem2reg, dce)
 
-#: Down to what a compiled back end must know: no calls, and no complex numbers.
+#: Down to what a compiled back end must know: no calls, and no complex numbers. The complex
+#: functions are written with calls, so those are expanded twice.
 EXPAND = Pipeline(
-    "expand",
-    [
-        resolve_recalls,
-        check_dtypes,
-        expand_calls,
-        split_complex,
-        expand_calls,  # The complex functions are written with calls.
-        *SIMPLIFY.passes,
-    ],
+    resolve_recalls, check_dtypes, expand_calls, split_complex, expand_calls, *SIMPLIFY.passes
 )
 
 #: For each equation of fused code, before its axes are followed.
 FUSED_EQUATION = Pipeline(
-    "fused_equation",
-    [dce, check_dtypes, expand_calls, *SIMPLIFY.passes, mask_selected_updates, dce],
+    dce, check_dtypes, expand_calls, *SIMPLIFY.passes, mask_selected_updates, dce
 )
 
-DEBUG = Pipeline("debug", [inline_functions, resolve_recalls, inline, dce])
+DEBUG = Pipeline(inline_functions, resolve_recalls, inline, dce)

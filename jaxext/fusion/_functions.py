@@ -41,7 +41,7 @@ def _size_of_all(jaxpr: Jaxpr) -> int:
 def identify(eqn: Eqn) -> Hashable:
     """What is equal for the equations that one function could stand for, or else `None`."""
     if eqn.primitive.name in _HASHES:
-        return BoundPrimitive(eqn.primitive, eqn.params, ()), *(x.aval for x in eqn.invars)
+        return BoundPrimitive(eqn), *(x.aval for x in eqn.invars)
     return (inner := callee(eqn)) and id(inner)
 
 

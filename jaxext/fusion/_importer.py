@@ -97,8 +97,7 @@ class _FusedImporter(Importer):
         elif name.endswith("callback") or name == "debug_print":
             raise Unsupported(f"`{name}`", b.source)
         elif name in MARKERS:
-            impls = [keys.impl_of(x.aval) for x in eqn.invars]
-            if (bound := BoundPrimitive(eqn.primitive, eqn.params, impls)).is_marker:
+            if (bound := BoundPrimitive(eqn)).is_marker:
                 found = zip(self.apply(bound.implement, *args), eqn.outvars, strict=True)
                 return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
         return super().equation(eqn, args)

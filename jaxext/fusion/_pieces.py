@@ -214,7 +214,7 @@ class Pieces:
                 operands.append(x.aval)
             else:
                 operands.append((x.aval, _is_open(eqn, x) or np.asarray(x.val).tobytes()))
-        key = BoundPrimitive(eqn.primitive, eqn.params, ()), *operands, keeps_in_step(eqn)
+        key = BoundPrimitive(eqn), *operands, keeps_in_step(eqn)
         if (found := self._known.get(key)) is None:
             found = self._known[key] = _attempt(eqn)
         return found

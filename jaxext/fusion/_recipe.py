@@ -74,7 +74,7 @@ def _run(step: RegionStep, *args: Array) -> list[Array]:
         results = [arrays[k].astype(t) for k, t in zip(step.outputs, dtypes, strict=True)]
     if step.checks:
         results = checked(step.checks, arrays, results)
-    pairs = zip(results, map(keys.impl_of, step.avals), strict=True)
+    pairs = zip(results, map(_compat.key_impl, step.avals), strict=True)
     return [jax.random.wrap_key_data(x, impl=impl) if impl else x for x, impl in pairs]
 
 

@@ -16,13 +16,11 @@ def peak_bytes(block: Block) -> int:
     """The most bytes of values that a block needs at once, if none is recomputed."""
     live: set[Value] = set()
     now = peak = 0
-    owned = lambda x: x.op is not None and not isinstance(x.op, nodes.ViewOp)
     for op in reversed(block.ops):
-        now -= sum(x.nbytes for x in op.results if x in live and owned(x))
-        free = op.free_values if isinstance(op, nodes.ControlOp) else ()
-        for x in (*op.operands, *free):
-            x = x.op.x if isinstance(x.op, nodes.ViewOp) else x
-            if x not in live and owned(x):
+        now -= sum(x.nbytes for x in op.results if x in live)
+        for x in nodes.values_read_by(op):
+            x, _ = x.as_view()
+            if x not in live and x.op is not None:  # A parameter lies outside the block.
                 live.add(x)
                 now += x.nbytes
         peak = max(peak, now + max(map(peak_bytes, op.blocks), default=0))

@@ -11,11 +11,8 @@ Splits = Mapping[int, Mapping[Buffer, int]]
 
 def written(kernel: KernelIR) -> list[Buffer]:
     """The outputs that programs change. The others end the same on every device."""
-    return [
-        buffer
-        for buffer in kernel.outputs
-        if not all(isinstance(op, LoadOp) for op, _ in kernel.uses[buffer])
-    ]
+    uses = kernel.uses
+    return [x for x in kernel.outputs if not all(isinstance(op, LoadOp) for op, _ in uses[x])]
 
 
 def _merges(kernel: KernelIR, buffer: Buffer) -> bool:

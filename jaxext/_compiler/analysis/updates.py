@@ -12,6 +12,8 @@ from jaxext._compiler.ir.nodes import Block, Buffer, ControlOp, KernelIR, Op, Va
 
 #: What holds a value and all its views: a buffer, or else the value itself.
 Root = Value | Buffer
+#: The fewest cells that are worth updating in place. Fewer are in registers, where a copy is free.
+LEAST_IN_PLACE = 17
 
 
 class Point(NamedTuple):
@@ -19,6 +21,16 @@ class Point(NamedTuple):
 
     time: int
     path: tuple[tuple[ControlOp, Block], ...]
+
+
+def first_stores(kernel: KernelIR) -> dict[Buffer, nodes.StoreOp]:
+    """For each local buffer that starts as a copy of a value, the store that makes it one."""
+    found = {}
+    for buffer, uses in kernel.uses.items():
+        if uses and buffer not in kernel.arguments and len(uses[0].parents) == buffer.level:
+            if isinstance(first := uses[0].op, nodes.StoreOp) and first.place.is_whole:
+                found[buffer] = first
+    return found
 
 
 def final_loads(kernel: KernelIR) -> dict[Value, Buffer]:
@@ -39,20 +51,10 @@ def is_excerpt(op: Op) -> bool:
 
 
 class Updates:
-    """Where values come from, and when they are needed.
-
-    Attributes:
-        loads: See `final_loads`.
-        copies: For each buffer that starts as a copy, the store that makes it one.
-    """
+    """Where values come from, and when they are needed."""
 
     def __init__(self, kernel: KernelIR) -> None:
-        self.loads = final_loads(kernel)
-        self.copies: dict[Buffer, nodes.StoreOp] = {}
-        for buffer, uses in kernel.uses.items():
-            if uses and buffer not in kernel.arguments and len(uses[0].parents) == buffer.level:
-                if isinstance(first := uses[0].op, nodes.StoreOp) and first.place.is_whole:
-                    self.copies[buffer] = first
+        self.loads, self.copies = final_loads(kernel), first_stores(kernel)
         self.points: dict[Op | Block, Point] = {}
         self._roots: dict[Value | Buffer, Root] = dict(self.loads.items())
         self._reads: dict[Root, list[Point]] = collections.defaultdict(list)

@@ -78,21 +78,21 @@ class _Compensate(Rewriter):
             (self.errors[op.result],) = rebuild(b, op, [*self.values(predicate), *errors])
         return super().visit(op)
 
-    def _sum(self, x: Value, y: Value, errors: Values) -> tuple[Value, Value]:
+    def _sum(self, x: Value, y: Value, *errors: Value | None) -> tuple[Value, Value]:
         """The float nearest to the sum of two values and their errors, and its own error."""
         b, (total, error) = self.b, _two_sum(self.b, x, y)
-        for earlier in errors:
+        for earlier in filter(None, errors):
             error = b.map("add", error, earlier)
         error = self._finite(error)
         nearest = b.map("add", total, error)
         return nearest, b.map("sub", error, b.map("sub", nearest, total))
 
     def _add(self, op: Op, fn: str) -> Value:
-        first, second = (
-            [self.env[x], *([self.errors[x]] if x in self.errors else [])] for x in op.args
-        )
-        second = [self.b.map("neg", x) for x in second] if fn == "sub" else second
-        total, self.errors[op.result] = self._sum(first[0], second[0], first[1:] + second[1:])
+        x, y = self.values(op.args)
+        x_error, y_error = map(self.errors.get, op.args)
+        if fn == "sub":
+            y, y_error = self.b.map("neg", y), y_error and self.b.map("neg", y_error)
+        total, self.errors[op.result] = self._sum(x, y, x_error, y_error)
         return total
 
     def _scale(self, op: Op, fn: str) -> Value:
@@ -110,42 +110,41 @@ class _Compensate(Rewriter):
         return result
 
     def _control(self, op: nodes.ControlOp) -> Values:
-        count, joined = len(op.results), op.params if isinstance(op, nodes.LoopOp) else op.results
-        kept = [k for k, x in enumerate(joined) if x in self.totals]
-        if isinstance(op, nodes.LoopOp) and op.is_fixed:
-            is_large = sum(joined[k].size for k in kept) >= LARGE_SUMS
-            if is_large and all(chains := [self._additions(op, k) for k in kept]):
-                self.totals = self.totals.difference(*chains)
-                return self._in_runs(op, kept)
+        """The errors of the totals become further carries and results."""
+        kept = [k for k, x in enumerate(op.joined) if x in self.totals]
+        start, count = self.values(op.args[1:]), len(op.results)
+        if isinstance(op, nodes.LoopOp):
+            start += [self._error(op.carries[k]) for k in kept]
 
-        def run(block: Block, params: Values = ()) -> Values:
-            return [*self.block(block, params), *(self._error(block.results[k]) for k in kept)]
+        def run(block: Block, params: Values) -> Values:
+            own = len(block.params)
+            if isinstance(op, nodes.LoopOp):
+                self.errors.update(zip((op.params[k] for k in kept), params[own:], strict=True))
+            results = self.block(block, params[:own])
+            return results + [self._error(block.results[k]) for k in kept]
 
-        def step(i: Value, state: Values) -> Values:
-            self.errors.update(zip((joined[k] for k in kept), state[count:], strict=True))
-            return run(op.blocks[0], [i, *state[:count]])
-
-        if isinstance(op, nodes.IfOp):
-            predicate = self.env[op.predicate]
-            found = self.b.branch(predicate, lambda: run(op.then), lambda: run(op.otherwise))
+        if isinstance(op, nodes.LoopOp) and (additions := self._plain_additions(op, kept)):
+            self.totals = self.totals.difference(additions)
+            found = self._in_runs(op, kept, start)
         else:
-            errors = [self._error(op.carries[k]) for k in kept]
-            found = self.loop(op, [*self.values(op.carries), *errors], step)
+            found = self.control(op, start, run)
         self.errors.update(zip((op.results[k] for k in kept), found[count:], strict=True))
         return found[:count]
 
-    def _additions(self, loop: nodes.LoopOp, k: int) -> list[Value]:
-        """The values of a carry in one step, if the step adds to it and has no other use for it."""
-        chain = [loop.body.results[k]]
-        while terms := [x for x in chain[-1].args_of("add") if x in self.totals]:
-            chain += terms[:1]
-        return (
-            chain
-            if chain[-1] is loop.params[k] and all(self.kernel.readers[x] == 1 for x in chain)
-            else []
-        )
+    def _plain_additions(self, loop: nodes.LoopOp, kept: list[int]) -> list[Value]:
+        """The values of large totals in one step, if it adds to them and has no other use."""
+        if not loop.is_fixed or sum(loop.params[k].size for k in kept) < LARGE_SUMS:
+            return []
+        found = []
+        for k in kept:
+            found.append(loop.body.results[k])
+            while terms := [x for x in found[-1].args_of("add") if x in self.totals]:
+                found.append(terms[0])
+            if found[-1] is not loop.params[k]:
+                return []
+        return found if all(self.kernel.readers[x] == 1 for x in found) else []
 
-    def _in_runs(self, op: nodes.LoopOp, kept: list[int]) -> Values:
+    def _in_runs(self, op: nodes.LoopOp, kept: list[int], start: Values) -> Values:
         """Add the terms of a few steps plainly, and compensate only the sum of such a run."""
         b, steps, count = self.b, op.count.bounds[0], len(op.carries)
         even = (n for n in range(_RUN, _RUN // 4, -1) if steps % n == 0)
@@ -162,19 +161,16 @@ class _Compensate(Rewriter):
             turns = b.map("min", b.map("sub", steps, first), length)
             found, errors = list(b.loop(turns, start, step)), []
             for k, earlier in zip(kept, state[count:], strict=True):
-                found[k], error = self._sum(state[k], found[k], [earlier])
+                found[k], error = self._sum(state[k], found[k], earlier)
                 errors.append(error)
             return [*found, *errors]
 
-        start = [*self.values(op.carries), *(self._error(op.carries[k]) for k in kept)]
-        found = b.loop(b.const(-(-steps // length), op.count.dtype), start, run)
-        self.errors.update(zip((op.results[k] for k in kept), found[count:], strict=True))
-        return found[:count]
+        return b.loop(b.const(-(-steps // length), op.count.dtype), start, run)
 
 
 @compiler_pass
 def compensate_sums(kernel: KernelIR) -> KernelIR:
-    """Each step must only add to such a total, as `analysis/batch_sums.py` makes sure."""
+    """Each step must only add to such a total, as `batch_sums.py` makes sure."""
     sums = (op.result for op in kernel.ops if isinstance(op, nodes.PoolOp) and op.fn == "add")
     partial = value_flows(kernel, False).reach(sums)
     totals = {x for cycle in running_totals(kernel, partial) for x in cycle}

@@ -3,10 +3,10 @@
 Each axis in the class gets the length 1, and keeps its place.
 """
 
-import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
-from jaxext._compiler.cutting.axes import Cut, Shaped, axes_of
+from jaxext._compiler.cutting.axes import Cut, axes_of
 from jaxext._compiler.cutting.batch_sums import is_term
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
@@ -70,8 +70,8 @@ class _Cutter(Rewriter):
         self.results: dict[Buffer, Value] = {}
         self.functions: dict[tuple[FunctionIR, frozenset[int]], FunctionIR] = {}
 
-    def _shape(self, shaped: Shaped, shape: Sequence[int]) -> Shape:
-        return _narrowed(shape, self.cut.axes.get(shaped))
+    def narrow(self, x: Value | Buffer) -> Type:
+        return Type(_narrowed(x.shape, self.cut.axes.get(x)), x.dtype)
 
     def _operand(self, holder: Op | Block, k: int, old: Value, is_partial: bool = False) -> Value:
         b, x, axis = self.b, self.env[old], self.cut.axes.get((holder, k))
@@ -84,12 +84,10 @@ class _Cutter(Rewriter):
     def _operands(self, op: Op) -> list[Value]:
         memory = (op.place.buffer,) if isinstance(op, nodes.MemoryOp) else op.results
         is_partial = not self.sums.partial.isdisjoint(memory)
-        return [
-            self._operand(op, k, x, is_partial and is_term(op, k))
-            for k, x in enumerate(op.operands)
-        ]
+        operands = enumerate(op.operands)
+        return [self._operand(op, k, x, is_partial and is_term(op, k)) for k, x in operands]
 
-    def _yield(self, op: Op, block: Block, params: Values = ()) -> list[Value]:
+    def _yield(self, op: Op, block: Block, params: Values) -> list[Value]:
         self.block(block, params)
         pairs = enumerate(zip(block.results, op.results, strict=True))
         return [self._operand(block, k, x, y in self.sums.partial) for k, (x, y) in pairs]
@@ -98,27 +96,23 @@ class _Cutter(Rewriter):
         b, args = self.b, self._operands(op)
         match op:
             case nodes.ViewOp():
-                return [
-                    b.view(args[0], Access(self._shape(op.result, op.result.shape), op.access.dims))
-                ]
+                return [b.view(args[0], Access(self.narrow(op.result).shape, op.access.dims))]
             case nodes.ReshapeOp():
-                return [b.reshape(args[0], self._shape(op.result, op.result.shape))]
+                return [b.reshape(args[0], self.narrow(op.result).shape)]
             case nodes.CallOp():
-                type_ = Type(self._shape(op.result, op.result.shape), op.result.dtype)
-                return b.pure(nodes.CallOp(op.fn, tuple(args)), type_)
+                return b.pure(nodes.CallOp(op.fn, tuple(args)), self.narrow(op.result))
             case nodes.InvokeOp():
                 return self._invoke(op, args)
             case nodes.PoolOp() if op.fn == "each" or op.result not in self.cut.local:
                 return args
             case nodes.AllocOp(buffer=old):
-                shape = self._shape(old, old.shape)
-                self.buffers[old] = b.alloc(old.name, shape, old.dtype, op.zeroed)
+                self.buffers[old] = b.alloc(old.name, *self.narrow(old), op.zeroed)
                 return ()
             case nodes.SnapshotOp():
                 self.buffers[op.buffer] = b.snapshot(args[0])
                 return ()
             case nodes.IfOp():
-                sides = (lambda block=block: self._yield(op, block) for block in op.blocks)
+                sides = (functools.partial(self._yield, op, block, ()) for block in op.blocks)
                 return b.branch(args[0], *sides)
             case nodes.LoopOp():
                 return self._loop(op)
@@ -163,16 +157,13 @@ class _Cutter(Rewriter):
         pairs = enumerate(zip(op.carries, op.params, strict=True), 1)
         start = [self._operand(op, k, x, param in self.sums.partial) for k, (x, param) in pairs]
         flag = op.body.results[0].op if op.conditional else None
-        is_each = isinstance(flag, nodes.PoolOp) and flag.fn == "each"
-        test = flag.x.op if isinstance(flag, nodes.PoolOp) and is_each else None
+        test = flag.x.op if isinstance(flag, nodes.PoolOp) and flag.fn == "each" else None
+        # A batched `while` carries its flag, and then the test of each element.
+        is_batched = isinstance(test, nodes.ReduceOp) and op.body.results[1:2] == (test.x,)
 
         def body(i: Value, state: Values) -> Values:
-            # A program with one element of a batched loop runs only while that one's test holds.
-            own = lambda x, old: isinstance(test, nodes.ReduceOp) and old is test.x and x.size == 1
-            state = [
-                self.b.const(True, BOOL, x.shape) if own(x, old) and k == 1 else x
-                for k, (x, old) in enumerate(zip(state, op.body.results, strict=True))
-            ]
+            if is_batched and state[1].size == 1:  # A lone element runs only while its test holds.
+                state = [state[0], self.b.const(True, BOOL, state[1].shape), *state[2:]]
             return self._yield(op, op.body, [i, *state])
 
         return self.loop(op, start, body)
@@ -187,7 +178,7 @@ class _Cutter(Rewriter):
         elif isinstance(op, nodes.StoreOp) and old.buffer in self.kernel.outputs:
             self.results[old.buffer] = args[0]
             return ()
-        access = dataclasses.replace(old.access, shape=self._shape(op, old.access.shape))
+        access = Access(_narrowed(old.access.shape, self.cut.axes.get(op)), old.access.dims)
         buffer, mask = self.buffer(old.buffer), old.mask and operands[-1]
         if op not in self.sums.ops:
             return rebuild_at(b, op, args, b.place(buffer, access, indices, mask))
@@ -215,5 +206,4 @@ def build_cut(
     for buffer, x in inputs.items():
         cutter.inputs[buffer] = take(b, x, cut.axes[buffer], at) if buffer in cut.axes else x
     cutter.ops(kernel.body.ops)
-    empty = lambda y: b.zeros(Type(_narrowed(y.shape, cut.axes.get(y)), y.dtype))
-    return {y: cutter.results.get(y) or empty(y) for y in kernel.outputs}
+    return {y: cutter.results.get(y) or b.zeros(cutter.narrow(y)) for y in kernel.outputs}

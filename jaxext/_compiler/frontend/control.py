@@ -65,7 +65,7 @@ def _scan(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
         raise TypeError(
             f"The scan at {source_line(b.source)} stacks a ref. Return its values, as `ref[...]`."
         )
-    count = b.const(length, I32 if length < 2**31 else U32 if length < 2**32 else I64)
+    count = b.const(length, next(t for t in (I32, U32, I64) if length <= np.iinfo(t).max))
     sources = {x: b.snapshot(x) for x in xs if isinstance(x, Value)}
     ys = [b.alloc("stack", *keys.raw_type(v.aval), zeroed=False) for v in eqn.outvars[n_carries:]]
 
@@ -154,12 +154,8 @@ def _while(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
 
 
 def _cond(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
-    b, branches, (which,), operands = (
-        reader.b,
-        eqn.params["branches"],
-        as_values(args[:1]),
-        args[1:],
-    )
+    b, branches = reader.b, eqn.params["branches"]
+    (which,), operands = as_values(args[:1]), args[1:]
     if platforms := eqn.params.get("branches_platforms"):
         portable = next((i for i, names in enumerate(platforms) if not names or "cpu" in names), 0)
         return reader.run(branches[portable], operands)

@@ -200,38 +200,22 @@ def _windows(
     return tuple(coordinates), valid
 
 
-def _gather(
-    x: Array,
-    table: Array,
-    *,
-    dimension_numbers: lax.GatherDimensionNumbers,
-    mode: lax.GatherScatterMode,
-    out: Type,
-    **params: object,
-) -> Array:
-    n = dimension_numbers
+def _gather(x: Array, table: Array, *, out: Type, **params: Any) -> Array:
+    n: lax.GatherDimensionNumbers = params["dimension_numbers"]
     batches = dict(zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True))
-    at, valid = _windows(
-        x, table, out.shape, n.offset_dims, n.collapsed_slice_dims, n.start_index_map, batches
-    )
+    layout = n.offset_dims, n.collapsed_slice_dims, n.start_index_map, batches
+    at, valid = _windows(x, table, out.shape, *layout)
     values = jnp.broadcast_to(load(jax.new_ref(x), at), out.shape)
-    if mode != lax.GatherScatterMode.FILL_OR_DROP:
+    if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return values
     return jnp.where(valid, values, np.asarray(params["fill_value"]).astype(x.dtype))
 
 
-def _scatter(
-    write: Callable,
-    x: Array,
-    table: Array,
-    values: Array,
-    *,
-    dimension_numbers: lax.ScatterDimensionNumbers,
-    **params: object,
-) -> Array:
+def _scatter(write: Callable, x: Array, table: Array, values: Array, **params: Any) -> Array:
     if write is store and params["update_jaxpr"] is not None:
         raise NotImplementedError
-    n, ref = dimension_numbers, jax.new_ref(x)
+    n: lax.ScatterDimensionNumbers = params["dimension_numbers"]
+    ref = jax.new_ref(x)
     batches = dict(zip(n.operand_batching_dims, n.scatter_indices_batching_dims, strict=True))
     layout = n.update_window_dims, n.inserted_window_dims, n.scatter_dims_to_operand_dims, batches
     at, valid = _windows(x, table, values.shape, *layout)

@@ -49,9 +49,8 @@ class Importer(Reader):
             return results
         if name in _IDENTITIES:
             return args
-        for rules in (control.RULES, refs.RULES):
-            if name in rules:
-                return rules[name](self, eqn, args)
+        if rule := control.RULES.get(name) or refs.RULES.get(name):
+            return rule(self, eqn, args)
         if name in _POSITIONS:
             if not self.located:
                 raise _hidden_position(name, self.b.source)
@@ -62,9 +61,8 @@ class Importer(Reader):
                 return [self.b.load(self.b.whole(length))]
             return [self.b.const(self.b.grid[axis], I32)]
         is_print = name == "debug_print" and set(params) == {"fmt"}
-        if not all(isinstance(x, Value) for x in args) or (
-            _compat.has_effects(eqn) and not is_print
-        ):
+        has_refs = not all(isinstance(x, Value) for x in args)
+        if has_refs or (_compat.has_effects(eqn) and not is_print):
             raise NotImplementedError(_refusal(name, self.b.source))
         values = tuple(as_values(args))
         if is_print:
@@ -89,8 +87,7 @@ class Importer(Reader):
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
         if len(types) == 1 and (result := _direct(self.b, name, params, args, types[0])):
             return [result]
-        bound = BoundPrimitive(eqn.primitive, params, [keys.impl_of(v.aval) for v in eqn.invars])
-        return self.b.pure(CallOp(bound, args), *types)
+        return self.b.pure(CallOp(BoundPrimitive(eqn), args), *types)
 
 
 def _hidden_position(name: str, source: Traceback | None) -> Exception:

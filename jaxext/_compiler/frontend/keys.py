@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import Aval, Eqn, KeyImpl
+from jaxext._compat import Aval, Eqn
 from jaxext._compiler.ir.types import Shape, Type
 
 _STRUCTURAL = """
@@ -21,14 +20,9 @@ def raw_type(aval: Aval) -> Type:
     return Type(*_compat.physical_type(aval))
 
 
-def impl_of(x: Aval | Array | jax.ShapeDtypeStruct) -> KeyImpl | None:
-    """The generator of a key type, or `None` for any other type."""
-    return _compat.key_impl(x)
-
-
 def on_raw_data(eqn: Eqn) -> Callable | None:
     """What an equation on keys does to their raw data, unless it must stay a call."""
-    impls = [impl_of(var.aval) for var in (*eqn.invars, *eqn.outvars)]
+    impls = [_compat.key_impl(var.aval) for var in (*eqn.invars, *eqn.outvars)]
     impl = next(filter(None, impls), None)
     name, params = eqn.primitive.name, eqn.params
     if impl is None or len(impl.key_shape) != 1:

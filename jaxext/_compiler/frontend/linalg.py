@@ -20,10 +20,12 @@ _State = TypeVar("_State")
 Index = int | Array
 
 
-def _check(a: Array) -> tuple[int, int]:
+def _check(a: Array, subset_by_index: object = None, **_: object) -> tuple[int, int]:
     m, n = a.shape[-2:]
     if not 0 < min(m, n) <= max(m, n) <= MAX_SIDE or a.dtype not in (np.float32, np.float64):
         raise NotImplementedError(f"it takes real matrices of up to {MAX_SIDE} × {MAX_SIDE}")
+    if subset_by_index not in (None, (0, min(m, n))):
+        raise NotImplementedError("it takes no `subset_by_index`")
     return m, n
 
 
@@ -79,24 +81,15 @@ def cholesky(a: Array, **_: object) -> Array:
     return jnp.where(is_positive, jnp.where(i >= j, a, 0), np.nan)
 
 
-def triangular_solve(
-    a: Array,
-    b: Array,
-    *,
-    left_side: bool,
-    lower: bool,
-    transpose_a: bool,
-    unit_diagonal: bool,
-    **_: object,
-) -> Array:
+def triangular_solve(a: Array, b: Array, *, left_side: bool, lower: bool, **flags: bool) -> Array:
     n, _n = _check(a)
-    if transpose_a == left_side:  # `x @ a = b` is `a.T @ x.T = b.T`.
+    if flags["transpose_a"] == left_side:  # `x @ a = b` is `a.T @ x.T = b.T`.
         a, lower = a.mT, not lower
     i, _j = _positions(a)
 
     def step(count: Index, x: Array) -> Array:
         k = count if lower else n - 1 - count
-        solved = _row(x, k) if unit_diagonal else _row(x, k) / _row(_column(a, k), k)
+        solved = _row(x, k) if flags["unit_diagonal"] else _row(x, k) / _row(_column(a, k), k)
         rest = jnp.where(i > k if lower else i < k, x - _column(a, k) * solved, x)
         return jnp.where(i == k, solved, rest)
 
@@ -225,13 +218,10 @@ def _diagonal(a: Array) -> Array:
     return jnp.where(i == j, a, 0).sum(-2, keepdims=True)
 
 
-def eigh(
-    a: Array, *, lower: bool, subset_by_index: tuple[int, int] | None = None, **_: object
-) -> Sequence[Array]:
+def eigh(a: Array, *, lower: bool, **params: object) -> Sequence[Array]:
     """The eigenvectors, whose signs are not LAPACK's, and the eigenvalues in rising order."""
-    (n, _n), (i, j) = _check(a), _positions(a)
-    if subset_by_index not in (None, (0, n)):
-        raise NotImplementedError("it takes no `subset_by_index`")
+    _check(a, **params)
+    i, j = _positions(a)
     a = jnp.where(i >= j if lower else i <= j, a, a.mT)
     scale = _scale(a)
     a, v = _jacobi(a / scale, two_sided=True)
@@ -240,18 +230,9 @@ def eigh(
     return v, w[..., 0, :]
 
 
-def svd(
-    a: Array,
-    *,
-    full_matrices: bool,
-    compute_uv: bool,
-    subset_by_index: tuple[int, int] | None = None,
-    **_: object,
-) -> Sequence[Array]:
+def svd(a: Array, *, full_matrices: bool, compute_uv: bool, **params: object) -> Sequence[Array]:
     """The singular values in falling order, and the vectors, whose signs are not LAPACK's."""
-    m, n = _check(a)
-    if subset_by_index not in (None, (0, min(m, n))):
-        raise NotImplementedError("it takes no `subset_by_index`")
+    m, n = _check(a, **params)
     if m < n:
         s, *vectors = svd(a.mT, full_matrices=full_matrices, compute_uv=compute_uv)
         return [s, *(x.mT for x in reversed(vectors))]

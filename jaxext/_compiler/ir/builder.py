@@ -46,7 +46,7 @@ class Builder(ValueBuilder):
     def invoke(self, function: FunctionIR, args: Values, buffers: Sequence[Buffer] = ()) -> Values:
         op = nodes.InvokeOp(function, tuple(args), tuple(buffers))
         types = [x.type for x in function.body.results]
-        results = self.append(op, types) if buffers or function.prints else self.pure(op, *types)
+        results = self.pure(op, *types) if function.is_pure else self.append(op, types)
         for result, x in zip(results, function.body.results, strict=True):
             result.bounds = x.bounds
         return results
@@ -94,6 +94,10 @@ class Builder(ValueBuilder):
                 if max(map(abs, (*rest.bounds(()), low, high))) < np.iinfo(index.dtype).max:
                     dim, index = static, self.from_affine(rest, index.dtype)
         return Dim(dim.offset, dim.strides, True, wraps, index.bounds), index
+
+    def masked(self, place: Place, mask: Value | None) -> Place:
+        """The lanes of a place for which a further mask holds."""
+        return self.place(place.buffer, place.access, place.indices, self.both(place.mask, mask))
 
     def whole(self, buffer: Buffer) -> Place:
         return self.place(buffer, Access.whole(buffer.shape))

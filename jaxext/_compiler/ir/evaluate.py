@@ -87,9 +87,7 @@ class PureFunction:
         # A cache holds on to this, and must not hold the kernel by way of the operands.
         blank = {name: Value(*x.type) for name, x in vars(op).items() if isinstance(x, Value)}
         has_args = isinstance(op, nodes.MapOp | nodes.CallOp)
-        self._op = (
-            dataclasses.replace(op, args=()) if has_args else dataclasses.replace(op, **blank)
-        )
+        self._op = dataclasses.replace(op, **({"args": ()} if has_args else blank))
 
     def __call__(self, *args: Array) -> list[Array]:
         return evaluate(self._op, self._out, args)

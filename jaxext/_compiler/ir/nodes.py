@@ -8,13 +8,12 @@ tiles of static shape, and buffers are the only memory. Consumers `match` on an 
 from __future__ import annotations
 
 import collections
-import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
 from jax import lax
@@ -28,6 +27,7 @@ from jaxext.primitives.access import Access
 
 _serial = itertools.count()
 _Key = TypeVar("_Key")
+_Op = TypeVar("_Op", bound="Operation")
 
 #: Advice to a GPU about a load or a store, such as `(("volatile", True),)`.
 Hints = tuple[tuple[str, str | bool], ...]
@@ -74,6 +74,11 @@ class Value(_Shaped):
     def args_of(self, fn: str) -> tuple[Value, ...]:
         """The arguments of this elementwise function if it made the value, and else none."""
         return self.op.args if isinstance(self.op, MapOp) and self.op.fn == fn else ()
+
+    def as_view(self) -> tuple[Value, Access]:
+        """The tile that it is a view of, which may be itself, and the cells that it shows."""
+        op = self.op
+        return (op.x, op.access) if isinstance(op, ViewOp) else (self, Access.whole(self.shape))
 
 
 class Buffer(_Shaped):
@@ -148,8 +153,14 @@ def canonical(access: Access) -> Access:
     dims = []
     for dim in access.dims:
         strides = (s if n > 1 else 0 for s, n in zip(dim.strides, access.shape, strict=True))
-        dims.append(dataclasses.replace(dim, strides=tuple(strides)))
+        dims.append(replace(dim, strides=tuple(strides)))
     return Access(access.shape, tuple(dims))
+
+
+def moved(access: Access, steps: Sequence[int], shape: Sequence[int]) -> Access:
+    """Lanes of another shape, which start some steps along each axis from the first lane."""
+    dims = (replace(d, offset=d.offset + int(np.dot(d.strides, steps))) for d in access.dims)
+    return Access(tuple(shape), tuple(dims))
 
 
 @dataclass(frozen=True)
@@ -220,8 +231,11 @@ def walk(ops: Iterable[Op]) -> Iterator[Site]:
             pending.pop()
 
 
+@dataclass_transform(eq_default=False, frozen_default=True)
 class Operation:
-    """What all operations have. A builder sets these when it adds one to a block.
+    """Each subclass is a frozen dataclass that compares by identity.
+
+    A builder sets these attributes when it adds an operation to a block.
 
     Attributes:
         operands: Its `args`, and then the indices and the mask of its place.
@@ -231,6 +245,9 @@ class Operation:
     results: tuple[Value, ...] = ()
     operands: tuple[Value, ...] = ()
     source: Traceback | None = None
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False)(cls)
 
     @property
     def result(self) -> Value:
@@ -243,12 +260,9 @@ class Operation:
 
 
 class _Nullary(Operation):
-    @property
-    def args(self) -> tuple[Value, ...]:
-        return ()
+    args: ClassVar[tuple[Value, ...]] = ()
 
 
-@dataclass(frozen=True, eq=False)
 class _Unary(Operation):
     x: Value
 
@@ -257,29 +271,24 @@ class _Unary(Operation):
         return (self.x,)
 
 
-@dataclass(frozen=True, eq=False)
 class ConstOp(_Nullary):
     value: Constant
 
 
-@dataclass(frozen=True, eq=False)
 class IotaOp(_Nullary):
     """`0, 1, ...` as a vector of int32."""
 
 
-@dataclass(frozen=True, eq=False)
 class ViewOp(_Unary):
     """A broadcast, transpose, slice or reversal of `x`."""
 
     access: Access
 
 
-@dataclass(frozen=True, eq=False)
 class ReshapeOp(_Unary):
     """`x` in row-major order."""
 
 
-@dataclass(frozen=True, eq=False)
 class MapOp(Operation):
     """An elementwise function. Arguments are scalars, or broadcast at the result's rank."""
 
@@ -287,13 +296,11 @@ class MapOp(Operation):
     args: tuple[Value, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class ReduceOp(_Unary):
     fn: str
     axes: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class DotOp(Operation):
     """`a[..., m, k] @ b[..., k, n]`."""
 
@@ -306,7 +313,6 @@ class DotOp(Operation):
         return self.a, self.b
 
 
-@dataclass(frozen=True, eq=False)
 class HintOp(_Unary):
     """`x`, with the promise `multiple_of` or `max_contiguous` for Triton."""
 
@@ -314,7 +320,6 @@ class HintOp(_Unary):
     values: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class PoolOp(_Unary):
     """`x`, combined over the programs that run as the lanes of one vector. Alone, it is `x`.
 
@@ -326,7 +331,6 @@ class PoolOp(_Unary):
     fn: str
 
 
-@dataclass(frozen=True, eq=False)
 class CallOp(Operation):
     """Any other pure primitive of JAX's."""
 
@@ -334,7 +338,6 @@ class CallOp(Operation):
     args: tuple[Value, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class InvokeOp(Operation):
     """A call of a function of the IR, with one of `buffers` for each of its inputs."""
 
@@ -343,7 +346,6 @@ class InvokeOp(Operation):
     buffers: tuple[Buffer, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class AllocOp(_Nullary):
     """A program's own buffer. Unless `zeroed`, each cell must be written before it is read."""
 
@@ -351,14 +353,12 @@ class AllocOp(_Nullary):
     zeroed: bool
 
 
-@dataclass(frozen=True, eq=False)
 class SnapshotOp(_Unary):
     """A read-only buffer that holds `x`, so that it can be indexed at run time."""
 
     buffer: Buffer
 
 
-@dataclass(frozen=True, eq=False)
 class LoadOp(Operation):
     """A masked-off lane gives `other`. A live one out of range gives 0, or NaN if `poison`."""
 
@@ -372,7 +372,6 @@ class LoadOp(Operation):
         return (self.other,)
 
 
-@dataclass(frozen=True, eq=False)
 class StoreOp(_Unary):
     """The last live lane on a cell wins, as in an atomic exchange."""
 
@@ -384,7 +383,6 @@ class StoreOp(_Unary):
     poison: ClassVar[bool] = True
 
 
-@dataclass(frozen=True, eq=False)
 class AtomicOp(_Unary):
     """Each lane in turn, or in `reverse`, combines `x` into its cell with `fn`.
 
@@ -397,7 +395,6 @@ class AtomicOp(_Unary):
     poison: bool
 
 
-@dataclass(frozen=True, eq=False)
 class CasOp(Operation):
     """Each lane in turn exchanges its cell for `x`, if that holds `expected`."""
 
@@ -414,7 +411,6 @@ class CasOp(Operation):
         return self.expected, self.x
 
 
-@dataclass(frozen=True, eq=False)
 class CheckOp(Operation):
     """For `debug`: the place's live lanes must be in range. `args` are the ids to report."""
 
@@ -422,7 +418,6 @@ class CheckOp(Operation):
     args: tuple[Value, ...]
 
 
-@dataclass(frozen=True, eq=False)
 class PrintOp(Operation):
     """`debug_print`. Where `pairs` is true, two arguments are the parts of one complex number."""
 
@@ -441,9 +436,7 @@ class _Nested(Operation):
             bound.update(block.params)
             for op in block.ops:
                 bound.update(op.results)
-                used.update(dict.fromkeys(op.operands))
-                if isinstance(op, _Nested):
-                    used.update(dict.fromkeys(op.free_values))
+                used.update(dict.fromkeys(values_read_by(op)))
             used.update(dict.fromkeys(block.results))
         return tuple(x for x in used if x not in bound)
 
@@ -457,7 +450,6 @@ class _Nested(Operation):
         return found
 
 
-@dataclass(frozen=True, eq=False)
 class IfOp(_Nested):
     predicate: Value
     then: Block
@@ -471,8 +463,12 @@ class IfOp(_Nested):
     def blocks(self) -> tuple[Block, ...]:
         return self.then, self.otherwise
 
+    @property
+    def joined(self) -> tuple[Value, ...]:
+        """The values in which its two paths meet."""
+        return self.results
 
-@dataclass(frozen=True, eq=False)
+
 class LoopOp(_Nested):
     """The body takes the iteration's number and the carries, and returns the carries.
 
@@ -501,6 +497,8 @@ class LoopOp(_Nested):
     def params(self) -> tuple[Value, ...]:
         """The carries, as the body sees them."""
         return self.body.params[1:]
+
+    joined = params
 
     @property
     def is_fixed(self) -> bool:
@@ -534,6 +532,11 @@ def define(op: Op, results: tuple[Value, ...], source: Traceback | None) -> None
 def attributes(op: Op) -> dict[str, Hashable]:
     """The fields of an operation that are not values, places or blocks."""
     return {name: getattr(op, name) for name in op.__match_args__ if name not in _OPERAND_FIELDS}
+
+
+def values_read_by(op: Op) -> tuple[Value, ...]:
+    """The operands of an operation, and what its blocks take from outside."""
+    return op.operands + op.free_values if isinstance(op, _Nested) else op.operands
 
 
 def touched_by(op: Op) -> Mapping[Buffer, bool]:
@@ -581,7 +584,7 @@ class KernelIR:
         inputs, outputs = tuple(inputs), tuple(outputs)
         if (inputs, outputs) == (self.inputs, self.outputs):
             return self
-        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
+        return replace(self, inputs=inputs, outputs=outputs)
 
     @functools.cached_property
     def sites(self) -> list[Site]:
@@ -591,6 +594,9 @@ class KernelIR:
     def ops(self) -> list[Op]:
         """Every operation, in the order of the text."""
         return [site.op for site in self.sites]
+
+    def find(self, kind: type[_Op]) -> list[_Op]:
+        return [op for op in self.ops if isinstance(op, kind)]
 
     @property
     def blocks(self) -> list[Block]:
@@ -626,7 +632,7 @@ class KernelIR:
     @functools.cached_property
     def functions(self) -> list[FunctionIR]:
         """Those that it calls, directly or not, each after those that it calls in turn."""
-        called = dict.fromkeys(op.function for op in self.ops if isinstance(op, InvokeOp))
+        called = dict.fromkeys(op.function for op in self.find(InvokeOp))
         return list(dict.fromkeys(x for one in called for x in (*one.functions, one)))
 
     @functools.cached_property
@@ -650,3 +656,9 @@ class FunctionIR(KernelIR):
     of its loops has a fixed length. That pass makes functions that borrow their callers' buffers as
     inputs. Those that they write are outputs too.
     """
+
+    @functools.cached_property
+    def is_pure(self) -> bool:
+        """Whether a call has no effect and is sure to end, so that it may leave a loop."""
+        ends = all(op.is_fixed for op in self.find(LoopOp))
+        return ends and not self.inputs and not self.prints

@@ -1,6 +1,6 @@
 """A primitive of JAX's for which the IR has no operation of its own."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxext._compat import KeyImpl, Params, core
+from jaxext._compat import Eqn, Params, key_impl
 
 MARKERS = """
     linear_solve maybe_set nonbatchable nondifferentiable_backward nontraceable select_if_vmap
@@ -25,18 +25,14 @@ def raw(x: Array) -> Array:
 
 
 class BoundPrimitive:
-    """A primitive with its parameters. PRNG keys go in and out as their raw data.
+    """The primitive of an equation, with its parameters. PRNG keys go in and out as raw data."""
 
-    Args:
-        keys: For each argument, its generator if it is a key.
-    """
-
-    def __init__(
-        self, primitive: core.Primitive, params: Params, keys: Sequence[KeyImpl | None]
-    ) -> None:
-        self.primitive, self.params, self.keys = primitive, params, tuple(keys)
-        self.name = primitive.name
-        self._key: Hashable = primitive, tuple(sorted(params.items())), self.keys
+    def __init__(self, eqn: Eqn) -> None:
+        self.primitive, self.params, self.name = eqn.primitive, eqn.params, eqn.primitive.name
+        # The generator of each operand that is a key. A token has no dtype.
+        avals = (x.aval for x in eqn.invars)
+        self.keys = tuple(key_impl(x) if hasattr(x, "dtype") else None for x in avals)
+        self._key: Hashable = self.primitive, tuple(sorted(self.params.items())), self.keys
         try:
             self._hash = hash(self._key)
         except TypeError:
@@ -64,7 +60,7 @@ class BoundPrimitive:
     @property
     def implement(self) -> Callable[..., list[Array]]:
         """What a marker does once all transformations are over. Equal markers share its trace."""
-        return _Implementation(self)
+        return _implementation(self)
 
     def _apply(self, fn: Callable, args: Sequence[Array], params: Params) -> list[Array]:
         pairs = zip(args, self.keys, strict=True)
@@ -81,9 +77,6 @@ class BoundPrimitive:
         return self.name
 
 
-@dataclasses.dataclass(frozen=True)
-class _Implementation:
-    fn: BoundPrimitive
-
-    def __call__(self, *args: Array) -> list[Array]:
-        return self.fn._apply(self.fn.primitive.impl, args, self.fn.params)
+@functools.lru_cache(maxsize=4096)
+def _implementation(fn: BoundPrimitive) -> Callable[..., list[Array]]:
+    return lambda *args: fn._apply(fn.primitive.impl, args, fn.params)

@@ -74,9 +74,8 @@ class _Printer:
             del fields["fn"]
         if isinstance(op, PlacedOp):
             place, indices = op.place, [self.name(index) for index in op.place.indices]
-            at = (
-                indices[0] if isinstance(place, nodes.FlatPlace) else place.access.describe(indices)
-            )
+            is_flat = isinstance(place, nodes.FlatPlace)
+            at = indices[0] if is_flat else place.access.describe(indices)
             words.append(f"{self.name(place.buffer)}[{at}]")
             fields["mask"] = place.mask and self.name(place.mask)
         if isinstance(op, nodes.InvokeOp):

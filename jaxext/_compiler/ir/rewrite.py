@@ -91,9 +91,8 @@ class Rewriter:
     def visit(self, op: Op) -> Values:
         """Build what replaces an operation, and return its results."""
         b, args = self.b, self.values(op.args)
-        if isinstance(op, nodes.MapOp) or isinstance(
-            op, nodes.PureOp
-        ):  # The first test is the quicker.
+        # Most operations are maps, and the test for one class is quicker than that for a union.
+        if isinstance(op, nodes.MapOp) or isinstance(op, nodes.PureOp):
             return rebuild(b, op, args)
         if isinstance(op, nodes.MemoryOp):
             return rebuild_at(b, op, args, self.place(op.place))
@@ -105,9 +104,8 @@ class Rewriter:
             case nodes.SnapshotOp():
                 self.buffers[op.buffer] = b.snapshot(args[0])
             case nodes.CheckOp():  # Its buffer gives only a name and a shape.
-                b.append(
-                    nodes.CheckOp(Rewriter.place(self, op.place, op.place.buffer), tuple(args))
-                )
+                place = Rewriter.place(self, op.place, op.place.buffer)
+                b.append(nodes.CheckOp(place, tuple(args)))
             case nodes.InvokeOp():
                 return b.invoke(op.function, args, [self.buffer(x) for x in op.buffers])
             case nodes.PrintOp():
@@ -130,17 +128,21 @@ class Rewriter:
         return self.b.branch(self.env[op.predicate], *sides)
 
 
+class _Replace(Rewriter):
+    def __init__(self, kernel: KernelIR, chosen: set[Op], build: Callable[..., Values]) -> None:
+        super().__init__(kernel)
+        self.chosen, self.build = chosen, build
+
+    def visit(self, op: Op) -> Values:
+        return self.build(self, op) if op in self.chosen else super().visit(op)
+
+
 def replace_ops(
     kernel: KernelIR, chosen: Iterable[_Op], build: Callable[[Rewriter, _Op], Values]
 ) -> KernelIR:
     """The kernel with what `build` makes in place of each chosen operation, if there are any."""
-    ops: dict[Op, _Op] = {op: op for op in chosen}
-
-    class Replace(Rewriter):
-        def visit(self, op: Op) -> Values:
-            return build(self, ops[op]) if op in ops else super().visit(op)
-
-    return Replace(kernel).run() if ops else kernel
+    ops = set[Op](chosen)
+    return _Replace(kernel, ops, build).run() if ops else kernel
 
 
 def finished(kernel: _Kernel, b: Builder) -> _Kernel:

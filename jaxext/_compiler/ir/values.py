@@ -79,8 +79,7 @@ class _Frame:
 
 def is_zeros(x: Value) -> bool:
     """Whether every bit of `x` is known to be clear, which those of `-0.0` are not."""
-    number = x.number
-    return number is not None and not any(number.tobytes())
+    return x.number is not None and not any(x.number.tobytes())
 
 
 class ValueBuilder:
@@ -229,10 +228,9 @@ class ValueBuilder:
         terms = [(self.convert(value, dtype), c) for value, c in affine.symbols]
         terms += [(self.iota(dtype, shape, axis), stride) for axis, stride in affine.strides]
         # The terms may wrap, but sums and products modulo the type's range still give the total.
-        wrapped = lambda number: np.array(number % 2**64, np.uint64).astype(dtype)
-        total = self.const(wrapped(affine.const), dtype, shape)
+        total = self.const(_wrapped(affine.const, dtype), dtype, shape)
         for term, coefficient in terms:
-            total = self.map("add", total, self.map("mul", term, wrapped(coefficient)))
+            total = self.map("add", total, self.map("mul", term, _wrapped(coefficient, dtype)))
         return total
 
     def convert(self, x: Value, dtype: DTypeLike) -> Value:
@@ -270,11 +268,6 @@ class ValueBuilder:
             (result,) = self.pure(MapOp(fn, tuple(args)), type_)
         return result if result.shape == shape else self.broadcast(result, shape)
 
-    @overload
-    def select(self, predicate: Value | None, a: Value, b: Operand) -> Value: ...
-    @overload
-    def select(self, predicate: Value | None, a: Operand, b: Value) -> Value: ...
-
     def select(self, predicate: Value | None, a: Operand, b: Operand) -> Value:
         """`a` where the predicate holds, and everywhere if it is `None`."""
         return self.map("select", predicate or self.const(True, BOOL), a, b)
@@ -287,7 +280,8 @@ class ValueBuilder:
     def both(self, a: Value | None, b: Value | None) -> Value | None: ...
 
     def both(self, a: Value | None, b: Value | None) -> Value | None:
-        return b if a is None else a if b is None else self.map("and", a, b)
+        """The conjunction of two masks, where `None` is all true."""
+        return self.map("and", a, b) if a and b else a or b
 
     def reduce(self, fn: str, x: Value, axes: Sequence[int]) -> Value:
         shape = tuple(n for a, n in enumerate(x.shape) if a not in axes)
@@ -339,6 +333,10 @@ def _reshaped(old: Shape, new: Shape) -> Access | None:
 def _shrunk(access: Access) -> Access:
     moves = [any(dim.strides[a] for dim in access.dims) for a in range(len(access.shape))]
     return Access(tuple(n if moves[a] else 1 for a, n in enumerate(access.shape)), access.dims)
+
+
+def _wrapped(number: int, dtype: DTypeLike) -> np.ndarray:
+    return np.array(number % 2**64, np.uint64).astype(dtype)
 
 
 def _converts_plainly(number: np.generic, dtype: np.dtype) -> bool:

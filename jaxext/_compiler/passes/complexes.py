@@ -1,5 +1,6 @@
 """Turn complex values into pairs of real ones. A complex buffer gets a last dimension of 2."""
 
+import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -26,9 +27,8 @@ CALLS = ("real", "imag", "complex", "conj")
 
 def _product(a: Array, b: Array, axes: tuple[int, ...]) -> Sequence[Array]:
     shape = [n for axis, n in enumerate(a.shape) if axis not in axes]
-    rows = [jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *shape) for x in (a, b)]
-    step = lambda total, row: (multiply(*total, *row), None)
-    return lax.scan(step, tuple(x[0] for x in rows), [x[1:] for x in rows])[0]
+    a, b = (jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *shape) for x in (a, b))
+    return lax.scan(lambda z, row: (multiply(*z, *row), None), (a[0], b[0]), (a[1:], b[1:]))[0]
 
 
 def _matches(a: Array, b: Array, c: Array, d: Array) -> Array:
@@ -57,8 +57,7 @@ class _SplitComplex(Rewriter):
             self.replace_buffer(buffer, _paired(buffer))
 
     def _parts(self, values: Values) -> list[Value]:
-        pair = lambda x: (self.env[x], self.imaginary[x]) if _is_complex(x) else (self.env[x],)
-        return [part for x in values for part in pair(x)]
+        return [part for x in values for part in (self.env[x], self.imaginary.get(x)) if part]
 
     def _join(self, values: Values, parts: Values) -> list[Value]:
         """The real parts among these, after a note of the others."""
@@ -77,7 +76,7 @@ class _SplitComplex(Rewriter):
     def visit(self, op: Op) -> Values:
         b, parts = self.b, self._parts(op.args)
         if isinstance(op, nodes.ControlOp):
-            return self._join(op.results, self._control(op, parts))
+            return self._join(op.results, self.control(op, parts[1:], self._block))
         if isinstance(op, nodes.LocalOp) and _is_complex(old := op.buffer):
             zeroed = isinstance(op, nodes.AllocOp) and op.zeroed
             self.buffers[old] = b.alloc(old.name, *_paired(old).type, zeroed)
@@ -92,14 +91,9 @@ class _SplitComplex(Rewriter):
             return self._join(op.results, self._memory(op, parts))
         return self._join(op.results, self._pure(op, parts))
 
-    def _control(self, op: nodes.ControlOp, args: Values) -> Values:
-        def run(block: Block, params: Values = ()) -> Values:
-            self.block(block, self._join(block.params, params))
-            return self._parts(block.results)
-
-        if isinstance(op, nodes.IfOp):
-            return self.b.branch(args[0], lambda: run(op.then), lambda: run(op.otherwise))
-        return self.loop(op, args[1:], lambda i, state: run(op.body, [i, *state]))
+    def _block(self, block: Block, params: Values) -> Values:
+        self.block(block, self._join(block.params, params))
+        return self._parts(block.results)
 
     def _memory(self, op: nodes.MemoryOp, parts: Values) -> Values:
         b, places = self.b, [self._part(op.place, k) for k in range(2)]
@@ -117,10 +111,7 @@ class _SplitComplex(Rewriter):
         b, out, name = self.b, op.result, mnemonic(op)
         match op, name, parts:
             case nodes.ConstOp(value=value), _, _:
-                return [
-                    b.const(part, part.dtype)
-                    for part in (np.real(value.array), np.imag(value.array))
-                ]
+                return [b.const(x, x.dtype) for x in (np.real(value.array), np.imag(value.array))]
             case (nodes.ViewOp() | nodes.ReshapeOp() | nodes.PoolOp()) as moves, _, _:
                 return [rebuild(b, moves, [x])[0] for x in parts]
             case nodes.ReduceOp(fn="add", axes=axes), _, _:
@@ -128,13 +119,11 @@ class _SplitComplex(Rewriter):
             case nodes.ReduceOp(fn="mul", axes=axes), _, _:
                 return apply(b, lambda x, y: _product(x, y, axes), *parts)
             case nodes.DotOp(precision=precision), _, [p, q, r, s]:
-                dot = lambda x, y: b.dot(x, y, _real_dtype(out), precision)
+                dot = functools.partial(b.dot, dtype=_real_dtype(out), precision=precision)
                 return [b.map("sub", dot(p, r), dot(q, s)), b.map("add", dot(p, s), dot(q, r))]
             case nodes.DotOp(precision=precision), _, [p, q]:
-                return [
-                    b.dot(p, q, _real_dtype(out), precision),
-                    b.const(0, _real_dtype(out), out.shape),
-                ]
+                real = b.dot(p, q, _real_dtype(out), precision)
+                return [real, b.zeros(real)]
             case nodes.CallOp(), "real" | "imag", _:
                 return [parts[0] if name == "real" else parts[1]]
             case nodes.CallOp(), "complex", _:

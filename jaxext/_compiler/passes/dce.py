@@ -1,6 +1,5 @@
 """Dead-code elimination: remove what no wanted output depends on."""
 
-import functools
 from collections.abc import Iterable, Sequence
 
 from jaxext._compiler.analysis.liveness import live_set
@@ -9,9 +8,6 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
-
-#: These can be built again without the results that nothing uses.
-_DROPS_RESULTS = nodes.AtomicOp | nodes.ControlOp
 
 
 class _Eliminate(Rewriter):
@@ -31,20 +27,16 @@ class _Eliminate(Rewriter):
 
     def _control(self, op: nodes.ControlOp) -> None:
         # A loop's result makes its carry live, and a carry may be live for the loop's own sake.
-        keys = op.params if isinstance(op, nodes.LoopOp) else op.results
-        kept = [k for k, x in enumerate(keys) if x in self.live]
+        kept = [k for k, x in enumerate(op.joined) if x in self.live]
 
         def pick(values: Values) -> tuple[Value, ...]:
-            return tuple(values[k] for k in kept)
+            return tuple(values[k] for k in kept) if values else ()  # A branch has no carries.
 
-        if isinstance(op, nodes.IfOp):
-            sides = (Block((), block.ops, pick(block.results)) for block in op.blocks)
-            runs = (functools.partial(self.block, block) for block in sides)
-            results = self.b.branch(self.env[op.predicate], *runs)
-        else:
-            body = Block((op.counter, *pick(op.params)), op.body.ops, pick(op.body.results))
-            start = self.values(pick(op.carries))
-            results = self.loop(op, start, lambda i, state: self.block(body, [i, *state]))
+        def run(block: Block, params: Values) -> Values:
+            old = *block.params[:1], *pick(block.params[1:])
+            return self.block(Block(old, block.ops, pick(block.results)), params)
+
+        results = self.control(op, self.values(pick(op.args[1:])), run)
         self.env.update(zip(pick(op.results), results, strict=True))
 
 
@@ -53,9 +45,10 @@ def _is_tidy(kernel: KernelIR, live: set[Node]) -> bool:
     constant = (set(kernel.inputs) - set(kernel.outputs)) & live
     if kernel.settled is None or not constant <= kernel.settled:
         return False
-    droppable = (op for op in kernel.ops if isinstance(op, _DROPS_RESULTS))
-    given = (op.params if isinstance(op, nodes.LoopOp) else op.results for op in droppable)
-    return live.issuperset(kernel.ops) and all(map(live.issuperset, given))
+    # These operations can be built again without the results that nothing uses.
+    droppable = [op.joined for op in kernel.ops if isinstance(op, nodes.ControlOp)]
+    droppable += [op.results for op in kernel.find(nodes.AtomicOp)]
+    return live.issuperset(kernel.ops) and all(map(live.issuperset, droppable))
 
 
 def _slice(kernel: KernelIR, wanted: Sequence[Buffer], effects: bool) -> KernelIR:

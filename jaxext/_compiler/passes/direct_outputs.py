@@ -1,6 +1,7 @@
 """Write straight to an output what would be collected in a local buffer and then copied there."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
@@ -11,6 +12,7 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.types import Shape
 from jaxext.primitives.access import Access, Dim
 
 _STAGED_BYTES = 2**14
@@ -23,29 +25,21 @@ class _Copy(NamedTuple):
     dims: list[int | None]
 
 
-def _axis(dim: Dim, size: int, shape: tuple[int, ...]) -> int | None:
-    """The axis of the lanes that runs over all of a dimension, in order."""
-    moving = [a for a, stride in enumerate(dim.strides) if stride]
-    is_plain = len(moving) == 1 and not dim.dynamic and not dim.offset and 1 in dim.strides
-    return moving[0] if is_plain and shape[moving[0]] == size else None
+def _axes(access: Access, sizes: Shape) -> Iterator[int | None]:
+    """For each dimension, the axis of the lanes that runs over all of it in order, if one does."""
+    for dim, size in zip(access.dims, sizes, strict=True):
+        moving = [a for a, stride in enumerate(dim.strides) if stride]
+        is_plain = len(moving) == 1 and not dim.dynamic and not dim.offset and 1 in dim.strides
+        yield moving[0] if is_plain and access.shape[moving[0]] == size else None
 
 
-def _matched(store: nodes.StoreOp, local: Buffer, view: Access) -> list[int | None] | None:
-    place = store.place
-    sources = {
-        _axis(dim, n, view.shape): d
-        for d, (dim, n) in enumerate(zip(view.dims, local.shape, strict=True))
-    }
-    axes = [
-        _axis(dim, n, view.shape)
-        for dim, n in zip(place.access.dims, place.buffer.shape, strict=True)
-    ]
-    dims = [None if a is None else sources.get(a) for a in axes]
-    still = all(
-        not any(dim.strides) for dim, d in zip(place.access.dims, dims, strict=True) if d is None
-    )
+def _matched(place: Place, local: Buffer, view: Access) -> list[int | None] | None:
+    sources = {a: d for d, a in enumerate(_axes(view, local.shape)) if a is not None}
+    dims = [None if a is None else sources.get(a) for a in _axes(place.access, place.buffer.shape)]
+    if any(d is None and any(x.strides) for x, d in zip(place.access.dims, dims, strict=True)):
+        return None
     filled = sorted(d for d in dims if d is not None)
-    return dims if still and filled == [d for d, n in enumerate(local.shape) if n > 1] else None
+    return dims if filled == [d for d, n in enumerate(local.shape) if n > 1] else None
 
 
 def _is_staged(kernel: KernelIR, local: Buffer, store: nodes.StoreOp) -> bool:
@@ -64,21 +58,16 @@ def _copies(kernel: KernelIR) -> dict[Buffer, _Copy]:
         store = uses[0].op
         if not isinstance(store, nodes.StoreOp) or store.place.mask or not store.place.is_inside:
             continue
-        view = store.x.op if isinstance(store.x.op, nodes.ViewOp) else None
-        x = view.x if view else store.x
-        if (
-            x not in loads
-            or (local := loads[x]) in found
-            or kernel.readers[x] > 1
-            or kernel.readers[store.x] > 1
-        ):
+        x, view = store.x.as_view()
+        local = loads.get(x)
+        if not local or local in found or kernel.readers[x] > 1 or kernel.readers[store.x] > 1:
             continue
         # Across a vector of programs, a buffer of their own is faster to read back.
         reads = sum(bool(use.op.results) for use in kernel.uses[local])
         is_own = ownership.is_owned(kernel, output) and (reads == 1 or kernel.programs == 1)
         by_ids = all(index in kernel.body.params for index in store.place.indices)
         is_written = any(isinstance(use.op, nodes.WriteOp) for use in kernel.uses[local])
-        dims = _matched(store, local, view.access if view else Access.whole(x.shape))
+        dims = _matched(store.place, local, view)
         if is_own and by_ids and is_written and dims and not _is_staged(kernel, local, store):
             found[local] = _Copy(store, dims)
     return found

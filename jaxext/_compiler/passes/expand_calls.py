@@ -1,18 +1,18 @@
 """Write the primitives that have no operation in the IR with those that do."""
 
-import dataclasses
 from collections.abc import Sequence
 
 from jaxtyping import Array
 
 from jaxext._compiler.frontend.expansions import EXPANSIONS
 from jaxext._compiler.frontend.importer import apply
+from jaxext._compiler.frontend.reader import specialize
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import CallOp, KernelIR, Op
+from jaxext._compiler.ir.nodes import CallOp, KernelIR
 from jaxext._compiler.ir.primitive import BoundPrimitive
-from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import Type
 from jaxext._compiler.passes import complexes
@@ -28,39 +28,28 @@ _DIRECT = """
 SUPPORTED = sorted({*ELEMENTWISE, *EXPANSIONS, *complexes.CALLS, *_DIRECT.split()})
 
 
-@dataclasses.dataclass(frozen=True)
-class _Expansion:
-    fn: BoundPrimitive
-    out: Type
-
-    def __call__(self, *args: Array) -> Array | Sequence[Array]:
-        return EXPANSIONS[self.fn.name](*args, out=self.out, **self.fn.params)
+def _expansion(fn: BoundPrimitive, out: Type, *args: Array) -> Array | Sequence[Array]:
+    if fn.name not in EXPANSIONS:
+        raise NotImplementedError
+    return EXPANSIONS[fn.name](*args, out=out, **fn.params)
 
 
-def _is_foreign(op: Op) -> bool:
-    return isinstance(op, CallOp) and op.fn.name not in complexes.CALLS
-
-
-class _Expand(Rewriter):
-    def visit(self, op: Op) -> Values:
-        if not (isinstance(op, CallOp) and _is_foreign(op)):
-            return super().visit(op)
-        b = self.b
-        if not any(x.size for x in op.results):
-            return [b.zeros(x) for x in op.results]
-        try:
-            if op.fn.name not in EXPANSIONS:
-                raise NotImplementedError
-            found = apply(b, _Expansion(op.fn, op.results[0].type), *self.values(op.args))
-        except NotImplementedError as error:
-            why = f" ({error})" if str(error) else ""
-            raise Unsupported(f"`{op.fn}`{why}", op.source) from None
-        return [b.broadcast(x, like.shape) for x, like in zip(found, op.results, strict=True)]
+def _expand(rewriter: Rewriter, op: CallOp) -> Values:
+    b, args = rewriter.b, rewriter.values(op.args)
+    if not any(x.size for x in op.results):
+        return [b.zeros(x) for x in op.results]
+    try:
+        found = apply(b, specialize(_expansion, op.fn, op.results[0].type), *args)
+    except NotImplementedError as error:
+        why = f" ({error})" if str(error) else ""
+        raise Unsupported(f"`{op.fn}`{why}", op.source) from None
+    return [b.broadcast(x, like.shape) for x, like in zip(found, op.results, strict=True)]
 
 
 @compiler_pass
 def expand_calls(kernel: KernelIR) -> KernelIR:
     """Only the calls that take complex numbers apart remain. Others raise `Unsupported`."""
-    while any(map(_is_foreign, (kernel := inline(kernel)).ops)):
-        kernel = _Expand(kernel).run()
+    kernel = inline(kernel)
+    while calls := [op for op in kernel.find(CallOp) if op.fn.name not in complexes.CALLS]:
+        kernel = inline(replace_ops(kernel, calls, _expand))
     return kernel

@@ -8,10 +8,10 @@ vectorised after this.
 import jax.numpy as jnp
 import numpy as np
 
-from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, MapOp, Op, PoolOp, ReduceOp, Value
-from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL, is_narrow, widened
 
@@ -31,45 +31,39 @@ def _is_legal(op: Op) -> bool:
     return not isinstance(op, PoolOp) and not (isinstance(op, MapOp) and op.fn == "stop_gradient")
 
 
-class _Legalize(Rewriter):
-    def visit(self, op: Op) -> Values:
-        if _is_legal(op):
-            return super().visit(op)
-        b, dtype = self.b, op.result.dtype
-        if not isinstance(op, ReduceOp | DotOp):
-            return self.values(op.args)
-        args = [b.convert(x, widened(dtype)) for x in self.values(op.args)]
-        if isinstance(op, DotOp):
-            return [b.convert(self._dot(op, *args), dtype)]
-        fn = _ON_BOOLS.get(op.fn, op.fn) if dtype == BOOL else op.fn
-        return [b.convert(b.reduce(fn, args[0], op.axes), dtype)]
-
-    def _dot(self, op: DotOp, x: Value, y: Value) -> Value:
-        b, (*batch, m, k), n = self.b, x.shape, y.shape[-1]
-        if _is_matrix_product(op):
-            return b.dot(x, y, x.dtype, op.precision)
-        multiply, add = ("and", "or") if x.dtype == BOOL else ("mul", "add")
-        if m > 1 and k > 1:  # Sum along the rows of `x`, where it is contiguous.
-            y = b.transpose(y, [*range(len(batch)), len(batch) + 1, len(batch)])
-            x, y = b.reshape(x, [*batch, m, 1, k]), b.reshape(y, [*batch, 1, n, k])
-            return b.reduce(add, b.map(multiply, x, y), [len(batch) + 2])
-        x, y = b.reshape(x, [*batch, m, k, 1]), b.reshape(y, [*batch, 1, k, n])
-        return b.reduce(add, b.map(multiply, x, y), [len(batch) + 1])
+def _make_legal(rewriter: Rewriter, op: Op) -> Values:
+    b, args, dtype = rewriter.b, rewriter.values(op.args), op.result.dtype
+    if not isinstance(op, ReduceOp | DotOp):
+        return args
+    args = [b.convert(x, widened(dtype)) for x in args]
+    if isinstance(op, DotOp):
+        return [b.convert(_dot(b, op, *args), dtype)]
+    fn = _ON_BOOLS.get(op.fn, op.fn) if dtype == BOOL else op.fn
+    return [b.convert(b.reduce(fn, args[0], op.axes), dtype)]
 
 
-def has_instructions(dtype: np.dtype) -> bool:
-    return dtype.kind in "biuc" or dtype in _FLOATS
+def _dot(b: Builder, op: DotOp, x: Value, y: Value) -> Value:
+    (*batch, m, k), n = x.shape, y.shape[-1]
+    if _is_matrix_product(op):
+        return b.dot(x, y, x.dtype, op.precision)
+    multiply, add = ("and", "or") if x.dtype == BOOL else ("mul", "add")
+    if m > 1 and k > 1:  # Sum along the rows of `x`, where it is contiguous.
+        y = b.transpose(y, [*range(len(batch)), len(batch) + 1, len(batch)])
+        x, y = b.reshape(x, [*batch, m, 1, k]), b.reshape(y, [*batch, 1, n, k])
+        return b.reduce(add, b.map(multiply, x, y), [len(batch) + 2])
+    x, y = b.reshape(x, [*batch, m, k, 1]), b.reshape(y, [*batch, 1, k, n])
+    return b.reduce(add, b.map(multiply, x, y), [len(batch) + 1])
 
 
 @compiler_pass
 def check_dtypes(kernel: KernelIR) -> KernelIR:
     typed = [(x.dtype, op.source) for op in kernel.ops for x in op.results]
     for dtype, source in typed + [(buffer.dtype, None) for buffer in kernel.uses]:
-        if not has_instructions(dtype):
+        if dtype.kind not in "biuc" and dtype not in _FLOATS:
             raise Unsupported(f"the dtype {dtype}", source)
     return kernel
 
 
 @compiler_pass
 def legalize(kernel: KernelIR) -> KernelIR:
-    return kernel if all(map(_is_legal, kernel.ops)) else _Legalize(kernel).run()
+    return replace_ops(kernel, (op for op in kernel.ops if not _is_legal(op)), _make_legal)

@@ -3,12 +3,11 @@
 One that is filled once and then only read becomes a snapshot, which may need no copy at all.
 """
 
-import functools
-
+from jaxext._compiler.analysis.updates import first_stores
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Use, Value
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import is_inexact
 
@@ -38,25 +37,20 @@ class _Promote(Rewriter):
         return self._control(op) if isinstance(op, nodes.ControlOp) else super().visit(op)
 
     def _control(self, op: nodes.ControlOp) -> Values:
-        carried = [
-            buffer for buffer, writes in op.touches.items() if writes and buffer in self.state
-        ]
+        """The buffers that it writes become further carries and results."""
+        carried = [x for x, writes in op.touches.items() if writes and x in self.state]
         n, start = len(op.results), [self.state[buffer] for buffer in carried]
 
-        def run(block: Block, params: Values, state: Values) -> Values:
-            self.state.update(zip(carried, state, strict=True))
-            results = self.block(block, params) + [self.state[buffer] for buffer in carried]
+        def run(block: Block, params: Values) -> Values:
+            own = len(block.params)
+            self.state.update(zip(carried, params[own:] if params else start, strict=True))
+            results = self.block(block, params[:own]) + [self.state[buffer] for buffer in carried]
             for inner in block.ops:
                 if isinstance(inner, nodes.LocalOp):
                     self.state.pop(inner.buffer, None)
             return results
 
-        if isinstance(op, nodes.IfOp):
-            then, otherwise = (functools.partial(run, block, (), start) for block in op.blocks)
-            results = self.b.branch(self.env[op.predicate], then, otherwise)
-        else:
-            body = lambda i, state: run(op.body, [i, *state[:n]], state[n:])
-            results = self.loop(op, self.values(op.carries) + start, body)
+        results = self.control(op, self.values(op.args[1:]) + start, run)
         self.state.update(zip(carried, results[n:], strict=True))
         return results[:n]
 
@@ -67,21 +61,10 @@ def _is_plain(op: nodes.MemoryOp) -> bool:
     return op.place.is_whole and not isinstance(op, nodes.CasOp)
 
 
-def _is_copy(buffer: Buffer, uses: list[Use]) -> bool:
-    first, parents = uses[0]
-    fills = (
-        isinstance(first, nodes.StoreOp) and first.place.is_whole and len(parents) == buffer.level
-    )
-    return fills and all(isinstance(op, nodes.LoadOp) for op, _ in uses[1:])
-
-
 @compiler_pass
 def mem2reg(kernel: KernelIR) -> KernelIR:
-    chosen = {
-        buffer
-        for buffer, uses in kernel.uses.items()
-        if buffer not in kernel.arguments and all(_is_plain(op) for op, _ in uses)
-    }
-    others = kernel.uses.keys() - kernel.arguments - chosen
-    copies = {buffer for buffer in others if _is_copy(buffer, kernel.uses[buffer])}
+    uses = kernel.uses
+    chosen = {x for x in uses.keys() - kernel.arguments if all(_is_plain(op) for op, _ in uses[x])}
+    filled = first_stores(kernel).keys() - chosen
+    copies = {x for x in filled if all(isinstance(op, nodes.LoadOp) for op, _ in uses[x][1:])}
     return _Promote(kernel, chosen, copies).run() if chosen or copies else kernel

@@ -89,14 +89,12 @@ class _Mask(Rewriter):
         b, place = self.b, self.place(op.place, buffer)
         if holds.shape:
             still = Dim(0, (0,) * len(place.access.shape))
-            pairs = zip(place.access.dims, place.access.spread(place.indices), strict=True)
-            along = [
-                pair if n > 1 else (still, None) for pair, n in zip(pairs, holds.shape, strict=True)
-            ]
+            parts = place.access.dims, place.access.spread(place.indices), holds.shape
+            along = [(d, x) if n > 1 else (still, None) for d, x, n in zip(*parts, strict=True)]
             access = Access(place.access.shape, tuple(dim for dim, _ in along))
             indices = [index for _, index in along if index]
             holds = b.load(b.place(b.snapshot(holds), access, indices), poison=False)
-        return b.place(place.buffer, place.access, place.indices, b.both(place.mask, holds))
+        return b.masked(place, holds)
 
     def visit(self, op: Op) -> Values:
         b = self.b

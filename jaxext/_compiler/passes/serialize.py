@@ -43,10 +43,9 @@ class _Serialize(Rewriter):
             at = axes[0]
             if at == min(self.scratch.axes, default=None):
                 self._allocate()
-            inner = lambda i, _: nest([*ids[:at], i, *ids[at:]], axes[1:])
             length = self.lengths.get(at)
             count = self.b.load(self.b.whole(length)) if length else self.kernel.grid[at]
-            return self.b.loop(count, (), inner)
+            return self.b.loop(count, (), lambda i, _: nest([*ids[:at], i, *ids[at:]], axes[1:]))
 
         nest(list(ids), self.axes)
 
@@ -98,7 +97,9 @@ def serialize_interleaved(kernel: KernelIR) -> KernelIR:
 
     One atomic on a buffer meets the programs in their order. Several would interleave them.
     """
-    visits = lambda buffer: sum(2 if loops_among(p) else 1 for _, p in kernel.uses[buffer])
-    revisited = [buffer for buffer in kernel.outputs if visits(buffer) > 1]
+    uses = kernel.uses
+    revisited = [
+        x for x in kernel.outputs if len(uses[x]) > 1 or any(loops_among(p) for _, p in uses[x])
+    ]
     interleaves = kernel.prints or waits(kernel) or ownership.ordered_axes(kernel, revisited)
     return serialize(kernel, axes_in_order(kernel)) if interleaves else kernel

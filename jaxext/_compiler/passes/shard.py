@@ -37,13 +37,10 @@ class _Shard(Rewriter):
         for axis, dims in self.dims.items():
             if (dim := dims.get(old.buffer)) is not None:
                 # The shard's number cancels in the affine formula, so the access is as it was.
-                start = b.map(
-                    "mul", b.convert(self.shards[axis], indices[dim].dtype), new.shape[dim]
-                )
-                indices[dim] = b.map("sub", indices[dim], start)
-        return b.place(
-            new, old.access, list(filter(None, indices)), old.mask and self.env[old.mask]
-        )
+                shard = b.convert(self.shards[axis], indices[dim].dtype)
+                indices[dim] = b.map("sub", indices[dim], b.map("mul", shard, new.shape[dim]))
+        mask = old.mask and self.env[old.mask]
+        return b.place(new, old.access, list(filter(None, indices)), mask)
 
 
 @compiler_pass

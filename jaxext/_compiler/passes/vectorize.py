@@ -31,7 +31,10 @@ _SHORT = 12
 
 def _for_lanes(access: Access, lanes: int, first: bool = False) -> Access:
     """The same cells for each of some lanes, which lie along a new axis."""
-    pad = lambda items, new: (new, *items) if first else (*items, new)
+
+    def pad(items: tuple[int, ...], new: int) -> tuple[int, ...]:
+        return (new, *items) if first else (*items, new)
+
     dims = (dataclasses.replace(dim, strides=pad(dim.strides, 0)) for dim in access.dims)
     return Access(pad(access.shape, lanes), tuple(dims))
 
@@ -188,9 +191,7 @@ class _Vectorize(Rewriter):
             leader = old.mask and old.mask.op
             if isinstance(leader, nodes.PoolOp) and self.mask is self.exists:
                 if leader.fn == "first" and self.varying.isdisjoint((*op.args, *old.indices)):
-                    place = b.place(
-                        buffer, old.access, self.values(old.indices), self.env[leader.x]
-                    )
+                    place = self.place(dataclasses.replace(old, mask=leader.x))
                     return rebuild_at(b, op, self.values(op.args), place)
         # A load is safe in any lane. Those past the grid's end get zeros, which compute quickly.
         if isinstance(op, nodes.LoadOp):
@@ -208,7 +209,10 @@ class _Vectorize(Rewriter):
         if not self._goes_by_rows(old):
             place = b.place(buffer, _for_lanes(old.access, self.lanes), indices, mask)
             return rebuild_at(b, op, args, place)
-        turn = lambda x: b.transpose(x, [rank, *range(rank)]) if x.shape else x
+
+        def turn(x: Value) -> Value:
+            return b.transpose(x, [rank, *range(rank)]) if x.shape else x
+
         access = _for_lanes(old.access, self.lanes, first=True)
         place = b.place(buffer, access, [*map(turn, indices)], mask and turn(mask))
         found = rebuild_at(b, op, [*map(turn, args)], place)
@@ -222,17 +226,17 @@ class _Vectorize(Rewriter):
     def _branch(self, op: nodes.IfOp) -> Values:
         b, predicate = self.b, self.env[op.predicate]
         if op not in self.varying:
-            run = functools.partial(self._run, params=(), targets=op.results, mask=self.mask)
-            return b.branch(predicate, lambda: run(op.then), lambda: run(op.otherwise))
+            run = functools.partial(self._run, targets=op.results, mask=self.mask)
+            return self.control(op, (), run)
 
         def side(block: Block, taken: Value) -> Values:
             mask = b.both(self.mask, taken)
-            run = lambda: self._run(block, (), op.results, mask)
+            run = functools.partial(self._run, block, (), op.results, mask)
             is_cheap = all(not x.blocks and not isinstance(x, nodes.WriteOp) for x in block.ops)
             if is_cheap and len(block.ops) <= _SHORT:
                 return run()
-            skip = lambda: [b.zeros(Type((*x.shape, self.lanes), x.dtype)) for x in op.results]
-            return b.branch(b.reduce("or", mask, [0]), run, skip)
+            types = [Type((*x.shape, self.lanes), x.dtype) for x in op.results]
+            return b.branch(b.reduce("or", mask, [0]), run, lambda: list(map(b.zeros, types)))
 
         sides = side(op.then, predicate), side(op.otherwise, b.map("not", predicate))
         return [self._where(predicate, x, y) for x, y in zip(*sides, strict=True)]
@@ -242,24 +246,21 @@ class _Vectorize(Rewriter):
         longest = count
         if op.count in self.varying:
             longest = b.reduce("max", self._where(self.mask, count, b.const(0, count.dtype)), [0])
-        if op not in self.varying:
-            body = lambda i, state: self._run(op.body, [i, *state], op.params, self.mask)
-            return b.loop(longest, start, body, op.conditional)
 
-        def step(i: Value, state: Values, active: Value) -> list[Value]:
+        def step(i: Value, state: Values) -> Values:
+            if op not in self.varying:
+                return self._run(op.body, [i, *state], op.params, self.mask)
+            active = b.both(self.mask, state[0] if op.conditional else b.map("lt", i, count))
             new = self._run(op.body, [i, *state], op.params, active)
             return [self._where(active, x, old) for x, old in zip(new, state, strict=True)]
 
-        if not op.conditional:
-            below = lambda i: b.both(self.mask, b.map("lt", i, count))
-            return b.loop(longest, start, lambda i, state: step(i, state, below(i)))
+        def flagged(state: Values) -> Values:
+            """The state behind a new flag, which holds while that of any lane does."""
+            return [b.reduce("or", b.both(self.mask, state[0]), [0]), *state]
 
-        def running(flag: Value) -> Value:
-            return b.both(self.mask, flag)
-
-        flagged = lambda state: [b.reduce("or", running(state[0]), [0]), *state]
-        turn = lambda i, state: flagged(step(i, state[1:], running(state[1])))
-        return b.loop(longest, flagged(start), turn, conditional=True)[1:]
+        if op not in self.varying or not op.conditional:
+            return b.loop(longest, start, step, op.conditional)
+        return b.loop(longest, flagged(start), lambda i, xs: flagged(step(i, xs[1:])), True)[1:]
 
 
 @compiler_pass

@@ -97,7 +97,7 @@ def import_kernel(body, x, out=None, **settings):
 def sample(step, x, out=None, first=p.SIMPLIFY.passes, arguments=lambda kernel: (), **settings):
     def register(body):
         def make():
-            kernel = p.Pipeline("first", first)(import_kernel(body, x, out, **settings))
+            kernel = p.Pipeline(*first)(import_kernel(body, x, out, **settings))
             return Sample(kernel, lambda kernel: step(kernel, *arguments(kernel)))
 
         SAMPLES[step.__name__] = make

@@ -1,7 +1,5 @@
 """The order of the passes of the `cpu` back end."""
 
-from collections.abc import Mapping
-
 from jaxext._compiler.backends.cpu.passes.columns import split_columns
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
@@ -14,8 +12,8 @@ from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import FunctionIR, InvokeOp, KernelIR, Op
-from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.nodes import FunctionIR, InvokeOp, KernelIR
+from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
 from jaxext._compiler.passes.legalize import legalize
@@ -26,59 +24,47 @@ from jaxext._compiler.pipeline import EXPAND, Pipeline
 
 #: Up to the choice of lanes.
 CPU_PROGRAMS = Pipeline(
-    "cpu_programs",
-    [
-        *EXPAND.passes,
-        mask_selected_updates,
-        read_shifted,
-        dce,
-        sink_updates,
-        update_in_place,
-        dce,
-        write_outputs_directly,
-        gather_stencils,
-        store_sole_adds,
-        serialize_ordered,
-        dce,
-    ],
+    *EXPAND.passes,
+    mask_selected_updates,
+    read_shifted,
+    dce,
+    sink_updates,
+    update_in_place,
+    dce,
+    write_outputs_directly,
+    gather_stencils,
+    store_sole_adds,
+    serialize_ordered,
+    dce,
 )
 
 #: If `vectorize` then makes lanes of the programs, their small tiles are worth updating in place.
-CPU_LANES = Pipeline("cpu_lanes", [dce, sink_updates, update_in_place])
+CPU_LANES = Pipeline(dce, sink_updates, update_in_place)
 
 #: From there to the choice of threads.
-CPU_VECTORS = Pipeline("cpu_vectors", [legalize, dce, orient_products, split_columns, dce])
+CPU_VECTORS = Pipeline(legalize, dce, orient_products, split_columns, dce)
 
 #: Last of all, for a kernel that is too long for one function.
-CPU_LARGE = Pipeline("cpu_large", [spill_carries, outline])
+CPU_LARGE = Pipeline(spill_carries, outline)
 
 #: For a function, whose caller has been through the pipelines above.
-_CPU_FUNCTION = Pipeline(
-    "cpu_function", [*CPU_LANES.passes, *CPU_VECTORS.passes, *CPU_LARGE.passes]
-)
-
-
-class _LowerFunctions(Rewriter):
-    def __init__(self, kernel: KernelIR, lowered: Mapping[KernelIR, KernelIR]) -> None:
-        super().__init__(kernel)
-        self.lowered = lowered
-
-    def visit(self, op: Op) -> Values:
-        if not isinstance(op, InvokeOp):
-            return super().visit(op)
-        function = self.lowered[op.function]
-        assert isinstance(function, FunctionIR)
-        return self.b.invoke(function, self.values(op.args))
+_CPU_FUNCTION = Pipeline(*CPU_LANES.passes, *CPU_VECTORS.passes, *CPU_LARGE.passes)
 
 
 @compiler_pass
 def lower_functions(kernel: KernelIR) -> KernelIR:
     """Run the passes on each function, once however often it is called."""
     lowered: dict[KernelIR, KernelIR] = {}
+
+    def call(rewriter: Rewriter, op: InvokeOp) -> Values:
+        function = lowered[op.function]
+        assert isinstance(function, FunctionIR)
+        return rewriter.b.invoke(function, rewriter.values(op.args))
+
     for function in kernel.functions:  # Each comes after those that it calls.
-        lowered[function] = _CPU_FUNCTION(_LowerFunctions(function, lowered).run())
-    return _LowerFunctions(kernel, lowered).run() if lowered else kernel
+        lowered[function] = _CPU_FUNCTION(replace_ops(function, function.find(InvokeOp), call))
+    return replace_ops(kernel, kernel.find(InvokeOp), call)
 
 
 #: After the choice of threads. These would hide from it which cells a program owns.
-CPU_LOOPS = Pipeline("cpu_loops", [dce, run_forwards, split_interior, dce, lower_functions])
+CPU_LOOPS = Pipeline(dce, run_forwards, split_interior, dce, lower_functions)

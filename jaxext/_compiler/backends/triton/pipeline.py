@@ -16,25 +16,22 @@ from jaxext._compiler.pipeline import EXPAND, Pipeline
 
 #: Up to the layout of the buffers. It adds tables and logs to them.
 TRITON = Pipeline(
-    "triton",
-    [
-        inline_functions,
-        *EXPAND.passes,
-        write_outputs_directly,
-        store_sole_adds,
-        dce,
-        gather_programs,
-        legalize,
-        dce,
-        store_sole_adds,
-        update_plainly,
-        dce,
-        hold_in_registers,
-        log_prints,
-        define_arithmetic,
-        lower_reshapes,
-    ],
+    inline_functions,
+    *EXPAND.passes,
+    write_outputs_directly,
+    store_sole_adds,
+    dce,
+    gather_programs,
+    legalize,
+    dce,
+    store_sole_adds,
+    update_plainly,
+    dce,
+    hold_in_registers,
+    log_prints,
+    define_arithmetic,
+    lower_reshapes,
 )
 
 #: After that layout.
-TRITON_ADDRESSES = Pipeline("triton_addresses", [flatten_addresses])
+TRITON_ADDRESSES = Pipeline(flatten_addresses)

@@ -30,9 +30,7 @@ _ACCELERATOR_BYTES = 2**31
 #: The same for the programs' own buffers, which are certain to take memory.
 _CPU_LOCAL_BYTES, _ACCELERATOR_LOCAL_BYTES = 2**26, 2**28
 
-XLA = Pipeline(
-    "xla", [resolve_recalls, inline, dce, serialize_interleaved, pad_ragged, poison_sums, dce]
-)
+XLA = Pipeline(resolve_recalls, inline, dce, serialize_interleaved, pad_ragged, poison_sums, dce)
 
 
 def _chunk(kernel: KernelIR, on_cpu: bool) -> list[int]:

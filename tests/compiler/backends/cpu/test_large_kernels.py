@@ -162,3 +162,37 @@ def test_a_large_carry_is_still_updated_in_place(functions):
     assert_same(jx.fuse(run)(rows), expected)
     (kernel,) = jx.explain(jx.fuse(run), rows).kernels
     assert functions and kernel.scratch_bytes < 2 * rows.nbytes
+
+
+def test_a_function_may_take_an_index_whose_bounds_came_from_a_formula(functions):
+    @jx.kernel(out_shape=lambda x: x[:16], grid=4, backend="cpu")
+    def pick(x, out):
+        start = 8 * jx.program_id(0)
+        at = start + jnp.arange(8)
+        y = in_python(jnp.sin, x[at], 12)
+        out[start // 2 + jnp.arange(4)] = y[:4] + x[at[:4] % 5] + x[(at - start)[4:] % 6]
+
+    x, at = np.asarray(normal(32)), np.arange(32).reshape(4, 8)[:, :4]
+    with small_functions():
+        found = pick(x)
+    assert_same(found, (in_python(np.sin, x[at], 12) + x[at % 5] + x[[4, 5, 0, 1]]).ravel())
+    assert functions
+
+
+def test_a_function_with_a_loop_stays_in_a_loop_that_may_not_run(functions):
+    """Where the outer loop makes no turn, the inner one might never end."""
+
+    @jx.kernel(out_shape=lambda x, turns: x, backend="cpu")
+    def grow(x, turns, out):
+        start = x[...]
+
+        def turn(_, total):
+            y = lax.while_loop(lambda y: y < 100, lambda y: 2 * y, start)
+            return in_python(jnp.sin, total + in_python(jnp.cos, y, 30), 30)
+
+        out[...] = lax.fori_loop(0, turns[...], turn, start)
+
+    with small_functions():
+        skipped, grown = grow(np.float32(0), np.int32(0)), grow(np.float32(3), np.int32(1))
+    assert skipped == 0 and functions
+    assert_same(grown, np.float32(in_python(np.sin, 3 + in_python(np.cos, 192.0, 30), 30)))

@@ -202,9 +202,8 @@ class Fingerprint:
     def _equation(self, eqn: Eqn) -> object:
         """All but its variables."""
         if eqn.primitive.name in _MARKERS:
-            avals = [x.aval for x in eqn.invars]
-            fn = BoundPrimitive(eqn.primitive, eqn.params, list(map(keys.impl_of, avals)))
-            call = self._call(fn, [Value(*keys.raw_type(aval)) for aval in avals])
+            args = [Value(*keys.raw_type(x.aval)) for x in eqn.invars]
+            call = self._call(BoundPrimitive(eqn), args)
         else:
             call = eqn.primitive.name, self._params(eqn.params) if eqn.params else None
         effects = sorted(_name(type(x)) for x in eqn.effects) if eqn.effects else None
@@ -219,10 +218,8 @@ class Fingerprint:
         used = [*(x for eqn in body.eqns for x in eqn.invars), *body.outvars]
         numbers = dict(zip(defined, itertools.count()))
         avals = [x.aval for x in defined]
-        literals = [
-            *map(core.Literal, consts, avals),
-            *(x for x in used if type(x) is core.Literal),
-        ]
+        literals = list(map(core.Literal, consts, avals))
+        literals += [x for x in used if type(x) is core.Literal]
         self.parts += [*body.eqns, *avals, *literals]
         return (
             (len(consts), len(body.constvars), len(body.invars)),

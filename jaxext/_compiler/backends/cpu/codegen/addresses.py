@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
+from jaxext._compiler.backends.cpu.codegen.cells import Tile, row_major
 from jaxext._compiler.ir.nodes import Buffer
 
 #: The thread's arena, and the table with the address of each buffer of the call.
@@ -26,17 +27,22 @@ def entry(f: Function, table: Reg, k: Reg, scalar: str = "ptr") -> Reg:
     return f.emit(f"load {scalar}, {shifted(f, table, f.scale(k, 8))}", scalar)
 
 
-class Pointers(dict[Buffer, Reg]):
-    """The address of each buffer. One that is not known is read from the call's table."""
+def address(f: Function, slot: int) -> Reg:
+    """That of a buffer of the call."""
+    pointer = entry(f, TABLE, index(slot))
+    f.origins[pointer] = slot, 0
+    return pointer
+
+
+class Arguments(dict[Buffer, Tile]):
+    """The memory of each buffer. An address that is not known is read from the call's table."""
 
     def __init__(self, f: Function, slots: Mapping[Buffer, int], known: dict[Buffer, Reg]) -> None:
-        super().__init__(known)
+        super().__init__({x: Tile(base, x.dtype, row_major(x.shape)) for x, base in known.items()})
         self.f, self.slots = f, slots
 
-    def __missing__(self, buffer: Buffer) -> Reg:
-        pointer = entry(self.f, TABLE, index(self.slots[buffer]))
-        self.f.origins[pointer] = self.slots[buffer], 0
-        return pointer
+    def __missing__(self, x: Buffer) -> Tile:
+        return Tile(address(self.f, self.slots[x]), x.dtype, row_major(x.shape))
 
 
 def write_list(f: Function, target: Reg, pointers: Sequence[Reg]) -> None:

@@ -5,12 +5,11 @@ import heapq
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen.addresses import ARENA, IN_ARENA
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg
 from jaxext._compiler.backends.cpu.codegen.cells import Tile, row_major
+from jaxext._compiler.ir.types import Shape, Type
 
 SMALL_BYTES = 256
 _STACK_BYTES = 2**14
@@ -33,18 +32,18 @@ def spaced(shape: Sequence[int], itemsize: int, line_bytes: int) -> tuple[int, .
 
 
 class Arena:
-    """A tile's bytes are used again once its time is up, which keeps the arena in cache."""
+    """A tile's bytes are used again once `now` is past its time, which keeps the arena in cache."""
 
     def __init__(self, f: Function, uses_stack: bool) -> None:
-        self.f, self.size = f, 0
+        self.f, self.size, self.now = f, 0, 0
         self._stack = 0 if uses_stack else _STACK_BYTES
         self._taken: list[tuple[int, int, int]] = []  # A heap of times, each with a range.
         self._edges = [0, 2**62]  # Where the gaps start and end, in order.
 
-    def _take(self, nbytes: int, now: int, until: int) -> int:
+    def _take(self, nbytes: int, until: int) -> int:
         """The start of the first gap that is large enough."""
         edges = self._edges
-        while self._taken and self._taken[0][0] < now:
+        while self._taken and self._taken[0][0] < self.now:
             for edge in heapq.heappop(self._taken)[1:]:
                 self._flip(edge)
         start = next(edges[k] for k in range(0, len(edges), 2) if edges[k + 1] - edges[k] >= nbytes)
@@ -62,22 +61,16 @@ class Arena:
         else:
             self._edges.insert(k, edge)
 
-    def tile(
-        self,
-        shape: Sequence[int],
-        dtype: np.dtype,
-        now: int,
-        until: int,
-        strides: Sequence[int] | None = None,
-    ) -> Tile:
-        strides = tuple(layout(shape) if strides is None else strides)
+    def tile(self, like: Type, until: int, strides: Shape | None = None) -> Tile:
+        shape, dtype = like
+        strides = layout(shape) if strides is None else strides
         cells = max([math.prod(shape), *(n * s for n, s in zip(shape, strides, strict=True))])
         nbytes = max(cells * dtype.itemsize, 1)
         nbytes += -nbytes % 64
         if nbytes <= SMALL_BYTES and self._stack + nbytes <= _STACK_BYTES:
             self._stack += nbytes
             return Tile(self.f.stack(f"[{nbytes} x i8]"), dtype, strides)
-        start = self._take(nbytes, now, until)
+        start = self._take(nbytes, until)
         pointer = Reg(self.f.fresh("%tile"), "ptr")
         self.f.entry.append(f"{pointer.text} = getelementptr inbounds i8, {ARENA}, i64 {start}")
         self.f.origins[pointer] = IN_ARENA, start

@@ -11,12 +11,9 @@ from jaxext._compiler.ir.types import BOOL, F32, is_narrow
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_INTRINSICS = {
+    **{name: name for name in ("ceil", "floor", "fma", "sqrt")},
     "abs": "fabs",
     "round": "roundeven",
-    "floor": "floor",
-    "fma": "fma",
-    "ceil": "ceil",
-    "sqrt": "sqrt",
     "max": "maximum",
     "min": "minimum",
 }
@@ -105,9 +102,8 @@ def _integer(f: Function, fn: str, dtype: np.dtype, x: Reg, *rest: Reg) -> Reg:
         case "div" | "rem":
             by_zero = unsafe = f.compare("icmp eq", y, c(0))
             if signed:
-                overflow = f.binary(
-                    "and", f.compare("icmp eq", x, c(1 << bits - 1)), f.compare("icmp eq", y, c(-1))
-                )
+                is_least = f.compare("icmp eq", x, c(1 << bits - 1))
+                overflow = f.binary("and", is_least, f.compare("icmp eq", y, c(-1)))
                 unsafe = f.binary("or", by_zero, overflow)
             safe = f.binary(sign + fn, x, f.select(unsafe, c(1), y))
             return f.select(by_zero, c(-1) if fn == "div" else x, safe)
@@ -121,11 +117,9 @@ def convert(f: Function, x: Reg, source: np.dtype, target: np.dtype) -> Reg:
         return x
     if is_narrow(source):
         if source == jnp.bfloat16:
-            wide = f.cast(
-                "bitcast", f.binary("shl", f.cast("zext", x, "i32"), index(16, "i32")), "float"
-            )
+            bits = f.binary("shl", f.cast("zext", x, "i32"), index(16, "i32"))
             # Else LLVM would compare the bits, and a subnormal would not equal zero as in XLA.
-            wide = f.intrinsic("arithmetic.fence", wide)
+            wide = f.intrinsic("arithmetic.fence", f.cast("bitcast", bits, "float"))
         else:
             wide = f.cast("fpext", f.cast("bitcast", x, "half"), "float")
         return convert(f, wide, F32, target)
@@ -150,19 +144,15 @@ def _narrow(f: Function, x: Reg, target: np.dtype) -> Reg:
     bits, sixteen = f.cast("bitcast", x, "i32"), index(16, "i32")
     odd = f.binary("and", f.binary("lshr", bits, sixteen), index(1, "i32"))
     rounded = f.binary("lshr", f.add(f.add(bits, odd), index(0x7FFF, "i32")), sixteen)
-    return f.cast(
-        "trunc", f.select(f.compare("fcmp uno", x, x), index(0x7FC0, "i32"), rounded), "i16"
-    )
+    is_nan = f.compare("fcmp uno", x, x)
+    return f.cast("trunc", f.select(is_nan, index(0x7FC0, "i32"), rounded), "i16")
 
 
 def _saturate(f: Function, x: Reg, source: np.dtype, target: np.dtype) -> Reg:
     """A float as an integer, with NaN as 0. LLVM's own intrinsic for it does not vectorise."""
     low, high = int(np.iinfo(target).min), int(np.iinfo(target).max)
     result = f.cast("fptosi" if low else "fptoui", x, scalar_type(target))
-    result = f.select(
-        f.compare("fcmp oge", x, literal(float(high + 1), source)), literal(high, target), result
-    )
-    result = f.select(
-        f.compare("fcmp ole", x, literal(float(low), source)), literal(low, target), result
-    )
+    for test, edge, limit in ("fcmp oge", high + 1, high), ("fcmp ole", low, low):
+        is_beyond = f.compare(test, x, literal(float(edge), source))
+        result = f.select(is_beyond, literal(limit, target), result)
     return f.select(f.compare("fcmp uno", x, x), literal(0, target), result)

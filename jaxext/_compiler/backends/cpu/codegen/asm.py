@@ -59,9 +59,8 @@ def scalar_type(dtype: np.dtype) -> str:
 @functools.lru_cache(maxsize=2**12)
 def index(n: int, scalar: str = "i64") -> Reg:
     bits = int(scalar[1:])
-    return Reg(
-        str((n + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1) if bits > 1 else n & 1), scalar
-    )
+    least = -(2 ** (bits - 1)) if bits > 1 else 0
+    return Reg(str((n - least) % 2**bits + least), scalar)
 
 
 def literal(value: np.typing.ArrayLike, dtype: DTypeLike) -> Reg:
@@ -72,20 +71,18 @@ def literal(value: np.typing.ArrayLike, dtype: DTypeLike) -> Reg:
     return index(int(array.view(f"u{array.itemsize}")), scalar)
 
 
+def _integers(items: Sequence[int], scalar: str) -> Reg:
+    return Reg(f"<{', '.join(str(index(k, scalar)) for k in items)}>", scalar, len(items))
+
+
 class TooLong(Exception):
     """A function has more lines than its module allows."""
 
 
 class Module:
-    """What the functions of a module share.
+    """What functions share. `exp` and its kin are called, unless it `inlines_maths` at each use."""
 
-    Attributes:
-        inlines_maths: Whether `exp` and its kin are written out at each use, or called.
-    """
-
-    def __init__(
-        self, target: Machine, inlines_maths: bool = True, most_lines: float = math.inf
-    ) -> None:
+    def __init__(self, target: Machine, inlines_maths: bool, most_lines: float = math.inf) -> None:
         self.target, self.inlines_maths, self.most_lines = target, inlines_maths, most_lines
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, None] = {}
@@ -170,19 +167,14 @@ class Function:
         n = self.lanes
         if x.width or n == 1:
             return x.stepping(0)
-        if x.text.startswith("%") or x.text.startswith("@"):
+        if x.text.startswith(("%", "@")):
             one = self.pure(f"insertelement <1 x {x.scalar}> poison, {x}, i32 0", x.scalar, 1)
             splat = self.shuffle(one, [0] * n)
         else:
             splat = Reg(f"splat ({x})", x.scalar, n)
         if not x.step:
             return splat
-        return self.binary(
-            "add", splat, self.constants([index(k * x.step, x.scalar) for k in range(n)])
-        )
-
-    def constants(self, items: Sequence[Reg]) -> Reg:
-        return Reg(f"<{', '.join(map(str, items))}>", items[0].scalar, len(items))
+        return self.binary("add", splat, _integers([k * x.step for k in range(n)], x.scalar))
 
     def align(self, *args: Reg) -> tuple[Reg, ...]:
         """The arguments as all scalars, or all vectors."""
@@ -192,10 +184,8 @@ class Function:
             return tuple(map(self.vector, args))
 
     def shuffle(self, a: Reg, picks: Sequence[int], b: Reg | None = None) -> Reg:
-        order = self.constants([index(k, "i32") for k in picks])
-        return self.pure(
-            f"shufflevector {a}, {b or f'{a.type} poison'}, {order}", a.scalar, len(picks)
-        )
+        second, order = b or f"{a.type} poison", _integers(picks, "i32")
+        return self.pure(f"shufflevector {a}, {second}, {order}", a.scalar, len(picks))
 
     def binary(self, instruction: str, a: Reg, b: Reg) -> Reg:
         a, b = self.align(a, b)
@@ -215,13 +205,12 @@ class Function:
         return self.pure(f"select {predicate}, {a}, {b}", a.scalar, a.width)
 
     def both(self, a: Reg | None, b: Reg | None) -> Reg | None:
-        return b if a is None else a if b is None else self.binary("and", a, b)
+        return self.binary("and", a, b) if a and b else a or b
 
     def bits(self, mask: Reg) -> Reg:
         """A mask as an integer with a bit for each lane."""
-        return (
-            self.pure(f"bitcast {mask} to i{mask.width}", f"i{mask.width}") if mask.width else mask
-        )
+        scalar = f"i{mask.width}"
+        return self.pure(f"bitcast {mask} to {scalar}", scalar) if mask.width else mask
 
     def every(self, mask: Reg) -> Reg:
         bits = self.bits(mask)
@@ -229,10 +218,9 @@ class Function:
 
     def cast(self, instruction: str, x: Reg, scalar: str) -> Reg:
         (x,) = self.align(x)
-        target = x._replace(scalar=scalar)
-        return (
-            x if target == x else self.pure(f"{instruction} {x} to {target.type}", scalar, x.width)
-        )
+        if x.scalar == scalar:
+            return x
+        return self.pure(f"{instruction} {x} to {x._replace(scalar=scalar).type}", scalar, x.width)
 
     def resize(self, x: Reg, scalar: str) -> Reg:
         """A signed integer at another width. Its step stays, so the lanes must not overflow."""
@@ -261,6 +249,22 @@ class Function:
         else:
             product = self.binary("mul", a.stepping(0), index(factor, a.scalar))
         return product.stepping(a.step * factor)
+
+    def affine(self, offset: int, strides: Sequence[int], position: Sequence[Reg]) -> Reg:
+        total = index(offset)
+        for stride, coordinate in zip(strides, position, strict=False):
+            total = self.add(total, self.scale(coordinate, stride))
+        return total
+
+    def unravel(self, number: Reg, shape: Sequence[int]) -> list[Reg]:
+        """The position that has some number in row-major order."""
+        return [
+            self.binary("urem", self.binary("udiv", number, index(math.prod(shape[a + 1 :]))), n)
+            for a, n in enumerate(map(index, shape))
+        ]
+
+    def element(self, type_: str, base: Reg, at: Reg) -> Reg:
+        return self.emit(f"getelementptr {type_}, {base}, {at}", "ptr", at.width)
 
     def stack(self, type_: str) -> Reg:
         """The address of a variable. LLVM keeps it in registers where it can."""

@@ -1,6 +1,7 @@
 """Load, store and update the cells that the lanes of a vector point at."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -12,12 +13,12 @@ from jaxext.primitives.access import Access
 _MAX_INTERLEAVE = 4
 
 
-def memory_type(dtype: np.dtype) -> str:
-    return "i8" if dtype == np.bool_ else scalar_type(dtype)
-
-
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
+
+
+def memory_type(dtype: np.dtype) -> str:
+    return "i8" if dtype == np.bool_ else scalar_type(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,25 +95,15 @@ class Cells:
             start, spots, mask = self._run()
             like = Reg("zeroinitializer", scalar, f.lanes * abs(self.offset.step))
             if mask:
-                x = f.call(
-                    f"llvm.masked.load.{like.suffix}.p0",
-                    like,
-                    start,
-                    index(align, "i32"),
-                    mask,
-                    like,
-                )
+                name = f"llvm.masked.load.{like.suffix}.p0"
+                x = f.call(name, like, start, index(align, "i32"), mask, like)
             else:
                 x = f.emit(f"load {like.type}, {start}, align {align}", scalar, f.lanes)
             x = x if self.offset.step == 1 else f.shuffle(x, spots)
         else:
-            like, mask = (
-                Reg("zeroinitializer", scalar, f.lanes),
-                f.vector(self.mask or index(1, "i1")),
-            )
-            pointers = f.emit(
-                f"getelementptr {scalar}, {self.pointer()}, {self._offsets()}", "ptr", f.lanes
-            )
+            like = Reg("zeroinitializer", scalar, f.lanes)
+            mask = f.vector(self.mask or index(1, "i1"))
+            pointers = f.element(scalar, self.pointer(), self._offsets())
             name = f"llvm.masked.gather.{like.suffix}.{pointers.suffix}"
             x = f.call(name, like, pointers, index(align, "i32"), mask, like)
         return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
@@ -168,12 +159,9 @@ class Cells:
             f.do(f"store volatile {stored}, {slot}")
 
             def pick(k: Reg) -> Reg:
-                cell = f.emit(f"getelementptr {stored.scalar}, {slot}, {k}", "ptr")
-                return f.cast(
-                    "trunc",
-                    f.emit(f"load volatile {stored.scalar}, {cell}", stored.scalar),
-                    x.scalar,
-                )
+                cell = f.element(stored.scalar, slot, k)
+                found = f.emit(f"load volatile {stored.scalar}, {cell}", stored.scalar)
+                return f.cast("trunc", found, x.scalar)
 
             return pick
 
@@ -194,11 +182,11 @@ class Cells:
 
             f.repeat(lambda _: f.compare("icmp ne", rest.get(), zero), lowest, index(0))
 
-        if (mask := self.mask) is None:
-            f.times(count, lane, unroll=count)
-            return
-        together = lambda: f.times(count, lane, unroll=count)
-        f.branch(f.every(mask), together, lambda: some(f.bits(mask)))
+        together = functools.partial(f.times, count, lane, unroll=count)
+        if mask := self.mask:
+            f.branch(f.every(mask), together, lambda: some(f.bits(mask)))
+        else:
+            together()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -210,10 +198,7 @@ class Tile:
     strides: tuple[int, ...]
 
     def at(self, f: Function, position: Sequence[Reg]) -> Cells:
-        offset = index(0)
-        for coordinate, stride in zip(position, self.strides, strict=False):
-            offset = f.add(offset, f.scale(coordinate, stride))
-        return Cells(f, self.base, self.dtype, offset)
+        return Cells(f, self.base, self.dtype, f.affine(0, self.strides, position))
 
     def window(self, f: Function, access: Access) -> "Tile":
         """The cells that a view picks, where they lie."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
-from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
+from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, Op, Place, Value
 
@@ -38,9 +38,9 @@ def is_by_rows(place: Place) -> bool:
 
 def in_lane_order(op: Op) -> bool:
     """Whether it overwrites cells that several lanes may share."""
-    return (
-        isinstance(op, nodes.WriteOp) and op.fn == "xchg" and not ownership.lanes_differ(op.place)
-    )
+    if not isinstance(op, nodes.WriteOp):
+        return False
+    return op.fn == "xchg" and not ownership.lanes_differ(op.place)
 
 
 @dataclasses.dataclass
@@ -58,12 +58,9 @@ def _reads(ops: set[Op]) -> set[Buffer]:
 
 def _keeps_lanes(view: nodes.ViewOp) -> bool:
     """Whether a view only adds or drops axes of length 1."""
-    (x,), (y,), dims = view.args, view.results, view.access.dims
-    axes = [
-        dim.strides.index(1)
-        for dim, n in zip(dims, x.shape, strict=True)
-        if n > 1 and 1 in dim.strides
-    ]
+    x, y = view.x, view.result
+    pairs = zip(view.access.dims, x.shape, strict=True)
+    axes = [dim.strides.index(1) for dim, n in pairs if n > 1 and 1 in dim.strides]
     return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
 
 
@@ -104,10 +101,7 @@ def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
     for op in block.ops:
         if len(op.results) == 1 and not op.blocks and op.result not in plan.stored:
             continue
-        is_scalar = (
-            isinstance(op, nodes.ConstOp | nodes.ViewOp | nodes.MapOp | nodes.LoadOp)
-            and op.result.size == 1
-        )
+        is_scalar = isinstance(op, FusibleOp) and op.result.size == 1
         if not (is_scalar or _is_nest(op, plan)):
             yield from filter(None, (group, op))
             group = None

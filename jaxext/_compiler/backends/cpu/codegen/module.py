@@ -14,9 +14,9 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import pipeline
 from jaxext._compiler.backends.cpu.codegen import arithmetic
-from jaxext._compiler.backends.cpu.codegen.addresses import TABLE, Pointers, entry, shifted
+from jaxext._compiler.backends.cpu.codegen.addresses import TABLE, Arguments, address, shifted
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Module, Reg, TooLong, index, literal
-from jaxext._compiler.backends.cpu.codegen.cells import Cells, row_major
+from jaxext._compiler.backends.cpu.codegen.cells import Cells
 from jaxext._compiler.backends.cpu.codegen.program import Program, clear
 from jaxext._compiler.backends.cpu.codegen.vector_math import Math
 from jaxext._compiler.backends.cpu.native import runtime
@@ -46,10 +46,6 @@ def _rounded(nbytes: int) -> int:
     return nbytes + -nbytes % COPY_ALIGNMENT
 
 
-def _pointer(f: Function, slot: int) -> Reg:
-    return entry(f, TABLE, index(slot))
-
-
 class _ModuleWriter:
     """`final` is the kernel of the schedule after its last passes."""
 
@@ -62,11 +58,8 @@ class _ModuleWriter:
         # not be, and LLVM is slow with thousands of parameters.
         self.passed = [b for b in self.slots if self.final.uses[b] or b in plan.private]
         self.count = len(kernel.inputs + kernel.outputs)
-        self.cleared = [
-            b
-            for b in kernel.outputs
-            if b not in kernel.inputs and not ownership.is_overwritten(kernel, b)
-        ]
+        self.fresh = [b for b in kernel.outputs if b not in kernel.inputs]
+        self.cleared = [b for b in self.fresh if not ownership.is_overwritten(kernel, b)]
 
     def module(self) -> tuple[str, int]:
         """The text, and the bytes of the workspace."""
@@ -102,14 +95,10 @@ class _ModuleWriter:
         params = ["ptr noalias align 64 %arena", "ptr %table", "i64 %begin", "i64 %end"]
         params += [f"ptr noalias {pointer.text}" for pointer in pointers.values()]
         f = self.llvm.define("programs", params, "noinline")
-        table = Pointers(f, self.slots, pointers)
-        program = Program(f, self.final, table, self.plan.partitions, {})
+        buffers = Arguments(f, self.slots, pointers)
+        program = Program(f, self.final, buffers, self.plan.partitions, {})
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
         return program.arena.size
-
-    def _aligned(self, f: Function, pointer: Reg, boundary: int) -> Reg:
-        address = f.cast("ptrtoint", pointer, "i64")
-        return shifted(f, pointer, f.binary("and", f.scale(address, -1), index(boundary - 1)))
 
     def _prepare(self, workspace: int) -> None:
         """Check what the schedule takes for granted, and ask Linux for huge pages.
@@ -119,29 +108,23 @@ class _ModuleWriter:
         f = self.llvm.define("prepare", ["ptr %table", "ptr %threads"])
         for buffer in self.plan.rising:
             self._one_thread_unless_rising(f, buffer)
-        sizes = {
-            self.slots[b]: b.nbytes for b in self.kernel.outputs if b not in self.kernel.inputs
-        }
+        sizes = {self.slots[b]: b.nbytes for b in self.fresh}
         page = self.target.page_bytes
         for slot, nbytes in (sizes | {self.count: workspace}).items():
             if nbytes >= 2 * self.target.huge_page_bytes and sys.platform == "linux":
-                start = self._aligned(f, _pointer(f, slot), page)
+                start = _aligned(f, address(f, slot), page)
                 length = index((nbytes - page) // page * page)
                 f.call("madvise", index(0, "i32"), start, length, index(_MADV_HUGEPAGE, "i32"))
 
     def _one_thread_unless_rising(self, f: Function, buffer: Buffer) -> None:
-        start = _pointer(f, self.slots[buffer])
+        start = address(f, self.slots[buffer])
 
         def offset(i: Reg) -> Reg:
             return Cells(f, start, buffer.dtype, i).load()
 
         def check(low: Reg, high: Reg) -> None:
-            f.branch(
-                f.every(f.compare("icmp sle", low, high)),
-                lambda: None,
-                lambda: f.do("store i64 1, ptr %threads"),
-                likely=True,
-            )
+            rises = f.every(f.compare("icmp sle", low, high))
+            f.branch(rises, lambda: None, lambda: f.do("store i64 1, ptr %threads"), likely=True)
 
         check(literal(0, buffer.dtype), offset(index(0)))
         last = index(buffer.size - 1)
@@ -149,11 +132,8 @@ class _ModuleWriter:
 
     def _task(self, ends: list[int]) -> None:
         f = self.llvm.define("task", ["ptr %table", "i64 %ticket", "i64 %thread"])
-        pointers = Pointers(f, self.slots, {b: _pointer(f, self.slots[b]) for b in self.passed})
-        workspace, ticket = (
-            self._aligned(f, _pointer(f, self.count), 64),
-            Reg("%ticket", "i64"),
-        )
+        pointers = {b: address(f, self.slots[b]) for b in self.passed}
+        workspace, ticket = _aligned(f, address(f, self.count), 64), Reg("%ticket", "i64")
 
         def copy(buffer: Buffer, part: Reg) -> Reg:
             shift = f.scale(f.add(part, index(-1)), _rounded(buffer.nbytes))
@@ -166,15 +146,13 @@ class _ModuleWriter:
 
         def clear_outputs() -> None:
             for buffer in self.cleared:
-                f.call(self._clearer(buffer.nbytes, ends[0]), None, pointers[buffer], ticket)
+                start = pointers.get(buffer) or address(f, self.slots[buffer])
+                f.call(self._clearer(buffer.nbytes, ends[0]), None, start, ticket)
             each_copy(ticket, ends[0], merges=False)
 
         def run() -> None:
             part, cuts, args = f.add(ticket, index(-ends[0])), self.plan.splits, dict(pointers)
-            strides = zip(cuts, row_major(cuts), strict=True)
-            pieces = [
-                f.binary("urem", f.binary("udiv", part, index(s)), index(n)) for n, s in strides
-            ]
+            pieces = f.unravel(part, cuts)
             for buffer, copies in self.plan.private.items():
                 number = index(0)
                 for axis in copies.axes:
@@ -237,6 +215,11 @@ class _ModuleWriter:
         f.between(f.add(low, f.scale(count, lanes)), high, body)
 
 
+def _aligned(f: Function, pointer: Reg, boundary: int) -> Reg:
+    gap = f.binary("and", f.scale(f.cast("ptrtoint", pointer, "i64"), -1), index(boundary - 1))
+    return shifted(f, pointer, gap)
+
+
 def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
     """The range of one of some equal parts."""
     size, rest = divmod(total, parts)
@@ -278,7 +261,7 @@ def write(stage: Stage, target: Machine) -> LLVMModule:
     most = _MOST_LINES if 2 * len(ops) < len(whole.ops) else 2 * _MOST_LINES
     if 2 * len(whole.ops) <= most:  # Few operations take fewer than two lines.
         with contextlib.suppress(TooLong):
-            llvm = Module(target, most_lines=most)
+            llvm = Module(target, inlines_maths=True, most_lines=most)
             return LLVMModule(*_ModuleWriter(plan, whole, llvm).module(), stage)
     uses = sum(isinstance(op, MapOp) and op.fn in Math.FUNCTIONS for op in ops)
     llvm = Module(target, inlines_maths=uses <= _MOST_INLINED)

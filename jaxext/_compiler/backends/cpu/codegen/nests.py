@@ -12,16 +12,20 @@ from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
 from jaxext._compiler.ir.nodes import DotOp, ReduceOp, Value
-from jaxext._compiler.machine import Machine
+from jaxext._compiler.ir.types import Shape
 from jaxext.primitives.functional import identity_of
 
+#: Writes the code for one position.
+Body = Callable[[Position], object]
 #: Calls its argument for each vector of one row.
-Sweep = Callable[[Callable[[Position], object]], object]
+Sweep = Callable[[Body], object]
 #: Writes a loop of fixed length, as `Function.times` does.
 Times = Callable[[int, Callable[[Reg], object]], object]
 
 #: The terms in a run of a sum. A product has many totals to put aside, so its runs are longer.
 _SUM_RUN, _DOT_RUN = 64, 1024
+#: A reduction keeps so many vectors of totals if a term costs at most so much, and otherwise one.
+_VECTORS_OF_TOTALS = (4, 12), (2, 40)
 
 
 def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -35,30 +39,27 @@ def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
 
 
 class Nests:
-    def __init__(self, f: Function, evaluator: Evaluator, plan: TilePlan, target: Machine) -> None:
-        self.f, self.evaluator, self.plan, self.target = f, evaluator, plan, target
+    def __init__(self, evaluator: Evaluator, plan: TilePlan) -> None:
+        self.evaluator, self.plan = evaluator, plan
+        self.f, self.target = evaluator.f, evaluator.f.target
 
     def steps(
-        self,
-        length: int,
-        widths: Sequence[int],
-        body: Callable[[Reg, int], object],
-        times: Times | None = None,
+        self, length: int, widths: Sequence[int], body: Callable[[Reg, int], object], times: Times
     ) -> None:
         """Call `body(start, width)` for pieces that cover a length."""
-        f = self.f
+
+        def step(start: int, width: int, i: Reg) -> None:
+            body(self.f.add(self.f.scale(i, width), index(start)), width)
+
         for start, count, width in pieces(length, widths):
-            at = lambda i, start=start, width=width: body(
-                f.add(f.scale(i, width), index(start)), width
-            )
-            (times or f.times)(count, at)
+            times(count, functools.partial(step, start, width))
 
     def loops(
         self,
         shape: Sequence[int],
         axes: Sequence[int],
         position: Position,
-        body: Callable[[Position], object],
+        body: Body,
         totals: Totals | None = None,
         terms: int = 1,
     ) -> None:
@@ -69,80 +70,74 @@ class Nests:
         if not axes:
             body(position)
             return
-        inner = lambda i: self.loops(
-            shape, axes[1:], _set(position, axes[0], i), body, totals, terms
-        )
+
+        def inner(i: Reg) -> None:
+            self.loops(shape, axes[1:], _set(position, axes[0], i), body, totals, terms)
+
         if totals:
             totals.times(shape[axes[0]], inner, terms * math.prod(shape[a] for a in axes[1:]))
         else:
             self.f.times(shape[axes[0]], inner)
 
     def along(
-        self,
-        length: int,
-        axis: int,
-        position: Position,
-        widths: Sequence[int],
-        body: Callable[[Position], object],
-        times: Times,
+        self, length: int, axis: int, widths: list[int], times: Times, origin: Position, body: Body
     ) -> None:
         """Call `body(position)` for each vector along one axis."""
 
         def vector(start: Reg, width: int) -> None:
             with self.f.width(width):
-                body(_set(position, axis, start.stepping(int(width > 1))))
+                body(_set(origin, axis, start.stepping(int(width > 1))))
 
         self.steps(length, widths, vector, times)
 
     def nest(
-        self,
-        shape: Sequence[int],
-        body: Callable[[Position], object],
-        cost: int = 1,
-        axis: int | None = None,
-        wide: int = 1,
+        self, shape: Shape, body: Body, cost: int = 1, axis: int | None = None, wide: int = 1
     ) -> None:
         """Call `body(position)` for vectors that cover a shape."""
         self.rows(shape, lambda position, sweep: sweep(body), cost, axis, wide)
 
     def rows(
         self,
-        shape: Sequence[int],
+        shape: Shape,
         row: Callable[[Position, Sweep], object],
         cost: int = 1,
         axis: int | None = None,
         wide: int = 1,
     ) -> None:
-        """Call `row(position, sweep)` for each row along the vector axis."""
+        """Call `row(position, sweep)` for each row along the vector axis. -1 is no such axis."""
         axis, lanes = vector_axis(shape) if axis is None else axis, self.target.lanes
-        outer, origin = [a for a in range(len(shape)) if a != axis], [index(0)] * len(shape)
         widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
         times = functools.partial(self.f.times, unroll=unroll)
 
         def start(p: Position) -> None:
-            along = lambda body: self.along(shape[axis], axis, p, widths, body, times)
-            row(p, along if axis >= 0 else lambda body: body(p))
+            if axis < 0:
+                row(p, lambda body: body(p))
+            else:
+                row(p, functools.partial(self.along, shape[axis], axis, widths, times, p))
 
         if axis < 0 or math.prod(shape):
-            with self.f.scope():
-                self.loops(shape, outer, origin, start)
+            self._others(shape, [axis], start)
+
+    def _others(self, shape: Sequence[int], inner: Sequence[int], body: Body) -> None:
+        """Loop over all axes but the `inner` ones, along which the position is 0."""
+        outer = [a for a in range(len(shape)) if a not in inner]
+        with self.f.scope():
+            self.loops(shape, outer, [index(0)] * len(shape), body)
 
     def fill(self, tile: Tile, x: Value, defining: bool = False) -> None:
         """Write `x` to a tile. If `defining`, it is being computed for the first time."""
-        f, evaluate = self.f, self.evaluator.compute if defining else self.evaluator.value
-        copy = lambda position: tile.at(f, position).store(evaluate(x, position))
         if defining and (crossed := crossed_axis(x)) is not None:
-            self._transpose(tile, x, crossed)
-        else:
-            self.nest(
-                x.shape, copy, self.plan.cost.get(x, 1) if defining else self.plan.fused_cost(x)
-            )
+            return self._transpose(tile, x, crossed)
+        evaluate = self.evaluator.compute if defining else self.evaluator.value
+        cost = self.plan.cost.get(x, 1) if defining else self.plan.fused_cost(x)
+        self.nest(x.shape, lambda p: tile.at(self.f, p).store(evaluate(x, p)), cost)
 
     def _transpose(self, tile: Tile, x: Value, crossed: int) -> None:
         """Read square blocks along `crossed`, and turn them in registers."""
         f, own = self.f, vector_axis(x.shape)
         n = min(self.target.lanes, 2 ** (min(x.shape[own], x.shape[crossed]).bit_length() - 1))
         interleave = [k // 2 + k % 2 * n for k in range(2 * n)]
+        halves, compute = (interleave[:n], interleave[n:]), self.evaluator.compute
 
         def square(position: Position) -> None:
             def line(fixed: int, k: int, moving: int) -> Position:
@@ -150,42 +145,31 @@ class Nests:
                 return _set(shifted, moving, position[moving].stepping(1))
 
             with f.width(n):
-                rows = [
-                    f.vector(self.evaluator.compute(x, line(own, k, crossed))) for k in range(n)
-                ]
+                rows = [f.vector(compute(x, line(own, k, crossed))) for k in range(n)]
                 for _ in range(n.bit_length() - 1):
-                    halves = interleave[:n], interleave[n:]
-                    rows = [
-                        f.shuffle(a, half, b)
-                        for a, b in zip(rows[: n // 2], rows[n // 2 :], strict=True)
-                        for half in halves
-                    ]
+                    pairs = zip(rows[: n // 2], rows[n // 2 :], strict=True)
+                    rows = [f.shuffle(a, half, b) for a, b in pairs for half in halves]
                 for k, row in enumerate(rows):
                     tile.at(f, line(crossed, k, own)).store(row)
 
-        def blocks(axes: Sequence[int], position: Position) -> None:
+        def blocks(axis: int, body: Body, position: Position) -> None:
             """The last block along an axis overlaps the one before it."""
-            if not axes:
-                square(position)
-                return
-            last = index(x.shape[axes[0]] - n)
-            inner = lambda i: blocks(
-                axes[1:], _set(position, axes[0], f.intrinsic("smin", f.scale(i, n), last))
-            )
-            f.times(-(-x.shape[axes[0]] // n), inner)
 
-        others = [a for a in range(len(x.shape)) if a not in (own, crossed)]
-        with f.scope():
-            self.loops(
-                x.shape, others, [index(0)] * len(x.shape), lambda p: blocks([own, crossed], p)
-            )
+            def block(i: Reg) -> None:
+                start = f.intrinsic("smin", f.scale(i, n), index(x.shape[axis] - n))
+                body(_set(position, axis, start))
+
+            f.times(-(-x.shape[axis] // n), block)
+
+        strip = functools.partial(blocks, crossed, square)
+        self._others(x.shape, [own, crossed], functools.partial(blocks, own, strip))
 
     def reduce(self, op: ReduceOp, write: Callable[[Position, Reg], object]) -> None:
         f, (x,), axes, lanes = self.f, op.args, op.axes, self.target.lanes
         axis, cost = vector_axis(x.shape), self.plan.fused_cost(x)
         kept = [a for a in range(len(x.shape)) if a not in axes]
         identity = literal(identity_of(op.fn, x.dtype), x.dtype)
-        wide = 4 if cost <= 12 else 2 if cost <= 40 else 1
+        wide = next((n for n, most in _VECTORS_OF_TOTALS if cost <= most), 1)
         run = _SUM_RUN if op.fn == "add" and x.dtype.kind == "f" else None
 
         def combine(a: Reg, b: Reg) -> Reg:
@@ -195,27 +179,26 @@ class Nests:
             given = dict(zip(kept, position, strict=True))
             return [given.get(a, index(0)) for a in range(len(x.shape))]
 
+        def add(totals: dict[int, Variable], position: Position) -> None:
+            total = totals[f.lanes]
+            total.set(combine(total.get(), self.evaluator.value(x, position)))
+
         def across(position: Position) -> None:
             """The lanes are results, each with its own total."""
             total = f.variable(f.vector(identity))
-            add = lambda p: total.set(combine(total.get(), self.evaluator.value(x, p)))
-            self.loops(x.shape, axes, whole(position), add, Totals(f, [total], run))
+            body = functools.partial(add, {f.lanes: total})
+            self.loops(x.shape, axes, whole(position), body, Totals(f, [total], run))
             write(position, total.get())
 
         def within(position: Position) -> None:
             """The lanes are partial totals of one result."""
-            widths, totals = [wide * lanes, lanes], {}
+            widths = [wide * lanes, lanes]
             spans = pieces(x.shape[axis], widths)
-            for _, _, width in spans:
-                with f.width(width):
-                    totals[width] = f.variable(f.vector(identity))
-            add = lambda p: totals[f.lanes].set(
-                combine(totals[f.lanes].get(), self.evaluator.value(x, p))
-            )
+            totals = {width: self._total(identity, width) for _, _, width in spans}
             in_runs, terms = Totals(f, totals.values(), run), max(count for _, count, _ in spans)
-            row = lambda p: self.along(x.shape[axis], axis, p, widths, add, in_runs.times)
-            others = [a for a in axes if a != axis]
-            self.loops(x.shape, others, whole(position), row, in_runs, terms)
+            body, others = functools.partial(add, totals), [a for a in axes if a != axis]
+            row = functools.partial(self.along, x.shape[axis], axis, widths, in_runs.times)
+            self.loops(x.shape, others, whole(position), lambda p: row(p, body), in_runs, terms)
             write(position, self._fold(list(totals.values()), combine, identity))
 
         shape = op.result.shape
@@ -223,6 +206,10 @@ class Nests:
             self.nest(shape, within, axis=-1)
         else:
             self.nest(shape, across, cost=99, axis=kept.index(axis), wide=wide)
+
+    def _total(self, start: Reg, width: int) -> Variable:
+        with self.f.width(width):
+            return self.f.variable(self.f.vector(start))
 
     def _fold(
         self, totals: Sequence[Variable], combine: Callable[[Reg, Reg], Reg], identity: Reg
@@ -257,34 +244,26 @@ class Nests:
         lanes = max(self.target.register_bytes // max(dtype.itemsize, 4), 2)
         vectors = 4 if self.target.registers >= 32 else 2
 
-        def block(outer: Position, row: Reg, rows: int, column: Reg, width: int) -> None:
-            spans = [
-                (start + i * w, w)
-                for start, count, w in pieces(width, [lanes])
-                for i in range(count)
-            ]
-            columns = [f.add(column, index(start)).stepping(int(w > 1)) for start, w in spans]
-            lines = [f.add(row, index(r)) for r in range(rows)]
-            totals = {}
-            for r in range(rows):
-                for c, (_, w) in enumerate(spans):
-                    with f.width(w):
-                        totals[r, c] = f.variable(f.vector(literal(0, dtype)))
+        def block(outer: Position, column: Reg, width: int, row: Reg, rows: int) -> None:
+            spans = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
+            columns = [(f.add(column, index(start)).stepping(int(w > 1)), w) for start, w in spans]
+            lines, zero = [f.add(row, index(r)) for r in range(rows)], literal(0, dtype)
+            totals = {(r, c, w): self._total(zero, w) for r in lines for c, w in columns}
 
             def step(i: Reg) -> None:
-                for (r, c), total in totals.items():
-                    with f.width(spans[c][1]):
-                        y = self.evaluator.value(b, [*outer, i, columns[c]])
-                        x = self.evaluator.value(a, [*outer, lines[r], i])
+                for (r, c, w), total in totals.items():
+                    with f.width(w):
+                        y = self.evaluator.value(b, [*outer, i, c])
+                        x = self.evaluator.value(a, [*outer, r, i])
                         if dtype.kind == "f":
                             total.set(f.intrinsic("fmuladd", x, y, total.get()))
                         else:
                             total.set(f.add(f.binary("mul", x, y), total.get()))
 
             Totals(f, totals.values(), _DOT_RUN if dtype.kind == "f" else None).times(k, step)
-            for (r, c), total in totals.items():
-                with f.width(spans[c][1]):
-                    tile.at(f, [*outer, lines[r], columns[c]]).store(total.get())
+            for (r, c, w), total in totals.items():
+                with f.width(w):
+                    tile.at(f, [*outer, r, c]).store(total.get())
 
         def panel(outer: Position, column: Reg, width: int) -> None:
             used = -(-width // lanes)
@@ -292,13 +271,12 @@ class Nests:
             # Tall blocks read `b` least. Among few rows, a thin last block would cost more.
             even = (r for r in range(most, most * 2 // 3 - 1, -1) if m % r == 0)
             rows = next(even, most) if m < 10 * most else most
-            self.steps(m, [rows], lambda row, count: block(outer, row, count, column, width))
+            self.steps(m, [rows], functools.partial(block, outer, column, width), f.times)
 
         def matrix(outer: Position) -> None:
-            self.steps(n, [vectors * lanes], lambda column, width: panel(outer, column, width))
+            self.steps(n, [vectors * lanes], functools.partial(panel, outer), f.times)
 
-        with f.scope():
-            self.loops(batch, range(len(batch)), [index(0)] * len(batch), matrix)
+        self._others(batch, [], matrix)
 
 
 def _set(position: Position, axis: int, coordinate: Reg) -> Position:

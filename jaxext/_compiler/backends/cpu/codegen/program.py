@@ -1,27 +1,26 @@
 """Write the function that runs a range of a kernel's programs."""
 
+import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu import ragged
 from jaxext._compiler.backends.cpu.codegen import addresses, arithmetic, loop_fusion
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, Arena, layout, spaced
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
-from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
+from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
-from jaxext._compiler.backends.cpu.codegen.prefetch import upcoming
-from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, is_window
+from jaxext._compiler.backends.cpu.codegen.prefetch import PrefetchingEvaluator
+from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan, is_window
 from jaxext._compiler.backends.cpu.native import printing
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.ir.types import BOOL, I64, U8
+from jaxext._compiler.ir.types import BOOL, I64, U8, Shape, Type
 
 Home = Variable | Tile
 #: Calls with more operands than this in all pass their addresses in lists. That compiles sooner,
@@ -34,7 +33,7 @@ Written = dict[Hashable, tuple[str, int]]
 
 
 class Program:
-    """`f` takes an arena, and a pointer for each buffer of a kernel or a function.
+    """`f` takes an arena, and the `buffers` of a kernel or a function.
 
     With several `partitions`, the masks of the writes to the outputs leave one row in so many.
     """
@@ -43,21 +42,18 @@ class Program:
         self,
         f: Function,
         kernel: KernelIR,
-        pointers: dict[Buffer, Reg],
+        buffers: dict[Buffer, Tile],
         partitions: int,
         written: Written,
     ) -> None:
         self.f, self.kernel, self.plan, self.partitions = f, kernel, TilePlan(kernel), partitions
-        self.written = written
-        self.evaluator = Evaluator(f, set(kernel.inputs) - set(kernel.outputs))
-        self.evaluator.buffers = pointers
-        self.evaluator.streams = ragged.streams(kernel)
+        self.buffers, self.written = buffers, written
+        self.evaluator = PrefetchingEvaluator(f, buffers, kernel)
         self.homes = self.evaluator.homes
-        self.nests = Nests(f, self.evaluator, self.plan, f.target)
-        calls = (op for op in kernel.ops if isinstance(op, nodes.InvokeOp))
+        self.nests = Nests(self.evaluator, self.plan)
+        calls = kernel.find(nodes.InvokeOp)
         self.lists = sum(len(op.buffers + op.args + op.results) for op in calls) > _MOST_OPERANDS
         self.arena = Arena(f, uses_stack=not self.lists)
-        self.now = 0
         self.destinations: dict[Value, Tile] = {}
 
     def run(self, begin: Reg, end: Reg) -> None:
@@ -66,15 +62,13 @@ class Program:
         *outer, width = self.kernel.grid or (1,)
 
         def row(r: Reg) -> None:
-            ids = [
-                f.binary("urem", f.binary("udiv", r, index(math.prod(outer[a + 1 :]))), index(n))
-                for a, n in enumerate(outer)
-            ]
-            shift = f.scale(r, -width)
+            ids, shift = f.unravel(r, outer), f.scale(r, -width)
             low = f.intrinsic("smax", f.add(begin, shift), index(0))
             high = f.intrinsic("smin", f.add(end, shift), index(width))
-            params = lambda i: [f.resize(x, "i32") for x in (*ids, i)][: len(body.params)]
-            f.between(low, high, lambda i: self.block(body, params(i), []))
+            f.between(low, high, lambda i: program([*ids, i]))
+
+        def program(ids: Sequence[Reg]) -> None:
+            self.block(body, [f.resize(x, "i32") for x in ids][: len(body.params)], [])
 
         last = f.binary("udiv", f.add(end, index(width - 1)), index(width))
         f.between(f.binary("udiv", begin, index(width)), last, row)
@@ -89,28 +83,24 @@ class Program:
             if isinstance(op, loop_fusion.Group):
                 self._group(op)
             else:
-                self.now = self.plan.start[op]
+                self.arena.now = self.plan.start[op]
                 self._emit(op, block)
         for x, home in zip(block.results, results, strict=True):
             self._assign(home, x)
 
     def _emit(self, op: Op, block: Block) -> None:
+        if isinstance(op, FusibleOp):
+            return self._compute(op.result)
         match op:
-            case (
-                nodes.ConstOp()
-                | nodes.IotaOp()
-                | nodes.ViewOp()
-                | nodes.MapOp()
-                | nodes.LoadOp()
-                | nodes.HintOp()
-            ):
-                self._compute(op.result)
-            case nodes.ReshapeOp():
-                self._reshape(op)
+            case nodes.ReshapeOp(x=x, result=y):
+                tile = self.homes[y] = self._tile(y, row_major(y.shape))
+                self.nests.fill(dataclasses.replace(tile, strides=row_major(x.shape)), x)
             case nodes.ReduceOp():
-                self._reduce(op)
-            case nodes.DotOp():
-                self._dot(op)
+                with self._result(op.result) as write:
+                    self.nests.reduce(op, write)
+            case nodes.DotOp(result=y):
+                tile = self.homes[y] = self._tile(y, row_major(y.shape))
+                self.nests.dot(op, tile)
             case nodes.AllocOp() | nodes.SnapshotOp():
                 self._alloc(op, block)
             case nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
@@ -137,19 +127,19 @@ class Program:
     def _scalar(self, x: Value) -> Reg:
         return self.evaluator.value(x, [index(0)] * len(x.shape))
 
-    def _tile(self, x: Value, strides: Sequence[int] | None = None) -> Tile:
+    def _tile(self, x: Value, strides: Shape | None = None) -> Tile:
         """The memory of a stored value: where its block must leave it, if the layout is right."""
         home = self.destinations.get(x)
-        if home and home.strides == tuple(strides or home.strides):
+        if home and home.strides == (strides or home.strides):
             return home
         if strides is None and self.plan.is_factor(x):
             strides = spaced(x.shape, x.dtype.itemsize, self.f.target.line_bytes)
-        return self.arena.tile(x.shape, x.dtype, self.now, self.plan.expires[x], strides)
+        return self.arena.tile(x.type, self.plan.expires[x], strides)
 
-    def _home(self, x: Value, until: int) -> Home:
+    def _home(self, x: Value) -> Home:
         if x.size == 1:
             return self.f.variable(literal(0, x.dtype))
-        return self.arena.tile(x.shape, x.dtype, self.now, until)
+        return self.arena.tile(x.type, self.plan.expires[x])
 
     def _read(self, home: Home) -> Reg | Tile:
         return home.get() if isinstance(home, Variable) else home
@@ -163,56 +153,40 @@ class Program:
             self.nests.fill(tile, x, defining=True)
             self.homes[x] = tile
 
-    def _result(self, x: Value) -> tuple[Home, Callable[[Position, Reg], None]]:
-        """A home for a result, and the function that writes it at a position."""
+    @contextlib.contextmanager
+    def _result(self, x: Value) -> Iterator[Callable[[Position, Reg], None]]:
+        """The function that writes a result at a position. Afterwards the result has its home."""
         if x.size == 1:
             variable = self.f.variable(literal(0, x.dtype))
-            return variable, lambda position, y: variable.set(y)
-        tile = self._tile(x)
-        return tile, lambda position, y: tile.at(self.f, position).store(y)
-
-    def _reshape(self, op: nodes.ReshapeOp) -> None:
-        (x,), (y,) = op.args, op.results
-        tile = self.homes[y] = self._tile(y, row_major(y.shape))
-        self.nests.fill(dataclasses.replace(tile, strides=row_major(x.shape)), x)
-
-    def _reduce(self, op: nodes.ReduceOp) -> None:
-        home, write = self._result(op.result)
-        self.nests.reduce(op, write)
-        self.homes[op.result] = self._read(home)
-
-    def _dot(self, op: nodes.DotOp) -> None:
-        (y,) = op.results
-        tile = self.homes[y] = self._tile(y, row_major(y.shape))
-        self.nests.dot(op, tile)
+            yield lambda position, y: variable.set(y)
+            self.homes[x] = variable.get()
+        else:
+            tile = self.homes[x] = self._tile(x)
+            yield lambda position, y: tile.at(self.f, position).store(y)
 
     def _alloc(self, op: nodes.LocalOp, block: Block) -> None:
-        buffer = op.buffer
-        # A carry stays where it is until the turn of its loop is over.
-        home = (
-            self.homes.get(op.x) if isinstance(op, nodes.SnapshotOp) and op.x.op is None else None
-        )
+        buffer, lent = op.buffer, self.plan.lent
         # Without an index that picks rows, a buffer is best laid out as a tile of its shape is.
-        uses = [*(use.op for use in self.kernel.uses[buffer]), *self.plan.lent.get(buffer, ())]
+        uses = [*(use.op for use in self.kernel.uses[buffer]), *lent.get(buffer, ())]
         is_tile = not any(use.place.indices for use in uses)
-        strides = self.evaluator.layouts[buffer] = (layout if is_tile else row_major)(buffer.shape)
-        # A function may be called often, so it reads an argument where it lies.
-        is_argument = isinstance(op, nodes.SnapshotOp) and op.x in self.kernel.body.params
-        if isinstance(home, Tile) and (home.strides == strides or is_argument):
-            self.evaluator.buffers[buffer], self.evaluator.layouts[buffer] = home.base, home.strides
-            return
-        tile = self.arena.tile(buffer.shape, buffer.dtype, self.now, self.plan.end[block], strides)
-        self.evaluator.buffers[buffer] = tile.base
+        strides = (layout if is_tile else row_major)(buffer.shape)
+        # A carry needs no copy, as it stays where it is until the turn of its loop is over. A
+        # function may be called often, so it reads an argument where it lies, in any layout.
+        if isinstance(op, nodes.SnapshotOp) and op.x.op is None:
+            home, is_argument = self.homes[op.x], op.x in self.kernel.body.params
+            if isinstance(home, Tile) and (home.strides == strides or is_argument):
+                self.buffers[buffer] = home
+                return
+        tile = self.buffers[buffer] = self.arena.tile(buffer.type, self.plan.end[block], strides)
         if isinstance(op, nodes.SnapshotOp):
             self.nests.fill(tile, op.x)
-        elif op.zeroed and (
-            buffer in self.plan.lent or not ownership.is_overwritten(self.kernel, buffer)
-        ):
+        elif op.zeroed and (buffer in lent or not ownership.is_overwritten(self.kernel, buffer)):
             clear(self.f, tile.base, index(buffer.nbytes))
 
     def _group(self, group: loop_fusion.Group) -> None:
         f, first, last = self.f, group.ops[0], self.plan.start[group.ops[-1]]
-        self.now, shape = self.plan.start[first], loop_fusion.squeezed(loop_fusion.lanes_of(first))
+        self.arena.now = self.plan.start[first]
+        shape = loop_fusion.squeezed(loop_fusion.lanes_of(first))
         kept = [x for op in group.ops for x in op.results if self.plan.expires[x] > last]
         tiles = {x: self._tile(x) for x in kept}
 
@@ -255,7 +229,7 @@ class Program:
         def row(position: Position, sweep: Sweep) -> None:
             at, usual = loop_fusion.unsqueezed(op, position), evaluator.ahead
             evaluator.ahead = usual * self.partitions
-            if later := upcoming(evaluator, mask, at):
+            if later := evaluator.upcoming(mask, at):
                 f.branch(later, lambda: sweep(hints))
             evaluator.ahead = 0
             f.branch(evaluator.value(mask, at), lambda: sweep(body))
@@ -268,21 +242,19 @@ class Program:
         f, dtype = self.f, op.place.buffer.dtype
         if not isinstance(op, nodes.CasOp):
             return arithmetic.apply(f, op.fn, [old, *args], dtype, dtype)
-        equal = lambda a, b: arithmetic.apply(f, "eq", [a, b], dtype, BOOL)
-        is_number = f.binary("or", equal(old, old), equal(args[0], args[0]))
-        return f.select(f.select(is_number, equal(old, args[0]), index(1, "i1")), args[1], old)
+        equal = functools.partial(arithmetic.apply, f, "eq", dtype=dtype, result=BOOL)
+        expected, new = args
+        is_number = f.binary("or", equal([old, old]), equal([expected, expected]))
+        return f.select(f.select(is_number, equal([old, expected]), index(1, "i1")), new, old)
 
     def _atomic(self, op: nodes.WriteOp) -> None:
         """One lane at a time, as their order shows."""
         f, shape = self.f, op.place.access.shape
-        home, write = self._result(op.result) if op.results else (None, lambda position, y: None)
 
         def lane(position: Position) -> None:
             if op.reverse:
-                position = [
-                    f.add(f.scale(p, -1), index(n - 1))
-                    for p, n in zip(position, shape, strict=True)
-                ]
+                pairs = zip(position, shape, strict=True)
+                position = [f.add(f.scale(p, -1), index(n - 1)) for p, n in pairs]
             args = [self.evaluator.value(x, position) for x in op.args]
 
             def exchange(cells: Cells) -> Reg:
@@ -290,52 +262,53 @@ class Program:
                 cells.store(self._combine(op, old, *args))
                 return old
 
-            write(position, self.evaluator.access(op, position, exchange))
+            old = self.evaluator.access(op, position, exchange)
+            if write:
+                write(position, old)
 
-        self.nests.nest(shape, lane, axis=-1)
-        if home:
-            self.homes[op.result] = self._read(home)
+        with self._result(op.result) if op.results else contextlib.nullcontext() as write:
+            self.nests.nest(shape, lane, axis=-1)
 
     def _if(self, op: nodes.IfOp) -> None:
-        homes = [self._home(x, self.plan.expires[x]) for x in op.results]
-        then, otherwise = (lambda inner=inner: self.block(inner, (), homes) for inner in op.blocks)
+        homes = [self._home(x) for x in op.results]
+        then, otherwise = (functools.partial(self.block, inner, (), homes) for inner in op.blocks)
         self.f.branch(self._scalar(op.args[0]), then, otherwise)
         self.homes.update(zip(op.results, map(self._read, homes), strict=True))
 
     def _loop(self, op: nodes.LoopOp) -> None:
         """A large carry has two tiles that swap roles. A small one is copied, in registers."""
-        f, (body,) = self.f, op.blocks
-        pairs = [[self._home(x, self.plan.expires[x]) for _ in range(2)] for x in op.results]
+        f, pairs = self.f, [[self._home(x), self._home(x)] for x in op.results]
         swapped: dict[int, list[Variable]] = {}
-        for k, (pair, x) in enumerate(zip(pairs, op.args[1:], strict=True)):
+        for k, (pair, x) in enumerate(zip(pairs, op.carries, strict=True)):
             self._assign(pair[0], x)
             if x.nbytes > SMALL_BYTES:
                 swapped[k] = [f.variable(tile.base) for tile in pair if isinstance(tile, Tile)]
 
         def side(which: int) -> list[Home]:
-            return [
-                Tile(swapped[k][which].get(), x.dtype, layout(x.shape))
-                if k in swapped
-                else pair[which]
-                for k, (pair, x) in enumerate(zip(pairs, op.results, strict=True))
-            ]
+            homes = [pair[which] for pair in pairs]
+            for k, bases in swapped.items():
+                shape, dtype = op.results[k].type
+                homes[k] = Tile(bases[which].get(), dtype, layout(shape))
+            return homes
+
+        def copy(x: Value, old: Tile, new: Tile) -> None:
+            self.nests.nest(x.shape, lambda p: old.at(f, p).store(new.at(f, p).load()))
 
         def step(i: Reg) -> None:
             now, later = side(0), side(1)
-            self.block(body, [f.resize(i, count.scalar), *map(self._read, now)], later)
-            for k, (x, old, new) in enumerate(zip(op.results, now, later, strict=True)):
-                if isinstance(old, Variable) and isinstance(new, Variable):
-                    old.set(new.get())
-                elif isinstance(old, Tile) and isinstance(new, Tile) and k in swapped:
-                    swapped[k][0].set(new.base)
-                    swapped[k][1].set(old.base)
-                elif isinstance(old, Tile) and isinstance(new, Tile):
-                    self.nests.nest(
-                        x.shape, lambda p, a=old, b=new: a.at(f, p).store(b.at(f, p).load())
-                    )
+            self.block(op.body, [f.resize(i, count.scalar), *map(self._read, now)], later)
+            for k, pair in enumerate(zip(now, later, strict=True)):
+                match pair:
+                    case Variable() as old, Variable() as new:
+                        old.set(new.get())
+                    case Tile() as old, Tile() as new if k in swapped:
+                        swapped[k][0].set(new.base)
+                        swapped[k][1].set(old.base)
+                    case Tile() as old, Tile() as new:
+                        copy(op.results[k], old, new)
 
-        count, flag = self._scalar(op.args[0]), pairs[0][0] if pairs else None
-        if op.conditional and isinstance(flag, Variable):
+        count = self._scalar(op.count)
+        if op.conditional and isinstance(flag := pairs[0][0], Variable):
             f.repeat(lambda i: flag.get(), step, index(0))
         else:
             f.between(index(0), arithmetic.convert(f, count, op.count.dtype, I64), step)
@@ -349,19 +322,18 @@ class Program:
         if isinstance(op, nodes.ConstOp) and x.shape:
             return self.evaluator.table(op.value.array)
         if home is None and isinstance(op, nodes.LoadOp) and is_window(op):
-            return self._buffer(op.place.buffer).window(self.f, op.place.access)
+            return self.buffers[op.place.buffer].window(self.f, op.place.access)
         if home is None and isinstance(op, nodes.ViewOp):
             return self._in_memory(op.x).window(self.f, op.access)
-        tile = self.arena.tile(x.shape, x.dtype, self.now, self.now)
+        return self._copy(x)
+
+    def _copy(self, x: Value, strides: Shape | None = None) -> Tile:
+        tile = self.arena.tile(x.type, self.arena.now, strides)
         self.nests.fill(tile, x)
         return tile
 
-    def _buffer(self, buffer: Buffer) -> Tile:
-        strides = self.evaluator.layouts.get(buffer) or row_major(buffer.shape)
-        return Tile(self.evaluator.buffers[buffer], buffer.dtype, strides)
-
     def _invoke(self, op: nodes.InvokeOp) -> None:
-        buffers = [self._buffer(x) for x in op.buffers]
+        buffers = [self.buffers[x] for x in op.buffers]
         args = [self.homes.get(x) or self._in_memory(x) for x in op.args]
         results = [self._tile(x) for x in op.results]
         given = [*buffers, *args, *results]
@@ -369,10 +341,10 @@ class Program:
         if key not in self.written:
             self.written[key] = self._define(op.function, given)
         name, nbytes = self.written[key]
-        arena = self.arena.tile((nbytes,), U8, self.now, self.now).base if nbytes else _NO_ARENA
+        arena = self.arena.tile(Type((nbytes,), U8), self.arena.now).base if nbytes else _NO_ARENA
         pointers = [x.base for x in given if isinstance(x, Tile)]
         if self.lists and pointers:
-            listed = self.arena.tile((len(pointers),), I64, self.now, self.now).base
+            listed = self.arena.tile(Type((len(pointers),), I64), self.arena.now).base
             addresses.write_list(self.f, listed, pointers)
             pointers = [listed]
         self.f.call(name, None, arena, *pointers, *(x for x in given if isinstance(x, Reg)))
@@ -393,11 +365,9 @@ class Program:
             dataclasses.replace(x, base=next(bases)) if isinstance(x, Tile) else next(scalars)
             for x in given
         ]
-        callee = Program(f, function, {}, 1, self.written)
         tiles = [x for x in own if isinstance(x, Tile)]
-        for buffer, tile in zip(function.inputs, tiles, strict=False):
-            callee.evaluator.buffers[buffer] = tile.base
-            callee.evaluator.layouts[buffer] = tile.strides
+        buffers = dict(zip(function.inputs, tiles, strict=False))
+        callee = Program(f, function, buffers, 1, self.written)
         args = own[len(function.inputs) :][: len(body.params)]
         callee.block(body, args, tiles[len(tiles) - len(body.results) :])
         return name, callee.arena.size
@@ -406,9 +376,8 @@ class Program:
         f = self.f
         table = f.stack(f"[{len(op.args) + 1} x ptr]")
         for k, x in enumerate(op.args):
-            tile = self.arena.tile(x.shape, x.dtype, self.now, self.now, row_major(x.shape))
-            self.nests.fill(tile, x)
-            f.do(f"store {tile.base}, {f.emit(f'getelementptr ptr, {table}, i64 {k}', 'ptr')}")
+            tile = self._copy(x, row_major(x.shape))
+            f.do(f"store {tile.base}, {f.element('ptr', table, index(k))}")
         f.call(printing.SYMBOL, None, index(printing.register(op)), table)
 
 

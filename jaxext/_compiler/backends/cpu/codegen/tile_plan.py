@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import own_cost, vector_axis
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
+from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
 
 FusibleOp = nodes.ConstOp | nodes.IotaOp | nodes.ViewOp | nodes.MapOp | nodes.LoadOp | nodes.HintOp
 _MAX_DEPTH = 48
@@ -28,6 +28,14 @@ def crossed_axis(x: Value) -> int | None:
 def is_window(op: nodes.LoadOp) -> bool:
     """Whether a pointer and strides can stand for a load. Offsets in a tile have 32 bits."""
     return not op.place.operands and op.place.is_inside and op.place.buffer.size < 2**30
+
+
+def _is_packed(place: Place) -> bool:
+    """Whether a product can read a place as well as it could a copy: its rows are whole."""
+    access, sizes = place.access, place.buffer.shape
+    if place.mask or any(x.shape for x in place.indices) or not place.is_inside:
+        return False
+    return len(sizes) > 1 and access.shape[-1] == sizes[-1] and access.dims[-1].strides[-1] == 1
 
 
 class _Use(NamedTuple):
@@ -70,9 +78,8 @@ class TilePlan:
                 for buffer, own in zip(op.buffers, op.function.inputs, strict=True):
                     self.lent.setdefault(buffer, []).extend(x.op for x in op.function.uses[own])
                     self._writes[buffer] += [op] if own in op.function.outputs else []
-        self.stored = {
-            x for op in ops for x in op.results if not isinstance(op, FusibleOp) or x.size == 1
-        }
+        values = (x for op in ops for x in op.results)
+        self.stored = {x for x in values if not isinstance(x.op, FusibleOp) or x.size == 1}
         if isinstance(kernel, FunctionIR):  # Else each result would compute again what they share.
             self.stored.update(x for x in kernel.body.results if isinstance(x.op, nodes.MapOp))
         self.own_cost = {op: own_cost(op) for op in ops}
@@ -101,10 +108,8 @@ class TilePlan:
         depth: dict[Value, int] = {}
         for op in ops:
             if isinstance(op, FusibleOp):
-                (x,), fused = (
-                    op.results,
-                    [y for y in op.operands if y in below and y not in self.stored],
-                )
+                (x,) = op.results
+                fused = [y for y in op.operands if y in below and y not in self.stored]
                 below[x] = frozenset([op]).union(*(below[y] for y in fused))
                 depth[x] = 1 + max((depth[y] for y in fused), default=0)
                 self.cost[x] = sum(map(self.own_cost.__getitem__, below[x]))
@@ -112,8 +117,8 @@ class TilePlan:
                 if is_long and isinstance(op, nodes.MapOp | nodes.LoadOp):
                     self.stored.add(x)
 
-    def fused_cost(self, *values: Value) -> int:
-        return sum(1 if x in self.stored else self.cost.get(x, 1) for x in values)
+    def fused_cost(self, x: Value) -> int:
+        return 1 if x in self.stored else self.cost.get(x, 1)
 
     def _last(self, op: Op, use: _Use) -> int:
         """When a use is over. One in a later loop lasts as long as that loop."""
@@ -143,12 +148,10 @@ class TilePlan:
         return any(isinstance(use.op, nodes.DotOp) for use in self._uses[x])
 
     def _must_store(self, op: Op, x: Value, uses: set[_Use]) -> bool:
-        rights = any(isinstance(u.op, nodes.DotOp) and u.op.b is x for u in uses)
-        if isinstance(
-            op, nodes.ViewOp
-        ):  # The left side of a product is read one element at a time.
-            lefts = all(isinstance(u.op, nodes.DotOp) and u.op.a is x for u in uses)
-            return crossed_axis(x) is not None and (rights or not lefts)
+        if isinstance(op, nodes.ViewOp):
+            # The left side of a product is read one element at a time, so its transpose is free.
+            lefts = (isinstance(u.op, nodes.DotOp) and u.op.a is x is not u.op.b for u in uses)
+            return crossed_axis(x) is not None and not all(lefts)
         if isinstance(op, nodes.LoadOp) and self._is_overwritten(op, uses):
             return True
         if not isinstance(op, nodes.MapOp | nodes.LoadOp):
@@ -156,26 +159,10 @@ class TilePlan:
         if any(isinstance(u.op, nodes.InvokeOp) for u in uses):
             return not (isinstance(op, nodes.LoadOp) and is_window(op))
         if any(isinstance(u.op, nodes.DotOp) for u in uses):
-            return not self._is_packed(op)
+            return not (isinstance(op, nodes.LoadOp) and _is_packed(op.place))
         if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
             return self.cost[x] > 2
         return len(uses) > 1 and self.cost[x] * (len(uses) - 1) > 6
-
-    def _is_packed(self, op: Op) -> bool:
-        """Whether it is a load that a product can read as well as it could a copy."""
-        if (
-            not isinstance(op, nodes.LoadOp)
-            or op.place.mask
-            or any(x.shape for x in op.place.indices)
-        ):
-            return False
-        access, sizes = op.place.access, op.place.buffer.shape
-        return (
-            op.place.is_inside
-            and len(sizes) > 1
-            and access.shape[-1] == sizes[-1]
-            and access.dims[-1].strides[-1] == 1
-        )
 
     def _is_overwritten(self, op: nodes.LoadOp, uses: set[_Use]) -> bool:
         """Whether a load's cells may change before its last use has read them."""

@@ -33,9 +33,8 @@ class Totals:
                 variable.set(variable.like._replace(text="zeroinitializer"))
             start = f.scale(number, turns)
             if count % turns:
-                f.between(
-                    start, f.intrinsic("smin", f.add(start, index(turns)), index(count)), body
-                )
+                stop = f.intrinsic("smin", f.add(start, index(turns)), index(count))
+                f.between(start, stop, body)
             else:
                 f.times(turns, lambda i: body(f.add(start, i)))
             for variable, total in zip(self.variables, earlier, strict=True):

@@ -69,15 +69,15 @@ _FORMATS = {
 def libm(f: Function, name: str, *args: Reg) -> Reg:
     """The C library reads bits, so it is given the zeros that XLA's threads take subnormals for."""
     zero = literal(0, np.float32 if args[0].scalar == "float" else np.float64)
-    flush = lambda x: f.select(f.compare("fcmp oeq", x, zero), f.intrinsic("copysign", zero, x), x)
-    args = f.align(*map(flush, args))
+    tested = ((f.compare("fcmp oeq", x, zero), f.intrinsic("copysign", zero, x), x) for x in args)
+    args = f.align(*(f.select(*choice) for choice in tested))
     x, name = args[0], name + "f" * (args[0].scalar == "float")
     if not x.width:
         return f.call(name, x, *args)
     slots = [f.variable(arg).slot for arg in args]
 
     def lane(k: Reg) -> None:
-        cells = [f.emit(f"getelementptr {x.scalar}, {slot}, {k}", "ptr") for slot in slots]
+        cells = [f.element(x.scalar, slot, k) for slot in slots]
         scalars = [f.emit(f"load {x.scalar}, {cell}", x.scalar) for cell in cells]
         f.do(f"store {f.call(name, scalars[0], *scalars)}, {cells[0]}")
 
@@ -128,8 +128,11 @@ class Math:
     def _or_libm(self, covered: Reg, result: Reg, name: str, *args: Reg) -> Reg:
         f = self.f
         variable = f.variable(result)
-        mend = lambda: variable.set(f.select(covered, result, libm(f, name, *args)))
-        f.branch(f.every(covered), lambda: None, mend, True)
+
+        def mend() -> None:
+            variable.set(f.select(covered, result, libm(f, name, *args)))
+
+        f.branch(f.every(covered), lambda: None, mend, likely=True)
         return variable.get()
 
     def _reduce(self, x: Reg, period: Sequence[float]) -> tuple[Reg, Reg]:
@@ -240,9 +243,8 @@ class Math:
         f, wide = self.f, Math(self.f, "double")
         if self.scalar == "double" or (x.uniform and y.uniform):  # One call is done sooner.
             return libm(f, "pow", x, y)
-        exponent = wide._op(
-            "fmul", f.cast("fpext", y, "double"), wide.log(f.cast("fpext", x, "double"))
-        )
+        factors = f.cast("fpext", y, "double"), wide.log(f.cast("fpext", x, "double"))
+        exponent = wide._op("fmul", *factors)
         covered = wide._is("olt", f.intrinsic("fabs", exponent), np.inf)
         return self._or_libm(covered, f.cast("fptrunc", wide.exp(exponent), "float"), "pow", x, y)
 

@@ -55,9 +55,8 @@ def build(text: str) -> str:
     key = _digest(f"{_interface()} {host()} {text}")
 
     def pack() -> str:
-        files = compile_module(text, f"jaxext_{key}", host())
-        header = json.dumps([_features(), printing.descriptions(text), list(map(len, files))])
-        packed = zlib.compress(b"".join([header.encode(), b"\n", *files]), 1)
+        header = json.dumps([_features(), printing.descriptions(text)]) + "\n"
+        packed = zlib.compress(header.encode() + compile_module(text, f"jaxext_{key}", host()), 1)
         return key + _interface() + base64.b64encode(packed).decode()
 
     if key not in _built:
@@ -69,15 +68,13 @@ def _link(engine: llvm.ExecutionEngine, code: str) -> bool:
     """Add what `build` made to the engine, if this process can run it."""
     if not code.startswith(_interface(), KEY_BYTES):
         return False
-    header, _, files = zlib.decompress(base64.b64decode(code[2 * KEY_BYTES :])).partition(b"\n")
-    features, prints, sizes = json.loads(header)
+    header, _, binary = zlib.decompress(base64.b64decode(code[2 * KEY_BYTES :])).partition(b"\n")
+    features, prints = json.loads(header)
     if not set(features) <= set(_features()):
         return False
     for description in prints:
         printing.restore(description)
-    for size in sizes:
-        engine.add_object_file(llvm.ObjectFileRef.from_data(files[:size]))
-        files = files[size:]
+    engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
     engine.finalize_object()
     return True
 

@@ -39,14 +39,12 @@ def optimize(text: str, target: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMac
     return module, machine
 
 
-def compile_module(text: str, symbol: str, target: Machine) -> list[bytes]:
-    """The object files of a module, whose `@handler` gets the name `symbol`.
+def compile_module(text: str, symbol: str, target: Machine) -> bytes:
+    """The object code of a module, whose `@handler` gets the name `symbol`.
 
-    All kernels are linked into one namespace, so any other name that the files export must start
-    with `symbol`. They become part of the StableHLO, so equal arguments must give equal bytes.
+    It becomes part of the StableHLO, so equal arguments must give equal bytes.
     """
-    module, machine = optimize(
-        text.replace("define ptr @handler(", f"define ptr @{symbol}("), target
-    )
+    text = text.replace("define ptr @handler(", f"define ptr @{symbol}(")
+    module, machine = optimize(text, target)
     with module, machine:
-        return [machine.emit_object(module)]
+        return machine.emit_object(module)

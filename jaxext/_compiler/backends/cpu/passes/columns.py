@@ -4,20 +4,20 @@ In `floor(points)[:, 0]` all the work then has one shape, and so can share one l
 """
 
 import dataclasses
-from collections.abc import Sequence
 
+from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import KernelIR, LoadOp, MapOp, Op, Value, ViewOp
-from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
-from jaxext.primitives.access import Access
+from jaxext._compiler.ir.nodes import KernelIR, LoadOp, MapOp, Value, ViewOp, moved
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at, replace_ops
+from jaxext.primitives.access import Access, unit
 
 _NARROW = 4
 _DEEPEST = 12
 
 
-def _picked_axis(op: Op) -> int | None:
+def _picked_axis(op: ViewOp) -> int | None:
     """The short axis of which a view takes one position."""
-    if not isinstance(op, ViewOp) or op.x.size <= _NARROW**2:
+    if op.x.size <= _NARROW**2:
         return None
     pairs = enumerate(zip(op.access.dims, op.x.shape, strict=True))
     return next((a for a, (dim, n) in pairs if 1 < n <= _NARROW and not any(dim.strides)), None)
@@ -25,43 +25,38 @@ def _picked_axis(op: Op) -> int | None:
 
 def _fixed(access: Access, axis: int, k: int) -> Access:
     """The lanes of an access at one position along an axis."""
-    dims = (dataclasses.replace(d, offset=d.offset + k * d.strides[axis]) for d in access.dims)
-    return Access((*access.shape[:axis], 1, *access.shape[axis + 1 :]), tuple(dims))
+    shape = access.shape
+    return moved(access, unit(len(shape), axis, k), (*shape[:axis], 1, *shape[axis + 1 :]))
 
 
-class _Columns(Rewriter):
-    def visit(self, op: Op) -> Sequence[Value]:
-        if not isinstance(op, ViewOp) or (axis := _picked_axis(op)) is None:
-            return super().visit(op)
-        access = op.access
-        dims = list(access.dims)
-        column = self._column(op.x, axis, dims[axis].offset, {}, _DEEPEST)
-        dims[axis] = dataclasses.replace(dims[axis], offset=0)
-        return [self.b.view(column, Access(access.shape, tuple(dims)))]
+def _pick_column(rewriter: Rewriter, view: ViewOp) -> Values:
+    b, axis, dims = rewriter.b, _picked_axis(view), list(view.access.dims)
+    assert axis is not None
+    k, known = dims[axis].offset, dict[Value, Value]()
 
-    def _column(self, x: Value, axis: int, k: int, known: dict[Value, Value], depth: int) -> Value:
-        b, op = self.b, x.op
+    def column(x: Value, depth: int) -> Value:
         if not x.shape or x.shape[axis] == 1:
-            return self.env[x]
-        if x in known:
-            return known[x]
-        pick = lambda xs: [self._column(y, axis, k, known, depth - 1) for y in xs]
-        if depth and isinstance(op, MapOp):
-            known[x] = rebuild(b, op, pick(op.args))[0]
-        elif depth and isinstance(op, LoadOp) and op.place.buffer in b.constant:
-            at = op.place
-            mask = at.mask and pick([at.mask])[0]
-            place = b.place(
-                self.buffer(at.buffer), _fixed(at.access, axis, k), pick(at.indices), mask
-            )
-            known[x] = rebuild_at(b, op, pick(op.args), place)[0]
-        else:
-            known[x] = b.view(self.env[x], _fixed(Access.whole(x.shape), axis, k))
-        known[x] = b.broadcast(known[x], (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+            return rewriter.env[x]
+        if x not in known:
+            known[x] = b.broadcast(compute(x, depth), (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
         return known[x]
+
+    def compute(x: Value, depth: int) -> Value:
+        op = x.op
+        if depth and isinstance(op, MapOp):
+            return rebuild(b, op, [column(y, depth - 1) for y in op.args])[0]
+        if depth and isinstance(op, LoadOp) and (at := op.place).buffer in b.constant:
+            mask = at.mask and column(at.mask, depth - 1)
+            indices = [column(y, depth - 1) for y in at.indices]
+            place = b.place(rewriter.buffer(at.buffer), _fixed(at.access, axis, k), indices, mask)
+            return rebuild_at(b, op, [column(op.other, depth - 1)], place)[0]
+        return b.view(rewriter.env[x], _fixed(Access.whole(x.shape), axis, k))
+
+    dims[axis] = dataclasses.replace(dims[axis], offset=0)
+    return [b.view(column(view.x, _DEEPEST), Access(view.access.shape, tuple(dims)))]
 
 
 @compiler_pass
 def split_columns(kernel: KernelIR) -> KernelIR:
-    is_whole = all(_picked_axis(op) is None for op in kernel.ops)
-    return kernel if is_whole else _Columns(kernel).run()
+    views = (op for op in kernel.find(ViewOp) if _picked_axis(op) is not None)
+    return replace_ops(kernel, views, _pick_column)

@@ -64,7 +64,7 @@ class _Split(Rewriter):
         lot = b.map("shift_right_logical", b.map("mul", stripe, _GOLDEN), 1)
         past = b.map("sub", lot, self.first)
         mine = b.both(b.map("ge", past, 0), b.map("lt", past, self.width))
-        return b.place(place.buffer, place.access, place.indices, b.both(place.mask, mine))
+        return b.masked(place, mine)
 
 
 @compiler_pass

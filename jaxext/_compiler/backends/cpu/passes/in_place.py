@@ -3,18 +3,14 @@
 A loop that sets one row of a carry at each turn then costs one row for each turn.
 """
 
-import functools
 from collections.abc import Iterable, Mapping
 
-from jaxext._compiler.analysis.updates import Updates, is_excerpt
+from jaxext._compiler.analysis.updates import LEAST_IN_PLACE, Updates, is_excerpt
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
-
-#: A smaller value is in registers, where a copy is free.
-_LEAST = 17
 
 
 class _InPlace(Rewriter):
@@ -49,7 +45,7 @@ class _InPlace(Rewriter):
         """Whether an operation only gives another name to what is in memory already."""
         b, held, updates = self.b, self.held, self.updates
         match op:
-            case nodes.LoadOp() if op.result in updates.loads and op.result.size >= _LEAST:
+            case nodes.LoadOp() if op.result in updates.loads and op.result.size >= LEAST_IN_PLACE:
                 if op.place.buffer in held or self.buffer(op.place.buffer) in b.constant:
                     return False
                 held[op.result] = b.whole(self.buffer(op.place.buffer))
@@ -113,7 +109,7 @@ class _InPlace(Rewriter):
         b, homes = self.b, {}
         self._fetch(op.operands)
         for k, x in enumerate(op.carries):
-            if x.size >= _LEAST and self.updates.is_updated(op, k):
+            if x.size >= LEAST_IN_PLACE and self.updates.is_updated(op, k):
                 if (home := self._home(x)) and self.updates.dies_at(x, op):
                     homes[k] = home
                 else:
@@ -135,14 +131,13 @@ class _InPlace(Rewriter):
                 if self.updates.dies_at(x, op):
                     homes[k] = home
         self._fetch(op.operands)
-        sides = (functools.partial(self._run, block, homes) for block in op.blocks)
-        found = self.b.branch(self.env[op.predicate], *sides)
+        found = self.control(op, (), lambda block, _: self._run(block, homes))
         self._bind(op.results, homes, found)
 
 
 @compiler_pass
 def update_in_place(kernel: KernelIR) -> KernelIR:
-    if not any(b.size >= _LEAST and b not in kernel.arguments for b in kernel.uses):
+    if not any(b.size >= LEAST_IN_PLACE and b not in kernel.arguments for b in kernel.uses):
         return kernel
     rewriter = _InPlace(kernel)
     result = rewriter.run()

@@ -7,9 +7,10 @@ result lie in rows. Reverse mode and attention write many products the other way
 import collections
 from collections.abc import Sequence
 
+from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, Op, Value, ViewOp
-from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.machine import GENERIC
 
 #: The multiplications that a product does in the time that it takes to transpose one element.
@@ -39,18 +40,11 @@ def _gains(op: DotOp, users: Sequence[Op | None]) -> bool:
     return _time(n, k, m, left + m * n * (not all(turned))) < as_it_is
 
 
-class _Orient(Rewriter):
-    def __init__(self, kernel: KernelIR, turned: set[Op]) -> None:
-        super().__init__(kernel)
-        self.turned = turned
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if not isinstance(op, DotOp) or op not in self.turned:
-            return super().visit(op)
-        rank = len(op.result.shape)
-        flip = lambda x: self.b.transpose(x, [*range(rank - 2), rank - 1, rank - 2])
-        a, b = map(flip, self.values(op.args))
-        return [flip(self.b.dot(b, a, op.result.dtype, op.precision))]
+def _turn(rewriter: Rewriter, op: DotOp) -> Values:
+    b, rank = rewriter.b, len(op.result.shape)
+    order = [*range(rank - 2), rank - 1, rank - 2]
+    x, y = (b.transpose(z, order) for z in rewriter.values(op.args))
+    return [b.transpose(b.dot(y, x, op.result.dtype, op.precision), order)]
 
 
 @compiler_pass
@@ -61,6 +55,5 @@ def orient_products(kernel: KernelIR) -> KernelIR:
             users[x].append(op)
     for x in (x for block in kernel.blocks for x in block.results):
         users[x].append(None)
-    products = (op for op in kernel.ops if isinstance(op, DotOp))
-    turned: set[Op] = {op for op in products if _gains(op, users[op.result])}
-    return _Orient(kernel, turned).run() if turned else kernel
+    turned = (op for op in kernel.find(DotOp) if _gains(op, users[op.result]))
+    return replace_ops(kernel, turned, _turn)

@@ -28,7 +28,7 @@ def is_large(kernel: KernelIR) -> bool:
 
 
 class _OnDemand(dict[Value, Value]):
-    """It keeps no alias, as the next use may lie outside the block of this one."""
+    """It builds a missing value and does not keep it, as the next use may be in another block."""
 
     def __init__(self, build: Callable[[Value], Value]) -> None:
         self._build = build
@@ -67,14 +67,12 @@ class _Shared:
             if any(other.numbers[k] is not x for other in segments):
                 self.tables[x.dtype].append(k)
         b, own = mover.b, [Buffer(x.name, *x.type) for x in model.buffers]
-        for old, new in zip(model.buffers, own, strict=True):
-            mover.buffers[old] = new
+        mover.buffers.update(zip(model.buffers, own, strict=True))
         likes = [Value((len(found),), dtype) for dtype, found in self.tables.items()]
         with b.function([*model.args, *likes]) as body:
             mover.env.update(zip(model.args, body.params, strict=False))
-            for table, found in zip(
-                body.params[len(model.args) :], self.tables.values(), strict=True
-            ):
+            tables = body.params[len(model.args) :]
+            for table, found in zip(tables, self.tables.values(), strict=True):
                 for row, k in enumerate(found):
                     mover.env[model.numbers[k]] = b.view(table, Access((), (Dim(row, ()),)))
             mover.ops(model.ops)
@@ -109,6 +107,10 @@ class _Outline(_Mover):
             zeroed = op.zeroed and not ownership.is_overwritten(self.kernel, op.buffer)
             self.buffers[op.buffer] = b.alloc(op.buffer.name, *op.buffer.type, zeroed)
         args = self.values(segment.args)
+        # The function counts on the old bounds. They still hold, though the formulas that gave
+        # them do not pass through calls.
+        for x, old in zip(args, segment.args, strict=True):
+            x.bounds = max(x.bounds[0], old.bounds[0]), min(x.bounds[1], old.bounds[1])
         for dtype, found in shared.tables.items():
             args.append(b.const(np.array([segment.numbers[k].number for k in found]), dtype))
         results = b.invoke(shared.function, args, [self.buffer(x) for x in segment.buffers])

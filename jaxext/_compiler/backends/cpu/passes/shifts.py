@@ -4,17 +4,13 @@ from jaxext._compiler.analysis.updates import final_loads
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Value
-from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
+from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.types import I32
-from jaxext.primitives.access import Access, Dim, unit
+from jaxext.primitives.access import unit
 
 #: A smaller tile is built in registers. With more parts, the masks cost more than a copy.
 _LEAST, _MOST_PARTS = 256, 3
-
-
-def _source(x: Value) -> tuple[Value, Access]:
-    return (x.op.x, x.op.access) if isinstance(x.op, nodes.ViewOp) else (x, Access.whole(x.shape))
 
 
 def _is_box(op: Op) -> bool:
@@ -31,51 +27,41 @@ def _parts(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
     if not all(_is_box(op) and len(parents) == buffer.level for op, parents in writes):
         return []
     stores = [op for op, _ in writes if isinstance(op, nodes.StoreOp)]
-    tiles = {source for op in stores if (source := _source(op.x)[0]).shape}
+    views = [op.x.as_view() for op in stores]
+    tiles = {x for x, _ in views if x.shape}
+    if len(tiles) != 1 or len(stores) > _MOST_PARTS:
+        return []
+    (tile,) = tiles
     # A view that drops or turns an axis would be gathered.
-    is_plain = lambda x: x.shape[-1:] == buffer.shape[-1:] or len(x.shape) == len(buffer.shape)
-    is_turned = any(any(d.strides[-1] for d in _source(op.x)[1].dims[:-1]) for op in stores)
-    is_shift = len(tiles) == 1 and all(
-        is_plain(x) and buffer.size <= 2 * x.size <= 4 * buffer.size for x in tiles
-    )
-    return stores if is_shift and not is_turned and len(stores) <= _MOST_PARTS else []
+    is_plain = tile.shape[-1:] == buffer.shape[-1:] or len(tile.shape) == len(buffer.shape)
+    is_turned = any(dim.strides[-1] for _, view in views for dim in view.dims[:-1])
+    is_shift = is_plain and not is_turned and buffer.size <= 2 * tile.size <= 4 * buffer.size
+    return stores if is_shift else []
 
 
-class _Shift(Rewriter):
-    def __init__(self, kernel: KernelIR, parts: dict[Buffer, list[nodes.StoreOp]]) -> None:
-        super().__init__(kernel)
-        self.parts = parts
-
-    def visit(self, op: Op) -> Values:
-        if not isinstance(op, nodes.MemoryOp) or op.place.buffer not in self.parts:
-            return super().visit(op)
-        if not op.results:
-            return ()
-        b, shape = self.b, op.result.shape
-        result = b.zeros(op.result)
-        for store in self.parts[op.place.buffer]:
-            (source, view), box = _source(store.x), store.place.access
-            inside = None
-            for a, (dim, n) in enumerate(zip(box.dims, box.shape, strict=True)):
-                at = b.iota(I32, shape, a)
-                inside = b.both(
-                    inside, b.both(b.map("ge", at, dim.offset), b.map("lt", at, dim.offset + n))
-                )
-            if not source.shape:
-                result = b.broadcast(b.select(inside, self.env[source], result), shape)
-                continue
-            back = lambda dim, box=box: sum(
-                s * d.offset for s, d in zip(dim.strides, box.dims, strict=True)
-            )
-            dims = tuple(Dim(dim.offset - back(dim), dim.strides) for dim in view.dims)
-            place = b.place(b.snapshot(self.env[source]), Access(shape, dims), (), inside)
-            result = b.load(place, result, poison=False)
-        return [result]
+def _read_parts(rewriter: Rewriter, op: nodes.MemoryOp) -> Values:
+    """The stores are dropped, and the load reads each part where that came from."""
+    if not op.results:
+        return ()
+    b, shape = rewriter.b, op.result.shape
+    result = b.zeros(op.result)
+    for store in _parts(rewriter.kernel, op.place.buffer):
+        (source, view), box = store.x.as_view(), store.place.access
+        x, inside = rewriter.env[source], None
+        for a, (dim, n) in enumerate(zip(box.dims, box.shape, strict=True)):
+            at, start = b.iota(I32, shape, a), dim.offset
+            inside = b.both(inside, b.both(b.map("ge", at, start), b.map("lt", at, start + n)))
+        if x.shape:
+            shifted = nodes.moved(view, [-dim.offset for dim in box.dims], shape)
+            result = b.load(b.place(b.snapshot(x), shifted, (), inside), result, poison=False)
+        else:
+            result = b.broadcast(b.select(inside, x, result), shape)
+    return [result]
 
 
 @compiler_pass
 def read_shifted(kernel: KernelIR) -> KernelIR:
     """Only a tile in a loop is worth it."""
     large = (b for b in final_loads(kernel).values() if b.size >= _LEAST and b.level)
-    parts = {buffer: found for buffer in large if (found := _parts(kernel, buffer))}
-    return _Shift(kernel, parts).run() if parts else kernel
+    uses = (op for buffer in large if _parts(kernel, buffer) for op, _ in kernel.uses[buffer])
+    return replace_ops(kernel, uses, _read_parts)

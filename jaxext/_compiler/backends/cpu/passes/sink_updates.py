@@ -8,13 +8,11 @@ import collections
 from collections.abc import Iterable
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.updates import final_loads
+from jaxext._compiler.analysis.updates import LEAST_IN_PLACE, final_loads
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
-
-_LEAST = 17
 
 
 class _Sink(Rewriter):
@@ -27,11 +25,11 @@ class _Sink(Rewriter):
             *writes, last = kernel.uses[buffer]
             is_flat = all(len(use.parents) == buffer.level for use in writes)
             if writes and is_flat and not any(use.op.results for use in writes):
-                if x.size >= _LEAST and last.op is x.op:
+                if x.size >= LEAST_IN_PLACE and last.op is x.op:
                     self.results[x] = buffer
         self.sunk = set(self.results.values())
         self.pending: dict[Buffer, list[Op]] = collections.defaultdict(list)
-        self.allocs = {op.buffer: op for op in kernel.ops if isinstance(op, nodes.AllocOp)}
+        self.allocs = {op.buffer: op for op in kernel.find(nodes.AllocOp)}
 
     def sparse_writes(self, x: Value) -> list[nodes.StoreOp | nodes.AtomicOp]:
         """The writes that put a few terms into zeros to make `x`, if nothing else needs it."""
@@ -48,13 +46,16 @@ class _Sink(Rewriter):
         is_sum = is_sum and x.dtype.itemsize >= 4
         return found if is_sum and 4 * sum(op.x.size for op in found) <= x.size else []
 
+    def _waiting(self, values: Iterable[Value]) -> list[Buffer]:
+        buffers = filter(None, map(self.results.get, values))
+        return [buffer for buffer in buffers if buffer in self.pending]
+
     def _flush(self, values: Iterable[Value]) -> None:
         """Build the updates that give these values, each after those that it needs."""
-        waiting = lambda xs: [b for x in xs if (b := self.results.get(x)) in self.pending and b]
-        stack = waiting(values)
+        stack = self._waiting(values)
         while stack:
             ops = self.pending.get(stack[-1], [])
-            if needed := waiting(x for op in ops for x in op.operands):
+            if needed := self._waiting(x for op in ops for x in op.operands):
                 stack += needed
             else:
                 super().ops(self.pending.pop(stack.pop(), []))
@@ -68,9 +69,7 @@ class _Sink(Rewriter):
                 self.pending[buffer].append(op)
                 own += op.results
             elif not self._add_sparsely(op):
-                self._flush(
-                    (*op.operands, *(op.free_values if isinstance(op, nodes.ControlOp) else ()))
-                )
+                self._flush(nodes.values_read_by(op))
                 super().ops([op])
         self._flush(own)
 
@@ -91,6 +90,10 @@ class _Sink(Rewriter):
         return False
 
 
+def _effects(kernel: KernelIR) -> list[type]:
+    return [type(op) for op in kernel.ops if not isinstance(op, nodes.PureOp)]
+
+
 @compiler_pass
 def sink_updates(kernel: KernelIR) -> KernelIR:
     rewriter = _Sink(kernel)
@@ -98,5 +101,4 @@ def sink_updates(kernel: KernelIR) -> KernelIR:
     if not any(b.level or rewriter.sparse_writes(x) for x, b in rewriter.results.items()):
         return kernel
     result = rewriter.run()
-    kinds = lambda kernel: [type(op) for op in kernel.ops if not isinstance(op, nodes.PureOp)]
-    return kernel if kinds(result) == kinds(kernel) else result
+    return kernel if _effects(result) == _effects(kernel) else result

@@ -4,7 +4,6 @@ That is the gradient of a stencil. Program `p` adds to `out[p + d]`, so the cell
 programs `q - d` would add, for each distance `d`. Each program works those terms out again.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,22 +57,9 @@ def _terms(kernel: KernelIR, buffer: Buffer) -> list[_Term]:
         if parents or missing or len(slide) < sum(n > 1 for n in op.x.shape):
             return []
         patterns.add((op.place.access.shape, *pattern))
-        terms.append(
-            _Term(
-                op,
-                tuple(shift.get(id_, 0) for id_ in ids),
-                tuple(slide.get(a, 0) for a in range(len(op.x.shape))),
-            )
-        )
+        along_grid = tuple(shift.get(id_, 0) for id_ in ids)
+        terms.append(_Term(op, along_grid, tuple(slide.get(a, 0) for a in range(len(op.x.shape)))))
     return terms if len(patterns) == 1 else []
-
-
-def _moved(access: Access, steps: Sequence[int], shape: tuple[int, ...]) -> Access:
-    """Lanes of another shape, which start some steps along each axis from the first."""
-    move = lambda dim: sum(s * step for s, step in zip(dim.strides, steps, strict=True))
-    return Access(
-        shape, tuple(dataclasses.replace(d, offset=d.offset + move(d)) for d in access.dims)
-    )
 
 
 class _Gather(Rewriter):
@@ -103,9 +89,8 @@ class _Gather(Rewriter):
         b = self.b
         for buffer, terms in self.terms.items():
             slides = list(zip(*(term.slide for term in terms), strict=True))
-            shape = tuple(
-                n + max(s) - min(s) for n, s in zip(terms[0].op.x.shape, slides, strict=True)
-            )
+            tile = terms[0].op.x.shape
+            shape = tuple(n + max(s) - min(s) for n, s in zip(tile, slides, strict=True))
             total, whole = b.const(0, widened(buffer.dtype)), None
             for op, shift, slide in terms:
                 exists = self._become(ids, shift, [op])
@@ -113,30 +98,25 @@ class _Gather(Rewriter):
                 back = [min(s) - offset for s, offset in zip(slides, slide, strict=True)]
                 term = b.select(b.both(exists, place.mask), term, 0)
                 if term.shape != shape:
-                    window = b.place(
-                        b.snapshot(term), _moved(Access.whole(term.shape), back, shape)
-                    )
-                    term = b.load(window, poison=False)
+                    window = nodes.moved(Access.whole(tile), back, shape)
+                    term = b.load(b.place(b.snapshot(term), window), poison=False)
                 total = b.map("add", total, b.convert(term, total.dtype))
-                whole = b.place(buffer, _moved(place.access, back, shape), place.indices)
+                whole = b.place(buffer, nodes.moved(place.access, back, shape), place.indices)
             assert whole
             b.accumulate("add", whole, b.convert(total, buffer.dtype))
         writes = [op for op in self.kernel.body.ops if isinstance(op, nodes.WriteOp)]
         others = [op for op in writes if op.place.buffer not in self.terms]
         exists = self._become(ids, (0,) * len(ids), others)
         for op in others:
-            place = self.place(op.place)
-            place = b.place(place.buffer, place.access, place.indices, b.both(place.mask, exists))
-            rebuild_at(b, op, self.values(op.args), place)
+            rebuild_at(b, op, self.values(op.args), b.masked(self.place(op.place), exists))
 
 
 def _only_writes_outputs(kernel: KernelIR) -> bool:
     """Whether the body is straight-line code that may be run again, but for its writes."""
     reads = any(op.results for buffer in kernel.outputs for op, _ in kernel.uses[buffer])
     kinds = nodes.PureOp | nodes.MemoryOp | nodes.SnapshotOp
-    return not reads and all(
-        isinstance(op, kinds) and not isinstance(op, nodes.PoolOp) for op in kernel.ops
-    )
+    is_straight = all(isinstance(op, kinds) for op in kernel.ops)
+    return is_straight and not reads and not kernel.find(nodes.PoolOp)
 
 
 @compiler_pass
@@ -147,7 +127,7 @@ def gather_stencils(kernel: KernelIR) -> KernelIR:
     if not terms:
         return kernel
     rewriter = _Gather(kernel, terms)
-    cost = lambda ops: sum(max(own_cost(op), 1) for op in ops)
-    again = sum(cost(rewriter.needed([op])) for found in terms.values() for op, *_ in found)
-    result = rewriter.run(rewriter.grid) if again <= _MOST_WORK * cost(kernel.ops) else kernel
+    again = [x for found in terms.values() for op, *_ in found for x in rewriter.needed([op])]
+    old, new = (sum(max(own_cost(op), 1) for op in ops) for ops in (kernel.ops, again))
+    result = rewriter.run(rewriter.grid) if new <= _MOST_WORK * old else kernel
     return result if result.programs <= _MOST_PROGRAMS * kernel.programs else kernel
