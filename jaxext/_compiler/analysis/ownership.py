@@ -167,14 +167,13 @@ def lanes_differ(place: Place) -> bool:
     """Whether no two live lanes share a cell."""
     if place.access.size <= 1:
         return True
+    # A symbol is the same in every lane, so only the terms of the axes count.
     coordinates = [
-        s and Coordinate(s.const, {k: term for k, term in s.terms.items() if isinstance(k, int)})
-        for s in _coordinates(place)
+        Coordinate(const, {k: term for k, term in terms.items() if isinstance(k, int)})
+        for const, terms in filter(None, _coordinates(place))
     ]
-    return all(
-        n <= 1 or any(_tells(axis, [s]) for s in coordinates)
-        for axis, n in enumerate(_extents(place))
-    )
+    axes = (axis for axis, n in enumerate(_extents(place)) if n > 1)
+    return all(any(_tells(axis, [x]) for x in coordinates) for axis in axes)
 
 
 def is_exclusive(kernel: KernelIR, place: Place) -> bool:

@@ -17,7 +17,7 @@ LEAST_IN_PLACE = 17
 
 
 class Point(NamedTuple):
-    """A time in the order of the text, with the blocks around it and their operations."""
+    """A position in the text. `path` has each loop or branch around it, with the block it is in."""
 
     time: int
     path: tuple[tuple[ControlOp, Block], ...]

@@ -58,7 +58,7 @@ def _take(b: Builder, x: Value, axis: int, at: Value, known: dict) -> Value:
 
 
 def add_partial_sum(b: Builder, output: Buffer, x: Value, row: Values = ()) -> None:
-    """Add to an output what all the programs of a group hold, once."""
+    """Add `x` to an output. All programs of a group hold the same `x`, so only one adds it."""
     b.accumulate("add", b.row(output, row, b.pool("first", b.const(True, BOOL))), x)
 
 

@@ -137,7 +137,7 @@ def _while(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     unused = b.const(0, I32)
 
     def tested(rest: Values) -> list[Value]:
-        """The state behind the loop's flag."""
+        """The carries of the IR's loop: its flag, the test of each element, and the state."""
         (go,) = as_values(reader.run(cond, [*cond_consts, *carries.all(unused, rest)]))
         return [*reader.test(go), *rest]
 

@@ -60,7 +60,7 @@ class _SplitComplex(Rewriter):
         return [part for x in values for part in (self.env[x], self.imaginary.get(x)) if part]
 
     def _join(self, values: Values, parts: Values) -> list[Value]:
-        """The real parts among these, after a note of the others."""
+        """The inverse of `_parts`: it records the imaginary parts, and returns the real ones."""
         rest, real = iter(parts), []
         for x in values:
             real.append(next(rest))

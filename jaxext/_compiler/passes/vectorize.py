@@ -74,7 +74,7 @@ class _Vectorize(Rewriter):
         self.block(self.kernel.body, [by_axis[a] for a in range(len(ids))])
 
     def _spread(self, x: Value, rank: int) -> Value:
-        """A value for each lane, against tiles of some rank."""
+        """A vector of lanes, reshaped to broadcast against tiles that had some rank."""
         return self.b.reshape(x, (1,) * rank + (self.lanes,))
 
     def _operand(self, old: Value, rank: int) -> Value:
@@ -96,7 +96,7 @@ class _Vectorize(Rewriter):
         return self.b.select(mask and self._spread(mask, len(x.shape) - 1), x, other)
 
     def _active(self, fn: str, x: Value) -> Value:
-        """`x`, with lanes that do not count in a reduction where they are idle."""
+        """`x`, with the identity of a reduction in the lanes that are idle."""
         return self._where(self.mask, x, self.b.const(identity_of(fn, x.dtype), x.dtype))
 
     def _run(self, block: Block, params: Values, targets: Values, mask: Value | None) -> Values:
@@ -255,7 +255,6 @@ class _Vectorize(Rewriter):
             return [self._where(active, x, old) for x, old in zip(new, state, strict=True)]
 
         def flagged(state: Values) -> Values:
-            """The state behind a new flag, which holds while that of any lane does."""
             return [b.reduce("or", b.both(self.mask, state[0]), [0]), *state]
 
         if op not in self.varying or not op.conditional:

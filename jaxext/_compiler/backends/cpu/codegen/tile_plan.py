@@ -39,7 +39,10 @@ def _is_packed(place: Place) -> bool:
 
 
 class _Use(NamedTuple):
-    """A loop nest that evaluates a value, at a time, by way of a view."""
+    """An operation whose loop nest evaluates a value. `op` is `None` for the result of a block.
+
+    It may read the value through a `view`, and it `repeats` if it reads an element more than once.
+    """
 
     time: int
     loops: tuple[Op, ...]
@@ -150,8 +153,8 @@ class TilePlan:
     def _must_store(self, op: Op, x: Value, uses: set[_Use]) -> bool:
         if isinstance(op, nodes.ViewOp):
             # The left side of a product is read one element at a time, so its transpose is free.
-            lefts = (isinstance(u.op, nodes.DotOp) and u.op.a is x is not u.op.b for u in uses)
-            return crossed_axis(x) is not None and not all(lefts)
+            factors = [u.op.args if isinstance(u.op, nodes.DotOp) else (None, None) for u in uses]
+            return crossed_axis(x) is not None and any(a is not x or b is x for a, b in factors)
         if isinstance(op, nodes.LoadOp) and self._is_overwritten(op, uses):
             return True
         if not isinstance(op, nodes.MapOp | nodes.LoadOp):

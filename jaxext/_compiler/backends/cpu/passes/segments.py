@@ -55,7 +55,7 @@ class Listing:
     Attributes:
         aliases: For what takes no code, the operation that gives it: a constant, a view, a snapshot
             or a load of memory that no longer changes. It is built again wherever it is used.
-        weight: That of each other operation, with those inside it.
+        weight: For each operation but the aliases, its `own_weight` and that of all inside it.
         kind: A number that is equal for operations that differ only in operands and blocks.
         start: Where each operation is, and what it defines.
         end: Where each operation is over.
@@ -209,7 +209,7 @@ class Segment:
         return self._names[x]
 
     def _is_built_inside(self, alias: Op) -> bool:
-        """Otherwise it is an argument, and segments that read different windows stay alike."""
+        """Whether the function builds an alias. As arguments, different windows leave it alike."""
         listing = self._listing
         if isinstance(alias, nodes.ViewOp):
             if source := listing.aliases.get(alias.x):

@@ -14,7 +14,7 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Value
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 
-#: The most small values that a block yields. A large one stays, as its load might be a copy.
+#: Results are spilled if more than so many are small. To load a large one might take a copy.
 _MOST_YIELDED, _SMALL_BYTES = 32, 2**14
 
 
