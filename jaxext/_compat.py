@@ -353,6 +353,12 @@ def bind_again(eqn: Eqn, args: Sequence[Array], params: Params) -> list[Array]:
     return list(found) if eqn.primitive.multiple_results else [found]
 
 
+def is_partitionable(eqn: Eqn) -> bool:
+    """The value of `jax_threefry_partitionable` under which an equation was made."""
+    with eqn.ctx.manager:
+        return config.threefry_partitionable.value
+
+
 def is_plain_call(eqn: Eqn) -> bool:
     """Whether a call says nothing about where its values lie or how it is compiled."""
     params = eqn.params

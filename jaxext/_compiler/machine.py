@@ -11,6 +11,7 @@ import functools
 import math
 import mmap
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
@@ -147,12 +148,10 @@ def cache_sizes(root: Path = Path("/")) -> dict[str, int]:
 
 def quotas(root: Path = Path("/")) -> Iterator[float]:
     """The processors' worth of time that each control group around this process allows."""
-    groups = []
-    with contextlib.suppress(OSError):
-        groups = [
-            line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()
-        ]
-    for _, controllers, name in groups:
+    groups = ""
+    with contextlib.suppress(OSError):  # The name of a group may be any bytes.
+        groups = os.fsdecode((root / "proc/self/cgroup").read_bytes())
+    for controllers, name in re.findall(r"^\d+:([^:\n]*):(.*)$", groups, re.MULTILINE):
         if controllers and "cpu" not in controllers.split(","):
             continue
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
@@ -161,7 +160,7 @@ def quotas(root: Path = Path("/")) -> Iterator[float]:
             folder = root / "sys/fs/cgroup" / controllers / group
             with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
                 time, period = map(int, " ".join((folder / x).read_text() for x in files).split())
-                if time > 0:
+                if time > 0 and period > 0:
                     yield time / period
 
 

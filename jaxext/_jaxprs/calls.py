@@ -4,6 +4,8 @@ import os
 import weakref
 from collections.abc import Collection
 
+import jax
+
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr
 
@@ -15,6 +17,7 @@ TRANSPARENT_CALLS = PLAIN_CALLS | {"fused", "remat2"}
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_JAX = os.path.dirname(jax.__file__) + os.sep
 _OPS = os.path.join(PACKAGE, "ops") + os.sep
 _sizes: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
 
@@ -57,8 +60,10 @@ def source_file(jaxpr: Jaxpr) -> str | None:
 
 
 def is_library_call(eqn: Eqn) -> bool:
-    """Whether an equation calls a jitted function of JAX's or ours.
+    """Whether an equation calls a jitted function of JAX's or ours, or one of JAX's with a rule.
 
-    All callers share the trace of such a function, so the lines in it are those of the first.
+    The trace of such a function has the lines of its first caller, or no line of the user's at all.
     """
+    if inner := callee(eqn, CUSTOM_CALLS):
+        return (source_file(inner) or "").startswith(_JAX)
     return eqn.primitive.name == "jit" and not is_users(source_file(eqn.params["jaxpr"]))

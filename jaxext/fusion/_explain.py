@@ -232,7 +232,7 @@ class _Explainer:
             else:
                 self.equation(eqn)
         if line and count == len(self.kernels) + len(self.slow):
-            reason = "it has no loop, no large temporary and no batch of small matrices"
+            reason = "it has no loop, large temporary or batch of matrices that suits a kernel"
             self.slow.append(SlowPath(f"`{name}`", line, reason, "XLA does such code well."))
 
 

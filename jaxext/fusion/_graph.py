@@ -2,7 +2,7 @@
 
 import collections
 import heapq
-from collections.abc import Collection, Container, Sequence, Set
+from collections.abc import Callable, Collection, Container, Sequence, Set
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
@@ -33,12 +33,6 @@ def callee(eqn: Eqn) -> Jaxpr | None:
     return inner if inner and _compat.is_plain_call(eqn) else None
 
 
-def _inlined(eqn: Eqn) -> Jaxpr | None:
-    # A check stays in one piece, where it shows what its look across the batch is for.
-    inner = callee(eqn)
-    return None if inner is None or is_check(inner) else inner
-
-
 def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
     """The equations, each after its own copies of the `FORMULAS` that it takes."""
     formulas: dict[core.Var, Eqn] = {}
@@ -59,8 +53,15 @@ def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
     return found
 
 
-def inlined(jaxpr: Jaxpr) -> Flat:
-    flat = flatten(jaxpr, _inlined)
+def inlined(jaxpr: Jaxpr, stays_whole: Callable[[Jaxpr], bool]) -> Flat:
+    def opened(eqn: Eqn) -> Jaxpr | None:
+        # A check stays in one piece, where it shows what its look across the batch is for.
+        inner = callee(eqn)
+        if inner is None or is_check(inner) or (eqn.primitive.name == "jit" and stays_whole(inner)):
+            return None
+        return inner
+
+    flat = flatten(jaxpr, opened)
     return flat._replace(eqns=_with_own_formulas(flat.eqns))
 
 
@@ -160,7 +161,7 @@ class Reach:
 
     The search goes in the order of the ranks, and only as far as each question needs. Hundreds of
     searches could still each cross the whole graph, so they have a budget. One that has spent it
-    answers yes, which only ever keeps an equation out of a region.
+    answers yes, so a wrong yes must only cost speed: a smaller region, or a value made twice.
     """
 
     def __init__(self, graph: Graph, forwards: bool) -> None:

@@ -32,6 +32,8 @@ from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_hea
 
 #: XLA keeps longer code. It counts calls, and each copy that inlining would make of their bodies.
 MAX_EQUATIONS = 200_000
+#: A nest has at least so many equations once inlined, and so many copies of the average one.
+_LEAST_NEST, _SHARING = 512, 16
 #: How many regions may try to take in one equation, so that planning stays linear.
 _MOST_ATTEMPTS = 8
 #: How often a region may be copied, so that its values are made again where they are needed.
@@ -96,6 +98,21 @@ def _is_matrix_batch(eqn: Eqn) -> bool:
         _compat.shape_of(x.invars[0]) for x in notable(eqn) if x.primitive.name in linalg.EXPANSIONS
     ]
     return any(math.prod(shape[:-2]) >= choices.FEWEST_MATRICES for shape in shapes)
+
+
+def _is_large_reduction(eqn: Eqn) -> bool:
+    return eqn.primitive.name in _REDUCTIONS and max(map(_size, eqn.invars)) >= choices.LARGE
+
+
+@_compat.weakref_lru_cache
+def _stays_whole(jaxpr: Jaxpr) -> bool:
+    """Whether a function is a nest of shared calls with no anchor. JAX lowers each call once."""
+    if (size := inlined_size(jaxpr)) < _LEAST_NEST:
+        return False
+    eqns = list(_compat.equations(jaxpr))
+    return size >= _SHARING * len(eqns) and not any(
+        notable(eqn) or is_heavy(eqn) or _is_large_reduction(eqn) for eqn in eqns
+    )
 
 
 def _is_small(eqn: Eqn) -> bool:
@@ -384,9 +401,7 @@ class _Planner:
             if k not in self.taken:
                 self._loop(k)
         for k, eqn in enumerate(eqns):
-            is_new = eqn.primitive.name in _REDUCTIONS and k not in self.tried
-            is_large = is_new and max(map(_size, eqn.invars)) >= choices.LARGE
-            is_anchor = is_large or _is_matrix_batch(eqn)
+            is_anchor = (k not in self.tried and _is_large_reduction(eqn)) or _is_matrix_batch(eqn)
             if is_anchor and k not in self.taken and self._straight(k):
                 return None
         left = (eqn for k, eqn in enumerate(eqns) if k not in self.taken)
@@ -407,7 +422,7 @@ def plan(jaxpr: Jaxpr, machine: Machine) -> RegionPlan:
         refusal = SlowPath("the fused code", line, reason, advice)
         return RegionPlan(Graph(Flat([], {}, [], [], [])), [], [refusal], False)
     with _compat.internal_tracing(), paused_collection():
-        graph, pieces, copies = Graph(inlined(jaxpr)), Pieces(), 0
+        graph, pieces, copies = Graph(inlined(jaxpr, _stays_whole)), Pieces(), 0
         try:
             while not (found := _Planner(graph, pieces, machine, copies < _MOST_COPIES).plan()):
                 copies += 1

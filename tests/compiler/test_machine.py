@@ -81,7 +81,7 @@ def test_this_processor_keeps_what_it_reports():
 )
 def test_the_quota_of_a_container(tmp_path, files, expected):
     assert not list(machine.quotas(tmp_path))
-    groups = "4:memory:/pod/job\n3:cpu,cpuacct:/pod/job\n0::/pod/job\n"
+    groups = "4:memory:/pod/job\n\nodd\n3:cpu,cpuacct:/pod/job\n0::/pod/job\n"
     named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (named | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

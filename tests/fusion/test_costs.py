@@ -115,3 +115,12 @@ def test_portable_code_does_not_depend_on_the_host():
         return re.findall(r"stablehlo\.\w+|tensor<\w+>", text)
 
     assert texts(MACHINES["server"]) == texts(MACHINES["laptop"])
+
+
+def test_an_anchor_in_a_function_of_jax_has_the_line_of_the_call():
+    def f(x):
+        return jax.nn.softmax(x[:, None] * x).sum(1)
+
+    report = check(f, normal(512))
+    line = f"{__file__}:{f.__code__.co_firstlineno + 1}"
+    assert report.choices[0].line == report.kernels[0].source == line

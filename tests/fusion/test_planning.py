@@ -150,3 +150,38 @@ def test_xla_keeps_an_exponential_nest_of_calls():
         step = jax.jit(lambda x, inner=step: inner(inner(x)))
     (refusal,) = jx.explain(jx.fuse(lambda x: repeat(step, x)), floats(64)).slow_paths
     assert f"the limit is {_regions.MAX_EQUATIONS:,}" in refusal.reason
+
+
+@pytest.mark.parametrize("joins", [True, False])
+def test_a_nest_of_calls_with_no_anchor_stays_whole(joins):
+    nest = jax.jit(lax.sin)
+    for _ in range(9):
+        nest = jax.jit(lambda x, inner=nest: inner(inner(x)))
+
+    def f(x, y):
+        x = repeat(lax.cos, x)
+        return x, nest(x if joins else y)
+
+    assert len(_regions.plan(jax.make_jaxpr(f)(floats(64), floats(3)), GENERIC).graph.eqns) == 2
+    check(f, normal(64), normal(3), programs=64)
+
+
+@pytest.mark.parametrize("in_loop", [True, False])
+def test_random_bits_follow_the_flag_that_they_were_traced_under(in_loop):
+    def draw(keys):
+        found = []
+        for flag in True, False:
+            with jax.threefry_partitionable(flag):
+                found.append(jax.vmap(lambda key: jax.random.uniform(key, (4,)))(keys))
+        return found
+
+    def step(keys, _):
+        with jax.threefry_partitionable(False):
+            keys = jax.vmap(lambda key: jax.random.split(key)[1])(keys)
+        return keys, draw(keys) if in_loop else None
+
+    def f(keys):
+        keys, drawn = lax.scan(step, keys, length=2)
+        return drawn or draw(keys)
+
+    check(f, jax.random.split(jax.random.key(0), 16))

@@ -83,7 +83,8 @@ class Importer(Reader):
         if name == "dot_general":
             return [_dot(self.b, eqn, args[0], args[1], self.merges_axes)]
         if fn := keys.on_raw_data(eqn):
-            return self.apply(fn, *args)
+            with jax.threefry_partitionable(_compat.is_partitionable(eqn)):  # It decides the bits.
+                return self.apply(fn, *args)
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
         if len(types) == 1 and (result := _direct(self.b, name, params, args, types[0])):
             return [result]

@@ -1,5 +1,6 @@
 """A primitive of JAX's for which the IR has no operation of its own."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxext._compat import Eqn, Params, key_impl
+from jaxext._compat import Eqn, Params, is_partitionable, key_impl
 
 MARKERS = """
     linear_solve maybe_set nonbatchable nondifferentiable_backward nontraceable select_if_vmap
@@ -32,7 +33,10 @@ class BoundPrimitive:
         # The generator of each operand that is a key. A token has no dtype.
         avals = (x.aval for x in eqn.invars)
         self.keys = tuple(key_impl(x) if hasattr(x, "dtype") else None for x in avals)
-        self._key: Hashable = self.primitive, tuple(sorted(self.params.items())), self.keys
+        # Random bits depend on this flag as it was when the equation was made.
+        self._partitionable = is_partitionable(eqn) if any(self.keys) else None
+        params = tuple(sorted(self.params.items()))
+        self._key: Hashable = self.primitive, params, self.keys, self._partitionable
         try:
             self._hash = hash(self._key)
         except TypeError:
@@ -64,7 +68,10 @@ class BoundPrimitive:
 
     def _apply(self, fn: Callable, args: Sequence[Array], params: Params) -> list[Array]:
         pairs = zip(args, self.keys, strict=True)
-        out = fn(*(jax.random.wrap_key_data(x, impl=k) if k else x for x, k in pairs), **params)
+        args = [jax.random.wrap_key_data(x, impl=k) if k else x for x, k in pairs]
+        flag = self._partitionable
+        with contextlib.nullcontext() if flag is None else jax.threefry_partitionable(flag):
+            out = fn(*args, **params)
         return [raw(x) for x in (out if self.primitive.multiple_results else [out])]
 
     def __hash__(self) -> int:
