@@ -1,7 +1,6 @@
 """Elementwise maths, broadcast by name."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +93,3 @@ relu = _lift(jax.nn.relu, "relu")
 sigmoid = _lift(jax.nn.sigmoid, "sigmoid")
 silu = _lift(jax.nn.silu, "silu")
 softplus = _lift(jax.nn.softplus, "softplus")
-
-if not TYPE_CHECKING:  # All that is defined here, but for `_lift`, is a part of `jaxext.axes`.
-    __all__ = [name for name, x in globals().items() if getattr(x, "__module__", "") == __name__]
-    __all__.remove("_lift")
