@@ -171,6 +171,7 @@ jax.tree_util.register_pytree_with_keys(
     _unflatten,  # pyright: ignore[reportArgumentType]
     lambda x: ((x.array,), x.axis_names),
 )
+Named._with_methods = NamedArray
 
 
 def named(array: object, axes: AxisSelection) -> NamedArray:

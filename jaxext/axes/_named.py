@@ -1,7 +1,7 @@
 """The data of a `NamedArray`. The functions that are its methods need no more than this."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,8 @@ class Named:
 
     array: Shaped[Array, "..."]
     axis_names: tuple[str, ...]
+    #: `NamedArray`, which the functions that are its methods cannot import.
+    _with_methods: ClassVar[type]
 
     def __init__(self, array: Shaped[ArrayLike, "..."], axes: AxisSelection) -> None:
         if isinstance(array, Named):
@@ -112,9 +114,7 @@ def as_named(value: N | ArrayLike) -> N:
     if isinstance(value, Named):
         return value
     axes_of(value)
-    # `NamedArray` takes its methods from the callers, so they know it only as this subclass.
-    named_array: Any = Named.__subclasses__()[0]
-    return named_array(jnp.asarray(value), ())
+    return Named._with_methods(jnp.asarray(value), ())
 
 
 def dimension(x: Named, axis: AxisSelector) -> int:
