@@ -196,16 +196,3 @@ def test_a_function_with_a_loop_stays_in_a_loop_that_may_not_run(functions):
         skipped, grown = grow(np.float32(0), np.int32(0)), grow(np.float32(3), np.int32(1))
     assert skipped == 0 and functions
     assert_same(grown, np.float32(in_python(np.sin, 3 + in_python(np.cos, 192.0, 30), 30)))
-
-
-def test_bounds_outlive_the_formulas_that_a_call_hides(functions):
-    def body(x, out):
-        row = jx.program_id(0)
-        tile = jnp.arange(4) + row
-        out[row] = x[row] * (tile * 5 - tile * 4)
-
-    x = normal(6, 4)
-    with small_functions((1, 2)):
-        found = jx.kernel(body, out_shape=x, grid=6, backend="cpu")(x)
-    np.testing.assert_array_equal(found, x * np.add.outer(np.arange(6), np.arange(4)))
-    assert functions

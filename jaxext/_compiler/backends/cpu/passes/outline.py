@@ -107,9 +107,6 @@ class _Outline(_Mover):
             zeroed = op.zeroed and not ownership.is_overwritten(self.kernel, op.buffer)
             self.buffers[op.buffer] = b.alloc(op.buffer.name, *op.buffer.type, zeroed)
         args = self.values(segment.args)
-        # A call hides how its results are related, but what was proved of them still holds.
-        for old, new in zip(segment.args, args, strict=True):
-            new.bounds = max(old.bounds[0], new.bounds[0]), min(old.bounds[1], new.bounds[1])
         # The function counts on the old bounds. They still hold, though the formulas that gave
         # them do not pass through calls.
         for x, old in zip(args, segment.args, strict=True):
