@@ -116,16 +116,14 @@ def processor_seconds(fn: Callable, args: Sequence[np.ndarray]) -> float:
 def loads(fn: Callable, args: Sequence[np.ndarray]) -> tuple[rates.Load, rates.Load | None]:
     """Those of `jit` and of `fuse`. The second is `None` unless kernels do all that matters."""
     found = _regions.plan(_compat.lowered(jax.make_jaxpr(fn)(*args)), host())
-    graph = found.graph
+    graph, left = found.graph, found.left
     theirs = xla_load(graph.eqns, graph.results, [x.nbytes for x in args], host())
-    taken = {k for region in found.regions for k in region.members}
-    left = [eqn for k, eqn in enumerate(graph.eqns) if k not in taken]
     needed = graph.results.union(*(region.inputs for region in found.regions))
     ours = xla_load(left, needed, (), host())
     for region in found.regions:
         rates.add_load(ours, _regions.loads(region, host())[0])
     ours["call"] = theirs["call"] = 1
-    return theirs, ours if taken and not any(map(_regions.has_loop, left)) else None
+    return theirs, ours if found.regions and not any(map(_regions.has_loop, left)) else None
 
 
 def samples(seeds: range, times: dict[str, float]) -> tuple[np.ndarray, np.ndarray]:

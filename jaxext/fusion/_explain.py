@@ -96,11 +96,10 @@ def _kept_bytes(kernel: KernelIR) -> int:
     """What a program writes in one loop and reads in a later one."""
     total = 0
     for buffer, uses in kernel.uses.items():
-        loops = lambda kind, uses=uses, at=buffer.level: {
-            p[at:][:1] for op, p in uses if isinstance(op, kind)
-        }
-        is_tape = buffer.name in ("tape", "stack", "slot") and loops(LoadOp) != loops(WriteOp)
-        total += buffer.nbytes if is_tape else 0
+        if buffer.name in ("tape", "stack", "slot"):
+            reads = {up[buffer.level :][:1] for op, up in uses if isinstance(op, LoadOp)}
+            writes = {up[buffer.level :][:1] for op, up in uses if isinstance(op, WriteOp)}
+            total += buffer.nbytes if reads != writes else 0
     return total
 
 
@@ -125,11 +124,6 @@ def _why_not_native() -> str | None:
     return obstacle and f"the `cpu` back end cannot run, because {obstacle}"
 
 
-def _splits_itself(kernel: KernelIR) -> bool:
-    """Whether some sharding would be followed. Compiling warns if the actual one is not."""
-    return can_split(kernel) and bool(splits(kernel))
-
-
 class _Explainer:
     def __init__(self, is_sharded: bool) -> None:
         self.is_sharded = is_sharded
@@ -137,13 +131,11 @@ class _Explainer:
         self.slow: list[SlowPath] = []
         self.choices: list[Choice] = []
         self.on_cpu = jax.default_backend() == "cpu"
-        self._seen: set[int] = set()
-        self._held: list[Jaxpr] = []  # So that no other takes the id of one that was seen.
+        self._seen: set[Jaxpr] = set()
 
     def jaxpr(self, jaxpr: Jaxpr, line: str | None = None) -> None:
-        if id(jaxpr) not in self._seen:
-            self._seen.add(id(jaxpr))
-            self._held.append(jaxpr)
+        if jaxpr not in self._seen:
+            self._seen.add(jaxpr)
             for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
                 self.equation(eqn, line)
 
@@ -168,30 +160,29 @@ class _Explainer:
     def kernel(self, kernel: KernelIR, line: str, gradient: str | None) -> None:
         if not kernel.programs:
             return
+        subject = f"`{kernel.name}`"
         name = kernel.backend or ("cpu" if self.on_cpu else "xla")
         if line == UNKNOWN_LINE:
             line = first_line(kernel)
         if name == "cpu" and (reason := _why_not_native()):
-            self.slow.append(SlowPath(f"`{kernel.name}`", line, reason, "It runs on `xla`."))
+            self.slow.append(SlowPath(subject, line, reason, "It runs on `xla`."))
             name = "xla"
         try:
             facts = backends.describe(kernel, name)
         except Unsupported as error:
-            reason = f"the `{name}` back end lacks it, so all of `{kernel.name}` runs on `xla`"
+            reason = f"the `{name}` back end lacks it, so all of {subject} runs on `xla`"
             where = source_line(error.source) if error.source else line
             advice = "Compute it outside the kernel, or write it with other operations."
             self.slow.append(SlowPath(error.what, where, reason, advice))
             name, facts = "xla", backends.describe(kernel, "xla")
-        if self.is_sharded and not _splits_itself(kernel):
+        # Some sharding may be followed. Compiling warns if the actual one is not.
+        if self.is_sharded and not (can_split(kernel) and splits(kernel)):
             reason = "it cannot split itself among its arguments' devices, so each runs all of it"
-            self.slow.append(
-                SlowPath(f"`{kernel.name}`", line, reason, "Call it in `jax.shard_map`.")
-            )
+            self.slow.append(SlowPath(subject, line, reason, "Call it in `jax.shard_map`."))
         self.slow += [*facts.slow_paths, *_unsaved_marks(kernel)]
         self.choices += [choice._replace(line=line) for choice in facts.choices]
-        self.kernels.append(
-            KernelReport(kernel.name, line, name, kernel.programs, *facts[:4], gradient)
-        )
+        report = KernelReport(kernel.name, line, name, kernel.programs, *facts[:4], gradient)
+        self.kernels.append(report)
 
     def fused(self, jaxpr: Jaxpr, params: _compat.Params, line: str) -> None:
         backend, name = params["backend"], params["name"]
@@ -202,30 +193,30 @@ class _Explainer:
             "its arguments are on several devices, and it is in no `shard_map`": self.is_sharded,
         }
         if reason := next(filter(reasons.get, reasons), None):
-            self.slow.append(
-                SlowPath(
-                    f"`{name}`", line, f"{reason}, so XLA runs it", "It is as fast as under `jit`."
-                )
-            )
+            advice = "It is as fast as under `jit`."
+            self.slow.append(SlowPath(f"`{name}`", line, f"{reason}, so XLA runs it", advice))
             self.jaxpr(jaxpr)
             return
+
+        def line_of(eqn: Eqn) -> str:
+            own = source_line(eqn.source_info.traceback)  # JAX's shared traces may have lost it.
+            return line if line and own == UNKNOWN_LINE else own
+
         found = plan(jaxpr, _lowering.machine_for(backend or "cpu"))
         count = len(self.kernels) + len(self.slow)
         self.slow += found.refusals
         if not found.graph.eqns:  # It was too long to plan, but it may call kernels.
             self.jaxpr(jaxpr)
         for eqn, choice in found.choices:
-            own = source_line(eqn.source_info.traceback)  # JAX's shared traces may have lost it.
-            self.choices.append(choice._replace(line=line if line and own == UNKNOWN_LINE else own))
+            self.choices.append(choice._replace(line=line_of(eqn)))
         for region in found.regions:
             compiled = _lowering.compile_region(region, name, backend or "cpu")
             if isinstance(compiled, SlowPath):
                 self.slow.append(compiled)
                 continue
-            source = source_line(region.anchor.source_info.traceback)
             main = compiled.kernels[0]  # The others only finish its sums.
-            self.kernel(main, source, params["gradient"] or _backward(region, main))
-        for eqn in _left(found.graph.eqns, found.regions):
+            self.kernel(main, line_of(region.anchor), params["gradient"] or _backward(region, main))
+        for eqn in found.left:
             if inner := _lowering.bodies(eqn):
                 for body in inner:
                     self.fused(body, params, "")
@@ -234,11 +225,6 @@ class _Explainer:
         if line and count == len(self.kernels) + len(self.slow):
             reason = "it has no loop, large temporary or batch of matrices that suits a kernel"
             self.slow.append(SlowPath(f"`{name}`", line, reason, "XLA does such code well."))
-
-
-def _left(eqns: list[Eqn], regions: list[Region]) -> Iterator[Eqn]:
-    taken = {k for region in regions for k in region.members}
-    return (eqn for k, eqn in enumerate(eqns) if k not in taken)
 
 
 def _backward(region: Region, kernel: KernelIR) -> str | None:

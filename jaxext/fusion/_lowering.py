@@ -178,6 +178,6 @@ class PlanSummary:
 def summary(jaxpr: Jaxpr) -> PlanSummary:
     def compute() -> PlanSummary:
         found = plan(jaxpr, GENERIC)  # The platform is not known yet, so the host must not matter.
-        return PlanSummary(bool(found.regions), bool(found.is_complete))
+        return PlanSummary(bool(found.regions), found.is_complete)
 
     return cached(("summary", jaxpr), compute, _note)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.analysis.work import is_counted, program_work
-from jaxext._compiler.costs.choices import is_large_product
+from jaxext._compiler.costs.choices import FOREIGN, library_work
 from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
 from jaxext._compiler.cutting.axes import Axes, Cut
 from jaxext._compiler.frontend import linalg
@@ -21,24 +21,16 @@ from jaxext._jaxprs.calls import is_library_call
 from jaxext.fusion._importer import import_equation
 from jaxext.fusion._lockstep import keeps_in_step
 
-#: The limit on a sorting network, which is straight-line code and grows faster than a sort's work.
-_LONGEST_SORT = 128
 #: Proving a cut sound takes a walk of the kernel, so only so many are tried for one piece.
 _MOST_CUTS = 48
 #: The work that other programs may still do after one has failed a check: some seconds' worth.
 _OVERRUN = 2**37
-#: These go to libraries, so that there is no need to try.
-_FOREIGN = {
-    "conv_general_dilated": "a convolution",
-    "fft": "an FFT",
-    "ragged_dot_general": "a ragged product",
-}
 #: These import alike whatever their literals are, and the builder folds those later.
 _ARITHMETIC = frozenset(
     "add broadcast_in_dim convert_element_type div eq ge gt le lt max min mul ne sub".split()
 )
 _LOOPS = ("scan", "while")
-_NOTABLE = {*_LOOPS, *_FOREIGN, *linalg.EXPANSIONS, "dot_general", "sort", "top_k"}
+_NOTABLE = {*_LOOPS, *FOREIGN, *linalg.EXPANSIONS, "dot_general", "sort", "top_k"}
 
 
 def notable(eqn: Eqn) -> list[Eqn]:
@@ -76,17 +68,7 @@ def is_heavy(eqn: Eqn) -> bool:
 def for_libraries(eqn: Eqn) -> tuple[Eqn, str] | None:
     """The first equation in another that is left to XLA's libraries, and what it is."""
     in_loop = has_loop(eqn)
-    for x in notable(eqn):
-        name = x.primitive.name
-        if name in _FOREIGN:
-            return x, _FOREIGN[name]
-        if name == "dot_general" and is_large_product(x, in_loop):
-            return x, "a large product"
-        if name in ("sort", "top_k"):
-            axis = x.params.get("dimension", x.params.get("axis", -1))
-            if _compat.shape_of(x.invars[0])[axis] > _LONGEST_SORT:
-                return x, "a long sort"
-    return None
+    return next(((x, what) for x in notable(eqn) if (what := library_work(x, in_loop))), None)
 
 
 def _is_open(eqn: Eqn, x: core.Atom) -> bool:
@@ -206,8 +188,11 @@ class Pieces:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Piece | SlowPath] = {}
+        self._asked: dict[Eqn, Piece | SlowPath] = {}
 
     def __getitem__(self, eqn: Eqn) -> Piece | SlowPath:
+        if eqn in self._asked:
+            return self._asked[eqn]
         operands = []
         for x in eqn.invars:
             if isinstance(x, core.Var):
@@ -217,6 +202,7 @@ class Pieces:
         key = BoundPrimitive(eqn), *operands, keeps_in_step(eqn)
         if (found := self._known.get(key)) is None:
             found = self._known[key] = _attempt(eqn)
+        self._asked[eqn] = found
         return found
 
 

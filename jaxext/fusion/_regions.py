@@ -8,16 +8,15 @@ says whether it becomes a kernel.
 import collections
 import dataclasses
 import enum
-import functools
 import math
-from collections.abc import Callable, Collection, Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
-from jaxext._compiler.costs.steps import Cost, cost_of, dominant_lengths, region_load
+from jaxext._compiler.costs.steps import Cost, dominant_lengths, region_load
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.cutting.axes import Cut
 from jaxext._compiler.frontend import linalg
@@ -38,6 +37,7 @@ _LEAST_NEST, _SHARING = 512, 16
 _MOST_ATTEMPTS = 8
 #: How often a region may be copied, so that its values are made again where they are needed.
 _MOST_COPIES = 4
+_BATCH_ADVICE = "Independent runs belong in one `vmap`."
 _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
 _REDUCTIONS = ("argmax", "argmin", "dot_general", "reduce_max", "reduce_min", "reduce_sum")
 _MATRICES = (*linalg.EXPANSIONS, "custom_linear_solve")
@@ -76,15 +76,25 @@ class RegionPlan:
 
     Attributes:
         refusals: Why loops stay with XLA, or in one program.
-        is_complete: Whether little is left for XLA.
         choices: Each with the equation that it is about.
     """
 
     graph: Graph
     regions: list[Region]
     refusals: list[SlowPath]
-    is_complete: bool
     choices: Sequence[tuple[Eqn, Choice]] = ()
+
+    @property
+    def left(self) -> list[Eqn]:
+        """The equations that are in no region."""
+        taken = {k for region in self.regions for k in region.members}
+        return [eqn for k, eqn in enumerate(self.graph.eqns) if k not in taken]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether little is left for XLA."""
+        is_cut = any(region.length > 1 for region in self.regions)
+        return is_cut and not any(has_loop(eqn) or is_heavy(eqn) for eqn in self.left)
 
 
 def _size(atom: core.Atom) -> int:
@@ -140,21 +150,10 @@ def _member(
 
 
 class _Grower:
-    """Grows one region. No path may leave it and come back, or it could not run as one step.
+    """Grows one region. No path may leave it and come back, or it could not run as one step."""
 
-    Args:
-        pieces: The piece of the equation at a position.
-        unavailable: The positions that may not join.
-    """
-
-    def __init__(
-        self,
-        graph: Graph,
-        pieces: Callable[[int], Piece | SlowPath],
-        unavailable: Container[int],
-        length: int,
-    ) -> None:
-        self.graph, self.pieces, self.unavailable, self.length = graph, pieces, unavailable, length
+    def __init__(self, graph: Graph, pieces: Pieces, barred: Container[int], length: int) -> None:
+        self.graph, self.pieces, self.barred, self.length = graph, pieces, barred, length
         self.members: dict[int, Member] = {}
         self.held: dict[core.Var, int | Held] = {}
         self.wanted: dict[core.Var, set[int | None]] = collections.defaultdict(set)
@@ -185,7 +184,7 @@ class _Grower:
         graph, members = self.graph, self.members
         while self.pending:
             k, _ = self.pending.popitem(last=False)
-            if k not in members and k not in self.unavailable and not self._makes_cycle(k):
+            if k not in members and k not in self.barred and not self._makes_cycle(k):
                 if (member := self._fit(k)) and not self._overruns(k, member):
                     self._add(k, member)
         made = (x for k in sorted(members) for x in graph.eqns[k].outvars)
@@ -222,7 +221,7 @@ class _Grower:
             return None
         if Held.SUM in held or self._would_copy(eqn):
             return None
-        if isinstance(piece := self.pieces(k), SlowPath):
+        if isinstance(piece := self.pieces[eqn], SlowPath):
             return None
         inputs = list(zip(piece.inputs, held, strict=True))
         outputs = list(zip(piece.kernel.outputs, eqn.outvars, strict=False))
@@ -292,22 +291,22 @@ def _needed_after_sum(region: Region) -> set[core.Var]:
 class _Planner:
     def __init__(self, graph: Graph, pieces: Pieces, machine: Machine, may_recompute: bool) -> None:
         self.graph, self.machine, self.may_recompute = graph, machine, may_recompute
-        self.piece = functools.cache(lambda k: pieces[graph.eqns[k]])
+        self.pieces = pieces
         self.regions: list[Region] = []
         self.refusals: list[SlowPath] = []
         self.choices: list[tuple[Eqn, Choice]] = []
         self.taken: set[int] = set()
         self.tried: set[int] = set()
-        self.unavailable: set[int] = set()
+        self.barred: set[int] = set()  # What may join no more regions.
         self.attempts = [0] * len(graph.eqns)
 
     def _grown(self, k: int, member: Member) -> Region | None:
-        grower = _Grower(self.graph, self.piece, self.unavailable, member.cut.length)
+        grower = _Grower(self.graph, self.pieces, self.barred, member.cut.length)
         region = grower.grow(k, member)
         for j in grower.members:
             self.attempts[j] += 1
             if self.attempts[j] == _MOST_ATTEMPTS:
-                self.unavailable.add(j)
+                self.barred.add(j)
         return region
 
     def _options(self, piece: Piece, lengths: Collection[int]) -> list[Member]:
@@ -325,21 +324,18 @@ class _Planner:
         if choice.taken == choices.KERNEL:
             self.regions.append(region)
             self.taken.update(region.members)
-            self.unavailable.update(region.members)
+            self.barred.update(region.members)
             self.graph.merge(region.members)
         return choice
 
-    def _refuse(self, k: int, reason: str, advice: str) -> None:
-        line = source_line(self.graph.eqns[k].source_info.traceback)
-        self.refusals.append(SlowPath("the loop", line, reason, advice))
-
     def _loop(self, k: int) -> None:
         eqn = self.graph.eqns[k]
-        if isinstance(piece := self.piece(k), SlowPath):
+        if isinstance(piece := self.pieces[eqn], SlowPath):
             self.refusals.append(piece)
             if (found := for_libraries(eqn)) and found[0].primitive.name == "dot_general":
                 self.choices.append((eqn, choices.leave_product(found[0], self.machine)))
             return
+        line = source_line(eqn.source_info.traceback)
         usual, reason = choices.KERNEL, "a kernel keeps the state of a loop in cache"
         # A cut must divide most of the work. With none, one thread does it all.
         options = self._options(piece, dominant_lengths(piece.steps, piece.axes.classes))
@@ -351,28 +347,18 @@ class _Planner:
                 # The estimates miss the copies that XLA makes in a loop, so the rule stands.
                 choice = self._decide(region, "the loop", usual, reason, is_firm=True)
                 if choice.taken == choices.XLA:
-                    self._refuse(k, choice.reason, "Independent runs belong in one `vmap`.")
+                    self.refusals.append(SlowPath("the loop", line, choice.reason, _BATCH_ADVICE))
                 elif region.length == 1 and piece.obstacle:
                     self.refusals.append(piece.obstacle)
                 return
-        self._leave_wide_loop(k, piece)
-
-    def _leave_wide_loop(self, k: int, piece: Piece) -> None:
-        eqn, reason = self.graph.eqns[k], "its steps are large, and mix positions along every axis"
-        ours = region_load([cost_of(piece.steps, (), 1)], 1, (), self.machine)
-        both = ours, xla_load([eqn], (), (), self.machine)
-        # The regions inside its body may still be compiled, which neither estimate knows.
-        choice = choices.kernel_or_xla("the loop", both, choices.XLA, reason, is_firm=True)
+        choice = choices.leave_wide_loop(eqn, piece.steps, self.machine)
         self.choices.append((eqn, choice))
-        if piece.obstacle:
-            self.refusals.append(piece.obstacle)
-        else:
-            advice = "XLA's threads split each step. Independent runs belong in one `vmap`."
-            self._refuse(k, reason, advice)
+        advice = f"XLA's threads split each step. {_BATCH_ADVICE}"
+        self.refusals.append(piece.obstacle or SlowPath("the loop", line, choice.reason, advice))
 
     def _straight(self, k: int) -> bool:
         """It returns whether it has changed the graph."""
-        if isinstance(piece := self.piece(k), SlowPath):
+        if isinstance(piece := self.pieces[self.graph.eqns[k]], SlowPath):
             return False
         lengths = [n for n in piece.axes.classes.values() if n >= choices.SHORTEST_CUT]
         for region in filter(None, (self._grown(k, x) for x in self._options(piece, lengths))):
@@ -396,18 +382,14 @@ class _Planner:
     def plan(self) -> RegionPlan | None:
         """`None` if the graph has changed, and must be planned again."""
         eqns = self.graph.eqns
-        loops = [k for k, eqn in enumerate(eqns) if has_loop(eqn)]
-        for k in loops:
-            if k not in self.taken:
+        for k, eqn in enumerate(eqns):
+            if k not in self.taken and has_loop(eqn):
                 self._loop(k)
         for k, eqn in enumerate(eqns):
             is_anchor = (k not in self.tried and _is_large_reduction(eqn)) or _is_matrix_batch(eqn)
             if is_anchor and k not in self.taken and self._straight(k):
                 return None
-        left = (eqn for k, eqn in enumerate(eqns) if k not in self.taken)
-        is_cut = any(region.length > 1 for region in self.regions)
-        is_complete = is_cut and self.taken.issuperset(loops) and not any(map(is_heavy, left))
-        return RegionPlan(self.graph, self.regions, self.refusals, is_complete, self.choices)
+        return RegionPlan(self.graph, self.regions, self.refusals, self.choices)
 
 
 @_compat.weakref_lru_cache
@@ -420,7 +402,7 @@ def plan(jaxpr: Jaxpr, machine: Machine) -> RegionPlan:
         line = source_line(_compat.open_jaxpr(jaxpr)[0].eqns[-1].source_info.traceback)
         advice = "Turn Python loops into `lax.scan`, or fuse its parts one by one."
         refusal = SlowPath("the fused code", line, reason, advice)
-        return RegionPlan(Graph(Flat([], {}, [], [], [])), [], [refusal], False)
+        return RegionPlan(Graph(Flat([], {}, [], [], [])), [], [refusal])
     with _compat.internal_tracing(), paused_collection():
         graph, pieces, copies = Graph(inlined(jaxpr, _stays_whole)), Pieces(), 0
         try:
@@ -431,5 +413,5 @@ def plan(jaxpr: Jaxpr, machine: Machine) -> RegionPlan:
                 raise
             reason = f"planning it failed ({error!r})"
             fault = SlowPath("the fused code", UNKNOWN_LINE, reason, "Please report this.")
-            return RegionPlan(graph, [], [fault], False)
+            return RegionPlan(graph, [], [fault])
         return found

@@ -1,10 +1,12 @@
 """Planning takes work in proportion to the program, and stops at a limit."""
 
+import random
 import re
 import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -141,6 +143,37 @@ def test_a_search_with_no_budget_keeps_results_right(monkeypatch):
     monkeypatch.setattr(_graph, "_ALLOWANCE", 0)
     monkeypatch.setattr(_graph, "_RESERVE", 0)
     check(separate_loops(6)[0], jnp.linspace(-0.5, 0, 64), programs=64)
+
+
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.no_region
+def test_searches_and_order_stay_right_as_groups_merge(seed):
+    rng, n = random.Random(seed), 30
+
+    def f(*values):
+        for _ in range(n):
+            values += (lax.add(rng.choice(values[-8:]), rng.choice(values)),)
+        return values
+
+    graph = _graph.Graph(_graph.inlined(jax.make_jaxpr(f)(*[floats()] * 8), lambda _: False))
+    edges = [(j, k) for k in range(n) for j in graph.parents[k]]
+    leads, free = np.eye(n, dtype=bool), set(range(n))
+    leads[tuple(np.transpose(edges))] = True
+    while len(free) > 2:
+        leads = np.linalg.matrix_power(leads, n)
+        ends = rng.sample(sorted(free), 2)
+        after, before = leads[ends].any(0), leads[:, ends].any(1)
+        for forwards, expected in (True, after), (False, before):
+            reach = _graph.Reach(graph, forwards)
+            for k in ends:
+                reach.add(k)
+            assert all((k in reach) == expected[k] for k in rng.sample(range(n), n))
+        if (group := set(np.flatnonzero(after & before).tolist())) <= free:
+            graph.merge(group)
+            leads[np.ix_(list(group), list(group))] = True
+        free -= group
+    place = {node: k for k, node in enumerate(graph.order())}
+    assert all(place[graph.nodes[j]] <= place[graph.nodes[k]] for j, k in edges)
 
 
 @pytest.mark.no_region

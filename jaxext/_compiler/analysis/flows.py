@@ -4,18 +4,8 @@ from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from jaxext import _compat
-from jaxext._compiler.ir.nodes import (
-    ControlOp,
-    IfOp,
-    KernelIR,
-    LocalOp,
-    LoopOp,
-    MemoryOp,
-    Node,
-    Op,
-    Value,
-    WriteOp,
-)
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import KernelIR, Node, Op, Value
 
 
 class Flows:
@@ -62,7 +52,7 @@ class Flows:
             if node not in placed:
                 found.append(backwards.reach([node], barred=placed))
                 placed |= found[-1]
-        return [nodes for nodes in found if len(nodes) > 1]
+        return [cycle for cycle in found if len(cycle) > 1]
 
 
 class Join(NamedTuple):
@@ -74,10 +64,10 @@ class Join(NamedTuple):
 
 
 def joins(op: Op) -> Iterator[Join]:
-    if isinstance(op, IfOp):
+    if isinstance(op, nodes.IfOp):
         for k, result in enumerate(op.results):
             yield Join([op.then.results[k], op.otherwise.results[k]], [result])
-    elif isinstance(op, LoopOp):
+    elif isinstance(op, nodes.LoopOp):
         for k, (result, param) in enumerate(zip(op.results, op.params, strict=True)):
             yield Join([op.carries[k], op.body.results[k]], [result, param])
 
@@ -88,18 +78,18 @@ def value_flows(kernel: KernelIR, control: bool, /) -> Flows:
     flows = Flows()
     add = flows.add
     for op, parents in kernel.sites:
-        if isinstance(op, ControlOp):
-            flags = op.params[:1] if isinstance(op, LoopOp) and op.conditional else ()
+        if isinstance(op, nodes.ControlOp):
+            flags = op.params[:1] if isinstance(op, nodes.LoopOp) and op.conditional else ()
             if control:
                 add([op.args[0], *flags], op)
             for sources, targets in joins(op):
                 add([op, *sources], *targets)
-        elif isinstance(op, LocalOp):
+        elif isinstance(op, nodes.LocalOp):
             add(op.args, op.buffer)
-        elif isinstance(op, MemoryOp):
+        elif isinstance(op, nodes.MemoryOp):
             buffer = op.place.buffer
             add([buffer, *op.operands], *op.results)
-            if isinstance(op, WriteOp):
+            if isinstance(op, nodes.WriteOp):
                 add([*op.operands, *parents[buffer.level :]], buffer)
         else:
             add(op.operands, *op.results)

@@ -38,15 +38,10 @@ def is_scattered(place: nodes.Place) -> bool:
     return any(x.shape and x.shape[axis] > 1 for x in place.indices)
 
 
-def map_cost(op: nodes.MapOp) -> int:
-    """An affine result costs nothing, as it becomes part of an address."""
-    return 0 if op.result.affine else INSTRUCTIONS.get(op.fn, 1)
-
-
 def own_cost(op: Op) -> int:
     """Roughly the instructions for one vector of an operation's result."""
-    if isinstance(op, nodes.MapOp):
-        return map_cost(op)
+    if isinstance(op, nodes.MapOp):  # An affine result is free, as it becomes part of an address.
+        return 0 if op.result.affine else INSTRUCTIONS.get(op.fn, 1)
     if not isinstance(op, nodes.MemoryOp):
         return 0
     return GENERIC.lanes if is_scattered(op.place) else 1 + (op.place.mask is not None)

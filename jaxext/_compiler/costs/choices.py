@@ -9,9 +9,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxext._compat import Eqn
+from jaxext._compat import Eqn, shape_of
 from jaxext._compiler.costs import rates, xla
-from jaxext._compiler.costs.steps import Cost, Step, region_load
+from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import UNKNOWN_LINE
 from jaxext._compiler.machine import GENERIC, Machine
@@ -26,6 +26,14 @@ _BLOCK = 4 * GENERIC.lanes
 SHORTEST_CUT, FEWEST_MATRICES = GENERIC.lanes // 4, GENERIC.lanes
 #: A temporary is worth a kernel if it is this many times the size of the kernel's arguments.
 _INFLATION = 4
+#: The limit on a sorting network, which is straight-line code and grows faster than a sort's work.
+_LONGEST_SORT = 128
+#: These go to libraries, so that there is no need to try.
+FOREIGN = {
+    "conv_general_dilated": "a convolution",
+    "fft": "an FFT",
+    "ragged_dot_general": "a ragged product",
+}
 KERNEL, XLA = "a kernel", "XLA"
 
 
@@ -58,11 +66,7 @@ def is_clearly_faster(seconds: float, than: float) -> bool:
 
 
 def kernel_or_xla(
-    subject: str,
-    loads: tuple[rates.Load, rates.Load],
-    usual: str,
-    reason: str,
-    is_firm: bool = False,
+    subject: str, loads: Sequence[rates.Load], usual: str, reason: str, is_firm: bool = False
 ) -> Choice:
     """Choose who runs some code.
 
@@ -80,7 +84,18 @@ def kernel_or_xla(
     return Choice(subject, *taken, *rejected, reason)
 
 
-def is_large_product(eqn: Eqn, in_loop: bool) -> bool:
+def library_work(eqn: Eqn, in_loop: bool) -> str | None:
+    """What an equation is, if it is best left to XLA's libraries."""
+    name = eqn.primitive.name
+    if name == "dot_general" and _is_large_product(eqn, in_loop):
+        return "a large product"
+    if name in ("sort", "top_k"):
+        axis = eqn.params.get("dimension", eqn.params.get("axis", -1))
+        return "a long sort" if shape_of(eqn.invars[0])[axis] > _LONGEST_SORT else None
+    return FOREIGN.get(name)
+
+
+def _is_large_product(eqn: Eqn, in_loop: bool) -> bool:
     """XLA's libraries win when all three sides are long, or two are and the third is not tiny.
 
     In a loop a large matrix is a weight, which they multiply better even by a vector. Elsewhere it
@@ -90,14 +105,26 @@ def is_large_product(eqn: Eqn, in_loop: bool) -> bool:
     return least >= _BLOCK or (middle >= 2 * _BLOCK and (in_loop or least >= GENERIC.lanes))
 
 
+def _leave(subject: str, eqn: Eqn, cost: Cost, reason: str, machine: Machine) -> Choice:
+    loads = region_load([cost], 1, (), machine), xla.xla_load([eqn], (), (), machine)
+    return kernel_or_xla(subject, loads, XLA, reason, is_firm=True)
+
+
 def leave_product(eqn: Eqn, machine: Machine) -> Choice:
     """The record for a large product, with the estimates of one call of it alone."""
     count, (least, middle, most) = xla.product_sides(eqn)
     step = Step("product", (count, least, most, middle), 4)
-    ours = region_load([Cost(0, 0, 0, {(step, None): 1})], 1, (), machine)
-    loads = ours, xla.xla_load([eqn], (), (), machine)
     reason = "XLA's libraries are made for products of that size"
-    return kernel_or_xla("a large product", loads, XLA, reason, is_firm=True)
+    return _leave("a large product", eqn, Cost(0, 0, 0, {(step, None): 1}), reason, machine)
+
+
+def leave_wide_loop(eqn: Eqn, steps: Steps, machine: Machine) -> Choice:
+    """The record for a loop with no cut that suits a kernel.
+
+    The regions inside its body may still be compiled, which neither estimate knows.
+    """
+    reason = "its steps are large, and mix positions along every axis"
+    return _leave("the loop", eqn, cost_of(steps, (), 1), reason, machine)
 
 
 def is_scalar_loop(kernel: KernelIR) -> bool:
@@ -136,3 +163,19 @@ def has_large_temporary(sizes: Sequence[int], edges: int, sums: int, length: int
     """
     # Each group of programs adds to all of a sum.
     return max(sizes) >= _INFLATION * edges and sum(sizes) >= 2 * sums * length / _GROUP
+
+
+def record_threads(
+    instructions: float, threads: int, wanted: int, speed: float, machine: Machine
+) -> Choice:
+    """The record for a schedule whose `threads` should be `speed` times as fast as one."""
+    alone, waking = map(rates.instruction_seconds, (instructions, rates.THREAD))
+    one, every = ("1 thread", alone), f"{machine.cores} threads"
+    if threads > 1:
+        taken = f"{threads} threads", alone / speed + waking
+        return Choice("the programs", *taken, *one, "there is enough work for each")
+    if wanted > 1:
+        reason = "they add to the same cells, and private accumulators would cost too much"
+        return Choice("the programs", *one, every, math.nan, reason)
+    rejected = every, alone / machine.cores + waking
+    return Choice("the programs", *one, *rejected, "there is too little work to wake another")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis.lanes import Lanes, is_pooled_product, lane_stride, run_axis
 from jaxext._compiler.analysis.uniformity import varying_sets
-from jaxext._compiler.analysis.work import is_scattered, map_cost, turns, vector_axis, vectors
+from jaxext._compiler.analysis.work import is_scattered, own_cost, turns, vector_axis, vectors
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.ir import nodes
@@ -33,7 +33,7 @@ def _tile(shape: Shape, lanes: int) -> float:
 def _alone(op: Op, lanes: int) -> float:
     """The cost of an operation in one program."""
     if isinstance(op, nodes.MapOp):
-        return _tile(op.result.shape, lanes) * map_cost(op)
+        return _tile(op.result.shape, lanes) * own_cost(op)
     if isinstance(op, MemoryOp):
         access = op.place.access
         return access.size if is_scattered(op.place) else _tile(access.shape, lanes)
@@ -63,7 +63,7 @@ def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
     if varying.isdisjoint(op.results):
         return _alone(op, lanes)
     if isinstance(op, nodes.MapOp):
-        return op.result.size * map_cost(op)
+        return op.result.size * own_cost(op)
     if isinstance(op, nodes.DotOp):
         return op.result.size * op.a.shape[-1] * (2 if varying >= {op.a, op.b} else 1)
     return op.x.size if isinstance(op, nodes.ReduceOp) else _alone(op, lanes)
@@ -79,7 +79,7 @@ def _divergence(op: Op, parents: Sequence[Op], varying: set[Node]) -> float:
 
 def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...], int]]:
     """The operations of a kernel and its functions, each with how often a program runs it."""
-    calls: dict[KernelIR, int] = collections.Counter([kernel])
+    calls = collections.Counter([kernel])
     for part in (kernel, *reversed(kernel.functions)):
         counts = turns(part)
         for op, parents in part.sites:

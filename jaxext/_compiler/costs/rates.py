@@ -67,8 +67,9 @@ LANES_GAIN, SCHEDULE_GAIN = 1.3, 1.2
 Load = collections.defaultdict[str, float]
 
 
-def new_load() -> Load:
-    return collections.defaultdict(float)
+def wanted_threads(instructions: float, programs: int, machine: Machine) -> int:
+    """The threads that some work could keep busy."""
+    return max(min(machine.cores, programs, int(instructions / THREAD)), 1)
 
 
 def add_load(total: Load, part: Load, times: float = 1) -> None:

@@ -144,7 +144,7 @@ def _group_load(
     steps: Mapping[tuple[Step, int | None], int], width: int, machine: Machine
 ) -> rates.Load:
     """That of a group of programs, which are the lanes of vectors if there are several."""
-    load = rates.new_load()
+    load = rates.Load(float)
     for (step, axis), times in steps.items():
         if step.kind == "copy":  # Later passes remove most, and XLA's are not counted either.
             continue
@@ -182,9 +182,8 @@ def region_load(
         work = count * sum(n for kind, n in group.items() if kind != "spilled byte")
         options.append((work, count, group))
     work, count, group = min(options, key=lambda option: option[0])
-    threads = max(min(machine.cores, count, int(work) // rates.THREAD), 1)
-    load = rates.new_load()
-    load["kernel call"] = 1
+    threads = rates.wanted_threads(work, count, machine)
+    load = rates.Load(float, {"kernel call": 1})
     rates.add_load(load, group, -(-count // threads))
     for nbytes in edges:
         rates.add_traffic(load, nbytes, machine, threads)

@@ -14,7 +14,7 @@ import jax
 from jaxext import _compat
 from jaxext._compat import Aval, Eqn, Jaxpr, core, shape_of
 from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS
-from jaxext._compiler.costs.rates import Load, add_load, add_traffic, new_load
+from jaxext._compiler.costs.rates import Load, add_load, add_traffic
 from jaxext._compiler.ir.primitive import MARKERS
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs import calls
@@ -62,7 +62,7 @@ def _is_identity(eqn: Eqn) -> bool:
 
 class _Estimator:
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.load = machine, new_load()
+        self.machine, self.load = machine, Load(float)
 
     def threads(self, nbytes: float) -> int:
         return max(min(int(nbytes) // _BYTES_PER_THREAD, self.machine.cores), 1)
@@ -91,7 +91,7 @@ class _Estimator:
             self.load["xla instruction"] += vectors * instructions
 
     def loop(self, eqn: Eqn) -> None:
-        step = new_load()
+        step = Load(float)
         for jaxpr in _compat.inner_jaxprs(eqn):
             add_load(step, _jaxpr_load(jaxpr, self.machine, True))
         step["thunk"] += 1  # Its counter or its test.

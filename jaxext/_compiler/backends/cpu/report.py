@@ -1,12 +1,11 @@
 """Say how a kernel runs on the `cpu` back end, and name what is slow in it."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.lanes import Lanes, lane_stride, run_axis
 from jaxext._compiler.analysis.liveness import waits
-from jaxext._compiler.analysis.work import program_work, trips, vector_axis
+from jaxext._compiler.analysis.work import program_work, turns, vector_axis
 from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
 from jaxext._compiler.backends.cpu.schedule import Schedule
 from jaxext._compiler.backends.cpu.stages import Stage
@@ -20,6 +19,7 @@ from jaxext._compiler.machine import GENERIC
 
 #: With less work than this, nothing in a kernel is worth a remark.
 _NOTABLE = 2**19
+#: The elements from which a copy or a strided access is.
 _COPY = 2**8
 
 
@@ -36,9 +36,8 @@ def _in_order(kernel: KernelIR) -> Iterator[SlowPath]:
         if isinstance(op, nodes.PrintOp):
             yield _at(op, "`debug_print`", f"it prints in order, {why}", "Remove it when done.")
     for loop in waits(kernel):
-        yield _at(
-            loop, "a loop on an atomic", f"it may wait for a lock, {why}", "Use `atomic_add`."
-        )
+        reason = f"it may wait for a lock, {why}"
+        yield _at(loop, "a loop on an atomic", reason, "Use `atomic_add`.")
     for buffer in kernel.outputs:
         if axes := ownership.ordered_axes(kernel, [buffer]):
             yield _at(
@@ -50,32 +49,29 @@ def _in_order(kernel: KernelIR) -> Iterator[SlowPath]:
 
 
 def _in_operations(kernel: KernelIR, lanes: Lanes | None) -> Iterator[SlowPath]:
-    for op, parents in kernel.sites:
+    for op, count in turns(kernel).items():
         if isinstance(op, nodes.MapOp) and op.fn == "pow" and op.result.dtype.itemsize == 8:
             advice = "Use `exp(y * log(x))`, or an integer exponent."
             yield _at(op, "`pow` in float64", "it calls the C library for each element", advice)
         if not isinstance(op, nodes.MemoryOp):
             continue
         place, name = op.place, f"`{op.place.buffer.name}`"
-        turns = math.prod(map(trips, nodes.loops_among(parents)))
         if isinstance(op, nodes.WriteOp) and op.results and place.access.size > 1:
             reason = "its old values are used, so it goes one element at a time"
             yield _at(op, f"an atomic on {name}", reason, "Drop its result if you can.")
-        elif isinstance(op, nodes.StoreOp) and turns > 1 and _is_copy(kernel, op):
+        elif isinstance(op, nodes.StoreOp) and count > 1 and _is_copy(kernel, op):
             reason = f"the old array is still needed, so each turn copies {op.x.nbytes:,} bytes"
             advice = "Finish with the old array first, and select the new part and not the whole."
             yield _at(op, "an update in a loop", reason, advice)
         elif lanes and not lanes.varying.isdisjoint(place.operands):
             stride = lane_stride(place, kernel.body.params[lanes.axis], lanes.varying)
-            if stride is not None and abs(stride) > NEAR_STRIDE and run_axis(place) is None:
-                if turns * place.access.size >= GENERIC.lanes:
-                    reason = f"neighbouring programs touch cells {abs(stride):,} apart"
-                    yield _at(
-                        op, f"an access of {name}", reason, "Put their axis last in the array."
-                    )
+            is_often = count * place.access.size >= GENERIC.lanes
+            if is_often and stride and abs(stride) > NEAR_STRIDE and run_axis(place) is None:
+                reason = f"neighbouring programs touch cells {abs(stride):,} apart"
+                yield _at(op, f"an access of {name}", reason, "Put their axis last in the array.")
         elif (axis := vector_axis(place.access.shape)) >= 0 and place.access.size >= _COPY:
-            dims = zip(place.access.dims[:-1], place.buffer.shape, strict=False)
-            if any(dim.strides[axis] for dim, _ in dims) and math.prod(place.buffer.shape[-1:]) > 4:
+            is_down = any(dim.strides[axis] for dim in place.access.dims[:-1])
+            if is_down and place.buffer.shape[-1] > NEAR_STRIDE:
                 reason = "it runs down a column, so each element is fetched alone"
                 yield _at(op, f"an access of {name}", reason, "Transpose the array, or take rows.")
 
@@ -84,9 +80,8 @@ def _is_copy(kernel: KernelIR, op: nodes.StoreOp) -> bool:
     """Whether a store fills a buffer of which only a small part then changes."""
     if op.place.buffer in kernel.arguments or not op.place.is_whole or op.x.size < _COPY:
         return False
-    others = [
-        x for x, _ in kernel.uses[op.place.buffer] if isinstance(x, nodes.WriteOp) and x is not op
-    ]
+    uses = kernel.uses[op.place.buffer]
+    others = [x for x, _ in uses if isinstance(x, nodes.WriteOp) and x is not op]
     is_copied = op.x.op is None or isinstance(op.x.op, nodes.LoadOp)
     return is_copied and 0 < 8 * sum(x.place.access.size for x in others) <= op.x.size
 
@@ -95,11 +90,9 @@ def _vectors(kernel: KernelIR, lanes: Lanes | None) -> str:
     if lanes:
         controls = (op for op in kernel.ops if isinstance(op, nodes.ControlOp))
         masks = ", with masks where they diverge" if not lanes.varying.isdisjoint(controls) else ""
-        return (
-            f"{lanes.width} programs at a time, along an axis of {kernel.grid[lanes.axis]:,}{masks}"
-        )
-    is_wide = any(x.size >= 8 for op in kernel.ops for x in (*op.args, *op.results))
-    if is_wide:
+        length = kernel.grid[lanes.axis]
+        return f"{lanes.width} programs at a time, along an axis of {length:,}{masks}"
+    if any(x.size >= 8 for op in kernel.ops for x in (*op.args, *op.results)):
         return "along the tiles of each program"
     if kernel.programs > 1:
         return "none, as its programs are faster one by one"
@@ -135,9 +128,8 @@ def _slow_paths(written: KernelIR, stage: Stage) -> list[SlowPath]:
             "its programs add to the same cells, and private accumulators would cost too much, so "
             f"it has {schedule.threads} of {schedule.wanted} threads"
         )
-        slow.append(
-            SlowPath("the body", line, reason, "Let each program own the cells it adds to.")
-        )
+        advice = "Let each program own the cells it adds to."
+        slow.append(SlowPath("the body", line, reason, advice))
     return slow
 
 

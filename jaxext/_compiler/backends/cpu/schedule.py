@@ -163,7 +163,7 @@ def _finer(
 def schedule(kernel: KernelIR, machine: Machine, output_bytes: int) -> Schedule:
     """`output_bytes` are those of the whole call, of which this kernel may be a stage."""
     grid, total = kernel.grid, instructions(kernel, machine)
-    wanted = max(min(machine.cores, kernel.programs, int(total / rates.THREAD)), 1)
+    wanted = rates.wanted_threads(total, kernel.programs, machine)
     sums = {b: fn for b in kernel.outputs if (fn := ownership.accumulation(kernel, b))}
     wishes = _for_accuracy(kernel, sums)
     shared, rising = _shared(kernel, sums) if wanted > 1 or wishes else ({}, ())

@@ -4,7 +4,6 @@ The gradient of a product adds into one matrix along one axis of the grid, and i
 the second. Together they leave no axis to divide among threads. A stage for each of them does.
 """
 
-import math
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
@@ -12,7 +11,7 @@ from jaxext._compiler.analysis.lanes import Lanes
 from jaxext._compiler.backends.cpu import pipeline
 from jaxext._compiler.backends.cpu.schedule import Schedule, instructions, schedule
 from jaxext._compiler.costs import rates
-from jaxext._compiler.costs.choices import Choice
+from jaxext._compiler.costs.choices import Choice, record_threads
 from jaxext._compiler.costs.lanes import choose_lanes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.machine import Machine
@@ -21,36 +20,14 @@ from jaxext._compiler.passes.vectorize import vectorize
 
 
 class Stage(NamedTuple):
-    """`programs` is the stage's slice of `whole`, before its programs became lanes.
-
-    `alone` is the estimate of its seconds on one thread.
-    """
+    """`programs` is the stage's slice of `whole`, before its programs became lanes."""
 
     whole: KernelIR
     programs: KernelIR
     lanes: Lanes | None
     schedule: Schedule
-    alone: float
+    seconds: float
     choices: list[Choice]
-
-    @property
-    def seconds(self) -> float:
-        return self.alone / self.schedule.speed
-
-
-def _threads_choice(found: Schedule, kernel: KernelIR, machine: Machine) -> Choice:
-    alone = rates.instruction_seconds(instructions(kernel, machine))
-    many = found.threads if found.threads > 1 else machine.cores
-    waking = rates.instruction_seconds(rates.THREAD)
-    one = "1 thread", alone
-    if found.threads > 1:
-        taken = f"{many} threads", alone / found.speed + waking
-        return Choice("the programs", *taken, *one, "there is enough work for each")
-    if found.wanted > 1:
-        reason = "they add to the same cells, and private accumulators would cost too much"
-        return Choice("the programs", *one, f"{many} threads", math.nan, reason)
-    rejected = f"{many} threads", alone / many + waking
-    return Choice("the programs", *one, *rejected, "there is too little work to wake another")
 
 
 def _stage(whole: KernelIR, programs: KernelIR, machine: Machine) -> Stage:
@@ -62,8 +39,9 @@ def _stage(whole: KernelIR, programs: KernelIR, machine: Machine) -> Stage:
     alone = rates.instruction_seconds(instructions(programs, machine))
     choices = [choice] if choice else []
     if min(machine.cores, kernel.programs) > 1:
-        choices.append(_threads_choice(found, kernel, machine))
-    return Stage(whole, programs, lanes, found, alone, choices)
+        work = instructions(kernel, machine)
+        choices.append(record_threads(work, found.threads, found.wanted, found.speed, machine))
+    return Stage(whole, programs, lanes, found, alone / found.speed, choices)
 
 
 def _slices(kernel: KernelIR) -> list[KernelIR]:
