@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.passes.complexes import split_complex
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
-from jaxext._compiler.passes.expand_calls import expand_calls
+from jaxext._compiler.passes.expand_primitives import expand_primitives
 from jaxext._compiler.passes.inline import inline, inline_functions
 from jaxext._compiler.passes.legalize import check_dtypes
 from jaxext._compiler.passes.mem2reg import mem2reg
@@ -35,12 +35,17 @@ SIMPLIFY = Pipeline(dce, mem2reg, dce)
 #: Down to what a compiled back end must know: no calls, and no complex numbers. The complex
 #: functions are written with calls, so those are expanded twice.
 EXPAND = Pipeline(
-    resolve_recalls, check_dtypes, expand_calls, split_complex, expand_calls, *SIMPLIFY.passes
+    resolve_recalls,
+    check_dtypes,
+    expand_primitives,
+    split_complex,
+    expand_primitives,
+    *SIMPLIFY.passes,
 )
 
 #: For each equation of fused code, before its axes are followed.
 FUSED_EQUATION = Pipeline(
-    dce, check_dtypes, expand_calls, *SIMPLIFY.passes, mask_selected_updates, dce
+    dce, check_dtypes, expand_primitives, *SIMPLIFY.passes, mask_selected_updates, dce
 )
 
 DEBUG = Pipeline(inline_functions, resolve_recalls, inline, dce)

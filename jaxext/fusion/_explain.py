@@ -22,8 +22,8 @@ from jaxext.fusion import _lowering
 from jaxext.fusion._decorator import partition
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._regions import Region, plan
-from jaxext.kernels.call import kernel_call_p, kernel_tangent_p, tangent
-from jaxext.kernels.partition import can_split
+from jaxext.kernels._call import kernel_call_p, kernel_tangent_p, tangent
+from jaxext.kernels._partition import can_split
 
 
 @dataclasses.dataclass(frozen=True)

@@ -120,7 +120,7 @@ class _FusedImporter(Importer):
                     function = pipeline.FUSED_EQUATION(function)
                     assert isinstance(function, FunctionIR)
                     known[types] = function if can_stand_alone(function) else None
-        return (function := known[types]) and self.b.invoke(function, small)
+        return (function := known[types]) and self.b.call(function, small)
 
 
 def import_equation(eqn: Eqn) -> Imported:

@@ -19,7 +19,7 @@ from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.primitive import raw
 from jaxext.fusion._checks import Raiser, checked
-from jaxext.kernels.call import call as call_kernel
+from jaxext.kernels._call import call as call_kernel
 
 Operand = int | core.Literal
 

@@ -47,7 +47,7 @@ class Kernel:
         if staged.has_refs:
             refs = [id(x) for x in (*staged.consts, *leaves) if is_ref(x)]
             if len(set(refs)) < len(refs):  # `jit` takes no ref twice.
-                from jaxext.kernels.launch import run
+                from jaxext.kernels._launch import run
 
                 return run(self._definition, args, static)
         function = staged.function(not core.trace_state_clean())
@@ -55,7 +55,7 @@ class Kernel:
 
     def source(self, /, *args: PyTree, backend: BackendName | None = None, **static: object) -> str:
         """The code that a back end generates for these arguments, or for their shapes."""
-        from jaxext.kernels.launch import trace_call
+        from jaxext.kernels._launch import trace_call
 
         _check_arguments(self.__name__, args, shapes=True)
         backend = backends.resolve(backend or self._definition.backend)
@@ -101,8 +101,8 @@ class _Staged(NamedTuple):
 
 
 def _stage(kernel: Kernel, tree: PyTree, types: Sequence[object], keywords: _Keywords) -> _Staged:
-    from jaxext.kernels import reuse
-    from jaxext.kernels.launch import run
+    from jaxext.kernels import _reuse
+    from jaxext.kernels._launch import run
 
     definition, results = kernel._definition, []
     for key, value in keywords.values.items():
@@ -126,7 +126,7 @@ def _stage(kernel: Kernel, tree: PyTree, types: Sequence[object], keywords: _Key
     def function(traced: bool) -> Callable:
         if is_debug:  # It raises a plain Python error only outside `jit`.
             return functools.partial(core.eval_jaxpr, jaxpr, ())
-        return reuse.function_of(definition.name, jaxpr, traced)
+        return _reuse.function_of(definition.name, jaxpr, traced)
 
     has_refs = any(isinstance(var.aval, AbstractRef) for var in jaxpr.invars)
     return _Staged(function, closed.consts, results[0], has_refs)

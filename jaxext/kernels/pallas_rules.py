@@ -17,8 +17,8 @@ from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.reader import ImportRule, Item, Reader, as_values, specialize
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
 from jaxext._compiler.ir.source import source_line
+from jaxext.kernels._pallas_order import sequential_axes
 from jaxext.kernels.definition import Dialect
-from jaxext.kernels.pallas_order import sequential_axes
 from jaxext.primitives.indexing import is_ref
 
 

@@ -11,10 +11,10 @@ from jaxtyping import Array, ArrayLike, Bool, PyTree, Shaped
 from jaxext import _compat
 from jaxext._compat import RefLike
 from jaxext.extend import cotangent_ref, instantiate_zeros, is_zero, wants, zero_tangent
-from jaxext.primitives import functional, indexing, rules
+from jaxext.primitives import _rules, functional, indexing
+from jaxext.primitives._operations import atomic_cas_p, atomic_rmw_p, masked_load_p, masked_swap_p
+from jaxext.primitives._runs import Runs
 from jaxext.primitives.functional import AtomicOpType
-from jaxext.primitives.operations import atomic_cas_p, atomic_rmw_p, masked_load_p, masked_swap_p
-from jaxext.primitives.runs import Runs
 
 Mask = Bool[ArrayLike, "..."] | None
 Old = Shaped[Array, "..."]
@@ -47,7 +47,7 @@ def atomic_rmw(
         )
     if op in ("max", "min") and jnp.issubdtype(dtype, np.complexfloating):
         raise TypeError(f"atomic_{op}: `ref` holds {dtype}, which has no order. Use a real ref.")
-    args, params = rules.operands(f"atomic_{op}", ref, idx, mask, val=val)
+    args, params = _rules.operands(f"atomic_{op}", ref, idx, mask, val=val)
     return atomic_rmw_p.bind(*args, op=op, reverse=False, **params)
 
 
@@ -101,7 +101,7 @@ def atomic_cas(ref: RefLike, cmp: ArrayLike, val: ArrayLike) -> Shaped[Array, ""
             f"atomic_cas: `ref` must be a scalar, but it has shape {shape}. "
             "Pass a view of one cell, as in `ref.at[i]`."
         )
-    args, params = rules.operands("atomic_cas", ref, ..., None, val=val, cmp=cmp)
+    args, params = _rules.operands("atomic_cas", ref, ..., None, val=val, cmp=cmp)
     return atomic_cas_p.bind(*args, **params)
 
 
@@ -110,7 +110,7 @@ def _rmw_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, op: str, **params: object
 ) -> tuple[PyTree, PyTree]:
     (ref, values, *where), (ref_dot, values_dot, *_) = primals, tangents
-    tracked = rules.tracks_tangent(f"atomic_{op}", ref, ref_dot, values_dot)
+    tracked = _rules.tracks_tangent(f"atomic_{op}", ref, ref_dot, values_dot)
     old = atomic_rmw_p.bind(*primals, op=op, **params)
     if not tracked:
         return old, zero_tangent(old)
@@ -138,7 +138,7 @@ def _blend(
     Returns the tangent that each lane found.
     """
     (mask, *indices), access = where, params["access"]
-    common = rules.for_tangents(params) | {"hints": ()}
+    common = _rules.for_tangents(params) | {"hints": ()}
     zeros = jnp.zeros_like(values_dot)
     if not access.size:
         return zeros
@@ -165,7 +165,7 @@ def _rmw_transpose(
     """
     if op not in ("add", "xchg"):
         raise TypeError(f"atomic_{op} is not linear, so it has no transpose. Use `jax.vjp`.")
-    target, common = cotangent_ref(ref), rules.for_tangents(params)
+    target, common = cotangent_ref(ref), _rules.for_tangents(params)
     operand = instantiate_zeros(ct)
     if op == "add" and is_zero(ct):
         found = masked_load_p.bind(target, operand, *where, hints=(), **common)
@@ -181,7 +181,7 @@ def _cas_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], **params: object
 ) -> tuple[PyTree, PyTree]:
     (ref, _, mask, cmp, *indices), (ref_dot, values_dot, *_) = primals, tangents
-    tracked = rules.tracks_tangent("atomic_cas", ref, ref_dot, values_dot)
+    tracked = _rules.tracks_tangent("atomic_cas", ref, ref_dot, values_dot)
     old = atomic_cas_p.bind(*primals, **params)
     if not tracked:
         return old, zero_tangent(old)

@@ -10,9 +10,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Shaped
 
-from jaxext.primitives.access import Access, Dim, both
-from jaxext.primitives.runs import Runs
-from jaxext.primitives.windows import Box, Indices, Mask, Windows, is_injective
+from jaxext.primitives._access import Access, Dim, both
+from jaxext.primitives._runs import Runs
+from jaxext.primitives._windows import Box, Indices, Mask, Windows, is_injective
 
 Values = Shaped[Array, "..."]
 

@@ -20,7 +20,7 @@ from jaxext._compat import (
     TransposeTransform,
     core,
 )
-from jaxext.primitives.access import Access, Dim, both, coordinate_of, in_range, unit
+from jaxext.primitives._access import Access, Dim, both, coordinate_of, in_range, unit
 
 Indexed = tuple[Access, list[Int[Array, "..."]]]
 

@@ -12,9 +12,9 @@ from jaxext import _compat
 from jaxext._compat import RefLike
 from jaxext.extend import ValAccum, cotangent_ref, instantiate_zeros, is_zero, wants, zero_tangent
 from jaxext.extend._refs import save_output
-from jaxext.primitives import rules
+from jaxext.primitives import _rules
+from jaxext.primitives._operations import atomic_rmw_p, masked_load_p, masked_swap_p
 from jaxext.primitives.atomic import Mask
-from jaxext.primitives.operations import atomic_rmw_p, masked_load_p, masked_swap_p
 
 _CHOICES = {
     "cache_modifier": (".ca", ".cg", ".cv"),
@@ -53,7 +53,7 @@ def load(
     jx.load(ref, jx.ds(2, 4), mask=jnp.arange(2, 6) < 4)  # [2, 3, 0, 0]
     ```
     """
-    args, params = rules.operands("load", ref, idx, mask, other=other)
+    args, params = _rules.operands("load", ref, idx, mask, other=other)
     hints = _hints(
         "load", cache_modifier=cache_modifier, eviction_policy=eviction_policy, volatile=volatile
     )
@@ -63,7 +63,7 @@ def load(
 
 
 def _swap(name: str, ref: RefLike, idx: object, val: ArrayLike, mask: Mask, evict: object) -> Array:
-    args, params = rules.operands(name, ref, idx, mask, val=val)
+    args, params = _rules.operands(name, ref, idx, mask, val=val)
     return masked_swap_p.bind(*args, hints=_hints(name, eviction_policy=evict), **params)
 
 
@@ -108,7 +108,7 @@ def _load_jvp(
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         return out, out_dot
     zeros = jnp.zeros_like(out)
-    if rules.has_tangent(ref) and not is_zero(ref_dot):
+    if _rules.has_tangent(ref) and not is_zero(ref_dot):
         out_dot = masked_load_p.bind(ref_dot, zeros, mask, *indices, **params | {"poison": False})
     if params["masked"] and not is_zero(other_dot):
         out_dot = jnp.where(mask, instantiate_zeros(out_dot), other_dot)
@@ -123,7 +123,7 @@ def _load_transpose(
     if is_zero(ct):
         return
     if wants(ref):
-        _scatter_back(ref, ct, mask, *indices, **rules.for_tangents(params))
+        _scatter_back(ref, ct, mask, *indices, **_rules.for_tangents(params))
     if params["masked"] and wants(other):
         other.accum(jnp.where(mask, jnp.zeros_like(ct), ct))
 
@@ -150,7 +150,7 @@ def _swap_jvp(
     primals: Sequence[Array], tangents: Sequence[Array], **params: object
 ) -> tuple[PyTree, PyTree]:
     (ref, _, *where), (ref_dot, values_dot, *_) = primals, tangents
-    tracked = rules.tracks_tangent("swap", ref, ref_dot, values_dot)
+    tracked = _rules.tracks_tangent("swap", ref, ref_dot, values_dot)
     old = masked_swap_p.bind(*primals, **params)
     if not tracked:
         return old, zero_tangent(old)
@@ -162,7 +162,7 @@ def _swap_jvp(
 def _swap_transpose(ct: Array, ref: RefLike, values: Any, *where: Array, **params: object) -> None:
     """A swap is a load and then a store. To transpose the store, exchange zeros in reverse lane
     order: the last live lane on each cell takes its cotangent, and the others find zero."""
-    target, common = cotangent_ref(ref), rules.for_tangents(params)
+    target, common = cotangent_ref(ref), _rules.for_tangents(params)
     zeros = jnp.zeros_like(instantiate_zeros(ct))
     taken = atomic_rmw_p.bind(target, zeros, *where, op="xchg", reverse=True, **common)
     if wants(values):

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 
 from jaxext.primitives import functional
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 from tests.primitives import model
 from tests.primitives.strategies import NARROW, broadcastable, generators, numbers, ops_for
 

@@ -32,6 +32,6 @@ def active_set(kernel: KernelIR, inputs: Iterable[Buffer]) -> set[Node]:
         elif isinstance(op, nodes.ControlOp):
             for sources, targets in joins(op):
                 flow(sources, *targets)
-        elif not isinstance(op, nodes.CheckOp | nodes.PrintOp | nodes.InvokeOp):
+        elif not isinstance(op, nodes.CheckOp | nodes.PrintOp | nodes.CallOp):
             assert_never(op)
     return flows.reach(buffer for buffer in inputs if is_inexact(buffer.dtype))

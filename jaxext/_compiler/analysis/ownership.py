@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Place, Use, Value
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 _MOST_STORES = 64
 _MOST_CONJUNCTS = 64

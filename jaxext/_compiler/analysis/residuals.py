@@ -66,7 +66,7 @@ def _read_backwards(op: Op, active: set[Node]) -> Sequence[Value]:
         case nodes.ReduceOp():
             return () if op.fn == "add" else (op.x, op.result)
         case _:
-            return op.args if isinstance(op, nodes.CallOp) else ()
+            return op.args if isinstance(op, nodes.PrimitiveOp) else ()
 
 
 class _Chooser:

@@ -12,7 +12,7 @@ def varying_sets(kernel: KernelIR) -> list[set[Node]]:
     """
     flows = Flows()
     for op, parents in (site for part in (kernel, *kernel.functions) for site in part.sites):
-        if isinstance(op, nodes.InvokeOp):  # What differs in any call of a function does so in all.
+        if isinstance(op, nodes.CallOp):  # What differs in any call of a function does so in all.
             body = op.function.body
             for x, y in zip((*op.args, *body.results), (*body.params, *op.results), strict=True):
                 flows.add([x], y)

@@ -68,7 +68,7 @@ def own_work(op: Op) -> int:
     """The `work` of an operation, without that of its blocks."""
     if isinstance(op, nodes.DotOp):
         return op.result.size * op.a.shape[-1]
-    if isinstance(op, nodes.InvokeOp):
+    if isinstance(op, nodes.CallOp):
         return program_work(op.function)
     if isinstance(op, nodes.ConstOp | nodes.ViewOp | nodes.LoopOp):
         return 0

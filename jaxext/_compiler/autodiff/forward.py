@@ -65,7 +65,7 @@ class _Forward(Rewriter):
                 | nodes.SnapshotOp()
                 | nodes.CheckOp()
                 | nodes.PrintOp()
-                | nodes.InvokeOp()
+                | nodes.CallOp()
             ):
                 pass
             case _:

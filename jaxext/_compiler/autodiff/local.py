@@ -14,7 +14,7 @@ from jaxext._compiler.frontend.importer import apply
 from jaxext._compiler.frontend.reader import specialize, trace
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE, PureFunction
-from jaxext._compiler.ir.nodes import CallOp, MapOp, PureOp, Value
+from jaxext._compiler.ir.nodes import MapOp, PrimitiveOp, PureOp, Value
 from jaxext._jaxprs.calls import CUSTOM_CALLS, PLAIN_CALLS
 from jaxext._jaxprs.masks import Mask, pick, present, spread
 
@@ -71,7 +71,7 @@ def push_forward(
 
 def is_lanewise(op: PureOp, args: Values, inputs: Sequence[bool]) -> bool:
     """Whether each lane of an operation's cotangent goes to that lane of its arguments alone."""
-    if not isinstance(op, CallOp) or len(op.results) != 1:
+    if not isinstance(op, PrimitiveOp) or len(op.results) != 1:
         return isinstance(op, MapOp)
     (result,), name = op.results, op.fn.name
     if name not in _WRAPPERS:
@@ -96,7 +96,12 @@ def pull_back(
 
 
 def pull_back_masked(
-    b: Builder, op: CallOp, args: Values, inputs: Sequence[bool], cotangents: Maybe, masks: Maybe
+    b: Builder,
+    op: PrimitiveOp,
+    args: Values,
+    inputs: Sequence[bool],
+    cotangents: Maybe,
+    masks: Maybe,
 ) -> tuple[Maybe, Maybe]:
     """`pull_back` for cotangents that are zero outside their masks. It returns such masks too."""
     rule = specialize(_masked_vjp, PureFunction(op), tuple(inputs), tuple(present(cotangents)))

@@ -39,12 +39,12 @@ def through(
         return [unbroadcast(b, ct, x.shape) if ct and on else None for x, on, ct in found]
     if first and isinstance(op, nodes.DotOp):
         return _through_dot(b, op, args, active, first)
-    if isinstance(op, nodes.CallOp) and op.fn.name not in _FOLLOWED and not _is_uniform(cts):
+    if isinstance(op, nodes.PrimitiveOp) and op.fn.name not in _FOLLOWED and not _is_uniform(cts):
         return _through_rule(b, op, args, active, cts)
     lives = _live_arguments(b, op, args, active, cts)
-    if isinstance(op, nodes.CallOp) and op.fn.name in _CUMULATIVE:
+    if isinstance(op, nodes.PrimitiveOp) and op.fn.name in _CUMULATIVE:
         args = [b.select(lives[0], args[0], 1)]  # Its rule would mix a dead lane into live ones.
-    dirty = isinstance(op, nodes.CallOp) or (isinstance(op, nodes.ReduceOp) and op.fn != "add")
+    dirty = isinstance(op, nodes.PrimitiveOp) or (isinstance(op, nodes.ReduceOp) and op.fn != "add")
     found = _pull(b, op, args, active, [ct and ct.value(b) for ct in cts])
     return [x and within(b, x, live, dirty) for x, live in zip(found, lives, strict=True)]
 
@@ -56,7 +56,7 @@ def _is_uniform(cts: Cotangents) -> bool:
 
 
 def _through_rule(
-    b: Builder, op: nodes.CallOp, args: Values, active: Sequence[bool], cts: Cotangents
+    b: Builder, op: nodes.PrimitiveOp, args: Values, active: Sequence[bool], cts: Cotangents
 ) -> Cotangents:
     """The cotangents through a call that may mix any lanes. Its backward rule shows which."""
     if op.fn.is_pinned:  # JAX gives such a rule zeros for the unused results, which are dead too.
@@ -70,7 +70,7 @@ def _through_rule(
 
 def _takes_any_float(op: nodes.PureOp) -> bool:
     """Whether an operation's parameters leave the width of its floats open."""
-    if not isinstance(op, nodes.CallOp):
+    if not isinstance(op, nodes.PrimitiveOp):
         return True
     is_known = op.fn.name in local.LANEWISE or op.fn.name in _FOLLOWED
     return is_known and not any(core.jaxprs_in_params(op.fn.params))
@@ -131,7 +131,7 @@ def _live_arguments(
 ) -> Maybe:
     """For each argument, the lanes that reach a live lane of a result."""
     live, is_uniform = next(ct.live for ct in cts if ct), _is_uniform(cts)
-    name = op.fn.name if isinstance(op, nodes.CallOp) else None
+    name = op.fn.name if isinstance(op, nodes.PrimitiveOp) else None
     if isinstance(op, nodes.ViewOp) and is_uniform:
         return [b.both(live, _shown(b, op))]
     if is_uniform and name not in _DROP and (name not in _KEEP or all(cts)):
@@ -144,7 +144,7 @@ def _live_arguments(
     if live and isinstance(op, nodes.ViewOp) and (found := _live_in_view(b, op, live)):
         return [found]
     marks = [ct and b.convert(ct.mask(b), ct.raw.dtype) for ct in cts]
-    if isinstance(op, nodes.CallOp) and name in _CUMULATIVE and marks[0]:
+    if isinstance(op, nodes.PrimitiveOp) and name in _CUMULATIVE and marks[0]:
         params = op.fn.params  # A lane is live if a live one comes after it.
         counts = specialize(lax.cumsum, axis=params["axis"], reverse=not params["reverse"])
         return [b.map("ne", apply(b, counts, marks[0])[0], 0)]

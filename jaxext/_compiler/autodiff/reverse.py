@@ -114,7 +114,7 @@ class _Reverse(Replay):
                 | nodes.LoopOp()
             ):
                 pass  # Nothing here is differentiated.
-            case nodes.AllocOp() | nodes.CheckOp() | nodes.PrintOp() | nodes.InvokeOp():
+            case nodes.AllocOp() | nodes.CheckOp() | nodes.PrintOp() | nodes.CallOp():
                 pass  # Only fused code has functions, and nothing is derived from it.
             case _:
                 assert_never(op)

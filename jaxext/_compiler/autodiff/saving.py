@@ -13,7 +13,7 @@ from jaxext._compiler.ir.manager import record
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, LoopOp, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import is_inexact
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
 SAVED = "saved"
 _SMALL_TILE = 8  # Programs with smaller tiles become lanes, so the grid is their last axis.

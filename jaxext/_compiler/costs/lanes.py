@@ -83,7 +83,7 @@ def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...
     for part in (kernel, *reversed(kernel.functions)):
         counts = turns(part)
         for op, parents in part.sites:
-            if isinstance(op, nodes.InvokeOp):
+            if isinstance(op, nodes.CallOp):
                 calls[op.function] += calls[part] * counts[op]
             else:
                 yield op, parents, calls[part] * counts[op]

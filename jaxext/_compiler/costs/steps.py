@@ -88,7 +88,7 @@ def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
     return None
 
 
-def _steps_of_call(op: nodes.InvokeOp, axes: Axes) -> Iterator[tuple[tuple[Step, Labels], int]]:
+def _steps_of_call(op: nodes.CallOp, axes: Axes) -> Iterator[tuple[tuple[Step, Labels], int]]:
     """The steps of a function, with the classes that its caller has for them."""
     inner, edges = axes_of(op.function), [*((op, k) for k in range(len(op.args))), *op.results]
     outer: dict[int, int] = {}
@@ -104,7 +104,7 @@ def steps_of(axes: Axes) -> Steps:
     found: dict[tuple[Step, Labels], int] = collections.defaultdict(int)
     free, doubtful = _copies(axes.kernel)
     for op, count in turns(axes.kernel).items():
-        if isinstance(op, nodes.InvokeOp):
+        if isinstance(op, nodes.CallOp):
             for step, inner in _steps_of_call(op, axes):
                 found[step] += count * inner
         elif op not in free and (pair := _step(op, axes)):

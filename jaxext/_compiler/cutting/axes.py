@@ -17,7 +17,7 @@ from jaxext._compiler.cutting.batch_sums import BatchSums, batch_sums, total_of
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
 from jaxext._compiler.ir.types import Shape
-from jaxext.primitives.access import Dim
+from jaxext.primitives._access import Dim
 
 #: An operand of an operation, or a result of a block, by its position.
 Operand = tuple[Op | Block, int]
@@ -156,7 +156,7 @@ class Axes:
 
     def _visit(self, op: Op, operands: Sequence[Labels]) -> None:
         match op:
-            case nodes.MapOp() | nodes.CallOp() | nodes.HintOp() | nodes.PoolOp():
+            case nodes.MapOp() | nodes.PrimitiveOp() | nodes.HintOp() | nodes.PoolOp():
                 self._elementwise(op, operands)
             case nodes.ViewOp():
                 result = self._label(op.result, op.result.shape)
@@ -171,14 +171,14 @@ class Axes:
                 self._join((*b[:-2], 0, b[-1]), result)
                 self._join([a[-1]], [b[-2]])
                 self._summed.append((b[-2], op))
-            case nodes.InvokeOp():
-                self._invoke(op, operands)
+            case nodes.CallOp():
+                self._call(op, operands)
             case nodes.SnapshotOp():
                 self._join(operands[0], self._label(op.buffer, op.buffer.shape))
             case nodes.LoadOp() | nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
                 self._memory(op, operands)
 
-    def _invoke(self, op: nodes.InvokeOp, operands: Sequence[Labels]) -> None:
+    def _call(self, op: nodes.CallOp, operands: Sequence[Labels]) -> None:
         """A call joins and mixes the axes of its arguments and results as its function does."""
         inner, outer = axes_of(op.function), dict[int, int]()
         edges = [*operands, *(self._label(x, x.shape) for x in op.results)]
@@ -280,7 +280,7 @@ class Axes:
         where = {labels: axis_among(labels, classes) for labels in self._distinct}
         axes = {x: a for x, labels in self.labels.items() if (a := where[labels]) is not None}
         over = set(self.sums_over(classes))
-        if any(isinstance(op, nodes.InvokeOp) for op in over):
+        if any(isinstance(op, nodes.CallOp) for op in over):
             return None
         pooled = {op for op in over if isinstance(op, nodes.ReduceOp) and op.fn != "add"}
         sums, tainted = frozenset(over - pooled), set()

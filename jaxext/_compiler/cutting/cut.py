@@ -15,7 +15,7 @@ from jaxext._compiler.ir.rewrite import Rewriter, build_function, rebuild, rebui
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL, Shape, Type
 from jaxext._compiler.ir.values import is_zeros
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
 
 def _narrowed(shape: Sequence[int], axis: int | None) -> Shape:
@@ -99,10 +99,10 @@ class _Cutter(Rewriter):
                 return [b.view(args[0], Access(self.narrow(op.result).shape, op.access.dims))]
             case nodes.ReshapeOp():
                 return [b.reshape(args[0], self.narrow(op.result).shape)]
+            case nodes.PrimitiveOp():
+                return b.pure(nodes.PrimitiveOp(op.fn, tuple(args)), self.narrow(op.result))
             case nodes.CallOp():
-                return b.pure(nodes.CallOp(op.fn, tuple(args)), self.narrow(op.result))
-            case nodes.InvokeOp():
-                return self._invoke(op, args)
+                return self._call(op, args)
             case nodes.PoolOp() if op.fn == "each" or op.result not in self.cut.local:
                 return args
             case nodes.AllocOp(buffer=old):
@@ -122,13 +122,13 @@ class _Cutter(Rewriter):
         found = rebuild(b, op, args)
         return [self._summed(op, found[0])] if op in self.sums.ops else found
 
-    def _invoke(self, op: nodes.InvokeOp, args: Values) -> Values:
+    def _call(self, op: nodes.CallOp, args: Values) -> Values:
         """A function that is cut also takes the position, for the formulas inside it."""
         axes, old = axes_of(op.function), op.function.body
         edges = map(self.cut.axes.get, [*((op, k) for k in range(len(args))), *op.results])
         pairs = zip(axes.boundary, edges, strict=True)
         if not (classes := frozenset(labels[axis] for labels, axis in pairs if axis is not None)):
-            return self.b.invoke(op.function, args)
+            return self.b.call(op.function, args)
         if (op.function, classes) not in self.functions:
             if (cut := axes.cut(classes)) is None:
                 raise Unsupported("a call that mixes the positions of the batch", op.source)
@@ -142,7 +142,7 @@ class _Cutter(Rewriter):
 
             likes = [Value(*x.type) for x in (*args, self.at)]
             self.functions[op.function, classes] = build_function(op.function.name, b, likes, body)
-        return self.b.invoke(self.functions[op.function, classes], [*args, self.at])
+        return self.b.call(self.functions[op.function, classes], [*args, self.at])
 
     def _summed(self, op: Op, own: Value) -> Value:
         """The partial sum of a group. If it goes to a tape, nothing that follows it is kept."""

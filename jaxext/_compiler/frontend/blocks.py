@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxext._compiler.ir.builder import Builder
 from jaxext._compiler.ir.nodes import Buffer, Place, Value
 from jaxext._compiler.ir.types import I32
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 
 @dataclasses.dataclass(frozen=True)

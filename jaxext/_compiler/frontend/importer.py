@@ -13,13 +13,13 @@ from jaxext._compiler.frontend import control, keys, refs
 from jaxext._compiler.frontend.reader import Item, Reader, as_values
 from jaxext._compiler.ir.builder import Builder, Values, window
 from jaxext._compiler.ir.evaluate import ELEMENTWISE
-from jaxext._compiler.ir.nodes import CallOp, HintOp, PrintOp, Value
+from jaxext._compiler.ir.nodes import HintOp, PrimitiveOp, PrintOp, Value
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.ir.types import I32, Type, widened
 from jaxext._jaxprs.calls import TRANSPARENT_CALLS, callee, is_library_call
 from jaxext.primitives import grid
-from jaxext.primitives.access import Access, Dim, unit
+from jaxext.primitives._access import Access, Dim, unit
 
 _IDENTITIES = """
     copy device_put name optimization_barrier pvary random_clone random_unwrap random_wrap reshard
@@ -88,7 +88,7 @@ class Importer(Reader):
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
         if len(types) == 1 and (result := _direct(self.b, name, params, args, types[0])):
             return [result]
-        return self.b.pure(CallOp(BoundPrimitive(eqn), args), *types)
+        return self.b.pure(PrimitiveOp(BoundPrimitive(eqn), args), *types)
 
 
 def _hidden_position(name: str, source: Traceback | None) -> Exception:

@@ -12,7 +12,7 @@ from jaxext._compiler.ir.bounds import symbol
 from jaxext._compiler.ir.nodes import Affine, Block, Buffer, FunctionIR, Place, Value
 from jaxext._compiler.ir.types import I32, I64, Type, is_inexact
 from jaxext._compiler.ir.values import ValueBuilder, is_zeros
-from jaxext.primitives.access import Access, Dim, unit
+from jaxext.primitives._access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of, poison_of
 
 Values = Sequence[Value]
@@ -43,8 +43,8 @@ class Builder(ValueBuilder):
         """The outermost block of a function, with parameters of these types and bounds."""
         return self.block([symbol(Value(*x.type), x.bounds) for x in likes])
 
-    def invoke(self, function: FunctionIR, args: Values, buffers: Sequence[Buffer] = ()) -> Values:
-        op = nodes.InvokeOp(function, tuple(args), tuple(buffers))
+    def call(self, function: FunctionIR, args: Values, buffers: Sequence[Buffer] = ()) -> Values:
+        op = nodes.CallOp(function, tuple(args), tuple(buffers))
         types = [x.type for x in function.body.results]
         results = self.pure(op, *types) if function.is_pure else self.append(op, types)
         for result, x in zip(results, function.body.results, strict=True):

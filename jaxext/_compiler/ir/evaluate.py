@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Value
 from jaxext._compiler.ir.types import Type
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 _SAME_NAME = """
     abs add atan2 ceil clz cos div eq exp expm1 floor ge gt is_finite le log log1p lt max min mul ne
@@ -72,7 +72,7 @@ def evaluate(op: nodes.PureOp, out: Type, args: Sequence[Array]) -> list[Array]:
             return [lax.bitcast_convert_type(args[0], out.dtype)]
         case nodes.MapOp():
             return [MAPS[op.fn](*args)]
-        case nodes.CallOp():
+        case nodes.PrimitiveOp():
             return op.fn(*args)
         case _:
             assert_never(op)
@@ -86,7 +86,7 @@ class PureFunction:
         self._key = type(op), tuple(nodes.attributes(op).values()), self._out
         # A cache holds on to this, and must not hold the kernel by way of the operands.
         blank = {name: Value(*x.type) for name, x in vars(op).items() if isinstance(x, Value)}
-        has_args = isinstance(op, nodes.MapOp | nodes.CallOp)
+        has_args = isinstance(op, nodes.MapOp | nodes.PrimitiveOp)
         self._op = dataclasses.replace(op, **({"args": ()} if has_args else blank))
 
     def __call__(self, *args: Array) -> list[Array]:

@@ -59,7 +59,7 @@ class Interpreter(abc.ABC):
                 self.check(op)
             case nodes.PrintOp():
                 self._print(op, args)
-            case nodes.InvokeOp():
+            case nodes.CallOp():
                 raise AssertionError("The pipeline inlines functions.")
             case _:
                 assert_never(op)

@@ -23,7 +23,7 @@ from jaxext._compat import Traceback
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import SlowPath
 from jaxext._compiler.ir.types import Bounds, Constant, Shape, Type, range_of
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 _serial = itertools.count()
 _Key = TypeVar("_Key")
@@ -331,14 +331,14 @@ class PoolOp(_Unary):
     fn: str
 
 
-class CallOp(Operation):
+class PrimitiveOp(Operation):
     """Any other pure primitive of JAX's."""
 
     fn: BoundPrimitive
     args: tuple[Value, ...]
 
 
-class InvokeOp(Operation):
+class CallOp(Operation):
     """A call of a function of the IR, with one of `buffers` for each of its inputs."""
 
     function: FunctionIR
@@ -506,13 +506,15 @@ class LoopOp(_Nested):
         return not self.conditional and self.count.bounds[0] == self.count.bounds[1]
 
 
-PureOp = ConstOp | IotaOp | ViewOp | ReshapeOp | MapOp | ReduceOp | DotOp | HintOp | PoolOp | CallOp
+PureOp = (
+    ConstOp | IotaOp | ViewOp | ReshapeOp | MapOp | ReduceOp | DotOp | HintOp | PoolOp | PrimitiveOp
+)
 LocalOp = AllocOp | SnapshotOp
 WriteOp = StoreOp | AtomicOp | CasOp
 MemoryOp = LoadOp | WriteOp
 PlacedOp = MemoryOp | CheckOp
 ControlOp = IfOp | LoopOp
-Op = PureOp | LocalOp | PlacedOp | PrintOp | ControlOp | InvokeOp
+Op = PureOp | LocalOp | PlacedOp | PrintOp | ControlOp | CallOp
 #: What an analysis can say something about.
 Node = Op | Value | Buffer
 
@@ -632,7 +634,7 @@ class KernelIR:
     @functools.cached_property
     def functions(self) -> list[FunctionIR]:
         """Those that it calls, directly or not, each after those that it calls in turn."""
-        called = dict.fromkeys(op.function for op in self.find(InvokeOp))
+        called = dict.fromkeys(op.function for op in self.find(CallOp))
         return list(dict.fromkeys(x for one in called for x in (*one.functions, one)))
 
     @functools.cached_property

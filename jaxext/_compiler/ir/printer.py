@@ -15,7 +15,7 @@ def _type(x: Value | Buffer) -> str:
 def mnemonic(op: Op) -> str:
     """The word by which the text and messages call an operation."""
     match op:
-        case nodes.MapOp() | nodes.CallOp():
+        case nodes.MapOp() | nodes.PrimitiveOp():
             return str(op.fn)
         case nodes.LoadOp():
             return "masked_load"
@@ -26,7 +26,7 @@ def mnemonic(op: Op) -> str:
         case (
             nodes.ConstOp() | nodes.IotaOp() | nodes.ViewOp() | nodes.ReshapeOp() | nodes.DotOp()
             | nodes.ReduceOp() | nodes.HintOp() | nodes.PoolOp()
-            | nodes.AllocOp() | nodes.SnapshotOp() | nodes.InvokeOp()
+            | nodes.AllocOp() | nodes.SnapshotOp() | nodes.CallOp()
             | nodes.CasOp() | nodes.CheckOp() | nodes.PrintOp() | nodes.IfOp() | nodes.LoopOp()
         ):  # fmt: skip
             return type(op).__name__.removesuffix("Op").lower()
@@ -70,7 +70,7 @@ class _Printer:
         fields, words = nodes.attributes(op), [mnemonic(op)]
         for hidden in ("poison", "pairs", "access", "buffer", "function", "buffers"):
             fields.pop(hidden, None)
-        if isinstance(op, nodes.MapOp | nodes.CallOp):
+        if isinstance(op, nodes.MapOp | nodes.PrimitiveOp):
             del fields["fn"]
         if isinstance(op, PlacedOp):
             place, indices = op.place, [self.name(index) for index in op.place.indices]
@@ -78,7 +78,7 @@ class _Printer:
             at = indices[0] if is_flat else place.access.describe(indices)
             words.append(f"{self.name(place.buffer)}[{at}]")
             fields["mask"] = place.mask and self.name(place.mask)
-        if isinstance(op, nodes.InvokeOp):
+        if isinstance(op, nodes.CallOp):
             words += [self.functions[op.function], *map(self.name, op.buffers)]
         words += map(self.name, op.args)
         if isinstance(op, nodes.ViewOp):

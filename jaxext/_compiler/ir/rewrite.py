@@ -106,8 +106,8 @@ class Rewriter:
             case nodes.CheckOp():  # Its buffer gives only a name and a shape.
                 place = Rewriter.place(self, op.place, op.place.buffer)
                 b.append(nodes.CheckOp(place, tuple(args)))
-            case nodes.InvokeOp():
-                return b.invoke(op.function, args, [self.buffer(x) for x in op.buffers])
+            case nodes.CallOp():
+                return b.call(op.function, args, [self.buffer(x) for x in op.buffers])
             case nodes.PrintOp():
                 b.append(nodes.PrintOp(op.fmt, tuple(args), op.pairs))
             case _:
@@ -200,8 +200,8 @@ def rebuild(b: Builder, op: nodes.PureOp, args: Values) -> Values:
             return b.pure(nodes.HintOp(args[0], op.name, op.values), args[0].type)
         case nodes.PoolOp():
             return [b.pool(op.fn, args[0])]
-        case nodes.CallOp():
-            return b.pure(nodes.CallOp(op.fn, tuple(args)), *(x.type for x in op.results))
+        case nodes.PrimitiveOp():
+            return b.pure(nodes.PrimitiveOp(op.fn, tuple(args)), *(x.type for x in op.results))
         case _:
             assert_never(op)
 

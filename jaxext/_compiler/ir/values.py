@@ -25,12 +25,12 @@ from jaxext._compiler.ir.nodes import (
     CallOp,
     ConstOp,
     DotOp,
-    InvokeOp,
     IotaOp,
     LoadOp,
     MapOp,
     Op,
     PoolOp,
+    PrimitiveOp,
     PureOp,
     ReduceOp,
     ReshapeOp,
@@ -41,7 +41,7 @@ from jaxext._compiler.ir.nodes import (
 )
 from jaxext._compiler.ir.source import TooLarge
 from jaxext._compiler.ir.types import BOOL, I32, Constant, Shape, Type, is_inexact
-from jaxext.primitives.access import Access, Dim, unit
+from jaxext.primitives._access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of
 
 #: The most steps in building one kernel, its derivatives and expansions included.
@@ -135,9 +135,9 @@ class ValueBuilder:
                 return frame.level
         return max(frame.floor, *[x.level for x in operands])
 
-    def pure(self, op: PureOp | LoadOp | InvokeOp, *types: Type) -> tuple[Value, ...]:
+    def pure(self, op: PureOp | LoadOp | CallOp, *types: Type) -> tuple[Value, ...]:
         """Add a new operation that depends on its operands alone, unless an equal one is there."""
-        if type(op) is CallOp and op.fn.is_pinned:
+        if type(op) is PrimitiveOp and op.fn.is_pinned:
             return self.append(op, types)
         key = type(op), *op.__dict__.values(), types
         if (results := self._known.get(key)) is None:

@@ -15,7 +15,7 @@ from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.ir.types import BOOL, I32, I64, Shape, Type
 from jaxext._compiler.ir.values import PREDICATES
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 from jaxext.primitives.functional import COMBINE
 
 _BINARY = """
@@ -111,7 +111,7 @@ def _check_pure(op: nodes.PureOp) -> None:
             _require(out.shape == (*a.shape[:-1], b.shape[-1]), "the shape is not the product's")
         case nodes.HintOp(x=x) | nodes.PoolOp(x=x):
             _require(out.type == x.type, "the type changes")
-        case nodes.CallOp():
+        case nodes.PrimitiveOp():
             _require(len(op.args) == len(op.fn.keys), "the primitive has other arguments")
         case _:
             assert_never(op)
@@ -160,8 +160,8 @@ class _Verifier:
                 _check_place(op.place)
             case nodes.PrintOp():
                 _require(len(op.pairs) + sum(op.pairs) == len(op.args), "a part is missing")
-            case nodes.InvokeOp():
-                self._invoke(op)
+            case nodes.CallOp():
+                self._call(op)
             case nodes.IfOp():
                 _require(op.predicate.type == ((), BOOL), "the predicate must be a bool scalar")
                 for block in op.blocks:
@@ -177,7 +177,7 @@ class _Verifier:
             case _:
                 assert_never(op)
 
-    def _invoke(self, op: nodes.InvokeOp) -> None:
+    def _call(self, op: nodes.CallOp) -> None:
         function, body = op.function, op.function.body
         _require(_types(op.args) == _types(body.params), "the arguments are not the function's")
         _require(_types(op.results) == _types(body.results), "the results are not the function's")

@@ -11,7 +11,7 @@ from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import BOOL, is_inexact
 from jaxext._compiler.ordering.dependence import is_atomic
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
 #: Not for floats: a chain of `maximum`s shares a tie's gradient unevenly, unlike `atomic_max`.
 _FOR_INTEGERS = ("max", "min", "and", "or", "xor")

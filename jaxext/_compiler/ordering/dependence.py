@@ -15,7 +15,7 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.bounds import affine_of
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place, Value
 from jaxext._compiler.ir.types import I32, I64
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 _MOST_PAIRED = 64
 

@@ -6,7 +6,7 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
 
 class _Batch(Rewriter):

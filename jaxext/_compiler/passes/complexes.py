@@ -20,9 +20,9 @@ from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL
 from jaxext._compiler.passes.serialize import serialize
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
-CALLS = ("real", "imag", "complex", "conj")
+PRIMITIVES = ("real", "imag", "complex", "conj")
 
 
 def _product(a: Array, b: Array, axes: tuple[int, ...]) -> Sequence[Array]:
@@ -124,11 +124,11 @@ class _SplitComplex(Rewriter):
             case nodes.DotOp(precision=precision), _, [p, q]:
                 real = b.dot(p, q, _real_dtype(out), precision)
                 return [real, b.zeros(real)]
-            case nodes.CallOp(), "real" | "imag", _:
+            case nodes.PrimitiveOp(), "real" | "imag", _:
                 return [parts[0] if name == "real" else parts[1]]
-            case nodes.CallOp(), "complex", _:
+            case nodes.PrimitiveOp(), "complex", _:
                 return [b.broadcast(x, out.shape) for x in parts]
-            case nodes.CallOp(), "conj", [x, *rest]:
+            case nodes.PrimitiveOp(), "conj", [x, *rest]:
                 return [x, b.map("neg", rest[0]) if rest else b.zeros(x)]
             case nodes.MapOp(), "convert", [x, y] if out.dtype == BOOL:
                 return [b.map("or", b.convert(x, BOOL), b.convert(y, BOOL))]

@@ -13,7 +13,7 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import Shape
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
 _STAGED_BYTES = 2**14
 

@@ -14,7 +14,7 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
 #: The writes must touch at most this part of the array, and leave this many cells alone.
 _SPARSITY, _LEAST_SPARED = 4, 32

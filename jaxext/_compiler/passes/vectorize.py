@@ -22,7 +22,7 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, build_function, rebuild, rebuild_at
 from jaxext._compiler.ir.types import BOOL, I32, Type, widened
-from jaxext.primitives.access import Access, Dim, unit
+from jaxext.primitives._access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of
 
 #: A shorter branch is run even when no lane takes it, which costs less than finding that out.
@@ -115,8 +115,8 @@ class _Vectorize(Rewriter):
             return self._loop(op)
         if isinstance(op, nodes.PoolOp):
             return [self._pool(op)]
-        if isinstance(op, nodes.InvokeOp):
-            return self._invoke(op)
+        if isinstance(op, nodes.CallOp):
+            return self._call(op)
         if isinstance(op, nodes.AllocOp) and (old := op.buffer) in self.varying:
             # Idle lanes read what nobody wrote. In a register, that would be undefined.
             zeroed = op.zeroed or old.size * self.lanes <= 256
@@ -140,7 +140,7 @@ class _Vectorize(Rewriter):
         assert isinstance(op, nodes.ReduceOp), "Calls are expanded, and prints keep their order."
         return [b.reduce(op.fn, x, op.axes)]
 
-    def _invoke(self, op: nodes.InvokeOp) -> Values:
+    def _call(self, op: nodes.CallOp) -> Values:
         """A function is pure and always ends, so idle lanes may run it too."""
         old = op.function.body
         args = self._like(op.args, old.params)
@@ -150,7 +150,7 @@ class _Vectorize(Rewriter):
             run = functools.partial(inner._run, old, targets=old.results, mask=None)
             likes = [Value(*x.type) for x in args]
             self.functions[op.function] = build_function(op.function.name, inner.b, likes, run)
-        return self.b.invoke(self.functions[op.function], args)
+        return self.b.call(self.functions[op.function], args)
 
     def _dot(self, op: nodes.DotOp) -> Value:
         """A side that all lanes share goes on the left, and the lanes are the columns."""

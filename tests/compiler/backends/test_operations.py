@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 from jaxext._compat import equations
-from jaxext._compiler.passes.expand_calls import SUPPORTED
+from jaxext._compiler.passes.expand_primitives import SUPPORTED
 from tests.compiler.backends import test_linalg
 from tests.kernels.helpers import as_kernel, run
 from tests.kernels.random_kernels.checks import QUICK

@@ -54,7 +54,7 @@ from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.complexes import split_complex
 from jaxext._compiler.passes.dce import eliminate_dead_code, slice_outputs
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
-from jaxext._compiler.passes.expand_calls import expand_calls
+from jaxext._compiler.passes.expand_primitives import expand_primitives
 from jaxext._compiler.passes.inline import inline, inline_functions
 from jaxext._compiler.passes.legalize import legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
@@ -64,7 +64,7 @@ from jaxext._compiler.passes.serialize import serialize, serialize_interleaved, 
 from jaxext._compiler.passes.shard import shard
 from jaxext._compiler.passes.sole_adds import store_sole_adds
 from jaxext._compiler.passes.vectorize import vectorize
-from jaxext.kernels import order
+from jaxext.kernels import _order
 from tests.compiler.limits import small_functions
 
 EXPECTED = Path(__file__).with_name("expected")
@@ -89,7 +89,7 @@ def import_kernel(body, x, out=None, **settings):
     out = x if out is None else out
     kernel = jx.kernel(body, out_shape=out, name="sample", backend="xla", **settings)
     same = lambda kernel, *_: kernel
-    with mock.patch.object(p, "SIMPLIFY", same), mock.patch.object(order, "slice_outputs", same):
+    with mock.patch.object(p, "SIMPLIFY", same), mock.patch.object(_order, "slice_outputs", same):
         (eqn,) = (e for e in equations(jax.make_jaxpr(kernel)(x)) if "kernel" in e.params)
     return eqn.params["kernel"]
 
@@ -134,7 +134,7 @@ def _(x, out):
     out[...] = double(x[...])
 
 
-@sample(expand_calls, floats(4))
+@sample(expand_primitives, floats(4))
 def _(x, out):
     out[...] = lax.clamp(0.0, x[...], 1.0)
 
@@ -395,7 +395,7 @@ class Called(Rewriter):
         self.function = self.function or build_function(
             "product", b, args, lambda xs: [b.dot(*xs, op.result.dtype)]
         )
-        return self.b.invoke(self.function, args)
+        return self.b.call(self.function, args)
 
 
 def two_products(x, out):

@@ -12,7 +12,7 @@ from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import FunctionIR, InvokeOp, KernelIR
+from jaxext._compiler.ir.nodes import CallOp, FunctionIR, KernelIR
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
@@ -56,14 +56,14 @@ def lower_functions(kernel: KernelIR) -> KernelIR:
     """Run the passes on each function, once however often it is called."""
     lowered: dict[KernelIR, KernelIR] = {}
 
-    def call(rewriter: Rewriter, op: InvokeOp) -> Values:
+    def call(rewriter: Rewriter, op: CallOp) -> Values:
         function = lowered[op.function]
         assert isinstance(function, FunctionIR)
-        return rewriter.b.invoke(function, rewriter.values(op.args))
+        return rewriter.b.call(function, rewriter.values(op.args))
 
     for function in kernel.functions:  # Each comes after those that it calls.
-        lowered[function] = _CPU_FUNCTION(replace_ops(function, function.find(InvokeOp), call))
-    return replace_ops(kernel, kernel.find(InvokeOp), call)
+        lowered[function] = _CPU_FUNCTION(replace_ops(function, function.find(CallOp), call))
+    return replace_ops(kernel, kernel.find(CallOp), call)
 
 
 #: After the choice of threads. These would hide from it which cells a program owns.

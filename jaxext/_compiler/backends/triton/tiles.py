@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxext._compiler.backends.triton.passes.shapes import gathered_dims, moving_axes, pad, padded
 from jaxext._compiler.ir.types import BOOL, F32, I32
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 
 def type_name(dtype: np.dtype) -> str:

@@ -131,8 +131,8 @@ class Writer(abc.ABC):
             case nodes.LoopOp():
                 return self.do_loop(op, op.count, *op.carries)
             case (
-                nodes.CallOp()
-                | nodes.InvokeOp()
+                nodes.PrimitiveOp()
+                | nodes.CallOp()
                 | nodes.SnapshotOp()
                 | nodes.CheckOp()
                 | nodes.PrintOp()

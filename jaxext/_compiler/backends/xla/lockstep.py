@@ -22,7 +22,7 @@ from jaxext._compiler.ir.evaluate import evaluate
 from jaxext._compiler.ir.interpret import Arrays, Interpreter
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
 from jaxext.primitives import functional
-from jaxext.primitives.access import Access, Dim, both, unit
+from jaxext.primitives._access import Access, Dim, both, unit
 
 _FEW_TURNS = 16
 

@@ -21,7 +21,7 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, Params, PyTreeDef, Traceback, core
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.frontend.reader import trace
-from jaxext._compiler.ir.nodes import CallOp, KernelIR, Value
+from jaxext._compiler.ir.nodes import KernelIR, PrimitiveOp, Value
 from jaxext._compiler.ir.primitive import MARKERS, BoundPrimitive, is_key, raw
 
 #: A fact about an equation, or an object in it that a result may refer to.
@@ -143,7 +143,7 @@ class Fingerprint:
 
     def _state(self, x: Any) -> object:
         token = self._token
-        if isinstance(x, CallOp):
+        if isinstance(x, PrimitiveOp):
             return self._call(x.fn, x.args), token(x.fn.keys), token(x.args), token(x.results)
         if _compat.is_jaxpr(x):
             return self._jaxpr(x)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 _MAX_INTERLEAVE = 4
 

@@ -51,7 +51,7 @@ class Program:
         self.evaluator = PrefetchingEvaluator(f, buffers, kernel)
         self.homes = self.evaluator.homes
         self.nests = Nests(self.evaluator, self.plan)
-        calls = kernel.find(nodes.InvokeOp)
+        calls = kernel.find(nodes.CallOp)
         self.lists = sum(len(op.buffers + op.args + op.results) for op in calls) > _MOST_OPERANDS
         self.arena = Arena(f, uses_stack=not self.lists)
         self.destinations: dict[Value, Tile] = {}
@@ -109,11 +109,11 @@ class Program:
                 self._if(op)
             case nodes.LoopOp():
                 self._loop(op)
-            case nodes.InvokeOp():
-                self._invoke(op)
+            case nodes.CallOp():
+                self._call(op)
             case nodes.PrintOp():
                 self._print(op)
-            case nodes.CallOp() | nodes.CheckOp() | nodes.PoolOp():
+            case nodes.PrimitiveOp() | nodes.CheckOp() | nodes.PoolOp():
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
                 assert_never(op)
@@ -332,7 +332,7 @@ class Program:
         self.nests.fill(tile, x)
         return tile
 
-    def _invoke(self, op: nodes.InvokeOp) -> None:
+    def _call(self, op: nodes.CallOp) -> None:
         buffers = [self.buffers[x] for x in op.buffers]
         args = [self.homes.get(x) or self._in_memory(x) for x in op.args]
         results = [self._tile(x) for x in op.results]

@@ -77,7 +77,7 @@ class TilePlan:
         for op in ops:
             if isinstance(op, nodes.WriteOp):
                 self._writes[op.place.buffer].append(op)
-            elif isinstance(op, nodes.InvokeOp):
+            elif isinstance(op, nodes.CallOp):
                 for buffer, own in zip(op.buffers, op.function.inputs, strict=True):
                     self.lent.setdefault(buffer, []).extend(x.op for x in op.function.uses[own])
                     self._writes[buffer] += [op] if own in op.function.outputs else []
@@ -159,7 +159,7 @@ class TilePlan:
             return True
         if not isinstance(op, nodes.MapOp | nodes.LoadOp):
             return False
-        if any(isinstance(u.op, nodes.InvokeOp) for u in uses):
+        if any(isinstance(u.op, nodes.CallOp) for u in uses):
             return not (isinstance(op, nodes.LoadOp) and is_window(op))
         if any(isinstance(u.op, nodes.DotOp) for u in uses):
             return not (isinstance(op, nodes.LoadOp) and _is_packed(op.place))

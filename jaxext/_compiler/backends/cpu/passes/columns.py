@@ -9,7 +9,7 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import KernelIR, LoadOp, MapOp, Value, ViewOp, moved
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at, replace_ops
-from jaxext.primitives.access import Access, unit
+from jaxext.primitives._access import Access, unit
 
 _NARROW = 4
 _DEEPEST = 12

@@ -15,7 +15,7 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, FunctionIR, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter, finished
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
 #: The least and the most weight of a segment. Long ones run faster, and short ones repeat more.
 _GRAINS = (96, 384), (40, 160), (16, 64)
@@ -113,7 +113,7 @@ class _Outline(_Mover):
             x.bounds = max(x.bounds[0], old.bounds[0]), min(x.bounds[1], old.bounds[1])
         for dtype, found in shared.tables.items():
             args.append(b.const(np.array([segment.numbers[k].number for k in found]), dtype))
-        results = b.invoke(shared.function, args, [self.buffer(x) for x in segment.buffers])
+        results = b.call(shared.function, args, [self.buffer(x) for x in segment.buffers])
         self.env.update(zip(segment.results, results, strict=True))
 
 

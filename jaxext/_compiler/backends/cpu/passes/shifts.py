@@ -7,7 +7,7 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.types import I32
-from jaxext.primitives.access import unit
+from jaxext.primitives._access import unit
 
 #: A smaller tile is built in registers. With more parts, the masks cost more than a copy.
 _LEAST, _MOST_PARTS = 256, 3

@@ -16,7 +16,7 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
 from jaxext._compiler.ir.types import widened
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 #: How many times the work of a program may grow, and how many more programs there may be.
 _MOST_WORK, _MOST_PROGRAMS = 4, 2

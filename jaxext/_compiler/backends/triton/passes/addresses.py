@@ -13,7 +13,7 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import KernelIR, Op, Place, Use, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32, I64
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 from jaxext.primitives.functional import poison_of
 
 

@@ -16,7 +16,7 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import F32, is_inexact, is_narrow
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 
 #: A gather passes through shared memory. A larger tile goes through the workspace.
 _GATHER_BYTES = 2**14

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from jaxext.primitives.access import Access
+from jaxext.primitives._access import Access
 
 #: Triton's limit on the elements of a tensor.
 MAX_ELEMENTS = 2**20

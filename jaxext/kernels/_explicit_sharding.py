@@ -9,8 +9,8 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compiler.analysis.shards import written
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
-from jaxext.kernels.call import Arrays, call
-from jaxext.kernels.partition import Partition, can_split, on_lists
+from jaxext.kernels._call import Arrays, call
+from jaxext.kernels._partition import Partition, can_split, on_lists
 
 
 def _onto_mesh(x: Array) -> Array:

@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from jaxext._compat import core
 from jaxext._compiler.ir.primitive import is_key
+from jaxext.primitives._rules import KINDS, kind_of
 from jaxext.primitives.indexing import is_ref
-from jaxext.primitives.rules import KINDS, kind_of
 
 
 def _converted(number: np.ndarray, dtype: DTypeLike) -> np.ndarray | None:

@@ -4,8 +4,8 @@ derivatives, which are in `memory` and `atomic`."""
 from jaxtyping import Array
 
 from jaxext._compat import Params
-from jaxext.primitives import functional, rules
-from jaxext.primitives.windows import Indices, Mask
+from jaxext.primitives import _rules, functional
+from jaxext.primitives._windows import Indices, Mask
 
 
 def _load(array: Array, other: Array, mask: Mask, at: Indices, p: Params) -> tuple[None, Array]:
@@ -28,7 +28,7 @@ def _cas(array: Array, values: Array, mask: Mask, rest: Indices, p: Params) -> t
     return functional.compare_and_swap(array, p["access"], at, expected, values, mask)
 
 
-masked_load_p = rules.define("masked_load", _load, writes=False)
-masked_swap_p = rules.define("masked_swap", _swap)
-atomic_rmw_p = rules.define("atomic_rmw", _rmw, atomic=True)
-atomic_cas_p = rules.define("atomic_cas", _cas, atomic=True, values=2)
+masked_load_p = _rules.define("masked_load", _load, writes=False)
+masked_swap_p = _rules.define("masked_swap", _swap)
+atomic_rmw_p = _rules.define("atomic_rmw", _rmw, atomic=True)
+atomic_cas_p = _rules.define("atomic_cas", _cas, atomic=True, values=2)

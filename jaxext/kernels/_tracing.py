@@ -28,12 +28,12 @@ from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.ir.types import I32, I64, Shape, Type, is_inexact
 from jaxext._compiler.passes.serialize import Scratch
 from jaxext._jaxprs.calls import is_library_call
+from jaxext.kernels._mistakes import explained
+from jaxext.kernels._order import Order, choose_order
 from jaxext.kernels.definition import Definition, Dialect
-from jaxext.kernels.mistakes import explained
-from jaxext.kernels.order import Order, choose_order
 from jaxext.kernels.specs import Blocking
 from jaxext.primitives import grid as grid_primitives
-from jaxext.primitives.access import Access, Dim
+from jaxext.primitives._access import Access, Dim
 from jaxext.primitives.indexing import is_ref
 
 _SMALL_TABLE = 2**12

@@ -13,10 +13,10 @@ from jaxext import _compat
 from jaxext._compat import Params
 from jaxext._compiler.ir.primitive import raw
 from jaxext.kernels import specs
-from jaxext.kernels.checked import call_in_order
+from jaxext.kernels._checked import call_in_order
+from jaxext.kernels._fills import check_fill
+from jaxext.kernels._tracing import Operand, Traced, trace
 from jaxext.kernels.definition import Definition
-from jaxext.kernels.fills import check_fill
-from jaxext.kernels.tracing import Operand, Traced, trace
 from jaxext.primitives.indexing import is_ref
 
 

@@ -17,7 +17,7 @@ from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.passes.shard import shard
 from jaxext._meshes import MeshAxes
-from jaxext.kernels.derived import derive
+from jaxext.kernels._derived import derive
 
 #: Runs a kernel whole, on the arrays of its inputs.
 Call = Callable[[KernelIR, Mapping[Buffer, Array]], dict[Buffer, Array]]

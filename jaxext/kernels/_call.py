@@ -29,8 +29,8 @@ from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._jaxprs.masks import pick
 from jaxext._meshes import on_mesh_of
 from jaxext.extend import Primitive, is_zero, wants, zero_tangent
-from jaxext.kernels import auto_sharding
-from jaxext.kernels.derived import derive
+from jaxext.kernels import _auto_sharding
+from jaxext.kernels._derived import derive
 from jaxext.primitives.debug import WITHOUT_PRINTS
 
 Arrays = Mapping[Buffer, Array]
@@ -72,8 +72,8 @@ def _without_prints(*args: Array, kernel: KernelIR) -> list[Array]:
 
 WITHOUT_PRINTS[kernel_call_p] = _without_prints
 backends.register(kernel_call_p)
-kernel_call_p.def_lowering(functools.partial(auto_sharding.lower, call, False))
-kernel_call_p.def_lowering(functools.partial(auto_sharding.lower, call, True), platform="cpu")
+kernel_call_p.def_lowering(functools.partial(_auto_sharding.lower, call, False))
+kernel_call_p.def_lowering(functools.partial(_auto_sharding.lower, call, True), platform="cpu")
 
 
 @kernel_call_p.def_jvp

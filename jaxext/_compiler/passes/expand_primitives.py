@@ -10,7 +10,7 @@ from jaxext._compiler.frontend.reader import specialize
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import CallOp, KernelIR
+from jaxext._compiler.ir.nodes import KernelIR, PrimitiveOp
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.source import Unsupported
@@ -25,7 +25,7 @@ _DIRECT = """
     transpose while
 """
 #: The JAX primitives that the compiled back ends take.
-SUPPORTED = sorted({*ELEMENTWISE, *EXPANSIONS, *complexes.CALLS, *_DIRECT.split()})
+SUPPORTED = sorted({*ELEMENTWISE, *EXPANSIONS, *complexes.PRIMITIVES, *_DIRECT.split()})
 
 
 def _expansion(fn: BoundPrimitive, out: Type, *args: Array) -> Array | Sequence[Array]:
@@ -34,7 +34,7 @@ def _expansion(fn: BoundPrimitive, out: Type, *args: Array) -> Array | Sequence[
     return EXPANSIONS[fn.name](*args, out=out, **fn.params)
 
 
-def _expand(rewriter: Rewriter, op: CallOp) -> Values:
+def _expand(rewriter: Rewriter, op: PrimitiveOp) -> Values:
     b, args = rewriter.b, rewriter.values(op.args)
     if not any(x.size for x in op.results):
         return [b.zeros(x) for x in op.results]
@@ -47,9 +47,9 @@ def _expand(rewriter: Rewriter, op: CallOp) -> Values:
 
 
 @compiler_pass
-def expand_calls(kernel: KernelIR) -> KernelIR:
-    """Only the calls that take complex numbers apart remain. Others raise `Unsupported`."""
+def expand_primitives(kernel: KernelIR) -> KernelIR:
+    """Only the primitives that take complex numbers apart remain. Others raise `Unsupported`."""
     kernel = inline(kernel)
-    while calls := [op for op in kernel.find(CallOp) if op.fn.name not in complexes.CALLS]:
-        kernel = inline(replace_ops(kernel, calls, _expand))
+    while left := [op for op in kernel.find(PrimitiveOp) if op.fn.name not in complexes.PRIMITIVES]:
+        kernel = inline(replace_ops(kernel, left, _expand))
     return kernel

@@ -22,8 +22,8 @@ from jaxext._compat import Eqn, Params, RefLike, core, pp
 from jaxext.extend import Primitive, is_zero
 from jaxext.extend._refs import is_untracked
 from jaxext.primitives import indexing
-from jaxext.primitives.access import Access, Dim, unit
-from jaxext.primitives.windows import Indices, Mask
+from jaxext.primitives._access import Access, Dim, unit
+from jaxext.primitives._windows import Indices, Mask
 
 #: From the ref's array, `values`, the mask or `None`, the other operands and the parameters, it
 #: gives the ref's new array or `None`, and the result.

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxext.primitives.access import Access, Dim, both, coordinate_of, in_range
+from jaxext.primitives._access import Access, Dim, both, coordinate_of, in_range
 
 Mask = Bool[Array, "..."] | None
 Indices = Sequence[Int[Array, "..."]]

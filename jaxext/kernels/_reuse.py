@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import core
-from jaxext._compiler.ir.nodes import Block, Buffer, CallOp, KernelIR, Op, PlacedOp, attributes
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, PlacedOp, PrimitiveOp, attributes
 from jaxext._compiler.ir.source import source_line
 from jaxext._compiler.ir.types import Constant
 from jaxext._compiler.passes.inline import inline
@@ -36,7 +36,9 @@ def _describe_kernel(kernel: KernelIR) -> Hashable:
         at = op.place if isinstance(op, PlacedOp) else None
         place = at and (number([at.buffer]), at.access, len(at.indices))
         inner = tuple(map(block, op.blocks))
-        line = source_line(op.source) if at or isinstance(op, CallOp) else None  # For messages.
+        line = (
+            source_line(op.source) if at or isinstance(op, PrimitiveOp) else None
+        )  # For messages.
         return type(op), number(op.operands), number(op.results), attrs, place, inner, line
 
     def block(block: Block) -> Hashable:

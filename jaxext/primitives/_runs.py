@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, PyTree, Shaped
 
-from jaxext.primitives.access import Access, both
-from jaxext.primitives.windows import Indices, Mask
+from jaxext.primitives._access import Access, both
+from jaxext.primitives._windows import Indices, Mask
 
 
 class Runs:

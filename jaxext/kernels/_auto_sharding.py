@@ -15,9 +15,9 @@ from jaxext._compiler import backends
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.analysis.shards import splits
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoopOp
-from jaxext.kernels import portable_sharding
-from jaxext.kernels.derived import derive
-from jaxext.kernels.partition import Call, Partition, can_split, on_lists
+from jaxext.kernels import _portable_sharding
+from jaxext.kernels._derived import derive
+from jaxext.kernels._partition import Call, Partition, can_split, on_lists
 
 
 def _sharding_rule(kernel: KernelIR) -> tuple[str, dict[str, int]]:
@@ -129,7 +129,7 @@ def lower(
         rule, ctx = _partitioned(call, kernel, devices), _compat.with_devices(ctx, devices)
     elif name == "xla" or (not kernel.backend and derive(splits, kernel)):
         count = _compat.partition_count(ctx)
-        rule = functools.partial(portable_sharding.run, kernel, count, on_cpu)
+        rule = functools.partial(_portable_sharding.run, kernel, count, on_cpu)
     else:
         return backends.lower(on_cpu, ctx, *args, kernel=kernel)
     return mlir.lower_fun(rule, multiple_results=True)(ctx, *args)

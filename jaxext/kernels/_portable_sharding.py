@@ -15,8 +15,8 @@ from jaxtyping import Array
 from jaxext._compiler import backends
 from jaxext._compiler.analysis.shards import splits, written
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
-from jaxext.kernels.derived import derive
-from jaxext.kernels.partition import Partition
+from jaxext.kernels._derived import derive
+from jaxext.kernels._partition import Partition
 
 #: Each part fills its own copy of a shared output. One device's copies stay within these bytes.
 _COPY_BYTES = 2**28

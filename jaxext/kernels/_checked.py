@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool
 from jaxext import _compat
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ordering.footprint import TOP, Footprint
-from jaxext.kernels.call import Arrays
-from jaxext.kernels.explicit_sharding import call_sharded
-from jaxext.kernels.order import Order
+from jaxext.kernels._call import Arrays
+from jaxext.kernels._explicit_sharding import call_sharded
+from jaxext.kernels._order import Order
 
 
 @jax.custom_batching.custom_vmap
