@@ -112,6 +112,34 @@ def carries(count: int):
     return _rollout(step), (list(_uniform(count, BATCH)),)
 
 
+def whiles(count: int):
+    """Many carries that are all treated alike, in a batched `while_loop`."""
+
+    def step(state):
+        return [state[0] + 0.3, *map(jnp.sin, state[1:])]
+
+    def one(state):
+        return lax.while_loop(lambda state: state[0] < 5, step, state)
+
+    return jax.vmap(one), (list(_uniform(count, 64)),)
+
+
+def noise(draws: int):
+    """A stochastic step that splits its key for each draw."""
+
+    def step(state):
+        x, key = state
+        for _ in range(draws):
+            key, drawn = jax.random.split(key)
+            x = 0.9 * x + 0.1 * jax.random.normal(drawn)
+        return x, key
+
+    def fn(x):
+        return _rollout(step, 5)((x, jax.random.split(jax.random.key(0), BATCH)))[0]
+
+    return fn, (_uniform(BATCH),)
+
+
 def loops(count: int):
     """Many small loops, one after another."""
 
@@ -167,6 +195,8 @@ FAMILIES = {
         Family(joints, (10, 100, 600)),
         Family(nested, (8, 11, 13)),
         Family(carries, (100, 1000)),
+        Family(whiles, (100, 1000)),
+        Family(noise, (10, 100)),
         Family(loops, (20, 200)),
         Family(gradient, (10, 100), is_differentiated=True),
         Family(trajectory, (40, 400)),

@@ -20,8 +20,8 @@ from jaxext.fusion._graph import callee
 
 #: The least `_size` of a function, and of a piece that has any.
 _LEAST_FUNCTION, _LEAST_PIECE = 64, 4000
-#: Each of these is a hash of about so many operations.
-_HASHES, _HASH_SIZE = ("random_bits", "random_fold_in", "random_split", "threefry2x32"), 128
+#: Each of these is a hash. It counts for three times its operations, as XLA compiles one quickly.
+_HASHES, _HASH_SIZE = ("random_bits", "random_fold_in", "random_split", "threefry2x32"), 600
 #: A write is sparse if it touches at most this part of its buffer.
 _SPARSITY = 16
 

@@ -112,7 +112,7 @@ def test_random_numbers_share_their_hash_and_keep_their_bits(functions, kind):
     def one(key):
         def step(_, state):
             key, bits = state
-            for k in range(20):
+            for k in range(3):
                 key, other = jax.random.split(jax.random.fold_in(key, k))
                 bits ^= jax.random.bits(other, (3,))
             return key, bits
