@@ -1,6 +1,7 @@
 """The only importer of `jax._src`, and the home of every difference between JAX versions."""
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import itertools
@@ -57,6 +58,7 @@ with _internals():
     from jax._src.ad_checkpoint import name_p
     from jax._src.debugging import debug_effect
     from jax._src.interpreters import ad, batching, mlir, partial_eval as pe, remat
+    from jax._src.lax.linalg import geqp3, geqrf
     from jax._src.state import discharge
     from jax._src.state.indexing import NDIndexer, Slice  # pyright: ignore
     from jax._src.state.types import (
@@ -461,6 +463,41 @@ def internal_tracing() -> Iterator[None]:
         lenient_promotion(),
     ):
         yield
+
+
+def lowered_function(primitive: core.Primitive) -> Callable | None:
+    """The JAX function that a primitive is lowered as on a CPU, if it is lowered as one."""
+    entry = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings.get(primitive)
+    if entry is None or getattr(entry.rule, "__code__", None) is not _LOWER_FUN:
+        return None
+    return cast(Any, entry.rule).__closure__[_LOWER_FUN.co_freevars.index("fun")].cell_contents
+
+
+_LOWER_FUN = mlir.lower_fun(id).__code__
+
+
+def sampler(name: str) -> Callable:
+    """A private function of `jax.random`."""
+    from jax._src.random import core as samplers
+
+    if not hasattr(samplers, name):
+        raise NotImplementedError(_lacks(f"`{name}`"))
+    return getattr(samplers, name)
+
+
+def gamma_derivative(a: Array, x: Array) -> Array:
+    return jax.lax.random_gamma_grad(a, x)  # pyright: ignore[reportCallIssue]
+
+
+def lapack_handler(target: str) -> int | None:
+    """The address of an FFI handler of jaxlib's, whose library is loaded if it was not."""
+    from jaxlib.cpu import _lapack  # pyright: ignore[reportAttributeAccessIssue]
+
+    _lapack.initialize()
+    if (capsule := _lapack.registrations().get(target)) is None:
+        return None
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
 
 
 def lower_whole(fn: Callable[..., Sequence[Array]], ctx: LoweringContext, *args: object) -> Any:

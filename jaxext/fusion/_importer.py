@@ -6,22 +6,26 @@ that each can still be followed.
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Array
 
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler import pipeline
-from jaxext._compiler.frontend import keys
+from jaxext._compiler.frontend import borrowed, keys, lapack
+from jaxext._compiler.frontend.expansions import EXPANSIONS, WITH_BATCH_AXES, expand
 from jaxext._compiler.frontend.importer import Importer
-from jaxext._compiler.frontend.reader import Item, as_values
+from jaxext._compiler.frontend.reader import Item, as_values, specialize
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.nodes import Buffer, FunctionIR, KernelIR, Value
 from jaxext._compiler.ir.primitive import MARKERS, BoundPrimitive
 from jaxext._compiler.ir.rewrite import build_function, finished
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import I32, Type
+from jaxext._compiler.passes.expand_primitives import DIRECT
 from jaxext._compiler.passes.inline import inline_functions
 from jaxext.fusion._checks import Check, Recorder, failure
 from jaxext.fusion._functions import can_stand_alone, hiding_batch_sums, identify, worth_sharing
@@ -29,6 +33,8 @@ from jaxext.fusion._graph import callee
 from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
 from jaxext.loops.interface import evaluate_taken, taken_p
 
+#: These have rules of their own, whatever JAX lowers them as.
+_KNOWN = {*DIRECT, *EXPANSIONS, *MARKERS, *POOLS, "broadcast_to", "kernel_call", "kernel_tangent"}
 #: An equation's function for each set of argument types, or `None` where it must be inlined.
 _Versions = dict[tuple[Type, ...], FunctionIR | None]
 
@@ -38,6 +44,23 @@ class Imported(NamedTuple):
 
     kernel: KernelIR
     checks: list[Check]
+
+
+def _with_lapack(fn: BoundPrimitive, *args: Array) -> list[Array]:
+    return fn.through(lapack.ROUTINES[fn.name], *args)
+
+
+def _own_expansion(eqn: Eqn) -> Callable | None:
+    """What to import at once in place of an equation, where a later pass would not do."""
+    name = eqn.primitive.name
+    if name == "eigh" or (name == "svd" and eqn.params["compute_uv"]):
+        return specialize(_with_lapack, BoundPrimitive(eqn))  # Only it gives XLA's signs.
+    # That pass would merge the axes of products, and let the elements of a loop wait for each other.
+    if name in WITH_BATCH_AXES or (name not in _KNOWN and borrowed.definition(eqn.primitive)):
+        types = [keys.raw_type(var.aval) for var in eqn.outvars]
+        if types and all(math.prod(x.shape) for x in types):
+            return specialize(expand, BoundPrimitive(eqn), types[0])
+    return None
 
 
 class _FusedImporter(Importer):
@@ -90,8 +113,12 @@ class _FusedImporter(Importer):
             else:
                 self.recorder.add(values[0], values[eqn.invars.index(index)], fail)
             return self.run(eqn.params["branches"][0], args[1:])
-        elif name == "eigh" or (name == "svd" and eqn.params["compute_uv"]):
-            raise Unsupported(f"`{name}` (the signs of its vectors would not be XLA's)", b.source)
+        elif expansion := _own_expansion(eqn):
+            with contextlib.suppress(NotImplementedError):  # It may yet prove dead.
+                found = zip(self.apply(expansion, *args), eqn.outvars, strict=True)
+                return [b.broadcast(x, keys.raw_type(var.aval).shape) for x, var in found]
+            if name in ("eigh", "svd"):
+                raise Unsupported(f"`{name}` with these options", b.source)
         elif name in ("kernel_call", "kernel_tangent", "fused"):
             raise Unsupported("a call of another kernel", b.source)
         elif name.endswith("callback") or name == "debug_print":

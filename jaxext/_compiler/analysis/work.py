@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from jaxext import _compat
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, KernelIR, Op
+from jaxext._compiler.ir.types import Shape
 from jaxext._compiler.machine import GENERIC
 
 #: The instructions of the functions that take more than one.
@@ -64,10 +65,19 @@ def is_counted(ops: Iterable[Op]) -> bool:
     return all(op.is_fixed for op, _ in nodes.walk(ops) if isinstance(op, nodes.LoopOp))
 
 
+def library_items(op: Op) -> tuple[Shape, int] | None:
+    """For a call of LAPACK, the shape of its batch and the work on each matrix."""
+    if isinstance(op, nodes.PrimitiveOp) and op.fn.is_library_call:
+        return op.args[0].shape[: op.fn.params["batch"]], op.fn.params["routine"].terms
+    return None
+
+
 def own_work(op: Op) -> int:
     """The `work` of an operation, without that of its blocks."""
     if isinstance(op, nodes.DotOp):
         return op.result.size * op.a.shape[-1]
+    if items := library_items(op):
+        return math.prod(items[0]) * items[1]
     if isinstance(op, nodes.CallOp):
         return program_work(op.function)
     if isinstance(op, nodes.ConstOp | nodes.ViewOp | nodes.LoopOp):

@@ -156,6 +156,11 @@ class Axes:
 
     def _visit(self, op: Op, operands: Sequence[Labels]) -> None:
         match op:
+            case nodes.PrimitiveOp() if op.fn.is_library_call:
+                rank = op.fn.params["batch"]
+                for labels in (*operands, *(self._label(x, x.shape) for x in op.results)):
+                    self._join(labels[:rank], operands[0])
+                    self._mixed += labels[rank:]
             case nodes.MapOp() | nodes.PrimitiveOp() | nodes.HintOp() | nodes.PoolOp():
                 self._elementwise(op, operands)
             case nodes.ViewOp():

@@ -100,7 +100,7 @@ class _Cutter(Rewriter):
             case nodes.ReshapeOp():
                 return [b.reshape(args[0], self.narrow(op.result).shape)]
             case nodes.PrimitiveOp():
-                return b.pure(nodes.PrimitiveOp(op.fn, tuple(args)), self.narrow(op.result))
+                return b.pure(nodes.PrimitiveOp(op.fn, tuple(args)), *map(self.narrow, op.results))
             case nodes.CallOp():
                 return self._call(op, args)
             case nodes.PoolOp() if op.fn == "each" or op.result not in self.cut.local:

@@ -16,8 +16,9 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext._compat import core
-from jaxext._compiler.frontend import complex_math, linalg, sorting, special
-from jaxext._compiler.ir.types import Shape, Type, is_inexact, is_narrow
+from jaxext._compiler.frontend import borrowed, complex_math, fourier, lapack, linalg, sorting, special, windows
+from jaxext._compiler.ir.primitive import BoundPrimitive
+from jaxext._compiler.ir.types import Shape, Type, is_inexact, is_narrow, widened
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
 _RUN = 1024  # Of the terms of a long `cumsum` or `cumlogsumexp`. A power of two.
@@ -30,6 +31,10 @@ def _special(name: str, x: Array, **_: object) -> Array:
         return special.OF_COMPLEX[name](x)
     fn = special.FUNCTIONS[name]
     return fn(x.astype(np.float32)).astype(x.dtype) if is_narrow(x.dtype) else fn(x)
+
+
+def _binary(fn: Callable[[Array, Array], Array], x: Array, y: Array, **_: object) -> Array:
+    return fn(*(z.astype(widened(x.dtype)) for z in jnp.broadcast_arrays(x, y))).astype(x.dtype)
 
 
 def _integer_pow(x: Array, *, y: int, **_: object) -> Array:
@@ -257,12 +262,36 @@ def _linear_solve(*args: Array, **params: Any) -> Sequence[Array]:
     return core.jaxpr_as_fun(params["jaxprs"].solve)(*consts, *args[sum(lengths) :])
 
 
+def _matrices(name: str, *args: Array, **params: object) -> Array | Sequence[Array]:
+    """Small matrices stay in registers, and LAPACK takes the others."""
+    if name in linalg.EXPANSIONS and linalg.is_small(name, *args, **params):
+        return linalg.EXPANSIONS[name](*args, **params)
+    return lapack.ROUTINES[name](*args, **params)
+
+
+def _mulhi(x: Array, y: Array, **_: object) -> Array:
+    if x.dtype.itemsize == 8:
+        raise NotImplementedError("it takes up to 32 bits")
+    with jax.enable_x64():
+        wide = np.dtype(f"{x.dtype.kind}{2 * x.dtype.itemsize}")
+        return (x.astype(wide) * y.astype(wide) >> 8 * x.dtype.itemsize).astype(x.dtype)
+
+
 _partial = functools.partial
+#: The primitives of linear algebra.
+MATRICES = sorted({*linalg.EXPANSIONS, *lapack.ROUTINES})
+#: These hold products, whose axes fused code must not merge.
+WITH_BATCH_AXES: dict[str, Callable] = {
+    "conv_general_dilated": windows.convolution,
+    "fft": fourier.fft,
+}
 EXPANSIONS: dict[str, Callable] = {
     **{name: _partial(_special, name) for name in special.FUNCTIONS},
-    **linalg.EXPANSIONS,
+    **{name: _partial(_matrices, name) for name in MATRICES},
+    **WITH_BATCH_AXES,
     "argmax": _partial(_arg_extreme, jnp.max),
     "argmin": _partial(_arg_extreme, jnp.min),
+    "atan2pi": _partial(_binary, lambda y, x: jnp.arctan2(y, x) / math.pi),
     "bitcast_convert_type": _bitcast,
     "clamp": lambda low, x, high, **_: jnp.minimum(jnp.maximum(x, low), high),
     "concatenate": _concatenate,
@@ -280,12 +309,19 @@ EXPANSIONS: dict[str, Callable] = {
     "iota_2x32_shape": _counters,
     "le_to": _partial(_total_order, jnp.less_equal),
     "lt_to": _partial(_total_order, jnp.less),
+    "mulhi": _mulhi,
     "nextafter": _nextafter,
     "one_minus_square": lambda x, **_: (1 + x) * (1 - x),
     "pad": _pad,
     "polynomial": lambda x, *cs, out, **_: special.horner(jnp.broadcast_to(x, out.shape), cs),
+    "polygamma": _partial(_binary, special.polygamma),
     "pow": lambda x, y, **_: jnp.power(x, y.astype(x.dtype)),
+    "reduce": windows.reduce,
     "reduce_precision": _reduce_precision,
+    "reduce_window": windows.reduce_window,
+    "reduce_window_max": _partial(windows.pool, "max", lax.reduce_max),
+    "reduce_window_min": _partial(windows.pool, "min", lax.reduce_min),
+    "reduce_window_sum": _partial(windows.pool, "add", lax.reduce_sum),
     "round": _round_away,
     "scatter": _partial(_scatter, store),
     "scatter-add": _partial(_scatter, atomic_add),
@@ -293,6 +329,7 @@ EXPANSIONS: dict[str, Callable] = {
     "scatter-min": _partial(_scatter, atomic_min),
     "scatter-mul": _partial(_scatter, _multiply_at),
     "scatter-sub": _partial(_scatter, lambda ref, at, x, mask: atomic_add(ref, at, -x, mask=mask)),
+    "select_and_scatter_add": windows.select_and_scatter_add,
     "sort": sorting.sort,
     "split": _split,
     "square": _square,
@@ -301,4 +338,14 @@ EXPANSIONS: dict[str, Callable] = {
     "tile": _tile,
     "top_k": sorting.top_k,
     "unstack": _unstack,
+    "zeta": _partial(_binary, special.zeta),
 }
+
+
+def expand(fn: BoundPrimitive, out: Type, *args: Array) -> Array | Sequence[Array]:
+    """A primitive on raw data, by its entry in `EXPANSIONS` or else by JAX's own definition."""
+    if fn.name in EXPANSIONS:
+        return EXPANSIONS[fn.name](*args, out=out, **fn.params)
+    if (definition := borrowed.definition(fn.primitive)) is None:
+        raise NotImplementedError
+    return fn.through(definition, *args)

@@ -4,6 +4,7 @@ Rows are chosen with masks and never by index, so each matrix of a batch can be 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -12,21 +13,30 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxext import _compat
+
 #: The longest side of a matrix. LAPACK's blocked algorithms are faster on larger ones.
 MAX_SIDE = 16
+_MOST_CELLS = 4 * MAX_SIDE**2
 _UNROLLED, _MOST_SWEEPS = 4, 30
 
 _State = TypeVar("_State")
 Index = int | Array
 
 
-def _check(a: Array, subset_by_index: object = None, **_: object) -> tuple[int, int]:
+def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
+    """Whether the function in `EXPANSIONS` suits some operands better than LAPACK does."""
+    if name in ("lu_pivots_to_permutation", "qr"):  # LAPACK has no routine for these.
+        return True
     m, n = a.shape[-2:]
-    if not 0 < min(m, n) <= max(m, n) <= MAX_SIDE or a.dtype not in (np.float32, np.float64):
-        raise NotImplementedError(f"it takes real matrices of up to {MAX_SIDE} × {MAX_SIDE}")
-    if subset_by_index not in (None, (0, min(m, n))):
-        raise NotImplementedError("it takes no `subset_by_index`")
-    return m, n
+    if a.dtype not in (np.float32, np.float64) or not 0 < min(m, n) <= MAX_SIDE:
+        return False
+    if params.get("subset_by_index") not in (None, (0, min(m, n))):
+        return False
+    # Each step passes over all of a matrix, so that must stay in the first cache.
+    if any(math.prod(x.shape[a.ndim - 2 :]) > _MOST_CELLS for x in (a, *others)):
+        return False
+    return name in ("geqrf", "householder_product", "ormqr") or max(m, n) <= MAX_SIDE
 
 
 def _steps(count: int, step: Callable[[Index, _State], _State], state: _State) -> _State:
@@ -68,7 +78,7 @@ def _scale(a: Array) -> Array:
 
 def cholesky(a: Array, **_: object) -> Array:
     """A matrix that is not positive definite gives NaN everywhere."""
-    (n, _n), (i, j) = _check(a), _positions(a)
+    (n, _n), (i, j) = a.shape[-2:], _positions(a)
 
     def step(k: Index, state: tuple[Array, Array]) -> tuple[Array, Array]:
         a, is_positive = state
@@ -82,7 +92,7 @@ def cholesky(a: Array, **_: object) -> Array:
 
 
 def triangular_solve(a: Array, b: Array, *, left_side: bool, lower: bool, **flags: bool) -> Array:
-    n, _n = _check(a)
+    n, _n = a.shape[-2:]
     if flags["transpose_a"] == left_side:  # `x @ a = b` is `a.T @ x.T = b.T`.
         a, lower = a.mT, not lower
     i, _j = _positions(a)
@@ -98,7 +108,7 @@ def triangular_solve(a: Array, b: Array, *, left_side: bool, lower: bool, **flag
 
 def lu(a: Array, **_: object) -> Sequence[Array]:
     """Gaussian elimination with partial pivoting: the factors, the swaps and the permutation."""
-    (m, n), (i, j), batch = _check(a), _positions(a), a.shape[:-2]
+    (m, n), (i, j), batch = a.shape[-2:], _positions(a), a.shape[:-2]
 
     def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
         a, pivots, order = state
@@ -121,8 +131,6 @@ def lu(a: Array, **_: object) -> Sequence[Array]:
 
 
 def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int, **_: object) -> Array:
-    if permutation_size > MAX_SIDE:
-        raise NotImplementedError(f"it takes up to {MAX_SIDE} rows")
     j = lax.iota(pivots.dtype, permutation_size)
 
     def step(k: Index, order: Array) -> Array:
@@ -133,27 +141,66 @@ def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int, **_: objec
     return _steps(pivots.shape[-1], step, jnp.broadcast_to(j, (*pivots.shape[:-1], len(j))))
 
 
-def qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: object) -> Sequence[Array]:
+def geqrf(a: Array, **_: object) -> Sequence[Array]:
     """Householder reflections. A column that is clear below its diagonal gets none."""
-    (m, n), (i, j) = _check(a), _positions(a)
-    if pivoting:
-        raise NotImplementedError("it does not pivot")
+    (m, n), (i, j) = a.shape[-2:], _positions(a)
 
     def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
-        q, r = state
-        x = jnp.where(i >= k, _column(r, k), 0)
-        x /= _scale(x)
+        a, taus = state
+        column = _column(a, k)
+        x = jnp.where(i >= k, column, 0)
+        x /= (scale := _scale(x))
         head, tail = _row(x, k), jnp.where(i > k, x, 0)
         beta = -jnp.copysign(jnp.sqrt((x * x).sum(-2, keepdims=True)), head)
         is_clear = (tail == 0).all(-2, keepdims=True)
         v = jnp.where(i == k, 1, tail / jnp.where(is_clear, 1, head - beta))
-        w = v * jnp.where(is_clear, 0, (beta - head) / beta)
-        q -= (q * v.mT).sum(-1, keepdims=True) * w.mT
-        return q, r - w * (v * r).sum(-2, keepdims=True)
+        tau = jnp.where(is_clear, 0, (beta - head) / beta)
+        column = jnp.where(i > k, v, jnp.where((i == k) & ~is_clear, beta * scale, column))
+        a = jnp.where(j > k, _reflected(a, v, tau, i >= k), jnp.where(j == k, column, a))
+        return a, jnp.where(j == k, tau, taus)
 
-    q, r = _steps(min(m - 1, n), step, (_identity(a, m), a))
+    a, taus = _steps(min(m, n), step, (a, jnp.zeros_like(_row(a, 0))))
+    return a, taus[..., 0, : min(m, n)]
+
+
+def _reflected(c: Array, v: Array, tau: Array, rows: Array) -> Array:
+    """`c - tau * v @ v.T @ c`, for a `v` that is zero outside some rows."""
+    shadow = jnp.where(rows, v * c, 0).sum(-2, keepdims=True)
+    return jnp.where(rows & (tau != 0), c - v * (tau * shadow), c)
+
+
+def ormqr(a: Array, taus: Array, c: Array, *, left: bool, transpose: bool, **_: object) -> Array:
+    if not left:
+        return ormqr(a, taus, c.mT, left=True, transpose=not transpose).mT
+    count, (i, _j) = taus.shape[-1], _positions(a)
+
+    def step(turn: Index, c: Array) -> Array:
+        k = turn if transpose else count - 1 - turn
+        v = jnp.where(i == k, 1, _column(a, k))
+        return _reflected(c, v, _column(taus[..., None, :], k), i >= k)
+
+    return _steps(count, step, c)
+
+
+def householder_product(a: Array, taus: Array, **_: object) -> Array:
+    start = jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    return ormqr(a, taus, start, left=True, transpose=False)
+
+
+def qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: object) -> Sequence[Array]:
+    """From primitives that may each be small or go to LAPACK."""
+    (m, n), (i, j), orders = a.shape[-2:], _positions(a), []
+    if not a.size:
+        raise NotImplementedError("it takes no empty matrix")
+    if pivoting:
+        r, order, taus = _compat.geqp3(a, jnp.zeros((*a.shape[:-2], n), np.int32))
+        orders = [order - 1]
+    else:
+        r, taus = _compat.geqrf(a)
     kept = m if full_matrices else min(m, n)
-    return q[..., :kept], jnp.where(i <= j, r, 0)[..., :kept, :]
+    wide = jnp.pad(r, [(0, 0)] * (a.ndim - 1) + [(0, kept - n)]) if kept > n else r[..., :kept]
+    q = lax.linalg.householder_product(wide, taus)
+    return q, jnp.where(i <= j, r, 0)[..., :kept, :], *orders
 
 
 def _rotation(p: Array, q: Array, cross: Array) -> tuple[Array, Array]:
@@ -220,7 +267,6 @@ def _diagonal(a: Array) -> Array:
 
 def eigh(a: Array, *, lower: bool, **params: object) -> Sequence[Array]:
     """The eigenvectors, whose signs are not LAPACK's, and the eigenvalues in rising order."""
-    _check(a, **params)
     i, j = _positions(a)
     a = jnp.where(i >= j if lower else i <= j, a, a.mT)
     scale = _scale(a)
@@ -232,7 +278,7 @@ def eigh(a: Array, *, lower: bool, **params: object) -> Sequence[Array]:
 
 def svd(a: Array, *, full_matrices: bool, compute_uv: bool, **params: object) -> Sequence[Array]:
     """The singular values in falling order, and the vectors, whose signs are not LAPACK's."""
-    m, n = _check(a, **params)
+    m, n = a.shape[-2:]
     if m < n:
         s, *vectors = svd(a.mT, full_matrices=full_matrices, compute_uv=compute_uv)
         return [s, *(x.mT for x in reversed(vectors))]
@@ -249,5 +295,5 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, **params: object) ->
 
 EXPANSIONS: dict[str, Callable] = {
     fn.__name__: fn
-    for fn in (cholesky, eigh, lu, lu_pivots_to_permutation, qr, svd, triangular_solve)
+    for fn in (*(cholesky, eigh, geqrf, householder_product, lu, lu_pivots_to_permutation), *(ormqr, qr, svd, triangular_solve))
 }

@@ -1,4 +1,4 @@
-"""`sort` and `top_k`, as a bitonic network of any length."""
+"""`sort` and `top_k`, as a bitonic network if the axis is short, and else by radix."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxext.primitives import load
+from jaxext.primitives import atomic_add, load, store
+
+_LONGEST_NETWORK, _DIGIT_BITS = 128, 8
 
 
 def total_order(x: Array) -> Array:
@@ -19,10 +21,41 @@ def total_order(x: Array) -> Array:
     return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
+def _at(positions: Array, axis: int) -> tuple[Array, ...]:
+    """The coordinates that go to some positions along an axis, and stay along the others."""
+    lanes = [lax.broadcasted_iota(np.int32, positions.shape, a) for a in range(positions.ndim)]
+    return *lanes[:axis], positions, *lanes[axis + 1 :]
+
+
 def _take(x: Array, at: Array, axis: int) -> Array:
     """`x` with its lanes along an axis taken from the positions `at`."""
-    lanes = [lax.broadcasted_iota(np.int32, x.shape, a) for a in range(x.ndim)]
-    return load(jax.new_ref(x), (*lanes[:axis], at, *lanes[axis + 1 :]))
+    return load(jax.new_ref(x), _at(at, axis))
+
+
+def _by_digit(state: Sequence[Array], shift: Array) -> tuple[list[Array], None]:
+    """One pass of a radix sort along the last axis. An atomic takes its lanes in order."""
+    key, axis = state[0], state[0].ndim - 1
+    digits = _at(((key >> shift) & (2**_DIGIT_BITS - 1)).astype(np.int32), axis)
+    counts = jax.new_ref(jnp.zeros((*key.shape[:-1], 2**_DIGIT_BITS), np.int32))
+    ranks = atomic_add(counts, digits, jnp.ones(key.shape, np.int32))
+    starts = lax.cumsum(counts[...], axis) - counts[...]
+    targets = _at(load(jax.new_ref(starts), digits) + ranks, axis)
+    moved = [jax.new_ref(jnp.zeros_like(x)) for x in state]
+    for ref, x in zip(moved, state, strict=True):
+        store(ref, targets, x)
+    return [ref[...] for ref in moved], None
+
+
+def _radix_order(keys: Sequence[Array], axis: int) -> Array:
+    keys = [jnp.moveaxis(key, axis, -1) for key in keys]
+    order = start = lax.broadcasted_iota(np.int32, keys[0].shape, keys[0].ndim - 1)
+    for key in reversed(keys):
+        key = key if order is start else _take(key, order, key.ndim - 1)
+        unsigned = np.dtype(f"u{key.dtype.itemsize}")
+        key = (key ^ np.iinfo(key.dtype).min if key.dtype.kind == "i" else key).astype(unsigned)
+        shifts = jnp.arange(0, 8 * unsigned.itemsize, _DIGIT_BITS, dtype=unsigned)
+        order = lax.scan(_by_digit, [key, order], shifts)[0][1]
+    return jnp.moveaxis(order, -1, axis)
 
 
 def _order(keys: Sequence[Array], axis: int) -> Array:
@@ -32,6 +65,8 @@ def _order(keys: Sequence[Array], axis: int) -> Array:
     lane past the end, which would hold the largest item, can simply be skipped.
     """
     n, masks = keys[0].shape[axis], []
+    if n > _LONGEST_NETWORK:
+        return _radix_order(keys, axis)
     for bit in range((n - 1).bit_length()):
         masks += [(2 << bit) - 1, *(1 << low for low in reversed(range(bit)))]
     lane = lax.broadcasted_iota(np.int32, keys[0].shape, axis)

@@ -118,6 +118,37 @@ def digamma(x: Array) -> Array:
     return jnp.where(x == 0, -1 / x, jnp.where((x < 0) & (x == jnp.floor(x)), np.nan, value))
 
 
+def zeta(s: Array, q: Array) -> Array:
+    """Hurwitz's function, by the Euler-Maclaurin formula after its first terms."""
+    count = 12 if _is_double(s) else 9
+    first = sum(lax.pow(q + k, -s) for k in range(count))
+    z = q + count
+    series = jnp.zeros_like(z)
+    for k in range(len(_BERNOULLI), 0, -1):
+        growth = (s + 2 * k - 1) * (s + 2 * k) / (z * z)
+        series = _BERNOULLI[k - 1] / math.factorial(2 * k) + series * growth
+    power = lax.pow(z, -s)
+    value = first + jnp.where(power == 0, 0, power * (z / (s - 1) + 0.5 + s / z * series))
+    is_whole = s == jnp.floor(s)
+    pole = jnp.where(is_whole & (s % 2 == 0), np.inf, np.nan)
+    value = jnp.where((q <= 0) & ~is_whole, np.nan, jnp.where(s < 1, np.nan, value))
+    return jnp.where(s == 1, np.inf, jnp.where((q <= 0) & (q == jnp.floor(q)), pole, value))
+
+
+def polygamma(n: Array, x: Array) -> Array:
+    value = (2 * (n % 2) - 1) * jnp.exp(lgamma(n + 1)) * zeta(n + 1, x)
+    return jnp.where((n != jnp.floor(n)) | (n < 0), np.nan, jnp.where(n == 0, digamma(x), value))
+
+
+def _half_turns(x: Array, is_cosine: bool) -> Array:
+    """The sine or cosine of `pi * x`, whose argument is reduced exactly."""
+    whole = jnp.round(x)
+    rest, sign = x - whole, jnp.where(whole % 2 == 0, 1, -1)
+    if is_cosine:
+        return sign * jnp.sin(math.pi * (0.5 - jnp.abs(rest))) + 0.0
+    return jnp.where(rest == 0, 0 * x, sign * jnp.sin(math.pi * rest))
+
+
 def sinh(x: Array) -> Array:
     a = jnp.abs(x)
     t, half = jnp.expm1(a), jnp.exp(a / 2)
@@ -156,6 +187,14 @@ FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "asin": lambda x: jnp.arctan2(x, _cosine(x)),
     "atan": lambda x: jnp.arctan2(x, jnp.ones_like(x)),
     "atanh": lambda x: (jnp.log1p(x) - jnp.log1p(-x)) / 2,
+    "cospi": lambda x: _half_turns(x, is_cosine=True),
+    "sinpi": lambda x: _half_turns(x, is_cosine=False),
+    "tanpi": lambda x: _half_turns(x, is_cosine=False) / _half_turns(x, is_cosine=True),
+    "acospi": lambda x: jnp.arctan2(_cosine(x), x) / math.pi,
+    "asinpi": lambda x: jnp.arctan2(x, _cosine(x)) / math.pi,
+    "atanpi": lambda x: jnp.arctan2(x, jnp.ones_like(x)) / math.pi,
+    "exp2m1": lambda x: jnp.where(abs(x) < 1, jnp.expm1(x * math.log(2)), jnp.exp2(x) - 1),
+    "log2p1": lambda x: jnp.log1p(x) / math.log(2),
     "exp2": lambda x: lax.pow(jnp.full_like(x, 2), x),
     "log2": lambda x: jnp.log(x) / math.log(2),
     "logistic": lambda x: 1 / (1 + jnp.exp(-x)),

@@ -1,6 +1,7 @@
 """A primitive of JAX's for which the IR has no operation of its own."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
 
@@ -55,6 +56,22 @@ class BoundPrimitive:
         """What a high-level primitive of JAX stands for."""
         return self._apply(self.primitive.to_lojax, args, self.params)
 
+    def through(self, fn: Callable, *args: Array) -> list[Array]:
+        """The results of a function that takes the primitive's own operands and parameters."""
+        return self._apply(fn, args, self.params)
+
+    @property
+    def is_library_call(self) -> bool:
+        """Whether it calls LAPACK, for each position along its first `batch` axes."""
+        return self.name == "lapack"
+
+    def with_params(self, **changes: Hashable) -> "BoundPrimitive":
+        other = copy.copy(self)
+        other.params = {**self.params, **changes}
+        other._key = self.primitive, tuple(sorted(other.params.items())), self.keys, None
+        other._hash = hash(other._key)
+        return other
+
     @property
     def is_marker(self) -> bool:
         """Whether it is one of Equinox's or Lineax's, which only steer JAX's transformations."""
@@ -81,7 +98,7 @@ class BoundPrimitive:
         return isinstance(other, BoundPrimitive) and self._key == other._key
 
     def __str__(self) -> str:
-        return self.name
+        return self.params["routine"].target if self.is_library_call else self.name
 
 
 @functools.lru_cache(maxsize=4096)

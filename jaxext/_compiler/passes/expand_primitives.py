@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from jaxtyping import Array
 
-from jaxext._compiler.frontend.expansions import EXPANSIONS
+from jaxext._compiler.frontend import borrowed
+from jaxext._compiler.frontend.expansions import EXPANSIONS, expand
 from jaxext._compiler.frontend.importer import apply
 from jaxext._compiler.frontend.reader import specialize
 from jaxext._compiler.ir.builder import Values
@@ -24,14 +25,10 @@ _DIRECT = """
     reduce_min reduce_or reduce_prod reduce_sum reduce_xor reshape rev scan select_n slice squeeze
     transpose while
 """
+#: The JAX primitives that need no expansion.
+DIRECT = {*ELEMENTWISE, *complexes.PRIMITIVES, *_DIRECT.split()}
 #: The JAX primitives that the compiled back ends take.
-SUPPORTED = sorted({*ELEMENTWISE, *EXPANSIONS, *complexes.PRIMITIVES, *_DIRECT.split()})
-
-
-def _expansion(fn: BoundPrimitive, out: Type, *args: Array) -> Array | Sequence[Array]:
-    if fn.name not in EXPANSIONS:
-        raise NotImplementedError
-    return EXPANSIONS[fn.name](*args, out=out, **fn.params)
+SUPPORTED = sorted({*DIRECT, *EXPANSIONS, *borrowed.NAMES})
 
 
 def _expand(rewriter: Rewriter, op: PrimitiveOp) -> Values:
@@ -39,17 +36,22 @@ def _expand(rewriter: Rewriter, op: PrimitiveOp) -> Values:
     if not any(x.size for x in op.results):
         return [b.zeros(x) for x in op.results]
     try:
-        found = apply(b, specialize(_expansion, op.fn, op.results[0].type), *args)
+        found = apply(b, specialize(expand, op.fn, op.results[0].type), *args)
     except NotImplementedError as error:
         why = f" ({error})" if str(error) else ""
         raise Unsupported(f"`{op.fn}`{why}", op.source) from None
     return [b.broadcast(x, like.shape) for x, like in zip(found, op.results, strict=True)]
 
 
+def _stays(op: PrimitiveOp) -> bool:
+    return op.fn.name in complexes.PRIMITIVES or op.fn.is_library_call
+
+
 @compiler_pass
 def expand_primitives(kernel: KernelIR) -> KernelIR:
-    """Only the primitives that take complex numbers apart remain. Others raise `Unsupported`."""
+    """Only calls of LAPACK and the primitives that take complex numbers apart remain. What cannot
+    be expanded raises `Unsupported`."""
     kernel = inline(kernel)
-    while left := [op for op in kernel.find(PrimitiveOp) if op.fn.name not in complexes.PRIMITIVES]:
+    while left := [op for op in kernel.find(PrimitiveOp) if not _stays(op)]:
         kernel = inline(replace_ops(kernel, left, _expand))
     return kernel

@@ -137,6 +137,8 @@ class _Vectorize(Rewriter):
                 return [self._dot(op)]
             case nodes.HintOp():
                 return [x]
+            case nodes.PrimitiveOp():
+                return self._call_library(op)
         assert isinstance(op, nodes.ReduceOp), "Calls are expanded, and prints keep their order."
         return [b.reduce(op.fn, x, op.axes)]
 
@@ -151,6 +153,15 @@ class _Vectorize(Rewriter):
             likes = [Value(*x.type) for x in args]
             self.functions[op.function] = build_function(op.function.name, inner.b, likes, run)
         return self.b.call(self.functions[op.function], args)
+
+    def _call_library(self, op: nodes.PrimitiveOp) -> Values:
+        """The lanes become the first axis of its batch. Idle ones pass zeros."""
+        b, fn = self.b, op.fn.with_params(batch=op.fn.params["batch"] + 1)
+        args = [self._where(self.mask, self._full(x), b.const(0, x.dtype)) for x in op.args]
+        args = [b.transpose(x, [len(x.shape) - 1, *range(len(x.shape) - 1)]) for x in args]
+        types = (Type((self.lanes, *x.shape), x.dtype) for x in op.results)
+        found = b.pure(nodes.PrimitiveOp(fn, tuple(args)), *types)
+        return [b.transpose(x, [*range(1, len(x.shape)), 0]) for x in found]
 
     def _dot(self, op: nodes.DotOp) -> Value:
         """A side that all lanes share goes on the left, and the lanes are the columns."""

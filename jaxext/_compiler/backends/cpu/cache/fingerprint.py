@@ -12,6 +12,7 @@ import hashlib
 import itertools
 import marshal
 import sys
+import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ import numpy as np
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, Params, PyTreeDef, Traceback, core
 from jaxext._compiler.frontend import keys
-from jaxext._compiler.frontend.reader import trace
+from jaxext._compiler.frontend.reader import specialize, trace
 from jaxext._compiler.ir.nodes import KernelIR, PrimitiveOp, Value
 from jaxext._compiler.ir.primitive import MARKERS, BoundPrimitive, is_key, raw
 
@@ -57,6 +58,15 @@ def _name(x: Any) -> str:
 def _is_versioned(x: Any) -> bool:
     """Whether the versions in a key settle what a class or a function does."""
     return x.__module__.partition(".")[0] in ("abc", "builtins", "jax", "jaxext", "typing")
+
+
+def _foreign_definition(primitive: core.Primitive) -> Callable | None:
+    """The function that another library lowers its primitive as."""
+    inner = found = _compat.lowered_function(primitive)
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    is_known = isinstance(inner, types.FunctionType) and _is_versioned(inner)
+    return None if is_known else found
 
 
 @functools.cache
@@ -193,15 +203,16 @@ class Fingerprint:
         return found
 
     def _call(self, fn: BoundPrimitive, args: Sequence[Value]) -> object:
-        if not fn.is_marker:
+        definition = _foreign_definition(fn.primitive)
+        if not (fn.is_marker or definition):
             return fn.name, self._params(fn.params)
         # The compiler imports this very trace of another library's code, whatever that has read.
-        body = trace(fn.implement, *args)
+        body = trace(fn.implement if fn.is_marker else specialize(fn.through, definition), *args)
         return fn.name, self._unread_token(tuple(fn.params.items())), self._token(body)
 
     def _equation(self, eqn: Eqn) -> object:
         """All but its variables."""
-        if eqn.primitive.name in _MARKERS:
+        if eqn.primitive.name in _MARKERS or _foreign_definition(eqn.primitive):
             args = [Value(*keys.raw_type(x.aval)) for x in eqn.invars]
             call = self._call(BoundPrimitive(eqn), args)
         else:

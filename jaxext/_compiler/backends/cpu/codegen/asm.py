@@ -187,6 +187,23 @@ class Function:
         second, order = b or f"{a.type} poison", _integers(picks, "i32")
         return self.pure(f"shufflevector {a}, {second}, {order}", a.scalar, len(picks))
 
+    def pick(self, held: Sequence[Reg], picks: Sequence[int]) -> Reg:
+        """Some lanes of one vector, or some of a list of scalars. One alone is a scalar."""
+        first = held[0]
+        if len(picks) == 1:
+            if not first.width:
+                return held[picks[0]]
+            return self.pure(f"extractelement {first}, i32 {picks[0]}", first.scalar)
+        if not first.width:
+            first = Reg("poison", first.scalar, len(held))
+            for k, x in enumerate(held):
+                first = self.pure(f"insertelement {first}, {x}, i32 {k}", x.scalar, len(held))
+        return first if list(picks) == list(range(first.width)) else self.shuffle(first, picks)
+
+    def constant(self, values: np.ndarray) -> Reg:
+        lanes = [literal(x, values.dtype) for x in values]
+        return Reg(f"<{', '.join(map(str, lanes))}>", lanes[0].scalar, len(lanes))
+
     def binary(self, instruction: str, a: Reg, b: Reg) -> Reg:
         a, b = self.align(a, b)
         return self.pure(f"{instruction} {a}, {b.text}", a.scalar, a.width)

@@ -21,11 +21,15 @@ Operands = Sequence[Reg | None]
 
 
 class Evaluator(abc.ABC):
-    """`homes` holds the values that are in registers or tiles. All others are computed anew."""
+    """`homes` holds the values that are in registers or tiles. All others are computed anew.
+
+    Some small tiles are in `registers` too, as one vector or as a scalar for each cell.
+    """
 
     def __init__(self, f: Function, buffers: dict[Buffer, Tile]) -> None:
         self.f, self.buffers = f, buffers
         self.homes: dict[Value, Reg | Tile] = {}
+        self.registers: dict[Value, list[Reg]] = {}
 
     @abc.abstractmethod
     def prefetch(self, op: nodes.MemoryOp, position: Position, operands: Operands) -> None: ...
@@ -36,6 +40,10 @@ class Evaluator(abc.ABC):
         if isinstance(home, Reg):
             return home
         position = self.own_position(x, position)
+        if held := self.registers.get(x):
+            cell = f.affine(0, row_major(x.shape), position)
+            if cell.uniform and cell.number is not None and 0 <= cell.number < x.size:
+                return f.pick(held, [cell.number])
         key = x, position, f.lanes if any(p.step for p in position) else 1
         if key not in f.memo:
             f.memo[key] = home.at(f, position).load() if home else self.compute(x, position)

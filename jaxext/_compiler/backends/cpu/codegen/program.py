@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu.codegen import addresses, arithmetic, loop_fusion
+from jaxext._compiler.backends.cpu.codegen import addresses, arithmetic, loop_fusion, small_tiles
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, Arena, layout, spaced
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
@@ -15,7 +16,7 @@ from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
 from jaxext._compiler.backends.cpu.codegen.prefetch import PrefetchingEvaluator
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan, is_window
-from jaxext._compiler.backends.cpu.native import printing
+from jaxext._compiler.backends.cpu.native import libraries, printing, runtime
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
 from jaxext._compiler.ir.printer import mnemonic
@@ -26,7 +27,7 @@ Home = Variable | Tile
 #: Calls with more operands than this in all pass their addresses in lists. That compiles sooner,
 #: but a function then cannot know that its tiles are apart.
 _MOST_OPERANDS = 3000
-_NO_ARENA = Reg("null", "ptr")
+_NULL = Reg("null", "ptr")
 #: The name of each function that has been written, and the bytes of its arena. The key has the
 #: function of the IR, and the strides of all that it takes and gives.
 Written = dict[Hashable, tuple[str, int]]
@@ -51,6 +52,7 @@ class Program:
         self.evaluator = PrefetchingEvaluator(f, buffers, kernel)
         self.homes = self.evaluator.homes
         self.nests = Nests(self.evaluator, self.plan)
+        self.small = small_tiles.SmallTiles(self.evaluator, self.plan)
         calls = kernel.find(nodes.CallOp)
         self.lists = sum(len(op.buffers + op.args + op.results) for op in calls) > _MOST_OPERANDS
         self.arena = Arena(f, uses_stack=not self.lists)
@@ -91,6 +93,8 @@ class Program:
     def _emit(self, op: Op, block: Block) -> None:
         if isinstance(op, FusibleOp):
             return self._compute(op.result)
+        if isinstance(op, nodes.ReshapeOp | nodes.ReduceOp | nodes.DotOp) and small_tiles.takes(op):
+            return self._in_registers(op)
         match op:
             case nodes.ReshapeOp(x=x, result=y):
                 tile = self.homes[y] = self._tile(y, row_major(y.shape))
@@ -113,6 +117,8 @@ class Program:
                 self._call(op)
             case nodes.PrintOp():
                 self._print(op)
+            case nodes.PrimitiveOp() if op.fn.is_library_call:
+                self._call_library(op)
             case nodes.PrimitiveOp() | nodes.CheckOp() | nodes.PoolOp():
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
@@ -122,7 +128,29 @@ class Program:
         if isinstance(home, Variable):
             home.set(self._scalar(x))
         elif self.homes.get(x) != home:
-            self.nests.fill(home, x)
+            self._fill(home, x)
+
+    def _fill(self, tile: Tile, x: Value) -> None:
+        if small_tiles.is_small(x.shape):
+            self.small.fill(tile, x.shape, self.small.whole(x))
+        else:
+            self.nests.fill(tile, x)
+
+    def _in_registers(self, op: Op) -> None:
+        """The result goes to the stack too, for loops that read it. LLVM drops it if none does."""
+        if isinstance(op, nodes.StoreOp):
+            return self.small.write(op, Cells.store)
+        if isinstance(op, nodes.AtomicOp):
+            combine = functools.partial(self._combine, op)
+            return self.small.write(op, lambda cells, x: cells.update(x, combine))
+        x, held = op.result, self.small.result(op)
+        if x.size == 1:
+            self.homes[x] = held[0]
+            return
+        tile = self.destinations.get(x)
+        tile = tile or Tile(self.f.stack(f"[{x.nbytes} x i8]"), x.dtype, layout(x.shape))
+        self.small.fill(tile, x.shape, held)
+        self.homes[x], self.evaluator.registers[x] = tile, held
 
     def _scalar(self, x: Value) -> Reg:
         return self.evaluator.value(x, [index(0)] * len(x.shape))
@@ -179,13 +207,17 @@ class Program:
                 return
         tile = self.buffers[buffer] = self.arena.tile(buffer.type, self.plan.end[block], strides)
         if isinstance(op, nodes.SnapshotOp):
-            self.nests.fill(tile, op.x)
+            self._fill(tile, op.x)
         elif op.zeroed and (buffer in lent or not ownership.is_overwritten(self.kernel, buffer)):
             clear(self.f, tile.base, index(buffer.nbytes))
 
     def _group(self, group: loop_fusion.Group) -> None:
         f, first, last = self.f, group.ops[0], self.plan.start[group.ops[-1]]
         self.arena.now = self.plan.start[first]
+        if all(map(small_tiles.takes, group.ops)):
+            for op in group.ops:
+                self._in_registers(op)
+            return
         shape = loop_fusion.squeezed(loop_fusion.lanes_of(first))
         kept = [x for op in group.ops for x in op.results if self.plan.expires[x] > last]
         tiles = {x: self._tile(x) for x in kept}
@@ -292,7 +324,10 @@ class Program:
             return homes
 
         def copy(x: Value, old: Tile, new: Tile) -> None:
-            self.nests.nest(x.shape, lambda p: old.at(f, p).store(new.at(f, p).load()))
+            if small_tiles.is_small(x.shape):
+                self.small.copy(x, old, new)
+            else:
+                self.nests.nest(x.shape, lambda p: old.at(f, p).store(new.at(f, p).load()))
 
         def step(i: Reg) -> None:
             now, later = side(0), side(1)
@@ -329,7 +364,7 @@ class Program:
 
     def _copy(self, x: Value, strides: Shape | None = None) -> Tile:
         tile = self.arena.tile(x.type, self.arena.now, strides)
-        self.nests.fill(tile, x)
+        self._fill(tile, x)
         return tile
 
     def _call(self, op: nodes.CallOp) -> None:
@@ -341,7 +376,7 @@ class Program:
         if key not in self.written:
             self.written[key] = self._define(op.function, given)
         name, nbytes = self.written[key]
-        arena = self.arena.tile(Type((nbytes,), U8), self.arena.now).base if nbytes else _NO_ARENA
+        arena = self.arena.tile(Type((nbytes,), U8), self.arena.now).base if nbytes else _NULL
         pointers = [x.base for x in given if isinstance(x, Tile)]
         if self.lists and pointers:
             listed = self.arena.tile(Type((len(pointers),), I64), self.arena.now).base
@@ -372,6 +407,33 @@ class Program:
         callee.block(body, args, tiles[len(tiles) - len(body.results) :])
         return name, callee.arena.size
 
+    def _call_library(self, op: nodes.PrimitiveOp) -> None:
+        """The operands are copied, as some routines change one for a while."""
+        f, routine, rank = self.f, op.fn.params["routine"], op.fn.params["batch"]
+        if not libraries.is_callable(routine):
+            raise Unsupported(f"`{op.fn}` of this jaxlib", op.source)
+        operands = [self._copy(x, row_major(x.shape)) for x in op.args]
+        results = [self._tile(x, row_major(x.shape)) for x in op.results]
+        call, tiles = Reg(f"@{libraries.register(routine)}", "ptr"), [*operands, *results]
+        f.module.declarations[f"{call.text} = external global i8"] = None
+        table = f.stack(f"[{len(tiles)} x ptr]")
+
+        def item(position: Position) -> None:
+            starts = [tile.at(f, position).pointer() for tile in tiles]
+            for k, start in enumerate(starts):
+                f.do(f"store {start}, {f.element('ptr', table, index(k))}")
+            error = f.call(runtime.CALL_LIBRARY, call, call, table, index(len(tiles)))
+
+            def spoil() -> None:
+                """It ran out of memory. Bytes of all ones are NaN, and a failure's `info`."""
+                for start, x in zip(starts[len(operands) :], op.results, strict=True):
+                    clear(f, start, index(math.prod(x.shape[rank:]) * x.dtype.itemsize), 255)
+
+            f.branch(f.compare("icmp eq", error, _NULL), lambda: None, spoil, likely=True)
+
+        self.nests.nest(op.args[0].shape[:rank], item, axis=-1)
+        self.homes.update(zip(op.results, results, strict=True))
+
     def _print(self, op: nodes.PrintOp) -> None:
         f = self.f
         table = f.stack(f"[{len(op.args) + 1} x ptr]")
@@ -381,5 +443,5 @@ class Program:
         f.call(printing.SYMBOL, None, index(printing.register(op)), table)
 
 
-def clear(f: Function, start: Reg, nbytes: Reg) -> None:
-    f.call("llvm.memset.p0.i64", None, start, index(0, "i8"), nbytes, index(0, "i1"))
+def clear(f: Function, start: Reg, nbytes: Reg, byte: int = 0) -> None:
+    f.call("llvm.memset.p0.i64", None, start, index(byte, "i8"), nbytes, index(0, "i1"))

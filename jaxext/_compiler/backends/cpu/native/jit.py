@@ -17,7 +17,7 @@ import jax
 import llvmlite.binding as llvm
 
 from jaxext._compiler.backends.cpu.cache import cached
-from jaxext._compiler.backends.cpu.native import layouts, printing, runtime
+from jaxext._compiler.backends.cpu.native import layouts, libraries, printing, runtime
 from jaxext._compiler.backends.cpu.native.layouts import KEY_BYTES
 from jaxext._compiler.backends.cpu.native.llvm import compile_module, target_machine
 from jaxext._compiler.machine import host
@@ -55,7 +55,7 @@ def build(text: str) -> str:
     key = _digest(f"{_interface()} {host()} {text}")
 
     def pack() -> str:
-        header = json.dumps([_features(), printing.descriptions(text)]) + "\n"
+        header = json.dumps([_features(), printing.descriptions(text), libraries.descriptions(text)]) + "\n"
         packed = zlib.compress(header.encode() + compile_module(text, f"jaxext_{key}", host()), 1)
         return key + _interface() + base64.b64encode(packed).decode()
 
@@ -69,11 +69,15 @@ def _link(engine: llvm.ExecutionEngine, code: str) -> bool:
     if not code.startswith(_interface(), KEY_BYTES):
         return False
     header, _, binary = zlib.decompress(base64.b64decode(code[2 * KEY_BYTES :])).partition(b"\n")
-    features, prints = json.loads(header)
+    features, prints, routines = json.loads(header)
     if not set(features) <= set(_features()):
         return False
     for description in prints:
         printing.restore(description)
+    for symbol, routine in routines.items():
+        if not (call := libraries.restore(routine, engine.get_function_address(runtime.REFUSE))):
+            return False
+        llvm.add_symbol(symbol, call)
     engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
     engine.finalize_object()
     return True

@@ -50,11 +50,22 @@ class CallFrame(Header):
         ("args", Buffers),
         ("results", Buffers),
         ("attributes", Attributes),
+        ("future", c_void_p),
     ]
 
 
 class FfiBuffer(Header):
-    _fields_ = [("dtype", c_int32), ("data", c_void_p)]
+    _fields_ = [("dtype", c_int32), ("data", c_void_p), ("rank", c_int64), ("shape", c_void_p)]
+
+
+class Scalar(ctypes.Structure):
+    _fields_ = [("dtype", c_int32), ("value", c_void_p)]
+
+
+class LibraryCall(ctypes.Structure):
+    """A call of another handler. `buffers` lists those of the frame, which have no data yet."""
+
+    _fields_ = [("frame", CallFrame), ("handler", c_void_p), ("buffers", c_void_p)]
 
 
 class ByteSpan(ctypes.Structure):

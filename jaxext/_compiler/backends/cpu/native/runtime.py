@@ -22,6 +22,7 @@ from jaxext._compiler.backends.cpu.native.layouts import KEY_BYTES
 
 SYMBOL = "jaxext_launch"
 DISPATCH, INSERT, LOAD = "jaxext_dispatch", "jaxext_insert", "jaxext_load"
+CALL_LIBRARY, REFUSE = "jaxext_call_library", "jaxext_refuse"
 _BUCKETS = 4093
 _FAILED_PRECONDITION = 9
 _FOREIGN = (
@@ -178,10 +179,54 @@ refuse:
 """
 
 
+def _library_caller() -> str:
+    """Call a handler on the data at some addresses. Threads share the frame, so it is copied."""
+    frame, buffer = map(ctypes.sizeof, (layouts.CallFrame, layouts.FfiBuffer))
+    return f"""\
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+
+define ptr @{REFUSE}(ptr %args) {{
+  ret ptr %args
+}}
+
+define ptr @{CALL_LIBRARY}(ptr %call, ptr %addresses, i64 %count) {{
+entry:
+  %frame = alloca i8, i64 {frame}, align 8
+  %buffers = alloca [{buffer} x i8], i64 %count, align 8
+  %items = alloca ptr, i64 %count
+  call void @llvm.memcpy.p0.p0.i64(ptr %frame, ptr %call, i64 {frame}, i1 false)
+  {_field("blanks", "ptr", "call", "LibraryCall.buffers")}
+  br label %copy
+copy:
+  %i = phi i64 [0, %entry], [%next, %copy]
+  %blank = getelementptr [{buffer} x i8], ptr %blanks, i64 %i
+  %buffer = getelementptr [{buffer} x i8], ptr %buffers, i64 %i
+  call void @llvm.memcpy.p0.p0.i64(ptr %buffer, ptr %blank, i64 {buffer}, i1 false)
+  %address = getelementptr ptr, ptr %addresses, i64 %i
+  %data = load ptr, ptr %address
+  {_put("ptr %data", "buffer", "FfiBuffer.data")}
+  %item = getelementptr ptr, ptr %items, i64 %i
+  store ptr %buffer, ptr %item
+  %next = add i64 %i, 1
+  %left = icmp slt i64 %next, %count
+  br i1 %left, label %copy, label %run
+run:
+  {_field("n_args", "i64", "frame", "CallFrame.args.size")}
+  %results = getelementptr ptr, ptr %items, i64 %n_args
+  {_put("ptr %items", "frame", "CallFrame.args.items")}
+  {_put("ptr %results", "frame", "CallFrame.results.items")}
+  {_field("handler", "ptr", "call", "LibraryCall.handler")}
+  %error = call ptr %handler(ptr %frame)
+  ret ptr %error
+}}
+"""
+
+
 def launcher() -> str:
     """The module that all kernels share."""
     return f"""\
 {_dispatcher()}
+{_library_caller()}
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
 declare i32 @sched_yield()

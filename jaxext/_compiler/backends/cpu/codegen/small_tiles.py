@@ -1,0 +1,282 @@
+"""Keep small tiles in registers, with no loop over their cells.
+
+The rows of a 3 × 3 matrix fill no vector, and a loop over them sends each through memory. Here all
+of such a tile is one vector, or a few scalars. Every position is a constant, so a view is at most a
+shuffle.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator
+from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Op, Place, Value
+from jaxext._compiler.ir.types import Shape
+from jaxext.primitives._access import Access
+
+#: Some cells of a tile, by their numbers in row-major order.
+Picks = tuple[int, ...]
+
+#: A small tile has at most so many cells, and a sum that is written out so many terms.
+_MOST_CELLS, _MOST_TERMS = int(os.environ.get("MC", 64)), 16
+#: So few cells are scalars, which need no shuffles, unless each costs more than this.
+_MOST_SCALARS, _SCALAR_COST = int(os.environ.get("MS", 4)), 12
+_LONG_ROW = 8
+
+
+@functools.lru_cache(maxsize=2**12)
+def is_small(shape: Shape) -> bool:
+    return 1 < math.prod(shape) <= _MOST_CELLS and shape[vector_axis(shape)] < _LONG_ROW
+
+
+def _positions(shape: Shape, picks: Picks) -> Int[np.ndarray, "rank picks"]:
+    return np.array(np.unravel_index(picks, shape) if shape else (), int).reshape(-1, len(picks))
+
+
+@functools.lru_cache(maxsize=2**14)
+def _offsets(access: Access, strides: Shape, picks: Picks) -> Picks:
+    """Where some lanes of an access lie in memory with these strides."""
+    at, total = _positions(access.shape, picks), np.zeros(len(picks), int)
+    for dim, stride in zip(access.dims, strides, strict=True):
+        total += stride * (dim.offset + np.array(dim.strides, int) @ at)
+    return tuple(total.tolist())
+
+
+@functools.lru_cache(maxsize=2**14)
+def _broadcast_from(shape: Shape, target: Shape, picks: Picks) -> Picks:
+    cells = np.arange(math.prod(shape)).reshape(shape)
+    return tuple(np.broadcast_to(cells, target).ravel()[list(picks)].tolist())
+
+
+def _position(x: Value, cell: int) -> list[Reg]:
+    return [index(cell // step % n) for step, n in zip(row_major(x.shape), x.shape, strict=True)]
+
+
+def _is_window(place: Place) -> bool:
+    """Whether its cells lie at constant offsets from one address."""
+    is_plain = all(x.size == 1 for x in place.operands) and place.is_inside
+    return is_plain and not any(dim.wraps for dim in place.access.dims)
+
+
+def takes(op: Op) -> bool:
+    """Whether an operation that emits code is one for `SmallTiles`."""
+    if isinstance(op, nodes.StoreOp | nodes.AtomicOp):
+        place = op.place
+        return is_small(place.access.shape) and _is_window(place) and ownership.lanes_differ(place)
+    if isinstance(op, nodes.ReduceOp):
+        if is_small(op.x.shape):
+            return True
+        is_short = op.x.size <= _MOST_TERMS * op.result.size
+        return is_small(op.result.shape) and is_short and op.x.shape[vector_axis(op.x.shape)] < _LONG_ROW
+    if isinstance(op, nodes.DotOp):
+        return is_small(op.result.shape) and op.a.shape[-1] <= _MOST_TERMS
+    if isinstance(op, nodes.ReshapeOp):
+        return op.x.size <= _MOST_CELLS and (is_small(op.x.shape) or is_small(op.result.shape))
+    return is_small(op.result.shape)
+
+
+class SmallTiles:
+    """A tile is held as a list: of one vector, or of a scalar for each cell."""
+
+    def __init__(self, evaluator: Evaluator, plan: TilePlan) -> None:
+        self.evaluator, self.plan, self.f = evaluator, plan, evaluator.f
+
+    def _parts(self, size: int, cost: int) -> list[Picks]:
+        if size <= _MOST_SCALARS and cost <= _SCALAR_COST:
+            return [(k,) for k in range(size)]
+        return [tuple(range(size))]
+
+    def _each(self, size: int, cost: int, make: Callable[[Picks], Reg]) -> list[Reg]:
+        found = []
+        with self.f.scope():
+            for picks in self._parts(size, cost):
+                with self.f.width(len(picks)):
+                    found.append(self.f.vector(make(picks)))
+        return found
+
+    def whole(self, x: Value) -> list[Reg]:
+        if held := self.evaluator.registers.get(x):
+            return held
+        return self._each(x.size, self.plan.fused_cost(x), functools.partial(self._value, x))
+
+    def result(self, op: Op) -> list[Reg]:
+        x = op.result
+        if isinstance(op, nodes.ReshapeOp):
+            return self.whole(op.x)
+        if isinstance(op, nodes.ReduceOp):
+            return self._reduce(op)
+        if isinstance(op, nodes.DotOp):
+            return self._each(x.size, 1, functools.partial(self._dot, op))
+        return self._each(x.size, self.plan.cost.get(x, 1), functools.partial(self._compute, x))
+
+    def _value(self, x: Value, picks: Picks) -> Reg:
+        """Some cells of a tile. If they are all the same cell, it is a scalar."""
+        f, home = self.f, self.evaluator.homes.get(x)
+        if isinstance(home, Reg):
+            return home
+        if (key := (x, picks)) not in f.memo:
+            distinct = tuple(sorted(set(picks)))
+            if len(distinct) == 1:
+                f.memo[key] = self._scalar(x, picks[0])
+            elif held := self.evaluator.registers.get(x):
+                f.memo[key] = f.pick(held, picks)
+            elif home:
+                whole = Access.whole(x.shape)
+                f.memo[key] = self._load(home.at(f, ()), _offsets(whole, home.strides, picks))
+            elif len(distinct) < len(picks) and isinstance(x.op, nodes.MapOp):
+                with f.width(len(distinct)):
+                    once = f.vector(self._value(x, distinct))
+                f.memo[key] = f.pick([once], list(map(distinct.index, picks)))
+            else:
+                f.memo[key] = self._compute(x, picks)
+        return f.memo[key]
+
+    def _scalar(self, x: Value, cell: int) -> Reg:
+        with self.f.width(1):
+            return self.evaluator.value(x, _position(x, cell))
+
+    def _compute(self, x: Value, picks: Picks) -> Reg:
+        f, op = self.f, x.op
+        match op:
+            case nodes.MapOp() if len(picks) > 1:
+                args = [self._operand(y, x, picks) for y in op.args]
+                return arithmetic.apply(f, op.fn, args, op.args[-1].dtype, x.dtype)
+            case nodes.ViewOp():
+                return self._value(op.x, _offsets(op.access, row_major(op.x.shape), picks))
+            case nodes.LoadOp() if len(picks) > 1 and _is_window(op.place):
+                found = self._load(*self._locate(op, picks))
+                if not op.place.mask:
+                    return found
+                live, other = self._value(op.place.mask, (0,)), self._operand(op.other, x, picks)
+                return f.select(live, found, other)
+            case nodes.ConstOp(value=value) if len(picks) > 1:
+                return f.constant(value.array.ravel()[list(picks)])
+        with f.width(1):
+            scalars = [self.evaluator.compute(x, _position(x, k)) for k in picks]
+        return f.pick(scalars, range(len(picks)))
+
+    def _operand(self, x: Value, result: Value, picks: Picks) -> Reg:
+        own = picks if x.shape == result.shape else _broadcast_from(x.shape, result.shape, picks)
+        return self._value(x, own)
+
+    def _locate(self, op: nodes.MemoryOp, picks: Picks) -> tuple[Cells, Picks]:
+        f, place = self.f, op.place
+        tile, rank = self.evaluator.buffers[place.buffer], len(place.access.shape)
+        operands = [x and self._value(x, (0,)) for x in place.access.spread(place.indices)]
+        with f.width(1):
+            self.evaluator.prefetch(op, [index(0)] * rank, operands)
+        start = tile.at(f, [f.resize(x, "i64") if x else index(0) for x in operands])
+        return start, _offsets(place.access, tile.strides, picks)
+
+    def _at(self, start: Cells, offset: int, count: int) -> Cells:
+        offset_ = self.f.add(start.offset, index(offset)).stepping(int(count > 1))
+        return Cells(self.f, start.base, start.dtype, offset_)
+
+    def _load(self, start: Cells, offsets: Picks) -> Reg:
+        """The cells between those that are wanted belong to the same array, and may be read."""
+        f, low = self.f, min(offsets)
+        if (span := max(offsets) - low + 1) <= max(2 * len(offsets), self.f.target.lanes):
+            with f.width(span):
+                return f.pick([self._at(start, low, span).load()], [k - low for k in offsets])
+        distinct = sorted(set(offsets))
+        with f.width(1):
+            scalars = [self._at(start, k, 1).load() for k in distinct]
+        return f.pick(scalars, list(map(distinct.index, offsets)))
+
+    def _store(
+        self, start: Cells, offsets: Picks, held: Sequence[Reg], act: Callable[[Cells, Reg], None]
+    ) -> None:
+        runs: list[list[int]] = []
+        for k in sorted(range(len(offsets)), key=offsets.__getitem__):
+            if len(held) == 1 and runs and offsets[runs[-1][-1]] + 1 == offsets[k]:
+                runs[-1].append(k)
+            else:
+                runs.append([k])
+        with self.f.scope():
+            for run in runs:
+                with self.f.width(len(run)):
+                    act(self._at(start, offsets[run[0]], len(run)), self.f.pick(held, run))
+
+    def fill(self, tile: Tile, shape: Shape, held: Sequence[Reg]) -> None:
+        offsets = _offsets(Access.whole(shape), tile.strides, tuple(range(math.prod(shape))))
+        self._store(tile.at(self.f, ()), offsets, held, Cells.store)
+
+    def copy(self, x: Value, target: Tile, source: Tile) -> None:
+        """Move a tile of the type of `x`."""
+        start, whole = source.at(self.f, ()), Access.whole(x.shape)
+        held = self._each(x.size, 1, lambda k: self._load(start, _offsets(whole, source.strides, k)))
+        self.fill(target, x.shape, held)
+
+    def write(self, op: nodes.StoreOp | nodes.AtomicOp, act: Callable[[Cells, Reg], None]) -> None:
+        def run() -> None:
+            held = self.whole(op.x)
+            self._store(*self._locate(op, tuple(range(op.x.size))), held, act)
+
+        with self.f.scope():
+            self.f.branch(op.place.mask and self._value(op.place.mask, (0,)), run)
+
+    def _sum(self, factors: Sequence[Sequence[Reg]], dtype: np.dtype) -> Reg:
+        """A sum of products."""
+        f, (first, *rest) = self.f, factors
+        total = arithmetic.apply(f, "mul", first, dtype, dtype)
+        for x, y in rest:
+            if dtype.kind == "f":
+                total = f.intrinsic("fmuladd", x, y, total)
+            else:
+                total = f.add(f.binary("mul", x, y), total)
+        return total
+
+    def _dot(self, op: nodes.DotOp, picks: Picks) -> Reg:
+        (m, depth), n = op.a.shape[-2:], op.b.shape[-1]
+
+        def factors(k: int) -> list[Reg]:
+            left = tuple(cell // n * depth + k for cell in picks)
+            right = tuple((cell // (m * n) * depth + k) * n + cell % n for cell in picks)
+            return [self._value(op.a, left), self._value(op.b, right)]
+
+        return self._sum(list(map(factors, range(depth))), op.result.dtype)
+
+    def _reduce(self, op: nodes.ReduceOp) -> list[Reg]:
+        f, x, cost = self.f, op.x, self.plan.fused_cost(op.x)
+        cells = np.arange(x.size).reshape(x.shape)
+        cells = np.moveaxis(cells, op.axes, range(len(op.axes))).reshape(-1, op.result.size)
+
+        def combine(a: Reg, b: Reg) -> Reg:
+            return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
+
+        def term_by_term(picks: Picks) -> Reg:
+            rows = [tuple(row) for row in cells[:, picks].tolist()]
+            factors = () if x in self.evaluator.homes else x.args_of("mul")
+            if factors and op.fn == "add":
+                return self._sum([[self._operand(y, x, k) for y in factors] for k in rows], x.dtype)
+            terms = [self._value(x, row) for row in rows]
+            while len(terms) > 1:
+                terms = [*terms[2:], combine(*terms[:2])]
+            return terms[0]
+
+        is_few = len(cells) <= max(op.result.size, _MOST_SCALARS) and cost <= _SCALAR_COST
+        if is_few or x.size > _MOST_CELLS:
+            return self._each(op.result.size, cost, term_by_term)
+        # Each round folds the later half of the terms onto the first.
+        terms, rest = self.whole(x), []
+        while len(cells) > 1:
+            half = len(cells) // 2
+            if len(cells) % 2:
+                rest.append(f.pick(terms, cells[-1].tolist()))
+            with f.width(cells[:half].size):
+                sides = (cells[k : k + half].ravel().tolist() for k in (0, half))
+                terms = [combine(*(f.pick(terms, side) for side in sides))]
+            cells = np.arange(cells[:half].size).reshape(half, -1)
+        with f.width(op.result.size):
+            return [functools.reduce(combine, rest, terms[0])]

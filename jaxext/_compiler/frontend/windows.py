@@ -1,0 +1,129 @@
+"""Convolutions and pooling, on a view that has an axis for each axis of the window."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import Jaxpr, Params, core
+from jaxext._compiler.ir.types import Shape, Type, widened
+from jaxext.primitives import atomic_add, load
+from jaxext.primitives.functional import identity_of
+
+#: From so many channels in and out, a convolution is a product for each place in its window.
+_CHANNELS = 4
+
+
+def _padded(
+    x: Array, fill: Array | float, padding: Sequence[Sequence[int]], dilation: Sequence[int]
+) -> Array:
+    config = [(low, high, n - 1) for (low, high), n in zip(padding, dilation, strict=True)]
+    return lax.pad(x, jnp.asarray(fill, x.dtype), config) if np.any(config) else x
+
+
+def _cells(
+    places: Shape, window: Shape, strides: Sequence[int], dilation: Sequence[int]
+) -> tuple[Array, ...]:
+    """The coordinates of each cell of each window. The window's long axes come first."""
+    taps = [a for a, n in enumerate(window) if n > 1]
+    shape = *(window[a] for a in taps), *places
+
+    def along(axis: int, step: int) -> Array:
+        return lax.broadcasted_iota(np.int32, shape, axis) * step
+
+    found = [along(len(taps) + a, step) for a, step in enumerate(strides)]
+    for k, a in enumerate(taps):
+        found[a] += along(k, dilation[a])
+    return tuple(found)
+
+
+def convolution(x: Array, w: Array, *, out: Type, **params: Any) -> Array:
+    lhs, rhs, result = params["dimension_numbers"]
+    x, w = (z.transpose(order).astype(widened(out.dtype)) for z, order in ((x, lhs), (w, rhs)))
+    places, window = [out.shape[a] for a in result[2:]], w.shape[2:]
+    x = _padded(x, 0, [(0, 0)] * 2 + [*params["padding"]], (1, 1, *params["lhs_dilation"]))
+    # Both become [group, channel, ...], and `x` has the batch in front.
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    if params["batch_group_count"] > 1:
+        x = jnp.swapaxes(x.reshape(groups, -1, *x.shape[1:]), 0, 1)
+    else:
+        x = x.reshape(len(x), groups, -1, *x.shape[2:])
+    w = w.reshape(groups, -1, *w.shape[1:])
+    strides, dilation = (1, 1, 1, *params["window_strides"]), (1, 1, 1, *params["rhs_dilation"])
+    x = load(jax.new_ref(x), _cells((*x.shape[:3], *places), (1, 1, 1, *window), strides, dilation))
+    taps = tuple(range(x.ndim - w.ndim))
+    w = jnp.moveaxis(w.reshape(*w.shape[:3], *x.shape[: len(taps)]), (0, 1, 2), (-3, -2, -1))
+    if min(w.shape[-2:]) >= _CHANNELS:
+        y = jnp.einsum(x, [*taps, 40, 41, 42, ...], w, [*taps, 41, 43, 42], [40, 41, 43, ...])
+    else:
+        w = jnp.expand_dims(w, (len(taps), *range(w.ndim + 1, w.ndim + 1 + len(places))))
+        y = (jnp.expand_dims(x, len(taps) + 2) * w).sum((*taps, len(taps) + 3), w.dtype)
+    return y.reshape(len(y), -1, *places).transpose(np.argsort(result)).astype(out.dtype)
+
+
+def _windows(x: Array, fill: Array | float, places: Shape, params: Params) -> Array:
+    ones = (1,) * x.ndim
+    x = _padded(x, fill, params["padding"], params.get("base_dilation", ones))
+    layout = params["window_strides"], params.get("window_dilation", ones)
+    return load(jax.new_ref(x), _cells(places, params["window_dimensions"], *layout))
+
+
+def pool(fn: str, reduce: Callable, x: Array, *, out: Type, **params: Any) -> Array:
+    cells = _windows(x, identity_of(fn, x.dtype), out.shape, params)
+    return reduce(cells, tuple(range(cells.ndim - x.ndim)))
+
+
+def _fold(
+    xs: Sequence[Array], starts: Sequence[Array], axes: Sequence[int], jaxpr: Jaxpr
+) -> list[Array]:
+    """Reduce some axes with a function of scalars, in order."""
+    shape = [n for a, n in enumerate(xs[0].shape) if a not in axes]
+    count = math.prod(xs[0].shape[a] for a in axes)
+    rows = [jnp.moveaxis(x, axes, range(len(axes))).reshape(count, *shape) for x in xs]
+    combine = core.jaxpr_as_fun(_compat.close_jaxpr(*_compat.open_jaxpr(jaxpr)))
+    for _ in shape:
+        combine = jax.vmap(combine)
+    totals = [jnp.broadcast_to(x, shape) for x in starts]
+    return lax.scan(lambda totals, row: (combine(*totals, *row), None), totals, rows)[0]
+
+
+def reduce(*args: Array, jaxpr: Jaxpr, dimensions: Sequence[int], **_: object) -> list[Array]:
+    return _fold(args[: len(args) // 2], args[len(args) // 2 :], sorted(dimensions), jaxpr)
+
+
+def reduce_window(*args: Array, out: Type, jaxpr: Jaxpr, **params: Any) -> list[Array]:
+    if params["consts"]:
+        raise NotImplementedError("its function has constants")
+    xs, starts = args[: len(args) // 2], args[len(args) // 2 :]
+    cells = [_windows(x, start, out.shape, params) for x, start in zip(xs, starts, strict=True)]
+    return _fold(cells, starts, range(cells[0].ndim - xs[0].ndim), jaxpr)
+
+
+def select_and_scatter_add(terms: Array, x: Array, **params: Any) -> Array:
+    """The gradient of pooling: each term goes to the cell that its window's scan ends on."""
+    keeps, window = params["select_prim"], params["window_dimensions"]
+    fill = identity_of("max" if keeps is lax.ge_p else "min", x.dtype)
+    cells = _windows(x, fill, terms.shape, params)
+
+    def step(state: Sequence[Array], item: Sequence[Array]) -> tuple[Sequence[Array], None]:
+        stays = keeps.bind(state[0], item[0])
+        return [jnp.where(stays, old, new) for old, new in zip(state, item, strict=True)], None
+
+    rows = cells.reshape(math.prod(window), *terms.shape)
+    start = [rows[0], jnp.zeros(terms.shape, np.int32)]
+    chosen = lax.scan(step, start, [rows[1:], jnp.arange(1, len(rows), dtype=np.int32)])[0][1]
+    at, is_inside, total = [], True, jax.new_ref(jnp.zeros_like(x))
+    for a, (low, _high) in enumerate(params["padding"]):
+        cell = lax.broadcasted_iota(np.int32, terms.shape, a) * params["window_strides"][a] - low
+        if window[a] > 1:
+            cell += chosen // math.prod(window[a + 1 :]) % window[a]
+        at.append(cell)
+        is_inside &= (cell >= 0) & (cell < x.shape[a])
+    atomic_add(total, tuple(at), terms, mask=is_inside)
+    return total[...]
