@@ -71,7 +71,7 @@ with _internals():
         WriteEffect,
     )
     from jax._src.util import cache, weakref_cache_key_types, weakref_lru_cache
-    from jaxlib._jax import Device, Traceback
+    from jaxlib._jax import ArrayImpl, Device, Traceback
     from jaxlib._jax.pytree import PyTreeDef
 
 if not TYPE_CHECKING:
@@ -93,6 +93,8 @@ Aval = core.ShapedArray | AbstractRef | core.AbstractValue
 RefLike = jax.Ref | TransformedRef
 AxisData = batching.AxisData
 LoweringContext = mlir.LoweringRuleContext
+#: `jax.tree.flatten`, without the Python frames around it.
+flatten = jax.tree_util.default_registry.flatten
 
 
 def register_discharge(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
@@ -467,7 +469,9 @@ def internal_tracing() -> Iterator[None]:
 
 def lowered_function(primitive: core.Primitive) -> Callable | None:
     """The JAX function that a primitive is lowered as on a CPU, if it is lowered as one."""
-    entry = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings.get(primitive)
+    entry = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings.get(
+        primitive
+    )
     if entry is None or getattr(entry.rule, "__code__", None) is not _LOWER_FUN:
         return None
     return cast(Any, entry.rule).__closure__[_LOWER_FUN.co_freevars.index("fun")].cell_contents

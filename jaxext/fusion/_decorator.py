@@ -5,7 +5,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Generic, ParamSpec, Self, TypeVar, overload
+from typing import Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 import jax
 import numpy as np
@@ -79,9 +79,26 @@ stays_outside: weakref.WeakKeyDictionary[Callable, tuple[Callable, Callable]] = 
 )
 
 
-def _call_flat(fn: Callable, skeleton: Skeleton, arrays: Sequence[Array]) -> PyTree:
-    args, kwargs = skeleton.fill(arrays)
-    return partition(fn(*args, **kwargs))
+class _Packed(NamedTuple):
+    """A pytree that has leaves that are no arrays. Any other passes through `jit` as it is."""
+
+    skeleton: Skeleton
+    arrays: list[Array]
+
+
+def _pack(tree: PyTree) -> PyTree:
+    skeleton, arrays = partition(tree)
+    return tree if len(arrays) == len(skeleton.leaves) else _Packed(skeleton, arrays)
+
+
+def _unpack(x: PyTree) -> PyTree:
+    return x.skeleton.fill(x.arrays) if type(x) is _Packed else x
+
+
+def _call_packed(fn: Callable, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> PyTree:
+    if args and type(args[0]) is _Packed:
+        args, kwargs = _unpack(args[0])
+    return _pack(fn(*args, **kwargs))
 
 
 @_compat.weakref_lru_cache
@@ -89,15 +106,18 @@ def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
     """The function under `jit`. The cache goes when the function does."""
     weak = weakref.ref(fn)
 
-    def run(skeleton: Skeleton, *arrays: Array) -> tuple[Skeleton, list[Array]]:
+    def run(*args: PyTree, **kwargs: PyTree) -> PyTree:
         from jaxext.fusion._primitive import call_fused
 
         held = weak()
         assert held
+        if jax.config.jax_disable_jit:
+            return held(*args, **kwargs)
         if outer := stays_outside.get(held):
             decorator, inner = outer
-            return _call_flat(decorator(Fused(inner, backend)), skeleton, arrays)
-        return call_fused(functools.partial(_call_flat, held), (skeleton, arrays), name, backend)
+            return _call_packed(decorator(Fused(inner, backend)), args, kwargs)
+        call = functools.partial(_call_packed, held)
+        return call_fused(call, (args, kwargs), name, backends.resolve(backend))
 
     run.__name__ = run.__qualname__ = name
     return jax.jit(run)
@@ -116,15 +136,27 @@ class Fused(Generic[_P, _R]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         fn: Callable[..., _R] = self.__wrapped__
+        if type(fn) is not types.FunctionType:
+            fn, first = _as_plain(fn)
+            args = *first, *args  # pyright: ignore[reportAssignmentType]
+        compiled = _compiled(fn, self._backend, self.__name__)
+        # Most calls have only arrays, and must cost little more than they do under `jit`.
+        for x in _compat.flatten((args, kwargs) if kwargs else args)[0]:
+            if type(x) is not _compat.ArrayImpl:
+                return self._call_slowly(compiled, fn, args, kwargs)
+        found = compiled(*args, **kwargs)
+        return found if type(found) is not _Packed else _unpack(found)
+
+    def _call_slowly(self, compiled: Callable, fn: Callable, args: PyTree, kwargs: PyTree) -> _R:
         if jax.config.jax_disable_jit:
             return fn(*args, **kwargs)
-        plain, first = _as_plain(fn)
-        skeleton, arrays = partition(((*first, *args), kwargs))
-        if not is_hashable(skeleton.identity):
-            _refuse(self.__name__, args=args, kwargs=kwargs, fn=fn)
-        compiled = _compiled(plain, backends.resolve(self._backend), self.__name__)
-        result, found = compiled(skeleton, *arrays)
-        return result.fill(found)
+        backends.resolve(self._backend)  # If the environment has changed, no trace is reused.
+        if type(packed := _pack((args, kwargs))) is not _Packed:
+            return _unpack(compiled(*args, **kwargs))
+        if not is_hashable(packed.skeleton.identity):
+            own = args[len(_as_plain(self.__wrapped__)[1]) :]
+            _refuse(self.__name__, args=own, kwargs=kwargs, fn=self.__wrapped__)
+        return _unpack(compiled(packed))
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

@@ -30,11 +30,13 @@ from jaxext._compiler.passes.inline import inline_functions
 from jaxext.fusion._checks import Check, Recorder, failure
 from jaxext.fusion._functions import can_stand_alone, hiding_batch_sums, identify, worth_sharing
 from jaxext.fusion._graph import callee
+from jaxext.fusion._kernels import inline_kernel
 from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
+from jaxext.kernels._call import tangent
 from jaxext.loops.interface import evaluate_taken, taken_p
 
 #: These have rules of their own, whatever JAX lowers them as.
-_KNOWN = {*DIRECT, *EXPANSIONS, *MARKERS, *POOLS, "broadcast_to", "kernel_call", "kernel_tangent"}
+_KNOWN = {*DIRECT, *EXPANSIONS, *MARKERS, *POOLS, "broadcast_to"}
 #: An equation's function for each set of argument types, or `None` where it must be inlined.
 _Versions = dict[tuple[Type, ...], FunctionIR | None]
 
@@ -55,7 +57,7 @@ def _own_expansion(eqn: Eqn) -> Callable | None:
     name = eqn.primitive.name
     if name == "eigh" or (name == "svd" and eqn.params["compute_uv"]):
         return specialize(_with_lapack, BoundPrimitive(eqn))  # Only it gives XLA's signs.
-    # That pass would merge the axes of products, and let the elements of a loop wait for each other.
+    # That pass would merge the axes of products, and tie the elements of a loop together.
     if name in WITH_BATCH_AXES or (name not in _KNOWN and borrowed.definition(eqn.primitive)):
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
         if types and all(math.prod(x.shape) for x in types):
@@ -119,7 +121,11 @@ class _FusedImporter(Importer):
                 return [b.broadcast(x, keys.raw_type(var.aval).shape) for x, var in found]
             if name in ("eigh", "svd"):
                 raise Unsupported(f"`{name}` with these options", b.source)
-        elif name in ("kernel_call", "kernel_tangent", "fused"):
+        elif name == "kernel_call":
+            return inline_kernel(b, eqn.params["kernel"], as_values(args))
+        elif name == "kernel_tangent":
+            return self.apply(functools.partial(tangent, **eqn.params), *args)
+        elif name == "fused":
             raise Unsupported("a call of another kernel", b.source)
         elif name.endswith("callback") or name == "debug_print":
             raise Unsupported(f"`{name}`", b.source)

@@ -22,6 +22,7 @@ from jaxext.fusion._assembly import Compiled, assemble
 from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._lockstep import keeps_in_step
+from jaxext.fusion._pauses import paused
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region, plan
 
@@ -66,6 +67,8 @@ def compile_region(region: Region, name: str, backend: BackendName) -> Compiled 
 
 def bodies(eqn: Eqn) -> list[Jaxpr]:
     """The jaxprs inside an equation that XLA keeps, in which regions are looked for in turn."""
+    if found := paused(eqn):
+        return [found.quiet]
     found = [eqn.params[key] for key in _BODIES.get(eqn.primitive.name, ())]
     found = [x for item in found for x in (item if isinstance(item, tuple) else (item,))]
     return [x for x in found if all(_compat.is_plain_array(var.aval) for var in body_of(x).invars)]
@@ -79,9 +82,10 @@ def _has_regions(jaxpr: Jaxpr, machine: Machine) -> bool:
     )
 
 
-def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> dict[str, object]:
-    """The parameters of an equation, with some of its `bodies` marked as fused."""
+def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> Eqn:
+    """An equation with some of its `bodies` marked as fused."""
     chosen = [jaxpr for k, jaxpr in enumerate(bodies(eqn)) if k in positions]
+    params = {"name": name, "backend": backend, "gradient": None}
 
     def mark(x: Any) -> Any:
         if type(x) is tuple:
@@ -89,13 +93,15 @@ def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> di
         if not any(x is jaxpr for jaxpr in chosen):
             return x
         closed = _compat.close_jaxpr(*_compat.open_jaxpr(x))
-        bind = functools.partial(
-            fused_p.bind, jaxpr=closed, name=name, backend=backend, gradient=None
-        )
-        marked = trace(bind, closed.in_avals)
+        marked = trace(functools.partial(fused_p.bind, jaxpr=closed, **params), closed.in_avals)
         return _compat.open_jaxpr(marked)[0] if isinstance(x, core.Jaxpr) else marked
 
-    return {key: mark(x) for key, x in eqn.params.items()}
+    if not (found := paused(eqn)):
+        return eqn.replace(params={key: mark(x) for key, x in eqn.params.items()})
+    run_quiet = functools.partial(fused_p.bind, jaxpr=found.quiet, **params)
+    with _compat.internal_tracing():
+        whole = trace(functools.partial(found.whole, run_quiet), [x.aval for x in eqn.invars])
+    return eqn.replace(primitive=fused_p, params=params | {"jaxpr": whole, "backend": "xla"})
 
 
 def _region_step(region: Region, compiled: Compiled, operands: list[Operand]) -> RegionStep:

@@ -9,10 +9,10 @@ import numpy as np
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.analysis.work import is_counted, program_work
-from jaxext._compiler.costs.choices import FOREIGN, library_work
+from jaxext._compiler.costs.choices import FOREIGN, is_mostly_libraries, library_work
 from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
 from jaxext._compiler.cutting.axes import Axes, Cut
-from jaxext._compiler.frontend import linalg
+from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.primitive import BoundPrimitive
@@ -30,7 +30,7 @@ _ARITHMETIC = frozenset(
     "add broadcast_in_dim convert_element_type div eq ge gt le lt max min mul ne sub".split()
 )
 _LOOPS = ("scan", "while")
-_NOTABLE = {*_LOOPS, *FOREIGN, *linalg.EXPANSIONS, "dot_general", "sort", "top_k"}
+_NOTABLE = {*_LOOPS, *FOREIGN}
 
 
 def notable(eqn: Eqn) -> list[Eqn]:
@@ -61,14 +61,14 @@ def has_loop(eqn: Eqn) -> bool:
 
 def is_heavy(eqn: Eqn) -> bool:
     """Whether an equation does much more work than it takes to read and write its values."""
-    is_routine = eqn.primitive.name == "kernel_call" or eqn.primitive.name in linalg.EXPANSIONS
+    is_routine = eqn.primitive.name == "kernel_call" or eqn.primitive.name in MATRICES
     return is_routine or for_libraries(eqn) is not None
 
 
 def for_libraries(eqn: Eqn) -> tuple[Eqn, str] | None:
     """The first equation in another that is left to XLA's libraries, and what it is."""
-    in_loop = has_loop(eqn)
-    return next(((x, what) for x in notable(eqn) if (what := library_work(x, in_loop))), None)
+    found = next(((x, what) for x in notable(eqn) if (what := library_work(x))), None)
+    return None if found and has_loop(eqn) and not is_mostly_libraries(eqn) else found
 
 
 def _is_open(eqn: Eqn, x: core.Atom) -> bool:

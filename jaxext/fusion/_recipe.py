@@ -89,10 +89,8 @@ _region_p.def_abstract_eval(lambda *avals, step: step.avals)
 mlir.register_lowering(_region_p, _lower_region)
 
 
-def follow(
-    recipe: Recipe, jaxpr: Jaxpr, mark: Callable[[Eqn, list[int]], dict[str, object]]
-) -> Jaxpr:
-    """The jaxpr with its regions. `mark` gives the parameters of an equation with `bodies`."""
+def follow(recipe: Recipe, jaxpr: Jaxpr, mark: Callable[[Eqn, list[int]], Eqn]) -> Jaxpr:
+    """The jaxpr with its regions. `mark` gives what runs an equation with `bodies`."""
     body = _compat.open_jaxpr(jaxpr)[0]
     constvars = [core.Var(x.aval) for x in recipe.constants]
     values, eqns, effects = [*body.invars, *constvars], [], set(body.effects)
@@ -106,8 +104,8 @@ def follow(
             eqn = core.new_jaxpr_eqn(read(step.operands), results, _region_p, {"step": step}, set())
         else:
             results = [core.Var(x.aval) for x in step.eqn.outvars]
-            params = mark(step.eqn, step.bodies) if step.bodies else step.eqn.params
-            eqn = step.eqn.replace(read(step.operands), results, params=params)
+            eqn = mark(step.eqn, step.bodies) if step.bodies else step.eqn
+            eqn = eqn.replace(read(step.operands), results)
             effects.update(eqn.effects)  # A call that was inlined may have hidden its own refs.
         eqns.append(eqn)
         values += results

@@ -9,9 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxext._compat import Eqn, shape_of
+from jaxext._compat import Eqn
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
+from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import UNKNOWN_LINE
 from jaxext._compiler.machine import GENERIC, Machine
@@ -20,19 +21,18 @@ from jaxext._compiler.machine import GENERIC, Machine
 LARGE, SMALL = GENERIC.l2_bytes // 8, GENERIC.l1_bytes // 32
 #: About so many programs run as one group, which does the work that is not cut just once.
 _GROUP = 2 * GENERIC.lanes
-#: The columns of the block of a product that stays in registers.
-_BLOCK = 4 * GENERIC.lanes
 #: Straight-line code needs a cut of this length, or this many small matrices.
 SHORTEST_CUT, FEWEST_MATRICES = GENERIC.lanes // 4, GENERIC.lanes
 #: A temporary is worth a kernel if it is this many times the size of the kernel's arguments.
 _INFLATION = 4
-#: The limit on a sorting network, which is straight-line code and grows faster than a sort's work.
-_LONGEST_SORT = 128
-#: These go to libraries, so that there is no need to try.
+#: A loop in which libraries take more than this part of XLA's time has too little to gain.
+_MOST_LIBRARY_SHARE = 0.8
+#: What XLA's libraries do for these primitives.
 FOREIGN = {
     "conv_general_dilated": "a convolution",
+    "dot_general": "a large product",
     "fft": "an FFT",
-    "ragged_dot_general": "a ragged product",
+    **dict.fromkeys(MATRICES, "a factorisation"),
 }
 KERNEL, XLA = "a kernel", "XLA"
 
@@ -84,25 +84,21 @@ def kernel_or_xla(
     return Choice(subject, *taken, *rejected, reason)
 
 
-def library_work(eqn: Eqn, in_loop: bool) -> str | None:
-    """What an equation is, if it is best left to XLA's libraries."""
+def library_work(eqn: Eqn) -> str | None:
+    """What an equation is, if XLA's libraries are at least as fast at it as a kernel."""
     name = eqn.primitive.name
-    if name == "dot_general" and _is_large_product(eqn, in_loop):
-        return "a large product"
-    if name in ("sort", "top_k"):
-        axis = eqn.params.get("dimension", eqn.params.get("axis", -1))
-        return "a long sort" if shape_of(eqn.invars[0])[axis] > _LONGEST_SORT else None
+    if name == "dot_general" and not xla.is_large_product(eqn):
+        return None
+    if name in MATRICES and not xla.is_large_factorisation(eqn):
+        return None
     return FOREIGN.get(name)
 
 
-def _is_large_product(eqn: Eqn, in_loop: bool) -> bool:
-    """XLA's libraries win when all three sides are long, or two are and the third is not tiny.
-
-    In a loop a large matrix is a weight, which they multiply better even by a vector. Elsewhere it
-    is likely a temporary, which a kernel never has to write.
-    """
-    least, middle, _ = xla.product_sides(eqn)[1]
-    return least >= _BLOCK or (middle >= 2 * _BLOCK and (in_loop or least >= GENERIC.lanes))
+def is_mostly_libraries(eqn: Eqn) -> bool:
+    """Whether they take nearly all of XLA's time for a loop."""
+    load = xla.xla_load([eqn], (), (), GENERIC)
+    theirs = rates.Load(float, {kind: load[kind] for kind in xla.LIBRARY_EVENTS})
+    return rates.seconds(theirs) > _MOST_LIBRARY_SHARE * rates.seconds(load)
 
 
 def _leave(subject: str, eqn: Eqn, cost: Cost, reason: str, machine: Machine) -> Choice:

@@ -27,15 +27,22 @@ NANOSECONDS = {
     "reduced element": 0.27,
     "small product term": 0.096,
     "comparison": 5.2,
+    "running element": 2,
+    "window cell": 0.7,
     # In XLA's libraries.
     "library call": 84,
     "library reduced element": 0.36,
     "library row": 5,
     "library product": 0.19,
     "library matrix": 110,
-    "factorisation term": 9.9,
+    "factorisation term": 30,
+    "large product": 0.25,
+    "convolution": 0.5,
+    "thin convolution term": 1,
+    "transform term": 0.5,
     # On both sides.
     "call": 31000,
+    "large factorisation term": 0.03,
     "l2 byte": 0.032,
     "l3 byte": 0.037,
     "memory byte": 0.19,
@@ -50,6 +57,8 @@ LEAST_SECONDS = 1e-3
 
 #: The work that pays for waking a thread.
 THREAD = 2**15
+#: The work that pays for a part of a loop nest, which a thread that is awake takes.
+PART = 2**12
 #: A cache line that is cleared and merged, or that misses the cache.
 LINE = 12
 #: Asking which row partition a row, or one element, belongs to.
@@ -70,6 +79,11 @@ Load = collections.defaultdict[str, float]
 def wanted_threads(instructions: float, programs: int, machine: Machine) -> int:
     """The threads that some work could keep busy."""
     return max(min(machine.cores, programs, int(instructions / THREAD)), 1)
+
+
+def team_for(instructions: float, machine: Machine) -> int:
+    """The threads of a team that one loop nest could keep busy."""
+    return max(min(machine.cores, int(instructions / PART)), 1)
 
 
 def add_load(total: Load, part: Load, times: float = 1) -> None:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from jaxext import _compat
 from jaxext._compiler.analysis.updates import Updates
-from jaxext._compiler.analysis.work import is_scattered, own_cost, turns, vectors
+from jaxext._compiler.analysis.work import is_scattered, library_items, own_cost, turns, vectors
 from jaxext._compiler.costs import rates
 from jaxext._compiler.cutting.axes import Axes, Labels, axes_of, axis_among
 from jaxext._compiler.ir import nodes
@@ -27,7 +27,7 @@ class Step(NamedTuple):
         instructions: For each vector of that shape.
     """
 
-    kind: Literal["instruction", "gather", "reduce", "product", "copy"]
+    kind: Literal["instruction", "gather", "reduce", "product", "copy", "library"]
     shape: Shape
     itemsize: int
     instructions: int = 1
@@ -68,6 +68,8 @@ def _copies(kernel: KernelIR) -> tuple[Container[Op], Container[Op]]:
 
 def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
     labels = axes.labels
+    if items := library_items(op):
+        return Step("library", items[0], 4, items[1]), labels[op, 0][: len(items[0])]
     match op:
         case nodes.MapOp() if (x := op.result) not in axes.formulas or x.size <= 1:
             itemsize = op.operands[-1].dtype.itemsize
@@ -156,7 +158,9 @@ def _group_load(
             count = math.prod(tile) * -(-copies // machine.lanes)
         else:
             count = vectors(tile, machine.lanes)
-        if step.kind == "gather":
+        if step.kind == "library":
+            load["large factorisation term"] += times * elements * step.instructions
+        elif step.kind == "gather":
             load["gathered element"] += times * elements
         else:
             registers = machine.lanes * max(step.itemsize, 4) / machine.register_bytes

@@ -15,8 +15,10 @@ from jaxext import _compat
 from jaxext._compat import Aval, Eqn, Jaxpr, core, shape_of
 from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS
 from jaxext._compiler.costs.rates import Load, add_load, add_traffic
+from jaxext._compiler.frontend import borrowed, lapack, linalg
+from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.primitive import MARKERS
-from jaxext._compiler.machine import Machine
+from jaxext._compiler.machine import GENERIC, Machine
 from jaxext._jaxprs import calls
 from jaxext._jaxprs.costs import ALIASES, CHEAP, COSTLY
 from jaxext._jaxprs.flat import variables
@@ -38,7 +40,15 @@ _FUSED = {
 }
 _REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
 _SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"}
-_FACTORISATIONS = {"cholesky", "lu", "triangular_solve"}
+_CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
+_POOLS = {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
+#: About the scalar functions that each element of these takes.
+_ITERATIVE = dict.fromkeys(borrowed.NAMES, 40) | {"polygamma": 20, "zeta": 20}
+_STORING = {"conv_general_dilated", "dot_general", "fft", "sort", *_CUMULATIVE, *_POOLS, *MATRICES}
+#: The events in which a kernel is no faster than XLA.
+LIBRARY_EVENTS = "large product", "large factorisation term", "transform term", "convolution"
+#: The columns of the block of a product that stays in registers.
+_BLOCK = 4 * GENERIC.lanes
 _INSTRUCTIONS = INSTRUCTIONS | dict.fromkeys(("erf", "exp2", "logistic"), INSTRUCTIONS["exp"])
 #: Threefry has twenty rounds of five instructions.
 _INSTRUCTIONS |= dict.fromkeys(("random_bits", "random_fold_in", "random_split"), 100)
@@ -49,6 +59,22 @@ def product_sides(eqn: Eqn) -> tuple[int, list[int]]:
     (x, y), ((summed, _), (batch, _)) = map(shape_of, eqn.invars), eqn.params["dimension_numbers"]
     k, count = (math.prod(x[a] for a in axes) for axes in (summed, batch))
     return count, sorted([k, *(math.prod(shape) // max(k * count, 1) for shape in (x, y))])
+
+
+def is_large_product(eqn: Eqn) -> bool:
+    """Whether all three sides are long, or two are and the third is not tiny."""
+    least, middle, _ = product_sides(eqn)[1]
+    return least >= _BLOCK or (middle >= 2 * _BLOCK and least >= GENERIC.lanes)
+
+
+def is_large_factorisation(eqn: Eqn) -> bool:
+    """Whether a kernel would call LAPACK for a primitive of linear algebra, as XLA does."""
+    name, avals = eqn.primitive.name, [x.aval for x in eqn.invars]
+    if name == "qr":
+        name, avals = "geqrf", avals[:1]
+    if name not in linalg.EXPANSIONS or name == "eigh" or eqn.params.get("compute_uv"):
+        return True
+    return not linalg.is_small(name, *avals, **eqn.params)  # pyright: ignore[reportArgumentType]
 
 
 def _is_identity(eqn: Eqn) -> bool:
@@ -112,8 +138,34 @@ class _Estimator:
         threads = self.threads(vectors)  # A byte of a fusion takes about as long as one of these.
         load["library call"] += 1
         load["library matrix"] += count / threads
-        load["library product"] += vectors / threads
+        load["large product" if is_large_product(eqn) else "library product"] += vectors / threads
         load["library row"] += count * sides[2] / threads
+
+    def convolution(self, eqn: Eqn) -> None:
+        weights, result = shape_of(eqn.invars[1]), math.prod(shape_of(eqn.outvars[0]))
+        out, into = (weights[a] for a in eqn.params["dimension_numbers"].rhs_spec[:2])
+        terms = result * math.prod(weights) / max(out, 1)
+        self.load["library call"] += 4
+        if min(out, into) >= _LIBRARY_SIDE:
+            vectors = terms / self.machine.lanes
+            self.load["convolution"] += vectors / self.threads(vectors)
+        else:
+            self.load["thin convolution term"] += terms / self.threads(terms)
+
+    def factorisation(self, eqn: Eqn) -> None:
+        name, shapes = eqn.primitive.name, [shape_of(x) for x in eqn.invars]
+        rank = len(shapes[0]) - (
+            1 if name in ("tridiagonal_solve", "lu_pivots_to_permutation") else 2
+        )
+        count, items = math.prod(shapes[0][:rank]), [shape[rank:] for shape in shapes]
+        self.load["library call"] += 1
+        self.load["library matrix"] += count
+        if is_large_factorisation(eqn):
+            is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
+            terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex)
+            self.load["large factorisation term"] += count * terms
+        else:
+            self.load["factorisation term"] += count * max(map(math.prod, items))
 
     def unfused(self, eqn: Eqn) -> None:
         load, name = self.load, eqn.primitive.name
@@ -137,19 +189,40 @@ class _Estimator:
             load["indexed element"] += math.prod(shape_of(eqn.invars[2]))
         elif name == "dynamic_update_slice":
             self.store(eqn.invars[1].aval)
-        elif name == "sort":
+        elif name in ("sort", "top_k"):
             load["library call"] += 1
-            load["comparison"] += size * math.log2(shape[eqn.params["dimension"]])
-        elif name in _FACTORISATIONS:
-            load["library call"] += 1
-            load["library matrix"] += math.prod(shape[:-2])
-            load["factorisation term"] += shape[-1] * math.prod(shape_of(eqn.outvars[0]))
+            length = shape[eqn.params.get("dimension", eqn.params.get("axis", -1))]
+            load["comparison"] += size * math.log2(max(eqn.params.get("k", length), 2))
+        elif name in _CUMULATIVE:
+            load["thunk"] += 3
+            load["running element"] += size * (1 + 10 * (name == "cumlogsumexp"))
+        elif name in _POOLS or name == "select_and_scatter_add":
+            places = eqn.invars[0] if name == "select_and_scatter_add" else eqn.outvars[0]
+            load["window cell"] += math.prod((*shape_of(places), *eqn.params["window_dimensions"]))
+        elif name == "conv_general_dilated":
+            self.convolution(eqn)
+        elif name == "fft":
+            lengths, largest = (
+                eqn.params["fft_lengths"],
+                max(size, math.prod(shape_of(eqn.outvars[0]))),
+            )
+            load["library call"] += 4
+            load["transform term"] += largest * (math.log2(max(math.prod(lengths), 1)) + 2)
+        elif name in MATRICES:
+            self.factorisation(eqn)
+        elif name in _ITERATIVE:
+            load["scalar function"] += _ITERATIVE[name] * math.prod(shape_of(eqn.outvars[0]))
         elif name == "custom_linear_solve":
             add_load(load, _jaxpr_load(eqn.params["jaxprs"].solve, self.machine, True))
         elif name == "pure_callback":  # In a region it is a check's, which only runs to raise.
             load.setdefault("library call", 0)  # Yet a loop around it is not compiled whole.
-        else:
-            load[f"unknown {name}"] += 1
+        elif inner := list(_compat.inner_jaxprs(eqn)):
+            for jaxpr in inner:
+                add_load(load, _jaxpr_load(jaxpr, self.machine, True))
+        else:  # It is taken for one pass over its results.
+            for x in eqn.outvars:
+                if _compat.is_plain_array(x.aval):
+                    self.fused(name, x.aval, 1)
 
     def equations(self, eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> None:
         readers = collections.Counter(x for eqn in eqns for x in set(variables(eqn.invars)))
@@ -163,7 +236,7 @@ class _Estimator:
                 pass
             elif name not in _FUSED:
                 self.unfused(eqn)
-                if name in _REDUCTIONS or name in ("dot_general", "sort", *_FACTORISATIONS):
+                if name in _REDUCTIONS or name in _STORING:
                     self.store(eqn.outvars[0].aval)
                 stored.update(operands)
                 continue

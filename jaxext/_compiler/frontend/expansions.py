@@ -16,7 +16,16 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext._compat import core
-from jaxext._compiler.frontend import borrowed, complex_math, fourier, lapack, linalg, sorting, special, windows
+from jaxext._compiler.frontend import (
+    borrowed,
+    complex_math,
+    fourier,
+    lapack,
+    linalg,
+    sorting,
+    special,
+    windows,
+)
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.types import Shape, Type, is_inexact, is_narrow, widened
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store

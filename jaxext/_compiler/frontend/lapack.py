@@ -24,6 +24,14 @@ _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"
 _COMPLEX_NAMES = {"syevd": "heevd", "sytrd": "hetrd", "orgqr": "ungqr", "ormqr": "unmqr"}
 #: How many times as long as a product of the same size a routine takes, roughly.
 _EFFORT = {"syevd": 40, "gesdd": 80, "gesvd": 160, "geev": 300, "geqp3": 8, "geqrf": 4}
+#: The routines for the primitives whose time `terms` cannot tell from their own names.
+USUAL_ROUTINES = {
+    "eig": "geev",
+    "eigh": "syevd",
+    "qr": "geqp3",
+    "svd": "gesdd",
+    "tridiagonal_solve": "gtsv",
+}
 _INFO: Item = (), "int32"
 
 
@@ -37,12 +45,16 @@ class Routine(NamedTuple):
 
     @property
     def terms(self) -> int:
-        """About the multiplications of a product that takes as long."""
-        largest = max(math.prod(shape) for shape, _ in self.operands)
         name = self.target.split("_")[1]
-        effort = _EFFORT.get(name[1:].replace("heevd", "syevd"), 2) * (4 if name[0] in "cz" else 1)
-        # Small matrices are far from the speed of a product, and each call has a fixed cost.
-        return effort * (largest * (min(self.operands[0][0]) + 64) + 2000)
+        return terms(name[1:], [shape for shape, _ in self.operands], name[0] in "cz")
+
+
+def terms(name: str, shapes: Sequence[Shape], is_complex: bool) -> int:
+    """About the multiplications of a product that takes as long as a routine does."""
+    effort = _EFFORT.get(name.replace("heevd", "syevd"), 2) * (4 if is_complex else 1)
+    depth = 0 if name == "gtsv" else min(shapes[0])
+    # Small matrices are far from the speed of a product, and each call has a fixed cost.
+    return effort * (max(map(math.prod, shapes)) * (depth + 64) + 2000)
 
 
 def _stored_type(batch: Shape, item: Item) -> core.ShapedArray:

@@ -295,5 +295,8 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, **params: object) ->
 
 EXPANSIONS: dict[str, Callable] = {
     fn.__name__: fn
-    for fn in (*(cholesky, eigh, geqrf, householder_product, lu, lu_pivots_to_permutation), *(ormqr, qr, svd, triangular_solve))
+    for fn in (
+        *(cholesky, eigh, geqrf, householder_product, lu, lu_pivots_to_permutation),
+        *(ormqr, qr, svd, triangular_solve),
+    )
 }

@@ -1,9 +1,5 @@
 """Write the primitives that have no operation in the IR with those that do."""
 
-from collections.abc import Sequence
-
-from jaxtyping import Array
-
 from jaxext._compiler.frontend import borrowed
 from jaxext._compiler.frontend.expansions import EXPANSIONS, expand
 from jaxext._compiler.frontend.importer import apply
@@ -12,10 +8,8 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import KernelIR, PrimitiveOp
-from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.ir.types import Type
 from jaxext._compiler.passes import complexes
 from jaxext._compiler.passes.inline import inline
 

@@ -8,7 +8,6 @@ from jaxext._compiler.analysis.liveness import waits
 from jaxext._compiler.analysis.work import program_work, turns, vector_axis
 from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
 from jaxext._compiler.backends.cpu.schedule import Schedule
-from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.costs.lanes import NEAR_STRIDE
 from jaxext._compiler.ir import nodes
@@ -50,9 +49,6 @@ def _in_order(kernel: KernelIR) -> Iterator[SlowPath]:
 
 def _in_operations(kernel: KernelIR, lanes: Lanes | None) -> Iterator[SlowPath]:
     for op, count in turns(kernel).items():
-        if isinstance(op, nodes.MapOp) and op.fn == "pow" and op.result.dtype.itemsize == 8:
-            advice = "Use `exp(y * log(x))`, or an integer exponent."
-            yield _at(op, "`pow` in float64", "it calls the C library for each element", advice)
         if not isinstance(op, nodes.MemoryOp):
             continue
         place, name = op.place, f"`{op.place.buffer.name}`"
@@ -112,13 +108,14 @@ def _writes(schedule: Schedule, buffer: Buffer) -> str:
     return "each cell by one thread"
 
 
-def _slow_paths(written: KernelIR, stage: Stage) -> list[SlowPath]:
+def _slow_paths(written: KernelIR, code: LLVMModule) -> list[SlowPath]:
+    stage = code.stage
     kernel, schedule = stage.programs, stage.schedule
     if program_work(kernel) * kernel.programs < _NOTABLE:
         return []
     slow, line = [*_in_order(written), *_in_operations(kernel, stage.lanes)], first_line(kernel)
     # If tracing put the programs in order, it has given the reason.
-    is_one_program = written.programs == 1 and not written.slow_paths
+    is_one_program = written.programs == 1 and not written.slow_paths and code.team == 1
     has_vectors = not _vectors(kernel, stage.lanes).startswith("none")
     if not slow and (kernel.programs == 1 or not has_vectors) and is_one_program:
         advice = "Independent runs belong in a `grid`, or in one `vmap`."
@@ -139,10 +136,10 @@ def describe(written: KernelIR, modules: Sequence[LLVMModule]) -> Facts:
     main = max(stages, key=lambda stage: stage.seconds)
     schedules = {buffer: stage.schedule for stage in stages for buffer in stage.programs.outputs}
     return Facts(
-        main.schedule.threads,
+        max(main.schedule.threads, *(code.team for code in modules if code.stage is main)),
         _vectors(main.programs, main.lanes),
         {f"{k}: {b.name}": _writes(schedules[b], b) for k, b in enumerate(main.whole.outputs)},
         max(code.workspace for code in modules),
-        tuple(dict.fromkeys(path for stage in stages for path in _slow_paths(written, stage))),
+        tuple(dict.fromkeys(path for code in modules for path in _slow_paths(written, code))),
         tuple(choice for stage in stages for choice in stage.choices),
     )

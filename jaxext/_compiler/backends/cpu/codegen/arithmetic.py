@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
-from jaxext._compiler.backends.cpu.codegen.vector_math import Math, libm, maths
+from jaxext._compiler.backends.cpu.codegen.vector_math import Math, maths
 from jaxext._compiler.ir.types import BOOL, F32, is_narrow
 
 _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -56,10 +56,8 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
             return f.binary("fdiv", c(1), f.intrinsic("sqrt", x))
         case "sign":
             return f.select(f.compare("fcmp ueq", x, c(0)), x, f.intrinsic("copysign", c(1), x))
-        case "is_finite":
-            return f.compare("fcmp olt", f.intrinsic("fabs", x), c(np.inf))
-    assert fn == "rem", fn
-    return libm(f, "fmod", x, *rest)
+    assert fn == "is_finite", fn
+    return f.compare("fcmp olt", f.intrinsic("fabs", x), c(np.inf))
 
 
 def _integer(f: Function, fn: str, dtype: np.dtype, x: Reg, *rest: Reg) -> Reg:

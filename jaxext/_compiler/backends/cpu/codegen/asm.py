@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +12,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxext._compiler.machine import Machine
+
+_SCALAR_PARAMETER = re.compile(r"(i\d+|float|double) (%\w+)")
 
 
 class Reg(NamedTuple):
@@ -80,9 +83,15 @@ class TooLong(Exception):
 
 
 class Module:
-    """What functions share. `exp` and its kin are called, unless it `inlines_maths` at each use."""
+    """What functions share. `exp` and its kin are called, unless it `inlines_maths` at each use.
 
-    def __init__(self, target: Machine, inlines_maths: bool, most_lines: float = math.inf) -> None:
+    A `team` of so many threads shares its large loop nests.
+    """
+
+    def __init__(
+        self, target: Machine, inlines_maths: bool, most_lines: float = math.inf, team: int = 1
+    ) -> None:
+        self.team = team
         self.target, self.inlines_maths, self.most_lines = target, inlines_maths, most_lines
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, None] = {}
@@ -122,6 +131,7 @@ class Function:
         self.origins: dict[Reg, tuple[int, int]] = {}
         self.memo: dict[Hashable, Reg] = {}
         self._count = 0
+        self._named = {x[1]: Reg(x[1], x[0]) for x in _SCALAR_PARAMETER.findall(header)}
 
     def text(self) -> str:
         header = f"define internal {self.result.type if self.result else 'void'} {self.header} #0"
@@ -140,7 +150,12 @@ class Function:
     def emit(self, instruction: str, scalar: str, width: int = 0) -> Reg:
         result = Reg(self.fresh("%v"), scalar, width)
         self.do(f"{result.text} = {instruction}")
+        self._named[result.text] = result
         return result
+
+    def named(self, text: str) -> Reg:
+        """The register with a name. One that no instruction made is a parameter or an address."""
+        return self._named.get(text) or Reg(text, "ptr")
 
     def pure(self, instruction: str, scalar: str, width: int = 0) -> Reg:
         if instruction not in self.memo:
@@ -278,6 +293,14 @@ class Function:
         return [
             self.binary("urem", self.binary("udiv", number, index(math.prod(shape[a + 1 :]))), n)
             for a, n in enumerate(map(index, shape))
+        ]
+
+    def share(self, total: int, part: Reg, parts: int) -> list[Reg]:
+        """The range of one of some equal parts."""
+        size, rest = divmod(total, parts)
+        edges = part, self.add(part, index(1))
+        return [
+            self.add(self.scale(k, size), self.intrinsic("smin", k, index(rest))) for k in edges
         ]
 
     def element(self, type_: str, base: Reg, at: Reg) -> Reg:

@@ -4,6 +4,7 @@ Their common values then stay in registers, and one's arithmetic hides another's
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
@@ -87,6 +88,13 @@ def _commute(a: nodes.WriteOp, b: nodes.WriteOp) -> bool:
     if a.place.buffer is not b.place.buffer or ownership.apart(a.place, b.place):
         return True
     return a.fn == b.fn != "xchg"
+
+
+def writes_meet(group: Group) -> bool:
+    """Whether two writes of a group may touch the same cell."""
+    places = [op.place for op in group.ops if isinstance(op, nodes.WriteOp)]
+    pairs = itertools.combinations(places, 2)
+    return any(a.buffer is b.buffer and not ownership.apart(a, b) for a, b in pairs)
 
 
 def _is_nest(op: Op, plan: TilePlan) -> bool:

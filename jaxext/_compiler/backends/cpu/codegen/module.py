@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import pipeline
-from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen import arithmetic, team
 from jaxext._compiler.backends.cpu.codegen.addresses import TABLE, Arguments, address, shifted
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Module, Reg, TooLong, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells
@@ -40,6 +40,7 @@ class LLVMModule:
     text: str
     workspace: int
     stage: Stage
+    team: int
 
 
 def _rounded(nbytes: int) -> int:
@@ -72,8 +73,10 @@ class _ModuleWriter:
         for buffer, copies in self.plan.private.items():
             self.offsets[buffer] = size
             size += (copies.count - 1) * _rounded(buffer.nbytes)
-        ends = [threads if self.cleared or self.plan.private else 0]
-        ends += [ends[0] + self.plan.parts]
+        self.slots_at, members = size, self.llvm.team
+        size += members * team.SLOT_BYTES if members > 1 else 0
+        ends = [max(threads, members) if self.cleared or self.plan.private else 0]
+        ends += [ends[0] + max(self.plan.parts, members)]
         ends += [ends[1] + (threads if self.plan.private else 0)]
         self._prepare(size)
         self._task(ends)
@@ -81,7 +84,8 @@ class _ModuleWriter:
         lines = [
             f'target triple = "{self.target.triple}"',
             *self.llvm.lines(),
-            runtime.handler(threads, ends),
+            team.functions(members, self.target) if members > 1 else "",
+            runtime.handler(max(threads, members), ends),
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}"',
             f'  "prefer-vector-width"="{width}"',
             # XLA's threads take subnormals for zeros. LLVM must not fold tests as if they did not.
@@ -93,6 +97,7 @@ class _ModuleWriter:
         """It returns the bytes of the arena."""
         pointers = {buffer: Reg(f"%buffer{self.slots[buffer]}", "ptr") for buffer in self.passed}
         params = ["ptr noalias align 64 %arena", "ptr %table", "i64 %begin", "i64 %end"]
+        params += [str(team.TEAM)] * (self.llvm.team > 1)
         params += [f"ptr noalias {pointer.text}" for pointer in pointers.values()]
         f = self.llvm.define("programs", params, "noinline")
         buffers = Arguments(f, self.slots, pointers)
@@ -100,12 +105,17 @@ class _ModuleWriter:
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
         return program.arena.size
 
+    def _slots(self, f: Function) -> Reg:
+        return shifted(f, _aligned(f, address(f, self.count), 64), index(self.slots_at))
+
     def _prepare(self, workspace: int) -> None:
         """Check what the schedule takes for granted, and ask Linux for huge pages.
 
         A fresh result otherwise spends most of its time in faults.
         """
         f = self.llvm.define("prepare", ["ptr %table", "ptr %threads"])
+        if self.llvm.team > 1:
+            team.assemble(f, self._slots(f))
         for buffer in self.plan.rising:
             self._one_thread_unless_rising(f, buffer)
         sizes = {self.slots[b]: b.nbytes for b in self.fresh}
@@ -159,15 +169,21 @@ class _ModuleWriter:
                     number = f.add(f.scale(number, cuts[axis]), pieces[axis])
                 is_later = f.compare("icmp sgt", number, index(0))
                 args[buffer] = f.select(is_later, copy(buffer, number), pointers[buffer])
-            arena = shifted(f, workspace, f.scale(Reg("%thread", "i64"), self.arena))
+            slots = [self._slots(f)] if self.llvm.team > 1 else []
+            thread = index(0) if slots else Reg("%thread", "i64")
+            arena = shifted(f, workspace, f.scale(thread, self.arena))
 
             def programs(*span: Reg) -> None:
-                f.call("programs", None, arena, TABLE, *span, *args.values())
+                f.call("programs", None, arena, TABLE, *span, *slots, *args.values())
 
-            if cuts:
+            if slots:
+                team.work(
+                    f, slots[0], part, lambda: programs(index(0), index(self.kernel.programs))
+                )
+            elif cuts:
                 _box(f, list(zip(self.kernel.grid, cuts, pieces, strict=True)), index(0), programs)
             else:
-                programs(*_share(f, self.kernel.programs, part, self.plan.parts))
+                programs(*f.share(self.kernel.programs, part, self.plan.parts))
 
         def merge() -> None:
             if self.plan.private:
@@ -180,7 +196,7 @@ class _ModuleWriter:
         """The function that clears one thread's part of any output of some size."""
         if (name := f"clear.{nbytes}") not in self.llvm.functions:
             f = self.llvm.define(name, ["ptr %start", "i64 %share"], "noinline")
-            low, high = _share(f, nbytes, Reg("%share", "i64"), shares)
+            low, high = f.share(nbytes, Reg("%share", "i64"), shares)
             clear(f, shifted(f, Reg("%start", "ptr"), low), f.binary("sub", high, low))
         return name
 
@@ -191,7 +207,7 @@ class _ModuleWriter:
         if name in self.llvm.functions:
             return name
         f = self.llvm.define(name, ["ptr %total", "ptr %copies", "i64 %share"], "noinline")
-        low, high = _share(f, size, Reg("%share", "i64"), shares)
+        low, high = f.share(size, Reg("%share", "i64"), shares)
 
         def update(copy: Reg, i: Reg) -> None:
             own, total = (Cells(f, base, dtype, i) for base in (copy, Reg("%total", "ptr")))
@@ -220,13 +236,6 @@ def _aligned(f: Function, pointer: Reg, boundary: int) -> Reg:
     return shifted(f, pointer, gap)
 
 
-def _share(f: Function, total: int, part: Reg, parts: int) -> list[Reg]:
-    """The range of one of some equal parts."""
-    size, rest = divmod(total, parts)
-    edges = part, f.add(part, index(1))
-    return [f.add(f.scale(k, size), f.intrinsic("smin", k, index(rest))) for k in edges]
-
-
 def _box(
     f: Function, axes: Sequence[tuple[int, int, Reg]], row: Reg, run: Callable[[Reg, Reg], None]
 ) -> None:
@@ -239,7 +248,7 @@ def _box(
     def half(which: Reg) -> None:
         mirror = f.add(f.scale(piece, -1), index(2 * count - 1))
         number = f.select(f.compare("icmp eq", which, index(0)), piece, mirror)
-        low, high = (f.add(f.scale(row, length), x) for x in _share(f, length, number, 2 * count))
+        low, high = (f.add(f.scale(row, length), x) for x in f.share(length, number, 2 * count))
         if inner:
             f.between(low, high, lambda at: _box(f, inner, at, run))
         else:
@@ -257,12 +266,13 @@ def write(stage: Stage, target: Machine) -> LLVMModule:
     lacks_halves = target.is_x86 and not target.has("f16c")
     if lacks_halves and any(x.dtype == "float16" for op in ops for x in op.results):
         raise Unsupported("float16 on a processor without F16C")
+    members = team.size_for(whole, target) if plan.parts == 1 else 1
     # Splitting saves less where little repeats.
     most = _MOST_LINES if 2 * len(ops) < len(whole.ops) else 2 * _MOST_LINES
     if 2 * len(whole.ops) <= most:  # Few operations take fewer than two lines.
         with contextlib.suppress(TooLong):
-            llvm = Module(target, inlines_maths=True, most_lines=most)
-            return LLVMModule(*_ModuleWriter(plan, whole, llvm).module(), stage)
+            llvm = Module(target, inlines_maths=True, most_lines=most, team=members)
+            return LLVMModule(*_ModuleWriter(plan, whole, llvm).module(), stage, members)
     uses = sum(isinstance(op, MapOp) and op.fn in Math.FUNCTIONS for op in ops)
-    llvm = Module(target, inlines_maths=uses <= _MOST_INLINED)
-    return LLVMModule(*_ModuleWriter(plan, split, llvm).module(), stage)
+    llvm = Module(target, inlines_maths=uses <= _MOST_INLINED, team=members)
+    return LLVMModule(*_ModuleWriter(plan, split, llvm).module(), stage, members)

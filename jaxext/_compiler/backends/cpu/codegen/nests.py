@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 
 from jaxext._compiler.analysis.work import vector_axis
-from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen import arithmetic, team
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
+from jaxext._compiler.costs import rates
 from jaxext._compiler.ir.nodes import DotOp, ReduceOp, Value
 from jaxext._compiler.ir.types import Shape
 from jaxext.primitives.functional import identity_of
@@ -90,11 +91,36 @@ class Nests:
 
         self.steps(length, widths, vector, times)
 
+    def shared(self, instructions: float, count: int, write: Callable[[Times], object]) -> None:
+        """`write(times)` writes a nest, with `times` for the loops along one axis.
+
+        If it is large, each thread of a team takes a part of their `count` turns.
+        """
+        f = self.f
+        parts = min(rates.team_for(instructions, self.target), f.module.team, count)
+
+        def write_part(part: Reg) -> None:
+            write(lambda count, body: f.between(*f.share(count, part, parts), body))
+
+        if parts > 1:
+            team.share(f, parts, write_part)
+        else:
+            write(f.times)
+
     def nest(
-        self, shape: Shape, body: Body, cost: int = 1, axis: int | None = None, wide: int = 1
+        self,
+        shape: Shape,
+        body: Body,
+        cost: int = 1,
+        axis: int | None = None,
+        wide: int = 1,
+        work: float = 0,
     ) -> None:
-        """Call `body(position)` for vectors that cover a shape."""
-        self.rows(shape, lambda position, sweep: sweep(body), cost, axis, wide)
+        """Call `body(position)` for vectors that cover a shape.
+
+        If the positions are independent, `work` is the instructions for each vector of them.
+        """
+        self.rows(shape, lambda position, sweep: sweep(body), cost, axis, wide, work)
 
     def rows(
         self,
@@ -103,26 +129,49 @@ class Nests:
         cost: int = 1,
         axis: int | None = None,
         wide: int = 1,
+        work: float = 0,
     ) -> None:
         """Call `row(position, sweep)` for each row along the vector axis. -1 is no such axis."""
         axis, lanes = vector_axis(shape) if axis is None else axis, self.target.lanes
         widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
-        times = functools.partial(self.f.times, unroll=unroll)
+        counts = [n // widths[0] if a == axis else n for a, n in enumerate(shape)]
+        split = self._split_axis(counts)
 
-        def start(p: Position) -> None:
-            if axis < 0:
-                row(p, lambda body: body(p))
-            else:
-                row(p, functools.partial(self.along, shape[axis], axis, widths, times, p))
+        def write(divided: Times) -> None:
+            times: Times = functools.partial(self.f.times, unroll=unroll)
+            times = divided if axis == split and divided != self.f.times else times
+
+            def start(p: Position) -> None:
+                if axis < 0:
+                    row(p, lambda body: body(p))
+                else:
+                    row(p, functools.partial(self.along, shape[axis], axis, widths, times, p))
+
+            self._others(shape, [axis], start, split, divided)
 
         if axis < 0 or math.prod(shape):
-            self._others(shape, [axis], start)
+            self.shared(work * math.prod(shape) / lanes, counts[split] if shape else 1, write)
 
-    def _others(self, shape: Sequence[int], inner: Sequence[int], body: Body) -> None:
+    def _split_axis(self, counts: Sequence[int]) -> int:
+        """The outermost axis that a team divides about evenly, or else the longest."""
+        size = self.f.module.team
+        even = (a for a, n in enumerate(counts) if n >= 4 * size or (n and n % size == 0))
+        return next(even, max(range(len(counts)), key=counts.__getitem__, default=0))
+
+    def _others(
+        self, shape: Sequence[int], inner: Sequence[int], body: Body, split: int, divided: Times
+    ) -> None:
         """Loop over all axes but the `inner` ones, along which the position is 0."""
-        outer = [a for a in range(len(shape)) if a not in inner]
+
+        def loop(axes: Sequence[int], position: Position) -> None:
+            if not axes:
+                body(position)
+                return
+            times = divided if axes[0] == split else self.f.times
+            times(shape[axes[0]], lambda i: loop(axes[1:], _set(position, axes[0], i)))
+
         with self.f.scope():
-            self.loops(shape, outer, [index(0)] * len(shape), body)
+            loop([a for a in range(len(shape)) if a not in inner], [index(0)] * len(shape))
 
     def fill(self, tile: Tile, x: Value, defining: bool = False) -> None:
         """Write `x` to a tile. If `defining`, it is being computed for the first time."""
@@ -130,7 +179,7 @@ class Nests:
             return self._transpose(tile, x, crossed)
         evaluate = self.evaluator.compute if defining else self.evaluator.value
         cost = self.plan.cost.get(x, 1) if defining else self.plan.fused_cost(x)
-        self.nest(x.shape, lambda p: tile.at(self.f, p).store(evaluate(x, p)), cost)
+        self.nest(x.shape, lambda p: tile.at(self.f, p).store(evaluate(x, p)), cost, work=cost + 2)
 
     def _transpose(self, tile: Tile, x: Value, crossed: int) -> None:
         """Read square blocks along `crossed`, and turn them in registers."""
@@ -152,17 +201,22 @@ class Nests:
                 for k, row in enumerate(rows):
                     tile.at(f, line(crossed, k, own)).store(row)
 
-        def blocks(axis: int, body: Body, position: Position) -> None:
+        def blocks(axis: int, times: Times, body: Body, position: Position) -> None:
             """The last block along an axis overlaps the one before it."""
 
             def block(i: Reg) -> None:
                 start = f.intrinsic("smin", f.scale(i, n), index(x.shape[axis] - n))
                 body(_set(position, axis, start))
 
-            f.times(-(-x.shape[axis] // n), block)
+            times(-(-x.shape[axis] // n), block)
 
-        strip = functools.partial(blocks, crossed, square)
-        self._others(x.shape, [own, crossed], functools.partial(blocks, own, strip))
+        def write(divided: Times) -> None:
+            strip = functools.partial(blocks, crossed, f.times, square)
+            strips = functools.partial(blocks, own, divided, strip)
+            self._others(x.shape, [own, crossed], strips, own, divided)
+
+        is_even = x.shape[own] % n == 0  # Else two threads might write the same cells.
+        self.shared(is_even * 6 * x.size / self.target.lanes, x.shape[own] // n, write)
 
     def reduce(self, op: ReduceOp, write: Callable[[Position, Reg], object]) -> None:
         f, (x,), axes, lanes = self.f, op.args, op.axes, self.target.lanes
@@ -201,11 +255,11 @@ class Nests:
             self.loops(x.shape, others, whole(position), lambda p: row(p, body), in_runs, terms)
             write(position, self._fold(list(totals.values()), combine, identity))
 
-        shape = op.result.shape
+        shape, work = op.result.shape, (cost + 1) * x.size / op.result.size
         if axis in axes:
-            self.nest(shape, within, axis=-1)
+            self.nest(shape, within, axis=-1, work=work)
         else:
-            self.nest(shape, across, cost=99, axis=kept.index(axis), wide=wide)
+            self.nest(shape, across, cost=99, axis=kept.index(axis), wide=wide, work=work)
 
     def _total(self, start: Reg, width: int) -> Variable:
         with self.f.width(width):
@@ -265,18 +319,26 @@ class Nests:
                 with f.width(w):
                     tile.at(f, [*outer, r, c]).store(total.get())
 
-        def panel(outer: Position, column: Reg, width: int) -> None:
+        def panel(outer: Position, times: Times, column: Reg, width: int) -> None:
             used = -(-width // lanes)
             most = min((self.target.registers - used - 2) // used, 8)
             # Tall blocks read `b` least. Among few rows, a thin last block would cost more.
             even = (r for r in range(most, most * 2 // 3 - 1, -1) if m % r == 0)
             rows = next(even, most) if m < 10 * most else most
-            self.steps(m, [rows], functools.partial(block, outer, column, width), f.times)
+            self.steps(m, [rows], functools.partial(block, outer, column, width), times)
 
-        def matrix(outer: Position) -> None:
-            self.steps(n, [vectors * lanes], functools.partial(panel, outer), f.times)
+        counts = [*batch, m // 8, n // (vectors * lanes)]
+        split = self._split_axis(counts)
 
-        self._others(batch, [], matrix)
+        def write(divided: Times) -> None:
+            down, across = (divided if split == len(batch) + a else f.times for a in range(2))
+
+            def matrix(outer: Position) -> None:
+                self.steps(n, [vectors * lanes], functools.partial(panel, outer, down), across)
+
+            self._others(batch, [], matrix, split, divided)
+
+        self.shared(op.result.size * k / lanes, counts[split], write)
 
 
 def _set(position: Position, axis: int, coordinate: Reg) -> Position:

@@ -8,7 +8,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu.codegen import addresses, arithmetic, loop_fusion, small_tiles
+from jaxext._compiler.backends.cpu.codegen import (
+    addresses,
+    arithmetic,
+    loop_fusion,
+    small_tiles,
+    team,
+)
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, Arena, layout, spaced
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
@@ -57,6 +63,7 @@ class Program:
         self.lists = sum(len(op.buffers + op.args + op.results) for op in calls) > _MOST_OPERANDS
         self.arena = Arena(f, uses_stack=not self.lists)
         self.destinations: dict[Value, Tile] = {}
+        self._team = [team.TEAM] if f.module.team > 1 else []
 
     def run(self, begin: Reg, end: Reg) -> None:
         """Loop over the rows of the grid, so that the last axis is a tight loop."""
@@ -240,7 +247,10 @@ class Program:
             self._live_rows(first, group.cost, body)
         else:
             axis = len(shape) - 1 if loop_fusion.in_lane_order(first) else None
-            self.nests.nest(shape, body, group.cost, axis)
+            writes = (op for op in group.ops if isinstance(op, nodes.WriteOp))
+            is_free = bool(self._team) and all(ownership.lanes_differ(op.place) for op in writes)
+            is_free = is_free and not loop_fusion.writes_meet(group)
+            self.nests.nest(shape, body, group.cost, axis, work=is_free * (group.cost + 2))
         self.homes.update(tiles)
 
     def _is_row_scatter(self, op: Op) -> TypeGuard[nodes.AtomicOp]:
@@ -382,7 +392,9 @@ class Program:
             listed = self.arena.tile(Type((len(pointers),), I64), self.arena.now).base
             addresses.write_list(self.f, listed, pointers)
             pointers = [listed]
-        self.f.call(name, None, arena, *pointers, *(x for x in given if isinstance(x, Reg)))
+        self.f.call(
+            name, None, arena, *self._team, *pointers, *(x for x in given if isinstance(x, Reg))
+        )
         self.homes.update(zip(op.results, results, strict=True))
 
     def _define(self, function: FunctionIR, given: Sequence[Reg | Tile]) -> tuple[str, int]:
@@ -391,7 +403,11 @@ class Program:
         own = [Reg(f"%x{k}", x.scalar) for k, x in enumerate(given) if isinstance(x, Reg)]
         count = len(given) - len(own)
         pointers = [Reg(f"%p{k}", "ptr") for k in range(min(count, 1) if self.lists else count)]
-        params = ["ptr noalias align 64 %arena", *(f"ptr noalias {x.text}" for x in pointers)]
+        params = [
+            "ptr noalias align 64 %arena",
+            *map(str, self._team),
+            *(f"ptr noalias {x.text}" for x in pointers),
+        ]
         f = self.f.module.define(name, [*params, *map(str, own)], "noinline")
         if self.lists:
             pointers = [addresses.entry(f, pointers[0], index(k)) for k in range(count)]

@@ -78,7 +78,11 @@ def takes(op: Op) -> bool:
         if is_small(op.x.shape):
             return True
         is_short = op.x.size <= _MOST_TERMS * op.result.size
-        return is_small(op.result.shape) and is_short and op.x.shape[vector_axis(op.x.shape)] < _LONG_ROW
+        return (
+            is_small(op.result.shape)
+            and is_short
+            and op.x.shape[vector_axis(op.x.shape)] < _LONG_ROW
+        )
     if isinstance(op, nodes.DotOp):
         return is_small(op.result.shape) and op.a.shape[-1] <= _MOST_TERMS
     if isinstance(op, nodes.ReshapeOp):
@@ -215,7 +219,9 @@ class SmallTiles:
     def copy(self, x: Value, target: Tile, source: Tile) -> None:
         """Move a tile of the type of `x`."""
         start, whole = source.at(self.f, ()), Access.whole(x.shape)
-        held = self._each(x.size, 1, lambda k: self._load(start, _offsets(whole, source.strides, k)))
+        held = self._each(
+            x.size, 1, lambda k: self._load(start, _offsets(whole, source.strides, k))
+        )
         self.fill(target, x.shape, held)
 
     def write(self, op: nodes.StoreOp | nodes.AtomicOp, act: Callable[[Cells, Reg], None]) -> None:

@@ -91,7 +91,7 @@ Operand = Reg | float
 class Math:
     """The functions for one type of float. A Python number stands for a constant of that type."""
 
-    FUNCTIONS = ("atan2", "cos", "exp", "expm1", "log", "log1p", "pow", "sin", "tanh")
+    FUNCTIONS = ("atan2", "cos", "exp", "expm1", "log", "log1p", "pow", "rem", "sin", "tanh")
 
     def __init__(self, f: Function, scalar: str) -> None:
         self.f, self.scalar, self.format = f, scalar, _FORMATS[scalar]
@@ -175,18 +175,21 @@ class Math:
         t = self._fma(q, scale, self._op("fsub", scale, 1))
         return self.f.intrinsic("copysign", self._op("fdiv", t, self._op("fadd", t, 2)), x)
 
-    def log(self, x: Reg) -> Reg:
-        """With `x = 2**e * m` and `m` near 1, `log(m) = 2 * atanh((m - 1) / (m + 1))`."""
+    def _exponent_and_rest(self, x: Reg) -> tuple[Reg, Reg]:
+        """`e` and `m` with `x = 2**e * m`, and `m` near 1."""
         f, form = self.f, self.format
         bits, root = (f.cast("bitcast", y, form.integer) for y in self._regs(x, math.sqrt(0.5)))
         e = self._bits_op("ashr", self._bits_op("sub", bits, root), form.mantissa)
         m = self._bits_op("sub", bits, self._bits_op("shl", e, form.mantissa))
-        m = f.cast("bitcast", m, self.scalar)
+        return f.cast("sitofp", f.resize(e, "i32"), self.scalar), f.cast("bitcast", m, self.scalar)
+
+    def log(self, x: Reg) -> Reg:
+        """`log(m) = 2 * atanh((m - 1) / (m + 1))`."""
+        form, (exponent, m) = self.format, self._exponent_and_rest(x)
         d = self._op("fsub", m, 1)
         s = self._op("fdiv", d, self._op("fadd", m, 1))
         z = self._op("fmul", s, s)
         rest = self._op("fsub", self._op("fmul", z, self._horner(z, form.log)), d)
-        exponent = f.cast("sitofp", f.resize(e, "i32"), self.scalar)
         result = self._fma(exponent, math.log(2), self._fma(s, rest, d))  # As 2 * s = d - s * d.
         result = self._where(self._is("olt", x, 2.0 ** (1 - form.bias)), -np.inf, result)
         result = self._where(self._is("ueq", x, np.inf), x, result)
@@ -238,15 +241,80 @@ class Math:
         result = f.intrinsic("copysign", angle, y)
         return self._or_libm(self._is("ord", t, t), result, "atan2", y, x)
 
+    def rem(self, x: Reg, y: Reg) -> Reg:
+        """The rounded quotient is right or one too large, and what it leaves is exact."""
+        f, form = self.f, self.format
+        if f.target.is_x86 and not f.target.has("fma"):
+            return libm(f, "fmod", x, y)
+        a, b = f.intrinsic("fabs", x), f.intrinsic("fabs", y)
+        quotient = f.intrinsic("floor", self._op("fdiv", a, b))
+        rest = f.intrinsic("fma", self._op("fmul", quotient, -1), b, a)
+        rest = self._where(self._is("olt", rest, 0), self._op("fadd", rest, b), rest)
+        least = 2.0 ** (form.mantissa + 3 - form.bias)  # So that no rest is subnormal.
+        covered = f.both(self._is("olt", quotient, 2**form.mantissa), self._is("ogt", b, least))
+        covered = f.binary("and", covered, self._is("ord", rest, rest))
+        return self._or_libm(covered, f.intrinsic("copysign", rest, x), "fmod", x, y)
+
+    def _exact_sum(self, large: Operand, small: Operand) -> tuple[Reg, Reg]:
+        """A sum and its rounding error. `large` is zero, or at least as large as `small`."""
+        total = self._op("fadd", large, small)
+        return total, self._op("fadd", self._op("fsub", large, total), small)
+
+    def _exact_product(self, a: Reg, b: Reg) -> tuple[Reg, Reg]:
+        product = self._op("fmul", a, b)
+        return product, self.f.intrinsic("fma", a, b, self._op("fmul", product, -1))
+
+    def _double_power(self, x: Reg, y: Reg) -> tuple[Reg, Reg]:
+        """`exp(y * log(x))` with the logarithm as a pair of floats, and where that is enough."""
+        f, (high, low) = self.f, self.format.ln2
+        exponent, m = self._exponent_and_rest(x)
+        d = self._op("fsub", m, 1)
+        below, below_error = self._exact_sum(2, d)
+        s = self._op("fdiv", d, below)
+        left = f.intrinsic("fma", self._op("fmul", s, -1), below, d)
+        left = self._fma(self._op("fmul", s, -1), below_error, left)
+        z = self._op("fmul", s, s)
+        # The derivative of `2 * atanh(s)` is `2 / (1 - z)`, and `1 / below` is `(1 - s) / 2`.
+        tail = self._op("fmul", self._op("fmul", s, z), self._horner(z, self.format.log))
+        tail = self._op("fadd", tail, self._op("fmul", left, self._horner(s, [1, -1, 1, -1])))
+        log, error = self._exact_sum(self._op("fmul", exponent, high), self._op("fadd", s, s))
+        log, error = self._exact_sum(log, self._op("fadd", self._fma(exponent, low, error), tail))
+        t, t_error = self._exact_product(y, log)
+        n, r = self._reduce(t, [high])
+        turns = f.cast("sitofp", f.resize(n, "i32"), self.scalar)
+        r, small = self._exact_sum(r, self._fma(turns, -low, self._fma(y, error, t_error)))
+        one, rest = self._exact_sum(1, r)
+        rest = self._fma(
+            self._horner(r, self.format.exp), self._op("fmul", r, r), self._fma(small, one, rest)
+        )
+        result = self._op("fmul", self._op("fadd", one, rest), self._power_of_two(n))
+        is_normal = f.both(self._is("oge", x, 2.0**-1022), self._is("olt", x, np.inf))
+        is_mild = f.both(
+            self._is("olt", f.intrinsic("fabs", t), 700),
+            self._is("olt", f.intrinsic("fabs", self._op("fmul", y, tail)), 0.5),
+        )
+        return result, f.binary("and", is_normal, is_mild)
+
     def pow(self, x: Reg, y: Reg) -> Reg:
         """In f32 it is `exp(y * log(x))`, whose digits f64 keeps."""
-        f, wide = self.f, Math(self.f, "double")
-        if self.scalar == "double" or (x.uniform and y.uniform):  # One call is done sooner.
-            return libm(f, "pow", x, y)
-        factors = f.cast("fpext", y, "double"), wide.log(f.cast("fpext", x, "double"))
-        exponent = wide._op("fmul", *factors)
-        covered = wide._is("olt", f.intrinsic("fabs", exponent), np.inf)
-        return self._or_libm(covered, f.cast("fptrunc", wide.exp(exponent), "float"), "pow", x, y)
+        f, wide, size = self.f, Math(self.f, "double"), self.f.intrinsic("fabs", x)
+        lacks_fma = f.target.is_x86 and not f.target.has("fma")
+        if (x.uniform and y.uniform) or (lacks_fma and self.scalar == "double"):
+            return libm(f, "pow", x, y)  # One call is done sooner.
+        if self.scalar == "double":
+            result, covered = self._double_power(size, y)
+        else:
+            factors = f.cast("fpext", y, "double"), wide.log(f.cast("fpext", size, "double"))
+            exponent = wide._op("fmul", *factors)
+            covered = wide._is("olt", f.intrinsic("fabs", exponent), np.inf)
+            result = f.cast("fptrunc", wide.exp(exponent), "float")
+        is_zero = f.binary("and", self._is("oeq", x, 0), self._is("ogt", y, 0))
+        result, covered = self._where(is_zero, 0, result), f.binary("or", covered, is_zero)
+        half, is_whole = self._op("fmul", y, 0.5), self._is("oeq", f.intrinsic("floor", y), y)
+        is_odd = f.binary("and", is_whole, self._is("one", f.intrinsic("floor", half), half))
+        result = f.select(is_odd, f.intrinsic("copysign", result, x), result)
+        result = self._where(is_whole, result, self._where(self._is("olt", x, 0), np.nan, result))
+        return self._or_libm(covered, result, "pow", x, y)
 
 
 def maths(f: Function, name: str, *args: Reg) -> Reg:

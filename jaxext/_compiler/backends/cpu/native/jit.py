@@ -55,7 +55,10 @@ def build(text: str) -> str:
     key = _digest(f"{_interface()} {host()} {text}")
 
     def pack() -> str:
-        header = json.dumps([_features(), printing.descriptions(text), libraries.descriptions(text)]) + "\n"
+        header = (
+            json.dumps([_features(), printing.descriptions(text), libraries.descriptions(text)])
+            + "\n"
+        )
         packed = zlib.compress(header.encode() + compile_module(text, f"jaxext_{key}", host()), 1)
         return key + _interface() + base64.b64encode(packed).decode()
 

@@ -83,7 +83,10 @@ class _Frame:
         return layouts.FfiBuffer(size, None, _DTYPES[item[1]], None, len(item[0]), shape)
 
     def _buffers(self, addresses: Sequence[int]) -> layouts.Buffers:
-        kinds, items = self._list(c_int32, [_BUFFER] * len(addresses)), self._list(c_void_p, addresses)
+        kinds, items = (
+            self._list(c_int32, [_BUFFER] * len(addresses)),
+            self._list(c_void_p, addresses),
+        )
         return layouts.Buffers(sizeof(layouts.Buffers), None, len(addresses), kinds, items)
 
     def _scalar(self, x: bool | str) -> int:
