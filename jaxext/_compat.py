@@ -500,8 +500,10 @@ def lapack_handler(target: str) -> int | None:
     _lapack.initialize()
     if (capsule := _lapack.registrations().get(target)) is None:
         return None
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None)
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    found = name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    return pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, found)
 
 
 def lower_whole(fn: Callable[..., Sequence[Array]], ctx: LoweringContext, *args: object) -> Any:

@@ -36,7 +36,7 @@ from jaxext.kernels._call import tangent
 from jaxext.loops.interface import evaluate_taken, taken_p
 
 #: These have rules of their own, whatever JAX lowers them as.
-_KNOWN = {*DIRECT, *EXPANSIONS, *MARKERS, *POOLS, "broadcast_to"}
+_KNOWN = {*DIRECT, *EXPANSIONS, *MARKERS, *POOLS, "broadcast_to", "lapack"}
 #: An equation's function for each set of argument types, or `None` where it must be inlined.
 _Versions = dict[tuple[Type, ...], FunctionIR | None]
 

@@ -153,12 +153,16 @@ def _while(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     return carries.all(unused, found[2:])
 
 
+def portable_branch(platforms: Sequence[Sequence[str] | None]) -> int:
+    """Which branch of `lax.platform_dependent` a kernel takes."""
+    return next((i for i, names in enumerate(platforms) if not names or "cpu" in names), 0)
+
+
 def _cond(reader: Reader, eqn: Eqn, args: list[Item]) -> Sequence[Item]:
     b, branches = reader.b, eqn.params["branches"]
     (which,), operands = as_values(args[:1]), args[1:]
     if platforms := eqn.params.get("branches_platforms"):
-        portable = next((i for i, names in enumerate(platforms) if not names or "cpu" in names), 0)
-        return reader.run(branches[portable], operands)
+        return reader.run(branches[portable_branch(platforms)], operands)
     cast = which.args_of("convert")
     is_bool = len(branches) == 2 and cast and cast[0].dtype == BOOL
 

@@ -124,6 +124,8 @@ def _direct(b: Builder, name: str, params: Params, args: Values, out: Type) -> V
     if name.startswith("reduce_") and name[7:] in _REDUCTIONS:
         return b.reduce(_REDUCTIONS[name[7:]], args[0], params["axes"])
     match name:
+        case "multiply_add":
+            return b.map(name, *args)
         case "add_any":
             return b.map("add", *args)
         case "convert_element_type":
@@ -146,6 +148,8 @@ def _direct(b: Builder, name: str, params: Params, args: Values, out: Type) -> V
             return b.map("min", b.map("max", args[1], args[0]), args[2])
         case "iota":
             return b.iota(dtype, shape, params["dimension"])
+        case "platform_index":
+            return b.const(control.portable_branch(params["platforms"]), dtype)
         case "empty" | "empty2":
             return b.zeros(out)
         case "broadcast_in_dim":

@@ -1,4 +1,4 @@
-"""`sort` and `top_k`, as a bitonic network if the axis is short, and else by radix."""
+"""`sort` and `top_k`, by counting smaller items if the axis is short, and else by radix."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from jaxext.primitives import atomic_add, load, store
 
-_LONGEST_NETWORK, _DIGIT_BITS = 128, 8
+_LONGEST_COUNTED, _DIGIT_BITS = 256, 8
 
 
 def total_order(x: Array) -> Array:
@@ -59,27 +59,22 @@ def _radix_order(keys: Sequence[Array], axis: int) -> Array:
 
 
 def _order(keys: Sequence[Array], axis: int) -> Array:
-    """The stable permutation that sorts by integer keys, the first of which counts most.
-
-    In each stage lane `i` meets lane `i ^ mask`, and the lower lane keeps the smaller item. So a
-    lane past the end, which would hold the largest item, can simply be skipped.
-    """
-    n, masks = keys[0].shape[axis], []
-    if n > _LONGEST_NETWORK:
+    """The stable permutation that sorts by integer keys, the first of which counts most."""
+    if (n := keys[0].shape[axis]) > _LONGEST_COUNTED:
         return _radix_order(keys, axis)
-    for bit in range((n - 1).bit_length()):
-        masks += [(2 << bit) - 1, *(1 << low for low in reversed(range(bit)))]
     lane = lax.broadcasted_iota(np.int32, keys[0].shape, axis)
 
-    def stage(items: list[Array], mask: Array) -> tuple[list[Array], None]:
-        partner = jnp.where(lane ^ mask < n, lane ^ mask, lane)
-        others, smaller = [_take(x, partner, axis) for x in items], False
-        for x, other in zip(items[::-1], others[::-1], strict=True):
-            smaller = jnp.where(x == other, smaller, other < x)
-        swaps = smaller == (lane < partner)
-        return [jnp.where(swaps, other, x) for x, other in zip(items, others, strict=True)], None
+    def count(k: Array, ranks: Array) -> Array:
+        is_before = k < lane
+        for key in reversed(keys):
+            other = lax.dynamic_slice_in_dim(key, k, 1, axis)
+            is_before = (other < key) | ((other == key) & is_before)
+        return ranks + is_before
 
-    return lax.scan(stage, [*keys, lane], jnp.array(masks, np.int32))[0][-1]
+    ranks = lax.fori_loop(np.int32(0), np.int32(n), count, jnp.zeros_like(lane))
+    order = jax.new_ref(jnp.zeros_like(lane))
+    store(order, _at(ranks, axis), lane)
+    return order[...]
 
 
 def sort(*xs: Array, dimension: int, num_keys: int, **_: object) -> list[Array]:

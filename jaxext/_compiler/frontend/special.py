@@ -1,6 +1,7 @@
 """Special functions in terms of `exp`, `log` and arithmetic, for the compiled back ends."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -8,12 +9,22 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxext._compat import core
+
+#: `x * y + z` for real floats of one shape, with one rounding where that is faster.
+_multiply_add_p = core.Primitive("multiply_add")
+_multiply_add_p.def_impl(lambda x, y, z: x * y + z)
+_multiply_add_p.def_abstract_eval(lambda x, y, z: core.ShapedArray(x.shape, x.dtype))
+
 
 def horner(x: Array, coefficients: Sequence[Array | float]) -> Array:
     """The polynomial with these coefficients, the constant first."""
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
+        if x.dtype in (np.float32, np.float64):
+            total = _multiply_add_p.bind(total, x, jnp.full_like(x, coefficient))
+        else:
+            total = total * x + coefficient
     return total
 
 
@@ -65,18 +76,22 @@ def erfc(x: Array) -> Array:
     return jnp.where(jnp.abs(x) < 0.5, 1 - _erf_near(x), far)
 
 
+def _inverse_ratio(w: float) -> float:
+    """`erf_inv(y) / y` for `w = -log(1 - y**2)`."""
+    y = math.sqrt(-math.expm1(-w))
+    x = -statistics.NormalDist().inv_cdf(math.exp(-w) / (1 + y) / 2) / math.sqrt(2)
+    if y < 0.5:  # The tail's probability has lost the digits of a small `y`.
+        x -= (math.erf(x) - y) * math.exp(x * x) * math.sqrt(math.pi) / 2
+    return x / y
+
+
 def erf_inv(y: Array) -> Array:
-    """Halley's method from a closed-form guess, on `erfc` in the tails to keep their digits."""
-    a = jnp.abs(y)
-    w = jnp.log1p(-a) + jnp.log1p(a)
-    middle = 2 / (math.pi * 0.147) + w / 2
-    x = jnp.sqrt(jnp.sqrt(middle * middle - w / 0.147) - middle)
-    x = jnp.where(a < 0.1, a * (math.sqrt(math.pi) / 2), x)
-    for _ in range(3 if _is_double(y) else 2):
-        residual = jnp.where(a < 0.5, _erf_near(x) - a, (1 - a) - _erfc_far(x))
-        step = residual * jnp.exp(x * x) * (math.sqrt(math.pi) / 2)
-        x = x - step / (1 + x * step)
-    return jnp.where(a == 1, y * np.inf, jnp.copysign(x, y))
+    """`y` times a polynomial in `w`, or in its root for the tails, after Giles (2011)."""
+    w = jnp.maximum(-jnp.log((1 - y) * (1 + y)), 0)
+    middle, far, degree = (5, 6.1, 26) if _is_double(y) else (5, 4.1, 9)
+    tail = _fit(lambda root: _inverse_ratio(root * root), math.sqrt(middle), far, degree)
+    ratio = jnp.where(w < middle, _fit(_inverse_ratio, 0, middle, degree)(w), tail(jnp.sqrt(w)))
+    return y * jnp.where(jnp.abs(y) == 1, np.inf, ratio)
 
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)

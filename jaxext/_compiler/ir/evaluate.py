@@ -30,6 +30,7 @@ ELEMENTWISE |= {name: getattr(lax, name) for name in ["fma"] if hasattr(lax, nam
 MAPS: dict[str, Callable[..., Array]] = ELEMENTWISE | {
     "select": jnp.where,
     "pow": lax.pow,
+    "multiply_add": lambda x, y, z: x * y + z,  # It may round once or twice.
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
     "keep": lambda x: x,  # The user asks reverse mode to save `x`.
     "recall": lambda x, saved: x,  # `saved` equals `x`, but has none of its derivative.

@@ -23,7 +23,7 @@ _BINARY = """
     shift_right_arithmetic shift_right_logical sub xor
 """
 _ARITY = dict.fromkeys([*MAPS, "convert", "bitcast"], 1) | dict.fromkeys(_BINARY.split(), 2)
-_ARITY["select"] = _ARITY["fma"] = 3
+_ARITY["select"] = _ARITY["fma"] = _ARITY["multiply_add"] = 3
 
 
 class InvalidIR(AssertionError):

@@ -1,4 +1,7 @@
-"""Turn complex values into pairs of real ones. A complex buffer gets a last dimension of 2."""
+"""Turn complex values into pairs of real ones.
+
+A local buffer becomes two, and an argument gets a last dimension of 2.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -53,6 +56,7 @@ class _SplitComplex(Rewriter):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
         self.imaginary: dict[Value, Value] = {}
+        self.planes: dict[Buffer, list[Buffer]] = {}
         for buffer in filter(_is_complex, kernel.arguments):
             self.replace_buffer(buffer, _paired(buffer))
 
@@ -69,6 +73,8 @@ class _SplitComplex(Rewriter):
         return real
 
     def _part(self, place: Place, k: int) -> Place:
+        if planes := self.planes.get(place.buffer):
+            return self.place(place, planes[k])
         lanes = place.access.shape
         access = Access(lanes, (*place.access.dims, Dim(k, (0,) * len(lanes))))
         return self.place(Place(place.buffer, access, place.indices, place.mask))
@@ -77,11 +83,12 @@ class _SplitComplex(Rewriter):
         b, parts = self.b, self._parts(op.args)
         if isinstance(op, nodes.ControlOp):
             return self._join(op.results, self.control(op, parts[1:], self._block))
-        if isinstance(op, nodes.LocalOp) and _is_complex(old := op.buffer):
-            zeroed = isinstance(op, nodes.AllocOp) and op.zeroed
-            self.buffers[old] = b.alloc(old.name, *_paired(old).type, zeroed)
-            for k, x in enumerate(parts):
-                b.store(self._part(Place(old, Access.whole(old.shape)), k), x)
+        if isinstance(op, nodes.AllocOp) and _is_complex(old := op.buffer):
+            type_ = old.shape, _real_dtype(old)
+            self.planes[old] = [b.alloc(old.name, *type_, op.zeroed) for _ in range(2)]
+            return ()
+        if isinstance(op, nodes.SnapshotOp) and _is_complex(op.buffer):
+            self.planes[op.buffer] = list(map(b.snapshot, parts))
             return ()
         if not any(map(_is_complex, (*op.args, *op.results))):
             return super().visit(op)

@@ -4,10 +4,11 @@ from jaxext._compiler.backends.cpu.passes.columns import split_columns
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
-from jaxext._compiler.backends.cpu.passes.orient import orient_products
+from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
+from jaxext._compiler.backends.cpu.passes.small_updates import select_small_updates
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.ir.builder import Values
@@ -42,7 +43,9 @@ CPU_PROGRAMS = Pipeline(
 CPU_LANES = Pipeline(dce, sink_updates, update_in_place)
 
 #: From there to the choice of threads.
-CPU_VECTORS = Pipeline(legalize, dce, orient_products, split_columns, dce)
+CPU_VECTORS = Pipeline(
+    select_small_updates, orient_thin_products, legalize, dce, orient_products, split_columns, dce
+)
 
 #: Last of all, for a kernel that is too long for one function.
 CPU_LARGE = Pipeline(spill_carries, outline)

@@ -30,6 +30,7 @@ _DOUBLE = _COMMON | {
     "fma": "tl.fma({}, {}, {})",
     "max": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
     "min": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    "multiply_add": "tl.fma({}, {}, {})",
     "neg": "negated({})",
     "pow": "libdevice.pow({}, {})",
     "rem": "libdevice.fmod({}, {})",

@@ -13,6 +13,7 @@ _FLOAT_INSTRUCTIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv
 _FLOAT_INTRINSICS = {
     **{name: name for name in ("ceil", "floor", "fma", "sqrt")},
     "abs": "fabs",
+    "multiply_add": "fmuladd",
     "round": "roundeven",
     "max": "maximum",
     "min": "minimum",

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen import arithmetic, team
-from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
-from jaxext._compiler.backends.cpu.codegen.cells import Tile
+from jaxext._compiler.backends.cpu.codegen.asm import Reg, Variable, index, literal
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
 from jaxext._compiler.costs import rates
-from jaxext._compiler.ir.nodes import DotOp, ReduceOp, Value
+from jaxext._compiler.ir.nodes import DotOp, LoadOp, MapOp, ReduceOp, Value, ViewOp
 from jaxext._compiler.ir.types import Shape
 from jaxext.primitives.functional import identity_of
 
@@ -25,6 +25,9 @@ Times = Callable[[int, Callable[[Reg], object]], object]
 
 #: The terms in a run of a sum. A product has many totals to put aside, so its runs are longer.
 _SUM_RUN, _DOT_RUN = 64, 1024
+#: A longer row takes so long to add up that folding its lanes does not show. A longer chain of
+#: additions leaves the processor waiting.
+_SHORT_ROW, _LONG_CHAIN = 512, 16
 #: A reduction keeps so many vectors of totals if a term costs at most so much, and otherwise one.
 _VECTORS_OF_TOTALS = (4, 12), (2, 40)
 
@@ -179,7 +182,53 @@ class Nests:
             return self._transpose(tile, x, crossed)
         evaluate = self.evaluator.compute if defining else self.evaluator.value
         cost = self.plan.cost.get(x, 1) if defining else self.plan.fused_cost(x)
-        self.nest(x.shape, lambda p: tile.at(self.f, p).store(evaluate(x, p)), cost, work=cost + 2)
+        shape = self.as_one_row(x.shape, [x], [tile])
+        self.nest(shape, lambda p: tile.at(self.f, p).store(evaluate(x, p)), cost, work=cost + 2)
+
+    def as_one_row(self, shape: Shape, values: Sequence[Value], tiles: Sequence[Tile]) -> Shape:
+        """The shape for a nest that evaluates some values and writes some tiles.
+
+        If its rows leave vectors part empty, and all that it touches is contiguous, the position
+        along the last axis can run on through all the rows.
+        """
+        evaluator, strides = self.evaluator, row_major(shape)
+        if (
+            len(shape) < 2
+            or shape[-1] % self.target.lanes == 0
+            or shape[-1] in (1, math.prod(shape))
+        ):
+            return shape
+
+        @functools.cache
+        def is_computed(x: Value) -> bool:
+            return x.size == 1 or (
+                x not in evaluator.homes
+                and bool(x.affine)
+                and x.op is not None
+                and all(map(is_computed, x.op.operands))
+            )
+
+        @functools.cache
+        def runs_on(x: Value) -> bool:
+            op, home = x.op, evaluator.homes.get(x)
+            if x.size == 1 or x.shape != shape:
+                return x.size == 1
+            if isinstance(home, Tile):
+                return home.strides == strides
+            if x.affine and is_computed(x):
+                step = x.affine.stride(len(shape) - 1)
+                return all(
+                    n == 1 or x.affine.stride(a) == step * strides[a] for a, n in enumerate(shape)
+                )
+            if isinstance(op, LoadOp):
+                return op.place.is_whole and evaluator.buffers[op.place.buffer].strides == strides
+            if isinstance(op, ViewOp):
+                return op.x.size == 1
+            return isinstance(op, MapOp) and all(map(runs_on, op.args))
+
+        if all(tile.strides == strides for tile in tiles) and all(map(runs_on, values)):
+            return (1,) * (len(shape) - 1) + (math.prod(shape),)
+        return shape
 
     def _transpose(self, tile: Tile, x: Value, crossed: int) -> None:
         """Read square blocks along `crossed`, and turn them in registers."""
@@ -233,19 +282,38 @@ class Nests:
             given = dict(zip(kept, position, strict=True))
             return [given.get(a, index(0)) for a in range(len(x.shape))]
 
+        factors = x.args_of("mul") if run and x not in self.evaluator.homes else ()
+
         def add(totals: dict[int, Variable], position: Position) -> None:
-            total = totals[f.lanes]
-            total.set(combine(total.get(), self.evaluator.value(x, position)))
+            total, value = totals[f.lanes], self.evaluator.value
+            if factors:
+                total.set(
+                    f.intrinsic("fmuladd", *(value(y, position) for y in factors), total.get())
+                )
+            else:
+                total.set(combine(total.get(), value(x, position)))
 
         def across(position: Position) -> None:
-            """The lanes are results, each with its own total."""
-            total = f.variable(f.vector(identity))
-            body = functools.partial(add, {f.lanes: total})
-            self.loops(x.shape, axes, whole(position), body, Totals(f, [total], run))
-            write(position, total.get())
+            """The lanes are results. Few of them have several totals each, to hide the latency."""
+            *outer, last = axes
+            is_narrow = f.lanes <= lanes and x.shape[last] >= _LONG_CHAIN
+            count = wide if is_narrow else 1
+            totals = [f.variable(f.vector(identity)) for _ in range(count)]
+            in_runs, (turns, rest) = Totals(f, totals, run), divmod(x.shape[last], count)
 
-        def within(position: Position) -> None:
-            """The lanes are partial totals of one result."""
+            def terms(position: Position, i: Reg, used: int = count) -> None:
+                for k, total in enumerate(totals[:used]):
+                    add({f.lanes: total}, _set(position, last, f.add(f.scale(i, count), index(k))))
+
+            def row(position: Position) -> None:
+                in_runs.times(turns, functools.partial(terms, position))
+                terms(position, index(turns), rest)
+
+            self.loops(x.shape, outer, whole(position), row, in_runs, turns)
+            write(position, functools.reduce(combine, (total.get() for total in totals)))
+
+        def partial_totals(position: Position, width: int) -> Reg:
+            """Those of one result, in a vector of at most some width."""
             widths = [wide * lanes, lanes]
             spans = pieces(x.shape[axis], widths)
             totals = {width: self._total(identity, width) for _, _, width in spans}
@@ -253,11 +321,35 @@ class Nests:
             body, others = functools.partial(add, totals), [a for a in axes if a != axis]
             row = functools.partial(self.along, x.shape[axis], axis, widths, in_runs.times)
             self.loops(x.shape, others, whole(position), lambda p: row(p, body), in_runs, terms)
-            write(position, self._fold(list(totals.values()), combine, identity))
+            return self._fold(list(totals.values()), combine, identity, width)
+
+        def within(position: Position) -> None:
+            """The lanes are partial totals. Those of a vector of results are folded together."""
+            count, width = f.lanes, min(lanes, 2 ** (x.shape[axis] - 1).bit_length())
+            if count == 1:
+                write(position, partial_totals(position, 1))
+                return
+            slot = f.stack(f"[{count * width * x.dtype.itemsize} x i8]")
+
+            def one(k: Reg) -> None:
+                with f.width(1):
+                    found = partial_totals(
+                        [f.add(p.stepping(0), f.scale(k, p.step)) for p in position], width
+                    )
+                with f.width(width):
+                    Cells(f, slot, x.dtype, f.scale(k, width).stepping(1)).store(found)
+
+            f.times(count, one)
+            with f.width(count * width):
+                found = Cells(f, slot, x.dtype, index(0).stepping(1)).load()
+            while found.width > count:
+                found = combine(*(f.shuffle(found, range(k, found.width, 2)) for k in range(2)))
+            write(position, found)
 
         shape, work = op.result.shape, (cost + 1) * x.size / op.result.size
         if axis in axes:
-            self.nest(shape, within, axis=-1, work=work)
+            is_batched = max(shape, default=0) >= 4 and x.shape[axis] <= _SHORT_ROW
+            self.nest(shape, within, cost=99, axis=None if is_batched else -1, work=work)
         else:
             self.nest(shape, across, cost=99, axis=kept.index(axis), wide=wide, work=work)
 
@@ -266,30 +358,32 @@ class Nests:
             return self.f.variable(self.f.vector(start))
 
     def _fold(
-        self, totals: Sequence[Variable], combine: Callable[[Reg, Reg], Reg], identity: Reg
+        self,
+        totals: Sequence[Variable],
+        combine: Callable[[Reg, Reg], Reg],
+        identity: Reg,
+        width: int,
     ) -> Reg:
-        """Combine all the lanes of some vectors, the widest first."""
+        """Combine some vectors, the widest first, to one of a width that is a power of two."""
         f = self.f
 
-        def halve(x: Reg, width: int) -> Reg:
+        def resized(x: Reg, width: int) -> Reg:
             """A vector of one lane is no scalar to LLVM, so that comes out as a scalar."""
+            own = x.width or 1
+            if (padded := max(2 ** (own - 1).bit_length(), width)) > own:
+                x = x if x.width else f.pick([x, identity], range(2))
+                filler = f.align(identity, x)[0]
+                x = f.shuffle(x, [min(k, x.width) for k in range(padded)], filler)
             while x.width > width:
                 half = x.width // 2
-                parts = f.shuffle(x, range(half)), f.shuffle(x, range(half, x.width))
-                x = combine(*(_first(f, part) if half == 1 else part for part in parts))
+                x = combine(f.pick([x], range(half)), f.pick([x], range(half, x.width)))
             return x
 
-        result = None
-        for total in totals:
-            x = total.get()
-            if x.width:
-                width = 2 ** (x.width - 1).bit_length()
-                x = f.shuffle(x, [min(k, x.width) for k in range(width)], f.align(identity, x)[0])
-            if result:
-                result = halve(result, x.width or 1)
-            result = combine(result if x.width else _first(f, result), x) if result else x
-        assert result
-        return _first(f, halve(result, 1))
+        result, *rest = (total.get() for total in totals)
+        for x in rest:
+            common = max(2 ** (max(x.width, 1) - 1).bit_length(), width)
+            result = combine(resized(result, common), resized(x, common))
+        return resized(result, width)
 
     def dot(self, op: DotOp, tile: Tile) -> None:
         """Hold a block of the result in registers while the sum runs."""
@@ -343,7 +437,3 @@ class Nests:
 
 def _set(position: Position, axis: int, coordinate: Reg) -> Position:
     return [coordinate if a == axis else p for a, p in enumerate(position)]
-
-
-def _first(f: Function, x: Reg) -> Reg:
-    return f.pure(f"extractelement {x}, i32 0", x.scalar) if x.width else x

@@ -229,6 +229,15 @@ class Program:
         kept = [x for op in group.ops for x in op.results if self.plan.expires[x] > last]
         tiles = {x: self._tile(x) for x in kept}
 
+        writes = [op for op in group.ops if isinstance(op, nodes.WriteOp)]
+        if all(op.place.is_whole for op in writes):
+            values = [(*op.results, *op.args)[0] for op in group.ops]
+            targets = [*tiles.values(), *(self.buffers[op.place.buffer] for op in writes)]
+            row = self.nests.as_one_row(loop_fusion.lanes_of(first), values, targets)
+            shape = tuple(
+                k for k, n in zip(row, loop_fusion.lanes_of(first), strict=True) if n != 1
+            )
+
         def run(op: Op, position: Position) -> None:
             x = self.evaluator.value((*op.results, *op.args)[0], position)
             if isinstance(op, nodes.StoreOp):
@@ -247,7 +256,6 @@ class Program:
             self._live_rows(first, group.cost, body)
         else:
             axis = len(shape) - 1 if loop_fusion.in_lane_order(first) else None
-            writes = (op for op in group.ops if isinstance(op, nodes.WriteOp))
             is_free = bool(self._team) and all(ownership.lanes_differ(op.place) for op in writes)
             is_free = is_free and not loop_fusion.writes_meet(group)
             self.nests.nest(shape, body, group.cost, axis, work=is_free * (group.cost + 2))

@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,6 +37,17 @@ def _is_packed(place: Place) -> bool:
     if place.mask or any(x.shape for x in place.indices) or not place.is_inside:
         return False
     return len(sizes) > 1 and access.shape[-1] == sizes[-1] and access.dims[-1].strides[-1] == 1
+
+
+def _is_strided(place: Place) -> bool:
+    """Whether the cells of each vector lie apart, in a tile that fills vectors and fits a cache."""
+    access, axis = place.access, vector_axis(place.access.shape)
+    if axis < 0 or access.shape[axis] < 8 or access.size > 2**16:
+        return False
+    steps = (
+        d.strides[axis] * math.prod(place.buffer.shape[k + 1 :]) for k, d in enumerate(access.dims)
+    )
+    return abs(sum(steps)) > 1
 
 
 class _Use(NamedTuple):
@@ -163,6 +175,9 @@ class TilePlan:
             return not (isinstance(op, nodes.LoadOp) and is_window(op))
         if any(isinstance(u.op, nodes.DotOp) for u in uses):
             return not (isinstance(op, nodes.LoadOp) and _is_packed(op.place))
+        if isinstance(op, nodes.LoadOp) and _is_strided(op.place):
+            if any(len(u.loops) > len(self._loops[op]) for u in uses):
+                return True
         if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
             return self.cost[x] > 2
         return len(uses) > 1 and self.cost[x] * (len(uses) - 1) > 6

@@ -115,6 +115,10 @@ class Math:
         return self.f.intrinsic("fmuladd", *self._regs(a, b, c))
 
     def _horner(self, x: Reg, coefficients: Sequence[float]) -> Reg:
+        if x.uniform and len(coefficients) > 3:  # A scalar has idle units, and waits for latency.
+            square = self._op("fmul", x, x)
+            even, odd = (self._horner(square, coefficients[k::2]) for k in range(2))
+            return self._fma(odd, x, even)
         (total,) = self._regs(coefficients[-1])
         for coefficient in reversed(coefficients[:-1]):
             total = self._fma(total, x, coefficient)
@@ -206,7 +210,9 @@ class Math:
         """The angle is reduced to a quarter turn in f64, whatever its type."""
         f, terms = self.f, self.format.sine_terms
         wide = f.cast("fpext", x, "double")
-        n, r = Math(f, "double")._reduce(wide, _pieces(_HALF_PI, 32, 3))
+        n, r = Math(f, "double")._reduce(
+            wide, _pieces(_HALF_PI, 32, 3 if self.scalar == "double" else 2)
+        )
         n = self._bits_op("add", f.resize(n, "i32"), int(name == "cos"))
         r = f.cast("fptrunc", r, self.scalar)
         z = self._op("fmul", r, r)
@@ -214,7 +220,7 @@ class Math:
         sine = self._op("fmul", r, self._horner(z, series[1::2]))
         odd, flipped = (f.cast("trunc", self._bits_op("lshr", n, k), "i1") for k in (0, 1))
         result = f.select(odd, self._horner(z, series[::2]), sine)
-        result = self._where(flipped, self._op("fmul", result, -1), result)
+        result = f.select(flipped, f.pure(f"fneg {result}", result.scalar, result.width), result)
         result = self._where(self._is("oeq", x, 0), x if name == "sin" else 1, result)
         return self._or_libm(self._is("ult", f.intrinsic("fabs", x), 2**20), result, name, x)
 

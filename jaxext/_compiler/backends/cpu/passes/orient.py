@@ -7,6 +7,8 @@ result lie in rows. Reverse mode and attention write many products the other way
 import collections
 from collections.abc import Sequence
 
+import numpy as np
+
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, Op, Value, ViewOp
@@ -31,7 +33,7 @@ def _time(rows: int, depth: int, columns: int, transposed: int) -> int:
 
 def _gains(op: DotOp, users: Sequence[Op | None]) -> bool:
     (m, k), n, turned = op.a.shape[-2:], op.b.shape[-1], list(map(_is_transpose, users))
-    if min(m, n) < _COLUMNS:
+    if m < _COLUMNS:
         return False
     # What is made outside the product's loop is transposed there too.
     right = k * n * (_is_transpose(op.b.op) and op.b.level == op.result.level)
@@ -45,6 +47,37 @@ def _turn(rewriter: Rewriter, op: DotOp) -> Values:
     order = [*range(rank - 2), rank - 1, rank - 2]
     x, y = (b.transpose(z, order) for z in rewriter.values(op.args))
     return [b.transpose(b.dot(y, x, op.result.dtype, op.precision), order)]
+
+
+def _is_thin(op: DotOp) -> bool:
+    """Whether it is a product of a matrix that is not tiny with a vector."""
+    (m, k), n = op.a.shape[-2:], op.b.shape[-1]
+    is_plain = op.a.dtype == op.result.dtype and op.a.dtype in (np.float32, np.float64)
+    return is_plain and min(m, n) == 1 and min(k, m * n) >= _COLUMNS // 2
+
+
+def _sum_along_best_axis(rewriter: Rewriter, op: DotOp) -> Values:
+    """The vectors run along the sum or along the results. A matrix that a loop does not change is
+    transposed before the loop, if the other way is faster."""
+    b, rank = rewriter.b, len(op.result.shape)
+    order = [*range(rank - 2), rank - 1, rank - 2]
+    x, y = rewriter.values(op.args)
+    matrix, vector = (x, b.transpose(y, order)) if y.shape[-1] == 1 else (b.transpose(y, order), x)
+    results, terms = matrix.shape[-2:]
+    within, across = results * (-(-terms // _COLUMNS) + 3), terms * -(-results // _COLUMNS)
+    if matrix.level >= op.result.level or matrix.nbytes > GENERIC.l2_bytes:
+        is_across = _is_transpose(matrix.op)
+    else:
+        is_across = across < within
+    if is_across:
+        matrix, vector = b.transpose(matrix, order), b.transpose(vector, order)
+    total = b.reduce("add", b.map("mul", matrix, vector), [rank - 1 - is_across])
+    return [b.reshape(total, op.result.shape)]
+
+
+@compiler_pass
+def orient_thin_products(kernel: KernelIR) -> KernelIR:
+    return replace_ops(kernel, filter(_is_thin, kernel.find(DotOp)), _sum_along_best_axis)
 
 
 @compiler_pass
