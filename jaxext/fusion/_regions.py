@@ -1,8 +1,8 @@
 """Choose the regions of a jaxpr that are worth compiling, and the axis along which each is cut.
 
-A region starts at an anchor: a loop, a reduction of something large, or a batch of small matrix
-problems. It then takes in the neighbours that can be cut along the same axis. `costs/choices.py`
-says whether it becomes a kernel.
+A region starts at an anchor: a loop, or else the equation that XLA should take longest for. It then
+takes in the neighbours that can be cut along the same axis. `costs/choices.py` says whether it
+becomes a kernel.
 """
 
 import collections
@@ -19,7 +19,6 @@ from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.steps import Cost, dominant_lengths, region_load
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.cutting.axes import Cut
-from jaxext._compiler.frontend import linalg
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
@@ -37,10 +36,11 @@ _LEAST_NEST, _SHARING = 512, 16
 _MOST_ATTEMPTS = 8
 #: How often a region may be copied, so that its values are made again where they are needed.
 _MOST_COPIES = 4
+#: How many cuts of straight-line code are grown to regions and compared.
+_MOST_OPTIONS = 3
 _BATCH_ADVICE = "Independent runs belong in one `vmap`."
 _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
 _REDUCTIONS = ("argmax", "argmin", "dot_general", "reduce_max", "reduce_min", "reduce_sum")
-_MATRICES = (*linalg.EXPANSIONS, "custom_linear_solve")
 
 
 class Held(enum.Enum):
@@ -99,15 +99,6 @@ class RegionPlan:
 
 def _size(atom: core.Atom) -> int:
     return math.prod(_compat.shape_of(atom)) if _compat.is_plain_array(atom.aval) else 0
-
-
-def _is_matrix_batch(eqn: Eqn) -> bool:
-    if eqn.primitive.name not in _MATRICES:
-        return False
-    shapes = [
-        _compat.shape_of(x.invars[0]) for x in notable(eqn) if x.primitive.name in linalg.EXPANSIONS
-    ]
-    return any(math.prod(shape[:-2]) >= choices.FEWEST_MATRICES for shape in shapes)
 
 
 def _is_large_reduction(eqn: Eqn) -> bool:
@@ -219,7 +210,7 @@ class _Grower:
         is_formula = eqn.primitive.name in FORMULAS
         if self.length == 1 and not (_is_small(eqn) or (is_formula and not any(held))):
             return None
-        if Held.SUM in held or self._would_copy(eqn):
+        if Held.SUM in held or self.would_copy(eqn):
             return None
         if isinstance(piece := self.pieces[eqn], SlowPath):
             return None
@@ -253,7 +244,7 @@ class _Grower:
             return True
         return self._may_not_end(k, member.piece) and k in self.after_checks
 
-    def _would_copy(self, eqn: Eqn) -> bool:
+    def would_copy(self, eqn: Eqn) -> bool:
         """Whether an equation updates an array from outside, which XLA can do in place."""
         if eqn.primitive.name not in _UPDATES or not isinstance(x := eqn.invars[0], core.Var):
             return False
@@ -315,18 +306,15 @@ class _Planner:
         order = choices.rank_cuts([(x.cost, x.cut.length) for x in found], self.machine)
         return [found[k] for k in order]
 
-    def _decide(
-        self, region: Region, subject: str, usual: str, reason: str, is_firm: bool = False
-    ) -> Choice:
-        """Keep a region, unless XLA should run it."""
-        choice = choices.kernel_or_xla(subject, loads(region, self.machine), usual, reason, is_firm)
+    def _keep(self, region: Region, choice: Choice) -> bool:
+        """Record a choice, and keep the region unless XLA is to run it."""
         self.choices.append((region.anchor, choice))
         if choice.taken == choices.KERNEL:
             self.regions.append(region)
             self.taken.update(region.members)
             self.barred.update(region.members)
             self.graph.merge(region.members)
-        return choice
+        return choice.taken == choices.KERNEL
 
     def _loop(self, k: int) -> None:
         eqn = self.graph.eqns[k]
@@ -336,17 +324,13 @@ class _Planner:
                 self.choices.append((eqn, choices.leave_product(found[0], self.machine)))
             return
         line = source_line(eqn.source_info.traceback)
-        usual, reason = choices.KERNEL, "a kernel keeps the state of a loop in cache"
-        # A cut must divide most of the work. With none, one thread does it all.
+        # A cut must divide most of the work. With none, a team shares the large steps.
         options = self._options(piece, dominant_lengths(piece.steps, piece.axes.classes))
         cuts = [x for x in options if x.cost.own * x.cut.length >= x.cost.repeated]
-        if choices.is_scalar_loop(piece.kernel):
-            usual, reason = choices.XLA, "it is a short loop over scalars, which XLA compiles too"
         for member in filter(None, (*cuts, _member(piece, frozenset()))):
             if region := self._grown(k, member):
-                # The estimates miss the copies that XLA makes in a loop, so the rule stands.
-                choice = self._decide(region, "the loop", usual, reason, is_firm=True)
-                if choice.taken == choices.XLA:
+                choice = choices.for_loop(loads(region, self.machine), piece.kernel)
+                if not self._keep(region, choice):
                     self.refusals.append(SlowPath("the loop", line, choice.reason, _BATCH_ADVICE))
                 elif region.length == 1 and piece.obstacle:
                     self.refusals.append(piece.obstacle)
@@ -358,36 +342,49 @@ class _Planner:
 
     def _straight(self, k: int) -> bool:
         """It returns whether it has changed the graph."""
-        if isinstance(piece := self.pieces[self.graph.eqns[k]], SlowPath):
+        eqn = self.graph.eqns[k]
+        if isinstance(piece := self.pieces[eqn], SlowPath) or self._is_update_in_place(eqn):
             return False
         lengths = [n for n in piece.axes.classes.values() if n >= choices.SHORTEST_CUT]
-        for region in filter(None, (self._grown(k, x) for x in self._options(piece, lengths))):
+        options = self._options(piece, lengths)
+        options += filter(None, [_member(piece, frozenset())] if _is_small(eqn) else [])
+        subject, found = f"the code around `{eqn.primitive.name}`", []
+        for region in filter(None, (self._grown(k, x) for x in options[:_MOST_OPTIONS])):
             self.tried.update(region.members)
-            if _is_matrix_batch(region.anchor):
-                usual, reason = choices.KERNEL, "XLA calls a library for each small matrix"
-            elif _has_large_temporary(region, region.outputs):
-                usual, reason = choices.KERNEL, "a kernel never writes its large temporary"
-            else:
-                usual, reason = choices.XLA, "no temporary is much larger than its arguments"
-                late = _needed_after_sum(region) if self.may_recompute else set()
-                early = [x for x in region.outputs if x not in late]
-                if late and _has_large_temporary(region, early):
+            is_inflated = _has_large_temporary(region, region.outputs)
+            if not is_inflated and self.may_recompute and (late := _needed_after_sum(region)):
+                if _has_large_temporary(region, [x for x in region.outputs if x not in late]):
                     self.graph.recompute(region.members, late)
                     return True
-            subject = f"the code around `{region.anchor.primitive.name}`"
-            if self._decide(region, subject, usual, reason).taken == choices.KERNEL:
-                break
+            choice = choices.for_straight_code(subject, loads(region, self.machine), is_inflated)
+            found.append((region, choice))
+        if found:
+            region, choice = max(found, key=lambda pair: choices.gain(pair[1]))
+            if choice.taken == choices.KERNEL or choices.is_notable(choice):
+                self._keep(region, choice)
         return False
+
+    def _is_update_in_place(self, eqn: Eqn) -> bool:
+        return _Grower(self.graph, self.pieces, (), 1).would_copy(eqn)
+
+    def _anchors(self) -> list[int]:
+        """The equations outside loops that a region might gain on, from the costliest."""
+        eqns, times = self.graph.eqns, dict[int, float]()
+        for k, eqn in enumerate(eqns):
+            if k not in self.taken and not has_loop(eqn) and not for_libraries(eqn):
+                if eqn.primitive.name not in FORMULAS and not eqn.effects:
+                    times[k] = choices.avoidable_seconds(eqn, self.machine)
+        if sum(times.values()) < rates.LEAST_SECONDS:
+            return []
+        return sorted((k for k in times if times[k]), key=lambda k: (-times[k], k))
 
     def plan(self) -> RegionPlan | None:
         """`None` if the graph has changed, and must be planned again."""
-        eqns = self.graph.eqns
-        for k, eqn in enumerate(eqns):
+        for k, eqn in enumerate(self.graph.eqns):
             if k not in self.taken and has_loop(eqn):
                 self._loop(k)
-        for k, eqn in enumerate(eqns):
-            is_anchor = (k not in self.tried and _is_large_reduction(eqn)) or _is_matrix_batch(eqn)
-            if is_anchor and k not in self.taken and self._straight(k):
+        for k in self._anchors():
+            if k not in self.taken and k not in self.tried and self._straight(k):
                 return None
         return RegionPlan(self.graph, self.regions, self.refusals, self.choices)
 

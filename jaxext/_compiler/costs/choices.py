@@ -19,10 +19,12 @@ from jaxext._compiler.machine import GENERIC, Machine
 
 #: A tile of so many floats fills half of the second cache, and eight small ones fill the first.
 LARGE, SMALL = GENERIC.l2_bytes // 8, GENERIC.l1_bytes // 32
+#: The largest tile of a lone program, whose large steps a team of threads shares.
+_LARGEST_SHARED = 2**21
 #: About so many programs run as one group, which does the work that is not cut just once.
 _GROUP = 2 * GENERIC.lanes
-#: Straight-line code needs a cut of this length, or this many small matrices.
-SHORTEST_CUT, FEWEST_MATRICES = GENERIC.lanes // 4, GENERIC.lanes
+#: Straight-line code needs a cut of this length.
+SHORTEST_CUT = GENERIC.lanes // 4
 #: A temporary is worth a kernel if it is this many times the size of the kernel's arguments.
 _INFLATION = 4
 #: A loop in which libraries take more than this part of XLA's time has too little to gain.
@@ -61,27 +63,52 @@ def _duration(seconds: float) -> str:
     return f"about {float(f'{seconds * scale:.2g}'):,g} {unit}"
 
 
-def is_clearly_faster(seconds: float, than: float) -> bool:
-    return than > rates.MARGIN * seconds and than - seconds > rates.LEAST_SECONDS
+def _choose(subject: str, loads: Sequence[rates.Load], taken: str, reason: str) -> Choice:
+    """`loads` are those of the kernel and of XLA."""
+    ours, theirs = zip((KERNEL, XLA), map(rates.seconds, loads), strict=True)
+    first, second = (ours, theirs) if taken == KERNEL else (theirs, ours)
+    return Choice(subject, *first, *second, reason)
 
 
-def kernel_or_xla(
-    subject: str, loads: Sequence[rates.Load], usual: str, reason: str, is_firm: bool = False
-) -> Choice:
-    """Choose who runs some code.
+def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
+    """Choose who runs a loop, from the loads of the kernel and of XLA."""
+    ours, theirs = map(rates.seconds, loads)
+    if _is_scalar_loop(kernel):
+        taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
+    elif ours * rates.LOOP_MARGIN > theirs:
+        taken, reason = XLA, "a kernel should gain too little"
+    else:
+        taken, reason = KERNEL, "a kernel keeps the state of a loop in cache"
+    return _choose("the loop", loads, taken, reason)
 
-    Args:
-        loads: Those of the kernel and of XLA.
-        usual: What the rule of thumb says, for this `reason`.
-        is_firm: Whether that stands whatever the estimates are.
-    """
-    taken, rejected = zip((KERNEL, XLA), map(rates.seconds, loads), strict=True)
-    if usual == XLA:
-        taken, rejected = rejected, taken
-    if not is_firm and is_clearly_faster(rejected[1], taken[1]):
-        taken, rejected = rejected, taken
-        reason = f"{taken[0]} should be much faster"
-    return Choice(subject, *taken, *rejected, reason)
+
+def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bool) -> Choice:
+    """The same for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
+    ours, theirs = map(rates.seconds, loads)
+    margin = rates.LOOP_MARGIN if is_inflated else rates.MARGIN
+    if ours * margin > theirs or theirs - ours < rates.LEAST_SECONDS:
+        taken, reason = XLA, "a kernel should gain too little"
+    elif is_inflated:
+        taken, reason = KERNEL, "a kernel never writes its large temporary"
+    else:
+        taken, reason = KERNEL, "a kernel keeps its values in registers or in cache"
+    return _choose(subject, loads, taken, reason)
+
+
+def gain(choice: Choice) -> tuple[bool, float]:
+    """What orders the choices between a kernel and XLA, from the least to gain."""
+    saved = choice.rejected_seconds - choice.seconds
+    return (True, saved) if choice.taken == KERNEL else (False, -saved)
+
+
+def is_notable(choice: Choice) -> bool:
+    """Whether the time at stake is worth a line in a report."""
+    return choice.seconds > 20 * rates.LEAST_SECONDS
+
+
+def avoidable_seconds(eqn: Eqn, machine: Machine) -> float:
+    """XLA's time for an equation alone."""
+    return rates.seconds(xla.xla_load([eqn], eqn.outvars, (), machine))
 
 
 def library_work(eqn: Eqn) -> str | None:
@@ -103,7 +130,7 @@ def is_mostly_libraries(eqn: Eqn) -> bool:
 
 def _leave(subject: str, eqn: Eqn, cost: Cost, reason: str, machine: Machine) -> Choice:
     loads = region_load([cost], 1, (), machine), xla.xla_load([eqn], (), (), machine)
-    return kernel_or_xla(subject, loads, XLA, reason, is_firm=True)
+    return _choose(subject, loads, XLA, reason)
 
 
 def leave_product(eqn: Eqn, machine: Machine) -> Choice:
@@ -123,7 +150,7 @@ def leave_wide_loop(eqn: Eqn, steps: Steps, machine: Machine) -> Choice:
     return _leave("the loop", eqn, cost_of(steps, (), 1), reason, machine)
 
 
-def is_scalar_loop(kernel: KernelIR) -> bool:
+def _is_scalar_loop(kernel: KernelIR) -> bool:
     """Whether a kernel is one short loop over scalars, which every XLA compiles whole."""
     ops = [op for op, parents in kernel.sites if parents]
     if len(ops) > GENERIC.registers or any(op.blocks for op in ops) or kernel.functions:
@@ -134,7 +161,7 @@ def is_scalar_loop(kernel: KernelIR) -> bool:
 def suits_kernel(cost: Cost, length: int) -> bool:
     """Whether the tiles of a cut stay in cache, and its programs seldom repeat each other."""
     is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + SMALL
-    return cost.widest <= LARGE and not is_wasteful
+    return cost.widest <= (LARGE if length > 1 else _LARGEST_SHARED) and not is_wasteful
 
 
 def rank_cuts(cuts: Sequence[tuple[Cost, int]], machine: Machine) -> list[int]:
@@ -145,7 +172,7 @@ def rank_cuts(cuts: Sequence[tuple[Cost, int]], machine: Machine) -> list[int]:
     order = sorted(range(len(cuts)), key=lambda k: cuts[k][0].own + cuts[k][0].repeated / _GROUP)
     if len(cuts) > 1:
         times = [rates.seconds(region_load([cost], n, (), machine)) for cost, n in cuts]
-        order.sort(key=lambda k: is_clearly_faster(min(times), times[k]))
+        order.sort(key=lambda k: times[k] > rates.MARGIN * min(times))
     return order
 
 

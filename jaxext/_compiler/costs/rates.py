@@ -8,7 +8,7 @@ from jaxext._compiler.machine import Machine
 #: On one thread. `benchmarks/fit_costs.py` fits and writes these, and `MARGIN`.
 NANOSECONDS = {
     # In a kernel. An instruction works on one register.
-    "kernel call": 7700,
+    "kernel call": 1500,
     "instruction": 0.36,
     "latency": 0.47,  # Each instruction of an operation, once more for each tile.
     "reduce": 0.85,
@@ -48,9 +48,10 @@ NANOSECONDS = {
     "memory byte": 0.19,
 }
 #: The ratio of two estimates is wrong by more than this factor for one program in twenty.
-MARGIN = 4.4
+MARGIN = 2.0
+LOOP_MARGIN = 1.0
 #: A smaller difference between two estimates, in seconds, says too little to act on.
-LEAST_SECONDS = 1e-3
+LEAST_SECONDS = 5e-6
 
 # The rest are in instructions. They concern threads, or differ too much between processors to be
 # fitted on one, and were tuned on the kernels of `benchmarks/`.
