@@ -45,7 +45,7 @@ class _Assembler:
     def __init__(self, region: Region, backend: BackendName) -> None:
         self.region, self.buffers = region, dict[core.Var, Buffer]()
         self.backend: BackendName = backend
-        self.inputs, self.outputs = region.inputs, region.outputs
+        self.inputs, self.outputs = list(region.inputs), region.outputs
         self.b = Builder(map(self._buffer, self.inputs))
         self.env: dict[core.Var, Value] = {}
         self.stored, self.wanted = dict.fromkeys(self.outputs), set(self.outputs)

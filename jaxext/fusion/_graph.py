@@ -16,8 +16,6 @@ from jaxext.loops.interface import Guarded
 fused_p = core.Primitive("fused")
 fused_p.multiple_results = True
 
-#: Each user gets its own copy of these, as each may want another part of it.
-FORMULAS = ("broadcast_in_dim", "iota")
 _CALLS = calls.PLAIN_CALLS | calls.CUSTOM_CALLS
 #: The edges that any search may follow, and how often all together may cross the graph besides.
 _ALLOWANCE, _RESERVE = 256, 16
@@ -33,8 +31,15 @@ def callee(eqn: Eqn) -> Jaxpr | None:
     return inner if inner and _compat.is_plain_call(eqn) else None
 
 
+def is_formula(eqn: Eqn) -> bool:
+    """Whether each user gets its own copy, as it may want another part of it or need its value."""
+    if eqn.primitive.name == "convert_element_type":
+        return isinstance(eqn.invars[0], core.Literal) and not _compat.shape_of(eqn.invars[0])
+    return eqn.primitive.name in ("broadcast_in_dim", "iota")
+
+
 def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
-    """The equations, each after its own copies of the `FORMULAS` that it takes."""
+    """The equations, each after its own copies of the formulas that it takes."""
     formulas: dict[core.Var, Eqn] = {}
     found: list[Eqn] = []
 
@@ -48,7 +53,7 @@ def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
     for eqn in eqns:
         operands = list(map(own, eqn.invars))
         found.append(eqn if operands == eqn.invars else eqn.replace(invars=operands))
-        if eqn.primitive.name in FORMULAS:
+        if is_formula(eqn):
             formulas[eqn.outvars[0]] = eqn
     return found
 

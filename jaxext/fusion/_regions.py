@@ -16,16 +16,17 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
-from jaxext._compiler.costs.steps import Cost, dominant_lengths, region_load
+from jaxext._compiler.costs.steps import Cost, Edge, dominant_lengths, region_load
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.cutting.axes import Cut
+from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.manager import is_strict, paused_collection
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import inlined_size
 from jaxext._jaxprs.flat import Flat
-from jaxext.fusion._graph import FORMULAS, Graph, Reach, inlined
+from jaxext.fusion._graph import Graph, Reach, inlined, is_formula
 from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
 
 #: XLA keeps longer code. It counts calls, and each copy that inlining would make of their bodies.
@@ -33,10 +34,10 @@ MAX_EQUATIONS = 200_000
 #: A nest has at least so many equations once inlined, and so many copies of the average one.
 _LEAST_NEST, _SHARING = 512, 16
 #: How many regions may try to take in one equation, so that planning stays linear.
-_MOST_ATTEMPTS = 8
+_MOST_ATTEMPTS = 16
 #: How often a region may be copied, so that its values are made again where they are needed.
 _MOST_COPIES = 4
-#: How many cuts of straight-line code are grown to regions and compared.
+#: How many cuts of an anchor are grown to regions and compared.
 _MOST_OPTIONS = 3
 _BATCH_ADVICE = "Independent runs belong in one `vmap`."
 _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
@@ -59,14 +60,17 @@ class Member(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Region:
-    """Equations that become one kernel, with a program for each of `length` positions."""
+    """Equations that become one kernel, with a program for each of `length` positions.
+
+    Each of its `inputs` has the axis along which it is cut.
+    """
 
     graph: Graph
     anchor: Eqn
     length: int
     members: dict[int, Member]
     held: dict[core.Var, int | Held]
-    inputs: list[core.Var]
+    inputs: dict[core.Var, int | None]
     outputs: list[core.Var]
 
 
@@ -164,7 +168,7 @@ class _Grower:
             if self._leaks(outputs := self._take_in_neighbours()):
                 return None
         used = (x for k in sorted(self.members) for x in graph.operands[k] if x not in self.held)
-        inputs = list(dict.fromkeys(used))
+        inputs = {x: min((a for a in self.wanted[x] if a is not None), default=None) for x in used}
         return Region(graph, eqns[anchor], self.length, self.members, self.held, inputs, outputs)
 
     def _leaks(self, outputs: Sequence[core.Var]) -> bool:
@@ -207,8 +211,7 @@ class _Grower:
     def _fit(self, k: int) -> Member | None:
         """How an equation can join the region, if it can and should."""
         eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))
-        is_formula = eqn.primitive.name in FORMULAS
-        if self.length == 1 and not (_is_small(eqn) or (is_formula and not any(held))):
+        if self.length == 1 and not (_is_small(eqn) or (is_formula(eqn) and not any(held))):
             return None
         if Held.SUM in held or self.would_copy(eqn):
             return None
@@ -222,7 +225,7 @@ class _Grower:
             shapes = ((b, a, n) for b, _ in outputs for a, n in enumerate(b.shape))
             axes = [(b, a) for b, a, n in shapes if n == self.length][:1]
         local = frozenset([b for b, a in inputs if a is Held.LOCAL])
-        if not (axes or is_formula or ((self.length == 1 or local) and _is_small(eqn))):
+        if not (axes or is_formula(eqn) or ((self.length == 1 or local) and _is_small(eqn))):
             return None
         member = _member(piece, frozenset([piece.axes.labels[b][a] for b, a in axes]), local)
         if member is None:
@@ -249,22 +252,24 @@ class _Grower:
         if eqn.primitive.name not in _UPDATES or not isinstance(x := eqn.invars[0], core.Var):
             return False
         maker = self.graph.makers.get(x)
-        is_new = maker is not None and self.graph.eqns[maker].primitive.name in FORMULAS
+        is_new = maker is not None and is_formula(self.graph.eqns[maker])
         return x not in self.held and not is_new and _size(x) > choices.SMALL
 
 
 def _has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
     edges = sum(map(_size, (*region.inputs, *outputs)))
     eqns = (region.graph.eqns[k] for k in region.members)
-    sizes = [_size(x) for eqn in eqns if eqn.primitive.name not in FORMULAS for x in eqn.outvars]
+    sizes = [_size(x) for eqn in eqns if not is_formula(eqn) for x in eqn.outvars]
     sums = sum(_size(x) for x in outputs if region.held[x] is Held.SUM)
     return choices.has_large_temporary(sizes, edges, sums, region.length)
 
 
 def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
     """What a region would take as a kernel, and on XLA."""
-    read = [_compat.nbytes(x.aval) for x in region.inputs]
-    edges = [*read, *(_compat.nbytes(x.aval) for x in region.outputs)]
+    read, edges = [_compat.nbytes(x.aval) for x in region.inputs], []
+    for x, axis in (region.inputs | {x: region.held[x] for x in region.outputs}).items():
+        shape, dtype = keys.raw_type(x.aval)
+        edges.append(Edge(shape, dtype.itemsize, axis if isinstance(axis, int) else None))
     ours = region_load((x.cost for x in region.members.values()), region.length, edges, machine)
     eqns = [region.graph.eqns[k] for k in sorted(region.members)]
     return ours, xla_load(eqns, region.outputs, read, machine)
@@ -303,8 +308,7 @@ class _Planner:
     def _options(self, piece: Piece, lengths: Collection[int]) -> list[Member]:
         """The cuts of an anchor, from the best."""
         found = [x for classes in piece.largest_cuts(lengths) if (x := _member(piece, classes))]
-        order = choices.rank_cuts([(x.cost, x.cut.length) for x in found], self.machine)
-        return [found[k] for k in order]
+        return sorted(found, key=lambda x: choices.work_left(x.cost))
 
     def _keep(self, region: Region, choice: Choice) -> bool:
         """Record a choice, and keep the region unless XLA is to run it."""
@@ -327,14 +331,15 @@ class _Planner:
         # A cut must divide most of the work. With none, a team shares the large steps.
         options = self._options(piece, dominant_lengths(piece.steps, piece.axes.classes))
         cuts = [x for x in options if x.cost.own * x.cut.length >= x.cost.repeated]
-        for member in filter(None, (*cuts, _member(piece, frozenset()))):
-            if region := self._grown(k, member):
-                choice = choices.for_loop(loads(region, self.machine), piece.kernel)
-                if not self._keep(region, choice):
-                    self.refusals.append(SlowPath("the loop", line, choice.reason, _BATCH_ADVICE))
-                elif region.length == 1 and piece.obstacle:
-                    self.refusals.append(piece.obstacle)
-                return
+        members = filter(None, (*cuts[:_MOST_OPTIONS], _member(piece, frozenset())))
+        if regions := list(filter(None, (self._grown(k, x) for x in members))):
+            found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
+            region, choice = regions[best := choices.best_region(found)], found[best]
+            if not self._keep(region, choice):
+                self.refusals.append(SlowPath("the loop", line, choice.reason, _BATCH_ADVICE))
+            elif region.length == 1 and piece.obstacle:
+                self.refusals.append(piece.obstacle)
+            return
         choice = choices.leave_wide_loop(eqn, piece.steps, self.machine)
         self.choices.append((eqn, choice))
         advice = f"XLA's threads split each step. {_BATCH_ADVICE}"
@@ -359,7 +364,7 @@ class _Planner:
             choice = choices.for_straight_code(subject, loads(region, self.machine), is_inflated)
             found.append((region, choice))
         if found:
-            region, choice = max(found, key=lambda pair: choices.gain(pair[1]))
+            region, choice = found[choices.best_region([choice for _, choice in found])]
             if choice.taken == choices.KERNEL or choices.is_notable(choice):
                 self._keep(region, choice)
         return False
@@ -372,7 +377,7 @@ class _Planner:
         eqns, times = self.graph.eqns, dict[int, float]()
         for k, eqn in enumerate(eqns):
             if k not in self.taken and not has_loop(eqn) and not for_libraries(eqn):
-                if eqn.primitive.name not in FORMULAS and not eqn.effects:
+                if not is_formula(eqn) and not eqn.effects:
                     times[k] = choices.avoidable_seconds(eqn, self.machine)
         if sum(times.values()) < rates.LEAST_SECONDS:
             return []

@@ -39,6 +39,14 @@ def is_scattered(place: nodes.Place) -> bool:
     return any(x.shape and x.shape[axis] > 1 for x in place.indices)
 
 
+def vector_stride(place: nodes.Place) -> int:
+    """How far apart the cells of a vector lie in an argument, or in any row-major buffer."""
+    if (axis := vector_axis(place.access.shape)) < 0:
+        return 0
+    dims, sizes = enumerate(place.access.dims), place.buffer.shape
+    return sum(dim.strides[axis] * math.prod(sizes[d + 1 :]) for d, dim in dims)
+
+
 def own_cost(op: Op) -> int:
     """Roughly the instructions for one vector of an operation's result."""
     if isinstance(op, nodes.MapOp):  # An affine result is free, as it becomes part of an address.

@@ -27,6 +27,8 @@ _GROUP = 2 * GENERIC.lanes
 SHORTEST_CUT = GENERIC.lanes // 4
 #: A temporary is worth a kernel if it is this many times the size of the kernel's arguments.
 _INFLATION = 4
+#: How much better a later cut of the same code must look.
+_DOUBT = 1.25
 #: A loop in which libraries take more than this part of XLA's time has too little to gain.
 _MOST_LIBRARY_SHARE = 0.8
 #: What XLA's libraries do for these primitives.
@@ -95,12 +97,6 @@ def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bo
     return _choose(subject, loads, taken, reason)
 
 
-def gain(choice: Choice) -> tuple[bool, float]:
-    """What orders the choices between a kernel and XLA, from the least to gain."""
-    saved = choice.rejected_seconds - choice.seconds
-    return (True, saved) if choice.taken == KERNEL else (False, -saved)
-
-
 def is_notable(choice: Choice) -> bool:
     """Whether the time at stake is worth a line in a report."""
     return choice.seconds > 20 * rates.LEAST_SECONDS
@@ -164,16 +160,21 @@ def suits_kernel(cost: Cost, length: int) -> bool:
     return cost.widest <= (LARGE if length > 1 else _LARGEST_SHARED) and not is_wasteful
 
 
-def rank_cuts(cuts: Sequence[tuple[Cost, int]], machine: Machine) -> list[int]:
-    """The positions of some cuts with their lengths, from the best.
+def work_left(cost: Cost) -> float:
+    """What orders the cuts of a piece before their regions are known, from the best."""
+    return cost.own + cost.repeated / _GROUP
 
-    The rule of thumb is to leave each program the least work.
+
+def best_region(options: Sequence[Choice]) -> int:
+    """The position of the first choice that is not clearly worse than another.
+
+    The regions may differ, so each is charged XLA's time for what it leaves out.
     """
-    order = sorted(range(len(cuts)), key=lambda k: cuts[k][0].own + cuts[k][0].repeated / _GROUP)
-    if len(cuts) > 1:
-        times = [rates.seconds(region_load([cost], n, (), machine)) for cost, n in cuts]
-        order.sort(key=lambda k: times[k] > rates.MARGIN * min(times))
-    return order
+    pairs = [(x.seconds, x.rejected_seconds)[:: 1 if x.taken == KERNEL else -1] for x in options]
+    most = max(theirs for _, theirs in pairs)
+    totals = [ours + most - theirs for ours, theirs in pairs]
+    kept = [k for k, x in enumerate(options) if x.taken == KERNEL] or range(len(options))
+    return next(k for k in kept if totals[k] <= _DOUBT * min(totals[j] for j in kept))
 
 
 def has_large_temporary(sizes: Sequence[int], edges: int, sums: int, length: int) -> bool:

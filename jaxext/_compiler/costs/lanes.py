@@ -9,7 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis.lanes import Lanes, is_pooled_product, lane_stride, run_axis
 from jaxext._compiler.analysis.uniformity import varying_sets
-from jaxext._compiler.analysis.work import is_scattered, own_cost, turns, vector_axis, vectors
+from jaxext._compiler.analysis.work import (
+    is_scattered,
+    own_cost,
+    turns,
+    vector_axis,
+    vector_stride,
+    vectors,
+)
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.ir import nodes
@@ -36,7 +43,8 @@ def _alone(op: Op, lanes: int) -> float:
         return _tile(op.result.shape, lanes) * own_cost(op)
     if isinstance(op, MemoryOp):
         access = op.place.access
-        return access.size if is_scattered(op.place) else _tile(access.shape, lanes)
+        is_apart = is_scattered(op.place) or abs(vector_stride(op.place)) > NEAR_STRIDE
+        return access.size if is_apart else _tile(access.shape, lanes)
     if isinstance(op, nodes.DotOp):
         is_thin = min(op.a.shape[-2:]) == 1  # It loads both factors of each term.
         return _tile(op.result.shape, lanes) * op.a.shape[-1] * (3 if is_thin else 1)

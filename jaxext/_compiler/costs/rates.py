@@ -14,6 +14,12 @@ NANOSECONDS = {
     "reduce": 0.85,
     "product": 0.27,
     "gathered element": 0.42,
+    "scattered element": 1,
+    "turned element": 0.2,
+    "near row": 1,  # Of an argument, of which a program takes a little from each of many rows.
+    "far row": 8,
+    "far byte": 0.03,
+    "wake": 10000,
     "spilled byte": 0.0053,  # Of a tile that is too large for the first cache.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
     "thunk": 21,
@@ -104,6 +110,10 @@ def add_traffic(load: Load, nbytes: int, machine: Machine, threads: int, times: 
 def seconds(load: Load) -> float:
     """NaN, which decides no comparison, if the load has an event of an unknown kind."""
     return 1e-9 * sum(NANOSECONDS.get(kind, math.nan) * count for kind, count in load.items())
+
+
+def instructions(load: Load) -> float:
+    return seconds(load) / instruction_seconds(1)
 
 
 def instruction_seconds(count: float) -> float:

@@ -5,12 +5,19 @@ Each gridless kernel is summed up once in a few kinds of step, so that no cut ha
 
 import collections
 import math
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from jaxext import _compat
 from jaxext._compiler.analysis.updates import Updates
-from jaxext._compiler.analysis.work import is_scattered, library_items, own_cost, turns, vectors
+from jaxext._compiler.analysis.work import (
+    is_scattered,
+    library_items,
+    own_cost,
+    turns,
+    vector_axis,
+    vectors,
+)
 from jaxext._compiler.costs import rates
 from jaxext._compiler.cutting.axes import Axes, Labels, axes_of, axis_among
 from jaxext._compiler.ir import nodes
@@ -27,7 +34,9 @@ class Step(NamedTuple):
         instructions: For each vector of that shape.
     """
 
-    kind: Literal["instruction", "gather", "reduce", "product", "copy", "library"]
+    kind: Literal[
+        "instruction", "gather", "scatter", "turn", "reduce", "product", "copy", "library"
+    ]
     shape: Shape
     itemsize: int
     instructions: int = 1
@@ -57,6 +66,18 @@ class Cost(NamedTuple):
     steps: Mapping[tuple[Step, int | None], int]
 
 
+class Edge(NamedTuple):
+    """An input or an output of a region, and the axis along which it is cut."""
+
+    shape: Shape
+    itemsize: int
+    axis: int | None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
 def _copies(kernel: KernelIR) -> tuple[Container[Op], Container[Op]]:
     """The copies that surely go away when values are updated in place, and the others."""
     if not any(isinstance(op, nodes.LocalOp) for op in kernel.ops):
@@ -64,6 +85,14 @@ def _copies(kernel: KernelIR) -> tuple[Container[Op], Container[Op]]:
     updates = Updates(kernel)
     free: set[Op] = {op for op in updates.copies.values() if updates.dies_at(op.x, op)}
     return free | {x.op for x in updates.loads if x.op}, {*updates.copies.values()} - free
+
+
+def _turns_rows(view: nodes.ViewOp) -> bool:
+    """Whether a view runs down the columns of its source."""
+    own, theirs = vector_axis(view.result.shape), vector_axis(view.x.shape)
+    return own >= 0 and any(
+        dim.strides[own] for d, dim in enumerate(view.access.dims) if d != theirs
+    )
 
 
 def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
@@ -80,10 +109,14 @@ def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
             return step, (*labels[op.result], labels[op, 0][-1])
         case nodes.ReduceOp():
             return Step("reduce", op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
+        case nodes.ViewOp() if op.result not in axes.formulas and _turns_rows(op):
+            return Step("turn", op.result.shape, op.x.dtype.itemsize), labels[op.result]
         case nodes.ReshapeOp():
             return Step("instruction", op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
     if isinstance(op, nodes.MemoryOp):
-        place, kind = op.place, "gather" if is_scattered(op.place) else "instruction"
+        place, kind = op.place, "instruction"
+        if is_scattered(place):
+            kind = "gather" if isinstance(op, nodes.LoadOp) else "scatter"
         if not (place.buffer in axes.kernel.arguments and place.is_whole):
             step = Step(kind, place.access.shape, place.buffer.dtype.itemsize, own_cost(op))
             return step, labels[op]
@@ -143,9 +176,12 @@ def dominant_lengths(steps: Steps, classes: Mapping[int, int]) -> set[int]:
 
 
 def _group_load(
-    steps: Mapping[tuple[Step, int | None], int], width: int, machine: Machine
+    steps: Mapping[tuple[Step, int | None], int], width: int, helpers: int, machine: Machine
 ) -> rates.Load:
-    """That of a group of programs, which are the lanes of vectors if there are several."""
+    """That of a group of programs, which are the lanes of vectors if there are several.
+
+    So many `helpers` share its large steps.
+    """
     load = rates.Load(float)
     for (step, axis), times in steps.items():
         if step.kind == "copy":  # Later passes remove most, and XLA's are not counted either.
@@ -158,37 +194,65 @@ def _group_load(
             count = math.prod(tile) * -(-copies // machine.lanes)
         else:
             count = vectors(tile, machine.lanes)
+        count *= machine.lanes * max(step.itemsize, 4) / machine.register_bytes
         if step.kind == "library":
             load["large factorisation term"] += times * elements * step.instructions
-        elif step.kind == "gather":
-            load["gathered element"] += times * elements
+            continue
+        if step.kind == "scatter":
+            load["scattered element"] += times * elements
+            continue
+        work = count * depth * step.instructions
+        part = times / min(helpers, rates.team_for(work, machine))
+        if step.kind == "gather":
+            load["gathered element"] += part * elements
+        elif step.kind == "turn":  # Lanes stay the last axis, whatever a view does to the others.
+            load["turned element"] += part * elements * (copies == 1)
         else:
-            registers = machine.lanes * max(step.itemsize, 4) / machine.register_bytes
-            load[step.kind] += times * count * registers * depth * step.instructions
-            load["latency"] += times * step.instructions
+            load[step.kind] += part * work
+            load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
         if (nbytes := elements * step.itemsize) > machine.l1_bytes:
-            load["spilled byte"] += times * nbytes
+            load["spilled byte" if 4 * nbytes < machine.l2_bytes else "far byte"] += part * nbytes
+    return load
+
+
+def _access_load(edge: Edge, width: int, machine: Machine) -> rates.Load:
+    """What it takes a group to reach its part of an argument, beyond the traffic."""
+    load, (shape, itemsize, axis) = rates.Load(float), edge
+    if axis is None:
+        return load
+    rows, run = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    if width > 1 and run > 1:
+        load["turned element" if run >= 8 or run <= 4 else "gathered element"] = rows * run * width
+    elif width == 1 and (along := vector_axis([*shape[:axis], 1, *shape[axis + 1 :]])) >= 0:
+        if (stride := math.prod(shape[along + 1 :])) > 1:
+            load["turned element" if stride <= 4 else "scattered element"] = rows * run
+    if rows > 1 and run * width * itemsize < 16 * machine.line_bytes:  # Too short to prefetch.
+        load["far row" if 2 * edge.nbytes > machine.l2_bytes else "near row"] = rows
     return load
 
 
 def region_load(
-    costs: Iterable[Cost], length: int, edges: Iterable[int], machine: Machine
+    costs: Iterable[Cost], length: int, edges: Sequence[Edge], machine: Machine
 ) -> rates.Load:
-    """That of a kernel with `length` programs. `edges` are the bytes of its arguments."""
+    """That of a kernel with `length` programs."""
     steps: dict[tuple[Step, int | None], int] = collections.defaultdict(int)
     for cost in costs:
         for step, times in cost.steps.items():
             steps[step] += times
     # The back end will run the programs one by one or as lanes, whichever takes less.
+    widest = max((math.prod(step.shape) for step, axis in steps if axis is not None), default=0)
+    lanes = 4 * machine.lanes if widest <= 16 * length and length >= 512 else machine.lanes
     options = []
-    for width in 1, min(length, 4 * machine.lanes):
-        group, count = _group_load(steps, width, machine), -(-length // width)
-        work = count * sum(n for kind, n in group.items() if kind != "spilled byte")
-        options.append((work, count, group))
+    for width in dict.fromkeys([1, min(length, lanes)]):
+        count = -(-length // width)
+        group = _group_load(steps, width, machine.cores if count == 1 else 1, machine)
+        for edge in edges:
+            rates.add_load(group, _access_load(edge, width, machine))
+        options.append((count * rates.instructions(group), count, group))
     work, count, group = min(options, key=lambda option: option[0])
     threads = rates.wanted_threads(work, count, machine)
-    load = rates.Load(float, {"kernel call": 1})
+    load = rates.Load(float, {"kernel call": 1, "wake": threads > 1})
     rates.add_load(load, group, -(-count // threads))
-    for nbytes in edges:
-        rates.add_traffic(load, nbytes, machine, threads)
+    for edge in edges:
+        rates.add_traffic(load, edge.nbytes, machine, threads)
     return load

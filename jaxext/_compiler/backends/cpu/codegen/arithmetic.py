@@ -104,7 +104,16 @@ def _integer(f: Function, fn: str, dtype: np.dtype, x: Reg, *rest: Reg) -> Reg:
                 is_least = f.compare("icmp eq", x, c(1 << bits - 1))
                 overflow = f.binary("and", is_least, f.compare("icmp eq", y, c(-1)))
                 unsafe = f.binary("or", by_zero, overflow)
-            safe = f.binary(sign + fn, x, f.select(unsafe, c(1), y))
+            divisor = f.select(unsafe, c(1), y)
+            if bits > 32 or y.number is not None or (x.uniform and y.uniform):
+                safe = f.binary(sign + fn, x, divisor)
+            else:  # No processor divides vectors of integers. A wider float does it exactly.
+                wide = (
+                    f.cast(f"{sign}itofp", z, "double" if bits > 16 else "float")
+                    for z in (x, divisor)
+                )
+                safe = f.cast(f"fpto{sign}i", f.binary("fdiv", *wide), x.scalar)
+                safe = safe if fn == "div" else f.binary("sub", x, f.binary("mul", safe, divisor))
             return f.select(by_zero, c(-1) if fn == "div" else x, safe)
     fits = f.compare("icmp ult", y, c(bits))
     shifted = f.binary(_SHIFTS[fn], x, f.select(fits, y, c(bits - 1)))

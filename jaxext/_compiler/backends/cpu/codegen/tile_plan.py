@@ -2,12 +2,11 @@
 
 import bisect
 import collections
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import own_cost, vector_axis
+from jaxext._compiler.analysis.work import own_cost, vector_axis, vector_stride
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
 
@@ -41,13 +40,11 @@ def _is_packed(place: Place) -> bool:
 
 def _is_strided(place: Place) -> bool:
     """Whether the cells of each vector lie apart, in a tile that fills vectors and fits a cache."""
-    access, axis = place.access, vector_axis(place.access.shape)
-    if axis < 0 or access.shape[axis] < 8 or access.size > 2**16:
-        return False
-    steps = (
-        d.strides[axis] * math.prod(place.buffer.shape[k + 1 :]) for k, d in enumerate(access.dims)
+    return (
+        max(place.access.shape, default=0) >= 8
+        and place.access.size <= 2**16
+        and abs(vector_stride(place)) > 1
     )
-    return abs(sum(steps)) > 1
 
 
 class _Use(NamedTuple):
