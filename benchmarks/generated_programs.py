@@ -121,11 +121,13 @@ _LONGEST_SQUARE = 256
 
 @dataclasses.dataclass
 class Generated:
-    """If it `needs_x64`, it must be traced with that on."""
+    """If it `needs_x64`, it must be traced with that on. If it `is_counted`, the length of each
+    loop is known."""
 
     fn: Callable
     args: list[np.ndarray]
     needs_x64: bool
+    is_counted: bool
     description: str
 
 
@@ -204,4 +206,5 @@ def generate(seed: int) -> Generated:
     words = [f"{form} × {count}", f"{dtype}{list(state)}", f"batch {batch} at {axis}", *names]
     words += ["gradient"] * is_differentiated + ["stacked"] * (stacks and form == "scan")
     fn = jax.grad(loss, (0, 1)) if is_differentiated else program
-    return Generated(fn, args, dtype in (np.float64, np.complex128), ", ".join(words))
+    is_counted = form != "while" and "inner loop" not in names
+    return Generated(fn, args, dtype in (np.float64, np.complex128), is_counted, ", ".join(words))

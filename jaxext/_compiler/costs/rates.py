@@ -8,50 +8,51 @@ from jaxext._compiler.machine import Machine
 #: On one thread. `benchmarks/fit_costs.py` fits and writes these, and `MARGIN`.
 NANOSECONDS = {
     # In a kernel. An instruction works on one register.
-    "kernel call": 1500,
-    "instruction": 0.36,
-    "latency": 0.47,  # Each instruction of an operation, once more for each tile.
-    "reduce": 0.85,
-    "product": 0.27,
-    "gathered element": 0.42,
-    "scattered element": 1,
-    "turned element": 0.2,
-    "near row": 1,  # Of an argument, of which a program takes a little from each of many rows.
-    "far row": 8,
-    "far byte": 0.03,
-    "wake": 10000,
-    "spilled byte": 0.0053,  # Of a tile that is too large for the first cache.
+    "kernel call": 1600,
+    "instruction": 0.42,
+    "latency": 0.22,  # Each instruction of an operation, once more for each tile.
+    "reduce": 3.1,
+    "product": 0.52,
+    "gathered element": 0.64,
+    "scattered element": 1.2,
+    "turned element": 0.67,
+    "near row": 0.85,  # Of an argument, of which a program takes a little from each of many rows.
+    "far row": 9.7,
+    "far byte": 0.05,
+    "wake": 11000,
+    "spilled byte": 0.0033,  # Of a tile that is too large for the first cache.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
-    "thunk": 21,
-    "inline fusion": 2.7,
-    "loop step": 53,
-    "xla instruction": 0.31,
-    "short row instruction": 0.1,  # For each element of a row that fills no vector.
-    "scalar function": 3.7,
-    "rearranged element": 0.12,
-    "indexed element": 0.63,
-    "reduced element": 0.27,
-    "small product term": 0.096,
+    "thunk": 27,
+    "inline fusion": 2.3,
+    "loop step": 38,
+    "xla instruction": 1.4,
+    "short row instruction": 0.11,  # For each element of a row that fills no vector.
+    "scalar function": 5.2,
+    "complex element": 0.69,
+    "rearranged element": 0.082,
+    "indexed element": 0.38,
+    "reduced element": 0.49,
+    "small product term": 0.067,
     "comparison": 5.2,
-    "running element": 2,
-    "window cell": 0.7,
+    "running element": 2.5,
+    "window cell": 1.2,
     # In XLA's libraries.
-    "library call": 84,
-    "library reduced element": 0.36,
-    "library row": 5,
-    "library product": 0.19,
-    "library matrix": 110,
-    "factorisation term": 30,
-    "large product": 0.25,
+    "library call": 140,
+    "library reduced element": 0.21,
+    "library row": 3.6,
+    "library product": 0.16,
+    "library matrix": 210,
+    "factorisation term": 13,
+    "large product": 0.45,
     "convolution": 0.5,
-    "thin convolution term": 1,
-    "transform term": 0.5,
+    "thin convolution term": 1.1,
+    "transform term": 0.43,
     # On both sides.
-    "call": 31000,
-    "large factorisation term": 0.03,
-    "l2 byte": 0.032,
-    "l3 byte": 0.037,
-    "memory byte": 0.19,
+    "call": 25000,
+    "large factorisation term": 0.009,
+    "l2 byte": 0.029,
+    "l3 byte": 0.087,
+    "memory byte": 0.21,
 }
 #: The ratio of two estimates is wrong by more than this factor for one program in twenty.
 MARGIN = 2.0

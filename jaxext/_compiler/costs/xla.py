@@ -43,7 +43,12 @@ _SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod
 _CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _POOLS = {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
 #: About the scalar functions that each element of these takes.
-_ITERATIVE = dict.fromkeys(borrowed.NAMES, 40) | {"polygamma": 20, "zeta": 20}
+_ITERATIVE = dict.fromkeys(borrowed.NAMES, 40) | {
+    "digamma": 3,
+    "lgamma": 3,
+    "polygamma": 20,
+    "zeta": 20,
+}
 _STORING = {"conv_general_dilated", "dot_general", "fft", "sort", *_CUMULATIVE, *_POOLS, *MATRICES}
 #: The events in which a kernel is no faster than XLA.
 LIBRARY_EVENTS = "large product", "large factorisation term", "transform term", "convolution"
@@ -77,12 +82,16 @@ def is_large_factorisation(eqn: Eqn) -> bool:
     return not linalg.is_small(name, *avals, **eqn.params)  # pyright: ignore[reportArgumentType]
 
 
+def _sorted_length(eqn: Eqn) -> int:
+    return shape_of(eqn.invars[0])[eqn.params.get("dimension", eqn.params.get("axis", -1))]
+
+
 def _is_identity(eqn: Eqn) -> bool:
     """Whether XLA drops an equation, as it only renames a value or works on one element."""
     if eqn.primitive.name in _REDUCTIONS:
         return all(shape_of(eqn.invars[0])[axis] == 1 for axis in eqn.params["axes"])
-    if eqn.primitive.name == "sort":
-        return shape_of(eqn.invars[0])[eqn.params["dimension"]] <= 1
+    if eqn.primitive.name in ("sort", "top_k"):
+        return _sorted_length(eqn) <= 1
     return eqn.primitive.name in _RENAMES
 
 
@@ -104,8 +113,11 @@ class _Estimator:
         part = times / self.threads(nbytes)
         row = next((n for n in reversed(shape) if n > 1), 1)
         elements, instructions = part * math.prod(shape), _INSTRUCTIONS.get(name, 1)
-        if name in _SCALAR_FUNCTIONS:
+        is_complex = getattr(getattr(aval, "dtype", None), "kind", None) == "c"
+        if name in _SCALAR_FUNCTIONS or (is_complex and instructions > 1):
             self.load["scalar function"] += elements
+        elif is_complex:
+            self.load["complex element"] += elements
         elif name in _REARRANGEMENTS:
             self.load["rearranged element"] += elements
         elif name == "gather":
@@ -191,8 +203,7 @@ class _Estimator:
             self.store(eqn.invars[1].aval)
         elif name in ("sort", "top_k"):
             load["library call"] += 1
-            length = shape[eqn.params.get("dimension", eqn.params.get("axis", -1))]
-            load["comparison"] += size * math.log2(max(eqn.params.get("k", length), 2))
+            load["comparison"] += size * math.log2(max(eqn.params.get("k", _sorted_length(eqn)), 2))
         elif name in _CUMULATIVE:
             load["thunk"] += 3
             load["running element"] += size * (1 + 10 * (name == "cumlogsumexp"))
@@ -211,6 +222,7 @@ class _Estimator:
         elif name in MATRICES:
             self.factorisation(eqn)
         elif name in _ITERATIVE:
+            load["library call"] += 1
             load["scalar function"] += _ITERATIVE[name] * math.prod(shape_of(eqn.outvars[0]))
         elif name == "custom_linear_solve":
             add_load(load, _jaxpr_load(eqn.params["jaxprs"].solve, self.machine, True))
@@ -234,7 +246,7 @@ class _Estimator:
                 add_load(self.load, _jaxpr_load(inner, self.machine, False))
             elif _is_identity(eqn):
                 pass
-            elif name not in _FUSED:
+            elif name not in _FUSED or name in _ITERATIVE:
                 self.unfused(eqn)
                 if name in _REDUCTIONS or name in _STORING:
                     self.store(eqn.outvars[0].aval)

@@ -30,6 +30,7 @@ USUAL_ROUTINES = {
     "eigh": "syevd",
     "qr": "geqp3",
     "svd": "gesdd",
+    "triangular_solve": "trsm",
     "tridiagonal_solve": "gtsv",
 }
 _INFO: Item = (), "int32"
@@ -52,9 +53,11 @@ class Routine(NamedTuple):
 def terms(name: str, shapes: Sequence[Shape], is_complex: bool) -> int:
     """About the multiplications of a product that takes as long as a routine does."""
     effort = _EFFORT.get(name.replace("heevd", "syevd"), 2) * (4 if is_complex else 1)
-    depth = 0 if name == "gtsv" else min(shapes[0])
+    cells, depth = max(map(math.prod, shapes)), 0 if name == "gtsv" else min(shapes[0])
+    if name == "trsm":
+        return effort * (math.prod(shapes[1]) * (depth + 64) + 8 * cells + 2000)
     # Small matrices are far from the speed of a product, and each call has a fixed cost.
-    return effort * (max(map(math.prod, shapes)) * (depth + 64) + 2000)
+    return effort * (cells * (depth + 64) + 2000)
 
 
 def _stored_type(batch: Shape, item: Item) -> core.ShapedArray:

@@ -12,6 +12,8 @@ from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, P
 
 FusibleOp = nodes.ConstOp | nodes.IotaOp | nodes.ViewOp | nodes.MapOp | nodes.LoadOp | nodes.HintOp
 _MAX_DEPTH = 48
+#: A transpose writes the code of its source once for each row of a block, so that must be short.
+_MOST_TURNED = 12
 
 
 def crossed_axis(x: Value) -> int | None:
@@ -168,6 +170,8 @@ class TilePlan:
             return True
         if not isinstance(op, nodes.MapOp | nodes.LoadOp):
             return False
+        if any(isinstance(u.op, nodes.ViewOp) for u in uses) and self.cost[x] > _MOST_TURNED:
+            return True
         if any(isinstance(u.op, nodes.CallOp) for u in uses):
             return not (isinstance(op, nodes.LoadOp) and is_window(op))
         if any(isinstance(u.op, nodes.DotOp) for u in uses):
