@@ -1,0 +1,93 @@
+"""Time programs from real libraries under `jax.jit` and `jx.fuse`, each in a new process.
+
+    pip install ".[libraries]"
+    python benchmarks/libraries.py [program ...]
+
+Results are compared first. Times are wall times on all cores, and a gradient is `grad(fuse(f))`.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+
+import jax
+import numpy as np
+from library_programs import PROGRAMS
+from timing import Targets, quickest, table
+
+import jaxext as jx
+
+#: Of the largest result. Long loops and adaptive solvers amplify rounding.
+TOLERANCE = 2e-2
+
+
+def compare(found: object, expected: object) -> float:
+    """Assert that two results agree. It returns the ratio of their `work`, if they count that."""
+    ratio = 1.0
+    if isinstance(found, dict) and isinstance(expected, dict) and "work" in found:
+        ratio = float(found.pop("work") / expected.pop("work"))
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        x, y = (np.asarray(z).astype(complex) for z in (x, y))
+        np.testing.assert_allclose(x, y, 0, TOLERANCE * np.abs(y).max(initial=0) + 1e-6)
+    return ratio
+
+
+def measure(name: str) -> dict[str, list[float]]:
+    fn, args, *outside = PROGRAMS[name]()
+    transform = outside[0] if outside else lambda f: f
+    jax.make_jaxpr(fn)(*args)  # Neither side pays for a library's lazy imports.
+    calls, first, results = [], [], []
+    for f in fn, jx.fuse(fn):
+        jax.clear_caches()
+        start = time.perf_counter()
+        calls.append(jax.jit(transform(f)).lower(*args).compile())
+        results.append(jax.block_until_ready(calls[-1](*args)))
+        first.append(time.perf_counter() - start)
+    work = compare(results[1], results[0])
+    plain, fused = np.median([quickest(calls, args) for _ in range(5)], 0)
+    memory = [call.memory_analysis().temp_size_in_bytes / 1024 for call in calls]
+    return {"seconds": [plain, fused / work], "first": first, "memory": memory}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="the programs to time")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(PROGRAMS):
+        parser.error(f"there is no {sorted(unknown)}. Choose from {list(PROGRAMS)}")
+    if options.child:
+        warnings.simplefilter("ignore")
+        print(json.dumps(measure(options.names[0])))
+        return
+    rows, gains, targets = [], [], Targets()
+    for name in options.names or PROGRAMS:
+        command, env = [sys.executable, __file__, "--child", name], {"JAX_PLATFORMS": "cpu"}
+        child = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+        if child.returncode:
+            targets.missed.append(f"{name} did not run: {child.stderr.strip().splitlines()[-1]}")
+            continue
+        found = json.loads(child.stdout.splitlines()[-1])
+        (plain, fused), first, memory = found["seconds"], found["first"], found["memory"]
+        gains.append(plain / fused)
+        targets.at_most(f"{name}, first call", first[1], 1.25 * first[0] + 1, " s")
+        targets.at_most(f"{name}, temporaries", memory[1], memory[0], " KiB")
+        times = f"{1e3 * plain:.3g} → {1e3 * fused:.3g}"
+        rows.append([f"`{name}`", times, targets.at_least(name, gains[-1], 0.95)])
+        rows[-1] += ["{:.1f} → {:.1f}".format(*first), "{:,.0f} → {:,.0f}".format(*memory)]
+        print(*rows[-1], file=sys.stderr)
+    header = ["Program", "ms", "Speed-up", "First call, s", "KiB"]
+    table(f"jax {jax.__version__} on {os.cpu_count()} cores", header, rows)
+    if gains:
+        mean = targets.at_least("the geometric mean", statistics.geometric_mean(gains), 3)
+        print(f"\nMedian {statistics.median(gains):.2f}×, mean {mean}, worst {min(gains):.2f}×")
+    targets.report()
+
+
+if __name__ == "__main__":
+    main()

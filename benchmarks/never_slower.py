@@ -1,0 +1,54 @@
+"""Time generated programs under `jax.jit` and `jx.fuse`, and list those that get slower.
+
+python benchmarks/never_slower.py [--count 500] [--first SEED]
+"""
+
+import argparse
+import statistics
+
+import jax
+import numpy as np
+from generated_programs import FIRST_HELD_OUT, generate
+from timing import Targets, quickest
+
+import jaxext as jx
+
+
+def slowdown(seed: int) -> float:
+    """The time of fused code over `jit`'s. It is 1 where both are the same XLA program."""
+    program = generate(seed)
+    with jax.enable_x64(program.needs_x64):
+        args = jax.device_put(program.args)
+        lowered = [jax.jit(f).lower(*args) for f in (program.fn, jx.fuse(program.fn))]
+        if "jaxext_kernel" not in lowered[1].as_text():
+            return 1
+        calls = [x.compile() for x in lowered]
+        plain, fused = quickest(calls, args)
+        if fused > 1.1 * plain:  # Look again, as another process may have had the cores.
+            plain, fused = quickest(calls, args, rounds=9)
+    if fused > 1.1 * plain:
+        print(
+            f"{seed}: {1e3 * plain:.3g} → {1e3 * fused:.3g} ms, {program.description}", flush=True
+        )
+    return fused / plain
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--first", type=int, default=FIRST_HELD_OUT, help="the first seed")
+    options = parser.parse_args()
+    jax.config.update("jax_platforms", "cpu")
+    ratios = np.array([slowdown(options.first + k) for k in range(options.count)])
+    targets = Targets()
+    within = targets.at_least("within 1.1 times", 100 * np.mean(ratios <= 1.1), 99, "%")
+    worst = targets.at_most("the worst", ratios.max(), 1.5)
+    print(
+        f"{len(ratios)} programs, {np.sum(ratios != 1)} with kernels. Within 1.1 times: {within}."
+    )
+    print(f"Worst: {worst}. Mean speed-up: {1 / statistics.geometric_mean(ratios):.2f}×.")
+    targets.report()
+
+
+if __name__ == "__main__":
+    main()
