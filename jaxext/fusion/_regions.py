@@ -334,7 +334,8 @@ class _Planner:
         members = filter(None, (*cuts[:_MOST_OPTIONS], _member(piece, frozenset())))
         if regions := list(filter(None, (self._grown(k, x) for x in members))):
             found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
-            region, choice = regions[best := choices.best_region(found)], found[best]
+            best = choices.best_region(found, max(choices.least_seconds(piece.kernel), 0))
+            region, choice = regions[best], found[best]
             if not self._keep(region, choice):
                 self.refusals.append(SlowPath("the loop", line, choice.reason, _BATCH_ADVICE))
             elif region.length == 1 and piece.obstacle:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compat import Eqn
+from jaxext._compiler.analysis.work import is_counted
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
 from jaxext._compiler.frontend.expansions import MATRICES
@@ -72,12 +73,24 @@ def _choose(subject: str, loads: Sequence[rates.Load], taken: str, reason: str) 
     return Choice(subject, *first, *second, reason)
 
 
+def least_seconds(kernel: KernelIR) -> float:
+    """The least difference to act on. A loop of unknown length may run far longer than guessed."""
+    return rates.LEAST_SECONDS / (1 if is_counted(kernel.body.ops) else 10)
+
+
+def _library_share(load: rates.Load) -> float:
+    theirs = rates.Load(float, {kind: load.get(kind, 0) for kind in xla.LIBRARY_EVENTS})
+    return rates.seconds(theirs) / max(rates.seconds(load), 1e-12)
+
+
 def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
     """Choose who runs a loop, from the loads of the kernel and of XLA."""
     ours, theirs = map(rates.seconds, loads)
+    # XLA's libraries are as fast as a kernel, so where they matter it must gain on the rest.
+    margin = rates.LOOP_MARGIN * (2 if _library_share(loads[1]) > 1 / 3 else 1)
     if _is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
-    elif ours * rates.LOOP_MARGIN > theirs:
+    elif ours * margin > theirs + least_seconds(kernel):
         taken, reason = XLA, "a kernel should gain too little"
     else:
         taken, reason = KERNEL, "a kernel keeps the state of a loop in cache"
@@ -87,7 +100,7 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
 def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bool) -> Choice:
     """The same for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
     ours, theirs = map(rates.seconds, loads)
-    margin = rates.LOOP_MARGIN if is_inflated else rates.MARGIN
+    margin = rates.MARGIN / (2 if is_inflated else 1)
     if ours * margin > theirs or theirs - ours < rates.LEAST_SECONDS:
         taken, reason = XLA, "a kernel should gain too little"
     elif is_inflated:
@@ -119,9 +132,7 @@ def library_work(eqn: Eqn) -> str | None:
 
 def is_mostly_libraries(eqn: Eqn) -> bool:
     """Whether they take nearly all of XLA's time for a loop."""
-    load = xla.xla_load([eqn], (), (), GENERIC)
-    theirs = rates.Load(float, {kind: load[kind] for kind in xla.LIBRARY_EVENTS})
-    return rates.seconds(theirs) > _MOST_LIBRARY_SHARE * rates.seconds(load)
+    return _library_share(xla.xla_load([eqn], (), (), GENERIC)) > _MOST_LIBRARY_SHARE
 
 
 def _leave(subject: str, eqn: Eqn, cost: Cost, reason: str, machine: Machine) -> Choice:
@@ -165,7 +176,7 @@ def work_left(cost: Cost) -> float:
     return cost.own + cost.repeated / _GROUP
 
 
-def best_region(options: Sequence[Choice]) -> int:
+def best_region(options: Sequence[Choice], least: float = 0) -> int:
     """The position of the first choice that is not clearly worse than another.
 
     The regions may differ, so each is charged XLA's time for what it leaves out.
@@ -174,7 +185,7 @@ def best_region(options: Sequence[Choice]) -> int:
     most = max(theirs for _, theirs in pairs)
     totals = [ours + most - theirs for ours, theirs in pairs]
     kept = [k for k, x in enumerate(options) if x.taken == KERNEL] or range(len(options))
-    return next(k for k in kept if totals[k] <= _DOUBT * min(totals[j] for j in kept))
+    return next(k for k in kept if totals[k] <= _DOUBT * min(totals[j] for j in kept) + least)
 
 
 def has_large_temporary(sizes: Sequence[int], edges: int, sums: int, length: int) -> bool:

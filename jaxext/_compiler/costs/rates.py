@@ -5,7 +5,7 @@ import math
 
 from jaxext._compiler.machine import Machine
 
-#: On one thread. `benchmarks/fit_costs.py` fits and writes these, and `MARGIN`.
+#: On one thread. `benchmarks/fit_costs.py` fits and writes these.
 NANOSECONDS = {
     # In a kernel. An instruction works on one register.
     "kernel call": 1600,
@@ -54,9 +54,9 @@ NANOSECONDS = {
     "l3 byte": 0.087,
     "memory byte": 0.21,
 }
-#: The ratio of two estimates is wrong by more than this factor for one program in twenty.
-MARGIN = 2.0
-LOOP_MARGIN = 1.0
+#: How many times as fast as XLA a kernel must look, for code with no loop and for a loop. Where
+#: the estimates for a loop are level, the kernel is almost always the faster.
+MARGIN, LOOP_MARGIN = 1.8, 0.7
 #: A smaller difference between two estimates, in seconds, says too little to act on.
 LEAST_SECONDS = 5e-6
 

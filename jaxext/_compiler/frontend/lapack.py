@@ -45,6 +45,11 @@ class Routine(NamedTuple):
     attributes: tuple[tuple[str, bool | str], ...]
 
     @property
+    def only_reads(self) -> bool:
+        """Whether it leaves its operands alone. `ormqr` changes one for a while."""
+        return "mqr" not in self.target
+
+    @property
     def terms(self) -> int:
         name = self.target.split("_")[1]
         return terms(name[1:], [shape for shape, _ in self.operands], name[0] in "cz")

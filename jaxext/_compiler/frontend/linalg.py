@@ -29,7 +29,11 @@ def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
     if name in ("lu_pivots_to_permutation", "qr"):  # LAPACK has no routine for these.
         return True
     m, n = a.shape[-2:]
-    if a.dtype not in (np.float32, np.float64) or not 0 < min(m, n) <= MAX_SIDE:
+    if a.dtype not in (np.float32, np.float64) or not a.size:
+        return False
+    if name == "triangular_solve" and math.prod(others[0].shape[-2:]) <= 2 * n <= 8 * MAX_SIDE:
+        return True  # Each step reads one column, and changes a vector or two.
+    if min(m, n) > MAX_SIDE:
         return False
     if params.get("subset_by_index") not in (None, (0, min(m, n))):
         return False

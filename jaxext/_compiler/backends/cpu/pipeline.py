@@ -8,7 +8,10 @@ from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
-from jaxext._compiler.backends.cpu.passes.small_updates import select_small_updates
+from jaxext._compiler.backends.cpu.passes.small_indices import (
+    select_short_axes,
+    select_small_updates,
+)
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.ir.builder import Values
@@ -44,7 +47,14 @@ CPU_LANES = Pipeline(dce, sink_updates, update_in_place)
 
 #: From there to the choice of threads.
 CPU_VECTORS = Pipeline(
-    select_small_updates, orient_thin_products, legalize, dce, orient_products, split_columns, dce
+    select_small_updates,
+    select_short_axes,
+    orient_thin_products,
+    legalize,
+    dce,
+    orient_products,
+    split_columns,
+    dce,
 )
 
 #: Last of all, for a kernel that is too long for one function.

@@ -183,7 +183,14 @@ class Nests:
         evaluate = self.evaluator.compute if defining else self.evaluator.value
         cost = self.plan.cost.get(x, 1) if defining else self.plan.fused_cost(x)
         shape = self.as_one_row(x.shape, [x], [tile])
-        self.nest(shape, lambda p: tile.at(self.f, p).store(evaluate(x, p)), cost, work=cost + 2)
+        self.nest(
+            shape,
+            lambda p: tile.at(self.f, p).store(evaluate(x, p)),
+            cost,
+            None,
+            self.plan.widening([x]),
+            cost + 2,
+        )
 
     def as_one_row(self, shape: Shape, values: Sequence[Value], tiles: Sequence[Tile]) -> Shape:
         """The shape for a nest that evaluates some values and writes some tiles.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.work import is_scattered
 from jaxext._compiler.backends.cpu.codegen import (
     addresses,
     arithmetic,
@@ -230,8 +231,8 @@ class Program:
         tiles = {x: self._tile(x) for x in kept}
 
         writes = [op for op in group.ops if isinstance(op, nodes.WriteOp)]
+        values = [(*op.results, *op.args)[0] for op in group.ops]
         if all(op.place.is_whole for op in writes):
-            values = [(*op.results, *op.args)[0] for op in group.ops]
             targets = [*tiles.values(), *(self.buffers[op.place.buffer] for op in writes)]
             row = self.nests.as_one_row(loop_fusion.lanes_of(first), values, targets)
             shape = tuple(
@@ -258,7 +259,8 @@ class Program:
             axis = len(shape) - 1 if loop_fusion.in_lane_order(first) else None
             is_free = bool(self._team) and all(ownership.lanes_differ(op.place) for op in writes)
             is_free = is_free and not loop_fusion.writes_meet(group)
-            self.nests.nest(shape, body, group.cost, axis, work=is_free * (group.cost + 2))
+            wide = 1 if any(is_scattered(op.place) for op in writes) else self.plan.widening(values)
+            self.nests.nest(shape, body, group.cost, axis, wide, is_free * (group.cost + 2))
         self.homes.update(tiles)
 
     def _is_row_scatter(self, op: Op) -> TypeGuard[nodes.AtomicOp]:
@@ -432,11 +434,14 @@ class Program:
         return name, callee.arena.size
 
     def _call_library(self, op: nodes.PrimitiveOp) -> None:
-        """The operands are copied, as some routines change one for a while."""
         f, routine, rank = self.f, op.fn.params["routine"], op.fn.params["batch"]
         if not libraries.is_callable(routine):
             raise Unsupported(f"`{op.fn}` of this jaxlib", op.source)
-        operands = [self._copy(x, row_major(x.shape)) for x in op.args]
+        operands = []
+        for x in op.args:
+            home, strides = self.homes.get(x), row_major(x.shape)
+            is_ready = isinstance(home, Tile) and home.strides == strides and routine.only_reads
+            operands.append(home if is_ready else self._copy(x, strides))
         results = [self._tile(x, row_major(x.shape)) for x in op.results]
         call, tiles = Reg(f"@{libraries.register(routine)}", "ptr"), [*operands, *results]
         f.module.declarations[f"{call.text} = external global i8"] = None

@@ -69,6 +69,7 @@ class TilePlan:
         stored: The values that go to memory or, if they are scalars, to registers.
         own_cost: The cost of each operation alone.
         cost: The cost of evaluating each value, with all that is fused into it.
+        itemsize: The bytes of the widest element in that, apart from positions.
         expires: The time after which each stored value is not read.
         lent: For each buffer that functions borrow, their operations on it.
         start: The time of each operation.
@@ -118,6 +119,7 @@ class TilePlan:
     def _measure(self, ops: Sequence[Op]) -> None:
         """Find the costs, and cut chains that are too long to evaluate by recursion."""
         self.cost: dict[Value, int] = {}
+        self.itemsize: dict[Value, int] = {}
         below: dict[Value, frozenset[Op]] = {}
         depth: dict[Value, int] = {}
         for op in ops:
@@ -127,12 +129,24 @@ class TilePlan:
                 below[x] = frozenset([op]).union(*(below[y] for y in fused))
                 depth[x] = 1 + max((depth[y] for y in fused), default=0)
                 self.cost[x] = sum(map(self.own_cost.__getitem__, below[x]))
+                sizes = (
+                    self.itemsize[y] if y in fused else y.dtype.itemsize
+                    for y in op.operands
+                    if y.size > 1
+                )
+                self.itemsize[x] = 1 if x.affine else max([x.dtype.itemsize, *sizes])
                 is_long = depth[x] > _MAX_DEPTH or len(below[x]) > 4 * _MAX_DEPTH
                 if is_long and isinstance(op, nodes.MapOp | nodes.LoadOp):
                     self.stored.add(x)
 
     def fused_cost(self, x: Value) -> int:
         return 1 if x in self.stored else self.cost.get(x, 1)
+
+    def widening(self, values: Sequence[Value]) -> int:
+        """By how much a nest that evaluates some values needs more lanes to fill its registers."""
+        is_integer = all(x.dtype.kind in "iub" for x in values)
+        widest = max(self.itemsize.get(x, x.dtype.itemsize) for x in values)
+        return max(4 // widest, 1) if is_integer else 1
 
     def _last(self, op: Op, use: _Use) -> int:
         """When a use is over. One in a later loop lasts as long as that loop."""
