@@ -24,20 +24,20 @@ from jaxext import _compat
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.machine import host
-from jaxext.fusion import _regions
+from jaxext.fusion import _planner
 
 
 def loads(fn: Callable, args: Sequence[np.ndarray]) -> tuple[rates.Load, rates.Load | None]:
     """Those of `jit` and of `fuse`. The second is `None` unless kernels have all the loops."""
-    found = _regions.plan(_compat.lowered(jax.make_jaxpr(fn)(*args)), host())
+    found = _planner.plan(_compat.lowered(jax.make_jaxpr(fn)(*args)), host())
     graph, left = found.graph, found.left
     theirs = xla_load(graph.eqns, graph.results, [x.nbytes for x in args], host())
     needed = graph.results.union(*(region.inputs for region in found.regions))
     ours = xla_load(left, needed, (), host())
     for region in found.regions:
-        rates.add_load(ours, _regions.loads(region, host())[0])
+        rates.add_load(ours, _planner.loads(region, host())[0])
     ours["call"] = theirs["call"] = 1
-    return theirs, ours if found.regions and not any(map(_regions.has_loop, left)) else None
+    return theirs, ours if found.regions and not any(map(_planner.has_loop, left)) else None
 
 
 def samples(seeds: range, times: dict[str, list[float]]) -> tuple[np.ndarray, np.ndarray]:

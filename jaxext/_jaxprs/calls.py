@@ -15,6 +15,8 @@ PLAIN_CALLS = frozenset({"call", "closed_call", "eval_jaxpr", "jit"})
 TRANSPARENT_CALLS = PLAIN_CALLS | {"fused", "remat2"}
 #: These have the values of their jaxpr, and derivative rules of their own.
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+#: The parameter that holds the body of each kind of loop.
+LOOP_BODIES = {"scan": "jaxpr", "while": "body_jaxpr"}
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep

@@ -21,7 +21,8 @@ from jaxext._jaxprs.tracing import prune, trace
 from jaxext.fusion import _lowering
 from jaxext.fusion._decorator import partition
 from jaxext.fusion._graph import fused_p
-from jaxext.fusion._regions import Region, plan
+from jaxext.fusion._planner import plan
+from jaxext.fusion._regions import Region
 from jaxext.kernels._call import kernel_call_p, kernel_tangent_p, tangent
 from jaxext.kernels._partition import can_split
 

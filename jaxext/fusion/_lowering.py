@@ -23,8 +23,9 @@ from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._pauses import paused
+from jaxext.fusion._planner import plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
-from jaxext.fusion._regions import Region, plan
+from jaxext.fusion._regions import Region
 
 #: What XLA keeps of these may still have regions in the jaxprs that these parameters hold.
 _BODIES = {

@@ -16,6 +16,7 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.ir.manager import is_strict
+from jaxext._jaxprs.calls import LOOP_BODIES
 from jaxext._jaxprs.flat import Flat, flatten, lookup, needed, variables
 from jaxext._jaxprs.masks import pick, spread
 from jaxext._jaxprs.tracing import Aval, body_of, call, trace
@@ -255,7 +256,7 @@ def _paused(
 def paused(eqn: Eqn) -> Paused | None:
     """A loop in that form, if it has callbacks and all of them are in branches."""
     name, params = eqn.primitive.name, eqn.params
-    body = params.get({"scan": "jaxpr", "while": "body_jaxpr"}.get(name, ""))
+    body = params.get(LOOP_BODIES.get(name, ""))
     if body is None or not _has_call_out(body) or not _can_be_quiet(body):
         return None
     avals = tuple(x.aval for x in eqn.invars)

@@ -17,7 +17,7 @@ from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, TooLarge, Unsupported, source_line
-from jaxext._jaxprs.calls import is_library_call
+from jaxext._jaxprs.calls import LOOP_BODIES, is_library_call
 from jaxext.fusion._importer import import_equation
 from jaxext.fusion._lockstep import keeps_in_step
 
@@ -29,8 +29,7 @@ _OVERRUN = 2**37
 _ARITHMETIC = frozenset(
     "add broadcast_in_dim convert_element_type div eq ge gt le lt max min mul ne sub".split()
 )
-_LOOPS = ("scan", "while")
-_NOTABLE = {*_LOOPS, *FOREIGN}
+_NOTABLE = {*LOOP_BODIES, *FOREIGN}
 
 
 def notable(eqn: Eqn) -> list[Eqn]:
@@ -56,7 +55,7 @@ def _line(eqn: Eqn, target: Eqn) -> str:
 
 
 def has_loop(eqn: Eqn) -> bool:
-    return any(x.primitive.name in _LOOPS for x in notable(eqn))
+    return any(x.primitive.name in LOOP_BODIES for x in notable(eqn))
 
 
 def is_heavy(eqn: Eqn) -> bool:

@@ -1,7 +1,6 @@
 """The estimates, the choices that follow from them, and what `explain` says of both."""
 
 import dataclasses
-import math
 import re
 
 import jax
@@ -13,6 +12,7 @@ import jaxext as jx
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.machine import GENERIC, Machine, substitute
+from jaxext.fusion import _lowering
 from tests.fusion.helpers import check, normal, swings, total
 
 MACHINES = {
@@ -69,11 +69,12 @@ def test_threads_and_caches_matter_only_to_large_arrays():
     assert seconds(2**10, cores=1, l3_bytes=2**21) == seconds(2**10, cores=16)
     assert seconds(2**21, cores=16) < seconds(2**21, cores=1)
     assert seconds(2**21, cores=1) < seconds(2**21, cores=1, l3_bytes=2**21)
-    assert math.isnan(rates.seconds(load(jnp.fft.fft, floats(64))))
 
 
 @pytest.mark.parametrize("name", MACHINES)
-def test_a_batch_of_loops_on_other_machines(name):
+@pytest.mark.by_estimates
+def test_a_batch_of_loops_on_other_machines(name, monkeypatch):
+    monkeypatch.setattr(_lowering, "machine_for", lambda backend: MACHINES[name])
     f = jx.fuse(jax.grad(total(lambda y: swings(1.0, y))))
     with substitute(machine := MACHINES[name]):
         report = jx.explain(f, floats(2**16, 2))
@@ -85,15 +86,16 @@ def test_a_batch_of_loops_on_other_machines(name):
         assert str(choice) in str(report) and "tests" in choice.line
 
 
-def test_a_clear_estimate_overrules_a_rule_of_thumb(monkeypatch):
-    def softmax():  # A new function, so that it is planned again.
-        return lambda x: jax.nn.softmax(x) * 2
+@pytest.mark.by_estimates
+def test_the_estimates_decide(monkeypatch):
+    def shrink():  # A new function, so that it is planned again.
+        return lambda x: 2 * x + 1
 
     x = normal(512, 512)
-    assert {choice.taken for choice in check(softmax(), x, programs=0).choices} == {"XLA"}
-    monkeypatch.setitem(rates.NANOSECONDS, "library call", 1e8)
-    choice = check(softmax(), x, programs=512).choices[0]
-    assert choice.taken == "a kernel" and "much faster" in choice.reason
+    check(shrink(), x, programs=0)
+    monkeypatch.setitem(rates.NANOSECONDS, "xla instruction", 1e3)
+    choice = check(shrink(), x).choices[0]
+    assert choice.taken == "a kernel" and choice.seconds < choice.rejected_seconds
 
 
 @pytest.mark.no_region

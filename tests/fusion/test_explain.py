@@ -50,7 +50,7 @@ def test_forward_mode_shows_its_own_kernel():
 
 
 def lacking(x, out):
-    out[...] = jnp.fft.fft(x[...]).real
+    out[...] = x[...].astype(jnp.float8_e4m3fn).astype(out.dtype)
 
 
 def ordered(x, out):
@@ -67,13 +67,13 @@ def copying(x, out):
 
 
 def lonely(x, out):
-    out[...] = jnp.exp(x[...])
+    out[0] = lax.fori_loop(0, N, lambda i, c: jnp.exp(x[i] - c), 0.0)
 
 
 @pytest.mark.parametrize(
     ("body", "grid", "operation", "reason"),
     [
-        (lacking, (), "`fft`", "runs on `xla`"),
+        (lacking, (), "the dtype float8_e4m3fn", "runs on `xla`"),
         (ordered, N, "an atomic on `out`", "one after another"),
         (dependent, N, "a load from `out`", "run in order"),
         (copying, (), "an update in a loop", "each turn copies"),

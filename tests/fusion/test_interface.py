@@ -199,14 +199,11 @@ def test_meshes():
 
 def test_what_xla_has_alone_is_no_error_and_no_warning():
     def f(x):
-        step = lambda x, _: (
-            jnp.fft.ifft(jnp.fft.fft(x) * 0.5).real + swing(1.0, x[:2])[1][:8],
-            None,
-        )
+        step = lambda x, _: (jax.pure_callback(abs, x, x) + swing(1.0, x[:2])[1][:8], None)
         return lax.scan(step, x, length=3)[0]
 
     report = check(f, normal(8), programs=1)
-    assert report.slow_paths[0].operation == "an FFT"
+    assert report.slow_paths[0].operation == "`pure_callback`"
 
 
 @pytest.mark.no_region

@@ -12,7 +12,7 @@ from jax import lax
 
 import jaxext as jx
 from jaxext._compiler.machine import GENERIC
-from jaxext.fusion import _graph, _regions
+from jaxext.fusion import _graph, _planner
 from tests.fusion.helpers import check, normal
 
 PLANNER = re.compile(r"fusion/_(graph|pieces|regions)|/cutting/|/costs/|/analysis/")
@@ -101,7 +101,7 @@ def planning_lines(f, args):
     outer = sys.gettrace()
     sys.settrace(trace)
     try:
-        assert _regions.plan(jaxpr, GENERIC).regions
+        assert _planner.plan(jaxpr, GENERIC).regions
     finally:
         sys.settrace(outer)
     return count
@@ -128,7 +128,7 @@ def test_equations_that_differ_in_a_literal_share_a_piece():
         return x
 
     check(f, normal(64), programs=64)
-    (region,) = _regions.plan(jax.make_jaxpr(f)(floats(64)), GENERIC).regions
+    (region,) = _planner.plan(jax.make_jaxpr(f)(floats(64)), GENERIC).regions
     assert len({member.piece for member in region.members.values()}) < 8 < len(region.members)
 
 
@@ -182,7 +182,7 @@ def test_xla_keeps_an_exponential_nest_of_calls():
     for _ in range(40):
         step = jax.jit(lambda x, inner=step: inner(inner(x)))
     (refusal,) = jx.explain(jx.fuse(lambda x: repeat(step, x)), floats(64)).slow_paths
-    assert f"the limit is {_regions.MAX_EQUATIONS:,}" in refusal.reason
+    assert f"the limit is {_planner.MAX_EQUATIONS:,}" in refusal.reason
 
 
 @pytest.mark.parametrize("joins", [True, False])
@@ -195,7 +195,7 @@ def test_a_nest_of_calls_with_no_anchor_stays_whole(joins):
         x = repeat(lax.cos, x)
         return x, nest(x if joins else y)
 
-    assert len(_regions.plan(jax.make_jaxpr(f)(floats(64), floats(3)), GENERIC).graph.eqns) == 2
+    assert len(_planner.plan(jax.make_jaxpr(f)(floats(64), floats(3)), GENERIC).graph.eqns) == 2
     check(f, normal(64), normal(3), programs=64)
 
 

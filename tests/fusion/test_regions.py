@@ -68,6 +68,7 @@ def test_a_large_temporary_is_never_written():
         assert "400x400" not in text_of(jx.fuse(f), x)
 
 
+@pytest.mark.by_estimates
 def test_regions_inside_a_loop_that_xla_keeps():
     check(repeat(lambda x: x + 1e-3 * forces(x), 3), normal(400, 3), programs=400)
 
@@ -83,11 +84,10 @@ def test_a_region_does_not_swallow_what_lies_between_its_parts():
 @pytest.mark.parametrize(
     ("f", "shapes"),
     [
-        (repeat(lambda x, w: jnp.tanh(x @ w / 9)), [(64, 64), (64, 64)]),
-        (repeat(lambda x, w: jnp.tanh(x @ w / 16)), [(256,), (256, 256)]),
-        (repeat(lambda x: jnp.sort(-x)), [(500,)]),
+        (repeat(lambda x, w: jnp.tanh(x @ w / 16)), [(256, 256), (256, 256)]),
+        (repeat(lambda x: abs(jnp.fft.fft(x)) / 300), [(2**16,)]),
         (repeat(lambda x: x * 0.9 + 1), [()]),
-        (lambda x: jax.nn.softmax(x) * 2, [(512, 512)]),
+        (lambda x: 2 * x + 1, [(512, 512)]),
     ],
 )
 @pytest.mark.no_region

@@ -1,8 +1,7 @@
 """Choose between a kernel and XLA, and among the cuts of a kernel, and record why.
 
-A rule of thumb about the shape of the code gives each answer first. The estimates overrule it only
-where they differ by more than their own error. The rules are in terms of `GENERIC`, so a program
-gets the same regions on every machine unless one is clearly better off with others.
+The estimates decide, with margins for their own error. Limits on sizes are in terms of `GENERIC`,
+so that a program has the same candidates on every machine.
 """
 
 import math
@@ -97,6 +96,18 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
     return _choose("the loop", loads, taken, reason)
 
 
+def for_wide_loop(choice: Choice, gain_inside: float) -> Choice:
+    """Choose again for a lone program with large tiles, beside kernels in the loop's body.
+
+    Those are cut, so they keep in cache what the lone program would write out.
+    """
+    theirs = choice.rejected_seconds - gain_inside
+    if choice.taken != KERNEL or gain_inside <= 0 or _DOUBT * choice.seconds < theirs:
+        return choice
+    reason = "its steps are large, and kernels inside each step should do better"
+    return Choice(choice.subject, XLA, max(theirs, 0), KERNEL, choice.seconds, reason)
+
+
 def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bool) -> Choice:
     """The same for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
     ours, theirs = map(rates.seconds, loads)
@@ -185,7 +196,7 @@ def best_region(options: Sequence[Choice], least: float = 0) -> int:
     most = max(theirs for _, theirs in pairs)
     totals = [ours + most - theirs for ours, theirs in pairs]
     kept = [k for k, x in enumerate(options) if x.taken == KERNEL] or range(len(options))
-    return next(k for k in kept if totals[k] <= _DOUBT * min(totals[j] for j in kept) + least)
+    return next(k for k in kept if totals[k] <= _DOUBT * min(totals[j] for j in kept) + 3 * least)
 
 
 def has_large_temporary(sizes: Sequence[int], edges: int, sums: int, length: int) -> bool:

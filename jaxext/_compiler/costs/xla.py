@@ -133,6 +133,12 @@ class _Estimator:
         for jaxpr in _compat.inner_jaxprs(eqn):
             add_load(step, _jaxpr_load(jaxpr, self.machine, True))
         step["thunk"] += 1  # Its counter or its test.
+        if (test := eqn.params.get("cond_jaxpr")) and test.out_avals[0].shape:
+            # Under `vmap`, each step selects between all of the old carries and the new.
+            for x in eqn.outvars:
+                nbytes = _compat.nbytes(x.aval)
+                add_traffic(step, nbytes, self.machine, self.threads(nbytes), 4)
+                step["thunk"] += 1
         nbytes = sum(step.get(kind, 0) for kind in ("l2 byte", "l3 byte", "memory byte"))
         if "library call" not in step and nbytes < _WHOLE_BYTES:
             step["inline fusion"] += step.pop("thunk")

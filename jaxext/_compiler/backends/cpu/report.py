@@ -52,7 +52,8 @@ def _in_operations(kernel: KernelIR, lanes: Lanes | None) -> Iterator[SlowPath]:
         if not isinstance(op, nodes.MemoryOp):
             continue
         place, name = op.place, f"`{op.place.buffer.name}`"
-        if isinstance(op, nodes.WriteOp) and op.results and place.access.size > 1:
+        is_shared = place.buffer in kernel.arguments
+        if isinstance(op, nodes.WriteOp) and op.results and place.access.size > 1 and is_shared:
             reason = "its old values are used, so it goes one element at a time"
             yield _at(op, f"an atomic on {name}", reason, "Drop its result if you can.")
         elif isinstance(op, nodes.StoreOp) and count > 1 and _is_copy(kernel, op):

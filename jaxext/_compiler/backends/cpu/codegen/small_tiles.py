@@ -7,7 +7,6 @@ shuffle.
 
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -29,9 +28,9 @@ from jaxext.primitives._access import Access
 Picks = tuple[int, ...]
 
 #: A small tile has at most so many cells, and a sum that is written out so many terms.
-_MOST_CELLS, _MOST_TERMS = int(os.environ.get("MC", 64)), 16
+_MOST_CELLS, _MOST_TERMS = 64, 16
 #: So few cells are scalars, which need no shuffles, unless each costs more than this.
-_MOST_SCALARS, _SCALAR_COST = int(os.environ.get("MS", 4)), 12
+_MOST_SCALARS, _SCALAR_COST = 4, 12
 _LONG_ROW = 8
 
 

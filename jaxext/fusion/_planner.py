@@ -1,0 +1,261 @@
+"""Choose the regions of a jaxpr that are worth compiling, and the axis along which each is cut.
+
+A region starts at an anchor: a loop, or else the equation that XLA should take longest for.
+`costs/choices.py` says whether it becomes a kernel.
+"""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from jaxext import _compat
+from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._compiler.analysis.work import GUESSED_TRIPS
+from jaxext._compiler.costs import choices, rates
+from jaxext._compiler.costs.choices import Choice
+from jaxext._compiler.costs.steps import Edge, dominant_lengths, region_load
+from jaxext._compiler.costs.xla import xla_load
+from jaxext._compiler.frontend import keys
+from jaxext._compiler.ir.manager import is_strict, paused_collection
+from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
+from jaxext._compiler.machine import Machine
+from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
+from jaxext._jaxprs.flat import Flat
+from jaxext.fusion._graph import Graph, Reach, inlined, is_formula
+from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
+from jaxext.fusion._regions import (
+    Grower,
+    Held,
+    Member,
+    Region,
+    is_small,
+    member_of,
+    size_of,
+    updates_in_place,
+)
+
+#: XLA keeps longer code. It counts calls, and each copy that inlining would make of their bodies.
+MAX_EQUATIONS = 200_000
+#: A nest has at least so many equations once inlined, and so many copies of the average one.
+_LEAST_NEST, _SHARING = 512, 16
+#: How many regions may try to take in one equation, so that planning stays linear.
+_MOST_ATTEMPTS = 16
+#: How often a region may be copied, so that its values are made again where they are needed.
+_MOST_COPIES = 4
+#: How many cuts of an anchor are grown to regions and compared.
+_MOST_OPTIONS = 3
+_BATCH_ADVICE = "Independent runs belong in one `vmap`."
+_REDUCTIONS = ("argmax", "argmin", "dot_general", "reduce_max", "reduce_min", "reduce_sum")
+
+
+@dataclasses.dataclass(eq=False)
+class RegionPlan:
+    """The regions of a jaxpr.
+
+    Attributes:
+        refusals: Why loops stay with XLA, or in one program.
+        choices: Each with the equation that it is about.
+    """
+
+    graph: Graph
+    regions: list[Region]
+    refusals: list[SlowPath]
+    choices: Sequence[tuple[Eqn, Choice]] = ()
+
+    @property
+    def left(self) -> list[Eqn]:
+        """The equations that are in no region."""
+        taken = {k for region in self.regions for k in region.members}
+        return [eqn for k, eqn in enumerate(self.graph.eqns) if k not in taken]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether little is left for XLA."""
+        is_cut = any(region.length > 1 for region in self.regions)
+        return is_cut and not any(has_loop(eqn) or is_heavy(eqn) for eqn in self.left)
+
+
+def _is_large_reduction(eqn: Eqn) -> bool:
+    return eqn.primitive.name in _REDUCTIONS and max(map(size_of, eqn.invars)) >= choices.LARGE
+
+
+@_compat.weakref_lru_cache
+def _stays_whole(jaxpr: Jaxpr) -> bool:
+    """Whether a function is a nest of shared calls with no anchor. JAX lowers each call once."""
+    if (size := inlined_size(jaxpr)) < _LEAST_NEST:
+        return False
+    eqns = list(_compat.equations(jaxpr))
+    return size >= _SHARING * len(eqns) and not any(
+        notable(eqn) or is_heavy(eqn) or _is_large_reduction(eqn) for eqn in eqns
+    )
+
+
+def _has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
+    edges = sum(map(size_of, (*region.inputs, *outputs)))
+    eqns = (region.graph.eqns[k] for k in region.members)
+    sizes = [size_of(x) for eqn in eqns if not is_formula(eqn) for x in eqn.outvars]
+    sums = sum(size_of(x) for x in outputs if region.held[x] is Held.SUM)
+    return choices.has_large_temporary(sizes, edges, sums, region.length)
+
+
+def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
+    """What a region would take as a kernel, and on XLA."""
+    read, edges = [_compat.nbytes(x.aval) for x in region.inputs], []
+    for x, axis in (region.inputs | {x: region.held[x] for x in region.outputs}).items():
+        shape, dtype = keys.raw_type(x.aval)
+        edges.append(Edge(shape, dtype.itemsize, axis if isinstance(axis, int) else None))
+    ours = region_load((x.cost for x in region.members.values()), region.length, edges, machine)
+    eqns = [region.graph.eqns[k] for k in sorted(region.members)]
+    return ours, xla_load(eqns, region.outputs, read, machine)
+
+
+def _needed_after_sum(region: Region) -> set[core.Var]:
+    """The large outputs that are only used once a sum over all the programs is known."""
+    graph, late = region.graph, Reach(region.graph, forwards=True)
+    for k in (k for x in region.outputs if region.held[x] is Held.SUM for k in graph.users[x]):
+        late.add(k)
+    large = (x for x in region.outputs if size_of(x) >= choices.LARGE and x not in graph.results)
+    return {x for x in large if all(k in region.members or k in late for k in graph.users[x])}
+
+
+class _Planner:
+    def __init__(self, graph: Graph, pieces: Pieces, machine: Machine, may_recompute: bool) -> None:
+        self.graph, self.machine, self.may_recompute = graph, machine, may_recompute
+        self.pieces = pieces
+        self.regions: list[Region] = []
+        self.refusals: list[SlowPath] = []
+        self.choices: list[tuple[Eqn, Choice]] = []
+        self.taken: set[int] = set()
+        self.tried: set[int] = set()
+        self.barred: set[int] = set()  # What may join no more regions.
+        self.attempts = [0] * len(graph.eqns)
+
+    def _grown(self, k: int, member: Member) -> Region | None:
+        grower = Grower(self.graph, self.pieces, self.barred, member.cut.length)
+        region = grower.grow(k, member)
+        for j in grower.members:
+            self.attempts[j] += 1
+            if self.attempts[j] == _MOST_ATTEMPTS:
+                self.barred.add(j)
+        return region
+
+    def _options(self, piece: Piece, lengths: Collection[int]) -> list[Member]:
+        """The cuts of an anchor, from the best."""
+        found = [x for classes in piece.largest_cuts(lengths) if (x := member_of(piece, classes))]
+        return sorted(found, key=lambda x: choices.work_left(x.cost))
+
+    def _keep(self, region: Region, choice: Choice) -> bool:
+        """Record a choice, and keep the region unless XLA is to run it."""
+        self.choices.append((region.anchor, choice))
+        if choice.taken == choices.KERNEL:
+            self.regions.append(region)
+            self.taken.update(region.members)
+            self.barred.update(region.members)
+            self.graph.merge(region.members)
+        return choice.taken == choices.KERNEL
+
+    def _loop(self, k: int) -> None:
+        eqn = self.graph.eqns[k]
+        if isinstance(piece := self.pieces[eqn], SlowPath):
+            self.refusals.append(piece)
+            if (found := for_libraries(eqn)) and found[0].primitive.name == "dot_general":
+                self.choices.append((eqn, choices.leave_product(found[0], self.machine)))
+            return
+        line = source_line(eqn.source_info.traceback)
+        # A cut must divide most of the work. With none, a team shares the large steps.
+        options = self._options(piece, dominant_lengths(piece.steps, piece.axes.classes))
+        cuts = [x for x in options if x.cost.own * x.cut.length >= x.cost.repeated]
+        members = filter(None, (*cuts[:_MOST_OPTIONS], member_of(piece, frozenset())))
+        if regions := list(filter(None, (self._grown(k, x) for x in members))):
+            found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
+            best = choices.best_region(found, choices.least_seconds(piece.kernel))
+            region, choice = regions[best], found[best]
+            if region.length == 1 and region.members[k].cost.widest > choices.LARGE:
+                choice = choices.for_wide_loop(choice, self._gain_inside(eqn))
+            if not self._keep(region, choice):
+                self.refusals.append(SlowPath("the loop", line, choice.reason, _BATCH_ADVICE))
+            elif region.length == 1 and piece.obstacle:
+                self.refusals.append(piece.obstacle)
+            return
+        choice = choices.leave_wide_loop(eqn, piece.steps, self.machine)
+        self.choices.append((eqn, choice))
+        advice = f"XLA's threads split each step. {_BATCH_ADVICE}"
+        self.refusals.append(piece.obstacle or SlowPath("the loop", line, choice.reason, advice))
+
+    def _gain_inside(self, eqn: Eqn) -> float:
+        """The seconds that kernels in the body of a loop should save, if XLA runs the loop."""
+        if (body := eqn.params.get(LOOP_BODIES.get(eqn.primitive.name, ""))) is None:
+            return 0
+        kept = (x for _, x in plan(body, self.machine).choices if x.taken == choices.KERNEL)
+        steps = eqn.params.get("length", GUESSED_TRIPS)
+        return steps * sum(x.rejected_seconds - x.seconds for x in kept)
+
+    def _straight(self, k: int) -> bool:
+        """It returns whether it has changed the graph."""
+        eqn = self.graph.eqns[k]
+        if isinstance(piece := self.pieces[eqn], SlowPath) or updates_in_place(self.graph, eqn):
+            return False
+        lengths = [n for n in piece.axes.classes.values() if n >= choices.SHORTEST_CUT]
+        options = self._options(piece, lengths)
+        options += filter(None, [member_of(piece, frozenset())] if is_small(eqn) else [])
+        subject, found = f"the code around `{eqn.primitive.name}`", []
+        for region in filter(None, (self._grown(k, x) for x in options[:_MOST_OPTIONS])):
+            self.tried.update(region.members)
+            is_inflated = _has_large_temporary(region, region.outputs)
+            if not is_inflated and self.may_recompute and (late := _needed_after_sum(region)):
+                if _has_large_temporary(region, [x for x in region.outputs if x not in late]):
+                    self.graph.recompute(region.members, late)
+                    return True
+            choice = choices.for_straight_code(subject, loads(region, self.machine), is_inflated)
+            found.append((region, choice))
+        if found:
+            region, choice = found[choices.best_region([choice for _, choice in found])]
+            if choice.taken == choices.KERNEL or choices.is_notable(choice):
+                self._keep(region, choice)
+        return False
+
+    def _anchors(self) -> list[int]:
+        """The equations outside loops that a region might gain on, from the costliest."""
+        eqns, times = self.graph.eqns, dict[int, float]()
+        for k, eqn in enumerate(eqns):
+            if k not in self.taken and not has_loop(eqn) and not for_libraries(eqn):
+                if not is_formula(eqn) and not eqn.effects:
+                    times[k] = choices.avoidable_seconds(eqn, self.machine)
+        if sum(times.values()) < rates.LEAST_SECONDS:
+            return []
+        return sorted((k for k in times if times[k]), key=lambda k: (-times[k], k))
+
+    def plan(self) -> RegionPlan | None:
+        """`None` if the graph has changed, and must be planned again."""
+        for k, eqn in enumerate(self.graph.eqns):
+            if k not in self.taken and has_loop(eqn):
+                self._loop(k)
+        self.barred.update(k for k, eqn in enumerate(self.graph.eqns) if has_loop(eqn))
+        for k in self._anchors():
+            if k not in self.taken and k not in self.tried and self._straight(k):
+                return None
+        return RegionPlan(self.graph, self.regions, self.refusals, self.choices)
+
+
+@_compat.weakref_lru_cache
+def plan(jaxpr: Jaxpr, machine: Machine) -> RegionPlan:
+    if (size := inlined_size(jaxpr)) > MAX_EQUATIONS:
+        reason = (
+            f"it has {size:,} equations once its calls are inlined, and the limit is "
+            f"{MAX_EQUATIONS:,}, so XLA runs it"
+        )
+        line = source_line(_compat.open_jaxpr(jaxpr)[0].eqns[-1].source_info.traceback)
+        advice = "Turn Python loops into `lax.scan`, or fuse its parts one by one."
+        refusal = SlowPath("the fused code", line, reason, advice)
+        return RegionPlan(Graph(Flat([], {}, [], [], [])), [], [refusal])
+    with _compat.internal_tracing(), paused_collection():
+        graph, pieces, copies = Graph(inlined(jaxpr, _stays_whole)), Pieces(), 0
+        try:
+            while not (found := _Planner(graph, pieces, machine, copies < _MOST_COPIES).plan()):
+                copies += 1
+        except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
+            if is_strict():
+                raise
+            reason = f"planning it failed ({error!r})"
+            fault = SlowPath("the fused code", UNKNOWN_LINE, reason, "Please report this.")
+            return RegionPlan(graph, [], [fault])
+        return found
