@@ -213,8 +213,8 @@ def test_samplers(make_key):
 
 def test_an_operation_that_cpu_lacks_runs_on_xla_with_its_line():
     fn = lambda x: jnp.fft.fft(x).real
-    x = normal(8)
-    with pytest.warns(UserWarning, match=f"`fft` at {__file__}:{fn.__code__.co_firstlineno}"):
+    x = normal(131) / 9
+    with pytest.warns(UserWarning, match=f"`fft` .* at {__file__}:{fn.__code__.co_firstlineno}"):
         assert_close(run(as_kernel(fn, None), x), np.fft.fft(x).real.astype(np.float32))
 
 

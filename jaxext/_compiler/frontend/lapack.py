@@ -36,7 +36,7 @@ USUAL_ROUTINES = {
 _INFO: Item = (), "int32"
 
 
-class Routine(NamedTuple):
+class LapackRoutine(NamedTuple):
     """A call of an FFI target on one item of a batch. An attribute is a flag or a letter."""
 
     target: str
@@ -82,11 +82,13 @@ def _restored(x: Array, item: Item) -> Array:
     return x.mT if len(item[0]) == 2 else x
 
 
-def _types(*avals: core.ShapedArray, routine: Routine, batch: int, **_: object) -> Sequence[object]:
+def _types(
+    *avals: core.ShapedArray, routine: LapackRoutine, batch: int, **_: object
+) -> Sequence[object]:
     return [_stored_type(avals[0].shape[:batch], item) for item in routine.results]
 
 
-def _on_xla(*stored: Array, routine: Routine, batch: int, **_: object) -> list[Array]:
+def _on_xla(*stored: Array, routine: LapackRoutine, batch: int, **_: object) -> list[Array]:
     def layouts(items: Sequence[Item]) -> list[list[int]]:
         return [[*range(batch), *reversed(range(batch, batch + len(x)))] for x, _ in items]
 
@@ -124,7 +126,7 @@ def _call(
     name = _COMPLEX_NAMES.get(name, name) if dtype.kind == "c" else name
     target = f"lapack_{_PREFIXES[dtype.name]}{name}_ffi"
     items = tuple(_item(x, x.ndim - batch) for x in operands)
-    routine = Routine(target, items, tuple(results), tuple(sorted(flags.items())))
+    routine = LapackRoutine(target, items, tuple(results), tuple(sorted(flags.items())))
     found = lapack_p.bind(*(_stored(x, batch) for x in operands), routine=routine, batch=batch)
     return list(map(_restored, found, results))
 

@@ -32,7 +32,9 @@ def _fit(
     fn: Callable[[float], float], low: float, high: float, degree: int
 ) -> Callable[[Array], Array]:
     """The Chebyshev interpolant of `fn` on an interval, as a JAX function."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(fn), degree, (low, high))
+    exact, interpolate = np.vectorize(fn), np.polynomial.Chebyshev.interpolate
+    series = interpolate(exact, degree, (low, high))
+    series += interpolate(lambda x: exact(x) - series(x), degree, (low, high))  # Its own rounding.
     coefficients = np.polynomial.chebyshev.cheb2poly(series.coef).tolist()
     return lambda x: horner(x * (2 / (high - low)) - (high + low) / (high - low), coefficients)
 
@@ -88,7 +90,7 @@ def _inverse_ratio(w: float) -> float:
 def erf_inv(y: Array) -> Array:
     """`y` times a polynomial in `w`, or in its root for the tails, after Giles (2011)."""
     w = jnp.maximum(-jnp.log((1 - y) * (1 + y)), 0)
-    middle, far, degree = (5, 6.1, 26) if _is_double(y) else (5, 4.1, 9)
+    middle, far, degree = (5, 6.1, 30) if _is_double(y) else (5, 4.1, 9)
     tail = _fit(lambda root: _inverse_ratio(root * root), math.sqrt(middle), far, degree)
     ratio = jnp.where(w < middle, _fit(_inverse_ratio, 0, middle, degree)(w), tail(jnp.sqrt(w)))
     return y * jnp.where(jnp.abs(y) == 1, np.inf, ratio)

@@ -108,7 +108,7 @@ def test_the_platform_that_is_lowered_for_decides():
 
 
 def spectrum(x, out):
-    out[...] = jnp.fft.fft(x[...]).real
+    out[...] = jnp.fft.fft(x[...], 131).real[: out.size]
 
 
 @pytest.fixture
@@ -120,12 +120,12 @@ def unwarned(monkeypatch):
 def test_the_automatic_choice_falls_back_with_one_warning(unwarned):
     kernel = jx.kernel(spectrum, out_shape=lambda x: x)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert_allclose(kernel(X), np.fft.fft(X).real, atol=1e-5)
-        assert_allclose(kernel(X[:2]), [1, -1])
-        assert_allclose(jax.grad(lambda x: kernel(x)[0])(X), np.ones(4))
+        assert_allclose(kernel(X), np.fft.fft(X, 131).real[:4], atol=1e-5)
+        assert_allclose(kernel(X[:2]), np.fft.fft(X[:2], 131).real[:2], atol=1e-5)
+        assert_allclose(jax.grad(lambda x: kernel(x)[0])(X), np.ones(4), atol=1e-5)
     line = spectrum.__code__.co_firstlineno + 1
     (message,) = [str(warning.message) for warning in caught]
-    assert re.search(f"spectrum.*`fft` at .*test_choice.py:{line}.*runs on `xla`", message)
+    assert re.search(f"spectrum.*`fft` .* at .*test_choice.py:{line}.*runs on `xla`", message)
 
 
 def test_a_named_back_end_raises():

@@ -84,10 +84,3 @@ def test_degenerate_matrices(n):
             [np.zeros((n, n)), np.eye(n), np.ones((n, n)), -np.eye(n)[::-1], 3 * np.eye(n)]
         )
         compare(as_kernel(fn)(a), jax.vmap(fn)(a))
-
-
-def test_a_larger_matrix_is_refused_by_name():
-    with pytest.raises(
-        NotImplementedError, match=r"`cholesky` \(it takes real matrices of up to 16"
-    ):
-        as_kernel(la.cholesky)(jnp.ones((2, 17, 17)))

@@ -14,7 +14,7 @@ from jax import lax
 
 from jaxext._compat import equations
 from jaxext._compiler.passes.expand_primitives import SUPPORTED
-from tests.compiler.backends import test_linalg
+from tests.compiler.backends import routines, test_linalg
 from tests.kernels.helpers import as_kernel, run
 from tests.kernels.random_kernels.checks import QUICK
 
@@ -276,8 +276,10 @@ def test_every_supported_operation_has_a_case():
     seen |= {eqn.primitive.name for eqn in equations(jax.make_jaxpr(_others)(2.0))}
     for fn in (test_linalg.SQUARE | test_linalg.ANY).values():
         seen |= {eqn.primitive.name for eqn in equations(jax.make_jaxpr(fn)(jnp.eye(4)))}
+    for fn in routines.ROUTINES.values():
+        seen |= {eqn.primitive.name for eqn in equations(jax.make_jaxpr(fn)(jnp.eye(20)))}
     inside_keys = {"threefry2x32", "iota_2x32_shape"}
-    newer = {"fma", "fmuladd", "log2", "one_minus_square", "polynomial"}
+    newer = {"fma", "fmuladd", "log2", "one_minus_square", "polynomial", *routines.NEWER}
     absent = {name for name in newer if not hasattr(lax, f"{name}_p")}
     assert sorted(set(SUPPORTED) - seen - inside_keys - absent) == []
 

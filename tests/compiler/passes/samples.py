@@ -22,10 +22,14 @@ from jaxext._compiler.backends.cpu.passes.destinations import split_destinations
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
-from jaxext._compiler.backends.cpu.passes.orient import orient_products
+from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
+from jaxext._compiler.backends.cpu.passes.small_indices import (
+    select_short_axes,
+    select_small_updates,
+)
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.backends.cpu.pipeline import lower_functions
@@ -228,6 +232,21 @@ def _(x, out):
 @sample(orient_products, floats(16, 80), floats(48, 32))
 def _(x, out):
     out[...] = (x[:, :32].T @ x[:, 32:]).T
+
+
+@sample(orient_thin_products, floats(64, 32), floats(32))
+def _(x, out):
+    out[...] = x[...].T @ x[:, 0]
+
+
+@sample(select_small_updates, floats(4), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = x[...].at[x[0].astype(int) & 3].set(1.0)
+
+
+@sample(select_short_axes, floats(2, 16), floats(16))
+def _(x, out):
+    out[...] = x[(x[0] > 0).astype(int), jnp.arange(16)]
 
 
 def as_backward(kernel):

@@ -130,9 +130,10 @@ class Writer(abc.ABC):
                 return self.do_if(op, op.predicate)
             case nodes.LoopOp():
                 return self.do_loop(op, op.count, *op.carries)
+            case nodes.PrimitiveOp():
+                raise Unsupported("linear algebra that needs LAPACK", op.source)
             case (
-                nodes.PrimitiveOp()
-                | nodes.CallOp()
+                nodes.CallOp()
                 | nodes.SnapshotOp()
                 | nodes.CheckOp()
                 | nodes.PrintOp()

@@ -36,3 +36,15 @@ def test_within_four_ulps(name, dtype, wider):
     limits = np.finfo(dtype)
     np.testing.assert_allclose(found, expected, rtol=4 * limits.eps, atol=limits.tiny)
     np.testing.assert_array_equal(*(np.signbit(x[expected == 0]) for x in (found, expected)))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_remainder_is_exact(dtype):
+    x, y = samples(0, dtype), samples(1, dtype)
+
+    @jx.kernel(out_shape=lambda x, y: x, backend="cpu")
+    def apply(x, y, out):
+        out[...] = jax.lax.rem(x[...], y[...])
+
+    with jax.enable_x64(), np.errstate(all="ignore"):
+        np.testing.assert_allclose(apply(x, y), np.fmod(x, y), 0, np.finfo(dtype).tiny)

@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxext import _compat
 from jaxext._compiler.backends.cpu.native import layouts
-from jaxext._compiler.frontend.lapack import Item, Routine
+from jaxext._compiler.frontend.lapack import Item, LapackRoutine
 
 _PREFIX = "jaxext_routine_"
 _DTYPES = {"bool": 1, "int32": 4, "uint8": 6, "float32": 11, "float64": 12}
@@ -27,7 +27,7 @@ _BUFFER, _SCALAR, _EXECUTE = 1, 3, 3
 _Function = ctypes.CFUNCTYPE(c_void_p, c_void_p)
 
 
-_routines: dict[str, Routine] = {}
+_routines: dict[str, LapackRoutine] = {}
 #: Any pointer but null is an error.
 _refuse = _Function(lambda _: 1)
 
@@ -45,10 +45,10 @@ def _api(function: int) -> layouts.Api:
     return api
 
 
-class _Frame:
+class _RoutineFrame:
     """`call` lacks only the addresses of the data. The other attributes keep its parts alive."""
 
-    def __init__(self, routine: Routine, refusal: int) -> None:
+    def __init__(self, routine: LapackRoutine, refusal: int) -> None:
         self._parts: list[object] = []
         items = [*routine.operands, *routine.results]
         self.buffers = (layouts.FfiBuffer * len(items))(*map(self._buffer, items))
@@ -95,15 +95,15 @@ class _Frame:
 
 
 @functools.cache
-def _works(routine: Routine) -> bool:
-    frame = _Frame(routine, ctypes.cast(_refuse, c_void_p).value or 0)
+def _works(routine: LapackRoutine) -> bool:
+    frame = _RoutineFrame(routine, ctypes.cast(_refuse, c_void_p).value or 0)
     arrays = [np.zeros(shape, dtype) for shape, dtype in (*routine.operands, *routine.results)]
     for buffer, array in zip(frame.buffers, arrays, strict=True):
         buffer.data = array.ctypes.data
     return bool(frame.call.handler) and not _Function(frame.call.handler)(addressof(frame.call))
 
 
-def is_callable(routine: Routine) -> bool:
+def is_callable(routine: LapackRoutine) -> bool:
     """Whether a routine takes such a call, on matrices of one cell."""
     operands, results = (
         tuple(((1,) * len(shape), dtype) for shape, dtype in items)
@@ -112,21 +112,21 @@ def is_callable(routine: Routine) -> bool:
     return _works(routine._replace(operands=operands, results=results))
 
 
-def register(routine: Routine) -> str:
+def register(routine: LapackRoutine) -> str:
     """The symbol of a routine's `LibraryCall`, which is the same in every process."""
     symbol = _PREFIX + hashlib.sha256(json.dumps(routine).encode()).hexdigest()[:16]
     _routines[symbol] = routine
     return symbol
 
 
-def descriptions(module: str) -> dict[str, Routine]:
+def descriptions(module: str) -> dict[str, LapackRoutine]:
     """What another process must `restore` to run the calls of a module."""
     return {x: _routines[x] for x in re.findall(rf"^@({_PREFIX}\w+) =", module, re.MULTILINE)}
 
 
 @functools.cache
-def _frame(routine: Routine, refusal: int) -> _Frame | None:
-    return _Frame(routine, refusal) if is_callable(routine) else None
+def _frame(routine: LapackRoutine, refusal: int) -> _RoutineFrame | None:
+    return _RoutineFrame(routine, refusal) if is_callable(routine) else None
 
 
 def restore(description: Sequence[object], refusal: int) -> int | None:
@@ -136,5 +136,5 @@ def restore(description: Sequence[object], refusal: int) -> int | None:
     def frozen(x: Any) -> Any:
         return tuple(map(frozen, x)) if isinstance(x, list) else x
 
-    frame = _frame(Routine(*frozen(description)), refusal)
+    frame = _frame(LapackRoutine(*frozen(description)), refusal)
     return frame and addressof(frame.call)

@@ -1,0 +1,59 @@
+"""A kernel of one program: tiles too small for a loop, and steps large enough for a team."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, strategies as st
+from jax import lax
+
+import jaxext as jx
+from tests.kernels.helpers import as_kernel, run
+
+STEPS = [
+    lambda a: a @ a.T @ a / 4,
+    lambda a: a.T.reshape(a.shape) + a[::-1],
+    lambda a: a - a.sum(0) / 3 + a.max(1, keepdims=True),
+    lambda a: a.at[-1].set(a[0]) * a[0, -1],
+    lambda a: jnp.outer(a @ a[0], a[:, 0] @ a) / 9,
+    lambda a: jnp.roll(a, 1, 1) + jnp.cumsum(a, 0),
+    lambda a: a.at[jnp.argmax(a[:, 0].real)].add(a[jnp.argmin(a[:, -1].real)]),
+]
+
+
+@given(
+    st.tuples(st.integers(1, 8), st.integers(1, 8)),
+    st.sampled_from(["float64", "complex128"]),
+    st.lists(st.sampled_from(range(len(STEPS))), min_size=1, max_size=3),
+)
+def test_small_matrices_in_a_loop(shape, dtype, picks):
+    def step(_, a):
+        for k in picks:
+            a = STEPS[k](a.real if k == 2 else a).astype(dtype)
+        return a / (1 + abs(a))
+
+    f = lambda a: [lax.fori_loop(0, 3, step, a)]
+    rng = np.random.default_rng(shape)
+    a = rng.normal(size=shape) + (dtype == "complex128" and 1j * rng.normal(size=shape))
+    with jax.enable_x64():
+        np.testing.assert_allclose(run(as_kernel(f, "cpu"), a)[0], f(a)[0], 0, 1e-11)
+
+
+def relax(x, w):
+    def step(_, x):
+        return jnp.tanh(x @ w / 30 + x.T + x.sum(0) / 300) - x.mean()
+
+    return [lax.fori_loop(0, 20, step, x)]
+
+
+@pytest.mark.parametrize("cores", [2, 7])
+def test_a_team_gives_the_bits_of_one_thread(cores, change_host):
+    x, w = np.random.default_rng(0).normal(size=(2, 203, 203)).astype(np.float32)
+    change_host(cores=1)
+    alone = np.asarray(as_kernel(relax, "cpu")(x, w)[0])
+    np.testing.assert_allclose(alone, relax(x, w)[0], 0, 2e-2)
+    change_host(cores=cores)
+    kernel = as_kernel(relax, "cpu")
+    assert jx.explain(kernel, x, w).kernels[0].threads > 1
+    for _ in range(5):
+        np.testing.assert_array_equal(kernel(x, w)[0], alone)

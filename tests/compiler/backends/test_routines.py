@@ -1,0 +1,36 @@
+"""Linear algebra of any size, FFTs, windows, sorts, samplers and special functions, against XLA."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxext as jx
+from tests.compiler.backends.routines import ROUTINES
+from tests.compiler.backends.test_linalg import as_kernel
+
+QUICK = ["cholesky", "complex solve", "real fft", "convolution", "long sort", "gamma"]
+
+
+def compare(found, expected, tolerance):
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        scale = np.abs(np.nan_to_num(np.asarray(y), posinf=0, neginf=0)).max()
+        np.testing.assert_allclose(x, y, 0, tolerance * scale if y.dtype.kind in "fc" else 0)
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in ROUTINES]
+)
+def test_in_a_kernel(name):
+    with jax.enable_x64():
+        a = np.random.default_rng(0).normal(size=(19, 20, 20))
+        compare(as_kernel(ROUTINES[name])(a), jax.jit(jax.vmap(ROUTINES[name]))(a), 1e-9)
+
+
+def test_a_transform_with_a_large_prime_factor_is_refused_by_name():
+    @jx.kernel(out_shape=lambda x: x, backend="cpu")
+    def spectrum(x, out):
+        out[...] = abs(jax.numpy.fft.fft(x[...]))
+
+    with pytest.raises(NotImplementedError, match=r"`fft` \(its length has a prime factor"):
+        spectrum(np.ones(131, np.float32))
