@@ -17,7 +17,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from generated_programs import FIRST_HELD_OUT, generate
-from timing import quickest, table
+from timing import table
 
 import jaxext as jx
 from jaxext import _compat
@@ -25,6 +25,7 @@ from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.machine import host
 from jaxext.fusion import _planner
+from jaxext.fusion._compare import quickest
 
 
 def loads(fn: Callable, args: Sequence[np.ndarray]) -> tuple[rates.Load, rates.Load | None]:

@@ -18,9 +18,10 @@ import warnings
 import jax
 import numpy as np
 from library_programs import PROGRAMS
-from timing import Targets, quickest, table
+from timing import Targets, table
 
 import jaxext as jx
+from jaxext.fusion._compare import quickest
 
 #: Of the largest result. Long loops and adaptive solvers amplify rounding.
 TOLERANCE = 2e-2

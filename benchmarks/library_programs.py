@@ -591,7 +591,9 @@ def unscented_filter():
         )
         return unscented_kalman_filter(params, ys, UKFHyperParams()).filtered_means
 
-    return fn, (floats(np.sin(np.arange(1000) / 16)[:, None] + rng().normal(size=(1000, 1)) / 5),)
+    return fn, (
+        floats(np.sin(np.arange(1000) / 16)[:, None] / 2 + rng().normal(size=(1000, 1)) / 9),
+    )
 
 
 def hmc_chains():

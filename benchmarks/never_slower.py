@@ -9,9 +9,10 @@ import statistics
 import jax
 import numpy as np
 from generated_programs import FIRST_HELD_OUT, generate
-from timing import Targets, quickest
+from timing import Targets
 
 import jaxext as jx
+from jaxext.fusion._compare import quickest
 
 
 def slowdown(seed: int) -> float:

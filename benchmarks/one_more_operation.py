@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy import special
-from timing import Targets, quickest, table
+from timing import Targets, table
 
 import jaxext as jx
+from jaxext.fusion._compare import quickest
 
 CHAINS, LINKS, STEPS = 512, 32, 100
 _WEIGHTS = np.random.default_rng(0).normal(size=(LINKS, 64)).astype(np.float32) / 8

@@ -65,23 +65,6 @@ def race(
             del result
 
 
-def quickest(calls: Sequence[Callable], args: Sequence[Any], rounds: int = 3) -> list[float]:
-    """The seconds of each call: the least, over some turns, of the median of a short burst."""
-
-    def burst(call: Callable) -> float:
-        times: list[float] = []
-        while len(times) < 2 or (sum(times) < 0.012 and len(times) < 40):
-            start = time.perf_counter()
-            jax.block_until_ready(call(*args))
-            times.append(time.perf_counter() - start)
-        return statistics.median(times[1:])
-
-    turns = [list(map(burst, calls))]
-    while len(turns) < rounds and sum(map(sum, turns)) < 0.5:
-        turns.append(list(map(burst, calls)))
-    return np.min(turns, 0).tolist()
-
-
 class Targets:
     """Remembers the targets that were missed."""
 

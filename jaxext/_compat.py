@@ -93,6 +93,8 @@ Aval = core.ShapedArray | AbstractRef | core.AbstractValue
 RefLike = jax.Ref | TransformedRef
 AxisData = batching.AxisData
 LoweringContext = mlir.LoweringRuleContext
+#: A whole program, as an MLIR module.
+Lowered = mlir.LoweringResult
 #: `jax.tree.flatten`, without the Python frames around it.
 flatten = jax.tree_util.default_registry.flatten
 
@@ -159,6 +161,25 @@ def override_rules(primitive: core.Primitive, is_on: Callable[[], bool], **rules
 
     for name, rule in rules.items():
         tables[name][primitive] = functools.partial(choose, rule, tables[name][primitive])
+
+
+def intercept_cpu_programs(rule: Callable[[Callable[[Jaxpr], Lowered], Jaxpr], Lowered]) -> None:
+    """Have `rule(lower, jaxpr)` lower each whole program that is to run on CPUs alone.
+
+    JAX has no hook for that, so this wraps the function that all its ways of compiling call.
+    """
+    module = vars(sys.modules[mlir.__name__])
+    original = module["lower_jaxpr_to_module"]
+
+    @functools.wraps(original)
+    def lower(module_name: str, jaxpr: Jaxpr, **options: Any) -> Lowered:
+        is_whole = isinstance(options["axis_context"], sharding_impls.ShardingContext)
+        is_run = is_whole and not options["lowering_parameters"].for_export
+        if not is_run or tuple(options["platforms"]) != ("cpu",):
+            return original(module_name, jaxpr, **options)
+        return rule(functools.partial(original, module_name, **options), jaxpr)
+
+    module["lower_jaxpr_to_module"] = lower
 
 
 def scan_counts(eqn: core.JaxprEqn) -> tuple[int, int]:
@@ -606,6 +627,44 @@ def partition_count(ctx: Any) -> int:
     if hasattr(context, "manual_axes"):
         return math.prod(n for a, n in context.mesh.shape.items() if a not in context.manual_axes)
     return getattr(context, "num_devices", 1)
+
+
+def device_count(ctx: Any) -> int:
+    """The number of devices that run what a lowering rule emits, each on its own shard or not."""
+    context = ctx.module_context.axis_context
+    return context.mesh.size if hasattr(context, "mesh") else getattr(context, "num_devices", 1)
+
+
+def manual_devices(eqn: Eqn) -> int:
+    """The devices among which an equation splits its body by hand, as `shard_map` does."""
+    axes = eqn.params.get("newly_manual_axes", ())
+    return math.prod(eqn.params["mesh"].shape[axis] for axis in axes)
+
+
+def module_partitions(module: Any) -> int:
+    return module.operation.attributes["mhlo.num_partitions"].value
+
+
+def _sharded_axes(marks: Any) -> list[bool]:
+    """From the attributes of an MLIR value, which Shardy and GSPMD write in their own ways."""
+    from jax._src.lib.mlir.dialects import sdy
+
+    if "sdy.sharding" in marks:
+        dialect: Any = sdy
+        dims = dialect.TensorShardingAttr(marks["sdy.sharding"]).dimension_shardings
+        return [bool(dialect.DimensionShardingAttr(x).axes) for x in dims]
+    text = marks["mhlo.sharding"].value if "mhlo.sharding" in marks else ""
+    tiles = re.search(r"devices=\[([\d,]+)", text)
+    return [n != "1" for n in tiles[1].split(",")] if tiles else []
+
+
+def sharded_lengths(module: Any) -> Iterator[int]:
+    """The lengths of the sharded axes of an MLIR module's arguments and results."""
+    main = next(op for op in module.body.operations if op.operation.name == "func.func")
+    for key, values in ("arg_attrs", main.type.inputs), ("res_attrs", main.type.results):
+        if key in main.attributes:
+            for marks, x in zip(main.attributes[key], values, strict=True):
+                yield from itertools.compress(getattr(x, "shape", ()), _sharded_axes(marks))
 
 
 def is_partitioned(ctx: LoweringContext) -> bool:

@@ -45,7 +45,7 @@ def imports():
 
 def test_imports_run_one_way():
     allowed = {(a, b) for chain in CHAINS for i, a in enumerate(chain) for b in chain[i:]}
-    found = {(a[1], b[1]) for a, b in imports() if b[0] == "jaxext" and a[1] != "__init__"}
+    found = {(a[1], b[1]) for a, b in imports() if b[0] == "jaxext" and a[1][:2] != "__"}
     assert found and found <= allowed
 
 
@@ -71,7 +71,7 @@ def test_no_import_is_hidden_from_these_tests():
     """A module that is named by a string could close a cycle unseen."""
     by_string = re.compile(r"import_module\((?!\"(?!jaxext)\w)|__import__|sys\.modules\S*jaxext")
     found = {p for p in PACKAGE.rglob("*.py") if by_string.search(p.read_text("utf-8"))}
-    assert found == {PACKAGE / "__init__.py"}  # Nothing imports it, so it is in no cycle.
+    assert found == {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}  # Those are in no cycle.
 
 
 def test_no_import_cycle():

@@ -6,6 +6,7 @@ or for `jax.export`.
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import math
@@ -182,11 +183,25 @@ def detect() -> Machine:
 
 
 _substitutes: list[Machine] = []
+_devices = contextvars.ContextVar("devices", default=1)
 
 
 def host() -> Machine:
-    """The machine that this process runs on."""
-    return _substitutes[-1] if _substitutes else detect()
+    """The machine that this process runs on, with one device's part of the cores."""
+    found = _substitutes[-1] if _substitutes else detect()
+    if (devices := _devices.get()) > 1:
+        return dataclasses.replace(found, cores=max(found.cores // devices, 1))
+    return found
+
+
+@contextlib.contextmanager
+def shared_among(devices: int) -> Iterator[None]:
+    """In this thread, compile for one of so many CPU devices that run at once."""
+    token = _devices.set(max(devices, _devices.get()))
+    try:
+        yield
+    finally:
+        _devices.reset(token)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from jaxext._compiler import backends
 from jaxext._compiler.backends.choice import BackendName
 from jaxext._jaxprs.calls import function_name
 from jaxext._jaxprs.trees import Skeleton, Slot
+from jaxext.fusion._advice import ChangingNumbers
 from jaxext.kernels.decorator import identify
 from jaxext.kernels.specs import is_hashable
 
@@ -104,7 +105,7 @@ def _call_packed(fn: Callable, args: tuple[PyTree, ...], kwargs: dict[str, PyTre
 @_compat.weakref_lru_cache
 def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
     """The function under `jit`. The cache goes when the function does."""
-    weak = weakref.ref(fn)
+    weak, numbers = weakref.ref(fn), ChangingNumbers(name)
 
     def run(*args: PyTree, **kwargs: PyTree) -> PyTree:
         from jaxext.fusion._primitive import call_fused
@@ -116,6 +117,8 @@ def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
         if outer := stays_outside.get(held):
             decorator, inner = outer
             return _call_packed(decorator(Fused(inner, backend)), args, kwargs)
+        if args and type(args[0]) is _Packed:
+            numbers.note(*_unpack(args[0]), skipped=held is _apply)
         call = functools.partial(_call_packed, held)
         return call_fused(call, (args, kwargs), name, backends.resolve(backend))
 

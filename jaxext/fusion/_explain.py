@@ -2,27 +2,47 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
 from jaxext import _compat
-from jaxext._compat import Eqn, Jaxpr
-from jaxext._compiler import backends, pipeline
-from jaxext._compiler.analysis.residuals import marked
+from jaxext._compat import Eqn, Jaxpr, Lowered
+from jaxext._compiler import backends
 from jaxext._compiler.analysis.shards import splits
-from jaxext._compiler.autodiff.saving import SAVED
+from jaxext._compiler.analysis.work import GUESSED_TRIPS
+from jaxext._compiler.backends.choice import fusing
+from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
-from jaxext._compiler.ir.nodes import KernelIR, LoadOp, WriteOp
+from jaxext._compiler.costs.xla import xla_load
+from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.printer import first_line
-from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, Unsupported, source_line
-from jaxext._jaxprs.calls import is_library_call
-from jaxext._jaxprs.tracing import prune, trace
+from jaxext._compiler.ir.source import (
+    NO_ADVICE,
+    UNKNOWN_LINE,
+    SlowPath,
+    Unsupported,
+    duration,
+    is_own_line,
+    source_line,
+)
+from jaxext._compiler.machine import host, shared_among
+from jaxext._jaxprs.calls import LOOP_BODIES, function_name, is_library_call
+from jaxext._jaxprs.tracing import body_of, prune, trace
 from jaxext.fusion import _lowering
+from jaxext.fusion._blockers import blockers
 from jaxext.fusion._decorator import partition
+from jaxext.fusion._faults import current_line
 from jaxext.fusion._graph import fused_p
+from jaxext.fusion._lines import OwnLines
+from jaxext.fusion._pauses import paused
+from jaxext.fusion._pieces import Pieces
 from jaxext.fusion._planner import plan
-from jaxext.fusion._regions import Region
+from jaxext.fusion._residuals import backward, recomputation, unsaved_marks
+from jaxext.fusion._shards import Shards, sharded_lengths
+from jaxext.fusion._tables import html_table
 from jaxext.kernels._call import kernel_call_p, kernel_tangent_p, tangent
 from jaxext.kernels._partition import can_split
 
@@ -38,6 +58,8 @@ class KernelReport:
         writes: For each output, how threads divide it.
         scratch_bytes: What all its threads need together, beside the inputs and outputs.
         gradient: For a backward pass, what it saves and what it recomputes.
+        speedup: For a region, the estimate of how many times as fast it is as on XLA.
+        seconds: The same for the time that it saves in each call of the function.
     """
 
     name: str
@@ -49,19 +71,24 @@ class KernelReport:
     writes: Mapping[str, str]
     scratch_bytes: int | None
     gradient: str | None
+    speedup: float | None = None
+    seconds: float = 0.0
 
-    def __str__(self) -> str:
+    def _facts(self) -> dict[str, str]:
         threads = "" if self.threads is None else f" on {_count(self.threads, 'thread')}"
         kinds = list(self.writes.values())
         writes = (f"{_count(kinds.count(how), 'output')}, {how}" for how in dict.fromkeys(kinds))
-        rows = {
+        return {
+            "gain": f"about {self.speedup:.1f}× as fast as XLA" if self.speedup else "",
             "runs": f"{_count(self.programs, 'program')}{threads}, on `{self.backend}`",
             "vectors": self.vectorised,
-            "writes": "; ".join(writes),
-            "scratch": None if self.scratch_bytes is None else f"{self.scratch_bytes:,} bytes",
-            "gradient": self.gradient,
+            "writes": "" if self.speedup else "; ".join(writes),  # A region's are not the user's.
+            "scratch": "" if self.scratch_bytes is None else f"{self.scratch_bytes:,} bytes",
+            "gradient": self.gradient or "",
         }
-        lines = (f"  {label:<9}{text}" for label, text in rows.items() if text)
+
+    def __str__(self) -> str:
+        lines = (f"  {label:<9}{text}" for label, text in self._facts().items() if text)
         return "\n".join([f"{self.name} at {self.source}", *lines])
 
 
@@ -70,54 +97,55 @@ class Explanation:
     """What `explain` found.
 
     Attributes:
-        slow_paths: Each has an `operation`, a `line`, a `reason` and `advice`.
+        slow_paths: The costliest first, and last those that need no change.
         choices: Each has a `subject` and its `line`, what was `taken` and `rejected`, the estimates
             `seconds` and `rejected_seconds`, and a `reason`.
+        speedup: The estimate of how many times as fast fused code makes the whole function.
     """
 
     kernels: tuple[KernelReport, ...]
     slow_paths: tuple[SlowPath, ...]
     choices: tuple[Choice, ...] = ()  # A pickle of 0.2.0 has none.
+    speedup: float | None = None
+
+    def _headline(self) -> list[str]:
+        if not self.kernels:
+            return ["No kernel runs: XLA does all the work."]
+        return (
+            [f"It should be about {self.speedup:.1f}× as fast as on XLA."] if self.speedup else []
+        )
+
+    def _sections(self) -> dict[str, list[SlowPath]]:
+        slow = [x for x in self.slow_paths if x.advice != NO_ADVICE]
+        left = [x for x in self.slow_paths if x.advice == NO_ADVICE]
+        sections = {"Slow paths and fallbacks": slow, "Left to XLA, at no loss": left}
+        return {title: rows for title, rows in sections.items() if rows}
 
     def __str__(self) -> str:
-        parts = list(map(str, self.kernels)) or ["No kernel runs: XLA does all the work."]
-        for title, rows in ("Choices", self.choices), ("Slow paths and fallbacks", self.slow_paths):
-            if rows:
-                parts.append("\n".join([title, *(f"  {x}" for x in rows)]))
+        parts = [*self._headline(), *map(str, self.kernels)]
+        for title, rows in self._sections().items():
+            lines = (f"  {x}".removesuffix(f" {NO_ADVICE}") for x in rows)
+            parts.append("\n".join([title, *lines]))
         return "\n\n".join(parts)
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        parts = [f"<p>{line}</p>" for line in self._headline()]
+        if self.kernels:
+            header = ["kernel", "line", *self.kernels[0]._facts()]
+            parts.append(
+                html_table(header, ([x.name, x.source, *x._facts().values()] for x in self.kernels))
+            )
+        for title, rows in self._sections().items():
+            gains = (f"{x.speedup:.1f}×, {duration(x.seconds)}" if x.seconds else "" for x in rows)
+            cells = ([*x[:4], gain] for x, gain in zip(rows, gains, strict=True))
+            parts.append(html_table([title, "line", "reason", "advice", "to gain"], cells))
+        return "".join(parts)
+
 
 def _count(n: int, noun: str) -> str:
     return f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s"
-
-
-def _kept_bytes(kernel: KernelIR) -> int:
-    """What a program writes in one loop and reads in a later one."""
-    total = 0
-    for buffer, uses in kernel.uses.items():
-        if buffer.name in ("tape", "stack", "slot"):
-            reads = {up[buffer.level :][:1] for op, up in uses if isinstance(op, LoadOp)}
-            writes = {up[buffer.level :][:1] for op, up in uses if isinstance(op, WriteOp)}
-            total += buffer.nbytes if reads != writes else 0
-    return total
-
-
-def _recomputation(kernel: KernelIR) -> str:
-    kernel = pipeline.DEBUG(kernel)
-    kept = f"and saves {_kept_bytes(kernel):,} bytes in each program"
-    if nbytes := sum(b.nbytes for b in kernel.inputs if b.name == SAVED and kernel.uses[b]):
-        return f"reads {nbytes:,} bytes that the forward pass saved, recomputes the rest, {kept}"
-    return f"recomputes the forward pass, {kept}"
-
-
-def _unsaved_marks(kernel: KernelIR) -> Iterator[SlowPath]:
-    reason = "it would take 2 GiB or more, or its loop has no bound, so a gradient recomputes it"
-    for residual, fits in marked(kernel):
-        if not fits and residual.x.op:
-            line = source_line(residual.x.op.source)
-            yield SlowPath("`checkpoint_name`", line, reason, "Mark a smaller value, or none.")
 
 
 def _why_not_native() -> str | None:
@@ -125,46 +153,97 @@ def _why_not_native() -> str | None:
     return obstacle and f"the `cpu` back end cannot run, because {obstacle}"
 
 
+def _in_order(slow_paths: Iterable[SlowPath]) -> tuple[SlowPath, ...]:
+    """Loops within loops may name one cause twice, and then the larger estimate stands."""
+    found: dict[tuple[object, ...], SlowPath] = {}
+    for x in sorted(slow_paths, key=lambda x: (x.advice == NO_ADVICE, -x.seconds)):
+        found.setdefault(x[:4], x)
+    return tuple(found.values())
+
+
+def _for_region(slow_paths: Iterable[SlowPath]) -> Iterable[SlowPath]:
+    """The user has written neither a region's programs nor its buffers."""
+    for x in slow_paths:
+        if x.operation.startswith("an access of"):
+            reason = "it reads or writes cells that lie far apart"
+            yield SlowPath("an array", x.line, reason, "Try another order of its axes.")
+        elif not re.match("the body|an atomic", x.operation):
+            yield x
+
+
+class _Site(NamedTuple):
+    """Where some code runs.
+
+    Attributes:
+        times: How often, in one call of the function.
+        partitions: The devices among which XLA splits it.
+        sharded: As `Shards.of` takes it.
+    """
+
+    times: float
+    partitions: int
+    sharded: frozenset[int] | None
+
+    def inside(self, eqn: Eqn) -> "_Site":
+        if eqn.primitive.name in LOOP_BODIES:
+            return self._replace(times=self.times * eqn.params.get("length", GUESSED_TRIPS))
+        if eqn.primitive.name == "shard_map":
+            return _Site(self.times, self.partitions // _compat.manual_devices(eqn) or 1, None)
+        return self
+
+
 class _Explainer:
-    def __init__(self, is_sharded: bool) -> None:
-        self.is_sharded = is_sharded
+    """`on_xla` and `saved` are the seconds that the regions would take on XLA, and take less."""
+
+    def __init__(self, whole: Jaxpr) -> None:
+        self.lines = OwnLines(whole, current_line())
         self.kernels: list[KernelReport] = []
         self.slow: list[SlowPath] = []
         self.choices: list[Choice] = []
-        self.on_cpu = jax.default_backend() == "cpu"
+        self.on_cpu, self.pieces = jax.default_backend() == "cpu", Pieces(leaves_libraries=False)
+        self.on_xla = self.saved = 0.0
         self._seen: set[Jaxpr] = set()
 
-    def jaxpr(self, jaxpr: Jaxpr, line: str | None = None) -> None:
+    def jaxpr(self, jaxpr: Jaxpr, site: _Site, line: str | None = None) -> None:
         if jaxpr not in self._seen:
             self._seen.add(jaxpr)
-            for eqn in _compat.open_jaxpr(jaxpr)[0].eqns:
-                self.equation(eqn, line)
+            for eqn in body_of(jaxpr).eqns:
+                self.equation(eqn, site, line)
 
-    def equation(self, eqn: Eqn, line: str | None = None) -> None:
+    def equation(self, eqn: Eqn, site: _Site, line: str | None = None) -> None:
         """The trace of a kernel's call is shared, so its `line` is that of the call around it."""
-        here = line or source_line(eqn.source_info.traceback)
+        if eqn.primitive not in (kernel_call_p, kernel_tangent_p, fused_p):
+            for inner in _compat.inner_jaxprs(eqn):
+                here = line or (self.lines.of(eqn) if is_library_call(eqn) else None)
+                with shared_among(backends.local_devices(_compat.manual_devices(eqn))):
+                    self.jaxpr(inner, site.inside(eqn), here)
+            return
+        here = line or self.lines.of(eqn)
         if eqn.primitive is kernel_call_p:
-            kernel = eqn.params["kernel"]
-            self.kernel(kernel, here, _recomputation(kernel) if kernel.is_backward else None)
+            self.own_kernel(eqn.params["kernel"], site, here)
         elif eqn.primitive is kernel_tangent_p:
             avals = [x.aval for x in eqn.invars]
-            self.jaxpr(trace(functools.partial(tangent, **eqn.params), avals), here)
-        elif eqn.primitive is fused_p:
-            self.fused(eqn.params["jaxpr"], eqn.params, here)
+            self.jaxpr(trace(functools.partial(tangent, **eqn.params), avals), site, here)
         else:
-            outer = self.is_sharded
-            self.is_sharded &= eqn.primitive.name != "shard_map"
-            for inner in _compat.inner_jaxprs(eqn):
-                self.jaxpr(inner, here if line or is_library_call(eqn) else None)
-            self.is_sharded = outer
+            self.fused(eqn.params["jaxpr"], eqn.params, site, here)
 
-    def kernel(self, kernel: KernelIR, line: str, gradient: str | None) -> None:
+    def own_kernel(self, kernel: KernelIR, site: _Site, line: str) -> None:
         if not kernel.programs:
             return
-        subject = f"`{kernel.name}`"
-        name = kernel.backend or ("cpu" if self.on_cpu else "xla")
-        if line == UNKNOWN_LINE:
-            line = first_line(kernel)
+        line = first_line(kernel) if line == UNKNOWN_LINE else line
+        # Some sharding may be followed. Compiling warns if the actual one is not.
+        if site.partitions > 1 and not (can_split(kernel) and splits(kernel)):
+            reason = "it cannot split itself among its arguments' devices, so each runs all of it"
+            self.slow.append(
+                SlowPath(f"`{kernel.name}`", line, reason, "Call it in `jax.shard_map`.")
+            )
+        report, slow = self.kernel(kernel, line)
+        gradient = recomputation(kernel) if kernel.is_backward else None
+        self.kernels.append(dataclasses.replace(report, gradient=gradient))
+        self.slow += [*slow, *unsaved_marks(kernel)]
+
+    def kernel(self, kernel: KernelIR, line: str) -> tuple[KernelReport, Sequence[SlowPath]]:
+        subject, name = f"`{kernel.name}`", kernel.backend or ("cpu" if self.on_cpu else "xla")
         if name == "cpu" and (reason := _why_not_native()):
             self.slow.append(SlowPath(subject, line, reason, "It runs on `xla`."))
             name = "xla"
@@ -176,64 +255,101 @@ class _Explainer:
             advice = "Compute it outside the kernel, or write it with other operations."
             self.slow.append(SlowPath(error.what, where, reason, advice))
             name, facts = "xla", backends.describe(kernel, "xla")
-        # Some sharding may be followed. Compiling warns if the actual one is not.
-        if self.is_sharded and not (can_split(kernel) and splits(kernel)):
-            reason = "it cannot split itself among its arguments' devices, so each runs all of it"
-            self.slow.append(SlowPath(subject, line, reason, "Call it in `jax.shard_map`."))
-        self.slow += [*facts.slow_paths, *_unsaved_marks(kernel)]
         self.choices += [choice._replace(line=line) for choice in facts.choices]
-        report = KernelReport(kernel.name, line, name, kernel.programs, *facts[:4], gradient)
-        self.kernels.append(report)
+        return KernelReport(
+            kernel.name, line, name, kernel.programs, *facts[:4], None
+        ), facts.slow_paths
 
-    def fused(self, jaxpr: Jaxpr, params: _compat.Params, line: str) -> None:
+    def note(self, slow: SlowPath, eqn: Eqn | None, times: float = 1) -> None:
+        line = self.lines.of(eqn) if eqn and not is_own_line(slow.line) else slow.line
+        self.slow.append(slow._replace(line=line, seconds=times * slow.seconds))
+
+    def fused(self, jaxpr: Jaxpr, params: _compat.Params, site: _Site, line: str) -> None:
         backend, name = params["backend"], params["name"]
         reasons = {
             "its back end is `xla`": backend == "xla",
             "it is not on a CPU": not self.on_cpu and backend != "triton",
             _why_not_native(): not _lowering.has_kernels(backend, self.on_cpu),
-            "its arguments are on several devices, and it is in no `shard_map`": self.is_sharded,
         }
         if reason := next(filter(reasons.get, reasons), None):
             advice = "It is as fast as under `jit`."
             self.slow.append(SlowPath(f"`{name}`", line, f"{reason}, so XLA runs it", advice))
-            self.jaxpr(jaxpr)
-            return
-
-        def line_of(eqn: Eqn) -> str:
-            own = source_line(eqn.source_info.traceback)  # JAX's shared traces may have lost it.
-            return line if line and own == UNKNOWN_LINE else own
-
-        found = plan(jaxpr, _lowering.machine_for(backend or "cpu"))
+            return self.jaxpr(jaxpr, site)
+        backend = backend or "cpu"
+        shards = Shards.of(jaxpr, site.partitions, site.sharded if backend == "cpu" else None)
+        found = plan(jaxpr, machine := _lowering.machine_for(backend), shards)
         count = len(self.kernels) + len(self.slow)
-        self.slow += found.refusals
+        for eqn, slow in found.refusals:
+            self.note(slow, eqn, site.times)
+        for loop in found.blocked:
+            for eqn, slow in () if paused(loop) else blockers(loop, self.pieces, machine):
+                self.note(slow, eqn, site.times)
         if not found.graph.eqns:  # It was too long to plan, but it may call kernels.
-            self.jaxpr(jaxpr)
-        for eqn, choice in found.choices:
-            self.choices.append(choice._replace(line=line_of(eqn)))
+            self.jaxpr(jaxpr, site)
+        self.choices += [x._replace(line=self.lines.of(eqn)) for eqn, x in found.choices]
+        estimates = {id(eqn): x for eqn, x in found.choices if x.taken == choices.KERNEL}
         for region in found.regions:
-            compiled = _lowering.compile_region(region, name, backend or "cpu")
+            compiled = _lowering.compile_region(region, name, backend, shards)
             if isinstance(compiled, SlowPath):
-                self.slow.append(compiled)
+                self.note(compiled, region.anchor)
                 continue
-            main = compiled.kernels[0]  # The others only finish its sums.
-            self.kernel(main, line_of(region.anchor), params["gradient"] or _backward(region, main))
+            main, choice = (
+                compiled.kernels[0],
+                estimates[id(region.anchor)],
+            )  # The rest finish sums.
+            report, slow_paths = self.kernel(main, self.lines.of(region.anchor))
+            saved = site.times * (choice.rejected_seconds - choice.seconds)
+            self.on_xla += site.times * choice.rejected_seconds
+            self.saved += saved
+            gradient, speedup = (
+                params["gradient"] or backward(region, main),
+                choice.rejected_seconds / choice.seconds,
+            )
+            self.kernels.append(
+                dataclasses.replace(report, gradient=gradient, speedup=speedup, seconds=saved)
+            )
+            for slow in _for_region(slow_paths):
+                self.note(slow, region.anchor)
         for eqn in found.left:
-            if inner := _lowering.bodies(eqn):
-                for body in inner:
-                    self.fused(body, params, "")
-            else:
-                self.equation(eqn)
+            if not (inner := _lowering.bodies(eqn)):
+                self.equation(eqn, site)
+            for body in inner:
+                with shared_among(backends.local_devices(_compat.manual_devices(eqn))):
+                    self.fused(body, params, site if paused(eqn) else site.inside(eqn), "")
         if line and count == len(self.kernels) + len(self.slow):
-            reason = "it has no loop, large temporary or batch of matrices that suits a kernel"
-            self.slow.append(SlowPath(f"`{name}`", line, reason, "XLA does such code well."))
+            reason = "no loop or chain of operations in it would be faster as a kernel"
+            self.slow.append(SlowPath(f"`{name}`", line, reason, NO_ADVICE))
 
 
-def _backward(region: Region, kernel: KernelIR) -> str | None:
-    """What a region keeps, if it holds a backward pass that JAX derived inside the fused code."""
-    stacks = (str(region.graph.eqns[k].source_info.name_stack) for k in region.members)
-    if not any("transpose(" in stack for stack in stacks):
-        return None
-    return f"saves what JAX saves, of which {_kept_bytes(kernel):,} bytes stay in each program"
+def _explain(jaxpr: Jaxpr, site: _Site) -> Explanation:
+    explainer, speedup = _Explainer(jaxpr), None
+    with _compat.internal_tracing():
+        explainer.jaxpr(jaxpr, site)
+        if explainer.on_xla:
+            whole = rates.seconds(xla_load(body_of(jaxpr).eqns, (), (), host()))
+            whole = max(whole, explainer.on_xla)
+            speedup = whole / (whole - explainer.saved)
+    slow_paths = _in_order(explainer.slow)
+    return Explanation(tuple(explainer.kernels), slow_paths, tuple(explainer.choices), speedup)
+
+
+def explain_lowered(jaxpr: Jaxpr, lowered: Lowered, faults: Sequence[SlowPath]) -> Explanation:
+    """For a program under `fuse_all`."""
+    if faults:
+        return Explanation((), tuple(faults))
+    module = lowered.module
+    sharded = frozenset(_compat.sharded_lengths(module))
+    return _explain(jaxpr, _Site(1, _compat.module_partitions(module), sharded))
+
+
+def combined(parts: Sequence[Explanation]) -> Explanation:
+    """The report of several programs. How often each was called is not known."""
+    kernels = {str(x): x for part in parts for x in part.kernels}.values()
+    return Explanation(
+        tuple(sorted(kernels, key=lambda x: -x.seconds)),
+        _in_order(x for part in parts for x in part.slow_paths),
+        tuple(x for part in parts for x in part.choices),
+    )
 
 
 def explain(f: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
@@ -263,11 +379,12 @@ def explain(f: Callable[..., object], /, *args: object, **kwargs: object) -> Exp
 
     with jax.disable_jit(False):
         jaxpr = _compat.lowered(jax.make_jaxpr(flat)(*arrays))
-    shardings = (
-        getattr(x, "sharding", None) for x in arrays if not isinstance(x, _compat.core.Tracer)
-    )
-    explainer = _Explainer(any(x and x.num_devices > 1 for x in shardings))
-    with _compat.internal_tracing():
-        explainer.jaxpr(prune(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0])
-    slow_paths = tuple(dict.fromkeys(explainer.slow))
-    return Explanation(tuple(explainer.kernels), slow_paths, tuple(explainer.choices))
+    jaxpr = prune(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0]
+    if fusing.value == "all" and jax.default_backend() == "cpu":
+        jaxpr = _lowering.as_fused(jaxpr, function_name(f), backends.resolve(None))
+    placed = [
+        x for x in arrays if not isinstance(x, _compat.core.Tracer) and getattr(x, "sharding", None)
+    ]
+    partitions = max((x.sharding.num_devices for x in placed), default=1)
+    sharded = frozenset(n for x in placed for n in sharded_lengths(x.shape, x.sharding))
+    return _explain(jaxpr, _Site(1, partitions, sharded))

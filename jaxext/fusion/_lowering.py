@@ -11,21 +11,23 @@ from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler import backends
 from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends import cpu
-from jaxext._compiler.backends.choice import BackendName
+from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.backends.cpu.cache import cached, files, storable
-from jaxext._compiler.ir.manager import is_strict, paused_collection
+from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._compiler.machine import GENERIC, Machine, host
-from jaxext._jaxprs.tracing import body_of, trace, with_body
+from jaxext._jaxprs.tracing import body_of, call_type, trace, with_body
 from jaxext.fusion._assembly import Compiled, assemble
 from jaxext.fusion._checks import Raiser, failure
+from jaxext.fusion._faults import fault
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._pauses import paused
 from jaxext.fusion._planner import plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region
+from jaxext.fusion._shards import ONE_DEVICE, Shards
 
 #: What XLA keeps of these may still have regions in the jaxprs that these parameters hold.
 _BODIES = {
@@ -33,12 +35,15 @@ _BODIES = {
     "cond": ("branches",),
     "remat2": ("jaxpr",),
     "scan": ("jaxpr",),
+    "shard_map": ("jaxpr",),
     "while": ("body_jaxpr",),
 }
 
 
 def has_kernels(backend: BackendName | None, on_cpu: bool) -> bool:
     """Whether regions are compiled. Elsewhere XLA runs the function as it is."""
+    if fusing.value == "none":
+        return False
     if backend in (None, "cpu"):
         return backends.automatic(on_cpu) == "cpu"
     return backend == "triton" or (on_cpu and backend == "debug")
@@ -50,19 +55,24 @@ def machine_for(backend: BackendName) -> Machine:
 
 
 @_compat.weakref_lru_cache
-def compile_region(region: Region, name: str, backend: BackendName) -> Compiled | SlowPath:
+def compile_region(
+    region: Region, name: str, backend: BackendName, shards: Shards = ONE_DEVICE
+) -> Compiled | SlowPath:
     """A region's kernels, which its back end is known to take."""
+    line = source_line(region.anchor.source_info.traceback)
     try:
         with _compat.internal_tracing(), paused_collection():
             found = assemble(region, name, backend)
             for kernel in found.kernels:
                 check_limits(kernel)
                 backends.describe(kernel, backend)
-    except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
-        if is_strict() and not isinstance(error, Unsupported | ValueError):
-            raise
-        line = source_line(region.anchor.source_info.traceback)
-        return SlowPath("the region", line, f"it did not compile ({error})", "Make it smaller.")
+    except (Unsupported, ValueError) as error:
+        return SlowPath("the code", line, f"it did not compile ({error})", "Make it smaller.")
+    except Exception as error:
+        return fault("the code", line, error)
+    if shards.count > 1 and not all(map(shards.can_run, found.kernels)):
+        reason = "its kernel cannot be split among the devices, so XLA runs it"
+        return SlowPath("the code", line, reason, "Call it inside `jax.shard_map`.")
     return found
 
 
@@ -76,11 +86,29 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
 
 
 @_compat.weakref_lru_cache
-def _has_regions(jaxpr: Jaxpr, machine: Machine) -> bool:
-    found = plan(jaxpr, machine)
-    return bool(found.regions) or any(
-        _has_regions(x, machine) for eqn in found.graph.eqns for x in bodies(eqn)
-    )
+def _has_regions(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> bool:
+    found = plan(jaxpr, machine, shards)
+    return bool(found.regions) or any(_fused_bodies(x, machine, shards) for x in found.graph.eqns)
+
+
+def _fused_bodies(eqn: Eqn, machine: Machine, shards: Shards) -> list[int]:
+    """The positions of those of an equation's `bodies` that are to be lowered as fused code."""
+    if eqn.primitive.name == "shard_map":  # Its plan is for one device, and is made there.
+        return list(range(len(bodies(eqn))))
+    return [k for k, body in enumerate(bodies(eqn)) if _has_regions(body, machine, shards)]
+
+
+def as_fused(jaxpr: Jaxpr, name: str, backend: BackendName | None) -> Jaxpr:
+    """A jaxpr as one call of fused code, unless it takes a ref."""
+    body, consts = _compat.open_jaxpr(jaxpr)
+    if any(isinstance(x.aval, _compat.AbstractRef) for x in (*body.constvars, *body.invars)):
+        return jaxpr
+    inner = _compat.close_jaxpr(_compat.without_constants(jaxpr))
+    params = {"jaxpr": inner, "name": name, "backend": backend, "gradient": None}
+    results, effects = [core.Var(x.aval) for x in body.outvars], call_type(jaxpr=inner)[1]
+    eqn = core.new_jaxpr_eqn([*body.constvars, *body.invars], results, fused_p, params, effects)
+    body = body.replace(eqns=[eqn], outvars=results, effects=effects, debug_info=body.debug_info)
+    return body if isinstance(jaxpr, core.Jaxpr) else _compat.close_jaxpr(body, consts)
 
 
 def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> Eqn:
@@ -91,11 +119,7 @@ def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> Eq
     def mark(x: Any) -> Any:
         if type(x) is tuple:
             return tuple(map(mark, x))
-        if not any(x is jaxpr for jaxpr in chosen):
-            return x
-        closed = _compat.close_jaxpr(*_compat.open_jaxpr(x))
-        marked = trace(functools.partial(fused_p.bind, jaxpr=closed, **params), closed.in_avals)
-        return _compat.open_jaxpr(marked)[0] if isinstance(x, core.Jaxpr) else marked
+        return as_fused(x, name, backend) if any(x is jaxpr for jaxpr in chosen) else x
 
     if not (found := paused(eqn)):
         return eqn.replace(params={key: mark(x) for key, x in eqn.params.items()})
@@ -105,14 +129,18 @@ def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> Eq
     return eqn.replace(primitive=fused_p, params=params | {"jaxpr": whole, "backend": "xla"})
 
 
-def _region_step(region: Region, compiled: Compiled, operands: list[Operand]) -> RegionStep:
+def _region_step(
+    region: Region, compiled: Compiled, operands: list[Operand], shards: Shards
+) -> RegionStep:
     numbers: dict[Buffer, int] = {}
 
     def number(*buffers: Buffer) -> list[int]:
         return [numbers.setdefault(buffer, len(numbers)) for buffer in buffers]
 
     def ahead(kernel: KernelIR) -> cpu.NativeKernel | KernelIR:
-        return cpu.compile_kernel(kernel) if kernel.backend == "cpu" and kernel.programs else kernel
+        is_whole = shards.count == 1 or kernel.programs == 1  # Otherwise XLA has yet to split it.
+        is_native = kernel.backend == "cpu" and kernel.programs
+        return cpu.compile_kernel(kernel) if is_whole and is_native else kernel
 
     number(*compiled.inputs)
     kernels = [(ahead(x), number(*x.inputs), number(*x.outputs)) for x in compiled.kernels]
@@ -124,10 +152,10 @@ def _region_step(region: Region, compiled: Compiled, operands: list[Operand]) ->
     return RegionStep(operands, avals, kernels, checks, number(*compiled.outputs))
 
 
-def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName) -> Recipe | None:
-    if not _has_regions(jaxpr, machine := machine_for(backend)):
+def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) -> Recipe | None:
+    if not _has_regions(jaxpr, machine := machine_for(backend), shards):
         return None
-    found = plan(jaxpr, machine)
+    found = plan(jaxpr, machine, shards)
     graph, regions = found.graph, {min(region.members): region for region in found.regions}
     numbers, count = dict[core.Var, int](), itertools.count()
     steps: list[KeptStep | RegionStep] = []
@@ -141,13 +169,13 @@ def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName) -> Recipe | Non
     define([*graph.inputs, *graph.constants])
     for node in graph.order():
         region = regions.get(node)
-        if region and isinstance(compiled := compile_region(region, name, backend), Compiled):
-            steps.append(_region_step(region, compiled, read(region.inputs)))
+        compiled = region and compile_region(region, name, backend, shards)
+        if region and isinstance(compiled, Compiled):
+            steps.append(_region_step(region, compiled, read(region.inputs), shards))
             define(region.outputs)
             continue
         for eqn in (graph.eqns[k] for k in (sorted(region.members) if region else [node])):
-            fused = [k for k, body in enumerate(bodies(eqn)) if _has_regions(body, machine)]
-            steps.append(KeptStep(read(eqn.invars), eqn, fused))
+            steps.append(KeptStep(read(eqn.invars), eqn, _fused_bodies(eqn, machine, shards)))
             define(eqn.outvars)
     constants = [core.Literal(x, var.aval) for var, x in graph.constants.items()]
     return Recipe(constants, steps, read(graph.outputs))
@@ -159,17 +187,18 @@ def _note(eqn: Eqn) -> Raiser | bool:
     return check[0] if check else keeps_in_step(eqn)
 
 
-def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName) -> Jaxpr:
+def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) -> Jaxpr:
     """The jaxpr to lower in place of one of fused code."""
 
     def write() -> Recipe | None:
         # A plan in memory may have the values of a NumPy constant that has since been changed in
         # place. It must not be stored under the key of the new values, so a copy is planned.
         own = with_body(jaxpr, body_of(jaxpr).replace()) if files.folder() else jaxpr
-        return _write_recipe(own, name, backend)
+        return _write_recipe(own, name, backend, shards)
 
     with paused_collection():
-        recipe = cached(("recipe", name, jaxpr), write, _note) if backend == "cpu" else write()
+        is_stored = backend == "cpu" and shards.count == 1
+        recipe = cached(("recipe", name, jaxpr), write, _note) if is_stored else write()
         return follow(recipe, jaxpr, functools.partial(_mark, name, backend)) if recipe else jaxpr
 
 

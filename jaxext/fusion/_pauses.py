@@ -15,12 +15,12 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
-from jaxext._compiler.ir.manager import is_strict
 from jaxext._jaxprs.calls import LOOP_BODIES
 from jaxext._jaxprs.flat import Flat, flatten, lookup, needed, variables
 from jaxext._jaxprs.masks import pick, spread
 from jaxext._jaxprs.tracing import Aval, body_of, call, trace
 from jaxext.fusion._checks import failure, is_check
+from jaxext.fusion._faults import current_line, fault
 from jaxext.fusion._graph import callee
 
 #: A scan's results leave the quiet loop in blocks. To copy one takes about as long as a callback.
@@ -247,9 +247,8 @@ def _paused(
             if test:
                 return _paused_while(step, avals, test, layout[1], sum(layout))
             return _paused_scan(step, avals, (layout[0], layout[1]), layout[2], bool(layout[3]))
-    except Exception:  # Whatever JAX can run must still run, so the loop stays as it is.
-        if is_strict():
-            raise
+    except Exception as error:
+        fault("a loop with a callback", current_line(), error)
         return None
 
 

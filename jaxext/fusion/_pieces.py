@@ -13,11 +13,18 @@ from jaxext._compiler.costs.choices import FOREIGN, is_mostly_libraries, library
 from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
 from jaxext._compiler.cutting.axes import Axes, Cut
 from jaxext._compiler.frontend.expansions import MATRICES
-from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.primitive import BoundPrimitive
-from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, TooLarge, Unsupported, source_line
+from jaxext._compiler.ir.source import (
+    NO_ADVICE,
+    UNKNOWN_LINE,
+    SlowPath,
+    TooLarge,
+    Unsupported,
+    source_line,
+)
 from jaxext._jaxprs.calls import LOOP_BODIES, is_library_call
+from jaxext.fusion._faults import fault
 from jaxext.fusion._importer import import_equation
 from jaxext.fusion._lockstep import keeps_in_step
 
@@ -29,6 +36,8 @@ _OVERRUN = 2**37
 _ARITHMETIC = frozenset(
     "add broadcast_in_dim convert_element_type div eq ge gt le lt max min mul ne sub".split()
 )
+_PUBLIC_NAMES = {"debug_callback": "jax.debug.callback", "debug_print": "jax.debug.print"}
+_RARELY = "Move it out of the loop, or into a `lax.cond` that few steps take."
 _NOTABLE = {*LOOP_BODIES, *FOREIGN}
 
 
@@ -183,9 +192,13 @@ class Piece:
 
 
 class Pieces:
-    """Equal equations, such as those of a model's layers, share a piece."""
+    """Equal equations, such as those of a model's layers, share a piece.
 
-    def __init__(self) -> None:
+    Unless it `leaves_libraries` their work, it refuses only what cannot be compiled.
+    """
+
+    def __init__(self, leaves_libraries: bool = True) -> None:
+        self._leaves_libraries = leaves_libraries
         self._known: dict[Hashable, Piece | SlowPath] = {}
         self._asked: dict[Eqn, Piece | SlowPath] = {}
 
@@ -200,9 +213,19 @@ class Pieces:
                 operands.append((x.aval, _is_open(eqn, x) or np.asarray(x.val).tobytes()))
         key = BoundPrimitive(eqn), *operands, keeps_in_step(eqn)
         if (found := self._known.get(key)) is None:
-            found = self._known[key] = _attempt(eqn)
+            found = self._known[key] = (
+                self._leaves_libraries and library_refusal(eqn)
+            ) or _attempt(eqn)
         self._asked[eqn] = found
         return found
+
+
+def library_refusal(eqn: Eqn) -> SlowPath | None:
+    if found := for_libraries(eqn):
+        return SlowPath(
+            found[1], _line(eqn, found[0]), "XLA's libraries are as fast at it", NO_ADVICE
+        )
+    return None
 
 
 def _attempt(eqn: Eqn) -> Piece | SlowPath:
@@ -211,12 +234,12 @@ def _attempt(eqn: Eqn) -> Piece | SlowPath:
         return SlowPath(f"`{eqn.primitive.name}`", line, reason, advice)
 
     move = "Move it out of the loop, or write it with other operations."
-    if found := for_libraries(eqn):
-        reason, advice = "XLA's libraries are faster at it", "Nothing needs to change."
-        return SlowPath(found[1], _line(eqn, found[0]), reason, advice)
     if effects := list(filter(_compat.has_effects, notable(eqn))):
         name, line = effects[-1].primitive.name, _line(eqn, effects[-1])  # The last is innermost.
-        return SlowPath(f"`{name}`", line, "it has a side effect", "Move it out of the loop.")
+        if any(isinstance(x.aval, _compat.AbstractRef) for x in effects[-1].invars):
+            reason, advice = "it was made outside the loop", "Carry its value through the loop."
+            return SlowPath("a `Ref`", line, reason, advice)
+        return SlowPath(f"`{_PUBLIC_NAMES.get(name, name)}`", line, "it has a side effect", _RARELY)
     if not all(_compat.is_plain_array(x.aval) for x in (*eqn.invars, *eqn.outvars)):
         return refusal("it takes or gives something other than an array", move)
     try:
@@ -224,10 +247,10 @@ def _attempt(eqn: Eqn) -> Piece | SlowPath:
     except Unsupported as error:
         if (line := source_line(error.source)) == UNKNOWN_LINE:
             line = source_line(eqn.source_info.traceback)
+        if error.what.endswith("callback`"):
+            return SlowPath(error.what, line, "it calls Python", _RARELY)
         return SlowPath(error.what, line, "the `cpu` back end lacks it", move)
     except (TooLarge, RecursionError):
         return refusal("it is too long to compile", "Turn Python loops into `lax.scan`.")
-    except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
-        if is_strict():
-            raise
-        return refusal(f"it could not be imported ({error})", move)
+    except Exception as error:
+        return fault(f"`{eqn.primitive.name}`", source_line(eqn.source_info.traceback), error)

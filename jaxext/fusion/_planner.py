@@ -15,11 +15,12 @@ from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.steps import Edge, dominant_lengths, region_load
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.frontend import keys
-from jaxext._compiler.ir.manager import is_strict, paused_collection
-from jaxext._compiler.ir.source import UNKNOWN_LINE, SlowPath, source_line
+from jaxext._compiler.ir.manager import paused_collection
+from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
 from jaxext._jaxprs.flat import Flat
+from jaxext.fusion._faults import current_line, fault
 from jaxext.fusion._graph import Graph, Reach, inlined, is_formula
 from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
 from jaxext.fusion._regions import (
@@ -32,6 +33,7 @@ from jaxext.fusion._regions import (
     size_of,
     updates_in_place,
 )
+from jaxext.fusion._shards import ONE_DEVICE, Shards
 
 #: XLA keeps longer code. It counts calls, and each copy that inlining would make of their bodies.
 MAX_EQUATIONS = 200_000
@@ -43,7 +45,6 @@ _MOST_ATTEMPTS = 16
 _MOST_COPIES = 4
 #: How many cuts of an anchor are grown to regions and compared.
 _MOST_OPTIONS = 3
-_BATCH_ADVICE = "Independent runs belong in one `vmap`."
 _REDUCTIONS = ("argmax", "argmin", "dot_general", "reduce_max", "reduce_min", "reduce_sum")
 
 
@@ -52,13 +53,15 @@ class RegionPlan:
     """The regions of a jaxpr.
 
     Attributes:
-        refusals: Why loops stay with XLA, or in one program.
+        refusals: Why code stays with XLA, or in one program, each with its equation.
+        blocked: The loops that hold an operation that cannot be compiled.
         choices: Each with the equation that it is about.
     """
 
     graph: Graph
     regions: list[Region]
-    refusals: list[SlowPath]
+    refusals: list[tuple[Eqn | None, SlowPath]]
+    blocked: Sequence[Eqn] = ()
     choices: Sequence[tuple[Eqn, Choice]] = ()
 
     @property
@@ -118,15 +121,19 @@ def _needed_after_sum(region: Region) -> set[core.Var]:
 
 
 class _Planner:
-    def __init__(self, graph: Graph, pieces: Pieces, machine: Machine, may_recompute: bool) -> None:
+    def __init__(
+        self, graph: Graph, pieces: Pieces, machine: Machine, shards: Shards, may_recompute: bool
+    ) -> None:
         self.graph, self.machine, self.may_recompute = graph, machine, may_recompute
-        self.pieces = pieces
+        self.pieces, self.shards = pieces, shards
         self.regions: list[Region] = []
-        self.refusals: list[SlowPath] = []
+        self.refusals: list[tuple[Eqn | None, SlowPath]] = []
+        self.blocked: list[Eqn] = []
         self.choices: list[tuple[Eqn, Choice]] = []
         self.taken: set[int] = set()
         self.tried: set[int] = set()
-        self.barred: set[int] = set()  # What may join no more regions.
+        # What may join no more regions.
+        self.barred = {k for k, eqn in enumerate(graph.eqns) if shards.bar(eqn)}
         self.attempts = [0] * len(graph.eqns)
 
     def _grown(self, k: int, member: Member) -> Region | None:
@@ -156,7 +163,7 @@ class _Planner:
     def _loop(self, k: int) -> None:
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath):
-            self.refusals.append(piece)
+            self.blocked.append(eqn)
             if (found := for_libraries(eqn)) and found[0].primitive.name == "dot_general":
                 self.choices.append((eqn, choices.leave_product(found[0], self.machine)))
             return
@@ -165,29 +172,29 @@ class _Planner:
         options = self._options(piece, dominant_lengths(piece.steps, piece.axes.classes))
         cuts = [x for x in options if x.cost.own * x.cut.length >= x.cost.repeated]
         members = filter(None, (*cuts[:_MOST_OPTIONS], member_of(piece, frozenset())))
-        if regions := list(filter(None, (self._grown(k, x) for x in members))):
+        grown = list(filter(None, (self._grown(k, x) for x in members)))
+        if regions := list(filter(self.shards.allow, grown)):
             found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
             best = choices.best_region(found, choices.least_seconds(piece.kernel))
             region, choice = regions[best], found[best]
             if region.length == 1 and region.members[k].cost.widest > choices.LARGE:
-                choice = choices.for_wide_loop(choice, self._gain_inside(eqn))
+                choice = choices.for_wide_loop(choice, gain_inside(eqn, self.machine, self.shards))
             if not self._keep(region, choice):
-                self.refusals.append(SlowPath("the loop", line, choice.reason, _BATCH_ADVICE))
+                self.refusals.append((eqn, SlowPath("the loop", line, choice.reason, NO_ADVICE)))
             elif region.length == 1 and piece.obstacle:
-                self.refusals.append(piece.obstacle)
-            return
-        choice = choices.leave_wide_loop(eqn, piece.steps, self.machine)
-        self.choices.append((eqn, choice))
-        advice = f"XLA's threads split each step. {_BATCH_ADVICE}"
-        self.refusals.append(piece.obstacle or SlowPath("the loop", line, choice.reason, advice))
-
-    def _gain_inside(self, eqn: Eqn) -> float:
-        """The seconds that kernels in the body of a loop should save, if XLA runs the loop."""
-        if (body := eqn.params.get(LOOP_BODIES.get(eqn.primitive.name, ""))) is None:
-            return 0
-        kept = (x for _, x in plan(body, self.machine).choices if x.taken == choices.KERNEL)
-        steps = eqn.params.get("length", GUESSED_TRIPS)
-        return steps * sum(x.rejected_seconds - x.seconds for x in kept)
+                work = choice.seconds / rates.instruction_seconds(1)
+                cores = rates.wanted_threads(work, self.machine.cores, self.machine)
+                gain = {"seconds": choice.seconds * (1 - 1 / cores), "speedup": cores}
+                self.refusals.append((eqn, piece.obstacle._replace(**gain)))
+        elif grown:
+            reason = "a kernel would need arrays that lie on several devices, so XLA runs it"
+            advice = "Call it inside `jax.shard_map`."
+            self.refusals.append((eqn, SlowPath("the loop", line, reason, advice)))
+        else:
+            choice = choices.leave_wide_loop(eqn, piece.steps, self.machine)
+            self.choices.append((eqn, choice))
+            wide = SlowPath("the loop", line, choice.reason, NO_ADVICE)
+            self.refusals.append((eqn, piece.obstacle or wide))
 
     def _straight(self, k: int) -> bool:
         """It returns whether it has changed the graph."""
@@ -200,6 +207,8 @@ class _Planner:
         subject, found = f"the code around `{eqn.primitive.name}`", []
         for region in filter(None, (self._grown(k, x) for x in options[:_MOST_OPTIONS])):
             self.tried.update(region.members)
+            if not self.shards.allow(region):
+                continue
             is_inflated = _has_large_temporary(region, region.outputs)
             if not is_inflated and self.may_recompute and (late := _needed_after_sum(region)):
                 if _has_large_temporary(region, [x for x in region.outputs if x not in late]):
@@ -233,11 +242,24 @@ class _Planner:
         for k in self._anchors():
             if k not in self.taken and k not in self.tried and self._straight(k):
                 return None
-        return RegionPlan(self.graph, self.regions, self.refusals, self.choices)
+        return RegionPlan(self.graph, self.regions, self.refusals, self.blocked, self.choices)
+
+
+def gain_inside(eqn: Eqn, machine: Machine, shards: Shards = ONE_DEVICE) -> float:
+    """The seconds that kernels in the body of a loop should save, if XLA runs the loop."""
+    if (body := eqn.params.get(LOOP_BODIES.get(eqn.primitive.name, ""))) is None:
+        return 0
+    kept = (x for _, x in plan(body, machine, shards).choices if x.taken == choices.KERNEL)
+    steps = eqn.params.get("length", GUESSED_TRIPS)
+    return steps * sum(x.rejected_seconds - x.seconds for x in kept)
+
+
+def plan(jaxpr: Jaxpr, machine: Machine, shards: Shards = ONE_DEVICE) -> RegionPlan:
+    return _plan(jaxpr, machine, shards)
 
 
 @_compat.weakref_lru_cache
-def plan(jaxpr: Jaxpr, machine: Machine) -> RegionPlan:
+def _plan(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> RegionPlan:
     if (size := inlined_size(jaxpr)) > MAX_EQUATIONS:
         reason = (
             f"it has {size:,} equations once its calls are inlined, and the limit is "
@@ -246,16 +268,14 @@ def plan(jaxpr: Jaxpr, machine: Machine) -> RegionPlan:
         line = source_line(_compat.open_jaxpr(jaxpr)[0].eqns[-1].source_info.traceback)
         advice = "Turn Python loops into `lax.scan`, or fuse its parts one by one."
         refusal = SlowPath("the fused code", line, reason, advice)
-        return RegionPlan(Graph(Flat([], {}, [], [], [])), [], [refusal])
+        return RegionPlan(Graph(Flat([], {}, [], [], [])), [], [(None, refusal)])
     with _compat.internal_tracing(), paused_collection():
         graph, pieces, copies = Graph(inlined(jaxpr, _stays_whole)), Pieces(), 0
         try:
-            while not (found := _Planner(graph, pieces, machine, copies < _MOST_COPIES).plan()):
+            while not (
+                found := _Planner(graph, pieces, machine, shards, copies < _MOST_COPIES).plan()
+            ):
                 copies += 1
-        except Exception as error:  # Whatever JAX can run must still run, so XLA takes it.
-            if is_strict():
-                raise
-            reason = f"planning it failed ({error!r})"
-            fault = SlowPath("the fused code", UNKNOWN_LINE, reason, "Please report this.")
-            return RegionPlan(graph, [], [fault])
+        except Exception as error:
+            return RegionPlan(graph, [], [(None, fault("the fused code", current_line(), error))])
         return found

@@ -13,7 +13,9 @@ from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import AxisData, Eqn, Jaxpr, LoweringContext, ad, ad_util, batching, mlir, pe
+from jaxext._compiler import backends
 from jaxext._compiler.backends.choice import BackendName
+from jaxext._compiler.machine import shared_among
 from jaxext._jaxprs.effects import Pure
 from jaxext._jaxprs.masks import Mask, omit, pick, spread
 from jaxext._jaxprs.routine import Batched, Dims, Duals, split_duals
@@ -29,7 +31,9 @@ from jaxext._jaxprs.tracing import (
     types,
 )
 from jaxext.fusion import _lowering
+from jaxext.fusion._advice import warn_of_lost_work
 from jaxext.fusion._graph import fused_p
+from jaxext.fusion._shards import Shards
 from jaxext.loops.interface import reversible
 
 #: Fewer bytes of residuals than this are not worth a second forward pass.
@@ -49,6 +53,8 @@ def call_fused(fn: Callable, args: PyTree, name: str, backend: BackendName | Non
         traced, leaves, result = trace_tree(fn, *args)
     jaxpr, consts = lift_constants(traced)
     pure = Pure.of(jaxpr)
+    if not result.num_leaves:
+        warn_of_lost_work(name, jaxpr)
 
     def run(*values: Array) -> list[Array]:
         return _bind(pure.jaxpr, values, name=name, backend=backend, gradient=None)
@@ -177,10 +183,14 @@ _pruned = _compat.weakref_lru_cache(prune)
 def _lower(
     on_cpu: bool, ctx: LoweringContext, *args: object, jaxpr: Jaxpr, **params: Any
 ) -> PyTree:
-    # An exported artifact must run without jaxext, and XLA cannot partition a kernel.
-    is_free = not _compat.is_exporting(ctx) and not _compat.is_partitioned(ctx)
-    if is_free and _lowering.has_kernels(params["backend"], on_cpu):
-        jaxpr = _lowering.with_regions(jaxpr, params["name"], params["backend"] or "cpu")
+    # An exported artifact must run without jaxext.
+    if not _compat.is_exporting(ctx) and _lowering.has_kernels(params["backend"], on_cpu):
+        backend, count = params["backend"] or "cpu", _compat.partition_count(ctx)
+        can_follow = backend == "cpu" and _compat.partitioned_devices(ctx)
+        outside = _compat.sharded_lengths(ctx.module_context.module) if can_follow else None
+        shards = Shards.of(jaxpr, count, outside)
+        with shared_among(backends.local_devices(_compat.device_count(ctx) if on_cpu else 1)):
+            jaxpr = _lowering.with_regions(jaxpr, params["name"], backend, shards)
     if jaxpr.is_high or _compat.makes_refs(jaxpr):  # Tracing it again removes both.
         return mlir.lower_fun(functools.partial(call, jaxpr), multiple_results=True)(ctx, *args)
     return _compat.lower_jaxpr(jaxpr, ctx, *args)

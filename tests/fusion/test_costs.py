@@ -83,7 +83,7 @@ def test_a_batch_of_loops_on_other_machines(name, monkeypatch):
     assert (region.taken, region.rejected, vectors.taken) == ("a kernel", "XLA", "across programs")
     for choice in region, vectors, threads:
         assert 0 < choice.seconds < choice.rejected_seconds
-        assert str(choice) in str(report) and "tests" in choice.line
+        assert choice.reason in str(choice) and "tests" in choice.line
 
 
 @pytest.mark.by_estimates

@@ -1,3 +1,7 @@
+from xml.etree import ElementTree
+
+import equinox as eqx
+import equinox.internal
 import jax
 import jax.numpy as jnp
 import pytest
@@ -101,3 +105,72 @@ def test_plain_code_and_bad_input():
     assert "No kernel" in str(jx.explain(jnp.sin, X))
     with pytest.raises(TypeError, match="`f` must be a function"):
         jx.explain(X)
+
+
+@pytest.mark.no_region
+def test_every_blocker_the_costliest_first():
+    def cheap(_, x):
+        return jax.pure_callback(abs, x, x)
+
+    def costly(_, y):
+        jax.debug.print("{}", y[0])
+        return jnp.sin(y[:, ::-1]) + jnp.fft.fft(y[0], 131).real[:2]
+
+    f = jx.fuse(lambda y: (lax.fori_loop(0, 3, cheap, y[0]), lax.fori_loop(0, 999, costly, y)))
+    report = jx.explain(f, normal(4096, 2))
+    lines = [line_of(costly, 1), line_of(costly, 2), line_of(cheap, 1)]
+    assert [x.line for x in report.slow_paths] == lines
+    first, second, third = report.slow_paths
+    assert (first.operation, second.operation[:5]) == ("`jax.debug.print`", "`fft`")
+    assert first.seconds == second.seconds > third.seconds and "× as fast" in str(first)
+
+
+@pytest.mark.by_estimates
+def test_one_program_has_its_gain_and_no_complaint():
+    def f(a):
+        return lax.fori_loop(0, 10**5, lambda _, a: jnp.linalg.inv(a) + jnp.eye(3), a)
+
+    report = jx.explain(jx.fuse(f), normal(3, 3))
+    assert report.kernels[0].speedup > 3 and report.speedup > 3 and not report.slow_paths
+    assert "× as fast as XLA" in str(report) and "`x`" not in str(report)
+
+
+def test_a_line_inside_a_library_becomes_that_of_the_call():
+    def f(y):
+        return jax.vmap(
+            lambda y: eqx.internal.while_loop(lambda y: y[0] < 9, jnp.exp, y, kind="lax")
+        )(y)
+
+    (kernel,) = jx.explain(jx.fuse(f), normal(64, 2)).kernels
+    assert kernel.source.startswith(__file__)
+
+
+def test_a_report_is_a_table_in_a_notebook():
+    def f(y):
+        return swings(1.0, y), lax.fori_loop(0, 3, lambda _, x: jax.pure_callback(abs, x, x), y)
+
+    f.__name__ = "<b>"
+    page = ElementTree.fromstring(f"<p>{jx.explain(jx.fuse(f), normal(64, 2))._repr_html_()}</p>")
+    assert [table.find("tbody/tr/td").text for table in page.iter("table")] == [
+        "<b>",
+        "`pure_callback`",
+    ]
+
+
+def test_a_number_that_keeps_changing():
+    f, y = jx.fuse(lambda y, *, rate: swings(rate, y)), normal(8, 2)
+    for rate in 1.0, 2.0, 3.0, 1.0:
+        f(y, rate=rate)
+    with pytest.warns(UserWarning, match=r"`kwargs\['rate'\]` is a Python number.*jnp.asarray"):
+        f(y, rate=4.0)
+    f(y, rate=5.0)
+
+
+@pytest.mark.no_region
+def test_a_method_that_stores_its_results():
+    class Sampler:
+        def run(self, y):
+            self.draws = swings(1.0, y)
+
+    with pytest.warns(UserWarning, match="run runs a loop and returns no array.*fuse_all"):
+        jx.fuse(Sampler().run)(normal(8, 2))

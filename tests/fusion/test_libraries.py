@@ -1,5 +1,7 @@
 """Other libraries' code, unchanged."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -71,3 +73,25 @@ def test_optax():
         return lax.scan(step, (jnp.zeros(3), optimizer.init(jnp.zeros(3))), length=30)[1]
 
     check(jax.vmap(fit), normal(20, 9, 3), normal(20, 9), programs=20)
+
+
+@pytest.mark.slow
+@pytest.mark.by_estimates
+@pytest.mark.parametrize(
+    ("name", "library"),
+    [
+        ("nuts_logistic", "numpyro"),
+        ("svi_gamma", "numpyro"),
+        ("gym_rollout", "gymnax"),
+        ("pixel_fits", "optimistix"),
+    ],
+)
+def test_a_benchmark_has_its_results_and_its_kernels(name, library, monkeypatch):
+    pytest.importorskip(library)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import libraries
+
+    f, args = libraries.PROGRAMS[name]()
+    libraries.compare(jx.fuse(f)(*args), jax.jit(f)(*args))
+    report = jx.explain(jx.fuse(f), *args)
+    assert report.speedup > 1.2, report

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from jaxext import _compat
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, KernelIR, Op
-from jaxext._compiler.ir.types import Shape
+from jaxext._compiler.ir.types import U32, Shape
 from jaxext._compiler.machine import GENERIC
 
 #: The instructions of the functions that take more than one.
@@ -56,9 +56,24 @@ def own_cost(op: Op) -> int:
     return GENERIC.lanes if is_scattered(op.place) else 1 + (op.place.mask is not None)
 
 
+@_compat.weakref_lru_cache
+def _only_retries(loop: nodes.LoopOp) -> bool:
+    """Whether a loop carries random bits, and computes nothing from the floats that it carries.
+
+    Each turn is then a new attempt, as in rejection sampling, and most attempts succeed.
+    """
+    floats = {x for x in loop.params if x.dtype.kind == "f"}
+    if not floats or not any(x.dtype == U32 for x in loop.params):
+        return False
+    users = (op for op, _ in nodes.walk(loop.body.ops) if not floats.isdisjoint(op.operands))
+    return all(isinstance(op, nodes.MapOp) and op.fn == "select" for op in users)
+
+
 def trips(loop: nodes.LoopOp) -> int:
     low, high = loop.count.bounds
-    return high if low == high and not loop.conditional else min(high, GUESSED_TRIPS)
+    if low == high and not loop.conditional:
+        return high
+    return min(high, 2 if loop.conditional and _only_retries(loop) else GUESSED_TRIPS)
 
 
 def turns(kernel: KernelIR) -> dict[Op, int]:

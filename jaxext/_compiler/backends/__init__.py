@@ -18,6 +18,7 @@ from jaxext._compiler.backends.protocol import Backend, Facts
 from jaxext._compiler.ir.manager import within_limits
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.ir.source import Unsupported
+from jaxext._compiler.machine import shared_among
 from jaxext.extend import Primitive
 
 _warned: set[str] = set()
@@ -46,6 +47,11 @@ def cpu_obstacle() -> str | None:
 def automatic(on_cpu: bool) -> BackendName:
     """The back end of a kernel for which nobody chose one."""
     return "cpu" if on_cpu and not cpu_obstacle() else "xla"
+
+
+def local_devices(count: int) -> int:
+    """How many of the CPU devices that run a program take their cores from this process."""
+    return min(count, jax.local_device_count("cpu")) if count > 1 else 1
 
 
 def source(kernel: KernelIR) -> str:
@@ -107,7 +113,8 @@ def lower(on_cpu: bool, ctx: LoweringContext, *args: object, kernel: KernelIR) -
         name = "xla"
     elif name == "cpu" and kernel.prints and _compat.is_partitioned(ctx):
         name = "xla"  # XLA cannot partition a foreign call that has a side effect.
-    return _compat.lower_whole(functools.partial(run, name, on_cpu, kernel), ctx, *args)
+    with shared_among(local_devices(_compat.device_count(ctx)) if name == "cpu" else 1):
+        return _compat.lower_whole(functools.partial(run, name, on_cpu, kernel), ctx, *args)
 
 
 def register(primitive: Primitive) -> None:

@@ -1,4 +1,4 @@
-"""Which back end the user asks for."""
+"""Which back end the user asks for, and for which code."""
 
 import contextlib
 import os
@@ -13,6 +13,9 @@ _VARIABLE = "JAXEXT_BACKEND"
 _chosen = jax.make_user_context(None)
 #: Part of the key of JAX's caches. Each change of the variable gives it a value that it never had.
 _generation = jax.make_user_context(0)
+#: Which code gets kernels for its regions: what `fuse` has marked, all, or none.
+Scope = Literal["marked", "all", "none"]
+fusing = jax.make_user_context("marked")
 _last_read: dict[str, str | None] = {}
 
 

@@ -14,7 +14,7 @@ from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.nodes import KernelIR
-from jaxext._compiler.ir.source import UNKNOWN_LINE
+from jaxext._compiler.ir.source import UNKNOWN_LINE, duration
 from jaxext._compiler.machine import GENERIC, Machine
 
 #: A tile of so many floats fills half of the second cache, and eight small ones fill the first.
@@ -59,10 +59,7 @@ class Choice(NamedTuple):
 
 
 def _duration(seconds: float) -> str:
-    if math.isnan(seconds):
-        return "no estimate"
-    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms")
-    return f"about {float(f'{seconds * scale:.2g}'):,g} {unit}"
+    return "no estimate" if math.isnan(seconds) else f"about {duration(seconds)}"
 
 
 def _choose(subject: str, loads: Sequence[rates.Load], taken: str, reason: str) -> Choice:

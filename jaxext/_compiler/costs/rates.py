@@ -31,6 +31,7 @@ NANOSECONDS = {
     "complex element": 0.69,
     "rearranged element": 0.082,
     "indexed element": 0.38,
+    "scatter index": 2,  # Each coordinate, with those along the axes of a batch.
     "reduced element": 0.49,
     "small product term": 0.067,
     "comparison": 5.2,

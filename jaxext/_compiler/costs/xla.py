@@ -44,6 +44,8 @@ _CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _POOLS = {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
 #: About the scalar functions that each element of these takes.
 _ITERATIVE = dict.fromkeys(borrowed.NAMES, 40) | {
+    "random_gamma": 200,
+    "random_gamma_grad": 200,
     "digamma": 3,
     "lgamma": 3,
     "polygamma": 20,
@@ -204,6 +206,9 @@ class _Estimator:
         elif name in _REDUCTIONS or name in _SMALL_REDUCTIONS:
             load["reduced element"] += size / self.threads(_compat.nbytes(eqn.invars[0].aval))
         elif name.startswith("scatter"):
+            *rows, depth = shape_of(eqn.invars[1])
+            depth += len(eqn.params["dimension_numbers"].operand_batching_dims)
+            load["scatter index"] += math.prod(rows) * depth
             load["indexed element"] += math.prod(shape_of(eqn.invars[2]))
         elif name == "dynamic_update_slice":
             self.store(eqn.invars[1].aval)

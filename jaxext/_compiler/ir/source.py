@@ -11,6 +11,8 @@ from jaxext._compat import Traceback
 from jaxext._jaxprs.calls import PACKAGE, is_users
 
 UNKNOWN_LINE = "an unknown line"
+#: The advice for code that XLA runs as fast as a kernel would.
+NO_ADVICE = "Nothing needs to change."
 _INSTALLED = str(pathlib.Path(jax.__file__).parents[1]) + os.sep
 
 
@@ -23,16 +25,37 @@ def source_line(traceback: Traceback | None, within_ops: bool = True) -> str:
     return next((f"{file}:{line}" for file, line in own + frames), UNKNOWN_LINE)
 
 
+def is_own_line(line: str) -> bool:
+    """Whether a line is in the user's code, and not in an installed library."""
+    return line != UNKNOWN_LINE and not line.startswith((_INSTALLED, PACKAGE))
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    return f"{float(f'{seconds * scale:.2g}'):,g} {unit}"
+
+
 class SlowPath(NamedTuple):
-    """Something that runs slower than it could, or that is left to XLA."""
+    """Something that runs slower than it could, or that is left to XLA.
+
+    Attributes:
+        seconds: The estimate of what each call loses by it, or 0 if there is none.
+        speedup: How many times as fast the loop around it should be without it.
+    """
 
     operation: str
     line: str
     reason: str
     advice: str
+    seconds: float = 0.0
+    speedup: float = 1.0
 
     def __str__(self) -> str:
-        return f"{self.operation} at {self.line}: {self.reason}. {self.advice}"
+        text = f"{self.operation} at {self.line}: {self.reason}. {self.advice}"
+        if self.speedup < 1.05:
+            return text
+        saved = duration(self.seconds)
+        return f"{text} Its loop could be about {self.speedup:.1f}× as fast, and save {saved}."
 
 
 class Unsupported(NotImplementedError):
