@@ -8,7 +8,6 @@ are fitted on the first seeds, and the errors are reported for seeds that the fi
 
 import argparse
 import json
-import math
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -93,8 +92,8 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="put the constants in rates.py")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    rates.MARGIN = rates.LOOP_MARGIN = 0  # The old constants must not pick what gets a kernel.
-    rates.LEAST_SECONDS = -math.inf
+    # The old constants must not pick what gets a kernel.
+    rates.MARGIN = rates.LOOP_MARGIN = rates.LEAST_SECONDS = 0
     times = (
         json.loads(options.times.read_text()) if options.times and options.times.exists() else {}
     )

@@ -774,3 +774,8 @@ def holds_keys(aval: core.ShapedArray) -> bool:
 def shape_of(atom: Any) -> tuple[int, ...]:
     """The shape of a variable or a literal of a jaxpr."""
     return tuple(atom.aval.shape)
+
+
+def spec_of(atom: Any) -> jax.P:
+    """How its type says that a variable or a literal is sharded."""
+    return atom.aval.sharding.spec

@@ -47,7 +47,10 @@ def _marked_lengths(jaxpr: Jaxpr) -> Iterator[int]:
 def _places(eqn: Eqn) -> bool:
     if eqn.primitive.name == "jit":
         return not _compat.is_plain_call(eqn)
-    return eqn.primitive.name in ("device_put", "reshard", "sharding_constraint")
+    if eqn.primitive.name == "reshard":  # JAX adds some that only give a constant its mesh.
+        old, new = (_compat.spec_of(x[0]) for x in (eqn.invars, eqn.outvars))
+        return (any(old) or any(new)) and old != new
+    return eqn.primitive.name in ("device_put", "sharding_constraint")
 
 
 class Shards(NamedTuple):

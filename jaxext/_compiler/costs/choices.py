@@ -109,7 +109,7 @@ def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bo
     """The same for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
     ours, theirs = map(rates.seconds, loads)
     margin = rates.MARGIN / (2 if is_inflated else 1)
-    if ours * margin > theirs or theirs - ours < rates.LEAST_SECONDS:
+    if theirs - ours * margin < rates.LEAST_SECONDS:
         taken, reason = XLA, "a kernel should gain too little"
     elif is_inflated:
         taken, reason = KERNEL, "a kernel never writes its large temporary"
