@@ -70,6 +70,9 @@ def main() -> None:
     for name in options.names or PROGRAMS:
         command, env = [sys.executable, __file__, "--child", name], {"JAX_PLATFORMS": "cpu"}
         child = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+        if "ModuleNotFoundError" in child.stderr:  # JAX MD does not import on the newest JAX.
+            print(f"{name} is left out. {child.stderr.splitlines()[-1]}", file=sys.stderr)
+            continue
         if child.returncode:
             targets.missed.append(f"{name} did not run: {child.stderr.strip().splitlines()[-1]}")
             continue

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Container, Sequence, Set
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._jaxprs import calls
+from jaxext._jaxprs.costs import CHEAP
 from jaxext._jaxprs.flat import Flat, flatten, needed, variables
 from jaxext._jaxprs.masks import pick
 from jaxext.fusion._checks import is_check
@@ -80,6 +81,7 @@ class Graph:
         nodes: The node of each equation.
         parents: For each node, the equations that it needs directly.
         children: Those that need it.
+        foldable: The equations that give a scalar from literals alone.
         ranks: A number for each node, which never falls from a parent to a child.
         reserve: The edges that searches may still follow beyond their own allowances.
     """
@@ -96,11 +98,15 @@ class Graph:
         self.users: dict[core.Var, list[int]] = collections.defaultdict(list)
         self.parents: list[set[int]] = []
         self.children: list[list[int]] = [[] for _ in self.eqns]
+        self.foldable: set[int] = set()
         last_effect: list[int] = []
         for k, eqn in enumerate(self.eqns):
             self.parents.append({self.makers[x] for x in self.operands[k] if x in self.makers})
             for x in self.operands[k]:
                 self.users[x].append(k)
+            if all(self.makers.get(x) in self.foldable for x in self.operands[k]):
+                if eqn.primitive.name in CHEAP and not _compat.shape_of(eqn.outvars[0]):
+                    self.foldable.add(k)
             if eqn.effects:
                 self.parents[k].update(last_effect)
                 last_effect = [k]

@@ -170,7 +170,8 @@ class Grower:
             shapes = ((b, a, n) for b, _ in outputs for a, n in enumerate(b.shape))
             axes = [(b, a) for b, a, n in shapes if n == self.length][:1]
         local = frozenset([b for b, a in inputs if a is Held.LOCAL])
-        if not (axes or is_formula(eqn) or ((self.length == 1 or local) and is_small(eqn))):
+        is_free = is_formula(eqn) or k in self.graph.foldable
+        if not (axes or is_free or ((self.length == 1 or local) and is_small(eqn))):
             return None
         member = member_of(piece, frozenset([piece.axes.labels[b][a] for b, a in axes]), local)
         if member is None:

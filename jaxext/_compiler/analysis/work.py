@@ -3,6 +3,7 @@
 Derivatives use the counts too, so they are the same on every machine.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +18,8 @@ INSTRUCTIONS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
 INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
 INSTRUCTIONS |= dict.fromkeys(("sin", "cos", "pow", "atan2"), 48)
 GUESSED_TRIPS = 16
+#: A small tile has at most so many cells, and no row as long as this.
+SMALL_CELLS, LONG_ROW = 64, 8
 
 
 def vector_axis(shape: Sequence[int]) -> int:
@@ -45,6 +48,12 @@ def vector_stride(place: nodes.Place) -> int:
         return 0
     dims, sizes = enumerate(place.access.dims), place.buffer.shape
     return sum(dim.strides[axis] * math.prod(sizes[d + 1 :]) for d, dim in dims)
+
+
+@functools.lru_cache(maxsize=2**12)
+def is_small_tile(shape: Shape) -> bool:
+    """Whether its rows are so short, and so few, that all of it is best held as one vector."""
+    return 1 < math.prod(shape) <= SMALL_CELLS and shape[vector_axis(shape)] < LONG_ROW
 
 
 def own_cost(op: Op) -> int:

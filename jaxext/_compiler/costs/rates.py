@@ -21,6 +21,7 @@ NANOSECONDS = {
     "far byte": 0.05,
     "wake": 11000,
     "spilled byte": 0.0033,  # Of a tile that is too large for the first cache.
+    "called factorisation term": 0.018,  # Of LAPACK's, called for one matrix at a time.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
     "thunk": 27,
     "inline fusion": 2.3,
@@ -31,7 +32,7 @@ NANOSECONDS = {
     "complex element": 0.69,
     "rearranged element": 0.082,
     "indexed element": 0.38,
-    "scatter index": 2,  # Each coordinate, with those along the axes of a batch.
+    "scatter index": 1,  # Each coordinate, with those along the axes of a batch.
     "reduced element": 0.49,
     "small product term": 0.067,
     "comparison": 5.2,
@@ -44,20 +45,19 @@ NANOSECONDS = {
     "library product": 0.16,
     "library matrix": 210,
     "factorisation term": 13,
+    "large factorisation term": 0.009,
     "large product": 0.45,
     "convolution": 0.5,
     "thin convolution term": 1.1,
     "transform term": 0.43,
     # On both sides.
     "call": 25000,
-    "large factorisation term": 0.009,
     "l2 byte": 0.029,
     "l3 byte": 0.087,
     "memory byte": 0.21,
 }
-#: How many times as fast as XLA a kernel must look, for code with no loop and for a loop. Where
-#: the estimates for a loop are level, the kernel is almost always the faster.
-MARGIN, LOOP_MARGIN = 1.8, 0.7
+#: How many times as fast as XLA a kernel must look, for code with no loop and for a loop.
+MARGIN, LOOP_MARGIN = 1.8, 1.0
 #: A smaller difference between two estimates, in seconds, says too little to act on.
 LEAST_SECONDS = 5e-6
 

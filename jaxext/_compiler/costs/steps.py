@@ -12,6 +12,7 @@ from jaxext import _compat
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
     is_scattered,
+    is_small_tile,
     library_items,
     own_cost,
     turns,
@@ -192,11 +193,13 @@ def _group_load(
         elements = math.prod(tile) * copies
         if copies > 1:
             count = math.prod(tile) * -(-copies // machine.lanes)
+        elif is_small_tile(tuple(tile)):
+            count = elements / machine.lanes + 0.5
         else:
             count = vectors(tile, machine.lanes)
         count *= machine.lanes * max(step.itemsize, 4) / machine.register_bytes
         if step.kind == "library":
-            load["large factorisation term"] += times * elements * step.instructions
+            load["called factorisation term"] += times * elements * step.instructions
             continue
         if step.kind == "scatter":
             load["scattered element"] += times * elements
@@ -227,7 +230,11 @@ def _access_load(edge: Edge, width: int, machine: Machine) -> rates.Load:
         if (stride := math.prod(shape[along + 1 :])) > 1:
             load["turned element" if stride <= 4 else "scattered element"] = rows * run
     if rows > 1 and run * width * itemsize < 16 * machine.line_bytes:  # Too short to prefetch.
-        load["far row" if 2 * edge.nbytes > machine.l2_bytes else "near row"] = rows
+        # Groups that divide a cache line each fetch all of it, perhaps from another core.
+        is_far = 2 * edge.nbytes > machine.l2_bytes or (
+            run * width * itemsize < machine.line_bytes and edge.nbytes > machine.l1_bytes
+        )
+        load["far row" if is_far else "near row"] = rows
     return load
 
 

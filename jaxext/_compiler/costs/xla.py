@@ -97,6 +97,31 @@ def _is_identity(eqn: Eqn) -> bool:
     return eqn.primitive.name in _RENAMES
 
 
+def _is_fused(eqn: Eqn) -> bool:
+    if inner := calls.callee(eqn, _CALLS):
+        return _is_one_fusion(inner)
+    return eqn.primitive.name in _FUSED or eqn.primitive.name in _RENAMES
+
+
+@_compat.weakref_lru_cache
+def _is_one_fusion(jaxpr: Jaxpr) -> bool:
+    return all(map(_is_fused, _compat.open_jaxpr(jaxpr)[0].eqns))
+
+
+def _parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.Var, float]:
+    """The part of each value that a fusion computes, which is little if only a slice is taken."""
+    parts = dict.fromkeys(outputs, 1.0)
+    for eqn in reversed(eqns):
+        name, part = eqn.primitive.name, max((parts.get(x, 1) for x in eqn.outvars), default=1)
+        if name in ("slice", "dynamic_slice"):
+            part *= _compat.nbytes(eqn.outvars[0].aval) / max(_compat.nbytes(eqn.invars[0].aval), 1)
+        elif not _is_fused(eqn):
+            part = 1
+        for x in variables(eqn.invars):
+            parts[x] = max(parts.get(x, 0), part)
+    return parts
+
+
 class _Estimator:
     def __init__(self, machine: Machine) -> None:
         self.machine, self.load = machine, Load(float)
@@ -110,7 +135,7 @@ class _Estimator:
         self.load["thunk"] += times
         add_traffic(self.load, nbytes, self.machine, self.threads(nbytes), 2 * times)
 
-    def fused(self, name: str, aval: Aval, times: int) -> None:
+    def fused(self, name: str, aval: Aval, times: float) -> None:
         shape, nbytes = getattr(aval, "shape", ()), _compat.nbytes(aval)
         part = times / self.threads(nbytes)
         row = next((n for n in reversed(shape) if n > 1), 1)
@@ -249,12 +274,18 @@ class _Estimator:
 
     def equations(self, eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> None:
         readers = collections.Counter(x for eqn in eqns for x in set(variables(eqn.invars)))
-        stored, fused = set(outputs), collections.Counter()
+        stored, fused = set(outputs), collections.defaultdict[tuple[str, Aval], float](float)
+        parts = _parts_read(eqns, stored)
         made: dict[core.Var, bool] = {}  # Whether a fusion that gives it is costly to repeat.
         for eqn in eqns:
             name, operands = eqn.primitive.name, variables(eqn.invars)
+            part = max((parts.get(x, 1) for x in eqn.outvars), default=1)
             if inner := calls.callee(eqn, _CALLS):
-                add_load(self.load, _jaxpr_load(inner, self.machine, False))
+                add_load(
+                    self.load,
+                    _jaxpr_load(inner, self.machine, False),
+                    part if _is_fused(eqn) else 1,
+                )
             elif _is_identity(eqn):
                 pass
             elif name not in _FUSED or name in _ITERATIVE:
@@ -264,11 +295,11 @@ class _Estimator:
                 stored.update(operands)
                 continue
             else:
-                fused[name, eqn.outvars[0].aval] += len(eqn.outvars)
+                fused[name, eqn.outvars[0].aval] += part * len(eqn.outvars)
             is_costly = name in COSTLY or any(map(made.get, operands))
             for x in eqn.outvars:
                 made[x] = is_costly and readers[x] <= 1
-                if is_costly and readers[x] > 1:
+                if is_costly and readers[x] > 1 and part == 1:
                     stored.add(x)
         for (name, aval), times in fused.items():
             self.fused(name, aval, times)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import is_scattered
+from jaxext._compiler.analysis.work import is_scattered, is_small_tile
 from jaxext._compiler.backends.cpu.codegen import (
     addresses,
     arithmetic,
@@ -139,7 +139,7 @@ class Program:
             self._fill(home, x)
 
     def _fill(self, tile: Tile, x: Value) -> None:
-        if small_tiles.is_small(x.shape):
+        if is_small_tile(x.shape):
             self.small.fill(tile, x.shape, self.small.whole(x))
         else:
             self.nests.fill(tile, x)
@@ -344,7 +344,7 @@ class Program:
             return homes
 
         def copy(x: Value, old: Tile, new: Tile) -> None:
-            if small_tiles.is_small(x.shape):
+            if is_small_tile(x.shape):
                 self.small.copy(x, old, new)
             else:
                 self.nests.nest(x.shape, lambda p: old.at(f, p).store(new.at(f, p).load()))

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.analysis.work import LONG_ROW, SMALL_CELLS, is_small_tile, vector_axis
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
@@ -27,16 +27,10 @@ from jaxext.primitives._access import Access
 #: Some cells of a tile, by their numbers in row-major order.
 Picks = tuple[int, ...]
 
-#: A small tile has at most so many cells, and a sum that is written out so many terms.
-_MOST_CELLS, _MOST_TERMS = 64, 16
+#: A sum that is written out has at most so many terms.
+_MOST_TERMS = 16
 #: So few cells are scalars, which need no shuffles, unless each costs more than this.
 _MOST_SCALARS, _SCALAR_COST = 4, 12
-_LONG_ROW = 8
-
-
-@functools.lru_cache(maxsize=2**12)
-def is_small(shape: Shape) -> bool:
-    return 1 < math.prod(shape) <= _MOST_CELLS and shape[vector_axis(shape)] < _LONG_ROW
 
 
 def _positions(shape: Shape, picks: Picks) -> Int[np.ndarray, "rank picks"]:
@@ -72,21 +66,27 @@ def takes(op: Op) -> bool:
     """Whether an operation that emits code is one for `SmallTiles`."""
     if isinstance(op, nodes.StoreOp | nodes.AtomicOp):
         place = op.place
-        return is_small(place.access.shape) and _is_window(place) and ownership.lanes_differ(place)
+        return (
+            is_small_tile(place.access.shape)
+            and _is_window(place)
+            and ownership.lanes_differ(place)
+        )
     if isinstance(op, nodes.ReduceOp):
-        if is_small(op.x.shape):
+        if is_small_tile(op.x.shape):
             return True
         is_short = op.x.size <= _MOST_TERMS * op.result.size
         return (
-            is_small(op.result.shape)
+            is_small_tile(op.result.shape)
             and is_short
-            and op.x.shape[vector_axis(op.x.shape)] < _LONG_ROW
+            and op.x.shape[vector_axis(op.x.shape)] < LONG_ROW
         )
     if isinstance(op, nodes.DotOp):
-        return is_small(op.result.shape) and op.a.shape[-1] <= _MOST_TERMS
+        return is_small_tile(op.result.shape) and op.a.shape[-1] <= _MOST_TERMS
     if isinstance(op, nodes.ReshapeOp):
-        return op.x.size <= _MOST_CELLS and (is_small(op.x.shape) or is_small(op.result.shape))
-    return is_small(op.result.shape)
+        return op.x.size <= SMALL_CELLS and (
+            is_small_tile(op.x.shape) or is_small_tile(op.result.shape)
+        )
+    return is_small_tile(op.result.shape)
 
 
 class SmallTiles:
@@ -271,7 +271,7 @@ class SmallTiles:
             return terms[0]
 
         is_few = len(cells) <= max(op.result.size, _MOST_SCALARS) and cost <= _SCALAR_COST
-        if is_few or x.size > _MOST_CELLS:
+        if is_few or x.size > SMALL_CELLS:
             return self._each(op.result.size, cost, term_by_term)
         # Each round folds the later half of the terms onto the first.
         terms, rest = self.whole(x), []
