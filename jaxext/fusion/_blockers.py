@@ -6,8 +6,6 @@ The planner stops at the first such operation. Only reports ask for the rest.
 import functools
 from collections.abc import Iterator
 
-import jax.numpy as jnp
-
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs import choices
@@ -17,6 +15,7 @@ from jaxext._jaxprs.calls import is_library_call
 from jaxext._jaxprs.flat import variables
 from jaxext._jaxprs.tracing import body_of, trace
 from jaxext.fusion._graph import fused_p
+from jaxext.fusion._pauses import zeros_of
 from jaxext.fusion._pieces import Pieces, library_refusal
 from jaxext.fusion._planner import gain_inside, plan
 
@@ -38,17 +37,13 @@ def _culprits(eqn: Eqn, loop: Eqn, pieces: Pieces) -> Iterator[tuple[Eqn, SlowPa
     yield from found or [(eqn, refusal)]
 
 
-def _zeros(avals: list[core.ShapedArray]) -> list[object]:
-    return [jnp.zeros(x.shape, x.dtype) for x in avals]
-
-
 def _without(loop: Eqn, culprits: set[int]) -> Jaxpr:
     """The loop alone, with zeros for the results of some equations."""
 
     def replace(eqn: Eqn) -> Eqn:
         if id(eqn) not in culprits:
             return eqn.replace(effects=set()) if eqn.effects else eqn
-        zeros = trace(functools.partial(_zeros, [x.aval for x in eqn.outvars]), [])
+        zeros = trace(functools.partial(zeros_of, [x.aval for x in eqn.outvars]), [])
         params = {"jaxpr": zeros, "name": "zeros", "backend": None, "gradient": None}
         return eqn.replace(invars=[], primitive=fused_p, params=params, effects=set())
 

@@ -128,7 +128,8 @@ def compare(f: Callable[..., object], /, *args: object, **kwargs: object) -> Com
         found = jax.block_until_ready(run(*arrays))
         return time.perf_counter() - start, run, found
 
-    first, calls, results = zip(first_call("none"), first_call("marked"), strict=True)
-    difference = max(map(_difference, *results), default=0.0)
-    plain, fused = quickest(calls, arrays, rounds=7)
-    return Comparison(first[0], first[1], plain, fused, difference)
+    plain_first, plain, expected = first_call("none")
+    fused_first, fused, found = first_call("marked")
+    difference = max(map(_difference, expected, found), default=0.0)
+    plain_seconds, fused_seconds = quickest([plain, fused], arrays, rounds=7)
+    return Comparison(plain_first, fused_first, plain_seconds, fused_seconds, difference)

@@ -70,7 +70,7 @@ def compile_region(
         return SlowPath("the code", line, f"it did not compile ({error})", "Make it smaller.")
     except Exception as error:
         return fault("the code", line, error)
-    if shards.count > 1 and not all(map(shards.can_run, found.kernels)):
+    if shards.devices > 1 and not all(map(shards.can_run, found.kernels)):
         reason = "its kernel cannot be split among the devices, so XLA runs it"
         return SlowPath("the code", line, reason, "Call it inside `jax.shard_map`.")
     return found
@@ -138,7 +138,7 @@ def _region_step(
         return [numbers.setdefault(buffer, len(numbers)) for buffer in buffers]
 
     def ahead(kernel: KernelIR) -> cpu.NativeKernel | KernelIR:
-        is_whole = shards.count == 1 or kernel.programs == 1  # Otherwise XLA has yet to split it.
+        is_whole = shards.devices == 1 or kernel.programs == 1  # Otherwise XLA has yet to split it.
         is_native = kernel.backend == "cpu" and kernel.programs
         return cpu.compile_kernel(kernel) if is_whole and is_native else kernel
 
@@ -197,7 +197,7 @@ def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) 
         return _write_recipe(own, name, backend, shards)
 
     with paused_collection():
-        is_stored = backend == "cpu" and shards.count == 1
+        is_stored = backend == "cpu" and shards.devices == 1
         recipe = cached(("recipe", name, jaxpr), write, _note) if is_stored else write()
         return follow(recipe, jaxpr, functools.partial(_mark, name, backend)) if recipe else jaxpr
 

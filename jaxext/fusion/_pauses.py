@@ -7,6 +7,7 @@ have taken such a branch. XLA then runs that branch and what follows from it, an
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +56,7 @@ def _can_be_quiet(jaxpr: Jaxpr) -> bool:
     )
 
 
-def _zeros(avals: Sequence[Aval]) -> list[Array]:
+def zeros_of(avals: Sequence[Aval]) -> list[Array]:
     return [_compat.weak_as(jnp.zeros(x.shape, x.dtype), x) for x in avals]
 
 
@@ -82,7 +83,7 @@ def _run_quietly(eqns: Sequence[Eqn], env: _Env) -> Array:
 
 def _quiet_branch(jaxpr: Jaxpr, *args: Array) -> tuple[Array, list[Array]]:
     if not _can_be_quiet(jaxpr):
-        return jnp.bool_(True), _zeros(jaxpr.out_avals)
+        return jnp.bool_(True), zeros_of(jaxpr.out_avals)
     flat = _flat(jaxpr)
     env = flat.constants | dict(zip(flat.inputs, args, strict=True))
     return _run_quietly(flat.eqns, env), lookup(env, flat.outputs)
@@ -154,7 +155,7 @@ def _paused_while(
         def goes_on(state: tuple) -> Array:
             return ~state[0] & call(test, *args[:tested], *state[1])[0]
 
-        start = jnp.bool_(False), [*args[fixed:]], _zeros([x.aval for x in step.handed])
+        start = jnp.bool_(False), [*args[fixed:]], zeros_of([x.aval for x in step.handed])
         skipped, carries, handed = lax.while_loop(
             goes_on, lambda state: step.quietly([*args[tested:fixed], *state[1]]), start
         )
@@ -179,7 +180,7 @@ def _paused_scan(
     step: _Step, avals: Sequence[Aval], counts: tuple[int, int], length: int, reverse: bool
 ) -> Paused:
     fixed, carried = counts
-    rows = [x.aval for x in step.flat.outputs[carried:]]
+    rows = [cast(core.ShapedArray, x.aval) for x in step.flat.outputs[carried:]]
     size = min(max(_BLOCK_BYTES // max(sum(map(_compat.nbytes, rows)), 1), 1), length)
 
     def position(i: Array) -> Array:
@@ -200,7 +201,7 @@ def _paused_scan(
             blocks = _with_rows(blocks, found[carried:], position(i) - first_row(begin))
             return skipped, i + 1, found[:carried], blocks, handed
 
-        unknown = _zeros([x.aval for x in step.handed])
+        unknown = zeros_of([x.aval for x in step.handed])
         start = jnp.bool_(False), begin, [*args[fixed:][:carried]], [*blocks], unknown
         skipped, i, *lists = lax.while_loop(lambda s: ~s[0] & (s[1] < end), advance, start)
         return [skipped, i, *(x for found in lists for x in found)]

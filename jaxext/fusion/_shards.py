@@ -57,11 +57,11 @@ class Shards(NamedTuple):
     """How some code lies on the devices.
 
     Attributes:
-        count: The devices among which XLA splits it.
+        devices: Those among which XLA splits it.
         lengths: Those of the axes that are sharded. With `None`, no kernel can split itself.
     """
 
-    count: int = 1
+    devices: int = 1
     lengths: frozenset[int] | None = frozenset()
 
     @classmethod
@@ -76,10 +76,10 @@ class Shards(NamedTuple):
     def bar(self, eqn: Eqn) -> bool:
         """Whether an equation says where a value is to lie, which a kernel would lose."""
         inside = (x for jaxpr in _compat.inner_jaxprs(eqn) for x in _compat.equations(jaxpr))
-        return self.count > 1 and (_places(eqn) or any(map(_places, inside)))
+        return self.devices > 1 and (_places(eqn) or any(map(_places, inside)))
 
     def allow(self, region: Region) -> bool:
-        if self.count == 1:
+        if self.devices == 1:
             return True
         if self.lengths is None or self.bar(region.anchor):
             return False

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from jaxext import _compat
 from jaxext._compat import Jaxpr, Params, core
@@ -21,7 +21,7 @@ _CHANNELS = 4
 
 
 def _padded(
-    x: Array, fill: Array | float, padding: Sequence[Sequence[int]], dilation: Sequence[int]
+    x: Array, fill: ArrayLike, padding: Sequence[Sequence[int]], dilation: Sequence[int]
 ) -> Array:
     config = [(low, high, n - 1) for (low, high), n in zip(padding, dilation, strict=True)]
     return lax.pad(x, jnp.asarray(fill, x.dtype), config) if np.any(config) else x
@@ -67,7 +67,7 @@ def convolution(x: Array, w: Array, *, out: Type, **params: Any) -> Array:
     return y.reshape(len(y), -1, *places).transpose(np.argsort(result)).astype(out.dtype)
 
 
-def _windows(x: Array, fill: Array | float, places: Shape, params: Params) -> Array:
+def _windows(x: Array, fill: ArrayLike, places: Shape, params: Params) -> Array:
     ones = (1,) * x.ndim
     x = _padded(x, fill, params["padding"], params.get("base_dilation", ones))
     layout = params["window_strides"], params.get("window_dilation", ones)

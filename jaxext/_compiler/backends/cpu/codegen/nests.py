@@ -103,7 +103,11 @@ class Nests:
         parts = min(rates.team_for(instructions, self.target), f.module.team, count)
 
         def write_part(part: Reg) -> None:
-            write(lambda count, body: f.between(*f.share(count, part, parts), body))
+            def times(count: int, body: Callable[[Reg], object]) -> None:
+                start, stop = f.share(count, part, parts)
+                f.between(start, stop, body)
+
+            write(times)
 
         if parts > 1:
             team.share(f, parts, write_part)

@@ -257,7 +257,8 @@ class Math:
         rest = f.intrinsic("fma", self._op("fmul", quotient, -1), b, a)
         rest = self._where(self._is("olt", rest, 0), self._op("fadd", rest, b), rest)
         least = 2.0 ** (form.mantissa + 3 - form.bias)  # So that no rest is subnormal.
-        covered = f.both(self._is("olt", quotient, 2**form.mantissa), self._is("ogt", b, least))
+        is_exact = self._is("olt", quotient, 2**form.mantissa)
+        covered = f.binary("and", is_exact, self._is("ogt", b, least))
         covered = f.binary("and", covered, self._is("ord", rest, rest))
         return self._or_libm(covered, f.intrinsic("copysign", rest, x), "fmod", x, y)
 
@@ -294,8 +295,9 @@ class Math:
             self._horner(r, self.format.exp), self._op("fmul", r, r), self._fma(small, one, rest)
         )
         result = self._op("fmul", self._op("fadd", one, rest), self._power_of_two(n))
-        is_normal = f.both(self._is("oge", x, 2.0**-1022), self._is("olt", x, np.inf))
-        is_mild = f.both(
+        is_normal = f.binary("and", self._is("oge", x, 2.0**-1022), self._is("olt", x, np.inf))
+        is_mild = f.binary(
+            "and",
             self._is("olt", f.intrinsic("fabs", t), 700),
             self._is("olt", f.intrinsic("fabs", self._op("fmul", y, tail)), 0.5),
         )

@@ -75,7 +75,7 @@ class _RoutineFrame:
     def _bytes(self, data: bytes) -> int:
         return self._keep(ctypes.create_string_buffer(data))
 
-    def _list(self, kind: type, items: Sequence[int]) -> int:
+    def _list(self, kind: type[c_int64 | c_int32 | c_void_p], items: Sequence[int]) -> int:
         return self._keep((kind * len(items))(*items))
 
     def _buffer(self, item: Item) -> layouts.FfiBuffer:

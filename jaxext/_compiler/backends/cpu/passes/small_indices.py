@@ -23,8 +23,9 @@ _MOST_CASES = 8
 
 
 def _is_cell_update(op: Op) -> bool:
-    is_write = isinstance(op, nodes.StoreOp | nodes.AtomicOp) and not op.results
-    return is_write and op.place.access.size == 1 and op.place.is_inside
+    if not isinstance(op, nodes.StoreOp | nodes.AtomicOp) or op.results:
+        return False
+    return op.place.access.size == 1 and op.place.is_inside
 
 
 def _select(rewriter: Rewriter, op: nodes.StoreOp | nodes.AtomicOp) -> Values:
