@@ -8,53 +8,53 @@ from jaxext._compiler.machine import Machine
 #: On one thread. `benchmarks/fit_costs.py` fits and writes these.
 NANOSECONDS = {
     # In a kernel. An instruction works on one register.
-    "kernel call": 1600,
-    "instruction": 0.42,
-    "latency": 0.22,  # Each instruction of an operation, once more for each tile.
-    "reduce": 3.1,
-    "product": 0.52,
-    "gathered element": 0.64,
-    "scattered element": 1.2,
-    "turned element": 0.67,
-    "near row": 0.85,  # Of an argument, of which a program takes a little from each of many rows.
-    "far row": 9.7,
-    "far byte": 0.05,
-    "wake": 11000,
-    "spilled byte": 0.0033,  # Of a tile that is too large for the first cache.
-    "called factorisation term": 0.018,  # Of LAPACK's, called for one matrix at a time.
+    "kernel call": 1300,
+    "instruction": 0.39,
+    "latency": 0.26,  # Each instruction of an operation, once more for each tile.
+    "reduce": 3.2,
+    "product": 0.59,
+    "gathered element": 0.39,
+    "scattered element": 0.92,
+    "turned element": 0.52,
+    "near row": 0.79,  # Of an argument, of which a program takes a little from each of many rows.
+    "far row": 3.1,
+    "far byte": 0.04,
+    "wake": 18000,
+    "spilled byte": 0.0025,  # Of a tile that is too large for the first cache.
+    "called factorisation term": 0.023,  # Of LAPACK's, called for one matrix at a time.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
-    "thunk": 27,
-    "inline fusion": 2.3,
-    "loop step": 38,
-    "xla instruction": 1.4,
-    "short row instruction": 0.11,  # For each element of a row that fills no vector.
-    "scalar function": 5.2,
-    "complex element": 0.69,
-    "rearranged element": 0.082,
-    "indexed element": 0.38,
-    "scatter index": 1,  # Each coordinate, with those along the axes of a batch.
-    "reduced element": 0.49,
-    "small product term": 0.067,
-    "comparison": 5.2,
-    "running element": 2.5,
-    "window cell": 1.2,
+    "thunk": 22,
+    "inline fusion": 1.7,
+    "loop step": 26,
+    "xla instruction": 1.3,
+    "short row instruction": 0.091,  # For each element of a row that fills no vector.
+    "scalar function": 6.1,
+    "complex element": 0.63,
+    "rearranged element": 0.048,
+    "indexed element": 0.19,
+    "scatter index": 0.87,  # Each coordinate, with those along the axes of a batch.
+    "reduced element": 1.7,
+    "small product term": 0.083,
+    "comparison": 4.8,
+    "running element": 2.8,
+    "window cell": 1.7,
     # In XLA's libraries.
-    "library call": 140,
-    "library reduced element": 0.21,
-    "library row": 3.6,
-    "library product": 0.16,
-    "library matrix": 210,
-    "factorisation term": 13,
-    "large factorisation term": 0.009,
-    "large product": 0.45,
+    "library call": 130,
+    "library reduced element": 0.26,
+    "library row": 1.9,
+    "library product": 0.14,
+    "library matrix": 220,
+    "factorisation term": 6.4,
+    "large factorisation term": 0.0095,
+    "large product": 0.58,
     "convolution": 0.5,
-    "thin convolution term": 1.1,
-    "transform term": 0.43,
+    "thin convolution term": 0.83,
+    "transform term": 0.46,
     # On both sides.
     "call": 25000,
-    "l2 byte": 0.029,
-    "l3 byte": 0.087,
-    "memory byte": 0.21,
+    "l2 byte": 0.024,
+    "l3 byte": 0.093,
+    "memory byte": 0.23,
 }
 #: How many times as fast as XLA a kernel must look, for code with no loop and for a loop.
 MARGIN, LOOP_MARGIN = 1.8, 1.0
