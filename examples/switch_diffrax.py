@@ -1,7 +1,7 @@
 """Fit a predator-prey model to many noisy series with Diffrax, without and with the switch.
 
 pip install diffrax optax
-python examples/switch_diffrax.py [--steps 1000]
+python examples/switch_diffrax.py [--steps 2000]
 """
 
 import argparse
@@ -17,6 +17,7 @@ from tqdm import trange
 
 import jaxext as jx
 
+SERIES = 2048
 TRUTH, TIMES = np.array([1.1, 0.4, 0.4, 0.1]), np.linspace(0, 8, 20)
 
 
@@ -44,8 +45,8 @@ def solve(rates, start):
 
 def fit(steps):
     rng, optimizer = np.random.default_rng(0), optax.adam(0.02)
-    starts, solve_all = rng.uniform(2, 6, (256, 2)), jax.vmap(solve, (None, 0))
-    data = solve_all(TRUTH, starts) * rng.lognormal(0, 0.05, (256, len(TIMES), 2))
+    starts, solve_all = rng.uniform(2, 6, (SERIES, 2)), jax.vmap(solve, (None, 0))
+    data = solve_all(TRUTH, starts) * rng.lognormal(0, 0.05, (SERIES, len(TIMES), 2))
 
     @eqx.filter_jit
     def step(logs, state):
@@ -64,7 +65,7 @@ def fit(steps):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=2000)
     steps, results = parser.parse_args(argv).steps, []
     for on in False, True:
         start = time.perf_counter()

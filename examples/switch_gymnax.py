@@ -1,7 +1,7 @@
 """Learn to balance a pole by policy gradients in gymnax, without and with the switch.
 
 pip install gymnax optax
-python examples/switch_gymnax.py [--updates 1000]
+python examples/switch_gymnax.py [--updates 3000]
 """
 
 import argparse
@@ -57,7 +57,7 @@ def train(updates):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--updates", type=int, default=1000)
+    parser.add_argument("--updates", type=int, default=3000)
     updates, results = parser.parse_args(argv).updates, []
     for on in False, True:
         start = time.perf_counter()

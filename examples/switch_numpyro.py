@@ -1,7 +1,7 @@
-"""NumPyro's NUTS with its progress bar, on a model of disease spread, without and with the switch.
+"""NumPyro's NUTS with its progress bar, on a model of a time series, without and with the switch.
 
 pip install numpyro
-python examples/switch_numpyro.py [--draws 1000]
+python examples/switch_numpyro.py [--draws 200]
 """
 
 import argparse
@@ -16,48 +16,52 @@ from numpyro.infer import MCMC, NUTS
 
 import jaxext as jx
 
-DAYS, POPULATION = 300, 1e5
+MONTHS, PERIOD = 300, 12
 
 
-def infections(contact, recovery, noise):
-    """The new cases of each day in an SEIR model whose contact rate drifts from week to week."""
+def log_likelihood(series, period, damping, scales):
+    """A Kalman filter sums out the state: a level, its slope, and a cycle of two coordinates."""
+    cosine, sine = (damping * f(2 * np.pi / period) for f in (jnp.cos, jnp.sin))
+    move = jnp.array([[1, 1, 0, 0], [0, 1, 0, 0], [0, 0, cosine, sine], [0, 0, -sine, cosine]])
+    noise, seen = jnp.diag(scales[np.array([0, 1, 2, 2])] ** 2), jnp.array([1.0, 0, 1, 0])
 
-    def day(state, rate):
-        s, e, i = state
-        exposed = s * -jnp.expm1(-rate * i / POPULATION)
-        return (s - exposed, e + exposed - e / 4, i + e / 4 - recovery * i), e / 4
+    def month(state, y):
+        mean, covariance = state
+        forecast = dist.Normal(seen @ mean, jnp.sqrt(seen @ covariance @ seen + scales[3] ** 2))
+        gain = covariance @ seen / forecast.variance
+        mean += gain * (y - forecast.mean)
+        covariance -= jnp.outer(gain, gain) * forecast.variance
+        return (move @ mean, move @ covariance @ move.T + noise), forecast.log_prob(y)
 
-    rates = contact * jnp.exp(jnp.repeat(0.05 * jnp.cumsum(noise), 7)[:DAYS])
-    return jax.lax.scan(day, (POPULATION, 40.0, 10.0), rates)[1]
-
-
-def model(cases):
-    contact = numpyro.sample("contact", dist.LogNormal(np.log(0.25), 0.3))
-    recovery = numpyro.sample("recovery", dist.Beta(20.0, 80.0))
-    noise = numpyro.sample("noise", dist.Normal().expand([DAYS // 7 + 1]))
-    expected = infections(contact, recovery, noise) + 1
-    numpyro.sample("cases", dist.LogNormal(jnp.log(expected), 0.3), obs=cases)
+    return jax.lax.scan(month, (jnp.zeros(4), jnp.eye(4)), series)[1].sum()
 
 
-def fit(draws):
+def model(series):
+    period = numpyro.sample("period", dist.LogNormal(np.log(10), 0.2))
+    damping = numpyro.sample("damping", dist.Beta(9.0, 1.0))
+    scales = numpyro.sample("scales", dist.HalfNormal(jnp.array([0.2, 0.02, 0.2, 1])))
+    numpyro.factor("series", log_likelihood(series, period, damping, scales))
+
+
+def fit(draws, chains=1):
     rng = np.random.default_rng(0)
-    truth = infections(0.27, 0.2, rng.normal(size=DAYS // 7 + 1) / 2) + 1
-    mcmc = MCMC(NUTS(model), num_warmup=draws, num_samples=draws)
-    mcmc.run(jax.random.key(0), truth * rng.lognormal(0, 0.3, DAYS))
-    samples = mcmc.get_samples()
-    return float((samples["contact"] / samples["recovery"]).mean())
+    cycle = np.sin(2 * np.pi * np.arange(MONTHS) / PERIOD + rng.normal(0, 0.1, MONTHS).cumsum())
+    series = cycle + rng.normal(0, 0.1, MONTHS).cumsum() + rng.normal(0, 0.3, MONTHS)
+    mcmc = MCMC(NUTS(model), num_warmup=draws, num_samples=draws, num_chains=chains)
+    mcmc.run(jax.random.key(0), series)
+    return float(mcmc.get_samples()["period"].mean())
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--draws", type=int, default=1000)
+    parser.add_argument("--draws", type=int, default=200)
     draws, results = parser.parse_args(argv).draws, []
     for on in False, True:
         start = time.perf_counter()
         with jx.fuse_all(on):  # The one line.
             results.append(fit(draws))
         seconds, side = time.perf_counter() - start, "with" if on else "without"
-        print(f"{seconds:.1f} s {side} the switch. Reproduction number: {results[-1]:.2f}")
+        print(f"{seconds:.1f} s {side} the switch. Period: {results[-1]:.2f}")
     return results
 
 

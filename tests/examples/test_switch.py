@@ -3,9 +3,9 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
-def test_numpyro_finds_the_reproduction_number(example, capsys):
+def test_numpyro_finds_the_period(example, capsys):
     pytest.importorskip("numpyro")
-    assert example("switch_numpyro").main(["--draws", "60"]) == pytest.approx([1.35] * 2, 0.15)
+    assert example("switch_numpyro").main(["--draws", "60"]) == pytest.approx([12] * 2, 0.1)
     assert "s with the switch" in capsys.readouterr().out
 
 
