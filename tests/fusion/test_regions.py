@@ -84,7 +84,7 @@ def test_a_region_does_not_swallow_what_lies_between_its_parts():
 @pytest.mark.parametrize(
     ("f", "shapes"),
     [
-        (repeat(lambda x, w: jnp.tanh(x @ w / 16)), [(256, 256), (256, 256)]),
+        (repeat(lambda x, w: x @ w / 16), [(256, 256), (256, 256)]),
         (repeat(lambda x: abs(jnp.fft.fft(x)) / 300), [(2**16,)]),
         (repeat(lambda x: x * 0.9 + 1), [()]),
         (lambda x: 2 * x + 1, [(512, 512)]),

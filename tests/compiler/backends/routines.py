@@ -120,7 +120,8 @@ ROUTINES = {
         random.t(key_of(a), 4.0, (3,)),
     ),
     "counts": lambda a: (
-        random.poisson(key_of(a), 20 * abs(a[0])),
+        # Where rates on both sides of 10 mix, the draws of jax 0.10 hang on the last bit of a sum.
+        [random.poisson(key_of(a), low + 9 * jax.nn.sigmoid(a[0])) for low in (0, 11)],
         random.binomial(key_of(a), 40.0, jax.nn.sigmoid(a[0])),
         random.geometric(key_of(a), 0.3, (5,)),
     ),

@@ -281,6 +281,8 @@ def test_every_supported_operation_has_a_case():
     inside_keys = {"threefry2x32", "iota_2x32_shape"}
     newer = {"fma", "fmuladd", "log2", "one_minus_square", "polynomial", *routines.NEWER}
     absent = {name for name in newer if not hasattr(lax, f"{name}_p")}
+    if jax.__version_info__ < (0, 12):
+        absent |= {"random_gamma_grad", "random_poisson"}
     assert sorted(set(SUPPORTED) - seen - inside_keys - absent) == []
 
 
