@@ -9,11 +9,9 @@ import sys
 from typing import TYPE_CHECKING
 
 # `python -m jaxext` imports this package before the program, which may still set JAX's variables.
-_IS_COMMAND = sys.argv[:1] == ["-m"] and re.fullmatch(
-    r"(-\w*m)?jaxext", sys.orig_argv[-len(sys.argv)]
-)
+_MODULE = "".join(sys.orig_argv[-len(sys.argv) :][:1]) if sys.argv[:1] == ["-m"] else ""
 
-if TYPE_CHECKING or not _IS_COMMAND:
+if TYPE_CHECKING or not re.fullmatch(r"(-\w*m)?jaxext", _MODULE):
     from jaxext import axes as axes, extend as extend
     from jaxext.axes import Axis as Axis, NamedArray as NamedArray, named as named, vmap as vmap
     from jaxext.budgets import checkpoint as checkpoint, remat_report as remat_report

@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from jaxext import _compat
 from jaxext._compat import AxisData, Eqn, Jaxpr, LoweringContext, ad, ad_util, batching, mlir, pe
 from jaxext._compiler import backends
-from jaxext._compiler.backends.choice import BackendName
+from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.machine import shared_among
 from jaxext._jaxprs.effects import Pure
 from jaxext._jaxprs.masks import Mask, omit, pick, spread
@@ -93,6 +93,7 @@ def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None)
     saved = [k is None for k in sources]
     nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
     is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
+    is_compiled &= fusing.value != "none"
     if is_compiled and nbytes >= _CHEAP_RESIDUALS:
         if _lowering.summary(prune(first, [True] * count + [False] * len(saved))[0]).is_complete:
             # Made again beside the backward pass, residuals stay in each program's cache.
