@@ -21,7 +21,7 @@ def example(name: str) -> dict:
 
 def parallel_chains() -> None:
     os.environ["JAX_NUM_CPU_DEVICES"] = "2"
-    example("numpyro")["fit"](200, chains=2)
+    example("numpyro")["fit"](300, chains=2)
 
 
 def eager_operations() -> None:
@@ -46,8 +46,8 @@ def transformer() -> None:
 
 #: Each with the most that its time under the switch may be, for its plain time.
 SCRIPTS = {
-    "NumPyro": (lambda: example("numpyro")["fit"](200), lambda t: t / 2),
-    "Diffrax": (lambda: example("diffrax")["fit"](2000), lambda t: t / 2),
+    "NumPyro": (lambda: example("numpyro")["fit"](300), lambda t: t / 2),
+    "Diffrax": (lambda: example("diffrax")["fit"](3000), lambda t: t / 2),
     "gymnax": (lambda: example("gymnax")["train"](3000), lambda t: t / 2),
     "NumPyro, parallel chains": (parallel_chains, lambda t: t / 2),
     "NumPyro, short": (lambda: example("numpyro")["fit"](5), lambda t: 1.25 * t + 1),

@@ -30,7 +30,7 @@ def field(t, y, rates):
 
 
 def solve(rates, start):
-    return diffrax.diffeqsolve(
+    solution = diffrax.diffeqsolve(
         diffrax.ODETerm(field),
         diffrax.Tsit5(),
         0,
@@ -38,9 +38,11 @@ def solve(rates, start):
         0.1,
         start,
         rates,
-        saveat=diffrax.SaveAt(ts=TIMES),
+        saveat=diffrax.SaveAt(ts=jnp.asarray(TIMES)),
         stepsize_controller=diffrax.PIDController(1e-5, 1e-5),
-    ).ys
+    )
+    assert solution.ys is not None
+    return solution.ys
 
 
 def fit(steps):
@@ -64,7 +66,7 @@ def fit(steps):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
     steps, results = parser.parse_args(argv).steps, []
     for on in False, True:

@@ -1,9 +1,10 @@
 """Learn to balance a pole by policy gradients in gymnax, without and with the switch.
 
-pip install gymnax optax
+pip install gymnax optax six
 python examples/switch_gymnax.py [--updates 3000]
 """
 
+# pyright: reportMissingImports=false
 import argparse
 import time
 
@@ -56,7 +57,7 @@ def train(updates):
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--updates", type=int, default=3000)
     updates, results = parser.parse_args(argv).updates, []
     for on in False, True:

@@ -1,9 +1,10 @@
 """NumPyro's NUTS with its progress bar, on a model of a time series, without and with the switch.
 
 pip install numpyro
-python examples/switch_numpyro.py [--draws 200]
+python examples/switch_numpyro.py [--draws 300]
 """
 
+# pyright: reportMissingImports=false
 import argparse
 import time
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import MCMC, NUTS, init_to_median
 
 import jaxext as jx
 
@@ -47,14 +48,15 @@ def fit(draws, chains=1):
     rng = np.random.default_rng(0)
     cycle = np.sin(2 * np.pi * np.arange(MONTHS) / PERIOD + rng.normal(0, 0.1, MONTHS).cumsum())
     series = cycle + rng.normal(0, 0.1, MONTHS).cumsum() + rng.normal(0, 0.3, MONTHS)
-    mcmc = MCMC(NUTS(model), num_warmup=draws, num_samples=draws, num_chains=chains)
+    kernel = NUTS(model, init_strategy=init_to_median)
+    mcmc = MCMC(kernel, num_warmup=draws, num_samples=draws, num_chains=chains)
     mcmc.run(jax.random.key(0), series)
     return float(mcmc.get_samples()["period"].mean())
 
 
 def main(argv=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--draws", type=int, default=200)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--draws", type=int, default=300)
     draws, results = parser.parse_args(argv).draws, []
     for on in False, True:
         start = time.perf_counter()

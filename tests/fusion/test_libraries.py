@@ -76,7 +76,7 @@ def test_optax():
 
 
 @pytest.mark.slow
-@pytest.mark.by_estimates
+@pytest.mark.no_region  # It asks `explain`.
 @pytest.mark.parametrize(
     ("name", "library"),
     [
@@ -86,12 +86,13 @@ def test_optax():
         ("pixel_fits", "optimistix"),
     ],
 )
-def test_a_benchmark_has_its_results_and_its_kernels(name, library, monkeypatch):
+def test_a_benchmark_has_its_results_and_its_kernels(name, library, monkeypatch, request):
     pytest.importorskip(library)
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     import libraries
 
+    request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))  # Some turn it on.
     f, args = libraries.PROGRAMS[name]()
     libraries.compare(jx.fuse(f)(*args), jax.jit(f)(*args))
     report = jx.explain(jx.fuse(f), *args)
-    assert report.speedup > 1.2, report
+    assert report.kernels and report.speedup > 1.2, report

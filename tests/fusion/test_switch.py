@@ -226,7 +226,7 @@ def test_a_transformer_trains_with_flax_and_optax():
         @nn.compact
         def __call__(self, tokens):
             x, mask = nn.Embed(50, 32)(tokens), nn.make_causal_mask(tokens)
-            x += nn.SelfAttention(4, dropout_rate=0.1, deterministic=False)(nn.LayerNorm()(x), mask)
+            x += nn.MultiHeadAttention(4, dropout_rate=0.1, deterministic=False)(x, mask=mask)
             x += nn.Dense(32)(nn.gelu(nn.Dense(128)(nn.LayerNorm()(x))))
             return nn.Dense(50)(nn.RNN(nn.GRUCell(8))(x))
 
