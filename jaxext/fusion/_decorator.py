@@ -102,7 +102,7 @@ def _call_packed(fn: Callable, args: tuple[PyTree, ...], kwargs: dict[str, PyTre
     return _pack(fn(*args, **kwargs))
 
 
-@_compat.weakref_lru_cache
+@functools.partial(_compat.weakref_lru_cache, trace_context_in_key=False)  # `jit` minds that.
 def _compiled(fn: Callable, backend: BackendName | None, name: str) -> Callable:
     """The function under `jit`. The cache goes when the function does."""
     weak, numbers = weakref.ref(fn), ChangingNumbers(name)

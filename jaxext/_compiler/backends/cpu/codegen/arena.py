@@ -23,10 +23,16 @@ def layout(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides[a] for a in range(len(shape)))
 
 
+def is_crowded(shape: Sequence[int], itemsize: int) -> bool:
+    """Whether many rows are a large power of two apart, and so fall in a few sets of the cache."""
+    return (
+        len(shape) > 1 and shape[-2] >= _CROWDED_ROWS and not shape[-1] * itemsize % _CROWDED_BYTES
+    )
+
+
 def spaced(shape: Sequence[int], itemsize: int, line_bytes: int) -> tuple[int, ...]:
-    """The strides of a tile that is read down its columns. Rows a large power of two apart would
-    crowd into a few sets of the cache, so they get a gap of one line."""
-    if len(shape) < 2 or shape[-2] < _CROWDED_ROWS or shape[-1] * itemsize % _CROWDED_BYTES:
+    """The strides of a tile that is read down its columns. Crowded rows get a gap of one line."""
+    if not is_crowded(shape, itemsize):
         return layout(shape)
     return row_major([*shape[:-1], shape[-1] + line_bytes // itemsize])
 

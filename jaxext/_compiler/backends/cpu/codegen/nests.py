@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen import arithmetic, team
+from jaxext._compiler.backends.cpu.codegen.arena import is_crowded
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
@@ -13,7 +14,7 @@ from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_ax
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
 from jaxext._compiler.costs import rates
 from jaxext._compiler.ir.nodes import DotOp, LoadOp, MapOp, ReduceOp, Value, ViewOp
-from jaxext._compiler.ir.types import Shape
+from jaxext._compiler.ir.types import Shape, Type
 from jaxext.primitives.functional import identity_of
 
 #: Writes the code for one position.
@@ -25,6 +26,8 @@ Times = Callable[[int, Callable[[Reg], object]], object]
 
 #: The terms in a run of a sum. A product has many totals to put aside, so its runs are longer.
 _SUM_RUN, _DOT_RUN = 64, 1024
+#: The rows of a product that repay a copy of its right factor.
+_PACKED_ROWS = 32
 #: A longer row takes so long to add up that folding its lanes does not show. A longer chain of
 #: additions leaves the processor waiting.
 _SHORT_ROW, _LONG_CHAIN = 512, 16
@@ -396,12 +399,29 @@ class Nests:
             result = combine(resized(result, common), resized(x, common))
         return resized(result, width)
 
-    def dot(self, op: DotOp, tile: Tile) -> None:
-        """Hold a block of the result in registers while the sum runs."""
+    def dot(self, op: DotOp, tile: Tile, scratch: Callable[[Type], Tile]) -> None:
+        """Hold a block of the result in registers while the sum runs.
+
+        Each block reads a panel of columns of the right factor. If that is read where it lies, and
+        its rows would crowd into a few sets of the cache, each panel is first copied to `scratch`.
+        """
         f, (a, b), dtype = self.f, op.args, op.result.dtype
         (*batch, m, k), n = a.shape, b.shape[-1]
         lanes = max(self.target.register_bytes // max(dtype.itemsize, 4), 2)
         vectors = 4 if self.target.registers >= 32 else 2
+        is_in_place = isinstance(b.op, LoadOp) and b not in self.plan.stored
+        packs = is_in_place and is_crowded(b.shape, b.dtype.itemsize) and m >= _PACKED_ROWS
+        packed = (
+            scratch(Type((k, vectors * lanes), b.dtype)) if packs and f.module.team == 1 else None
+        )
+
+        def pack(into: Tile, outer: Position, column: Reg, width: int, i: Reg) -> None:
+            for start in range(0, width, lanes):
+                with f.width(w := min(lanes, width - start)):
+                    at, own = (
+                        x.stepping(int(w > 1)) for x in (f.add(column, index(start)), index(start))
+                    )
+                    into.at(f, [i, own]).store(self.evaluator.value(b, [*outer, i, at]))
 
         def block(outer: Position, column: Reg, width: int, row: Reg, rows: int) -> None:
             spans = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
@@ -409,10 +429,18 @@ class Nests:
             lines, zero = [f.add(row, index(r)) for r in range(rows)], literal(0, dtype)
             totals = {(r, c, w): self._total(zero, w) for r in lines for c, w in columns}
 
+            starts = {
+                c: index(start).stepping(int(w > 1))
+                for (c, _), (start, w) in zip(columns, spans, strict=True)
+            }
+
             def step(i: Reg) -> None:
+                right: dict[Reg, Reg] = {}
                 for (r, c, w), total in totals.items():
                     with f.width(w):
-                        y = self.evaluator.value(b, [*outer, i, c])
+                        if packed and c not in right:
+                            right[c] = packed.at(f, [i, starts[c]]).load()
+                        y = right[c] if packed else self.evaluator.value(b, [*outer, i, c])
                         x = self.evaluator.value(a, [*outer, r, i])
                         if dtype.kind == "f":
                             total.set(f.intrinsic("fmuladd", x, y, total.get()))
@@ -425,6 +453,8 @@ class Nests:
                     tile.at(f, [*outer, r, c]).store(total.get())
 
         def panel(outer: Position, times: Times, column: Reg, width: int) -> None:
+            if packed:
+                f.times(k, functools.partial(pack, packed, outer, column, width))
             used = -(-width // lanes)
             most = min((self.target.registers - used - 2) // used, 8)
             # Tall blocks read `b` least. Among few rows, a thin last block would cost more.

@@ -112,7 +112,7 @@ class Program:
                     self.nests.reduce(op, write)
             case nodes.DotOp(result=y):
                 tile = self.homes[y] = self._tile(y, row_major(y.shape))
-                self.nests.dot(op, tile)
+                self.nests.dot(op, tile, lambda like: self.arena.tile(like, self.plan.end[op]))
             case nodes.AllocOp() | nodes.SnapshotOp():
                 self._alloc(op, block)
             case nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
