@@ -22,7 +22,7 @@ from jaxext.kernels.specs import is_hashable
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_SLOT = Slot()
+_SLOT, _ARRAY = Slot(), _compat.ArrayImpl
 
 
 def _is_array(x: object) -> bool:
@@ -136,28 +136,31 @@ class Fused(Generic[_P, _R]):
         self.__wrapped__: Callable[_P, _R] = fn
         self.__name__ = function_name(fn)
         self._backend: BackendName | None = backend
+        self._jitted: Callable | None = None
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        fn: Callable[..., _R] = self.__wrapped__
-        if type(fn) is not types.FunctionType:
-            fn, first = _as_plain(fn)
-            args = *first, *args  # pyright: ignore[reportAssignmentType]
-        compiled = _compiled(fn, self._backend, self.__name__)
         # Most calls have only arrays, and must cost little more than they do under `jit`.
-        for x in _compat.flatten((args, kwargs) if kwargs else args)[0]:
-            if type(x) is not _compat.ArrayImpl:
-                return self._call_slowly(compiled, fn, args, kwargs)
+        if (compiled := self._jitted) is None:
+            return self._call_slowly(args, kwargs)
+        for x in (kwargs,) if kwargs else args:
+            if type(x) is not _ARRAY:
+                for leaf in _compat.flatten((args, kwargs))[0]:
+                    if type(leaf) is not _ARRAY:
+                        return self._call_slowly(args, kwargs)
+                break
         found = compiled(*args, **kwargs)
         return found if type(found) is not _Packed else _unpack(found)
 
-    def _call_slowly(self, compiled: Callable, fn: Callable, args: PyTree, kwargs: PyTree) -> _R:
+    def _call_slowly(self, args: PyTree, kwargs: PyTree) -> _R:
+        fn, first = _as_plain(self.__wrapped__)
         if jax.config.jax_disable_jit:
-            return fn(*args, **kwargs)
+            return fn(*first, *args, **kwargs)
+        own, args, compiled = args, (*first, *args), _compiled(fn, self._backend, self.__name__)
+        self._jitted = None if first else compiled
         backends.resolve(self._backend)  # If the environment has changed, no trace is reused.
         if type(packed := _pack((args, kwargs))) is not _Packed:
             return _unpack(compiled(*args, **kwargs))
         if not is_hashable(packed.skeleton.identity):
-            own = args[len(_as_plain(self.__wrapped__)[1]) :]
             _refuse(self.__name__, args=own, kwargs=kwargs, fn=self.__wrapped__)
         return _unpack(compiled(packed))
 

@@ -13,7 +13,7 @@ from jaxext._compiler.analysis.work import GUESSED_TRIPS
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.steps import Edge, dominant_lengths, region_load
-from jaxext._compiler.costs.xla import xla_load
+from jaxext._compiler.costs.xla import parts_read, xla_load
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
@@ -225,9 +225,11 @@ class _Planner:
     def _anchors(self) -> list[int]:
         """The equations outside loops that a region might gain on, from the costliest."""
         eqns, times = self.graph.eqns, dict[int, float]()
+        parts = parts_read(eqns, self.graph.results)
         for k, eqn in enumerate(eqns):
             if k not in self.taken and not has_loop(eqn) and not for_libraries(eqn):
-                if not is_formula(eqn) and not eqn.effects:
+                is_sliced = all(parts.get(x, 1) < 1 / 4 for x in eqn.outvars)  # XLA skips the rest.
+                if not is_formula(eqn) and not eqn.effects and not is_sliced:
                     times[k] = choices.avoidable_seconds(eqn, self.machine)
         if sum(times.values()) < rates.LEAST_SECONDS:
             return []

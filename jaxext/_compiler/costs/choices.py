@@ -82,8 +82,11 @@ def _library_share(load: rates.Load) -> float:
 def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
     """Choose who runs a loop, from the loads of the kernel and of XLA."""
     ours, theirs = map(rates.seconds, loads)
-    # XLA's libraries are as fast as a kernel, so where they matter it must gain on the rest.
-    margin = rates.LOOP_MARGIN * (2 if _library_share(loads[1]) > 1 / 3 else 1)
+    margin = rates.LOOP_MARGIN
+    if _library_share(loads[1]) > 1 / 3:
+        margin *= 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
+    elif not loads[1].get("loop step"):
+        margin *= 1.5  # XLA compiles the loop whole, and LLVM often beats the estimate for that.
     if _is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
     elif ours * margin > theirs + least_seconds(kernel):

@@ -108,7 +108,7 @@ def _is_one_fusion(jaxpr: Jaxpr) -> bool:
     return all(map(_is_fused, _compat.open_jaxpr(jaxpr)[0].eqns))
 
 
-def _parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.Var, float]:
+def parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.Var, float]:
     """The part of each value that a fusion computes, which is little if only a slice is taken."""
     parts = dict.fromkeys(outputs, 1.0)
     for eqn in reversed(eqns):
@@ -205,7 +205,7 @@ class _Estimator:
         count, items = math.prod(shapes[0][:rank]), [shape[rank:] for shape in shapes]
         self.load["library call"] += 1
         self.load["library matrix"] += count
-        if is_large_factorisation(eqn):
+        if is_large_factorisation(eqn) or min(items[0], default=0) > linalg.MAX_SIDE:
             is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
             terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex)
             self.load["large factorisation term"] += count * terms
@@ -275,7 +275,7 @@ class _Estimator:
     def equations(self, eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> None:
         readers = collections.Counter(x for eqn in eqns for x in set(variables(eqn.invars)))
         stored, fused = set(outputs), collections.defaultdict[tuple[str, Aval], float](float)
-        parts = _parts_read(eqns, stored)
+        parts = parts_read(eqns, stored)
         made: dict[core.Var, bool] = {}  # Whether a fusion that gives it is costly to repeat.
         for eqn in eqns:
             name, operands = eqn.primitive.name, variables(eqn.invars)

@@ -221,3 +221,16 @@ def test_columns_of_a_narrow_tile():
     np.testing.assert_allclose(
         columns(x, w), plain(np.where([1, 0, 1], x, w), w), rtol=1e-5, atol=1e-6
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "int16"])
+def test_a_product_whose_right_factor_is_copied_in_panels(dtype):
+    a, b = (np.arange(n * m).reshape(n, m) % 5 - 2 for n, m in ((37, 33), (2 * 33, 256)))
+
+    @jx.kernel(out_shape=jax.ShapeDtypeStruct((2, 37, 256), dtype), grid=2, backend="cpu")
+    def product(a, b, out):
+        out[jx.program_id(0)] = a[...] @ b[jx.program_id(0)]
+
+    with jax.enable_x64():
+        b = b.reshape(2, 33, 256)
+        np.testing.assert_array_equal(product(jnp.asarray(a, dtype), jnp.asarray(b, dtype)), a @ b)

@@ -38,13 +38,16 @@ def test_within_four_ulps(name, dtype, wider):
     np.testing.assert_array_equal(*(np.signbit(x[expected == 0]) for x in (found, expected)))
 
 
+@pytest.mark.parametrize("divisor", [None, 1, 64])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_remainder_is_exact(dtype):
+def test_a_remainder_is_exact(dtype, divisor):
     x, y = samples(0, dtype), samples(1, dtype)
 
     @jx.kernel(out_shape=lambda x, y: x, backend="cpu")
     def apply(x, y, out):
-        out[...] = jax.lax.rem(x[...], y[...])
+        out[...] = jax.lax.rem(x[...], dtype(divisor) if divisor else y[...])
 
     with jax.enable_x64(), np.errstate(all="ignore"):
-        np.testing.assert_allclose(apply(x, y), np.fmod(x, y), 0, np.finfo(dtype).tiny)
+        found, expected = np.asarray(apply(x, y)), np.fmod(x, dtype(divisor) if divisor else y)
+    np.testing.assert_allclose(found, expected, 0, np.finfo(dtype).tiny)
+    np.testing.assert_array_equal(*(np.signbit(z[expected == 0]) for z in (found, expected)))

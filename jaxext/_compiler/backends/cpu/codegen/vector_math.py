@@ -7,6 +7,7 @@ formula does not cover, such as a huge angle, go to libm.
 import dataclasses
 import decimal
 import math
+import struct
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -250,6 +251,12 @@ class Math:
     def rem(self, x: Reg, y: Reg) -> Reg:
         """The rounded quotient is right or one too large, and what it leaves is exact."""
         f, form = self.f, self.format
+        if y.text.startswith("0x"):
+            (divisor,) = struct.unpack(">d", bytes.fromhex(y.text[2:]))
+            if 1 <= divisor <= 2**64 and math.frexp(divisor)[0] == 0.5:  # Each step is exact.
+                whole = f.intrinsic("trunc", self._op("fmul", x, 1 / divisor))
+                rest = self._op("fsub", x, self._op("fmul", whole, divisor))
+                return f.intrinsic("copysign", rest, x)
         if f.target.is_x86 and not f.target.has("fma"):
             return libm(f, "fmod", x, y)
         a, b = f.intrinsic("fabs", x), f.intrinsic("fabs", y)
