@@ -311,7 +311,7 @@ class _Explainer:
             for slow in _for_region(slow_paths):
                 self.note(slow, region.anchor)
         for eqn in found.left:
-            if not (inner := _lowering.bodies(eqn)):
+            if not (inner := [] if eqn in found.whole else _lowering.bodies(eqn)):
                 self.equation(eqn, site)
             for body in inner:
                 with shared_among(backends.local_devices(_compat.manual_devices(eqn))):

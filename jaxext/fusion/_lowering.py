@@ -88,7 +88,8 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
 @_compat.weakref_lru_cache
 def _has_regions(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> bool:
     found = plan(jaxpr, machine, shards)
-    return bool(found.regions) or any(_fused_bodies(x, machine, shards) for x in found.graph.eqns)
+    opened = (x for x in found.graph.eqns if x not in found.whole)
+    return bool(found.regions) or any(_fused_bodies(x, machine, shards) for x in opened)
 
 
 def _fused_bodies(eqn: Eqn, machine: Machine, shards: Shards) -> list[int]:
@@ -175,7 +176,8 @@ def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards)
             define(region.outputs)
             continue
         for eqn in (graph.eqns[k] for k in (sorted(region.members) if region else [node])):
-            steps.append(KeptStep(read(eqn.invars), eqn, _fused_bodies(eqn, machine, shards)))
+            fused = [] if eqn in found.whole else _fused_bodies(eqn, machine, shards)
+            steps.append(KeptStep(read(eqn.invars), eqn, fused))
             define(eqn.outvars)
     constants = [core.Literal(x, var.aval) for var, x in graph.constants.items()]
     return Recipe(constants, steps, read(graph.outputs))

@@ -5,7 +5,7 @@ A region starts at an anchor: a loop, or else the equation that XLA should take 
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
@@ -55,6 +55,7 @@ class RegionPlan:
     Attributes:
         refusals: Why code stays with XLA, or in one program, each with its equation.
         blocked: The loops that hold an operation that cannot be compiled.
+        whole: The loops that are best left to XLA with all that is in them.
         choices: Each with the equation that it is about.
     """
 
@@ -62,6 +63,7 @@ class RegionPlan:
     regions: list[Region]
     refusals: list[tuple[Eqn | None, SlowPath]]
     blocked: Sequence[Eqn] = ()
+    whole: Container[Eqn] = ()
     choices: Sequence[tuple[Eqn, Choice]] = ()
 
     @property
@@ -129,6 +131,7 @@ class _Planner:
         self.regions: list[Region] = []
         self.refusals: list[tuple[Eqn | None, SlowPath]] = []
         self.blocked: list[Eqn] = []
+        self.whole: set[Eqn] = set()
         self.choices: list[tuple[Eqn, Choice]] = []
         self.taken: set[int] = set()
         self.tried: set[int] = set()
@@ -181,6 +184,9 @@ class _Planner:
                 choice = choices.for_wide_loop(choice, gain_inside(eqn, self.machine, self.shards))
             if not self._keep(region, choice):
                 self.refusals.append((eqn, SlowPath("the loop", line, choice.reason, NO_ADVICE)))
+                inside = gain_inside(eqn, self.machine, self.shards)
+                if choices.is_better_whole(xla_load([eqn], (), (), self.machine), inside):
+                    self.whole.add(eqn)
             elif region.length == 1 and piece.obstacle:
                 work = choice.seconds / rates.instruction_seconds(1)
                 cores = rates.wanted_threads(work, self.machine.cores, self.machine)
@@ -244,7 +250,9 @@ class _Planner:
         for k in self._anchors():
             if k not in self.taken and k not in self.tried and self._straight(k):
                 return None
-        return RegionPlan(self.graph, self.regions, self.refusals, self.blocked, self.choices)
+        return RegionPlan(
+            self.graph, self.regions, self.refusals, self.blocked, self.whole, self.choices
+        )
 
 
 def gain_inside(eqn: Eqn, machine: Machine, shards: Shards = ONE_DEVICE) -> float:

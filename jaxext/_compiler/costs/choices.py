@@ -27,6 +27,8 @@ _GROUP = 2 * GENERIC.lanes
 SHORTEST_CUT = GENERIC.lanes // 4
 #: A temporary is worth a kernel if it is this many times the size of the kernel's arguments.
 _INFLATION = 4
+#: The operations of a loop that is short.
+_SHORT_LOOP = 128
 #: How much better a later cut of the same code must look.
 _DOUBT = 1.25
 #: A loop in which libraries take more than this part of XLA's time has too little to gain.
@@ -85,15 +87,23 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
     margin = rates.LOOP_MARGIN
     if _library_share(loads[1]) > 1 / 3:
         margin *= 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
-    elif not loads[1].get("loop step"):
+    elif not loads[1].get("loop step") and len(kernel.ops) <= _SHORT_LOOP:
         margin *= 1.5  # XLA compiles the loop whole, and LLVM often beats the estimate for that.
+    # A loop of unknown length may run far longer than guessed, and so repay the call of a kernel.
+    allowance = 0 if is_counted(kernel.body.ops) else least_seconds(kernel)
     if _is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
-    elif ours * margin > theirs + least_seconds(kernel):
+    elif ours * margin > theirs + allowance:
         taken, reason = XLA, "a kernel should gain too little"
     else:
         taken, reason = KERNEL, "a kernel keeps the state of a loop in cache"
     return _choose("the loop", loads, taken, reason)
+
+
+def is_better_whole(load: rates.Load, gain_inside: float) -> bool:
+    """Whether kernels in the body of a loop would gain less than XLA does by compiling it whole."""
+    thunks = rates.Load(float, {"thunk": load.get("inline fusion", 0)})
+    return not load.get("loop step") and gain_inside <= rates.MARGIN * rates.seconds(thunks)
 
 
 def for_wide_loop(choice: Choice, gain_inside: float) -> Choice:
