@@ -38,6 +38,13 @@ def change_host():
         yield change
 
 
+@pytest.fixture(autouse=True)
+def small_loops_are_compiled(request, monkeypatch):
+    """The loops of most tests are too small to gain, and XLA would run them."""
+    if not any(map(request.node.get_closest_marker, ("no_region", "by_estimates"))):
+        monkeypatch.setattr("jaxext._compiler.costs.rates.LOOP_MARGIN", 0)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and os.environ.get("JAXEXT_TEST_SLOW") != "1":
         pytest.skip("JAXEXT_TEST_SLOW=1 runs it")

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from jaxext._compiler.costs import choices, rates
+from jaxext._compiler.costs import choices
 from jaxext._compiler.machine import GENERIC
 from jaxext.fusion import _decorator, _lowering
 
@@ -11,10 +11,9 @@ TWO_CORES = dataclasses.replace(GENERIC, cores=2)
 
 @pytest.fixture(autouse=True)
 def the_same_regions_everywhere(request, monkeypatch):
-    """Regions are planned for one machine. A test of values gets its loops cut at any cost."""
+    """Regions are planned for one machine. A test of values gets its loops cut, and not whole."""
     monkeypatch.setattr(_lowering, "machine_for", lambda backend: TWO_CORES)
     if not any(map(request.node.get_closest_marker, ("no_region", "by_estimates"))):
-        monkeypatch.setattr(rates, "LOOP_MARGIN", 0)
         monkeypatch.setattr(choices, "_DOUBT", 1e9)  # The first cut is always good enough.
 
 

@@ -115,7 +115,8 @@ def planning_lines(f, args):
     ],
 )
 @pytest.mark.no_region
-def test_work_is_linear(family):
+def test_work_is_linear(family, monkeypatch):
+    monkeypatch.setattr("jaxext._compiler.costs.rates.LOOP_MARGIN", 0)
     small, large = (planning_lines(*family(n)) for n in (30, 120))
     assert large < 4.5 * small
 

@@ -5,6 +5,7 @@
 
 import re
 from functools import partial
+from unittest import mock
 
 import equinox as eqx  # noqa: F401 (The programs use it.)
 import jax
@@ -61,6 +62,7 @@ def assert_as_accurate(found, expected, exact):
             np.testing.assert_allclose(x, truth, 0, 2 * np.abs(y - truth).max() + slack)
 
 
+@mock.patch("jaxext._compiler.costs.rates.LOOP_MARGIN", 0)  # Most are too small to gain.
 def attempt(number):
     said, rng = [], np.random.default_rng(number)
     namespace = dict(globals(), say=lambda n: said.append(int(n)))

@@ -3,6 +3,8 @@
 `python -m tests.fusion.random_programs 2000` runs that many.
 """
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -104,6 +106,7 @@ def draw(rng, program):
     return floats(), floats(), (jnp.asarray(rng.integers(-8, 9, shapes[4], np.int32)), keys)
 
 
+@mock.patch("jaxext._compiler.costs.rates.LOOP_MARGIN", 0)  # Most are too small to gain.
 def attempt(number):
     source, rng = numbered(number), np.random.default_rng(number)
     with jax.enable_x64():
