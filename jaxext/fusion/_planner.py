@@ -241,18 +241,30 @@ class _Planner:
             return []
         return sorted((k for k in times if times[k]), key=lambda k: (-times[k], k))
 
-    def plan(self) -> RegionPlan | None:
+    def plan(self, only_loops: bool = False) -> RegionPlan | None:
         """`None` if the graph has changed, and must be planned again."""
         for k, eqn in enumerate(self.graph.eqns):
             if k not in self.taken and has_loop(eqn):
                 self._loop(k)
         self.barred.update(k for k, eqn in enumerate(self.graph.eqns) if has_loop(eqn))
-        for k in self._anchors():
+        for k in () if only_loops else self._anchors():
             if k not in self.taken and k not in self.tried and self._straight(k):
                 return None
         return RegionPlan(
             self.graph, self.regions, self.refusals, self.blocked, self.whole, self.choices
         )
+
+
+def _straight_code_pays(found: RegionPlan, machine: Machine) -> bool:
+    kept = [(eqn, x) for eqn, x in found.choices if x.taken == choices.KERNEL]
+    if not (straight := [x for eqn, x in kept if not has_loop(eqn)]) or not rates.MARGIN:
+        return True
+    # A loop that XLA keeps may yet get kernels of its own, so it does not count.
+    left = [eqn for eqn in found.left if not has_loop(eqn)]
+    rest = rates.seconds(xla_load(left, (), (), machine)) + sum(
+        x.rejected_seconds for x in straight
+    )
+    return choices.is_worth_splitting(sum(x.rejected_seconds - x.seconds for x in straight), rest)
 
 
 def gain_inside(eqn: Eqn, machine: Machine, shards: Shards = ONE_DEVICE) -> float:
@@ -286,6 +298,10 @@ def _plan(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> RegionPlan:
                 found := _Planner(graph, pieces, machine, shards, copies < _MOST_COPIES).plan()
             ):
                 copies += 1
+            if not _straight_code_pays(found, machine):
+                graph = Graph(inlined(jaxpr, _stays_whole))
+                found = _Planner(graph, pieces, machine, shards, False).plan(only_loops=True)
+                assert found
         except Exception as error:
             return RegionPlan(graph, [], [(None, fault("the fused code", current_line(), error))])
         return found

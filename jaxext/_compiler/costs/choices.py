@@ -27,6 +27,8 @@ _GROUP = 2 * GENERIC.lanes
 SHORTEST_CUT = GENERIC.lanes // 4
 #: A temporary is worth a kernel if it is this many times the size of the kernel's arguments.
 _INFLATION = 4
+#: The part of a program's time that kernels for straight code must save together.
+_LEAST_SHARE = 0.2
 #: The operations of a loop that is short.
 _SHORT_LOOP = 128
 #: How much better a later cut of the same code must look.
@@ -88,7 +90,8 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
     if _library_share(loads[1]) > 1 / 3:
         margin *= 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
     elif not loads[1].get("loop step") and len(kernel.ops) <= _SHORT_LOOP:
-        margin *= 1.5  # XLA compiles the loop whole, and LLVM often beats the estimate for that.
+        if all(x.size <= SMALL for x in kernel.arguments):
+            margin *= 1.5  # XLA compiles it whole, and LLVM then keeps its state in registers.
     # A loop of unknown length may run far longer than guessed, and so repay the call of a kernel.
     allowance = 0 if is_counted(kernel.body.ops) else least_seconds(kernel)
     if _is_scalar_loop(kernel):
@@ -129,6 +132,14 @@ def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bo
     else:
         taken, reason = KERNEL, "a kernel keeps its values in registers or in cache"
     return _choose(subject, loads, taken, reason)
+
+
+def is_worth_splitting(gain: float, rest: float) -> bool:
+    """Whether kernels for straight code save enough of the seconds of the program around them.
+
+    Each takes time to compile, and fixes the layouts at its edges, which the estimates do not know.
+    """
+    return gain >= _LEAST_SHARE * rest
 
 
 def is_notable(choice: Choice) -> bool:
