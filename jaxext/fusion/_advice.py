@@ -1,17 +1,10 @@
 """Warnings for two uses of `fuse` that run without an error, and are not what the user meant."""
 
 import collections
-import itertools
 import warnings
 
 import jax
 from jaxtyping import PyTree
-
-from jaxext import _compat
-from jaxext._compat import Jaxpr
-from jaxext._jaxprs.calls import LOOP_BODIES
-from jaxext._jaxprs.flat import needed
-from jaxext._jaxprs.masks import omit
 
 #: How many values make a number one that keeps changing. An integer is often meant to be a size.
 _MOST_VALUES = {float: 4, complex: 4, int: 8}
@@ -44,15 +37,11 @@ class ChangingNumbers:
                 )
 
 
-def warn_of_lost_work(name: str, jaxpr: Jaxpr) -> None:
-    """For a function that returns no array, such as a method that stores its results."""
-    eqns = _compat.open_jaxpr(jaxpr)[0].eqns
-    lost = omit(eqns, needed(eqns, ()))
-    inside = (x for eqn in lost for y in _compat.inner_jaxprs(eqn) for x in _compat.equations(y))
-    if any(x.primitive.name in LOOP_BODIES for x in itertools.chain(lost, inside)):
-        warnings.warn(
-            f"{name} runs a loop and returns no array. As under `jax.jit`, what it stores in an "
-            "object is a tracer and not a result. To speed up a library's own loop, call it "
-            "unchanged under `jx.fuse_all()`.",
-            stacklevel=2,
-        )
+def warn_of_lost_work(name: str) -> None:
+    """For a function that runs a loop and returns no array, such as a method that stores it."""
+    warnings.warn(
+        f"{name} runs a loop and returns no array. As under `jax.jit`, what it stores in an "
+        "object is a tracer and not a result. To speed up a library's own loop, call it "
+        "unchanged under `jx.fuse_all()`.",
+        stacklevel=2,
+    )

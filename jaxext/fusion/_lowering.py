@@ -27,7 +27,7 @@ from jaxext.fusion._pauses import paused
 from jaxext.fusion._planner import plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region
-from jaxext.fusion._shards import ONE_DEVICE, Shards
+from jaxext.fusion._shards import Shards
 
 #: What XLA keeps of these may still have regions in the jaxprs that these parameters hold.
 _BODIES = {
@@ -56,7 +56,7 @@ def machine_for(backend: BackendName) -> Machine:
 
 @_compat.weakref_lru_cache
 def compile_region(
-    region: Region, name: str, backend: BackendName, shards: Shards = ONE_DEVICE
+    region: Region, name: str, backend: BackendName, shards: Shards
 ) -> Compiled | SlowPath:
     """A region's kernels, which its back end is known to take."""
     line = source_line(region.anchor.source_info.traceback)

@@ -105,9 +105,9 @@ def _has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
 def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
     """What a region would take as a kernel, and on XLA."""
     read, edges = [_compat.nbytes(x.aval) for x in region.inputs], []
-    for x, axis in (region.inputs | {x: region.held[x] for x in region.outputs}).items():
+    for x, axis in region.edges.items():
         shape, dtype = keys.raw_type(x.aval)
-        edges.append(Edge(shape, dtype.itemsize, axis if isinstance(axis, int) else None))
+        edges.append(Edge(shape, dtype.itemsize, axis))
     ours = region_load((x.cost for x in region.members.values()), region.length, edges, machine)
     eqns = [region.graph.eqns[k] for k in sorted(region.members)]
     return ours, xla_load(eqns, region.outputs, read, machine)

@@ -17,6 +17,7 @@ from jaxext._compiler import backends
 from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.machine import shared_among
 from jaxext._jaxprs.effects import Pure
+from jaxext._jaxprs.flat import needed
 from jaxext._jaxprs.masks import Mask, omit, pick, spread
 from jaxext._jaxprs.routine import Batched, Dims, Duals, split_duals
 from jaxext._jaxprs.tracing import (
@@ -33,6 +34,7 @@ from jaxext._jaxprs.tracing import (
 from jaxext.fusion import _lowering
 from jaxext.fusion._advice import warn_of_lost_work
 from jaxext.fusion._graph import fused_p
+from jaxext.fusion._pieces import has_loop
 from jaxext.fusion._shards import Shards
 from jaxext.loops.interface import reversible
 
@@ -54,7 +56,9 @@ def call_fused(fn: Callable, args: PyTree, name: str, backend: BackendName | Non
     jaxpr, consts = lift_constants(traced)
     pure = Pure.of(jaxpr)
     if not result.num_leaves:
-        warn_of_lost_work(name, jaxpr)
+        eqns = _compat.open_jaxpr(jaxpr)[0].eqns
+        if any(map(has_loop, omit(eqns, needed(eqns, ())))):
+            warn_of_lost_work(name)
 
     def run(*values: Array) -> list[Array]:
         return _bind(pure.jaxpr, values, name=name, backend=backend, gradient=None)

@@ -49,6 +49,12 @@ class Region:
     inputs: dict[core.Var, int | None]
     outputs: list[core.Var]
 
+    @property
+    def edges(self) -> dict[core.Var, int | None]:
+        """Its inputs and outputs, each with the axis along which it is cut."""
+        held = ((x, self.held[x]) for x in self.outputs)
+        return self.inputs | {x: axis if isinstance(axis, int) else None for x, axis in held}
+
 
 def size_of(atom: core.Atom) -> int:
     return math.prod(_compat.shape_of(atom)) if _compat.is_plain_array(atom.aval) else 0

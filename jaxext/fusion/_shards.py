@@ -85,12 +85,12 @@ class Shards(NamedTuple):
             return False
         if any(x.piece.checks for x in region.members.values()):
             return False  # To raise an error, one device would take all the results.
-        for x, axis in (region.inputs | {x: region.held[x] for x in region.outputs}).items():
+        for x, axis in region.edges.items():
             shape = _compat.shape_of(x)
             if not self.lengths and region.length == 1 and math.prod(shape) > SMALL:
                 return False  # Code outside may have sharded it.
             # Beside a cut, an axis of the same length is the same batch or a coincidence.
-            whole = {n for n in shape if n != region.length or not isinstance(axis, int)}
+            whole = {n for n in shape if n != region.length or axis is None}
             if not self.lengths.isdisjoint(whole):
                 return False
         return True
