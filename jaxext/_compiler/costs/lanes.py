@@ -43,7 +43,10 @@ def _alone(op: Op, lanes: int) -> float:
         return _tile(op.result.shape, lanes) * own_cost(op)
     if isinstance(op, MemoryOp):
         access = op.place.access
-        is_apart = is_scattered(op.place) or abs(vector_stride(op.place)) > NEAR_STRIDE
+        stride = abs(vector_stride(op.place))
+        if stride >= GENERIC.lanes and not is_scattered(op.place):
+            return access.size * rates.COLUMN
+        is_apart = is_scattered(op.place) or stride > NEAR_STRIDE
         return access.size if is_apart else _tile(access.shape, lanes)
     if isinstance(op, nodes.DotOp):
         is_thin = min(op.a.shape[-2:]) == 1  # It loads both factors of each term.
@@ -75,6 +78,13 @@ def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
     if isinstance(op, nodes.DotOp):
         return op.result.size * op.a.shape[-1] * (2 if varying >= {op.a, op.b} else 1)
     return op.x.size if isinstance(op, nodes.ReduceOp) else _alone(op, lanes)
+
+
+def _latency(op: Op, parents: Sequence[nodes.ControlOp]) -> float:
+    """What a step of a loop waits for an operation, however many programs it serves."""
+    if isinstance(op, nodes.MapOp) and op.result.size > 1 and nodes.loops_among(parents):
+        return own_cost(op) * rates.instructions(rates.Load(float, latency=1))
+    return 0
 
 
 def _divergence(op: Op, parents: Sequence[Op], varying: set[Node]) -> float:
@@ -143,6 +153,7 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
     if not axes:
         return None, None
     best, least, sets, sites = None, math.inf, varying_sets(kernel), list(_weighted(kernel))
+    waiting = sum(_latency(op, parents) * count for op, parents, count in sites)
     for axis in reversed(axes):
         varying, id_, length = sets[axis], kernel.body.params[axis], kernel.grid[axis]
         if (width := _width(kernel, axis, varying, machine)) is None:
@@ -151,12 +162,13 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
             _together(op, id_, varying, machine.lanes) * count * _divergence(op, parents, varying)
             for op, parents, count in sites
         )
-        cost *= -(-length // width) * -(-width // machine.lanes) / length
+        cost = (cost * -(-width // machine.lanes) + waiting) * -(-length // width) / length
         if cost < 0.99 * least:  # In a tie, the last axis is likely the contiguous one.
             best, least = Lanes(axis, width, varying), cost
     if best is None:
         return None, None
-    alone = sum(_alone(op, machine.lanes) * count for op, _, count in sites) + rates.CONTROL
+    alone = sum(_alone(op, machine.lanes) * count for op, _, count in sites)
+    alone += waiting + rates.CONTROL
     together = "across programs", rates.instruction_seconds(least * kernel.programs)
     apart = "along tiles", rates.instruction_seconds(alone * kernel.programs)
     if rates.LANES_GAIN * least < alone:

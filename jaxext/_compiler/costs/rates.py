@@ -21,6 +21,7 @@ NANOSECONDS = {
     "far byte": 0.04,
     "wake": 18000,
     "spilled byte": 0.0025,  # Of a tile that is too large for the first cache.
+    "evicted byte": 0.1,  # Of one that is too large for the second.
     "called factorisation term": 0.023,  # Of LAPACK's, called for one matrix at a time.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
     "thunk": 22,
@@ -74,6 +75,8 @@ LINE = 12
 ROW_OWNER = 6
 #: For each lane of a gather, and of a scatter.
 GATHER, SCATTER = 0.7, 1.2
+#: For each cell of a column, which has a cache line to itself.
+COLUMN = 3
 #: A turn of a loop, a branch, or the start of a program.
 CONTROL = 2
 #: What lanes that diverge multiply work by, and gathers, which pay for the idle lanes too.

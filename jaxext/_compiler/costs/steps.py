@@ -213,7 +213,9 @@ def _group_load(
         else:
             load[step.kind] += part * work
             load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
-        if (nbytes := elements * step.itemsize) > machine.l1_bytes:
+        if (nbytes := elements * step.itemsize) > machine.l2_bytes * helpers:
+            load["evicted byte"] += part * nbytes
+        elif nbytes > machine.l1_bytes:
             load["spilled byte" if 4 * nbytes < machine.l2_bytes else "far byte"] += part * nbytes
     return load
 

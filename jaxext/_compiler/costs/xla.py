@@ -245,7 +245,8 @@ class _Estimator:
             load["running element"] += size * (1 + 10 * (name == "cumlogsumexp"))
         elif name in _POOLS or name == "select_and_scatter_add":
             places = eqn.invars[0] if name == "select_and_scatter_add" else eqn.outvars[0]
-            load["window cell"] += math.prod((*shape_of(places), *eqn.params["window_dimensions"]))
+            cells = math.prod((*shape_of(places), *eqn.params["window_dimensions"]))
+            load["window cell"] += cells / self.threads(_compat.nbytes(places.aval))
         elif name == "conv_general_dilated":
             self.convolution(eqn)
         elif name == "fft":

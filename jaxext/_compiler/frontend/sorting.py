@@ -1,4 +1,7 @@
-"""`sort` and `top_k`, by counting smaller items if the axis is short, and else by radix."""
+"""`sort` and `top_k`. A short axis is sorted by counting smaller items, and a long one by radix.
+
+A few largest items are picked one by one.
+"""
 
 from collections.abc import Sequence
 
@@ -10,7 +13,9 @@ from jaxtyping import Array
 
 from jaxext.primitives import atomic_add, load, store
 
-_LONGEST_COUNTED, _DIGIT_BITS = 256, 8
+#: Counting takes as long as one pass of the radix sort, on an axis of this length.
+_COUNTED_PER_PASS, _DIGIT_BITS = 64, 8
+_LONGEST_COUNTED, _MOST_PICKED = 256, 64
 
 
 def total_order(x: Array) -> Array:
@@ -60,7 +65,8 @@ def _radix_order(keys: Sequence[Array], axis: int) -> Array:
 
 def _order(keys: Sequence[Array], axis: int) -> Array:
     """The stable permutation that sorts by integer keys, the first of which counts most."""
-    if (n := keys[0].shape[axis]) > _LONGEST_COUNTED:
+    n, passes = keys[0].shape[axis], 8 * keys[0].dtype.itemsize // _DIGIT_BITS
+    if n > min(_COUNTED_PER_PASS * passes, _LONGEST_COUNTED):
         return _radix_order(keys, axis)
     lane = lax.broadcasted_iota(np.int32, keys[0].shape, axis)
 
@@ -89,7 +95,27 @@ def sort(*xs: Array, dimension: int, num_keys: int, **_: object) -> list[Array]:
     return [_take(x, order, dimension) for x in xs]
 
 
+def _pick_largest(key: Array, k: int, axis: int) -> Array:
+    """The positions of the `k` largest integers. Of equal ones, the earlier comes first."""
+    lane, limits = lax.broadcasted_iota(np.int32, key.shape, axis), np.iinfo(key.dtype)
+
+    def pick(last: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        largest, position = last
+        is_left = (key < largest) | ((key == largest) & (lane > position))
+        largest = jnp.where(is_left, key, key.dtype.type(limits.min)).max(axis, keepdims=True)
+        is_hit = is_left & (key == largest)
+        position = jnp.where(is_hit, lane, np.int32(key.shape[axis])).min(axis, keepdims=True)
+        return (largest, position), position.squeeze(axis)
+
+    shape = [1 if a == axis else n for a, n in enumerate(key.shape)]
+    start = jnp.full(shape, key.dtype.type(limits.max)), jnp.full(shape, -1, np.int32)
+    return jnp.moveaxis(lax.scan(pick, start, length=k)[1], 0, axis)
+
+
 def top_k(x: Array, *, k: int, axis: int = -1, **_: object) -> list[Array]:
-    axis %= x.ndim
-    order = _order([~total_order(x)], axis)
-    return [lax.slice_in_dim(y, 0, k, axis=axis) for y in (_take(x, order, axis), order)]
+    axis, key = axis % x.ndim, total_order(x)
+    if 0 < k <= min(x.shape[axis] // 4, _MOST_PICKED) and key.dtype.kind in "iu":
+        order = _pick_largest(key, k, axis)
+    else:
+        order = lax.slice_in_dim(_order([~key], axis), 0, k, axis=axis)
+    return [_take(x, order, axis), order]
