@@ -137,18 +137,20 @@ class Fused(Generic[_P, _R]):
         self.__name__ = function_name(fn)
         self._backend: BackendName | None = backend
         self._jitted: Callable | None = None
+        self._first: tuple[Callable, ...] = ()
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         # Most calls have only arrays, and must cost little more than they do under `jit`.
         if (compiled := self._jitted) is None:
             return self._call_slowly(args, kwargs)
-        for x in (kwargs,) if kwargs else args:
+        given = self._first + args
+        for x in (kwargs,) if kwargs else given:
             if type(x) is not _ARRAY:
-                for leaf in _compat.flatten((args, kwargs))[0]:
+                for leaf in _compat.flatten((given, kwargs))[0]:
                     if type(leaf) is not _ARRAY:
                         return self._call_slowly(args, kwargs)
                 break
-        found = compiled(*args, **kwargs)
+        found = compiled(*given, **kwargs)
         return found if type(found) is not _Packed else _unpack(found)
 
     def _call_slowly(self, args: PyTree, kwargs: PyTree) -> _R:
@@ -156,7 +158,7 @@ class Fused(Generic[_P, _R]):
         if jax.config.jax_disable_jit:
             return fn(*first, *args, **kwargs)
         own, args, compiled = args, (*first, *args), _compiled(fn, self._backend, self.__name__)
-        self._jitted = None if first else compiled
+        self._first, self._jitted = first, compiled
         backends.resolve(self._backend)  # If the environment has changed, no trace is reused.
         if type(packed := _pack((args, kwargs))) is not _Packed:
             return _unpack(compiled(*args, **kwargs))

@@ -177,7 +177,9 @@ class _Planner:
         members = filter(None, (*cuts[:_MOST_OPTIONS], member_of(piece, frozenset())))
         grown = list(filter(None, (self._grown(k, x) for x in members)))
         if regions := list(filter(self.shards.allow, grown)):
-            found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
+            found = [
+                choices.for_loop(loads(x, self.machine), piece.kernel, x.length) for x in regions
+            ]
             best = choices.best_region(found, choices.least_seconds(piece.kernel))
             region, choice = regions[best], found[best]
             if region.length == 1 and region.members[k].cost.widest > choices.LARGE:

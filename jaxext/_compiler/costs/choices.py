@@ -78,25 +78,36 @@ def least_seconds(kernel: KernelIR) -> float:
     return rates.LEAST_SECONDS / (1 if is_counted(kernel.body.ops) else 10)
 
 
+def _only(load: rates.Load, kinds: Sequence[str]) -> rates.Load:
+    return rates.Load(float, {kind: load.get(kind, 0) for kind in kinds})
+
+
 def _library_share(load: rates.Load) -> float:
-    theirs = rates.Load(float, {kind: load.get(kind, 0) for kind in xla.LIBRARY_EVENTS})
-    return rates.seconds(theirs) / max(rates.seconds(load), 1e-12)
+    return rates.seconds(_only(load, xla.LIBRARY_EVENTS)) / max(rates.seconds(load), 1e-12)
 
 
-def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
+def _loop_margin(theirs: rates.Load, kernel: KernelIR, length: int) -> float:
+    """How many times as fast as XLA a kernel of `length` programs must look."""
+    if _library_share(theirs) > 1 / 3:
+        return 2 * rates.LOOP_MARGIN  # XLA's libraries are as fast, so it must gain on the rest.
+    if theirs.get("loop step"):
+        return rates.LOOP_MARGIN
+    # XLA compiles it whole, and LLVM then simplifies across the operations of a short one. With no
+    # batch to spread over lanes and threads, both sides wait for the same chain of instructions.
+    doubts = (len(kernel.ops) <= _SHORT_LOOP) + (length == 1)
+    return rates.LOOP_MARGIN * (1, 1.6, 4)[doubts]
+
+
+def for_loop(loads: Sequence[rates.Load], kernel: KernelIR, length: int) -> Choice:
     """Choose who runs a loop, from the loads of the kernel and of XLA."""
     ours, theirs = map(rates.seconds, loads)
-    margin = rates.LOOP_MARGIN
-    if _library_share(loads[1]) > 1 / 3:
-        margin *= 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
-    elif not loads[1].get("loop step") and len(kernel.ops) <= _SHORT_LOOP:
-        if all(x.size <= SMALL for x in kernel.arguments):
-            margin *= 1.5  # XLA compiles it whole, and LLVM then keeps its state in registers.
-    # A loop of unknown length may run far longer than guessed, and so repay the call of a kernel.
-    allowance = 0 if is_counted(kernel.body.ops) else least_seconds(kernel)
+    if is_counted(kernel.body.ops):
+        ours += rates.LEAST_SECONDS
+    else:  # It may run far longer than guessed, and so repay the start of a kernel.
+        ours -= rates.seconds(_only(loads[0], ("kernel call", "wake")))
     if _is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
-    elif ours * margin > theirs + allowance:
+    elif ours * _loop_margin(loads[1], kernel, length) > theirs:
         taken, reason = XLA, "a kernel should gain too little"
     else:
         taken, reason = KERNEL, "a kernel keeps the state of a loop in cache"

@@ -8,57 +8,57 @@ from jaxext._compiler.machine import Machine
 #: On one thread. `benchmarks/fit_costs.py` fits and writes these.
 NANOSECONDS = {
     # In a kernel. An instruction works on one register.
-    "kernel call": 1300,
-    "instruction": 0.39,
-    "latency": 0.26,  # Each instruction of an operation, once more for each tile.
-    "reduce": 3.2,
-    "product": 0.59,
+    "kernel call": 880,
+    "instruction": 0.32,
+    "latency": 0.31,  # Each instruction of an operation, once more for each tile.
+    "reduce": 2.2,
+    "product": 0.6,
     "gathered element": 0.39,
-    "scattered element": 0.92,
-    "turned element": 0.52,
-    "near row": 0.79,  # Of an argument, of which a program takes a little from each of many rows.
-    "far row": 3.1,
-    "far byte": 0.04,
-    "wake": 18000,
-    "spilled byte": 0.0025,  # Of a tile that is too large for the first cache.
-    "evicted byte": 0.1,  # Of one that is too large for the second.
+    "scattered element": 0.93,
+    "turned element": 0.48,
+    "near row": 0.77,  # Of an argument, of which a program takes a little from each of many rows.
+    "far row": 2.6,
+    "far byte": 0.02,
+    "wake": 7600,
+    "spilled byte": 0.0033,  # Of a tile that is too large for the first cache.
+    "evicted byte": 0.082,  # Of one that is too large for the second.
     "called factorisation term": 0.023,  # Of LAPACK's, called for one matrix at a time.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
-    "thunk": 22,
-    "inline fusion": 1.7,
-    "loop step": 26,
-    "xla instruction": 1.3,
-    "short row instruction": 0.091,  # For each element of a row that fills no vector.
-    "scalar function": 6.1,
-    "complex element": 0.63,
-    "rearranged element": 0.048,
-    "indexed element": 0.19,
-    "scatter index": 0.87,  # Each coordinate, with those along the axes of a batch.
-    "reduced element": 1.7,
-    "small product term": 0.083,
-    "comparison": 4.8,
-    "running element": 2.8,
-    "window cell": 1.7,
+    "thunk": 37,
+    "inline fusion": 2.3,
+    "loop step": 17,
+    "xla instruction": 1.1,
+    "short row instruction": 0.1,  # For each element of a row that fills no vector.
+    "scalar function": 5.3,
+    "complex element": 0.4,
+    "rearranged element": 0.035,
+    "indexed element": 0.13,
+    "scatter index": 0.4,  # Each coordinate, with those along the axes of a batch.
+    "reduced element": 0.5,
+    "small product term": 0.057,
+    "comparison": 4.5,
+    "running element": 3,
+    "window cell": 0.85,
     # In XLA's libraries.
-    "library call": 130,
-    "library reduced element": 0.26,
-    "library row": 1.9,
-    "library product": 0.14,
-    "library matrix": 220,
-    "factorisation term": 6.4,
-    "large factorisation term": 0.0095,
-    "large product": 0.58,
+    "library call": 74,
+    "library reduced element": 0.36,
+    "library row": 2.8,
+    "library product": 0.28,
+    "library matrix": 200,
+    "factorisation term": 12,
+    "large factorisation term": 0.0084,
+    "large product": 0.32,
     "convolution": 0.5,
-    "thin convolution term": 0.83,
-    "transform term": 0.46,
+    "thin convolution term": 2.8,
+    "transform term": 0.34,
     # On both sides.
-    "call": 25000,
-    "l2 byte": 0.024,
-    "l3 byte": 0.093,
-    "memory byte": 0.23,
+    "call": 17000,
+    "l2 byte": 0.023,
+    "l3 byte": 0.07,
+    "memory byte": 0.19,
 }
 #: How many times as fast as XLA a kernel must look, for code with no loop and for a loop.
-MARGIN, LOOP_MARGIN = 1.8, 1.0
+MARGIN, LOOP_MARGIN = 1.8, 1.25
 #: A smaller difference between two estimates, in seconds, says too little to act on.
 LEAST_SECONDS = 5e-6
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Params, Traceback, core
+from jaxext._compiler.analysis.work import LONG_ROW
 from jaxext._compiler.frontend import control, keys, refs
 from jaxext._compiler.frontend.reader import Item, Reader, as_values
 from jaxext._compiler.ir.builder import Builder, Values, window
@@ -184,10 +185,18 @@ def clamped(b: Builder, x: Value, high: int) -> Value:
     return b.convert(b.map("min", b.map("max", x, 0), high), I32)
 
 
+def _main_axis(axes: Sequence[int], sizes: Sequence[int]) -> list[int]:
+    """Of some axes, the last, whose cells are neighbours, unless another is much longer."""
+    longest = heapq.nlargest(1, axes, sizes.__getitem__)
+    if axes and sizes[axes[-1]] >= max(LONG_ROW, sizes[longest[0]] / 4):
+        return [axes[-1]]
+    return longest
+
+
 def _dot(b: Builder, eqn: Eqn, x: Value, y: Value, merges_axes: bool) -> Value:
     """A product of matrices has one axis of each kind: rows, columns and terms of the sum.
 
-    Several axes of a kind are merged into one. Or else the longest is taken, and the others count
+    Several axes of a kind are merged into one. Or else one is taken, and the others count
     as a batch, which leaves every axis as it is.
     """
     dtype = keys.raw_type(eqn.outvars[0].aval).dtype
@@ -203,7 +212,7 @@ def _dot(b: Builder, eqn: Eqn, x: Value, y: Value, merges_axes: bool) -> Value:
     sizes = [x.shape[a] if a is not None else y.shape[c or 0] for a, c in axes]
     m, n, k = ([axes.index(pair) for pair in kind] for kind in (rows, columns, sums))
     if not merges_axes:
-        m, n, k = (heapq.nlargest(1, kind, sizes.__getitem__) for kind in (m, n, k))
+        m, n, k = (_main_axis(kind, sizes) for kind in (m, n, k))
     batch, rank = [a for a in range(len(axes)) if a not in m + n + k], len(axes) - len(sums)
 
     def matrices(z: Value, side: int, down: list[int], across: list[int]) -> Value:

@@ -207,6 +207,9 @@ class Tile:
         start = Cells(f, self.base, self.dtype, index(offset)).pointer() if offset else self.base
         if origin := f.origins.get(self.base):
             f.origins[start] = origin[0], origin[1] + offset * self.dtype.itemsize
+        return Tile(start, self.dtype, self.window_strides(access))
+
+    def window_strides(self, access: Access) -> tuple[int, ...]:
+        pairs = list(zip(access.dims, self.strides, strict=True))
         axes = range(len(access.shape))
-        strides = tuple(sum(dim.strides[a] * stride for dim, stride in pairs) for a in axes)
-        return Tile(start, self.dtype, strides)
+        return tuple(sum(dim.strides[a] * stride for dim, stride in pairs) for a in axes)

@@ -13,8 +13,9 @@ from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
 from jaxext._compiler.costs import rates
-from jaxext._compiler.ir.nodes import DotOp, LoadOp, MapOp, ReduceOp, Value, ViewOp
+from jaxext._compiler.ir.nodes import DotOp, LoadOp, MapOp, Place, ReduceOp, Value, ViewOp
 from jaxext._compiler.ir.types import Shape, Type
+from jaxext.primitives._access import Access
 from jaxext.primitives.functional import identity_of
 
 #: Writes the code for one position.
@@ -199,8 +200,10 @@ class Nests:
             cost + 2,
         )
 
-    def as_one_row(self, shape: Shape, values: Sequence[Value], tiles: Sequence[Tile]) -> Shape:
-        """The shape for a nest that evaluates some values and writes some tiles.
+    def as_one_row(
+        self, shape: Shape, values: Sequence[Value], targets: Sequence[Tile | Place]
+    ) -> Shape:
+        """The shape for a nest that evaluates some values and writes some targets.
 
         If its rows leave vectors part empty, and all that it touches is contiguous, the position
         along the last axis can run on through all the rows.
@@ -212,6 +215,22 @@ class Nests:
             or shape[-1] in (1, math.prod(shape))
         ):
             return shape
+
+        def is_contiguous(tile: Tile, access: Access) -> bool:
+            found = tile.window_strides(access)
+            return all(n == 1 or a == b for n, a, b in zip(shape, found, strides, strict=True))
+
+        def is_run(target: Tile | Place) -> bool:
+            if isinstance(target, Tile):
+                return target.strides == strides
+            access, sizes = target.access, target.buffer.shape
+            moving = [pair for pair in zip(access.dims, sizes, strict=True) if any(pair[0].strides)]
+            return (
+                access.shape == shape
+                and all(x.size == 1 for x in target.operands)
+                and all(dim.inside(shape, size) and not dim.wraps for dim, size in moving)
+                and is_contiguous(evaluator.buffers[target.buffer], access)
+            )
 
         @functools.cache
         def is_computed(x: Value) -> bool:
@@ -228,19 +247,22 @@ class Nests:
             if x.size == 1 or x.shape != shape:
                 return x.size == 1
             if isinstance(home, Tile):
-                return home.strides == strides
+                return is_run(home)
             if x.affine and is_computed(x):
                 step = x.affine.stride(len(shape) - 1)
                 return all(
                     n == 1 or x.affine.stride(a) == step * strides[a] for a, n in enumerate(shape)
                 )
             if isinstance(op, LoadOp):
-                return op.place.is_whole and evaluator.buffers[op.place.buffer].strides == strides
+                return op.other.size == 1 and is_run(op.place)
             if isinstance(op, ViewOp):
-                return op.x.size == 1
+                source = evaluator.homes.get(op.x)
+                return (
+                    is_contiguous(source, op.access) if isinstance(source, Tile) else op.x.size == 1
+                )
             return isinstance(op, MapOp) and all(map(runs_on, op.args))
 
-        if all(tile.strides == strides for tile in tiles) and all(map(runs_on, values)):
+        if all(map(is_run, targets)) and all(map(runs_on, values)):
             return (1,) * (len(shape) - 1) + (math.prod(shape),)
         return shape
 

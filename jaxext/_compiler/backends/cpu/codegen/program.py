@@ -226,18 +226,17 @@ class Program:
             for op in group.ops:
                 self._in_registers(op)
             return
-        shape = loop_fusion.squeezed(loop_fusion.lanes_of(first))
         kept = [x for op in group.ops for x in op.results if self.plan.expires[x] > last]
         tiles = {x: self._tile(x) for x in kept}
 
         writes = [op for op in group.ops if isinstance(op, nodes.WriteOp)]
         values = [(*op.results, *op.args)[0] for op in group.ops]
-        if all(op.place.is_whole for op in writes):
-            targets = [*tiles.values(), *(self.buffers[op.place.buffer] for op in writes)]
-            row = self.nests.as_one_row(loop_fusion.lanes_of(first), values, targets)
-            shape = tuple(
-                k for k, n in zip(row, loop_fusion.lanes_of(first), strict=True) if n != 1
-            )
+        targets, lanes = (
+            [*tiles.values(), *(op.place for op in writes)],
+            loop_fusion.lanes_of(first),
+        )
+        row = self.nests.as_one_row(lanes, values, targets) if self.partitions == 1 else lanes
+        shape = tuple(k for k, n in zip(row, lanes, strict=True) if n != 1)
 
         def run(op: Op, position: Position) -> None:
             x = self.evaluator.value((*op.results, *op.args)[0], position)
