@@ -9,12 +9,10 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import math
 import mmap
-import os
-import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path, PurePosixPath
+
+from jaxext._compiler import hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +47,18 @@ class Machine:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_linux(self) -> bool:
+        return "linux" in self.triple
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
 
     @functools.cached_property
     def register_bytes(self) -> int:
@@ -120,65 +130,10 @@ def _processor() -> Machine:
     )
 
 
-def _count_processors(listed: str) -> int:
-    """The length of a list of Linux's, such as `0-3,8`."""
-    ranges = [part.split("-") for part in listed.split(",")]
-    return sum(int(ends[-1]) - int(ends[0]) + 1 for ends in ranges)
-
-
-def cache_sizes(root: Path = Path("/")) -> dict[str, int]:
-    """The fields of `Machine` that Linux tells.
-
-    It asks about the first processor, and not the current one, so that every run gets the same
-    answer on a chip with two kinds of core.
-    """
-    processor, found = root / "sys/devices/system/cpu/cpu0", {}
-    for folder in sorted(processor.glob("cache/index*")):
-        with contextlib.suppress(OSError, ValueError):
-            names = "type", "level", "size", "coherency_line_size", "shared_cpu_list"
-            kind, level, size, line, users = ((folder / x).read_text().strip() for x in names)
-            if kind == "Instruction" or level not in ("1", "2", "3"):
-                continue
-            nbytes = int(size.removesuffix("K")) * 2**10
-            if level == "2":  # Small cores come in clusters. The threads of one core count once.
-                siblings = (processor / "topology/thread_siblings_list").read_text()
-                nbytes //= max(_count_processors(users) // _count_processors(siblings), 1)
-            found |= {f"l{level}_bytes": nbytes, "line_bytes": int(line)}
-    return {name: size for name, size in found.items() if size > 0}
-
-
-def quotas(root: Path = Path("/")) -> Iterator[float]:
-    """The processors' worth of time that each control group around this process allows."""
-    groups = ""
-    with contextlib.suppress(OSError):  # The name of a group may be any bytes.
-        groups = os.fsdecode((root / "proc/self/cgroup").read_bytes())
-    for controllers, name in re.findall(r"^\d+:([^:\n]*):(.*)$", groups, re.MULTILINE):
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = PurePosixPath(name.lstrip("/"))
-        for group in own, *own.parents:  # A container sees its own group as the root.
-            folder = root / "sys/fs/cgroup" / controllers / group
-            with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
-                time, period = map(int, " ".join((folder / x).read_text() for x in files).split())
-                if time > 0 and period > 0:
-                    yield time / period
-
-
-def usable_cores() -> int:
-    """The size of XLA's pool, found as XLA finds it, within a container's quota."""
-    for name in "PJRT_NPROC", "NPROC":
-        if (value := os.environ.get(name, "").strip()).isdecimal():
-            return max(int(value), 1)
-    has_affinity = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    return min([cores, *map(math.ceil, quotas())])
-
-
 @functools.cache
 def detect() -> Machine:
     return dataclasses.replace(
-        _processor(), cores=usable_cores(), page_bytes=mmap.PAGESIZE, **cache_sizes()
+        _processor(), cores=hardware.usable_cores(), page_bytes=mmap.PAGESIZE, **hardware.caches()
     )
 
 

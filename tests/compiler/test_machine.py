@@ -1,12 +1,13 @@
 """What is detected of the host: only the instructions, cores and caches that it may use."""
 
 import re
+import struct
 import sys
 
 import llvmlite.binding as llvm
 import pytest
 
-from jaxext._compiler import machine
+from jaxext._compiler import hardware, machine
 from jaxext._compiler.backends.cpu.native.llvm import optimize
 
 #: Each function tempts LLVM with an optional instruction.
@@ -80,20 +81,21 @@ def test_this_processor_keeps_what_it_reports():
     ],
 )
 def test_the_quota_of_a_container(tmp_path, files, expected):
-    assert not list(machine.quotas(tmp_path))
+    assert not list(hardware.quotas(tmp_path))
     groups = "4:memory:/pod/job\n\nodd\n3:cpu,cpuacct:/pod/job\n0::/pod/job\n"
     named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (named | {"proc/self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(machine.quotas(tmp_path)) == expected
+    assert list(hardware.quotas(tmp_path)) == expected
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has quotas")
 def test_threads_follow_the_pool_and_the_quota(monkeypatch):
-    threads = machine.usable_cores
+    threads = hardware.usable_cores
     monkeypatch.delenv("PJRT_NPROC", raising=False)
     monkeypatch.delenv("NPROC", raising=False)
-    monkeypatch.setattr(machine, "quotas", lambda: [0.5])
+    monkeypatch.setattr(hardware, "quotas", lambda: [0.5])
     assert threads() == 1
     monkeypatch.setenv("NPROC", "5")
     assert threads() == 5
@@ -102,7 +104,7 @@ def test_threads_follow_the_pool_and_the_quota(monkeypatch):
 
 
 def test_the_caches_of_a_core_in_a_cluster(tmp_path):
-    assert machine.cache_sizes(tmp_path) == {}
+    assert hardware.linux_caches(tmp_path) == {}
     processor = tmp_path / "sys/devices/system/cpu/cpu0"
     (processor / "topology").mkdir(parents=True)
     (processor / "topology/thread_siblings_list").write_text("0,8\n")
@@ -118,7 +120,53 @@ def test_the_caches_of_a_core_in_a_cluster(tmp_path):
         for name, text in zip(names, cache, strict=True):
             (folder / name).write_text(f"{text}\n")
     expected = {"l1_bytes": 48 * 2**10, "l2_bytes": 2**20, "line_bytes": 128}
-    assert machine.cache_sizes(tmp_path) == expected
+    assert hardware.linux_caches(tmp_path) == expected
+
+
+def settings(**values):
+    def encode(x):
+        return x.encode() + b"\0" if isinstance(x, str) else x.to_bytes(8, "little")
+
+    known = {f"hw.{name.replace('_', '.')}": encode(x) for name, x in values.items()}
+    return lambda name: known.get(name, b"")
+
+
+def test_a_mac_with_two_kinds_of_core():
+    m1 = settings(
+        nperflevels=2,
+        cachelinesize=128,
+        l1dcachesize=2**16,
+        perflevel0_name="Performance",
+        perflevel0_logicalcpu=4,
+        perflevel0_physicalcpu=4,
+        perflevel0_l1dcachesize=2**17,
+        perflevel0_l2cachesize=12 * 2**20,
+        perflevel0_cpusperl2=4,
+        perflevel1_name="Efficiency",
+        perflevel1_logicalcpu=4,
+    )
+    assert hardware.macos_cores(m1) == 4
+    expected = {"l1_bytes": 2**17, "l2_bytes": 3 * 2**20, "l3_bytes": 0, "line_bytes": 128}
+    assert hardware.macos_caches(m1) == expected
+
+
+def test_a_mac_that_names_no_levels():
+    old = settings(cachelinesize=64, l1dcachesize=2**15, l2cachesize=2**18, l3cachesize=2**23)
+    assert hardware.macos_cores(old) == 0
+    expected = {"l1_bytes": 2**15, "l2_bytes": 2**18, "l3_bytes": 2**23, "line_bytes": 64}
+    assert hardware.macos_caches(old) == expected
+
+
+def test_the_caches_that_windows_lists():
+    def cache(mask, level, nbytes, kind):
+        return struct.pack("<QQBBHIQ", mask, 2, level, 8, 64, nbytes, kind)
+
+    core = struct.pack("<QQ16x", 0b11, 0)
+    records = [core, cache(0b11, 1, 2**15, 2), cache(0b11, 1, 2**16, 1), cache(0b1100, 1, 99, 2)]
+    records += [cache(0xFF, 2, 2**22, 0), cache(0xFFFF, 3, 2**24, 0)]
+    expected = {"l1_bytes": 2**15, "l2_bytes": 2**20, "l3_bytes": 2**24, "line_bytes": 64}
+    assert hardware.windows_caches(b"".join(records)) == expected
+    assert hardware.windows_caches(b"") == {}
 
 
 def test_the_host_has_its_cores_without_llvm(monkeypatch):

@@ -201,7 +201,7 @@ def test_many_threads_on_one_core():
     code = """
         from jaxext._compiler import machine
 
-        machine.usable_cores = lambda: 4
+        machine.hardware.usable_cores = lambda: 4
         print(hammer())
     """
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"

@@ -68,9 +68,9 @@ def compile_kernel(kernel: KernelIR) -> NativeKernel:
 def call(kernel: NativeKernel, arrays: Sequence[Array]) -> list[Array]:
     from jaxext._compiler.backends.cpu.native import jit
 
+    jit.start()
     given = dict(enumerate(arrays))
     for step in kernel.calls:
-        jit.load(step.code)
         outputs = {number: k for k, number in enumerate(step.outputs)}
         foreign = jax.ffi.ffi_call(
             jit.TARGET,

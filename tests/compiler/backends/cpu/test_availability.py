@@ -5,7 +5,6 @@ import pathlib
 import re
 import subprocess
 import sys
-import types
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +16,7 @@ from numpy.testing import assert_array_equal
 import jaxext as jx
 from jaxext._compiler import backends
 from jaxext._compiler.backends.cpu.native import availability, jit, runtime
+from jaxext._compiler.machine import host
 from tests.fusion.helpers import assert_same, normal, swings, text_of, total
 
 X = np.arange(4.0, dtype=np.float32)
@@ -66,13 +66,13 @@ def raising(error):
     return fail
 
 
-@pytest.fixture(params=["major", "old", "fields", "no header", "refused", "Windows", "memory"])
-def reason(request, edit_header, monkeypatch):
+@pytest.fixture(params=["major", "old", "fields", "no header", "refused", "processor", "memory"])
+def reason(request, edit_header, monkeypatch, change_host):
     """A word of the reason why `cpu` cannot run."""
     match request.param:
-        case "Windows":
-            monkeypatch.setattr(availability, "sys", types.SimpleNamespace(platform="win32"))
-            return "Windows"
+        case "processor":
+            change_host(triple="riscv64-unknown-linux-gnu")
+            return "riscv64"
         case "memory":
             monkeypatch.setattr(llvm, "check_jit_execution", raising(OSError("no such memory")))
             return "no such memory"
@@ -122,7 +122,7 @@ def test_a_later_minor_version_gets_native_code(edit_header):
     kernel = jx.kernel(double, out_shape=X)
     assert jx.target_of().backend == "cpu" and "jaxext_kernel" in text_of(kernel, X)
     assert_array_equal(kernel(X), 2 * X)
-    assert "store i32 6, ptr %metadata.Metadata.version.minor" in runtime.launcher()
+    assert "store i32 6, ptr %metadata.Metadata.version.minor" in runtime.launcher(host())
 
 
 def test_everything_runs_without_llvmlite():

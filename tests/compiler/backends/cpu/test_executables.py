@@ -84,17 +84,47 @@ def test_an_executable_outlives_its_kernel_and_every_cache():
     assert compiled(X).tolist() == [0, 11, 22, 33] and pending.tolist() == [0, 13, 26, 39]
 
 
+def drop_executables():
+    jax.clear_caches()
+    gc.collect()
+
+
+def test_code_goes_with_its_last_executable():
+    drop_executables()
+    before, kernel = set(jit._linked), scaled(17)
+    first, second = (jax.jit(lambda x, k=k: kernel(x) + k).lower(X).compile() for k in (1, 2))
+    (key,) = set(jit._linked) - before
+    del first
+    drop_executables()
+    assert key in jit._linked and second(X).tolist() == [2, 19, 36, 53]
+    del second
+    drop_executables()
+    assert key not in jit._linked
+    assert kernel(X).tolist() == [0, 17, 34, 51]
+
+
+def test_a_call_in_flight_keeps_its_code():
+    @jx.kernel(out_shape=lambda x: x, backend="cpu")
+    def slow(x, out):
+        out[...] = jax.lax.fori_loop(0, 10**8, lambda _, y: 0.5 * y + 1, x[...])
+
+    pending = jax.jit(lambda x: slow(slow(x)))(np.zeros(2**4, np.float32))
+    drop_executables()
+    assert scaled(19)(X).tolist() == [0, 19, 38, 57] and pending.tolist() == [2] * 2**4
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_little_more_than_the_machine_code_stays():
-    """At a megabyte for each module, these would take 100."""
-    text = scaled(2).source(X, backend="cpu")
+def test_a_process_can_compile_without_end():
+    """Each kernel has two mappings, and LLVM takes a megabyte to compile it."""
 
-    def resident_after(numbers):
-        for number in numbers:
-            jit.load(jit.build(f"{text}; {number}\n"))
-        gc.collect()
+    def footprint_after(factors):
+        for factor in factors:
+            jax.jit(scaled(factor)).lower(X).compile()
+        drop_executables()
         pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE")
+        mappings = pathlib.Path("/proc/self/maps").read_text().count("\n")
+        return np.array([pages * os.sysconf("SC_PAGE_SIZE"), mappings])
 
-    before = resident_after(range(10))
-    assert resident_after(range(10, 110)) - before < 15 * 2**20
+    before = footprint_after(range(100, 140))
+    nbytes, mappings = footprint_after(range(200, 300)) - before
+    assert nbytes < 15 * 2**20 and mappings < 50

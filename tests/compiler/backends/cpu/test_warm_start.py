@@ -256,7 +256,7 @@ def first_calls():
     rates, y = np.float32([2, 3]), np.ones((8192, 2), np.float32)
     for f, args in (
         (jax.grad(total(jx.fuse(swings)), (0, 1)), (rates[0], y)),
-        (jax.vmap(jx.fuse(swings), (0, None)), (rates, y[:64])),
+        (jax.vmap(jx.fuse(swings), (0, None)), (rates, y[:1024])),
         (jax.grad(total(lambda x: jx.ops.segment_sum(x, np.array([0, 2]), 3))), (rates,)),
         (loud, (rates,)),
     ):

@@ -8,6 +8,7 @@ The folder stays within `jax_compilation_cache_max_size`.
 import contextlib
 import hashlib
 import os
+import sys
 import tempfile
 import time
 import warnings
@@ -32,6 +33,8 @@ def _seal(path: Path, entry: bytes) -> bytes:
 
 def _share(path: Path, like: os.stat_result, bits: int) -> None:
     """Give a new file or folder the group and the permissions of the cache, whatever the umask."""
+    if sys.platform == "win32":  # It inherits those of its folder.
+        return
     with contextlib.suppress(OSError):  # Only a member of the group may give it.
         os.chown(path, -1, like.st_gid)
     with contextlib.suppress(OSError):  # Some file systems have no permissions.
@@ -60,7 +63,8 @@ def _save(path: Path, contents: bytes) -> None:
             file.write(contents)
         _share(draft, parent.stat(), 0o666)
         _mark_used(draft)
-        with contextlib.suppress(FileNotFoundError):  # Another process has evicted it already.
+        # Another process may have evicted it already or, on Windows, be reading an equal entry.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -74,7 +78,7 @@ def _evict(parent: Path, limit: int) -> None:
     """
     files = []
     for path in parent.iterdir():
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             found = path.stat()
             files.append((found.st_mtime_ns, found.st_size, path))
     total = sum(size for _, size, _ in files)

@@ -75,7 +75,7 @@ class Cells:
         f.branch(f.every(self.mask), lambda: action(plain), lambda: action(self), likely=True)
 
     def _has_costly_mask(self, writes: bool) -> bool:
-        is_dense = self.f.lanes > 1 and self._is_run and abs(self.offset.step) == 1
+        is_dense = self.f.lanes > 1 and self._is_run and (abs(self.offset.step) == 1 or not writes)
         cheap = self.f.target.masks_cheaply(self.dtype.itemsize, writes)
         return is_dense and self.mask is not None and not cheap
 
@@ -91,6 +91,8 @@ class Cells:
         f, scalar, align = self.f, memory_type(self.dtype), self.dtype.itemsize
         if self._is_scalar:
             x = f.emit(f"load {scalar}, {self.pointer()}, align {align}", scalar)
+        elif self._is_run and abs(self.offset.step) > 1 and not self.mask:
+            x = self._load_spaced()
         elif self._is_run:
             start, spots, mask = self._run()
             like = Reg("zeroinitializer", scalar, f.lanes * abs(self.offset.step))
@@ -104,9 +106,28 @@ class Cells:
             like = Reg("zeroinitializer", scalar, f.lanes)
             mask = f.vector(self.mask or index(1, "i1"))
             pointers = f.element(scalar, self.pointer(), self._offsets())
+            if self.mask and not f.target.has("avx2"):  # Else LLVM would branch for each lane.
+                pointers, mask = f.select(mask, pointers, self.base), f.vector(index(1, "i1"))
             name = f"llvm.masked.gather.{like.suffix}.{pointers.suffix}"
             x = f.call(name, like, pointers, index(align, "i32"), mask, like)
         return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
+
+    def _load_spaced(self) -> Reg:
+        """Two plain loads, of which one starts at the first cell and one ends at the last."""
+        f, step, scalar = self.f, self.offset.step, memory_type(self.dtype)
+        first, span = min(0, step * (f.lanes - 1)), abs(step) * (f.lanes - 1) + 1
+        width = 2 ** ((span - 1).bit_length() - 1)
+        low, high = (
+            f.emit(
+                f"load <{width} x {scalar}>, {self.pointer(first + shift)}, "
+                f"align {self.dtype.itemsize}",
+                scalar,
+                width,
+            )
+            for shift in (0, span - width)
+        )
+        spots = (k * step - first for k in range(f.lanes))
+        return f.shuffle(low, [k if k < width else k + 2 * width - span for k in spots], high)
 
     def prefetch(self, writes: bool) -> None:
         """A hint, which never faults: fetch the cache lines of the lanes, if they form a run."""

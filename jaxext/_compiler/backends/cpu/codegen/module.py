@@ -7,7 +7,6 @@ copies. Its last result is a workspace, which holds each thread's arena and then
 import contextlib
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Sequence
 
 from jaxext._compiler.analysis import ownership
@@ -84,7 +83,7 @@ class _ModuleWriter:
         lines = [
             f'target triple = "{self.target.triple}"',
             *self.llvm.lines(),
-            team.functions(members, self.target) if members > 1 else "",
+            team.functions(members) if members > 1 else "",
             runtime.handler(max(threads, members), ends),
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}"',
             f'  "prefer-vector-width"="{width}"',
@@ -121,7 +120,7 @@ class _ModuleWriter:
         sizes = {self.slots[b]: b.nbytes for b in self.fresh}
         page = self.target.page_bytes
         for slot, nbytes in (sizes | {self.count: workspace}).items():
-            if nbytes >= 2 * self.target.huge_page_bytes and sys.platform == "linux":
+            if nbytes >= 2 * self.target.huge_page_bytes and self.target.is_linux:
                 start = _aligned(f, address(f, slot), page)
                 length = index((nbytes - page) // page * page)
                 f.call("madvise", index(0, "i32"), start, length, index(_MADV_HUGEPAGE, "i32"))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from jaxext._compiler.analysis.work import own_work, program_work, turns
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
+from jaxext._compiler.backends.cpu.native import runtime
 from jaxext._compiler.costs import rates
 from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.machine import Machine
@@ -19,8 +20,6 @@ TEAM = Reg("%team", "ptr")
 #: Two cache lines, as processors fetch them in pairs. A slot holds a state and a job.
 SLOT_BYTES = 128
 _IDLE, _POSTED, _CLAIMED, _DISMISSED = range(4)
-#: The looks at its slot after which a waiting thread starts to yield, and then to sleep.
-_SPINS, _YIELDS = 4000, 24000
 _NAME = re.compile(r"%[\w.]+")
 
 
@@ -63,31 +62,10 @@ def share(f: Function, parts: int, write: Callable[[Reg], object]) -> None:
     f.do(f"call void @fork({TEAM}, {closure}, {index(parts)})")
 
 
-def functions(size: int, machine: Machine) -> str:
+def functions(size: int) -> str:
     """`@fork` runs a job, `@serve` is a helper's whole task, and `@tell` sets every slot."""
-    pause = "call void @llvm.x86.sse2.pause()" if machine.is_x86 else ""
     return f"""\
-{"declare void @llvm.x86.sse2.pause()" if pause else ""}
-declare i32 @sched_yield()
-declare i32 @usleep(i32)
-
-define internal void @idle(i64 %tries) {{
-entry:
-  %is_short = icmp slt i64 %tries, {_SPINS}
-  br i1 %is_short, label %spin, label %rest
-spin:
-  {pause}
-  ret void
-rest:
-  %is_long = icmp sgt i64 %tries, {_YIELDS}
-  br i1 %is_long, label %sleep, label %yield
-yield:
-  call i32 @sched_yield()
-  ret void
-sleep:
-  call i32 @usleep(i32 50)
-  ret void
-}}
+declare void @{runtime.IDLE}(i64)
 
 define internal i1 @claim(ptr %slot, i64 %part) {{
 entry:
@@ -131,7 +109,7 @@ take:
   call i1 @claim(ptr %other, i64 %k)
   br label %join
 wait:
-  call void @idle(i64 %tries)
+  call void @{runtime.IDLE}(i64 %tries)
   %again = add i64 %tries, 1
   br label %join
 done:
@@ -154,7 +132,7 @@ take:
   call i1 @claim(ptr %slot, i64 %part)
   br label %look
 wait:
-  call void @idle(i64 %tries)
+  call void @{runtime.IDLE}(i64 %tries)
   %again = add i64 %tries, 1
   br label %look
 exit:

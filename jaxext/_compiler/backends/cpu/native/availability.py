@@ -1,11 +1,11 @@
 """Whether this process can run native code. Asking is safe where LLVM is missing."""
 
 import functools
-import sys
 
 import jax
 
 from jaxext._compiler.backends.cpu.native import runtime
+from jaxext._compiler.machine import host
 
 
 @functools.cache
@@ -36,10 +36,10 @@ def _refusal() -> str | None:
 
 def obstacle(ask_xla: bool = True) -> str | None:
     """Why no kernel can run on `cpu`, or `None` if kernels can. Asking XLA starts its devices."""
-    if sys.platform == "win32":
-        return "it does not support Windows"
     if (version := runtime.api_version()) is None:
         return "this jaxlib's FFI has a version or a layout that jaxext does not know"
     if reason := _llvm_obstacle():
         return reason
+    if not (host().is_x86 or host().is_arm):
+        return f"it supports x86-64 and 64-bit ARM, and this is {host().triple}"
     return _refusal() if ask_xla and version > runtime.NEWEST_VERSION else None

@@ -6,7 +6,6 @@ Each of XLA's lists its fields up to the last one that the handler uses.
 import ctypes
 from ctypes import c_int32, c_int64, c_size_t, c_void_p
 
-KEY_BYTES = 32
 _CACHE_LINE = 64
 
 
@@ -27,7 +26,10 @@ class Api(Header):
         ("Error_Create", c_void_p),
         ("Error_GetMessage", c_void_p),
         ("Error_Destroy", c_void_p),
-        ("unused", c_void_p * 8),
+        ("unused", c_void_p * 4),
+        ("State_Set", c_void_p),
+        ("State_Get", c_void_p),
+        ("also_unused", c_void_p * 2),
         ("ThreadPool_Schedule", c_void_p),
     ]
 
@@ -99,10 +101,35 @@ class ScheduleTask(Header):
     _fields_ = [("context", c_void_p), ("task", c_void_p), ("data", c_void_p)]
 
 
-class Entry(ctypes.Structure):
-    """A kernel in the handler's table. `next` is the following entry of its bucket."""
+class State(Header):
+    """The arguments with which a handler sets the state of a call, or gets it."""
 
-    _fields_ = [("key", ctypes.c_char * KEY_BYTES), ("handler", c_void_p), ("next", c_void_p)]
+    _fields_ = [
+        ("context", c_void_p),
+        ("stage", c_int32),
+        ("type_id", c_void_p),
+        ("state", c_void_p),
+    ]
+
+
+class TypeInfo(Header):
+    _fields_ = [("deleter", c_void_p)]
+
+
+class Entry(ctypes.Structure):
+    """The state of each call of one kernel. It counts those that XLA has `released`."""
+
+    _fields_ = [("handler", c_void_p), ("released", c_int64)]
+
+
+class Request(ctypes.Structure):
+    """The handler asks Python for the entry of some code, or for the reason why there is none."""
+
+    _fields_ = [
+        ("code", ctypes.POINTER(ByteSpan)),
+        ("entry", c_void_p),
+        ("refusal", ctypes.c_char_p),
+    ]
 
 
 class Job(ctypes.Structure):

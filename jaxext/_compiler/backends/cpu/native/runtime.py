@@ -1,7 +1,8 @@
 """The XLA FFI handler, in LLVM IR.
 
-One handler serves every kernel. It finds the code in a hash table, by the key with which the call's
-only attribute starts.
+One handler serves every kernel. When XLA makes an executable, the handler has Python link the code
+in the call's only attribute, and XLA keeps the result as the state of that call. It counts such
+states, so that Python can free the code once XLA has dropped the last.
 
 A call is a list of tickets in three phases. The calling thread and its helpers from XLA's pool
 each take the next ticket, wait for the phase before it, and run it. Only a running thread holds a
@@ -18,20 +19,21 @@ from collections.abc import Sequence
 import jax
 
 from jaxext._compiler.backends.cpu.native import layouts
-from jaxext._compiler.backends.cpu.native.layouts import KEY_BYTES
+from jaxext._compiler.machine import Machine
 
-SYMBOL = "jaxext_launch"
-DISPATCH, INSERT, LOAD = "jaxext_dispatch", "jaxext_insert", "jaxext_load"
-CALL_LIBRARY, REFUSE = "jaxext_call_library", "jaxext_refuse"
-_BUCKETS = 4093
-_FAILED_PRECONDITION = 9
-_FOREIGN = (
-    "This executable holds a jaxext kernel for another kind of processor, or another version of "
-    "jaxext or jaxlib. Compile the function again here, or ship it with jax.export."
-)
+LAUNCH, IDLE, CALL_LIBRARY = "jaxext_launch", "jaxext_idle", "jaxext_call_library"
+#: What kernels call.
+EXPORTS = LAUNCH, IDLE, CALL_LIBRARY
+INSTANTIATE, EXECUTE, RELEASE = "jaxext_instantiate", "jaxext_execute", "jaxext_release"
+LOAD, STATE_TYPE, REFUSE = "jaxext_load", "jaxext_state_type", "jaxext_refuse"
+_FAILED_PRECONDITION, _INSTANTIATE_STAGE = 9, 0
+_UNLINKED = "jaxext was interrupted, or met the error above, while it linked a kernel."
+#: The tries after which a waiting thread starts to yield, and then to sleep.
+_SPINS, _YIELDS = 4000, 24000
 #: The versions of XLA's FFI against which the handler's layouts were written.
 OLDEST_VERSION, NEWEST_VERSION = (0, 3), (0, 6)
-_API_FIELDS = {"Error_Create": 0, "Error_Destroy": 2, "ThreadPool_Schedule": 11}
+_API_FIELDS = {"Error_Create": 0, "Error_Destroy": 2, "State_Set": 7, "State_Get": 8}
+_API_FIELDS |= {"ThreadPool_Schedule": 11}
 
 
 @functools.cache
@@ -57,10 +59,10 @@ def handler(threads: int, ends: Sequence[int]) -> str:
     numbers = ", ".join(f"i64 {n}" for n in (threads, *ends))
     return f"""\
 define ptr @handler(ptr %frame) #0 {{
-  call void @{SYMBOL}(ptr %frame, ptr @prepare, ptr @task, {numbers})
+  call void @{LAUNCH}(ptr %frame, ptr @prepare, ptr @task, {numbers})
   ret ptr null
 }}
-declare void @{SYMBOL}(ptr, ptr, ptr, i64, i64, i64, i64)"""
+declare void @{LAUNCH}(ptr, ptr, ptr, i64, i64, i64, i64)"""
 
 
 def _at(name: str, base: str, field: str) -> str:
@@ -89,52 +91,17 @@ def _new(name: str, structure: type[layouts.Header]) -> str:
     return "\n  ".join(lines)
 
 
-def _dispatcher() -> str:
-    """The handler and its table. Entries are only ever added, so readers need no lock."""
+def _stages() -> str:
+    """The handlers of XLA's two stages, and the deleter of a state."""
     # The handler names the version that it was written for, which later ones go on serving.
     major, minor = min(api_version() or NEWEST_VERSION, NEWEST_VERSION)
     return f"""\
-declare i32 @memcmp(ptr, ptr, i64)
-declare void @{LOAD}(ptr, i64)
-@buckets = internal global [{_BUCKETS} x ptr] zeroinitializer
-@foreign = private constant [{len(_FOREIGN) + 1} x i8] c"{_FOREIGN}\\00"
+declare void @{LOAD}(ptr)
+@{STATE_TYPE} = global i64 0
+@unlinked = private constant [{len(_UNLINKED) + 1} x i8] c"{_UNLINKED}\\00"
 
-define internal ptr @bucket(ptr %key) {{
-  %hash = load i64, ptr %key, align 1
-  %number = urem i64 %hash, {_BUCKETS}
-  %bucket = getelementptr ptr, ptr @buckets, i64 %number
-  ret ptr %bucket
-}}
-
-define void @{INSERT}(ptr %new) {{
-  %bucket = call ptr @bucket(ptr %new)
-  %first = load ptr, ptr %bucket
-  {_put("ptr %first", "new", "Entry.next")}
-  store atomic ptr %new, ptr %bucket release, align 8
-  ret void
-}}
-
-define internal ptr @find(ptr %key) {{
+define internal i1 @answer_query(ptr %frame) {{
 entry:
-  %bucket = call ptr @bucket(ptr %key)
-  %first = load atomic ptr, ptr %bucket acquire, align 8
-  br label %test
-test:
-  %item = phi ptr [%first, %entry], [%next, %compare]
-  %ended = icmp eq ptr %item, null
-  br i1 %ended, label %exit, label %compare
-compare:
-  {_field("next", "ptr", "item", "Entry.next")}
-  %order = call i32 @memcmp(ptr %item, ptr %key, i64 {KEY_BYTES})
-  %same = icmp eq i32 %order, 0
-  br i1 %same, label %exit, label %test
-exit:
-  ret ptr %item
-}}
-
-define ptr @{DISPATCH}(ptr %frame) {{
-entry:
-  {_new("args", layouts.CreateError)}
   {_field("extension", "ptr", "frame", "CallFrame.extension")}
   %plain = icmp eq ptr %extension, null
   br i1 %plain, label %call, label %extended
@@ -149,32 +116,111 @@ query:
   {_put(f"i32 {major}", "metadata", "Metadata.version.major")}
   {_put(f"i32 {minor}", "metadata", "Metadata.version.minor")}
   {_put("i32 0", "metadata", "Metadata.traits")}
-  ret ptr null
+  ret i1 true
 call:
-  {_field("attributes", "ptr", "frame", "CallFrame.attributes.items")}
-  %span = load ptr, ptr %attributes
-  {_field("code", "ptr", "span", "ByteSpan.data")}
-  %known = call ptr @find(ptr %code)
-  %is_new = icmp eq ptr %known, null
-  br i1 %is_new, label %load, label %run
+  ret i1 false
+}}
+
+define internal void @address_state(ptr %args, ptr %frame) {{
+  {_field("context", "ptr", "frame", "CallFrame.context")}
+  {_put("ptr %context", "args", "State.context")}
+  {_put(f"i32 {_INSTANTIATE_STAGE}", "args", "State.stage")}
+  {_put(f"ptr @{STATE_TYPE}", "args", "State.type_id")}
+  ret void
+}}
+
+define ptr @{INSTANTIATE}(ptr %frame) {{
+entry:
+  {_new("failure", layouts.CreateError)}
+  {_new("args", layouts.State)}
+  %request = alloca i8, i64 {ctypes.sizeof(layouts.Request)}, align 8
+  %is_query = call i1 @answer_query(ptr %frame)
+  br i1 %is_query, label %exit, label %load
 load:
-  {_field("length", "i64", "span", "ByteSpan.length")}
-  call void @{LOAD}(ptr %code, i64 %length)
-  %loaded = call ptr @find(ptr %code)
-  %failed = icmp eq ptr %loaded, null
-  br i1 %failed, label %refuse, label %run
+  {_field("api", "ptr", "frame", "CallFrame.api")}
+  {_field("attributes", "ptr", "frame", "CallFrame.attributes.items")}
+  %code = load ptr, ptr %attributes
+  {_put("ptr %code", "request", "Request.code")}
+  {_put("ptr null", "request", "Request.entry")}
+  {_put("ptr @unlinked", "request", "Request.refusal")}
+  call void @{LOAD}(ptr %request)
+  {_field("item", "ptr", "request", "Request.entry")}
+  %failed = icmp eq ptr %item, null
+  br i1 %failed, label %refuse, label %keep
+keep:
+  call void @address_state(ptr %args, ptr %frame)
+  {_put("ptr %item", "args", "State.state")}
+  {_field("set", "ptr", "api", "Api.State_Set")}
+  %status = call ptr %set(ptr %args)
+  ret ptr %status
+refuse:
+  {_field("create", "ptr", "api", "Api.Error_Create")}
+  {_field("message", "ptr", "request", "Request.refusal")}
+  {_put("ptr %message", "failure", "CreateError.message")}
+  {_put(f"i32 {_FAILED_PRECONDITION}", "failure", "CreateError.code")}
+  %error = call ptr %create(ptr %failure)
+  ret ptr %error
+exit:
+  ret ptr null
+}}
+
+define ptr @{EXECUTE}(ptr %frame) {{
+entry:
+  {_new("args", layouts.State)}
+  %is_query = call i1 @answer_query(ptr %frame)
+  br i1 %is_query, label %exit, label %find
+find:
+  call void @address_state(ptr %args, ptr %frame)
+  {_field("api", "ptr", "frame", "CallFrame.api")}
+  {_field("get", "ptr", "api", "Api.State_Get")}
+  %error = call ptr %get(ptr %args)
+  %found = icmp eq ptr %error, null
+  br i1 %found, label %run, label %exit
 run:
-  %item = phi ptr [%known, %call], [%loaded, %load]
+  {_field("item", "ptr", "args", "State.state")}
   {_field("handler", "ptr", "item", "Entry.handler")}
   %status = call ptr %handler(ptr %frame)
   ret ptr %status
-refuse:
-  {_field("api", "ptr", "frame", "CallFrame.api")}
-  {_field("create", "ptr", "api", "Api.Error_Create")}
-  {_put("ptr @foreign", "args", "CreateError.message")}
-  {_put(f"i32 {_FAILED_PRECONDITION}", "args", "CreateError.code")}
-  %error = call ptr %create(ptr %args)
-  ret ptr %error
+exit:
+  %result = phi ptr [null, %entry], [%error, %find]
+  ret ptr %result
+}}
+
+define void @{RELEASE}(ptr %item) {{
+  {_at("released.at", "item", "Entry.released")}
+  atomicrmw add ptr %released.at, i64 1 release
+  ret void
+}}
+"""
+
+
+def _idler(machine: Machine) -> str:
+    """What a thread does each time that it finds it must go on waiting."""
+    pause = "llvm.x86.sse2.pause()" if machine.is_x86 else "llvm.aarch64.isb(i32 15)"
+    # Windows sleeps for no less than 15 ms, which is longer than most calls take.
+    yields = "SwitchToThread()" if machine.is_windows else "sched_yield()"
+    sleeps = yields if machine.is_windows else "usleep(i32 50)"
+    declarations = {f"void @{pause}", f"i32 @{yields}", f"i32 @{sleeps}"}
+    declared = "\n".join(f"declare {re.sub(r' [0-9]+', '', x)}" for x in sorted(declarations))
+    return f"""\
+{declared}
+
+define void @{IDLE}(i64 %tries) {{
+entry:
+  %is_short = icmp slt i64 %tries, {_SPINS}
+  br i1 %is_short, label %spin, label %rest
+spin:
+  call void @{pause}
+  ret void
+rest:
+  %is_long = icmp sgt i64 %tries, {_YIELDS}
+  br i1 %is_long, label %sleep, label %yield
+yield:
+  call i32 @{yields}
+  ret void
+sleep:
+  call i32 @{sleeps}
+  ret void
 }}
 """
 
@@ -222,34 +268,27 @@ run:
 """
 
 
-def launcher() -> str:
+def launcher(machine: Machine) -> str:
     """The module that all kernels share."""
     return f"""\
-{_dispatcher()}
+{_stages()}
+{_idler(machine)}
 {_library_caller()}
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
-declare i32 @sched_yield()
-declare i32 @usleep(i32)
 
 define internal void @wait(ptr %job, i64 %count) {{
 entry:
   {_at("done.at", "job", "Job.tickets_done")}
   br label %test
 test:
-  %tries = phi i64 [0, %entry], [%more, %yield], [%more, %sleep]
+  %tries = phi i64 [{_SPINS}, %entry], [%more, %pause]
   %more = add i64 %tries, 1
   %done = load atomic i64, ptr %done.at acquire, align 8
   %ready = icmp sge i64 %done, %count
   br i1 %ready, label %exit, label %pause
 pause:
-  %long = icmp sgt i64 %tries, 2000
-  br i1 %long, label %sleep, label %yield
-yield:
-  call i32 @sched_yield()
-  br label %test
-sleep:
-  call i32 @usleep(i32 50)
+  call void @{IDLE}(i64 %tries)
   br label %test
 exit:
   ret void
@@ -341,7 +380,7 @@ exit:
   ret void
 }}
 
-define void @{SYMBOL}(ptr %frame, ptr %prepare, ptr %task,
+define void @{LAUNCH}(ptr %frame, ptr %prepare, ptr %task,
     i64 %planned, i64 %end0, i64 %end1, i64 %end2) {{
 entry:
   %threads.at = alloca i64
