@@ -178,7 +178,8 @@ class _Planner:
         grown = list(filter(None, (self._grown(k, x) for x in members)))
         if regions := list(filter(self.shards.allow, grown)):
             found = [
-                choices.for_loop(loads(x, self.machine), piece.kernel, x.length) for x in regions
+                choices.for_loop(loads(x, self.machine), piece.kernel, x.length, x.members[k].cost)
+                for x in regions
             ]
             best = choices.best_region(found, choices.least_seconds(piece.kernel))
             region, choice = regions[best], found[best]

@@ -122,15 +122,21 @@ def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, tilin
             scores, v_j = times(queries, k_j.astype(dtype)), v_j.astype(dtype).T
         if extras.bias is not None:
             scores += block_of(extras.bias, j).astype(dtype)
-        scores = jnp.where(visible_in(j), scores, -np.inf)
-        top = scores.max(axis, keepdims=True)
+        visible, lowest = visible_in(j), np.finfo(dtype).min
+        floored = jnp.where(visible, jnp.maximum(lax.stop_gradient(scores), lowest), lowest)
+        scores = jnp.where(visible, scores, -np.inf)
+        # No key may have been live so far, and the shift must be finite all the same. For XLA, a
+        # step after the reduction would be one more launch.
+        if tiling.home == "arrays":
+            top = floored.max(axis, keepdims=True)
+        else:
+            top = jnp.maximum(lax.stop_gradient(scores).max(axis, keepdims=True), lowest)
         top = lax.stop_gradient(top if carry is None else jnp.maximum(carry[0], top))
-        shift = jnp.where(top == -np.inf, 0, top)  # No key may have been live so far.
-        weights = jnp.exp(scores - shift)
+        weights = jnp.exp(scores - top)
         total, result = weights.sum(axis, keepdims=True), times(weights, v_j)
         if carry is None:
             return top, total, result
-        decay = jnp.exp(carry[0] - shift)
+        decay = jnp.exp(carry[0] - top)
         return top, carry[1] * decay + total, carry[2] * decay + result
 
     def update_if_live(j: Array | int, carry: PyTree) -> PyTree:
@@ -152,7 +158,8 @@ def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, tilin
         last = jnp.clip(lax.div(jnp.int32(end + step - 1), np.int32(step)), 0, blocks)
         state = lax.fori_loop(first, last, update_if_live if has_holes else update, state)
     _, total, result = state
-    out[...] = laid(result / jnp.where(total == 0, 1, total)).astype(out.dtype)
+    # A total is 0, where the result is too, or else at least 1, which this does not change.
+    out[...] = laid(result / (total + np.finfo(dtype).eps / 4)).astype(out.dtype)
 
 
 def _broadcastable(name: str, x: ArrayLike, kind: type, shape: tuple[int, ...]) -> Array:

@@ -60,32 +60,55 @@ def _grouped(
     home: Home,
     **_: object,
 ) -> None:
-    """Visit `v` takes the rows from `edges[v]` to `edges[v + 1]`, of one block and one group."""
+    """A visit multiplies one block of rows by the matrix of one of the `groups`, and keeps the rows
+    between two `edges`."""
     height, width = tile
     (i,), (j,) = grid.ids("down"), grid.ids("across")
     columns = ds(j * width, width), span(j, width, w.shape[2])[1]
 
-    def visit(v: Array | int, block: Array) -> None:
+    def visit(block: Array, group: Array, low: Array, high: Array) -> None:
         row, exists = span(block, height, x.shape[0])
         rows = ds(block * height, height), exists
-        group = jnp.clip(groups[v], 0, w.shape[0] - 1)
-        found = deep_product(x, w, rows, columns, home, group)
-        mine = exists & (row >= edges[v]) & (row < edges[v + 1]) & (groups[v] < w.shape[0])
-        atomic_add(out, (rows[0], columns[0]), found, mask=mine[:, None] & columns[1][None])
+        found = deep_product(x, w, rows, columns, home, jnp.clip(group, 0, w.shape[0] - 1))
+        mine = exists & (row >= low) & (row < high)
+        if home == "arrays":  # XLA computes indices inside its scatter, but a mask apart.
+            atomic_add(
+                out, (jnp.where(mine, row, x.shape[0]), columns[0]), found, mask=columns[1][None]
+            )
+        else:
+            atomic_add(out, (rows[0], columns[0]), found, mask=mine[:, None] & columns[1][None])
+
+    def listed(v: Array | int, _: None) -> None:
+        visit(i, groups[v], edges[v], jnp.where(groups[v] < w.shape[0], edges[v + 1], 0))
 
     if home == "arrays":  # XLA runs all visits at once, and needs no loop of unknown length.
-        visit(i, jnp.clip(lax.div(edges[i], np.int32(height)), 0, firsts.shape[0] - 2))
+        group = jnp.clip(groups[i], 0, w.shape[0] - 1)
+        block = jnp.clip(i - group, 0, cdiv(x.shape[0], height) - 1)
+        visit(block, group, edges[i, 0], edges[i, 1])
     else:
         first, last = (jnp.clip(firsts[k], 0, groups.shape[0]) for k in (i, i + 1))
-        lax.fori_loop(first, last, lambda v, _: visit(v, i), None)
+        lax.fori_loop(first, last, listed, None)
 
 
 def _visits(ends: Array, rows: int, height: int, home: Home) -> tuple[Array, Array, Array]:
-    """The edges of the visits, the group of each, and the first visit of each block of rows."""
+    """The edges of the visits, the group of each, and the first visit of each block of rows.
+
+    For whole arrays, each visit moves on by one block or by one group, so its number is the sum of
+    the two, and it has a pair of edges of its own.
+    """
     starts = jnp.arange(0, rows + height, height, dtype=np.int32)
+    if home == "arrays":
+        blocks, inner = len(starts) - 1, jnp.arange(len(ends) - 1, dtype=np.int32)
+        lasts = inner + jnp.minimum(lax.div(ends[:-1], np.int32(height)), blocks - 1)
+        visits = jnp.arange(blocks + len(inner), dtype=np.int32)
+        is_past = lasts[None] < visits[:, None]
+        low = jnp.where(is_past, ends[None, :-1], 0).max(1, initial=0)
+        high = jnp.where(is_past, ends[None, 1:], 0).max(1, initial=0)
+        edges = jnp.stack([low, jnp.maximum(high, ends[0])], 1)
+        return edges, is_past.sum(1, dtype=np.int32), starts
     edges = jnp.concatenate([jnp.minimum(ends, rows), starts]).sort()
-    if home != "arrays":  # Empty groups get no visit.
-        edges = jnp.where(jnp.diff(edges, prepend=-1) > 0, edges, starts[-1]).sort()
+    # Empty groups get no visit.
+    edges = jnp.where(jnp.diff(edges, prepend=-1) > 0, edges, starts[-1]).sort()
     groups = (ends[None] <= edges[:-1, None]).sum(1, dtype=np.int32)
     firsts = (edges[None] < jnp.minimum(starts, ends[-1])[:, None]).sum(1, dtype=np.int32)
     return edges, groups, firsts

@@ -36,6 +36,7 @@ define i64 @count(ptr %p) {
 """
 ARM, X86 = "aarch64-unknown-linux-gnu", "x86_64-unknown-linux-gnu"
 SCALABLE = r"\b[zp]\d+[./]|smstart"
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has quotas")
 
 
 def assembly(processor):
@@ -71,6 +72,7 @@ def test_this_processor_keeps_what_it_reports():
         assert machine.host().has(name) == reported.get(name, False)
 
 
+@linux
 @pytest.mark.parametrize(
     "files, expected",
     [
@@ -90,7 +92,7 @@ def test_the_quota_of_a_container(tmp_path, files, expected):
     assert list(hardware.quotas(tmp_path)) == expected
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has quotas")
+@linux
 def test_threads_follow_the_pool_and_the_quota(monkeypatch):
     threads = hardware.usable_cores
     monkeypatch.delenv("PJRT_NPROC", raising=False)

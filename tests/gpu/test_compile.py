@@ -18,10 +18,6 @@ pytestmark = pytest.mark.skipif(
     reason="tests/gpu/h100.py says how to run XLA's GPU compiler",
 )
 
-#: The most launches, as a multiple of plain JAX's, where that is not 1.5 times and two more.
-#: Attention has more transposes, and the two products take more steps to spare memory or work.
-MORE_LAUNCHES = {"attention": 2.25, "grouped_matmul": 3, "linear_cross_entropy": 8}
-
 
 def temporaries(executable):
     return executable.memory_analysis().temp_size_in_bytes
@@ -50,8 +46,9 @@ def test_every_op_has_a_rival():
 def test_ops_beside_plain_jax(name, mode):
     *pair, args = RIVALS[name]
     ours, plain = (compiled(*mode(fn, args)) for fn in pair)
-    factor = MORE_LAUNCHES.get(name.split()[0])
-    assert launches(ours) <= (factor * launches(plain) if factor else 1.5 * launches(plain) + 2)
+    # An op that needs half the memory or less does its work in steps, which each take launches.
+    saving = temporaries(plain) / max(temporaries(ours), 2**20)
+    assert launches(ours) <= (1.5 * launches(plain) + 2) * (saving if saving >= 2 else 1)
     # JAX clamps an index. An op tests it, and XLA may store the answer: a byte for each.
     flags = sum(x.size for x in args if x.dtype == np.int32)
     assert temporaries(ours) <= 1.04 * temporaries(plain) + flags + 2**16

@@ -82,24 +82,34 @@ def _only(load: rates.Load, kinds: Sequence[str]) -> rates.Load:
     return rates.Load(float, {kind: load.get(kind, 0) for kind in kinds})
 
 
-def _library_share(load: rates.Load) -> float:
-    return rates.seconds(_only(load, xla.LIBRARY_EVENTS)) / max(rates.seconds(load), 1e-12)
+def _share(load: rates.Load, kinds: Sequence[str] = xla.LIBRARY_EVENTS) -> float:
+    """The part of its time that some kinds of event take."""
+    return rates.seconds(_only(load, kinds)) / max(rates.seconds(load), 1e-12)
 
 
-def _loop_margin(theirs: rates.Load, kernel: KernelIR, length: int) -> float:
-    """How many times as fast as XLA a kernel of `length` programs must look."""
-    if _library_share(theirs) > 1 / 3:
-        return 2 * rates.LOOP_MARGIN  # XLA's libraries are as fast, so it must gain on the rest.
-    if theirs.get("loop step"):
-        return rates.LOOP_MARGIN
-    # XLA compiles it whole, and LLVM then simplifies across the operations of a short one. With no
-    # batch to spread over lanes and threads, both sides wait for the same chain of instructions.
-    doubts = (len(kernel.ops) <= _SHORT_LOOP) + (length == 1)
-    return rates.LOOP_MARGIN * (1, 1.6, 4)[doubts]
+def _doubt(loads: Sequence[rates.Load], kernel: KernelIR, length: int, cost: Cost) -> float:
+    """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
+    if _share(loads[1]) > 1 / 3:
+        return 2.5  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
+    is_whole, count = not loads[1].get("loop step"), len(kernel.ops)
+    widest = max(
+        (math.prod(x.shape) // (1 if a is None else length) for x, a in cost.steps), default=0
+    )
+    is_simple = widest <= SMALL and _share(loads[1], ("scalar function",)) < 1 / 3
+    if is_whole and count <= _SHORT_LOOP and is_simple:
+        # LLVM simplifies across all of XLA's step, and keeps its state in registers. With no batch
+        # to spread over lanes and threads, both sides then wait for the same chain of instructions.
+        return 5 if length == 1 and 2 * count <= _SHORT_LOOP else 2
+    if is_whole and _share(loads[0], ("gathered element", "scattered element")) > 1 / 5:
+        return 2  # XLA knows the indices that are constants, and a kernel takes them as arguments.
+    return 1.2 if count <= _SHORT_LOOP else 1.1  # The errors of many operations partly cancel.
 
 
-def for_loop(loads: Sequence[rates.Load], kernel: KernelIR, length: int) -> Choice:
-    """Choose who runs a loop, from the loads of the kernel and of XLA."""
+def for_loop(loads: Sequence[rates.Load], kernel: KernelIR, length: int, cost: Cost) -> Choice:
+    """Choose who runs a loop, from the loads of the kernel and of XLA.
+
+    The kernel would have `length` programs, of this `cost` each.
+    """
     ours, theirs = map(rates.seconds, loads)
     if is_counted(kernel.body.ops):
         ours += rates.LEAST_SECONDS
@@ -107,7 +117,7 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR, length: int) -> Choi
         ours -= rates.seconds(_only(loads[0], ("kernel call", "wake")))
     if _is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
-    elif ours * _loop_margin(loads[1], kernel, length) > theirs:
+    elif ours * rates.LOOP_MARGIN * _doubt(loads, kernel, length, cost) > theirs:
         taken, reason = XLA, "a kernel should gain too little"
     else:
         taken, reason = KERNEL, "a kernel keeps the state of a loop in cache"
@@ -175,7 +185,7 @@ def library_work(eqn: Eqn) -> str | None:
 
 def is_mostly_libraries(eqn: Eqn) -> bool:
     """Whether they take nearly all of XLA's time for a loop."""
-    return _library_share(xla.xla_load([eqn], (), (), GENERIC)) > _MOST_LIBRARY_SHARE
+    return _share(xla.xla_load([eqn], (), (), GENERIC)) > _MOST_LIBRARY_SHARE
 
 
 def _leave(subject: str, eqn: Eqn, cost: Cost, reason: str, machine: Machine) -> Choice:

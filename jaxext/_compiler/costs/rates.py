@@ -58,7 +58,7 @@ NANOSECONDS = {
     "memory byte": 0.19,
 }
 #: How many times as fast as XLA a kernel must look, for code with no loop and for a loop.
-MARGIN, LOOP_MARGIN = 1.8, 1.25
+MARGIN, LOOP_MARGIN = 1.8, 1.0
 #: A smaller difference between two estimates, in seconds, says too little to act on.
 LEAST_SECONDS = 5e-6
 

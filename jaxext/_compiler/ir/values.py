@@ -38,6 +38,7 @@ from jaxext._compiler.ir.nodes import (
     ViewOp,
     canonical,
     define,
+    moved,
 )
 from jaxext._compiler.ir.source import TooLarge
 from jaxext._compiler.ir.types import BOOL, I32, Constant, Shape, Type, is_inexact
@@ -291,7 +292,22 @@ class ValueBuilder:
             return self.reshape(x, shape)
         if fn == "or" and math.prod(shape) == 1 and _holds_somewhere(x):
             return self.const(True, BOOL, shape)
+        if fn == "or" and (found := self._compared_at_corner(x, axes)):
+            return self.reshape(found, shape)
         return self.pure(ReduceOp(x, fn, tuple(sorted(map(int, axes)))), Type(shape, x.dtype))[0]
+
+    def _compared_at_corner(self, x: Value, axes: Sequence[int]) -> Value | None:
+        """An inequality of affine sides holds somewhere in a box if it holds at the best corner."""
+        if not isinstance(op := x.op, MapOp) or op.fn not in ("lt", "le", "gt", "ge"):
+            return None
+        sides = [self.broadcast(side, x.shape) for side in op.args]
+        if not (left := sides[0].affine) or not (right := sides[1].affine):
+            return None
+        slack = (right + left * -1) * (1 if op.fn in ("lt", "le") else -1)
+        corner = [(n - 1) * (a in axes and slack.stride(a) > 0) for a, n in enumerate(x.shape)]
+        face = [1 if a in axes else n for a, n in enumerate(x.shape)]
+        access = moved(Access.whole(x.shape), corner, face)
+        return self.broadcast(self.map(op.fn, *(self.view(side, access) for side in sides)), face)
 
     def pool(self, fn: str, x: Value) -> Value:
         return self.pure(PoolOp(x, fn), x.type)[0]

@@ -4,6 +4,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import os
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -152,6 +153,7 @@ def test_writers_that_evict_at_once_keep_the_bound(folder):
     assert size_of(folder) <= 2500
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has other permissions")
 @pytest.mark.parametrize("mode", [0o777, 0o2770, 0o700])
 def test_it_is_as_writable_as_its_parent(folder, mode, request):
     umask = os.umask(0o022)

@@ -1,5 +1,6 @@
 """The generated code for each kind of processor, and the layouts that it must get right."""
 
+import dataclasses
 import re
 
 import jax
@@ -20,6 +21,11 @@ TARGETS = {
         Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c"),
         r"vfmadd\w+ps.*ymm",
     ),
+    "windows": (
+        Machine("x86_64-pc-windows-msvc", "haswell", "+avx,+avx2,+fma,+f16c"),
+        r"vfmadd\w+ps.*ymm",
+    ),
+    "apple": (Machine("arm64-apple-darwin23", "apple-m1", "+neon"), r"fmla\.4s"),
     "neon": (Machine("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmla\s+v\d+\.4s"),
 }
 rng = np.random.default_rng(0)
@@ -99,6 +105,51 @@ def test_transposes_and_strides(shape, dtype):
     x = rng.integers(0, 3, shape).astype(dtype)
     for found, expected in zip(move(x), moves(x), strict=False):
         np.testing.assert_array_equal(found, expected)
+
+
+def test_neon_takes_no_mask_for_strides_or_gathers():
+    @jx.kernel(out_shape=lambda x, ids: x[::3])
+    def pick(x, ids, out):
+        out[...] = x[::3] + jx.load(x, ids[...], mask=ids[...] > 0)
+
+    neon, args = TARGETS["neon"][0], (np.ones(190, np.float32), np.ones(64, np.int32))
+    with substitute(neon):
+        module, emitter = optimize(pick.source(*args, backend="cpu"), neon)
+    assert "masked.load" not in str(module)
+    assembly = emitter.emit_assembly(module)
+    assert "ld3" in assembly and not re.search(r"\btbn?z\b.*#[1-7],", assembly)
+
+
+@pytest.mark.parametrize("length", [2, 3, 5, 8, 9, 21])
+def test_strides_and_gathers_where_masks_are_costly(length, monkeypatch):
+    monkeypatch.setattr(Machine, "masks_cheaply", lambda *_, **__: False)
+    monkeypatch.setattr(Machine, "has", lambda self, name: name in ("avx", "fma", "f16c"))
+
+    def picks(x, ids):
+        spaced = [x[: 1 + k * (length + 7) : k] for k in (2, 3, 4)]
+        return *spaced, x[-1 : -3 * length : -3], x.at[ids].get(mode="fill", fill_value=0)
+
+    @jx.kernel(out_shape=lambda x, ids: jax.eval_shape(picks, x, ids), backend="cpu")
+    def pick(x, ids, *outs):
+        for out, y in zip(outs, picks(x[...], ids[...]), strict=True):
+            out[...] = y
+
+    args = np.arange(4 * length + 29, dtype=np.float32), rng.integers(0, 200, 20)
+    for found, expected in zip(pick(*args), picks(*map(jnp.asarray, args)), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("page", [2**12, 2**14, 2**16])
+def test_huge_pages_are_asked_for_in_whole_pages(page):
+    fill = jx.kernel(
+        lambda out: jx.store(out, jx.program_id(0), 1.0),
+        out_shape=jax.ShapeDtypeStruct((2**28 + 5,), np.float32),
+        grid=2**28 + 5,
+    )
+    with substitute(dataclasses.replace(TARGETS["neon"][0], page_bytes=page)):
+        text = fill.source(backend="cpu")
+    (length,) = re.findall(r"call i32 @madvise\(ptr \S+ i64 (\d+)", text)
+    assert int(length) % page == 0 and f", {page - 1}\n" in text
 
 
 @pytest.mark.parametrize("live", [0, 5, 37, 64])

@@ -52,7 +52,7 @@ def load_elsewhere(imports, *saved):
     command = [sys.executable, "-c", LOAD.format(imports=imports)]
     result = subprocess.run(command, input=pickle.dumps(saved), env=env, capture_output=True)
     assert result.returncode == 0, result.stderr.decode()
-    return result.stdout.decode()
+    return result.stdout.decode().replace(os.linesep, "\n")
 
 
 def test_an_executable_runs_in_a_new_process(monkeypatch):

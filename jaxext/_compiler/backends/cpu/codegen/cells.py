@@ -89,9 +89,10 @@ class Cells:
 
     def _load(self) -> Reg:
         f, scalar, align = self.f, memory_type(self.dtype), self.dtype.itemsize
+        masks_cheaply = f.target.masks_cheaply(align, writes=False)
         if self._is_scalar:
             x = f.emit(f"load {scalar}, {self.pointer()}, align {align}", scalar)
-        elif self._is_run and abs(self.offset.step) > 1 and not self.mask:
+        elif self._is_run and abs(self.offset.step) > 1 and not (self.mask or masks_cheaply):
             x = self._load_spaced()
         elif self._is_run:
             start, spots, mask = self._run()
@@ -113,21 +114,26 @@ class Cells:
         return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
 
     def _load_spaced(self) -> Reg:
-        """Two plain loads, of which one starts at the first cell and one ends at the last."""
-        f, step, scalar = self.f, self.offset.step, memory_type(self.dtype)
-        first, span = min(0, step * (f.lanes - 1)), abs(step) * (f.lanes - 1) + 1
-        width = 2 ** ((span - 1).bit_length() - 1)
-        low, high = (
-            f.emit(
-                f"load <{width} x {scalar}>, {self.pointer(first + shift)}, "
-                f"align {self.dtype.itemsize}",
-                scalar,
-                width,
-            )
-            for shift in (0, span - width)
-        )
-        spots = (k * step - first for k in range(f.lanes))
-        return f.shuffle(low, [k if k < width else k + 2 * width - span for k in spots], high)
+        """Plain loads that stay within the run: its first cell, and two windows over the rest.
+
+        Each window is a whole number of steps and ends on a cell, so NEON picks as it loads.
+        """
+        f, gap, scalar = self.f, abs(self.offset.step), memory_type(self.dtype)
+        first, half = min(0, self.offset.step * (f.lanes - 1)), f.lanes // 2
+
+        def load(type_: str, shift: int, width: int = 0) -> Reg:
+            start = self.pointer(first + shift)
+            return f.emit(f"load {type_}, {start}, align {self.dtype.itemsize}", scalar, width)
+
+        def window(lane: int) -> Reg:
+            x = load(f"<{half * gap} x {scalar}>", (lane - 1) * gap + 1, half * gap)
+            return f.shuffle(x, range(gap - 1, half * gap, gap))
+
+        later = f.lanes - half
+        picks = [max(k - 1, 0) if k < later else half + k - later for k in range(f.lanes)]
+        x = f.shuffle(window(1), picks, window(later))
+        x = f.emit(f"insertelement {x}, {load(scalar, 0)}, i32 0", scalar, f.lanes)
+        return x if self.offset.step > 0 else f.shuffle(x, range(f.lanes)[::-1])
 
     def prefetch(self, writes: bool) -> None:
         """A hint, which never faults: fetch the cache lines of the lanes, if they form a run."""
