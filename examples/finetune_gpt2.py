@@ -1,29 +1,30 @@
-"""Fine-tune a pretrained GPT-2 on a text file, with its gradient under a memory budget.
+"""Fine-tune a pretrained GPT-2 on a text file, with each step under a memory budget.
 
     pip install ".[gpt2]"
-    python examples/finetune_gpt2.py --text book.txt --budget 256MiB --out tuned
+    python examples/finetune_gpt2.py --text book.txt --budget 600MiB --out tuned
 
-The budget is one line, `jx.checkpoint` on the loss of the whole model. It prints the plan, and the
-gradient's measured memory and time at three budgets and with none. It trains on padded batches of
-paragraphs, and gives the loss on the last tenth, which is held out, before and after. Then the
-tuned model goes on from `--prompt`, with a cache.
+The budget is one line, `jx.checkpoint` on the whole step, with Adam and with donated buffers. It
+prints the compiled step's memory beside the budget, and without it. It trains on padded
+batches of paragraphs, and gives the loss on the last tenth, which is held out, before and after.
+Then the tuned model goes on from `--prompt`, with a cache.
 """
 
 import argparse
-import functools
 import re
+import time
 from pathlib import Path
 
 import gpt2
 import jax
 import numpy as np
 import optax
-from measure import seconds, temporary_bytes
+from measure import temporary_bytes
 from text_file import read_text
 
 import jaxext as jx
 
 MIB = 2**20
+DONATED = (0, 1)
 HELD_OUT_BATCHES = 4
 GENERATED_TOKENS = 40
 
@@ -62,49 +63,40 @@ def continued(model, tokenizer, prompt):
     return tokenizer.decode([*prompt.tolist(), *more.tolist()])
 
 
-def budgeted_loss(budget):
-    return jx.checkpoint(gpt2.GPT2.loss, memory_budget=budget)
-
-
-def compare_budgets(loss, model, tokens):
-    """Print the gradient's cost with no budget, with that of `loss`, and with two in between."""
-    report = jx.remat_report(loss, model, tokens)
-    print(f"{report}\n\n{'budget':>12}{'memory':>14}{'time':>10}")
-
-    def measure(loss, budget=None):
-        compiled = jax.jit(jax.value_and_grad(loss)).lower(model, tokens).compile()
-        memory, time = temporary_bytes(compiled), seconds(compiled, model, tokens, rounds=3)
-        label = f"{budget / MIB:.1f} MiB" if budget else "none"
-        print(f"{label:>12}{memory / MIB:10.1f} MiB{time:8.2f} s", flush=True)
-        return memory
-
-    plain, budget = measure(gpt2.GPT2.loss), report.chosen.policy.memory_budget
-    for thirds in (2, 1) if budget < plain else ():
-        between = budget + (plain - budget) * thirds // 3
-        measure(budgeted_loss(between), between)
-    return {"without": plain, "with the budget": measure(loss, budget)}
-
-
-def train(loss, model, batches, steps, rate):
+def optimiser_for(steps, rate):
     schedule = optax.warmup_cosine_decay_schedule(rate / 10, rate, steps // 10, steps + 1)
-    optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+
+def train(model, batches, optimiser, steps, within_budget):
+    """The tuned model, and the temporary bytes of its step without the budget and with it."""
+
     def update(model, state, tokens):
-        value, gradient = jax.value_and_grad(loss)(model, tokens)
+        value, gradient = jax.value_and_grad(gpt2.GPT2.loss)(model, tokens)
         change, state = optimiser.update(gradient, state)
         return optax.apply_updates(model, change), state, value
 
-    state = optimiser.init(model)
+    state, tokens = optimiser.init(model), batches()
+    plain, budgeted = (
+        jax.jit(fn, donate_argnums=DONATED).lower(model, state, tokens).compile()
+        for fn in (update, within_budget(update))
+    )
+    memory = {"without": temporary_bytes(plain), "with the budget": temporary_bytes(budgeted)}
+    for label, nbytes in memory.items():
+        print(f"The step's temporaries {label}: {nbytes / MIB:.1f} MiB")
     for step in range(steps):
-        model, state, value = update(model, state, batches())
-        print(f"step {step + 1:4}  loss {float(value):.3f}", flush=True)
-    return model
+        start = time.perf_counter()
+        model, state, value = budgeted(model, state, batches())
+        loss = float(value)
+        print(
+            f"step {step + 1:4}  loss {loss:.3f}  {time.perf_counter() - start:.2f} s", flush=True
+        )
+    return model, memory
 
 
 def finetune(options):
     text = read_text(options.text)
-    loss = budgeted_loss(options.budget)
+    within_budget = jx.checkpoint(memory_budget=options.budget, donate_argnums=DONATED)
     model = gpt2.load_model(options.model)
     batch, length = options.batch, options.length
     if length > model.config.Pos.size:
@@ -124,10 +116,10 @@ def finetune(options):
     rng = np.random.default_rng(0)
     batches = lambda: batch_of(training, rng.integers(len(training), size=batch), length)
 
-    memory = compare_budgets(loss, model, batches())
     before = held_out_loss(model, held_out, batch, length)
-    print(f"\nHeld-out loss before training: {before:.3f}", flush=True)
-    model = train(loss, model, batches, options.steps, options.rate)
+    print(f"Held-out loss before training: {before:.3f}\nThe budget: {options.budget}", flush=True)
+    optimiser = optimiser_for(options.steps, options.rate)
+    model, memory = train(model, batches, optimiser, options.steps, within_budget)
     after = held_out_loss(model, held_out, batch, length)
     print(f"Held-out loss after training: {after:.3f}")
     if options.out:
@@ -147,7 +139,7 @@ def main(argv=None):
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
     add("--text", help="a text file (default: the documentation that ships with Python)")
-    add("--budget", default="256MiB", help="temporary memory for the gradient")
+    add("--budget", default="600MiB", help="temporary memory for a step")
     add("--batch", type=positive, default=4, help="paragraphs in a step")
     add("--length", type=positive, default=128, help="a longer paragraph is cut up")
     add("--steps", type=positive, default=30, help="steps of Adam")

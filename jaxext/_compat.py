@@ -576,14 +576,84 @@ def separate_tracing() -> Iterator[None]:
         yield
 
 
-def as_argument(aval: core.ShapedArray) -> jax.ShapeDtypeStruct:
-    """What `lower` takes for an array of this type, on the devices of the current mesh."""
-    mesh = mesh_lib.get_concrete_mesh()
-    is_split = any(axis is not None for axis in aval.sharding.spec)
-    if aval.sharding.mesh.manual_axes or (is_split and mesh.empty):
-        raise NotImplementedError("Its devices are not known.")
-    sharding = None if mesh.empty else jax.NamedSharding(mesh, aval.sharding.spec)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+@contextlib.contextmanager
+def outside_shard_map(mesh: jax.sharding.Mesh) -> Iterator[None]:
+    """Trace a whole program on a mesh, although the code that is being traced has manual axes."""
+    home: Any = mesh_lib if hasattr(mesh_lib, "device_context") else config
+    abstract, concrete = home.abstract_mesh_context_manager, home.device_context
+    before = abstract.swap_local(mesh.abstract_mesh), concrete.swap_local(mesh)
+    axes = core.trace_ctx.axis_env
+    core.trace_ctx.set_axis_env(core.top_axis_env)
+    try:
+        yield
+    finally:
+        core.trace_ctx.set_axis_env(axes)
+        concrete.set_local(before[1])
+        abstract.set_local(before[0])
+
+
+def concrete_mesh() -> jax.sharding.Mesh:
+    """That of `jax.set_mesh`, which code under `jit` may not ask for."""
+    return mesh_lib.get_concrete_mesh()
+
+
+def checks_varying_axes() -> bool:
+    return config._check_vma.value
+
+
+def argument_shardings(values: Sequence[object]) -> list[jax.NamedSharding | None]:
+    """For each value that is an argument of the `jit` being traced, where its caller has put it.
+
+    Types say nothing of automatic axes, and JAX has no way to ask, so this reads its frames.
+    """
+    given: dict[int, object] = {}
+    frame, trace = sys._getframe(), None
+    while frame := frame.f_back:
+        module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module == pe.__name__ and name.lstrip("_").startswith("trace_to_jaxpr"):
+            trace = frame.f_locals.get("trace", trace)
+        elif (module, name) == ("jax._src.pjit", "_trace_for_jit") and trace:
+            own = frame.f_locals
+            arguments = zip(trace.frame.invars, own["args_ft"].vals, own["in_shardings_flat"])  # noqa: B905
+            for var, x, asked in arguments:
+                given[id(var)] = asked if isinstance(asked, jax.NamedSharding) else x
+
+    def find(x: object) -> jax.NamedSharding | None:
+        if isinstance(x, ad.JVPTracer | ad.LinearizeTracer):
+            return find(x.primal)
+        if isinstance(x, pe.DynamicJaxprTracer):
+            return find(given.get(id(x.val)))
+        if isinstance(x, jax.ShapeDtypeStruct | ArrayImpl):
+            x = getattr(x, "sharding", None)
+        return x if isinstance(x, jax.NamedSharding) else None
+
+    return list(map(find, values))
+
+
+def is_differentiating() -> bool:
+    """Whether a derivative is being taken of the very code that runs now."""
+    trace = core.trace_ctx.trace
+    while isinstance(trace, batching.BatchTrace):
+        trace = trace.parent_trace
+    return isinstance(trace, ad.JVPTrace | ad.LinearizeTrace)
+
+
+def is_transposed(eqn: Eqn) -> bool:
+    """Whether reverse mode made an equation, as part of a backward pass."""
+    stack = eqn.source_info.name_stack.stack
+    return any(type(x).__name__ == "Transform" and x.name == "transpose" for x in stack)
+
+
+def intercept_gradients(wrap: Callable[[Callable], Callable]) -> None:
+    """Have `grad`, `value_and_grad` and `jacrev` differentiate `wrap(fn)`, but not `jax.vjp`."""
+    module = vars(sys.modules["jax._src.api"])
+    original = module["vjp"]
+
+    @functools.wraps(original)
+    def vjp(fun: Callable, *primals: object, **options: object) -> object:
+        return original(wrap(fun), *primals, **options)
+
+    module["vjp"] = vjp
 
 
 def keeps_barriers() -> bool:

@@ -26,6 +26,7 @@ CHAINS = [
     ["nn", "budgets", "loops", "axes", "_jaxprs", "_compat"],
     ["axes", "_meshes", "_compat"],
     ["kernels", "_meshes"],
+    ["ops", "axes"],
 ]
 BACK_ENDS = {"cpu", "xla", "triton", "debug"}
 

@@ -5,28 +5,26 @@ decides. The ratio of the two then corrects the next proposal.
 """
 
 import enum
-import hashlib
 import math
 import numbers
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from jaxext import _compat
 from jaxext._jaxprs.costs import device_bytes
 from jaxext._jaxprs.masks import Mask, compact, pick, spread
+from jaxext._jaxprs.probe import ALONE, Setting, temporaries
 from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.tracing import Aval, is_inexact
 
 #: A plan that takes this fraction of the budget is good enough, as is the best of this many.
 _FULL, _PROBES = 0.88, 4
-_HASTILY_FULL = 0.7
-_REMEMBERED = 4096
-_measured: dict[bytes, int] = {}
+_HASTILY_FULL = 0.5
+#: If the plan with the least estimate takes so many budgets, no other is tried.
+_HOPELESS = 1.25
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _prefix in enumerate("kmgt", 1):
     _UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
@@ -68,6 +66,7 @@ def measure(
     outputs: Sequence[Aval],
     seeds: Sequence[Seed],
     with_value: bool = True,
+    setting: Setting = ALONE,
 ) -> int | None:
     """The temporary bytes of a compiled gradient, or None if it cannot be compiled by itself."""
     seeds = [
@@ -75,35 +74,18 @@ def measure(
     ]
     given, is_loss = [x is Seed.ARGUMENT for x in seeds], [x is Seed.LOSS for x in seeds]
 
-    def gradient(args: list[Array], cotangents: list[Array]) -> tuple[list[Array], list[Array]]:
+    def gradient(*operands: Array) -> list[Array]:
+        args, cotangents = operands[: len(avals)], operands[len(avals) :]
         found, saved = passes.forward(args)
         losses = pick(found, is_loss)
         own = spread([2 * x if jnp.ndim(x) else jnp.ones_like(x) for x in losses], is_loss)
         values = spread([jnp.sum(x * x) if jnp.ndim(x) else x for x in losses], is_loss, found)
         results = passes.backward(args, saved, spread(cotangents, given, own))
         # XLA works in the buffers of results, so there must be none that the real one lacks.
-        return values if with_value else [], compact(pick(results, wrt))
+        return [*(values if with_value else []), *compact(pick(results, wrt))]
 
-    # The plan cannot be told what is wrong here. If that is an error, the real gradient raises it.
-    try:
-        with _compat.separate_tracing():
-            shapes = [_compat.as_argument(aval) for aval in avals]
-            cotangents = [_compat.as_argument(aval.to_ct_aval()) for aval in pick(outputs, given)]
-            lowered = jax.jit(gradient).lower(shapes, cotangents)
-            platform = jax.default_backend()
-            key = hashlib.sha256(f"{platform}{lowered.as_text()}".encode()).digest()
-            if (found := _measured.get(key)) is None:
-                # Buffers are assigned before LLVM runs, so it need not optimise.
-                options = {"xla_backend_optimization_level": 0} if platform == "cpu" else None
-                analysis = lowered.compile(options).memory_analysis()
-                if analysis is None:
-                    return None
-                if len(_measured) >= _REMEMBERED:
-                    _measured.clear()
-                found = _measured[key] = analysis.temp_size_in_bytes
-            return found
-    except Exception:
-        return None
+    cotangents = [aval.to_ct_aval() for aval in pick(outputs, given)]
+    return temporaries(gradient, [*avals, *cotangents], setting)
 
 
 def margin(carry: Sequence[Aval]) -> int:
@@ -140,11 +122,13 @@ def fit(
     memory_of: Callable[[_C], int],
     plain: _C | None = None,
     is_hasty: bool = False,
+    devices: int = 1,
 ) -> Fit[_C]:
     """`propose` gives the least work within some estimated bytes. `plain` is tried first.
 
     `smallest` must not depend on the budget, so that what is reported as enough is enough. With
-    `is_hasty`, a plan that leaves a good part of the budget unused is not improved on.
+    `is_hasty`, a plan that leaves a good part of the budget unused is not improved on. The
+    estimates may be of arrays that so many `devices` divide.
     """
     found: dict[_C, int] = {}
 
@@ -155,11 +139,15 @@ def fit(
 
     if plain and fits(plain):
         return Fit(plain, found[plain])
-    low, high, allowance = 0.0, plain.memory if plain else math.inf, float(budget)
+    low, high, allowance = 0.0, plain.memory if plain else math.inf, float(budget * devices)
     allowance = min(0.92 * allowance if is_hasty else allowance, 0.9 * high)
     full = _HASTILY_FULL if is_hasty else _FULL
     for _ in range(4 * _PROBES):
         proposed = propose(int(allowance))
+        if not proposed:
+            least = min(reversed(smallest()), key=lambda plan: plan.memory)
+            if not fits(least) and found[least] > _HOPELESS * budget and not low:
+                return Fit(least, found[least])
         plan = proposed or min(smallest(), key=lambda plan: plan.work)
         has_room = fits(plan)
         aim = (0.95 if is_hasty else 0.98) * plan.memory * budget / max(found[plan], 1)

@@ -71,6 +71,15 @@ def call(jaxpr: Jaxpr, *args: Array) -> list[Array]:
     ]
 
 
+def behind_jit(jaxpr: Jaxpr) -> Jaxpr:
+    """The same function as one equation, which is traced and lowered once for all its calls."""
+
+    def block(*args: Array) -> list[Array]:
+        return call(jaxpr, *args)
+
+    return trace(jax.jit(block), jaxpr.in_avals)
+
+
 def call_type(*avals: Aval, jaxpr: Jaxpr, **_: object) -> tuple[list[Aval], set[effects.Effect]]:
     """The abstract evaluation of a call. Its own refs are discharged when it is lowered."""
     outward = {e for e in jaxpr.effects if not isinstance(e, core.InternalMutableArrayEffect)}

@@ -17,6 +17,7 @@ from jaxext.axes._creation import (
     zeros_like as zeros_like,
 )
 from jaxext.axes._dot import dot as dot
+from jaxext.axes._einsum import einsum as einsum
 from jaxext.axes._elementwise import (
     abs as abs,
     add as add,
@@ -81,7 +82,13 @@ from jaxext.axes._elementwise import (
     tanh as tanh,
     where as where,
 )
-from jaxext.axes._indexing import take as take
+from jaxext.axes._indexing import (
+    dblock as dblock,
+    ds as ds,
+    dslice as dslice,
+    take as take,
+    updated_slice as updated_slice,
+)
 from jaxext.axes._reductions import (
     all as all,
     any as any,
@@ -100,6 +107,7 @@ from jaxext.axes._reductions import (
     sort as sort,
     std as std,
     sum as sum,
+    top_k as top_k,
     var as var,
 )
 from jaxext.axes._shapes import (
@@ -107,8 +115,10 @@ from jaxext.axes._shapes import (
     broadcast_to as broadcast_to,
     concatenate as concatenate,
     flatten_axes as flatten_axes,
+    pad as pad,
     rearrange as rearrange,
     rename as rename,
+    repeat as repeat,
     roll as roll,
     split as split,
     stack as stack,

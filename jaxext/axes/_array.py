@@ -107,6 +107,7 @@ class NamedArray(Named):
 
     __getitem__ = _indexing.getitem
     take = _indexing.take
+    updated_slice = _indexing.updated_slice
 
     rearrange = _shapes.rearrange
     rename = _shapes.rename

@@ -7,6 +7,7 @@ from typing import Any, Concatenate
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import ArrayLike, PyTree
 
 from jaxext.axes._axis import AxisSelection, AxisSelector, as_selectors
@@ -58,10 +59,40 @@ def _extreme(dtype: np.dtype, *, lowest: bool) -> object:
     return -jnp.inf if lowest else jnp.inf
 
 
-def _along(function: Callable, name: str, *, removes: bool = False) -> Callable:
+def _position(function: Callable, name: str) -> Callable:
+    def position(array: N, axis: AxisSelector | None = None) -> N:
+        dim = None if axis is None else dimension(array, axis)
+        axes = [a for d, a in enumerate(axes_of(array)) if dim not in (d, None)]
+        run = functools.partial(function, axis=dim)
+        return type(array)(by_name(axes, [array], run, array.array), axes)
+
+    position.__name__ = position.__qualname__ = name
+    position.__doc__ = (
+        f"JAX's `{name}` along one axis, or in the flattened array if `axis` is None."
+    )
+    return position
+
+
+def top_k(
+    array: N, axis: AxisSelector, k: int, new_axis: AxisSelector | None = None
+) -> tuple[N, N]:
+    """The `k` largest elements along `axis`, from the largest, and their positions."""
+    dim = dimension(array, axis)
+    if not isinstance(k, int | np.integer) or not 0 <= k <= array.axes[dim].size:
+        raise ValueError(f"top_k: `k` is {k!r}. Give a Python integer that fits {array.axes[dim]}.")
+    axes = [a.resize(k) if d == dim else a for d, a in enumerate(array.axes)]
+    names = [new_axis or a if d == dim else a for d, a in enumerate(axes)]
+
+    def part(which: int) -> N:
+        found = by_name(axes, [array], lambda x: lax.top_k(x, k, axis=dim)[which], array.array)
+        return type(array)(found, names)
+
+    return part(0), part(1)
+
+
+def _along(function: Callable, name: str) -> Callable:
     def along(array: N, axis: AxisSelector, **kwargs: PyTree) -> N:
-        dim = dimension(array, axis)
-        axes = [a for d, a in enumerate(array.axes) if d != dim or not removes]
+        dim, axes = dimension(array, axis), array.axes
         run = functools.partial(function, axis=dim, **kwargs)
         return type(array)(by_name(axes, [array], run, array.array), axes)
 
@@ -93,8 +124,8 @@ sum = _reduction(jnp.sum, "sum")
 var = _reduction(jnp.var, "var")
 logsumexp = _reduction(jax.nn.logsumexp, "logsumexp")
 
-argmax = _along(jnp.argmax, "argmax", removes=True)
-argmin = _along(jnp.argmin, "argmin", removes=True)
+argmax = _position(jnp.argmax, "argmax")
+argmin = _position(jnp.argmin, "argmin")
 argsort = _along(jnp.argsort, "argsort")
 cumprod = _along(jnp.cumprod, "cumprod")
 cumsum = _along(jnp.cumsum, "cumsum")

@@ -1,10 +1,12 @@
 """Reordering, renaming, joining and splitting axes."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from types import EllipsisType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
@@ -155,3 +157,35 @@ def roll(array: N, shift: ArrayLike, axis: AxisSelector) -> N:
     """Shift the elements along `axis`, wrapping round at the end."""
     dim = dimension(array, axis)
     return type(array)(by_name(array.axes, [array], jnp.roll, array.array, shift, dim), array.axes)
+
+
+def pad(
+    array: N,
+    pad_width: Mapping[AxisSelector, tuple[int, int]],
+    *,
+    mode: str = "constant",
+    constant_values: Named | ArrayLike = 0,
+    **options: object,
+) -> N:
+    """Lengthen some axes by `(before, after)` positions, as `jnp.pad` does."""
+    given = {dimension(array, axis): widths for axis, widths in pad_width.items()}
+    widths = [given.get(dim, (0, 0)) for dim in range(array.ndim)]
+    axes = [a.resize(a.size + sum(pair)) for a, pair in zip(array.axes, widths, strict=True)]
+    if mode == "constant":
+        options["constant_values"] = aligned(constant_values, ())
+    run = functools.partial(jnp.pad, pad_width=widths, mode=mode, **options)
+    return type(array)(by_name(axes, [array], run, array.array), axes)
+
+
+def repeat(
+    array: N, repeats: Named | ArrayLike, axis: AxisSelector, total_repeat_length: int | None = None
+) -> N:
+    """Repeat each position along `axis`, as `jnp.repeat` does."""
+    dim = dimension(array, axis)
+    counts = aligned(repeats, [array.axes[dim]]) if isinstance(repeats, Named) else repeats
+    run = functools.partial(
+        jnp.repeat, repeats=counts, axis=dim, total_repeat_length=total_repeat_length
+    )
+    shape = jax.eval_shape(run, jax.ShapeDtypeStruct(array.array.shape, array.dtype)).shape
+    axes = list(map(Axis, array.axis_names, shape))
+    return type(array)(by_name(axes, [array], run, array.array), axes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -14,7 +14,7 @@ from jaxext._jaxprs.fit import Passes
 from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
 from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.saving import EVERYTHING, NOTHING, saving
-from jaxext._jaxprs.tracing import Aval, call, types
+from jaxext._jaxprs.tracing import Aval, behind_jit, call, types
 from jaxext.budgets._graph import FunctionGraph, Node
 from jaxext.loops.interface import Loop, SplitStep, as_policy
 
@@ -72,13 +72,13 @@ class Straight:
     def __init__(self, jaxpr: Jaxpr, wrt: Mask, saves: Callable, is_temporary: Mask = ()) -> None:
         once = Loop(jaxpr, 0, 0, (0,) * len(wrt), 1, False, 1, as_policy(True), "block")
         self.step, self.recomputes = SplitStep(once, wrt, saves), saves is not EVERYTHING
-        self.is_temporary = is_temporary
+        self.is_temporary, self._shared = is_temporary, functools.cache(behind_jit)
 
     def advance(self, args: Sequence[Array]) -> list[Array]:
-        return call(self.step.advance, *args)
+        return call(self._shared(self.step.advance), *args)
 
     def forward(self, args: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        results = call(self.step.forward, *args)
+        results = call(self._shared(self.step.forward), *args)
         return results[: self.step.num_outputs], results[self.step.num_outputs :]
 
     def backward(
@@ -90,7 +90,7 @@ class Straight:
         if self.recomputes:
             is_temporary = pick(self.is_temporary, step.reads) + [True] * len(saved)
             needed = fence(needed, seeds, cheap_to_copy(needed, is_temporary, seeds))
-        found = call(pullback.jaxpr, *step.compute_invariants([]), *needed, *seeds)
+        found = call(self._shared(pullback.jaxpr), *step.compute_invariants([]), *needed, *seeds)
         return spread(found, pullback.gives)
 
 
@@ -142,7 +142,8 @@ class Levels:
             yield [node for group in self.groups[:k] for node in group], policy
 
 
-def straight_block(graph: FunctionGraph, span: range) -> ChainBlock:
+def straight_block(graph: FunctionGraph, span: range, built: dict[Hashable, Passes]) -> ChainBlock:
+    """Equal blocks, such as those of a model's layers, share the passes that are `built`."""
     nodes = graph.nodes[span.start : span.stop]
     inputs, outputs = graph.imports(span), graph.exports(span)
 
@@ -161,7 +162,12 @@ def straight_block(graph: FunctionGraph, span: range) -> ChainBlock:
 
     def build(saves: Callable) -> Passes:
         names = {} if saves in (NOTHING, EVERYTHING) else levels.names
-        return Straight(graph.jaxpr(span, inputs, outputs, names), wrt, saves, is_temporary)
+        level = levels.policies.index(saves) if names else saves
+        if (key := (graph.form(span), level, *is_temporary)) not in built:
+            built[key] = Straight(
+                graph.jaxpr(span, inputs, outputs, names), wrt, saves, is_temporary
+            )
+        return built[key]
 
     peak = residuals + passing
     options = [Option(residuals, peak, 0, functools.partial(build, EVERYTHING), "everything")]

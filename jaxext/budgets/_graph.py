@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax import ad_checkpoint
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, Params, ad, core, pe
@@ -37,9 +39,13 @@ class Needs(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """`fused` has the parameters of the `jx.fuse` that the operation came from."""
+    """`fused` has the parameters of the `jx.fuse` that the operation came from.
+
+    Operations of one `kind` differ only in their operands, whose types and derivatives agree.
+    """
 
     eqn: Eqn
+    kind: int
     fused: Params | None
     needs: Needs
 
@@ -61,6 +67,14 @@ class Node:
     def is_loop(self) -> bool:
         """Whether it is a loop that the gradient goes through."""
         return _is_loop(self.eqn) and any(self.needs.varies)
+
+    def run(self, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        """Code that stands for this operation and its neighbours. It is fused if they were."""
+        if self.fused is None:
+            return fn(*args)
+        from jaxext.fusion._primitive import call_fused
+
+        return call_fused(fn, args, self.fused["name"], self.fused["backend"])
 
     @property
     def line(self) -> str:
@@ -102,7 +116,7 @@ def _needs(eqn: Eqn, moving: Mask) -> Needs:
 
 def _key(eqn: Eqn, moving: Mask) -> Hashable:
     params = tuple((k, x if isinstance(x, Hashable) else id(x)) for k, x in eqn.params.items())
-    return eqn.primitive, params, tuple(x.aval for x in eqn.invars), tuple(moving)
+    return eqn.primitive, params, eqn.ctx, tuple(x.aval for x in eqn.invars), tuple(moving)
 
 
 def _stays_fused(eqn: Eqn) -> bool:
@@ -144,22 +158,26 @@ class FunctionGraph:
         self.inputs, self.constants, eqns, callers, self.outputs = flatten(jaxpr, _inner)
         self.moving, self.nodes = set(pick(self.inputs, wrt)), list[Node]()
         self.sizes: dict[core.Var, int] = {}
-        known: dict[Hashable, Needs] = {}
+        known: dict[Hashable, tuple[int, Needs]] = {}
         for eqn, calls in pick(zip(eqns, callers, strict=True), needed(eqns, self.outputs)):
             fused = next((call.params for call in calls if _stays_fused(call)), None)
             moving = [isinstance(x, core.Var) and x in self.moving for x in eqn.invars]
             try:
-                needs = known.get(key := _key(eqn, moving))
+                found = known.get(key := _key(eqn, moving))
             except TypeError:  # A parameter holds something that has no hash.
-                needs, key = None, id(eqn)
-            known[key] = needs = needs or _needs(eqn, moving)
-            self.nodes.append(node := Node(eqn, fused, needs))
+                found, key = None, id(eqn)
+            kind, needs = known[key] = found or (len(known), _needs(eqn, moving))
+            self.nodes.append(node := Node(eqn, kind, fused, needs))
             self.moving.update(pick(eqn.outvars, needs.varies))
             most = self.bytes_of(node.operands) if eqn.primitive.name in _VIEWS else 2**63
             self.sizes |= {x: min(device_bytes([x.aval]), most) for x in eqn.outvars}
         self.made = {x: k for k, node in enumerate(self.nodes) for x in node.eqn.outvars}
         self.last = {x: k for k, node in enumerate(self.nodes) for x in node.operands}
         self.last |= dict.fromkeys(variables(self.outputs), len(self.nodes))
+
+    @property
+    def has_gradient(self) -> bool:
+        return not self.moving.isdisjoint(variables(self.outputs))
 
     def bytes_of(self, values: Iterable[core.Var]) -> int:
         return sum(self.sizes.get(x, 0) for x in set(values))
@@ -173,6 +191,22 @@ class FunctionGraph:
         """What they make for later."""
         made = (x for k in span for x in self.nodes[k].eqn.outvars)
         return [x for x in made if self.last.get(x, 0) >= span.stop]
+
+    def form(self, span: range) -> Hashable:
+        """It is equal for two spans if they are the same function of their imports."""
+        nodes = self.nodes[span.start : span.stop]
+        made = (x for node in nodes for x in node.eqn.outvars)
+        numbers = {x: k for k, x in enumerate((*self.imports(span), *made))}
+
+        def name(x: core.Atom) -> int | bytes:
+            return numbers[x] if isinstance(x, core.Var) else np.asarray(x.val).tobytes()
+
+        operations = tuple((node.kind, *map(name, node.eqn.invars)) for node in nodes)
+        return operations, tuple(map(name, self.exports(span)))
+
+    def results(self, env: Mapping[core.Var, Array]) -> list[Array]:
+        pairs = zip(self.outputs, lookup(env, self.outputs), strict=True)
+        return [jnp.asarray(x) if isinstance(atom, core.Literal) else x for atom, x in pairs]
 
     def jaxpr(
         self,

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 from jaxtyping import Array, PyTree
 
-from jaxext._compat import Jaxpr
+from jaxext._compat import Jaxpr, equations
+from jaxext._compiler.backends.choice import fusing
 from jaxext._jaxprs.fit import Fit, Passes, Seed, fit, margin, measure, nothing_fits
-from jaxext._jaxprs.flat import variables
 from jaxext._jaxprs.masks import Mask, pick, spread
+from jaxext._jaxprs.probe import ALONE, Setting
 from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.saving import EVERYTHING
 from jaxext._jaxprs.tracing import call, is_inexact, result_types, trace
@@ -22,12 +23,12 @@ from jaxext.budgets._spans import block_spans
 from jaxext.budgets._sweeps import ChainSweeps
 from jaxext.loops.interface import Planned
 
-#: What an estimate is multiplied by where XLA cannot be asked, as inside `shard_map`.
-_UNCHECKED = 1.25
+#: What an estimate is multiplied by where XLA cannot be asked.
+UNCHECKED = 1.25
 #: A step that may have a plan of its own gets one for each of these fractions of its memory.
 _FRACTIONS = (1 / 2, 1 / 5, 1 / 16, 1 / 64)
 #: A function of more operations takes long to compile, so the first plan that fits will do.
-_LONG = 1000
+LONG = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,13 @@ class _AsCalled:
         return spread(saved(pick(cotangents, self.seeded)), self.wrt)
 
 
+def may_get_kernels(jaxpr: Jaxpr, setting: Setting) -> bool:
+    """Kernels can take far less memory than any estimate says."""
+    if setting.around or fusing.value == "all":
+        return True
+    return any(eqn.primitive.name == "fused" for eqn in equations(jaxpr))
+
+
 class FunctionPlanner:
     """Plans for the gradient of `jaxpr` in the inputs `wrt`.
 
@@ -63,13 +71,18 @@ class FunctionPlanner:
         self.jaxpr, self.wrt, self.is_thorough = jaxpr, wrt, is_thorough
         self.graph = FunctionGraph(jaxpr, wrt)
 
+    def is_for(self, jaxpr: Jaxpr, wrt: Mask) -> bool:
+        """Whether a later trace of the same call has given the same function."""
+        own, theirs = ((x.in_avals, x.out_avals, len(x.eqns)) for x in (self.jaxpr, jaxpr))
+        return own == theirs and list(wrt) == list(self.wrt)
+
     @functools.cached_property
     def chain(self) -> Chain:
-        graph = self.graph
+        graph, built = self.graph, {}
         blocks = [
             loop_block(graph, span, self._variants)
             if graph.nodes[span.start].is_loop
-            else straight_block(graph, span)
+            else straight_block(graph, span, built)
             for span in block_spans(graph)
         ]
         return Chain(graph, blocks)
@@ -85,10 +98,10 @@ class FunctionPlanner:
                 yield planner.following(plan), (plan.work - 1) * chain.work
 
     def passes(self, plan: ChainPlan) -> Passes:
-        return ChainSweeps(self.chain, plan.steps) if plan.steps else self._plain
+        return ChainSweeps(self.chain, plan.steps) if plan.steps else self.plain
 
     @functools.cached_property
-    def _plain(self) -> Passes:
+    def plain(self) -> Passes:
         return Straight(self.jaxpr, self.wrt, EVERYTHING)
 
     def _applied(self, plan: ChainPlan) -> Callable[[Sequence[Array]], list[Array]]:
@@ -104,7 +117,9 @@ class FunctionPlanner:
         apply = self._applied(plan)
         return trace(lambda *args: apply(args), self.jaxpr.in_avals)
 
-    def _memory(self, plan: ChainPlan, budget: int, seeds: Sequence[Seed] | None) -> int:
+    def _memory(
+        self, plan: ChainPlan, budget: int, seeds: Sequence[Seed] | None, setting: Setting
+    ) -> int:
         """The most that the gradient takes, with the function's value or without."""
         outputs = result_types(self.jaxpr)
 
@@ -112,15 +127,17 @@ class FunctionPlanner:
             pairs = zip(seeds, outputs, strict=True)
             seeded = [seed is not Seed.NONE and is_inexact(aval) for seed, aval in pairs]
             passes = _AsCalled(self._applied(plan), self.wrt, seeded)
-            return measure(passes, self.wrt, self.jaxpr.in_avals, outputs, seeds, with_value)
+            return measure(
+                passes, self.wrt, self.jaxpr.in_avals, outputs, seeds, with_value, setting
+            )
 
         alone = seeds or [Seed.LOSS] * len(outputs)
         if not seeds and is_inexact(outputs[0]) and not outputs[0].shape:
             alone = [Seed.LOSS, *[Seed.NONE] * (len(outputs) - 1)]  # The others are `aux`.
-        is_long = len(self.graph.nodes) > _LONG
+        is_long = len(self.graph.nodes) > LONG
         first = ask(alone, with_value=is_long)
         if first is None:
-            return int(_UNCHECKED * plan.memory)
+            return int(UNCHECKED * plan.memory)
         # Without the value, only the end of the forward pass goes, which is little of a long one.
         has_room = is_long and first <= 0.97 * budget
         if has_room or (first > budget and plan not in self.chain.smallest):
@@ -129,21 +146,23 @@ class FunctionPlanner:
         return max(first, ask(every) or 0)
 
     def fit(
-        self, budget: int, seeds: Sequence[Seed] | None = None
+        self, budget: int, seeds: Sequence[Seed] | None = None, setting: Setting = ALONE
     ) -> tuple["FunctionPlanner", Fit[ChainPlan]]:
         """The best plan, and the planner that made it. `seeds` say how the gradient is taken."""
         chain = self.chain
-        is_fused = any(x.fused or x.eqn.primitive.name == "fused" for x in self.graph.nodes)
-        plain = chain.plain if is_fused or chain.plain.memory <= 2 * budget else None
+        is_near = chain.plain.memory <= 2 * budget * setting.devices
+        plain = chain.plain if is_near or may_get_kernels(self.jaxpr, setting) else None
 
         def memory_of(plan: ChainPlan) -> int:
-            return self._memory(plan, budget - margin(()), seeds) + margin(())
+            return self._memory(plan, budget - margin(()), seeds, setting) + margin(())
 
-        is_long = len(self.graph.nodes) > _LONG
-        best = fit(budget, chain.within, lambda: chain.smallest, memory_of, plain, is_long)
+        is_long = len(self.graph.nodes) > LONG
+        best = fit(
+            budget, chain.within, lambda: chain.smallest, memory_of, plain, is_long, setting.devices
+        )
         has_loop = any(node.is_loop for node in self.graph.nodes)
         if best.memory > budget and has_loop and not self.is_thorough:
-            other = FunctionPlanner(self.jaxpr, self.wrt, True).fit(budget, seeds)
+            other = FunctionPlanner(self.jaxpr, self.wrt, True).fit(budget, seeds, setting)
             return other if other[1].memory < best.memory else (self, best)
         return self, best
 
@@ -155,14 +174,19 @@ class Budget:
     name: str
     nbytes: int
     seeds: Sequence[Seed] | None = None
+    setting: Setting = ALONE
+
+    def at(self, arrays: Sequence[Array]) -> "Budget":
+        """The budget for a call on these arrays, in the code that is being traced now."""
+        return dataclasses.replace(self, setting=Setting.of(arrays))
 
     def _passes(self, jaxpr: Jaxpr, wrt: Mask) -> Passes | None:
         planner = FunctionPlanner(jaxpr, wrt)
-        if planner.graph.moving.isdisjoint(variables(planner.graph.outputs)):
+        if not planner.graph.has_gradient:
             return None
         if not planner.graph.nodes:
             return Straight(jaxpr, wrt, EVERYTHING)
-        planner, best = planner.fit(self.nbytes, self.seeds)
+        planner, best = planner.fit(self.nbytes, self.seeds, self.setting)
         if best.memory > self.nbytes:
             raise nothing_fits(self.name, self.nbytes, best)
         return planner.passes(best.plan)

@@ -12,11 +12,10 @@ from jaxext._jaxprs.effects import without_refs
 from jaxext._jaxprs.fit import format_bytes
 from jaxext._jaxprs.tracing import is_inexact
 from jaxext.axes._trees import is_array
+from jaxext.budgets._calls import Traced
 from jaxext.budgets._chain import Chain, ChainPlan, walk
-from jaxext.budgets._decorator import trace_call
 from jaxext.budgets._graph import Node
 from jaxext.budgets._planner import Budget, FunctionPlanner
-from jaxext.budgets._state import purify
 from jaxext.loops import interface as loops
 from jaxext.loops.interface import PartReport, PlanReport, RematReport, ScanCheckpointPolicy
 
@@ -94,8 +93,8 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
 
     def run(values: dict[int, Array]) -> None:
         args, kwargs = tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
-        call = scanned_fn, args, kwargs
-        whole.append((None, *trace_call(purify(*call)[0], call)[:2]))
+        found = Traced.of_call(scanned_fn, args, kwargs)
+        whole.append((None, found.jaxpr, found.arrays))
 
     with loops.observe(seen := []):
         jax.eval_shape(run, traced)

@@ -11,7 +11,7 @@ from jaxext.budgets._graph import FunctionGraph
 _MOST_BLOCKS = 100
 
 
-def _weights(graph: FunctionGraph) -> np.ndarray:
+def weights_of(graph: FunctionGraph) -> np.ndarray:
     """For each operation, the bytes of what it makes that reverse mode would keep."""
     weights = np.array([node.needs.inner_bytes for node in graph.nodes], float)
     for x in {x for node in graph.nodes for x in node.residuals if x in graph.made}:
@@ -19,9 +19,9 @@ def _weights(graph: FunctionGraph) -> np.ndarray:
     return weights
 
 
-def block_spans(graph: FunctionGraph) -> list[range]:
+def block_spans(graph: FunctionGraph, most: int = _MOST_BLOCKS) -> list[range]:
     """A loop is a block of its own. Then the block that keeps most is split, again and again."""
-    nodes, before = graph.nodes, np.concatenate([[0], np.cumsum(_weights(graph))])
+    nodes, before = graph.nodes, np.concatenate([[0], np.cumsum(weights_of(graph))])
     lives = [(k, graph.last[x], graph.sizes[x]) for x, k in graph.made.items() if x in graph.last]
     made, last, sizes = np.array(lives, np.int64).reshape(-1, 3).T
 
@@ -48,7 +48,7 @@ def block_spans(graph: FunctionGraph) -> list[range]:
         return before[start] - before[stop], start, stop
 
     heap = sorted(itertools.starmap(entry, itertools.pairwise(sorted(edges))))
-    while heap and len(edges) <= _MOST_BLOCKS:
+    while heap and len(edges) <= most:
         weight, start, stop = heapq.heappop(heap)
         if -weight * 4 * _MOST_BLOCKS > before[-1] and (place := best_place(range(start, stop))):
             edges.add(place)

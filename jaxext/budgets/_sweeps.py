@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
@@ -27,13 +26,7 @@ class ChainSweeps:
         self.graph, self.blocks, self.steps = chain.graph, chain.blocks, steps
 
     def _apply(self, run: Run, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-        """A pass of a block. It is fused if the block's code was."""
-        params = self.graph.nodes[self.blocks[run.block].span.start].fused
-        if params is None:
-            return fn(*args)
-        from jaxext.fusion._primitive import call_fused
-
-        return call_fused(fn, args, params["name"], params["backend"])
+        return self.graph.nodes[self.blocks[run.block].span.start].run(fn, *args)
 
     def _inputs(self, step: Run | Redo) -> Sequence[core.Atom]:
         if isinstance(step, Run):
@@ -105,19 +98,13 @@ class ChainSweeps:
     def _start(self, args: Sequence[Array]) -> Env:
         return self.graph.constants | dict(zip(self.graph.inputs, args, strict=True))
 
-    def _results(self, env: Env) -> list[Array]:
-        return [
-            jnp.asarray(x) if isinstance(atom, core.Literal) else x
-            for atom, x in zip(self.graph.outputs, lookup(env, self.graph.outputs), strict=True)
-        ]
-
     def advance(self, args: Sequence[Array]) -> list[Array]:
         self._advance(self.steps, env := self._start(args))
-        return self._results(env)
+        return self.graph.results(env)
 
     def forward(self, args: Sequence[Array]) -> tuple[list[Array], Tape]:
         tape = self._forward(self.steps, env := self._start(args))
-        return self._results(env), tape
+        return self.graph.results(env), tape
 
     def backward(self, args: Sequence[Array], saved: Tape, cotangents: Cotangents) -> Cotangents:
         totals: Env = {}

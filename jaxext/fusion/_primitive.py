@@ -16,6 +16,7 @@ from jaxext._compat import AxisData, Eqn, Jaxpr, LoweringContext, ad, ad_util, b
 from jaxext._compiler import backends
 from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.machine import shared_among
+from jaxext._jaxprs import probe
 from jaxext._jaxprs.effects import Pure
 from jaxext._jaxprs.flat import needed
 from jaxext._jaxprs.masks import Mask, omit, pick, spread
@@ -51,7 +52,11 @@ def _bind(jaxpr: Jaxpr, args: Sequence[object], **params: object) -> list[Array]
 
 def call_fused(fn: Callable, args: PyTree, name: str, backend: BackendName | None) -> PyTree:
     """`fn(*args)` as fused code. The leaves are arrays or refs, but the primitive takes no ref."""
-    with reversible():
+
+    def fused(inner: Callable) -> Callable:
+        return lambda *args: call_fused(inner, args, name, backend)
+
+    with reversible(), probe.inside(fused):
         traced, leaves, result = trace_tree(fn, *args)
     jaxpr, consts = lift_constants(traced)
     pure = Pure.of(jaxpr)

@@ -25,11 +25,14 @@ def _(size: int, batched: object, flags: Bool[Array, " batch"]) -> tuple[Bool[Ar
     return _anywhere_in_batch(flags.any()), False
 
 
-def _programs_meet(footprint: Footprint, arrays: Arrays) -> Bool[Array, ""]:
-    kernel = footprint.kernel
+def _programs_meet(evidence: Footprint | Buffer, arrays: Arrays) -> Bool[Array, ""]:
+    if isinstance(evidence, Buffer):
+        offsets = _compat.replicate(jax.lax.stop_gradient(arrays[evidence]))
+        return _anywhere_in_batch((offsets[0] < 0) | jnp.any(offsets[1:] < offsets[:-1]))
+    kernel = evidence.kernel
     tables = call_sharded(kernel, {b: jax.lax.stop_gradient(arrays[b]) for b in kernel.inputs})
     found = []
-    for _, highest, lowest, written in footprint.visitors:
+    for _, highest, lowest, written in evidence.visitors:
         several = tables[highest] > TOP - tables[lowest]
         found.append(jnp.any(several & tables[written] if written else several))
     return _anywhere_in_batch(functools.reduce(jnp.logical_or, found))
@@ -39,7 +42,7 @@ def call_in_order(order: Order, arrays: Arrays) -> dict[Buffer, Array]:
     """The results of a kernel, as if its programs ran one at a time."""
     if order.check is None:
         return call_sharded(order.kernel, arrays)
-    outputs, (footprint, fallback) = order.kernel.outputs, order.check
+    outputs, (evidence, fallback) = order.kernel.outputs, order.check
 
     def run(kernel: KernelIR, *args: Array) -> list[Array]:
         results = call_sharded(kernel, dict(zip(arrays, args, strict=True)))
@@ -50,7 +53,7 @@ def call_in_order(order: Order, arrays: Arrays) -> dict[Buffer, Array]:
         return list(map(_compat.shard_like, run(fallback, *args), like))
 
     results = jax.lax.cond(
-        _programs_meet(footprint, arrays),
+        _programs_meet(evidence, arrays),
         run_like_parallel,
         functools.partial(run, order.kernel),
         *arrays.values(),

@@ -16,7 +16,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jaxext._compiler import pipeline
-from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis import ownership, ragged
 from jaxext._compiler.analysis.work import work
 from jaxext._compiler.ir.nodes import Block, Buffer, ConstOp, KernelIR, LoadOp, ReshapeOp, ViewOp
 from jaxext._compiler.ir.source import SlowPath, source_line
@@ -41,9 +41,12 @@ _GUESSED_LENGTH = 2**12
 
 
 class IndexCheck(NamedTuple):
-    """If `footprint` shows that two programs meet, `fallback` runs in place of the kernel."""
+    """If the `evidence` shows that two programs may meet, `fallback` runs in place of the kernel.
 
-    footprint: Footprint
+    It is the cells that each touches, or a list of offsets between which each keeps.
+    """
+
+    evidence: Footprint | Buffer
     fallback: KernelIR
 
 
@@ -190,6 +193,14 @@ def _is_harmless(kernel: KernelIR, scratch: Scratch, buffer: Buffer, axes: set[i
     return is_claimed and not scratch.axes and dependence.stores_in_one_step(kernel, buffer)
 
 
+def _offsets(kernel: KernelIR, shared: Axes) -> Buffer | None:
+    """The list that keeps programs apart if it rises, where they have enough work for threads."""
+    runs = [(ragged.runs(kernel, buffer), axes) for buffer, axes in shared.items()]
+    lists = {run.offsets if run and axes <= run.axes else None for run, axes in runs}
+    is_long = kernel.programs >= _FEWEST_TURNS
+    return lists.pop() if len(lists) == 1 and is_long else None
+
+
 def choose_order(
     kernel: KernelIR,
     scratch: Scratch,
@@ -232,11 +243,13 @@ def choose_order(
     in_order = grid.finish(_explained(kernel, shared, "they run in order"), axes)
     if kernel.backend == "debug" or axes & axes_in_order(kernel):
         return Order(in_order)
-    found = footprint(bare, shared)
-    is_certain = not found.kernel.inputs and any(listed[buffer] for buffer in shared)
-    if is_certain or not _is_reproducible(found) or not grid.is_worth_checking(kernel, found, axes):
-        return Order(in_order)
+    if (evidence := None if lengths else _offsets(bare, shared)) is None:
+        found = footprint(bare, shared)
+        is_certain = not found.kernel.inputs and any(listed[buffer] for buffer in shared)
+        is_checked = _is_reproducible(found) and grid.is_worth_checking(kernel, found, axes)
+        if is_certain or not is_checked:
+            return Order(in_order)
+        evidence = grid.finish_footprint(found)
     outcome = "each call checks the indices, and runs them in order if two do meet"
     fallback = dataclasses.replace(in_order, name=f"{kernel.name}_in_order", slow_paths=())
-    check = IndexCheck(grid.finish_footprint(found), fallback)
-    return Order(grid.finish(_explained(kernel, shared, outcome)), check)
+    return Order(grid.finish(_explained(kernel, shared, outcome)), IndexCheck(evidence, fallback))

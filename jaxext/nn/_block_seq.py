@@ -21,7 +21,7 @@ from jaxext.axes._trees import (
     slice_arguments,
     take_arrays,
 )
-from jaxext.budgets._decorator import apply, trace_call
+from jaxext.budgets._calls import Traced
 from jaxext.budgets._planner import Budget
 from jaxext.loops.interface import (
     Remat,
@@ -81,10 +81,11 @@ def _run(
         # Each step keeps what the other fields ask for, and the planner decides the rest.
         others = dataclasses.replace(policy, memory_budget=None, simple=False, prevent_cse=False)
         others = as_policy(False) if others == ScanCheckpointPolicy() else others
-        jaxpr, arrays, skeleton = trace_call(lambda: run(others), given)
-    seeds = loop_seeds(len(take_arrays(init)[0]), len(jaxpr.out_avals))
-    budget = Budget(f"the loop over {axis.name!r}", policy.memory_budget, seeds)
-    return skeleton.fill(apply(budget, jaxpr, arrays))
+        name = f"the loop over {axis.name!r}"
+        traced = Traced.of(lambda: run(others), given, name)
+    seeds = loop_seeds(len(take_arrays(init)[0]), len(traced.jaxpr.out_avals))
+    budget = Budget(name, policy.memory_budget, seeds).at(traced.arrays)
+    return traced.skeleton.fill(traced.apply(budget.bind, budget.setting.pinned(traced.arrays)))
 
 
 class BlockSeq(Layers[M]):

@@ -11,8 +11,10 @@ import numpy as np
 from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
+from jaxext.ops import _names
 from jaxext.ops._blocks import Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, number, signed, size, wide
+from jaxext.ops._dispatch import with_names
 from jaxext.ops._grid import Grid, on_grid
 from jaxext.ops._pieces import AxisPieces, pieces_of, replicated
 from jaxext.primitives import cdiv, ds, load
@@ -278,6 +280,7 @@ def _run(q: Array, k: Array, v: Array, extras: _Extras, scale: float, window: _W
     return heads.join(rows.join(batch.join(out), rank), rank + 1)
 
 
+@with_names(_names.attention)
 @compiled("scale", "is_causal", "local_window_size")
 def attention(
     query: Float[ArrayLike, "*batch length heads width"],

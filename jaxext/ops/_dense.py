@@ -4,8 +4,10 @@ import numpy as np
 from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxext.ops import _names
 from jaxext.ops._blocks import block_rows
 from jaxext.ops._common import checked, compiled, number, wide
+from jaxext.ops._dispatch import with_names
 from jaxext.ops._grid import on_grid, row_grid
 from jaxext.ops._losses import cross_entropy  # noqa: F401  Pickles of 0.1.0 look for it here.
 from jaxext.ops._pieces import pieces_of
@@ -40,6 +42,7 @@ def _normalize(
     return rows.join(_norm(rows.split(x), scale, bias, grid=row_grid(rows, block), **static))
 
 
+@with_names(_names.norm)
 @compiled("epsilon")
 def layer_norm(
     x: Float[ArrayLike, "*batch width"],
@@ -52,6 +55,7 @@ def layer_norm(
     return _normalize("layer_norm", x, scale, bias, epsilon)
 
 
+@with_names(_names.norm)
 @compiled("epsilon")
 def rms_norm(
     x: Float[ArrayLike, "*batch width"],

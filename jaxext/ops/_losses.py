@@ -11,8 +11,10 @@ from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxext.kernels import target_of
+from jaxext.ops import _names
 from jaxext.ops._blocks import LARGEST_TILE, Home, block_rows, even, home_of, span
 from jaxext.ops._common import checked, compiled, differs, index_option, number, signed, sums, wide
+from jaxext.ops._dispatch import with_names
 from jaxext.ops._grid import Grid, on_grid, row_grid
 from jaxext.ops._pieces import pieces_of
 from jaxext.ops._products import FEWEST_ROWS, deep_product
@@ -114,6 +116,7 @@ def _cross_entropy(
     out[...] = loss.of(found._replace(found=picked.astype(out.dtype)), label)
 
 
+@with_names(_names.cross_entropy)
 @compiled("ignore_index", "label_smoothing")
 def cross_entropy(
     logits: Float[ArrayLike, "*batch classes"],
@@ -168,6 +171,7 @@ def _linear_sums(
         ref[...] = value
 
 
+@with_names(_names.linear_cross_entropy)
 @compiled("ignore_index", "label_smoothing")
 def linear_cross_entropy(
     x: Float[ArrayLike, "*batch width"],

@@ -9,8 +9,10 @@ from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxext.kernels import target_of
+from jaxext.ops import _names
 from jaxext.ops._blocks import LARGEST_TILE, Home, even, home_of, product, span
 from jaxext.ops._common import checked, compiled, signed, sums, wide
+from jaxext.ops._dispatch import with_names
 from jaxext.ops._grid import Grid, on_grid
 from jaxext.ops._pieces import pieces_of, replicated
 from jaxext.primitives import atomic_add, cdiv, ds, load
@@ -114,6 +116,7 @@ def _visits(ends: Array, rows: int, height: int, home: Home) -> tuple[Array, Arr
     return edges, groups, firsts
 
 
+@with_names(_names.grouped_matmul)
 @compiled()
 def grouped_matmul(
     x: Float[ArrayLike, "rows depth"],

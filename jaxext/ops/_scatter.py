@@ -8,11 +8,13 @@ import numpy as np
 from jax import Ref
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
+from jaxext.ops import _names
 from jaxext.ops._blocks import NARROWEST, block_rows
-from jaxext.ops._common import checked, compiled, signed, size, sums
+from jaxext.ops._common import checked, compiled, signed, size, sums, wide
+from jaxext.ops._dispatch import with_names
 from jaxext.ops._grid import Grid, on_grid, row_grid
 from jaxext.ops._pieces import pieces_of
-from jaxext.primitives import atomic_add, atomic_max, load
+from jaxext.primitives import atomic_add, atomic_max, load, store
 
 
 @on_grid("rows", out=":")
@@ -22,6 +24,7 @@ def _count(ids: Ref, out: Ref, grid: Grid, **_: object) -> None:
     atomic_add(out, bin_, 1, mask=(bin_ >= 0) & (bin_ < out.shape[0]))
 
 
+@with_names(_names.histogram)
 @compiled("num_bins")
 def histogram(
     indices: Int[ArrayLike, "*shape"],
@@ -83,6 +86,7 @@ def _reduce_segments(atomic: Callable, data: Array, ids: Array, count: int) -> A
     return columns.join(out.astype(data.dtype), 1)
 
 
+@with_names(_names.segments)
 def segment_sum(
     data: Num[ArrayLike, " rows *rest"],
     segment_ids: Int[ArrayLike, " rows"],
@@ -98,6 +102,7 @@ def segment_sum(
     return _segment("segment_sum", data, segment_ids, count)
 
 
+@with_names(_names.segments)
 def segment_max(
     data: Num[ArrayLike, " rows *rest"],
     segment_ids: Int[ArrayLike, " rows"],
@@ -111,6 +116,61 @@ def segment_max(
     """
     count = _count_segments("segment_max", segment_ids, num_segments)
     return _segment("segment_max", data, segment_ids, count)
+
+
+def _exponentials(data: Ref, ids: Ref, tops: Ref, grid: Grid) -> tuple[Array, Array, Array]:
+    """For a program's rows: their segments, which of them have one, and their weights."""
+    row, live = grid.my_rows(data.shape[0])
+    segment = load(ids, row, mask=live)
+    kept = (live & (segment >= 0) & (segment < tops.shape[0]))[:, None]
+    segment = jnp.clip(segment, 0, tops.shape[0] - 1)
+    x = load(data, row, mask=live[:, None]).astype(tops.dtype)
+    return segment, kept, jnp.exp(x - tops[segment])
+
+
+@on_grid("rows : columns", "rows", _TABLE, out=_TABLE, like_input=2)
+def _total_weights(data: Ref, ids: Ref, tops: Ref, out: Ref, grid: Grid) -> None:
+    segment, kept, weights = _exponentials(data, ids, tops, grid)
+    atomic_add(out, segment, weights, mask=kept)
+
+
+@on_grid("rows : columns", "rows", _TABLE, _TABLE, out="rows : columns", like_input=0)
+def _normalise(data: Ref, ids: Ref, tops: Ref, scales: Ref, out: Ref, grid: Grid) -> None:
+    segment, kept, weights = _exponentials(data, ids, tops, grid)
+    row, live = grid.my_rows(data.shape[0])
+    found = jnp.where(kept, weights * scales[segment], 0)
+    store(out, row, found.astype(out.dtype), mask=live[:, None])
+
+
+@compiled("count")
+def _softmax(data: ArrayLike, ids: ArrayLike, count: int) -> Array:
+    data = checked("segment_softmax", "data", data, np.floating, (..., "rows"))
+    ids = checked("segment_softmax", "segment_ids", ids, np.integer, data.shape[:1])
+    if not size("segment_softmax", "num_segments", count) or not data.size:
+        return jnp.zeros_like(data)
+    tops = _reduce_segments(atomic_max, jax.lax.stop_gradient(data), ids, count)
+    tops = jnp.where(tops == -np.inf, 0, tops).astype(wide(data.dtype))
+    rows = pieces_of([data, ids], 0, 1).in_place(1)
+    columns = pieces_of([data], 1, data.ndim, least=NARROWEST)
+    grid = row_grid(rows, block_rows(data, rows.length, columns.length), columns)
+    arrays = rows.split(columns.split(data, 1)), rows.split(signed(ids)), columns.split(tops, 1)
+    totals = _total_weights(*arrays, grid=grid)
+    scales = 1 / jnp.where(totals == 0, 1, totals)
+    return columns.join(rows.join(_normalise(*arrays, scales, grid=grid)), 1)
+
+
+@with_names(_names.segment_softmax)
+def segment_softmax(
+    data: Float[ArrayLike, " rows *rest"],
+    segment_ids: Int[ArrayLike, " rows"],
+    num_segments: int | None = None,
+) -> Float[Array, " rows *rest"]:
+    """The softmax over the rows of each segment, as attention over a graph's edges needs it.
+
+    A row whose id is outside `[0, num_segments)` gets 0, as does a segment that is all `-inf`.
+    """
+    count = _count_segments("segment_softmax", segment_ids, num_segments)
+    return _softmax(data, segment_ids, count)
 
 
 @on_grid("rows", "rows : columns", out=": : columns")

@@ -8,9 +8,11 @@ from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from jaxext.kernels import target_of
+from jaxext.ops import _names
 from jaxext.ops._attention import attention  # noqa: F401  Pickles of 0.1.0 look for it here.
 from jaxext.ops._blocks import NARROWEST, home_of
 from jaxext.ops._common import checked, compiled, wide
+from jaxext.ops._dispatch import with_names
 from jaxext.ops._grid import Grid, on_grid
 from jaxext.ops._pieces import pieces_of
 from jaxext.primitives import cdiv
@@ -45,6 +47,7 @@ def _scan(x: Ref, delta: Ref, a: Ref, b: Ref, c: Ref, y: Ref, **_: object) -> No
     lax.fori_loop(0, x.shape[0], step, jnp.zeros_like(rate))
 
 
+@with_names(_names.selective_scan)
 @compiled()
 def selective_scan(
     x: Float[ArrayLike, "*batch length width"],

@@ -8,8 +8,10 @@ import numpy as np
 from jax import Ref, lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxext.ops import _names
 from jaxext.ops._blocks import NARROWEST, block_rows, home_of
 from jaxext.ops._common import checked, compiled, differs, index_option, signed, size, sums
+from jaxext.ops._dispatch import with_names
 from jaxext.ops._grid import Grid, on_grid, row_grid
 from jaxext.ops._pieces import AxisPieces, pieces_of, replicated
 from jaxext.primitives import atomic_add, load, store
@@ -45,6 +47,7 @@ def _pass_messages(x: Array, src: Array, dst: Array, weights: Array | None, node
     return columns.join(out.astype(x.dtype), 1)
 
 
+@with_names(_names.gather_scatter)
 @compiled("num_nodes")
 def gather_scatter(
     x: Float[ArrayLike, " nodes *rest"],
@@ -93,6 +96,7 @@ def _bags(
     store(out, bag, pooled, mask=live[:, None])
 
 
+@with_names(_names.embedding_bag)
 @compiled("mode", "padding_idx")
 def embedding_bag(
     table: Float[ArrayLike, "vocabulary width"],

@@ -170,7 +170,7 @@ def test_the_error_gives_the_smallest_budget():
     assert run(jax.grad(jx.checkpoint(scanned, memory_budget=smallest)), W, X)[1] <= smallest
 
 
-@pytest.mark.parametrize("budget", ["lots", 0, -1, True, None, float("nan"), "2 parsecs"])
+@pytest.mark.parametrize("budget", ["lots", 0, -1, True, float("nan"), "2 parsecs"])
 def test_bad_budgets(budget):
     with pytest.raises(ValueError, match="`memory_budget` must be"):
         jx.checkpoint(memory_budget=budget)

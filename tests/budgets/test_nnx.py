@@ -1,5 +1,6 @@
 """Flax NNX models, whose state changes as they run."""
 
+import optax
 import pytest
 
 import jaxext as jx
@@ -32,6 +33,25 @@ def test_nnx_state_changes_as_it_would_with_no_budget():
     expected, plain = run(lambda state: step(loss, state), state)
     budgeted = jx.checkpoint(loss, memory_budget=int(0.7 * plain))
     found, memory = run(lambda state: step(budgeted, state), state)
+    assert_close(found, expected)
+    assert memory <= 0.7 * plain
+
+
+def test_a_step_updates_its_model_and_its_optimiser_once():
+    def step(model, optimiser, x):
+        optimiser.update(model, nnx.grad(lambda model: (model(x) ** 2).mean())(model))
+
+    def after(step):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(*(NnxLayer(rngs) for _ in range(4)))
+        optimiser = nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
+        jitted = nnx.jit(step)
+        memory = jitted.lower(model, optimiser, X).compile().memory_analysis().temp_size_in_bytes
+        jitted(model, optimiser, X)
+        return nnx.state((model, optimiser), nnx.Not(nnx.RngKey)), memory
+
+    expected, plain = after(step)
+    found, memory = after(jx.checkpoint(step, memory_budget=int(0.7 * plain)))
     assert_close(found, expected)
     assert memory <= 0.7 * plain
 

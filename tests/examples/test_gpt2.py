@@ -152,8 +152,8 @@ def test_fine_tuning(example, folder, state, capsys):
     before, after, memory = example("finetune_gpt2").main(flags(folder, *more, f"{folder}/tuned"))
     assert after < before / 4
     assert memory["with the budget"] <= 450 * 1024 < memory["without"]
-    rows = re.findall(r"([\d.]+) MiB +([\d.]+) MiB +[\d.]+ s", capsys.readouterr().out)
-    assert len(rows) == 3 and all(float(memory) <= float(budget) for budget, memory in rows)
+    printed = capsys.readouterr().out
+    assert "budget: 450KiB" in printed and len(re.findall(r"temporaries .*MiB", printed)) == 2
 
     gpt2 = example("gpt2")
     tokens = gpt2.tokenize(gpt2.tokenizer_of(f"{folder}/tuned"), "w1 w2 w3 w4")

@@ -45,6 +45,11 @@ def splat(points, values):
     return image
 
 
+def segment_softmax(x, ids):
+    weights = jnp.exp(x - jax.ops.segment_max(lax.stop_gradient(x), ids, 50_000)[ids])
+    return weights / jax.ops.segment_sum(weights, ids, 50_000)[ids]
+
+
 def segments(name):
     pair = (functools.partial(getattr(m, name), num_segments=50_000) for m in (ops, jax.ops))
     return *pair, [spec(2**20, 64), ints(2**20)]
@@ -96,6 +101,11 @@ RIVALS = {
         [spec(30_001, 768), spec(768)],
     ),
     "segment_max": segments("segment_max"),
+    "segment_softmax": (
+        functools.partial(ops.segment_softmax, num_segments=50_000),
+        segment_softmax,
+        [spec(2**20, 8), ints(2**20)],
+    ),
     "segment_sum": segments("segment_sum"),
     "selective_scan": (
         ops.selective_scan,

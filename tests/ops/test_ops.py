@@ -71,6 +71,17 @@ def cases():
             for m in (ops, jax.ops)
         )
         yield name, op, plain, [normal(1100, 2, 3).round(1)]
+
+    def softmax(x):
+        is_in = (ids[:, None] == np.arange(10))[..., None, None]
+        return jax.nn.softmax(jnp.broadcast_to(x[:, None], (1100, 10, 2, 3)), 0, is_in).sum(1)
+
+    yield (
+        "segment_softmax",
+        lambda x: ops.segment_softmax(x, ids, 10),
+        softmax,
+        [normal(1100, 2, 3)],
+    )
     yield (
         "gather_scatter",
         lambda x, w: ops.gather_scatter(x, src, dst, w, 7),
@@ -315,3 +326,13 @@ def test_an_array_as_an_option():
         jx.ops.layer_norm(jnp.ones(4), epsilon=jnp.float32(1e-5))
     with pytest.raises(TypeError, match=r"^embedding_bag: `padding_idx`.*`int\(padding_idx\)`"):
         jx.ops.embedding_bag(jnp.ones((4, 2)), jnp.zeros((1, 2), int), padding_idx=jnp.int32(0))
+
+
+def test_segment_softmax_of_extreme_rows():
+    x, ids = (
+        jnp.array([1e4, 1e4, -np.inf, -np.inf, 3, np.nan, -np.inf]),
+        jnp.array([0, 0, 1, 1, 2, 9, 2]),
+    )
+    assert ops.segment_softmax(x, ids, 4).tolist() == [0.5, 0.5, 0, 0, 1, 0, 0]
+    gradient = jax.grad(lambda x: ops.segment_softmax(x, ids, 4)[0])(x)
+    assert gradient.tolist() == [0.25, -0.25, 0, 0, 0, 0, 0]

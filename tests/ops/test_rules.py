@@ -19,6 +19,7 @@ POINTS = np.array([[0.3, 1.6], [1.7, -0.4], [0.6, 1.2]], np.float32)
 CASES = {
     "histogram": (lambda ids, w: ops.histogram(ids, 3, w), IDS, normal(5)),
     "segment_sum": (functools.partial(ops.segment_sum, num_segments=3), normal(5), IDS),
+    "segment_softmax": (functools.partial(ops.segment_softmax, num_segments=3), normal(5), IDS),
     "segment_max": (functools.partial(ops.segment_max, num_segments=3), normal(5), IDS),
     "splat": (functools.partial(ops.splat, shape=(2, 3)), POINTS, normal(3)),
     "gather_scatter": (ops.gather_scatter, normal(3), IDS, IDS[::-1], normal(5)),

@@ -37,6 +37,7 @@ CASES = {
     "histogram": (lambda ids: ops.histogram(ids, 4), "#abc"),
     "weighted histogram": (lambda ids, weights: ops.histogram(ids, 4, weights), "#ab ab"),
     "segment_sum": (lambda x, ids: ops.segment_sum(x, ids, 4), "abc #a"),
+    "segment_softmax": (lambda x, ids: ops.segment_softmax(x, ids, 4), "eb #e"),
     "segment_max": (lambda x, ids: jnp.tanh(ops.segment_max(x, ids, 4)), "eb #e"),
     "splat": (lambda at, x: ops.splat(at + 2, x, (4, 5)), "aY abc"),
     "gather_scatter": (ops.gather_scatter, "Wbc #a #a a"),

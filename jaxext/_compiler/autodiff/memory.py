@@ -52,6 +52,16 @@ class MemoryRules:
         alone = all(ownership.apart(use.op.place, place) for place in others)
         return alone and ownership.touches_once(self.kernel, use)
 
+    def _has_own_cells(self, place: Place) -> bool:
+        """Whether no other lane or program stores to the cells of a store.
+
+        Programs are independent, unless an atomic hands out the cells.
+        """
+        if ownership.is_exclusive(self.kernel, place):
+            return True
+        has_atomic_results = any(isinstance(op, WriteOp) and op.results for op in self.kernel.ops)
+        return ownership.lanes_differ(place) and not has_atomic_results
+
     def for_argument(self, buffer: Buffer) -> Adjoint:
         """A cotangent is summed in 32 bits or more, unless each cell has one term."""
         uses = self.kernel.uses[buffer]
@@ -101,7 +111,7 @@ class MemoryRules:
         if given is None and (op.fn == "add" or op in self.sole):
             return b.load(place, poison=False)
         left = given or b.const(blank, dtype, place.access.shape)
-        if isinstance(op, StoreOp) and ownership.is_exclusive(self.kernel, op.place):
+        if isinstance(op, StoreOp) and self._has_own_cells(op.place):
             found = b.load(place, poison=False)
             b.store(place, left)
             return found

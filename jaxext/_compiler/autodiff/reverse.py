@@ -90,6 +90,9 @@ class _Reverse(Replay):
                 for x, ct in zip(op.args, found, strict=True):
                     self._add(sums, x, ct)
             return
+        if isinstance(op, nodes.ControlOp) and not any(cts):
+            if not any(writes and x in self.active for x, writes in op.touches.items()):
+                return  # It would only pass zeros on, as after a `stop_gradient`.
         ct = cts[0] if cts else None
         match op:
             case nodes.LoadOp() if ct:

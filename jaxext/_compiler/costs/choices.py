@@ -100,7 +100,11 @@ def _doubt(loads: Sequence[rates.Load], kernel: KernelIR, length: int, cost: Cos
         # LLVM simplifies across all of XLA's step, and keeps its state in registers. With no batch
         # to spread over lanes and threads, both sides then wait for the same chain of instructions.
         return 5 if length == 1 and 2 * count <= _SHORT_LOOP else 2
-    if is_whole and _share(loads[0], ("gathered element", "scattered element")) > 1 / 5:
+    if (
+        is_whole
+        and length == 1
+        and _share(loads[0], ("gathered element", "scattered element")) > 1 / 5
+    ):
         return 2  # XLA knows the indices that are constants, and a kernel takes them as arguments.
     return 1.2 if count <= _SHORT_LOOP else 1.1  # The errors of many operations partly cancel.
 

@@ -37,6 +37,7 @@ NANOSECONDS = {
     "reduced element": 0.5,
     "small product term": 0.057,
     "comparison": 4.5,
+    "integer comparison": 0.3,  # In a sort of one array of integers.
     "running element": 3,
     "window cell": 0.85,
     # In XLA's libraries.

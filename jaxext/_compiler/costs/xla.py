@@ -239,7 +239,10 @@ class _Estimator:
             self.store(eqn.invars[1].aval)
         elif name in ("sort", "top_k"):
             load["library call"] += 1
-            load["comparison"] += size * math.log2(max(eqn.params.get("k", _sorted_length(eqn)), 2))
+            is_radix = name == "sort" and [x.aval.dtype.kind for x in eqn.invars] in (["i"], ["u"])  # pyright: ignore[reportAttributeAccessIssue]
+            load["integer comparison" if is_radix else "comparison"] += size * math.log2(
+                max(eqn.params.get("k", _sorted_length(eqn)), 2)
+            )
         elif name in _CUMULATIVE:
             load["thunk"] += 3
             load["running element"] += size * (1 + 10 * (name == "cumlogsumexp"))

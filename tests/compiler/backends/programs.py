@@ -63,6 +63,10 @@ OPS = {
         functools.partial(ops.segment_max, num_segments=50),
         [spec(999, 32), ints(999)],
     ),
+    "segment_softmax": (
+        functools.partial(ops.segment_softmax, num_segments=50),
+        [spec(999, 32), ints(999)],
+    ),
     "segment_sum": (
         functools.partial(ops.segment_sum, num_segments=50),
         [spec(999, 32), ints(999)],

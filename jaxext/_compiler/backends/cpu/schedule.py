@@ -12,9 +12,8 @@ import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis import ownership, ragged
 from jaxext._compiler.analysis.work import own_work, program_work, turns, vector_axis
-from jaxext._compiler.backends.cpu import ragged
 from jaxext._compiler.backends.cpu.codegen.loop_fusion import is_by_rows
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp
 from jaxext._compiler.backends.cpu.passes.destinations import most_partitions, split_destinations

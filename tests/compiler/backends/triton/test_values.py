@@ -64,6 +64,7 @@ OPS = {
         [normal(70, 40) / 4, normal(40, 90), integers(90, 70)],
     ),
     "rms_norm": (ops.rms_norm, [normal(21, 300, dtype=jnp.bfloat16), normal(300)]),
+    "segment_softmax": (lambda *a: ops.segment_softmax(*a, 6), [normal(700, 5), integers(5, 700)]),
     "segment_max": (lambda *a: ops.segment_max(*a, 6), [normal(700, 5).round(), integers(5, 700)]),
     "segment_sum": (lambda *a: ops.segment_sum(*a, 60), [normal(700, 5), integers(50, 700)]),
     "selective_scan": (

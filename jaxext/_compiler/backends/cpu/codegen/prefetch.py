@@ -8,8 +8,7 @@ import functools
 
 import numpy as np
 
-from jaxext._compiler.analysis import ownership
-from jaxext._compiler.backends.cpu import ragged
+from jaxext._compiler.analysis import ownership, ragged
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major

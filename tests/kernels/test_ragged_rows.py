@@ -1,0 +1,55 @@
+"""A kernel that stores the rows between offsets, against a loop in NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxext as jx
+
+ROWS, LENGTH = 80, 400
+X = np.random.default_rng(0).normal(size=LENGTH).astype(np.float32)
+RISING = np.sort(np.random.default_rng(1).integers(0, LENGTH, ROWS + 1)).astype(np.int32)
+
+
+@jx.kernel(out_shape=lambda x, offsets: x, grid=lambda x, offsets: len(offsets) - 1)
+def centred(x, offsets, out):
+    start, stop = offsets[jx.program_id(0)], offsets[jx.program_id(0) + 1]
+    total = lax.fori_loop(start, stop, lambda k, total: total + x[k], 0.0)
+
+    def put(k, _):
+        out[k] = x[k] * total
+
+    lax.fori_loop(start, stop, put, None)
+
+
+def plain(x, offsets):
+    members = np.zeros((LENGTH, LENGTH), np.float32)
+    for start, stop in zip(offsets, offsets[1:], strict=False):
+        at = np.arange(start, stop) % LENGTH
+        members[at] = np.bincount(at, minlength=LENGTH)
+    return x * jnp.dot(members, x, precision="highest")
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize(
+    "offsets",
+    [RISING, np.roll(RISING, 30), RISING - np.int32(40)],
+    ids=["rising", "falling", "negative"],
+)
+def test_the_last_program_wins_where_rows_overlap(backend, offsets):
+    def both(fn):
+        found, pull_back = jax.vjp(lambda x: fn(x, offsets), X)
+        return found, pull_back(np.cos(np.arange(LENGTH, dtype=np.float32)))[0]
+
+    with jx.use_backend(backend):
+        np.testing.assert_allclose(both(centred), both(plain), 1e-4, 1e-4)
+
+
+def test_the_gradient_runs_on_threads(change_host):
+    change_host(cores=4)
+    x, offsets = jnp.ones(2**20), jnp.arange(0, 2**20, 16)
+    report = str(jx.explain(jax.grad(lambda x: centred(x, offsets).sum()), x))
+    assert "4 threads" in report.partition("centred_vjp")[2].splitlines()[1]
+    assert "one after another" not in report and "centred_check" not in report
