@@ -22,3 +22,23 @@ jobs:
       - run: .ci/run
         env:
           JAXEXT_REQUIRE_TPU: "1"
+          JAXEXT_EMULATE: "0" # The runners below are the real thing.
+
+  platforms:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [macos-latest, windows-latest, ubuntu-24.04-arm]
+        python: ["3.12"]
+        include:
+          - { os: ubuntu-latest, python: "3.13" }
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - name: The README's test command
+        shell: bash
+        run: bash -ec "$(grep -m1 '^pip install ".\[test\]"' README.md | tr -d '\r')"

@@ -163,8 +163,4 @@ def temporaries(
                 found = _measured[key] = analysis.temp_size_in_bytes
             return found
     except Exception:
-        import os
-
-        if os.environ.get("LOUD"):
-            raise
         return None

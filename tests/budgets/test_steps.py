@@ -33,9 +33,9 @@ def by_vjp(loss):
     return lambda weights, x: descend(weights, jax.vjp(lambda w: loss(w, x), weights)[1](1.0)[0])
 
 
-def check(step, args=(W, X), share=0.6, around=lambda f: f):
-    expected, plain = run(around(step), *args)
-    found, memory = run(around(jx.checkpoint(step, memory_budget=int(share * plain))), *args)
+def check(step, reference=None, share=0.6):
+    expected, plain = run(reference or step, W, X)
+    found, memory = run(jx.checkpoint(step, memory_budget=int(share * plain)), W, X)
     assert_close(found, expected)
     assert memory <= share * plain
 
@@ -60,7 +60,7 @@ STEPS = {
 
 @pytest.mark.parametrize("name", STEPS)
 def test_ways_to_take_the_gradient(name):
-    check(STEPS[name])
+    check(STEPS[name], step if name.startswith("marked") else None)
 
 
 def test_a_step_that_fits_is_left_alone():

@@ -80,7 +80,7 @@ def cases():
         "segment_softmax",
         lambda x: ops.segment_softmax(x, ids, 10),
         softmax,
-        [normal(1100, 2, 3)],
+        [3 * np.sin(np.arange(6600.0)).reshape(1100, 2, 3)],
     )
     yield (
         "gather_scatter",
