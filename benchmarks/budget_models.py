@@ -47,32 +47,17 @@ def transformer(wrap=same, layers=12, width=128, batch=8, length=128):
 
 
 def scanned_transformer(wrap=same, layers=12, width=128, batch=8, length=128):
-    from flax import nnx
-
-    class Layer(nnx.Module):
-        def __init__(self, rngs):
-            self.first, self.second = (nnx.LayerNorm(width, rngs=rngs) for _ in range(2))
-            self.attention = nnx.MultiHeadAttention(
-                4, width, decode=False, rngs=rngs, keep_rngs=False
-            )
-            self.up, self.down = (
-                nnx.Linear(width, 4 * width, rngs=rngs),
-                nnx.Linear(4 * width, width, rngs=rngs),
-            )
-
-        def __call__(self, x):
-            x = x + self.attention(self.first(x))
-            return x + self.down(nnx.gelu(self.up(self.second(x))))
-
     keys = jax.random.split(jax.random.key(0), layers)
-    definition, params = nnx.split(nnx.vmap(lambda key: Layer(nnx.Rngs(key)))(keys))
+    params, rest = eqx.partition(eqx.filter_vmap(lambda key: Block(width, key))(keys), eqx.is_array)
 
-    def loss(params, x):
-        step = wrap(lambda x, layer: layer(x))
-        stack = nnx.scan(step, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        return (stack(x, nnx.merge(definition, params, copy=True)) ** 2).mean()
+    def loss(params, x, key):
+        def run(x, layer):
+            keys = jax.random.split(layer[1], len(x))
+            return jax.vmap(eqx.combine(layer[0], rest))(x, keys), None
 
-    return loss, (params, normal(batch, length, width))
+        return (lax.scan(wrap(run), x, (params, jax.random.split(key, layers)))[0] ** 2).mean()
+
+    return loss, (params, normal(batch, length, width), jax.random.key(1))
 
 
 def unet(wrap=same, side=64, batch=8, widths=(16, 32, 64)):

@@ -4,13 +4,15 @@ python benchmarks/budgets.py [transformer unet while_loop planning ...]
 """
 
 import argparse
+import contextlib
 import re
 import time
 
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
-from budget_models import MODELS, normal, transformer
+import optax
+from budget_models import MODELS, normal, same, transformer
 from timing import Targets, compiled, race, table
 
 import jaxext as jx
@@ -89,16 +91,34 @@ def while_loops(targets, rounds):
 
 
 def planning(targets):
-    loss, args = transformer(layers=48)
+    """A whole step with AdamW and donation, in the memory of `jax.checkpoint` on each layer."""
+    optimiser, rows = optax.adamw(1e-3), []
 
-    def seconds(loss):
-        start = time.perf_counter()
-        jax.make_jaxpr(jax.value_and_grad(loss))(*args)
-        return time.perf_counter() - start
+    def first_call(layers, block=same, budget=None):
+        loss, (params, *data) = transformer(block, layers)
 
-    plain, ours = seconds(loss), seconds(jx.checkpoint(loss, memory_budget="128MiB"))
-    targets.at_most("planning 48 layers", ours - plain, 5, " s")
-    print(f"\nTracing the gradient of 48 layers: {plain:.1f} s, and {ours:.1f} s with a budget.")
+        def step(params, state, *data):
+            updates, state = optimiser.update(jax.grad(loss)(params, *data), state, params)
+            return optax.apply_updates(params, updates), state
+
+        args = params, optimiser.init(params), *data
+        fn = jx.checkpoint(step, memory_budget=budget, donate_argnums=(0, 1)) if budget else step
+        jax.clear_caches()
+        start, memory = time.perf_counter(), 0
+        with contextlib.suppress(*[ValueError] * (budget == 1)):
+            found = jax.jit(fn, donate_argnums=(0, 1)).lower(*args).compile()
+            memory = found.memory_analysis().temp_size_in_bytes
+        return time.perf_counter() - start, memory
+
+    for layers in 12, 48:
+        plain, hand = first_call(layers), first_call(layers, jax.checkpoint)
+        ours, refusal = first_call(layers, budget=hand[1]), first_call(layers, budget=1)[0]
+        for what, seconds in ("a budget", ours[0]), ("a refusal", refusal):
+            targets.at_most(f"{what} on {layers} layers", seconds, 2 * plain[0] + 1, " s")
+        cells = [f"{memory / MIB:.3g} / {seconds:.1f}" for seconds, memory in (plain, hand, ours)]
+        rows.append([layers, *cells, f"{refusal:.1f}"])
+    header = ["Layers", "Plain", "By hand", "The hand's memory", "A refusal"]
+    table("A step's temporaries in MiB, and the seconds to compile it", header, rows)
 
 
 def main():

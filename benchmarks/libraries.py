@@ -1,7 +1,7 @@
 """Time programs from real libraries under `jax.jit` and `jx.fuse`, each in a new process.
 
     pip install ".[libraries]"
-    python benchmarks/libraries.py [program ...]
+    python benchmarks/libraries.py [--chart FILE] [program ...]
 
 Results are compared first. Times are wall times on all cores, and a gradient is `grad(fuse(f))`.
 """
@@ -55,9 +55,26 @@ def measure(name: str) -> dict[str, list[float]]:
     return {"seconds": [plain, fused / work], "first": first, "memory": memory}
 
 
+def chart(gains: dict[str, float], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    names, figure = sorted(gains, key=gains.__getitem__), Figure((9, 4), layout="constrained")
+    plot = figure.subplots()
+    bars = plot.bar(names, [gains[x] - 1 for x in names], bottom=1, color="#3b6fb6", zorder=2)
+    plot.bar_label(bars, [f"{gains[x]:.{gains[x] < 10:d}f}" for x in names], padding=2, fontsize=7)
+    plot.set(yscale="log", ylabel="times as fast as jax.jit", xlim=(-0.8, len(names) - 0.2))
+    plot.set_title(f"jx.fuse on jax {jax.__version__}, with {os.cpu_count()} cores")
+    plot.set_yticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    plot.set_xticks(names, names, rotation=55, ha="right", rotation_mode="anchor", fontsize=8)
+    plot.grid(axis="y", color="0.9")
+    plot.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=120)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="the programs to time")
+    parser.add_argument("--chart", help="a file for a picture of the speed-ups")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.names) - set(PROGRAMS):
@@ -90,6 +107,8 @@ def main() -> None:
     if gains:
         mean = targets.at_least("the geometric mean", statistics.geometric_mean(gains), 3)
         print(f"\nMedian {statistics.median(gains):.2f}×, mean {mean}, worst {min(gains):.2f}×")
+    if options.chart:
+        chart({row[0].strip("`"): x for row, x in zip(rows, gains, strict=True)}, options.chart)
     targets.report()
 
 

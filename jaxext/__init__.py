@@ -78,7 +78,7 @@ if TYPE_CHECKING:
     )
     from jaxext.kernels.autotune import autotune as autotune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 #: Many programs never use these, so each is loaded on first use, to keep the import quick.

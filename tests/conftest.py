@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import dataclasses
 import gc
@@ -43,6 +44,16 @@ def small_loops_are_compiled(request, monkeypatch):
     """The loops of most tests are too small to gain, and XLA would run them."""
     if not any(map(request.node.get_closest_marker, ("no_region", "by_estimates"))):
         monkeypatch.setattr("jaxext._compiler.costs.rates.LOOP_MARGIN", 0)
+
+
+def pytest_collection_modifyitems(items):
+    """Of the cases of a `sampled` test, two in three are slow."""
+    seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
+            if seen[item.function] % 3:
+                item.add_marker(pytest.mark.slow)
+            seen[item.function] += 1
 
 
 def pytest_runtest_setup(item):

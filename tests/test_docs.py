@@ -1,7 +1,10 @@
 """Every Python block in the manual and in the docstrings runs, and every link leads somewhere."""
 
 import ast
+import importlib.util
+import os
 import re
+import subprocess
 import sys
 import textwrap
 import types
@@ -15,7 +18,7 @@ import pytest
 import jaxext as jx
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 
 
@@ -57,12 +60,33 @@ def run(monkeypatch, tmp_path):
     return run
 
 
+def scripts():
+    """The blocks of a page follow on from each other, but each recipe stands alone."""
+    for page in PAGES:
+        blocks = python_blocks(page.read_text("utf-8"))
+        groups = [[x] for x in blocks] if page.name == "recipes.md" else [blocks] if blocks else []
+        marks = () if page.name == "README.md" else pytest.mark.slow
+        for k, group in enumerate(groups):
+            yield pytest.param(page, group, id=f"{name_of(page)}-{k}", marks=marks)
+
+
+@pytest.mark.parametrize("page, blocks", list(scripts()))
+def test_page_runs(page, blocks, tmp_path):
+    """It runs in a new process, with none of the tests' settings."""
+    for library in re.findall(r"^import (numpyro|mujoco)$", "".join(blocks), re.MULTILINE):
+        if not importlib.util.find_spec(library):
+            pytest.skip(f"{library} is not installed")
+    env = {k: x for k, x in os.environ.items() if k not in ("XLA_FLAGS", "JAXEXT_VERIFY_IR")}
+    env["PYTHONPATH"] = str(Path(jx.__file__).parents[1])
+    (script := tmp_path / "page.py").write_text("".join(x.lstrip("\n") for x in blocks), "utf-8")
+    run = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode(errors="replace")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_page_runs(run, page):
+def test_no_fence_is_malformed(page):
     text = page.read_text("utf-8")
-    blocks = python_blocks(text)
-    assert len(blocks) == len(re.findall(r"^ *```py", text, re.MULTILINE)), "A fence is malformed."
-    run(page, blocks)
+    assert len(python_blocks(text)) == len(re.findall(r"^ *```py", text, re.MULTILINE))
 
 
 @pytest.mark.parametrize("path, blocks", list(docstring_examples()))

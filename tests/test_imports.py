@@ -80,7 +80,8 @@ def test_no_import_cycle():
 
 
 def test_the_compiler_imports_one_way():
-    order = "machine ir analysis frontend passes pipeline cutting costs ordering autodiff backends"
+    order = "hardware machine ir analysis frontend passes pipeline cutting costs ordering autodiff"
+    order += " backends"
     rank = order.split().index
     inside = [(a[2], b[2]) for a, b in imports() if a[1:2] == b[1:2] == ("_compiler",)]
     assert inside and not [(a, b) for a, b in inside if rank(a) < rank(b)]

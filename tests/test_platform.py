@@ -30,14 +30,14 @@ def test_threads_add_into_one_array(change_host):
 def test_the_maths_library_strides_masks_and_printing(capsys):
     @jx.kernel(out_shape=lambda x, ids: x[::3], backend="cpu")
     def mixed(x, ids, out):
-        jx.debug_print("x is {}", x[1])
+        jx.debug_print("x is {}", x[1] / 2**19)
         picked = jx.load(x, ids[...], mask=ids[...] < 90)
         out[...] = jnp.sin(x[::3]) + jnp.fmod(x[1::3], 0.3) + picked
 
     x, ids = np.arange(90, dtype=np.float32) * 2**20, np.arange(30, dtype=np.int32) * 10**7
     expected = np.sin(x[::3].astype(float)) + np.fmod(x[1::3], np.float32(0.3))
     assert_allclose(jax.block_until_ready(native(mixed, x, ids)), expected, 0, 1e-6)
-    assert capsys.readouterr().out == "x is 1048576.0\n"
+    assert capsys.readouterr().out == "x is 2.0\n"
 
 
 def test_a_frame_of_several_pages():

@@ -1,9 +1,8 @@
-"""public_api.txt lists the public names and signatures, which are those that docs/api.md shows.
+"""public_api.txt lists the public names and signatures.
 
 After a deliberate change, write it again with `python -m tests.test_public_api`, and read its diff.
 """
 
-import collections
 import enum
 import importlib
 import inspect
@@ -17,6 +16,10 @@ import jaxext as jx
 LISTING = Path(__file__).with_name("public_api.txt")
 REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
 MODULES = ["", ".ops", ".axes", ".axes.random", ".nn", ".extend", ".testing"]
+#: Users are handed the other classes, and never make them.
+MADE_BY_USERS = """
+    Axis BlockSeq BlockSpec NamedArray Primitive ScanCheckpointPolicy Stacked ds dslice
+""".split()
 # Python, dataclasses and Equinox add special methods of their own, which vary with their versions.
 OPERATORS = """
     call getitem len iter bool float int array neg pos abs invert lt le gt ge add sub mul truediv
@@ -78,7 +81,7 @@ def returned_classes():
 
 def public_api():
     """Each public name, by module, and its signature if it has one."""
-    api, described, reference = {}, set(), REFERENCE.read_text("utf-8")
+    api, described = {}, set()
     for suffix in MODULES:
         module = importlib.import_module(f"jaxext{suffix}")
         entries = api[module.__name__] = {}
@@ -88,7 +91,7 @@ def public_api():
                 assert x.__name__.removeprefix("jaxext") in MODULES, f"Add {name} to MODULES."
             entries[name] = ""
             if inspect.isclass(x):
-                if f"`{name}(" in reference:  # Users are handed the others, and never make them.
+                if name in MADE_BY_USERS:
                     entries[name] = signature(x if issubclass(x, tuple) else x.__init__)
             elif callable(x):
                 entries[name] = signature(x)
@@ -113,24 +116,13 @@ def test_the_api_is_as_listed():
 
 
 def test_the_reference_names_everything():
-    parts = re.split(r"^## `([\w.]+)`$", REFERENCE.read_text("utf-8"), flags=re.MULTILINE)
-    sections = dict(zip(parts[1::2], parts[2::2], strict=False))
-    missing = []
-    for module, entries in public_api().items():
-        code = " ".join(re.findall(r"`([^`]+)`", sections[module]))
-        known = SPECIAL | set(re.findall(r"\w+", code))
-        missing += [f"{module}.{name}" for name in entries if name.split(".")[-1] not in known]
-    assert not missing
+    shown = set(re.findall(r"^::: (\S+)$", REFERENCE.read_text("utf-8"), re.MULTILINE))
+    assert shown == {f"jaxext.{name}" for name in (*jx.__all__, "axes.random")}
 
 
-def test_the_reference_gives_true_signatures():
-    known = collections.defaultdict(set)
-    for entries in public_api().values():
-        for name, text in entries.items():
-            known[name.split(".")[-1]].add(text.replace("=<unset>", ""))
-    calls = re.findall(r"`(?:[\w.]*\.)?(\w+)(\([^`]*\))`", REFERENCE.read_text("utf-8"))
-    calls = [(name, text.replace("=...", "=is_named_or_shaped")) for name, text in calls]
-    assert not [name + text for name, text in calls if name in known and text not in known[name]]
+def test_each_public_name_has_a_docstring():
+    modules = [importlib.import_module(f"jaxext{suffix}") for suffix in MODULES]
+    assert not [x for module in modules for x in module.__all__ if not getattr(module, x).__doc__]
 
 
 if __name__ == "__main__":

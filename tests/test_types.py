@@ -26,6 +26,7 @@ def errors(folder, *paths):
     ]
 
 
+@pytest.mark.slow
 def test_mistakes_are_rejected_and_examples_accepted(tmp_path):
     lines = [
         "import jaxext as jx",

@@ -19,6 +19,7 @@ jobs:
           python-version: |
             3.11
             3.12
+            3.13
       - run: .ci/run
         env:
           JAXEXT_REQUIRE_TPU: "1"

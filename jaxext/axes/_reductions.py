@@ -60,10 +60,10 @@ def _extreme(dtype: np.dtype, *, lowest: bool) -> object:
 
 
 def _position(function: Callable, name: str) -> Callable:
-    def position(array: N, axis: AxisSelector | None = None) -> N:
+    def position(array: N, axis: AxisSelector | None = None, **kwargs: PyTree) -> N:
         dim = None if axis is None else dimension(array, axis)
         axes = [a for d, a in enumerate(axes_of(array)) if dim not in (d, None)]
-        run = functools.partial(function, axis=dim)
+        run = functools.partial(function, axis=dim, **kwargs)
         return type(array)(by_name(axes, [array], run, array.array), axes)
 
     position.__name__ = position.__qualname__ = name

@@ -22,7 +22,7 @@ Bind = Callable[[Jaxpr, Sequence[Array]], list[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Traced:
+class TracedCall:
     """A jaxpr of all the arrays that a call reads, those arrays, and the form of its result."""
 
     name: str

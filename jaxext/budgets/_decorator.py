@@ -10,11 +10,11 @@ from jaxtyping import PyTree
 from jaxext import _compat
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._jaxprs.fit import budget_in_bytes
-from jaxext.budgets._calls import Traced
+from jaxext.budgets._calls import TracedCall
 from jaxext.budgets._gradients import backward_passes
 from jaxext.budgets._losses import Blocks, call_loss, with_blocks
 from jaxext.budgets._planner import Budget
-from jaxext.budgets._step import Step, fit_step
+from jaxext.budgets._step import BudgetedStep, fit_step
 from jaxext.fusion._decorator import stays_outside
 from jaxext.loops.interface import is_observed, observe, report
 
@@ -35,11 +35,11 @@ def _donated(name: str, args: Sequence[PyTree], positions: Sequence[int]) -> set
 def _call(
     fn: Callable[..., _R], nbytes: int, donates: Sequence[int], /, *args: PyTree, **kwargs: PyTree
 ) -> _R:
-    def trace() -> Traced:
+    def trace() -> TracedCall:
         with observe():
-            return Traced.of_call(fn, args, kwargs)
+            return TracedCall.of_call(fn, args, kwargs)
 
-    def trace_with(blocks: Blocks) -> Traced:
+    def trace_with(blocks: Blocks) -> TracedCall:
         with with_blocks(blocks):
             return trace()
 
@@ -50,14 +50,14 @@ def _call(
         traced = trace_with("marked") if is_step else traced
     elif is_step or donates:
         if not any(isinstance(x, _compat.core.Tracer) for x in traced.arrays):
-            return _run_now(Step(budget, trace, set()), traced)
-        traced = fit_step(Step(budget, trace, donated), traced)[0]
+            return _run_now(BudgetedStep(budget, trace, set()), traced)
+        traced = fit_step(BudgetedStep(budget, trace, donated), traced)[0]
     budget = budget.at(traced.arrays)
     report((budget, traced.jaxpr, traced.arrays))
     return traced.finish(traced.apply(budget.bind, budget.setting.pinned(traced.arrays)))
 
 
-def _run_now(step: Step, written: Traced) -> PyTree:
+def _run_now(step: BudgetedStep, written: TracedCall) -> PyTree:
     """Outside `jit` nothing is donated, and only a compiled step keeps to its budget."""
     traced = fit_step(step, written)[0]
     run = jax.jit(lambda *args: traced.apply(step.budget.bind, args))

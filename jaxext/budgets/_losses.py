@@ -14,7 +14,7 @@ import jax
 from jaxtyping import PyTree
 
 from jaxext import _compat
-from jaxext.budgets._calls import Bind, Traced
+from jaxext.budgets._calls import Bind, TracedCall
 from jaxext.budgets._remat import in_blocks
 
 #: Which losses get JAX's `checkpoint` on each block: none, the marked ones, or all.
@@ -39,7 +39,7 @@ def call_loss(fn: Callable, is_marked: bool, /, *args: PyTree, **kwargs: PyTree)
         return fn(*args, **kwargs)
     bind, inner = _planning.get() if isinstance(mode, int) else (in_blocks, mode)
     with with_blocks(inner):
-        traced = Traced.of_call(fn, args, kwargs)
+        traced = TracedCall.of_call(fn, args, kwargs)
         return traced.finish(traced.apply(bind, traced.arrays, insists=False))
 
 

@@ -12,7 +12,7 @@ from jaxext._jaxprs.effects import without_refs
 from jaxext._jaxprs.fit import format_bytes
 from jaxext._jaxprs.tracing import is_inexact
 from jaxext.axes._trees import is_array
-from jaxext.budgets._calls import Traced
+from jaxext.budgets._calls import TracedCall
 from jaxext.budgets._chain import Chain, ChainPlan, walk
 from jaxext.budgets._graph import Node
 from jaxext.budgets._planner import Budget, FunctionPlanner
@@ -93,7 +93,7 @@ def remat_report(scanned_fn: Callable, /, *args: PyTree, **kwargs: PyTree) -> Re
 
     def run(values: dict[int, Array]) -> None:
         args, kwargs = tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)])
-        found = Traced.of_call(scanned_fn, args, kwargs)
+        found = TracedCall.of_call(scanned_fn, args, kwargs)
         whole.append((None, found.jaxpr, found.arrays))
 
     with loops.observe(seen := []):

@@ -20,7 +20,7 @@ from jaxext._jaxprs.costs import device_bytes, peak_bytes
 from jaxext._jaxprs.fit import Fit, Passes, fit, format_bytes
 from jaxext._jaxprs.masks import Mask
 from jaxext._jaxprs.probe import temporaries
-from jaxext.budgets._calls import Traced
+from jaxext.budgets._calls import TracedCall
 from jaxext.budgets._chain import Chain, ChainPlan
 from jaxext.budgets._gradients import backward_passes, waiting_bytes
 from jaxext.budgets._graph import has_loops
@@ -43,14 +43,14 @@ class StepPlan(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Step:
+class BudgetedStep:
     """`trace` traces the function again, and `donated` has the ids of the arrays that it reuses."""
 
     budget: Budget
-    trace: Callable[[], Traced]
+    trace: Callable[[], TracedCall]
     donated: set[int]
 
-    def memory(self, traced: Traced, estimate: int) -> int:
+    def memory(self, traced: TracedCall, estimate: int) -> int:
         donated = [k for k, x in enumerate(traced.arrays) if id(x) in self.donated]
         budget = self.budget.at(traced.arrays)
 
@@ -65,10 +65,10 @@ class _Search:
     """The plans of a step's losses. If it `is_thorough`, it also plans each step of a loop, and
     gives blocks to the losses inside a loss. So many bytes of gradients are `waiting` meanwhile."""
 
-    def __init__(self, step: Step, waiting: int, is_thorough: bool) -> None:
+    def __init__(self, step: BudgetedStep, waiting: int, is_thorough: bool) -> None:
         self.step, self.waiting, self.is_thorough = step, waiting, is_thorough
         self.planners: list[FunctionPlanner] = []
-        self.traces: dict[StepPlan, Traced] = {}
+        self.traces: dict[StepPlan, TracedCall] = {}
 
     def _plan(self, losses: Sequence[ChainPlan]) -> StepPlan:
         memory = self.waiting + max((x.memory for x in losses), default=0)
@@ -108,7 +108,7 @@ class _Search:
             return self._trace(rule)
         return self._plan([rule(k, x.chain) for k, x in enumerate(self.planners)])
 
-    def traced(self, plan: StepPlan) -> Traced:
+    def traced(self, plan: StepPlan) -> TracedCall:
         if plan not in self.traces:
             return self.traces[self._trace(lambda number, _: plan.losses[number])]
         return self.traces[plan]
@@ -136,7 +136,9 @@ class _Search:
         return any(has_loops(x.jaxpr) or backward_passes(x.jaxpr) for x in self.planners)
 
 
-def _refusal(step: Step, written: Traced, best: Fit[StepPlan], is_planned: bool) -> ValueError:
+def _refusal(
+    step: BudgetedStep, written: TracedCall, best: Fit[StepPlan], is_planned: bool
+) -> ValueError:
     budget, passes = step.budget, backward_passes(written.jaxpr)
     if is_planned:
         cause = (
@@ -158,15 +160,15 @@ def _refusal(step: Step, written: Traced, best: Fit[StepPlan], is_planned: bool)
     )
 
 
-def fit_step(step: Step, written: Traced) -> tuple[Traced, Fit[StepPlan]]:
+def fit_step(step: BudgetedStep, written: TracedCall) -> tuple[TracedCall, Fit[StepPlan]]:
     """The trace that fits with the least work. `written` is the one with no plans."""
     nbytes, setting, jaxpr = step.budget.nbytes, step.budget.setting, written.jaxpr
     estimate = max(peak_bytes(jaxpr).best - device_bytes(jaxpr.out_avals), 1)
     least = 0 if may_get_kernels(jaxpr, setting) else estimate / setting.devices
 
-    found: list[tuple[Traced, Fit[StepPlan]]] = []
+    found: list[tuple[TracedCall, Fit[StepPlan]]] = []
 
-    def fits(traced: Traced, work: float) -> bool:
+    def fits(traced: TracedCall, work: float) -> bool:
         found.append((traced, Fit(StepPlan((), estimate, work), step.memory(traced, estimate))))
         return found[-1][1].memory <= nbytes
 

@@ -21,7 +21,7 @@ from jaxext.axes._trees import (
     slice_arguments,
     take_arrays,
 )
-from jaxext.budgets._calls import Traced
+from jaxext.budgets._calls import TracedCall
 from jaxext.budgets._planner import Budget
 from jaxext.loops.interface import (
     Remat,
@@ -82,7 +82,7 @@ def _run(
         others = dataclasses.replace(policy, memory_budget=None, simple=False, prevent_cse=False)
         others = as_policy(False) if others == ScanCheckpointPolicy() else others
         name = f"the loop over {axis.name!r}"
-        traced = Traced.of(lambda: run(others), given, name)
+        traced = TracedCall.of(lambda: run(others), given, name)
     seeds = loop_seeds(len(take_arrays(init)[0]), len(traced.jaxpr.out_avals))
     budget = Budget(name, policy.memory_budget, seeds).at(traced.arrays)
     return traced.skeleton.fill(traced.apply(budget.bind, budget.setting.pinned(traced.arrays)))

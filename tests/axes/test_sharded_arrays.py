@@ -85,6 +85,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_results_follow_the_names(name):
     (f, wanted), args = CASES[name], (normal(Batch, Mlp), normal(Embed, Mlp))
@@ -101,6 +102,7 @@ def test_results_follow_the_names(name):
 NO_LOOPS = [name for name in CASES if name not in ("fold over shards", "a carry that gains shards")]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_set", [False, True], ids=["no mesh set", "mesh set"])
 @pytest.mark.parametrize("name", NO_LOOPS)
 def test_outside_jit_a_second_call_compiles_nothing(name, is_set, caplog):
@@ -140,6 +142,7 @@ def layers(cls, seed=0):
     return cls.init(Layer, Block, gradient_checkpointing=True)(keys)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("weights", [MAPPING, {"embed": "data"}], ids=["tensor", "fsdp"])
 def test_a_stack_trains_as_on_one_device(kind, weights):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import sys
 from collections.abc import Callable
 
 import jax
@@ -129,3 +130,13 @@ def check(seed):
     assert memory <= budget, case.description
     for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(x, y, 0, case.tolerance * max(np.abs(y).max(), 1e-3))
+
+
+if __name__ == "__main__":
+    count, first = map(int, [*sys.argv[1:], 0][:2])
+    for seed in range(first, first + count):
+        try:
+            check(seed)
+        except AssertionError as error:
+            print(f"Seed {seed} failed. {error}", flush=True)
+        jax.clear_caches()

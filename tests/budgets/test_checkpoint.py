@@ -51,6 +51,7 @@ def nested(w, x):
     return repeated(lambda x: jnp.tanh(repeated(lambda x: layer(w, x), x, 10)), x, 3).mean()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("loss", "share"),
     [(unrolled, 0.5), (skipping, 0.6), (scanned, 0.2), (in_sequence, 0.2), (nested, 0.15)],
@@ -136,6 +137,7 @@ TRANSFORMATIONS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_transformations(name):
     args, apply = (normal(3, 3, scale=0.7), normal(64, 3)), TRANSFORMATIONS[name]

@@ -33,6 +33,7 @@ def test_linen():
     check(loss, (variables["params"], variables["batch_stats"], KEY), 0.4, has_aux=True)
 
 
+@pytest.mark.slow
 def test_equinox():
     keys = jax.random.split(KEY, 4)
     make = lambda key: [eqx.nn.MLP(16, 16, 64, 1, jax.nn.gelu, key=key), eqx.nn.Dropout(0.2)]

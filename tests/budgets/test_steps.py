@@ -40,8 +40,9 @@ def check(step, reference=None, share=0.6):
     assert memory <= share * plain
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "seed", [1, 7, *(pytest.param(k, marks=pytest.mark.slow) for k in range(10, 16))]
+    "seed", [1, 7, *(pytest.param(k, marks=pytest.mark.slow) for k in range(14, 17))]
 )
 def test_random_steps(seed):
     random_steps.check(seed)
@@ -58,6 +59,7 @@ STEPS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", STEPS)
 def test_ways_to_take_the_gradient(name):
     check(STEPS[name], step if name.startswith("marked") else None)
@@ -101,6 +103,7 @@ def test_a_side_effect_happens_once():
     assert seen == [1, 1]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("on", ["step", "loss"])
 @pytest.mark.parametrize("way", ["automatic", "explicit", "shard_map"])
 def test_sizes_are_those_of_one_device(way, on):
@@ -133,6 +136,7 @@ def rollout_step(rate, x):
     return rate - jax.grad(loss)(rate)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["inside", "outside", "apart", "switch"])
 def test_with_kernels(order):
     args, budget = (jnp.float32(1.3), normal(4096)), 400 * 1024

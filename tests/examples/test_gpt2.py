@@ -96,6 +96,7 @@ def flags(folder, *more):
     return ["--model", str(folder), "--text", str(folder / "text.txt"), "--length", "16", *more]
 
 
+@pytest.mark.slow
 def test_logits_and_gradients(example, folder, state):
     tokens = np.random.default_rng(1).integers(37, size=(2, 14))
     model = example("gpt2").load_model(str(folder))

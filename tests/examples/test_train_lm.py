@@ -34,6 +34,7 @@ def test_data_parallel_training_gives_the_same_losses(lm, capsys, monkeypatch):
     np.testing.assert_allclose(losses(4), alone, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_kernels_agree_with_the_plain_model_and_need_less_memory(lm):
     model = lm.Model(50, jax.random.key(0))
     batch = np.random.default_rng(0).integers(0, 50, (4, 129), np.int32)

@@ -63,6 +63,7 @@ def linearized():
     return primitive, (X,)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "style", [per_argument, with_output, linear, bilinear, zero, full, linearized]
 )

@@ -138,6 +138,7 @@ def test_the_gradient_of_a_shared_parameter_with_terms_that_cancel():
     assert programs(jax.grad(loss), w, CANCELLING) == 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", "debug"])
 def test_the_gradient_of_a_state_that_the_batch_shares(backend):
     def run(a, ys):

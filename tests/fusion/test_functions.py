@@ -70,6 +70,7 @@ LEAVES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["cpu", "debug"])
 @pytest.mark.parametrize("leaf", LEAVES)
 def test_a_function_gives_what_its_body_does(functions, leaf, backend):

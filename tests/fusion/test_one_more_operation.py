@@ -19,6 +19,7 @@ CASES = ROUTINES | {
 QUICK = ["least squares", "vectors with their signs", "fft", "gradient of pooling", "counts"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
 )
@@ -69,6 +70,7 @@ def now_and_then(log, i, y, period):
     return y * lax.cond(i % period == period - 1, ask, lambda: jnp.float32(1))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(("period", "width"), [(1, 2), (7, 2), (99, 2), (7, 2**14)])
 def test_a_rare_callback_in_a_scan(period, width, reverse):

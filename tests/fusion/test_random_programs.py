@@ -7,6 +7,7 @@ def numbers(quick, count):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, count))]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("number", numbers(4, 12))
 def test_a_random_program(number):
     assert "compiled" in random_programs.attempt(number)

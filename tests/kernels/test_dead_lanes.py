@@ -124,6 +124,7 @@ def ragged_batch(fn, backend):
 SLOW = ("svd", "qr", "cg", "sorts", "fft", "convolution", "slogdet")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in BATCHED]
 )

@@ -138,6 +138,7 @@ GRIDS = dict.fromkeys(SUMS + ORDERED, (N,)) | dict.fromkeys([wavefront, down_col
 START = normal(N, seed=1)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("body", GRIDS)
 def test_values(body):
     kernels = [as_kernel(body, GRIDS[body], backend=name) for name in ("cpu", "xla", "debug")]

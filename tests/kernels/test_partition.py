@@ -76,6 +76,7 @@ CASES = {
 }
 
 
+@pytest.mark.sampled
 @KINDS
 @pytest.mark.parametrize("name", CASES)
 def test_ops_gather_nothing(name, kind):

@@ -24,6 +24,7 @@ def test_programs_that_depend_on_earlier_ones(number):
     assert attempt(number, backends=["cpu"], derivatives=False)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("number", range(20))
 def test_harsh_kernels_agree_with_the_model(number):
     assert harsh_kernels.attempt(number)

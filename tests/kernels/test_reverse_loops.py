@@ -98,6 +98,7 @@ def check(loop, counts, backend, most=None):
     assert_close(found, run(lambda *args: lax.map(slope, args), xs, counts), 1e-8)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "loop, most, scheme, backend",
     [
@@ -117,6 +118,7 @@ def test_every_length(backend, schemes, loop, most, scheme):
     assert scheme is None or scheme in schemes
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("most, backend", [(20, "cpu"), (None, "cpu"), (None, "xla")])
 def test_nested_loops(backend, schemes, most):
     check(nested, np.arange(21, dtype=np.int32), backend, most)
@@ -141,6 +143,7 @@ def test_a_sum_keeps_no_carries():
     assert "total_vjp" in text and "tape" not in text and "slot" not in text
 
 
+@pytest.mark.slow
 @compiled
 def test_second_derivative_of_a_run_time_loop(backend):
     @jx.kernel(out_shape=lambda x, n: x, backend=backend)
@@ -151,6 +154,7 @@ def test_second_derivative_of_a_run_time_loop(backend):
     assert_close(found, 150 * 149 * 1.01**148, 1e-10)
 
 
+@pytest.mark.slow
 @compiled
 def test_a_loop_of_unknown_length_does_not_copy_a_buffer_for_each_lane(backend):
     cells, x, ids = 4096, normal(2, 50), np.arange(100).reshape(2, 50) * 7 % 60
@@ -200,6 +204,7 @@ def _conditional(n, body):
     lax.while_loop(lambda i: i <= n - 1, lambda i: (body(i), i + 1)[1], 0)
 
 
+@pytest.mark.sampled
 @compiled
 @pytest.mark.parametrize("loop", [_counted, _conditional])
 @both_widths

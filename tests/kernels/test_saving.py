@@ -86,6 +86,7 @@ def second_order(fn):
     return jax.tree.leaves(jax.jit(both)(X))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 @pytest.mark.parametrize("kind", ["carries", "stretches", "marks"])
 def test_two_derivatives_through_a_loop(request, monkeypatch, backend, kind):

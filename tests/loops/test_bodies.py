@@ -67,6 +67,7 @@ def looked_up(c):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("remat", POLICIES, ids=str)
 def test_high_level_primitives(remat):
     assert_same_derivatives(looked_up, looked_up, remat)

@@ -156,6 +156,7 @@ def test_saved_internals_are_never_recomputed():
     assert str(jaxpr).count("dot_general") == 2  # One for each cotangent.
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("remat", [False, True, "nested", "full", Policy(checkpoints=16)], ids=repr)
 @pytest.mark.parametrize("workload", [recurrent, layers])
 def test_prediction(workload, remat):

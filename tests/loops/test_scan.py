@@ -181,6 +181,7 @@ def test_haliax_arrays_come_back_as_haliax_arrays():
         assert_array_equal(doubled.rearrange(axes).array, 2 * X)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("remat", [False, True, "nested", "4KiB"])
 def test_save_every_keeps_the_last_output_of_each_group(remat, reverse):

@@ -111,6 +111,7 @@ CASES += [("grad of grad", name) for name in ("offload", "offload dots", "nested
 CASES += [("vmap of grad", "binomial offload"), ("checkpoint", "nested offload")]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("transform", "policy"), CASES)
 def test_transformation(transform, policy):
     function = TRANSFORMS[transform](functools.partial(rnn, ours(POLICIES[policy])))

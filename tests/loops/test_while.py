@@ -51,6 +51,7 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", OPTIONS, ids=repr)
 def test_every_policy_at_any_length(options):
     found = gradient(ours, **options)

@@ -51,6 +51,7 @@ def segments(length):
     return np.sort(rng.integers(0, 3, (2, length)))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("home", HOMES)
 def test_every_option_at_once(home):
     options = dict(

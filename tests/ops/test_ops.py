@@ -180,22 +180,26 @@ def check(name, backend, dtype, tolerance):
         np.testing.assert_allclose(x.astype(y.dtype), y, atol=tolerance * np.abs(y).max(), rtol=0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, backend):
     check(name, backend, np.float32, 1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_the_blocks_of_an_accelerator(name):
     agree(*CASES[name], home="xla")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_bfloat16(name):
     check(name, "cpu", jnp.bfloat16, 2**-7)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_float64(name):
     with jax.enable_x64():

@@ -52,6 +52,7 @@ def test_every_op_has_a_case():
     assert sorted(CASES) == sorted(ops.__all__)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name",
     [name if name in ALWAYS else pytest.param(name, marks=pytest.mark.slow) for name in CASES],

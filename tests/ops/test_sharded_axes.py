@@ -120,6 +120,7 @@ def check(name, axes, mode):
 MODES = "explicit", "automatic", "export", "no shardy"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name, mode",
     [

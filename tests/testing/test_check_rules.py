@@ -91,6 +91,7 @@ def bad_vmap():
     return primitive, {}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rule", RULES)
 def test_a_planted_fault_is_found_and_placed(rule):
     primitive, options = globals()["bad_" + rule.replace(" ", "_")]()
@@ -148,6 +149,7 @@ SOUND = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("fn, args", SOUND.values(), ids=SOUND)
 def test_sound_functions_pass(fn, args):
     assert check_rules(fn, [x() if callable(x) else x for x in args]) is None

@@ -4,6 +4,7 @@ import collections
 import itertools
 
 import numpy as np
+import pytest
 from hypothesis import given, settings, strategies as st
 
 from jaxext._compiler.analysis import ownership
@@ -65,6 +66,7 @@ def touched(shape, rows, limit):
             yield point, cell
 
 
+@pytest.mark.slow
 def test_claims_hold():
     claims = collections.Counter()
 

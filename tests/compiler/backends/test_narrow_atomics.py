@@ -24,6 +24,7 @@ def test_ones_sum_into_a_scalar(backend, dtype):
     assert run(count, jnp.ones(256, dtype)) == 256
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["bool", *FLOATS, *INTEGERS])
 @pytest.mark.parametrize(("programs", "shape"), [(5, ()), (257, ()), (2**18, ()), (2**17, (3,))])
 def test_every_atomic_on_cpu(change_host, dtype, programs, shape):

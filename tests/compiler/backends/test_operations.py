@@ -186,6 +186,7 @@ def edges(dtype):
     return np.array([*sizes, *(-x for x in sizes), -0.0, np.nan], jnp.dtype(dtype))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_edge_values(dtype):
     """NaN, infinities and the signs of zeros are XLA's.

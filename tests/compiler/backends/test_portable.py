@@ -35,6 +35,7 @@ def test_the_lists_are_complete():
     assert sorted(programs.OPS) == sorted(ops.__all__)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", programs.OPS)
 def test_ops_and_their_gradients(name):
     fn, args = programs.OPS[name]

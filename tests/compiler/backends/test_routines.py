@@ -18,6 +18,7 @@ def compare(found, expected, tolerance):
         np.testing.assert_allclose(x, y, 0, tolerance * scale if y.dtype.kind in "fc" else 0)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in ROUTINES]
 )

@@ -35,6 +35,7 @@ def test_before_and_after(name):
     assert sample.text() == (EXPECTED / f"{name}.ir").read_text()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", sorted(KEEP_VALUES))
 def test_the_values_stay(name):
     before, apply = SAMPLES[name]()

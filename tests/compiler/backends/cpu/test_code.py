@@ -202,6 +202,7 @@ def test_a_block_of_a_wide_array_prefetches_its_rows():
     np.testing.assert_array_equal(left(x), x[:, :128])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("batch", [(), (3,), (19,)])
 @pytest.mark.parametrize(
     ("m", "k", "n"), [(17, 33, 64), (64, 16, 19), (32, 32, 32), (128, 128, 256)]

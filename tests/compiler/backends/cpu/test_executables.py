@@ -113,6 +113,7 @@ def test_a_call_in_flight_keeps_its_code():
     assert scaled(19)(X).tolist() == [0, 19, 38, 57] and pending.tolist() == [2] * 2**4
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_process_can_compile_without_end():
     """Each kernel has two mappings, and LLVM takes a megabyte to compile it."""

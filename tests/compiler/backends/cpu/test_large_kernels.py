@@ -47,6 +47,7 @@ def in_a_kernel(step, state, steps=3):
     return jx.fuse(jax.vmap(one))(state)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("number", range(100, 106))
 def test_any_kernel_can_be_split_anywhere(functions, number):
     with small_functions():

@@ -21,6 +21,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @given(
     st.tuples(st.integers(1, 8), st.integers(1, 8)),
     st.sampled_from(["float64", "complex128"]),

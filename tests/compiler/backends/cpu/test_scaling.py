@@ -133,6 +133,7 @@ def test_runs_are_owned_only_while_the_offsets_rise(cores, order):
     same_bits_and_close(both, with_gradients(plain, 2), args)
 
 
+@pytest.mark.slow
 def test_attention_shares_out_its_gradient(cores):
     args = tuple(normal(3, 400, 3, 32))
     plain = lambda *args: jax.nn.dot_product_attention(*args, is_causal=True)
@@ -140,6 +141,7 @@ def test_attention_shares_out_its_gradient(cores):
     same_bits_and_close(with_gradients(ops.attention, 3), with_gradients(plain, 3), args)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("number", range(3))
 def test_random_kernels_on_many_threads(cores, eager_threads, number):
     random_kernels.check(random_kernels.generate(random.Random(cores + number)), ["cpu"], False)

@@ -108,6 +108,7 @@ def as_kernel(step):
     return jx.kernel(body, out_shape=X, grid=len(X), backend="cpu"), jax.vmap(step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [as_fused, as_kernel])
 def test_programs_that_differ_in_one_detail_share_a_cache(work, form):
     expected, texts = [], []
@@ -266,6 +267,7 @@ def first_calls():
     print(json.dumps([counts, found]))
 
 
+@pytest.mark.slow
 def test_a_new_process_runs_no_compiler(tmp_path):
     def start():
         env = os.environ | {
