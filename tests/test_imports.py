@@ -75,6 +75,7 @@ def test_no_import_is_hidden_from_these_tests():
     assert found == {PACKAGE / "__init__.py", PACKAGE / "__main__.py"}  # Those are in no cycle.
 
 
+@pytest.mark.slow
 def test_no_import_cycle():
     assert cycles() == []
 

@@ -156,6 +156,7 @@ def test_a_stack_trains_as_on_one_device(kind, weights):
     assert weights != MAPPING or not re.search(r" all-(gather|to-all)", compiled.as_text())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("cls", [jx.nn.Stacked, jx.nn.BlockSeq])
 def test_loading_keeps_the_shardings(kind, cls):

@@ -83,6 +83,7 @@ def test_a_while_loop_gains_reverse_mode():
     check(loss, (W, X), 0.3, scanned)
 
 
+@pytest.mark.slow
 def test_with_fuse():
     def loss(rate, x):
         rollout = lambda x: repeated(lambda x: x + 0.01 * jnp.sin(rate * x), x, 200)
@@ -145,6 +146,7 @@ def test_transformations(name):
     assert_close(jax.jit(apply(budgeted))(*args), jax.jit(apply(small))(*args), 1e-3)
 
 
+@pytest.mark.slow
 def test_it_takes_any_arguments_and_results():
     @jx.checkpoint(memory_budget="200KiB")
     def loss(params, name, *, count):
@@ -192,6 +194,7 @@ def test_what_cannot_run_again_is_refused_before_it_runs():
         jx.checkpoint("1MiB", memory_budget="1MiB")
 
 
+@pytest.mark.slow
 def test_the_report(tmp_path):
     report = jx.remat_report(jx.checkpoint(in_sequence, memory_budget="400KiB"), W, X)
     assert report.chosen.memory <= 400 * 1024 < report["False"].memory

@@ -20,6 +20,7 @@ class LinenLayer(nn.Module):
         return x + nn.Dense(16)(nn.Dropout(0.2, deterministic=False)(nn.gelu(y))), None
 
 
+@pytest.mark.slow
 def test_linen():
     axes, rngs = {"params": 0, "batch_stats": 0}, {"params": True, "dropout": True}
     model = nn.scan(LinenLayer, variable_axes=axes, split_rngs=rngs, length=8)()
@@ -46,6 +47,7 @@ def test_equinox():
     assert memory <= 0.6 * plain
 
 
+@pytest.mark.slow
 @pytest.mark.xfail(
     not keeps_barriers(),
     reason="What stands in for barriers takes a few hundred bytes more than hand placement.",

@@ -42,6 +42,7 @@ def test_a_size_is_rounded_up(count):
     assert count <= typed <= 1.1 * count
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LOOPS)
 def test_the_smallest_budget(name):
     with pytest.raises(ValueError, match="smallest budget") as caught:

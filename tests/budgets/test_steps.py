@@ -70,6 +70,7 @@ def test_a_step_that_fits_is_left_alone():
     assert flops(jx.checkpoint(STEPS["marked"], memory_budget="1GiB")) <= flops(step)
 
 
+@pytest.mark.slow
 def test_the_refusal_gives_a_budget_that_does():
     with pytest.raises(ValueError, match="No plan for `step` fits") as caught:
         run(jx.checkpoint(step, memory_budget=1000), W, X)

@@ -1,3 +1,4 @@
+@pytest.mark.slow
 def test_ported_pallas(example, capsys):
     example("ported_pallas").main(["--blocks", "2"])
     out = capsys.readouterr().out

@@ -32,6 +32,7 @@ def assert_same_parts(found, expected):
         np.testing.assert_array_equal(np.signbit(x[y == 0]), np.signbit(y[y == 0]))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", "abs cos exp log reciprocal rsqrt sign sin sqrt square tan tanh".split()
 )

@@ -46,6 +46,7 @@ def test_a_long_accumulation_is_cut_and_exact(loop, update, x, steps):
     assert programs(loop(update, steps), x) == len(x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("steps", [5, 1001, 4096, 5003])
 def test_a_large_total_is_added_in_runs(steps):
     def f(x, xs):
@@ -60,6 +61,7 @@ def test_a_large_total_is_added_in_runs(steps):
     check(f, *args, programs=1024)
 
 
+@pytest.mark.slow
 def test_a_total_that_is_stacked_keeps_its_digits():
     def f(x):
         step = lambda c, _: ((c[0][:, ::-1], c[1] + c[0][:, :1].sum(0)), c[1])
@@ -69,6 +71,7 @@ def test_a_total_that_is_stacked_keeps_its_digits():
     assert programs(f, CANCELLING) == 1024
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("loop", "count"), [(in_scan, 1024), (in_while, 1)])
 @pytest.mark.parametrize(
     "update",
@@ -154,6 +157,7 @@ def test_the_gradient_of_a_state_that_the_batch_shares(backend):
     assert programs(f, *args) == 19
 
 
+@pytest.mark.slow
 def test_a_shared_parameter_of_a_while_loop_keeps_its_programs():
     def run(p, x):
         step = lambda x: x * jnp.exp(p[0]) + p[1] / p[0]

@@ -36,6 +36,7 @@ def starts(**cells):
     return x
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "ending",
     [
@@ -86,6 +87,7 @@ def doubled(c):
     return lax.while_loop(lambda c: c < 1, lambda c: 2 * c, c)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [dict(at7=0), dict(at0=0, at599=-1)])
 def test_no_loop_runs_on_after_a_failed_check(bad):
     # In the second case, the element that would never end passes the check itself.

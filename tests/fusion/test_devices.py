@@ -51,6 +51,7 @@ def runs_kernels_in_place(text):
     return "jaxext_kernel" in text and " while(" not in text and not any(x in text for x in MOVES)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("f", [swings, jax.value_and_grad(total(swings), (0, 1))])
 def test_automatic_sharding(f, compare, cores):
     text = compare(f, RATE, sharded(Y, "d"))
@@ -69,6 +70,7 @@ def test_a_mesh_of_two_axes(compare):
         assert runs_kernels_in_place(compare(swings, RATE, sharded(Y, spec, shape=shape)))
 
 
+@pytest.mark.slow
 def test_explicit_sharding(compare):
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         y = sharded(Y, "d", kind=AxisType.Explicit)

@@ -107,6 +107,7 @@ def planning_lines(f, args):
     return count
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "family",
     [

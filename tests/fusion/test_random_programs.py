@@ -13,6 +13,7 @@ def test_a_random_program(number):
     assert "compiled" in random_programs.attempt(number)
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("number", numbers(8, 40))
 def test_a_harsh_program(number):

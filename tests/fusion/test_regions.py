@@ -18,6 +18,7 @@ def forces(x):
     return (d / (1 + (d * d).sum(-1, keepdims=True))).sum(1)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("step", "programs"),
     [

@@ -108,6 +108,7 @@ def decay(rate, x, steps):
     return lax.fori_loop(0, steps, lambda i, x: x - rate * jnp.sin(x + i), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", XLA])
 def test_every_length_of_loop(backend):
     """The lengths lie around the ends of chunks, and go through several levels of slots."""
@@ -126,6 +127,7 @@ def root(a, x):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["cpu", XLA])
 def test_a_batch_of_loops_of_different_lengths(backend):
     fuse, x = jx.fuse(backend=backend), jnp.geomspace(0.01, 900, 37)

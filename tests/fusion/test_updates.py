@@ -48,6 +48,7 @@ def branches(h, i, p):
     return lax.cond(p, lambda h: h.at[i].set(h[i - 1]), lambda h: h.at[0].add(1), h)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("step", [STEPS[0], nested, branches])
 def test_each_element_of_a_batch_has_its_own_select(step):
     assert is_in_place(check(jax.vmap(run(step)), normal(19, 2000, 3), normal(19), programs=19))

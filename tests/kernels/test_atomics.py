@@ -10,6 +10,7 @@ import jaxext as jx
 from tests.kernels.helpers import everywhere, f32, gradient, i32, run
 
 
+@pytest.mark.sampled
 @everywhere
 @pytest.mark.parametrize("name", ["atomic_max", "atomic_min"])
 def test_ties_across_several_atomics(backend, name):

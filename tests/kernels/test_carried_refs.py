@@ -40,6 +40,7 @@ def scanned(x, out):
     lax.scan(lambda out, row: (added(row, out, ...), None), out, x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("body", [fori, traced_fori, uncounted_while, nested, scanned])
 def test_a_carried_ref(body):
     for kernel in (jx.pallas_call(body, X[0]), jx.kernel(body, out_shape=X[0], backend="xla")):

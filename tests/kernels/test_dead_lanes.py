@@ -58,6 +58,7 @@ def ragged(fn, backend):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name, backend", [*((name, "cpu") for name in ROWS), ("loops", "xla")])
 def test_overhanging_rows(backend, name):
     gradient = lambda fn: run(jax.grad(lambda x, w: (fn(x, w) * X).sum(), (0, 1)), X, W)
@@ -160,6 +161,7 @@ def test_second_derivatives(backend):
     assert_close(second(ragged(ROWS["arithmetic"], backend)), second(ROWS["arithmetic"]), 1e-4)
 
 
+@pytest.mark.sampled
 @compiled
 @pytest.mark.parametrize("way", ["mask", "where", "dropped", "when", "loop"])
 def test_other_ways_to_be_dead(backend, way):
@@ -231,6 +233,7 @@ MOVES = {
 }
 
 
+@pytest.mark.sampled
 @everywhere
 @pytest.mark.parametrize("move", MOVES)
 def test_a_dead_lane_passes_no_nan(backend, move):

@@ -93,6 +93,7 @@ def test_export_of_a_kernel_that_names_cpu():
     assert_array_equal(exported.call(X, 1.0), expected(X, 1))
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_across_processes_and_after_an_edit(tmp_path):
     code = """
         jax.config.update("jax_compilation_cache_dir", sys.argv[1])
@@ -122,6 +123,7 @@ def test_fuse_works_in_a_process_that_defines_no_kernel():
     assert finish(start(code, prelude="")) == ["True 500.0"]
 
 
+@pytest.mark.slow
 def test_two_processes_over_loopback():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -236,6 +238,7 @@ def footprint():
     return np.array([pages * os.sysconf("SC_PAGE_SIZE") / 2**20, *counts])
 
 
+@pytest.mark.slow
 @linux
 def test_thousands_of_calls_leak_nothing():
     @jx.kernel(out_shape=lambda x: x, grid=64, in_specs=(None,))

@@ -10,6 +10,7 @@ import jaxext as jx
 from tests.kernels.helpers import compiled, everywhere, f32, gradient, i32, in_place, run
 
 
+@pytest.mark.sampled
 @everywhere
 @pytest.mark.parametrize("step", [2**30, -(2**30), 2**31 - 1, 2**29 + 2])
 def test_index_arithmetic_that_wraps(backend, step):

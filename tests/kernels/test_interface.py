@@ -155,6 +155,7 @@ def test_the_callers_arrays_never_change(backend):
     assert_array_equal(grads, [X, X])
 
 
+@pytest.mark.sampled
 def test_prng_keys(backend):
     keys, outer = jax.random.split(jax.random.key(1), 3), jax.random.key(2)
     spec = jx.BlockSpec((None,), lambda i: i)

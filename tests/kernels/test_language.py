@@ -50,6 +50,7 @@ def test_newton_iteration(backend):
     assert_same_function(root, jnp.sqrt, np.array([0.3, 2, 1e4], np.float32))
 
 
+@pytest.mark.sampled
 @everywhere
 @pytest.mark.parametrize("moves", [False, True])
 def test_a_while_loop_whose_limit_is_in_a_ref(backend, moves):
@@ -189,6 +190,7 @@ def test_gradients_of_expanded_operations():
     assert_same_function(as_kernel(fn, "cpu"), fn, normal(3, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 def test_samplers(make_key):
     random, shape = jax.random, (9,)
@@ -296,6 +298,7 @@ def test_a_recomputed_kernel_takes_the_same_slots(backend):
     assert_close(run(jax.grad(loss), x), 2 * x * np.arange(12))
 
 
+@pytest.mark.sampled
 @compiled
 @pytest.mark.parametrize("op", ["max", "min"])
 @pytest.mark.parametrize(

@@ -84,6 +84,7 @@ def test_ops_gather_nothing(name, kind):
     assert collectives(check(fn, pairs, mesh_of(kind))) <= {"all-reduce"}
 
 
+@pytest.mark.sampled
 @KINDS
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 def test_ids_are_those_of_the_whole_grid_on_two_mesh_axes(kind, backend):

@@ -32,6 +32,7 @@ def plain(x, offsets):
     return x * jnp.dot(members, x, precision="highest")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["cpu", "xla"])
 @pytest.mark.parametrize(
     "offsets",

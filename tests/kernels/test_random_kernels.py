@@ -19,6 +19,7 @@ def test_kernels_that_once_failed(number):
     assert check(generate(random.Random(number)), ["cpu"], derivatives=False)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("number", [1, 3, 5, 7])
 def test_programs_that_depend_on_earlier_ones(number):
     assert attempt(number, backends=["cpu"], derivatives=False)

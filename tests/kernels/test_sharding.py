@@ -68,6 +68,7 @@ def sharded(mesh):
     return f
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "kind"),
     [("cpu", AxisType.Explicit), ("xla", AxisType.Auto), ("debug", AxisType.Explicit)],

@@ -47,6 +47,7 @@ def with_a_false_slope(x):
 with_a_false_slope.defjvp(lambda xs, dots: (xs[0], 0.5 * dots[0]))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("remat", POLICIES, ids=str)
 def test_a_ref_made_in_the_body(remat):
     def step(c):
@@ -101,6 +102,7 @@ def test_coming_defaults(flag, remat):
         assert_same_derivatives(step, step, remat, second=remat == POLICIES[-2])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("flag", FLAGS)
 @pytest.mark.parametrize("checkpoints", [None, 2])
 def test_coming_defaults_still_save_names(flag, checkpoints, request):
@@ -127,6 +129,7 @@ def test_a_report_of_code_that_jax_has_cached(wrap):
     assert [jx.remat_report(fold, jnp.ones(3)).length for _ in range(2)] == [5, 5]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("remat", [False, True, "nested", Policy(checkpoints=4)], ids=str)
 def test_returned_inputs_take_no_memory(remat):
     layers = jnp.full((64, 128, 128), 0.01)

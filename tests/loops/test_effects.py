@@ -91,6 +91,7 @@ def assert_same(found, expected):
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LOOPS)
 def test_callbacks_and_refs(name):
     assert_same(outcome(LOOPS[name], everything), expected(everything))

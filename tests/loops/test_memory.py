@@ -135,6 +135,7 @@ def test_binomial_work_is_the_optimum():
     assert runs(Policy(checkpoints=16), 1009) == (2896 + 1009 + 1,) * 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("remat", "most"),
     [(False, 1), (True, 2), ("nested", 3), (Policy(memory_budget="12KiB"), 2.5)],
@@ -227,6 +228,7 @@ def test_report_reads_as_a_table():
     assert str(jx.remat_report(jnp.sin, 1.0)).startswith("The gradient of sin")
 
 
+@pytest.mark.slow
 def test_a_budget_holds_with_random_numbers_in_the_body():
     def loss(a, x, keys):
         step = lambda x, key: x - 0.01 * a * x + 0.1 * a * jax.random.normal(key, x.shape)

@@ -89,6 +89,7 @@ def kept(remat):
 EVERYTHING = {"carry": N, "a": 2 * N, "b": 2 * N}  # The sine and the cosine of each.
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("remat", "expected"),
     [

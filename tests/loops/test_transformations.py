@@ -131,6 +131,7 @@ def numpy_gradient(a, init, xs, reverse):
     return da, dc, dxs[::-1] if reverse else dxs
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     length=st.integers(2, 40),
@@ -159,6 +160,7 @@ def test_product_of_three_in_both_modes():
     assert jax.grad(cube)(2.0) == 12
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("length", [0, 1])
 @policies("carries", "offload", "nested", "full", "budget")
 def test_shortest_loops(remat, length):
@@ -190,6 +192,7 @@ def test_scan_in_a_scan(remat):
     check(build, remat, *arguments())
 
 
+@pytest.mark.slow
 @policies("nested offload", "binomial")
 def test_keys_integers_and_complex_numbers(remat):
     def build(scan):
@@ -236,6 +239,7 @@ def lopsided(x):
 lopsided.defjvp(lambda x, dx: (jnp.tanh(x[0]), jnp.sin(x[0][::-1]) * dx[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [clipped, lopsided])
 @policies("binomial")
 def test_second_derivatives_of_custom_rules(remat, activation):
@@ -310,6 +314,7 @@ def test_collective_over_a_vmapped_axis(remat):
     check(build, remat, *arguments(4, batch=(2,)))
 
 
+@pytest.mark.slow
 @policies("binomial", "budget")
 def test_kernel_in_the_body(remat):
     @jx.kernel(out_shape=lambda x: x, grid=3)
@@ -321,6 +326,7 @@ def test_kernel_in_the_body(remat):
         assert_close(jax.jit(TRANSFORMS[transform](loss))(*arguments()), reference(transform))
 
 
+@pytest.mark.sampled
 @policies("binomial", "nested offload", "budget")
 def test_shard_map(remat):
     mesh = jax.make_mesh((4,), ("d",), (AxisType.Auto,))
@@ -336,6 +342,7 @@ def test_shard_map(remat):
     check(build, remat, *arguments(batch=(8,)))
 
 
+@pytest.mark.sampled
 @policies("binomial", "nested offload", "budget")
 def test_explicit_sharding(remat):
     gradient = lambda scan: jax.jit(jax.grad(functools.partial(rnn, scan), ALL))

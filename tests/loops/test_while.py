@@ -68,6 +68,7 @@ def test_max_steps_stops_it(most):
     same(gradient(ours, max_steps=most)(W, X, 99), EXPECTED(W, X, most))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [None, Policy(checkpoints=3)], ids=repr)
 def test_a_batch_of_lengths(remat):
     xs, ns = np.outer([1, 2, 3, 4], X).astype(np.float32), np.int32([0, 3, 40, 600])

@@ -94,6 +94,7 @@ def expected_gradient():
     return jax.jit(jax.grad(lambda w: by_hand(w, xp=jnp)[-1].sum()))(W)
 
 
+@pytest.mark.sampled
 @both
 @pytest.mark.parametrize(
     "remat",

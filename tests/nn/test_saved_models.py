@@ -22,6 +22,7 @@ LOADERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("file", LOADERS)
 @pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
 def test_a_saved_model_opens(release, file):

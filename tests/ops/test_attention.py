@@ -84,6 +84,7 @@ def problems(draw):
     return options, length, keys, draw(st.none() | shapes), draw(st.sampled_from(sorted(HOMES)))
 
 
+@pytest.mark.slow
 @settings(max_examples=4)
 @given(problems())
 def test_some_options(problem):
@@ -110,6 +111,7 @@ def test_the_options_that_jax_has_mean_the_same():
     np.testing.assert_allclose(ops.attention(q, k, v, **options), expected, atol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["cpu", "xla", "debug"])
 def test_decoding_ignores_what_the_cache_holds_beyond_its_length(backend):
     q, k, v = rng.normal(size=(3, 140, 1, 4)).astype(np.float32)

@@ -32,6 +32,7 @@ def test_any_sizes(home, sizes):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("home", HOMES)
 def test_it_is_ragged_dot(home):
     sizes = np.array([100, 0, 93, 2], np.int32)

@@ -18,6 +18,7 @@ def plain(logits, smoothing):
     return jnp.where(LABELS == -100, 0, losses)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("home", HOMES)
 def test_ignored_labels_and_smoothing(home):
     options = dict(label_smoothing=0.1)

@@ -64,6 +64,7 @@ CASES = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name, arguments, result, options, plain", CASES)
 def test_names_decide_and_positions_do_not(name, arguments, result, options, plain):
     op = getattr(ops, name)

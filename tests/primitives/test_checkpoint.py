@@ -68,6 +68,7 @@ def in_jit(ref, x):
     jax.jit(jx.atomic_add)(ref, BINS, x * x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("write", [in_scan, in_cond, in_jit])
 def test_a_write_in_control_flow(write, remat3):
     def starting(start):

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 
 from jaxext.primitives import functional
@@ -58,6 +59,7 @@ def random_mask(rng, lanes):
     return np.asarray(rng.random((1,) * (len(lanes) - len(shape)) + shape if shape else ()) < 0.7)
 
 
+@pytest.mark.slow
 @given(generators())
 def test_read_update_and_old_values(rng):
     access, indices, sizes, addresses = random_access(rng)

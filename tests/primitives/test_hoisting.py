@@ -39,6 +39,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_a_fresh_ref_in_each_step_of_a_scan(transform):
     assert_allclose(transform(looped(histogram))(XS), transform(looped(plain))(XS))

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import event, example, given, settings, strategies as st
 
 import jaxext as jx
@@ -39,6 +40,7 @@ PLACES = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 6)
 @given(st.lists(steps, min_size=2, max_size=5), st.sampled_from(list(PLACES)))
 @example([("swap", 0, 1), ("swap", 0, 2), ("add", 0, 0)], "checkpoint")

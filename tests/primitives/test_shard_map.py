@@ -16,6 +16,7 @@ def sharded(body, *specs, **options):
     return jax.shard_map(body, mesh=mesh, in_specs=specs, out_specs=SPLIT, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op, check_vma", [(jx.swap, False), (jx.atomic_max, True)])
 def test_values_and_gradients_match_vmap(op, check_vma):
     def body(x, bins, weights):

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 
 from tests.primitives import model
@@ -10,6 +11,7 @@ from tests.primitives.strategies import WIDE, cases, numbers, traced
 EXAMPLES = settings().max_examples
 
 
+@pytest.mark.slow
 @given(cases(special=True))
 def test_jit_matches_the_model(case):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):

@@ -70,6 +70,7 @@ def test_values_and_gradients(name, shape):
         compare(both(as_kernel(fn))(a), both(jax.vmap(fn))(a))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("n", [1, 3, 16])
 def test_degenerate_matrices(n):
     def fn(a):

@@ -326,6 +326,7 @@ ACCURACY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_accuracy_of_special_functions(dtype):
     points = {name: xs.astype(dtype) for name, (_, xs, _) in ACCURACY.items()}

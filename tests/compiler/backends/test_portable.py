@@ -42,12 +42,14 @@ def test_ops_and_their_gradients(name):
     check_portable(with_gradient(fn), args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", programs.PRIMITIVES)
 def test_primitives_and_their_gradients(name):
     fn, args = programs.PRIMITIVES[name]
     check_portable(with_gradient(fn), args)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", programs.POLICIES)
 def test_scan_policies(name):
     check_portable(*programs.recurrence(programs.POLICIES[name]))
@@ -80,6 +82,7 @@ def test_one_export_for_every_platform():
     np.testing.assert_allclose(exported.call(*args).sum(), (x - args[0]).sum(), rtol=1e-4)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", programs.BLOCKED)
 def test_blocks_become_slices_and_products(name):
     fn, args, multiplies = programs.BLOCKED[name]

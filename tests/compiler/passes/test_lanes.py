@@ -58,6 +58,7 @@ def test_the_axis_is_the_one_that_is_contiguous(order):
     assert "an axis of 50" in vectorised(double, x)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shared", [(), (0,), (1,)])
 def test_products_of_small_matrices(shared):
     @jx.kernel(out_shape=jax.ShapeDtypeStruct((37, 3, 9), jnp.float32), grid=37)
@@ -80,6 +81,7 @@ def test_products_of_small_matrices(shared):
     assert "programs at a time" in vectorised(product, a, b)
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(-2, 3), st.integers(0, 2)), min_size=2, max_size=4),
     st.booleans(),

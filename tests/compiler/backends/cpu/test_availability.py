@@ -90,6 +90,7 @@ def reason(request, edit_header, monkeypatch, change_host):
     return "FFI"
 
 
+@pytest.mark.sampled
 def test_xla_runs_what_cpu_cannot(reason):
     kernel = jx.kernel(double, out_shape=lambda x: x)
     with pytest.warns(UserWarning, match=f"{reason}.*runs on `xla`") as caught:

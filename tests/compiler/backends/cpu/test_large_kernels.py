@@ -63,6 +63,7 @@ def test_so_can_its_derivatives(functions, number):
     assert functions
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("number", range(100, 106))
 def test_so_can_fused_code(functions, number):
@@ -122,6 +123,7 @@ def test_functions_do_not_grow_with_code_that_never_repeats(functions):
     assert longest(450) < 1.5 * longest(150)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", ["for", "while", "cond"])
 def test_many_carries_that_change_places(functions, form):
     state = list(np.asarray(normal(150, 16)))

@@ -80,6 +80,7 @@ def test_the_gradient_of_a_loss_over_many_classes():
     np.testing.assert_allclose(found, expected, 0, 3e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(2**22 + 5,), (2**17 + 5, 32)])
 def test_sums_over_the_programs_of_fused_code(cores, shape):
     @jx.fuse(backend="cpu")

@@ -110,6 +110,7 @@ def test_a_product_has_a_stage_for_each_gradient(cores):
     same_bits_and_close(both, with_gradients(jnp.matmul, 2), args)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("order", ["rising", "shuffled", "negative"])
 def test_runs_are_owned_only_while_the_offsets_rise(cores, order):
     rows = 40_000
