@@ -82,8 +82,11 @@ def loops_of(fn: Callable, args: Sequence[object], machine: Machine) -> list[Loo
         mock.patch.object(jit, "build", lambda x: modules.setdefault(x) or ""),
     ):
         jax.jit(fn).lower(*args)
-    compiled = (optimize(text, machine) for text in modules)
-    return [x for module, target in compiled for x in inner_loops(target.emit_assembly(module))]
+    found = []
+    for text in modules:
+        with optimize(text, machine) as (module, target):
+            found += inner_loops(target.emit_assembly(module))
+    return found
 
 
 def programs() -> dict[str, Callable[[], tuple[Callable, Sequence[object]]]]:

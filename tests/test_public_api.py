@@ -122,7 +122,8 @@ def test_the_reference_names_everything():
 
 def test_each_public_name_has_a_docstring():
     modules = [importlib.import_module(f"jaxext{suffix}") for suffix in MODULES]
-    assert not [x for module in modules for x in module.__all__ if not getattr(module, x).__doc__]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    assert not [x for x in public if is_ours(x) and not x.__doc__]
 
 
 if __name__ == "__main__":

@@ -125,7 +125,8 @@ def _exponentials(data: Ref, ids: Ref, tops: Ref, grid: Grid) -> tuple[Array, Ar
     kept = (live & (segment >= 0) & (segment < tops.shape[0]))[:, None]
     segment = jnp.clip(segment, 0, tops.shape[0] - 1)
     x = load(data, row, mask=live[:, None]).astype(tops.dtype)
-    return segment, kept, jnp.exp(x - tops[segment])
+    top = tops[segment]
+    return segment, kept, jnp.exp(x - jnp.where(top == -np.inf, 0, top))
 
 
 @on_grid("rows : columns", "rows", _TABLE, out=_TABLE, like_input=2)
@@ -135,10 +136,11 @@ def _total_weights(data: Ref, ids: Ref, tops: Ref, out: Ref, grid: Grid) -> None
 
 
 @on_grid("rows : columns", "rows", _TABLE, _TABLE, out="rows : columns", like_input=0)
-def _normalise(data: Ref, ids: Ref, tops: Ref, scales: Ref, out: Ref, grid: Grid) -> None:
+def _normalise(data: Ref, ids: Ref, tops: Ref, totals: Ref, out: Ref, grid: Grid) -> None:
     segment, kept, weights = _exponentials(data, ids, tops, grid)
     row, live = grid.my_rows(data.shape[0])
-    found = jnp.where(kept, weights * scales[segment], 0)
+    total = totals[segment]
+    found = jnp.where(kept, weights / jnp.where(total == 0, 1, total), 0)
     store(out, row, found.astype(out.dtype), mask=live[:, None])
 
 
@@ -149,14 +151,13 @@ def _softmax(data: ArrayLike, ids: ArrayLike, count: int) -> Array:
     if not size("segment_softmax", "num_segments", count) or not data.size:
         return jnp.zeros_like(data)
     tops = _reduce_segments(atomic_max, jax.lax.stop_gradient(data), ids, count)
-    tops = jnp.where(tops == -np.inf, 0, tops).astype(wide(data.dtype))
+    tops = tops.astype(wide(data.dtype))
     rows = pieces_of([data, ids], 0, 1).in_place(1)
     columns = pieces_of([data], 1, data.ndim, least=NARROWEST)
     grid = row_grid(rows, block_rows(data, rows.length, columns.length), columns)
     arrays = rows.split(columns.split(data, 1)), rows.split(signed(ids)), columns.split(tops, 1)
     totals = _total_weights(*arrays, grid=grid)
-    scales = 1 / jnp.where(totals == 0, 1, totals)
-    return columns.join(rows.join(_normalise(*arrays, scales, grid=grid)), 1)
+    return columns.join(rows.join(_normalise(*arrays, totals, grid=grid)), 1)
 
 
 @with_names(_names.segment_softmax)

@@ -40,8 +40,8 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has quota
 
 
 def assembly(processor):
-    module, emitter = optimize(MODULE, processor)
-    return emitter.emit_assembly(module)
+    with optimize(MODULE, processor) as (module, emitter):
+        return emitter.emit_assembly(module)
 
 
 @pytest.mark.parametrize(

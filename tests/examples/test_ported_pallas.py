@@ -1,3 +1,6 @@
+import pytest
+
+
 @pytest.mark.slow
 def test_ported_pallas(example, capsys):
     example("ported_pallas").main(["--blocks", "2"])

@@ -54,8 +54,9 @@ ARGS = (*(rng.normal(size=(n, 40)).astype(np.float32) for n in (61, 37)), rng.in
 def test_compiles_to_vector_instructions(name):
     machine, instruction = TARGETS[name]
     with substitute(machine):
-        module, emitter = optimize(mixed.source(*ARGS, backend="cpu"), machine)
-    assembly = emitter.emit_assembly(module)
+        text = mixed.source(*ARGS, backend="cpu")
+    with optimize(text, machine) as (module, emitter):
+        assembly = emitter.emit_assembly(module)
     assert re.search(instruction, assembly)
     assert not re.search(r"\bexpf\b|\block\b|ldaxr", assembly)
     assert ("zmm" in assembly) == (name == "avx512")
@@ -114,9 +115,10 @@ def test_neon_takes_no_mask_for_strides_or_gathers():
 
     neon, args = TARGETS["neon"][0], (np.ones(190, np.float32), np.ones(64, np.int32))
     with substitute(neon):
-        module, emitter = optimize(pick.source(*args, backend="cpu"), neon)
-    assert "masked.load" not in str(module)
-    assembly = emitter.emit_assembly(module)
+        text = pick.source(*args, backend="cpu")
+    with optimize(text, neon) as (module, emitter):
+        assert "masked.load" not in str(module)
+        assembly = emitter.emit_assembly(module)
     assert "ld3" in assembly and not re.search(r"\btbn?z\b.*#[1-7],", assembly)
 
 

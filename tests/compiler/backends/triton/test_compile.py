@@ -37,7 +37,7 @@ SHARED = {
     "linear_cross_entropy": "ct_x ct_weight",
     "rms_norm": "ct_scale",
     "segment_max": "out ties_out",
-    "segment_softmax": "out ct_scales",
+    "segment_softmax": "out ct_totals",
     "segment_sum": "out",
     "selective_scan": "ct_a ct_b ct_c",
     "splat": "image",

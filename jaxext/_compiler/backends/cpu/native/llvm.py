@@ -1,5 +1,8 @@
 """Run LLVM on the text of a module, to get object code."""
 
+import contextlib
+from collections.abc import Iterator
+
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
@@ -17,16 +20,12 @@ def target_machine(target: Machine) -> llvm.TargetMachine:
     return found.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
 
 
-def optimize(text: str, target: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    machine = target_machine(target)
-    module = llvm.parse_assembly(text, llvm.create_context())  # A context never frees a constant.
-    module.data_layout = str(machine.target_data)
-    module.verify()
+def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, lines: int) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False  # The code has its vectors.
     options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)
-    if text.count("\n") <= _MOST_LINES:
+    if lines <= _MOST_LINES:
         passes = builder.getModulePassManager()
     else:
         passes = llvm.create_new_module_pass_manager()
@@ -36,7 +35,23 @@ def optimize(text: str, target: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMac
     passes.run(module, builder)
     NewPassManager._dispose(passes)  # Its own `close` finds another base's method, which is empty.
     passes.detach()
-    return module, machine
+
+
+@contextlib.contextmanager
+def optimize(text: str, target: Machine) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+    """The module has a context of its own, since a context never frees a constant.
+
+    It must be closed before that context, and the garbage collector keeps no order.
+    """
+    with (
+        target_machine(target) as machine,
+        llvm.create_context() as context,
+        llvm.parse_assembly(text, context) as module,
+    ):
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        _run_passes(module, machine, text.count("\n"))
+        yield module, machine
 
 
 def compile_module(text: str, symbol: str, target: Machine) -> bytes:
@@ -45,6 +60,5 @@ def compile_module(text: str, symbol: str, target: Machine) -> bytes:
     It becomes part of the StableHLO, so equal arguments must give equal bytes.
     """
     text = text.replace("define ptr @handler(", f"define ptr @{symbol}(")
-    module, machine = optimize(text, target)
-    with module, machine:
+    with optimize(text, target) as (module, machine):
         return machine.emit_object(module)
