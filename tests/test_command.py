@@ -47,7 +47,10 @@ def python(tmp_path):
 def test_a_program_sees_what_it_does_under_python(words, python, tmp_path):
     for name in "job.py", "a folder/job.py", "a folder/__main__.py":
         (tmp_path / name).write_text(STATE, "utf-8")
-    (tmp_path / "link.py").symlink_to("a folder/job.py")
+    if words == ["link.py"]:
+        if sys.platform == "win32":
+            pytest.skip("Windows needs a privilege to make a link.")
+        (tmp_path / "link.py").symlink_to("a folder/job.py")
     flags = words[: words[0] == "-P"]
     words = [*words[len(flags) :], "--report", "-m", "--", "-h", "two words", ""]
     expected = python(*flags, *words)

@@ -25,7 +25,7 @@ TARGETS = {
         Machine("x86_64-pc-windows-msvc", "haswell", "+avx,+avx2,+fma,+f16c"),
         r"vfmadd\w+ps.*ymm",
     ),
-    "apple": (Machine("arm64-apple-darwin23", "apple-m1", "+neon"), r"fmla\.4s"),
+    "apple": (Machine("arm64-apple-darwin23", "apple-m1", "+neon"), r"fmla.*\.4s"),
     "neon": (Machine("aarch64-unknown-linux-gnu", "generic", "+neon"), r"fmla\s+v\d+\.4s"),
 }
 rng = np.random.default_rng(0)
