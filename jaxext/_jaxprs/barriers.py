@@ -30,6 +30,11 @@ def together(values: Sequence[Array]) -> list[Array]:
     return [found[k] for k in range(len(values))]
 
 
+def _scalar_from(x: Array) -> Array:
+    """An array with explicit sharding cannot be indexed."""
+    return jnp.sum(x) if any(jax.typeof(x).sharding.spec) else jnp.ravel(x)[0]
+
+
 def fence(values: Sequence[Array], after: Sequence[Array], is_cheap: Mask) -> list[Array]:
     """`values`, which XLA may not use before it has `after`, nor take for what they were.
 
@@ -41,7 +46,7 @@ def fence(values: Sequence[Array], after: Sequence[Array], is_cheap: Mask) -> li
     signals = [x for x in after if jnp.size(x) and jnp.issubdtype(jnp.result_type(x), jnp.floating)]
     if not signals:
         return list(values)
-    first = sum(jnp.ravel(x)[0].astype(jnp.float32) for x in signals)
+    first = sum(_scalar_from(x).astype(jnp.float32) for x in signals)
     holds = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(first), jnp.int32) | 1 != 0
     return [
         _compat.weak_as(jnp.where(holds, x, jnp.zeros_like(x)), jax.typeof(x))

@@ -5,7 +5,7 @@ needs no budget. Unlike a plan, it saves memory in derivatives of any order.
 """
 
 import functools
-import os
+import itertools
 from collections.abc import Iterable, Sequence
 from types import CodeType
 
@@ -57,7 +57,8 @@ def _layers(graph: FunctionGraph) -> list[range]:
     """The blocks with the least memory. More have more between them, and less inside each."""
     nodes, weights = graph.nodes, weights_of(graph)
     paths, is_done = [_path(node.eqn) for node in nodes], list(map(_is_done, nodes))
-    shared = len(os.path.commonprefix(paths))  # pyright: ignore[reportArgumentType, reportCallIssue]
+    levels = zip(*paths, strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda x: len(set(x)) == 1, levels))
 
     def suits(span: range) -> bool:
         first = nodes[span.start].fused
