@@ -78,8 +78,9 @@ class KernelReport:
         threads = "" if self.threads is None else f" on {_count(self.threads, 'thread')}"
         kinds = list(self.writes.values())
         writes = (f"{_count(kinds.count(how), 'output')}, {how}" for how in dict.fromkeys(kinds))
+        gain = self.speedup if self.backend == "cpu" else None  # No other has estimates.
         return {
-            "gain": f"about {self.speedup:.1f}× as fast as XLA" if self.speedup else "",
+            "gain": f"about {gain:.1f}× as fast as XLA" if gain else "",
             "runs": f"{_count(self.programs, 'program')}{threads}, on `{self.backend}`",
             "vectors": self.vectorised,
             "writes": "" if self.speedup else "; ".join(writes),  # A region's are not the user's.
