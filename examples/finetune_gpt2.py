@@ -139,7 +139,7 @@ def main(argv=None):
     add = parser.add_argument
     add("--model", default="distilbert/distilgpt2", help="a name on Hugging Face, or a folder")
     add("--text", help="a text file (default: the documentation that ships with Python)")
-    add("--budget", default="600MiB", help="temporary memory for a step")
+    add("--budget", default="640MiB", help="temporary memory for a step")
     add("--batch", type=positive, default=4, help="paragraphs in a step")
     add("--length", type=positive, default=128, help="a longer paragraph is cut up")
     add("--steps", type=positive, default=30, help="steps of Adam")
