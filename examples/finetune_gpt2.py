@@ -1,7 +1,7 @@
 """Fine-tune a pretrained GPT-2 on a text file, with each step under a memory budget.
 
     pip install ".[gpt2]"
-    python examples/finetune_gpt2.py --text book.txt --budget 600MiB --out tuned
+    python examples/finetune_gpt2.py --text book.txt --budget 640MiB --out tuned
 
 The budget is one line, `jx.checkpoint` on the whole step, with Adam and with donated buffers. It
 prints the compiled step's memory beside the budget, and without it. It trains on padded
