@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -61,12 +60,9 @@ class Setting:
     @property
     def devices(self) -> int:
         """The most devices that divide one argument."""
-        parts = (math.prod(n) // max(math.prod(at.shard_shape(n)), 1) for n, at in self._known)
+        known = filter(None, self.placed)
+        parts = (math.prod(n) // max(math.prod(at.shard_shape(n)), 1) for n, at in known)
         return max(parts, default=1) or 1
-
-    @property
-    def _known(self) -> list[tuple[tuple[int, ...], jax.NamedSharding]]:
-        return list(filter(None, self.placed))
 
     def pinned(self, arrays: Sequence[Array]) -> list[Array]:
         """`jit` reuses a trace for other automatic shardings, and a plan holds only for these."""
@@ -105,6 +101,7 @@ def _lower(
     fn: Flat, avals: Sequence[Aval], setting: Setting, donated: Sequence[int]
 ) -> jax.stages.Lowered:
     mesh, manual = _mesh_for(avals, setting), jax.sharding.get_abstract_mesh().manual_axes
+    fn = setting.around(fn) if setting.around else fn
 
     def argument(aval: Aval, at: jax.NamedSharding | None) -> jax.ShapeDtypeStruct:
         sharding = mesh and jax.NamedSharding(mesh, (at or aval.sharding).spec)
@@ -113,7 +110,7 @@ def _lower(
         )
 
     def placed(*args: Array) -> Sequence[Array]:
-        return (setting.around(fn) if setting.around else fn)(*setting.pinned(args))
+        return fn(*setting.pinned(args))
 
     if not manual or mesh is None:
         shapes = map(argument, avals, setting.shardings(avals))
@@ -133,8 +130,11 @@ def _lower(
     def shard(*args: Array) -> list[Array]:
         return [x[None] for x in call(jaxpr, *(x[0] for x in args))]
 
-    jaxpr = trace(setting.around(fn) if setting.around else fn, avals)
-    mapped = functools.partial(jax.shard_map, shard, mesh=mesh, axis_names=frozenset(manual))(
+    jaxpr = trace(fn, avals)
+    mapped = jax.shard_map(
+        shard,
+        mesh=mesh,
+        axis_names=frozenset(manual),
         in_specs=tuple(jax.P(varying(aval)) for aval in avals),
         out_specs=[jax.P(varying(aval)) for aval in result_types(jaxpr)],
         check_vma=_compat.checks_varying_axes(),

@@ -24,8 +24,8 @@ def waiting_bytes(jaxpr: Jaxpr) -> int:
     bits: dict[core.Var, int] = {}  # One for each gradient.
     needs: dict[core.Var, int] = {}
     for eqn, callers in zip(flat.eqns, flat.callers, strict=True):
-        inside = (x for inner in _compat.inner_jaxprs(eqn) for x in _compat.equations(inner))
-        if any(map(_compat.is_transposed, (eqn, *callers, *inside))):
+        is_backward = any(map(_compat.is_transposed, (eqn, *callers)))
+        if is_backward or any(map(backward_passes, _compat.inner_jaxprs(eqn))):
             makers.update(dict.fromkeys(eqn.outvars, eqn))
             continue
         operands = variables(eqn.invars)
