@@ -35,7 +35,7 @@ def loads(fn: Callable, args: Sequence[np.ndarray]) -> tuple[rates.Load, rates.L
     needed = graph.results.union(*(region.inputs for region in found.regions))
     ours = xla_load(left, needed, (), host())
     for region in found.regions:
-        rates.add_load(ours, _planner.loads(region, host())[0])
+        rates.add_load(ours, _planner.kernel_load(region, host()))
     ours["call"] = theirs["call"] = 1
     return theirs, ours if found.regions and not any(map(_planner.has_loop, left)) else None
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Container, Sequence, Set
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._compiler.costs.fusions import fusions_of
 from jaxext._jaxprs import calls
 from jaxext._jaxprs.costs import CHEAP
 from jaxext._jaxprs.flat import Flat, flatten, needed, variables
@@ -75,6 +76,7 @@ class Graph:
     """Equations are known by their positions. Those of a merged group are one node, the first.
 
     Attributes:
+        fusions: Those that XLA would make of the equations.
         operands: The variables that each equation takes.
         makers: The equation that gives each variable.
         users: The equations that take each variable.
@@ -93,6 +95,7 @@ class Graph:
 
     def _index(self, eqns: Sequence[Eqn]) -> None:
         self.eqns = pick(eqns, needed(eqns, self.outputs))
+        self.fusions = fusions_of(self.eqns, self.results)
         self.operands = [variables(eqn.invars) for eqn in self.eqns]
         self.makers = {var: k for k, eqn in enumerate(self.eqns) for var in eqn.outvars}
         self.users: dict[core.Var, list[int]] = collections.defaultdict(list)

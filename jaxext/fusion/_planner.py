@@ -13,7 +13,7 @@ from jaxext._compiler.analysis.work import GUESSED_TRIPS
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.steps import Edge, dominant_lengths, region_load
-from jaxext._compiler.costs.xla import parts_read, xla_load
+from jaxext._compiler.costs.xla import add_pass, load_among, xla_load
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
@@ -102,15 +102,28 @@ def _has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
     return choices.has_large_temporary(sizes, edges, sums, region.length)
 
 
-def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
-    """What a region would take as a kernel, and on XLA."""
-    read, edges = [_compat.nbytes(x.aval) for x in region.inputs], []
+def kernel_load(region: Region, machine: Machine) -> rates.Load:
+    edges = []
     for x, axis in region.edges.items():
         shape, dtype = keys.raw_type(x.aval)
         edges.append(Edge(shape, dtype.itemsize, axis))
-    ours = region_load((x.cost for x in region.members.values()), region.length, edges, machine)
-    eqns = [region.graph.eqns[k] for k in sorted(region.members)]
-    return ours, xla_load(eqns, region.outputs, read, machine)
+    return region_load((x.cost for x in region.members.values()), region.length, edges, machine)
+
+
+def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
+    """What a region would add to the code around it as a kernel, and on XLA."""
+    graph, fusions = region.graph, region.graph.fusions
+    ours = kernel_load(region, machine)
+    theirs = load_among([graph.eqns[k] for k in sorted(region.members)], fusions, machine)
+    for x in region.edges:
+        nbytes = _compat.nbytes(x.aval)
+        if x in fusions.inside:  # Only for a kernel's sake does its neighbour store or read it.
+            add_pass(ours, nbytes, machine)
+        elif x in region.inputs:
+            add_pass(theirs, nbytes, machine)
+        elif x in fusions.stored:  # Its reader takes as long on both sides.
+            add_pass(theirs, nbytes, machine, -1)
+    return ours, theirs
 
 
 def _needed_after_sum(region: Region) -> set[core.Var]:
@@ -234,11 +247,13 @@ class _Planner:
     def _anchors(self) -> list[int]:
         """The equations outside loops that a region might gain on, from the costliest."""
         eqns, times = self.graph.eqns, dict[int, float]()
-        parts = parts_read(eqns, self.graph.results)
         for k, eqn in enumerate(eqns):
             if k not in self.taken and not has_loop(eqn) and not for_libraries(eqn):
-                is_sliced = all(parts.get(x, 1) < 1 / 4 for x in eqn.outvars)  # XLA skips the rest.
-                if not is_formula(eqn) and not eqn.effects and not is_sliced:
+                if (
+                    not is_formula(eqn)
+                    and not eqn.effects
+                    and not self.graph.fusions.is_sliced(eqn)
+                ):
                     times[k] = choices.avoidable_seconds(eqn, self.machine)
         if sum(times.values()) < rates.LEAST_SECONDS:
             return []

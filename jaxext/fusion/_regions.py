@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jaxext import _compat
 from jaxext._compat import Eqn, core
 from jaxext._compiler.costs import choices
+from jaxext._compiler.costs.fusions import is_identity
 from jaxext._compiler.costs.steps import Cost
 from jaxext._compiler.cutting.axes import Cut
 from jaxext._compiler.ir.nodes import Buffer
@@ -116,6 +117,8 @@ class Grower:
             self.pending.update((k, None) for x in outputs for k in graph.users[x])
             if self._leaks(outputs := self._take_in_neighbours()):
                 return None
+        self._shed(anchor)
+        outputs = self._outputs()
         used = (x for k in sorted(self.members) for x in graph.operands[k] if x not in self.held)
         inputs = {x: min((a for a in self.wanted[x] if a is not None), default=None) for x in used}
         return Region(graph, eqns[anchor], self.length, self.members, self.held, inputs, outputs)
@@ -125,12 +128,28 @@ class Grower:
 
     def _take_in_neighbours(self) -> list[core.Var]:
         """It returns the outputs. An equation that fails is tried again when a neighbour joins."""
-        graph, members = self.graph, self.members
+        members = self.members
         while self.pending:
             k, _ = self.pending.popitem(last=False)
             if k not in members and k not in self.barred and not self._makes_cycle(k):
                 if (member := self._fit(k)) and not self._overruns(k, member):
                     self._add(k, member)
+        return self._outputs()
+
+    def _shed(self, anchor: int) -> None:
+        """Give back the last equations that XLA would skip, whose results a kernel would store."""
+        graph, members = self.graph, self.members
+        for k in sorted(members.keys() - {anchor}, reverse=True):
+            eqn, held = graph.eqns[k], list(map(self.held.get, graph.operands[k]))
+            is_skipped = is_identity(eqn) or graph.fusions.is_sliced(eqn)
+            if is_skipped and members.keys().isdisjoint(graph.children[k]) and not is_small(eqn):
+                if all(x is None or isinstance(x, int) for x in held):
+                    del members[k]
+                    for x in eqn.outvars:
+                        self.held.pop(x, None)
+
+    def _outputs(self) -> list[core.Var]:
+        graph, members = self.graph, self.members
         made = (x for k in sorted(members) for x in graph.eqns[k].outvars)
         return [x for x in made if x in graph.results or not members.keys() >= {*graph.users[x]}]
 

@@ -11,6 +11,7 @@ NANOSECONDS = {
     "kernel call": 880,
     "instruction": 0.32,
     "latency": 0.31,  # Each instruction of an operation, once more for each tile.
+    "stall": 5,  # A load, by an index, from a tile that was just stored.
     "reduce": 2.2,
     "product": 0.6,
     "gathered element": 0.39,
@@ -40,6 +41,7 @@ NANOSECONDS = {
     "integer comparison": 0.3,  # In a sort of one array of integers.
     "running element": 3,
     "window cell": 0.85,
+    "inline convolution term": 0.45,
     # In XLA's libraries.
     "library call": 74,
     "library reduced element": 0.36,

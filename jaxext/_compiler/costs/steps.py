@@ -36,7 +36,7 @@ class Step(NamedTuple):
     """
 
     kind: Literal[
-        "instruction", "gather", "scatter", "turn", "reduce", "product", "copy", "library"
+        "instruction", "gather", "scatter", "turn", "reduce", "product", "copy", "library", "stall"
     ]
     shape: Shape
     itemsize: int
@@ -96,7 +96,7 @@ def _turns_rows(view: nodes.ViewOp) -> bool:
     )
 
 
-def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
+def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Labels] | None:
     labels = axes.labels
     if items := library_items(op):
         return Step("library", items[0], 4, items[1]), labels[op, 0][: len(items[0])]
@@ -118,6 +118,8 @@ def _step(op: Op, axes: Axes) -> tuple[Step, Labels] | None:
         place, kind = op.place, "instruction"
         if is_scattered(place):
             kind = "gather" if isinstance(op, nodes.LoadOp) else "scatter"
+        elif isinstance(op, nodes.LoadOp) and place.indices and place.buffer in fresh:
+            kind = "stall"
         if not (place.buffer in axes.kernel.arguments and place.is_whole):
             step = Step(kind, place.access.shape, place.buffer.dtype.itemsize, own_cost(op))
             return step, labels[op]
@@ -139,11 +141,14 @@ def steps_of(axes: Axes) -> Steps:
     """The steps of a kernel, without the loads and stores of its whole arguments."""
     found: dict[tuple[Step, Labels], int] = collections.defaultdict(int)
     free, doubtful = _copies(axes.kernel)
-    for op, count in turns(axes.kernel).items():
+    counts = turns(axes.kernel)
+    # These are written in each turn of a loop, so a load from one waits for the store to finish.
+    fresh = {op.buffer for op, n in counts.items() if isinstance(op, nodes.LocalOp) and n > 1}
+    for op, count in counts.items():
         if isinstance(op, nodes.CallOp):
             for step, inner in _steps_of_call(op, axes):
                 found[step] += count * inner
-        elif op not in free and (pair := _step(op, axes)):
+        elif op not in free and (pair := _step(op, axes, fresh)):
             step, labels = pair
             found[step._replace(kind="copy") if op in doubtful else step, labels] += count
     return found
@@ -208,6 +213,9 @@ def _group_load(
         part = times / min(helpers, rates.team_for(work, machine))
         if step.kind == "gather":
             load["gathered element"] += part * elements
+        elif step.kind == "stall":
+            load["instruction"] += part * work
+            load["stall"] += times * (copies == 1)
         elif step.kind == "turn":  # Lanes stay the last axis, whatever a view does to the others.
             load["turned element"] += part * elements * (copies == 1)
         else:
@@ -215,7 +223,7 @@ def _group_load(
             load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
         if (nbytes := elements * step.itemsize) > machine.l2_bytes * helpers:
             load["evicted byte"] += part * nbytes
-        elif nbytes > machine.l1_bytes:
+        elif 2 * nbytes > machine.l1_bytes:
             load["spilled byte" if 4 * nbytes < machine.l2_bytes else "far byte"] += part * nbytes
     return load
 

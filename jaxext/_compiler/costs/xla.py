@@ -7,38 +7,36 @@ reductions that are not tiny, and threads split a step that is large.
 
 import collections
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import jax
 
 from jaxext import _compat
 from jaxext._compat import Aval, Eqn, Jaxpr, core, shape_of
 from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS
+from jaxext._compiler.costs.fusions import (
+    CALLS,
+    REARRANGEMENTS,
+    REDUCTIONS,
+    SCALAR_FUNCTIONS,
+    Fusions,
+    fusions_of,
+    is_fused,
+    is_identity,
+    sorted_length,
+)
 from jaxext._compiler.costs.rates import Load, add_load, add_traffic
 from jaxext._compiler.frontend import borrowed, lapack, linalg
 from jaxext._compiler.frontend.expansions import MATRICES
-from jaxext._compiler.ir.primitive import MARKERS
 from jaxext._compiler.machine import GENERIC, Machine
 from jaxext._jaxprs import calls
-from jaxext._jaxprs.costs import ALIASES, CHEAP, COSTLY
 from jaxext._jaxprs.flat import variables
 
 # These are XLA's own thresholds, as its compiled programs show them.
 _BYTES_PER_THREAD, _LIBRARY_REDUCTION, _LIBRARY_SIDE = 2**18, 2**12, 8
-#: The bytes that a step may touch if its loop is to be compiled whole.
-_WHOLE_BYTES = math.inf if jax.__version_info__ >= (0, 12) else 2**10
+#: The bytes that a step may touch if its loop is to be compiled whole, and the fusions in its text.
+_WHOLE_BYTES, _WHOLE_FUSIONS = math.inf if jax.__version_info__ >= (0, 12) else 2**10, 64
 
-_CALLS = calls.TRANSPARENT_CALLS | calls.CUSTOM_CALLS
-_RENAMES = {*ALIASES, *MARKERS, "empty", "empty2", "random_unwrap", "random_wrap"}
-_SCALAR_FUNCTIONS = {"atan2", "cbrt", "cos", "pow", "sin", "tan"}
-_REARRANGEMENTS = {"concatenate", "pad", "rev", "stack", "transpose"}
-_FUSED = {
-    *(*CHEAP, *COSTLY, *_SCALAR_FUNCTIONS, *_REARRANGEMENTS),
-    *"bitcast_convert_type dynamic_slice gather is_finite nextafter population_count".split(),
-    *"random_bits random_fold_in random_split shift_left shift_right_arithmetic".split(),
-    *"shift_right_logical unstack".split(),
-}
-_REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
 _SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"}
 _CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _POOLS = {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
@@ -84,56 +82,47 @@ def is_large_factorisation(eqn: Eqn) -> bool:
     return not linalg.is_small(name, *avals, **eqn.params)  # pyright: ignore[reportArgumentType]
 
 
-def _sorted_length(eqn: Eqn) -> int:
-    return shape_of(eqn.invars[0])[eqn.params.get("dimension", eqn.params.get("axis", -1))]
+def _threads(nbytes: float, machine: Machine) -> int:
+    return max(min(int(nbytes) // _BYTES_PER_THREAD, machine.cores), 1)
 
 
-def _is_identity(eqn: Eqn) -> bool:
-    """Whether XLA drops an equation, as it only renames a value or works on one element."""
-    if eqn.primitive.name in _REDUCTIONS:
-        return all(shape_of(eqn.invars[0])[axis] == 1 for axis in eqn.params["axes"])
-    if eqn.primitive.name in ("sort", "top_k"):
-        return _sorted_length(eqn) <= 1
-    return eqn.primitive.name in _RENAMES
-
-
-def _is_fused(eqn: Eqn) -> bool:
-    if inner := calls.callee(eqn, _CALLS):
-        return _is_one_fusion(inner)
-    return eqn.primitive.name in _FUSED or eqn.primitive.name in _RENAMES
-
-
-@_compat.weakref_lru_cache
-def _is_one_fusion(jaxpr: Jaxpr) -> bool:
-    return all(map(_is_fused, _compat.open_jaxpr(jaxpr)[0].eqns))
-
-
-def parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.Var, float]:
-    """The part of each value that a fusion computes, which is little if only a slice is taken."""
-    parts = dict.fromkeys(outputs, 1.0)
-    for eqn in reversed(eqns):
-        name, part = eqn.primitive.name, max((parts.get(x, 1) for x in eqn.outvars), default=1)
-        if name in ("slice", "dynamic_slice"):
-            part *= _compat.nbytes(eqn.outvars[0].aval) / max(_compat.nbytes(eqn.invars[0].aval), 1)
-        elif not _is_fused(eqn):
-            part = 1
-        for x in variables(eqn.invars):
-            parts[x] = max(parts.get(x, 0), part)
-    return parts
+def _steps(eqn: Eqn) -> Iterator[tuple[Jaxpr, int]]:
+    """The jaxprs of a loop, each with the number of its inputs that never change."""
+    if eqn.primitive.name == "scan":
+        yield eqn.params["jaxpr"], _compat.scan_counts(eqn)[0]
+    else:
+        yield from (
+            (eqn.params[f"{x}_jaxpr"], eqn.params[f"{x}_nconsts"]) for x in ("cond", "body")
+        )
 
 
 class _Estimator:
-    def __init__(self, machine: Machine) -> None:
-        self.machine, self.load = machine, Load(float)
+    """If it `is_inline`, it is for a loop that is compiled whole, where no convolution is a call.
+
+    Attributes:
+        nested: The fusions in the text of the loops that are compiled whole.
+        hoisted: The load of what XLA moves out of the loop whose step this is.
+    """
+
+    def __init__(self, machine: Machine, is_inline: bool = False) -> None:
+        self.machine, self.is_inline = machine, is_inline
+        self.load, self.hoisted, self.nested = Load(float), Load(float), 0.0
+
+    def include(
+        self, jaxpr: Jaxpr, stores_outputs: bool = True, times: float = 1, fixed: int | None = None
+    ) -> None:
+        inner = _estimate(jaxpr, self.machine, self.is_inline, stores_outputs, fixed)
+        add_load(self.load, inner.load, times)
+        add_load(self.hoisted, inner.hoisted)
+        self.nested += inner.nested
 
     def threads(self, nbytes: float) -> int:
-        return max(min(int(nbytes) // _BYTES_PER_THREAD, self.machine.cores), 1)
+        return _threads(nbytes, self.machine)
 
-    def store(self, aval: Aval, times: int = 1) -> None:
+    def store(self, aval: Aval, times: int = 1, passes: int = 2) -> None:
         """A fusion writes a value, and a later one reads it."""
-        nbytes = _compat.nbytes(aval)
         self.load["thunk"] += times
-        add_traffic(self.load, nbytes, self.machine, self.threads(nbytes), 2 * times)
+        add_pass(self.load, _compat.nbytes(aval), self.machine, passes * times)
 
     def fused(self, name: str, aval: Aval, times: float) -> None:
         shape, nbytes = getattr(aval, "shape", ()), _compat.nbytes(aval)
@@ -141,11 +130,11 @@ class _Estimator:
         row = next((n for n in reversed(shape) if n > 1), 1)
         elements, instructions = part * math.prod(shape), _INSTRUCTIONS.get(name, 1)
         is_complex = getattr(getattr(aval, "dtype", None), "kind", None) == "c"
-        if name in _SCALAR_FUNCTIONS or (is_complex and instructions > 1):
+        if name in SCALAR_FUNCTIONS or (is_complex and instructions > 1):
             self.load["scalar function"] += elements
         elif is_complex:
             self.load["complex element"] += elements
-        elif name in _REARRANGEMENTS:
+        elif name in REARRANGEMENTS:
             self.load["rearranged element"] += elements
         elif name == "gather":
             self.load["indexed element"] += elements
@@ -155,23 +144,36 @@ class _Estimator:
             vectors = part * nbytes / self.machine.register_bytes
             self.load["xla instruction"] += vectors * instructions
 
-    def loop(self, eqn: Eqn) -> None:
-        step = Load(float)
-        for jaxpr in _compat.inner_jaxprs(eqn):
-            add_load(step, _jaxpr_load(jaxpr, self.machine, True))
-        step["thunk"] += 1  # Its counter or its test.
+    def step(self, eqn: Eqn, is_inline: bool) -> "_Estimator":
+        step = _Estimator(self.machine, is_inline)
+        for jaxpr, fixed in _steps(eqn):
+            step.include(jaxpr, fixed=fixed)
+        step.load["thunk"] += 2 if eqn.primitive.name == "scan" else 0  # Its counter and its test.
         if (test := eqn.params.get("cond_jaxpr")) and test.out_avals[0].shape:
             # Under `vmap`, each step selects between all of the old carries and the new.
             for x in eqn.outvars:
-                nbytes = _compat.nbytes(x.aval)
-                add_traffic(step, nbytes, self.machine, self.threads(nbytes), 4)
-                step["thunk"] += 1
-        nbytes = sum(step.get(kind, 0) for kind in ("l2 byte", "l3 byte", "memory byte"))
-        if "library call" not in step and nbytes < _WHOLE_BYTES:
-            step["inline fusion"] += step.pop("thunk")
+                step.store(x.aval, 1, passes=4)
+        return step
+
+    def loop(self, eqn: Eqn) -> None:
+        step, stacked = self.step(eqn, is_inline=True), []
+        if eqn.primitive.name == "scan":
+            stacked = eqn.outvars[_compat.scan_counts(eqn)[1] :]
+        for x in stacked:  # It is cleared, and then written a row at a time.
+            self.store(x.aval, 1)
+        fusions = step.load["thunk"] + step.nested + len(stacked)
+        nbytes = sum(step.load.get(kind, 0) for kind in ("l2 byte", "l3 byte", "memory byte"))
+        if "library call" not in step.load and nbytes < _WHOLE_BYTES and fusions <= _WHOLE_FUSIONS:
+            step.load["inline fusion"] += step.load.pop("thunk")
         else:
-            step["loop step"] += 1
-        add_load(self.load, step, eqn.params.get("length", GUESSED_TRIPS))
+            if "inline convolution term" in step.load:
+                step = self.step(eqn, is_inline=False)
+            step.load["loop step"] += 1
+            step.load["thunk"] += len(stacked)
+            self.load.setdefault("library call", 0)  # No loop around it is compiled whole.
+        self.nested += fusions
+        add_load(self.load, step.hoisted)
+        add_load(self.load, step.load, eqn.params.get("length", GUESSED_TRIPS))
 
     def product(self, eqn: Eqn) -> None:
         load, (count, sides) = self.load, product_sides(eqn)
@@ -190,6 +192,9 @@ class _Estimator:
         weights, result = shape_of(eqn.invars[1]), math.prod(shape_of(eqn.outvars[0]))
         out, into = (weights[a] for a in eqn.params["dimension_numbers"].rhs_spec[:2])
         terms = result * math.prod(weights) / max(out, 1)
+        if self.is_inline:  # With one feature, its vectors run along the signal.
+            self.load["inline convolution term"] += terms / (4 if into == out == 1 else 1)
+            return
         self.load["library call"] += 4
         if min(out, into) >= _LIBRARY_SIDE:
             vectors = terms / self.machine.lanes
@@ -220,19 +225,20 @@ class _Estimator:
             self.loop(eqn)
         elif name == "cond":  # As for a kernel, every branch counts.
             for jaxpr in eqn.params["branches"]:
-                add_load(load, _jaxpr_load(jaxpr, self.machine, True))
+                self.include(jaxpr)
         elif name == "dot_general":
             self.product(eqn)
-        elif name in _REDUCTIONS and size >= _LIBRARY_REDUCTION:
+        elif name in REDUCTIONS and size >= _LIBRARY_REDUCTION:
             threads = self.threads(_compat.nbytes(eqn.invars[0].aval))
             load["library call"] += 1
             load["library reduced element"] += size / threads
             load["library row"] += math.prod(shape_of(eqn.outvars[0])) / threads
-        elif name in _REDUCTIONS or name in _SMALL_REDUCTIONS:
+        elif name in REDUCTIONS or name in _SMALL_REDUCTIONS:
             load["reduced element"] += size / self.threads(_compat.nbytes(eqn.invars[0].aval))
         elif name.startswith("scatter"):
             *rows, depth = shape_of(eqn.invars[1])
             depth += len(eqn.params["dimension_numbers"].operand_batching_dims)
+            load["thunk"] += 1
             load["scatter index"] += math.prod(rows) * depth
             load["indexed element"] += math.prod(shape_of(eqn.invars[2]))
         elif name == "dynamic_update_slice":
@@ -241,7 +247,7 @@ class _Estimator:
             load["library call"] += 1
             is_radix = name == "sort" and [x.aval.dtype.kind for x in eqn.invars] in (["i"], ["u"])  # pyright: ignore[reportAttributeAccessIssue]
             load["integer comparison" if is_radix else "comparison"] += size * math.log2(
-                max(eqn.params.get("k", _sorted_length(eqn)), 2)
+                max(eqn.params.get("k", sorted_length(eqn)), 2)
             )
         elif name in _CUMULATIVE:
             load["thunk"] += 3
@@ -265,64 +271,75 @@ class _Estimator:
             load["library call"] += 1
             load["scalar function"] += _ITERATIVE[name] * math.prod(shape_of(eqn.outvars[0]))
         elif name == "custom_linear_solve":
-            add_load(load, _jaxpr_load(eqn.params["jaxprs"].solve, self.machine, True))
+            self.include(eqn.params["jaxprs"].solve)
         elif name == "pure_callback":  # In a region it is a check's, which only runs to raise.
             load.setdefault("library call", 0)  # Yet a loop around it is not compiled whole.
         elif inner := list(_compat.inner_jaxprs(eqn)):
             for jaxpr in inner:
-                add_load(load, _jaxpr_load(jaxpr, self.machine, True))
+                self.include(jaxpr)
         else:  # It is taken for one pass over its results.
             for x in eqn.outvars:
                 if _compat.is_plain_array(x.aval):
                     self.fused(name, x.aval, 1)
 
-    def equations(self, eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> None:
-        readers = collections.Counter(x for eqn in eqns for x in set(variables(eqn.invars)))
-        stored, fused = set(outputs), collections.defaultdict[tuple[str, Aval], float](float)
-        parts = parts_read(eqns, stored)
-        made: dict[core.Var, bool] = {}  # Whether a fusion that gives it is costly to repeat.
+    def equations(self, eqns: Sequence[Eqn], fusions: Fusions) -> None:
+        fused = collections.defaultdict[tuple[str, Aval], float](float)
         for eqn in eqns:
-            name, operands = eqn.primitive.name, variables(eqn.invars)
-            part = max((parts.get(x, 1) for x in eqn.outvars), default=1)
-            if inner := calls.callee(eqn, _CALLS):
-                add_load(
-                    self.load,
-                    _jaxpr_load(inner, self.machine, False),
-                    part if _is_fused(eqn) else 1,
-                )
-            elif _is_identity(eqn):
+            name = eqn.primitive.name
+            if inner := calls.callee(eqn, CALLS):
+                self.include(inner, False, fusions.part(eqn) if is_fused(eqn) else 1)
+            elif is_identity(eqn):
                 pass
-            elif name not in _FUSED or name in _ITERATIVE:
-                self.unfused(eqn)
-                if name in _REDUCTIONS or name in _STORING:
-                    self.store(eqn.outvars[0].aval)
-                stored.update(operands)
-                continue
+            elif is_fused(eqn) and name not in _ITERATIVE:
+                fused[name, eqn.outvars[0].aval] += fusions.part(eqn) * len(eqn.outvars)
             else:
-                fused[name, eqn.outvars[0].aval] += part * len(eqn.outvars)
-            is_costly = name in COSTLY or any(map(made.get, operands))
-            for x in eqn.outvars:
-                made[x] = is_costly and readers[x] <= 1
-                if is_costly and readers[x] > 1 and part == 1:
-                    stored.add(x)
+                self.unfused(eqn)
+                if name in REDUCTIONS or name in _STORING:
+                    self.store(eqn.outvars[0].aval)
         for (name, aval), times in fused.items():
             self.fused(name, aval, times)
-        for aval, times in collections.Counter(x.aval for x in made if x in stored).items():
+        stored = (x.aval for eqn in eqns for x in eqn.outvars if x in fusions.stored)
+        for aval, times in collections.Counter(stored).items():
             self.store(aval, times)
 
 
 @_compat.weakref_lru_cache
-def _jaxpr_load(jaxpr: Jaxpr, machine: Machine, stores_outputs: bool) -> Load:
-    body = _compat.open_jaxpr(jaxpr)[0]
-    return xla_load(body.eqns, variables(body.outvars) if stores_outputs else (), (), machine)
+def _estimate(
+    jaxpr: Jaxpr, machine: Machine, is_inline: bool, stores_outputs: bool, fixed: int | None
+) -> _Estimator:
+    """The first inputs of a loop's step are `fixed`."""
+    body, estimator = _compat.open_jaxpr(jaxpr)[0], _Estimator(machine, is_inline)
+    eqns = body.eqns
+    if fixed is not None:
+        changing, eqns, hoisted = set(body.invars[fixed:]), [], []
+        for eqn in body.eqns:
+            if eqn.effects or not changing.isdisjoint(variables(eqn.invars)):
+                changing.update(eqn.outvars)
+                eqns.append(eqn)
+            else:
+                hoisted.append(eqn)
+        estimator.hoisted = xla_load(hoisted, (), (), machine)
+    estimator.equations(eqns, fusions_of(eqns, variables(body.outvars) if stores_outputs else ()))
+    return estimator
+
+
+def load_among(eqns: Sequence[Eqn], fusions: Fusions, machine: Machine) -> Load:
+    """That of some of the equations that have these `fusions`."""
+    estimator = _Estimator(machine)
+    estimator.equations(eqns, fusions)
+    return estimator.load
+
+
+def add_pass(load: Load, nbytes: int, machine: Machine, times: int = 1) -> None:
+    """XLA reads or writes an array."""
+    add_traffic(load, nbytes, machine, _threads(nbytes, machine), times)
 
 
 def xla_load(
     eqns: Sequence[Eqn], outputs: Collection[core.Var], inputs: Iterable[int], machine: Machine
 ) -> Load:
     """That of some equations, which read `inputs` of so many bytes and store their `outputs`."""
-    estimator = _Estimator(machine)
-    estimator.equations(eqns, outputs)
+    load = load_among(eqns, fusions_of(eqns, outputs), machine)
     for nbytes in inputs:
-        add_traffic(estimator.load, nbytes, machine, estimator.threads(nbytes))
-    return estimator.load
+        add_pass(load, nbytes, machine)
+    return load

@@ -185,6 +185,10 @@ class ValueBuilder:
             x, access = inner.x, _composed(inner.access, access)
         if access.shape == x.shape and access == canonical(Access.whole(x.shape)):
             return x
+        if isinstance(op := x.op, ReshapeOp) and (
+            direct := _before_reshape(op.x.shape, x.shape, access)
+        ):
+            return self.view(op.x, direct)
         if not access.shape and isinstance(x.op, ConstOp):
             return self.const(x.op.value.array[tuple(dim.offset for dim in access.dims)], x.dtype)
         return self.pure(ViewOp(x, access), Type(access.shape, x.dtype))[0]
@@ -211,7 +215,7 @@ class ValueBuilder:
         if isinstance(x.op, ReshapeOp):
             return self.reshape(x.op.x, shape)
         if len(x.shape) == 1 and x.affine:
-            strides = [x.affine.stride(0) * math.prod(shape[a + 1 :]) for a in range(len(shape))]
+            strides = [x.affine.stride(0) * stride for stride in _strides(shape)]
             affine = Affine(0, x.affine.symbols) + Affine.along(x.affine.const, strides)
             return self.from_affine(affine, x.dtype, shape)
         return self.pure(ReshapeOp(x), Type(shape, x.dtype))[0]
@@ -343,6 +347,24 @@ def _reshaped(old: Shape, new: Shape) -> Access | None:
         return None
     axes = iter(a for a, n in enumerate(new) if n > 1)
     return Access(new, tuple(Dim(0, unit(len(new), next(axes) if n > 1 else -1)) for n in old))
+
+
+@_remembered
+def _before_reshape(old: Shape, new: Shape, access: Access) -> Access | None:
+    """A view of a reshaped tile as one of the tile, if each of its axes stays on one line there."""
+    flat = _composed(Access(new, (Dim(0, tuple(_strides(new))),)), access).dims[0]
+    moves = [s if n > 1 else 0 for s, n in zip(flat.strides, access.shape, strict=True)]
+    dims = []
+    for size, stride in zip(old, _strides(old), strict=True):
+        steps = (s // stride if s % stride == 0 and abs(s) < size * stride else 0 for s in moves)
+        dims.append(Dim(flat.offset // stride % size, tuple(steps)))
+    is_exact = all(any(dim.strides[a] for dim in dims) for a, s in enumerate(moves) if s)
+    is_inside = all(dim.inside(access.shape, n) for dim, n in zip(dims, old, strict=True))
+    return Access(access.shape, tuple(dims)) if is_exact and is_inside else None
+
+
+def _strides(shape: Shape) -> list[int]:
+    return [math.prod(shape[a + 1 :]) for a in range(len(shape))]
 
 
 @_remembered

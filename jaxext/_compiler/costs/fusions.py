@@ -1,0 +1,109 @@
+"""Find which values XLA keeps in memory, and how much of the others its fusions compute."""
+
+import collections
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from jaxext import _compat
+from jaxext._compat import Eqn, Jaxpr, core, shape_of
+from jaxext._compiler.ir.primitive import MARKERS
+from jaxext._jaxprs import calls
+from jaxext._jaxprs.costs import ALIASES, CHEAP, COSTLY
+from jaxext._jaxprs.flat import variables
+
+CALLS = calls.TRANSPARENT_CALLS | calls.CUSTOM_CALLS
+SCALAR_FUNCTIONS = {"atan2", "cbrt", "cos", "pow", "sin", "tan"}
+REARRANGEMENTS = {"concatenate", "pad", "rev", "stack", "transpose"}
+REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
+_RENAMES = {*ALIASES, *MARKERS, "empty", "empty2", "random_unwrap", "random_wrap"}
+_FUSED = {
+    *(*CHEAP, *COSTLY, *SCALAR_FUNCTIONS, *REARRANGEMENTS),
+    *"bitcast_convert_type dynamic_slice gather is_finite nextafter population_count".split(),
+    *"random_bits random_fold_in random_split shift_left shift_right_arithmetic".split(),
+    *"shift_right_logical unstack conj real imag complex".split(),
+}
+
+
+class Fusions(NamedTuple):
+    """How XLA runs some equations.
+
+    Attributes:
+        parts: The part of each value that is computed, which is little if only a slice is taken.
+        stored: The values at the ends of fusions.
+        inside: The values inside fusions, under all their names.
+    """
+
+    parts: dict[core.Var, float]
+    stored: Collection[core.Var]
+    inside: Collection[core.Var]
+
+    def part(self, eqn: Eqn) -> float:
+        return max((self.parts.get(x, 1) for x in eqn.outvars), default=1)
+
+    def is_sliced(self, eqn: Eqn) -> bool:
+        """Whether XLA skips most of an equation."""
+        return self.part(eqn) < 1 / 4
+
+
+def sorted_length(eqn: Eqn) -> int:
+    return shape_of(eqn.invars[0])[eqn.params.get("dimension", eqn.params.get("axis", -1))]
+
+
+def is_identity(eqn: Eqn) -> bool:
+    """Whether XLA drops an equation, as it only renames a value or works on one element."""
+    if eqn.primitive.name in REDUCTIONS:
+        return all(shape_of(eqn.invars[0])[axis] == 1 for axis in eqn.params["axes"])
+    if eqn.primitive.name in ("sort", "top_k"):
+        return sorted_length(eqn) <= 1
+    return eqn.primitive.name in _RENAMES
+
+
+def is_fused(eqn: Eqn) -> bool:
+    if inner := calls.callee(eqn, CALLS):
+        return _is_one_fusion(inner)
+    return eqn.primitive.name in _FUSED or is_identity(eqn)
+
+
+@_compat.weakref_lru_cache
+def _is_one_fusion(jaxpr: Jaxpr) -> bool:
+    return all(map(is_fused, _compat.open_jaxpr(jaxpr)[0].eqns))
+
+
+def _parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.Var, float]:
+    parts = dict.fromkeys(outputs, 1.0)
+    for eqn in reversed(eqns):
+        name, part = eqn.primitive.name, max((parts.get(x, 1) for x in eqn.outvars), default=1)
+        if name in ("slice", "dynamic_slice"):
+            part *= _compat.nbytes(eqn.outvars[0].aval) / max(_compat.nbytes(eqn.invars[0].aval), 1)
+        elif not is_fused(eqn):
+            part = 1
+        for x in variables(eqn.invars):
+            parts[x] = max(parts.get(x, 0), part)
+    return parts
+
+
+def fusions_of(eqns: Sequence[Eqn], outputs: Collection[core.Var]) -> Fusions:
+    """Those of some equations that must store their `outputs`."""
+    renamed: dict[core.Var, core.Var] = {}
+    readers: list[tuple[Eqn, set[core.Var]]] = []
+    for eqn in eqns:
+        operands = [renamed.get(x, x) for x in variables(eqn.invars)]
+        if is_identity(eqn):
+            renamed.update(zip(eqn.outvars, operands, strict=False))
+        else:
+            readers.append((eqn, set(operands)))
+    counts = collections.Counter(x for _, operands in readers for x in operands)
+    parts, needed = _parts_read(eqns, outputs), {renamed.get(x, x) for x in outputs}
+    made: dict[core.Var, bool] = {}  # Whether a fusion that gives it is costly to repeat.
+    for eqn, operands in readers:
+        if not (is_fused(eqn) or calls.callee(eqn, CALLS)):
+            needed |= operands
+            continue
+        is_costly = eqn.primitive.name in COSTLY or any(map(made.get, operands))
+        for x in eqn.outvars:
+            made[x] = is_costly and counts[x] <= 1
+            if is_costly and counts[x] > 1 and parts.get(x, 1) == 1:
+                needed.add(x)
+    inside = made.keys() - needed
+    inside |= {x for x, source in renamed.items() if source in inside}
+    return Fusions(parts, made.keys() & needed, inside)
