@@ -35,7 +35,7 @@ def dblock(index: Named | ArrayLike, size: int) -> dslice:
 
 def _is_window(index: object) -> bool:
     """Whether it is ours, Haliax's, or the one for kernels."""
-    return type(index).__name__ in ("dslice", "Slice") and hasattr(index, "size")
+    return hasattr(index, "start") and hasattr(index, "size")
 
 
 def _window(index: Any, axis: Axis) -> Named:

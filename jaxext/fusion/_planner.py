@@ -194,7 +194,8 @@ class _Planner:
                 choices.for_loop(loads(x, self.machine), piece.kernel, x.length, x.members[k].cost)
                 for x in regions
             ]
-            best = choices.best_region(found, choices.least_seconds(piece.kernel))
+            lengths = [x.length for x in regions]
+            best = choices.best_region(found, lengths, choices.least_seconds(piece.kernel))
             region, choice = regions[best], found[best]
             if region.length == 1 and region.members[k].cost.widest > choices.LARGE:
                 choice = choices.for_wide_loop(choice, gain_inside(eqn, self.machine, self.shards))
@@ -239,7 +240,8 @@ class _Planner:
             choice = choices.for_straight_code(subject, loads(region, self.machine), is_inflated)
             found.append((region, choice))
         if found:
-            region, choice = found[choices.best_region([choice for _, choice in found])]
+            best = choices.best_region([x for _, x in found], [x.length for x, _ in found])
+            region, choice = found[best]
             if choice.taken == choices.KERNEL or choices.is_notable(choice):
                 self._keep(region, choice)
         return False

@@ -125,12 +125,11 @@ def _attend(q: Ref, k: Ref, v: Ref, extras: _Extras, out: Ref, grid: Grid, tilin
         if extras.bias is not None:
             scores += block_of(extras.bias, j).astype(dtype)
         visible, lowest = visible_in(j), np.finfo(dtype).min
-        floored = jnp.where(visible, jnp.maximum(lax.stop_gradient(scores), lowest), lowest)
-        scores = jnp.where(visible, scores, -np.inf)
+        fixed, scores = lax.stop_gradient(scores), jnp.where(visible, scores, -np.inf)
         # No key may have been live so far, and the shift must be finite all the same. For XLA, a
         # step after the reduction would be one more launch.
         if tiling.home == "arrays":
-            top = floored.max(axis, keepdims=True)
+            top = jnp.where(visible, jnp.maximum(fixed, lowest), lowest).max(axis, keepdims=True)
         else:
             top = jnp.maximum(lax.stop_gradient(scores).max(axis, keepdims=True), lowest)
         top = lax.stop_gradient(top if carry is None else jnp.maximum(carry[0], top))

@@ -1,6 +1,7 @@
 """The estimates, the choices that follow from them, and what `explain` says of both."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -13,7 +14,7 @@ from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.machine import GENERIC, Machine, substitute
 from jaxext.fusion import _lowering
-from tests.fusion.helpers import check, normal, swings, total
+from tests.fusion.helpers import check, normal, swings, text_of, total
 
 MACHINES = {
     "server": dataclasses.replace(GENERIC, cores=64, l1_bytes=48 * 2**10, l2_bytes=2**21),
@@ -30,6 +31,10 @@ def repeat(step, count=100):
     return lambda x: lax.scan(lambda x, _: (step(x), None), x, length=count)[0]
 
 
+def normalised(times):
+    return lambda x: functools.reduce(lambda x, _: x / x.sum(), range(times), x)
+
+
 def load(f, x, machine=GENERIC):
     jaxpr = jax.make_jaxpr(f)(x).jaxpr
     return xla_load(jaxpr.eqns, jaxpr.outvars, (), machine)
@@ -44,6 +49,9 @@ def load(f, x, machine=GENERIC):
         (lambda x: x @ x, (32, 32)),
         (lambda x: x / x.sum(1, keepdims=True), (256, 32)),
         (jnp.sort, (64,)),
+        (lambda x: jnp.convolve(x, jnp.arange(3.0), "same"), (8,)),
+        (normalised(20), (20,)),
+        (normalised(40), (20,)),
     ],
 )
 @pytest.mark.no_region
@@ -126,3 +134,22 @@ def test_an_anchor_in_a_function_of_jax_has_the_line_of_the_call():
     report = check(f, normal(512))
     line = f"{__file__}:{f.__code__.co_firstlineno + 1}"
     assert report.choices[0].line == report.kernels[0].source == line
+
+
+@pytest.mark.no_region
+def test_work_that_no_step_changes_counts_once():
+    def steps(count):
+        return lambda x: repeat(lambda y: y * jnp.sin(x), count)(x)
+
+    sines = [load(steps(count), floats(64))["scalar function"] for count in (1, 100)]
+    assert sines == [64, 64]
+
+
+def test_a_kernel_stores_nothing_that_xla_would_skip():
+    def f(x):
+        y = jnp.exp(x - x.mean(1, keepdims=True))
+        return lax.stop_gradient(y)[::-1], y.T, jnp.abs(y).ravel()[0]
+
+    check(f, x := normal(64, 128))
+    (call,) = (line for line in text_of(jx.fuse(f), x).splitlines() if "jaxext_kernel" in line)
+    assert call.split("->")[-1].count("64x128xf32") <= 1

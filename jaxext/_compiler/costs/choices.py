@@ -31,8 +31,8 @@ _INFLATION = 4
 _LEAST_SHARE = 0.2
 #: The operations of a loop that is short.
 _SHORT_LOOP = 128
-#: How much better a later cut of the same code must look.
-_DOUBT = 1.25
+#: How much better a lone program must look than a cut, and a later cut than the one before.
+_DOUBT, _TIE = 1.25, 1.03
 #: A loop in which libraries take more than this part of XLA's time has too little to gain.
 _MOST_LIBRARY_SHARE = 0.8
 #: What XLA's libraries do for these primitives.
@@ -233,16 +233,21 @@ def work_left(cost: Cost) -> float:
     return cost.own + cost.repeated / _GROUP
 
 
-def best_region(options: Sequence[Choice], least: float = 0) -> int:
-    """The position of the first choice that is not clearly worse than another.
+def best_region(options: Sequence[Choice], lengths: Sequence[int], least: float = 0) -> int:
+    """The position of the best choice. Each has a region with one of `lengths` of programs.
 
-    The regions may differ, so each is charged XLA's time for what it leaves out.
+    The regions may differ, so each is charged XLA's time for what it leaves out. A near tie goes
+    to the first, and a lone program must be clearly better than a cut.
     """
     pairs = [(x.seconds, x.rejected_seconds)[:: 1 if x.taken == KERNEL else -1] for x in options]
     most = max(theirs for _, theirs in pairs)
-    totals = [ours + most - theirs for ours, theirs in pairs]
-    kept = [k for k, x in enumerate(options) if x.taken == KERNEL] or range(len(options))
-    return next(k for k in kept if totals[k] <= _DOUBT * min(totals[j] for j in kept) + 3 * least)
+
+    def charge(k: int) -> float:
+        total = pairs[k][0] + most - pairs[k][1]
+        return total * _TIE**k if lengths[k] > 1 else total * _DOUBT + 3 * least
+
+    kept = [k for k, x in enumerate(options) if x.taken == KERNEL]
+    return min(kept or range(len(options)), key=charge)
 
 
 def has_large_temporary(sizes: Sequence[int], edges: int, sums: int, length: int) -> bool:

@@ -12,15 +12,14 @@ from jaxext._jaxprs.costs import ALIASES, CHEAP, COSTLY
 from jaxext._jaxprs.flat import variables
 
 CALLS = calls.TRANSPARENT_CALLS | calls.CUSTOM_CALLS
-SCALAR_FUNCTIONS = {"atan2", "cbrt", "cos", "pow", "sin", "tan"}
 REARRANGEMENTS = {"concatenate", "pad", "rev", "stack", "transpose"}
 REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
 _RENAMES = {*ALIASES, *MARKERS, "empty", "empty2", "random_unwrap", "random_wrap"}
 _FUSED = {
-    *(*CHEAP, *COSTLY, *SCALAR_FUNCTIONS, *REARRANGEMENTS),
+    *(*CHEAP, *COSTLY, *REARRANGEMENTS),
     *"bitcast_convert_type dynamic_slice gather is_finite nextafter population_count".split(),
     *"random_bits random_fold_in random_split shift_left shift_right_arithmetic".split(),
-    *"shift_right_logical unstack conj real imag complex".split(),
+    *"shift_right_logical unstack atan2 conj real imag complex".split(),
 }
 
 

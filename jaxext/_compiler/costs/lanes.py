@@ -28,6 +28,8 @@ from jaxext._compiler.machine import GENERIC, Machine
 _TILE_BYTES, _LOCAL_BYTES = 2**20, 2**27
 #: Local buffers are mostly tapes, which stream well from the third cache, whatever the second is.
 _STREAMED_BYTES = 2 * GENERIC.l2_bytes
+#: The largest tile of a program that is too small to keep a core busy.
+_FEW_BYTES = 16
 #: Cells that lie up to this far apart are loaded as whole vectors, and then shuffled.
 NEAR_STRIDE = 4
 
@@ -129,7 +131,7 @@ def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) ->
     length, (tile, local) = kernel.grid[axis], _sizes(kernel, varying)
     controls = [op for op in kernel.ops if isinstance(op, nodes.ControlOp)]
     # Narrower registers have the same latencies to hide, and were slower with smaller widths.
-    if any(op in varying or getattr(op, "conditional", False) for op in controls):
+    if diverges := any(op in varying or getattr(op, "conditional", False) for op in controls):
         width = 2 * GENERIC.lanes
     elif not controls or any(up and _sums_over_lanes(op, varying) for op, up in kernel.sites):
         width = 16 * GENERIC.lanes  # A sum over them costs about the same however many there are.
@@ -137,9 +139,11 @@ def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) ->
         width = 4 * GENERIC.lanes
     # About eight tiles are live at a time. No larger cache has been shown to pay for more lanes.
     room = min(machine.l1_bytes, GENERIC.l1_bytes) // 8
+    # A loop on a few cells waits for its last step, so it wants no more groups than threads.
+    groups = machine.cores if tile <= _FEW_BYTES and not diverges else GENERIC.cores
     while width > GENERIC.lanes:
-        is_spread = kernel.programs >= GENERIC.cores * width or not controls
-        is_full = -length % width <= length / 16
+        is_spread = kernel.programs > groups * width * 3 // 4 or not controls
+        is_full = -length % width < max(length / 16, GENERIC.lanes)
         if is_spread and is_full and tile * width <= room and local * width <= _STREAMED_BYTES:
             break
         width //= 2

@@ -14,6 +14,9 @@ NANOSECONDS = {
     "stall": 5,  # A load, by an index, from a tile that was just stored.
     "reduce": 2.2,
     "product": 0.6,
+    "small instruction": 0.5,  # These three are on a small tile, which stays in registers.
+    "small reduce": 2,
+    "small product": 0.6,
     "gathered element": 0.39,
     "scattered element": 0.93,
     "turned element": 0.48,
@@ -31,7 +34,10 @@ NANOSECONDS = {
     "xla instruction": 1.1,
     "short row instruction": 0.1,  # For each element of a row that fills no vector.
     "scalar function": 5.3,
+    "scalar instruction": 0.1,  # For each element of an array that fills no vector.
     "complex element": 0.4,
+    "complex division": 5,
+    "complex function": 10,
     "rearranged element": 0.035,
     "indexed element": 0.13,
     "scatter index": 0.4,  # Each coordinate, with those along the axes of a batch.

@@ -112,6 +112,9 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
             return Step("reduce", op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
         case nodes.ViewOp() if op.result not in axes.formulas and _turns_rows(op):
             return Step("turn", op.result.shape, op.x.dtype.itemsize), labels[op.result]
+        case nodes.IfOp() if op.results:  # Each branch copies what it gives.
+            x = max(op.results, key=lambda x: x.nbytes)
+            return Step("instruction", x.shape, x.dtype.itemsize, 2), labels.get(x, ())
         case nodes.ReshapeOp():
             return Step("instruction", op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
     if isinstance(op, nodes.MemoryOp):
@@ -219,8 +222,10 @@ def _group_load(
         elif step.kind == "turn":  # Lanes stay the last axis, whatever a view does to the others.
             load["turned element"] += part * elements * (copies == 1)
         else:
-            load[step.kind] += part * work
-            load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
+            is_small = copies == 1 and is_small_tile(tuple(tile))
+            load[f"small {step.kind}" if is_small else step.kind] += part * work
+            if not is_small:
+                load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
         if (nbytes := elements * step.itemsize) > machine.l2_bytes * helpers:
             load["evicted byte"] += part * nbytes
         elif 2 * nbytes > machine.l1_bytes:

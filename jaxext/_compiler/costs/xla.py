@@ -18,7 +18,6 @@ from jaxext._compiler.costs.fusions import (
     CALLS,
     REARRANGEMENTS,
     REDUCTIONS,
-    SCALAR_FUNCTIONS,
     Fusions,
     fusions_of,
     is_fused,
@@ -40,6 +39,16 @@ _WHOLE_BYTES, _WHOLE_FUSIONS = math.inf if jax.__version_info__ >= (0, 12) else 
 _SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"}
 _CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _POOLS = {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
+#: For floats of each size, the functions that have no vector form, with their relative times.
+_SCALAR_FUNCTIONS = {
+    4: {"atan2": 2, "cbrt": 3, "pow": 1, "tan": 1.5},
+    8: {"atan2": 6, "cbrt": 5, "erf": 1.5, "pow": 3.5, "tan": 3},
+}
+_SCALAR_FUNCTIONS[8] |= dict.fromkeys(("cos", "expm1", "log1p", "sin"), 0.75)
+if jax.__version_info__ < (0, 12):
+    _SCALAR_FUNCTIONS[4] |= dict.fromkeys(("cos", "sin"), 1)
+#: After these, the cells of a fusion no longer lie in one run.
+_IRREGULAR = {*REARRANGEMENTS, *"broadcast_in_dim dynamic_slice gather slice split unstack".split()}
 #: About the scalar functions that each element of these takes.
 _ITERATIVE = dict.fromkeys(borrowed.NAMES, 40) | {
     "random_gamma": 200,
@@ -51,7 +60,13 @@ _ITERATIVE = dict.fromkeys(borrowed.NAMES, 40) | {
 }
 _STORING = {"conv_general_dilated", "dot_general", "fft", "sort", *_CUMULATIVE, *_POOLS, *MATRICES}
 #: The events in which a kernel is no faster than XLA.
-LIBRARY_EVENTS = "large product", "large factorisation term", "transform term", "convolution"
+LIBRARY_EVENTS = (
+    "large product",
+    "large factorisation term",
+    "transform term",
+    "convolution",
+    "integer comparison",
+)
 #: The columns of the block of a product that stays in registers.
 _BLOCK = 4 * GENERIC.lanes
 _INSTRUCTIONS = INSTRUCTIONS | dict.fromkeys(("erf", "exp2", "logistic"), INSTRUCTIONS["exp"])
@@ -124,21 +139,27 @@ class _Estimator:
         self.load["thunk"] += times
         add_pass(self.load, _compat.nbytes(aval), self.machine, passes * times)
 
-    def fused(self, name: str, aval: Aval, times: float) -> None:
+    def fused(self, name: str, aval: Aval, times: float, is_flat: bool = True) -> None:
         shape, nbytes = getattr(aval, "shape", ()), _compat.nbytes(aval)
         part = times / self.threads(nbytes)
         row = next((n for n in reversed(shape) if n > 1), 1)
         elements, instructions = part * math.prod(shape), _INSTRUCTIONS.get(name, 1)
-        is_complex = getattr(getattr(aval, "dtype", None), "kind", None) == "c"
-        if name in SCALAR_FUNCTIONS or (is_complex and instructions > 1):
-            self.load["scalar function"] += elements
+        dtype = _compat.physical_type(aval)[1] if _compat.is_plain_array(aval) else None
+        is_complex = dtype is not None and dtype.kind == "c"
+        is_float = dtype is not None and dtype.kind in "fV"
+        if is_float and (weight := _SCALAR_FUNCTIONS[8 if dtype == "float64" else 4].get(name)):
+            self.load["scalar function"] += weight * elements
+        elif is_complex and instructions > 1:
+            self.load["complex division" if name == "div" else "complex function"] += elements
         elif is_complex:
             self.load["complex element"] += elements
         elif name in REARRANGEMENTS:
             self.load["rearranged element"] += elements
         elif name == "gather":
             self.load["indexed element"] += elements
-        elif row < self.machine.lanes:
+        elif math.prod(shape) < self.machine.lanes:
+            self.load["scalar instruction"] += elements * instructions
+        elif row < self.machine.lanes and not is_flat:
             self.load["short row instruction"] += elements * instructions
         else:
             vectors = part * nbytes / self.machine.register_bytes
@@ -283,21 +304,25 @@ class _Estimator:
                     self.fused(name, x.aval, 1)
 
     def equations(self, eqns: Sequence[Eqn], fusions: Fusions) -> None:
-        fused = collections.defaultdict[tuple[str, Aval], float](float)
+        fused = collections.defaultdict[tuple[str, Aval, bool], float](float)
+        irregular: set[core.Var] = set()
         for eqn in eqns:
-            name = eqn.primitive.name
+            name, operands = eqn.primitive.name, variables(eqn.invars)
+            is_flat = irregular.isdisjoint(operands)
+            if not is_flat or (name in _IRREGULAR and any(map(shape_of, operands))):
+                irregular.update(x for x in eqn.outvars if x in fusions.inside)
             if inner := calls.callee(eqn, CALLS):
                 self.include(inner, False, fusions.part(eqn) if is_fused(eqn) else 1)
             elif is_identity(eqn):
                 pass
             elif is_fused(eqn) and name not in _ITERATIVE:
-                fused[name, eqn.outvars[0].aval] += fusions.part(eqn) * len(eqn.outvars)
+                fused[name, eqn.outvars[0].aval, is_flat] += fusions.part(eqn) * len(eqn.outvars)
             else:
                 self.unfused(eqn)
                 if name in REDUCTIONS or name in _STORING:
                     self.store(eqn.outvars[0].aval)
-        for (name, aval), times in fused.items():
-            self.fused(name, aval, times)
+        for (name, aval, is_flat), times in fused.items():
+            self.fused(name, aval, times, is_flat)
         stored = (x.aval for eqn in eqns for x in eqn.outvars if x in fusions.stored)
         for aval, times in collections.Counter(stored).items():
             self.store(aval, times)

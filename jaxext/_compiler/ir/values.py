@@ -351,7 +351,7 @@ def _reshaped(old: Shape, new: Shape) -> Access | None:
 
 @_remembered
 def _before_reshape(old: Shape, new: Shape, access: Access) -> Access | None:
-    """A view of a reshaped tile as one of the tile, if each of its axes stays on one line there."""
+    """A view of a reshaped tile as one of the tile, if each of its axes runs along one of those."""
     flat = _composed(Access(new, (Dim(0, tuple(_strides(new))),)), access).dims[0]
     moves = [s if n > 1 else 0 for s, n in zip(flat.strides, access.shape, strict=True)]
     dims = []
@@ -359,6 +359,7 @@ def _before_reshape(old: Shape, new: Shape, access: Access) -> Access | None:
         steps = (s // stride if s % stride == 0 and abs(s) < size * stride else 0 for s in moves)
         dims.append(Dim(flat.offset // stride % size, tuple(steps)))
     is_exact = all(any(dim.strides[a] for dim in dims) for a, s in enumerate(moves) if s)
+    is_exact &= all(sum(map(bool, dim.strides)) <= 1 for dim in dims)
     is_inside = all(dim.inside(access.shape, n) for dim, n in zip(dims, old, strict=True))
     return Access(access.shape, tuple(dims)) if is_exact and is_inside else None
 
