@@ -190,10 +190,7 @@ class _Planner:
         members = filter(None, (*cuts[:_MOST_OPTIONS], member_of(piece, frozenset())))
         grown = list(filter(None, (self._grown(k, x) for x in members)))
         if regions := list(filter(self.shards.allow, grown)):
-            found = [
-                choices.for_loop(loads(x, self.machine), piece.kernel, x.length, x.members[k].cost)
-                for x in regions
-            ]
+            found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
             lengths = [x.length for x in regions]
             best = choices.best_region(found, lengths, choices.least_seconds(piece.kernel))
             region, choice = regions[best], found[best]

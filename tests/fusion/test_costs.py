@@ -139,17 +139,17 @@ def test_an_anchor_in_a_function_of_jax_has_the_line_of_the_call():
 @pytest.mark.no_region
 def test_work_that_no_step_changes_counts_once():
     def steps(count):
-        return lambda x: repeat(lambda y: y * jnp.sin(x), count)(x)
+        return lambda x: repeat(lambda y: y * jnp.tan(x), count)(x)
 
-    sines = [load(steps(count), floats(64))["scalar function"] for count in (1, 100)]
-    assert sines == [64, 64]
+    once, often = (load(steps(count), floats(64))["scalar function"] for count in (1, 100))
+    assert 0 < once == often
 
 
 def test_a_kernel_stores_nothing_that_xla_would_skip():
     def f(x):
-        y = jnp.exp(x - x.mean(1, keepdims=True))
-        return lax.stop_gradient(y)[::-1], y.T, jnp.abs(y).ravel()[0]
+        y = jax.vmap(repeat(jnp.tan))(x)
+        return lax.stop_gradient(y).ravel()[::-1], y.ravel()[1:], jnp.abs(y).ravel()[0]
 
-    check(f, x := normal(64, 128))
+    check(f, x := normal(2, 2048) / 1000)
     (call,) = (line for line in text_of(jx.fuse(f), x).splitlines() if "jaxext_kernel" in line)
-    assert call.split("->")[-1].count("64x128xf32") <= 1
+    assert call.split("->")[-1].count("2x2048xf32") == 1

@@ -30,7 +30,7 @@ _INFLATION = 4
 #: The part of a program's time that kernels for straight code must save together.
 _LEAST_SHARE = 0.2
 #: The operations of a loop that is short.
-_SHORT_LOOP = 128
+_SHORT_LOOP = 60
 #: How much better a lone program must look than a cut, and a later cut than the one before.
 _DOUBT, _TIE = 1.25, 1.03
 #: A loop in which libraries take more than this part of XLA's time has too little to gain.
@@ -87,33 +87,19 @@ def _share(load: rates.Load, kinds: Sequence[str] = xla.LIBRARY_EVENTS) -> float
     return rates.seconds(_only(load, kinds)) / max(rates.seconds(load), 1e-12)
 
 
-def _doubt(loads: Sequence[rates.Load], kernel: KernelIR, length: int, cost: Cost) -> float:
+def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
-    if _share(loads[1]) > 1 / 3:
-        return 2.5  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
-    is_whole, count = not loads[1].get("loop step"), len(kernel.ops)
-    widest = max(
-        (math.prod(x.shape) // (1 if a is None else length) for x, a in cost.steps), default=0
-    )
-    is_simple = widest <= SMALL and _share(loads[1], ("scalar function",)) < 1 / 3
-    if is_whole and count <= _SHORT_LOOP and is_simple:
-        # LLVM simplifies across all of XLA's step, and keeps its state in registers. With no batch
-        # to spread over lanes and threads, both sides then wait for the same chain of instructions.
-        return 5 if length == 1 and 2 * count <= _SHORT_LOOP else 2
-    if (
-        is_whole
-        and length == 1
-        and _share(loads[0], ("gathered element", "scattered element")) > 1 / 5
-    ):
-        return 2  # XLA knows the indices that are constants, and a kernel takes them as arguments.
-    return 1.2 if count <= _SHORT_LOOP else 1.1  # The errors of many operations partly cancel.
+    if _share(theirs) > 1 / 3:
+        return 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
+    if theirs.get("loop step") or _share(theirs, xla.SCALAR_EVENTS) > 1 / 3:
+        return 1.25
+    # In a loop that XLA compiles whole, LLVM simplifies across all of a step. That can remove most
+    # of a short one, while the errors of many operations partly cancel.
+    return 1.1 + _SHORT_LOOP / len(kernel.ops)
 
 
-def for_loop(loads: Sequence[rates.Load], kernel: KernelIR, length: int, cost: Cost) -> Choice:
-    """Choose who runs a loop, from the loads of the kernel and of XLA.
-
-    The kernel would have `length` programs, of this `cost` each.
-    """
+def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
+    """Choose who runs a loop, from the loads of the kernel and of XLA."""
     ours, theirs = map(rates.seconds, loads)
     if is_counted(kernel.body.ops):
         ours += rates.LEAST_SECONDS
@@ -121,7 +107,7 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR, length: int, cost: C
         ours -= rates.seconds(_only(loads[0], ("kernel call", "wake")))
     if _is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
-    elif ours * rates.LOOP_MARGIN * _doubt(loads, kernel, length, cost) > theirs:
+    elif ours * rates.LOOP_MARGIN * _doubt(loads[1], kernel) > theirs:
         taken, reason = XLA, "a kernel should gain too little"
     else:
         taken, reason = KERNEL, "a kernel keeps the state of a loop in cache"

@@ -8,63 +8,63 @@ from jaxext._compiler.machine import Machine
 #: On one thread. `benchmarks/fit_costs.py` fits and writes these.
 NANOSECONDS = {
     # In a kernel. An instruction works on one register.
-    "kernel call": 880,
-    "instruction": 0.32,
-    "latency": 0.31,  # Each instruction of an operation, once more for each tile.
-    "stall": 5,  # A load, by an index, from a tile that was just stored.
-    "reduce": 2.2,
-    "product": 0.6,
-    "small instruction": 0.5,  # These three are on a small tile, which stays in registers.
-    "small reduce": 2,
-    "small product": 0.6,
-    "gathered element": 0.39,
-    "scattered element": 0.93,
-    "turned element": 0.48,
-    "near row": 0.77,  # Of an argument, of which a program takes a little from each of many rows.
-    "far row": 2.6,
-    "far byte": 0.02,
-    "wake": 7600,
-    "spilled byte": 0.0033,  # Of a tile that is too large for the first cache.
-    "evicted byte": 0.082,  # Of one that is too large for the second.
-    "called factorisation term": 0.023,  # Of LAPACK's, called for one matrix at a time.
+    "kernel call": 430,
+    "instruction": 0.31,
+    "latency": 0.28,  # Each instruction of an operation, once more for each tile.
+    "stall": 0.88,  # A load, by an index, from a tile that was just stored.
+    "reduce": 2.6,
+    "product": 0.54,
+    "small instruction": 0.71,  # These three are on a small tile, which stays in registers.
+    "small reduce": 5.4,
+    "small product": 0.64,
+    "gathered element": 0.36,
+    "scattered element": 0.95,
+    "turned element": 0.36,
+    "near row": 0.66,  # Of an argument, of which a program takes a little from each of many rows.
+    "far row": 1.9,
+    "far byte": 0.014,
+    "wake": 8800,
+    "spilled byte": 0.0022,  # Of a tile that is too large for the first cache.
+    "evicted byte": 0.15,  # Of one that is too large for the second.
+    "called factorisation term": 0.019,  # Of LAPACK's, called for one matrix at a time.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
-    "thunk": 37,
-    "inline fusion": 2.3,
-    "loop step": 17,
-    "xla instruction": 1.1,
-    "short row instruction": 0.1,  # For each element of a row that fills no vector.
-    "scalar function": 5.3,
-    "scalar instruction": 0.1,  # For each element of an array that fills no vector.
-    "complex element": 0.4,
-    "complex division": 5,
-    "complex function": 10,
-    "rearranged element": 0.035,
-    "indexed element": 0.13,
-    "scatter index": 0.4,  # Each coordinate, with those along the axes of a batch.
-    "reduced element": 0.5,
-    "small product term": 0.057,
-    "comparison": 4.5,
-    "integer comparison": 0.3,  # In a sort of one array of integers.
-    "running element": 3,
-    "window cell": 0.85,
+    "thunk": 40,
+    "inline fusion": 1,
+    "loop step": 12,
+    "xla instruction": 1.3,
+    "short row instruction": 0.073,  # For each element of a row that fills no vector.
+    "scalar function": 4,
+    "scalar instruction": 0.24,  # For each element of an array that fills no vector.
+    "complex element": 0.24,
+    "complex division": 13,
+    "complex function": 13,
+    "rearranged byte": 0.051,
+    "indexed element": 0.82,
+    "scatter index": 0.5,  # Each coordinate, with those along the axes of a batch.
+    "reduced element": 0.57,
+    "small product term": 0.1,
+    "comparison": 6.8,
+    "integer comparison": 1.1,  # In a sort of one array of integers.
+    "running element": 3.4,
+    "window cell": 1,
     "inline convolution term": 0.45,
     # In XLA's libraries.
-    "library call": 74,
-    "library reduced element": 0.36,
-    "library row": 2.8,
-    "library product": 0.28,
-    "library matrix": 200,
+    "library call": 150,
+    "library reduced element": 0.39,
+    "library row": 3,
+    "library product": 0.86,
+    "library matrix": 210,
     "factorisation term": 12,
-    "large factorisation term": 0.0084,
-    "large product": 0.32,
+    "large factorisation term": 0.0081,
+    "large product": 0.65,
     "convolution": 0.5,
-    "thin convolution term": 2.8,
-    "transform term": 0.34,
+    "thin convolution term": 5.3,
+    "transform term": 0.31,
     # On both sides.
-    "call": 17000,
-    "l2 byte": 0.023,
-    "l3 byte": 0.07,
-    "memory byte": 0.19,
+    "call": 18000,
+    "l2 byte": 0.021,
+    "l3 byte": 0.067,
+    "memory byte": 0.21,
 }
 #: How many times as fast as XLA a kernel must look, for code with no loop and for a loop.
 MARGIN, LOOP_MARGIN = 1.8, 1.0

@@ -67,6 +67,8 @@ LIBRARY_EVENTS = (
     "convolution",
     "integer comparison",
 )
+#: Those that XLA runs an element at a time.
+SCALAR_EVENTS = "scalar function", "complex division", "complex function"
 #: The columns of the block of a product that stays in registers.
 _BLOCK = 4 * GENERIC.lanes
 _INSTRUCTIONS = INSTRUCTIONS | dict.fromkeys(("erf", "exp2", "logistic"), INSTRUCTIONS["exp"])
@@ -99,6 +101,11 @@ def is_large_factorisation(eqn: Eqn) -> bool:
 
 def _threads(nbytes: float, machine: Machine) -> int:
     return max(min(int(nbytes) // _BYTES_PER_THREAD, machine.cores), 1)
+
+
+def _divides_by_scalar(eqn: Eqn) -> bool:
+    """Most such divisors are constants, and a product or a shift takes their place."""
+    return eqn.primitive.name in ("div", "rem") and not shape_of(eqn.invars[1])
 
 
 def _steps(eqn: Eqn) -> Iterator[tuple[Jaxpr, int]]:
@@ -154,7 +161,7 @@ class _Estimator:
         elif is_complex:
             self.load["complex element"] += elements
         elif name in REARRANGEMENTS:
-            self.load["rearranged element"] += elements
+            self.load["rearranged byte"] += part * nbytes
         elif name == "gather":
             self.load["indexed element"] += elements
         elif math.prod(shape) < self.machine.lanes:
@@ -316,6 +323,7 @@ class _Estimator:
             elif is_identity(eqn):
                 pass
             elif is_fused(eqn) and name not in _ITERATIVE:
+                name = "mul" if _divides_by_scalar(eqn) else name
                 fused[name, eqn.outvars[0].aval, is_flat] += fusions.part(eqn) * len(eqn.outvars)
             else:
                 self.unfused(eqn)
