@@ -1,6 +1,7 @@
 """Join the pieces of a region into its kernel."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from jaxext._compiler.cutting.halt import halt_on_failure
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import record
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, Value
+from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR, Value
 from jaxext._compiler.ir.rewrite import finished
 from jaxext._compiler.ir.types import I32, is_inexact
 from jaxext._jaxprs.flat import variables
@@ -42,7 +43,10 @@ class Compiled(NamedTuple):
 class _Assembler:
     """`buffers` has one for each variable that may enter or leave, and `stored` those that do."""
 
-    def __init__(self, region: Region, backend: BackendName) -> None:
+    def __init__(
+        self, region: Region, tables: Mapping[core.Var, Constant], backend: BackendName
+    ) -> None:
+        self.tables = tables
         self.region, self.buffers = region, dict[core.Var, Buffer]()
         self.backend: BackendName = backend
         self.inputs, self.outputs = list(region.inputs), region.outputs
@@ -57,6 +61,12 @@ class _Assembler:
         if x not in self.buffers:
             self.buffers[x] = Buffer("y" if x in self.region.held else "x", *keys.raw_type(x.aval))
         return self.buffers[x]
+
+    def _input(self, x: core.Var) -> Value:
+        b, buffer = self.b, self._buffer(x)
+        if x in self.tables:
+            return b.reshape(b.const(self.tables[x].array.ravel(), buffer.dtype), buffer.shape)
+        return b.load(b.whole(buffer))
 
     def _add(self, k: int, member: Member, at: Value) -> None:
         eqn, (piece, cut, _) = self.region.graph.eqns[k], member
@@ -109,7 +119,7 @@ class _Assembler:
         inputs = list(map(self._buffer, self.inputs))
         with b.program((region.length,) if region.length > 1 else ()) as body:
             at = b.program_ids[0] if b.program_ids else b.const(0, I32)
-            self.env.update((x, b.load(b.whole(self._buffer(x)))) for x in self.inputs)
+            self.env.update((x, self._input(x)) for x in self.inputs)
             for k, member in sorted(region.members.items()):
                 self._add(k, member, at)
             b.source = region.anchor.source_info.traceback
@@ -126,5 +136,8 @@ class _Assembler:
         return Compiled(kernels, inputs, list(map(self._buffer, self.outputs)), self.checks)
 
 
-def assemble(region: Region, name: str, backend: BackendName) -> Compiled:
-    return _Assembler(region, backend).compile(name)
+def assemble(
+    region: Region, tables: Mapping[core.Var, Constant], name: str, backend: BackendName
+) -> Compiled:
+    """`tables` has the values of some inputs."""
+    return _Assembler(region, tables, backend).compile(name)

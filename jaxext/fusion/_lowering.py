@@ -14,12 +14,14 @@ from jaxext._compiler.backends import cpu
 from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.backends.cpu.cache import cached, files, storable
 from jaxext._compiler.ir.manager import paused_collection
-from jaxext._compiler.ir.nodes import Buffer, KernelIR
+from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._compiler.machine import GENERIC, Machine, host
+from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, call_type, trace, with_body
 from jaxext.fusion._assembly import Compiled, assemble
 from jaxext.fusion._checks import Raiser, failure
+from jaxext.fusion._constants import lift_data, tables_of
 from jaxext.fusion._faults import fault
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._lockstep import keeps_in_step
@@ -54,15 +56,26 @@ def machine_for(backend: BackendName) -> Machine:
     return GENERIC if backend == "triton" else host()
 
 
-@_compat.weakref_lru_cache
 def compile_region(
     region: Region, name: str, backend: BackendName, shards: Shards
 ) -> Compiled | SlowPath:
     """A region's kernels, which its back end is known to take."""
+    # A NumPy constant may have been changed in place since the last time.
+    return _compile(region, tuple(tables_of(region).items()), name, backend, shards)
+
+
+@_compat.weakref_lru_cache
+def _compile(
+    region: Region,
+    tables: tuple[tuple[core.Var, Constant], ...],
+    name: str,
+    backend: BackendName,
+    shards: Shards,
+) -> Compiled | SlowPath:
     line = source_line(region.anchor.source_info.traceback)
     try:
         with _compat.internal_tracing(), paused_collection():
-            found = assemble(region, name, backend)
+            found = assemble(region, dict(tables), name, backend)
             for kernel in found.kernels:
                 check_limits(kernel)
                 backends.describe(kernel, backend)
@@ -104,10 +117,12 @@ def as_fused(jaxpr: Jaxpr, name: str, backend: BackendName | None) -> Jaxpr:
     body, consts = _compat.open_jaxpr(jaxpr)
     if any(isinstance(x.aval, _compat.AbstractRef) for x in (*body.constvars, *body.invars)):
         return jaxpr
-    inner = _compat.close_jaxpr(_compat.without_constants(jaxpr))
+    inner, lifted = lift_data(jaxpr)
     params = {"jaxpr": inner, "name": name, "backend": backend, "gradient": None}
     results, effects = [core.Var(x.aval) for x in body.outvars], call_type(jaxpr=inner)[1]
-    eqn = core.new_jaxpr_eqn([*body.constvars, *body.invars], results, fused_p, params, effects)
+    eqn = core.new_jaxpr_eqn(
+        [*pick(body.constvars, lifted), *body.invars], results, fused_p, params, effects
+    )
     body = body.replace(eqns=[eqn], outvars=results, effects=effects, debug_info=body.debug_info)
     return body if isinstance(jaxpr, core.Jaxpr) else _compat.close_jaxpr(body, consts)
 

@@ -34,6 +34,7 @@ from jaxext._jaxprs.tracing import (
 )
 from jaxext.fusion import _lowering
 from jaxext.fusion._advice import warn_of_lost_work
+from jaxext.fusion._constants import lift_data
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._pieces import has_loop
 from jaxext.fusion._shards import Shards
@@ -58,7 +59,7 @@ def call_fused(fn: Callable, args: PyTree, name: str, backend: BackendName | Non
 
     with reversible(), probe.inside(fused):
         traced, leaves, result = trace_tree(fn, *args)
-    jaxpr, consts = lift_constants(traced)
+    jaxpr, lifted = lift_data(traced)
     pure = Pure.of(jaxpr)
     if not result.num_leaves:
         eqns = _compat.open_jaxpr(jaxpr)[0].eqns
@@ -68,7 +69,7 @@ def call_fused(fn: Callable, args: PyTree, name: str, backend: BackendName | Non
     def run(*values: Array) -> list[Array]:
         return _bind(pure.jaxpr, values, name=name, backend=backend, gradient=None)
 
-    return result.unflatten(pure.apply(run, [*consts, *leaves]))
+    return result.unflatten(pure.apply(run, [*pick(traced.consts, lifted), *leaves]))
 
 
 def _jvp(

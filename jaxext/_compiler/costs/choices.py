@@ -91,6 +91,8 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
     if _share(theirs) > 1 / 3:
         return 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
+    if _share(theirs, xla.CALL_EVENTS) > 1 / 2:
+        return 0.5  # A kernel does the same small operations, and has none of the calls.
     if theirs.get("loop step") or _share(theirs, xla.SCALAR_EVENTS) > 1 / 3:
         return 1.25
     # In a loop that XLA compiles whole, LLVM simplifies across all of a step. That can remove most

@@ -67,6 +67,8 @@ LIBRARY_EVENTS = (
     "convolution",
     "integer comparison",
 )
+#: Those that only start some work.
+CALL_EVENTS = "thunk", "loop step", "library call", "library matrix"
 #: Those that XLA runs an element at a time.
 SCALAR_EVENTS = "scalar function", "complex division", "complex function"
 #: The columns of the block of a product that stays in registers.
