@@ -115,6 +115,11 @@ class Fit(NamedTuple, Generic[_C]):
     memory: int
 
 
+def least_of(plans: Sequence[_C]) -> _C:
+    """The last of those with the least estimate."""
+    return min(reversed(plans), key=lambda plan: plan.memory)
+
+
 def fit(
     budget: int,
     propose: Callable[[int], _C | None],
@@ -127,8 +132,8 @@ def fit(
     """`propose` gives the least work within some estimated bytes. `plain` is tried first.
 
     `smallest` must not depend on the budget, so that what is reported as enough is enough. With
-    `is_hasty`, a plan that leaves a good part of the budget unused is not improved on. The
-    estimates may be of arrays that so many `devices` divide.
+    `is_hasty`, a plan that leaves a good part of the budget unused is not improved on, and a
+    refusal rests on one plan. The estimates may be of arrays that so many `devices` divide.
     """
     found: dict[_C, int] = {}
 
@@ -143,12 +148,15 @@ def fit(
     allowance = min(0.92 * allowance if is_hasty else allowance, 0.9 * high)
     full = _HASTILY_FULL if is_hasty else _FULL
     for _ in range(4 * _PROBES):
-        proposed = propose(int(allowance))
-        if not proposed:
-            least = min(reversed(smallest()), key=lambda plan: plan.memory)
-            if not fits(least) and found[least] > _HOPELESS * budget and not low:
+        plan = proposed = propose(int(allowance))
+        if not plan:
+            least = least_of(options := smallest())
+            if not fits(least) and (is_hasty or found[least] > _HOPELESS * budget) and not low:
                 return Fit(least, found[least])
-        plan = proposed or min(smallest(), key=lambda plan: plan.work)
+            if is_hasty:  # Only those that should fit too are worth compiling.
+                most = least.memory * max(budget / max(found[least], 1), 1)
+                options = [x for x in options if x.memory <= most]
+            plan = min(options, key=lambda plan: plan.work)
         has_room = fits(plan)
         aim = (0.95 if is_hasty else 0.98) * plan.memory * budget / max(found[plan], 1)
         if has_room:

@@ -17,7 +17,7 @@ from jaxext import _compat
 from jaxext._compat import Jaxpr
 from jaxext._compiler.ir.source import source_line
 from jaxext._jaxprs.costs import device_bytes, peak_bytes
-from jaxext._jaxprs.fit import Fit, Passes, fit, format_bytes
+from jaxext._jaxprs.fit import Fit, Passes, fit, format_bytes, least_of
 from jaxext._jaxprs.masks import Mask
 from jaxext._jaxprs.probe import temporaries
 from jaxext.budgets._calls import TracedCall
@@ -32,6 +32,8 @@ from jaxext.loops.interface import Planned
 Rule = Callable[[int, Chain], ChainPlan]
 #: The work with a `checkpoint` on each layer.
 _IN_BLOCKS = 2
+#: Before a long step is refused, it is compiled that way if that should take so many budgets.
+_NEAR = 1.25
 
 
 class StepPlan(NamedTuple):
@@ -117,7 +119,7 @@ class _Search:
         def best(chain: Chain) -> ChainPlan | None:
             return chain.within(max(memory - self.waiting, 1))
 
-        plan = self._following(lambda _, chain: best(chain) or chain.smallest[0])
+        plan = self._following(lambda _, chain: best(chain) or least_of(chain.smallest))
         return plan if any(best(x.chain) for x in self.planners) else None
 
     def smallest(self) -> list[StepPlan]:
@@ -130,6 +132,12 @@ class _Search:
 
         devices = self.step.budget.setting.devices
         return fit(nbytes, self.within, self.smallest, memory_of, None, is_long, devices)
+
+    def in_blocks(self, known: Fit[StepPlan]) -> float:
+        """About the memory with a `checkpoint` on each layer, from XLA's count for another plan."""
+        if self.could_do_more:
+            return 0
+        return known.memory * self.smallest()[0].memory / max(known.plan.memory, 1)
 
     @property
     def could_do_more(self) -> bool:
@@ -165,7 +173,7 @@ def fit_step(step: BudgetedStep, written: TracedCall) -> tuple[TracedCall, Fit[S
     nbytes, setting, jaxpr = step.budget.nbytes, step.budget.setting, written.jaxpr
     estimate = max(peak_bytes(jaxpr).best - device_bytes(jaxpr.out_avals), 1)
     least = 0 if may_get_kernels(jaxpr, setting) else estimate / setting.devices
-
+    is_long = sum(1 for _ in _compat.equations(jaxpr)) > 2 * LONG
     found: list[tuple[TracedCall, Fit[StepPlan]]] = []
 
     def fits(traced: TracedCall, work: float) -> bool:
@@ -174,7 +182,7 @@ def fit_step(step: BudgetedStep, written: TracedCall) -> tuple[TracedCall, Fit[S
 
     def plan(is_thorough: bool) -> _Search:
         search = _Search(step, waiting_bytes(jaxpr), is_thorough)
-        best = search.fit(nbytes, sum(1 for _ in _compat.equations(jaxpr)) > 2 * LONG)
+        best = search.fit(nbytes, is_long)
         if search.planners:
             found.append((search.traced(best.plan), best))
         return search
@@ -187,9 +195,11 @@ def fit_step(step: BudgetedStep, written: TracedCall) -> tuple[TracedCall, Fit[S
         return found[0]
     search = plan(is_thorough=False)
     if search.planners and least_work() > 1.05 * _IN_BLOCKS:
-        with with_blocks("all"):
-            traced = step.trace()
-        fits(traced, _IN_BLOCKS)
+        most = nbytes * (_NEAR if least_work() == math.inf else 1)
+        if not is_long or search.in_blocks(found[-1][1]) <= most:
+            with with_blocks("all"):
+                traced = step.trace()
+            fits(traced, _IN_BLOCKS)
     if least_work() == math.inf and search.could_do_more:
         plan(is_thorough=True)
     if least_work() == math.inf and not is_near and all(least <= 4 * x.memory for _, x in found):
