@@ -23,6 +23,8 @@ from jaxext._jaxprs.tracing import Aval, is_inexact
 #: A plan that takes this fraction of the budget is good enough, as is the best of this many.
 _FULL, _PROBES = 0.88, 4
 _HASTILY_FULL = 0.5
+#: Once a plan fits, another is compiled only if it has at most this part of its work.
+_LESS_WORK = 0.96
 #: If the plan with the least estimate takes so many budgets, no other is tried.
 _HOPELESS = 1.25
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
@@ -145,7 +147,7 @@ def fit(
     if plain and fits(plain):
         return Fit(plain, found[plain])
     low, high, allowance = 0.0, plain.memory if plain else math.inf, float(budget * devices)
-    allowance = min(0.92 * allowance if is_hasty else allowance, 0.9 * high)
+    allowance = min(0.92 * allowance, 0.9 * high)
     full = _HASTILY_FULL if is_hasty else _FULL
     for _ in range(4 * _PROBES):
         plan = proposed = propose(int(allowance))
@@ -153,12 +155,18 @@ def fit(
             least = least_of(options := smallest())
             if not fits(least) and (is_hasty or found[least] > _HOPELESS * budget) and not low:
                 return Fit(least, found[least])
-            if is_hasty:  # Only those that should fit too are worth compiling.
+            if is_hasty:  # Another is worth compiling if it should fit too, with less work.
                 most = least.memory * max(budget / max(found[least], 1), 1)
-                options = [x for x in options if x.memory <= most]
+                options = [
+                    least,
+                    *(x for x in options if x.memory <= most and x.work < _LESS_WORK * least.work),
+                ]
             plan = min(options, key=lambda plan: plan.work)
+        if any(n <= budget and x.work * _LESS_WORK < plan.work <= x.work for x, n in found.items()):
+            if plan not in found and plan.work > 1:
+                break
         has_room = fits(plan)
-        aim = (0.95 if is_hasty else 0.98) * plan.memory * budget / max(found[plan], 1)
+        aim = 0.95 * plan.memory * budget / max(found[plan], 1)
         if has_room:
             low = max(low, allowance, plan.memory)
             is_done = plan.work <= 1 or found[plan] >= full * budget or low > 1.5 * aim

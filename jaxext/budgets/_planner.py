@@ -29,6 +29,8 @@ UNCHECKED = 1.25
 _FRACTIONS = (1 / 2, 1 / 5, 1 / 16, 1 / 64)
 #: A function of more operations takes long to compile, so the first plan that fits will do.
 LONG = 1000
+#: The bytes by which two packings of small buffers may differ.
+_REPACKED = 2**14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,23 +136,24 @@ class FunctionPlanner:
         alone = seeds or [Seed.LOSS] * len(outputs)
         if not seeds and is_inexact(outputs[0]) and not outputs[0].shape:
             alone = [Seed.LOSS, *[Seed.NONE] * (len(outputs) - 1)]  # The others are `aux`.
-        is_long = len(self.graph.nodes) > LONG
-        first = ask(alone, with_value=is_long)
-        if first is None:
+        if (first := ask(alone)) is None:
             return int(UNCHECKED * plan.memory)
-        # Without the value, only the end of the forward pass goes, which is little of a long one.
-        has_room = is_long and first <= 0.97 * budget
-        if has_room or (first > budget and plan not in self.chain.smallest):
+        if first > budget and plan not in self.chain.smallest:
             return first
         every = seeds or [Seed.ARGUMENT if x.shape else Seed.LOSS for x in outputs]
-        return max(first, ask(every) or 0)
+        # Without the value, only the end of the forward pass goes, and XLA packs the rest anew.
+        has_room = first + _REPACKED <= 0.97 * budget
+        counts = [first, None if has_room else ask(alone, with_value=False)]
+        if every != alone and not (has_room and len(self.graph.nodes) > LONG):
+            counts.append(ask(every))
+        return max(x or 0 for x in counts)
 
     def fit(
         self, budget: int, seeds: Sequence[Seed] | None = None, setting: Setting = ALONE
     ) -> tuple["FunctionPlanner", Fit[ChainPlan]]:
         """The best plan, and the planner that made it. `seeds` say how the gradient is taken."""
         chain = self.chain
-        is_near = chain.plain.memory <= 2 * budget * setting.devices
+        is_near = chain.plain.memory <= 1.5 * budget * setting.devices
         plain = chain.plain if is_near or may_get_kernels(self.jaxpr, setting) else None
 
         def memory_of(plan: ChainPlan) -> int:
