@@ -276,9 +276,11 @@ class _Estimator:
         elif name in ("sort", "top_k"):
             load["library call"] += 1
             is_radix = name == "sort" and [x.aval.dtype.kind for x in eqn.invars] in (["i"], ["u"])  # pyright: ignore[reportAttributeAccessIssue]
-            load["integer comparison" if is_radix else "comparison"] += size * math.log2(
-                max(eqn.params.get("k", sorted_length(eqn)), 2)
-            )
+            length = max(eqn.params.get("k", sorted_length(eqn)), 2)
+            if is_radix:  # It takes no longer for each element of a long axis.
+                load["integer comparison"] += size * math.log2(min(length, 32))
+            else:
+                load["comparison"] += size * math.log2(length)
         elif name in _CUMULATIVE:
             load["thunk"] += 3
             load["running element"] += size * (1 + 10 * (name == "cumlogsumexp"))
