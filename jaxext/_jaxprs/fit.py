@@ -129,13 +129,13 @@ def fit(
     memory_of: Callable[[_C], int],
     plain: _C | None = None,
     is_hasty: bool = False,
-    devices: int = 1,
+    first: float = 1,
 ) -> Fit[_C]:
     """`propose` gives the least work within some estimated bytes. `plain` is tried first.
 
     `smallest` must not depend on the budget, so that what is reported as enough is enough. With
     `is_hasty`, a plan that leaves a good part of the budget unused is not improved on, and a
-    refusal rests on one plan. The estimates may be of arrays that so many `devices` divide.
+    refusal rests on one plan. The `first` proposal gets so many budgets.
     """
     found: dict[_C, int] = {}
 
@@ -146,8 +146,8 @@ def fit(
 
     if plain and fits(plain):
         return Fit(plain, found[plain])
-    low, high, allowance = 0.0, plain.memory if plain else math.inf, float(budget * devices)
-    allowance = min(0.92 * allowance, 0.9 * high)
+    low, high = 0.0, plain.memory if plain else math.inf
+    allowance = min(first * budget, 0.9 * high)
     full = _HASTILY_FULL if is_hasty else _FULL
     for _ in range(4 * _PROBES):
         plan = proposed = propose(int(allowance))
@@ -157,10 +157,8 @@ def fit(
                 return Fit(least, found[least])
             if is_hasty:  # Another is worth compiling if it should fit too, with less work.
                 most = least.memory * max(budget / max(found[least], 1), 1)
-                options = [
-                    least,
-                    *(x for x in options if x.memory <= most and x.work < _LESS_WORK * least.work),
-                ]
+                work = _LESS_WORK * least.work
+                options = [least, *(x for x in options if x.memory <= most and x.work < work)]
             plan = min(options, key=lambda plan: plan.work)
         if any(n <= budget and x.work * _LESS_WORK < plan.work <= x.work for x, n in found.items()):
             if plan not in found and plan.work > 1:

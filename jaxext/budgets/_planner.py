@@ -56,6 +56,11 @@ class _AsCalled:
         return spread(saved(pick(cotangents, self.seeded)), self.wrt)
 
 
+def first_share(setting: Setting) -> float:
+    """The first estimate to try, in budgets. It is of whole arrays, and XLA often needs more."""
+    return 0.92 * setting.devices
+
+
 def may_get_kernels(jaxpr: Jaxpr, setting: Setting) -> bool:
     """Kernels can take far less memory than any estimate says."""
     if setting.around or fusing.value == "all":
@@ -161,7 +166,13 @@ class FunctionPlanner:
 
         is_long = len(self.graph.nodes) > LONG
         best = fit(
-            budget, chain.within, lambda: chain.smallest, memory_of, plain, is_long, setting.devices
+            budget,
+            chain.within,
+            lambda: chain.smallest,
+            memory_of,
+            plain,
+            is_long,
+            first_share(setting),
         )
         has_loop = any(node.is_loop for node in self.graph.nodes)
         if best.memory > budget and has_loop and not self.is_thorough:

@@ -25,7 +25,14 @@ from jaxext.budgets._chain import Chain, ChainPlan
 from jaxext.budgets._gradients import backward_passes, waiting_bytes
 from jaxext.budgets._graph import has_loops
 from jaxext.budgets._losses import Blocks, planning, with_blocks
-from jaxext.budgets._planner import LONG, UNCHECKED, Budget, FunctionPlanner, may_get_kernels
+from jaxext.budgets._planner import (
+    LONG,
+    UNCHECKED,
+    Budget,
+    FunctionPlanner,
+    first_share,
+    may_get_kernels,
+)
 from jaxext.loops.interface import Planned
 
 #: Gives the plan for a loss, from its number in the step and its chain.
@@ -130,8 +137,8 @@ class _Search:
         def memory_of(plan: StepPlan) -> int:
             return self.step.memory(self.traced(plan), plan.memory) if plan.losses else sys.maxsize
 
-        devices = self.step.budget.setting.devices
-        return fit(nbytes, self.within, self.smallest, memory_of, None, is_long, devices)
+        first = first_share(self.step.budget.setting)
+        return fit(nbytes, self.within, self.smallest, memory_of, None, is_long, first)
 
     def in_blocks(self, known: Fit[StepPlan]) -> float:
         """About the memory with a `checkpoint` on each layer, from XLA's count for another plan."""

@@ -163,7 +163,7 @@ def test_a_warm_check_raises_the_message_of_this_program(work):
 
 def test_who_looks_across_the_batch_is_part_of_the_key(work, monkeypatch):
     def make():
-        step = lambda _, x: x + eqxi.unvmap_any(x > 60)
+        step = lambda _, x: x + eqxi.unvmap_any(x > 250)
         return jax.vmap(lambda x: lax.fori_loop(0, 3, step, x))
 
     x = np.arange(256, dtype=np.float32)
