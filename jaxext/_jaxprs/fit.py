@@ -129,13 +129,15 @@ def fit(
     memory_of: Callable[[_C], int],
     plain: _C | None = None,
     is_hasty: bool = False,
-    first: float = 1,
+    devices: int = 1,
+    spare: float = 0,
 ) -> Fit[_C]:
     """`propose` gives the least work within some estimated bytes. `plain` is tried first.
 
     `smallest` must not depend on the budget, so that what is reported as enough is enough. With
     `is_hasty`, a plan that leaves a good part of the budget unused is not improved on, and a
-    refusal rests on one plan. The `first` proposal gets so many budgets.
+    refusal rests on one plan. The estimates may be of arrays that so many `devices` divide. The
+    first proposal leaves a part of the budget `spare`, unless it would then take clearly more work.
     """
     found: dict[_C, int] = {}
 
@@ -147,7 +149,10 @@ def fit(
     if plain and fits(plain):
         return Fit(plain, found[plain])
     low, high = 0.0, plain.memory if plain else math.inf
-    allowance = min(first * budget, 0.9 * high)
+    allowance = min(float(budget * devices), 0.9 * high)
+    careful, bold = (propose(int(allowance * x)) for x in (1 - spare, 1))
+    if bold and careful and bold.work > _LESS_WORK * careful.work:
+        allowance *= 1 - spare
     full = _HASTILY_FULL if is_hasty else _FULL
     for _ in range(4 * _PROBES):
         plan = proposed = propose(int(allowance))

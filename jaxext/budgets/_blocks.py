@@ -107,6 +107,13 @@ def _rerun(graph: FunctionGraph, span: range, kept: Collection[core.Var]) -> lis
     return found[::-1]
 
 
+def unneeded_work(graph: FunctionGraph, spans: Sequence[range]) -> list[float]:
+    """For each of some neighbouring spans, the work that no derivative in any of them needs."""
+    needed = set(map(id, _rerun(graph, range(spans[0].start, spans[-1].stop), ())))
+    nodes = (graph.nodes[span.start : span.stop] for span in spans)
+    return [sum(x.work for x in own if id(x) not in needed and not x.is_loop) for own in nodes]
+
+
 def _can_save(node: Node) -> bool:
     """Whether a name on its results spares a rerun. JAX fails to save a complex value by name."""
     avals: list[Aval] = [x.aval for x in node.eqn.outvars]

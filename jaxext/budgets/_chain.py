@@ -14,13 +14,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxext.budgets._blocks import ChainBlock, Option
+from jaxext.budgets._blocks import ChainBlock, Option, unneeded_work
 from jaxext.budgets._graph import FunctionGraph
 
 #: Memory is counted in this many equal parts.
 _BINS = 512
 #: Straight-line code is compiled once for each time that it runs. This bounds that, on average.
 _MOST_COPIES = 3
+#: In so many blocks at the end of a rerun, work that no derivative needs is known to be skipped.
+_TAIL = 4
 
 
 class Run(NamedTuple):
@@ -64,10 +66,23 @@ class Chain:
         #: The bytes that the blocks from `s` up to `i` make for those from `i` on.
         self.crossing = np.cumsum(later[::-1], 0)[::-1]
         self.work = sum(block.work for block in blocks) or 1
-        self._before = np.cumsum([0, *(block.work / self.work + 1e-6 for block in blocks)])
+        self._again = self._rerun_work()
         self._tables = functools.lru_cache(2)(self._solve)
         cheapest = (min(block.options, key=lambda x: x.work) for block in blocks)
         self.plain = self._plan(tuple(map(Run, range(n), cheapest)))._replace(steps=(), work=1.0)
+
+    def _rerun_work(self) -> np.ndarray:
+        """The part of all the work that it takes to run the blocks from `s` up to `t` again."""
+        n, nodes = len(self.blocks), self.graph.nodes
+        found, first = np.zeros((n + 1, n + 1)), 0
+        works = np.array([block.work for block in self.blocks], float)
+        for t, last in enumerate(self.blocks, 1):
+            first = t if nodes[last.span.start].is_loop else max(first, t - _TAIL)
+            own = works[:t].copy()
+            if first < t:
+                own[first:] -= unneeded_work(self.graph, [x.span for x in self.blocks[first:t]])
+            found[:t, t] = np.cumsum(own[::-1] / self.work + 1e-6)[::-1]
+        return found
 
     def _peak(self, steps: Steps) -> int:
         held = peak = 0
@@ -80,11 +95,14 @@ class Chain:
                 peak, held = max(peak, held + step.option.peak), held + step.option.kept
         return int(peak)
 
+    def _repeated(self, step: Run | Redo) -> float:
+        if isinstance(step, Run):
+            return step.option.work / self.work
+        again = float(self._again[step.blocks.start, step.blocks.stop])
+        return again + sum(map(self._repeated, step.steps))
+
     def _plan(self, steps: Steps) -> ChainPlan:
-        more = sum(
-            run.option.work + depth * self.blocks[run.block].work for run, depth in walk(steps)
-        )
-        return ChainPlan(steps, self._peak(steps), 1 + more / self.work)
+        return ChainPlan(steps, self._peak(steps), 1 + sum(map(self._repeated, steps)))
 
     def _options(self, s: int, unit: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each option of a block: the bins that it keeps and that it needs, and its work."""
@@ -102,7 +120,7 @@ class Chain:
             kept, peak, work = self._options(s, unit)
             own = np.where(np.arange(width) >= peak[:, None], work[:, None], np.inf)
             held = np.minimum(np.rint(self.crossing[s] / unit), width).astype(int)
-            again = (self._before - self._before[s]).astype(np.float32)[:, None]
+            again = self._again[s].astype(np.float32)[:, None]
             for t in range(s + 1, n + 1):
                 best = (own + shifted[s + 1, t, width - kept]).min(0)
                 if t > s + 1:
@@ -124,7 +142,7 @@ class Chain:
             ends = np.arange(s + 1, t)
             held = np.rint(self.crossing[s, ends] / unit).astype(int)
             redos = at(ends, t, bins - held) + at(s, ends, bins)
-            redos = redos + self._before[ends] - self._before[s]
+            redos = redos + self._again[s, ends]
             if (k := int(np.argmin([*runs, *redos]))) < len(runs):
                 steps.append(Run(s, self.blocks[s].options[k]))
                 s, bins = s + 1, bins - kept[k]

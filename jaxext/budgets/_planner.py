@@ -25,6 +25,8 @@ from jaxext.loops.interface import Planned
 
 #: What an estimate is multiplied by where XLA cannot be asked.
 UNCHECKED = 1.25
+#: XLA often needs this much more than the estimate, and each failed plan costs a compilation.
+SPARE = 0.08
 #: A step that may have a plan of its own gets one for each of these fractions of its memory.
 _FRACTIONS = (1 / 2, 1 / 5, 1 / 16, 1 / 64)
 #: A function of more operations takes long to compile, so the first plan that fits will do.
@@ -54,11 +56,6 @@ class _AsCalled:
 
     def backward(self, args: Sequence[Array], saved: PyTree, cotangents: Cotangents) -> Cotangents:
         return spread(saved(pick(cotangents, self.seeded)), self.wrt)
-
-
-def first_share(setting: Setting) -> float:
-    """The first estimate to try, in budgets. It is of whole arrays, and XLA often needs more."""
-    return 0.92 * setting.devices
 
 
 def may_get_kernels(jaxpr: Jaxpr, setting: Setting) -> bool:
@@ -172,7 +169,8 @@ class FunctionPlanner:
             memory_of,
             plain,
             is_long,
-            first_share(setting),
+            setting.devices,
+            SPARE,
         )
         has_loop = any(node.is_loop for node in self.graph.nodes)
         if best.memory > budget and has_loop and not self.is_thorough:

@@ -27,10 +27,10 @@ from jaxext.budgets._graph import has_loops
 from jaxext.budgets._losses import Blocks, planning, with_blocks
 from jaxext.budgets._planner import (
     LONG,
+    SPARE,
     UNCHECKED,
     Budget,
     FunctionPlanner,
-    first_share,
     may_get_kernels,
 )
 from jaxext.loops.interface import Planned
@@ -137,8 +137,8 @@ class _Search:
         def memory_of(plan: StepPlan) -> int:
             return self.step.memory(self.traced(plan), plan.memory) if plan.losses else sys.maxsize
 
-        first = first_share(self.step.budget.setting)
-        return fit(nbytes, self.within, self.smallest, memory_of, None, is_long, first)
+        devices = self.step.budget.setting.devices
+        return fit(nbytes, self.within, self.smallest, memory_of, None, is_long, devices, SPARE)
 
     def in_blocks(self, known: Fit[StepPlan]) -> float:
         """About the memory with a `checkpoint` on each layer, from XLA's count for another plan."""
