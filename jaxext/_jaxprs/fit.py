@@ -136,8 +136,9 @@ def fit(
 
     `smallest` must not depend on the budget, so that what is reported as enough is enough. With
     `is_hasty`, a plan that leaves a good part of the budget unused is not improved on, and a
-    refusal rests on one plan. The estimates may be of arrays that so many `devices` divide. The
-    first proposal leaves a part of the budget `spare`, unless it would then take clearly more work.
+    refusal rests on one plan. The estimates may be of arrays that so many `devices` divide. Where
+    compiling is slow, the first proposal leaves a part of the budget `spare`, and no plan is tried
+    for a small saving of work.
     """
     found: dict[_C, int] = {}
 
@@ -165,11 +166,11 @@ def fit(
                 work = _LESS_WORK * least.work
                 options = [least, *(x for x in options if x.memory <= most and x.work < work)]
             plan = min(options, key=lambda plan: plan.work)
-        if any(n <= budget and x.work * _LESS_WORK < plan.work <= x.work for x, n in found.items()):
-            if plan not in found and plan.work > 1:
-                break
+        works = [x.work for x, memory in found.items() if memory <= budget]
+        if spare and works and plan.work > max(_LESS_WORK * min(works), 1):
+            break
         has_room = fits(plan)
-        aim = 0.95 * plan.memory * budget / max(found[plan], 1)
+        aim = (0.95 if spare else 0.98) * plan.memory * budget / max(found[plan], 1)
         if has_room:
             low = max(low, allowance, plan.memory)
             is_done = plan.work <= 1 or found[plan] >= full * budget or low > 1.5 * aim

@@ -145,6 +145,17 @@ def test_work_that_no_step_changes_counts_once():
     assert 0 < once == often
 
 
+@pytest.mark.by_estimates
+def test_the_gradient_of_a_long_history_gets_a_kernel():
+    def history(x):
+        def step(i, state):
+            return (y := jnp.sin(state[0][::-1])), state[1].at[i].set(y)
+
+        return (lax.fori_loop(0, 20_000, step, (x, jnp.zeros((20_000, 4))))[1] ** 2).sum()
+
+    check(jax.grad(history), normal(4), tolerance=1e-3)
+
+
 def test_a_kernel_stores_nothing_that_xla_would_skip():
     def f(x):
         y = jax.vmap(repeat(jnp.tan))(x)
