@@ -84,10 +84,15 @@ def memory(compiled):
 def work(fold, length, shape):
     runs = []
 
+    def one(_):
+        runs.append(1)
+        return np.float32(1)
+
     def loss(w):
         def step(c, x):
-            jax.debug.callback(lambda _: runs.append(1), c)
-            return jnp.tanh(c @ w + x)
+            # A rerun leaves out side effects, so the callback's result must be used.
+            factor = jax.pure_callback(one, np.float32(0), jax.lax.stop_gradient(c[0, 0]))
+            return jnp.tanh(factor * c @ w + x)
 
         return fold(step, jnp.ones(shape), jnp.ones(length)).sum()
 

@@ -153,7 +153,8 @@ def test_the_gradient_of_a_long_history_gets_a_kernel():
 
         return (lax.fori_loop(0, 20_000, step, (x, jnp.zeros((20_000, 4))))[1] ** 2).sum()
 
-    check(jax.grad(history), normal(4), tolerance=1e-3)
+    report = check(jax.grad(history), normal(4), tolerance=1e-3)
+    assert report.choices[0].taken == "a kernel"
 
 
 def test_a_kernel_stores_nothing_that_xla_would_skip():

@@ -41,7 +41,6 @@ NANOSECONDS = {
     "rearranged byte": 0.051,
     "indexed element": 0.82,
     "scatter index": 0.5,  # Each coordinate, with those along the axes of a batch.
-    "gather and scatter": 600,  # Of one large array, as in the gradient of `.at[i].set`.
     "reduced element": 0.57,
     "small product term": 0.1,
     "comparison": 6.8,

@@ -110,13 +110,6 @@ def _divides_by_scalar(eqn: Eqn) -> bool:
     return eqn.primitive.name in ("div", "rem") and not shape_of(eqn.invars[1])
 
 
-def _is_sparse(eqn: Eqn, name: str) -> bool:
-    """Whether it is a gather or a scatter on an array that is large enough for threads."""
-    if eqn.primitive.name != name or not isinstance(x := eqn.invars[0], core.Var):
-        return False
-    return _compat.nbytes(x.aval) >= _BYTES_PER_THREAD
-
-
 def _steps(eqn: Eqn) -> Iterator[tuple[Jaxpr, int]]:
     """The jaxprs of a loop, each with the number of its inputs that never change."""
     if eqn.primitive.name == "scan":
@@ -165,6 +158,8 @@ class _Estimator:
         is_float = dtype is not None and dtype.kind in "fV"
         if is_float and (weight := _SCALAR_FUNCTIONS[8 if dtype == "float64" else 4].get(name)):
             self.load["scalar function"] += weight * elements
+        elif is_float and name in ("cos", "sin") and math.prod(shape) < self.machine.lanes:
+            self.load["scalar function"] += 2 * elements
         elif is_complex and instructions > 1:
             self.load["complex division" if name == "div" else "complex function"] += elements
         elif is_complex:
@@ -340,9 +335,6 @@ class _Estimator:
                 self.unfused(eqn)
                 if name in REDUCTIONS or name in _STORING:
                     self.store(eqn.outvars[0].aval)
-        gathered = {eqn.invars[0] for eqn in eqns if _is_sparse(eqn, "gather")}
-        if shared := sum(_is_sparse(x, "scatter") and x.invars[0] in gathered for x in eqns):
-            self.load["gather and scatter"] += shared
         for (name, aval, is_flat), times in fused.items():
             self.fused(name, aval, times, is_flat)
         stored = (x.aval for eqn in eqns for x in eqn.outvars if x in fusions.stored)
