@@ -157,6 +157,11 @@ def test_the_gradient_of_a_long_history_gets_a_kernel():
     assert report.choices[0].taken == "a kernel"
 
 
+@pytest.mark.by_estimates
+def test_a_short_step_with_a_long_function_gets_a_kernel():
+    check(repeat(lambda x: x - 0.01 * jnp.sin(x)), normal(1024))
+
+
 def test_a_kernel_stores_nothing_that_xla_would_skip():
     def f(x):
         y = jax.vmap(repeat(jnp.tan))(x)

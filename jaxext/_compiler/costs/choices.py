@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compat import Eqn
-from jaxext._compiler.analysis.work import is_counted
+from jaxext._compiler.analysis.work import INSTRUCTIONS, is_counted, own_cost
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
 from jaxext._compiler.frontend.expansions import MATRICES
@@ -96,8 +96,9 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     if theirs.get("loop step") or _share(theirs, xla.SCALAR_EVENTS) > 1 / 3:
         return 1.25
     # In a loop that XLA compiles whole, LLVM simplifies across all of a step. That can remove most
-    # of a short one, while the errors of many operations partly cancel.
-    return 1.1 + _SHORT_LOOP / len(kernel.ops)
+    # of a short one, but not a long function. The errors of many operations partly cancel.
+    costs = map(own_cost, kernel.ops)
+    return 1.1 + _SHORT_LOOP / sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs)
 
 
 def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
