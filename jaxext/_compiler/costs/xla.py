@@ -156,10 +156,11 @@ class _Estimator:
         dtype = _compat.physical_type(aval)[1] if _compat.is_plain_array(aval) else None
         is_complex = dtype is not None and dtype.kind == "c"
         is_float = dtype is not None and dtype.kind in "fV"
-        if is_float and (weight := _SCALAR_FUNCTIONS[8 if dtype == "float64" else 4].get(name)):
-            self.load["scalar function"] += weight * elements
-        elif is_float and name in ("cos", "sin") and math.prod(shape) < self.machine.lanes:
+        size, is_few = 8 if dtype == "float64" else 4, math.prod(shape) < self.machine.lanes
+        if is_float and size == 4 and is_few and name in ("cos", "sin"):
             self.load["scalar function"] += 2 * elements
+        elif is_float and (weight := _SCALAR_FUNCTIONS[size].get(name)):
+            self.load["scalar function"] += weight * elements
         elif is_complex and instructions > 1:
             self.load["complex division" if name == "div" else "complex function"] += elements
         elif is_complex:
@@ -168,7 +169,7 @@ class _Estimator:
             self.load["rearranged byte"] += part * nbytes
         elif name == "gather":
             self.load["indexed element"] += elements
-        elif math.prod(shape) < self.machine.lanes:
+        elif is_few:
             self.load["scalar instruction"] += elements * instructions
         elif row < self.machine.lanes and not is_flat:
             self.load["short row instruction"] += elements * instructions
