@@ -151,9 +151,10 @@ def fit(
         return Fit(plain, found[plain])
     low, high = 0.0, plain.memory if plain else math.inf
     allowance = min(float(budget * devices), 0.9 * high)
-    careful, bold = (propose(int(allowance * x)) for x in (1 - spare, 1))
-    if bold and careful and bold.work > _LESS_WORK * careful.work:
-        allowance *= 1 - spare
+    if spare:
+        careful, bold = (propose(int(allowance * x)) for x in (1 - spare, 1))
+        if bold and careful and bold.work > _LESS_WORK * careful.work:
+            allowance *= 1 - spare
     full = _HASTILY_FULL if is_hasty else _FULL
     for _ in range(4 * _PROBES):
         plan = proposed = propose(int(allowance))

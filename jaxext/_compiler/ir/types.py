@@ -1,6 +1,8 @@
 """The types of tiles, and constants."""
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -55,3 +57,8 @@ def is_narrow(dtype: np.dtype) -> bool:
 def widened(dtype: np.dtype) -> np.dtype:
     """The type in which to sum values of this type."""
     return F32 if is_narrow(dtype) else dtype
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The strides of an array whose last axis is contiguous, in cells."""
+    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))

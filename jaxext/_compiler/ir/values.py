@@ -41,7 +41,7 @@ from jaxext._compiler.ir.nodes import (
     moved,
 )
 from jaxext._compiler.ir.source import TooLarge
-from jaxext._compiler.ir.types import BOOL, I32, Constant, Shape, Type, is_inexact
+from jaxext._compiler.ir.types import BOOL, I32, Constant, Shape, Type, is_inexact, row_major
 from jaxext.primitives._access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of
 
@@ -215,7 +215,7 @@ class ValueBuilder:
         if isinstance(x.op, ReshapeOp):
             return self.reshape(x.op.x, shape)
         if len(x.shape) == 1 and x.affine:
-            strides = [x.affine.stride(0) * stride for stride in _strides(shape)]
+            strides = [x.affine.stride(0) * stride for stride in row_major(shape)]
             affine = Affine(0, x.affine.symbols) + Affine.along(x.affine.const, strides)
             return self.from_affine(affine, x.dtype, shape)
         return self.pure(ReshapeOp(x), Type(shape, x.dtype))[0]
@@ -352,20 +352,16 @@ def _reshaped(old: Shape, new: Shape) -> Access | None:
 @_remembered
 def _before_reshape(old: Shape, new: Shape, access: Access) -> Access | None:
     """A view of a reshaped tile as one of the tile, if each of its axes runs along one of those."""
-    flat = _composed(Access(new, (Dim(0, tuple(_strides(new))),)), access).dims[0]
+    flat = _composed(Access(new, (Dim(0, row_major(new)),)), access).dims[0]
     moves = [s if n > 1 else 0 for s, n in zip(flat.strides, access.shape, strict=True)]
     dims = []
-    for size, stride in zip(old, _strides(old), strict=True):
+    for size, stride in zip(old, row_major(old), strict=True):
         steps = (s // stride if s % stride == 0 and abs(s) < size * stride else 0 for s in moves)
         dims.append(Dim(flat.offset // stride % size, tuple(steps)))
     is_exact = all(any(dim.strides[a] for dim in dims) for a, s in enumerate(moves) if s)
     is_exact &= all(sum(map(bool, dim.strides)) <= 1 for dim in dims)
     is_inside = all(dim.inside(access.shape, n) for dim, n in zip(dims, old, strict=True))
     return Access(access.shape, tuple(dims)) if is_exact and is_inside else None
-
-
-def _strides(shape: Shape) -> list[int]:
-    return [math.prod(shape[a + 1 :]) for a in range(len(shape))]
 
 
 @_remembered

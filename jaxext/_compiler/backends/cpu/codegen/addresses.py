@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
-from jaxext._compiler.backends.cpu.codegen.cells import Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.cells import Tile
 from jaxext._compiler.ir.nodes import Buffer
+from jaxext._compiler.ir.types import row_major
 
 #: The thread's arena, and the table with the address of each buffer of the call.
 ARENA, TABLE = Reg("%arena", "ptr"), Reg("%table", "ptr")

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen.addresses import ARENA, IN_ARENA
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg
-from jaxext._compiler.backends.cpu.codegen.cells import Tile, row_major
-from jaxext._compiler.ir.types import Shape, Type
+from jaxext._compiler.backends.cpu.codegen.cells import Tile
+from jaxext._compiler.ir.types import Shape, Type, row_major
 
 SMALL_BYTES = 256
 _STACK_BYTES = 2**14

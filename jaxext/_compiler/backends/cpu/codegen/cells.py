@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,10 +10,6 @@ from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, lite
 from jaxext.primitives._access import Access
 
 _MAX_INTERLEAVE = 4
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))
 
 
 def memory_type(dtype: np.dtype) -> str:

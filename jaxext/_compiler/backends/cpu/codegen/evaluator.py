@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal
-from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, Place, Value
+from jaxext._compiler.ir.types import row_major
 from jaxext.primitives.functional import poison_of
 
 Position = Sequence[Reg]

@@ -8,13 +8,13 @@ from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen import arithmetic, team
 from jaxext._compiler.backends.cpu.codegen.arena import is_crowded
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, Variable, index, literal
-from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
 from jaxext._compiler.costs import rates
 from jaxext._compiler.ir.nodes import DotOp, LoadOp, MapOp, Place, ReduceOp, Value, ViewOp
-from jaxext._compiler.ir.types import Shape, Type
+from jaxext._compiler.ir.types import Shape, Type, row_major
 from jaxext.primitives._access import Access
 from jaxext.primitives.functional import identity_of
 

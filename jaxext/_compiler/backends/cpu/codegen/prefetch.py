@@ -11,10 +11,11 @@ import numpy as np
 from jaxext._compiler.analysis import ownership, ragged
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
-from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Operands, Position
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
+from jaxext._compiler.ir.types import row_major
 from jaxext._compiler.machine import GENERIC
 
 _INDICES_AHEAD = 16

@@ -18,7 +18,7 @@ from jaxext._compiler.backends.cpu.codegen import (
 )
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, Arena, layout, spaced
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
-from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
 from jaxext._compiler.backends.cpu.codegen.prefetch import PrefetchingEvaluator
@@ -28,7 +28,7 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.ir.types import BOOL, I64, U8, Shape, Type
+from jaxext._compiler.ir.types import BOOL, I64, U8, Shape, Type, row_major
 
 Home = Variable | Tile
 #: Calls with more operands than this in all pass their addresses in lists. That compiles sooner,

@@ -16,12 +16,12 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import LONG_ROW, SMALL_CELLS, is_small_tile, vector_axis
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
-from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile, row_major
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Op, Place, Value
-from jaxext._compiler.ir.types import Shape
+from jaxext._compiler.ir.types import Shape, row_major
 from jaxext.primitives._access import Access
 
 #: Some cells of a tile, by their numbers in row-major order.

@@ -15,7 +15,7 @@ from jaxext._compiler.ir.builder import window
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext._compiler.ir.types import F32, is_inexact, is_narrow
+from jaxext._compiler.ir.types import F32, is_inexact, is_narrow, row_major
 from jaxext.primitives._access import Access, Dim
 
 #: A gather passes through shared memory. A larger tile goes through the workspace.
@@ -176,7 +176,7 @@ def _crowded(kernel: KernelIR) -> set[Op]:
 
 
 def _row_major(shape: tuple[int, ...]) -> Access:
-    return Access(shape, (Dim(0, tuple(math.prod(shape[a + 1 :]) for a in range(len(shape)))),))
+    return Access(shape, (Dim(0, row_major(shape)),))
 
 
 @compiler_pass
