@@ -31,7 +31,7 @@ NANOSECONDS = {
     "thunk": 40,
     "inline fusion": 1,
     "loop step": 12,
-    "xla instruction": 1.3,
+    "xla instruction": 0.65,
     "short row instruction": 0.073,  # For each element of a row that fills no vector.
     "scalar function": 4,
     "scalar instruction": 0.24,  # For each element of an array that fills no vector.
@@ -77,7 +77,7 @@ LEAST_SECONDS = 5e-6
 #: The work that pays for waking a thread.
 THREAD = 2**15
 #: The work that pays for a part of a loop nest, which a thread that is awake takes.
-PART = 2**12
+PART = 2**13
 #: A cache line that is cleared and merged, or that misses the cache.
 LINE = 12
 #: Asking which row partition a row, or one element, belongs to.

@@ -33,6 +33,8 @@ from jaxext._jaxprs.flat import variables
 
 # These are XLA's own thresholds, as its compiled programs show them.
 _BYTES_PER_THREAD, _LIBRARY_REDUCTION, _LIBRARY_SIDE = 2**18, 2**12, 8
+#: Its fusions use no wider vectors, even with AVX-512.
+_VECTOR_BYTES = 32
 #: The bytes that a step may touch if its loop is to be compiled whole, and the fusions in its text.
 _WHOLE_BYTES, _WHOLE_FUSIONS = math.inf if jax.__version_info__ >= (0, 12) else 2**10, 64
 
@@ -174,7 +176,7 @@ class _Estimator:
         elif row < self.machine.lanes and not is_flat:
             self.load["short row instruction"] += elements * instructions
         else:
-            vectors = part * nbytes / self.machine.register_bytes
+            vectors = part * nbytes / min(self.machine.register_bytes, _VECTOR_BYTES)
             self.load["xla instruction"] += vectors * instructions
 
     def step(self, eqn: Eqn, is_inline: bool) -> "_Estimator":

@@ -6,8 +6,6 @@ in a buffer of the call, so a constant table can describe them, and one loop wor
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Tile
 from jaxext._compiler.ir.nodes import Buffer
@@ -15,7 +13,7 @@ from jaxext._compiler.ir.types import row_major
 
 #: The thread's arena, and the table with the address of each buffer of the call.
 ARENA, TABLE = Reg("%arena", "ptr"), Reg("%table", "ptr")
-#: The slot that stands for the arena in `Function.origins`.
+#: The slot that stands for the arena in `Function.origins`. Lower ones stand for its tiles.
 IN_ARENA = -1
 
 
@@ -46,8 +44,10 @@ class Arguments(dict[Buffer, Tile]):
         return Tile(address(self.f, self.slots[x]), x.dtype, row_major(x.shape))
 
 
-def write_list(f: Function, target: Reg, pointers: Sequence[Reg]) -> None:
-    """Store some addresses one after another."""
+def write_list(
+    f: Function, target: Reg, where: Reg, pointers: Sequence[Reg]
+) -> list[tuple[int, int]]:
+    """Store some addresses one after another. It returns their origins, which `where` must hold."""
     if "locate" not in f.module.functions:
         params = ["ptr %list", "ptr %where", "i64 %n", str(ARENA), str(TABLE)]
         g = f.module.define("locate", params, "noinline")
@@ -61,10 +61,10 @@ def write_list(f: Function, target: Reg, pointers: Sequence[Reg]) -> None:
             g.do(f"store {shifted(g, base.get(), offset)}, {cell}")
 
         g.between(index(0), Reg("%n", "i64"), locate)
-    origins = np.array([f.origins.get(x, (IN_ARENA, 0)) for x in pointers], np.int64)
-    table = TABLE if (origins[:, 0] != IN_ARENA).any() else ARENA  # A function has no table.
-    where = f.module.table(origins.tobytes())
+    origins = [f.origins.get(x, (IN_ARENA, 0)) for x in pointers]
+    table = TABLE if max(origins)[0] > IN_ARENA else ARENA  # A function has no table.
     f.call("locate", None, target, where, index(len(origins)), ARENA, table)
     for k, pointer in enumerate(pointers):
         if pointer not in f.origins:
             f.do(f"store {pointer}, {shifted(f, target, index(8 * k))}")
+    return origins

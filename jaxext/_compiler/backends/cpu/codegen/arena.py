@@ -1,15 +1,16 @@
 """Give out the memory of a program's tiles: the stack for a few small ones, else its arena."""
 
-import bisect
-import heapq
 import math
 from collections.abc import Sequence
 
+import numpy as np
+from jaxtyping import Int
+
 from jaxext._compiler.analysis.work import vector_axis
-from jaxext._compiler.backends.cpu.codegen.addresses import ARENA, IN_ARENA
+from jaxext._compiler.backends.cpu.codegen.addresses import ARENA, IN_ARENA, write_list
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg
 from jaxext._compiler.backends.cpu.codegen.cells import Tile
-from jaxext._compiler.ir.types import Shape, Type, row_major
+from jaxext._compiler.ir.types import I64, Shape, Type, row_major
 
 SMALL_BYTES = 256
 _STACK_BYTES = 2**14
@@ -37,35 +38,29 @@ def spaced(shape: Sequence[int], itemsize: int, line_bytes: int) -> tuple[int, .
     return row_major([*shape[:-1], shape[-1] + line_bytes // itemsize])
 
 
+def _starts(spans: Int[np.ndarray, "tiles 3"]) -> Int[np.ndarray, " tiles"]:
+    """Where each tile lies, given its bytes and its first and last time.
+
+    From the largest, each takes the first gap among those that live at the same time.
+    """
+    order = np.argsort(-spans[:, 0], kind="stable")
+    (sizes, first, last), starts = spans[order].T.copy(), np.zeros(len(spans), int)
+    for k in range(1, len(spans)):
+        (others,) = np.nonzero((first[:k] <= last[k]) & (last[:k] >= first[k]))
+        others = others[np.argsort(starts[others], kind="stable")]
+        gaps = np.maximum.accumulate(np.append(0, starts[others] + sizes[others]))
+        starts[k] = gaps[np.append(starts[others] - gaps[:-1] >= sizes[k], True).argmax()]
+    return starts[np.argsort(order)]
+
+
 class Arena:
-    """A tile's bytes are used again once `now` is past its time, which keeps the arena in cache."""
+    """A tile lives from `now` until some time. Others then use its bytes, which stay in cache."""
 
     def __init__(self, f: Function, uses_stack: bool) -> None:
-        self.f, self.size, self.now = f, 0, 0
+        self.f, self.now = f, 0
         self._stack = 0 if uses_stack else _STACK_BYTES
-        self._taken: list[tuple[int, int, int]] = []  # A heap of times, each with a range.
-        self._edges = [0, 2**62]  # Where the gaps start and end, in order.
-
-    def _take(self, nbytes: int, until: int) -> int:
-        """The start of the first gap that is large enough."""
-        edges = self._edges
-        while self._taken and self._taken[0][0] < self.now:
-            for edge in heapq.heappop(self._taken)[1:]:
-                self._flip(edge)
-        start = next(edges[k] for k in range(0, len(edges), 2) if edges[k + 1] - edges[k] >= nbytes)
-        self._flip(start)
-        self._flip(start + nbytes)
-        heapq.heappush(self._taken, (until, start, start + nbytes))
-        self.size = max(self.size, start + nbytes)
-        return start
-
-    def _flip(self, edge: int) -> None:
-        """A range changes sides: each of its ends becomes an edge, or stops being one."""
-        k = bisect.bisect_left(self._edges, edge)
-        if self._edges[k] == edge:
-            del self._edges[k]
-        else:
-            self._edges.insert(k, edge)
+        self._spans: dict[Reg, tuple[int, int, int]] = {}
+        self._lists: dict[Reg, list[tuple[int, int]]] = {}
 
     def tile(self, like: Type, until: int, strides: Shape | None = None) -> Tile:
         shape, dtype = like
@@ -76,8 +71,33 @@ class Arena:
         if nbytes <= SMALL_BYTES and self._stack + nbytes <= _STACK_BYTES:
             self._stack += nbytes
             return Tile(self.f.stack(f"[{nbytes} x i8]"), dtype, strides)
-        start = self._take(nbytes, until)
         pointer = Reg(self.f.fresh("%tile"), "ptr")
-        self.f.entry.append(f"{pointer.text} = getelementptr inbounds i8, {ARENA}, i64 {start}")
-        self.f.origins[pointer] = IN_ARENA, start
+        self.f.origins[pointer] = IN_ARENA - 1 - len(self._spans), 0
+        self._spans[pointer] = nbytes, self.now, max(until, self.now)
         return Tile(pointer, dtype, strides)
+
+    def listed(self, pointers: Sequence[Reg]) -> Reg:
+        """The address of a list of some addresses, which lasts for now."""
+        target, where = (
+            self.tile(Type((len(pointers),), I64), self.now).base,
+            self.f.fresh("%where"),
+        )
+        self._lists[Reg(where, "ptr")] = write_list(self.f, target, Reg(where, "ptr"), pointers)
+        return target
+
+    def close(self) -> int:
+        """Place the tiles, now that all are known. It returns the bytes of the arena."""
+        f, spans = self.f, np.array([*self._spans.values()], int).reshape(-1, 3)
+        starts = _starts(spans).tolist()
+        for pointer, start in zip(self._spans, starts, strict=True):
+            f.entry.append(f"{pointer.text} = getelementptr inbounds i8, {ARENA}, i64 {start}")
+        for where, origins in self._lists.items():
+            rows = [
+                (slot, offset)
+                if slot >= IN_ARENA
+                else (IN_ARENA, starts[IN_ARENA - 1 - slot] + offset)
+                for slot, offset in origins
+            ]
+            table = f.module.table(np.array(rows, np.int64).tobytes())
+            f.entry.append(f"{where.text} = getelementptr i8, {table}, i64 0")
+        return int((spans[:, 0] + starts).max(initial=0))

@@ -138,6 +138,26 @@ class Cells:
             for shift in range(0, max(step * self.f.lanes, 1), line):
                 self.f.call("llvm.prefetch.p0", None, self.pointer(shift), *flags)
 
+    def interleave(self, row: Sequence[Reg], stride: int) -> "list[tuple[Cells, Reg]]":
+        """The cells for values that lie `stride` apart. If they leave no gap, it is one run."""
+        f, count = self.f, len(row)
+        if (
+            count == 1
+            or stride != 1
+            or f.lanes == 1
+            or self.offset.step != count
+            or not self._is_run
+        ):
+            offsets = (f.add(self.offset, index(k * stride)) for k in range(count))
+            return [
+                (dataclasses.replace(self, offset=k), x) for k, x in zip(offsets, row, strict=True)
+            ]
+        vectors, lanes = [f.vector(row[min(k, count - 1)]) for k in range(4)], range(f.lanes)
+        low, high = (f.shuffle(vectors[k], range(2 * f.lanes), vectors[k + 1]) for k in (0, 2))
+        x = f.shuffle(low, [k * f.lanes + lane for lane in lanes for k in range(count)], high)
+        mask = self.mask and f.shuffle(f.vector(self.mask), [k for k in lanes for _ in row])
+        return [(dataclasses.replace(self, offset=self.offset.stepping(1), mask=mask), x)]
+
     def store(self, x: Reg) -> None:
         if self._has_costly_mask(writes=True):
             self._unmasked_if_possible(lambda cells: cells._store(x))
@@ -153,8 +173,14 @@ class Cells:
         if f.lanes == 1:
             f.do(f"store {x}, {self.pointer()}, align {align}")
             return
+        if abs(step := self.offset.step) > 1 and not (
+            self.mask or f.target.masks_cheaply(align, True)
+        ):
+            for k in range(f.lanes):
+                f.do(f"store {f.pick([x], [k])}, {self.pointer(k * step)}, align {align}")
+            return
         start, spots, mask = self._run()
-        x = x if self.offset.step == 1 else f.shuffle(x, self._owners(spots), x)
+        x = x if step == 1 else f.shuffle(x, self._owners(spots), x)
         if mask:
             f.call(f"llvm.masked.store.{x.suffix}.p0", None, x, start, index(align, "i32"), mask)
         else:

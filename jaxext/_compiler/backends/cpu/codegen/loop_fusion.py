@@ -3,9 +3,10 @@
 Their common values then stay in registers, and one's arithmetic hides another's cache misses.
 """
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import vector_axis
@@ -65,7 +66,7 @@ def _keeps_lanes(view: nodes.ViewOp) -> bool:
     return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
 
 
-def _sources(op: Op, plan: TilePlan) -> tuple[dict[Value, bool], set[Op]]:
+def sources(op: Op, plan: TilePlan) -> tuple[dict[Value, bool], set[Op]]:
     """The stored values that an operation reads, each with whether only at the lane's own
     position, and the operations that it evaluates."""
     stored: dict[Value, bool] = {}
@@ -97,6 +98,25 @@ def writes_meet(group: Group) -> bool:
     return any(a.buffer is b.buffer and not ownership.apart(a, b) for a, b in pairs)
 
 
+def interleaved(writes: Sequence[nodes.WriteOp]) -> dict[Op, list[nodes.WriteOp]]:
+    """The writes of a group that together fill a short last dimension, as for complex numbers.
+
+    The last of each such row has them all, in the order of their cells, and the others have none.
+    """
+    rows = collections.defaultdict[Hashable, list[nodes.WriteOp]](list)
+    for op in writes:
+        place, dims = op.place, op.place.access.dims
+        if dims and not dims[-1].dynamic and not any(dims[-1].strides):
+            rest = place.access.shape, dims[:-1], place.indices, place.mask
+            rows[type(op), op.fn, place.buffer, *rest].append(op)
+    found: dict[Op, list[nodes.WriteOp]] = {}
+    for row in rows.values():
+        cells = {op.place.access.dims[-1].offset: op for op in row}
+        if sorted(cells) == list(range(len(row))) and len(row) == row[0].place.buffer.shape[-1]:
+            found |= {op: [] for op in row} | {row[-1]: [cells[k] for k in sorted(cells)]}
+    return found
+
+
 def _is_nest(op: Op, plan: TilePlan) -> bool:
     if isinstance(op, nodes.StoreOp | nodes.AtomicOp):
         return not op.results and not op.reverse
@@ -114,7 +134,7 @@ def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
             yield from filter(None, (group, op))
             group = None
             continue
-        stored, fused = _sources(op, plan)
+        stored, fused = sources(op, plan)
         if group:
             cost = group.cost + sum(plan.own_cost[x] for x in fused - group.fused)
             writes = [other for other in group.ops if isinstance(other, nodes.WriteOp)]

@@ -102,7 +102,7 @@ class _ModuleWriter:
         buffers = Arguments(f, self.slots, pointers)
         program = Program(f, self.final, buffers, self.plan.partitions, {})
         program.run(Reg("%begin", "i64"), Reg("%end", "i64"))
-        return program.arena.size
+        return program.arena.close()
 
     def _slots(self, f: Function) -> Reg:
         return shifted(f, _aligned(f, address(f, self.count), 64), index(self.slots_at))

@@ -22,6 +22,7 @@ from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
 from jaxext._compiler.backends.cpu.codegen.prefetch import PrefetchingEvaluator
+from jaxext._compiler.backends.cpu.codegen.sharing import Sharing
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan, is_window
 from jaxext._compiler.backends.cpu.native import libraries, printing, runtime
 from jaxext._compiler.ir import nodes
@@ -55,7 +56,7 @@ class Program:
         written: Written,
     ) -> None:
         self.f, self.kernel, self.plan, self.partitions = f, kernel, TilePlan(kernel), partitions
-        self.buffers, self.written = buffers, written
+        self.buffers, self.written, self.sharing = buffers, written, Sharing(kernel, self.plan)
         self.evaluator = PrefetchingEvaluator(f, buffers, kernel)
         self.homes = self.evaluator.homes
         self.nests = Nests(self.evaluator, self.plan)
@@ -85,20 +86,19 @@ class Program:
 
     def block(self, block: Block, params: Sequence[Reg | Tile], results: Sequence[Home]) -> None:
         self.homes.update(zip(block.params, params, strict=True))
-        own = set(block.ops) if results else ()
-        for x, home in zip(block.results, results, strict=True):
-            if isinstance(home, Tile) and x.op in own:
+        for x, k in self.sharing.direct[block].items():
+            if isinstance(home := results[k], Tile):
                 self.destinations[x] = home
-        for op in loop_fusion.steps(block, self.plan):
+        for op in self.sharing.steps[block]:
             if isinstance(op, loop_fusion.Group):
                 self._group(op)
             else:
                 self.arena.now = self.plan.start[op]
-                self._emit(op, block)
-        for x, home in zip(block.results, results, strict=True):
-            self._assign(home, x)
+                self._emit(op)
+        for k in self.sharing.order(block):
+            self._assign(results[k], block.results[k])
 
-    def _emit(self, op: Op, block: Block) -> None:
+    def _emit(self, op: Op) -> None:
         if isinstance(op, FusibleOp):
             return self._compute(op.result)
         if isinstance(op, nodes.ReshapeOp | nodes.ReduceOp | nodes.DotOp) and small_tiles.takes(op):
@@ -114,7 +114,7 @@ class Program:
                 tile = self.homes[y] = self._tile(y, row_major(y.shape))
                 self.nests.dot(op, tile, lambda like: self.arena.tile(like, self.plan.end[op]))
             case nodes.AllocOp() | nodes.SnapshotOp():
-                self._alloc(op, block)
+                self._alloc(op)
             case nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
                 self._atomic(op)
             case nodes.IfOp():
@@ -155,7 +155,7 @@ class Program:
         if x.size == 1:
             self.homes[x] = held[0]
             return
-        tile = self.destinations.get(x)
+        tile = self._destination(x)
         tile = tile or Tile(self.f.stack(f"[{x.nbytes} x i8]"), x.dtype, layout(x.shape))
         self.small.fill(tile, x.shape, held)
         self.homes[x], self.evaluator.registers[x] = tile, held
@@ -163,9 +163,15 @@ class Program:
     def _scalar(self, x: Value) -> Reg:
         return self.evaluator.value(x, [index(0)] * len(x.shape))
 
+    def _destination(self, x: Value) -> Tile | None:
+        """Where a block must leave a value, or where a later loop will want it."""
+        if x not in self.destinations and (heir := self.sharing.heirs.get(x)):
+            self.destinations[x] = self.destinations[heir] = self._tile(heir, layout(x.shape))
+        return self.destinations.get(x)
+
     def _tile(self, x: Value, strides: Shape | None = None) -> Tile:
-        """The memory of a stored value: where its block must leave it, if the layout is right."""
-        home = self.destinations.get(x)
+        """The memory of a stored value: its destination, if the layout is right."""
+        home = self._destination(x)
         if home and home.strides == (strides or home.strides):
             return home
         if strides is None and self.plan.is_factor(x):
@@ -175,7 +181,7 @@ class Program:
     def _home(self, x: Value) -> Home:
         if x.size == 1:
             return self.f.variable(literal(0, x.dtype))
-        return self.arena.tile(x.type, self.plan.expires[x])
+        return self._tile(x, layout(x.shape))
 
     def _read(self, home: Home) -> Reg | Tile:
         return home.get() if isinstance(home, Variable) else home
@@ -200,20 +206,19 @@ class Program:
             tile = self.homes[x] = self._tile(x)
             yield lambda position, y: tile.at(self.f, position).store(y)
 
-    def _alloc(self, op: nodes.LocalOp, block: Block) -> None:
+    def _alloc(self, op: nodes.LocalOp) -> None:
         buffer, lent = op.buffer, self.plan.lent
         # Without an index that picks rows, a buffer is best laid out as a tile of its shape is.
         uses = [*(use.op for use in self.kernel.uses[buffer]), *lent.get(buffer, ())]
         is_tile = not any(use.place.indices for use in uses)
         strides = (layout if is_tile else row_major)(buffer.shape)
-        # A carry needs no copy, as it stays where it is until the turn of its loop is over. A
-        # function may be called often, so it reads an argument where it lies, in any layout.
-        if isinstance(op, nodes.SnapshotOp) and op.x.op is None:
-            home, is_argument = self.homes[op.x], op.x in self.kernel.body.params
-            if isinstance(home, Tile) and (home.strides == strides or is_argument):
+        # A function may be called often, so it reads an argument where it lies, in any layout.
+        if isinstance(op, nodes.SnapshotOp) and isinstance(home := self.homes.get(op.x), Tile):
+            if home.strides == strides or op.x in self.kernel.body.params:
                 self.buffers[buffer] = home
                 return
-        tile = self.buffers[buffer] = self.arena.tile(buffer.type, self.plan.end[block], strides)
+        tile = self.arena.tile(buffer.type, self.plan.expires[buffer], strides)
+        self.buffers[buffer] = tile
         if isinstance(op, nodes.SnapshotOp):
             self._fill(tile, op.x)
         elif op.zeroed and (buffer in lent or not ownership.is_overwritten(self.kernel, buffer)):
@@ -238,19 +243,22 @@ class Program:
         row = self.nests.as_one_row(lanes, values, targets) if self.partitions == 1 else lanes
         shape = tuple(k for k, n in zip(row, lanes, strict=True) if n != 1)
 
-        def run(op: Op, position: Position) -> None:
-            x = self.evaluator.value((*op.results, *op.args)[0], position)
-            if isinstance(op, nodes.StoreOp):
-                self.evaluator.access(op, position, lambda cells: cells.store(x))
-            elif isinstance(op, nodes.AtomicOp):
-                combine = functools.partial(self._combine, op)
-                self.evaluator.access(op, position, lambda cells: cells.update(x, combine))
-            elif tile := tiles.get(op.result):
-                tile.at(f, position).store(x)
+        together = loop_fusion.interleaved(writes)
+        # These overwrite what the others may read, so their stores go last.
+        replacing = [x.op for x in tiles if x.op and x in self.sharing.occupants]
 
         def body(position: Position) -> None:
-            for op in group.ops:
-                run(op, loop_fusion.unsqueezed(op, position))
+            places = {op: loop_fusion.unsqueezed(op, position) for op in group.ops}
+            found: dict[Op, Reg] = {}
+            for op, x in zip(group.ops, values, strict=True):
+                found[op] = self.evaluator.value(x, places[op])
+                if isinstance(op, nodes.WriteOp):
+                    if row := together.get(op, [op]):
+                        self._write(row[0], places[op], [found[y] for y in row])
+                elif op.result in tiles and op not in replacing:
+                    tiles[op.result].at(f, places[op]).store(found[op])
+            for op in replacing:
+                tiles[op.result].at(f, places[op]).store(found[op])
 
         if self.partitions > 1 and len(group.ops) == 1 and self._is_row_scatter(first):
             self._live_rows(first, group.cost, body)
@@ -261,6 +269,17 @@ class Program:
             wide = 1 if any(is_scattered(op.place) for op in writes) else self.plan.widening(values)
             self.nests.nest(shape, body, group.cost, axis, wide, is_free * (group.cost + 2))
         self.homes.update(tiles)
+
+    def _write(self, op: nodes.WriteOp, position: Position, row: Sequence[Reg]) -> None:
+        """Write a value to the cells of an operation, and any more to the cells after those."""
+        combine, tile = functools.partial(self._combine, op), self.buffers[op.place.buffer]
+
+        def write(first: Cells) -> None:
+            for cells, x in first.interleave(row, tile.strides[-1] if tile.strides else 1):
+                with self.f.width(max(x.width, self.f.lanes)):
+                    cells.store(x) if isinstance(op, nodes.StoreOp) else cells.update(x, combine)
+
+        self.evaluator.access(op, position, write)
 
     def _is_row_scatter(self, op: Op) -> TypeGuard[nodes.AtomicOp]:
         if not isinstance(op, nodes.AtomicOp) or op.place.buffer not in self.kernel.outputs:
@@ -327,12 +346,14 @@ class Program:
         self.homes.update(zip(op.results, map(self._read, homes), strict=True))
 
     def _loop(self, op: nodes.LoopOp) -> None:
-        """A large carry has two tiles that swap roles. A small one is copied, in registers."""
-        f, pairs = self.f, [[self._home(x), self._home(x)] for x in op.results]
+        """A large carry has one tile, or two that swap roles. A small one is copied."""
+        f, pairs = self.f, list[list[Home]]()
         swapped: dict[int, list[Variable]] = {}
-        for k, (pair, x) in enumerate(zip(pairs, op.carries, strict=True)):
-            self._assign(pair[0], x)
-            if x.nbytes > SMALL_BYTES:
+        for k, (x, start) in enumerate(zip(op.results, op.carries, strict=True)):
+            home, is_single = self._home(x), x in self.sharing.single
+            pairs.append(pair := [home, home if is_single else self._home(x)])
+            self._assign(home, start)
+            if x.nbytes > SMALL_BYTES and not is_single:
                 swapped[k] = [f.variable(tile.base) for tile in pair if isinstance(tile, Tile)]
 
         def side(which: int) -> list[Home]:
@@ -358,7 +379,7 @@ class Program:
                     case Tile() as old, Tile() as new if k in swapped:
                         swapped[k][0].set(new.base)
                         swapped[k][1].set(old.base)
-                    case Tile() as old, Tile() as new:
+                    case Tile() as old, Tile() as new if old != new:
                         copy(op.results[k], old, new)
 
         count = self._scalar(op.count)
@@ -398,9 +419,7 @@ class Program:
         arena = self.arena.tile(Type((nbytes,), U8), self.arena.now).base if nbytes else _NULL
         pointers = [x.base for x in given if isinstance(x, Tile)]
         if self.lists and pointers:
-            listed = self.arena.tile(Type((len(pointers),), I64), self.arena.now).base
-            addresses.write_list(self.f, listed, pointers)
-            pointers = [listed]
+            pointers = [self.arena.listed(pointers)]
         self.f.call(
             name, None, arena, *self._team, *pointers, *(x for x in given if isinstance(x, Reg))
         )
@@ -430,7 +449,7 @@ class Program:
         callee = Program(f, function, buffers, 1, self.written)
         args = own[len(function.inputs) :][: len(body.params)]
         callee.block(body, args, tiles[len(tiles) - len(body.results) :])
-        return name, callee.arena.size
+        return name, callee.arena.close()
 
     def _call_library(self, op: nodes.PrimitiveOp) -> None:
         f, routine, rank = self.f, op.fn.params["routine"], op.fn.params["batch"]

@@ -70,7 +70,8 @@ class TilePlan:
         own_cost: The cost of each operation alone.
         cost: The cost of evaluating each value, with all that is fused into it.
         itemsize: The bytes of the widest element in that, apart from positions.
-        expires: The time after which each stored value is not read.
+        expires: The time after which each stored value or local buffer is not read.
+        snapshots: The value that each holds. If that has a tile, it may be the snapshot too.
         lent: For each buffer that functions borrow, their operations on it.
         start: The time of each operation.
         end: The time at which each operation and block is over.
@@ -80,7 +81,9 @@ class TilePlan:
         self.start: dict[Op, int] = {}
         self.end: dict[Op | Block, int] = {}
         self._loops: dict[Op, tuple[Op, ...]] = {}
-        self._uses: dict[Value, set[_Use]] = collections.defaultdict(set)
+        self._uses: dict[Value | Buffer, set[_Use]] = collections.defaultdict(set)
+        self._borrowed: dict[Value, set[_Use]] = collections.defaultdict(set)
+        self.snapshots = {op.buffer: op.x for op in kernel.find(nodes.SnapshotOp)}
         self._clock = 0
         self._number(kernel.body, ())
         ops = list(self.start)
@@ -99,7 +102,7 @@ class TilePlan:
             self.stored.update(x for x in kernel.body.results if isinstance(x.op, nodes.MapOp))
         self.own_cost = {op: own_cost(op) for op in ops}
         self._measure(ops)
-        self.expires: dict[Value, int] = {}
+        self.expires: dict[Value | Buffer, int] = {}
         for op in reversed(ops):
             self._decide(op)
         self._measure(ops)
@@ -153,14 +156,29 @@ class TilePlan:
         inner = use.loops[len(self._loops[op]) :]
         return self.end[inner[0]] if inner else use.time
 
+    def reads(self, x: Value) -> set[tuple[int, bool]]:
+        """When a tile is read, each time with whether a lane reads only its own cell."""
+        own = {(use.time, not use.view and not use.repeats) for use in self._uses[x]}
+        return own | {(use.time, False) for use in self._borrowed[x]}
+
+    def _expire(self, op: Op, x: Value | Buffer, uses: set[_Use]) -> None:
+        self.expires[x] = max((self._last(op, use) for use in uses), default=self.end[op])
+
     def _decide(self, op: Op) -> None:
         for x in op.results:
-            uses = self._uses[x]
-            if x not in self.stored and self._must_store(op, x, uses):
+            if x not in self.stored and self._must_store(op, x, self._uses[x]):
                 self.stored.add(x)
-            self.expires[x] = max((self._last(op, use) for use in uses), default=self.end[op])
+            self._expire(op, x, self._uses[x] | self._borrowed[x])
+        if isinstance(op, nodes.LocalOp):
+            self._expire(op, op.buffer, self._uses[op.buffer])
+        if isinstance(op, nodes.SnapshotOp):
+            self._borrowed[op.x] |= self._uses[op.buffer]
         fused = isinstance(op, FusibleOp) and op.result not in self.stored
         uses = self._uses[op.result] if fused else {_Use(self.start[op], self._loops[op], op)}
+        if isinstance(op, nodes.MemoryOp):
+            self._uses[op.place.buffer] |= uses
+        for buffer in op.buffers if isinstance(op, nodes.CallOp) else ():
+            self._uses[buffer] |= uses
         size = op.result.size if isinstance(op, FusibleOp) else 0
         if isinstance(op, nodes.MemoryOp):
             size = op.place.access.size

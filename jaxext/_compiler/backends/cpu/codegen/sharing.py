@@ -1,0 +1,155 @@
+"""Let the large values that pass through loops and branches share one tile.
+
+A carry is overwritten where it lies if its old value is dead by then. A loop or a branch that gives
+the new value works in that same tile, and what a loop starts from is made in its tile. So nested
+loops over one state copy nothing.
+"""
+
+import bisect
+import collections
+import functools
+
+from jaxext._compiler.analysis.work import is_small_tile
+from jaxext._compiler.backends.cpu.codegen import loop_fusion
+from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES
+from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Block, KernelIR, Value
+
+
+def _is_large(x: Value) -> bool:
+    return x.nbytes > SMALL_BYTES and not is_small_tile(x.shape)
+
+
+class Sharing:
+    """Each result of a block has a home, which may still hold an older value: its occupant.
+
+    Attributes:
+        steps: Those of each block.
+        single: The results of loops whose carry has one tile.
+        heirs: For a value that a loop starts from, the result in whose tile it is made.
+        direct: For each block, the results that are made in their homes, with their positions.
+        occupants: For each value that is made in the tile of an older one, that one.
+    """
+
+    def __init__(self, kernel: KernelIR, plan: TilePlan) -> None:
+        self.plan = plan
+        self.steps = {block: list(loop_fusion.steps(block, plan)) for block in kernel.blocks}
+        groups = (x for steps in self.steps.values() for x in steps)
+        self._groups = {
+            op: x.ops for x in groups if isinstance(x, loop_fusion.Group) for op in x.ops
+        }
+        self._blocks = {op: block for block in kernel.blocks for op in block.ops}
+        self._positions = {x: k for op in kernel.ops if op.blocks for k, x in enumerate(op.results)}
+        self._sources = functools.cache(self._find_sources)
+        self._last_readers = functools.cache(self._find_last_readers)
+        self._start_readers = functools.cache(self._count_start_readers)
+        self._times = functools.cache(lambda x: sorted(plan.reads(x)))
+        self.single: set[Value] = set()
+        self.heirs: dict[Value, Value] = {}
+        self.direct: dict[Block, dict[Value, int]] = {}
+        self.occupants: dict[Value, Value] = {}
+        for loop in reversed(kernel.find(nodes.LoopOp)):  # From the innermost.
+            self.single.update(x for k, x in enumerate(loop.results) if self._needs_one(loop, k))
+        self._place(kernel.body, {})
+
+    def _find_sources(self, x: Value) -> dict[Value, bool]:
+        """The large tiles that are read to copy `x`, each with whether only at the same cell."""
+        if x in self.plan.stored or x.op is None:
+            found = {x: True}
+        else:
+            found, fused = loop_fusion.sources(x.op, self.plan)
+            buffers = (op.place.buffer for op in fused if isinstance(op, nodes.LoadOp))
+            found |= {y: False for y in map(self.plan.snapshots.get, buffers) if y}
+        return {y: same and y.shape == x.shape for y, same in found.items() if _is_large(y)}
+
+    def order(self, block: Block) -> list[int]:
+        """That in which a block copies its results home. Those that read most go first."""
+        counts = [len(self._sources(x)) for x in block.results]
+        return sorted(range(len(counts)), key=lambda k: -counts[k])
+
+    def _find_last_readers(self, block: Block) -> tuple[dict[int, int], dict[Value, int]]:
+        """The turn of each result in that order, and the last turn that reads each tile."""
+        turns = {k: turn for turn, k in enumerate(self.order(block))}
+        return turns, {y: turns[k] for k in turns for y in self._sources(block.results[k])}
+
+    def _count_start_readers(self, loop: nodes.LoopOp) -> collections.Counter[Value]:
+        return collections.Counter(y for x in loop.carries for y in self._sources(x))
+
+    def _reads(self, x: Value, first: int, block: Block) -> list[tuple[int, bool]]:
+        """The reads of a tile from some time until the end of a block."""
+        times = self._times(x)
+        low, high = (bisect.bisect(times, (t,)) for t in (first, self.plan.end[block] + 1))
+        return times[low:high]
+
+    def _is_made(self, x: Value, block: Block) -> bool:
+        """Whether an operation of a block can write `x` to a tile that it is given."""
+        if x.op is None or self._blocks[x.op] is not block or x not in self.plan.stored:
+            return False
+        return not isinstance(x.op, nodes.LoopOp) or x in self.single
+
+    def _can_replace(self, x: Value, old: Value, block: Block) -> bool:
+        """Whether `x` can be made in the tile of a value that is dead after a block."""
+        if not self._is_made(x, block):
+            return False
+        op, plan = x.op, self.plan
+        assert op is not None
+        if isinstance(op, nodes.IfOp):
+            k = self._positions[x]
+            return not self._reads(old, plan.end[op] + 1, block) and all(
+                self._can_replace(inner.results[k], old, inner) or self._can_copy(inner, k, old)
+                for inner in op.blocks
+            )
+        if isinstance(op, nodes.LoopOp):
+            start = op.carries[self._positions[x]]
+            own = self._sources(start).get(old, False)
+            is_safe = start is old or self._start_readers(op)[old] == own
+            return is_safe and not self._reads(old, plan.start[op] + 1, block)
+        if not (group := self._groups.get(op)):
+            return not self._reads(old, plan.start[op], block)
+        reads = self._reads(old, plan.start[group[0]], block)
+        return all(same and time <= plan.start[group[-1]] for time, same in reads)
+
+    def _can_copy(self, block: Block, k: int, old: Value) -> bool:
+        """Whether a result can overwrite a value when its block ends."""
+        x, (turns, last) = block.results[k], self._last_readers(block)
+        return x is old or (last.get(old, 0) <= turns[k] and self._sources(x).get(old, True))
+
+    def _needs_one(self, loop: nodes.LoopOp, k: int) -> bool:
+        """Where one tile would cost a copy in each turn, two swap roles."""
+        x, old, body = loop.body.results[k], loop.params[k], loop.body
+        if not _is_large(x):
+            return False
+        if self._is_made(x, body):
+            return self._can_replace(x, old, body)
+        return self._can_copy(body, k, old)
+
+    def _place(self, block: Block, occupants: dict[int, Value]) -> None:
+        direct = self.direct[block] = {}
+        for k, x in enumerate(block.results):
+            old = occupants.get(k)
+            if x not in direct and self._is_made(x, block):
+                if not old or self._can_replace(x, old, block):
+                    direct[x] = k
+                    self.occupants.update({x: old} if old else {})
+        for op in reversed(block.ops):
+            if isinstance(op, nodes.LoopOp):
+                single = [k for k, x in enumerate(op.results) if x in self.single]
+                for k in single:
+                    self._bequeath(op.carries[k], op.results[k], block)
+                self._place(op.body, {k: op.params[k] for k in single})
+            elif isinstance(op, nodes.IfOp):
+                olds = map(self.occupants.get, op.results)
+                held = {k: old for k, old in enumerate(olds) if old}
+                for inner in op.blocks:
+                    self._place(inner, held)
+
+    def _bequeath(self, start: Value, result: Value, block: Block) -> None:
+        """Make what a loop starts from in the loop's own tile, if nothing else needs it later."""
+        if start in self.heirs or not self._is_made(start, block):
+            return
+        old = self.occupants.get(result)
+        if self._can_replace(result, start, block):
+            if not old or self._can_replace(start, old, block):
+                self.heirs[start] = result
+                self.occupants.update({start: old} if old else {})
