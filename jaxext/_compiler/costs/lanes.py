@@ -12,6 +12,7 @@ from jaxext._compiler.analysis.uniformity import varying_sets
 from jaxext._compiler.analysis.work import (
     is_scattered,
     own_cost,
+    program_work,
     turns,
     vector_axis,
     vector_stride,
@@ -147,6 +148,10 @@ def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) ->
         if is_spread and is_full and tile * width <= room and local * width <= _STREAMED_BYTES:
             break
         width //= 2
+    # A few long programs gain more from another core than from a second vector.
+    is_long = program_work(kernel) * kernel.programs >= 4 * rates.THREAD * machine.lanes
+    if is_long and tile > _FEW_BYTES and kernel.programs <= width * (machine.cores - 1):
+        width = machine.lanes if width == GENERIC.lanes else width
     width = min(width, length)
     return width if tile * width <= _TILE_BYTES and local * width <= _LOCAL_BYTES else None
 

@@ -10,6 +10,8 @@ NANOSECONDS = {
     # In a kernel. An instruction works on one register.
     "kernel call": 430,
     "instruction": 0.31,
+    "function instruction": 0.5,  # In `exp` and its kin, whose instructions wait for each other.
+    "lone instruction": 0.4,  # On a scalar.
     "latency": 0.28,  # Each instruction of an operation, once more for each tile.
     "stall": 0.88,  # A load, by an index, from a tile that was just stored.
     "reduce": 2.6,
@@ -39,13 +41,15 @@ NANOSECONDS = {
     "complex division": 13,
     "complex function": 13,
     "rearranged byte": 0.051,
+    "transposed byte": 0.15,
     "indexed element": 0.82,
     "scatter index": 0.5,  # Each coordinate, with those along the axes of a batch.
     "reduced element": 0.57,
     "small product term": 0.1,
     "comparison": 6.8,
     "integer comparison": 1.1,  # In a sort of one array of integers.
-    "running element": 3.4,
+    "running element": 4.8,
+    "short running element": 1.6,
     "window cell": 1,
     "inline convolution term": 0.45,
     # In XLA's libraries.
@@ -62,6 +66,7 @@ NANOSECONDS = {
     "transform term": 0.31,
     # On both sides.
     "call": 18000,
+    "l1 byte": 0.008,
     "l2 byte": 0.021,
     "l3 byte": 0.067,
     "memory byte": 0.21,
@@ -78,6 +83,8 @@ LEAST_SECONDS = 5e-6
 THREAD = 2**15
 #: The work that pays for a part of a loop nest, which a thread that is awake takes.
 PART = 2**13
+#: How many operations a loop nest usually has, unless it is a product.
+NEST = 3
 #: A cache line that is cleared and merged, or that misses the cache.
 LINE = 12
 #: Asking which row partition a row, or one element, belongs to.
@@ -114,7 +121,9 @@ def add_load(total: Load, part: Load, times: float = 1) -> None:
 
 def add_traffic(load: Load, nbytes: int, machine: Machine, threads: int, times: int = 1) -> None:
     """Read or write an array. The threads have their own second caches, but not their own buses."""
-    if 2 * nbytes <= machine.l2_bytes * threads:
+    if 4 * nbytes <= machine.l1_bytes:
+        load["l1 byte"] += times * nbytes
+    elif 2 * nbytes <= machine.l2_bytes * threads:
         load["l2 byte"] += times * nbytes / threads
     else:
         kind = "l3 byte" if 2 * nbytes <= machine.l3_bytes else "memory byte"

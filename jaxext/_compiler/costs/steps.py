@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from jaxext import _compat
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
+    INSTRUCTIONS,
     is_scattered,
     is_small_tile,
     library_items,
@@ -213,7 +214,8 @@ def _group_load(
             load["scattered element"] += times * elements
             continue
         work = count * depth * step.instructions
-        part = times / min(helpers, rates.team_for(work, machine))
+        nest = work * (1 if step.kind == "product" else rates.NEST)
+        part = times / min(helpers, rates.team_for(nest, machine))
         if step.kind == "gather":
             load["gathered element"] += part * elements
         elif step.kind == "stall":
@@ -223,8 +225,10 @@ def _group_load(
             load["turned element"] += part * elements * (copies == 1)
         else:
             is_small = copies == 1 and is_small_tile(tuple(tile))
-            load[f"small {step.kind}" if is_small else step.kind] += part * work
-            if not is_small:
+            kind = "function instruction" if step.instructions >= INSTRUCTIONS["exp"] else step.kind
+            kind = "lone instruction" if elements == 1 and step.kind == "instruction" else kind
+            load[f"small {step.kind}" if is_small else kind] += part * work
+            if not is_small and kind != "lone instruction":
                 load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
         if (nbytes := elements * step.itemsize) > machine.l2_bytes * helpers:
             load["evicted byte"] += part * nbytes

@@ -33,6 +33,8 @@ from jaxext._jaxprs.flat import variables
 
 # These are XLA's own thresholds, as its compiled programs show them.
 _BYTES_PER_THREAD, _LIBRARY_REDUCTION, _LIBRARY_SIDE = 2**18, 2**12, 8
+#: A longer cumulative sum is done in blocks, and then among them.
+_SHORT_RUN = 16
 #: Its fusions use no wider vectors, even with AVX-512.
 _VECTOR_BYTES = 32
 #: The bytes that a step may touch if its loop is to be compiled whole, and the fusions in its text.
@@ -168,9 +170,13 @@ class _Estimator:
         elif is_complex:
             self.load["complex element"] += elements
         elif name in REARRANGEMENTS:
-            self.load["rearranged byte"] += part * nbytes
+            self.load["transposed byte" if name == "transpose" else "rearranged byte"] += (
+                part * nbytes
+            )
         elif name == "gather":
             self.load["indexed element"] += elements
+        elif name in _IRREGULAR:  # It only changes where the next operation reads.
+            pass
         elif is_few:
             self.load["scalar instruction"] += elements * instructions
         elif row < self.machine.lanes and not is_flat:
@@ -197,7 +203,9 @@ class _Estimator:
         for x in stacked:  # It is cleared, and then written a row at a time.
             self.store(x.aval, 1)
         fusions = step.load["thunk"] + step.nested + len(stacked)
-        nbytes = sum(step.load.get(kind, 0) for kind in ("l2 byte", "l3 byte", "memory byte"))
+        nbytes = sum(
+            step.load.get(kind, 0) for kind in ("l1 byte", "l2 byte", "l3 byte", "memory byte")
+        )
         if "library call" not in step.load and nbytes < _WHOLE_BYTES and fusions <= _WHOLE_FUSIONS:
             step.load["inline fusion"] += step.load.pop("thunk")
         else:
@@ -288,7 +296,12 @@ class _Estimator:
                 load["comparison"] += size * math.log2(length)
         elif name in _CUMULATIVE:
             load["thunk"] += 3
-            load["running element"] += size * (1 + 10 * (name == "cumlogsumexp"))
+            kind = (
+                "running element"
+                if shape[eqn.params["axis"]] > _SHORT_RUN
+                else "short running element"
+            )
+            load[kind] += size * (1 + 10 * (name == "cumlogsumexp"))
         elif name in _POOLS or name == "select_and_scatter_add":
             places = eqn.invars[0] if name == "select_and_scatter_add" else eqn.outvars[0]
             cells = math.prod((*shape_of(places), *eqn.params["window_dimensions"]))

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import math
+import operator
 import re
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -120,6 +122,7 @@ class Function:
         lanes: The vector width of the code that is being written.
         origins: For each address that is a fixed offset in a buffer of the call or in the arena,
             the slot of that and the offset in bytes.
+        bounds: For some integer scalars by name, the least and the greatest value.
     """
 
     def __init__(self, module: Module, header: str) -> None:
@@ -129,6 +132,7 @@ class Function:
         self.result: Reg | None = None
         self.lanes = 1
         self.origins: dict[Reg, tuple[int, int]] = {}
+        self.bounds: dict[str, tuple[int, int]] = {}
         self.memo: dict[Hashable, Reg] = {}
         self._count = 0
         self._named = {x[1]: Reg(x[1], x[0]) for x in _SCALAR_PARAMETER.findall(header)}
@@ -223,13 +227,53 @@ class Function:
         a, b = self.align(a, b)
         return self.pure(f"{instruction} {a}, {b.text}", a.scalar, a.width)
 
+    def span(self, x: Reg) -> tuple[int, int] | None:
+        """The least and the greatest lane of an integer, if known and far from wrapping."""
+        if x.width or x.scalar not in ("i32", "i64"):
+            return None
+        if not (found := self.bounds.get(x.text) if x.number is None else (x.number, x.number)):
+            return None
+        reach = x.step * (self.lanes - 1)
+        low, high = found[0] + min(reach, 0), found[1] + max(reach, 0)
+        return (low, high) if max(-low, high) < 2**30 else None
+
+    def within(self, x: Reg, low: int, high: int) -> Reg:
+        """A copy of a scalar, for code that runs only when it lies between two numbers."""
+        if x.number is None:
+            x = self.emit(f"add {x}, 0", x.scalar)
+            self.bounds[x.text] = low, high
+        return x
+
+    def _derive(self, result: Reg, fn: Callable[..., int], *args: Reg) -> Reg:
+        """Record the bounds of a result whose extremes lie at those of its arguments."""
+        if any(x.text in self.bounds for x in args) and result.scalar in ("i32", "i64"):
+            spans = [self.span(x.stepping(0)) for x in args]
+            if ends := [fn(*x) for x in itertools.product(*(span or () for span in spans))]:
+                self.bounds[result.text] = min(ends), max(ends)
+        return result
+
+    def _decided(self, instruction: str, a: Reg, b: Reg) -> bool | None:
+        """The result of a comparison of integers, if their bounds make it the same in all lanes."""
+        if not ((x := self.span(a)) and (y := self.span(b))):
+            return None
+        if instruction == "icmp ult" and y[0] >= 0 and x[0] < 0:
+            return False if x[1] < 0 else None
+        if instruction[5] == "u" and min(x[0], y[0]) < 0:
+            return None
+        low, high = x[0] - y[1], x[1] - y[0]
+        test = getattr(operator, instruction[-2:])
+        results = {test(gap, 0) for gap in (low, high, min(max(low, 0), high))}
+        return results.pop() if len(results) == 1 else None
+
     def compare(self, instruction: str, a: Reg, b: Reg) -> Reg:
+        if (known := self._decided(instruction, a, b)) is not None:
+            return index(known, "i1")
         a, b = self.align(a, b)
         return self.pure(f"{instruction} {a}, {b.text}", "i1", a.width)
 
     def select(self, predicate: Reg | None, a: Reg, b: Reg) -> Reg:
-        if predicate is None:
-            return a
+        if predicate is None or predicate.number is not None:
+            return b if predicate and not predicate.number else a
         if predicate.uniform:
             a, b = self.align(a, b)
         else:
@@ -237,7 +281,9 @@ class Function:
         return self.pure(f"select {predicate}, {a}, {b}", a.scalar, a.width)
 
     def both(self, a: Reg | None, b: Reg | None) -> Reg | None:
-        return self.binary("and", a, b) if a and b else a or b
+        if a and b and a.number is None and b.number is None:
+            return self.binary("and", a, b)
+        return b if not a or (b and (a.number == 1 or b.number == 0)) else a
 
     def bits(self, mask: Reg) -> Reg:
         """A mask as an integer with a bit for each lane."""
@@ -259,7 +305,8 @@ class Function:
         if x.number is not None:
             return index(x.number, scalar).stepping(x.step)
         instruction = "sext" if int(x.scalar[1:]) < int(scalar[1:]) else "trunc"
-        return self.cast(instruction, x.stepping(0), scalar).stepping(x.step)
+        result = self.cast(instruction, x.stepping(0), scalar)
+        return self._derive(result, int, x).stepping(x.step)
 
     def add(self, a: Reg, b: Reg) -> Reg:
         """The sum of integers, which keeps lanes that are evenly spaced as a scalar and a step."""
@@ -271,6 +318,7 @@ class Function:
             total = b if a.number == 0 else a
         else:
             total = self.binary("add", a.stepping(0), b.stepping(0))
+            self._derive(total, operator.add, a, b)
         return total.stepping(a.step + b.step)
 
     def scale(self, a: Reg, factor: int) -> Reg:
@@ -280,6 +328,7 @@ class Function:
             product = index((a.number or 0) * factor, a.scalar)
         else:
             product = self.binary("mul", a.stepping(0), index(factor, a.scalar))
+            self._derive(product, operator.mul, a, index(factor))
         return product.stepping(a.step * factor)
 
     def affine(self, offset: int, strides: Sequence[int], position: Sequence[Reg]) -> Reg:

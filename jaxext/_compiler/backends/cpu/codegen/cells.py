@@ -18,7 +18,10 @@ def memory_type(dtype: np.dtype) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Cells:
-    """Lane k points at `base[offset[k] + extra[k]]`, if `mask[k]`. `offset` is never a vector."""
+    """Lane k points at `base[offset[k] + extra[k]]`, if `mask[k]`. `offset` is never a vector.
+
+    If it is known which lanes may be safely read, those are `live`, and the mask keeps no others.
+    """
 
     f: Function
     base: Reg
@@ -26,6 +29,7 @@ class Cells:
     offset: Reg
     extra: Reg | None = None
     mask: Reg | None = None
+    live: range | None = None
 
     def pointer(self, shift: int = 0) -> Reg:
         offset = self.f.add(self.offset.stepping(0), index(shift))
@@ -78,6 +82,8 @@ class Cells:
         """Lanes that are masked off get any value."""
         if not self._has_costly_mask(writes=False):
             return self._load()
+        if self.live and self.offset.step == 1:
+            return self._load_part(self.live)
         result = self.f.variable(self.f.vector(literal(0, self.dtype)))
         self._unmasked_if_possible(lambda cells: result.set(cells._load()))
         return result.get()
@@ -107,6 +113,19 @@ class Cells:
             name = f"llvm.masked.gather.{like.suffix}.{pointers.suffix}"
             x = f.call(name, like, pointers, index(align, "i32"), mask, like)
         return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
+
+    def _load_part(self, live: range) -> Reg:
+        """Two plain loads, from each end of the live lanes."""
+        f, width = self.f, 2 ** (len(live).bit_length() - 1)
+        ends = (f.add(self.offset, index(k)) for k in (live.start, live.stop - width))
+        with f.width(width):
+            first, last = (Cells(f, self.base, self.dtype, k).load() for k in ends)
+        if width == 1:
+            return f.vector(first)
+        spots = (min(max(k - live.start, 0), len(live) - 1) for k in range(f.lanes))
+        return f.shuffle(
+            first, [k if k < width else k + 2 * width - len(live) for k in spots], last
+        )
 
     def _load_spaced(self) -> Reg:
         """Plain loads that stay within the run: its first cell, and two windows over the rest.

@@ -178,7 +178,7 @@ class Evaluator(abc.ABC):
         """The cells, masked to the range, and whether the coordinates that all lanes share are in
         range. If those are not, the cells are others of the same buffer."""
         f, buffer, shape = self.f, place.buffer, place.access.shape
-        offset, extra, lanes, shared = index(0), None, None, None
+        offset, extra, lanes, shared, live = index(0), None, None, None, None
         tile = self.buffers[buffer]
         for d, dim in enumerate(place.access.dims):
             x, size = operands[d], buffer.shape[d]
@@ -196,6 +196,12 @@ class Evaluator(abc.ABC):
                     shared = f.both(shared, valid)
                     coordinate = f.select(valid, coordinate, index(0))
                 else:
+                    first, is_known = coordinate.number, coordinate.step == 1 and not lanes
+                    live = (
+                        range(f.lanes)[max(-first, 0) : max(size - first, 0)]
+                        if is_known and first is not None
+                        else None
+                    )
                     lanes = f.both(lanes, valid)
             term = f.scale(coordinate, tile.strides[d])
             if not term.width:
@@ -205,7 +211,7 @@ class Evaluator(abc.ABC):
             else:
                 scalar = max(extra.scalar, term.scalar)
                 extra = f.add(f.resize(extra, scalar), f.resize(term, scalar))
-        return Cells(f, tile.base, buffer.dtype, offset, extra, lanes), shared
+        return Cells(f, tile.base, buffer.dtype, offset, extra, lanes, live), shared
 
     def _in_range(self, coordinate: Reg, size: int, reach: tuple[int, int] | None) -> Reg:
         f = self.f

@@ -1,14 +1,16 @@
 """The loop nests that fill a tile, reduce one, transpose one and multiply two."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.backends.cpu.codegen import arithmetic, team
 from jaxext._compiler.backends.cpu.codegen.arena import is_crowded
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
+from jaxext._compiler.backends.cpu.codegen.edges import Interiors
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
@@ -46,21 +48,40 @@ def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
     return [*found, (start, 1, length - start)] if start < length else found
 
 
+def _peeled(start: int, count: int, width: int, interior: range) -> list[tuple[int, int, int]]:
+    """The parts of a piece that lie before some positions, among them and after them."""
+    first = min(max(-((start - interior.start) // width), 0), count)
+    last = min(max((interior.stop - start) // width, first), count)
+    parts = itertools.pairwise((0, first, last, count))
+    return [(start + low * width, high - low, width) for low, high in parts if high > low]
+
+
 class Nests:
     def __init__(self, evaluator: Evaluator, plan: TilePlan) -> None:
-        self.evaluator, self.plan = evaluator, plan
+        self.evaluator, self.plan, self.interiors = evaluator, plan, Interiors(plan.stored)
         self.f, self.target = evaluator.f, evaluator.f.target
 
     def steps(
-        self, length: int, widths: Sequence[int], body: Callable[[Reg, int], object], times: Times
+        self,
+        length: int,
+        widths: Sequence[int],
+        body: Callable[[Reg, int], object],
+        times: Times,
+        interior: range | None = None,
     ) -> None:
-        """Call `body(start, width)` for pieces that cover a length."""
+        """Call `body(start, width)` for pieces that cover a length.
 
-        def step(start: int, width: int, i: Reg) -> None:
+        Those that lie in its `interior` get a loop of their own, which knows that they do.
+        """
+
+        def step(start: int, count: int, width: int, i: Reg) -> None:
+            if interior:
+                i = self.f.within(i, 0, count - 1) if count > 1 else index(0)
             body(self.f.add(self.f.scale(i, width), index(start)), width)
 
-        for start, count, width in pieces(length, widths):
-            times(count, functools.partial(step, start, width))
+        for piece in pieces(length, widths):
+            for start, count, width in _peeled(*piece, interior) if interior else [piece]:
+                times(count, functools.partial(step, start, count, width))
 
     def loops(
         self,
@@ -88,7 +109,14 @@ class Nests:
             self.f.times(shape[axes[0]], inner)
 
     def along(
-        self, length: int, axis: int, widths: list[int], times: Times, origin: Position, body: Body
+        self,
+        length: int,
+        axis: int,
+        widths: list[int],
+        times: Times,
+        origin: Position,
+        body: Body,
+        interior: range | None = None,
     ) -> None:
         """Call `body(position)` for each vector along one axis."""
 
@@ -96,7 +124,7 @@ class Nests:
             with self.f.width(width):
                 body(_set(origin, axis, start.stepping(int(width > 1))))
 
-        self.steps(length, widths, vector, times)
+        self.steps(length, widths, vector, times, interior)
 
     def shared(self, instructions: float, count: int, write: Callable[[Times], object]) -> None:
         """`write(times)` writes a nest, with `times` for the loops along one axis.
@@ -126,12 +154,14 @@ class Nests:
         axis: int | None = None,
         wide: int = 1,
         work: float = 0,
+        interior: Mapping[int, range] | None = None,
     ) -> None:
         """Call `body(position)` for vectors that cover a shape.
 
-        If the positions are independent, `work` is the instructions for each vector of them.
+        If the positions are independent, `work` is the instructions for each vector of them. The
+        positions in an `interior` get code of their own, from which their bounds remove masks.
         """
-        self.rows(shape, lambda position, sweep: sweep(body), cost, axis, wide, work)
+        self.rows(shape, lambda position, sweep: sweep(body), cost, axis, wide, work, interior)
 
     def rows(
         self,
@@ -141,22 +171,39 @@ class Nests:
         axis: int | None = None,
         wide: int = 1,
         work: float = 0,
+        interior: Mapping[int, range] | None = None,
     ) -> None:
         """Call `row(position, sweep)` for each row along the vector axis. -1 is no such axis."""
         axis, lanes = vector_axis(shape) if axis is None else axis, self.target.lanes
         widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
         counts = [n // widths[0] if a == axis else n for a, n in enumerate(shape)]
-        split = self._split_axis(counts)
+        f, split, outer = self.f, self._split_axis(counts), dict(interior or {})
+        inner = outer.pop(axis, None)
 
         def write(divided: Times) -> None:
             times: Times = functools.partial(self.f.times, unroll=unroll)
             times = divided if axis == split and divided != self.f.times else times
 
-            def start(p: Position) -> None:
+            def sweep(p: Position, inner: range | None = None) -> None:
                 if axis < 0:
                     row(p, lambda body: body(p))
                 else:
-                    row(p, functools.partial(self.along, shape[axis], axis, widths, times, p))
+                    row(
+                        p,
+                        functools.partial(
+                            self.along, shape[axis], axis, widths, times, p, interior=inner
+                        ),
+                    )
+
+            def inside(p: Position) -> None:
+                for a, stretch in outer.items():
+                    p = _set(p, a, f.within(p[a], stretch[0], stretch[-1]))
+                sweep(p, inner)
+
+            def start(p: Position) -> None:
+                gaps = ((f.add(p[a], index(-x.start)), index(len(x))) for a, x in outer.items())
+                test = functools.reduce(f.both, (f.compare("icmp ult", *x) for x in gaps), None)
+                f.branch(test, lambda: inside(p), lambda: sweep(p))
 
             self._others(shape, [axis], start, split, divided)
 
@@ -198,6 +245,7 @@ class Nests:
             None,
             self.plan.widening([x]),
             cost + 2,
+            self.interiors.of([x] if defining or x not in self.plan.stored else [], shape),
         )
 
     def as_one_row(

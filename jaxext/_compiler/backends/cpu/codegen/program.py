@@ -267,7 +267,10 @@ class Program:
             is_free = bool(self._team) and all(ownership.lanes_differ(op.place) for op in writes)
             is_free = is_free and not loop_fusion.writes_meet(group)
             wide = 1 if any(is_scattered(op.place) for op in writes) else self.plan.widening(values)
-            self.nests.nest(shape, body, group.cost, axis, wide, is_free * (group.cost + 2))
+            computed = (x for x in values if x.op in group.fused)
+            interior = self.nests.interiors.of(computed, shape)
+            work = is_free * (group.cost + 2)
+            self.nests.nest(shape, body, group.cost, axis, wide, work, interior)
         self.homes.update(tiles)
 
     def _write(self, op: nodes.WriteOp, position: Position, row: Sequence[Reg]) -> None:

@@ -12,7 +12,7 @@ from jaxext._compiler.analysis.work import own_work, program_work, turns
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
 from jaxext._compiler.backends.cpu.native import runtime
 from jaxext._compiler.costs import rates
-from jaxext._compiler.ir.nodes import KernelIR
+from jaxext._compiler.ir.nodes import DotOp, KernelIR
 from jaxext._compiler.machine import Machine
 
 #: The slots, which every function of a kernel takes.
@@ -28,9 +28,8 @@ def size_for(kernel: KernelIR, machine: Machine) -> int:
     by_threads = dict.fromkeys(range(1, machine.cores + 1), 0)
     for op, count in turns(kernel).items():
         if not op.blocks:
-            by_threads[rates.team_for(own_work(op) / machine.lanes, machine)] += (
-                own_work(op) * count
-            )
+            nest = own_work(op) / machine.lanes * (1 if isinstance(op, DotOp) else rates.NEST)
+            by_threads[rates.team_for(nest, machine)] += own_work(op) * count
     shared, total = 0, program_work(kernel)
     for threads in range(machine.cores, 1, -1):
         shared += by_threads[threads]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import own_cost, vector_axis, vector_stride
+from jaxext._compiler.backends.cpu.codegen import edges
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
 
@@ -123,7 +124,7 @@ class TilePlan:
         """Find the costs, and cut chains that are too long to evaluate by recursion."""
         self.cost: dict[Value, int] = {}
         self.itemsize: dict[Value, int] = {}
-        below: dict[Value, frozenset[Op]] = {}
+        below = self._below = dict[Value, frozenset[Op]]()
         depth: dict[Value, int] = {}
         for op in ops:
             if isinstance(op, FusibleOp):
@@ -208,12 +209,24 @@ class TilePlan:
             return not (isinstance(op, nodes.LoadOp) and is_window(op))
         if any(isinstance(u.op, nodes.DotOp) for u in uses):
             return not (isinstance(op, nodes.LoadOp) and _is_packed(op.place))
+        if isinstance(op, nodes.MapOp) and any(self._saves_copies(x, use.op) for use in uses):
+            return True
+        if edges.is_box(x):  # Most of a nest knows it from the position.
+            return False
         if isinstance(op, nodes.LoadOp) and _is_strided(op.place):
             if any(len(u.loops) > len(self._loops[op]) for u in uses):
                 return True
         if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
             return self.cost[x] > 2
         return len(uses) > 1 and self.cost[x] * (len(uses) - 1) > 6
+
+    def _saves_copies(self, x: Value, write: Op | None) -> bool:
+        """Whether a write spoils more cells of the loads behind its value than that value has."""
+        if not isinstance(write, nodes.WriteOp) or x is not write.x:
+            return False
+        places = (op.place for op in self._below[x] if isinstance(op, nodes.LoadOp))
+        spoiled = (p for p in places if p.buffer is write.place.buffer and p != write.place)
+        return sum(place.access.size for place in spoiled) > x.size
 
     def _is_overwritten(self, op: nodes.LoadOp, uses: set[_Use]) -> bool:
         """Whether a load's cells may change before its last use has read them."""
