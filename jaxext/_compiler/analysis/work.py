@@ -56,10 +56,23 @@ def is_small_tile(shape: Shape) -> bool:
     return 1 < math.prod(shape) <= SMALL_CELLS and shape[vector_axis(shape)] < LONG_ROW
 
 
+def small_exponent(op: Op) -> float:
+    """That of a power which a few products and a root can compute, and otherwise 0."""
+    if (
+        not isinstance(op, nodes.MapOp)
+        or op.fn != "pow"
+        or op.result.dtype.name not in ("float32", "float64")
+    ):
+        return 0
+    exponent = float(op.args[1].number or 0)
+    return exponent if abs(exponent) <= 3 and (2 * exponent).is_integer() else 0
+
+
 def own_cost(op: Op) -> int:
     """Roughly the instructions for one vector of an operation's result."""
     if isinstance(op, nodes.MapOp):  # An affine result is free, as it becomes part of an address.
-        return 0 if op.result.affine else INSTRUCTIONS.get(op.fn, 1)
+        fn = "rsqrt" if op.fn == "pow" and small_exponent(op) else op.fn
+        return 0 if op.result.affine else INSTRUCTIONS.get(fn, 1)
     if not isinstance(op, nodes.MemoryOp):
         return 0
     return GENERIC.lanes if is_scattered(op.place) else 1 + (op.place.mask is not None)

@@ -13,8 +13,9 @@ NANOSECONDS = {
     "function instruction": 0.5,  # In `exp` and its kin, whose instructions wait for each other.
     "lone instruction": 0.4,  # On a scalar.
     "latency": 0.28,  # Each instruction of an operation, once more for each tile.
+    "short row": 1,  # Of a tile that is not small, but has no axis to fill a vector.
     "stall": 0.88,  # A load, by an index, from a tile that was just stored.
-    "reduce": 2.6,
+    "reduce": 2.6,  # For each row.
     "product": 0.54,
     "small instruction": 0.71,  # These three are on a small tile, which stays in registers.
     "small reduce": 5.4,
@@ -44,7 +45,8 @@ NANOSECONDS = {
     "transposed byte": 0.15,
     "indexed element": 0.82,
     "scatter index": 0.5,  # Each coordinate, with those along the axes of a batch.
-    "reduced element": 0.57,
+    "reduced element": 0.45,
+    "searched element": 1.3,  # In `argmax` and its kin.
     "small product term": 0.1,
     "comparison": 6.8,
     "integer comparison": 1.1,  # In a sort of one array of integers.

@@ -12,6 +12,7 @@ from jaxext import _compat
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
+    LONG_ROW,
     is_scattered,
     is_small_tile,
     library_items,
@@ -23,7 +24,7 @@ from jaxext._compiler.analysis.work import (
 from jaxext._compiler.costs import rates
 from jaxext._compiler.cutting.axes import Axes, Labels, axes_of, axis_among
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import KernelIR, Op
+from jaxext._compiler.ir.nodes import KernelIR, Op, Value
 from jaxext._compiler.ir.types import Shape
 from jaxext._compiler.machine import Machine
 
@@ -34,6 +35,7 @@ class Step(NamedTuple):
     Attributes:
         shape: What it runs over. A product's has the summed axis last.
         instructions: For each vector of that shape.
+        is_fused: Whether it runs in the loops of its reader, and writes no tile of that shape.
     """
 
     kind: Literal[
@@ -42,6 +44,7 @@ class Step(NamedTuple):
     shape: Shape
     itemsize: int
     instructions: int = 1
+    is_fused: bool = False
 
     @property
     def work(self) -> int:
@@ -89,6 +92,16 @@ def _copies(kernel: KernelIR) -> tuple[Container[Op], Container[Op]]:
     return free | {x.op for x in updates.loads if x.op}, {*updates.copies.values()} - free
 
 
+def _fused(kernel: KernelIR) -> Container[Op]:
+    """The operations whose one reader is elementwise or a reduction, perhaps through views."""
+    passing: set[Value] = set()
+    for op in reversed(kernel.ops):
+        is_view = isinstance(op, nodes.ViewOp) and op.result in passing
+        if is_view or isinstance(op, nodes.MapOp | nodes.ReduceOp):
+            passing.update(x for x in op.args if kernel.readers[x] == 1)
+    return {x.op for x in passing if isinstance(x.op, nodes.MapOp | nodes.LoadOp)}
+
+
 def _turns_rows(view: nodes.ViewOp) -> bool:
     """Whether a view runs down the columns of its source."""
     own, theirs = vector_axis(view.result.shape), vector_axis(view.x.shape)
@@ -110,7 +123,10 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
             step = Step("product", shape, op.result.dtype.itemsize)
             return step, (*labels[op.result], labels[op, 0][-1])
         case nodes.ReduceOp():
-            return Step("reduce", op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
+            kind = "reduce" if vector_axis(op.x.shape) in op.axes else "instruction"
+            return Step(kind, op.x.shape, op.x.dtype.itemsize, is_fused=True), labels.get(
+                (op, 0), ()
+            )
         case nodes.ViewOp() if op.result not in axes.formulas and _turns_rows(op):
             return Step("turn", op.result.shape, op.x.dtype.itemsize), labels[op.result]
         case nodes.IfOp() if op.results:  # Each branch copies what it gives.
@@ -145,7 +161,7 @@ def steps_of(axes: Axes) -> Steps:
     """The steps of a kernel, without the loads and stores of its whole arguments."""
     found: dict[tuple[Step, Labels], int] = collections.defaultdict(int)
     free, doubtful = _copies(axes.kernel)
-    counts = turns(axes.kernel)
+    counts, fused = turns(axes.kernel), _fused(axes.kernel)
     # These are written in each turn of a loop, so a load from one waits for the store to finish.
     fresh = {op.buffer for op, n in counts.items() if isinstance(op, nodes.LocalOp) and n > 1}
     for op, count in counts.items():
@@ -154,7 +170,8 @@ def steps_of(axes: Axes) -> Steps:
                 found[step] += count * inner
         elif op not in free and (pair := _step(op, axes, fresh)):
             step, labels = pair
-            found[step._replace(kind="copy") if op in doubtful else step, labels] += count
+            step = step._replace(kind="copy") if op in doubtful else step
+            found[step._replace(is_fused=True) if op in fused else step, labels] += count
     return found
 
 
@@ -197,8 +214,10 @@ def _group_load(
         if step.kind == "copy":  # Later passes remove most, and XLA's are not counted either.
             continue
         tile = [1 if a == axis else n for a, n in enumerate(step.shape)]
-        depth = tile.pop() if step.kind == "product" else 1
         copies = 1 if axis is None else width
+        if step.kind == "product" and min(tile[-3:]) == 1 and not is_small_tile(tuple(tile[:-1])):
+            step = Step("reduce", step.shape, step.itemsize, 2, True)  # It is a plain sum.
+        depth = tile.pop() if step.kind == "product" else 1
         elements = math.prod(tile) * copies
         if copies > 1:
             count = math.prod(tile) * -(-copies // machine.lanes)
@@ -226,11 +245,18 @@ def _group_load(
         else:
             is_small = copies == 1 and is_small_tile(tuple(tile))
             kind = "function instruction" if step.instructions >= INSTRUCTIONS["exp"] else step.kind
+            if step.kind == "reduce" and not is_small:  # Each row's lanes are folded at its end.
+                rows = elements / tile[vector_axis(tile)] if copies == 1 and elements > 1 else 0
+                load["reduce"] += part * rows
+                kind = "instruction"
             kind = "lone instruction" if elements == 1 and step.kind == "instruction" else kind
             load[f"small {step.kind}" if is_small else kind] += part * work
             if not is_small and kind != "lone instruction":
+                load["short row"] += (
+                    part * count * depth * (copies == 1 and max(tile, default=1) < LONG_ROW)
+                )
                 load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
-        if (nbytes := elements * step.itemsize) > machine.l2_bytes * helpers:
+        if (nbytes := elements * step.itemsize * (not step.is_fused)) > machine.l2_bytes * helpers:
             load["evicted byte"] += part * nbytes
         elif 2 * nbytes > machine.l1_bytes:
             load["spilled byte" if 4 * nbytes < machine.l2_bytes else "far byte"] += part * nbytes

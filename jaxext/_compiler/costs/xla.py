@@ -277,7 +277,8 @@ class _Estimator:
             load["library reduced element"] += size / threads
             load["library row"] += math.prod(shape_of(eqn.outvars[0])) / threads
         elif name in REDUCTIONS or name in _SMALL_REDUCTIONS:
-            load["reduced element"] += size / self.threads(_compat.nbytes(eqn.invars[0].aval))
+            kind = "reduced element" if name in REDUCTIONS else "searched element"
+            load[kind] += size / self.threads(_compat.nbytes(eqn.invars[0].aval))
         elif name.startswith("scatter"):
             *rows, depth = shape_of(eqn.invars[1])
             depth += len(eqn.params["dimension_numbers"].operand_batching_dims)

@@ -1,13 +1,16 @@
 """Bring sums and products to the forms that the compiled back ends emit.
 
 They come out in at least 32 bits, and a product with a vector or a very short sum becomes a
-multiplication and a reduction. `stop_gradient` and pools go too, as nothing is derived or
-vectorised after this.
+multiplication and a reduction. A small power becomes products and a root. `stop_gradient` and pools
+go too, as nothing is derived or vectorised after this.
 """
+
+import functools
 
 import jax.numpy as jnp
 import numpy as np
 
+from jaxext._compiler.analysis.work import small_exponent
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, MapOp, Op, PoolOp, ReduceOp, Value
@@ -28,11 +31,29 @@ def _is_legal(op: Op) -> bool:
         return not is_narrow(op.x.dtype) and not (op.x.dtype == BOOL and op.fn in _ON_BOOLS)
     if isinstance(op, DotOp):
         return _is_matrix_product(op) and op.a.dtype == op.result.dtype == widened(op.a.dtype)
-    return not isinstance(op, PoolOp) and not (isinstance(op, MapOp) and op.fn == "stop_gradient")
+    if isinstance(op, MapOp):
+        return op.fn != "stop_gradient" and not small_exponent(op)
+    return not isinstance(op, PoolOp)
+
+
+def _power(b: Builder, x: Value, exponent: float) -> Value:
+    """It rounds at most four times, as JAX's `integer_pow` does. No part of it leaves the range of
+    floats unless the result does."""
+    one, inf = (b.const(number, x.dtype) for number in (1, np.inf))
+    if exponent == -0.5:
+        return b.map("div", one, _power(b, x, 0.5))
+    x = b.map("div", one, x) if exponent < 0 else x
+    factors, is_whole = [x] * int(abs(exponent)), exponent.is_integer()
+    if not is_whole:
+        factors.append(b.select(b.map("eq", x, b.map("neg", inf)), inf, b.map("sqrt", x)))
+    product = functools.reduce(functools.partial(b.map, "mul"), factors)
+    return product if is_whole else b.map("abs", product)
 
 
 def _make_legal(rewriter: Rewriter, op: Op) -> Values:
     b, args, dtype = rewriter.b, rewriter.values(op.args), op.result.dtype
+    if exponent := small_exponent(op):
+        return [b.broadcast(_power(b, args[0], exponent), op.result.shape)]
     if not isinstance(op, ReduceOp | DotOp):
         return args
     args = [b.convert(x, widened(dtype)) for x in args]

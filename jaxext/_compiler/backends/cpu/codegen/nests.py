@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.analysis.work import LONG_ROW, vector_axis
 from jaxext._compiler.backends.cpu.codegen import arithmetic, team
 from jaxext._compiler.backends.cpu.codegen.arena import is_crowded
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, Variable, index, literal
@@ -34,6 +34,8 @@ _PACKED_ROWS = 32
 #: A longer row takes so long to add up that folding its lanes does not show. A longer chain of
 #: additions leaves the processor waiting.
 _SHORT_ROW, _LONG_CHAIN = 512, 16
+#: Short loops are written out while that makes at most so many instructions.
+_UNROLLED = 32
 #: A reduction keeps so many vectors of totals if a term costs at most so much, and otherwise one.
 _VECTORS_OF_TOTALS = (4, 12), (2, 40)
 
@@ -205,7 +207,8 @@ class Nests:
                 test = functools.reduce(f.both, (f.compare("icmp ult", *x) for x in gaps), None)
                 f.branch(test, lambda: inside(p), lambda: sweep(p))
 
-            self._others(shape, [axis], start, split, divided)
+            is_short = axis >= 0 and shape[axis] < LONG_ROW  # So are all the other axes.
+            self._others(shape, [axis], start, split, divided, is_short * _UNROLLED // (cost + 1))
 
         if axis < 0 or math.prod(shape):
             self.shared(work * math.prod(shape) / lanes, counts[split] if shape else 1, write)
@@ -217,15 +220,26 @@ class Nests:
         return next(even, max(range(len(counts)), key=counts.__getitem__, default=0))
 
     def _others(
-        self, shape: Sequence[int], inner: Sequence[int], body: Body, split: int, divided: Times
+        self,
+        shape: Sequence[int],
+        inner: Sequence[int],
+        body: Body,
+        split: int,
+        divided: Times,
+        copies: int = 1,
     ) -> None:
-        """Loop over all axes but the `inner` ones, along which the position is 0."""
+        """Loop over all axes but the `inner` ones, along which the position is 0.
+
+        The last loops are written out while they make at most so many `copies` of the body.
+        """
 
         def loop(axes: Sequence[int], position: Position) -> None:
             if not axes:
                 body(position)
                 return
-            times = divided if axes[0] == split else self.f.times
+            unroll = copies // max(math.prod(shape[a] for a in axes[1:]), 1)
+            times: Times = functools.partial(self.f.times, unroll=max(unroll, 1))
+            times = divided if axes[0] == split and divided != self.f.times else times
             times(shape[axes[0]], lambda i: loop(axes[1:], _set(position, axes[0], i)))
 
         with self.f.scope():
@@ -380,6 +394,13 @@ class Nests:
         def across(position: Position) -> None:
             """The lanes are results. Few of them have several totals each, to hide the latency."""
             *outer, last = axes
+            if x.size * cost <= _UNROLLED * op.result.size:
+                totals = {f.lanes: f.variable(f.vector(identity))}
+                for cell in itertools.product(*(range(x.shape[a]) for a in axes)):
+                    at = dict(zip(axes, map(index, cell), strict=True))
+                    add(totals, [at.get(a, p) for a, p in enumerate(whole(position))])
+                write(position, totals[f.lanes].get())
+                return
             is_narrow = f.lanes <= lanes and x.shape[last] >= _LONG_CHAIN
             count = wide if is_narrow else 1
             totals = [f.variable(f.vector(identity)) for _ in range(count)]

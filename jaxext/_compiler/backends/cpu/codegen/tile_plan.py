@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import own_cost, vector_axis, vector_stride
+from jaxext._compiler.analysis.work import is_small_tile, own_cost, vector_axis, vector_stride
 from jaxext._compiler.backends.cpu.codegen import edges
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Place, Value
 
 FusibleOp = nodes.ConstOp | nodes.IotaOp | nodes.ViewOp | nodes.MapOp | nodes.LoadOp | nodes.HintOp
-_MAX_DEPTH = 48
+_MAX_DEPTH, _ROWS = 48, 32
 #: A transpose writes the code of its source once for each row of a block, so that must be short.
 _MOST_TURNED = 12
 
@@ -99,8 +99,11 @@ class TilePlan:
                     self._writes[buffer] += [op] if own in op.function.outputs else []
         values = (x for op in ops for x in op.results)
         self.stored = {x for x in values if not isinstance(x.op, FusibleOp) or x.size == 1}
-        if isinstance(kernel, FunctionIR):  # Else each result would compute again what they share.
-            self.stored.update(x for x in kernel.body.results if isinstance(x.op, nodes.MapOp))
+        for block in kernel.blocks:  # Else each result would compute again what they share.
+            computed = {x for x in block.results if isinstance(x.op, nodes.MapOp)}
+            large = {x for x in computed if x.size > 1 and not is_small_tile(x.shape)}
+            large.intersection_update(x for op in block.ops for x in op.results)
+            self.stored |= computed if block is kernel.body else large if len(large) > 1 else set()
         self.own_cost = {op: own_cost(op) for op in ops}
         self._measure(ops)
         self.expires: dict[Value | Buffer, int] = {}
@@ -215,6 +218,10 @@ class TilePlan:
             return False
         if isinstance(op, nodes.LoadOp) and _is_strided(op.place):
             if any(len(u.loops) > len(self._loops[op]) for u in uses):
+                return True
+        if isinstance(op, nodes.LoadOp) and op.place.buffer in self.snapshots:
+            # With a copy of one row, the tile that it comes from can be overwritten where it lies.
+            if any(u.repeats for u in uses) and op.place.buffer.size >= _ROWS * max(x.size, _ROWS):
                 return True
         if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
             return self.cost[x] > 2

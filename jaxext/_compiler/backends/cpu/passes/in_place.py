@@ -6,6 +6,8 @@ A loop that sets one row of a carry at each turn then costs one row for each tur
 from collections.abc import Iterable, Mapping
 
 from jaxext._compiler.analysis.updates import LEAST_IN_PLACE, Updates, is_excerpt
+from jaxext._compiler.analysis.work import is_small_tile, turns, vector_stride
+from jaxext._compiler.backends.cpu.codegen.tile_plan import crossed_axis
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -18,12 +20,17 @@ class _InPlace(Rewriter):
 
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
-        self.updates = Updates(kernel)
+        self.updates, self.turns = Updates(kernel), turns(kernel)
         self.held: dict[Value | Buffer, Place] = {}
         self.changed = False
 
     def _fetch(self, values: Iterable[Value]) -> None:
-        self.env.update((x, self.b.load(self.held[x])) for x in values if x in self.held)
+        for x in filter(self.held.__contains__, values):
+            if crossed_axis(x) is None:
+                self.env[x] = self.b.load(self.held[x])
+            else:  # A view is turned in blocks, where a load would be gathered.
+                source, access = x.as_view()
+                self.env[x] = self.b.view(self.b.load(self.held[source]), access)
 
     def _home(self, x: Value) -> Buffer | None:
         """The buffer that holds just `x`, if one does that may be written."""
@@ -60,6 +67,8 @@ class _InPlace(Rewriter):
                 uses = self.kernel.uses[op.buffer]
                 if not self._home(op.x) and not all(use.op.place.is_inside for use in uses):
                     return False
+                if self._is_better_turned(op):
+                    return False
                 held[op.buffer], self.changed = held[op.x], True
             case nodes.AllocOp() if op.buffer in updates.copies:
                 pass  # Its first store decides.
@@ -72,6 +81,18 @@ class _InPlace(Rewriter):
             case _:
                 return False
         return True
+
+    def _is_better_turned(self, op: nodes.SnapshotOp) -> bool:
+        """Whether so many rows of a transpose are read that a copy beats reading columns."""
+        if crossed_axis(op.x) is None:
+            return False
+        rows = (use.op for use in self.kernel.uses[op.buffer] if vector_stride(use.op.place) == 1)
+        cells = sum(
+            self.turns[x] * x.place.access.size
+            for x in rows
+            if not is_small_tile(x.place.access.shape)
+        )
+        return 2 * cells >= self.turns[op] * op.x.size
 
     def visit(self, op: Op) -> Values:
         if not isinstance(op, nodes.LoadOp) or op.place.buffer not in self.held:
