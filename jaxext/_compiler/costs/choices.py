@@ -98,7 +98,8 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     # In a loop that XLA compiles whole, LLVM simplifies across all of a step. That can remove most
     # of a short one, but not a long function. The errors of many operations partly cancel.
     costs = map(own_cost, kernel.ops)
-    return 1.1 + _SHORT_LOOP / sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs)
+    length = sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs)
+    return min(1.1 + _SHORT_LOOP / length, 2.5)
 
 
 def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:

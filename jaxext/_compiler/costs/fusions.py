@@ -1,6 +1,7 @@
 """Find which values XLA keeps in memory, and how much of the others its fusions compute."""
 
 import collections
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ _FUSED = {
     *"random_bits random_fold_in random_split shift_left shift_right_arithmetic".split(),
     *"shift_right_logical unstack atan2 conj real imag complex".split(),
 }
+#: A library sums this many elements or more. It computes them too, unless that takes one of these.
+LIBRARY_REDUCTION = 2**12
+_NOT_IN_LIBRARY = {*"concatenate dynamic_slice gather pad rev select_n slice stack".split()}
 
 
 class Fusions(NamedTuple):
@@ -68,6 +72,11 @@ def _is_one_fusion(jaxpr: Jaxpr) -> bool:
     return all(map(is_fused, _compat.open_jaxpr(jaxpr)[0].eqns))
 
 
+def _is_plain_arithmetic(eqn: Eqn) -> bool:
+    is_float = all(str(getattr(x.aval, "dtype", "")) in ("float32", "float64") for x in eqn.outvars)
+    return is_float and eqn.primitive.name not in _NOT_IN_LIBRARY and not calls.callee(eqn, CALLS)
+
+
 def _parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.Var, float]:
     parts = dict.fromkeys(outputs, 1.0)
     for eqn in reversed(eqns):
@@ -94,10 +103,16 @@ def fusions_of(eqns: Sequence[Eqn], outputs: Collection[core.Var]) -> Fusions:
     counts = collections.Counter(x for _, operands in readers for x in operands)
     parts, needed = _parts_read(eqns, outputs), {renamed.get(x, x) for x in outputs}
     made: dict[core.Var, bool] = {}  # Whether a fusion that gives it is costly to repeat.
+    foreign: set[core.Var] = set()  # What a library cannot compute from stored values.
     for eqn, operands in readers:
         if not (is_fused(eqn) or calls.callee(eqn, CALLS)):
-            needed |= operands
+            is_sum = eqn.primitive.name in REDUCTIONS
+            needed |= {x for x in operands if not is_sum or x in foreign or counts[x] > 1}
             continue
+        size = max((math.prod(shape_of(x)) for x in eqn.outvars), default=0)
+        inherits = any(math.prod(shape_of(x)) == size for x in operands & foreign)
+        if inherits or size < LIBRARY_REDUCTION or not _is_plain_arithmetic(eqn):
+            foreign.update(eqn.outvars)
         is_costly = eqn.primitive.name in COSTLY or any(map(made.get, operands))
         for x in eqn.outvars:
             made[x] = is_costly and counts[x] <= 1

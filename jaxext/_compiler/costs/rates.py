@@ -8,70 +8,70 @@ from jaxext._compiler.machine import Machine
 #: On one thread. `benchmarks/fit_costs.py` fits and writes these.
 NANOSECONDS = {
     # In a kernel. An instruction works on one register.
-    "kernel call": 430,
-    "instruction": 0.31,
-    "function instruction": 0.5,  # In `exp` and its kin, whose instructions wait for each other.
-    "lone instruction": 0.4,  # On a scalar.
-    "latency": 0.28,  # Each instruction of an operation, once more for each tile.
-    "short row": 1,  # Of a tile that is not small, but has no axis to fill a vector.
-    "stall": 0.88,  # A load, by an index, from a tile that was just stored.
-    "reduce": 2.6,  # For each row.
-    "product": 0.54,
-    "small instruction": 0.71,  # These three are on a small tile, which stays in registers.
-    "small reduce": 5.4,
-    "small product": 0.64,
-    "gathered element": 0.36,
-    "scattered element": 0.95,
-    "turned element": 0.36,
-    "near row": 0.66,  # Of an argument, of which a program takes a little from each of many rows.
-    "far row": 1.9,
-    "far byte": 0.014,
-    "wake": 8800,
-    "spilled byte": 0.0022,  # Of a tile that is too large for the first cache.
-    "evicted byte": 0.15,  # Of one that is too large for the second.
-    "called factorisation term": 0.019,  # Of LAPACK's, called for one matrix at a time.
+    "kernel call": 350,
+    "instruction": 0.18,
+    "function instruction": 0.33,  # In `exp` and its kin, whose instructions wait for each other.
+    "lone instruction": 0.23,  # On a scalar.
+    "latency": 0.18,  # Each instruction of an operation, once more for each tile.
+    "short row": 0.75,  # Of a tile that is not small, but has no axis to fill a vector.
+    "stall": 0.57,  # A load, by an index, from a tile that was just stored.
+    "reduce": 1.4,  # For each row.
+    "product": 0.24,
+    "small instruction": 0.44,  # These three are on a small tile, which stays in registers.
+    "small reduce": 4,
+    "small product": 0.48,
+    "gathered element": 0.24,
+    "scattered element": 1,
+    "turned element": 0.23,
+    "near row": 0.5,  # Of an argument, of which a program takes a little from each of many rows.
+    "far row": 0.75,
+    "far byte": 0.012,
+    "wake": 7200,
+    "spilled byte": 0.002,  # Of a tile that is too large for the first cache.
+    "evicted byte": 0.12,  # Of one that is too large for the second.
+    "called factorisation term": 0.016,  # Of LAPACK's, called for one matrix at a time.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
-    "thunk": 40,
-    "inline fusion": 1,
-    "loop step": 12,
-    "xla instruction": 0.65,
-    "short row instruction": 0.073,  # For each element of a row that fills no vector.
-    "scalar function": 4,
-    "scalar instruction": 0.24,  # For each element of an array that fills no vector.
-    "complex element": 0.24,
-    "complex division": 13,
+    "thunk": 24,
+    "inline fusion": 1.3,
+    "loop step": 8.6,
+    "xla instruction": 0.58,
+    "short row instruction": 0.11,  # For each element of a row that fills no vector.
+    "scalar function": 4.1,
+    "scalar instruction": 0.28,  # For each element of an array that fills no vector.
+    "complex element": 0.23,
+    "complex division": 5.5,
     "complex function": 13,
-    "rearranged byte": 0.051,
-    "transposed byte": 0.15,
-    "indexed element": 0.82,
-    "scatter index": 0.5,  # Each coordinate, with those along the axes of a batch.
-    "reduced element": 0.45,
-    "searched element": 1.3,  # In `argmax` and its kin.
-    "small product term": 0.1,
-    "comparison": 6.8,
-    "integer comparison": 1.1,  # In a sort of one array of integers.
-    "running element": 4.8,
-    "short running element": 1.6,
-    "window cell": 1,
-    "inline convolution term": 0.45,
+    "rearranged byte": 0.03,
+    "transposed byte": 0.16,
+    "indexed element": 1,
+    "scatter index": 0.37,  # Each coordinate, with those along the axes of a batch.
+    "reduced element": 0.34,
+    "searched element": 1.1,  # In `argmax` and its kin.
+    "small product term": 0.13,
+    "comparison": 5.5,
+    "integer comparison": 1.3,  # In a sort of one array of integers.
+    "running element": 5.2,
+    "short running element": 0.97,
+    "window cell": 0.71,
+    "inline convolution term": 0.43,
     # In XLA's libraries.
-    "library call": 150,
-    "library reduced element": 0.39,
-    "library row": 3,
-    "library product": 0.86,
-    "library matrix": 210,
-    "factorisation term": 12,
-    "large factorisation term": 0.0081,
-    "large product": 0.65,
-    "convolution": 0.5,
-    "thin convolution term": 5.3,
-    "transform term": 0.31,
+    "library call": 130,
+    "library reduced element": 0.24,
+    "library row": 2.5,
+    "library product": 0.55,
+    "library matrix": 160,
+    "factorisation term": 9.7,
+    "large factorisation term": 0.0073,
+    "large product": 0.43,
+    "convolution": 0.38,
+    "thin convolution term": 2.4,
+    "transform term": 0.18,
     # On both sides.
-    "call": 18000,
-    "l1 byte": 0.008,
-    "l2 byte": 0.021,
-    "l3 byte": 0.067,
-    "memory byte": 0.21,
+    "call": 20000,
+    "l1 byte": 0.0065,
+    "l2 byte": 0.023,
+    "l3 byte": 0.052,
+    "memory byte": 0.14,
 }
 #: How many times as fast as XLA a kernel must look, for code with no loop and for a loop.
 MARGIN, LOOP_MARGIN = 1.8, 1.0

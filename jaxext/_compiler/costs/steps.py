@@ -25,8 +25,11 @@ from jaxext._compiler.costs import rates
 from jaxext._compiler.cutting.axes import Axes, Labels, axes_of, axis_among
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, Op, Value
-from jaxext._compiler.ir.types import Shape
+from jaxext._compiler.ir.types import Shape, is_narrow
 from jaxext._compiler.machine import Machine
+
+#: The instructions for each part of a complex number, and to round a result to a narrow float.
+_ON_COMPLEX, _ROUNDING = {"mul": 3, "abs": 10, "div": 30}, 7
 
 
 class Step(NamedTuple):
@@ -110,6 +113,18 @@ def _turns_rows(view: nodes.ViewOp) -> bool:
     )
 
 
+def _lies_by_columns(shape: Shape) -> bool:
+    return not is_small_tile(shape) and math.prod(shape[vector_axis(shape) + 1 :]) > 1
+
+
+def _instructions(op: nodes.MapOp) -> int:
+    """With those that complex numbers and narrow floats will add."""
+    count, dtype = max(own_cost(op), 1), op.args[-1].dtype
+    if dtype.kind == "c" and op.fn != "convert":
+        return _ON_COMPLEX.get(op.fn, 3 * count if count > 1 else 1)
+    return count + _ROUNDING * (is_narrow(op.result.dtype) and op.fn != "select")
+
+
 def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Labels] | None:
     labels = axes.labels
     if items := library_items(op):
@@ -117,7 +132,7 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
     match op:
         case nodes.MapOp() if (x := op.result) not in axes.formulas or x.size <= 1:
             itemsize = op.operands[-1].dtype.itemsize
-            return Step("instruction", x.shape, itemsize, max(own_cost(op), 1)), labels.get(x, ())
+            return Step("instruction", x.shape, itemsize, _instructions(op)), labels.get(x, ())
         case nodes.DotOp():
             shape = *op.result.shape, op.a.shape[-1]
             step = Step("product", shape, op.result.dtype.itemsize)
@@ -133,7 +148,12 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
             x = max(op.results, key=lambda x: x.nbytes)
             return Step("instruction", x.shape, x.dtype.itemsize, 2), labels.get(x, ())
         case nodes.ReshapeOp():
-            return Step("instruction", op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
+            kind = (
+                "turn"
+                if any(map(_lies_by_columns, (op.x.shape, op.result.shape)))
+                else "instruction"
+            )
+            return Step(kind, op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
     if isinstance(op, nodes.MemoryOp):
         place, kind = op.place, "instruction"
         if is_scattered(place):

@@ -13,9 +13,10 @@ import jax
 
 from jaxext import _compat
 from jaxext._compat import Aval, Eqn, Jaxpr, core, shape_of
-from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS
+from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS, LONG_ROW
 from jaxext._compiler.costs.fusions import (
     CALLS,
+    LIBRARY_REDUCTION,
     REARRANGEMENTS,
     REDUCTIONS,
     Fusions,
@@ -32,7 +33,7 @@ from jaxext._jaxprs import calls
 from jaxext._jaxprs.flat import variables
 
 # These are XLA's own thresholds, as its compiled programs show them.
-_BYTES_PER_THREAD, _LIBRARY_REDUCTION, _LIBRARY_SIDE = 2**18, 2**12, 8
+_BYTES_PER_THREAD, _LIBRARY_SIDE = 2**18, 8
 #: A longer cumulative sum is done in blocks, and then among them.
 _SHORT_RUN = 16
 #: Its fusions use no wider vectors, even with AVX-512.
@@ -78,8 +79,9 @@ SCALAR_EVENTS = "scalar function", "complex division", "complex function"
 #: The columns of the block of a product that stays in registers.
 _BLOCK = 4 * GENERIC.lanes
 _INSTRUCTIONS = INSTRUCTIONS | dict.fromkeys(("erf", "exp2", "logistic"), INSTRUCTIONS["exp"])
-#: Threefry has twenty rounds of five instructions.
-_INSTRUCTIONS |= dict.fromkeys(("random_bits", "random_fold_in", "random_split"), 100)
+_INSTRUCTIONS |= dict.fromkeys(("cos", "sin"), 20)  # It reduces the angle in f32.
+#: Threefry has twenty rounds of five instructions, which wait for each other.
+_INSTRUCTIONS |= dict.fromkeys(("random_bits", "random_fold_in", "random_split"), 150)
 
 
 def product_sides(eqn: Eqn) -> tuple[int, list[int]]:
@@ -112,6 +114,15 @@ def _threads(nbytes: float, machine: Machine) -> int:
 def _divides_by_scalar(eqn: Eqn) -> bool:
     """Most such divisors are constants, and a product or a shift takes their place."""
     return eqn.primitive.name in ("div", "rem") and not shape_of(eqn.invars[1])
+
+
+def _moves_rows(eqn: Eqn) -> bool:
+    """Whether it is a transpose that leaves long rows whole."""
+    if eqn.primitive.name != "transpose":
+        return False
+    shape = shape_of(eqn.invars[0])
+    axes = [a for a in eqn.params["permutation"] if shape[a] > 1]
+    return axes == sorted(axes) or (axes[-1] == max(axes) and shape[axes[-1]] >= LONG_ROW)
 
 
 def _steps(eqn: Eqn) -> Iterator[tuple[Jaxpr, int]]:
@@ -271,7 +282,7 @@ class _Estimator:
                 self.include(jaxpr)
         elif name == "dot_general":
             self.product(eqn)
-        elif name in REDUCTIONS and size >= _LIBRARY_REDUCTION:
+        elif name in REDUCTIONS and size >= LIBRARY_REDUCTION:
             threads = self.threads(_compat.nbytes(eqn.invars[0].aval))
             load["library call"] += 1
             load["library reduced element"] += size / threads
@@ -336,6 +347,9 @@ class _Estimator:
     def equations(self, eqns: Sequence[Eqn], fusions: Fusions) -> None:
         fused = collections.defaultdict[tuple[str, Aval, bool], float](float)
         irregular: set[core.Var] = set()
+        # These choose the layouts of their arrays, which takes the place of a transpose.
+        choosers = (x for x in eqns if x.primitive.name in ("dot_general", *MATRICES))
+        laid_out = {x for eqn in choosers for x in (*variables(eqn.invars), *eqn.outvars)}
         for eqn in eqns:
             name, operands = eqn.primitive.name, variables(eqn.invars)
             is_flat = irregular.isdisjoint(operands)
@@ -343,10 +357,12 @@ class _Estimator:
                 irregular.update(x for x in eqn.outvars if x in fusions.inside)
             if inner := calls.callee(eqn, CALLS):
                 self.include(inner, False, fusions.part(eqn) if is_fused(eqn) else 1)
-            elif is_identity(eqn):
+            elif is_identity(eqn) or (
+                name == "transpose" and not laid_out.isdisjoint((*operands, *eqn.outvars))
+            ):
                 pass
             elif is_fused(eqn) and name not in _ITERATIVE:
-                name = "mul" if _divides_by_scalar(eqn) else name
+                name = "mul" if _divides_by_scalar(eqn) else "rev" if _moves_rows(eqn) else name
                 fused[name, eqn.outvars[0].aval, is_flat] += fusions.part(eqn) * len(eqn.outvars)
             else:
                 self.unfused(eqn)

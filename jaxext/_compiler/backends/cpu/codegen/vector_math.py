@@ -33,6 +33,14 @@ def _fit(fn: Callable[..., np.ndarray], low: float, high: float, degree: int) ->
     return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
 
 
+def _exp_series(degree: int) -> list[float]:
+    return _fit(lambda r: (np.expm1(r) - r) / r**2, -0.3466, 0.3467, degree)
+
+
+def _log_series(degree: int) -> list[float]:
+    return _fit(lambda z: 2 * (np.arctanh(np.sqrt(z)) / np.sqrt(z) - 1) / z, 0, 0.0295, degree)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Format:
     """`exp` approximates `(exp(r) - 1 - r) / r**2`, and `log` approximates
@@ -52,8 +60,8 @@ class _Format:
 _FORMATS = {
     "float": _Format(
         *(np.float32, "i32", 23, 127, _pieces(_LN2, 15, 2)),
-        exp=_fit(lambda r: (np.expm1(r) - r) / r**2, -0.3466, 0.3467, 4),
-        log=_fit(lambda z: 2 * (np.arctanh(np.sqrt(z)) / np.sqrt(z) - 1) / z, 0, 0.0295, 2),
+        exp=_exp_series(4),
+        log=_log_series(2),
         sine_terms=5,
         arctangent_terms=9,
     ),
@@ -65,6 +73,8 @@ _FORMATS = {
         arctangent_terms=21,
     ),
 }
+#: Ten digits, which is enough for the powers of f32.
+_FOR_POWERS = dataclasses.replace(_FORMATS["double"], exp=_exp_series(5), log=_log_series(3))
 
 
 def libm(f: Function, name: str, *args: Reg) -> Reg:
@@ -312,13 +322,15 @@ class Math:
 
     def pow(self, x: Reg, y: Reg) -> Reg:
         """In f32 it is `exp(y * log(x))`, whose digits f64 keeps."""
-        f, wide, size = self.f, Math(self.f, "double"), self.f.intrinsic("fabs", x)
+        f, size = self.f, self.f.intrinsic("fabs", x)
         lacks_fma = f.target.is_x86 and not f.target.has("fma")
         if (x.uniform and y.uniform) or (lacks_fma and self.scalar == "double"):
             return libm(f, "pow", x, y)  # One call is done sooner.
         if self.scalar == "double":
             result, covered = self._double_power(size, y)
         else:
+            wide = Math(f, "double")
+            wide.format = _FOR_POWERS
             factors = f.cast("fpext", y, "double"), wide.log(f.cast("fpext", size, "double"))
             exponent = wide._op("fmul", *factors)
             covered = wide._is("olt", f.intrinsic("fabs", exponent), np.inf)
