@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Iterator
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
-from jaxext._jaxprs.costs import arithmetic
+from jaxext._compiler.machine import GENERIC
+from jaxext._jaxprs.costs import arithmetic, device_bytes
 from jaxext._jaxprs.masks import Mask
 from jaxext._jaxprs.saving import EVERYTHING, NOTHING
 from jaxext.budgets._blocks import ChainBlock, Levels, Option
 from jaxext.budgets._graph import FunctionGraph
 from jaxext.loops.interface import (
     Loop,
+    Plan,
     Planner,
     Sweeps,
     While,
@@ -25,6 +27,8 @@ from jaxext.loops.interface import (
 #: Forms of a step that follow plans of their own, with the operations that each repeats.
 Variants = Callable[[Jaxpr, Mask], Iterable[tuple[Jaxpr, float]]]
 _STEP_LEVELS = 3
+#: The arithmetic that takes as long as to write a byte to main memory and read it back.
+_OPERATIONS_PER_BYTE = 3
 
 
 def _frontier(options: Iterable[Option]) -> list[Option]:
@@ -34,6 +38,20 @@ def _frontier(options: Iterable[Option]) -> list[Option]:
         if all(x.kept < 0.97 * y.kept or x.peak < 0.97 * y.peak for y in found):
             found.append(x)
     return found
+
+
+def _spares_too_little(planner: Planner, plan: Plan, work: float) -> bool:
+    """Whether a tape that leaves the cache takes longer to write than the reruns that it spares.
+
+    A short tape, with a checkpoint for each block, runs each step twice in less memory. What a tape
+    leaves out of a step's internals is written again in the backward pass, so all of them count.
+    """
+    loop = planner.loop
+    row, whole = (device_bytes(planner.costs(x).step.internals) for x in (plan.saves, EVERYTHING))
+    is_long = plan.block * row > max(GENERIC.l2_bytes, 4 * plan.blocks * loop.carry_bytes)
+    if plan.blocks <= 2 or not is_long or work >= 2:
+        return False
+    return (2 - work) * arithmetic(loop.step) < _OPERATIONS_PER_BYTE * whole
 
 
 def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
@@ -50,6 +68,8 @@ def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
         planner = Planner(dataclasses.replace(loop, step=step), wrt)
         for costs in map(planner.costs, policies):
             for x in costs.spectrum(planner.loop):
+                if _spares_too_little(planner, x.plan, x.work):
+                    continue
                 build = functools.partial(Sweeps, planner.loop, x.plan, costs.step, is_part=True)
                 keeps = describe(x.plan) + (", and plans each step" if more else "")
                 yield Option(x.stored, x.memory, (x.work - 1) * work + more * length, build, keeps)

@@ -15,6 +15,7 @@ from jaxext.loops._report import (
 from jaxext.loops._scan import Options, scan_sliced
 from jaxext.loops._scans.dispatch import carrying_refs
 from jaxext.loops._scans.loop import Loop
+from jaxext.loops._scans.plan import Plan
 from jaxext.loops._scans.planner import Planner
 from jaxext.loops._scans.step import SplitStep
 from jaxext.loops._scans.sweeps import Sweeps

@@ -16,7 +16,7 @@ from jaxext._compiler.machine import GENERIC
 #: The instructions of the functions that take more than one.
 INSTRUCTIONS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
 INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
-INSTRUCTIONS |= dict.fromkeys(("sin", "cos", "atan2"), 48) | {"pow": 80}
+INSTRUCTIONS |= dict.fromkeys(("sin", "cos", "atan2"), 32) | {"pow": 80}
 GUESSED_TRIPS = 16
 #: A small tile has at most so many cells, and no row as long as this.
 SMALL_CELLS, LONG_ROW = 64, 8

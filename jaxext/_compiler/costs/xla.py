@@ -79,7 +79,7 @@ SCALAR_EVENTS = "scalar function", "complex division", "complex function"
 #: The columns of the block of a product that stays in registers.
 _BLOCK = 4 * GENERIC.lanes
 _INSTRUCTIONS = INSTRUCTIONS | dict.fromkeys(("erf", "exp2", "logistic"), INSTRUCTIONS["exp"])
-_INSTRUCTIONS |= dict.fromkeys(("cos", "sin"), 20)  # It reduces the angle in f32.
+_INSTRUCTIONS |= dict.fromkeys(("cos", "sin"), 40)
 #: Threefry has twenty rounds of five instructions, which wait for each other.
 _INSTRUCTIONS |= dict.fromkeys(("random_bits", "random_fold_in", "random_split"), 150)
 

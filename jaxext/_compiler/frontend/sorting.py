@@ -85,6 +85,8 @@ def _order(keys: Sequence[Array], axis: int) -> Array:
 
 def sort(*xs: Array, dimension: int, num_keys: int, **_: object) -> list[Array]:
     """Both zeros are equal, and every NaN comes last."""
+    if xs[0].shape[dimension] <= 1:
+        return list(xs)
     keys = []
     for x in xs[:num_keys]:
         for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):
