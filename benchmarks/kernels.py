@@ -232,6 +232,8 @@ def chart(ratios: dict[str, list[list[float]]], path: str) -> None:
 
 
 def main() -> None:
+    # Else OpenMP's threads would spin for 200 ms, and take a core from the next contender.
+    os.environ.setdefault("KMP_BLOCKTIME", "10")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--variants", action="store_true", help="time other sizes and spellings instead"

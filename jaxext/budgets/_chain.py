@@ -71,18 +71,34 @@ class Chain:
         cheapest = (min(block.options, key=lambda x: x.work) for block in blocks)
         self.plain = self._plan(tuple(map(Run, range(n), cheapest)))._replace(steps=(), work=1.0)
 
-    def _rerun_work(self) -> np.ndarray:
-        """The part of all the work that it takes to run the blocks from `s` up to `t` again."""
-        n, nodes = len(self.blocks), self.graph.nodes
-        found, first = np.zeros((n + 1, n + 1)), 0
+    @functools.cached_property
+    def _needed(self) -> list[np.ndarray]:
+        """For each `t`, the work of each block before it in a rerun that ends there."""
+        nodes, first = self.graph.nodes, 0
         works = np.array([block.work for block in self.blocks], float)
+        found = [works[:t].copy() for t in range(len(works) + 1)]
         for t, last in enumerate(self.blocks, 1):
             first = t if nodes[last.span.start].is_loop else max(first, t - _TAIL)
-            own = works[:t].copy()
             if first < t:
-                own[first:] -= unneeded_work(self.graph, [x.span for x in self.blocks[first:t]])
+                found[t][first:] -= unneeded_work(
+                    self.graph, [x.span for x in self.blocks[first:t]]
+                )
+        return found
+
+    def _rerun_work(self) -> np.ndarray:
+        """The part of all the work that it takes to run the blocks from `s` up to `t` again."""
+        found = np.zeros((len(self._needed),) * 2)
+        for t, own in enumerate(self._needed):
             found[:t, t] = np.cumsum(own[::-1] / self.work + 1e-6)[::-1]
         return found
+
+    def reruns(self, steps: Steps, ends: tuple[int, ...] = ()) -> Iterator[float]:
+        """For each block in order, the work that it repeats for the sake of others."""
+        for step in steps:
+            if isinstance(step, Redo):
+                yield from self.reruns(step.steps, (*ends, step.blocks.stop))
+            else:
+                yield sum(float(self._needed[t][step.block]) for t in ends)
 
     def _peak(self, steps: Steps) -> int:
         held = peak = 0

@@ -32,13 +32,13 @@ def _parts(chain: Chain, plan: ChainPlan) -> tuple[PartReport, ...]:
     if not plan.steps:
         return (PartReport(_lines(chain.graph.nodes), "everything", (), (), 1.0),)
     parts = []
-    for run, depth in walk(plan.steps):
+    for (run, depth), reruns in zip(walk(plan.steps), chain.reruns(plan.steps), strict=True):
         block, option = chain.blocks[run.block], run.option
         nodes = [chain.graph.nodes[k] for k in block.span]
         rerun = nodes if depth or (option.work and nodes[0].is_loop) else option.rerun
         keeps = f"nothing at first, then {option.keeps}" if depth else option.keeps
         saved = tuple(dict.fromkeys(f"{x.eqn.primitive.name} at {x.line}" for x in option.saved))
-        work = 1 + depth + option.work / max(block.work, 1)
+        work = 1 + (reruns + option.work) / max(block.work, 1)
         parts.append(PartReport(_lines(nodes), keeps, saved, _lines(rerun), work))
     return tuple(parts)
 

@@ -37,7 +37,7 @@ NEAR_STRIDE = 4
 
 def _tile(shape: Shape, lanes: int) -> float:
     """The cost of a pass over a tile. A row of one narrow vector takes as long as one of two."""
-    return vectors(shape, GENERIC.lanes) * GENERIC.lanes / lanes
+    return vectors(shape, GENERIC.lanes) * (GENERIC.lanes / lanes if math.prod(shape) > 1 else 1)
 
 
 def _alone(op: Op, lanes: int) -> float:
@@ -90,12 +90,13 @@ def _latency(op: Op, parents: Sequence[nodes.ControlOp]) -> float:
     return 0
 
 
-def _divergence(op: Op, parents: Sequence[Op], varying: set[Node]) -> float:
+def _divergence(op: Op, parents: Sequence[Op], varying: set[Node], machine: Machine) -> float:
     """Lanes that have left a loop or a branch wait for the others."""
     if varying.isdisjoint(parents):
         return 1
     is_gather = isinstance(op, MemoryOp) and not varying.isdisjoint(op.place.indices)
-    return rates.DIVERGENT_GATHER if is_gather else rates.DIVERGENCE
+    by_lane = 1 if machine.masks_cheaply(4, writes=True) else 2.5  # It tests each lane's mask.
+    return rates.DIVERGENT_GATHER * by_lane if is_gather else rates.DIVERGENCE
 
 
 def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...], int]]:
@@ -168,7 +169,9 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
         if (width := _width(kernel, axis, varying, machine)) is None:
             continue
         cost = sum(
-            _together(op, id_, varying, machine.lanes) * count * _divergence(op, parents, varying)
+            _together(op, id_, varying, machine.lanes)
+            * count
+            * _divergence(op, parents, varying, machine)
             for op, parents, count in sites
         )
         cost = (cost * -(-width // machine.lanes) + waiting) * -(-length // width) / length

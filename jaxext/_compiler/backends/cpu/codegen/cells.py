@@ -1,7 +1,6 @@
 """Load, store and update the cells that the lanes of a vector point at."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,6 +9,8 @@ from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, lite
 from jaxext.primitives._access import Access
 
 _MAX_INTERLEAVE = 4
+#: The offsets of a scatter that the scalar registers hold at a time.
+_AT_ONCE = 8
 
 
 def memory_type(dtype: np.dtype) -> str:
@@ -234,9 +235,16 @@ class Cells:
 
         offsets, values = spill(self._offsets()), spill(x)
 
-        def lane(k: Reg) -> None:
+        def act(*lanes: Reg) -> None:
+            """A load may wait for the addresses of earlier stores, so the offsets come first."""
             with f.width(1):
-                action(Cells(f, start, self.dtype, f.resize(offsets(k), "i64")), values(k))
+                cells = [Cells(f, start, self.dtype, f.resize(offsets(k), "i64")) for k in lanes]
+                for cell, k in zip(cells, lanes, strict=True):
+                    action(cell, values(k))
+
+        def together() -> None:
+            for first in range(0, count, _AT_ONCE):
+                act(*map(index, range(count)[first : first + _AT_ONCE]))
 
         def some(bits: Reg) -> None:
             rest, zero = f.variable(bits), index(0, bits.scalar)
@@ -244,12 +252,11 @@ class Cells:
             def lowest(_: Reg) -> None:
                 x = rest.get()
                 k = f.call(f"llvm.cttz.{x.suffix}", x, x, index(1, "i1"))
-                lane(f.cast("zext", k, "i64"))
+                act(f.cast("zext", k, "i64"))
                 rest.set(f.binary("and", x, f.add(x, index(-1, x.scalar))))
 
             f.repeat(lambda _: f.compare("icmp ne", rest.get(), zero), lowest, index(0))
 
-        together = functools.partial(f.times, count, lane, unroll=count)
         if mask := self.mask:
             f.branch(f.every(mask), together, lambda: some(f.bits(mask)))
         else:
