@@ -46,7 +46,7 @@ NANOSECONDS = {
     "indexed element": 1,
     "scatter index": 0.37,  # Each coordinate, with those along the axes of a batch.
     "reduced element": 0.34,
-    "searched element": 1.1,  # In `argmax` and its kin.
+    "searched element": 1.1,  # In `argmax` and `argmin`.
     "small product term": 0.13,
     "comparison": 5.5,
     "integer comparison": 1.3,  # In a sort of one array of integers.

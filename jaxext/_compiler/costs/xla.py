@@ -288,7 +288,7 @@ class _Estimator:
             load["library reduced element"] += size / threads
             load["library row"] += math.prod(shape_of(eqn.outvars[0])) / threads
         elif name in REDUCTIONS or name in _SMALL_REDUCTIONS:
-            kind = "reduced element" if name in REDUCTIONS else "searched element"
+            kind = "searched element" if name in ("argmax", "argmin") else "reduced element"
             load[kind] += size / self.threads(_compat.nbytes(eqn.invars[0].aval))
         elif name.startswith("scatter"):
             *rows, depth = shape_of(eqn.invars[1])
