@@ -1,7 +1,7 @@
 """Time programs from real libraries under `jax.jit` and `jx.fuse`, each in a new process.
 
     pip install ".[libraries]"
-    python benchmarks/libraries.py [--chart FILE] [program ...]
+    python benchmarks/libraries.py [--everyday] [--chart FILE] [program ...]
 
 Results are compared first. Times are wall times on all cores, and a gradient is `grad(fuse(f))`.
 """
@@ -15,9 +15,10 @@ import sys
 import time
 import warnings
 
+import everyday_programs
 import jax
+import library_programs
 import numpy as np
-from library_programs import PROGRAMS
 from timing import Targets, table
 
 import jaxext as jx
@@ -25,6 +26,7 @@ from jaxext.fusion._compare import quickest
 
 #: Of the largest result. Long loops and adaptive solvers amplify rounding.
 TOLERANCE = 2e-2
+PROGRAMS = library_programs.PROGRAMS | everyday_programs.PROGRAMS
 
 
 def compare(found: object, expected: object) -> float:
@@ -74,6 +76,7 @@ def chart(gains: dict[str, float], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="the programs to time")
+    parser.add_argument("--everyday", action="store_true", help="time plain code instead")
     parser.add_argument("--chart", help="a file for a picture of the speed-ups")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -84,7 +87,8 @@ def main() -> None:
         print(json.dumps(measure(options.names[0])))
         return
     rows, gains, targets = [], [], Targets()
-    for name in options.names or PROGRAMS:
+    usual = everyday_programs if options.everyday else library_programs
+    for name in options.names or usual.PROGRAMS:
         command, env = [sys.executable, __file__, "--child", name], {"JAX_PLATFORMS": "cpu"}
         child = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
         if "ModuleNotFoundError" in child.stderr:  # JAX MD does not import on the newest JAX.

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compat import Eqn
-from jaxext._compiler.analysis.work import INSTRUCTIONS, is_counted, own_cost
+from jaxext._compiler.analysis.work import INSTRUCTIONS, LONG_ROW, is_counted, own_cost
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
 from jaxext._compiler.frontend.expansions import MATRICES
-from jaxext._compiler.ir.nodes import KernelIR
+from jaxext._compiler.ir.nodes import ConstOp, KernelIR, MapOp, Op, ViewOp
 from jaxext._compiler.ir.source import UNKNOWN_LINE, duration
 from jaxext._compiler.machine import GENERIC, Machine
 
@@ -139,6 +139,8 @@ def for_wide_loop(choice: Choice, gain_inside: float) -> Choice:
 def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bool) -> Choice:
     """The same for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
     ours, theirs = map(rates.seconds, loads)
+    # XLA often lays arrays out so that their transposes cost nothing.
+    theirs -= rates.seconds(_only(loads[1], ["transposed byte"]))
     margin = rates.MARGIN / (2 if is_inflated else 1)
     if theirs - ours * margin < rates.LEAST_SECONDS:
         taken, reason = XLA, "a kernel should gain too little"
@@ -205,11 +207,20 @@ def leave_wide_loop(eqn: Eqn, steps: Steps, machine: Machine) -> Choice:
 
 
 def _is_scalar_loop(kernel: KernelIR) -> bool:
-    """Whether a kernel is one short loop over scalars, which every XLA compiles whole."""
+    """Whether a kernel is one short loop over scalars, or of plain arithmetic on a few.
+
+    Every XLA compiles that whole, and each step then waits as long for the last on both sides.
+    """
     ops = [op for op, parents in kernel.sites if parents]
     if len(ops) > GENERIC.registers or any(op.blocks for op in ops) or kernel.functions:
         return False
-    return all(x.size <= 1 for op in ops for x in (*op.args, *op.results))
+    is_plain = all(isinstance(op, MapOp | ConstOp) or _is_broadcast(op) for op in ops)
+    most = LONG_ROW if is_plain and max(map(own_cost, ops), default=0) < INSTRUCTIONS["exp"] else 1
+    return all(x.size <= most for op in ops for x in (*op.args, *op.results))
+
+
+def _is_broadcast(op: Op) -> bool:
+    return isinstance(op, ViewOp) and op.x.size <= op.result.size
 
 
 def suits_kernel(cost: Cost, length: int) -> bool:

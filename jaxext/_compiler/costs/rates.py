@@ -13,7 +13,7 @@ NANOSECONDS = {
     "function instruction": 0.33,  # In `exp` and its kin, whose instructions wait for each other.
     "lone instruction": 0.23,  # On a scalar.
     "latency": 0.18,  # Each instruction of an operation, once more for each tile.
-    "short row": 0.75,  # Of a tile that is not small, but has no axis to fill a vector.
+    "short row": 2,  # Of a tile that is not small, but has no axis to fill a vector.
     "stall": 0.57,  # A load, by an index, from a tile that was just stored.
     "reduce": 1.4,  # For each row.
     "product": 0.24,

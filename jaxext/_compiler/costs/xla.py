@@ -325,7 +325,7 @@ class _Estimator:
                 eqn.params["fft_lengths"],
                 max(size, math.prod(shape_of(eqn.outvars[0]))),
             )
-            load["library call"] += 4
+            load["library call"] += 12  # It sets up a plan each time.
             load["transform term"] += largest * (math.log2(max(math.prod(lengths), 1)) + 2)
         elif name in MATRICES:
             self.factorisation(eqn)

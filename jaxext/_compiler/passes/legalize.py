@@ -37,15 +37,15 @@ def _is_legal(op: Op) -> bool:
 
 
 def _power(b: Builder, x: Value, exponent: float) -> Value:
-    """It rounds at most four times, as JAX's `integer_pow` does. No part of it leaves the range of
-    floats unless the result does."""
+    """Its error is a few roundings, as that of JAX's `integer_pow` is.
+
+    No part of it leaves the range of floats unless the result does.
+    """
     one, inf = (b.const(number, x.dtype) for number in (1, np.inf))
-    if exponent == -0.5:
-        return b.map("div", one, _power(b, x, 0.5))
-    x = b.map("div", one, x) if exponent < 0 else x
-    factors, is_whole = [x] * int(abs(exponent)), exponent.is_integer()
-    if not is_whole:
-        factors.append(b.select(b.map("eq", x, b.map("neg", inf)), inf, b.map("sqrt", x)))
+    root = b.select(b.map("eq", x, b.map("neg", inf)), inf, b.map("sqrt", x))
+    x, root = (b.map("div", one, y) if exponent < 0 else y for y in (x, root))
+    is_whole = exponent.is_integer()
+    factors = [x] * int(abs(exponent)) + ([] if is_whole else [root])
     product = functools.reduce(functools.partial(b.map, "mul"), factors)
     return product if is_whole else b.map("abs", product)
 

@@ -51,3 +51,22 @@ def test_a_remainder_is_exact(dtype, divisor):
         found, expected = np.asarray(apply(x, y)), np.fmod(x, dtype(divisor) if divisor else y)
     np.testing.assert_allclose(found, expected, 0, np.finfo(dtype).tiny)
     np.testing.assert_array_equal(*(np.signbit(z[expected == 0]) for z in (found, expected)))
+
+
+@pytest.mark.parametrize("dtype, wider", [(np.float32, np.float64), (np.float64, np.longdouble)])
+def test_small_constant_powers(dtype, wider):
+    x, exponents = samples(0, dtype), np.arange(-3, 3.5, 0.5)
+    x = np.concatenate([x, np.float32([3e38, -3e38, 2e-38, 7e-20])])
+
+    @jx.kernel(out_shape=lambda x: [x] * len(exponents), backend="cpu")
+    def apply(x, *outs):
+        for out, exponent in zip(outs, exponents, strict=True):
+            out[...] = x[...] ** float(exponent)
+
+    with jax.enable_x64(), np.errstate(all="ignore"):
+        found = np.asarray(apply(x))
+        # NumPy takes a scalar exponent of one half for a square root, which differs at -inf.
+        expected = np.power(*(z.astype(wider) for z in np.meshgrid(x, exponents))).astype(dtype)
+    limits = np.finfo(dtype)
+    np.testing.assert_allclose(found, expected, rtol=4 * limits.eps, atol=limits.tiny)
+    np.testing.assert_array_equal(*(np.signbit(z[expected == 0]) for z in (found, expected)))

@@ -150,12 +150,12 @@ class Math:
         f.branch(f.every(covered), lambda: None, mend, likely=True)
         return variable.get()
 
-    def _reduce(self, x: Reg, period: Sequence[float]) -> tuple[Reg, Reg]:
+    def _reduce(self, x: Reg, period: Sequence[float], fma: str = "fmuladd") -> tuple[Reg, Reg]:
         """The integer `n` and the rest `x - n * sum(period)`. Adding `magic` rounds."""
         magic = 1.5 * 2**self.format.mantissa
         shifted = self._fma(x, 1 / sum(period), magic)
         for piece in period:
-            x = self._fma(self._op("fsub", shifted, magic), -piece, x)
+            x = self.f.intrinsic(fma, *self._regs(self._op("fsub", shifted, magic), -piece, x))
         bits = [self.f.cast("bitcast", y, self.format.integer) for y in self._regs(shifted, magic)]
         return self._bits_op("sub", *bits), x
 
@@ -218,12 +218,13 @@ class Math:
         return self._where(self._is("oeq", x, 0), x, result)
 
     def _wave(self, name: str, x: Reg) -> Reg:
-        """The angle is reduced to a quarter turn in f64, whatever its type."""
+        """The angle is reduced to a quarter turn. Without exact products, that takes f64."""
         f, terms = self.f, self.format.sine_terms
-        wide = f.cast("fpext", x, "double")
-        n, r = Math(f, "double")._reduce(
-            wide, _pieces(_HALF_PI, 32, 3 if self.scalar == "double" else 2)
-        )
+        if self.scalar == "float" and (f.target.has("fma") or f.target.is_arm):
+            n, r = self._reduce(x, _pieces(_HALF_PI, 24, 3), "fma")
+        else:
+            period = _pieces(_HALF_PI, 32, 3 if self.scalar == "double" else 2)
+            n, r = Math(f, "double")._reduce(f.cast("fpext", x, "double"), period)
         n = self._bits_op("add", f.resize(n, "i32"), int(name == "cos"))
         r = f.cast("fptrunc", r, self.scalar)
         z = self._op("fmul", r, r)

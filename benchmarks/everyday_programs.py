@@ -1,0 +1,194 @@
+"""Simulations, dynamic programming and small solvers, written in plain `jax.numpy`.
+
+Each gives a function and its arguments, and then `jax.grad` if its gradient is what is timed.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def normal(*shape, scale=1.0):
+    return jnp.asarray(scale * np.random.default_rng(shape).normal(size=shape), jnp.float32)
+
+
+def repeated(step, state, count):
+    return lax.scan(lambda state, _: (step(state), None), state, length=count)[0]
+
+
+def heat():
+    """An update of the interior from four slices."""
+
+    def step(u):
+        around = u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]
+        return u.at[1:-1, 1:-1].add(0.1 * (around - 4 * u[1:-1, 1:-1]))
+
+    return lambda u: repeated(step, u, 200), (normal(300, 300),)
+
+
+def game_of_life():
+    """Bytes, rolled along two axes."""
+    shifts = [(i, j) for i in (-1, 0, 1) for j in (-1, 0, 1) if i or j]
+
+    def step(cells):
+        count = sum(jnp.roll(cells, shift, (0, 1)) for shift in shifts)
+        return ((count == 3) | ((cells == 1) & (count == 2))).astype(cells.dtype)
+
+    return lambda cells: repeated(step, cells, 200), ((normal(256, 256) > 0).astype(np.uint8),)
+
+
+def reaction_diffusion():
+    """The Gray-Scott model, with its Laplacian as a convolution."""
+    stencil = jnp.array([[0.0, 1, 0], [1, -4, 1], [0, 1, 0]])
+
+    def step(state):
+        u, v = state
+        du, dv = (jax.scipy.signal.convolve2d(x, stencil, mode="same") for x in state)
+        return u + 0.16 * du - u * v * v + 0.035 * (1 - u), v + 0.08 * dv + u * v * v - 0.1 * v
+
+    start = 1 + normal(128, 128, scale=0.01), jnp.abs(normal(128, 128, scale=0.1))
+    return lambda *state: repeated(step, state, 100), start
+
+
+def lattice_boltzmann():
+    moves = np.array([(0, 0), (1, 0), (0, 1), (-1, 0), (0, -1), (1, 1), (-1, 1), (-1, -1), (1, -1)])
+    weights, directions = np.float32([16, 4, 4, 4, 4, 1, 1, 1, 1]) / 36, np.float32(moves)
+
+    def step(f):
+        density = f.sum(-1, keepdims=True)
+        u = f @ directions / density
+        along, square = u @ directions.T, (u * u).sum(-1, keepdims=True)
+        f -= 1.2 * (f - density * weights * (1 + 3 * along + 4.5 * along**2 - 1.5 * square))
+        for k, move in enumerate(moves):
+            f = f.at[..., k].set(jnp.roll(f[..., k], move, (0, 1)))
+        return f
+
+    return lambda f: repeated(step, f, 50), (weights * (1 + normal(128, 64, 9, scale=0.01)),)
+
+
+def shallow_water():
+    def step(state):
+        h, u, v = state
+        (hx, hy), (ux, uy), (vx, vy) = map(jnp.gradient, state)
+        flux = jnp.gradient(h * u, axis=0) + jnp.gradient(h * v, axis=1)
+        return h - flux / 100, u - (u * ux + v * uy + hx) / 100, v - (u * vx + v * vy + hy) / 100
+
+    return lambda h: repeated(step, (h, 0 * h, 0 * h), 100), (1 + normal(100, 100, scale=0.01),)
+
+
+def seismic_grad():
+    """The gradient of a fourth-order wave simulation for its map of speeds."""
+    taps = list(enumerate([-1 / 12, 4 / 3, -2.5, 4 / 3, -1 / 12]))
+
+    def loss(speeds):
+        def step(state, time):
+            u, old = state
+            inner = sum(w * (u[k : 76 + k, 2:-2] + u[2:-2, k : 76 + k]) for k, w in taps)
+            new = 2 * u - old + speeds * jnp.zeros_like(u).at[2:-2, 2:-2].set(inner)
+            return (new.at[5, 40].add(jnp.sin(time)), u), u[70, ::4]
+
+        return (lax.scan(step, (0 * speeds, 0 * speeds), jnp.arange(300.0) / 5)[1] ** 2).sum()
+
+    return loss, (jnp.full((80, 80), 0.2),), jax.grad
+
+
+def alternating_directions():
+    """Tridiagonal solves along the rows, and then along the columns."""
+
+    def solve(right):
+        def eliminate(last, x):
+            return ((-1 / (3 + last[0]), (x + last[1]) / (3 + last[0])),) * 2
+
+        rows = lax.scan(eliminate, (0.0, 0.0), right)[1]
+        return lax.scan(lambda x, row: (row[1] - row[0] * x,) * 2, 0.0, rows, reverse=True)[1]
+
+    both = lambda u: jax.vmap(solve)(jax.vmap(solve)(u).T)
+    return lambda u: repeated(both, u, 20), (normal(128, 128),)
+
+
+def spectral_flame():
+    """The Kuramoto-Sivashinsky equation, with two FFTs in each step."""
+    k = 16 * jnp.fft.rfftfreq(256)
+    growth = jnp.exp(0.05 * (k**2 - k**4))
+    step = lambda v: growth * (v - 0.025j * k * jnp.fft.rfft(jnp.fft.irfft(v) ** 2))
+    return lambda u: jnp.fft.irfft(repeated(step, jnp.fft.rfft(u), 500)), (normal(256, scale=0.1),)
+
+
+def gravity():
+    def step(state):
+        x, v = state
+        gaps = x[None] - x[:, None]
+        v += 1e-3 * (gaps * ((gaps**2).sum(-1, keepdims=True) + 0.01) ** -1.5).sum(1)
+        return x + 1e-3 * v, v
+
+    return lambda x: repeated(step, (x, 0 * x), 200)[0], (normal(50, 3),)
+
+
+def viterbi():
+    def decode(moves, emissions):
+        def step(best, emission):
+            scores = best[:, None] + moves
+            return scores.max(0) + emission, scores.argmax(0)
+
+        best, sources = lax.scan(step, emissions[0], emissions[1:])
+        return lax.scan(lambda k, row: (row[k], k), best.argmax(), sources, reverse=True)[1]
+
+    return decode, (normal(24, 24), normal(3000, 24))
+
+
+def shortest_paths():
+    """The algorithm of Floyd and Warshall."""
+    step = lambda k, lengths: jnp.minimum(lengths, lengths[:, k, None] + lengths[k])
+    return lambda x: lax.fori_loop(0, len(x), step, x), (jnp.abs(normal(200, 200)),)
+
+
+def savings_policy():
+    """The endogenous grid method of economics, with powers and `jnp.interp`."""
+    assets = jnp.linspace(0, 10, 200)
+
+    def solve(moves, incomes):
+        def step(spending):
+            now = (0.96 * moves @ spending**-2.0) ** -0.5
+            return jax.vmap(lambda c, y: jnp.interp(assets + y, assets + c, c))(now, incomes)
+
+        return repeated(step, 0.1 * assets + incomes[:, None], 200)
+
+    return solve, (jax.nn.softmax(normal(7, 7)), jnp.linspace(0.5, 2, 7))
+
+
+def farthest_points():
+    def pick(x):
+        def step(nearest, _):
+            chosen = nearest.argmax()
+            return jnp.minimum(nearest, ((x - x[chosen]) ** 2).sum(-1)), chosen
+
+        return lax.scan(step, jnp.full(len(x), 1e9), length=200)[1]
+
+    return pick, (normal(4096, 3),)
+
+
+def qubits_grad():
+    """A circuit on a tensor of eight axes, each of length 2."""
+
+    def loss(angles):
+        def layer(state, row):
+            for k, (c, s) in enumerate(zip(jnp.cos(row), jnp.sin(row), strict=True)):
+                gate = jnp.array([[c, -1j * s], [-1j * s, c]])
+                state = jnp.moveaxis(jnp.tensordot(gate, state, (1, k)), 0, k)
+            return state, None
+
+        start = jnp.zeros((2,) * 8, np.complex64).at[(0,) * 8].set(1)
+        return (jnp.abs(lax.scan(layer, start, angles)[0][0]) ** 2).sum()
+
+    return loss, (normal(100, 8),), jax.grad
+
+
+PROGRAMS = {
+    make.__name__: make
+    for make in (
+        *(heat, game_of_life, reaction_diffusion, lattice_boltzmann, shallow_water, seismic_grad),
+        *(alternating_directions, spectral_flame, gravity, viterbi, shortest_paths),
+        *(savings_policy, farthest_points, qubits_grad),
+    )
+}
