@@ -152,7 +152,7 @@ def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) ->
     # A few long programs gain more from another core than from a second vector.
     is_long = program_work(kernel) * kernel.programs >= 4 * rates.THREAD * machine.lanes
     if is_long and tile > _FEW_BYTES and kernel.programs <= width * (machine.cores - 1):
-        width = machine.lanes if width == GENERIC.lanes else width
+        width = machine.lanes if width == GENERIC.lanes <= length else width
     width = min(width, length)
     return width if tile * width <= _TILE_BYTES and local * width <= _LOCAL_BYTES else None
 

@@ -394,7 +394,8 @@ class Nests:
         def across(position: Position) -> None:
             """The lanes are results. Few of them have several totals each, to hide the latency."""
             *outer, last = axes
-            if x.size * cost <= _UNROLLED * op.result.size:
+            # Each term waits for the last, so even a cheap one takes a few instructions' time.
+            if x.size * max(cost, 3) <= _UNROLLED * op.result.size:
                 totals = {f.lanes: f.variable(f.vector(identity))}
                 for cell in itertools.product(*(range(x.shape[a]) for a in axes)):
                     at = dict(zip(axes, map(index, cell), strict=True))
