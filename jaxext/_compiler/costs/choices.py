@@ -13,7 +13,7 @@ from jaxext._compiler.analysis.work import INSTRUCTIONS, LONG_ROW, is_counted, o
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
 from jaxext._compiler.frontend.expansions import MATRICES
-from jaxext._compiler.ir.nodes import ConstOp, KernelIR, MapOp, Op, ViewOp
+from jaxext._compiler.ir.nodes import ConstOp, KernelIR, MapOp, ViewOp
 from jaxext._compiler.ir.source import UNKNOWN_LINE, duration
 from jaxext._compiler.machine import GENERIC, Machine
 
@@ -89,6 +89,8 @@ def _share(load: rates.Load, kinds: Sequence[str] = xla.LIBRARY_EVENTS) -> float
 
 def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
+    if _is_tiny_arithmetic(kernel):
+        return 10  # Each step waits for the last, and as long on both sides.
     if _share(theirs) > 1 / 3:
         return 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
     if _share(theirs, xla.CALL_EVENTS) > 1 / 2:
@@ -207,20 +209,22 @@ def leave_wide_loop(eqn: Eqn, steps: Steps, machine: Machine) -> Choice:
 
 
 def _is_scalar_loop(kernel: KernelIR) -> bool:
-    """Whether a kernel is one short loop over scalars, or of plain arithmetic on a few.
-
-    Every XLA compiles that whole, and each step then waits as long for the last on both sides.
-    """
+    """Whether a kernel is one short loop over scalars, which every XLA compiles whole."""
     ops = [op for op, parents in kernel.sites if parents]
     if len(ops) > GENERIC.registers or any(op.blocks for op in ops) or kernel.functions:
         return False
-    is_plain = all(isinstance(op, MapOp | ConstOp) or _is_broadcast(op) for op in ops)
-    most = LONG_ROW if is_plain and max(map(own_cost, ops), default=0) < INSTRUCTIONS["exp"] else 1
-    return all(x.size <= most for op in ops for x in (*op.args, *op.results))
+    return all(x.size <= 1 for op in ops for x in (*op.args, *op.results))
 
 
-def _is_broadcast(op: Op) -> bool:
-    return isinstance(op, ViewOp) and op.x.size <= op.result.size
+def _is_tiny_arithmetic(kernel: KernelIR) -> bool:
+    """Whether a kernel is one short loop of plain arithmetic on a few cells."""
+    ops = [op for op, parents in kernel.sites if parents]
+    return len(ops) <= GENERIC.registers and all(
+        isinstance(op, MapOp | ConstOp | ViewOp)
+        and own_cost(op) < INSTRUCTIONS["exp"]
+        and all(x.size <= op.result.size <= LONG_ROW for x in op.args)
+        for op in ops
+    )
 
 
 def suits_kernel(cost: Cost, length: int) -> bool:

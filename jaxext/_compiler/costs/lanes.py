@@ -37,7 +37,7 @@ NEAR_STRIDE = 4
 
 def _tile(shape: Shape, lanes: int) -> float:
     """The cost of a pass over a tile. A row of one narrow vector takes as long as one of two."""
-    return vectors(shape, GENERIC.lanes) * (GENERIC.lanes / lanes if math.prod(shape) > 1 else 1)
+    return vectors(shape, GENERIC.lanes) * GENERIC.lanes / lanes
 
 
 def _alone(op: Op, lanes: int) -> float:
@@ -95,7 +95,7 @@ def _divergence(op: Op, parents: Sequence[Op], varying: set[Node], machine: Mach
     if varying.isdisjoint(parents):
         return 1
     is_gather = isinstance(op, MemoryOp) and not varying.isdisjoint(op.place.indices)
-    by_lane = 1 if machine.masks_cheaply(4, writes=True) else 2.5  # It tests each lane's mask.
+    by_lane = 1 if machine.masks_cheaply(4, writes=True) else 5  # It tests each lane's mask.
     return rates.DIVERGENT_GATHER * by_lane if is_gather else rates.DIVERGENCE
 
 
