@@ -28,6 +28,13 @@ def collatz(x, steps, seen, own):
     steps[jx.program_id(0)] = lax.fori_loop(0, count % 9, lambda i, total: total + own[i], count)
 
 
+@pytest.fixture
+def always_lanes(monkeypatch):
+    """Without AVX-512, programs that scatter as they diverge are faster one by one."""
+    monkeypatch.setattr("jaxext._compiler.costs.rates.LANES_GAIN", 0)
+
+
+@pytest.mark.usefixtures("always_lanes")
 @given(st.integers(0, 2**31), st.sampled_from([16, 37, 200]))
 def test_lanes_that_diverge(seed, length):
     x = np.random.default_rng(seed).integers(-2, 99, length, np.int32)
@@ -42,6 +49,7 @@ def test_lanes_that_diverge(seed, length):
     np.testing.assert_equal(jax.device_get(collatz(x)), (steps, seen))
 
 
+@pytest.mark.usefixtures("always_lanes")
 def test_the_report_names_the_masks():
     assert "with masks" in vectorised(collatz, np.zeros(200, np.int32))
 
