@@ -87,6 +87,11 @@ def _share(load: rates.Load, kinds: Sequence[str] = xla.LIBRARY_EVENTS) -> float
     return rates.seconds(_only(load, kinds)) / max(rates.seconds(load), 1e-12)
 
 
+def _transposes(theirs: rates.Load) -> float:
+    """The seconds that XLA may save by its layouts, in straight code and around LAPACK's calls."""
+    return rates.seconds(_only(theirs, ["transposed byte"]))
+
+
 def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
     if _is_tiny_arithmetic(kernel):
@@ -107,6 +112,8 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
 def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
     """Choose who runs a loop, from the loads of the kernel and of XLA."""
     ours, theirs = map(rates.seconds, loads)
+    if loads[1].get("large factorisation term"):
+        theirs -= _transposes(loads[1])
     if is_counted(kernel.body.ops):
         ours += rates.LEAST_SECONDS
     else:  # It may run far longer than guessed, and so repay the start of a kernel.
@@ -141,8 +148,7 @@ def for_wide_loop(choice: Choice, gain_inside: float) -> Choice:
 def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bool) -> Choice:
     """The same for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
     ours, theirs = map(rates.seconds, loads)
-    # XLA often lays arrays out so that their transposes cost nothing.
-    theirs -= rates.seconds(_only(loads[1], ["transposed byte"]))
+    theirs -= _transposes(loads[1])
     margin = rates.MARGIN / (2 if is_inflated else 1)
     if theirs - ours * margin < rates.LEAST_SECONDS:
         taken, reason = XLA, "a kernel should gain too little"

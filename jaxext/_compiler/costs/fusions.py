@@ -15,6 +15,7 @@ from jaxext._jaxprs.flat import variables
 CALLS = calls.TRANSPARENT_CALLS | calls.CUSTOM_CALLS
 REARRANGEMENTS = {"concatenate", "pad", "rev", "stack", "transpose"}
 REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
+CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _RENAMES = {*ALIASES, *MARKERS, "empty", "empty2", "random_unwrap", "random_wrap"}
 _FUSED = {
     *(*CHEAP, *COSTLY, *REARRANGEMENTS),
@@ -56,7 +57,7 @@ def is_identity(eqn: Eqn) -> bool:
     """Whether XLA drops an equation, as it only renames a value or works on one element."""
     if eqn.primitive.name in REDUCTIONS:
         return all(shape_of(eqn.invars[0])[axis] == 1 for axis in eqn.params["axes"])
-    if eqn.primitive.name in ("sort", "top_k"):
+    if eqn.primitive.name in ("sort", "top_k", *CUMULATIVE):
         return sorted_length(eqn) <= 1
     return eqn.primitive.name in _RENAMES
 

@@ -16,6 +16,7 @@ from jaxext._compat import Aval, Eqn, Jaxpr, core, shape_of
 from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS, LONG_ROW
 from jaxext._compiler.costs.fusions import (
     CALLS,
+    CUMULATIVE,
     LIBRARY_REDUCTION,
     REARRANGEMENTS,
     REDUCTIONS,
@@ -42,7 +43,6 @@ _VECTOR_BYTES = 32
 _WHOLE_BYTES, _WHOLE_FUSIONS = math.inf if jax.__version_info__ >= (0, 12) else 2**10, 64
 
 _SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"}
-_CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _POOLS = {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
 #: For floats of each size, the functions that have no vector form, with their relative times.
 _SCALAR_FUNCTIONS = {
@@ -63,7 +63,7 @@ _ITERATIVE = dict.fromkeys(borrowed.NAMES, 40) | {
     "polygamma": 20,
     "zeta": 20,
 }
-_STORING = {"conv_general_dilated", "dot_general", "fft", "sort", *_CUMULATIVE, *_POOLS, *MATRICES}
+_STORING = {"conv_general_dilated", "dot_general", "fft", "sort", *CUMULATIVE, *_POOLS, *MATRICES}
 #: The events in which a kernel is no faster than XLA.
 LIBRARY_EVENTS = (
     "large product",
@@ -233,7 +233,8 @@ class _Estimator:
         load, (count, sides) = self.load, product_sides(eqn)
         terms, dtype = count * math.prod(sides), _compat.physical_type(eqn.outvars[0].aval)[1]
         if sides[0] <= 2 or sides[2] < _LIBRARY_SIDE:
-            load["small product term"] += terms
+            is_wide = sides[1] >= 2 * _BLOCK  # Then a matrix and a vector fill its vectors.
+            load["small product term"] += terms / (3 if is_wide else 1)
             return
         vectors = terms * dtype.itemsize / self.machine.register_bytes
         threads = self.threads(vectors)  # A byte of a fusion takes about as long as one of these.
@@ -306,7 +307,7 @@ class _Estimator:
                 load["integer comparison"] += size * math.log2(min(length, 32))
             else:
                 load["comparison"] += size * math.log2(length)
-        elif name in _CUMULATIVE:
+        elif name in CUMULATIVE:
             load["thunk"] += 3
             kind = (
                 "running element"
