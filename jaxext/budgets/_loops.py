@@ -46,12 +46,12 @@ def _spares_too_little(planner: Planner, plan: Plan, work: float) -> bool:
     A short tape, with a checkpoint for each block, runs each step twice in less memory. What a tape
     leaves out of a step's internals is written again in the backward pass, so all of them count.
     """
+    if plan.blocks <= 2 or work >= 2:
+        return False
     loop = planner.loop
     row, whole = (device_bytes(planner.costs(x).step.internals) for x in (plan.saves, EVERYTHING))
     is_long = plan.block * row > max(GENERIC.l2_bytes, 4 * plan.blocks * loop.carry_bytes)
-    if plan.blocks <= 2 or not is_long or work >= 2:
-        return False
-    return (2 - work) * arithmetic(loop.step) < _OPERATIONS_PER_BYTE * whole
+    return is_long and (2 - work) * arithmetic(loop.step) < _OPERATIONS_PER_BYTE * whole
 
 
 def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:

@@ -71,7 +71,7 @@ def small_exponent(op: Op) -> float:
 def own_cost(op: Op) -> int:
     """Roughly the instructions for one vector of an operation's result."""
     if isinstance(op, nodes.MapOp):  # An affine result is free, as it becomes part of an address.
-        fn = "rsqrt" if op.fn == "pow" and small_exponent(op) else op.fn
+        fn = "rsqrt" if small_exponent(op) else op.fn
         return 0 if op.result.affine else INSTRUCTIONS.get(fn, 1)
     if not isinstance(op, nodes.MemoryOp):
         return 0

@@ -6,6 +6,7 @@ that treats the edges apart needs no mask for the rest.
 
 import functools
 import itertools
+import operator
 from collections.abc import Container, Iterable
 
 import numpy as np
@@ -17,14 +18,7 @@ from jaxext._compiler.ir.types import Shape
 
 #: Each is an axis, and the first position after a change along it.
 Edges = frozenset[tuple[int, int]]
-_COMPARISONS = {
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-}
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 #: The edges of a smaller tile are most of it.
 _LEAST_CELLS = 128
 
@@ -42,9 +36,8 @@ def _compared(op: nodes.MapOp) -> Edges | None:
     if len(gap.strides) != 1:
         return None
     ((axis, stride),) = gap.strides
-    return _changes(
-        axis, _COMPARISONS[op.fn](gap.const + stride * np.arange(op.result.shape[axis]), 0)
-    )
+    gaps = gap.const + stride * np.arange(op.result.shape[axis])
+    return _changes(axis, getattr(operator, op.fn)(gaps, 0))
 
 
 def is_box(x: Value, depth: int = 4) -> bool:
