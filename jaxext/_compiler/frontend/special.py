@@ -15,10 +15,14 @@ from jaxext._compat import core
 _multiply_add_p = core.Primitive("multiply_add")
 _multiply_add_p.def_impl(lambda x, y, z: x * y + z)
 _multiply_add_p.def_abstract_eval(lambda x, y, z: core.ShapedArray(x.shape, x.dtype))
+#: Each step of Horner's rule waits for the last, so a longer polynomial is split into two.
+_LONGEST_CHAIN = 16
 
 
 def horner(x: Array, coefficients: Sequence[Array | float]) -> Array:
     """The polynomial with these coefficients, the constant first."""
+    if len(coefficients) > _LONGEST_CHAIN:
+        return horner(x, [horner(x * x, coefficients[k::2]) for k in range(2)])
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         if x.dtype in (np.float32, np.float64):
@@ -115,13 +119,13 @@ def lgamma(x: Array) -> Array:
     value = (z - 0.5) * (jnp.log(z) - 1) + (math.log(2 * math.pi) - 1) / 2
     value = value + series - jnp.log(product)
     sine = jnp.abs(jnp.sin(math.pi * (x - jnp.round(x))))
-    value = jnp.where(x < 0.5, math.log(math.pi) - jnp.log(sine) - value, value)
-    pole = jnp.isinf(x) | ((x <= 0) & (sine == 0))
+    reflected = jnp.where(sine == 0, np.inf, math.log(math.pi) - jnp.log(sine) - value)
+    value = jnp.where(x < 0.5, reflected, value)
     # The series cancels near the roots 1 and 2, so there they are factors of the result.
     degree = 27 if _is_double(x) else 11
     rest = _fit(lambda x: math.lgamma(x) / ((x - 1) * (x - 2)), 0.75, 2.3, degree)
     value = jnp.where((x > 0.75) & (x < 2.3), (x - 1) * (x - 2) * rest(x) + 0.0, value)
-    return jnp.where(pole, np.inf, value)
+    return jnp.where(jnp.isinf(x), np.inf, value)
 
 
 def digamma(x: Array) -> Array:

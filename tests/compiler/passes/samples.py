@@ -32,6 +32,7 @@ from jaxext._compiler.backends.cpu.passes.small_indices import (
 )
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
+from jaxext._compiler.backends.cpu.passes.unchosen import skip_unchosen
 from jaxext._compiler.backends.cpu.pipeline import lower_functions
 from jaxext._compiler.backends.triton.passes.addresses import flatten_addresses
 from jaxext._compiler.backends.triton.passes.arithmetic import define_arithmetic
@@ -268,6 +269,11 @@ BLOCKS = dict.fromkeys(["in_specs", "out_specs"], jx.BlockSpec((16,), lambda i: 
 @sample(pad_ragged, floats(1000), grid=63, **BLOCKS)
 def _(x, out):
     out[...] = -x[...]
+
+
+@sample(skip_unchosen, floats(8))
+def _(x, out):
+    out[...] = lax.select(x[...] < 0, jnp.sin(jnp.exp(x[...])), x[...])
 
 
 @sample(hold_in_registers, floats(9, 4), floats(4))

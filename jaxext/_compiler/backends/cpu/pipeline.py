@@ -14,6 +14,7 @@ from jaxext._compiler.backends.cpu.passes.small_indices import (
 )
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
+from jaxext._compiler.backends.cpu.passes.unchosen import skip_unchosen
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import CallOp, FunctionIR, KernelIR
@@ -80,4 +81,4 @@ def lower_functions(kernel: KernelIR) -> KernelIR:
 
 
 #: After the choice of threads. These would hide from it which cells a program owns.
-CPU_LOOPS = Pipeline(dce, run_forwards, split_interior, dce, lower_functions)
+CPU_LOOPS = Pipeline(dce, run_forwards, split_interior, skip_unchosen, dce, lower_functions)

@@ -1,13 +1,21 @@
 """A kernel of one program: tiles too small for a loop, and steps large enough for a team."""
 
+import ctypes
+import dataclasses
+import re
+
 import jax
 import jax.numpy as jnp
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 from jax import lax
 
 import jaxext as jx
+from jaxext._compiler.backends.cpu.native import pace
+from jaxext._compiler.backends.cpu.native.llvm import target_machine
+from jaxext._compiler.machine import host
 from tests.kernels.helpers import as_kernel, run
 
 STEPS = [
@@ -58,3 +66,31 @@ def test_a_team_gives_the_bits_of_one_thread(cores, change_host):
     assert jx.explain(kernel, x, w).kernels[0].threads > 1
     for _ in range(5):
         np.testing.assert_array_equal(kernel(x, w)[0], alone)
+
+
+@pytest.mark.parametrize("slowdown", [0.25, 4])
+def test_a_leader_works_alone_only_while_that_is_faster(slowdown):
+    """The clock is the test's own, on which a round alone takes `slowdown` times as long."""
+    machine = dataclasses.replace(host(), triple="x86_64-unknown-linux-gnu")
+    text = pace.functions(machine).replace("clock_gettime", "test_clock") + pace.state("@pace")
+    text = "\n".join(x for x in text.splitlines() if not re.match("declare.*jaxext", x))
+    now = 0
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
+    def clock(kind, time):
+        time[0], time[1] = divmod(int(now), 10**9)
+        return 0
+
+    llvm.add_symbol("test_clock", ctypes.cast(clock, ctypes.c_void_p).value)
+    module = llvm.parse_assembly(text.replace("internal global", "global"))
+    with llvm.create_mcjit_compiler(module, target_machine(host())) as engine:
+        engine.finalize_object()
+        signature = ctypes.CFUNCTYPE(ctypes.c_uint8, ctypes.c_void_p, ctypes.c_int64)
+        is_alone = signature(engine.get_function_address(pace.IS_ALONE))
+        state = engine.get_global_value_address("pace")
+        for factor in slowdown, 1 / slowdown:  # The system moves the threads.
+            start = now
+            for _ in range(steps := 80_000):
+                now += 1e4 * (factor if is_alone(state, pace.ROUND // 8) & 1 else 1)
+            assert now - start < 1.2 * steps * 1e4 * min(factor, 1)
+            assert not is_alone(state, pace.ROUND) & 1

@@ -15,6 +15,9 @@ from jaxext._compiler.ir.types import I64, Shape, Type, row_major
 SMALL_BYTES = 256
 _STACK_BYTES = 2**14
 _CROWDED_BYTES, _CROWDED_ROWS = 512, 32
+#: A load waits for a store to the same place in another page. Between tiles that lie a multiple of
+#: a page apart, that makes a shift several times slower. So such tiles get a gap after them.
+_ALIASED_BYTES, _STAGGER = 2048, 192
 
 
 def layout(shape: Sequence[int]) -> tuple[int, ...]:
@@ -68,6 +71,7 @@ class Arena:
         cells = max([math.prod(shape), *(n * s for n, s in zip(shape, strides, strict=True))])
         nbytes = max(cells * dtype.itemsize, 1)
         nbytes += -nbytes % 64
+        nbytes += 0 if nbytes % _ALIASED_BYTES else _STAGGER
         if nbytes <= SMALL_BYTES and self._stack + nbytes <= _STACK_BYTES:
             self._stack += nbytes
             return Tile(self.f.stack(f"[{nbytes} x i8]"), dtype, strides)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from jaxext._compiler.analysis.work import LONG_ROW, vector_axis
+from jaxext._compiler.analysis.work import LONG_ROW, vector_axis, vectors
 from jaxext._compiler.backends.cpu.codegen import arithmetic, team
 from jaxext._compiler.backends.cpu.codegen.arena import is_crowded
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, Variable, index, literal
@@ -144,7 +144,7 @@ class Nests:
             write(times)
 
         if parts > 1:
-            team.share(f, parts, write_part)
+            team.share(f, parts, instructions, write_part)
         else:
             write(f.times)
 
@@ -208,7 +208,10 @@ class Nests:
                 f.branch(test, lambda: inside(p), lambda: sweep(p))
 
             is_short = axis >= 0 and shape[axis] < LONG_ROW  # So are all the other axes.
-            self._others(shape, [axis], start, split, divided, is_short * _UNROLLED // (cost + 1))
+            copies = is_short * _UNROLLED // (cost + 1)
+            if axis >= 0 and vectors(shape, lanes) <= unroll:  # Its tiles can stay in registers.
+                copies = max(copies, unroll)
+            self._others(shape, [axis], start, split, divided, copies)
 
         if axis < 0 or math.prod(shape):
             self.shared(work * math.prod(shape) / lanes, counts[split] if shape else 1, write)

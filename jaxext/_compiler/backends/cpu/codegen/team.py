@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from jaxext._compiler.analysis.work import own_work, program_work, turns
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
-from jaxext._compiler.backends.cpu.native import runtime
+from jaxext._compiler.backends.cpu.native import pace, runtime
 from jaxext._compiler.costs import rates
 from jaxext._compiler.ir.nodes import DotOp, KernelIR
 from jaxext._compiler.machine import Machine
@@ -20,6 +20,7 @@ TEAM = Reg("%team", "ptr")
 #: Two cache lines, as processors fetch them in pairs. A slot holds a state and a job.
 SLOT_BYTES = 128
 _IDLE, _POSTED, _CLAIMED, _DISMISSED = range(4)
+_PACE = "@pace"
 _NAME = re.compile(r"%[\w.]+")
 
 
@@ -38,7 +39,7 @@ def size_for(kernel: KernelIR, machine: Machine) -> int:
     return 1
 
 
-def share(f: Function, parts: int, write: Callable[[Reg], object]) -> None:
+def share(f: Function, parts: int, instructions: float, write: Callable[[Reg], object]) -> None:
     """Run the code of `write(part)` for each part, at once. It becomes a function."""
     name = f"nest{len(f.module.functions)}"
     inner = f.module.define(name, ["ptr %closure", "i64 %part"], "noinline")
@@ -58,13 +59,14 @@ def share(f: Function, parts: int, write: Callable[[Reg], object]) -> None:
         f.do(f"store {x}, {field}")
         inner.entry.append(f"%field{k} = getelementptr {layout}, ptr %closure, i32 0, i32 {k}")
         inner.entry.append(f"{x.text} = load {x.type}, ptr %field{k}")
-    f.do(f"call void @fork({TEAM}, {closure}, {index(parts)})")
+    f.do(f"call void @fork({TEAM}, {closure}, {index(parts)}, {index(int(instructions))})")
 
 
 def functions(size: int) -> str:
     """`@fork` runs a job, `@serve` is a helper's whole task, and `@tell` sets every slot."""
     return f"""\
 declare void @{runtime.IDLE}(i64)
+{pace.state(_PACE)}
 
 define internal i1 @claim(ptr %slot, i64 %part) {{
 entry:
@@ -82,9 +84,17 @@ exit:
   ret i1 %won
 }}
 
-define internal void @fork(ptr %team, ptr %job, i64 %parts) noinline {{
+define internal void @fork(ptr %team, ptr %job, i64 %parts, i64 %work) noinline {{
 entry:
-  br label %post
+  %nest = load ptr, ptr %job
+  %is_alone = call i1 @{pace.IS_ALONE}(ptr {_PACE}, i64 %work)
+  br i1 %is_alone, label %alone, label %post
+alone:
+  %part = phi i64 [0, %entry], [%following, %alone]
+  call void %nest(ptr %job, i64 %part)
+  %following = add i64 %part, 1
+  %remains = icmp slt i64 %following, %parts
+  br i1 %remains, label %alone, label %exit
 post:
   %i = phi i64 [1, %entry], [%next, %post]
   %slot = getelementptr [{SLOT_BYTES} x i8], ptr %team, i64 %i
@@ -95,7 +105,6 @@ post:
   %more = icmp slt i64 %next, %parts
   br i1 %more, label %post, label %own
 own:
-  %nest = load ptr, ptr %job
   call void %nest(ptr %job, i64 0)
   br label %join
 join:
@@ -161,7 +170,9 @@ def work(f: Function, slots: Reg, member: Reg, lead: Callable[[], object]) -> No
     """The first member leads, and the others serve until it is done."""
 
     def first() -> None:
+        f.do(f"call void @{pace.TOGGLE}(ptr {_PACE})")
         lead()
+        f.do(f"call void @{pace.TOGGLE}(ptr {_PACE})")
         f.do(f"call void @tell({slots}, {index(_DISMISSED)})")
 
     is_first = f.compare("icmp eq", member, index(0))

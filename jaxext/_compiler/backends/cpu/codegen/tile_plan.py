@@ -206,7 +206,8 @@ class TilePlan:
             return True
         if not isinstance(op, nodes.MapOp | nodes.LoadOp):
             return False
-        if any(isinstance(u.op, nodes.ViewOp) for u in uses) and self.cost[x] > _MOST_TURNED:
+        is_turned = any(isinstance(u.op, nodes.ViewOp) and u.op.result.size > 1 for u in uses)
+        if is_turned and self.cost[x] > _MOST_TURNED:
             return True
         if any(isinstance(u.op, nodes.CallOp) for u in uses):
             return not (isinstance(op, nodes.LoadOp) and is_window(op))
@@ -217,7 +218,7 @@ class TilePlan:
         if edges.is_box(x):  # Most of a nest knows it from the position.
             return False
         if isinstance(op, nodes.LoadOp) and _is_strided(op.place):
-            if any(len(u.loops) > len(self._loops[op]) for u in uses):
+            if len(uses) > 1 or any(len(u.loops) > len(self._loops[op]) for u in uses):
                 return True
         if isinstance(op, nodes.LoadOp) and op.place.buffer in self.snapshots:
             # With a copy of one row, the tile that it comes from can be overwritten where it lies.

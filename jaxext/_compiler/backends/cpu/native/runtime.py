@@ -18,12 +18,12 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxext._compiler.backends.cpu.native import layouts
+from jaxext._compiler.backends.cpu.native import layouts, pace
 from jaxext._compiler.machine import Machine
 
 LAUNCH, IDLE, CALL_LIBRARY = "jaxext_launch", "jaxext_idle", "jaxext_call_library"
 #: What kernels call.
-EXPORTS = LAUNCH, IDLE, CALL_LIBRARY
+EXPORTS = LAUNCH, IDLE, CALL_LIBRARY, pace.IS_ALONE, pace.TOGGLE
 INSTANTIATE, EXECUTE, RELEASE = "jaxext_instantiate", "jaxext_execute", "jaxext_release"
 LOAD, STATE_TYPE, REFUSE = "jaxext_load", "jaxext_state_type", "jaxext_refuse"
 _FAILED_PRECONDITION, _INSTANTIATE_STAGE = 9, 0
@@ -273,6 +273,7 @@ def launcher(machine: Machine) -> str:
     return f"""\
 {_stages()}
 {_idler(machine)}
+{pace.functions(machine)}
 {_library_caller()}
 declare ptr @calloc(i64, i64)
 declare void @free(ptr)
