@@ -48,7 +48,9 @@ def _alone(op: Op, lanes: int) -> float:
         access = op.place.access
         stride = abs(vector_stride(op.place))
         if stride >= GENERIC.lanes and not is_scattered(op.place):
-            return access.size * rates.COLUMN
+            return (
+                access.size * rates.COLUMN * rates.crowding(stride * op.place.buffer.dtype.itemsize)
+            )
         is_apart = is_scattered(op.place) or stride > NEAR_STRIDE
         return access.size if is_apart else _tile(access.shape, lanes)
     if isinstance(op, nodes.DotOp):

@@ -299,7 +299,7 @@ def _access_load(edge: Edge, width: int, machine: Machine) -> rates.Load:
         is_far = 2 * edge.nbytes > machine.l2_bytes or (
             run * width * itemsize < machine.line_bytes and edge.nbytes > machine.l1_bytes
         )
-        load["far row" if is_far else "near row"] = rows
+        load["far row" if is_far else "near row"] = rows * rates.crowding(edge.nbytes // rows)
     return load
 
 

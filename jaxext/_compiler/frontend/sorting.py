@@ -3,6 +3,7 @@
 A few largest items are picked one by one.
 """
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -16,6 +17,8 @@ from jaxext.primitives import atomic_add, load, store
 #: Counting takes as long as one pass of the radix sort, on an axis of this length.
 _COUNTED_PER_PASS, _DIGIT_BITS = 64, 8
 _LONGEST_COUNTED, _MOST_PICKED = 256, 64
+#: An axis this short is permuted with selects, and never goes through memory.
+_LONGEST_SELECTED = 6
 
 
 def total_order(x: Array) -> Array:
@@ -34,7 +37,13 @@ def _at(positions: Array, axis: int) -> tuple[Array, ...]:
 
 def _take(x: Array, at: Array, axis: int) -> Array:
     """`x` with its lanes along an axis taken from the positions `at`."""
-    return load(jax.new_ref(x), _at(at, axis))
+    if (n := x.shape[axis]) > _LONGEST_SELECTED:
+        return load(jax.new_ref(x), _at(at, axis))
+    first, *others = (lax.slice_in_dim(x, k, k + 1, axis=axis) for k in range(n))
+    taken = jnp.broadcast_to(first, at.shape)
+    for k, other in enumerate(others, 1):
+        taken = jnp.where(at == k, other, taken)
+    return taken
 
 
 def _by_digit(state: Sequence[Array], shift: Array) -> tuple[list[Array], None]:
@@ -70,13 +79,17 @@ def _order(keys: Sequence[Array], axis: int) -> Array:
         return _radix_order(keys, axis)
     lane = lax.broadcasted_iota(np.int32, keys[0].shape, axis)
 
-    def count(k: Array, ranks: Array) -> Array:
+    def count(k: Array | int, ranks: Array) -> Array:
         is_before = k < lane
         for key in reversed(keys):
             other = lax.dynamic_slice_in_dim(key, k, 1, axis)
             is_before = (other < key) | ((other == key) & is_before)
         return ranks + is_before
 
+    if n <= _LONGEST_SELECTED:
+        ranks = functools.reduce(lambda ranks, k: count(k, ranks), range(n), jnp.zeros_like(lane))
+        places = (lax.slice_in_dim(ranks, k, k + 1, axis=axis) == lane for k in range(n))
+        return sum((np.int32(k) * x for k, x in enumerate(places)), jnp.zeros_like(lane))
     ranks = lax.fori_loop(np.int32(0), np.int32(n), count, jnp.zeros_like(lane))
     order = jax.new_ref(jnp.zeros_like(lane))
     store(order, _at(ranks, axis), lane)

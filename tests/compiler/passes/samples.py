@@ -22,6 +22,7 @@ from jaxext._compiler.backends.cpu.passes.destinations import split_destinations
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
+from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
@@ -274,6 +275,11 @@ def _(x, out):
 @sample(skip_unchosen, floats(8))
 def _(x, out):
     out[...] = lax.select(x[...] < 0, jnp.sin(jnp.exp(x[...])), x[...])
+
+
+@sample(narrow_loads, floats(32, 8), floats(8))
+def _(x, out):
+    out[...] = x[...][3] + x[...][5]
 
 
 @sample(hold_in_registers, floats(9, 4), floats(4))

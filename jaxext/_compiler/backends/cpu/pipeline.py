@@ -4,6 +4,7 @@ from jaxext._compiler.backends.cpu.passes.columns import split_columns
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
+from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
@@ -32,6 +33,7 @@ CPU_PROGRAMS = Pipeline(
     *EXPAND.passes,
     mask_selected_updates,
     read_shifted,
+    narrow_loads,
     dce,
     sink_updates,
     update_in_place,

@@ -11,14 +11,13 @@ import functools
 
 from jaxext._compiler.analysis.work import is_small_tile
 from jaxext._compiler.backends.cpu.codegen import loop_fusion
-from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, KernelIR, Value
 
 
 def _is_large(x: Value) -> bool:
-    return x.nbytes > SMALL_BYTES and not is_small_tile(x.shape)
+    return x.size > 1 and not is_small_tile(x.shape)
 
 
 class Sharing:

@@ -97,10 +97,10 @@ def _gain(skipped: _Skipped) -> int:
     return sum(map(own_work, skipped.ops)) - max(_WORK_PER_CELL * cells, _LEAST_WORK * LONG_ROW)
 
 
-def _chosen(block: Block) -> Iterator[_Skipped]:
+def _chosen(block: Block, certain: set[_Side]) -> Iterator[_Skipped]:
     """From the one that gains most, those that share no operation."""
     taken: set[Op] = set()
-    gains = ((_gain(x), x) for x in _candidates(block))
+    gains = ((_gain(x), x) for x in _candidates(block) if x.side not in certain)
     for gain, skipped in sorted(gains, key=lambda pair: -pair[0]):
         if gain > 0 and taken.isdisjoint(own := [skipped.first, *skipped.ops]):
             taken.update(own)
@@ -135,5 +135,8 @@ class _Skip(Rewriter):
 
 @compiler_pass
 def skip_unchosen(kernel: KernelIR) -> KernelIR:
-    chosen = [x for block in kernel.blocks for x in _chosen(block)]
+    # A batched `while` selects by a carry, and goes on only while some lane of that is true.
+    loops = (op for op in kernel.find(nodes.LoopOp) if op.conditional)
+    certain = {_Side(x, True) for op in loops for x in op.params}
+    chosen = [x for block in kernel.blocks for x in _chosen(block, certain)]
     return _Skip(kernel, chosen).run() if chosen else kernel
