@@ -20,6 +20,8 @@ INSTRUCTIONS |= dict.fromkeys(("sin", "cos", "atan2"), 32) | {"pow": 80}
 GUESSED_TRIPS = 16
 #: A small tile has at most so many cells, and no row as long as this.
 SMALL_CELLS, LONG_ROW = 64, 8
+#: So is one of this many whose longer rows end in part of a vector.
+_RAGGED_CELLS = 32
 
 
 def vector_axis(shape: Sequence[int]) -> int:
@@ -52,8 +54,11 @@ def vector_stride(place: nodes.Place) -> int:
 
 @functools.lru_cache(maxsize=2**12)
 def is_small_tile(shape: Shape) -> bool:
-    """Whether its rows are so short, and so few, that all of it is best held as one vector."""
-    return 1 < math.prod(shape) <= SMALL_CELLS and shape[vector_axis(shape)] < LONG_ROW
+    """Whether its rows are so few, and fill vectors so badly, that they best lie end to end."""
+    if (size := math.prod(shape)) <= 1:
+        return False
+    row = shape[vector_axis(shape)]
+    return size <= (SMALL_CELLS if row < LONG_ROW else _RAGGED_CELLS if row % LONG_ROW else 0)
 
 
 def small_exponent(op: Op) -> float:

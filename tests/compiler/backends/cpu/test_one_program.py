@@ -31,7 +31,8 @@ STEPS = [
 
 @pytest.mark.slow
 @given(
-    st.tuples(st.integers(1, 8), st.integers(1, 8)),
+    st.tuples(st.integers(1, 8), st.integers(1, 8))
+    | st.tuples(st.integers(1, 2), st.integers(9, 31)),
     st.sampled_from(["float64", "complex128"]),
     st.lists(st.sampled_from(range(len(STEPS))), min_size=1, max_size=3),
 )

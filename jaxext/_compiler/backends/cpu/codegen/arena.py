@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.analysis.work import is_small_tile, vector_axis
 from jaxext._compiler.backends.cpu.codegen.addresses import ARENA, IN_ARENA, write_list
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg
 from jaxext._compiler.backends.cpu.codegen.cells import Tile
@@ -21,7 +21,9 @@ _ALIASED_BYTES, _STAGGER = 2048, 192
 
 
 def layout(shape: Sequence[int]) -> tuple[int, ...]:
-    """The strides of a tile, whose vector axis is contiguous."""
+    """The strides of a tile, whose vector axis is contiguous unless all of it is in registers."""
+    if is_small_tile(tuple(shape)):
+        return row_major(shape)
     order = sorted(range(len(shape)), key=lambda a: a == vector_axis(shape))
     strides = dict(zip(order, row_major([shape[a] for a in order]), strict=True))
     return tuple(strides[a] for a in range(len(shape)))

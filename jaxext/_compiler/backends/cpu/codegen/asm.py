@@ -76,8 +76,10 @@ def literal(value: np.typing.ArrayLike, dtype: DTypeLike) -> Reg:
     return index(int(array.view(f"u{array.itemsize}")), scalar)
 
 
-def _integers(items: Sequence[int], scalar: str) -> Reg:
-    return Reg(f"<{', '.join(str(index(k, scalar)) for k in items)}>", scalar, len(items))
+def _integers(items: Sequence[int | None], scalar: str) -> Reg:
+    """A lane that is `None` is never used."""
+    lanes = (f"{scalar} poison" if k is None else str(index(k, scalar)) for k in items)
+    return Reg(f"<{', '.join(lanes)}>", scalar, len(items))
 
 
 class TooLong(Exception):
@@ -182,13 +184,18 @@ class Function:
         args = self.align(*args)
         return self.call(f"llvm.{name}.{args[0].suffix}", args[0], *args)
 
+    def _as_lanes(self, x: Reg) -> Reg:
+        """A scalar becomes a vector of one lane."""
+        if x.width:
+            return x
+        return self.pure(f"insertelement <1 x {x.scalar}> poison, {x}, i32 0", x.scalar, 1)
+
     def vector(self, x: Reg) -> Reg:
         n = self.lanes
         if x.width or n == 1:
             return x.stepping(0)
         if x.text.startswith(("%", "@")):
-            one = self.pure(f"insertelement <1 x {x.scalar}> poison, {x}, i32 0", x.scalar, 1)
-            splat = self.shuffle(one, [0] * n)
+            splat = self.shuffle(self._as_lanes(x), [0] * n)
         else:
             splat = Reg(f"splat ({x})", x.scalar, n)
         if not x.step:
@@ -202,22 +209,26 @@ class Function:
         with self.width(max(x.width for x in args) or self.lanes):
             return tuple(map(self.vector, args))
 
-    def shuffle(self, a: Reg, picks: Sequence[int], b: Reg | None = None) -> Reg:
+    def shuffle(self, a: Reg, picks: Sequence[int | None], b: Reg | None = None) -> Reg:
         second, order = b or f"{a.type} poison", _integers(picks, "i32")
         return self.pure(f"shufflevector {a}, {second}, {order}", a.scalar, len(picks))
 
     def pick(self, held: Sequence[Reg], picks: Sequence[int]) -> Reg:
-        """Some lanes of one vector, or some of a list of scalars. One alone is a scalar."""
-        first = held[0]
-        if len(picks) == 1:
-            if not first.width:
-                return held[picks[0]]
-            return self.pure(f"extractelement {first}, i32 {picks[0]}", first.scalar)
-        if not first.width:
-            first = Reg("poison", first.scalar, len(held))
-            for k, x in enumerate(held):
-                first = self.pure(f"insertelement {first}, {x}, i32 {k}", x.scalar, len(held))
-        return first if list(picks) == list(range(first.width)) else self.shuffle(first, picks)
+        """Some of the lanes of vectors and scalars that lie end to end. One alone is a scalar."""
+        lanes = [(x, k) for x in held for k in range(x.width or 1)]
+        wanted = [lanes[k] for k in picks]
+        if len(wanted) == 1:
+            ((x, k),) = wanted
+            return self.pure(f"extractelement {x}, i32 {k}", x.scalar) if x.width else x
+        n, found = len(wanted), None
+        for part in dict.fromkeys(x for x, _ in wanted):
+            own = [k if x == part else None for x, k in wanted]
+            is_placed = own == list(range(part.width))
+            placed = part if is_placed else self.shuffle(self._as_lanes(part), own)
+            order = [j if k is None else n + j for j, k in enumerate(own)]
+            found = self.shuffle(found, order, placed) if found else placed
+        assert found
+        return found
 
     def constant(self, values: np.ndarray) -> Reg:
         lanes = [literal(x, values.dtype) for x in values]

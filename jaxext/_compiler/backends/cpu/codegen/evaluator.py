@@ -24,7 +24,7 @@ Operands = Sequence[Reg | None]
 class Evaluator(abc.ABC):
     """`homes` holds the values that are in registers or tiles. All others are computed anew.
 
-    Some small tiles are in `registers` too, as one vector or as a scalar for each cell.
+    Some small tiles are in `registers` too, as a few vectors or scalars.
     """
 
     def __init__(self, f: Function, buffers: dict[Buffer, Tile]) -> None:

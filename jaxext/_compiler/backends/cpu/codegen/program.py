@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
@@ -85,7 +85,7 @@ class Program:
         f.between(f.binary("udiv", begin, index(width)), last, row)
 
     def block(self, block: Block, params: Sequence[Reg | Tile], results: Sequence[Home]) -> None:
-        self.homes.update(zip(block.params, params, strict=True))
+        self._settle(block.params, params)
         for x, k in self.sharing.direct[block].items():
             if isinstance(home := results[k], Tile):
                 self.destinations[x] = home
@@ -97,6 +97,12 @@ class Program:
                 self._emit(op)
         for k in self.sharing.order(block):
             self._assign(results[k], block.results[k])
+
+    def _settle(self, values: Sequence[Value], homes: Iterable[Reg | Tile]) -> None:
+        for x, home in zip(values, homes, strict=True):
+            self.homes[x] = home
+            if isinstance(home, Tile) and is_small_tile(x.shape):
+                self.small.hold(x, home)
 
     def _emit(self, op: Op) -> None:
         if isinstance(op, FusibleOp):
@@ -346,7 +352,7 @@ class Program:
         homes = [self._home(x) for x in op.results]
         then, otherwise = (functools.partial(self.block, inner, (), homes) for inner in op.blocks)
         self.f.branch(self._scalar(op.args[0]), then, otherwise)
-        self.homes.update(zip(op.results, map(self._read, homes), strict=True))
+        self._settle(op.results, map(self._read, homes))
 
     def _loop(self, op: nodes.LoopOp) -> None:
         """A large carry has one tile, or two that swap roles. A small one is copied."""
@@ -368,7 +374,7 @@ class Program:
 
         def copy(x: Value, old: Tile, new: Tile) -> None:
             if is_small_tile(x.shape):
-                self.small.copy(x, old, new)
+                self.small.fill(old, x.shape, self.small.load(x, new))
             else:
                 self.nests.nest(x.shape, lambda p: old.at(f, p).store(new.at(f, p).load()))
 
@@ -390,7 +396,7 @@ class Program:
             f.repeat(lambda i: flag.get(), step, index(0))
         else:
             f.between(index(0), arithmetic.convert(f, count, op.count.dtype, I64), step)
-        self.homes.update(zip(op.results, map(self._read, side(0)), strict=True))
+        self._settle(op.results, map(self._read, side(0)))
 
     def _in_memory(self, x: Value) -> Tile:
         """A tile that holds `x` for now. If it lies in memory already, it is not copied."""

@@ -1,8 +1,8 @@
 """Keep small tiles in registers, with no loop over their cells.
 
-The rows of a 3 × 3 matrix fill no vector, and a loop over them sends each through memory. Here all
-of such a tile is one vector, or a few scalars. Every position is a constant, so a view is at most a
-shuffle.
+The rows of a 3 × 3 matrix fill no vector, and a loop over them sends each through memory. Here its
+cells lie end to end in a few vectors or scalars. Every position is a constant, so a view is at most
+a shuffle.
 """
 
 import functools
@@ -90,20 +90,24 @@ def takes(op: Op) -> bool:
 
 
 class SmallTiles:
-    """A tile is held as a list: of one vector, or of a scalar for each cell."""
+    """A tile is held as a list: of vectors that each fit a register, or of a scalar for each cell.
+
+    LLVM would take a longer vector apart wherever it lives across a branch or a turn of a loop,
+    unless its length is a power of two.
+    """
 
     def __init__(self, evaluator: Evaluator, plan: TilePlan) -> None:
         self.evaluator, self.plan, self.f = evaluator, plan, evaluator.f
 
-    def _parts(self, size: int, cost: int) -> list[Picks]:
-        if size <= _MOST_SCALARS and cost <= _SCALAR_COST:
-            return [(k,) for k in range(size)]
-        return [tuple(range(size))]
+    def _parts(self, x: Value, cost: int) -> list[Picks]:
+        lanes = self.f.target.register_bytes // max(x.dtype.itemsize, 4)
+        step = 1 if x.size <= _MOST_SCALARS and cost <= _SCALAR_COST else lanes
+        return [tuple(range(x.size)[k : k + step]) for k in range(0, x.size, step)]
 
-    def _each(self, size: int, cost: int, make: Callable[[Picks], Reg]) -> list[Reg]:
+    def _each(self, x: Value, cost: int, make: Callable[[Picks], Reg]) -> list[Reg]:
         found = []
         with self.f.scope():
-            for picks in self._parts(size, cost):
+            for picks in self._parts(x, cost):
                 with self.f.width(len(picks)):
                     found.append(self.f.vector(make(picks)))
         return found
@@ -111,7 +115,7 @@ class SmallTiles:
     def whole(self, x: Value) -> list[Reg]:
         if held := self.evaluator.registers.get(x):
             return held
-        return self._each(x.size, self.plan.fused_cost(x), functools.partial(self._value, x))
+        return self._each(x, self.plan.fused_cost(x), functools.partial(self._value, x))
 
     def result(self, op: Op) -> list[Reg]:
         x = op.result
@@ -120,8 +124,8 @@ class SmallTiles:
         if isinstance(op, nodes.ReduceOp):
             return self._reduce(op)
         if isinstance(op, nodes.DotOp):
-            return self._each(x.size, 1, functools.partial(self._dot, op))
-        return self._each(x.size, self.plan.cost.get(x, 1), functools.partial(self._compute, x))
+            return self._each(x, 1, functools.partial(self._dot, op))
+        return self._each(x, self.plan.cost.get(x, 1), functools.partial(self._compute, x))
 
     def _value(self, x: Value, picks: Picks) -> Reg:
         """Some cells of a tile. If they are all the same cell, it is a scalar."""
@@ -201,8 +205,9 @@ class SmallTiles:
         self, start: Cells, offsets: Picks, held: Sequence[Reg], act: Callable[[Cells, Reg], None]
     ) -> None:
         runs: list[list[int]] = []
+        parts = [part for part, x in enumerate(held) for _ in range(x.width or 1)]
         for k in sorted(range(len(offsets)), key=offsets.__getitem__):
-            if len(held) == 1 and runs and offsets[runs[-1][-1]] + 1 == offsets[k]:
+            if runs and (parts[last := runs[-1][-1]], offsets[last] + 1) == (parts[k], offsets[k]):
                 runs[-1].append(k)
             else:
                 runs.append([k])
@@ -215,13 +220,15 @@ class SmallTiles:
         offsets = _offsets(Access.whole(shape), tile.strides, tuple(range(math.prod(shape))))
         self._store(tile.at(self.f, ()), offsets, held, Cells.store)
 
-    def copy(self, x: Value, target: Tile, source: Tile) -> None:
-        """Move a tile of the type of `x`."""
-        start, whole = source.at(self.f, ()), Access.whole(x.shape)
-        held = self._each(
-            x.size, 1, lambda k: self._load(start, _offsets(whole, source.strides, k))
-        )
-        self.fill(target, x.shape, held)
+    def load(self, x: Value, tile: Tile) -> list[Reg]:
+        """A tile of the type of `x`."""
+        start, whole = tile.at(self.f, ()), Access.whole(x.shape)
+        return self._each(x, 1, lambda k: self._load(start, _offsets(whole, tile.strides, k)))
+
+    def hold(self, x: Value, tile: Tile) -> None:
+        """Load a tile in the vectors that it was stored in. Only then does LLVM keep those."""
+        if x.size > _MOST_SCALARS:
+            self.evaluator.registers[x] = self.load(x, tile)
 
     def write(self, op: nodes.StoreOp | nodes.AtomicOp, act: Callable[[Cells, Reg], None]) -> None:
         def run() -> None:
@@ -272,7 +279,7 @@ class SmallTiles:
 
         is_few = len(cells) <= max(op.result.size, _MOST_SCALARS) and cost <= _SCALAR_COST
         if is_few or x.size > SMALL_CELLS:
-            return self._each(op.result.size, cost, term_by_term)
+            return self._each(op.result, cost, term_by_term)
         # Each round folds the later half of the terms onto the first.
         terms, rest = self.whole(x), []
         while len(cells) > 1:
@@ -284,4 +291,5 @@ class SmallTiles:
                 terms = [combine(*(f.pick(terms, side) for side in sides))]
             cells = np.arange(cells[:half].size).reshape(half, -1)
         with f.width(op.result.size):
-            return [functools.reduce(combine, rest, terms[0])]
+            total = functools.reduce(combine, rest, terms[0])
+        return self._each(op.result, 1, functools.partial(f.pick, [total]))
