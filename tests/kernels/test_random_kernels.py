@@ -26,6 +26,6 @@ def test_programs_that_depend_on_earlier_ones(number):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("number", range(20))
+@pytest.mark.parametrize("number", [*range(20), 700048])
 def test_harsh_kernels_agree_with_the_model(number):
     assert harsh_kernels.attempt(number)

@@ -98,7 +98,8 @@ class Cells:
             x = self._load_spaced()
         elif self._is_run:
             start, spots, mask = self._run()
-            like = Reg("zeroinitializer", scalar, f.lanes * abs(self.offset.step))
+            # With zeros here, LLVM 22 may blank the unused ones and then abort on AVX2.
+            like = Reg("undef", scalar, f.lanes * abs(self.offset.step))
             if mask:
                 name = f"llvm.masked.load.{like.suffix}.p0"
                 x = f.call(name, like, start, index(align, "i32"), mask, like)
