@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
@@ -24,8 +26,21 @@ from jaxext.loops.interface import (
     while_options,
 )
 
-#: Forms of a step that follow plans of their own, with the operations that each repeats.
-Variants = Callable[[Jaxpr, Mask], Iterable[tuple[Jaxpr, float]]]
+
+class Variant(NamedTuple):
+    """A form of a step. If it follows a plan of its own, that repeats `more` operations, and takes
+    so much `memory`."""
+
+    step: Jaxpr
+    more: float = 0
+    memory: float = math.inf
+
+    def peak(self, loop: Loop, stored: int, estimate: int) -> int:
+        """The estimate from the step's jaxpr counts each tape once for every loop that it passes."""
+        return int(min(estimate, stored + self.memory + 3 * loop.carry_bytes))
+
+
+Variants = Callable[[Jaxpr, Mask], Iterable[Variant]]
 _STEP_LEVELS = 3
 #: The arithmetic that takes as long as to write a byte to main memory and read it back.
 _OPERATIONS_PER_BYTE = 3
@@ -64,37 +79,39 @@ def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
     )
     wrt, work = loop.perturbed(wrt)[0], arithmetic(step) * length
 
-    def plans(step: Jaxpr, policies: Iterable[Callable], more: float) -> Iterator[Option]:
-        planner = Planner(dataclasses.replace(loop, step=step), wrt)
+    def plans(variant: Variant, policies: Iterable[Callable]) -> Iterator[Option]:
+        planner, more = Planner(dataclasses.replace(loop, step=variant.step), wrt), variant.more
         for costs in map(planner.costs, policies):
             for x in costs.spectrum(planner.loop):
                 if _spares_too_little(planner, x.plan, x.work):
                     continue
                 build = functools.partial(Sweeps, planner.loop, x.plan, costs.step, is_part=True)
                 keeps = describe(x.plan) + (", and plans each step" if more else "")
-                yield Option(x.stored, x.memory, (x.work - 1) * work + more * length, build, keeps)
+                peak = variant.peak(loop, x.stored, x.memory)
+                yield Option(x.stored, peak, (x.work - 1) * work + more * length, build, keeps)
 
-    yield from plans(step, (EVERYTHING, NOTHING), 0)
+    yield from plans(Variant(step), (EVERYTHING, NOTHING))
     graph = FunctionGraph(step, wrt)
     whole = range(len(graph.nodes))
     levels = Levels(graph, whole, _STEP_LEVELS)
     if levels.groups and not any(x.fused for x in graph.nodes):
         marked = graph.jaxpr(whole, graph.inputs, graph.outputs, levels.names)
-        yield from plans(marked, levels.policies[1:], 0)
-    for variant, more in variants(step, wrt):
-        yield from plans(variant, (EVERYTHING, NOTHING), more)
+        yield from plans(Variant(marked), levels.policies[1:])
+    for variant in variants(step, wrt):
+        yield from plans(variant, (EVERYTHING, NOTHING))
 
 
 def _while_options(source: While, wrt: Mask, variants: Variants) -> Iterator[Option]:
     loop = source.loop
     wrt, work = wrt[len(wrt) - len(loop.step.in_avals) :], arithmetic(loop.step) * loop.length
-    for step, more in [(loop.step, 0), *variants(loop.step, loop.perturbed(wrt)[0])]:
-        planner = Planner(dataclasses.replace(loop, step=step), wrt)
+    for variant in [Variant(loop.step), *variants(loop.step, loop.perturbed(wrt)[0])]:
+        planner = Planner(dataclasses.replace(loop, step=variant.step), wrt)
         for x in while_options(source, planner):
             build = functools.partial(WhileSweeps, source, planner, x.schedule, is_part=True)
             keeps = "{1} checkpoints, the carry of {0} steps".format(*x.schedule)
             # Each schedule runs every step twice, as the loop would with no budget.
-            yield Option(x.stored, x.memory, (x.work - 2) * work + more * loop.length, build, keeps)
+            repeated = (x.work - 2) * work + variant.more * loop.length
+            yield Option(x.stored, variant.peak(loop, x.stored, x.memory), repeated, build, keeps)
 
 
 def loop_block(graph: FunctionGraph, span: range, variants: Variants) -> ChainBlock:

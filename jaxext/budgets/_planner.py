@@ -18,7 +18,7 @@ from jaxext._jaxprs.tracing import call, is_inexact, result_types, trace
 from jaxext.budgets._blocks import Straight, straight_block
 from jaxext.budgets._chain import Chain, ChainPlan
 from jaxext.budgets._graph import FunctionGraph, has_loops
-from jaxext.budgets._loops import loop_block
+from jaxext.budgets._loops import Variant, loop_block
 from jaxext.budgets._spans import block_spans
 from jaxext.budgets._sweeps import ChainSweeps
 from jaxext.loops.interface import Planned
@@ -91,7 +91,7 @@ class FunctionPlanner:
         ]
         return Chain(graph, blocks)
 
-    def _variants(self, step: Jaxpr, wrt: Mask) -> Iterator[tuple[Jaxpr, float]]:
+    def _variants(self, step: Jaxpr, wrt: Mask) -> Iterator[Variant]:
         if not (self.is_thorough or has_loops(step)):
             return
         planner = FunctionPlanner(step, wrt, self.is_thorough)
@@ -99,7 +99,7 @@ class FunctionPlanner:
         found = [chain.within(x * chain.plain.memory) for x in _FRACTIONS]
         for plan in dict.fromkeys([*found, *chain.smallest] if chain.blocks else ()):
             if plan and plan.steps:
-                yield planner.following(plan), (plan.work - 1) * chain.work
+                yield Variant(planner.following(plan), (plan.work - 1) * chain.work, plan.memory)
 
     def passes(self, plan: ChainPlan) -> Passes:
         return ChainSweeps(self.chain, plan.steps) if plan.steps else self.plain
