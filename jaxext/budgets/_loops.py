@@ -36,7 +36,7 @@ class Variant(NamedTuple):
     memory: float = math.inf
 
     def peak(self, loop: Loop, stored: int, estimate: int) -> int:
-        """The estimate from the step's jaxpr counts each tape once for every loop that it passes."""
+        """The estimate from the step's jaxpr counts a tape again for each loop that it passes."""
         return int(min(estimate, stored + self.memory + 3 * loop.carry_bytes))
 
 
