@@ -36,8 +36,8 @@ _PACKED_ROWS = 32
 _SHORT_ROW, _LONG_CHAIN = 512, 16
 #: Short loops are written out while that makes at most so many instructions.
 _UNROLLED = 32
-#: A reduction keeps so many vectors of totals if a term costs at most so much, and otherwise one.
-_VECTORS_OF_TOTALS = (4, 12), (2, 40)
+#: A reduction keeps four vectors of totals if a term costs at most so much, and otherwise two.
+_CHEAP_TERM = 12
 
 
 def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -373,7 +373,7 @@ class Nests:
         axis, cost = vector_axis(x.shape), self.plan.fused_cost(x)
         kept = [a for a in range(len(x.shape)) if a not in axes]
         identity = literal(identity_of(op.fn, x.dtype), x.dtype)
-        wide = next((n for n, most in _VECTORS_OF_TOTALS if cost <= most), 1)
+        wide = 4 if cost <= _CHEAP_TERM else 2
         run = _SUM_RUN if op.fn == "add" and x.dtype.kind == "f" else None
 
         def combine(a: Reg, b: Reg) -> Reg:

@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import is_small_tile, own_cost, vector_axis, vector_stride
+from jaxext._compiler.analysis.work import (
+    INSTRUCTIONS,
+    is_small_tile,
+    own_cost,
+    vector_axis,
+    vector_stride,
+)
 from jaxext._compiler.backends.cpu.codegen import edges
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Place, Value
@@ -150,10 +156,15 @@ class TilePlan:
         return 1 if x in self.stored else self.cost.get(x, 1)
 
     def widening(self, values: Sequence[Value]) -> int:
-        """By how much a nest that evaluates some values needs more lanes to fill its registers."""
+        """By how much a nest that evaluates some values needs more lanes.
+
+        Narrow integers need them to fill a register. A long chain of instructions, each of which
+        waits for the last, needs a second register beside it.
+        """
         is_integer = all(x.dtype.kind in "iub" for x in values)
         widest = max(self.itemsize.get(x, x.dtype.itemsize) for x in values)
-        return max(4 // widest, 1) if is_integer else 1
+        is_long = widest <= 4 and max(self.cost.get(x, 1) for x in values) >= INSTRUCTIONS["exp"]
+        return max(4 // widest if is_integer else 1, 2 if is_long else 1)
 
     def _last(self, op: Op, use: _Use) -> int:
         """When a use is over. One in a later loop lasts as long as that loop."""
