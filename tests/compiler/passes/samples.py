@@ -22,6 +22,7 @@ from jaxext._compiler.backends.cpu.passes.destinations import split_destinations
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
+from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
@@ -280,6 +281,11 @@ def _(x, out):
 @sample(narrow_loads, floats(32, 8), floats(8))
 def _(x, out):
     out[...] = x[...][3] + x[...][5]
+
+
+@sample(join_small_tiles, floats(5), first=[p.EXPAND])
+def _(x, out):
+    out[...] = jnp.pad(x[:3], 1)
 
 
 @sample(hold_in_registers, floats(9, 4), floats(4))

@@ -4,6 +4,7 @@ from jaxext._compiler.backends.cpu.passes.columns import split_columns
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
+from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
@@ -64,7 +65,9 @@ CPU_VECTORS = Pipeline(
 CPU_LARGE = Pipeline(spill_carries, outline)
 
 #: For a function, whose caller has been through the pipelines above.
-_CPU_FUNCTION = Pipeline(*CPU_LANES.passes, *CPU_VECTORS.passes, *CPU_LARGE.passes)
+_CPU_FUNCTION = Pipeline(
+    *CPU_LANES.passes, *CPU_VECTORS.passes, join_small_tiles, dce, *CPU_LARGE.passes
+)
 
 
 @compiler_pass
@@ -83,4 +86,6 @@ def lower_functions(kernel: KernelIR) -> KernelIR:
 
 
 #: After the choice of threads. These would hide from it which cells a program owns.
-CPU_LOOPS = Pipeline(dce, run_forwards, split_interior, skip_unchosen, dce, lower_functions)
+CPU_LOOPS = Pipeline(
+    dce, run_forwards, split_interior, join_small_tiles, skip_unchosen, dce, lower_functions
+)

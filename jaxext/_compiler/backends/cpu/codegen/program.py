@@ -25,6 +25,7 @@ from jaxext._compiler.backends.cpu.codegen.prefetch import PrefetchingEvaluator
 from jaxext._compiler.backends.cpu.codegen.sharing import Sharing
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan, is_window
 from jaxext._compiler.backends.cpu.native import libraries, printing, runtime
+from jaxext._compiler.backends.cpu.passes.joins import join_p
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
 from jaxext._compiler.ir.printer import mnemonic
@@ -131,6 +132,8 @@ class Program:
                 self._call(op)
             case nodes.PrintOp():
                 self._print(op)
+            case nodes.PrimitiveOp() if op.fn.primitive is join_p:
+                self._in_registers(op)
             case nodes.PrimitiveOp() if op.fn.is_library_call:
                 self._call_library(op)
             case nodes.PrimitiveOp() | nodes.CheckOp() | nodes.PoolOp():

@@ -123,6 +123,8 @@ class SmallTiles:
             return self.whole(op.x)
         if isinstance(op, nodes.ReduceOp):
             return self._reduce(op)
+        if isinstance(op, nodes.PrimitiveOp):
+            return self._each(x, 1, functools.partial(self._join, op))
         if isinstance(op, nodes.DotOp):
             return self._each(x, 1, functools.partial(self._dot, op))
         return self._each(x, self.plan.cost.get(x, 1), functools.partial(self._compute, x))
@@ -248,6 +250,17 @@ class SmallTiles:
             else:
                 total = f.add(f.binary("mul", x, y), total)
         return total
+
+    def _join(self, op: nodes.PrimitiveOp, picks: Picks) -> Reg:
+        f, cells = self.f, [op.fn.params["cells"][k] for k in picks]
+        parts, order, start = [], [], 0
+        for x in op.args:
+            if own := sorted(k for k in cells if start <= k < start + x.size):
+                with f.width(len(own)):
+                    parts.append(f.vector(self._value(x, tuple(k - start for k in own))))
+                order += own
+            start += x.size
+        return f.pick(parts, list(map(order.index, cells)))
 
     def _dot(self, op: nodes.DotOp, picks: Picks) -> Reg:
         (m, depth), n = op.a.shape[-2:], op.b.shape[-1]
