@@ -13,7 +13,7 @@ from jaxext._compiler.analysis.work import INSTRUCTIONS, LONG_ROW, is_counted, o
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
 from jaxext._compiler.frontend.expansions import MATRICES
-from jaxext._compiler.ir.nodes import ConstOp, KernelIR, MapOp, ViewOp
+from jaxext._compiler.ir.nodes import ConstOp, DotOp, KernelIR, MapOp, Op, ViewOp
 from jaxext._compiler.ir.source import UNKNOWN_LINE, duration
 from jaxext._compiler.machine import GENERIC, Machine
 
@@ -92,6 +92,10 @@ def _transposes(theirs: rates.Load) -> float:
     return rates.seconds(_only(theirs, ["transposed byte"]))
 
 
+def _fills_vector(op: Op) -> bool:
+    return isinstance(op, MapOp | DotOp) and op.result.size > LONG_ROW
+
+
 def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
     if _is_tiny_arithmetic(kernel):
@@ -102,8 +106,11 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
         return 0.5  # A kernel does the same small operations, and has none of the calls.
     if theirs.get("loop step") or _share(theirs, xla.SCALAR_EVENTS) > 1 / 3:
         return 1.25
-    # In a loop that XLA compiles whole, LLVM simplifies across all of a step. That can remove most
-    # of a short one, but not a long function. The errors of many operations partly cancel.
+    # XLA compiles this loop whole. LLVM then simplifies across all of a step, if that is on a few
+    # cells or picks some. That can remove most of a short step, but not a long function.
+    ops = [op for op, parents in kernel.sites if parents]
+    if _share(theirs, ["indexed element"]) < 0.05 and any(map(_fills_vector, ops)):
+        return 1.1
     costs = map(own_cost, kernel.ops)
     length = sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs)
     return min(1.1 + _SHORT_LOOP / length, 2.5)

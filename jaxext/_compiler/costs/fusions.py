@@ -15,6 +15,7 @@ from jaxext._jaxprs.flat import variables
 CALLS = calls.TRANSPARENT_CALLS | calls.CUSTOM_CALLS
 REARRANGEMENTS = {"concatenate", "pad", "rev", "stack", "transpose"}
 REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
+SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"}
 CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _RENAMES = {*ALIASES, *MARKERS, "empty", "empty2", "random_unwrap", "random_wrap"}
 _FUSED = {
@@ -78,6 +79,14 @@ def _is_plain_arithmetic(eqn: Eqn) -> bool:
     return is_float and eqn.primitive.name not in _NOT_IN_LIBRARY and not calls.callee(eqn, CALLS)
 
 
+def _computes(eqn: Eqn, is_foreign: bool) -> bool:
+    """Whether an equation that ends a fusion computes its operands itself."""
+    name = eqn.primitive.name
+    if name in REDUCTIONS and math.prod(shape_of(eqn.invars[0])) >= LIBRARY_REDUCTION:
+        return not is_foreign
+    return name in REDUCTIONS or name in SMALL_REDUCTIONS or name.startswith("scatter")
+
+
 def _parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.Var, float]:
     parts = dict.fromkeys(outputs, 1.0)
     for eqn in reversed(eqns):
@@ -107,8 +116,7 @@ def fusions_of(eqns: Sequence[Eqn], outputs: Collection[core.Var]) -> Fusions:
     foreign: set[core.Var] = set()  # What a library cannot compute from stored values.
     for eqn, operands in readers:
         if not (is_fused(eqn) or calls.callee(eqn, CALLS)):
-            is_sum = eqn.primitive.name in REDUCTIONS
-            needed |= {x for x in operands if not is_sum or x in foreign or counts[x] > 1}
+            needed |= {x for x in operands if counts[x] > 1 or not _computes(eqn, x in foreign)}
             continue
         size = max((math.prod(shape_of(x)) for x in eqn.outvars), default=0)
         inherits = any(math.prod(shape_of(x)) == size for x in operands & foreign)

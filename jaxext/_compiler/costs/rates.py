@@ -8,69 +8,69 @@ from jaxext._compiler.machine import Machine
 #: On one thread. `benchmarks/fit_costs.py` fits and writes these.
 NANOSECONDS = {
     # In a kernel. An instruction works on one register.
-    "kernel call": 350,
+    "kernel call": 310,
     "instruction": 0.18,
-    "function instruction": 0.33,  # In `exp` and its kin, whose instructions wait for each other.
-    "lone instruction": 0.23,  # On a scalar.
-    "latency": 0.18,  # Each instruction of an operation, once more for each tile.
+    "function instruction": 0.27,  # In `exp` and its kin, whose instructions wait for each other.
+    "lone instruction": 0.16,  # On a scalar.
+    "latency": 0.14,  # Each instruction of an operation, once more for each tile.
     "short row": 2,  # Of a tile that is not small, but has no axis to fill a vector.
-    "stall": 0.57,  # A load, by an index, from a tile that was just stored.
-    "reduce": 1.4,  # For each row.
-    "product": 0.24,
-    "small instruction": 0.44,  # These three are on a small tile, which stays in registers.
-    "small reduce": 4,
-    "small product": 0.48,
-    "gathered element": 0.24,
-    "scattered element": 1,
-    "turned element": 0.23,
-    "near row": 0.5,  # Of an argument, of which a program takes a little from each of many rows.
-    "far row": 0.75,
-    "far byte": 0.012,
-    "wake": 7200,
-    "spilled byte": 0.002,  # Of a tile that is too large for the first cache.
-    "evicted byte": 0.12,  # Of one that is too large for the second.
-    "called factorisation term": 0.016,  # Of LAPACK's, called for one matrix at a time.
+    "stall": 0.61,  # A load, by an index, from a tile that was just stored.
+    "reduce": 0.87,  # For each row.
+    "product": 0.2,
+    "small instruction": 0.35,  # These three are on a small tile, which stays in registers.
+    "small reduce": 2.8,
+    "small product": 0.6,
+    "gathered element": 0.27,
+    "scattered element": 1.1,
+    "turned element": 0.25,
+    "near row": 0.49,  # Of an argument, of which a program takes a little from each of many rows.
+    "far row": 0.51,
+    "far byte": 0.014,
+    "wake": 6900,
+    "spilled byte": 0.0031,  # Of a tile that is too large for the first cache.
+    "evicted byte": 0.096,  # Of one that is too large for the second.
+    "called factorisation term": 0.023,  # Of LAPACK's, called for one matrix at a time.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
-    "thunk": 24,
-    "inline fusion": 1.3,
-    "loop step": 8.6,
-    "xla instruction": 0.58,
+    "thunk": 34,
+    "inline fusion": 1.5,
+    "loop step": 8.3,
+    "xla instruction": 0.63,
     "short row instruction": 0.11,  # For each element of a row that fills no vector.
-    "scalar function": 4.1,
-    "scalar instruction": 0.28,  # For each element of an array that fills no vector.
-    "complex element": 0.23,
-    "complex division": 5.5,
-    "complex function": 13,
-    "rearranged byte": 0.03,
-    "transposed byte": 0.16,
-    "indexed element": 1,
-    "scatter index": 0.37,  # Each coordinate, with those along the axes of a batch.
-    "reduced element": 0.34,
-    "searched element": 1.1,  # In `argmax` and `argmin`.
-    "small product term": 0.13,
-    "comparison": 5.5,
-    "integer comparison": 1.3,  # In a sort of one array of integers.
+    "scalar function": 4.7,
+    "scalar instruction": 0.22,  # For each element of an array that fills no vector.
+    "complex element": 0.19,
+    "complex division": 4.3,
+    "complex function": 8.9,
+    "rearranged byte": 0.028,
+    "transposed byte": 0.15,
+    "indexed element": 1.3,
+    "scatter index": 0.72,  # Each coordinate, with those along the axes of a batch.
+    "reduced element": 0.33,
+    "searched element": 1.3,  # In `argmax` and `argmin`.
+    "small product term": 0.096,
+    "comparison": 5.2,
+    "integer comparison": 1.2,  # In a sort of one array of integers.
     "running element": 5.2,
-    "short running element": 0.97,
-    "window cell": 0.71,
-    "inline convolution term": 0.43,
+    "short running element": 1.8,
+    "window cell": 0.57,
+    "inline convolution term": 0.61,
     # In XLA's libraries.
-    "library call": 130,
-    "library reduced element": 0.24,
-    "library row": 2.5,
-    "library product": 0.55,
-    "library matrix": 160,
-    "factorisation term": 9.7,
-    "large factorisation term": 0.0073,
+    "library call": 74,
+    "library reduced element": 0.26,
+    "library row": 2.2,
+    "library product": 0.56,
+    "library matrix": 130,
+    "factorisation term": 8.6,
+    "large factorisation term": 0.0079,
     "large product": 0.43,
     "convolution": 0.38,
-    "thin convolution term": 2.4,
-    "transform term": 0.18,
+    "thin convolution term": 4.1,
+    "transform term": 0.16,
     # On both sides.
-    "call": 20000,
-    "l1 byte": 0.0065,
-    "l2 byte": 0.023,
-    "l3 byte": 0.052,
+    "call": 18000,
+    "l1 byte": 0.0087,
+    "l2 byte": 0.016,
+    "l3 byte": 0.042,
     "memory byte": 0.14,
 }
 #: How many times as fast as XLA a kernel must look, for code with no loop and for a loop.

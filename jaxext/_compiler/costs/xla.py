@@ -20,6 +20,7 @@ from jaxext._compiler.costs.fusions import (
     LIBRARY_REDUCTION,
     REARRANGEMENTS,
     REDUCTIONS,
+    SMALL_REDUCTIONS,
     Fusions,
     fusions_of,
     is_fused,
@@ -42,7 +43,6 @@ _VECTOR_BYTES = 32
 #: The bytes that a step may touch if its loop is to be compiled whole, and the fusions in its text.
 _WHOLE_BYTES, _WHOLE_FUSIONS = math.inf if jax.__version_info__ >= (0, 12) else 2**10, 64
 
-_SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"}
 _POOLS = {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
 #: For floats of each size, the functions that have no vector form, with their relative times.
 _SCALAR_FUNCTIONS = {
@@ -202,9 +202,9 @@ class _Estimator:
             step.include(jaxpr, fixed=fixed)
         step.load["thunk"] += 2 if eqn.primitive.name == "scan" else 0  # Its counter and its test.
         if (test := eqn.params.get("cond_jaxpr")) and test.out_avals[0].shape:
-            # Under `vmap`, each step selects between all of the old carries and the new.
+            # Under `vmap`, the fusion that ends a step also reads the old carry, to select it.
             for x in eqn.outvars:
-                step.store(x.aval, 1, passes=4)
+                step.store(x.aval, 1, passes=1)
         return step
 
     def loop(self, eqn: Eqn) -> None:
@@ -288,7 +288,7 @@ class _Estimator:
             load["library call"] += 1
             load["library reduced element"] += size / threads
             load["library row"] += math.prod(shape_of(eqn.outvars[0])) / threads
-        elif name in REDUCTIONS or name in _SMALL_REDUCTIONS:
+        elif name in REDUCTIONS or name in SMALL_REDUCTIONS:
             kind = "searched element" if name in ("argmax", "argmin") else "reduced element"
             load[kind] += size / self.threads(_compat.nbytes(eqn.invars[0].aval))
         elif name.startswith("scatter"):
@@ -317,7 +317,8 @@ class _Estimator:
             load[kind] += size * (1 + 10 * (name == "cumlogsumexp"))
         elif name in _POOLS or name == "select_and_scatter_add":
             places = eqn.invars[0] if name == "select_and_scatter_add" else eqn.outvars[0]
-            cells = math.prod((*shape_of(places), *eqn.params["window_dimensions"]))
+            window = math.prod(map(min, eqn.params["window_dimensions"], shape_of(eqn.invars[-1])))
+            cells = math.prod(shape_of(places)) * (window if window > 1 else 0)
             load["window cell"] += cells / self.threads(_compat.nbytes(places.aval))
         elif name == "conv_general_dilated":
             self.convolution(eqn)

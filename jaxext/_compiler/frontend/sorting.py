@@ -60,24 +60,33 @@ def _by_digit(state: Sequence[Array], shift: Array) -> tuple[list[Array], None]:
     return [ref[...] for ref in moved], None
 
 
+def _by_radix(key: Array, *others: Array) -> list[Array]:
+    """Integer keys in order along the last axis, and other arrays in the same order."""
+    unsigned = np.dtype(f"u{key.dtype.itemsize}")
+    sign = key.dtype.type(np.iinfo(key.dtype).min if key.dtype.kind == "i" else 0)
+    shifts = jnp.arange(0, 8 * unsigned.itemsize, _DIGIT_BITS, dtype=unsigned)
+    found, *moved = lax.scan(_by_digit, [(key ^ sign).astype(unsigned), *others], shifts)[0]
+    return [found.astype(key.dtype) ^ sign, *moved]
+
+
 def _radix_order(keys: Sequence[Array], axis: int) -> Array:
     keys = [jnp.moveaxis(key, axis, -1) for key in keys]
     order = start = lax.broadcasted_iota(np.int32, keys[0].shape, keys[0].ndim - 1)
     for key in reversed(keys):
-        key = key if order is start else _take(key, order, key.ndim - 1)
-        unsigned = np.dtype(f"u{key.dtype.itemsize}")
-        key = (key ^ np.iinfo(key.dtype).min if key.dtype.kind == "i" else key).astype(unsigned)
-        shifts = jnp.arange(0, 8 * unsigned.itemsize, _DIGIT_BITS, dtype=unsigned)
-        order = lax.scan(_by_digit, [key, order], shifts)[0][1]
+        _, order = _by_radix(key if order is start else _take(key, order, key.ndim - 1), order)
     return jnp.moveaxis(order, -1, axis)
+
+
+def _is_long(key: Array, axis: int) -> bool:
+    passes = 8 * key.dtype.itemsize // _DIGIT_BITS
+    return key.shape[axis] > min(_COUNTED_PER_PASS * passes, _LONGEST_COUNTED)
 
 
 def _order(keys: Sequence[Array], axis: int) -> Array:
     """The stable permutation that sorts by integer keys, the first of which counts most."""
-    n, passes = keys[0].shape[axis], 8 * keys[0].dtype.itemsize // _DIGIT_BITS
-    if n > min(_COUNTED_PER_PASS * passes, _LONGEST_COUNTED):
+    if _is_long(keys[0], axis):
         return _radix_order(keys, axis)
-    lane = lax.broadcasted_iota(np.int32, keys[0].shape, axis)
+    n, lane = keys[0].shape[axis], lax.broadcasted_iota(np.int32, keys[0].shape, axis)
 
     def count(k: Array | int, ranks: Array) -> Array:
         is_before = k < lane
@@ -100,6 +109,8 @@ def sort(*xs: Array, dimension: int, num_keys: int, **_: object) -> list[Array]:
     """Both zeros are equal, and every NaN comes last."""
     if xs[0].shape[dimension] <= 1:
         return list(xs)
+    if len(xs) == 1 and xs[0].dtype.kind in "iu" and _is_long(xs[0], dimension):
+        return [jnp.moveaxis(*_by_radix(jnp.moveaxis(xs[0], dimension, -1)), -1, dimension)]
     keys = []
     for x in xs[:num_keys]:
         for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):
