@@ -216,8 +216,8 @@ class _Planner:
             wide = SlowPath("the loop", line, choice.reason, NO_ADVICE)
             self.refusals.append((eqn, piece.obstacle or wide))
 
-    def _straight(self, k: int) -> bool:
-        """It returns whether it has changed the graph."""
+    def _straight(self, k: int, total: float) -> bool:
+        """XLA takes `total` seconds for all anchors. It returns whether it changed the graph."""
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath) or updates_in_place(self.graph, eqn):
             return False
@@ -234,8 +234,10 @@ class _Planner:
                 if _has_large_temporary(region, [x for x in region.outputs if x not in late]):
                     self.graph.recompute(region.members, late)
                     return True
-            choice = choices.for_straight_code(subject, loads(region, self.machine), is_inflated)
-            found.append((region, choice))
+            length = sum(len(x.piece.kernel.ops) for x in region.members.values())
+            least = choices.least_gain(length, len(region.members), total)
+            both = loads(region, self.machine)
+            found.append((region, choices.for_straight_code(subject, both, is_inflated, least)))
         if found:
             best = choices.best_region([x for _, x in found], [x.length for x, _ in found])
             region, choice = found[best]
@@ -243,8 +245,8 @@ class _Planner:
                 self._keep(region, choice)
         return False
 
-    def _anchors(self) -> list[int]:
-        """The equations outside loops that a region might gain on, from the costliest."""
+    def _anchors(self) -> dict[int, float]:
+        """The equations outside loops that a region might gain on, with their seconds."""
         eqns, times = self.graph.eqns, dict[int, float]()
         for k, eqn in enumerate(eqns):
             if k not in self.taken and not has_loop(eqn) and not for_libraries(eqn):
@@ -254,9 +256,7 @@ class _Planner:
                     and not self.graph.fusions.is_sliced(eqn)
                 ):
                     times[k] = choices.avoidable_seconds(eqn, self.machine)
-        if sum(times.values()) < rates.LEAST_SECONDS:
-            return []
-        return sorted((k for k in times if times[k]), key=lambda k: (-times[k], k))
+        return times if sum(times.values()) >= rates.LEAST_SECONDS else {}
 
     def plan(self, only_loops: bool = False) -> RegionPlan | None:
         """`None` if the graph has changed, and must be planned again."""
@@ -264,8 +264,10 @@ class _Planner:
             if k not in self.taken and has_loop(eqn):
                 self._loop(k)
         self.barred.update(k for k, eqn in enumerate(self.graph.eqns) if has_loop(eqn))
-        for k in () if only_loops else self._anchors():
-            if k not in self.taken and k not in self.tried and self._straight(k):
+        times = {} if only_loops else self._anchors()
+        total = sum(times.values())
+        for k in sorted(filter(times.get, times), key=lambda k: (-times[k], k)):
+            if k not in self.taken and k not in self.tried and self._straight(k, total):
                 return None
         return RegionPlan(
             self.graph, self.regions, self.refusals, self.blocked, self.whole, self.choices

@@ -29,6 +29,8 @@ SHORTEST_CUT = GENERIC.lanes // 4
 _INFLATION = 4
 #: The part of a program's time that kernels for straight code must save together.
 _LEAST_SHARE = 0.2
+#: Kernels that save all of a program's time may add so many operations to compile.
+_OPERATIONS_IN_ALL, _OPERATIONS_PER_EQUATION = 10_000, 3
 #: The operations of a loop that is short.
 _SHORT_LOOP = 60
 #: How much better a lone program must look than a cut, and a later cut than the one before.
@@ -152,13 +154,25 @@ def for_wide_loop(choice: Choice, gain_inside: float) -> Choice:
     return Choice(choice.subject, XLA, max(theirs, 0), KERNEL, choice.seconds, reason)
 
 
-def for_straight_code(subject: str, loads: Sequence[rates.Load], is_inflated: bool) -> Choice:
-    """The same for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
+def least_gain(operations: int, equations: int, total: float) -> float:
+    """The seconds that a kernel must save, of the `total` of the straight code around it.
+
+    XLA would have to compile its equations too, but not what they expand to.
+    """
+    return total * (operations - _OPERATIONS_PER_EQUATION * equations) / _OPERATIONS_IN_ALL
+
+
+def for_straight_code(
+    subject: str, loads: Sequence[rates.Load], is_inflated: bool, least: float
+) -> Choice:
+    """Choose for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
     ours, theirs = map(rates.seconds, loads)
     theirs -= _transposes(loads[1])
     margin = rates.MARGIN / (2 if is_inflated else 1)
     if theirs - ours * margin < rates.LEAST_SECONDS:
         taken, reason = XLA, "a kernel should gain too little"
+    elif rates.MARGIN and theirs - ours < least:
+        taken, reason = XLA, "a kernel would take long to compile, for a small part of the time"
     elif is_inflated:
         taken, reason = KERNEL, "a kernel never writes its large temporary"
     else:

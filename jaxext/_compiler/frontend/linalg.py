@@ -19,6 +19,8 @@ from jaxext import _compat
 MAX_SIDE = 16
 _MOST_CELLS = 4 * MAX_SIDE**2
 _UNROLLED, _MOST_SWEEPS = 4, 30
+#: Four steps with pivoting take a second to compile for a batch, and run no faster than a loop.
+_UNROLLED_BATCH_LU = 3
 
 _State = TypeVar("_State")
 Index = int | Array
@@ -43,8 +45,10 @@ def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
     return name in ("geqrf", "householder_product", "ormqr") or max(m, n) <= MAX_SIDE
 
 
-def _steps(count: int, step: Callable[[Index, _State], _State], state: _State) -> _State:
-    if count > _UNROLLED:
+def _steps(
+    count: int, step: Callable[[Index, _State], _State], state: _State, unrolled: int = _UNROLLED
+) -> _State:
+    if count > unrolled:
         return lax.fori_loop(np.int32(0), np.int32(count), step, state)
     for k in range(count):
         state = step(k, state)
@@ -130,7 +134,8 @@ def lu(a: Array, **_: object) -> Sequence[Array]:
         return jnp.where(i > k, below, a), jnp.where(i == k, p, pivots), order
 
     rows = jnp.broadcast_to(i, (*batch, m, 1))
-    a, pivots, order = _steps(min(m, n), step, (a, rows, rows))
+    unrolled = _UNROLLED_BATCH_LU if math.prod(batch) > 1 else _UNROLLED
+    a, pivots, order = _steps(min(m, n), step, (a, rows, rows), unrolled)
     return a, pivots[..., : min(m, n), 0], order[..., 0]
 
 
