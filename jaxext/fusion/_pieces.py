@@ -12,6 +12,7 @@ from jaxext._compiler.analysis.work import is_counted, program_work
 from jaxext._compiler.costs.choices import FOREIGN, is_mostly_libraries, library_work
 from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
 from jaxext._compiler.cutting.axes import Axes, Cut
+from jaxext._compiler.frontend.borrowed import hidden_jaxpr
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.nodes import Buffer
 from jaxext._compiler.ir.primitive import BoundPrimitive
@@ -44,7 +45,7 @@ _NOTABLE = {*LOOP_BODIES, *FOREIGN}
 def notable(eqn: Eqn) -> list[Eqn]:
     """The loops, library routines and side effects among an equation and those inside it."""
     found = [eqn] if eqn.primitive.name in _NOTABLE or eqn.effects else []
-    for jaxpr in _compat.inner_jaxprs(eqn):
+    for jaxpr in [hidden] if (hidden := hidden_jaxpr(eqn)) else _compat.inner_jaxprs(eqn):
         found += _notable_in(jaxpr)
     return found
 

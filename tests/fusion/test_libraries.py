@@ -96,3 +96,18 @@ def test_a_benchmark_has_its_results_and_its_kernels(name, library, monkeypatch,
     libraries.compare(jx.fuse(f)(*args), jax.jit(f)(*args))
     report = jx.explain(jx.fuse(f), *args)
     assert report.kernels and report.speedup > 1.2, report
+
+
+@pytest.mark.by_estimates
+@pytest.mark.parametrize("batch", [0, 40])
+def test_an_iterative_solver_of_lineax_is_a_loop(batch):
+    import lineax
+
+    def solve(b):
+        apply = lambda u: 4.1 * u - sum(jnp.roll(u, k, axis) for k in (1, -1) for axis in (0, 1))
+        like, tag = jax.eval_shape(lambda: b), lineax.positive_semidefinite_tag
+        operator = lineax.FunctionLinearOperator(apply, like, tag)
+        return lineax.linear_solve(operator, b, lineax.CG(1e-5, 1e-5)).value
+
+    f, b = (jax.vmap(solve), normal(batch, 16, 16)) if batch else (solve, normal(64, 64))
+    check(f, b, tolerance=1e-3)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, shape_of
-from jaxext._compiler.ir.primitive import MARKERS
+from jaxext._compiler.ir.primitive import MARKERS, SOLVES
 from jaxext._jaxprs import calls
 from jaxext._jaxprs.costs import ALIASES, CHEAP, COSTLY
 from jaxext._jaxprs.flat import variables
@@ -17,7 +17,7 @@ REARRANGEMENTS = {"concatenate", "pad", "rev", "stack", "transpose"}
 REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
 SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"}
 CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
-_RENAMES = {*ALIASES, *MARKERS, "empty", "empty2", "random_unwrap", "random_wrap"}
+_RENAMES = {*ALIASES, *MARKERS, "empty", "empty2", "random_unwrap", "random_wrap"} - SOLVES
 _FUSED = {
     *(*CHEAP, *COSTLY, *REARRANGEMENTS),
     *"bitcast_convert_type dynamic_slice gather is_finite nextafter population_count".split(),

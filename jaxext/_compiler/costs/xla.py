@@ -338,6 +338,8 @@ class _Estimator:
             self.include(eqn.params["jaxprs"].solve)
         elif name == "pure_callback":  # In a region it is a check's, which only runs to raise.
             load.setdefault("library call", 0)  # Yet a loop around it is not compiled whole.
+        elif hidden := borrowed.hidden_jaxpr(eqn):
+            self.include(hidden)
         elif inner := list(_compat.inner_jaxprs(eqn)):
             for jaxpr in inner:
                 self.include(jaxpr)

@@ -13,10 +13,16 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import core
+from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._compiler.frontend import keys
+from jaxext._compiler.frontend.reader import specialize, trace
+from jaxext._compiler.ir.nodes import Value
+from jaxext._compiler.ir.primitive import SOLVES, BoundPrimitive
 
 _ITERATIVE = "igamma igamma_grad_a igammac random_gamma_grad regularized_incomplete_beta".split()
 NAMES = [*_ITERATIVE, "random_gamma", "random_poisson"]
+#: How the primitives of `jax.experimental.sparse` begin.
+_SPARSE = "bcoo_", "bcsr_", "coo_", "csr_"
 
 
 def _each(fn: Callable, rank: int) -> Callable:
@@ -54,3 +60,13 @@ def definition(primitive: core.Primitive) -> Callable | None:
     if name == "random_gamma_grad":
         fn = _compat.gamma_derivative
     return functools.partial(_elementwise, fn) if fn and name in _ITERATIVE else fn
+
+
+def hidden_jaxpr(eqn: Eqn) -> Jaxpr | None:
+    """What XLA runs for a solver of Lineax's or a sparse product. Its equation does not show it."""
+    name = eqn.primitive.name
+    if name not in SOLVES and not name.startswith(_SPARSE):
+        return None
+    fn, written = BoundPrimitive(eqn), definition(eqn.primitive)
+    body = fn.implement if fn.is_marker else written and specialize(fn.through, written)
+    return body and trace(body, *(Value(*keys.raw_type(x.aval)) for x in eqn.invars))

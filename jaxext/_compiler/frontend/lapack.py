@@ -23,7 +23,7 @@ Item = tuple[Shape, str]
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _COMPLEX_NAMES = {"syevd": "heevd", "sytrd": "hetrd", "orgqr": "ungqr", "ormqr": "unmqr"}
 #: How many times as long as a product of the same size a routine takes, roughly.
-_EFFORT = {"syevd": 25, "gesdd": 80, "gesvd": 160, "geev": 300, "geqp3": 8, "geqrf": 4}
+_EFFORT = {"syevd": 25, "gesdd": 80, "gesvd": 160, "geev": 300, "geqp3": 8, "geqrf": 4, "gtsv": 14}
 #: The routines for the primitives whose time `terms` cannot tell from their own names.
 USUAL_ROUTINES = {
     "eig": "geev",

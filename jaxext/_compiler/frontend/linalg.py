@@ -30,9 +30,16 @@ def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
     """Whether the function in `EXPANSIONS` suits some operands better than LAPACK does."""
     if name in ("lu_pivots_to_permutation", "qr"):  # LAPACK has no routine for these.
         return True
-    m, n = a.shape[-2:]
     if a.dtype not in (np.float32, np.float64) or not a.size:
         return False
+    if name == "tridiagonal_solve":
+        rows, columns = others[-1].shape[-2:]
+        return (
+            rows > 1
+            and 0 < rows * columns <= 4 * _MOST_CELLS
+            and not params.get("perturb_singular")
+        )
+    m, n = a.shape[-2:]
     if name == "triangular_solve" and math.prod(others[0].shape[-2:]) <= 2 * n <= 8 * MAX_SIDE:
         return True  # Each step reads one column, and changes a vector or two.
     if min(m, n) > MAX_SIDE:
@@ -112,6 +119,36 @@ def triangular_solve(a: Array, b: Array, *, left_side: bool, lower: bool, **flag
         return jnp.where(i == k, solved, rest)
 
     return _steps(n, step, b) if left_side else _steps(n, step, b.mT).mT
+
+
+def tridiagonal_solve(below: Array, middle: Array, above: Array, b: Array, **_: object) -> Array:
+    """Elimination with partial pivoting, which fills one more diagonal. A singular one gives NaN.
+
+    A row is its three cells from the first column that is left, and then its right side.
+    """
+
+    def eliminate(last: Sequence[Array], new: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        old = [last[0], last[1], jnp.zeros_like(last[0]), last[2]]
+        stays = jnp.abs(old[0]) >= jnp.abs(new[0])
+        upper = [jnp.where(stays, x, y) for x, y in zip(old, new, strict=True)]
+        lower = [jnp.where(stays, y, x) for x, y in zip(old, new, strict=True)]
+        factor = lower[0] / upper[0]
+        return [x - factor * y for x, y in zip(lower[1:], upper[1:], strict=True)], upper
+
+    def substitute(later: Sequence[Array], row: Sequence[Array]) -> tuple[list[Array], Array]:
+        x = (row[3] - row[1] * later[0] - row[2] * later[1]) / row[0]
+        return [x, later[0]], x
+
+    n = b.shape[-2]
+    above = jnp.where(lax.broadcasted_iota(np.int32, above.shape, above.ndim - 1) < n - 1, above, 0)
+    diagonals = (x[..., None] for x in (below, middle, above))
+    rows = [jnp.moveaxis(x, -2, 0) for x in (*diagonals, b)]
+    (pivot, _rest, y), uppers = lax.scan(eliminate, [x[0] for x in rows[1:]], [x[1:] for x in rows])
+    _first, xs = lax.scan(substitute, [y / pivot, jnp.zeros_like(y)], uppers, reverse=True)
+    is_singular = (pivot == 0) | (uppers[0] == 0).any(0)
+    return jnp.moveaxis(
+        jnp.where(is_singular, np.nan, jnp.concatenate([xs, (y / pivot)[None]])), 0, -2
+    )
 
 
 def lu(a: Array, **_: object) -> Sequence[Array]:
@@ -306,6 +343,6 @@ EXPANSIONS: dict[str, Callable] = {
     fn.__name__: fn
     for fn in (
         *(cholesky, eigh, geqrf, householder_product, lu, lu_pivots_to_permutation),
-        *(ormqr, qr, svd, triangular_solve),
+        *(ormqr, qr, svd, triangular_solve, tridiagonal_solve),
     )
 }

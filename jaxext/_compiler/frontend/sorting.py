@@ -110,7 +110,8 @@ def sort(*xs: Array, dimension: int, num_keys: int, **_: object) -> list[Array]:
     if xs[0].shape[dimension] <= 1:
         return list(xs)
     if len(xs) == 1 and xs[0].dtype.kind in "iu" and _is_long(xs[0], dimension):
-        return [jnp.moveaxis(*_by_radix(jnp.moveaxis(xs[0], dimension, -1)), -1, dimension)]
+        (found,) = _by_radix(jnp.moveaxis(xs[0], dimension, -1))
+        return [jnp.moveaxis(found, -1, dimension)]
     keys = []
     for x in xs[:num_keys]:
         for part in (x.real, x.imag) if x.dtype.kind == "c" else (x,):

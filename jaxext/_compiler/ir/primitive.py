@@ -16,6 +16,8 @@ MARKERS = """
     linear_solve maybe_set nonbatchable nondifferentiable_backward nontraceable select_if_vmap
     unvmap_all unvmap_any unvmap_max vprim
 """.split()
+#: The markers that stand for more than a step or two: Lineax's solve, alone and under `vmap`.
+SOLVES = {"linear_solve", "vprim"}
 
 
 def is_key(dtype: DTypeLike) -> bool:

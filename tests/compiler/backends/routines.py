@@ -110,6 +110,15 @@ ROUTINES = {
     "long sort": lambda a: [
         jnp.argsort(x.ravel()) for x in (jnp.round(a), jnp.log(a), (a * 99).astype(jnp.int8), a > 0)
     ],
+    "long sort of integers": lambda a: [
+        jnp.sort((a * 99).astype("int32").astype(dtype).reshape(-1, columns), 0)
+        for dtype, columns in (("int32", 1), ("int8", 2), ("uint8", 4), ("uint16", 1))
+    ],
+    "short sorts": lambda a: [
+        (jnp.argsort(x, axis), jnp.sort(x, axis), lax.top_k(x.T if not axis else x, 2))
+        for x in (jnp.round(a[:6, :2]), jnp.log(a[:3, :5]))
+        for axis in (0, 1)
+    ],
     "sort by two keys": lambda a: lax.sort([jnp.round(a).ravel(), a.T.ravel()], num_keys=2),
     "long top_k": lambda a: lax.top_k(jnp.round(a, 1).ravel(), 9),
     "gamma": lambda a: [f(key_of(a), abs(a[:2])) for f in (random.gamma, random.loggamma)],

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxext as jx
+from tests.kernels import helpers
 
 la = jnp.linalg
 spd = lambda a: a @ a.T + jnp.eye(len(a))
@@ -85,3 +86,21 @@ def test_degenerate_matrices(n):
             [np.zeros((n, n)), np.eye(n), np.ones((n, n)), -np.eye(n)[::-1], 3 * np.eye(n)]
         )
         compare(as_kernel(fn)(a), jax.vmap(fn)(a))
+
+
+@pytest.mark.parametrize(("n", "columns"), [(2, 1), (3, 2), (17, 9)])
+def test_tridiagonal_systems_that_need_pivots_or_are_singular(n, columns):
+    rng = np.random.default_rng(n)
+    (below, middle, above), b = rng.normal(size=(3, 11, n)), rng.normal(size=(11, n, columns))
+    middle[0, 0] = middle[1, 0] = below[1, 1] = 0  # The first needs a swap. None helps the second.
+    dense = [
+        np.diag(x[1:], -1) + np.diag(y) + np.diag(z[:-1], 1)
+        for x, y, z in zip(below, middle, above, strict=True)
+    ]
+    below[:, 0] = above[:, -1] = np.nan  # These lie outside the matrix.
+    with jax.enable_x64():
+        solve = helpers.as_kernel(lambda *args: [jax.lax.linalg.tridiagonal_solve(*args)], "cpu")
+        found = np.asarray(jax.jit(solve)(below, middle, above, b)[0])
+    assert np.isnan(found[1]).all()
+    for k in 0, *range(2, 11):
+        np.testing.assert_allclose(found[k], np.linalg.solve(dense[k], b[k]), 1e-8, 1e-8)

@@ -18,7 +18,7 @@ ROUND = 2**21
 _LEAST_WAIT, _WAIT_PER_LOSS, _GROWTH = 8, 128, 4
 #: `clock` is the start of the round while it runs, and else the time so far. `before` is the time
 #: for each instruction before a trial. `wait` counts the rounds to its end, from `patience` down.
-_STATE = dict.fromkeys(("alone", "work", "clock", "before"), 0)
+_STATE: dict[str, int] = dict.fromkeys(("alone", "work", "clock", "before"), 0)
 _STATE |= dict.fromkeys(("wait", "patience"), _LEAST_WAIT)
 
 
