@@ -34,11 +34,8 @@ def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
         return False
     if name == "tridiagonal_solve":
         rows, columns = others[-1].shape[-2:]
-        return (
-            rows > 1
-            and 0 < rows * columns <= 4 * _MOST_CELLS
-            and not params.get("perturb_singular")
-        )
+        fits = rows > 1 and 0 < rows * columns <= 4 * _MOST_CELLS
+        return fits and not params.get("perturb_singular")
     m, n = a.shape[-2:]
     if name == "triangular_solve" and math.prod(others[0].shape[-2:]) <= 2 * n <= 8 * MAX_SIDE:
         return True  # Each step reads one column, and changes a vector or two.
@@ -146,9 +143,8 @@ def tridiagonal_solve(below: Array, middle: Array, above: Array, b: Array, **_: 
     (pivot, _rest, y), uppers = lax.scan(eliminate, [x[0] for x in rows[1:]], [x[1:] for x in rows])
     _first, xs = lax.scan(substitute, [y / pivot, jnp.zeros_like(y)], uppers, reverse=True)
     is_singular = (pivot == 0) | (uppers[0] == 0).any(0)
-    return jnp.moveaxis(
-        jnp.where(is_singular, np.nan, jnp.concatenate([xs, (y / pivot)[None]])), 0, -2
-    )
+    x = jnp.concatenate([xs, (y / pivot)[None]])
+    return jnp.moveaxis(jnp.where(is_singular, np.nan, x), 0, -2)
 
 
 def lu(a: Array, **_: object) -> Sequence[Array]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxext._compat import core
+from jaxext._compat import core, mlir
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.updates import final_loads
 from jaxext._compiler.analysis.work import LONG_ROW, SMALL_CELLS, is_small_tile
@@ -29,6 +29,9 @@ join_p.def_abstract_eval(lambda *xs, cells, shape: core.ShapedArray(shape, xs[0]
 @join_p.def_impl
 def _join(*xs: Array, cells: tuple[int, ...], shape: Shape) -> Array:
     return jnp.concatenate([jnp.ravel(x) for x in xs])[np.array(cells)].reshape(shape)
+
+
+mlir.register_lowering(join_p, mlir.lower_fun(_join, multiple_results=False))
 
 
 def _is_joined(kernel: KernelIR, buffer: Buffer) -> bool:
