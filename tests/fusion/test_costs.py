@@ -170,3 +170,10 @@ def test_a_kernel_stores_nothing_that_xla_would_skip():
     check(f, x := normal(2, 2048) / 1000)
     (call,) = (line for line in text_of(jx.fuse(f), x).splitlines() if "jaxext_kernel" in line)
     assert call.split("->")[-1].count("2x2048xf32") == 1
+
+
+@pytest.mark.no_region
+def test_kernels_in_each_step_must_save_a_good_part_of_a_loop():
+    load = rates.Load(float, {"loop step": 1000, "xla instruction": 10**7})
+    assert choices.is_better_whole(load, rates.seconds(load) / 10)
+    assert not choices.is_better_whole(load, rates.seconds(load) / 2)

@@ -137,7 +137,12 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
 
 
 def is_better_whole(load: rates.Load, gain_inside: float) -> bool:
-    """Whether kernels in the body of a loop would gain less than XLA does by compiling it whole."""
+    """Whether kernels in the body of a loop would gain too little for their calls in each step.
+
+    They also keep XLA from compiling the loop whole, if it could.
+    """
+    if gain_inside > 0 and not is_worth_splitting(gain_inside, rates.seconds(load)):
+        return True
     thunks = rates.Load(float, {"thunk": load.get("inline fusion", 0)})
     return not load.get("loop step") and gain_inside <= rates.MARGIN * rates.seconds(thunks)
 
@@ -181,7 +186,7 @@ def for_straight_code(
 
 
 def is_worth_splitting(gain: float, rest: float) -> bool:
-    """Whether kernels for straight code save enough of the seconds of the program around them.
+    """Whether kernels for parts of a program save enough of the seconds of all of it.
 
     Each takes time to compile, and fixes the layouts at its edges, which the estimates do not know.
     """

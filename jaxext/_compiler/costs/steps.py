@@ -263,7 +263,7 @@ def _group_load(
         elif step.kind == "turn":  # Lanes stay the last axis, whatever a view does to the others.
             load["turned element"] += part * elements * (copies == 1)
         else:
-            is_small = copies == 1 and is_small_tile(tuple(tile))
+            is_small = copies == 1 and is_small_tile(tuple(tile)) and max(tile) < LONG_ROW
             kind = "function instruction" if step.instructions >= INSTRUCTIONS["exp"] else step.kind
             if step.kind == "reduce" and not is_small:  # Each row's lanes are folded at its end.
                 rows = elements / tile[vector_axis(tile)] if copies == 1 and elements > 1 else 0
