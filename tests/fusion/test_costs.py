@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxext as jx
-from jaxext._compiler.costs import rates
+from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.machine import GENERIC, Machine, substitute
 from jaxext.fusion import _lowering

@@ -61,7 +61,8 @@ def test_selects_that_share_work_and_predicates(rng):
     verify(after := skip_unchosen(before))
     for shift in -5, 0, 5:
         x = np.linspace(-1, 1, 24, dtype=np.float32).reshape(3, 8) + shift
-        np.testing.assert_array_equal(*(debug.run_now(k, [x])[0] for k in (before, after)))
+        # XLA runs both, and a branch changes which products it fuses with sums.
+        np.testing.assert_allclose(*(debug.run_now(k, [x])[0] for k in (before, after)), 0, 1e-5)
 
 
 def test_a_rare_reset_in_a_loop():
