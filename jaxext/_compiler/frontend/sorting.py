@@ -3,7 +3,6 @@
 A few largest items are picked one by one.
 """
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -96,7 +95,9 @@ def _order(keys: Sequence[Array], axis: int) -> Array:
         return ranks + is_before
 
     if n <= _LONGEST_SELECTED:
-        ranks = functools.reduce(lambda ranks, k: count(k, ranks), range(n), jnp.zeros_like(lane))
+        ranks = jnp.zeros_like(lane)
+        for k in range(n):
+            ranks = count(k, ranks)
         places = (lax.slice_in_dim(ranks, k, k + 1, axis=axis) == lane for k in range(n))
         return sum((np.int32(k) * x for k, x in enumerate(places)), jnp.zeros_like(lane))
     ranks = lax.fori_loop(np.int32(0), np.int32(n), count, jnp.zeros_like(lane))

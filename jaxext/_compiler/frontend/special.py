@@ -15,14 +15,12 @@ from jaxext._compat import core
 _multiply_add_p = core.Primitive("multiply_add")
 _multiply_add_p.def_impl(lambda x, y, z: x * y + z)
 _multiply_add_p.def_abstract_eval(lambda x, y, z: core.ShapedArray(x.shape, x.dtype))
-#: Each step of Horner's rule waits for the last, so a longer polynomial is split into two.
+#: Each step of Horner's rule waits for the last, so a longer interpolant is split into two.
 _LONGEST_CHAIN = 16
 
 
 def horner(x: Array, coefficients: Sequence[Array | float]) -> Array:
     """The polynomial with these coefficients, the constant first."""
-    if len(coefficients) > _LONGEST_CHAIN:
-        return horner(x, [horner(x * x, coefficients[k::2]) for k in range(2)])
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         if x.dtype in (np.float32, np.float64):
@@ -40,7 +38,14 @@ def _fit(
     series = interpolate(exact, degree, (low, high))
     series += interpolate(lambda x: exact(x) - series(x), degree, (low, high))  # Its own rounding.
     coefficients = np.polynomial.chebyshev.cheb2poly(series.coef).tolist()
-    return lambda x: horner(x * (2 / (high - low)) - (high + low) / (high - low), coefficients)
+
+    def evaluate(x: Array) -> Array:
+        t = x * (2 / (high - low)) - (high + low) / (high - low)
+        if len(coefficients) <= _LONGEST_CHAIN:
+            return horner(t, coefficients)
+        return horner(t, [horner(t * t, coefficients[k::2]) for k in range(2)])
+
+    return evaluate
 
 
 def _is_double(x: Array) -> bool:

@@ -73,10 +73,10 @@ def _candidates(block: Block) -> Iterator[_Skipped]:
         reads = [(x, sides) for x in nodes.values_read_by(op)]
         if isinstance(op, nodes.MapOp) and op.fn == "select" and len(sides) < _DEEPEST:
             predicate = op.args[0].as_view()[0]
-            reads[1:] = [(predicate, sides)]
+            reads[1:], usual = [(predicate, sides)], _usual_truth(predicate)
             for x, truth in zip(op.args[1:], (True, False), strict=True):
                 side = _Side(predicate, truth)
-                reads.append((x, sides if truth == _usual_truth(predicate) else sides | {side}))
+                reads.append((x, sides if truth == usual else sides | {side}))
                 firsts[side] = op
         for x, through in reads:
             behind[x] = behind.get(x, through) & through
