@@ -80,6 +80,11 @@ class Machine:
         """What one page of the page table maps, with eight bytes for each entry."""
         return self.page_bytes**2 // 8
 
+    @property
+    def gathers_cheaply(self) -> bool:
+        """AVX2 has an instruction for it too, but on many processors plain loads are faster."""
+        return self.has("avx512f")
+
     def masks_cheaply(self, itemsize: int, writes: bool) -> bool:
         """Whether a masked access is about as fast as a plain one. AMD's AVX2 stores are not, and
         where there is no instruction, LLVM goes lane by lane."""

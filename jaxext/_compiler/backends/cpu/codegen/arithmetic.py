@@ -44,6 +44,9 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
 
     if fn in _FLOAT_INSTRUCTIONS:
         return f.binary(_FLOAT_INSTRUCTIONS[fn], x, *rest)
+    if fn in ("max", "min") and f.target.is_x86:
+        if all(z.uniform and z.text.startswith("%") for z in (x, *rest)):
+            return _extreme(f, fn, x, *rest)
     if fn in _FLOAT_INTRINSICS:
         return f.intrinsic(_FLOAT_INTRINSICS[fn], x, *rest)
     if fn in _FLOAT_COMPARISONS:
@@ -59,6 +62,18 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
             return f.select(f.compare("fcmp ueq", x, c(0)), x, f.intrinsic("copysign", c(1), x))
     assert fn == "is_finite", fn
     return f.compare("fcmp olt", f.intrinsic("fabs", x), c(np.inf))
+
+
+def _extreme(f: Function, fn: str, x: Reg, y: Reg) -> Reg:
+    """LLVM's own form for two scalars branches on a sign, which is often mispredicted.
+
+    The two orders differ only for zeros and NaN. Their bits together give -0 and NaN, as `min` must.
+    """
+    if fn == "max":
+        return _float(f, "neg", _extreme(f, "min", _float(f, "neg", x), _float(f, "neg", y)))
+    orders = (f.select(f.compare("fcmp olt", a, b), a, b) for a, b in ((x, y), (y, x)))
+    bits = (f.cast("bitcast", z, "i32" if x.scalar == "float" else "i64") for z in orders)
+    return f.cast("bitcast", f.binary("or", *bits), x.scalar)
 
 
 def _integer(f: Function, fn: str, dtype: np.dtype, x: Reg, *rest: Reg) -> Reg:
@@ -127,7 +142,7 @@ def convert(f: Function, x: Reg, source: np.dtype, target: np.dtype) -> Reg:
         if source == jnp.bfloat16:
             bits = f.binary("shl", f.cast("zext", x, "i32"), index(16, "i32"))
             # Else LLVM would compare the bits, and a subnormal would not equal zero as in XLA.
-            wide = f.intrinsic("arithmetic.fence", f.cast("bitcast", bits, "float"))
+            wide = f.opaque(f.cast("bitcast", bits, "float"))
         else:
             wide = f.cast("fpext", f.cast("bitcast", x, "half"), "float")
         return convert(f, wide, F32, target)

@@ -125,6 +125,7 @@ class Function:
         origins: For each address that is a fixed offset in a buffer of the call or in the arena,
             the slot of that and the offset in bytes.
         bounds: For some integer scalars by name, the least and the greatest value.
+        selects: The vectors whose lanes a mask has picked from two others.
     """
 
     def __init__(self, module: Module, header: str) -> None:
@@ -135,6 +136,7 @@ class Function:
         self.lanes = 1
         self.origins: dict[Reg, tuple[int, int]] = {}
         self.bounds: dict[str, tuple[int, int]] = {}
+        self.selects: set[Reg] = set()
         self.memo: dict[Hashable, Reg] = {}
         self._count = 0
         self._named = {x[1]: Reg(x[1], x[0]) for x in _SCALAR_PARAMETER.findall(header)}
@@ -289,7 +291,15 @@ class Function:
             a, b = self.align(a, b)
         else:
             predicate, a, b = self.align(predicate, a, b)
-        return self.pure(f"select {predicate}, {a}, {b}", a.scalar, a.width)
+        result = self.pure(f"select {predicate}, {a}, {b}", a.scalar, a.width)
+        if predicate.width:
+            self.selects.add(result)
+        return result
+
+    def opaque(self, x: Reg) -> Reg:
+        """A value of 32 or 64 bits as it is, but hidden from LLVM's patterns."""
+        bits = self.cast("bitcast", x, "float" if x.scalar in ("float", "i32") else "double")
+        return self.cast("bitcast", self.intrinsic("arithmetic.fence", bits), x.scalar)
 
     def both(self, a: Reg | None, b: Reg | None) -> Reg | None:
         if a and b and a.number is None and b.number is None:

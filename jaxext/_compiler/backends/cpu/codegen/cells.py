@@ -1,7 +1,8 @@
 """Load, store and update the cells that the lanes of a vector point at."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,11 +18,25 @@ def memory_type(dtype: np.dtype) -> str:
     return "i8" if dtype == np.bool_ else scalar_type(dtype)
 
 
+def _scalars(f: Function, offsets: Reg) -> Iterator[Reg]:
+    """Each lane, in 64 bits. It is slow to leave a vector, so narrow ones do that in pairs."""
+    if offsets.scalar != "i32" or offsets.width % 2 or offsets.width < 4:
+        yield from (f.resize(f.pick([offsets], [k]), "i64") for k in range(offsets.width))
+        return
+    count = offsets.width // 2
+    pairs = f.pure(f"bitcast {offsets} to <{count} x i64>", "i64", count)
+    for k in range(count):
+        pair = f.emit(f"freeze {f.pick([pairs], [k])}", "i64")
+        yield f.resize(f.resize(pair, "i32"), "i64")
+        yield f.binary("ashr", pair, index(32))
+
+
 @dataclasses.dataclass(frozen=True)
 class Cells:
     """Lane k points at `base[offset[k] + extra[k]]`, if `mask[k]`. `offset` is never a vector.
 
     If it is known which lanes may be safely read, those are `live`, and the mask keeps no others.
+    If it `is_private`, the cells of all lanes exist and no other thread touches them.
     """
 
     f: Function
@@ -31,6 +46,7 @@ class Cells:
     extra: Reg | None = None
     mask: Reg | None = None
     live: range | None = None
+    is_private: bool = False
 
     def pointer(self, shift: int = 0) -> Reg:
         offset = self.f.add(self.offset.stepping(0), index(shift))
@@ -106,15 +122,34 @@ class Cells:
             else:
                 x = f.emit(f"load {like.type}, {start}, align {align}", scalar, f.lanes)
             x = x if self.offset.step == 1 else f.shuffle(x, spots)
-        else:
+        elif f.target.gathers_cheaply:
             like = Reg("zeroinitializer", scalar, f.lanes)
             mask = f.vector(self.mask or index(1, "i1"))
             pointers = f.element(scalar, self.pointer(), self._offsets())
-            if self.mask and not f.target.has("avx2"):  # Else LLVM would branch for each lane.
-                pointers, mask = f.select(mask, pointers, self.base), f.vector(index(1, "i1"))
             name = f"llvm.masked.gather.{like.suffix}.{pointers.suffix}"
             x = f.call(name, like, pointers, index(align, "i32"), mask, like)
+        else:
+            x = self._load_each()
         return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
+
+    def _load_each(self) -> Reg:
+        """LLVM's own form would branch for each lane. One that is masked off reads at `base`."""
+        f, start, offsets = self.f, self.pointer(), self._offsets()
+        if self.mask:
+            scalar = offsets.scalar if self.extra else "i64"
+            offsets = f.add(f.resize(offsets, scalar), f.resize(self.offset.stepping(0), scalar))
+            start, offsets = self.base, f.select(self.mask, offsets, index(0, scalar))
+        like = Reg("poison", memory_type(self.dtype), f.lanes)
+        if (name := f"gather.{like.suffix}.{offsets.scalar}") not in f.module.functions:
+            base, own = Reg("%start", "ptr"), offsets._replace(text="%offsets")
+            inlining = "alwaysinline" if f.module.inlines_maths else "noinline"
+            g = f.module.define(name, [str(base), str(own)], inlining)
+            g.result = like
+            for k, at in enumerate(_scalars(g, own)):
+                cell = g.element(like.scalar, base, at)
+                x = g.emit(f"load {like.scalar}, {cell}, align {self.dtype.itemsize}", like.scalar)
+                g.result = g.emit(f"insertelement {g.result}, {x}, i32 {k}", x.scalar, f.lanes)
+        return f.call(name, like, start, offsets)
 
     def _load_part(self, live: range) -> Reg:
         """Two plain loads, from each end of the live lanes."""
@@ -180,7 +215,10 @@ class Cells:
         return [(dataclasses.replace(self, offset=self.offset.stepping(1), mask=mask), x)]
 
     def store(self, x: Reg) -> None:
-        if self._has_costly_mask(writes=True):
+        if self._has_costly_mask(writes=True) and self.is_private:
+            plain = dataclasses.replace(self, mask=None)
+            plain._store(self.f.select(self.mask, x, plain._load()))
+        elif self._has_costly_mask(writes=True):
             self._unmasked_if_possible(lambda cells: cells._store(x))
         else:
             self._store(x)
@@ -202,6 +240,8 @@ class Cells:
             return
         start, spots, mask = self._run()
         x = x if step == 1 else f.shuffle(x, self._owners(spots), x)
+        if x in f.selects and align >= 4 and not f.target.masks_cheaply(align, writes=True):
+            x = f.opaque(x)  # Else LLVM makes a masked store of one that may keep the old value.
         if mask:
             f.call(f"llvm.masked.store.{x.suffix}.p0", None, x, start, index(align, "i32"), mask)
         else:
@@ -234,26 +274,28 @@ class Cells:
 
             return pick
 
-        offsets, values = spill(self._offsets()), spill(x)
+        offsets, values = self._offsets(), spill(x)
 
-        def act(*lanes: Reg) -> None:
-            """A load may wait for the addresses of earlier stores, so the offsets come first."""
+        def act(k: Reg, offset: Reg) -> None:
             with f.width(1):
-                cells = [Cells(f, start, self.dtype, f.resize(offsets(k), "i64")) for k in lanes]
-                for cell, k in zip(cells, lanes, strict=True):
-                    action(cell, values(k))
+                action(Cells(f, start, self.dtype, f.resize(offset, "i64")), values(k))
 
         def together() -> None:
-            for first in range(0, count, _AT_ONCE):
-                act(*map(index, range(count)[first : first + _AT_ONCE]))
+            """A load may wait for the addresses of earlier stores, so the offsets come first."""
+            lanes = list(map(index, range(count)))
+            found = map(spill(offsets), lanes) if f.target.gathers_cheaply else _scalars(f, offsets)
+            pairs = zip(lanes, found, strict=True)
+            while batch := list(itertools.islice(pairs, _AT_ONCE)):
+                for pair in batch:
+                    act(*pair)
 
         def some(bits: Reg) -> None:
-            rest, zero = f.variable(bits), index(0, bits.scalar)
+            rest, zero, offset = f.variable(bits), index(0, bits.scalar), spill(offsets)
 
             def lowest(_: Reg) -> None:
                 x = rest.get()
-                k = f.call(f"llvm.cttz.{x.suffix}", x, x, index(1, "i1"))
-                act(f.cast("zext", k, "i64"))
+                k = f.cast("zext", f.call(f"llvm.cttz.{x.suffix}", x, x, index(1, "i1")), "i64")
+                act(k, offset(k))
                 rest.set(f.binary("and", x, f.add(x, index(-1, x.scalar))))
 
             f.repeat(lambda _: f.compare("icmp ne", rest.get(), zero), lowest, index(0))

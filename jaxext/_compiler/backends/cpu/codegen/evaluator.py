@@ -12,7 +12,7 @@ from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, lite
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Buffer, Place, Value
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place, Value
 from jaxext._compiler.ir.types import row_major
 from jaxext.primitives.functional import poison_of
 
@@ -27,8 +27,8 @@ class Evaluator(abc.ABC):
     Some small tiles are in `registers` too, as a few vectors or scalars.
     """
 
-    def __init__(self, f: Function, buffers: dict[Buffer, Tile]) -> None:
-        self.f, self.buffers = f, buffers
+    def __init__(self, f: Function, buffers: dict[Buffer, Tile], kernel: KernelIR) -> None:
+        self.f, self.buffers, self.arguments = f, buffers, kernel.arguments
         self.homes: dict[Value, Reg | Tile] = {}
         self.registers: dict[Value, list[Reg]] = {}
 
@@ -116,7 +116,9 @@ class Evaluator(abc.ABC):
         def guarded(cells: Cells, valid: Reg | None) -> Reg:
             """A mask that differs between lanes goes to the cells, and any other to a branch."""
             if mask and not mask.uniform:
-                cells = dataclasses.replace(cells, mask=f.both(cells.mask, mask))
+                is_private = not cells.mask and place.buffer not in self.arguments
+                both = f.both(cells.mask, mask)
+                cells = dataclasses.replace(cells, mask=both, is_private=is_private)
             else:
                 valid = f.both(valid, mask)
             if not op.results:

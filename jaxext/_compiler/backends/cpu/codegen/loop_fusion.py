@@ -15,7 +15,7 @@ from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, Op, Place, Value
 
-_MOST_COST = 160  # A longer body runs out of registers.
+_MOST_COST = 256  # A longer body runs out of registers.
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ _LARGEST_BLOCK = 2**14
 
 class PrefetchingEvaluator(Evaluator):
     def __init__(self, f: Function, buffers: dict[Buffer, Tile], kernel: KernelIR) -> None:
-        super().__init__(f, buffers)
+        super().__init__(f, buffers, kernel)
         self.ahead = _INDICES_AHEAD  # How far it looks down a list. 0 turns prefetching off.
         self._inputs = set(kernel.inputs) - set(kernel.outputs)
         self._streams = ragged.streams(kernel)  # The processor prefetches for these by itself.

@@ -275,7 +275,8 @@ class Program:
             axis = len(shape) - 1 if loop_fusion.in_lane_order(first) else None
             is_free = bool(self._team) and all(ownership.lanes_differ(op.place) for op in writes)
             is_free = is_free and not loop_fusion.writes_meet(group)
-            wide = 1 if any(is_scattered(op.place) for op in writes) else self.plan.widening(values)
+            places = (op.place for op in group.fused if isinstance(op, nodes.MemoryOp))
+            wide = 1 if any(map(is_scattered, places)) else self.plan.widening(values)
             computed = (x for x in values if x.op in group.fused)
             interior = self.nests.interiors.of(computed, shape)
             work = is_free * (group.cost + 2)
