@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis.lanes import Lanes, is_pooled_product, lane_stride, run_axis
-from jaxext._compiler.analysis.uniformity import varying_sets
+from jaxext._compiler.analysis.uniformity import pooled_tables, varying_sets
 from jaxext._compiler.analysis.work import (
     is_scattered,
     own_cost,
@@ -75,7 +75,7 @@ def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
             return size * lanes * (rates.GATHER if is_load else rates.SCATTER)
         return size * (math.log2(lanes) + (1 if is_load else 2))  # The rounds of a transpose.
     if isinstance(op, nodes.PoolOp):
-        return 0 if is_pooled_product(op) else op.x.size
+        return op.x.size if op.x in varying and not is_pooled_product(op) else 0
     if varying.isdisjoint(op.results):
         return _alone(op, lanes)
     if isinstance(op, nodes.MapOp):
@@ -143,8 +143,10 @@ def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) ->
         width = 4 * GENERIC.lanes
     # About eight tiles are live at a time. No larger cache has been shown to pay for more lanes.
     room = min(machine.l1_bytes, GENERIC.l1_bytes) // 8
+    work = program_work(kernel) * kernel.programs
     # A loop on a few cells waits for its last step, so it wants no more groups than threads.
-    groups = machine.cores if tile <= _FEW_BYTES and not diverges else GENERIC.cores
+    threads = rates.wanted_threads(work / machine.lanes, kernel.programs, machine)
+    groups = threads if tile <= _FEW_BYTES and not diverges else GENERIC.cores
     while width > GENERIC.lanes:
         is_spread = kernel.programs > groups * width * 3 // 4 or not controls
         is_full = -length % width < max(length / 16, GENERIC.lanes)
@@ -152,7 +154,7 @@ def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) ->
             break
         width //= 2
     # A few long programs gain more from another core than from a second vector.
-    is_long = program_work(kernel) * kernel.programs >= 4 * rates.THREAD * machine.lanes
+    is_long = work >= 4 * rates.THREAD * machine.lanes
     if is_long and tile > _FEW_BYTES and kernel.programs <= width * (machine.cores - 1):
         width = machine.lanes if width == GENERIC.lanes <= length else width
     width = min(width, length)
@@ -164,7 +166,8 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
     axes = [a for a, n in enumerate(kernel.grid) if 1 < n < 2**31 - 256]
     if not axes:
         return None, None
-    best, least, sets, sites = None, math.inf, varying_sets(kernel), list(_weighted(kernel))
+    sets = varying_sets(kernel, set(pooled_tables(kernel).values()))
+    best, least, sites = None, math.inf, list(_weighted(kernel))
     waiting = sum(_latency(op, parents) * count for op, parents, count in sites)
     for axis in reversed(axes):
         varying, id_, length = sets[axis], kernel.body.params[axis], kernel.grid[axis]

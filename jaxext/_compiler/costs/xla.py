@@ -316,8 +316,9 @@ class _Estimator:
             )
             load[kind] += size * (1 + 10 * (name == "cumlogsumexp"))
         elif name in _POOLS or name == "select_and_scatter_add":
-            places = eqn.invars[0] if name == "select_and_scatter_add" else eqn.outvars[0]
-            window = math.prod(map(min, eqn.params["window_dimensions"], shape_of(eqn.invars[-1])))
+            is_gradient = name == "select_and_scatter_add"
+            places, source = eqn.invars[:2] if is_gradient else (eqn.outvars[0], eqn.invars[0])
+            window = math.prod(map(min, eqn.params["window_dimensions"], shape_of(source)))
             cells = math.prod(shape_of(places)) * (window if window > 1 else 0)
             load["window cell"] += cells / self.threads(_compat.nbytes(places.aval))
         elif name == "conv_general_dilated":

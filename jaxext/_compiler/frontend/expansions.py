@@ -31,6 +31,7 @@ from jaxext._compiler.ir.types import Shape, Type, is_inexact, is_narrow, widene
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
 _RUN = 1024  # Of the terms of a long `cumsum` or `cumlogsumexp`. A power of two.
+_WRITTEN_OUT = 8  # So few need no loop, and can stay in registers.
 
 
 def _special(name: str, x: Array, **_: object) -> Array:
@@ -112,6 +113,13 @@ def _cumulative(
 ) -> Array:
     rows = jnp.moveaxis(jnp.flip(x, axis) if reverse else x, axis, 0)
     rows = rows.astype(np.float32) if is_narrow(x.dtype) else rows
+    result = jnp.moveaxis(_running(op, rows), 0, axis).astype(x.dtype)
+    return jnp.flip(result, axis) if reverse else result
+
+
+def _running(op: Callable[[Array, Array], Array], rows: Array) -> Array:
+    if 0 < len(rows) <= _WRITTEN_OUT:
+        return jnp.stack(list(itertools.accumulate(rows, op)))
     ref, nothing = jax.new_ref(rows), 0 if op is jnp.add else -np.inf
 
     def step(i: Array, total: Array) -> Array:
@@ -130,8 +138,7 @@ def _cumulative(
         lax.fori_loop(1, len(rows), step_in_runs, (rows[0], jnp.full_like(rows[0], nothing)))
     else:
         lax.fori_loop(1, len(rows), step, rows[0])
-    result = jnp.moveaxis(ref[...], 0, axis).astype(x.dtype)
-    return jnp.flip(result, axis) if reverse else result
+    return ref[...]
 
 
 def _concatenate(*xs: Array, dimension: int, out: Type, **_: object) -> Array:

@@ -1,5 +1,6 @@
 """Convolutions and pooling, on a view that has an axis for each axis of the window."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,9 @@ from jaxext.primitives.functional import identity_of
 
 #: From so many channels in and out, a convolution is a product for each place in its window.
 _CHANNELS = 4
+_WRITTEN_OUT = 9
+
+Arrays = Sequence[Array]
 
 
 def _padded(
@@ -79,25 +83,33 @@ def pool(fn: str, reduce: Callable, x: Array, *, out: Type, **params: Any) -> Ar
     return reduce(cells, tuple(range(cells.ndim - x.ndim)))
 
 
-def _fold(
-    xs: Sequence[Array], starts: Sequence[Array], axes: Sequence[int], jaxpr: Jaxpr
-) -> list[Array]:
+def _in_order(
+    step: Callable[[Arrays, Arrays], Arrays], state: Arrays, xs: Arrays, rank: int
+) -> Arrays:
+    """Call `step` for each position along the first axes. A few are written out, and so fuse."""
+    cells = xs[0].shape[:rank]
+    if (count := math.prod(cells)) > _WRITTEN_OUT:
+        rows = [x.reshape(count, *x.shape[rank:]) for x in xs]
+        return lax.scan(lambda state, row: (step(state, row), None), state, rows)[0]
+    return functools.reduce(step, ([x[at] for x in xs] for at in np.ndindex(cells)), state)
+
+
+def _fold(xs: Arrays, starts: Arrays, axes: Sequence[int], jaxpr: Jaxpr) -> Arrays:
     """Reduce some axes with a function of scalars, in order."""
     shape = [n for a, n in enumerate(xs[0].shape) if a not in axes]
-    count = math.prod(xs[0].shape[a] for a in axes)
-    rows = [jnp.moveaxis(x, axes, range(len(axes))).reshape(count, *shape) for x in xs]
+    xs = [jnp.moveaxis(x, axes, range(len(axes))) for x in xs]
     combine = core.jaxpr_as_fun(_compat.close_jaxpr(*_compat.open_jaxpr(jaxpr)))
     for _ in shape:
         combine = jax.vmap(combine)
     totals = [jnp.broadcast_to(x, shape) for x in starts]
-    return lax.scan(lambda totals, row: (combine(*totals, *row), None), totals, rows)[0]
+    return _in_order(lambda totals, row: combine(*totals, *row), totals, xs, len(axes))
 
 
-def reduce(*args: Array, jaxpr: Jaxpr, dimensions: Sequence[int], **_: object) -> list[Array]:
+def reduce(*args: Array, jaxpr: Jaxpr, dimensions: Sequence[int], **_: object) -> Arrays:
     return _fold(args[: len(args) // 2], args[len(args) // 2 :], sorted(dimensions), jaxpr)
 
 
-def reduce_window(*args: Array, out: Type, jaxpr: Jaxpr, **params: Any) -> list[Array]:
+def reduce_window(*args: Array, out: Type, jaxpr: Jaxpr, **params: Any) -> Arrays:
     if params["consts"]:
         raise NotImplementedError("its function has constants")
     xs, starts = args[: len(args) // 2], args[len(args) // 2 :]
@@ -111,13 +123,14 @@ def select_and_scatter_add(terms: Array, x: Array, **params: Any) -> Array:
     fill = identity_of("max" if keeps is lax.ge_p else "min", x.dtype)
     cells = _windows(x, fill, terms.shape, params)
 
-    def step(state: Sequence[Array], item: Sequence[Array]) -> tuple[Sequence[Array], None]:
+    def step(state: Arrays, item: Arrays) -> Arrays:
         stays = keeps.bind(state[0], item[0])
-        return [jnp.where(stays, old, new) for old, new in zip(state, item, strict=True)], None
+        return [jnp.where(stays, old, new) for old, new in zip(state, item, strict=True)]
 
-    rows = cells.reshape(math.prod(window), *terms.shape)
-    start = [rows[0], jnp.zeros(terms.shape, np.int32)]
-    chosen = lax.scan(step, start, [rows[1:], jnp.arange(1, len(rows), dtype=np.int32)])[0][1]
+    taps = cells.shape[: cells.ndim - x.ndim]
+    numbers = jnp.arange(math.prod(taps), dtype=np.int32).reshape(taps)
+    start = [cells[(0,) * len(taps)], jnp.zeros(terms.shape, np.int32)]
+    chosen = _in_order(step, start, [cells, numbers], len(taps))[1]
     at, is_inside, total = [], True, jax.new_ref(jnp.zeros_like(x))
     for a, (low, _high) in enumerate(params["padding"]):
         cell = lax.broadcasted_iota(np.int32, terms.shape, a) * params["window_strides"][a] - low

@@ -1,6 +1,7 @@
 """An addition that is the first write to its cells, which hold zeros, is a store."""
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.uniformity import pooled_tables
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import AtomicOp, Buffer, KernelIR, Use, WriteOp
@@ -39,4 +40,6 @@ def _store(rewriter: Rewriter, op: AtomicOp) -> Values:
 
 @compiler_pass
 def store_sole_adds(kernel: KernelIR) -> KernelIR:
-    return replace_ops(kernel, (op for x in kernel.uses for op in _sole_adds(kernel, x)), _store)
+    pooled = set(pooled_tables(kernel).values())  # Other programs may come to add to these.
+    adds = (op for x in kernel.uses if x not in pooled for op in _sole_adds(kernel, x))
+    return replace_ops(kernel, adds, _store)

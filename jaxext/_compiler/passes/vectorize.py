@@ -16,6 +16,7 @@ from jaxext._compiler.analysis.lanes import (
     lane_stride,
     run_axis,
 )
+from jaxext._compiler.analysis.uniformity import pooled_tables
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -55,6 +56,8 @@ class _Vectorize(Rewriter):
         self.mask: Value | None = None
         self.functions: dict[FunctionIR, FunctionIR] = {}
         self.born: dict[Buffer, Value | None] = {}  # The mask under which a buffer was made.
+        self.tables = {op: x for op, x in pooled_tables(kernel).items() if x not in self.varying}
+        self.shared = kernel.arguments.union(self.tables.values())
         # Programs may run in any order, so the axes that move furthest in memory go outermost.
         places = [op.place for buffer in kernel.arguments for op, _ in kernel.uses[buffer]]
 
@@ -183,6 +186,8 @@ class _Vectorize(Rewriter):
 
     def _pool(self, op: nodes.PoolOp) -> Value:
         b, product = self.b, op.x.op
+        if op in self.tables:
+            return self.env[op.x]
         if op.fn == "first":
             return b.both(self._full(op.x), b.map("eq", b.iota(I32, [self.lanes], 0), 0))
         if is_pooled_product(op) and isinstance(product, nodes.DotOp):
@@ -195,7 +200,7 @@ class _Vectorize(Rewriter):
 
     def _memory(self, op: nodes.MemoryOp) -> Values:
         b, old, buffer = self.b, op.place, self.buffer(op.place.buffer)
-        is_shared, rank = old.buffer in self.kernel.arguments, len(old.access.shape)
+        is_shared, rank = old.buffer in self.shared, len(old.access.shape)
         if old.buffer not in self.varying and self.varying.isdisjoint(op.results):
             if not is_shared or isinstance(op, nodes.LoadOp):
                 return super().visit(op)

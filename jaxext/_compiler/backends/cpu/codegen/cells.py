@@ -9,7 +9,7 @@ import numpy as np
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
 from jaxext.primitives._access import Access
 
-_MAX_INTERLEAVE = 4
+MAX_INTERLEAVE = 4
 #: The offsets of a scatter that the scalar registers hold at a time.
 _AT_ONCE = 8
 
@@ -35,8 +35,10 @@ def _scalars(f: Function, offsets: Reg) -> Iterator[Reg]:
 class Cells:
     """Lane k points at `base[offset[k] + extra[k]]`, if `mask[k]`. `offset` is never a vector.
 
-    If it is known which lanes may be safely read, those are `live`, and the mask keeps no others.
-    If it `is_private`, the cells of all lanes exist and no other thread touches them.
+    Attributes:
+        live: The lanes that may be safely read, if that is known. The mask keeps no others.
+        column: If the lanes point at one column of neighbouring rows, its number.
+        is_private: Whether the cells of all lanes exist, and no other thread touches them.
     """
 
     f: Function
@@ -46,6 +48,7 @@ class Cells:
     extra: Reg | None = None
     mask: Reg | None = None
     live: range | None = None
+    column: int | None = None
     is_private: bool = False
 
     def pointer(self, shift: int = 0) -> Reg:
@@ -59,7 +62,7 @@ class Cells:
     @property
     def _is_run(self) -> bool:
         """Whether the cells lie near enough to one another for one wide access."""
-        return not self.extra and 0 < abs(self.offset.step) <= _MAX_INTERLEAVE
+        return not self.extra and 0 < abs(self.offset.step) <= MAX_INTERLEAVE
 
     def _offsets(self) -> Reg:
         f, step = self.f, self.offset.step
@@ -110,6 +113,10 @@ class Cells:
         masks_cheaply = f.target.masks_cheaply(align, writes=False)
         if self._is_scalar:
             x = f.emit(f"load {scalar}, {self.pointer()}, align {align}", scalar)
+        elif self._is_run and self.column is not None and not self.mask:
+            width = f.lanes * self.offset.step  # LLVM loads these rows once for all their columns.
+            rows = f"load <{width} x {scalar}>, {self.pointer(-self.column)}, align {align}"
+            x = f.shuffle(f.emit(rows, scalar, width), range(self.column, width, self.offset.step))
         elif self._is_run and abs(self.offset.step) > 1 and not (self.mask or masks_cheaply):
             x = self._load_spaced()
         elif self._is_run:
@@ -189,7 +196,7 @@ class Cells:
     def prefetch(self, writes: bool) -> None:
         """A hint, which never faults: fetch the cache lines of the lanes, if they form a run."""
         flags, step = [index(k, "i32") for k in (writes, 3, 1)], self.offset.step
-        if 0 <= step <= _MAX_INTERLEAVE:
+        if 0 <= step <= MAX_INTERLEAVE:
             line = self.f.target.line_bytes // self.dtype.itemsize
             for shift in range(0, max(step * self.f.lanes, 1), line):
                 self.f.call("llvm.prefetch.p0", None, self.pointer(shift), *flags)
@@ -206,13 +213,16 @@ class Cells:
         ):
             offsets = (f.add(self.offset, index(k * stride)) for k in range(count))
             return [
-                (dataclasses.replace(self, offset=k), x) for k, x in zip(offsets, row, strict=True)
+                (dataclasses.replace(self, offset=k, column=None), x)
+                for k, x in zip(offsets, row, strict=True)
             ]
         vectors, lanes = [f.vector(row[min(k, count - 1)]) for k in range(4)], range(f.lanes)
         low, high = (f.shuffle(vectors[k], range(2 * f.lanes), vectors[k + 1]) for k in (0, 2))
         x = f.shuffle(low, [k * f.lanes + lane for lane in lanes for k in range(count)], high)
         mask = self.mask and f.shuffle(f.vector(self.mask), [k for k in lanes for _ in row])
-        return [(dataclasses.replace(self, offset=self.offset.stepping(1), mask=mask), x)]
+        return [
+            (dataclasses.replace(self, offset=self.offset.stepping(1), mask=mask, column=None), x)
+        ]
 
     def store(self, x: Reg) -> None:
         if self._has_costly_mask(writes=True) and self.is_private:

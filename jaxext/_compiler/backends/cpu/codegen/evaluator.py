@@ -116,9 +116,9 @@ class Evaluator(abc.ABC):
         def guarded(cells: Cells, valid: Reg | None) -> Reg:
             """A mask that differs between lanes goes to the cells, and any other to a branch."""
             if mask and not mask.uniform:
-                is_private = not cells.mask and place.buffer not in self.arguments
+                is_own = place.buffer not in self.arguments and f.module.team == 1
                 both = f.both(cells.mask, mask)
-                cells = dataclasses.replace(cells, mask=both, is_private=is_private)
+                cells = dataclasses.replace(cells, mask=both, is_private=is_own and not cells.mask)
             else:
                 valid = f.both(valid, mask)
             if not op.results:
@@ -181,7 +181,7 @@ class Evaluator(abc.ABC):
         range. If those are not, the cells are others of the same buffer."""
         f, buffer, shape = self.f, place.buffer, place.access.shape
         offset, extra, lanes, shared, live = index(0), None, None, None, None
-        tile = self.buffers[buffer]
+        tile, column = self.buffers[buffer], None
         for d, dim in enumerate(place.access.dims):
             x, size = operands[d], buffer.shape[d]
             coordinate = f.affine(dim.offset, dim.strides, position)
@@ -206,6 +206,8 @@ class Evaluator(abc.ABC):
                     )
                     lanes = f.both(lanes, valid)
             term = f.scale(coordinate, tile.strides[d])
+            if tile.strides[d] == 1 and size > 1 and coordinate.uniform:
+                column = coordinate.number, size
             if not term.width:
                 offset = f.add(offset, term)
             elif extra is None:
@@ -213,7 +215,8 @@ class Evaluator(abc.ABC):
             else:
                 scalar = max(extra.scalar, term.scalar)
                 extra = f.add(f.resize(extra, scalar), f.resize(term, scalar))
-        return Cells(f, tile.base, buffer.dtype, offset, extra, lanes, live), shared
+        number = column[0] if column and column[1] == offset.step else None
+        return Cells(f, tile.base, buffer.dtype, offset, extra, lanes, live, number), shared
 
     def _in_range(self, coordinate: Reg, size: int, reach: tuple[int, int] | None) -> Reg:
         f = self.f

@@ -9,11 +9,13 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.analysis.work import vector_axis, vector_stride
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
+from jaxext._compiler.backends.cpu.codegen.cells import MAX_INTERLEAVE
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, Op, Place, Value
+from jaxext.primitives._access import Dim, unit
 
 _MOST_COST = 256  # A longer body runs out of registers.
 
@@ -115,6 +117,29 @@ def interleaved(writes: Sequence[nodes.WriteOp]) -> dict[Op, list[nodes.WriteOp]
         if sorted(cells) == list(range(len(row))) and len(row) == row[0].place.buffer.shape[-1]:
             found |= {op: [] for op in row} | {row[-1]: [cells[k] for k in sorted(cells)]}
     return found
+
+
+def row_axis(place: Place) -> int | None:
+    """The axis of its `squeezed` lanes that runs along whole rows, and moves nothing else."""
+    dims, shape = place.access.dims, place.access.shape
+    for k, a in enumerate(a for a, n in enumerate(shape) if n > 1):
+        if dims[-1:] == (Dim(0, unit(len(shape), a)),) and place.buffer.shape[-1] == shape[a]:
+            is_picked = any(x.shape and x.shape[a] > 1 for x in place.operands)
+            return None if is_picked or any(dim.strides[a] for dim in dims[:-1]) else k
+    return None
+
+
+def short_axis(group: Group) -> int | None:
+    """An axis whose few positions a nest had better take all at once.
+
+    Rows such as those of a list of points are then loaded and stored as whole vectors.
+    """
+    shape = squeezed(lanes_of(group.ops[0]))
+    places = (op.place for op in group.fused if isinstance(op, nodes.MemoryOp))
+    places = (x for x in places if squeezed(x.access.shape) == shape)
+    axes = {a for x in places if (a := row_axis(x)) is not None and vector_stride(x) == shape[a]}
+    most = 0 if in_lane_order(group.ops[0]) else min(MAX_INTERLEAVE, _MOST_COST / (group.cost + 1))
+    return max((a for a in axes if shape[a] <= most and a != vector_axis(shape)), default=None)
 
 
 def _is_nest(op: Op, plan: TilePlan) -> bool:

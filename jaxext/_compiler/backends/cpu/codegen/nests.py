@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from jaxext._compiler.analysis.work import LONG_ROW, vector_axis, vectors
 from jaxext._compiler.backends.cpu.codegen import arithmetic, team
@@ -20,6 +21,7 @@ from jaxext._compiler.ir.types import Shape, Type, row_major
 from jaxext.primitives._access import Access
 from jaxext.primitives.functional import identity_of
 
+_T = TypeVar("_T")
 #: Writes the code for one position.
 Body = Callable[[Position], object]
 #: Calls its argument for each vector of one row.
@@ -103,7 +105,7 @@ class Nests:
             return
 
         def inner(i: Reg) -> None:
-            self.loops(shape, axes[1:], _set(position, axes[0], i), body, totals, terms)
+            self.loops(shape, axes[1:], replaced(position, axes[0], i), body, totals, terms)
 
         if totals:
             totals.times(shape[axes[0]], inner, terms * math.prod(shape[a] for a in axes[1:]))
@@ -124,7 +126,7 @@ class Nests:
 
         def vector(start: Reg, width: int) -> None:
             with self.f.width(width):
-                body(_set(origin, axis, start.stepping(int(width > 1))))
+                body(replaced(origin, axis, start.stepping(int(width > 1))))
 
         self.steps(length, widths, vector, times, interior)
 
@@ -199,7 +201,7 @@ class Nests:
 
             def inside(p: Position) -> None:
                 for a, stretch in outer.items():
-                    p = _set(p, a, f.within(p[a], stretch[0], stretch[-1]))
+                    p = replaced(p, a, f.within(p[a], stretch[0], stretch[-1]))
                 sweep(p, inner)
 
             def start(p: Position) -> None:
@@ -243,7 +245,7 @@ class Nests:
             unroll = copies // max(math.prod(shape[a] for a in axes[1:]), 1)
             times: Times = functools.partial(self.f.times, unroll=max(unroll, 1))
             times = divided if axes[0] == split and divided != self.f.times else times
-            times(shape[axes[0]], lambda i: loop(axes[1:], _set(position, axes[0], i)))
+            times(shape[axes[0]], lambda i: loop(axes[1:], replaced(position, axes[0], i)))
 
         with self.f.scope():
             loop([a for a in range(len(shape)) if a not in inner], [index(0)] * len(shape))
@@ -340,8 +342,8 @@ class Nests:
 
         def square(position: Position) -> None:
             def line(fixed: int, k: int, moving: int) -> Position:
-                shifted = _set(position, fixed, f.add(position[fixed], index(k)))
-                return _set(shifted, moving, position[moving].stepping(1))
+                shifted = replaced(position, fixed, f.add(position[fixed], index(k)))
+                return replaced(shifted, moving, position[moving].stepping(1))
 
             with f.width(n):
                 rows = [f.vector(compute(x, line(own, k, crossed))) for k in range(n)]
@@ -356,7 +358,7 @@ class Nests:
 
             def block(i: Reg) -> None:
                 start = f.intrinsic("smin", f.scale(i, n), index(x.shape[axis] - n))
-                body(_set(position, axis, start))
+                body(replaced(position, axis, start))
 
             times(-(-x.shape[axis] // n), block)
 
@@ -412,7 +414,10 @@ class Nests:
 
             def terms(position: Position, i: Reg, used: int = count) -> None:
                 for k, total in enumerate(totals[:used]):
-                    add({f.lanes: total}, _set(position, last, f.add(f.scale(i, count), index(k))))
+                    add(
+                        {f.lanes: total},
+                        replaced(position, last, f.add(f.scale(i, count), index(k))),
+                    )
 
             def row(position: Position) -> None:
                 in_runs.times(turns, functools.partial(terms, position))
@@ -571,5 +576,5 @@ class Nests:
         self.shared(op.result.size * k / lanes, counts[split], write)
 
 
-def _set(position: Position, axis: int, coordinate: Reg) -> Position:
-    return [coordinate if a == axis else p for a, p in enumerate(position)]
+def replaced(items: Sequence[_T], axis: int | None, new: _T) -> list[_T]:
+    return [new if a == axis else x for a, x in enumerate(items)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import is_scattered, is_small_tile
+from jaxext._compiler.analysis.work import is_scattered, is_small_tile, vector_axis
 from jaxext._compiler.backends.cpu.codegen import (
     addresses,
     arithmetic,
@@ -20,7 +20,7 @@ from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, Arena, layo
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Position
-from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep
+from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep, replaced
 from jaxext._compiler.backends.cpu.codegen.prefetch import PrefetchingEvaluator
 from jaxext._compiler.backends.cpu.codegen.sharing import Sharing
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan, is_window
@@ -256,18 +256,30 @@ class Program:
         # These overwrite what the others may read, so their stores go last.
         replacing = [x.op for x in tiles if x.op and x in self.sharing.occupants]
 
+        short = loop_fusion.short_axis(group) if row == lanes and self.partitions == 1 else None
+        columns = 1 if short is None else shape[short]
+
         def body(position: Position) -> None:
-            places = {op: loop_fusion.unsqueezed(op, position) for op in group.ops}
-            found: dict[Op, Reg] = {}
+            every = [replaced(position, short, index(k)) for k in range(columns)]
+            places = {op: [loop_fusion.unsqueezed(op, p) for p in every] for op in group.ops}
+            found: dict[Op, list[Reg]] = {}
+
+            def keep(op: Op) -> None:
+                for at, y in zip(places[op], found[op], strict=True):
+                    tiles[op.result].at(f, at).store(y)
+
             for op, x in zip(group.ops, values, strict=True):
-                found[op] = self.evaluator.value(x, places[op])
-                if isinstance(op, nodes.WriteOp):
-                    if row := together.get(op, [op]):
-                        self._write(row[0], places[op], [found[y] for y in row])
-                elif op.result in tiles and op not in replacing:
-                    tiles[op.result].at(f, places[op]).store(found[op])
+                found[op] = [self.evaluator.value(x, at) for at in places[op]]
+                if not isinstance(op, nodes.WriteOp):
+                    if op.result in tiles and op not in replacing:
+                        keep(op)
+                elif columns > 1 and loop_fusion.row_axis(op.place) == short:
+                    self._write(op, places[op][0], found[op])
+                elif row := together.get(op, [op]):
+                    for k, at in enumerate(places[op]):
+                        self._write(row[0], at, [found[y][k] for y in row])
             for op in replacing:
-                tiles[op.result].at(f, places[op]).store(found[op])
+                keep(op)
 
         if self.partitions > 1 and len(group.ops) == 1 and self._is_row_scatter(first):
             self._live_rows(first, group.cost, body)
@@ -280,7 +292,10 @@ class Program:
             computed = (x for x in values if x.op in group.fused)
             interior = self.nests.interiors.of(computed, shape)
             work = is_free * (group.cost + 2)
-            self.nests.nest(shape, body, group.cost, axis, wide, work, interior)
+            if short is not None:
+                shape, axis, wide = tuple(replaced(shape, short, 1)), vector_axis(shape), 1
+                interior.pop(short, None)
+            self.nests.nest(shape, body, columns * group.cost, axis, wide, columns * work, interior)
         self.homes.update(tiles)
 
     def _write(self, op: nodes.WriteOp, position: Position, row: Sequence[Reg]) -> None:

@@ -35,7 +35,7 @@ def _parts(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
     # A view that drops or turns an axis would be gathered.
     is_plain = tile.shape[-1:] == buffer.shape[-1:] or len(tile.shape) == len(buffer.shape)
     is_turned = any(dim.strides[-1] for _, view in views for dim in view.dims[:-1])
-    is_shift = is_plain and not is_turned and buffer.size <= 2 * tile.size <= 4 * buffer.size
+    is_shift = is_plain and not is_turned and buffer.size < 2 * tile.size <= 4 * buffer.size
     return stores if is_shift else []
 
 
