@@ -67,7 +67,7 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
 def _extreme(f: Function, fn: str, x: Reg, y: Reg) -> Reg:
     """LLVM's own form for two scalars branches on a sign, which is often mispredicted.
 
-    The two orders differ only for zeros and NaN. Their bits together give -0 and NaN, as `min` must.
+    The two orders differ only for zeros and NaN. Their bits together give -0 and NaN.
     """
     if fn == "max":
         return _float(f, "neg", _extreme(f, "min", _float(f, "neg", x), _float(f, "neg", y)))

@@ -19,8 +19,8 @@ from jaxext._compiler.ir.types import Shape
 #: Each is an axis, and the first position after a change along it.
 Edges = frozenset[tuple[int, int]]
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
-#: The edges of a smaller tile are most of it.
-_LEAST_CELLS = 128
+#: The edges of a smaller tile are most of it, and those of a shorter row are much of its time.
+_LEAST_CELLS, _LEAST_ROW = 128, 64
 
 
 def _changes(axis: int, flags: Bool[np.ndarray, " positions"]) -> Edges:
@@ -47,6 +47,14 @@ def is_box(x: Value, depth: int = 4) -> bool:
     if isinstance(x.op, nodes.MapOp) and _compared(x.op) is not None:
         return True
     return all(is_box(y, depth - 1) for y in x.op.args)
+
+
+def is_padded(x: Value) -> bool:
+    """Whether a tile has long rows, and is a plain load everywhere but at its edges."""
+    if not isinstance(op := x.op, nodes.LoadOp) or not op.place.mask or op.place.indices:
+        return False
+    is_long = x.shape[-1] >= _LEAST_ROW
+    return is_long and is_box(op.place.mask) and (op.other.size == 1 or is_padded(op.other))
 
 
 def _moving(strides: Iterable[int]) -> tuple[int, int] | None:

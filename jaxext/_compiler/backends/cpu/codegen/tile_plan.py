@@ -21,6 +21,8 @@ FusibleOp = nodes.ConstOp | nodes.IotaOp | nodes.ViewOp | nodes.MapOp | nodes.Lo
 _MAX_DEPTH, _ROWS = 48, 32
 #: A transpose writes the code of its source once for each row of a block, so that must be short.
 _MOST_TURNED = 12
+#: A stencil reads a padded tile from its source at up to so many places, and else builds it.
+_MOST_SHIFTS = 9
 
 
 def crossed_axis(x: Value) -> int | None:
@@ -228,6 +230,10 @@ class TilePlan:
             return True
         if edges.is_box(x):  # Most of a nest knows it from the position.
             return False
+        if edges.is_padded(x) and len(uses) <= _MOST_SHIFTS:
+            is_once = all(not u.repeats and u.loops == self._loops[op] for u in uses)
+            if is_once and not any(isinstance(u.op, nodes.SnapshotOp) for u in uses):
+                return False
         if isinstance(op, nodes.LoadOp) and _is_strided(op.place):
             if len(uses) > 1 or any(len(u.loops) > len(self._loops[op]) for u in uses):
                 return True
