@@ -203,7 +203,7 @@ class Cells:
 
     def interleave(self, row: Sequence[Reg], stride: int) -> "list[tuple[Cells, Reg]]":
         """The cells for values that lie `stride` apart. If they leave no gap, it is one run."""
-        f, count = self.f, len(row)
+        f, count, plain = self.f, len(row), dataclasses.replace(self, column=None)
         if (
             count == 1
             or stride != 1
@@ -213,16 +213,13 @@ class Cells:
         ):
             offsets = (f.add(self.offset, index(k * stride)) for k in range(count))
             return [
-                (dataclasses.replace(self, offset=k, column=None), x)
-                for k, x in zip(offsets, row, strict=True)
+                (dataclasses.replace(plain, offset=k), x) for k, x in zip(offsets, row, strict=True)
             ]
         vectors, lanes = [f.vector(row[min(k, count - 1)]) for k in range(4)], range(f.lanes)
         low, high = (f.shuffle(vectors[k], range(2 * f.lanes), vectors[k + 1]) for k in (0, 2))
         x = f.shuffle(low, [k * f.lanes + lane for lane in lanes for k in range(count)], high)
         mask = self.mask and f.shuffle(f.vector(self.mask), [k for k in lanes for _ in row])
-        return [
-            (dataclasses.replace(self, offset=self.offset.stepping(1), mask=mask, column=None), x)
-        ]
+        return [(dataclasses.replace(plain, offset=self.offset.stepping(1), mask=mask), x)]
 
     def store(self, x: Reg) -> None:
         if self._has_costly_mask(writes=True) and self.is_private:
