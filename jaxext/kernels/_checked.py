@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxext import _compat
+from jaxext._compiler.analysis import ragged
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ordering.footprint import TOP, Footprint
 from jaxext.kernels._call import Arrays
@@ -28,7 +29,8 @@ def _(size: int, batched: object, flags: Bool[Array, " batch"]) -> tuple[Bool[Ar
 def _programs_meet(evidence: Footprint | Buffer, arrays: Arrays) -> Bool[Array, ""]:
     if isinstance(evidence, Buffer):
         offsets = _compat.replicate(jax.lax.stop_gradient(arrays[evidence]))
-        return _anywhere_in_batch((offsets[0] < 0) | jnp.any(offsets[1:] < offsets[:-1]))
+        is_beyond = (offsets[0] < 0) | (offsets[-1] > ragged.highest(offsets.dtype))
+        return _anywhere_in_batch(is_beyond | jnp.any(offsets[1:] < offsets[:-1]))
     kernel = evidence.kernel
     tables = call_sharded(kernel, {b: jax.lax.stop_gradient(arrays[b]) for b in kernel.inputs})
     found = []

@@ -163,16 +163,32 @@ def is_owned(kernel: KernelIR, buffer: Buffer) -> bool:
     return buffer not in kernel.outputs or not shared_axes(kernel, buffer)
 
 
+def _along_lanes(x: Value, depth: int = 4) -> Affine | None:
+    """How an index changes from lane to lane. That is known of `start + arange(n)` too."""
+    if x.affine or x.size == 1:
+        return Affine(0, (), x.affine.strides if x.affine else ())
+    if depth and isinstance(x.op, nodes.ViewOp) and (source := _along_lanes(x.op.x, depth - 1)):
+        return source.seen_through(x.op.access)
+    terms = [_along_lanes(y, depth - 1) for y in x.args_of("add")] if depth else []
+    return terms[0] + terms[1] if terms and terms[0] and terms[1] else None
+
+
 def lanes_differ(place: Place) -> bool:
     """Whether no two live lanes share a cell."""
-    if place.access.size <= 1:
+    access = place.access
+    if access.size <= 1:
         return True
-    # A symbol is the same in every lane, so only the terms of the axes count.
-    coordinates = [
-        Coordinate(const, {k: term for k, term in terms.items() if isinstance(k, int)})
-        for const, terms in filter(None, _coordinates(place))
-    ]
-    axes = (axis for axis, n in enumerate(_extents(place)) if n > 1)
+    extents, coordinates = _extents(place), []
+    indices = access.spread(place.indices)
+    for dim, index, size in zip(access.dims, indices, place.buffer.shape, strict=True):
+        if own := _along_lanes(index) if index else Affine():
+            strides = (own + Affine.along(0, dim.strides)).strides
+            span = sum(abs(stride) * (extents[a] - 1) for a, stride in strides)
+            # Lanes meet again if some count from the end, or if they overflow.
+            if span < size or not index or (index.affine and not dim.wraps):
+                terms: dict[Variable, Term] = {a: Term(c, 0, extents[a] - 1) for a, c in strides}
+                coordinates.append(Coordinate(0, terms))
+    axes = (axis for axis, n in enumerate(extents) if n > 1)
     return all(any(_tells(axis, [x]) for x in coordinates) for axis in axes)
 
 

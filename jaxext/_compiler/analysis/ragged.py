@@ -1,19 +1,23 @@
 """Find the buffers of which each program keeps to the run from `offsets[i]` to `offsets[i + 1]`.
 
-That is how CSR matrices and ragged batches are read. The runs do not overlap if the offsets start
-at 0 or above and never fall, which can only be checked when the kernel runs.
+That is how CSR matrices and ragged batches are read, a cell at a time or in masked chunks. The runs
+do not overlap if the offsets rise from 0 to `highest`, which can only be checked when it runs.
 """
 
 import collections
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, Op, Use, Value
+from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, LoopOp, Op, Use, Value
+from jaxext._compiler.ir.types import Bounds
 
 _DEEPEST = 8
 
-#: A sum of scalars with integer factors, modulo the range of its type. `None` stands for 1.
+#: A sum of values with integer factors, modulo the range of its type. `None` stands for 1.
 _Sum = dict[Value | None, int]
 
 
@@ -22,6 +26,11 @@ class OwnedRuns(NamedTuple):
 
     offsets: Buffer
     axes: set[int]
+
+
+def highest(dtype: np.dtype) -> int:
+    """The last offset leaves room, so that an index that overflows is out of range."""
+    return int(np.iinfo(dtype).max) // 4 * 3
 
 
 def _sum(*terms: tuple[Value, int]) -> _Sum:
@@ -34,6 +43,9 @@ def _sum(*terms: tuple[Value, int]) -> _Sum:
         elif op and op.fn in ("add", "sub"):
             add(op.args[0], factor, depth + 1)
             add(op.args[1], factor if op.fn == "add" else -factor, depth + 1)
+        elif op and op.fn == "mul" and any(y.number is not None for y in op.args):
+            y, scale = sorted(op.args, key=lambda y: y.number is not None)
+            add(y, factor * int(scale.number or 0), depth + 1)
         elif op and op.fn == "convert" and _has_same_bits(x, op.args[0]):
             add(op.args[0], factor, depth + 1)
         else:
@@ -60,30 +72,75 @@ def _entry(kernel: KernelIR, x: Value | None) -> tuple[Buffer, Affine] | None:
     return at and (buffer, at)
 
 
-def _start(kernel: KernelIR, loop: nodes.LoopOp) -> Value | None:
-    """The offset from which a loop counts to the next one."""
-    count = _sum((loop.count, 1))
-    if loop.conditional or sorted(count.values()) != [-1, 1]:
+def _start(kernel: KernelIR, length: _Sum) -> Value | None:
+    """The offset from which it is some length to the next one."""
+    if sorted(length.values()) != [-1, 1]:
         return None
-    start, end = sorted(count, key=count.__getitem__)
+    start, end = sorted(length, key=length.__getitem__)
     if end and start in (both := end.args_of("max")):
         end = both[both[0] is start]
     first, last = _entry(kernel, start), _entry(kernel, end)
     return start if first and last == (first[0], first[1] + Affine(1)) else None
 
 
+def _counted_starts(kernel: KernelIR, x: Value, loops: Sequence[LoopOp]) -> Iterator[Value]:
+    """Those of the runs through which a loop counts an index."""
+    for loop in loops:
+        if not loop.conditional and (start := _start(kernel, _sum((loop.count, 1)))):
+            forwards = _sum((x, 1), (start, -1), (loop.counter, -1))
+            backwards = _sum((x, 1), (start, -1), (loop.counter, 1), (loop.count, -1))
+            if not forwards or backwards == {None: -1}:
+                yield start
+
+
+def _tests(mask: Value, x: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """The parts `a < limit` of a mask, each after the index as it is in the lanes of `a`."""
+    source, view = x.as_view()
+    if both := mask.args_of("and"):
+        yield from (test for part in both for test in _tests(part, x))
+    elif isinstance(mask.op, nodes.ViewOp) and mask.op.access == view:
+        yield from _tests(mask.op.x, source) if mask.op.x.shape == source.shape else ()
+    elif less := mask.args_of("lt") or mask.args_of("gt")[::-1]:
+        if less[0].shape == x.shape and not less[1].shape and less[0].dtype == x.dtype:
+            yield x, less[0], less[1]
+
+
+def _masked_starts(
+    kernel: KernelIR, index: Value, mask: Value, size: int, loops: Sequence[LoopOp]
+) -> Iterator[Value]:
+    """Those of the runs in which an index starts, and at whose ends a mask cuts it off."""
+    for x, tested, limit in _tests(mask, index):
+        for start in [y for y, factor in _sum((x, 1)).items() if y and factor == 1]:
+            distance = _sum((x, 1), (start, -1))
+            length = _sum((limit, 1), (start, -int(tested is x)))
+            if start is _start(kernel, length) and (tested is x or _sum((tested, 1)) == distance):
+                low, high = _reach([(x, 1), (start, -1)], loops)
+                if low >= 0 and highest(x.dtype) + high + size < 2 ** (8 * x.dtype.itemsize):
+                    yield start
+
+
+def _reach(terms: list[tuple[Value, int]], loops: Sequence[LoopOp]) -> Bounds:
+    """The bounds of a sum. A loop that counts down has `count - 1 - counter` at 0 or above."""
+    low = high = const = 0
+    for loop in loops:
+        if (factor := _sum(*terms).get(loop.counter, 0)) < 0:
+            terms = [*terms, (loop.counter, -factor), (loop.count, factor)]
+            const, high = const - factor, high - factor * loop.counter.bounds[1]
+    for x, factor in _sum(*terms).items():
+        ends = [factor * end for end in (x.bounds if x else (1, 1))]
+        low, high = low + min(ends), high + max(ends)
+    return low + const, high + const
+
+
 def _kept_to(kernel: KernelIR, use: Use) -> set[tuple[int, Value]]:
     """The dimensions along which an operation stays in a run, each with the start of that."""
-    access, found = use.op.place.access, set()
-    for loop in nodes.loops_among(use.parents):
-        if (start := _start(kernel, loop)) is None:
-            continue
-        for d, x in enumerate(access.spread(use.op.place.indices)):
-            if x and x.dtype == start.dtype and access.dims[d].span(access.shape) == (0, 0):
-                forwards = _sum((x, 1), (start, -1), (loop.counter, -1))
-                backwards = _sum((x, 1), (start, -1), (loop.counter, 1), (loop.count, -1))
-                if not forwards or backwards == {None: -1}:
-                    found.add((d, start))
+    place, loops, found = use.op.place, nodes.loops_among(use.parents), set()
+    for d, x in enumerate(place.access.spread(place.indices)):
+        if x and place.access.dims[d].span(place.access.shape) == (0, 0):
+            starts = [*_counted_starts(kernel, x, loops)]
+            if place.mask:
+                starts += _masked_starts(kernel, x, place.mask, place.buffer.shape[d], loops)
+            found.update((d, start) for start in starts if start.dtype == x.dtype)
     return found
 
 

@@ -98,6 +98,8 @@ def _of_map(result: Value, op: nodes.MapOp) -> Bounds | None:
             return min(a[0], b[0]), min(a[1], b[1])
         case "div", [a, b] if a[0] >= 0 and b[0] > 0:
             return a[0] // b[1], a[1] // b[0]
+        case "div", [a, b] if b[0] > 0:
+            return -(-a[0] // b[0]), max(a[1], 0) // b[0]
         case "rem", [a, b] if b[0] > 0:
             return max(min(a[0], 0), 1 - b[1]), min(max(a[1], 0), b[1] - 1)
         case "and", [a, b] if a[0] >= 0 or b[0] >= 0:

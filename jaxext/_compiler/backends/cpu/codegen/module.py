@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis import ownership, ragged
 from jaxext._compiler.analysis.limits import MAX_LOCAL_BYTES
 from jaxext._compiler.backends.cpu import pipeline
 from jaxext._compiler.backends.cpu.codegen import arithmetic, team
@@ -137,6 +137,7 @@ class _ModuleWriter:
 
         check(literal(0, buffer.dtype), offset(index(0)))
         last = index(buffer.size - 1)
+        check(offset(last), literal(ragged.highest(buffer.dtype), buffer.dtype))
         self._sweep(f, index(0), last, lambda i: check(offset(i), offset(f.add(i, index(1)))))
 
     def _task(self, ends: list[int]) -> None:
