@@ -163,10 +163,10 @@ def test_a_warm_check_raises_the_message_of_this_program(work):
 
 def test_who_looks_across_the_batch_is_part_of_the_key(work, monkeypatch):
     def make():
-        step = lambda _, x: x + eqxi.unvmap_any(x > 250)
+        step = lambda _, x: x + eqxi.unvmap_any(x > 1020)
         return jax.vmap(lambda x: lax.fori_loop(0, 3, step, x))
 
-    x = np.arange(256, dtype=np.float32)
+    x = np.arange(1024, dtype=np.float32)
     with monkeypatch.context() as patch:
         patch.setattr(_lockstep, "_caller", lambda eqn: make.__code__)
         patch.setattr(_lockstep, "_is_part_of", lambda *_: True)
