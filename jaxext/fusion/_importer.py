@@ -6,10 +6,13 @@ that each can still be followed.
 
 import contextlib
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -20,7 +23,7 @@ from jaxext._compiler.frontend.expansions import EXPANSIONS, WITH_BATCH_AXES, ex
 from jaxext._compiler.frontend.importer import Importer
 from jaxext._compiler.frontend.reader import Item, as_values, specialize
 from jaxext._compiler.ir.builder import Builder, Values
-from jaxext._compiler.ir.nodes import Buffer, FunctionIR, KernelIR, Value
+from jaxext._compiler.ir.nodes import Buffer, FunctionIR, KernelIR, ReshapeOp, Value
 from jaxext._compiler.ir.primitive import MARKERS, BoundPrimitive
 from jaxext._compiler.ir.rewrite import build_function, finished
 from jaxext._compiler.ir.source import Unsupported
@@ -63,6 +66,21 @@ def _own_expansion(eqn: Eqn) -> Callable | None:
         if types and all(math.prod(x.shape) for x in types):
             return specialize(expand, BoundPrimitive(eqn), types[0])
     return None
+
+
+def _unmerged(x: Value, axis: int) -> list[int]:
+    """The lengths of the axes that a reshape has merged into one of a value's."""
+    old = x.op.x.shape if isinstance(x.op, ReshapeOp) else x.shape
+    low, high = (math.prod(x.shape[:a]) for a in (axis, axis + 1))
+    edges = sorted({n for n in itertools.accumulate([1, *old], operator.mul) if low <= n <= high})
+    is_exact = len(edges) > 2 and (edges[0], edges[-1]) == (low, high)
+    return [b // a for a, b in itertools.pairwise(edges)] if is_exact else [x.shape[axis]]
+
+
+def _over_batches(fn: Callable, count: int, axis: int, out_axis: int, x: Array, w: Array) -> Array:
+    for _ in range(count):
+        fn = jax.vmap(fn, (axis, None), out_axis)
+    return fn(x, w)
 
 
 class _FusedImporter(Importer):
@@ -117,6 +135,8 @@ class _FusedImporter(Importer):
             return self.run(eqn.params["branches"][0], args[1:])
         elif expansion := _own_expansion(eqn):
             with contextlib.suppress(NotImplementedError):  # It may yet prove dead.
+                if name == "conv_general_dilated" and eqn.params["batch_group_count"] == 1:
+                    return [self._convolve(eqn, expansion, *as_values(args))]
                 found = zip(self.apply(expansion, *args), eqn.outvars, strict=True)
                 return [b.broadcast(x, keys.raw_type(var.aval).shape) for x, var in found]
             if name in ("eigh", "svd"):
@@ -134,6 +154,14 @@ class _FusedImporter(Importer):
                 found = zip(self.apply(bound.implement, *args), eqn.outvars, strict=True)
                 return [b.convert(x, keys.raw_type(var.aval).dtype) for x, var in found]
         return super().equation(eqn, args)
+
+    def _convolve(self, eqn: Eqn, expansion: Callable, x: Value, w: Value) -> Value:
+        """`vmap` merges its axis into a convolution's batch, where it could not be cut."""
+        (axis, *_), _, (out_axis, *_) = eqn.params["dimension_numbers"]
+        lengths = _unmerged(x, axis)
+        x = self.b.reshape(x, (*x.shape[:axis], *lengths, *x.shape[axis + 1 :]))
+        fn = specialize(_over_batches, expansion, len(lengths) - 1, axis, out_axis)
+        return self.b.reshape(self.apply(fn, x, w)[0], keys.raw_type(eqn.outvars[0].aval).shape)
 
     def _call(self, eqn: Eqn, known: _Versions, args: Values) -> Values | None:
         small = [self.b.shrink(x) for x in args]  # A broadcast is made inside, where it is free.

@@ -7,6 +7,11 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Node, Op, Place, Value
 
+#: A program's part of an argument that is no larger may go through a copy, which stays in cache.
+STAGED_BYTES = 2**14
+#: The limit on one tile of a group of programs.
+GROUP_BYTES = 2**20
+
 
 class Lanes(NamedTuple):
     """`width` programs along an axis of the grid run together, and differ in what is `varying`."""

@@ -7,7 +7,13 @@ import collections
 import math
 from collections.abc import Iterator, Sequence
 
-from jaxext._compiler.analysis.lanes import Lanes, is_pooled_product, lane_stride, run_axis
+from jaxext._compiler.analysis.lanes import (
+    GROUP_BYTES,
+    Lanes,
+    is_pooled_product,
+    lane_stride,
+    run_axis,
+)
 from jaxext._compiler.analysis.uniformity import pooled_tables, varying_sets
 from jaxext._compiler.analysis.work import (
     is_scattered,
@@ -25,8 +31,8 @@ from jaxext._compiler.ir.nodes import KernelIR, MemoryOp, Node, Op, Value
 from jaxext._compiler.ir.types import Shape
 from jaxext._compiler.machine import GENERIC, Machine
 
-#: The limits on one tile of a group of programs, and on all its local buffers.
-_TILE_BYTES, _LOCAL_BYTES = 2**20, 2**27
+#: The limit on all the local buffers of a group of programs.
+_LOCAL_BYTES = 2**27
 #: Local buffers are mostly tapes, which stream well from the third cache, whatever the second is.
 _STREAMED_BYTES = 2 * GENERIC.l2_bytes
 #: The largest tile of a program that is too small to keep a core busy.
@@ -158,7 +164,7 @@ def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) ->
     if is_long and tile > _FEW_BYTES and kernel.programs <= width * (machine.cores - 1):
         width = machine.lanes if width == GENERIC.lanes <= length else width
     width = min(width, length)
-    return width if tile * width <= _TILE_BYTES and local * width <= _LOCAL_BYTES else None
+    return width if tile * width <= GROUP_BYTES and local * width <= _LOCAL_BYTES else None
 
 
 def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choice | None]:

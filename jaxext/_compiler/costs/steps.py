@@ -9,6 +9,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping, 
 from typing import Literal, NamedTuple
 
 from jaxext import _compat
+from jaxext._compiler.analysis.lanes import GROUP_BYTES
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
@@ -26,7 +27,7 @@ from jaxext._compiler.cutting.axes import Axes, Labels, axes_of, axis_among
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, Op, Value
 from jaxext._compiler.ir.types import Shape, is_narrow
-from jaxext._compiler.machine import Machine
+from jaxext._compiler.machine import GENERIC, Machine
 
 #: The instructions for each part of a complex number, and to round a result to a narrow float.
 _ON_COMPLEX, _ROUNDING = {"mul": 3, "abs": 10, "div": 30}, 7
@@ -314,8 +315,8 @@ def region_load(
     # The back end will run the programs one by one or as lanes, whichever takes less.
     widest = max((math.prod(step.shape) for step, axis in steps if axis is not None), default=0)
     lanes = 4 * machine.lanes if widest <= 16 * length and length >= 512 else machine.lanes
-    options = []
-    for width in dict.fromkeys([1, min(length, lanes)]):
+    options, fits = [], 4 * GENERIC.lanes * widest <= GROUP_BYTES * length
+    for width in dict.fromkeys([1, min(length, lanes) if fits else 1]):
         count = -(-length // width)
         group = _group_load(steps, width, machine.cores if count == 1 else 1, machine)
         for edge in edges:

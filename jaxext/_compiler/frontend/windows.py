@@ -79,6 +79,12 @@ def _windows(x: Array, fill: ArrayLike, places: Shape, params: Params) -> Array:
 
 
 def pool(fn: str, reduce: Callable, x: Array, *, out: Type, **params: Any) -> Array:
+    window, padding = list(params["window_dimensions"]), list(params["padding"])
+    for a, (low, _) in enumerate(padding):  # One window that holds a whole axis needs no padding.
+        is_dense = params["base_dilation"][a] == params["window_dilation"][a] == 1
+        if is_dense and out.shape[a] == 1 and 0 <= low < low + x.shape[a] <= window[a]:
+            window[a], padding[a] = x.shape[a], (0, 0)
+    params |= {"window_dimensions": tuple(window), "padding": padding}
     cells = _windows(x, identity_of(fn, x.dtype), out.shape, params)
     return reduce(cells, tuple(range(cells.ndim - x.ndim)))
 

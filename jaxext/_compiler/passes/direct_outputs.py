@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.lanes import run_axis
+from jaxext._compiler.analysis.lanes import STAGED_BYTES, run_axis
 from jaxext._compiler.analysis.updates import final_loads
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
@@ -14,8 +14,6 @@ from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import Shape
 from jaxext.primitives._access import Access, Dim
-
-_STAGED_BYTES = 2**14
 
 
 class _Copy(NamedTuple):
@@ -45,26 +43,32 @@ def _matched(place: Place, local: Buffer, view: Access) -> list[int | None] | No
 def _is_staged(kernel: KernelIR, local: Buffer, store: nodes.StoreOp) -> bool:
     """Whether a buffer is better filled a cell at a time in cache, and then moved in long runs."""
     is_piecemeal = any(use.op.place.access.size < 8 for use in kernel.uses[local])
-    is_small = kernel.programs > 1 and local.nbytes <= _STAGED_BYTES
+    is_small = kernel.programs > 1 and local.nbytes <= STAGED_BYTES
     return is_small and is_piecemeal and run_axis(store.place) is not None
+
+
+def _sole_stores(kernel: KernelIR) -> Iterator[nodes.StoreOp]:
+    """The stores that are all that happens to an output, or to one part of its complex numbers."""
+    for output in kernel.outputs:
+        uses = kernel.uses[output]
+        stores = [op for op, parents in uses if isinstance(op, nodes.StoreOp) and not parents]
+        is_pair = len(uses) == 2 and ownership.apart(uses[0].op.place, uses[1].op.place)
+        if len(stores) == len(uses) and (len(uses) == 1 or is_pair) and output not in kernel.inputs:
+            yield from (op for op in stores if not op.place.mask and op.place.is_inside)
 
 
 def _copies(kernel: KernelIR) -> dict[Buffer, _Copy]:
     loads, found = final_loads(kernel), {}
-    for output in kernel.outputs:
-        uses = kernel.uses[output]
-        if len(uses) != 1 or uses[0].parents or output in kernel.inputs:
-            continue
-        store = uses[0].op
-        if not isinstance(store, nodes.StoreOp) or store.place.mask or not store.place.is_inside:
-            continue
+    for store in _sole_stores(kernel):
+        output = store.place.buffer
         x, view = store.x.as_view()
         local = loads.get(x)
         if not local or local in found or kernel.readers[x] > 1 or kernel.readers[store.x] > 1:
             continue
         # Across a vector of programs, a buffer of their own is faster to read back.
         reads = sum(bool(use.op.results) for use in kernel.uses[local])
-        is_own = ownership.is_owned(kernel, output) and (reads == 1 or kernel.programs == 1)
+        is_alone = kernel.programs == len(kernel.uses[output]) == 1
+        is_own = ownership.is_owned(kernel, output) and (reads == 1 or is_alone)
         by_ids = all(index in kernel.body.params for index in store.place.indices)
         is_written = any(isinstance(use.op, nodes.WriteOp) for use in kernel.uses[local])
         dims = _matched(store.place, local, view)

@@ -8,6 +8,7 @@ from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
+from jaxext._compiler.backends.cpu.passes.parts import forward_parts
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
 from jaxext._compiler.backends.cpu.passes.small_indices import (
@@ -33,6 +34,8 @@ from jaxext._compiler.pipeline import EXPAND, Pipeline
 CPU_PROGRAMS = Pipeline(
     *EXPAND.passes,
     mask_selected_updates,
+    forward_parts,
+    dce,
     read_shifted,
     narrow_loads,
     dce,
@@ -58,6 +61,7 @@ CPU_VECTORS = Pipeline(
     dce,
     orient_products,
     split_columns,
+    forward_parts,
     dce,
 )
 

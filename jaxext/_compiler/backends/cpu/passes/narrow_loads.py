@@ -1,7 +1,11 @@
-"""Load only the parts of an argument that are used, such as one row of a large matrix."""
+"""Load only the parts of an argument that are used, such as one row of a large matrix, and only
+when they are, such as the rows that a scan goes through."""
 
 import collections
+import itertools
 
+from jaxext._compiler.analysis.lanes import STAGED_BYTES, run_axis
+from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -19,9 +23,25 @@ def _is_window(kernel: KernelIR, x: Value) -> bool:
     return is_constant and not any(index.shape for index in op.place.indices)
 
 
-def _load_part(rewriter: Rewriter, view: nodes.ViewOp) -> Values:
+def _is_read_by_rows(kernel: KernelIR, op: nodes.SnapshotOp) -> bool:
+    """Whether a large copy of a view has long rows, which are as good where they lie."""
+    source, view = op.x.as_view()
+    if source is op.x or op.x.nbytes <= STAGED_BYTES or not _is_window(kernel, source):
+        return False
+    own, theirs = vector_axis(op.x.shape), vector_axis(source.shape)
+    places = (use.op.place for use in kernel.uses[op.buffer])
+    return view.dims[theirs].strides[own] == 1 and all(
+        x.is_inside and run_axis(x) is not None for x in places
+    )
+
+
+def _load_part(rewriter: Rewriter, op: nodes.ViewOp | nodes.SnapshotOp) -> Values:
     b = rewriter.b  # The builder reads through a snapshot to the memory that it was loaded from.
-    return [b.load(b.place(b.snapshot(rewriter.env[view.x]), view.access))]
+    source, view = (op.result if isinstance(op, nodes.ViewOp) else op.x).as_view()
+    part = b.load(b.place(b.snapshot(rewriter.env[source]), view))
+    if isinstance(op, nodes.SnapshotOp):
+        rewriter.buffers[op.buffer] = b.snapshot(part)
+    return [part]
 
 
 @compiler_pass
@@ -35,4 +55,5 @@ def narrow_loads(kernel: KernelIR) -> KernelIR:
         for x, parts in views.items()
         if len(parts) == kernel.readers[x] and 4 * sum(op.result.size for op in parts) <= x.size
     )
-    return replace_ops(kernel, (op for parts in chosen for op in parts), _load_part)
+    copies = (op for op in kernel.find(nodes.SnapshotOp) if _is_read_by_rows(kernel, op))
+    return replace_ops(kernel, itertools.chain(*chosen, copies), _load_part)

@@ -21,12 +21,17 @@ def _is_box(op: Op) -> bool:
     return [dim.strides for dim in dims] == runs
 
 
-def _parts(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
-    """The stores that fill a buffer, if each puts a number or a part of one tile into a box."""
+def boxes(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
+    """The stores that fill a buffer before its one load, if each fills a box at a fixed place."""
     *writes, _ = kernel.uses[buffer]
     if not all(_is_box(op) and len(parents) == buffer.level for op, parents in writes):
         return []
-    stores = [op for op, _ in writes if isinstance(op, nodes.StoreOp)]
+    return [op for op, _ in writes if isinstance(op, nodes.StoreOp)]
+
+
+def _parts(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
+    """Those `boxes`, if each takes a number or a part of one tile."""
+    stores = boxes(kernel, buffer)
     views = [op.x.as_view() for op in stores]
     tiles = {x for x, _ in views if x.shape}
     if len(tiles) != 1 or len(stores) > _MOST_PARTS:
