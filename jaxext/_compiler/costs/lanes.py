@@ -54,9 +54,8 @@ def _alone(op: Op, lanes: int) -> float:
         access = op.place.access
         stride = abs(vector_stride(op.place))
         if stride >= GENERIC.lanes and not is_scattered(op.place):
-            return (
-                access.size * rates.COLUMN * rates.crowding(stride * op.place.buffer.dtype.itemsize)
-            )
+            each = rates.COLUMN if isinstance(op, nodes.LoadOp) else rates.WRITTEN_COLUMN
+            return access.size * each * rates.crowding(stride * op.place.buffer.dtype.itemsize)
         is_apart = is_scattered(op.place) or stride > NEAR_STRIDE
         return access.size if is_apart else _tile(access.shape, lanes)
     if isinstance(op, nodes.DotOp):

@@ -93,8 +93,9 @@ LINE = 12
 ROW_OWNER = 6
 #: For each lane of a gather, and of a scatter.
 GATHER, SCATTER = 0.7, 1.2
-#: For each cell of a column, which has a cache line to itself.
-COLUMN = 3
+#: For each cell of a column, which has a cache line to itself. Threads take written lines from
+#: each other.
+COLUMN, WRITTEN_COLUMN = 3, 20
 #: A turn of a loop, a branch, or the start of a program.
 CONTROL = 2
 #: What lanes that diverge multiply work by, and gathers, which pay for the idle lanes too.
