@@ -75,6 +75,12 @@ _FORMATS = {
 }
 #: Ten digits, which is enough for the powers of f32.
 _FOR_POWERS = dataclasses.replace(_FORMATS["double"], exp=_exp_series(5), log=_log_series(3))
+#: Two polynomials in `x**2`, whose ratio is a minimax fit of `tanh(x) / x` up to 8.7, by Lawson's
+#: method. Later it is too large, so a clamp gives exactly 1. It takes half the time of `exp`'s way.
+_TANH = (
+    (1, 1.3403215e-1, 3.5219386e-3, 2.1043757e-5, 1.3962077e-8),
+    (1, 4.6736538e-1, 2.5977224e-2, 3.3287567e-4, 8.0238925e-7),
+)
 
 
 def libm(f: Function, name: str, *args: Reg) -> Reg:
@@ -185,6 +191,10 @@ class Math:
         return self._where(self._is("olt", self.f.intrinsic("fabs", x), 1e-20), x, result)
 
     def tanh(self, x: Reg) -> Reg:
+        if self.scalar == "float":
+            x = self._clamp(x, -11, 11)
+            above, below = (self._horner(self._op("fmul", x, x), series) for series in _TANH)
+            return self._clamp(self._op("fdiv", self._op("fmul", x, above), below), -1, 1)
         n, q = self._split(self._clamp(self._op("fmul", self.f.intrinsic("fabs", x), 2), 0, 40))
         scale = self._power_of_two(n)
         t = self._fma(q, scale, self._op("fsub", scale, 1))
