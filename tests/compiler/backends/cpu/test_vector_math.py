@@ -38,6 +38,18 @@ def test_within_four_ulps(name, dtype, wider):
     np.testing.assert_array_equal(*(np.signbit(x[expected == 0]) for x in (found, expected)))
 
 
+def test_tanh_reaches_one_and_never_passes_it():
+    @jx.kernel(out_shape=lambda x: x, backend="cpu")
+    def apply(x, out):
+        out[...] = jnp.tanh(x[...])
+
+    x = np.linspace(-20, 20, 400_001, dtype=np.float32)
+    found = np.asarray(apply(x))
+    np.testing.assert_allclose(found, np.tanh(x.astype(float)), 4 * np.finfo(np.float32).eps)
+    assert np.abs(found).max() == 1
+    np.testing.assert_array_equal(found[np.abs(x) > 9.5], np.sign(x[np.abs(x) > 9.5]))
+
+
 @pytest.mark.parametrize("divisor", [None, 1, 64])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_remainder_is_exact(dtype, divisor):

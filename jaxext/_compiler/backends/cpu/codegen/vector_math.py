@@ -28,23 +28,30 @@ def _pieces(x: decimal.Decimal, bits: int, count: int) -> list[float]:
     return [first, *_pieces(_DIGITS.subtract(x, decimal.Decimal(first)), bits, count - 1)]
 
 
-def _fit(fn: Callable[..., np.ndarray], low: float, high: float, degree: int) -> list[float]:
-    fit = np.polynomial.Chebyshev.interpolate(fn, degree, (low, high))
-    return fit.convert(kind=np.polynomial.Polynomial).coef.tolist()
+def _economized(term: Callable[[int], float], low: float, high: float, count: int) -> list[float]:
+    """So many coefficients of a power series, changed to stand in for the rest on an interval."""
+    rest = np.polynomial.Polynomial([term(k) * (k >= count) for k in range(count + 12)])
+    fit = np.polynomial.Chebyshev.interpolate(rest, count - 1, (low, high))
+    return [term(k) + float(x) for k, x in enumerate(fit.convert(kind=np.polynomial.Polynomial))]
 
 
-def _exp_series(degree: int) -> list[float]:
-    return _fit(lambda r: (np.expm1(r) - r) / r**2, -0.3466, 0.3467, degree)
+def _exp_series(count: int) -> list[float]:
+    return _economized(lambda k: 1 / math.factorial(k + 2), -0.3467, 0.3467, count)
 
 
-def _log_series(degree: int) -> list[float]:
-    return _fit(lambda z: 2 * (np.arctanh(np.sqrt(z)) / np.sqrt(z) - 1) / z, 0, 0.0295, degree)
+def _log_series(count: int) -> list[float]:
+    return _economized(lambda k: 2 / (2 * k + 3), 0, 0.0295, count)
+
+
+def _alternating(divisor: Callable[[int], int], largest: float, count: int) -> list[float]:
+    """`1 - z / divisor(1) + z**2 / divisor(2) - ...`, for the square `z` of up to some number."""
+    return [1, *_economized(lambda k: -((-1) ** k) / divisor(k + 1), 0, largest**2, count - 1)]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Format:
-    """`exp` approximates `(exp(r) - 1 - r) / r**2`, and `log` approximates
-    `(2 * atanh(s) - 2 * s) / s**3` as a function of `s**2`."""
+    """`exp` approximates `(exp(r) - 1 - r) / r**2`. The other series are in a square: `log` is for
+    `(2 * atanh(s) - 2 * s) / s**3`, and `sine` and `arctangent` are divided by their argument."""
 
     dtype: type
     integer: str
@@ -53,28 +60,32 @@ class _Format:
     ln2: list[float]
     exp: list[float]
     log: list[float]
-    sine_terms: int
-    arctangent_terms: int
+    sine: list[float]
+    cosine: list[float]
+    arctangent: list[float]
 
 
 _FORMATS = {
     "float": _Format(
         *(np.float32, "i32", 23, 127, _pieces(_LN2, 15, 2)),
-        exp=_exp_series(4),
-        log=_log_series(2),
-        sine_terms=5,
-        arctangent_terms=9,
+        exp=_exp_series(5),
+        log=_log_series(3),
+        # A large angle may be reduced to a little more than an eighth of a turn.
+        sine=_alternating(lambda k: math.factorial(2 * k + 1), 0.85, 4),
+        cosine=_alternating(lambda k: math.factorial(2 * k), 0.85, 5),
+        arctangent=_alternating(lambda k: 2 * k + 1, 0.4143, 5),
     ),
     "double": _Format(
         *(np.float64, "i64", 52, 1023, _pieces(_LN2, 32, 2)),
-        exp=[1 / math.factorial(k) for k in range(2, 14)],
-        log=[2 / (2 * k + 1) for k in range(1, 11)],
-        sine_terms=9,
-        arctangent_terms=21,
+        exp=_exp_series(10),
+        log=_log_series(8),
+        sine=_alternating(lambda k: math.factorial(2 * k + 1), 0.7854, 7),
+        cosine=_alternating(lambda k: math.factorial(2 * k), 0.7854, 8),
+        arctangent=_alternating(lambda k: 2 * k + 1, 0.4143, 12),
     ),
 }
 #: Ten digits, which is enough for the powers of f32.
-_FOR_POWERS = dataclasses.replace(_FORMATS["double"], exp=_exp_series(5), log=_log_series(3))
+_FOR_POWERS = dataclasses.replace(_FORMATS["double"], exp=_exp_series(6), log=_log_series(4))
 #: Two polynomials in `x**2`, whose ratio is a minimax fit of `tanh(x) / x` up to 8.7, by Lawson's
 #: method. Later it is too large, so a clamp gives exactly 1. It takes half the time of `exp`'s way.
 _TANH = (
@@ -156,37 +167,43 @@ class Math:
         f.branch(f.every(covered), lambda: None, mend, likely=True)
         return variable.get()
 
-    def _reduce(self, x: Reg, period: Sequence[float], fma: str = "fmuladd") -> tuple[Reg, Reg]:
-        """The integer `n` and the rest `x - n * sum(period)`. Adding `magic` rounds."""
+    def _reduce(
+        self, x: Reg, period: Sequence[float], fma: str = "fmuladd", offset: int = 0
+    ) -> tuple[Reg, Reg]:
+        """The integer `n + offset` and the rest `x - n * sum(period)`. Adding `magic` rounds."""
         magic = 1.5 * 2**self.format.mantissa
-        shifted = self._fma(x, 1 / sum(period), magic)
+        shifted = self._fma(x, 1 / sum(period), magic + offset)
+        n = self._op("fsub", shifted, magic + offset)
         for piece in period:
-            x = self.f.intrinsic(fma, *self._regs(self._op("fsub", shifted, magic), -piece, x))
+            x = self.f.intrinsic(fma, *self._regs(n, -piece, x))
         bits = [self.f.cast("bitcast", y, self.format.integer) for y in self._regs(shifted, magic)]
         return self._bits_op("sub", *bits), x
 
-    def _split(self, x: Reg) -> tuple[Reg, Reg]:
-        """`n` and `q` with `exp(x) = 2**n * (1 + q)`."""
-        n, r = self._reduce(x, self.format.ln2)
+    def _split(self, x: Reg, offset: int) -> tuple[Reg, Reg]:
+        """`n + offset` and `q` with `exp(x) = 2**n * (1 + q)`."""
+        n, r = self._reduce(x, self.format.ln2, offset=offset)
         return n, self._fma(self._horner(r, self.format.exp), self._op("fmul", r, r), r)
 
-    def _power_of_two(self, n: Reg) -> Reg:
-        bits = self._bits_op("shl", self._bits_op("add", n, self.format.bias), self.format.mantissa)
-        return self.f.cast("bitcast", bits, self.scalar)
+    def _power_of_two(self, biased: Reg) -> Reg:
+        return self.f.cast(
+            "bitcast", self._bits_op("shl", biased, self.format.mantissa), self.scalar
+        )
 
     @property
     def _overflow(self) -> float:
         return (self.format.bias + 1.4) * math.log(2)
 
     def exp(self, x: Reg) -> Reg:
-        n, q = self._split(self._clamp(x, -1.2 * self._overflow, self._overflow))
-        half = self._bits_op("ashr", n, 1)  # Two factors reach both overflow and underflow.
+        n, q = self._split(
+            self._clamp(x, -1.2 * self._overflow, self._overflow), 2 * self.format.bias
+        )
+        half = self._bits_op("lshr", n, 1)  # Two factors reach both overflow and underflow.
         first, second = self._power_of_two(half), self._power_of_two(self._bits_op("sub", n, half))
         return self._op("fmul", self._fma(q, first, first), second)
 
     def expm1(self, x: Reg) -> Reg:
-        n, q = self._split(self._clamp(x, -40, self._overflow))
-        half = self._power_of_two(self._bits_op("sub", n, 1))
+        n, q = self._split(self._clamp(x, -40, self._overflow), self.format.bias - 1)
+        half = self._power_of_two(n)
         result = self._op("fmul", self._fma(q, half, self._op("fsub", half, 0.5)), 2)
         return self._where(self._is("olt", self.f.intrinsic("fabs", x), 1e-20), x, result)
 
@@ -195,7 +212,8 @@ class Math:
             x = self._clamp(x, -11, 11)
             above, below = (self._horner(self._op("fmul", x, x), series) for series in _TANH)
             return self._clamp(self._op("fdiv", self._op("fmul", x, above), below), -1, 1)
-        n, q = self._split(self._clamp(self._op("fmul", self.f.intrinsic("fabs", x), 2), 0, 40))
+        twice = self._op("fmul", self.f.intrinsic("fabs", x), 2)
+        n, q = self._split(self._clamp(twice, 0, 40), self.format.bias)
         scale = self._power_of_two(n)
         t = self._fma(q, scale, self._op("fsub", scale, 1))
         return self.f.intrinsic("copysign", self._op("fdiv", t, self._op("fadd", t, 2)), x)
@@ -229,7 +247,7 @@ class Math:
 
     def _wave(self, name: str, x: Reg) -> Reg:
         """The angle is reduced to a quarter turn. Without exact products, that takes f64."""
-        f, terms = self.f, self.format.sine_terms
+        f = self.f
         if self.scalar == "float" and (f.target.has("fma") or f.target.is_arm):
             n, r = self._reduce(x, _pieces(_HALF_PI, 24, 3), "fma")
         else:
@@ -238,10 +256,9 @@ class Math:
         n = self._bits_op("add", f.resize(n, "i32"), int(name == "cos"))
         r = f.cast("fptrunc", r, self.scalar)
         z = self._op("fmul", r, r)
-        series = [(-1) ** (k // 2) / math.factorial(k) for k in range(2 * terms + 1)]
-        sine = self._op("fmul", r, self._horner(z, series[1::2]))
+        sine = self._op("fmul", r, self._horner(z, self.format.sine))
         odd, flipped = (f.cast("trunc", self._bits_op("lshr", n, k), "i1") for k in (0, 1))
-        result = f.select(odd, self._horner(z, series[::2]), sine)
+        result = f.select(odd, self._horner(z, self.format.cosine), sine)
         result = f.select(flipped, f.pure(f"fneg {result}", result.scalar, result.width), result)
         result = self._where(self._is("oeq", x, 0), x if name == "sin" else 1, result)
         return self._or_libm(self._is("ult", f.intrinsic("fabs", x), 2**20), result, name, x)
@@ -261,8 +278,7 @@ class Math:
         diagonal = self._is("ogt", t, math.tan(math.pi / 8))
         turned = self._op("fdiv", self._op("fsub", t, 1), self._op("fadd", t, 1))
         u = f.select(diagonal, turned, t)
-        series = [(-1) ** k / (2 * k + 1) for k in range(self.format.arctangent_terms)]
-        series = self._horner(self._op("fmul", u, u), series)
+        series = self._horner(self._op("fmul", u, u), self.format.arctangent)
         angle = self._fma(u, series, self._where(diagonal, math.pi / 4, 0))
         angle = f.select(steep, self._op("fsub", math.pi / 2, angle), angle)
         angle = f.select(self._is("olt", x, 0), self._op("fsub", math.pi, angle), angle)
@@ -317,6 +333,7 @@ class Math:
         t, t_error = self._exact_product(y, log)
         n, r = self._reduce(t, [high])
         turns = f.cast("sitofp", f.resize(n, "i32"), self.scalar)
+        n = self._bits_op("add", n, self.format.bias)
         r, small = self._exact_sum(r, self._fma(turns, -low, self._fma(y, error, t_error)))
         one, rest = self._exact_sum(1, r)
         rest = self._fma(
