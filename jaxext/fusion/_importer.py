@@ -68,6 +68,15 @@ def _own_expansion(eqn: Eqn) -> Callable | None:
     return None
 
 
+def _reciprocal(x: Value) -> np.floating | None:
+    """What XLA multiplies by, in place of dividing by a constant. That is faster, and rounds
+    otherwise."""
+    if not isinstance(x.number, np.floating) or x.dtype.itemsize < 4:
+        return None
+    tiny = np.finfo(x.number.dtype).tiny
+    return np.reciprocal(x.number) if tiny <= abs(x.number) <= 1 / tiny else None
+
+
 def _unmerged(x: Value, axis: int) -> list[int]:
     """The lengths of the axes that a reshape has merged into one of a value's."""
     old = x.op.x.shape if isinstance(x.op, ReshapeOp) else x.shape
@@ -117,6 +126,9 @@ class _FusedImporter(Importer):
                 return self.run(inner, args)
         elif name == "stop_gradient":
             return args
+        elif name == "div" and self.located and (factor := _reciprocal(as_values(args)[1])):
+            x, y = as_values(args)
+            return [b.map("mul", x, b.const(factor, y.dtype, y.shape))]
         elif eqn.primitive is taken_p:
             return self.apply(functools.partial(evaluate_taken, **eqn.params), args[0])
         elif name == "checkpointed_loop":

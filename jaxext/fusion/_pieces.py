@@ -35,7 +35,7 @@ _MOST_CUTS = 48
 _OVERRUN = 2**37
 #: These import alike whatever their literals are, and the builder folds those later.
 _ARITHMETIC = frozenset(
-    "add broadcast_in_dim convert_element_type div eq ge gt le lt max min mul ne sub".split()
+    "add broadcast_in_dim convert_element_type eq ge gt le lt max min mul ne sub".split()
 )
 _PUBLIC_NAMES = {"debug_callback": "jax.debug.callback", "debug_print": "jax.debug.print"}
 _RARELY = "Move it out of the loop, or into a `lax.cond` that few steps take."

@@ -77,3 +77,23 @@ def test_a_long_cumlogsumexp_keeps_its_small_terms():
     f, x = in_loop(lax.cumlogsumexp), jnp.zeros(100_000)
     assert is_compiled(jx.fuse(f), x)
     np.testing.assert_allclose(jx.fuse(f)(x)[0], np.log(np.arange(1, len(x) + 1)), 0, 2e-5)
+
+
+@pytest.mark.parametrize("divisor", [3.0, 0.1, -7e-30, 0.0, np.inf])
+def test_a_division_by_a_constant_rounds_as_under_jit(divisor):
+    f, x = in_loop(lambda x: x / divisor), np.arange(-500, 500, dtype=np.float32) * np.float32(0.3)
+    np.testing.assert_array_equal(jx.fuse(f)(x), jax.jit(f)(x))
+
+
+@pytest.mark.parametrize("name", ["maximum", "minimum"])
+def test_the_extremes_of_two_scalars_keep_nan_and_the_signs_of_zeros(name):
+    def f(x, y):  # XLA would keep a loop that had only scalars.
+        return lax.scan(
+            lambda c, xy: (jnp.roll(c, 1), getattr(jnp, name)(*xy)), jnp.ones(9), (x, y)
+        )
+
+    x, y = (z.ravel() for z in np.meshgrid(PARTS, PARTS))
+    found, expected = np.asarray(jx.fuse(f)(x, y)[1]), getattr(np, name)(x, y)
+    np.testing.assert_array_equal(found, expected)
+    signs = (np.logical_and if name == "maximum" else np.logical_or)(np.signbit(x), np.signbit(y))
+    np.testing.assert_array_equal(*(z[(x == 0) & (y == 0)] for z in (np.signbit(found), signs)))

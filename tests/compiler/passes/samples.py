@@ -26,6 +26,7 @@ from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
+from jaxext._compiler.backends.cpu.passes.parts import forward_parts
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
 from jaxext._compiler.backends.cpu.passes.small_indices import (
@@ -276,6 +277,12 @@ def _(x, out):
 @sample(skip_unchosen, floats(8))
 def _(x, out):
     out[...] = lax.select(x[...] < 0, jnp.sin(jnp.exp(x[...])), x[...])
+
+
+@sample(forward_parts, floats(8), first=[p.EXPAND])
+def _(x, out):
+    both = jnp.concatenate([x[...], 2 * x[...]])
+    out[...] = both[:8] * both[:7:-1]
 
 
 @sample(narrow_loads, floats(32, 8), floats(8))

@@ -50,7 +50,7 @@ CPU_PROGRAMS = Pipeline(
 )
 
 #: If `vectorize` then makes lanes of the programs, their small tiles are worth updating in place.
-CPU_LANES = Pipeline(dce, sink_updates, update_in_place)
+CPU_LANES = Pipeline(narrow_loads, dce, sink_updates, update_in_place)
 
 #: From there to the choice of threads.
 CPU_VECTORS = Pipeline(

@@ -5,28 +5,31 @@ import collections
 import itertools
 
 from jaxext._compiler.analysis.lanes import STAGED_BYTES, run_axis
-from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.analysis.work import vector_axis, vector_stride
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import KernelIR, Value
+from jaxext._compiler.ir.nodes import KernelIR, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 
 #: A smaller tile is soon loaded, and its parts are picked in registers.
 _LEAST = 256
 
 
-def _is_window(kernel: KernelIR, x: Value) -> bool:
+def _window(kernel: KernelIR, x: Value) -> Place | None:
+    """Where a value lies, if it is a plain window of an input."""
     if not isinstance(op := x.op, nodes.LoadOp) or op.place.mask or not op.place.is_inside:
-        return False
+        return None
     is_constant = op.place.buffer in kernel.inputs and op.place.buffer not in kernel.outputs
-    return is_constant and not any(index.shape for index in op.place.indices)
+    return op.place if is_constant and not any(index.shape for index in op.place.indices) else None
 
 
 def _is_read_by_rows(kernel: KernelIR, op: nodes.SnapshotOp) -> bool:
     """Whether a large copy of a view has long rows, which are as good where they lie."""
     source, view = op.x.as_view()
-    if source is op.x or op.x.nbytes <= STAGED_BYTES or not _is_window(kernel, source):
+    if source is op.x or op.x.nbytes <= STAGED_BYTES or not (window := _window(kernel, source)):
+        return False
+    if vector_stride(window) > 2:  # The parts of complex numbers lie that far apart.
         return False
     own, theirs = vector_axis(op.x.shape), vector_axis(source.shape)
     places = (use.op.place for use in kernel.uses[op.buffer])
@@ -48,7 +51,7 @@ def _load_part(rewriter: Rewriter, op: nodes.ViewOp | nodes.SnapshotOp) -> Value
 def narrow_loads(kernel: KernelIR) -> KernelIR:
     views: dict[Value, list[nodes.ViewOp]] = collections.defaultdict(list)
     for op in kernel.find(nodes.ViewOp):
-        if op.x.size >= _LEAST and _is_window(kernel, op.x):
+        if op.x.size >= _LEAST and _window(kernel, op.x):
             views[op.x].append(op)
     chosen = (
         parts

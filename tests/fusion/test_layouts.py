@@ -1,0 +1,99 @@
+"""Code whose arrays lie awkwardly for vectors, or that would go through needless copies."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxext as jx
+from tests.fusion.helpers import check, normal
+
+
+def repeated(step, count=3):
+    return lambda x, *rest: lax.fori_loop(0, count, lambda _, x: step(x, *rest), x)
+
+
+def temporaries(f, *args):
+    return jax.jit(jx.fuse(f)).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("count", [64, 203])
+@pytest.mark.parametrize("width, dtype", [(2, "float32"), (3, "float32"), (4, "int8")])
+def test_points_go_in_and_out_as_rows(count, width, dtype):
+    def path(x):
+        return lax.scan(lambda x, _: (jnp.roll(x, 1, -1) * 2 + x[..., :1],) * 2, x, length=3)[1]
+
+    x = (3 * normal(count, width)).astype(dtype)
+    check(path, x)
+    check(lambda x: path(x) + x.max(), x)
+    check(repeated(lambda x: x.at[1:-1].add(x[2:] - x[:-2])), x)
+
+
+@pytest.mark.parametrize("layout", ["NWC", "NCW", "CWN"])
+def test_a_batch_of_batched_convolutions_is_cut(layout):
+    sizes = {"N": 3, "W": 10, "C": 2}
+
+    def step(x, w):
+        numbers = layout, "WIO", layout
+        y = lax.conv_general_dilated(x, w, [1], "SAME", dimension_numbers=numbers)
+        return jnp.tanh(y - y.max())
+
+    x = normal(37, *map(sizes.get, layout))
+    check(jax.vmap(repeated(step), (0, None)), x, normal(3, 2, 2), programs=37)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_batched_scan_copies_neither_its_rows_nor_its_results(dtype):
+    f = jax.vmap(lambda x: lax.scan(lambda y, row: (0.5 * y - row,) * 2, x[0], x)[1])
+    x = normal(2, 500, 128).view(dtype)
+    check(f, x)
+    assert temporaries(f, x) < x.nbytes / 16
+
+
+def test_the_gradient_of_a_shared_table_has_no_copy_for_each_lane():
+    def loss(table, x):
+        step = lambda x: x + 0.1 * table[(jnp.abs(x) * 900).astype(int) % len(table)]
+        return jnp.sin(repeated(step)(x)).sum()
+
+    table, x = normal(4000), normal(1000)
+    check(jax.grad(loss), table, x, programs=1000)
+    assert temporaries(jax.grad(loss), table, x) < 64 * table.nbytes
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "reflect"])
+def test_a_stencil_on_a_padded_grid(mode):
+    def step(u):
+        p = jnp.pad(u, 1, mode=mode)
+        return 0.2 * (p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2] + u)
+
+    check(repeated(step), normal(9, 70))
+
+
+def test_slices_of_a_concatenation():
+    def step(x):
+        joined = jnp.concatenate([2 * x[:, :5], x[::-1, 5:] + 1], 1)
+        padded = jnp.pad(x, ((1, 0), (0, 2)), constant_values=3)
+        inside = joined[:, 5:].sum() + joined[1:, 4::-2].sum() + padded[1:, :-2]
+        return 0.1 * (inside + jnp.roll(x, 2, 1)[:, 1:3].sum())
+
+    check(repeated(step), normal(6, 20))
+
+
+@pytest.mark.parametrize("window", [(3, 3), (5, 3)])
+def test_a_window_with_a_function_of_its_own(window):
+    def step(x):
+        return lax.reduce_window(x, np.int32(-1), lax.max, window, (1, 1), "SAME") - 2
+
+    check(repeated(step), (9 * normal(20, 30)).astype(np.int32))
+
+
+def test_lanes_that_have_left_a_loop_keep_their_cells():
+    def collect(x):
+        def body(state):
+            k, found = state
+            return k + 1, found.at[k % 2].add(x * k)
+
+        return lax.while_loop(lambda s: s[0] < 4 * jnp.abs(x), body, (0, jnp.ones((2, 20))))[1]
+
+    check(jax.vmap(collect), normal(100), programs=100)
