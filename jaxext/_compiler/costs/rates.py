@@ -48,6 +48,7 @@ NANOSECONDS = {
     "reduced element": 0.33,
     "searched element": 1.3,  # In `argmax` and `argmin`.
     "small product term": 0.096,
+    "ragged product": 6,  # Its short rows are stored under a mask, which the next load waits for.
     "comparison": 5.2,
     "integer comparison": 1.2,  # In a sort of one array of integers.
     "running element": 5.2,

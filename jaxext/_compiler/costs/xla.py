@@ -74,8 +74,8 @@ LIBRARY_EVENTS = (
 )
 #: Those that only start some work.
 CALL_EVENTS = "thunk", "loop step", "library call", "library matrix"
-#: Those that XLA runs an element at a time.
-SCALAR_EVENTS = "scalar function", "complex division", "complex function"
+#: Those that XLA runs an element at a time, or through memory.
+SCALAR_EVENTS = "scalar function", "complex division", "complex function", "ragged product"
 #: The columns of the block of a product that stays in registers.
 _BLOCK = 4 * GENERIC.lanes
 _INSTRUCTIONS = INSTRUCTIONS | dict.fromkeys(("erf", "exp2", "logistic"), INSTRUCTIONS["exp"])
@@ -235,6 +235,7 @@ class _Estimator:
         if sides[0] <= 2 or sides[2] < _LIBRARY_SIDE:
             is_wide = sides[1] >= 2 * _BLOCK  # Then a matrix and a vector fill its vectors.
             load["small product term"] += terms / (3 if is_wide else 1)
+            load["ragged product"] += any(n < _LIBRARY_SIDE and n.bit_count() > 1 for n in sides)
             return
         vectors = terms * dtype.itemsize / self.machine.register_bytes
         threads = self.threads(vectors)  # A byte of a fusion takes about as long as one of these.
