@@ -55,6 +55,24 @@ class Group:
     fused: set[Op]
     cost: int
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return squeezed(lanes_of(self.ops[0]))
+
+    @property
+    def values(self) -> list[Value]:
+        """What each operation computes or writes."""
+        return [(*op.results, *op.args)[0] for op in self.ops]
+
+    @property
+    def writes(self) -> list[nodes.WriteOp]:
+        return [op for op in self.ops if isinstance(op, nodes.WriteOp)]
+
+    @property
+    def places(self) -> list[Place]:
+        """All that it reads and writes."""
+        return [op.place for op in self.fused if isinstance(op, nodes.MemoryOp)]
+
 
 def _reads(ops: set[Op]) -> set[Buffer]:
     return {op.place.buffer for op in ops if isinstance(op, nodes.LoadOp)}
@@ -95,8 +113,7 @@ def _commute(a: nodes.WriteOp, b: nodes.WriteOp) -> bool:
 
 def writes_meet(group: Group) -> bool:
     """Whether two writes of a group may touch the same cell."""
-    places = [op.place for op in group.ops if isinstance(op, nodes.WriteOp)]
-    pairs = itertools.combinations(places, 2)
+    pairs = itertools.combinations((op.place for op in group.writes), 2)
     return any(a.buffer is b.buffer and not ownership.apart(a, b) for a, b in pairs)
 
 
@@ -134,9 +151,8 @@ def short_axis(group: Group) -> int | None:
 
     Rows such as those of a list of points are then loaded and stored as whole vectors.
     """
-    shape = squeezed(lanes_of(group.ops[0]))
-    places = (op.place for op in group.fused if isinstance(op, nodes.MemoryOp))
-    places = (x for x in places if squeezed(x.access.shape) == shape)
+    shape = group.shape
+    places = (x for x in group.places if squeezed(x.access.shape) == shape)
     axes = {a for x in places if (a := row_axis(x)) is not None and vector_stride(x) == shape[a]}
     most = 0 if in_lane_order(group.ops[0]) else min(MAX_INTERLEAVE, _MOST_COST / (group.cost + 1))
     return max((a for a in axes if shape[a] <= most and a != vector_axis(shape)), default=None)
@@ -162,14 +178,14 @@ def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
         stored, fused = sources(op, plan)
         if group:
             cost = group.cost + sum(plan.own_cost[x] for x in fused - group.fused)
-            writes = [other for other in group.ops if isinstance(other, nodes.WriteOp)]
+            writes = group.writes
             inside = [aligned for x, aligned in stored.items() if x.op in group.ops]
             fits = _reads(fused).isdisjoint(other.place.buffer for other in writes)
             if is_scalar:
                 fits = fits and not inside
             else:
                 fits = fits and all(inside) and cost <= _MOST_COST
-                fits = fits and squeezed(lanes_of(op)) == squeezed(lanes_of(group.ops[0]))
+                fits = fits and squeezed(lanes_of(op)) == group.shape
                 fits = fits and not in_lane_order(op) and not in_lane_order(group.ops[0])
             if isinstance(op, nodes.WriteOp):
                 fits = fits and op.place.buffer not in _reads(group.fused)

@@ -1,4 +1,4 @@
-"""The loop nests that fill a tile, reduce one, transpose one and multiply two."""
+"""Loop nests over the vectors of a shape, and those that fill a tile or transpose one."""
 
 import functools
 import itertools
@@ -7,19 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from jaxext._compiler.analysis.work import LONG_ROW, vector_axis, vectors
-from jaxext._compiler.backends.cpu.codegen import arithmetic, team
-from jaxext._compiler.backends.cpu.codegen.arena import is_crowded
-from jaxext._compiler.backends.cpu.codegen.asm import Reg, Variable, index, literal
-from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
+from jaxext._compiler.backends.cpu.codegen import team
+from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
+from jaxext._compiler.backends.cpu.codegen.cells import Tile
 from jaxext._compiler.backends.cpu.codegen.edges import Interiors
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
 from jaxext._compiler.backends.cpu.codegen.totals import Totals
 from jaxext._compiler.costs import rates
-from jaxext._compiler.ir.nodes import DotOp, LoadOp, MapOp, Place, ReduceOp, Value, ViewOp
-from jaxext._compiler.ir.types import Shape, Type, row_major
+from jaxext._compiler.ir.nodes import LoadOp, MapOp, Place, Value, ViewOp
+from jaxext._compiler.ir.types import Shape, row_major
 from jaxext.primitives._access import Access
-from jaxext.primitives.functional import identity_of
 
 _T = TypeVar("_T")
 #: Writes the code for one position.
@@ -29,17 +27,8 @@ Sweep = Callable[[Body], object]
 #: Writes a loop of fixed length, as `Function.times` does.
 Times = Callable[[int, Callable[[Reg], object]], object]
 
-#: The terms in a run of a sum. A product has many totals to put aside, so its runs are longer.
-_SUM_RUN, _DOT_RUN = 64, 1024
-#: The rows of a product that repay a copy of its right factor.
-_PACKED_ROWS = 32
-#: A longer row takes so long to add up that folding its lanes does not show. A longer chain of
-#: additions leaves the processor waiting.
-_SHORT_ROW, _LONG_CHAIN = 512, 16
 #: Short loops are written out while that makes at most so many instructions.
-_UNROLLED = 32
-#: A reduction keeps four vectors of totals if a term costs at most so much, and otherwise two.
-_CHEAP_TERM = 12
+UNROLLED = 32
 
 
 def pieces(length: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -181,7 +170,7 @@ class Nests:
         axis, lanes = vector_axis(shape) if axis is None else axis, self.target.lanes
         widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
         counts = [n // widths[0] if a == axis else n for a, n in enumerate(shape)]
-        f, split, outer = self.f, self._split_axis(counts), dict(interior or {})
+        f, split, outer = self.f, self.split_axis(counts), dict(interior or {})
         inner = outer.pop(axis, None)
 
         def write(divided: Times) -> None:
@@ -210,21 +199,21 @@ class Nests:
                 f.branch(test, lambda: inside(p), lambda: sweep(p))
 
             is_short = axis >= 0 and shape[axis] < LONG_ROW  # So are all the other axes.
-            copies = is_short * _UNROLLED // (cost + 1)
+            copies = is_short * UNROLLED // (cost + 1)
             if axis >= 0 and vectors(shape, lanes) <= unroll:  # Its tiles can stay in registers.
                 copies = max(copies, unroll)
-            self._others(shape, [axis], start, split, divided, copies)
+            self.others(shape, [axis], start, split, divided, copies)
 
         if axis < 0 or math.prod(shape):
             self.shared(work * math.prod(shape) / lanes, counts[split] if shape else 1, write)
 
-    def _split_axis(self, counts: Sequence[int]) -> int:
+    def split_axis(self, counts: Sequence[int]) -> int:
         """The outermost axis that a team divides about evenly, or else the longest."""
         size = self.f.module.team
         even = (a for a, n in enumerate(counts) if n >= 4 * size or (n and n % size == 0))
         return next(even, max(range(len(counts)), key=counts.__getitem__, default=0))
 
-    def _others(
+    def others(
         self,
         shape: Sequence[int],
         inner: Sequence[int],
@@ -365,215 +354,10 @@ class Nests:
         def write(divided: Times) -> None:
             strip = functools.partial(blocks, crossed, f.times, square)
             strips = functools.partial(blocks, own, divided, strip)
-            self._others(x.shape, [own, crossed], strips, own, divided)
+            self.others(x.shape, [own, crossed], strips, own, divided)
 
         is_even = x.shape[own] % n == 0  # Else two threads might write the same cells.
         self.shared(is_even * 6 * x.size / self.target.lanes, x.shape[own] // n, write)
-
-    def reduce(self, op: ReduceOp, write: Callable[[Position, Reg], object]) -> None:
-        f, (x,), axes, lanes = self.f, op.args, op.axes, self.target.lanes
-        axis, cost = vector_axis(x.shape), self.plan.fused_cost(x)
-        kept = [a for a in range(len(x.shape)) if a not in axes]
-        identity = literal(identity_of(op.fn, x.dtype), x.dtype)
-        wide = 4 if cost <= _CHEAP_TERM else 2
-        run = _SUM_RUN if op.fn == "add" and x.dtype.kind == "f" else None
-
-        def combine(a: Reg, b: Reg) -> Reg:
-            return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
-
-        def whole(position: Position) -> Position:
-            given = dict(zip(kept, position, strict=True))
-            return [given.get(a, index(0)) for a in range(len(x.shape))]
-
-        factors = x.args_of("mul") if run and x not in self.evaluator.homes else ()
-
-        def add(totals: dict[int, Variable], position: Position) -> None:
-            total, value = totals[f.lanes], self.evaluator.value
-            if factors:
-                total.set(
-                    f.intrinsic("fmuladd", *(value(y, position) for y in factors), total.get())
-                )
-            else:
-                total.set(combine(total.get(), value(x, position)))
-
-        def across(position: Position) -> None:
-            """The lanes are results. Few of them have several totals each, to hide the latency."""
-            *outer, last = axes
-            # Each term waits for the last, so even a cheap one takes a few instructions' time.
-            if x.size * max(cost, 3) <= _UNROLLED * op.result.size:
-                totals = {f.lanes: f.variable(f.vector(identity))}
-                for cell in itertools.product(*(range(x.shape[a]) for a in axes)):
-                    at = dict(zip(axes, map(index, cell), strict=True))
-                    add(totals, [at.get(a, p) for a, p in enumerate(whole(position))])
-                write(position, totals[f.lanes].get())
-                return
-            is_narrow = f.lanes <= lanes and x.shape[last] >= _LONG_CHAIN
-            count = wide if is_narrow else 1
-            totals = [f.variable(f.vector(identity)) for _ in range(count)]
-            in_runs, (turns, rest) = Totals(f, totals, run), divmod(x.shape[last], count)
-
-            def terms(position: Position, i: Reg, used: int = count) -> None:
-                for k, total in enumerate(totals[:used]):
-                    add(
-                        {f.lanes: total},
-                        replaced(position, last, f.add(f.scale(i, count), index(k))),
-                    )
-
-            def row(position: Position) -> None:
-                in_runs.times(turns, functools.partial(terms, position))
-                terms(position, index(turns), rest)
-
-            self.loops(x.shape, outer, whole(position), row, in_runs, turns)
-            write(position, functools.reduce(combine, (total.get() for total in totals)))
-
-        def partial_totals(position: Position, width: int) -> Reg:
-            """Those of one result, in a vector of at most some width."""
-            widths = [wide * lanes, lanes]
-            spans = pieces(x.shape[axis], widths)
-            totals = {width: self._total(identity, width) for _, _, width in spans}
-            in_runs, terms = Totals(f, totals.values(), run), max(count for _, count, _ in spans)
-            body, others = functools.partial(add, totals), [a for a in axes if a != axis]
-            row = functools.partial(self.along, x.shape[axis], axis, widths, in_runs.times)
-            self.loops(x.shape, others, whole(position), lambda p: row(p, body), in_runs, terms)
-            return self._fold(list(totals.values()), combine, identity, width)
-
-        def within(position: Position) -> None:
-            """The lanes are partial totals. Those of a vector of results are folded together."""
-            count, width = f.lanes, min(lanes, 2 ** (x.shape[axis] - 1).bit_length())
-            if count == 1:
-                write(position, partial_totals(position, 1))
-                return
-            slot = f.stack(f"[{count * width * x.dtype.itemsize} x i8]")
-
-            def one(k: Reg) -> None:
-                with f.width(1):
-                    found = partial_totals(
-                        [f.add(p.stepping(0), f.scale(k, p.step)) for p in position], width
-                    )
-                with f.width(width):
-                    Cells(f, slot, x.dtype, f.scale(k, width).stepping(1)).store(found)
-
-            f.times(count, one)
-            with f.width(count * width):
-                found = Cells(f, slot, x.dtype, index(0).stepping(1)).load()
-            while found.width > count:
-                found = combine(*(f.shuffle(found, range(k, found.width, 2)) for k in range(2)))
-            write(position, found)
-
-        shape, work = op.result.shape, (cost + 1) * x.size / op.result.size
-        if axis in axes:
-            is_batched = max(shape, default=0) >= 4 and x.shape[axis] <= _SHORT_ROW
-            self.nest(shape, within, cost=99, axis=None if is_batched else -1, work=work)
-        else:
-            self.nest(shape, across, cost=99, axis=kept.index(axis), wide=wide, work=work)
-
-    def _total(self, start: Reg, width: int) -> Variable:
-        with self.f.width(width):
-            return self.f.variable(self.f.vector(start))
-
-    def _fold(
-        self,
-        totals: Sequence[Variable],
-        combine: Callable[[Reg, Reg], Reg],
-        identity: Reg,
-        width: int,
-    ) -> Reg:
-        """Combine some vectors, the widest first, to one of a width that is a power of two."""
-        f = self.f
-
-        def resized(x: Reg, width: int) -> Reg:
-            """A vector of one lane is no scalar to LLVM, so that comes out as a scalar."""
-            own = x.width or 1
-            if (padded := max(2 ** (own - 1).bit_length(), width)) > own:
-                x = x if x.width else f.pick([x, identity], range(2))
-                filler = f.align(identity, x)[0]
-                x = f.shuffle(x, [min(k, x.width) for k in range(padded)], filler)
-            while x.width > width:
-                half = x.width // 2
-                x = combine(f.pick([x], range(half)), f.pick([x], range(half, x.width)))
-            return x
-
-        result, *rest = (total.get() for total in totals)
-        for x in rest:
-            common = max(2 ** (max(x.width, 1) - 1).bit_length(), width)
-            result = combine(resized(result, common), resized(x, common))
-        return resized(result, width)
-
-    def dot(self, op: DotOp, tile: Tile, scratch: Callable[[Type], Tile]) -> None:
-        """Hold a block of the result in registers while the sum runs.
-
-        Each block reads a panel of columns of the right factor. If that is read where it lies, and
-        its rows would crowd into a few sets of the cache, each panel is first copied to `scratch`.
-        """
-        f, (a, b), dtype = self.f, op.args, op.result.dtype
-        (*batch, m, k), n = a.shape, b.shape[-1]
-        lanes = max(self.target.register_bytes // max(dtype.itemsize, 4), 2)
-        vectors = 4 if self.target.registers >= 32 else 2
-        is_in_place = isinstance(b.op, LoadOp) and b not in self.plan.stored
-        packs = is_in_place and is_crowded(b.shape, b.dtype.itemsize) and m >= _PACKED_ROWS
-        packed = (
-            scratch(Type((k, vectors * lanes), b.dtype)) if packs and f.module.team == 1 else None
-        )
-
-        def pack(into: Tile, outer: Position, column: Reg, width: int, i: Reg) -> None:
-            for start in range(0, width, lanes):
-                with f.width(w := min(lanes, width - start)):
-                    at, own = (
-                        x.stepping(int(w > 1)) for x in (f.add(column, index(start)), index(start))
-                    )
-                    into.at(f, [i, own]).store(self.evaluator.value(b, [*outer, i, at]))
-
-        def block(outer: Position, column: Reg, width: int, row: Reg, rows: int) -> None:
-            spans = [(start, min(lanes, width - start)) for start in range(0, width, lanes)]
-            columns = [(f.add(column, index(start)).stepping(int(w > 1)), w) for start, w in spans]
-            lines, zero = [f.add(row, index(r)) for r in range(rows)], literal(0, dtype)
-            totals = {(r, c, w): self._total(zero, w) for r in lines for c, w in columns}
-
-            starts = {
-                c: index(start).stepping(int(w > 1))
-                for (c, _), (start, w) in zip(columns, spans, strict=True)
-            }
-
-            def step(i: Reg) -> None:
-                right: dict[Reg, Reg] = {}
-                for (r, c, w), total in totals.items():
-                    with f.width(w):
-                        if packed and c not in right:
-                            right[c] = packed.at(f, [i, starts[c]]).load()
-                        y = right[c] if packed else self.evaluator.value(b, [*outer, i, c])
-                        x = self.evaluator.value(a, [*outer, r, i])
-                        if dtype.kind == "f":
-                            total.set(f.intrinsic("fmuladd", x, y, total.get()))
-                        else:
-                            total.set(f.add(f.binary("mul", x, y), total.get()))
-
-            Totals(f, totals.values(), _DOT_RUN if dtype.kind == "f" else None).times(k, step)
-            for (r, c, w), total in totals.items():
-                with f.width(w):
-                    tile.at(f, [*outer, r, c]).store(total.get())
-
-        def panel(outer: Position, times: Times, column: Reg, width: int) -> None:
-            if packed:
-                f.times(k, functools.partial(pack, packed, outer, column, width))
-            used = -(-width // lanes)
-            most = min((self.target.registers - used - 2) // used, 8)
-            # Tall blocks read `b` least. Among few rows, a thin last block would cost more.
-            even = (r for r in range(most, most * 2 // 3 - 1, -1) if m % r == 0)
-            rows = next(even, most) if m < 10 * most else most
-            self.steps(m, [rows], functools.partial(block, outer, column, width), times)
-
-        counts = [*batch, m // 8, n // (vectors * lanes)]
-        split = self._split_axis(counts)
-
-        def write(divided: Times) -> None:
-            down, across = (divided if split == len(batch) + a else f.times for a in range(2))
-
-            def matrix(outer: Position) -> None:
-                self.steps(n, [vectors * lanes], functools.partial(panel, outer, down), across)
-
-            self._others(batch, [], matrix, split, divided)
-
-        self.shared(op.result.size * k / lanes, counts[split], write)
 
 
 def replaced(items: Sequence[_T], axis: int | None, new: _T) -> list[_T]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
@@ -13,6 +13,8 @@ from jaxext._compiler.backends.cpu.codegen import (
     addresses,
     arithmetic,
     loop_fusion,
+    products,
+    reductions,
     small_tiles,
     team,
 )
@@ -116,10 +118,10 @@ class Program:
                 self.nests.fill(dataclasses.replace(tile, strides=row_major(x.shape)), x)
             case nodes.ReduceOp():
                 with self._result(op.result) as write:
-                    self.nests.reduce(op, write)
+                    reductions.reduce(self.nests, op, write)
             case nodes.DotOp(result=y):
                 tile = self.homes[y] = self._tile(y, row_major(y.shape))
-                self.nests.dot(op, tile, lambda like: self.arena.tile(like, self.plan.end[op]))
+                products.dot(self.nests, op, tile, lambda x: self.arena.tile(x, self.plan.end[op]))
             case nodes.AllocOp() | nodes.SnapshotOp():
                 self._alloc(op)
             case nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
@@ -234,7 +236,7 @@ class Program:
             clear(self.f, tile.base, index(buffer.nbytes))
 
     def _group(self, group: loop_fusion.Group) -> None:
-        f, first, last = self.f, group.ops[0], self.plan.start[group.ops[-1]]
+        first, last = group.ops[0], self.plan.start[group.ops[-1]]
         self.arena.now = self.plan.start[first]
         if all(map(small_tiles.takes, group.ops)):
             for op in group.ops:
@@ -242,61 +244,60 @@ class Program:
             return
         kept = [x for op in group.ops for x in op.results if self.plan.expires[x] > last]
         tiles = {x: self._tile(x) for x in kept}
+        if self.partitions > 1 and len(group.ops) == 1 and self._is_row_scatter(first):
+            self._live_rows(first, group.cost, functools.partial(self._vector, group, tiles, None))
+        else:
+            self._nest(group, tiles)
+        self.homes.update(tiles)
 
-        writes = [op for op in group.ops if isinstance(op, nodes.WriteOp)]
-        values = [(*op.results, *op.args)[0] for op in group.ops]
-        targets, lanes = (
-            [*tiles.values(), *(op.place for op in writes)],
-            loop_fusion.lanes_of(first),
-        )
-        row = self.nests.as_one_row(lanes, values, targets) if self.partitions == 1 else lanes
+    def _nest(self, group: loop_fusion.Group, tiles: Mapping[Value, Tile]) -> None:
+        """The loops of a group, which leaves some of its values in `tiles`."""
+        first, writes, values = group.ops[0], group.writes, group.values
+        row = lanes = loop_fusion.lanes_of(first)
+        if self.partitions == 1:
+            targets = [*tiles.values(), *(op.place for op in writes)]
+            row = self.nests.as_one_row(lanes, values, targets)
         shape = tuple(k for k, n in zip(row, lanes, strict=True) if n != 1)
+        axis = len(shape) - 1 if loop_fusion.in_lane_order(first) else None
+        interior = self.nests.interiors.of((x for x in values if x.op in group.fused), shape)
+        wide = 1 if any(map(is_scattered, group.places)) else self.plan.widening(values)
+        short, count = loop_fusion.short_axis(group) if row == lanes else None, 1
+        if short is not None:
+            count, axis, wide = shape[short], vector_axis(shape), 1
+            shape = tuple(replaced(shape, short, 1))
+            interior.pop(short, None)
+        is_free = bool(self._team) and all(ownership.lanes_differ(op.place) for op in writes)
+        work = (is_free and not loop_fusion.writes_meet(group)) * count * (group.cost + 2)
+        body = functools.partial(self._vector, group, tiles, short)
+        self.nests.nest(shape, body, count * group.cost, axis, wide, work, interior)
 
-        together = loop_fusion.interleaved(writes)
+    def _vector(
+        self, group: loop_fusion.Group, tiles: Mapping[Value, Tile], short: int | None, at: Position
+    ) -> None:
+        """Run a group at one vector of positions, and at all those along a `short` axis."""
+        count = 1 if short is None else group.shape[short]
+        every = [replaced(at, short, index(k)) for k in range(count)]
+        places = {op: [loop_fusion.unsqueezed(op, p) for p in every] for op in group.ops}
+        together, found = loop_fusion.interleaved(group.writes), dict[Op, list[Reg]]()
         # These overwrite what the others may read, so their stores go last.
         replacing = [x.op for x in tiles if x.op and x in self.sharing.occupants]
 
-        short = loop_fusion.short_axis(group) if row == lanes and self.partitions == 1 else None
-        columns = 1 if short is None else shape[short]
+        def keep(op: Op) -> None:
+            for position, y in zip(places[op], found[op], strict=True):
+                tiles[op.result].at(self.f, position).store(y)
 
-        def body(position: Position) -> None:
-            every = [replaced(position, short, index(k)) for k in range(columns)]
-            places = {op: [loop_fusion.unsqueezed(op, p) for p in every] for op in group.ops}
-            found: dict[Op, list[Reg]] = {}
-
-            def keep(op: Op) -> None:
-                for at, y in zip(places[op], found[op], strict=True):
-                    tiles[op.result].at(f, at).store(y)
-
-            for op, x in zip(group.ops, values, strict=True):
-                found[op] = [self.evaluator.value(x, at) for at in places[op]]
-                if not isinstance(op, nodes.WriteOp):
-                    if op.result in tiles and op not in replacing:
-                        keep(op)
-                elif columns > 1 and loop_fusion.row_axis(op.place) == short:
-                    self._write(op, places[op][0], found[op])
-                elif row := together.get(op, [op]):
-                    for k, at in enumerate(places[op]):
-                        self._write(row[0], at, [found[y][k] for y in row])
-            for op in replacing:
-                keep(op)
-
-        if self.partitions > 1 and len(group.ops) == 1 and self._is_row_scatter(first):
-            self._live_rows(first, group.cost, body)
-        else:
-            axis = len(shape) - 1 if loop_fusion.in_lane_order(first) else None
-            is_free = bool(self._team) and all(ownership.lanes_differ(op.place) for op in writes)
-            is_free = is_free and not loop_fusion.writes_meet(group)
-            places = (op.place for op in group.fused if isinstance(op, nodes.MemoryOp))
-            wide = 1 if any(map(is_scattered, places)) else self.plan.widening(values)
-            computed = (x for x in values if x.op in group.fused)
-            interior = self.nests.interiors.of(computed, shape)
-            work = is_free * (group.cost + 2)
-            if short is not None:
-                shape, axis, wide = tuple(replaced(shape, short, 1)), vector_axis(shape), 1
-                interior.pop(short, None)
-            self.nests.nest(shape, body, columns * group.cost, axis, wide, columns * work, interior)
-        self.homes.update(tiles)
+        for op, x in zip(group.ops, group.values, strict=True):
+            found[op] = [self.evaluator.value(x, position) for position in places[op]]
+            if not isinstance(op, nodes.WriteOp):
+                if op.result in tiles and op not in replacing:
+                    keep(op)
+            elif short is not None and loop_fusion.row_axis(op.place) == short:
+                self._write(op, places[op][0], found[op])
+            elif row := together.get(op, [op]):
+                for k, position in enumerate(places[op]):
+                    self._write(row[0], position, [found[y][k] for y in row])
+        for op in replacing:
+            keep(op)
 
     def _write(self, op: nodes.WriteOp, position: Position, row: Sequence[Reg]) -> None:
         """Write a value to the cells of an operation, and any more to the cells after those."""

@@ -1,0 +1,147 @@
+"""The loop nest that reduces a tile."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
+from jaxext._compiler.backends.cpu.codegen.cells import Cells
+from jaxext._compiler.backends.cpu.codegen.evaluator import Position
+from jaxext._compiler.backends.cpu.codegen.nests import UNROLLED, Nests, pieces, replaced
+from jaxext._compiler.backends.cpu.codegen.totals import Totals, vector_total
+from jaxext._compiler.ir.nodes import ReduceOp
+from jaxext.primitives.functional import identity_of
+
+#: The terms in a run of a sum.
+_SUM_RUN = 64
+#: A longer row takes so long to add up that folding its lanes does not show. A longer chain of
+#: additions leaves the processor waiting.
+_SHORT_ROW, _LONG_CHAIN = 512, 16
+#: A reduction keeps four vectors of totals if a term costs at most so much, and otherwise two.
+_CHEAP_TERM = 12
+
+
+def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object]) -> None:
+    f, (x,), axes, lanes = nests.f, op.args, op.axes, nests.target.lanes
+    axis, cost = vector_axis(x.shape), nests.plan.fused_cost(x)
+    kept = [a for a in range(len(x.shape)) if a not in axes]
+    identity = literal(identity_of(op.fn, x.dtype), x.dtype)
+    wide = 4 if cost <= _CHEAP_TERM else 2
+    run = _SUM_RUN if op.fn == "add" and x.dtype.kind == "f" else None
+
+    def combine(a: Reg, b: Reg) -> Reg:
+        return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
+
+    def whole(position: Position) -> Position:
+        given = dict(zip(kept, position, strict=True))
+        return [given.get(a, index(0)) for a in range(len(x.shape))]
+
+    factors = x.args_of("mul") if run and x not in nests.evaluator.homes else ()
+
+    def add(totals: dict[int, Variable], position: Position) -> None:
+        total, value = totals[f.lanes], nests.evaluator.value
+        if factors:
+            total.set(f.intrinsic("fmuladd", *(value(y, position) for y in factors), total.get()))
+        else:
+            total.set(combine(total.get(), value(x, position)))
+
+    def across(position: Position) -> None:
+        """The lanes are results. Few of them have several totals each, to hide the latency."""
+        *outer, last = axes
+        # Each term waits for the last, so even a cheap one takes a few instructions' time.
+        if x.size * max(cost, 3) <= UNROLLED * op.result.size:
+            totals = {f.lanes: f.variable(f.vector(identity))}
+            for cell in itertools.product(*(range(x.shape[a]) for a in axes)):
+                at = dict(zip(axes, map(index, cell), strict=True))
+                add(totals, [at.get(a, p) for a, p in enumerate(whole(position))])
+            write(position, totals[f.lanes].get())
+            return
+        is_narrow = f.lanes <= lanes and x.shape[last] >= _LONG_CHAIN
+        count = wide if is_narrow else 1
+        totals = [f.variable(f.vector(identity)) for _ in range(count)]
+        in_runs, (turns, rest) = Totals(f, totals, run), divmod(x.shape[last], count)
+
+        def terms(position: Position, i: Reg, used: int = count) -> None:
+            for k, total in enumerate(totals[:used]):
+                add(
+                    {f.lanes: total},
+                    replaced(position, last, f.add(f.scale(i, count), index(k))),
+                )
+
+        def row(position: Position) -> None:
+            in_runs.times(turns, functools.partial(terms, position))
+            terms(position, index(turns), rest)
+
+        nests.loops(x.shape, outer, whole(position), row, in_runs, turns)
+        write(position, functools.reduce(combine, (total.get() for total in totals)))
+
+    def partial_totals(position: Position, width: int) -> Reg:
+        """Those of one result, in a vector of at most some width."""
+        widths = [wide * lanes, lanes]
+        spans = pieces(x.shape[axis], widths)
+        totals = {width: vector_total(f, identity, width) for _, _, width in spans}
+        in_runs, terms = Totals(f, totals.values(), run), max(count for _, count, _ in spans)
+        body, others = functools.partial(add, totals), [a for a in axes if a != axis]
+        row = functools.partial(nests.along, x.shape[axis], axis, widths, in_runs.times)
+        nests.loops(x.shape, others, whole(position), lambda p: row(p, body), in_runs, terms)
+        return _fold(f, list(totals.values()), combine, identity, width)
+
+    def within(position: Position) -> None:
+        """The lanes are partial totals. Those of a vector of results are folded together."""
+        count, width = f.lanes, min(lanes, 2 ** (x.shape[axis] - 1).bit_length())
+        if count == 1:
+            write(position, partial_totals(position, 1))
+            return
+        slot = f.stack(f"[{count * width * x.dtype.itemsize} x i8]")
+
+        def one(k: Reg) -> None:
+            with f.width(1):
+                found = partial_totals(
+                    [f.add(p.stepping(0), f.scale(k, p.step)) for p in position], width
+                )
+            with f.width(width):
+                Cells(f, slot, x.dtype, f.scale(k, width).stepping(1)).store(found)
+
+        f.times(count, one)
+        with f.width(count * width):
+            found = Cells(f, slot, x.dtype, index(0).stepping(1)).load()
+        while found.width > count:
+            found = combine(*(f.shuffle(found, range(k, found.width, 2)) for k in range(2)))
+        write(position, found)
+
+    shape, work = op.result.shape, (cost + 1) * x.size / op.result.size
+    if axis in axes:
+        is_batched = max(shape, default=0) >= 4 and x.shape[axis] <= _SHORT_ROW
+        nests.nest(shape, within, cost=99, axis=None if is_batched else -1, work=work)
+    else:
+        nests.nest(shape, across, cost=99, axis=kept.index(axis), wide=wide, work=work)
+
+
+def _fold(
+    f: Function,
+    totals: Sequence[Variable],
+    combine: Callable[[Reg, Reg], Reg],
+    identity: Reg,
+    width: int,
+) -> Reg:
+    """Combine some vectors, the widest first, to one of a width that is a power of two."""
+
+    def resized(x: Reg, width: int) -> Reg:
+        """A vector of one lane is no scalar to LLVM, so that comes out as a scalar."""
+        own = x.width or 1
+        if (padded := max(2 ** (own - 1).bit_length(), width)) > own:
+            x = x if x.width else f.pick([x, identity], range(2))
+            filler = f.align(identity, x)[0]
+            x = f.shuffle(x, [min(k, x.width) for k in range(padded)], filler)
+        while x.width > width:
+            half = x.width // 2
+            x = combine(f.pick([x], range(half)), f.pick([x], range(half, x.width)))
+        return x
+
+    result, *rest = (total.get() for total in totals)
+    for x in rest:
+        common = max(2 ** (max(x.width, 1) - 1).bit_length(), width)
+        result = combine(resized(result, common), resized(x, common))
+    return resized(result, width)
