@@ -41,3 +41,8 @@ class Totals:
                 variable.set(f.binary("fadd", total, variable.get()))
 
         self.times(-(-count // turns), one_run)
+
+
+def vector_total(f: Function, start: Reg, width: int) -> Variable:
+    with f.width(width):
+        return f.variable(f.vector(start))
