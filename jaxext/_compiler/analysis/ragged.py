@@ -15,7 +15,7 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Affine, Buffer, KernelIR, LoopOp, Op, Use, Value
 from jaxext._compiler.ir.types import Bounds
 
-_DEEPEST = 8
+_DEEPEST, _MOST_PARTS = 8, 32
 
 #: A sum of values with integer factors, modulo the range of its type. `None` stands for 1.
 _Sum = dict[Value | None, int]
@@ -93,16 +93,21 @@ def _counted_starts(kernel: KernelIR, x: Value, loops: Sequence[LoopOp]) -> Iter
                 yield start
 
 
-def _tests(mask: Value, x: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """The parts `a < limit` of a mask, each after the index as it is in the lanes of `a`."""
-    source, view = x.as_view()
-    if both := mask.args_of("and"):
-        yield from (test for part in both for test in _tests(part, x))
-    elif isinstance(mask.op, nodes.ViewOp) and mask.op.access == view:
-        yield from _tests(mask.op.x, source) if mask.op.x.shape == source.shape else ()
-    elif less := mask.args_of("lt") or mask.args_of("gt")[::-1]:
-        if less[0].shape == x.shape and not less[1].shape and less[0].dtype == x.dtype:
-            yield x, less[0], less[1]
+def _tests(mask: Value, index: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """The first parts `a < limit` of a mask, each after the index as it is in the lanes of `a`."""
+    pending = collections.deque([(mask, index)])
+    for _ in range(_MOST_PARTS):
+        if not pending:
+            return
+        part, x = pending.popleft()
+        source, view = x.as_view()
+        if both := part.args_of("and"):
+            pending += [(y, x) for y in both]
+        elif isinstance(op := part.op, nodes.ViewOp) and op.access == view:
+            pending += [(op.x, source)] if op.x.shape == source.shape else []
+        elif less := part.args_of("lt") or part.args_of("gt")[::-1]:
+            if less[0].shape == x.shape and not less[1].shape and less[0].dtype == x.dtype:
+                yield x, less[0], less[1]
 
 
 def _masked_starts(
