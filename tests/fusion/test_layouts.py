@@ -61,6 +61,14 @@ def test_the_gradient_of_a_shared_table_has_no_copy_for_each_lane():
     assert temporaries(jax.grad(loss), table, x) < 64 * table.nbytes
 
 
+def test_a_scan_whose_rows_are_one_number():
+    def loss(w, x):
+        step = lambda h, row: (jnp.tanh(h @ w + row), h.sum())
+        return jax.vmap(lambda x: lax.scan(step, x[0], x)[1].sum())(x).sum()
+
+    check(jax.grad(loss), normal(16, 16) / 5, normal(128, 100, 16), tolerance=1e-3)
+
+
 @pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "reflect"])
 def test_a_stencil_on_a_padded_grid(mode):
     def step(u):

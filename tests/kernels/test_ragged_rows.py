@@ -87,6 +87,16 @@ def test_chunks_that_leave_their_rows_keep_their_order(spelling):
     assert "checks the indices" not in str(jx.explain(kernel, X, offsets))
 
 
+def test_a_long_mask_of_a_row():
+    def is_live(lane, start, stop):
+        live, is_counted = start + lane < stop, lane >= 0
+        for k in range(1100):
+            live &= is_counted & (start != -1 - k % 2)
+        return live
+
+    np.testing.assert_allclose(in_chunks(is_live)(X, RISING), plain(X, RISING), 1e-4, 1e-4)
+
+
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_the_gradient_runs_on_threads(change_host, spelling):
     change_host(cores=4)

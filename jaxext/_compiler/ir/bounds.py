@@ -113,7 +113,9 @@ def _of_map(result: Value, op: nodes.MapOp) -> Bounds | None:
 
 def _compare(fn: str, a: Value, b: Value) -> Bounds:
     low, high = a.bounds[0] - b.bounds[1], a.bounds[1] - b.bounds[0]
-    if a.affine and b.affine and not (a.affine.strides or b.affine.strides):
+    if a is b:
+        low = high = 0
+    elif a.affine and b.affine and not (a.affine.strides or b.affine.strides):
         low, high = (a.affine + b.affine * -1).bounds(())
     signs = {-1} if low < 0 else set()
     signs |= ({0} if low <= 0 <= high else set()) | ({1} if high > 0 else set())

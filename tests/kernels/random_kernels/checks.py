@@ -71,6 +71,7 @@ class _Check:
         outputs, _ = model.run(self.case, self.merged(self.arrays, at), self.wide)
         return [outputs[k] for k in self.results]
 
+    @np.errstate(invalid="ignore")  # A case whose model overflows is then passed over.
     def slope(self, step):
         return [
             (a - b) / (2 * step) for a, b in zip(self.moved(step), self.moved(-step), strict=False)

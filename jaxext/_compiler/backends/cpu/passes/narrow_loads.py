@@ -29,7 +29,7 @@ def _is_read_by_rows(kernel: KernelIR, op: nodes.SnapshotOp) -> bool:
     source, view = op.x.as_view()
     if source is op.x or op.x.nbytes <= STAGED_BYTES or not (window := _window(kernel, source)):
         return False
-    if vector_stride(window) > 2:  # The parts of complex numbers lie that far apart.
+    if not 1 <= vector_stride(window) <= 2:  # The parts of complex numbers lie two apart.
         return False
     own, theirs = vector_axis(op.x.shape), vector_axis(source.shape)
     places = (use.op.place for use in kernel.uses[op.buffer])
