@@ -21,6 +21,7 @@ from jaxext._compiler.ir.rewrite import finished
 from jaxext._compiler.ir.types import I32, is_inexact
 from jaxext._jaxprs.flat import variables
 from jaxext.fusion._checks import Check
+from jaxext.fusion._divisions import as_product
 from jaxext.fusion._regions import Held, Member, Region
 
 
@@ -80,7 +81,7 @@ class _Assembler:
             self.checks.append(checks)
         args = {buffer: self.env[x] for buffer, x in operands.items()}
         for position, buffer in piece.literals.items():
-            literal = eqn.invars[position]
+            literal = as_product(eqn).invars[position]
             assert isinstance(literal, core.Literal)
             args[buffer] = self.b.const(np.asarray(literal.val), buffer.dtype)
         found = build_cut(self.b, piece.kernel, cut, at, args, names)

@@ -31,6 +31,7 @@ from jaxext._compiler.ir.types import I32, Type
 from jaxext._compiler.passes.expand_primitives import DIRECT
 from jaxext._compiler.passes.inline import inline_functions
 from jaxext.fusion._checks import Check, Recorder, failure
+from jaxext.fusion._divisions import reciprocal
 from jaxext.fusion._functions import can_stand_alone, hiding_batch_sums, identify, worth_sharing
 from jaxext.fusion._graph import callee
 from jaxext.fusion._kernels import inline_kernel
@@ -66,15 +67,6 @@ def _own_expansion(eqn: Eqn) -> Callable | None:
         if types and all(math.prod(x.shape) for x in types):
             return specialize(expand, BoundPrimitive(eqn), types[0])
     return None
-
-
-def _reciprocal(x: Value) -> np.floating | None:
-    """What XLA multiplies by, in place of dividing by a constant. That is faster, and rounds
-    otherwise."""
-    if not isinstance(x.number, np.floating) or x.dtype.itemsize < 4:
-        return None
-    tiny = np.finfo(x.number.dtype).tiny
-    return np.reciprocal(x.number) if tiny <= abs(x.number) <= 1 / tiny else None
 
 
 def _unmerged(x: Value, axis: int) -> list[int]:
@@ -126,9 +118,10 @@ class _FusedImporter(Importer):
                 return self.run(inner, args)
         elif name == "stop_gradient":
             return args
-        elif name == "div" and self.located and (factor := _reciprocal(as_values(args)[1])):
+        elif name == "div" and self.located:
             x, y = as_values(args)
-            return [b.map("mul", x, b.const(factor, y.dtype, y.shape))]
+            if factor := reciprocal(y.number):
+                return [b.map("mul", x, b.const(factor, y.dtype, y.shape))]
         elif eqn.primitive is taken_p:
             return self.apply(functools.partial(evaluate_taken, **eqn.params), args[0])
         elif name == "checkpointed_loop":

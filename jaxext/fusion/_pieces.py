@@ -25,6 +25,7 @@ from jaxext._compiler.ir.source import (
     source_line,
 )
 from jaxext._jaxprs.calls import LOOP_BODIES, is_library_call
+from jaxext.fusion._divisions import as_product
 from jaxext.fusion._faults import fault
 from jaxext.fusion._importer import import_equation
 from jaxext.fusion._lockstep import keeps_in_step
@@ -35,7 +36,7 @@ _MOST_CUTS = 48
 _OVERRUN = 2**37
 #: These import alike whatever their literals are, and the builder folds those later.
 _ARITHMETIC = frozenset(
-    "add broadcast_in_dim convert_element_type eq ge gt le lt max min mul ne sub".split()
+    "add broadcast_in_dim convert_element_type div eq ge gt le lt max min mul ne sub".split()
 )
 _PUBLIC_NAMES = {"debug_callback": "jax.debug.callback", "debug_print": "jax.debug.print"}
 _RARELY = "Move it out of the loop, or into a `lax.cond` that few steps take."
@@ -206,7 +207,7 @@ class Pieces:
     def __getitem__(self, eqn: Eqn) -> Piece | SlowPath:
         if eqn in self._asked:
             return self._asked[eqn]
-        operands = []
+        asked, eqn, operands = eqn, as_product(eqn), []
         for x in eqn.invars:
             if isinstance(x, core.Var):
                 operands.append(x.aval)
@@ -217,7 +218,7 @@ class Pieces:
             found = self._known[key] = (
                 self._leaves_libraries and library_refusal(eqn)
             ) or _attempt(eqn)
-        self._asked[eqn] = found
+        self._asked[asked] = found
         return found
 
 

@@ -81,7 +81,11 @@ def test_a_long_cumlogsumexp_keeps_its_small_terms():
 
 @pytest.mark.parametrize("divisor", [3.0, 0.1, -7e-30, 0.0, np.inf])
 def test_a_division_by_a_constant_rounds_as_under_jit(divisor):
-    f, x = in_loop(lambda x: x / divisor), np.arange(-500, 500, dtype=np.float32) * np.float32(0.3)
+    def f(x):
+        y = in_loop(lambda x: x / divisor)(x)
+        return y, jnp.floor(y) / divisor
+
+    x = np.arange(-500, 500, dtype=np.float32) * np.float32(0.3)
     np.testing.assert_array_equal(jx.fuse(f)(x), jax.jit(f)(x))
 
 
