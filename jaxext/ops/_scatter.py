@@ -186,9 +186,8 @@ def _splat(points: Ref, values: Ref, image: Ref, grid: Grid, **_: object) -> Non
     for i, weight_i in corners[0]:
         for j, weight_j in corners[1]:
             inside = live & (i >= 0) & (i < shape[0]) & (j >= 0) & (j < shape[1])
-            pixel = tuple(
-                jnp.clip(k, 0, max(n - 1, 0)) for k, n in zip((i, j), shape, strict=False)
-            )
+            # The clip changes no live lane, and spares the access a range check of its own.
+            pixel = jnp.clip(i, 0, max(shape[0] - 1, 0)), jnp.clip(j, 0, max(shape[1] - 1, 0))
             atomic_add(image, pixel, (weight_i * weight_j)[:, None] * value, mask=inside[:, None])
 
 

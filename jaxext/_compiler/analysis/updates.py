@@ -45,6 +45,14 @@ def final_loads(kernel: KernelIR) -> dict[Value, Buffer]:
     return found
 
 
+def only_viewed(kernel: KernelIR) -> dict[Value, list[nodes.ViewOp]]:
+    """The values that nothing but views read, each with those."""
+    views: dict[Value, list[nodes.ViewOp]] = collections.defaultdict(list)
+    for op in kernel.find(nodes.ViewOp):
+        views[op.x].append(op)
+    return {x: parts for x, parts in views.items() if len(parts) == kernel.readers[x]}
+
+
 def is_excerpt(op: Op) -> bool:
     """Whether a view is so small that it is read at once, which lets its source be updated."""
     return isinstance(op, nodes.ViewOp) and 8 * op.result.size <= op.x.size

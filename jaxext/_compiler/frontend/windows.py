@@ -19,6 +19,7 @@ from jaxext.primitives.functional import identity_of
 
 #: From so many channels in and out, a convolution is a product for each place in its window.
 _CHANNELS = 4
+#: A fold over so few cells needs no loop.
 _WRITTEN_OUT = 9
 
 Arrays = Sequence[Array]

@@ -87,7 +87,7 @@ _FORMATS = {
 #: Ten digits, which is enough for the powers of f32.
 _FOR_POWERS = dataclasses.replace(_FORMATS["double"], exp=_exp_series(6), log=_log_series(4))
 #: Two polynomials in `x**2`, whose ratio is a minimax fit of `tanh(x) / x` up to 8.7, by Lawson's
-#: method. Later it is too large, so a clamp gives exactly 1. It takes half the time of `exp`'s way.
+#: method. Later it is too large, so a clamp gives exactly 1.
 _TANH = (
     (1, 1.3403215e-1, 3.5219386e-3, 2.1043757e-5, 1.3962077e-8),
     (1, 4.6736538e-1, 2.5977224e-2, 3.3287567e-4, 8.0238925e-7),
@@ -185,18 +185,16 @@ class Math:
         return n, self._fma(self._horner(r, self.format.exp), self._op("fmul", r, r), r)
 
     def _power_of_two(self, biased: Reg) -> Reg:
-        return self.f.cast(
-            "bitcast", self._bits_op("shl", biased, self.format.mantissa), self.scalar
-        )
+        bits = self._bits_op("shl", biased, self.format.mantissa)
+        return self.f.cast("bitcast", bits, self.scalar)
 
     @property
     def _overflow(self) -> float:
         return (self.format.bias + 1.4) * math.log(2)
 
     def exp(self, x: Reg) -> Reg:
-        n, q = self._split(
-            self._clamp(x, -1.2 * self._overflow, self._overflow), 2 * self.format.bias
-        )
+        x = self._clamp(x, -1.2 * self._overflow, self._overflow)
+        n, q = self._split(x, 2 * self.format.bias)
         half = self._bits_op("lshr", n, 1)  # Two factors reach both overflow and underflow.
         first, second = self._power_of_two(half), self._power_of_two(self._bits_op("sub", n, half))
         return self._op("fmul", self._fma(q, first, first), second)

@@ -1,10 +1,10 @@
 """Load only the parts of an argument that are used, such as one row of a large matrix, and only
 when they are, such as the rows that a scan goes through."""
 
-import collections
 import itertools
 
 from jaxext._compiler.analysis.lanes import STAGED_BYTES, run_axis
+from jaxext._compiler.analysis.updates import only_viewed
 from jaxext._compiler.analysis.work import vector_axis, vector_stride
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
@@ -49,14 +49,10 @@ def _load_part(rewriter: Rewriter, op: nodes.ViewOp | nodes.SnapshotOp) -> Value
 
 @compiler_pass
 def narrow_loads(kernel: KernelIR) -> KernelIR:
-    views: dict[Value, list[nodes.ViewOp]] = collections.defaultdict(list)
-    for op in kernel.find(nodes.ViewOp):
-        if op.x.size >= _LEAST and _window(kernel, op.x):
-            views[op.x].append(op)
     chosen = (
         parts
-        for x, parts in views.items()
-        if len(parts) == kernel.readers[x] and 4 * sum(op.result.size for op in parts) <= x.size
+        for x, parts in only_viewed(kernel).items()
+        if x.size >= max(_LEAST, 4 * sum(op.result.size for op in parts)) and _window(kernel, x)
     )
     copies = (op for op in kernel.find(nodes.SnapshotOp) if _is_read_by_rows(kernel, op))
     return replace_ops(kernel, itertools.chain(*chosen, copies), _load_part)

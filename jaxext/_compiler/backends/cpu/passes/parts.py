@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxext._compiler.analysis.updates import final_loads
+from jaxext._compiler.analysis.updates import final_loads, only_viewed
 from jaxext._compiler.backends.cpu.passes.shifts import boxes
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
@@ -28,12 +28,8 @@ def _holder(view: nodes.ViewOp, stores: list[nodes.StoreOp]) -> nodes.StoreOp | 
 def forward_parts(kernel: KernelIR) -> KernelIR:
     """Only where every reader can, as the concatenation then goes."""
     loads, holders = final_loads(kernel), {}
-    views: dict[nodes.Value, list[nodes.ViewOp]] = {}
-    for op in kernel.find(nodes.ViewOp):
-        if op.x in loads:
-            views.setdefault(op.x, []).append(op)
-    for x, parts in views.items():
-        if len(parts) == kernel.readers[x] and (stores := boxes(kernel, loads[x])):
+    for x, parts in only_viewed(kernel).items():
+        if x in loads and (stores := boxes(kernel, loads[x])):
             found = {op: store for op in parts if (store := _holder(op, stores))}
             holders |= found if len(found) == len(parts) else {}
 
