@@ -41,10 +41,10 @@ def fence(values: Sequence[Array], after: Sequence[Array], is_cheap: Mask) -> li
     Where XLA ignores barriers, the values pass through a test that always holds. That may copy
     them, so it is only done to those for which it `is_cheap`.
     """
-    if _compat.keeps_barriers():
+    if values and _compat.keeps_barriers():
         return list(jax.lax.optimization_barrier((list(values), list(after)))[0])
     signals = [x for x in after if jnp.size(x) and jnp.issubdtype(jnp.result_type(x), jnp.floating)]
-    if not signals:
+    if not signals or not any(is_cheap):
         return list(values)
     first = sum(_scalar_from(x).astype(jnp.float32) for x in signals)
     holds = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(first), jnp.int32) | 1 != 0

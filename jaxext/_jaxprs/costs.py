@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxext._compat import Eqn, Jaxpr, core, inner_jaxprs, marked_name, shape_of
 from jaxext._jaxprs.calls import CUSTOM_CALLS, PLAIN_CALLS
-from jaxext._jaxprs.flat import flatten
+from jaxext._jaxprs.flat import Flat, flatten
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import Aval, is_on_host
 
@@ -28,7 +28,7 @@ COSTLY = set(
 _FUSED = CHEAP | COSTLY
 #: Operations for each element, where that is far from one. A kernel's is a guess.
 _WEIGHTS = {"random_bits": 64, "threefry2x32": 64, "sort": 64, "fft": 32, "kernel_call": 32}
-_PRODUCTS = {"dot_general", "conv_general_dilated"}
+PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
 def size_in_bytes(aval: Aval) -> int:
@@ -105,9 +105,14 @@ def _callee(eqn: Eqn) -> Jaxpr | None:
     return inner[0] if arities == [(len(eqn.invars), len(eqn.outvars))] else None
 
 
+def as_compiled(jaxpr: Jaxpr) -> Flat:
+    """With the calls inlined that XLA would inline."""
+    return flatten(jaxpr, _callee)
+
+
 def _operations(jaxpr: Jaxpr, sliced: Sequence[bool]) -> list[_Operation]:
     """The operations of a jaxpr that make a value, and last one that reads its results."""
-    flat = flatten(jaxpr, _callee)
+    flat = as_compiled(jaxpr)
     values = {var: _Value(size_in_bytes(var.aval)) for var in pick(flat.inputs, sliced)}
     operations = [_Operation("slice", [], [value]) for value in values.values()]
 
@@ -121,7 +126,7 @@ def _operations(jaxpr: Jaxpr, sliced: Sequence[bool]) -> list[_Operation]:
         else:
             writes = [_Value(device_bytes([var.aval])) for var in eqn.outvars]
             scratch = max((peak_bytes(part).worst for part in inner_jaxprs(eqn)), default=0)
-            if name in _PRODUCTS:  # Beyond matrices, the operands are copied into another layout.
+            if name in PRODUCTS:  # Beyond matrices, the operands are copied into another layout.
                 operands = (*eqn.invars, *eqn.outvars)
                 scratch = device_bytes(var.aval for var in operands if len(shape_of(var)) > 2)
             operations.append(_Operation(name, reads, writes, scratch))

@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxext._compat import Jaxpr, core
+from jaxext._compat import Jaxpr, core, weakref_lru_cache
 from jaxext._jaxprs.barriers import fence
-from jaxext._jaxprs.costs import device_bytes
+from jaxext._jaxprs.costs import ALIASES, PRODUCTS, as_compiled, device_bytes
 from jaxext._jaxprs.fit import Passes
+from jaxext._jaxprs.flat import variables
 from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
 from jaxext._jaxprs.routine import Cotangents
 from jaxext._jaxprs.saving import EVERYTHING, NOTHING, saving
@@ -66,6 +67,17 @@ def cheap_to_copy(values: Sequence[Array], is_temporary: Mask, after: Sequence[A
     return either(is_temporary, [device_bytes([x]) <= most for x in types(values)])
 
 
+@weakref_lru_cache
+def _factors(jaxpr: Jaxpr) -> list[bool]:
+    """The inputs that a product reads. XLA may copy them to another layout long before."""
+    flat, read = as_compiled(jaxpr), set[core.Var]()
+    for eqn in reversed(flat.eqns):
+        name = eqn.primitive.name
+        if name in PRODUCTS or (name in (*ALIASES, "transpose") and read.intersection(eqn.outvars)):
+            read.update(variables(eqn.invars))
+    return [x in read for x in flat.inputs]
+
+
 class Straight:
     """The passes of straight-line code, which keeps what `saves` allows."""
 
@@ -90,6 +102,9 @@ class Straight:
         if self.recomputes:
             is_temporary = pick(self.is_temporary, step.reads) + [True] * len(saved)
             needed = fence(needed, seeds, cheap_to_copy(needed, is_temporary, seeds))
+        elif self.is_temporary:
+            waits = _factors(pullback.jaxpr)[len(step.invariants) :][: len(needed)]
+            needed = spread(fence(pick(needed, waits), seeds, [False] * sum(waits)), waits, needed)
         found = call(self._shared(pullback.jaxpr), *step.compute_invariants([]), *needed, *seeds)
         return spread(found, pullback.gives)
 
@@ -99,8 +114,7 @@ def _rerun(graph: FunctionGraph, span: range, kept: Collection[core.Var]) -> lis
     wanted, found = set(), []
     for node in (graph.nodes[k] for k in reversed(span)):
         # A derivative reads its own operation's result before that gets a name.
-        is_own = node.needs.results or node.needs.inner_bytes
-        if is_own or any(x in wanted and x not in kept for x in node.eqn.outvars):
+        if node.reads_itself or any(x in wanted and x not in kept for x in node.eqn.outvars):
             found.append(node)
             wanted.update(node.operands)
         wanted.update(node.residuals)
@@ -118,7 +132,7 @@ def _can_save(node: Node) -> bool:
     """Whether a name on its results spares a rerun. JAX fails to save a complex value by name."""
     avals: list[Aval] = [x.aval for x in node.eqn.outvars]
     is_complex = any(jnp.issubdtype(aval.dtype, jnp.complexfloating) for aval in avals)
-    return not (node.needs.results or node.needs.inner_bytes or is_complex)
+    return not (node.reads_itself or is_complex)
 
 
 class Levels:
@@ -149,6 +163,11 @@ class Levels:
             yield [node for group in self.groups[:k] for node in group], policy
 
 
+def _cotangents(node: Node) -> list[core.Var]:
+    """The values whose cotangents are there at once. Fused code writes one over another."""
+    return [*node.eqn.outvars, *(() if node.needs.is_fusing else node.operands)]
+
+
 def straight_block(graph: FunctionGraph, span: range, built: dict[Hashable, Passes]) -> ChainBlock:
     """Equal blocks, such as those of a model's layers, share the passes that are `built`."""
     nodes = graph.nodes[span.start : span.stop]
@@ -157,13 +176,8 @@ def straight_block(graph: FunctionGraph, span: range, built: dict[Hashable, Pass
     def own(values: Iterable[core.Var]) -> int:
         return graph.bytes_of({x for x in values if graph.made.get(x, -1) in span} - set(outputs))
 
-    residuals = own(x for node in nodes for x in node.residuals)
-    residuals += sum(node.needs.inner_bytes for node in nodes)
-    # The cotangents of an operation's operands and results are there at once.
-    passing = max(
-        max(node.needs.scratch, graph.bytes_of([*node.operands, *node.eqn.outvars]))
-        for node in nodes
-    )
+    residuals = own(graph.held(span)) + sum(node.needs.held.inner_bytes for node in nodes)
+    passing = max(max(node.needs.scratch, graph.bytes_of(_cotangents(node))) for node in nodes)
     levels, wrt = Levels(graph, span), [x in graph.moving for x in inputs]
     is_temporary = [x in graph.made for x in inputs]
 

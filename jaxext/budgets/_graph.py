@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,30 +10,21 @@ from jax import ad_checkpoint
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
-from jaxext._compat import Eqn, Jaxpr, Params, ad, core, pe
+from jaxext._compat import Eqn, Jaxpr, Params, core
 from jaxext._compiler.ir.source import source_line
 from jaxext._jaxprs.calls import PLAIN_CALLS, callee, is_library_call
-from jaxext._jaxprs.costs import device_bytes, peak_bytes, work_of
+from jaxext._jaxprs.costs import device_bytes, work_of
 from jaxext._jaxprs.effects import may_have_effects
 from jaxext._jaxprs.flat import flatten, lookup, needed, variables
 from jaxext._jaxprs.masks import Mask, pick
-from jaxext._jaxprs.tracing import alone, body_of, trace
+from jaxext._jaxprs.tracing import trace
+from jaxext.budgets._residuals import Held, Needs, needs_of, sources_of
 from jaxext.loops.interface import Guarded, WhileRoutine
 
 #: Of an argument these cost no memory, as XLA reads through them.
 _VIEWS = ("broadcast_in_dim", "iota", "name", "reshape", "squeeze", "stop_gradient", "transpose")
 #: A function of JAX's counts as one operation, unless it holds one of these.
 _HEAVY = ("conv_general_dilated", "dot_general", "fused")
-
-
-class Needs(NamedTuple):
-    """What the derivative of an operation takes from its first run."""
-
-    varies: Mask  # The results that have a derivative.
-    operands: tuple[int, ...] = ()
-    results: tuple[int, ...] = ()
-    inner_bytes: int = 0
-    scratch: int = 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,11 +47,23 @@ class Node:
     def operands(self) -> list[core.Var]:
         return variables(self.eqn.invars)
 
+    def _at(self, held: Held) -> list[core.Var]:
+        atoms = [*self.eqn.invars, *self.eqn.outvars]
+        return variables(atoms[k] for k in held.positions)
+
     @functools.cached_property
     def residuals(self) -> list[core.Var]:
-        eqn, needs = self.eqn, self.needs
-        kept = [*(eqn.invars[k] for k in needs.operands), *(eqn.outvars[k] for k in needs.results)]
-        return variables(kept)
+        return self._at(self.needs.residuals)
+
+    @functools.cached_property
+    def held(self) -> list[core.Var]:
+        return self._at(self.needs.held)
+
+    @functools.cached_property
+    def reads_itself(self) -> bool:
+        """Whether its derivative takes something that it computes."""
+        positions, inner_bytes = self.needs.residuals
+        return inner_bytes > 0 or any(k >= len(self.eqn.invars) for k in positions)
 
     @property
     def is_loop(self) -> bool:
@@ -90,28 +92,6 @@ def _is_loop(eqn: Eqn) -> bool:
 @_compat.weakref_lru_cache
 def has_loops(jaxpr: Jaxpr) -> bool:
     return any(map(_is_loop, _compat.equations(jaxpr)))
-
-
-def _needs(eqn: Eqn, moving: Mask) -> Needs:
-    if not any(moving):
-        return Needs([False] * len(eqn.outvars))
-    jvp, varies = ad.jvp_jaxpr(alone(eqn), list(moving), False)
-    if _is_loop(eqn) or not any(varies):
-        return Needs(varies)
-    unknown = [False] * len(moving) + [True] * sum(moving)
-    known, linear, later, _ = pe.partial_eval_jaxpr_nounits(jvp, unknown, False)
-    body, count = body_of(known), later.count(False)
-    operands = {id(x): k for k, x in enumerate(body.invars)}
-    results = {id(x): k for k, x in enumerate(body.outvars[: min(count, len(varies))])}
-    kept = {id(x): x for x in body.outvars[count:]}
-    is_call = any(_compat.inner_jaxprs(eqn))
-    return Needs(
-        varies,
-        tuple(operands[x] for x in kept if x in operands),
-        tuple(results[x] for x in kept if x in results and x not in operands),
-        device_bytes(x.aval for key, x in kept.items() if key not in operands | results),
-        peak_bytes(linear).best if is_call else 0,
-    )
 
 
 def _key(eqn: Eqn, moving: Mask) -> Hashable:
@@ -166,7 +146,7 @@ class FunctionGraph:
                 found = known.get(key := _key(eqn, moving))
             except TypeError:  # A parameter holds something that has no hash.
                 found, key = None, id(eqn)
-            kind, needs = known[key] = found or (len(known), _needs(eqn, moving))
+            kind, needs = known[key] = found or (len(known), needs_of(eqn, moving, _is_loop(eqn)))
             self.nodes.append(node := Node(eqn, kind, fused, needs))
             self.moving.update(pick(eqn.outvars, needs.varies))
             most = self.bytes_of(node.operands) if eqn.primitive.name in _VIEWS else 2**63
@@ -181,6 +161,14 @@ class FunctionGraph:
 
     def bytes_of(self, values: Iterable[core.Var]) -> int:
         return sum(self.sizes.get(x, 0) for x in set(values))
+
+    def held(self, span: range) -> set[core.Var]:
+        """The values that XLA holds for the derivatives of some operations."""
+        nodes = self.nodes[span.start : span.stop]
+        whole = {x for node in nodes if not node.needs.is_fusing for x in node.held}
+        stored = whole.union(self.exports(span))
+        read, eqns = (x for node in nodes for x in node.held), (node.eqn for node in nodes)
+        return sources_of(read, eqns, stored, lambda x: self.sizes.get(x, 0))
 
     def imports(self, span: range) -> list[core.Var]:
         """What some operations take from earlier."""

@@ -62,7 +62,7 @@ def _layers(graph: FunctionGraph) -> list[range]:
 
     def suits(span: range) -> bool:
         first = nodes[span.start].fused
-        if not any(nodes[k].residuals or nodes[k].needs.inner_bytes for k in span):
+        if not any(nodes[k].residuals or nodes[k].reads_itself for k in span):
             return False
         return not any(is_done[k] or nodes[k].is_loop or nodes[k].fused is not first for k in span)
 

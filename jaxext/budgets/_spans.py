@@ -13,8 +13,8 @@ _MOST_BLOCKS = 100
 
 def weights_of(graph: FunctionGraph) -> np.ndarray:
     """For each operation, the bytes of what it makes that reverse mode would keep."""
-    weights = np.array([node.needs.inner_bytes for node in graph.nodes], float)
-    for x in {x for node in graph.nodes for x in node.residuals if x in graph.made}:
+    weights = np.array([node.needs.held.inner_bytes for node in graph.nodes], float)
+    for x in graph.held(range(len(graph.nodes))) & graph.made.keys():
         weights[graph.made[x]] += graph.sizes[x]
     return weights
 
