@@ -28,7 +28,7 @@ COSTLY = set(
 _FUSED = CHEAP | COSTLY
 #: Operations for each element, where that is far from one. A kernel's is a guess.
 _WEIGHTS = {"random_bits": 64, "threefry2x32": 64, "sort": 64, "fft": 32, "kernel_call": 32}
-PRODUCTS = {"dot_general", "conv_general_dilated"}
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
 def size_in_bytes(aval: Aval) -> int:
@@ -126,7 +126,7 @@ def _operations(jaxpr: Jaxpr, sliced: Sequence[bool]) -> list[_Operation]:
         else:
             writes = [_Value(device_bytes([var.aval])) for var in eqn.outvars]
             scratch = max((peak_bytes(part).worst for part in inner_jaxprs(eqn)), default=0)
-            if name in PRODUCTS:  # Beyond matrices, the operands are copied into another layout.
+            if name in _PRODUCTS:  # Beyond matrices, the operands are copied into another layout.
                 operands = (*eqn.invars, *eqn.outvars)
                 scratch = device_bytes(var.aval for var in operands if len(shape_of(var)) > 2)
             operations.append(_Operation(name, reads, writes, scratch))

@@ -5,11 +5,12 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxext._compat import Jaxpr, core, weakref_lru_cache
 from jaxext._jaxprs.barriers import fence
-from jaxext._jaxprs.costs import ALIASES, PRODUCTS, as_compiled, device_bytes
+from jaxext._jaxprs.costs import as_compiled, device_bytes
 from jaxext._jaxprs.fit import Passes
 from jaxext._jaxprs.flat import variables
 from jaxext._jaxprs.masks import Mask, compact, either, pick, present, spread
@@ -68,13 +69,15 @@ def cheap_to_copy(values: Sequence[Array], is_temporary: Mask, after: Sequence[A
 
 
 @weakref_lru_cache
-def _factors(jaxpr: Jaxpr) -> list[bool]:
-    """The inputs that a product reads. XLA may copy them to another layout long before."""
-    flat, read = as_compiled(jaxpr), set[core.Var]()
-    for eqn in reversed(flat.eqns):
-        name = eqn.primitive.name
-        if name in PRODUCTS or (name in (*ALIASES, "transpose") and read.intersection(eqn.outvars)):
-            read.update(variables(eqn.invars))
+def _convolved(jaxpr: Jaxpr) -> list[bool]:
+    """The inputs that a convolution reads. XLA may copy them to another layout long before."""
+    flat = as_compiled(jaxpr)
+    read = {
+        x
+        for e in flat.eqns
+        if e.primitive is lax.conv_general_dilated_p
+        for x in variables(e.invars)
+    }
     return [x in read for x in flat.inputs]
 
 
@@ -103,7 +106,7 @@ class Straight:
             is_temporary = pick(self.is_temporary, step.reads) + [True] * len(saved)
             needed = fence(needed, seeds, cheap_to_copy(needed, is_temporary, seeds))
         elif self.is_temporary:
-            waits = _factors(pullback.jaxpr)[len(step.invariants) :][: len(needed)]
+            waits = _convolved(pullback.jaxpr)[len(step.invariants) :][: len(needed)]
             needed = spread(fence(pick(needed, waits), seeds, [False] * sum(waits)), waits, needed)
         found = call(self._shared(pullback.jaxpr), *step.compute_invariants([]), *needed, *seeds)
         return spread(found, pullback.gives)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -33,11 +32,11 @@ class Variant(NamedTuple):
 
     step: Jaxpr
     more: float = 0
-    memory: float = math.inf
+    memory: int | None = None
 
-    def peak(self, loop: Loop, stored: int, estimate: int) -> int:
-        """The estimate from the step's jaxpr counts a tape again for each loop that it passes."""
-        return int(min(estimate, stored + self.memory + 3 * loop.carry_bytes))
+    def planner(self, loop: Loop, wrt: Mask) -> Planner:
+        step_bytes = None if self.memory is None else self.memory + 3 * loop.carry_bytes
+        return Planner(dataclasses.replace(loop, step=self.step), wrt, step_bytes)
 
 
 Variants = Callable[[Jaxpr, Mask], Iterable[Variant]]
@@ -79,39 +78,44 @@ def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
     )
     wrt, work = loop.perturbed(wrt)[0], arithmetic(step) * length
 
-    def plans(variant: Variant, policies: Iterable[Callable]) -> Iterator[Option]:
-        planner, more = Planner(dataclasses.replace(loop, step=variant.step), wrt), variant.more
-        for costs in map(planner.costs, policies):
-            for x in costs.spectrum(planner.loop):
-                if _spares_too_little(planner, x.plan, x.work):
-                    continue
-                build = functools.partial(Sweeps, planner.loop, x.plan, costs.step, is_part=True)
-                keeps = describe(x.plan) + (", and plans each step" if more else "")
-                peak = variant.peak(loop, x.stored, x.memory)
-                yield Option(x.stored, peak, (x.work - 1) * work + more * length, build, keeps)
+    plain = Planner(loop, wrt)
 
-    yield from plans(Variant(step), (EVERYTHING, NOTHING))
+    def plans(planner: Planner, policies: Iterable[Callable], more: float = 0) -> Iterator[Option]:
+        def build(plan: Plan) -> Sweeps:
+            return Sweeps(planner.loop, plan, planner.costs(plan.saves).step, is_part=True)
+
+        for saves in policies:
+            # With nothing saved, each form of the step stores the same, and so needs no trace.
+            for x in (plain if saves is NOTHING else planner).costs(saves).spectrum(loop):
+                if _spares_too_little(plain if saves is NOTHING else planner, x.plan, x.work):
+                    continue
+                keeps = describe(x.plan) + (", and plans each step" if more else "")
+                peak = x.stored + (planner.step_bytes or x.memory - x.stored)
+                repeated = (x.work - 1) * work + more * length
+                yield Option(x.stored, peak, repeated, functools.partial(build, x.plan), keeps)
+
+    yield from plans(plain, (EVERYTHING, NOTHING))
     graph = FunctionGraph(step, wrt)
     whole = range(len(graph.nodes))
     levels = Levels(graph, whole, _STEP_LEVELS)
     if levels.groups and not any(x.fused for x in graph.nodes):
         marked = graph.jaxpr(whole, graph.inputs, graph.outputs, levels.names)
-        yield from plans(Variant(marked), levels.policies[1:])
+        yield from plans(Variant(marked).planner(loop, wrt), levels.policies[1:])
     for variant in variants(step, wrt):
-        yield from plans(variant, (EVERYTHING, NOTHING))
+        yield from plans(variant.planner(loop, wrt), (EVERYTHING, NOTHING), variant.more)
 
 
 def _while_options(source: While, wrt: Mask, variants: Variants) -> Iterator[Option]:
     loop = source.loop
     wrt, work = wrt[len(wrt) - len(loop.step.in_avals) :], arithmetic(loop.step) * loop.length
     for variant in [Variant(loop.step), *variants(loop.step, loop.perturbed(wrt)[0])]:
-        planner = Planner(dataclasses.replace(loop, step=variant.step), wrt)
+        planner = variant.planner(loop, wrt)
         for x in while_options(source, planner):
             build = functools.partial(WhileSweeps, source, planner, x.schedule, is_part=True)
             keeps = "{1} checkpoints, the carry of {0} steps".format(*x.schedule)
             # Each schedule runs every step twice, as the loop would with no budget.
             repeated = (x.work - 2) * work + variant.more * loop.length
-            yield Option(x.stored, variant.peak(loop, x.stored, x.memory), repeated, build, keeps)
+            yield Option(x.stored, x.memory, repeated, build, keeps)
 
 
 def loop_block(graph: FunctionGraph, span: range, variants: Variants) -> ChainBlock:

@@ -61,6 +61,8 @@ class _Costs:
     def peak(self) -> Peak:
         """The bytes that running one step takes, forward or backward."""
         step, loop = self.step, self.step.loop
+        if (known := self.planner.step_bytes) is not None:
+            return Peak(known, known)
         pullback = step.pullback()
         changing = [i >= loop.num_consts for i in range(len(step.reads))]
         scanned = [i >= loop.num_consts + loop.num_carry for i in range(len(step.reads))]
@@ -140,10 +142,13 @@ def counts(limit: int, fineness: int = 32) -> Iterator[int]:
 
 
 class Planner:
-    """Costs and chooses plans for the gradient of `loop` with respect to the inputs `wrt`."""
+    """Costs and chooses plans for the gradient of `loop` with respect to the inputs `wrt`.
 
-    def __init__(self, loop: Loop, wrt: Mask) -> None:
-        self.loop, self.wrt = loop, wrt
+    If the caller knows the memory that one step works in, `step_bytes` spares the traces to find it.
+    """
+
+    def __init__(self, loop: Loop, wrt: Mask, step_bytes: int | None = None) -> None:
+        self.loop, self.wrt, self.step_bytes = loop, wrt, step_bytes
         self.costs = functools.cache(functools.partial(_Costs, self))
         self.saving = functools.cache(saving)
 

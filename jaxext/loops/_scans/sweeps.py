@@ -250,9 +250,10 @@ class _Reversal:
         carry = spread(carry, needed, list(map(ad.zeros_like_aval, self.carry_avals)))
         source = jnp.where(ready, block, read([stack.blocks], top)[0])
         stack = stack._replace(depth=jnp.where(ready, stack.depth, top))
-        stack, (carry,) = self.sweeps.descend(
-            stack, source, block, lambda position, state: (self._rerun(position, *state),), (carry,)
-        )
+        if self.plan.slots < self.plan.blocks - 1:  # Otherwise each block has its checkpoint.
+            stack, (carry,) = self.sweeps.descend(
+                stack, source, block, lambda at, state: (self._rerun(at, *state),), (carry,)
+            )
         if self.layout.direct:
             return block - 1, stack, tape, self._reverse_step(block, carry, [], totals)
         tape = self._retape(block, jnp.where(ready, 0, self.sweeps.start(block + 1)), carry, tape)
