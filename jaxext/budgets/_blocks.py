@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxext._compat import Jaxpr, core, weakref_lru_cache
+from jaxext._compat import Eqn, Jaxpr, core, weakref_lru_cache
 from jaxext._jaxprs.barriers import fence
 from jaxext._jaxprs.costs import as_compiled, device_bytes
 from jaxext._jaxprs.fit import Passes
@@ -68,16 +68,15 @@ def cheap_to_copy(values: Sequence[Array], is_temporary: Mask, after: Sequence[A
     return either(is_temporary, [device_bytes([x]) <= most for x in types(values)])
 
 
+def _convolves(eqn: Eqn) -> bool:
+    return eqn.primitive is lax.conv_general_dilated_p
+
+
 @weakref_lru_cache
 def _convolved(jaxpr: Jaxpr) -> list[bool]:
     """The inputs that a convolution reads. XLA may copy them to another layout long before."""
     flat = as_compiled(jaxpr)
-    read = {
-        x
-        for e in flat.eqns
-        if e.primitive is lax.conv_general_dilated_p
-        for x in variables(e.invars)
-    }
+    read = {x for eqn in filter(_convolves, flat.eqns) for x in variables(eqn.invars)}
     return [x in read for x in flat.inputs]
 
 
@@ -166,9 +165,12 @@ class Levels:
             yield [node for group in self.groups[:k] for node in group], policy
 
 
-def _cotangents(node: Node) -> list[core.Var]:
-    """The values whose cotangents are there at once. Fused code writes one over another."""
-    return [*node.eqn.outvars, *(() if node.needs.is_fusing else node.operands)]
+def _passing(graph: FunctionGraph, node: Node) -> int:
+    """The bytes that the derivative of an operation works in."""
+    results = graph.bytes_of(node.eqn.outvars)
+    # Fused code writes one cotangent over another, and a convolution copies what it reads.
+    both = results if node.needs.is_fusing else results + graph.bytes_of(node.operands)
+    return max(node.needs.scratch, both * (2 if _convolves(node.eqn) else 1))
 
 
 def straight_block(graph: FunctionGraph, span: range, built: dict[Hashable, Passes]) -> ChainBlock:
@@ -180,7 +182,6 @@ def straight_block(graph: FunctionGraph, span: range, built: dict[Hashable, Pass
         return graph.bytes_of({x for x in values if graph.made.get(x, -1) in span} - set(outputs))
 
     residuals = own(graph.held(span)) + sum(node.needs.held.inner_bytes for node in nodes)
-    passing = max(max(node.needs.scratch, graph.bytes_of(_cotangents(node))) for node in nodes)
     levels, wrt = Levels(graph, span), [x in graph.moving for x in inputs]
     is_temporary = [x in graph.made for x in inputs]
 
@@ -193,7 +194,7 @@ def straight_block(graph: FunctionGraph, span: range, built: dict[Hashable, Pass
             )
         return built[key]
 
-    peak = residuals + passing
+    peak = residuals + max(_passing(graph, node) for node in nodes)
     options = [Option(residuals, peak, 0, functools.partial(build, EVERYTHING), "everything")]
     for saved, policy in levels:
         values = {x for node in saved for x in node.eqn.outvars}

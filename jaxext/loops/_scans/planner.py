@@ -144,7 +144,7 @@ def counts(limit: int, fineness: int = 32) -> Iterator[int]:
 class Planner:
     """Costs and chooses plans for the gradient of `loop` with respect to the inputs `wrt`.
 
-    If the caller knows the memory that one step works in, `step_bytes` spares the traces to find it.
+    If the caller knows the memory that one step works in, `step_bytes` spares the traces for it.
     """
 
     def __init__(self, loop: Loop, wrt: Mask, step_bytes: int | None = None) -> None:
