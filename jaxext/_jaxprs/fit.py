@@ -23,7 +23,8 @@ from jaxext._jaxprs.tracing import Aval, is_inexact
 #: A plan that takes this fraction of the budget is good enough, as is the best of this many.
 _FULL, _PROBES = 0.88, 4
 _HASTILY_FULL = 0.5
-#: Once a plan fits, another is compiled only if it has at most this part of its work.
+#: Once a plan fits, a second is compiled only if it has at most this part of its work. Each later
+#: one must save more: a third 15%, and a fourth 31%.
 _LESS_WORK = 0.96
 #: If the plan with the least estimate takes so many budgets, no other is tried.
 _HOPELESS = 1.25
@@ -168,14 +169,14 @@ def fit(
                 options = [least, *(x for x in options if x.memory <= most and x.work < work)]
             plan = min(options, key=lambda plan: plan.work)
         works = [x.work for x, memory in found.items() if memory <= budget]
-        if spare and works and plan.work > max(_LESS_WORK * min(works), 1):
+        if spare and works and plan.work > max(_LESS_WORK ** len(found) ** 2 * min(works), 1):
             break
         has_room = fits(plan)
         aim = (0.95 if spare else 0.98) * plan.memory * budget / max(found[plan], 1)
         if has_room:
             low = max(low, allowance, plan.memory)
             is_done = plan.work <= 1 or found[plan] >= full * budget or low > 1.5 * aim
-            allowance = max(aim, 1.1 * low)
+            allowance = aim if spare and aim > low else max(aim, 1.1 * low)
         else:
             is_done, high = not proposed, min(high, plan.memory, allowance)
             allowance = aim

@@ -168,9 +168,9 @@ class Levels:
 def _passing(graph: FunctionGraph, node: Node) -> int:
     """The bytes that the derivative of an operation works in."""
     results = graph.bytes_of(node.eqn.outvars)
-    # Fused code writes one cotangent over another, and a convolution copies what it reads.
+    # Fused code writes one cotangent over another, and a convolution copies one of its factors.
     both = results if node.needs.is_fusing else results + graph.bytes_of(node.operands)
-    return max(node.needs.scratch, both * (2 if _convolves(node.eqn) else 1))
+    return max(node.needs.scratch, both * 3 // 2 if _convolves(node.eqn) else both)
 
 
 def straight_block(graph: FunctionGraph, span: range, built: dict[Hashable, Passes]) -> ChainBlock:

@@ -31,8 +31,11 @@ class ChainSweeps:
     def _inputs(self, step: Run | Redo) -> Sequence[core.Atom]:
         if isinstance(step, Run):
             return self.blocks[step.block].inputs
+        return self.graph.imports(self._span(step))
+
+    def _span(self, step: Redo) -> range:
         first, last = self.blocks[step.blocks[0]], self.blocks[step.blocks[-1]]
-        return self.graph.imports(range(first.span.start, last.span.stop))
+        return range(first.span.start, last.span.stop)
 
     def _is_temporary(self, atom: core.Atom) -> bool:
         return isinstance(atom, core.Var) and atom in self.graph.made
@@ -59,6 +62,9 @@ class ChainSweeps:
             if isinstance(step, Redo):
                 self._advance(step.steps, env)
                 tape.append((own, None))
+                # Or XLA may repeat their code in a later derivative, and hold what that reads.
+                results = self.graph.exports(self._span(step))
+                env.update(zip(results, together(lookup(env, results)), strict=True))
                 continue
             found, saved = self._apply(step, step.option.passes.forward, self._arguments(step, env))
             env.update(zip(self.blocks[step.block].outputs, found, strict=True))
