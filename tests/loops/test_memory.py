@@ -123,7 +123,8 @@ def runs(remat, length):
         def step(c):
             return jnp.sin(a * counted(count, c))
 
-        return jx.fold(step, jx.Axis("t", length), remat=remat)(jnp.ones(64)).sum()
+        # The report is for the gradient in all of a loop's inputs, so the carry depends on `a`.
+        return jx.fold(step, jx.Axis("t", length), remat=remat)(jnp.full(64, a)).sum()
 
     jax.block_until_ready(jax.jit(jax.value_and_grad(loss))(1.0))
     jax.effects_barrier()
