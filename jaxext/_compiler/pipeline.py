@@ -32,16 +32,16 @@ class Pipeline:
 #: After tracing, and after reverse mode.
 SIMPLIFY = Pipeline(dce, mem2reg, dce)
 
-#: Down to what a compiled back end must know: no calls, and no complex numbers. The complex
-#: functions are written with calls, so those are expanded twice.
-EXPAND = Pipeline(
-    resolve_recalls,
-    check_dtypes,
-    expand_primitives,
-    split_complex,
-    expand_primitives,
-    *SIMPLIFY.passes,
-)
+
+def expansion(expand: Pass) -> Pipeline:
+    """Down to what a compiled back end must know: no calls, and no complex numbers.
+
+    The complex functions are written with calls, so those are expanded twice.
+    """
+    return Pipeline(resolve_recalls, check_dtypes, expand, split_complex, expand, *SIMPLIFY.passes)
+
+
+EXPAND = expansion(expand_primitives)
 
 #: For each equation of fused code, before its axes are followed.
 FUSED_EQUATION = Pipeline(

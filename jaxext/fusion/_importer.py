@@ -65,7 +65,7 @@ def _own_expansion(eqn: Eqn) -> Callable | None:
     if name in WITH_BATCH_AXES or (name not in _KNOWN and borrowed.definition(eqn.primitive)):
         types = [keys.raw_type(var.aval) for var in eqn.outvars]
         if types and all(math.prod(x.shape) for x in types):
-            return specialize(expand, BoundPrimitive(eqn), types[0])
+            return specialize(expand, BoundPrimitive(eqn), types[0], True)
     return None
 
 

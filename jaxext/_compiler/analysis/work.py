@@ -98,8 +98,8 @@ def _only_retries(loop: nodes.LoopOp) -> bool:
 
 def trips(loop: nodes.LoopOp) -> int:
     low, high = loop.count.bounds
-    if low == high and not loop.conditional:
-        return high
+    if loop.is_bounded:
+        return (max(low, 0) + high + 1) // 2
     return min(high, 2 if loop.conditional and _only_retries(loop) else GUESSED_TRIPS)
 
 
@@ -111,8 +111,8 @@ def turns(kernel: KernelIR) -> dict[Op, int]:
 
 
 def is_counted(ops: Iterable[Op]) -> bool:
-    """Whether the number of iterations is known for each loop among some operations or in them."""
-    return all(op.is_fixed for op, _ in nodes.walk(ops) if isinstance(op, nodes.LoopOp))
+    """Whether each loop among some operations or in them has a known or a short length."""
+    return all(op.is_bounded for op, _ in nodes.walk(ops) if isinstance(op, nodes.LoopOp))
 
 
 def library_items(op: Op) -> tuple[Shape, int] | None:

@@ -28,7 +28,7 @@ from jaxext._compiler.costs.fusions import (
     sorted_length,
 )
 from jaxext._compiler.costs.rates import Load, add_load, add_traffic
-from jaxext._compiler.frontend import borrowed, lapack, linalg
+from jaxext._compiler.frontend import borrowed, elimination, lapack, linalg
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.machine import GENERIC, Machine
 from jaxext._jaxprs import calls
@@ -104,7 +104,7 @@ def is_large_factorisation(eqn: Eqn) -> bool:
         name, avals = "geqrf", avals[:1]
     if name not in linalg.EXPANSIONS or name == "eigh" or eqn.params.get("compute_uv"):
         return True
-    return not linalg.is_small(name, *avals, **eqn.params)  # pyright: ignore[reportArgumentType]
+    return not (elimination.suits(name, *avals) or linalg.is_small(name, *avals, **eqn.params))  # pyright: ignore[reportArgumentType]
 
 
 def _threads(nbytes: float, machine: Machine) -> int:
@@ -266,12 +266,15 @@ class _Estimator:
         count, items = math.prod(shapes[0][:rank]), [shape[rank:] for shape in shapes]
         self.load["library call"] += 1
         self.load["library matrix"] += count
-        if is_large_factorisation(eqn) or min(items[0], default=0) > linalg.MAX_SIDE:
+        side = min(items[0], default=0)
+        if is_large_factorisation(eqn) or (name == "triangular_solve" and side > linalg.MAX_SIDE):
             is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
             terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex)
             self.load["large factorisation term"] += count * terms
         else:
-            self.load["factorisation term"] += count * max(map(math.prod, items))
+            # LAPACK gets faster beyond that side, and threads share a batch.
+            share = linalg.MAX_SIDE / max(side, linalg.MAX_SIDE) * (1 if count > 1 else 2)
+            self.load["factorisation term"] += count * max(map(math.prod, items)) * share
 
     def unfused(self, eqn: Eqn) -> None:
         load, name = self.load, eqn.primitive.name

@@ -19,6 +19,7 @@ from jaxext._compat import core
 from jaxext._compiler.frontend import (
     borrowed,
     complex_math,
+    elimination,
     fourier,
     lapack,
     linalg,
@@ -278,8 +279,10 @@ def _linear_solve(*args: Array, **params: Any) -> Sequence[Array]:
     return core.jaxpr_as_fun(params["jaxprs"].solve)(*consts, *args[sum(lengths) :])
 
 
-def _matrices(name: str, *args: Array, **params: object) -> Array | Sequence[Array]:
-    """Small matrices stay in registers, and LAPACK takes the others."""
+def _matrices(name: str, *args: Array, in_place: bool, **params: object) -> Array | Sequence[Array]:
+    """Small matrices are worked on in the kernel, and LAPACK takes the others."""
+    if in_place and elimination.suits(name, *args):
+        return elimination.EXPANSIONS[name](*args, **params)
     if name in linalg.EXPANSIONS and linalg.is_small(name, *args, **params):
         return linalg.EXPANSIONS[name](*args, **params)
     return lapack.ROUTINES[name](*args, **params)
@@ -358,8 +361,13 @@ EXPANSIONS: dict[str, Callable] = {
 }
 
 
-def expand(fn: BoundPrimitive, out: Type, *args: Array) -> Array | Sequence[Array]:
-    """A primitive on raw data, by its entry in `EXPANSIONS` or else by JAX's own definition."""
+def expand(fn: BoundPrimitive, out: Type, in_place: bool, *args: Array) -> Array | Sequence[Array]:
+    """A primitive on raw data, by its entry in `EXPANSIONS` or else by JAX's own definition.
+
+    The back end may or may not update a part of a tile `in_place`.
+    """
+    if fn.name in MATRICES:
+        return EXPANSIONS[fn.name](*args, out=out, in_place=in_place, **fn.params)
     if fn.name in EXPANSIONS:
         return EXPANSIONS[fn.name](*args, out=out, **fn.params)
     if (definition := borrowed.definition(fn.primitive)) is None:

@@ -3,6 +3,7 @@
 Rows are chosen with masks and never by index, so each matrix of a batch can be a vector's lane.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -15,10 +16,11 @@ from jaxtyping import Array
 
 from jaxext import _compat
 
-#: The longest side of a matrix. LAPACK's blocked algorithms are faster on larger ones.
+#: The longest side of a matrix. Reflections take twice that, and LAPACK is faster beyond it.
 MAX_SIDE = 16
 _MOST_CELLS = 4 * MAX_SIDE**2
-_UNROLLED, _MOST_SWEEPS = 4, 30
+_REFLECTIONS = ("geqrf", "householder_product", "ormqr")
+UNROLLED, _MOST_SWEEPS = 4, 30
 #: Four steps with pivoting take a second to compile for a batch, and run no faster than a loop.
 _UNROLLED_BATCH_LU = 3
 
@@ -39,18 +41,18 @@ def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
     m, n = a.shape[-2:]
     if name == "triangular_solve" and math.prod(others[0].shape[-2:]) <= 2 * n <= 8 * MAX_SIDE:
         return True  # Each step reads one column, and changes a vector or two.
-    if min(m, n) > MAX_SIDE:
+    if min(m, n) > (2 * MAX_SIDE if name in _REFLECTIONS else MAX_SIDE):
         return False
     if params.get("subset_by_index") not in (None, (0, min(m, n))):
         return False
     # Each step passes over all of a matrix, so that must stay in the first cache.
     if any(math.prod(x.shape[a.ndim - 2 :]) > _MOST_CELLS for x in (a, *others)):
         return False
-    return name in ("geqrf", "householder_product", "ormqr") or max(m, n) <= MAX_SIDE
+    return name in _REFLECTIONS or max(m, n) <= MAX_SIDE
 
 
 def _steps(
-    count: int, step: Callable[[Index, _State], _State], state: _State, unrolled: int = _UNROLLED
+    count: int, step: Callable[[Index, _State], _State], state: _State, unrolled: int = UNROLLED
 ) -> _State:
     if count > unrolled:
         return lax.fori_loop(np.int32(0), np.int32(count), step, state)
@@ -62,18 +64,18 @@ def _steps(
 def _pick(a: Array, k: Index, axis: int) -> Array:
     if isinstance(k, int):
         return lax.slice_in_dim(a, k, k + 1, axis=axis % a.ndim)
-    return lax.dynamic_slice_in_dim(a, k, 1, axis % a.ndim)
+    return lax.dynamic_slice_in_dim(a, k, 1, axis % a.ndim, allow_negative_indices=False)
 
 
-def _row(a: Array, k: Index) -> Array:
+def row_of(a: Array, k: Index) -> Array:
     return _pick(a, k, -2)
 
 
-def _column(a: Array, k: Index) -> Array:
+def column_of(a: Array, k: Index) -> Array:
     return _pick(a, k, -1)
 
 
-def _positions(a: Array) -> tuple[Array, Array]:
+def positions(a: Array) -> tuple[Array, Array]:
     m, n = a.shape[-2:]
     return lax.broadcasted_iota(np.int32, (m, 1), 0), lax.broadcasted_iota(np.int32, (1, n), 1)
 
@@ -90,12 +92,12 @@ def _scale(a: Array) -> Array:
 
 def cholesky(a: Array, **_: object) -> Array:
     """A matrix that is not positive definite gives NaN everywhere."""
-    (n, _n), (i, j) = a.shape[-2:], _positions(a)
+    (n, _n), (i, j) = a.shape[-2:], positions(a)
 
     def step(k: Index, state: tuple[Array, Array]) -> tuple[Array, Array]:
         a, is_positive = state
-        pivot = _row(_column(a, k), k)
-        column = _column(a, k) / jnp.sqrt(pivot)
+        pivot = row_of(column_of(a, k), k)
+        column = column_of(a, k) / jnp.sqrt(pivot)
         rest = jnp.where(j > k, a - column * column.mT, a)
         return jnp.where(j == k, column, rest), is_positive & (pivot > 0)
 
@@ -107,12 +109,14 @@ def triangular_solve(a: Array, b: Array, *, left_side: bool, lower: bool, **flag
     n, _n = a.shape[-2:]
     if flags["transpose_a"] == left_side:  # `x @ a = b` is `a.T @ x.T = b.T`.
         a, lower = a.mT, not lower
-    i, _j = _positions(a)
+    i, _j = positions(a)
 
     def step(count: Index, x: Array) -> Array:
         k = count if lower else n - 1 - count
-        solved = _row(x, k) if flags["unit_diagonal"] else _row(x, k) / _row(_column(a, k), k)
-        rest = jnp.where(i > k if lower else i < k, x - _column(a, k) * solved, x)
+        solved = (
+            row_of(x, k) if flags["unit_diagonal"] else row_of(x, k) / row_of(column_of(a, k), k)
+        )
+        rest = jnp.where(i > k if lower else i < k, x - column_of(a, k) * solved, x)
         return jnp.where(i == k, solved, rest)
 
     return _steps(n, step, b) if left_side else _steps(n, step, b.mT).mT
@@ -147,27 +151,35 @@ def tridiagonal_solve(below: Array, middle: Array, above: Array, b: Array, **_: 
     return jnp.moveaxis(jnp.where(is_singular, np.nan, x), 0, -2)
 
 
+def pivot_row(column: Array, k: Index) -> Array:
+    """LAPACK takes the size of a complex number to be the sum of those of its parts."""
+    parts = (column.real, column.imag) if column.dtype.kind == "c" else (column,)
+    sizes = jnp.where(positions(column)[0] >= k, functools.reduce(lax.add, map(abs, parts)), -1)
+    return lax.argmax(sizes, column.ndim - 2, np.int32)[..., None]
+
+
+def swapped(a: Array, k: Index, p: Array) -> tuple[Array, Array]:
+    """A matrix with two rows swapped, and its new row `k`. Each of a batch has its own `p`."""
+    i = positions(a)[0]
+    chosen = jnp.where(i == p, a, 0).sum(-2, a.dtype, keepdims=True)
+    return jnp.where(i == k, chosen, jnp.where(i == p, row_of(a, k), a)), chosen
+
+
 def lu(a: Array, **_: object) -> Sequence[Array]:
     """Gaussian elimination with partial pivoting: the factors, the swaps and the permutation."""
-    (m, n), (i, j), batch = a.shape[-2:], _positions(a), a.shape[:-2]
+    (m, n), (i, j), batch = a.shape[-2:], positions(a), a.shape[:-2]
 
     def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
         a, pivots, order = state
-        sizes = jnp.where(i >= k, jnp.abs(_column(a, k)), -1)
-        p = lax.argmax(sizes, a.ndim - 2, np.int32)[..., None]
-
-        def swap(x: Array) -> tuple[Array, Array]:
-            chosen = jnp.where(i == p, x, 0).sum(-2, x.dtype, keepdims=True)
-            return jnp.where(i == k, chosen, jnp.where(i == p, _row(x, k), x)), chosen
-
-        (a, row), (order, _chosen) = swap(a), swap(order)
-        pivot = _column(row, k)
-        factors = _column(a, k) / jnp.where(pivot == 0, 1, pivot)
+        p = pivot_row(column_of(a, k), k)
+        (a, row), (order, _chosen) = swapped(a, k, p), swapped(order, k, p)
+        pivot = column_of(row, k)
+        factors = column_of(a, k) / jnp.where(pivot == 0, 1, pivot)
         below = jnp.where(j == k, factors, jnp.where(j > k, a - factors * row, a))
         return jnp.where(i > k, below, a), jnp.where(i == k, p, pivots), order
 
     rows = jnp.broadcast_to(i, (*batch, m, 1))
-    unrolled = _UNROLLED_BATCH_LU if math.prod(batch) > 1 else _UNROLLED
+    unrolled = _UNROLLED_BATCH_LU if math.prod(batch) > 1 else UNROLLED
     a, pivots, order = _steps(min(m, n), step, (a, rows, rows), unrolled)
     return a, pivots[..., : min(m, n), 0], order[..., 0]
 
@@ -176,23 +188,23 @@ def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int, **_: objec
     j = lax.iota(pivots.dtype, permutation_size)
 
     def step(k: Index, order: Array) -> Array:
-        p = _column(pivots, k)
+        p = column_of(pivots, k)
         chosen = jnp.where(j == p, order, 0).sum(-1, order.dtype, keepdims=True)
-        return jnp.where(j == k, chosen, jnp.where(j == p, _column(order, k), order))
+        return jnp.where(j == k, chosen, jnp.where(j == p, column_of(order, k), order))
 
     return _steps(pivots.shape[-1], step, jnp.broadcast_to(j, (*pivots.shape[:-1], len(j))))
 
 
 def geqrf(a: Array, **_: object) -> Sequence[Array]:
     """Householder reflections. A column that is clear below its diagonal gets none."""
-    (m, n), (i, j) = a.shape[-2:], _positions(a)
+    (m, n), (i, j) = a.shape[-2:], positions(a)
 
     def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
         a, taus = state
-        column = _column(a, k)
+        column = column_of(a, k)
         x = jnp.where(i >= k, column, 0)
         x /= (scale := _scale(x))
-        head, tail = _row(x, k), jnp.where(i > k, x, 0)
+        head, tail = row_of(x, k), jnp.where(i > k, x, 0)
         beta = -jnp.copysign(jnp.sqrt((x * x).sum(-2, keepdims=True)), head)
         is_clear = (tail == 0).all(-2, keepdims=True)
         v = jnp.where(i == k, 1, tail / jnp.where(is_clear, 1, head - beta))
@@ -201,7 +213,7 @@ def geqrf(a: Array, **_: object) -> Sequence[Array]:
         a = jnp.where(j > k, _reflected(a, v, tau, i >= k), jnp.where(j == k, column, a))
         return a, jnp.where(j == k, tau, taus)
 
-    a, taus = _steps(min(m, n), step, (a, jnp.zeros_like(_row(a, 0))))
+    a, taus = _steps(min(m, n), step, (a, jnp.zeros_like(row_of(a, 0))))
     return a, taus[..., 0, : min(m, n)]
 
 
@@ -214,12 +226,12 @@ def _reflected(c: Array, v: Array, tau: Array, rows: Array) -> Array:
 def ormqr(a: Array, taus: Array, c: Array, *, left: bool, transpose: bool, **_: object) -> Array:
     if not left:
         return ormqr(a, taus, c.mT, left=True, transpose=not transpose).mT
-    count, (i, _j) = taus.shape[-1], _positions(a)
+    count, (i, _j) = taus.shape[-1], positions(a)
 
     def step(turn: Index, c: Array) -> Array:
         k = turn if transpose else count - 1 - turn
-        v = jnp.where(i == k, 1, _column(a, k))
-        return _reflected(c, v, _column(taus[..., None, :], k), i >= k)
+        v = jnp.where(i == k, 1, column_of(a, k))
+        return _reflected(c, v, column_of(taus[..., None, :], k), i >= k)
 
     return _steps(count, step, c)
 
@@ -231,7 +243,7 @@ def householder_product(a: Array, taus: Array, **_: object) -> Array:
 
 def qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: object) -> Sequence[Array]:
     """From primitives that may each be small or go to LAPACK."""
-    (m, n), (i, j), orders = a.shape[-2:], _positions(a), []
+    (m, n), (i, j), orders = a.shape[-2:], positions(a), []
     if not a.size:
         raise NotImplementedError("it takes no empty matrix")
     if pivoting:
@@ -257,7 +269,7 @@ def _rotation(p: Array, q: Array, cross: Array) -> tuple[Array, Array]:
 
 
 def _turn_columns(a: Array, p: Index, q: Index, cosine: Array, sine: Array) -> Array:
-    x, y, j = _column(a, p), _column(a, q), _positions(a)[1]
+    x, y, j = column_of(a, p), column_of(a, q), positions(a)[1]
     return jnp.where(j == p, cosine * x - sine * y, jnp.where(j == q, sine * x + cosine * y, a))
 
 
@@ -273,16 +285,16 @@ def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
     def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
         a, v, moved = state
         p, q = pairs[k] if isinstance(k, int) else jnp.asarray(pairs, np.int32)[k]
-        x, y = _column(a, p), _column(a, q)
+        x, y = column_of(a, p), column_of(a, q)
         if two_sided:
-            xx, yy, xy = _row(x, p), _row(y, q), _row(x, q)
+            xx, yy, xy = row_of(x, p), row_of(y, q), row_of(x, q)
         else:
             xx, yy, xy = (z.sum(-2, keepdims=True) for z in (x * x, y * y, x * y))
         is_coupled = jnp.abs(xy) > eps * jnp.maximum(jnp.sqrt(jnp.abs(xx * yy)), eps**2)
         turn = p, q, *_rotation(xx, yy, jnp.where(is_coupled, xy, 0))
         a = _turn_columns(a, *turn)
         if two_sided:
-            i, j = _positions(a)
+            i, j = positions(a)
             is_pair = ((i == p) & (j == q)) | ((i == q) & (j == p))
             a = jnp.where(is_pair & is_coupled, 0, _turn_columns(a.mT, *turn).mT)
         return a, _turn_columns(v, *turn), moved | is_coupled
@@ -297,19 +309,19 @@ def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
 
 def _sorted_columns(keys: Array, *matrices: Array) -> list[Array]:
     """The columns in the rising order of `keys`, which is a row."""
-    i, j = _positions(keys.mT * keys)
+    i, j = positions(keys.mT * keys)
     ranks = ((keys < keys.mT) | ((keys == keys.mT) & (j < i))).sum(-1, np.int32, keepdims=True)
     return [jnp.where((ranks == j)[..., None, :, :], x[..., None], 0).sum(-2) for x in matrices]
 
 
 def _diagonal(a: Array) -> Array:
-    i, j = _positions(a)
+    i, j = positions(a)
     return jnp.where(i == j, a, 0).sum(-2, keepdims=True)
 
 
 def eigh(a: Array, *, lower: bool, **params: object) -> Sequence[Array]:
     """The eigenvectors, whose signs are not LAPACK's, and the eigenvalues in rising order."""
-    i, j = _positions(a)
+    i, j = positions(a)
     a = jnp.where(i >= j if lower else i <= j, a, a.mT)
     scale = _scale(a)
     a, v = _jacobi(a / scale, two_sided=True)

@@ -32,6 +32,8 @@ _Op = TypeVar("_Op", bound="Operation")
 #: Advice to a GPU about a load or a store, such as `(("volatile", True),)`.
 Hints = tuple[tuple[str, str | bool], ...]
 
+_FEW_TRIPS = 64
+
 
 class _Shaped:
     """`level` is how many blocks deep it is defined."""
@@ -505,6 +507,11 @@ class LoopOp(_Nested):
         """Whether the number of iterations is known."""
         return not self.conditional and self.count.bounds[0] == self.count.bounds[1]
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether that number is known or is at most a small one, as for a row of a triangle."""
+        return self.is_fixed or (not self.conditional and self.count.bounds[1] <= _FEW_TRIPS)
+
 
 PureOp = (
     ConstOp | IotaOp | ViewOp | ReshapeOp | MapOp | ReduceOp | DotOp | HintOp | PoolOp | PrimitiveOp
@@ -662,5 +669,5 @@ class FunctionIR(KernelIR):
     @functools.cached_property
     def is_pure(self) -> bool:
         """Whether a call has no effect and is sure to end, so that it may leave a loop."""
-        ends = all(op.is_fixed for op in self.find(LoopOp))
+        ends = all(op.is_bounded for op in self.find(LoopOp))
         return ends and not self.inputs and not self.prints

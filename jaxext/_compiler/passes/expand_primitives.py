@@ -1,5 +1,7 @@
 """Write the primitives that have no operation in the IR with those that do."""
 
+import functools
+
 from jaxext._compiler.frontend import borrowed
 from jaxext._compiler.frontend.expansions import EXPANSIONS, expand
 from jaxext._compiler.frontend.importer import apply
@@ -25,12 +27,12 @@ DIRECT = {*ELEMENTWISE, *complexes.PRIMITIVES, *_DIRECT.split()}
 SUPPORTED = sorted({*DIRECT, *EXPANSIONS, *borrowed.NAMES})
 
 
-def _expand(rewriter: Rewriter, op: PrimitiveOp) -> Values:
+def _expand(in_place: bool, rewriter: Rewriter, op: PrimitiveOp) -> Values:
     b, args = rewriter.b, rewriter.values(op.args)
     if not any(x.size for x in op.results):
         return [b.zeros(x) for x in op.results]
     try:
-        found = apply(b, specialize(expand, op.fn, op.results[0].type), *args)
+        found = apply(b, specialize(expand, op.fn, op.results[0].type, in_place), *args)
     except NotImplementedError as error:
         why = f" ({error})" if str(error) else ""
         raise Unsupported(f"`{op.fn}`{why}", op.source) from None
@@ -42,10 +44,10 @@ def _stays(op: PrimitiveOp) -> bool:
 
 
 @compiler_pass
-def expand_primitives(kernel: KernelIR) -> KernelIR:
+def expand_primitives(kernel: KernelIR, in_place: bool = True) -> KernelIR:
     """Only calls of LAPACK and the primitives that take complex numbers apart remain. What cannot
-    be expanded raises `Unsupported`."""
+    be expanded raises `Unsupported`. Without `in_place`, an update of a row would copy its tile."""
     kernel = inline(kernel)
     while left := [op for op in kernel.find(PrimitiveOp) if not _stays(op)]:
-        kernel = inline(replace_ops(kernel, left, _expand))
+        kernel = inline(replace_ops(kernel, left, functools.partial(_expand, in_place)))
     return kernel

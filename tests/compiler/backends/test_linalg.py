@@ -104,3 +104,48 @@ def test_tridiagonal_systems_that_need_pivots_or_are_singular(n, columns):
     assert np.isnan(found[1]).all()
     for k in 0, *range(2, 11):
         np.testing.assert_allclose(found[k], np.linalg.solve(dense[k], b[k]), 1e-8, 1e-8)
+
+
+def eliminations(a):
+    """Its upper triangle makes the triangular and the symmetric matrices."""
+    n, upper = len(a), jnp.triu(a) / len(a) + jnp.eye(len(a))
+    solve = jax.lax.linalg.triangular_solve
+    return (
+        jax.lax.linalg.lu(a),
+        jax.lax.linalg.lu(a[:, : n - 2]),
+        jax.lax.linalg.lu(a[: n - 2]),
+        la.cholesky(upper + upper.conj().T),
+        solve(upper, a[:, :3], left_side=True),
+        solve(upper, a[:1], transpose_a=True, unit_diagonal=True),
+        solve(upper.T, a, lower=True, conjugate_a=True),
+        solve(upper, a[:, :1], left_side=True, transpose_a=True, conjugate_a=True),
+        la.qr(upper, mode="r"),
+    )
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("count", "n"), [(11, 7), (1, 19), (11, 32), (3, 45), (2, 65)])
+def test_elimination_on_each_side_of_where_lapack_takes_over(count, n):
+    with jax.enable_x64():
+        a = np.random.default_rng(n).normal(size=(count, n, n))
+        compare(as_kernel(eliminations)(a), jax.vmap(eliminations)(a))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(("count", "n"), [(11, 3), (1, 6), (9, 16)])
+def test_complex_elimination(count, n):
+    with jax.enable_x64():
+        a = np.random.default_rng(n).normal(size=(count, n, n, 2)) @ [1, 1j]
+        compare(as_kernel(eliminations)(a), jax.vmap(eliminations)(a))
+
+
+def test_a_bad_matrix_spoils_no_other_lane():
+    def fn(a):
+        return jax.lax.linalg.lu(a), la.cholesky(a + a.T + 20 * jnp.eye(9))
+
+    with jax.enable_x64():
+        a = np.random.default_rng(0).normal(size=(10, 9, 9))
+        a[1, :, 3], a[2, 5, 5], a[3, 4], a[4] = 0, -30, 0, np.nan
+        found, expected = as_kernel(fn)(a), jax.vmap(fn)(a)
+    assert np.isnan(found[-1][[2, 4], -1, -1]).all()
+    compare(*jax.tree.map(lambda x: np.delete(x, 4, 0), (found, expected)))

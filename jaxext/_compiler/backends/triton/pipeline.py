@@ -1,5 +1,7 @@
 """The order of the passes of the `triton` back end."""
 
+import functools
+
 from jaxext._compiler.backends.triton.passes.addresses import flatten_addresses
 from jaxext._compiler.backends.triton.passes.arithmetic import define_arithmetic
 from jaxext._compiler.backends.triton.passes.blocks import gather_programs
@@ -9,15 +11,16 @@ from jaxext._compiler.backends.triton.passes.reshaping import lower_reshapes
 from jaxext._compiler.backends.triton.passes.updates import update_plainly
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
+from jaxext._compiler.passes.expand_primitives import expand_primitives
 from jaxext._compiler.passes.inline import inline_functions
 from jaxext._compiler.passes.legalize import legalize
 from jaxext._compiler.passes.sole_adds import store_sole_adds
-from jaxext._compiler.pipeline import EXPAND, Pipeline
+from jaxext._compiler.pipeline import Pipeline, expansion
 
 #: Up to the layout of the buffers. It adds tables and logs to them.
 TRITON = Pipeline(
     inline_functions,
-    *EXPAND.passes,
+    *expansion(functools.partial(expand_primitives, in_place=False)).passes,
     write_outputs_directly,
     store_sole_adds,
     dce,
