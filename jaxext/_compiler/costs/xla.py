@@ -267,7 +267,8 @@ class _Estimator:
         self.load["library call"] += 1
         self.load["library matrix"] += count
         side = min(items[0], default=0)
-        if is_large_factorisation(eqn) or (name == "triangular_solve" and side > linalg.MAX_SIDE):
+        is_long = name == "svd" or (name == "triangular_solve" and side > linalg.MAX_SIDE)
+        if is_long or is_large_factorisation(eqn):
             is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
             terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex)
             self.load["large factorisation term"] += count * terms

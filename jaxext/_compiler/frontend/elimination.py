@@ -20,6 +20,7 @@ from jaxext._compiler.frontend.linalg import (
     positions,
     row_of,
     swapped,
+    with_line,
 )
 
 #: The longest side for which each is faster than LAPACK, alone and in a batch, in 32 and 64 bits.
@@ -59,10 +60,6 @@ def _cell(a: Array, i: Array, j: Array) -> Array:
     return lax.dynamic_slice(a, starts, (*a.shape[:-2], 1, 1), allow_negative_indices=False)
 
 
-def _with_row(a: Array, k: Array, row: Array) -> Array:
-    return lax.dynamic_update_slice_in_dim(a, row, k, a.ndim - 2, allow_negative_indices=False)
-
-
 def cholesky(a: Array, **_: object) -> Array:
     """Each row of the transposed factor comes from those above it."""
     j = positions(a)[1]
@@ -72,7 +69,7 @@ def cholesky(a: Array, **_: object) -> Array:
         row = _for(0, k, lambda p, x: x - _cell(u, p, k).conj() * row_of(u, p), row_of(u, k))
         pivot = column_of(row, k).real
         row = jnp.where(j == k, jnp.sqrt(pivot), row * (1 / jnp.sqrt(pivot)))
-        return _with_row(u, k, jnp.where(j >= k, row, 0)), is_positive & (pivot > 0)
+        return with_line(u, k, jnp.where(j >= k, row, 0), -2), is_positive & (pivot > 0)
 
     u, is_positive = _for(0, a.shape[-1], step, (a.mT, jnp.ones((*a.shape[:-2], 1, 1), bool)))
     return jnp.where(is_positive, u.mT, complex(np.nan, np.nan) if a.dtype.kind == "c" else np.nan)
@@ -92,7 +89,7 @@ def triangular_solve(a: Array, b: Array, *, left_side: bool, lower: bool, **flag
 
         k = place(turn)
         row = _for(0, turn, subtract, row_of(x, k))
-        return _with_row(x, k, row if flags["unit_diagonal"] else row / _cell(a, k, k))
+        return with_line(x, k, row if flags["unit_diagonal"] else row / _cell(a, k, k), -2)
 
     return _for(0, n, step, b) if left_side else _for(0, n, step, b.mT).mT
 
@@ -112,9 +109,9 @@ def lu(a: Array, **_: object) -> Sequence[Array]:
         def eliminate(r: Array, a: Array) -> Array:
             own, factor = jnp.where(p == r, old, row_of(a, r)), row_of(factors, r)
             rest = jnp.where(j > k, own - factor * chosen, own)
-            return _with_row(a, r, jnp.where(j == k, factor, rest))
+            return with_line(a, r, jnp.where(j == k, factor, rest), -2)
 
-        a = _for(k + 1, m, eliminate, _with_row(a, k, chosen))
+        a = _for(k + 1, m, eliminate, with_line(a, k, chosen, -2))
         return a, jnp.where(i == k, p, pivots), swapped(order, k, p)[0]
 
     rows = jnp.broadcast_to(i, (*a.shape[:-2], m, 1))

@@ -268,36 +268,46 @@ def _rotation(p: Array, q: Array, cross: Array) -> tuple[Array, Array]:
     return cosine, tangent * cosine
 
 
-def _turn_columns(a: Array, p: Index, q: Index, cosine: Array, sine: Array) -> Array:
-    x, y, j = column_of(a, p), column_of(a, q), positions(a)[1]
-    return jnp.where(j == p, cosine * x - sine * y, jnp.where(j == q, sine * x + cosine * y, a))
+def with_line(a: Array, k: Index, line: Array, axis: int) -> Array:
+    """A matrix with another row or column."""
+    if isinstance(k, int):
+        return jnp.where(positions(a)[axis] == k, line, a)
+    return lax.dynamic_update_slice_in_dim(a, line, k, axis % a.ndim, allow_negative_indices=False)
+
+
+def _turned(x: Array, y: Array, cosine: Array, sine: Array) -> tuple[Array, Array]:
+    return cosine * x - sine * y, sine * x + cosine * y
 
 
 def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
-    """Turn pairs of columns, and of rows if `two_sided`, until no pair is coupled.
+    """Turn pairs of rows, and of columns if `two_sided`, until no pair is coupled.
 
     It returns what is left of `a`, and the product of the turns. A turn that is not needed is the
     identity, so the result for one matrix does not depend on how long the others take.
     """
-    n, eps = a.shape[-1], float(jnp.finfo(a.dtype).eps)
+    n, eps = a.shape[-2], float(jnp.finfo(a.dtype).eps)
     pairs = list(itertools.combinations(range(n), 2))
 
     def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
+        def put(a: Array, lines: Sequence[Array], axis: int) -> Array:
+            return with_line(with_line(a, p, lines[0], axis), q, lines[1], axis)
+
         a, v, moved = state
         p, q = pairs[k] if isinstance(k, int) else jnp.asarray(pairs, np.int32)[k]
-        x, y = column_of(a, p), column_of(a, q)
+        x, y = row_of(a, p), row_of(a, q)
         if two_sided:
-            xx, yy, xy = row_of(x, p), row_of(y, q), row_of(x, q)
+            xx, yy, xy = column_of(x, p), column_of(y, q), column_of(x, q)
         else:
-            xx, yy, xy = (z.sum(-2, keepdims=True) for z in (x * x, y * y, x * y))
+            xx, yy, xy = (z.sum(-1, keepdims=True) for z in (x * x, y * y, x * y))
         is_coupled = jnp.abs(xy) > eps * jnp.maximum(jnp.sqrt(jnp.abs(xx * yy)), eps**2)
-        turn = p, q, *_rotation(xx, yy, jnp.where(is_coupled, xy, 0))
-        a = _turn_columns(a, *turn)
+        turn = _rotation(xx, yy, jnp.where(is_coupled, xy, 0))
+        a = put(a, _turned(x, y, *turn), -2)
         if two_sided:
-            i, j = positions(a)
-            is_pair = ((i == p) & (j == q)) | ((i == q) & (j == p))
-            a = jnp.where(is_pair & is_coupled, 0, _turn_columns(a.mT, *turn).mT)
-        return a, _turn_columns(v, *turn), moved | is_coupled
+            x, y = _turned(column_of(a, p), column_of(a, q), *turn)
+            i = positions(a)[0]
+            x, y = (jnp.where((i == at) & is_coupled, 0, z) for at, z in ((q, x), (p, y)))
+            a = put(a, (x, y), -1)
+        return a, put(v, _turned(row_of(v, p), row_of(v, q), *turn), -2), moved | is_coupled
 
     def sweep(state: tuple[Array, Sequence[Array]]) -> tuple[Array, Sequence[Array]]:
         count, (a, v, moved) = state
@@ -325,7 +335,7 @@ def eigh(a: Array, *, lower: bool, **params: object) -> Sequence[Array]:
     a = jnp.where(i >= j if lower else i <= j, a, a.mT)
     scale = _scale(a)
     a, v = _jacobi(a / scale, two_sided=True)
-    v, w = _sorted_columns(_diagonal(a), v, _diagonal(a) * scale)
+    v, w = _sorted_columns(_diagonal(a), v.mT, _diagonal(a) * scale)
     v, w = (jnp.where(jnp.isfinite(scale), x, np.nan) for x in (v, w))
     return v, w[..., 0, :]
 
@@ -337,7 +347,7 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, **params: object) ->
         s, *vectors = svd(a.mT, full_matrices=full_matrices, compute_uv=compute_uv)
         return [s, *(x.mT for x in reversed(vectors))]
     scale = _scale(a)
-    a, v = _jacobi(a / scale, two_sided=False)
+    a, v = (x.mT for x in _jacobi(a.mT / scale, two_sided=False))
     norms = jnp.sqrt((a * a).sum(-2, keepdims=True))
     a, v, s = _sorted_columns(-norms, a, v, norms * scale)
     # The columns are orthogonal. Reflections complete them to a basis even where some are zero.
