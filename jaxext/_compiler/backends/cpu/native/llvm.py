@@ -8,9 +8,9 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 from jaxext._compiler.machine import Machine
 
-#: A longer module gets only the passes that tidy its variables and addresses. They take a tenth of
-#: the time of -O2, and their code takes up to a tenth longer to run.
-_MOST_LINES = 40_000
+#: A longer module gets only the passes that tidy its variables, addresses and loops. That halves
+#: LLVM's time, and its code runs about as fast.
+_MOST_LINES = 4000
 
 
 def target_machine(target: Machine) -> llvm.TargetMachine:
@@ -29,7 +29,10 @@ def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, lines: int)
         passes = builder.getModulePassManager()
     else:
         passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
         passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
         passes.add_instruction_combine_pass()
         passes.add_simplify_cfg_pass()
     passes.run(module, builder)
