@@ -114,4 +114,25 @@ def test_a_history_is_updated_in_place_in_both_directions():
 def test_batches_of_small_matrices():
     a = normal(50, 5, 5) + 5 * jnp.eye(5)
     check(lambda a: (jnp.linalg.inv(a), jnp.linalg.det(a) / 1e3), a, programs=50)
-    check(lambda a: jnp.linalg.eigh(a @ a.mT), a, programs=0)
+    check(lambda a: jnp.linalg.eigh(a @ a.mT), a, programs=50)
+    check(lambda a: jnp.linalg.eigh(a @ a.mT), normal(50, 20, 20), programs=0)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "values",
+    [lambda a: jnp.linalg.eigvalsh(a + a.mT), lambda a: jnp.linalg.svd(a, compute_uv=False)],
+)
+@pytest.mark.parametrize("n", [3, 6])
+def test_each_matrix_of_a_batch_finds_its_spectrum_by_itself(values, n):
+    a = normal(50, n, n)
+    for f in values, repeat(lambda a: jnp.sin(a + 0.1 * values(a)[:, None]), 2):
+        check(f, a, programs=50)
+
+
+def test_eigenvectors_keep_their_signs_beside_a_call_that_drops_them():
+    def step(a):
+        w, v = jnp.linalg.eigh(a + a.mT)
+        return v + 0.1 * (jnp.linalg.eigvalsh(a + a.mT) - w)[:, None]
+
+    check(repeat(step, 1), normal(50, 3, 3))

@@ -98,11 +98,11 @@ def is_large_product(eqn: Eqn) -> bool:
 
 
 def is_large_factorisation(eqn: Eqn) -> bool:
-    """Whether a kernel would call LAPACK for a primitive of linear algebra, as XLA does."""
+    """Whether a kernel is sure to call LAPACK for a primitive of linear algebra, as XLA does."""
     name, avals = eqn.primitive.name, [x.aval for x in eqn.invars]
     if name == "qr":
         name, avals = "geqrf", avals[:1]
-    if name not in linalg.EXPANSIONS or name == "eigh" or eqn.params.get("compute_uv"):
+    if name not in linalg.EXPANSIONS or eqn.params.get("compute_uv"):
         return True
     return not (elimination.suits(name, *avals) or linalg.is_small(name, *avals, **eqn.params))  # pyright: ignore[reportArgumentType]
 
@@ -267,11 +267,12 @@ class _Estimator:
         self.load["library call"] += 1
         self.load["library matrix"] += count
         side = min(items[0], default=0)
-        is_long = name == "svd" or (name == "triangular_solve" and side > linalg.MAX_SIDE)
+        is_long = name in ("eigh", "svd") or (name == "triangular_solve" and side > linalg.MAX_SIDE)
         if is_long or is_large_factorisation(eqn):
             is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
             terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex)
-            self.load["large factorisation term"] += count * terms
+            is_slow = name == "eigh" and side <= linalg.MAX_SIDE // 2
+            self.load["large factorisation term"] += count * terms * (3 if is_slow else 1)
         else:
             # LAPACK gets faster beyond that side, and threads share a batch.
             share = linalg.MAX_SIDE / max(side, linalg.MAX_SIDE) * (1 if count > 1 else 2)

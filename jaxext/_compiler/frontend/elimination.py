@@ -26,7 +26,8 @@ from jaxext._compiler.frontend.linalg import (
 #: The longest side for which each is faster than LAPACK, alone and in a batch, in 32 and 64 bits.
 #: For complex numbers it is half.
 _MAX_SIDES = {"cholesky": 64, "lu": 32, "triangular_solve": 40}
-_MOST_RIGHT_CELLS = 2048
+#: A solve for more cells than this is inline only up to a shorter side.
+_MANY_CELLS, _WIDE_SIDE = 2048, 24
 _DTYPES = ("float32", "float64", "complex64", "complex128")
 
 _State = TypeVar("_State")
@@ -36,17 +37,13 @@ def suits(name: str, a: Array, *others: Array) -> bool:
     if name not in _MAX_SIDES or a.dtype.name not in _DTYPES or not a.size:
         return False
     side, is_complex = max(a.shape[-2:]), a.dtype.kind == "c"
-    if side > _MAX_SIDES[name] // (2 if is_complex else 1):
-        return False
+    cells = math.prod(others[0].shape[-2:]) if others else side**2
+    most = _WIDE_SIDE if others and cells > _MANY_CELLS else _MAX_SIDES[name]
     if is_complex:  # `linalg.py` takes only real ones.
-        return all(0 < math.prod(x.shape[-2:]) <= _MOST_RIGHT_CELLS // 2 for x in others)
-    if side <= UNROLLED:
-        return False
-    if not others:
-        return True
-    # One vector on the right fills no register, unless it is one of a batch.
-    least = 0 if math.prod(a.shape[:-2]) > 1 else 2 * a.shape[-1]
-    return least < math.prod(others[0].shape[-2:]) <= _MOST_RIGHT_CELLS
+        return cells > 0 and side <= most // 2
+    if others and math.prod(a.shape[:-2]) == 1 and cells <= 2 * side:
+        return False  # A row of one or two cells fills no register, unless it is one of a batch.
+    return cells > 0 and side <= most and (side > UNROLLED or cells > _MANY_CELLS // 2)
 
 
 def _for(
@@ -58,6 +55,11 @@ def _for(
 def _cell(a: Array, i: Array, j: Array) -> Array:
     starts = [*[np.int32(0)] * (a.ndim - 2), i, j]
     return lax.dynamic_slice(a, starts, (*a.shape[:-2], 1, 1), allow_negative_indices=False)
+
+
+def _divided(line: Array, by: Array) -> Array:
+    """A complex division is costly, so LAPACK also takes one reciprocal for a whole line."""
+    return line * (1 / by) if by.dtype.kind == "c" else line / by
 
 
 def cholesky(a: Array, **_: object) -> Array:
@@ -89,7 +91,7 @@ def triangular_solve(a: Array, b: Array, *, left_side: bool, lower: bool, **flag
 
         k = place(turn)
         row = _for(0, turn, subtract, row_of(x, k))
-        return with_line(x, k, row if flags["unit_diagonal"] else row / _cell(a, k, k), -2)
+        return with_line(x, k, row if flags["unit_diagonal"] else _divided(row, _cell(a, k, k)), -2)
 
     return _for(0, n, step, b) if left_side else _for(0, n, step, b.mT).mT
 
@@ -103,7 +105,7 @@ def lu(a: Array, **_: object) -> Sequence[Array]:
         column, old = column_of(a, k), row_of(a, k)
         p = pivot_row(column, k)
         column, pivot = swapped(column, k, p)
-        factors = column / jnp.where(pivot == 0, 1, pivot)
+        factors = _divided(column, jnp.where(pivot == 0, 1, pivot))
         chosen = _for(k + 1, m, lambda r, x: jnp.where(p == r, row_of(a, r), x), old)
 
         def eliminate(r: Array, a: Array) -> Array:

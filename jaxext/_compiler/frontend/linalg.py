@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -282,9 +283,10 @@ def _turned(x: Array, y: Array, cosine: Array, sine: Array) -> tuple[Array, Arra
 def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
     """Turn pairs of rows, and of columns if `two_sided`, until no pair is coupled.
 
-    It returns what is left of `a`, and the product of the turns. A turn that is not needed is the
-    identity, so the result for one matrix does not depend on how long the others take.
+    It returns what is left of `a`, and the product of the turns.
     """
+    if a.ndim > 2:  # Each matrix has its own test, so that the loop does not tie a batch together.
+        return jax.vmap(functools.partial(_jacobi, two_sided=two_sided))(a)
     n, eps = a.shape[-2], float(jnp.finfo(a.dtype).eps)
     pairs = list(itertools.combinations(range(n), 2))
 
@@ -313,8 +315,8 @@ def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
         count, (a, v, moved) = state
         return count + 1, _steps(len(pairs), step, (a, v, jnp.zeros_like(moved)))
 
-    start = jnp.int32(0), (a, _identity(a, n), jnp.ones((*a.shape[:-2], 1, 1), bool))
-    return lax.while_loop(lambda s: (s[0] < _MOST_SWEEPS) & s[1][2].any(), sweep, start)[1][:2]
+    start = jnp.int32(0), (a, _identity(a, n), jnp.ones((1, 1), bool))
+    return lax.while_loop(lambda s: (s[0] < _MOST_SWEEPS) & s[1][2][0, 0], sweep, start)[1][:2]
 
 
 def _sorted_columns(keys: Array, *matrices: Array) -> list[Array]:

@@ -119,6 +119,7 @@ def eliminations(a):
         solve(upper, a[:1], transpose_a=True, unit_diagonal=True),
         solve(upper.T, a, lower=True, conjugate_a=True),
         solve(upper, a[:, :1], left_side=True, transpose_a=True, conjugate_a=True),
+        solve(upper, jnp.tile(a, (1, 1 + 2048 // n**2)), left_side=True),
         la.qr(upper, mode="r"),
     )
 
