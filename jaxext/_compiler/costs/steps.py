@@ -31,6 +31,8 @@ from jaxext._compiler.machine import GENERIC, Machine
 
 #: The instructions for each part of a complex number, and to round a result to a narrow float.
 _ON_COMPLEX, _ROUNDING = {"mul": 3, "abs": 10, "div": 30}, 7
+#: A tile that is never written, such as the windows of a filter, counts as so many times smaller.
+_UNWRITTEN = 64
 
 
 class Step(NamedTuple):
@@ -205,7 +207,9 @@ def cost_of(steps: Steps, classes: Collection[int], length: int) -> Cost:
     for (step, axis), times in by_axis.items():
         tile = step.shape[:-1] if step.kind == "product" else step.shape
         shrinks = axis is not None and axis < len(tile)
-        widest = max(widest, math.prod(tile) // (length if shrinks else 1))
+        is_cut_and_fused = shrinks and step.is_fused
+        size = math.prod(tile) // (length if shrinks else 1)
+        widest = max(widest, size // (_UNWRITTEN if is_cut_and_fused else 1))
         if axis is None:
             repeated += step.work * times
         else:
