@@ -223,7 +223,9 @@ class _Planner:
             return False
         lengths = [n for n in piece.axes.classes.values() if n >= choices.SHORTEST_CUT]
         options = self._options(piece, lengths)
-        options += filter(None, [member_of(piece, frozenset())] if is_small(eqn) else [])
+        if (is_small(eqn) or not options) and (lone := member_of(piece, frozenset())):
+            size = max(map(size_of, (*eqn.invars, *eqn.outvars)))
+            options += [lone] if is_small(eqn) or choices.suits_team(lone.cost, size) else []
         subject, found = f"the code around `{eqn.primitive.name}`", []
         for region in filter(None, (self._grown(k, x) for x in options[:_MOST_OPTIONS])):
             self.tried.update(region.members)

@@ -21,6 +21,8 @@ from jaxext._compiler.machine import GENERIC, Machine
 LARGE, SMALL = GENERIC.l2_bytes // 8, GENERIC.l1_bytes // 32
 #: The largest tile of a lone program, whose large steps a team of threads shares.
 _LARGEST_SHARED = 2**21
+#: Code that reads each element so often may have tiles that leave every cache, up to this size.
+_REUSE, _LARGEST_REUSED = 8, 2**24
 #: About so many programs run as one group, which does the work that is not cut just once.
 _GROUP = 2 * GENERIC.lanes
 #: Straight-line code needs a cut of this length.
@@ -208,6 +210,8 @@ def library_work(eqn: Eqn) -> str | None:
     name = eqn.primitive.name
     if name == "dot_general" and not xla.is_large_product(eqn):
         return None
+    if name == "conv_general_dilated" and xla.is_thin_convolution(eqn):
+        return None
     if name in MATRICES and not xla.is_large_factorisation(eqn):
         return None
     return FOREIGN.get(name)
@@ -228,7 +232,7 @@ def leave_product(eqn: Eqn, machine: Machine) -> Choice:
     count, (least, middle, most) = xla.product_sides(eqn)
     step = Step("product", (count, least, most, middle), 4)
     reason = "XLA's libraries are made for products of that size"
-    return _leave("a large product", eqn, Cost(0, 0, 0, {(step, None): 1}), reason, machine)
+    return _leave("a large product", eqn, Cost(0, 0, 0, 0, {(step, None): 1}), reason, machine)
 
 
 def leave_wide_loop(eqn: Eqn, steps: Steps, machine: Machine) -> Choice:
@@ -262,7 +266,14 @@ def _is_tiny_arithmetic(kernel: KernelIR) -> bool:
 def suits_kernel(cost: Cost, length: int) -> bool:
     """Whether the tiles of a cut stay in cache, and its programs seldom repeat each other."""
     is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + SMALL
+    if cost.widest >= _REUSE * cost.written:  # It is then bound by arithmetic, and not by memory.
+        return cost.written <= _LARGEST_REUSED and not is_wasteful
     return cost.widest <= (LARGE if length > 1 else _LARGEST_SHARED) and not is_wasteful
+
+
+def suits_team(cost: Cost, size: int) -> bool:
+    """Whether an operation on so many elements has enough work on each to be a lone program."""
+    return cost.repeated >= _REUSE * size
 
 
 def work_left(cost: Cost) -> float:

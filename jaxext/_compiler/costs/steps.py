@@ -31,8 +31,6 @@ from jaxext._compiler.machine import GENERIC, Machine
 
 #: The instructions for each part of a complex number, and to round a result to a narrow float.
 _ON_COMPLEX, _ROUNDING = {"mul": 3, "abs": 10, "div": 30}, 7
-#: A tile that is never written, such as the windows of a filter, counts as so many times smaller.
-_UNWRITTEN = 64
 
 
 class Step(NamedTuple):
@@ -66,12 +64,14 @@ class Cost(NamedTuple):
 
     Attributes:
         widest: The elements of its largest tile.
+        written: Those of the largest that goes to memory. The windows of a filter do not.
         own: Its work on its own part of the values that are cut.
         repeated: Its work on the other values, which the other programs do too.
         steps: How often each step runs, with the axis along which it is cut.
     """
 
     widest: int
+    written: int
     own: int
     repeated: int
     steps: Mapping[tuple[Step, int | None], int]
@@ -203,18 +203,17 @@ def cost_of(steps: Steps, classes: Collection[int], length: int) -> Cost:
     by_axis: dict[tuple[Step, int | None], int] = collections.defaultdict(int)
     for (step, labels), times in steps.items():
         by_axis[step, axis_among(labels, classes)] += times
-    widest = own = repeated = 0
+    widest = written = own = repeated = 0
     for (step, axis), times in by_axis.items():
         tile = step.shape[:-1] if step.kind == "product" else step.shape
         shrinks = axis is not None and axis < len(tile)
-        is_cut_and_fused = shrinks and step.is_fused
         size = math.prod(tile) // (length if shrinks else 1)
-        widest = max(widest, size // (_UNWRITTEN if is_cut_and_fused else 1))
+        widest, written = max(widest, size), max(written, 0 if step.is_fused else size)
         if axis is None:
             repeated += step.work * times
         else:
             own += step.work * times // length
-    return Cost(widest, own, repeated, by_axis)
+    return Cost(widest, written, own, repeated, by_axis)
 
 
 def dominant_lengths(steps: Steps, classes: Mapping[int, int]) -> set[int]:

@@ -97,6 +97,18 @@ def is_large_product(eqn: Eqn) -> bool:
     return least >= _BLOCK or (middle >= 2 * _BLOCK and least >= GENERIC.lanes)
 
 
+def _channels(eqn: Eqn) -> tuple[int, int]:
+    """Those that go into and come out of each group of a convolution."""
+    weights, params = shape_of(eqn.invars[1]), eqn.params
+    out, into = (weights[a] for a in params["dimension_numbers"].rhs_spec[:2])
+    return into, max(out // (params["feature_group_count"] * params["batch_group_count"]), 1)
+
+
+def is_thin_convolution(eqn: Eqn) -> bool:
+    """XLA copies out each window. That takes most of its time, unless many channels read it."""
+    return _channels(eqn)[1] <= _LIBRARY_SIDE
+
+
 def is_large_factorisation(eqn: Eqn) -> bool:
     """Whether a kernel is sure to call LAPACK for a primitive of linear algebra, as XLA does."""
     name, avals = eqn.primitive.name, [x.aval for x in eqn.invars]
@@ -252,11 +264,10 @@ class _Estimator:
             self.load["inline convolution term"] += terms / (4 if into == out == 1 else 1)
             return
         self.load["library call"] += 4
-        if min(out, into) >= _LIBRARY_SIDE:
-            vectors = terms / self.machine.lanes
-            self.load["convolution"] += vectors / self.threads(vectors)
-        else:
-            self.load["thin convolution term"] += terms / self.threads(terms)
+        vectors, copied = terms / self.machine.lanes, terms / _channels(eqn)[1]
+        self.load["convolution"] += vectors / self.threads(vectors)
+        if min(_channels(eqn)) < _LIBRARY_SIDE:
+            self.load["thin convolution term"] += copied / self.threads(terms)
 
     def factorisation(self, eqn: Eqn) -> None:
         name, shapes = eqn.primitive.name, [shape_of(x) for x in eqn.invars]

@@ -79,8 +79,29 @@ def _windows(x: Array, fill: ArrayLike, places: Shape, params: Params) -> Array:
     return load(jax.new_ref(x), _cells(places, params["window_dimensions"], *layout))
 
 
+def _is_worth_separating(shape: Shape, places: Shape, window: Sequence[int]) -> bool:
+    """Whether windows overlap so much that a pass along each axis in turn reads far fewer cells."""
+    passes = [n * math.prod((*places[: a + 1], *shape[a + 1 :])) for a, n in enumerate(window)]
+    reads = sum(count for count, n in zip(passes, window, strict=True) if n > 1)
+    return 2 * reads < math.prod(window) * math.prod(places)
+
+
+def _by_axes(fn: str, reduce: Callable, x: Array, out: Type, params: Params) -> Array:
+    idle = dict.fromkeys(("window_dimensions", "window_strides", "base_dilation"), 1)
+    idle |= {"window_dilation": 1, "padding": (0, 0)}
+    x = x.astype(widened(x.dtype))
+    for a in range(x.ndim):
+        own = {k: [x if d == a else idle[k] for d, x in enumerate(params[k])] for k in idle}
+        if any(own[k][a] != idle[k] for k in idle):
+            shape = *out.shape[: a + 1], *x.shape[a + 1 :]
+            x = pool(fn, reduce, x, out=Type(shape, x.dtype), **own)
+    return x.astype(out.dtype)
+
+
 def pool(fn: str, reduce: Callable, x: Array, *, out: Type, **params: Any) -> Array:
     window, padding = list(params["window_dimensions"]), list(params["padding"])
+    if _is_worth_separating(x.shape, out.shape, window):
+        return _by_axes(fn, reduce, x, out, params)
     for a, (low, _) in enumerate(padding):  # One window that holds a whole axis needs no padding.
         is_dense = params["base_dilation"][a] == params["window_dilation"][a] == 1
         if is_dense and out.shape[a] == 1 and 0 <= low < low + x.shape[a] <= window[a]:
