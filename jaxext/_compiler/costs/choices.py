@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compat import Eqn
+from jaxext._compiler.analysis.limits import MAX_TILE
 from jaxext._compiler.analysis.work import INSTRUCTIONS, LONG_ROW, is_counted, own_cost
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
@@ -22,7 +23,7 @@ LARGE, SMALL = GENERIC.l2_bytes // 8, GENERIC.l1_bytes // 32
 #: The largest tile of a lone program, whose large steps a team of threads shares.
 _LARGEST_SHARED = 2**21
 #: Code that reads each element so often may have tiles that leave every cache, up to this size.
-_REUSE, _LARGEST_REUSED = 8, 2**24
+_REUSE, _LARGEST_REUSED = 4, 2**24
 #: About so many programs run as one group, which does the work that is not cut just once.
 _GROUP = 2 * GENERIC.lanes
 #: Straight-line code needs a cut of this length.
@@ -267,7 +268,7 @@ def suits_kernel(cost: Cost, length: int) -> bool:
     """Whether the tiles of a cut stay in cache, and its programs seldom repeat each other."""
     is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + SMALL
     if cost.widest >= _REUSE * cost.written:  # It is then bound by arithmetic, and not by memory.
-        return cost.written <= _LARGEST_REUSED and not is_wasteful
+        return cost.written <= _LARGEST_REUSED and cost.widest <= MAX_TILE and not is_wasteful
     return cost.widest <= (LARGE if length > 1 else _LARGEST_SHARED) and not is_wasteful
 
 

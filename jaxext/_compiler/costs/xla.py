@@ -264,10 +264,10 @@ class _Estimator:
             self.load["inline convolution term"] += terms / (4 if into == out == 1 else 1)
             return
         self.load["library call"] += 4
-        vectors, copied = terms / self.machine.lanes, terms / _channels(eqn)[1]
+        vectors, runs = terms / self.machine.lanes, terms / max(math.prod(_channels(eqn)), 1)
         self.load["convolution"] += vectors / self.threads(vectors)
         if min(_channels(eqn)) < _LIBRARY_SIDE:
-            self.load["thin convolution term"] += copied / self.threads(terms)
+            self.load["thin convolution term"] += runs / self.threads(terms)
 
     def factorisation(self, eqn: Eqn) -> None:
         name, shapes = eqn.primitive.name, [shape_of(x) for x in eqn.invars]

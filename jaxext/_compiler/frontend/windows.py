@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxext import _compat
 from jaxext._compat import Jaxpr, Params, core
+from jaxext._compiler.analysis.limits import MAX_TILE
 from jaxext._compiler.ir.types import Shape, Type, widened
 from jaxext.primitives import atomic_add, load
 from jaxext.primitives.functional import identity_of
@@ -61,15 +62,44 @@ def convolution(x: Array, w: Array, *, out: Type, **params: Any) -> Array:
         x = x.reshape(len(x), groups, -1, *x.shape[2:])
     w = w.reshape(groups, -1, *w.shape[1:])
     strides, dilation = (1, 1, 1, *params["window_strides"]), (1, 1, 1, *params["rhs_dilation"])
-    x = load(jax.new_ref(x), _cells((*x.shape[:3], *places), (1, 1, 1, *window), strides, dilation))
+    ref, own = jax.new_ref(x), (*x.shape[:3], *places)
+    part = _fitting(window, math.prod(own) * w.shape[1])
+    counts = [n // size for n, size in zip(window, part, strict=True)]
+    cells = _cells(own, (1, 1, 1, *part), strides, dilation)
+
+    def term(k: Array) -> Array:
+        steps = jnp.unravel_index(k, counts)
+        starts = [*[np.int32(0)] * 3, *(np.int32(n) * x for n, x in zip(part, steps, strict=True))]
+        at = tuple(x + n * start for x, n, start in zip(cells, dilation, starts, strict=True))
+        return _filtered(load(ref, at), lax.dynamic_slice(w, starts, (*w.shape[:3], *part)))
+
+    if (count := math.prod(counts)) == 1:
+        y = _filtered(load(ref, cells), w)
+    else:
+        zeros = jnp.zeros((*own[:2], w.shape[1], *places), w.dtype)
+        y = lax.fori_loop(np.int32(0), np.int32(count), lambda k, y: y + term(k), zeros)
+    return y.reshape(len(y), -1, *places).transpose(np.argsort(result)).astype(out.dtype)
+
+
+def _fitting(window: Shape, cells: int) -> Shape:
+    """A large part that divides a window, of which a tile can hold so many `cells` for each tap."""
+    part = list(window)
+    for a, n in enumerate(window):
+        most = MAX_TILE // max(cells * math.prod(part[a + 1 :]) * math.prod(part[:a]), 1)
+        if most < n:
+            part[a] = max(size for size in range(1, max(most, 1) + 1) if n % size == 0)
+    return tuple(part)
+
+
+def _filtered(x: Array, w: Array) -> Array:
+    """`x` is [taps..., batch, group, channel, places...], and `w` is [group, out, channel, ...]."""
+    spatial = w.ndim - 3
     taps = tuple(range(x.ndim - w.ndim))
     w = jnp.moveaxis(w.reshape(*w.shape[:3], *x.shape[: len(taps)]), (0, 1, 2), (-3, -2, -1))
     if min(w.shape[-2:]) >= _CHANNELS:
-        y = jnp.einsum(x, [*taps, 40, 41, 42, ...], w, [*taps, 41, 43, 42], [40, 41, 43, ...])
-    else:
-        w = jnp.expand_dims(w, (len(taps), *range(w.ndim + 1, w.ndim + 1 + len(places))))
-        y = (jnp.expand_dims(x, len(taps) + 2) * w).sum((*taps, len(taps) + 3), w.dtype)
-    return y.reshape(len(y), -1, *places).transpose(np.argsort(result)).astype(out.dtype)
+        return jnp.einsum(x, [*taps, 40, 41, 42, ...], w, [*taps, 41, 43, 42], [40, 41, 43, ...])
+    w = jnp.expand_dims(w, (len(taps), *range(w.ndim + 1, w.ndim + 1 + spatial)))
+    return (jnp.expand_dims(x, len(taps) + 2) * w).sum((*taps, len(taps) + 3), w.dtype)
 
 
 def _windows(x: Array, fill: ArrayLike, places: Shape, params: Params) -> Array:
