@@ -19,7 +19,7 @@ from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
-from jaxext._jaxprs.flat import Flat
+from jaxext._jaxprs.flat import Flat, variables
 from jaxext.fusion._faults import current_line, fault
 from jaxext.fusion._graph import Graph, Reach, inlined, is_formula
 from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
@@ -195,7 +195,8 @@ class _Planner:
             best = choices.best_region(found, lengths, choices.least_seconds(piece.kernel))
             region, choice = regions[best], found[best]
             if region.length == 1 and region.members[k].cost.widest > choices.LARGE:
-                choice = choices.for_wide_loop(choice, gain_inside(eqn, self.machine, self.shards))
+                inside = gain_inside(eqn, self.machine, self.shards)
+                choice = choices.for_wide_loop(choice, inside, _unrolled_seconds(eqn, self.machine))
             if not self._keep(region, choice):
                 self.refusals.append((eqn, SlowPath("the loop", line, choice.reason, NO_ADVICE)))
                 inside = gain_inside(eqn, self.machine, self.shards)
@@ -288,12 +289,24 @@ def _straight_code_pays(found: RegionPlan, machine: Machine) -> bool:
     return choices.is_worth_splitting(sum(x.rejected_seconds - x.seconds for x in straight), rest)
 
 
+def _body_and_steps(eqn: Eqn) -> tuple[Jaxpr | None, int]:
+    body = eqn.params.get(LOOP_BODIES.get(eqn.primitive.name, ""))
+    return body, eqn.params.get("length", GUESSED_TRIPS)
+
+
+def _unrolled_seconds(eqn: Eqn, machine: Machine) -> float:
+    body, steps = _body_and_steps(eqn)
+    if body is None:
+        return 0
+    step = _compat.open_jaxpr(body)[0]
+    return steps * rates.seconds(xla_load(step.eqns, variables(step.outvars), (), machine))
+
+
 def gain_inside(eqn: Eqn, machine: Machine, shards: Shards = ONE_DEVICE) -> float:
     """The seconds that kernels in the body of a loop should save, if XLA runs the loop."""
-    if (body := eqn.params.get(LOOP_BODIES.get(eqn.primitive.name, ""))) is None:
-        return 0
-    kept = (x for _, x in plan(body, machine, shards).choices if x.taken == choices.KERNEL)
-    steps = eqn.params.get("length", GUESSED_TRIPS)
+    body, steps = _body_and_steps(eqn)
+    choices_inside = plan(body, machine, shards).choices if body else ()
+    kept = (x for _, x in choices_inside if x.taken == choices.KERNEL)
     return steps * sum(x.rejected_seconds - x.seconds for x in kept)
 
 

@@ -150,12 +150,13 @@ def is_better_whole(load: rates.Load, gain_inside: float) -> bool:
     return not load.get("loop step") and gain_inside <= rates.MARGIN * rates.seconds(thunks)
 
 
-def for_wide_loop(choice: Choice, gain_inside: float) -> Choice:
+def for_wide_loop(choice: Choice, gain_inside: float, unrolled: float) -> Choice:
     """Choose again for a lone program with large tiles, beside kernels in the loop's body.
 
-    Those are cut, so they keep in cache what the lone program would write out.
+    Those are cut, so they keep in cache what the lone program would write out. They also keep XLA
+    from compiling the loop whole, so their gain is on the seconds that it takes `unrolled`.
     """
-    theirs = choice.rejected_seconds - gain_inside
+    theirs = max(choice.rejected_seconds, unrolled) - gain_inside
     if choice.taken != KERNEL or gain_inside <= 0 or _DOUBT * choice.seconds < theirs:
         return choice
     reason = "its steps are large, and kernels inside each step should do better"
@@ -269,7 +270,8 @@ def suits_kernel(cost: Cost, length: int) -> bool:
     is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + SMALL
     if cost.widest >= _REUSE * cost.written:  # It is then bound by arithmetic, and not by memory.
         return cost.written <= _LARGEST_REUSED and cost.widest <= MAX_TILE and not is_wasteful
-    return cost.widest <= (LARGE if length > 1 else _LARGEST_SHARED) and not is_wasteful
+    fits = cost.written <= LARGE if length > 1 else cost.widest <= _LARGEST_SHARED
+    return fits and not is_wasteful
 
 
 def suits_team(cost: Cost, size: int) -> bool:
