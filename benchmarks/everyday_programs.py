@@ -184,11 +184,66 @@ def qubits_grad():
     return loss, (normal(100, 8),), jax.grad
 
 
+def _depthwise(x, w):
+    numbers = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, x.shape[-1])
+
+
+def similarity_grad():
+    """The structural similarity of two batches of images, with a window of 11 × 11."""
+    bell = np.exp(-((np.arange(11) - 5) ** 2) / 4.5)
+    window = np.tile(np.outer(bell, bell)[..., None, None] / bell.sum() ** 2, 3).astype(np.float32)
+
+    def similarity(a, b):
+        x, y, xx, yy, xy = (_depthwise(z, window) for z in (a, b, a * a, b * b, a * b))
+        light = (2 * x * y + 0.1) / (x * x + y * y + 0.1)
+        return (light * (2 * (xy - x * y) + 0.1) / (xx + yy - x * x - y * y + 0.1)).sum()
+
+    a = normal(2, 128, 128, 3)
+    return similarity, (a, jnp.sin(a)), jax.grad
+
+
+def mobile_block_grad():
+    """An inverted residual block, with a depthwise convolution between two products."""
+
+    def loss(weights, x):
+        wide = jax.nn.silu(_depthwise(jax.nn.silu(x @ weights[0]), weights[1]))
+        return ((x + wide @ weights[2]) ** 2).mean()
+
+    weights = [normal(*shape, scale=0.1) for shape in ((24, 96), (3, 3, 1, 96), (96, 24))]
+    return loss, (weights, normal(8, 28, 28, 24)), jax.grad
+
+
+def local_kriging_grad():
+    """The likelihood of a Gaussian process, in which each point depends on 20 neighbours."""
+
+    def one(scale, places, values):
+        covariance = jnp.exp(-((places[:, None] - places) ** 2).sum(-1) / scale) + jnp.eye(21) / 10
+        factor = jnp.linalg.cholesky(covariance)
+        whitened = jax.scipy.linalg.solve_triangular(factor, values, lower=True)
+        return whitened[-1] ** 2 / 2 + jnp.log(factor[-1, -1])
+
+    loss = lambda *args: jax.vmap(one, (None, 0, 0))(*args).mean()
+    return loss, (jnp.float32(1), normal(3000, 21, 2), normal(3000, 21)), jax.grad
+
+
+def frequency_response():
+    """A circuit of 12 nodes at 4,000 frequencies, each a complex linear system."""
+    links, capacities = normal(12, 12), jnp.diag(1 + normal(12) ** 2)
+
+    def response(frequency):
+        matrix = links @ links.T + jnp.eye(12) + 1j * frequency * capacities
+        return jnp.abs(jnp.linalg.solve(matrix, jnp.ones(12, np.complex64)))
+
+    return jax.vmap(response), (jnp.logspace(-2, 2, 4000),)
+
+
 PROGRAMS = {
     make.__name__: make
     for make in (
         *(heat, game_of_life, reaction_diffusion, lattice_boltzmann, shallow_water, seismic_grad),
         *(alternating_directions, spectral_flame, gravity, viterbi, shortest_paths),
-        *(savings_policy, farthest_points, qubits_grad),
+        *(savings_policy, farthest_points, similarity_grad, mobile_block_grad),
+        *(local_kriging_grad, frequency_response, qubits_grad),
     )
 }

@@ -57,7 +57,7 @@ def sources_of(
         return set().union(*(sources.get(x, (x,)) for x in values))
 
     def elements(x: core.Var) -> float:
-        return size(x) and size(x) / x.aval.dtype.itemsize
+        return size(x) and size(x) / _compat.physical_type(x.aval)[1].itemsize
 
     for eqn in eqns:
         if eqn.primitive.name in _REPEATED:

@@ -200,7 +200,8 @@ class _Planner:
             if not self._keep(region, choice):
                 self.refusals.append((eqn, SlowPath("the loop", line, choice.reason, NO_ADVICE)))
                 inside = gain_inside(eqn, self.machine, self.shards)
-                if choices.is_better_whole(xla_load([eqn], (), (), self.machine), inside):
+                load = xla_load([eqn], (), (), self.machine)
+                if choices.is_scalar_loop(piece.kernel) or choices.is_better_whole(load, inside):
                     self.whole.add(eqn)
             elif region.length == 1 and piece.obstacle:
                 work = choice.seconds / rates.instruction_seconds(1)

@@ -138,6 +138,11 @@ def test_eigenvectors_keep_their_signs_beside_a_call_that_drops_them():
     check(repeat(step, 1), normal(50, 3, 3))
 
 
+@pytest.mark.no_region
+def test_a_loop_that_does_nothing_gets_no_kernel_inside():
+    check(repeat(lambda x: x[:, ::-1][:, ::-1]), normal(1024, 32), programs=0)
+
+
 def test_the_windows_of_a_long_filter_do_not_count_as_a_tile():
     step = jax.vmap(lambda x, w: jnp.tanh(jnp.convolve(x, w, "same")), (0, None))
     check(repeat(step, 2), normal(6, 3000), normal(81) / 9, programs=6)

@@ -24,6 +24,8 @@ LARGE, SMALL = GENERIC.l2_bytes // 8, GENERIC.l1_bytes // 32
 _LARGEST_SHARED = 2**21
 #: Code that reads each element so often may have tiles that leave every cache, up to this size.
 _REUSE, _LARGEST_REUSED = 4, 2**24
+#: The instructions for each element that make a large operation with no cut worth a kernel.
+_TEAM_WORK = 16
 #: About so many programs run as one group, which does the work that is not cut just once.
 _GROUP = 2 * GENERIC.lanes
 #: Straight-line code needs a cut of this length.
@@ -130,7 +132,7 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
         ours += rates.LEAST_SECONDS
     else:  # It may run far longer than guessed, and so repay the start of a kernel.
         ours -= rates.seconds(_only(loads[0], ("kernel call", "wake")))
-    if _is_scalar_loop(kernel):
+    if is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
     elif ours * rates.LOOP_MARGIN * _doubt(loads[1], kernel) > theirs:
         taken, reason = XLA, "a kernel should gain too little"
@@ -246,7 +248,7 @@ def leave_wide_loop(eqn: Eqn, steps: Steps, machine: Machine) -> Choice:
     return _leave("the loop", eqn, cost_of(steps, (), 1), reason, machine)
 
 
-def _is_scalar_loop(kernel: KernelIR) -> bool:
+def is_scalar_loop(kernel: KernelIR) -> bool:
     """Whether a kernel is one short loop over scalars, which every XLA compiles whole."""
     ops = [op for op, parents in kernel.sites if parents]
     if len(ops) > GENERIC.registers or any(op.blocks for op in ops) or kernel.functions:
@@ -276,7 +278,7 @@ def suits_kernel(cost: Cost, length: int) -> bool:
 
 def suits_team(cost: Cost, size: int) -> bool:
     """Whether an operation on so many elements has enough work on each to be a lone program."""
-    return cost.repeated >= _REUSE * size
+    return cost.repeated >= _TEAM_WORK * size
 
 
 def work_left(cost: Cost) -> float:
