@@ -18,7 +18,7 @@ from jaxext._jaxprs.effects import may_have_effects
 from jaxext._jaxprs.flat import flatten, lookup, needed, variables
 from jaxext._jaxprs.masks import Mask, pick
 from jaxext._jaxprs.tracing import trace
-from jaxext.budgets._residuals import Held, Needs, needs_of, sources_of
+from jaxext.budgets._residuals import Kept, Needs, needs_of, sources_of
 from jaxext.loops.interface import Guarded, WhileRoutine
 
 #: Of an argument these cost no memory, as XLA reads through them.
@@ -47,7 +47,7 @@ class Node:
     def operands(self) -> list[core.Var]:
         return variables(self.eqn.invars)
 
-    def _at(self, held: Held) -> list[core.Var]:
+    def _at(self, held: Kept) -> list[core.Var]:
         atoms = [*self.eqn.invars, *self.eqn.outvars]
         return variables(atoms[k] for k in held.positions)
 

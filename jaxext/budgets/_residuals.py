@@ -21,14 +21,14 @@ _FUSING = _REPEATED | COSTLY | {"reduce_sum"}
 _SLACK = 1.25
 
 
-class Held(NamedTuple):
+class Kept(NamedTuple):
     """Positions among an operation's operands and then its results, and its other bytes."""
 
     positions: tuple[int, ...] = ()
     inner_bytes: int = 0
 
     @classmethod
-    def of(cls, kept: Collection[core.Var], own: Sequence[core.Atom]) -> "Held":
+    def of(cls, kept: Collection[core.Var], own: Sequence[core.Atom]) -> "Kept":
         at = {x: k for k, x in reversed(list(enumerate(own))) if isinstance(x, core.Var)}
         inner_bytes = device_bytes(x.aval for x in kept if x not in at)
         return cls(tuple(sorted(at[x] for x in kept if x in at)), inner_bytes)
@@ -38,8 +38,8 @@ class Needs(NamedTuple):
     """What the derivative of an operation takes from its first run."""
 
     varies: Mask  # The results that have a derivative.
-    residuals: Held = Held()  # As JAX has them.
-    held: Held = Held()  # As XLA has them.
+    residuals: Kept = Kept()  # As JAX has them.
+    held: Kept = Kept()  # As XLA has them.
     is_fusing: bool = False
     scratch: int = 0
 
@@ -77,7 +77,7 @@ def needs_of(eqn: Eqn, moving: Mask, is_loop: bool) -> Needs:
     known, linear, later, _ = pe.partial_eval_jaxpr_nounits(jvp, unknown, False)
     count, body = later.count(False), body_of(known)
     results, kept = slice(min(count, len(varies))), slice(count, None)
-    residuals = Held.of(set(variables(body.outvars[kept])), [*body.invars, *body.outvars[results]])
+    residuals = Kept.of(set(variables(body.outvars[kept])), [*body.invars, *body.outvars[results]])
 
     first, second = as_compiled(known), as_compiled(linear)
     others = [x for x in second.eqns if x.primitive.name not in _FUSING]
@@ -89,4 +89,4 @@ def needs_of(eqn: Eqn, moving: Mask, is_loop: bool) -> Needs:
     )
     scratch = peak_bytes(linear).best if any(_compat.inner_jaxprs(eqn)) else 0
     own = [*first.inputs, *first.outputs[results]]
-    return Needs(varies, residuals, Held.of(held, own), not others, scratch)
+    return Needs(varies, residuals, Kept.of(held, own), not others, scratch)

@@ -77,7 +77,7 @@ def test_the_gradient_of_a_filter_sums_a_long_signal_accurately():
     ],
 )
 def test_large_windows_go_along_one_axis_at_a_time(layout, fn, dtype):
-    x = (100 * normal(30, 2, 40)).astype(dtype)
+    x = (100 * normal(4, 30, 2, 40)).astype(dtype)
     ends = (-np.inf, np.inf) if dtype == "float32" else (-(2**15), 2**15 - 1)
     start = np.array({lax.add: 0, lax.max: ends[0], lax.min: ends[1]}[fn], dtype)
-    check(lambda x: lax.reduce_window(x, start, fn, *layout), x)
+    check(jax.vmap(lambda x: lax.reduce_window(x, start, fn, *layout)), x)
