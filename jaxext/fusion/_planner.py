@@ -180,6 +180,11 @@ class _Planner:
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath):
             self.blocked.append(eqn)
+            body, steps = _body_and_steps(eqn)
+            own = _compat.open_jaxpr(body)[0].eqns if body else ()
+            if calls := steps * sum(x.primitive.name.endswith("callback") for x in own):
+                if choices.is_lost_in_callbacks(gain_inside(eqn, self.machine, self.shards), calls):
+                    self.whole.add(eqn)
             if (found := for_libraries(eqn)) and found[0].primitive.name == "dot_general":
                 self.choices.append((eqn, choices.leave_product(found[0], self.machine)))
             return

@@ -177,3 +177,13 @@ def test_kernels_in_each_step_must_save_a_good_part_of_a_loop():
     load = rates.Load(float, {"loop step": 1000, "xla instruction": 10**7})
     assert choices.is_better_whole(load, rates.seconds(load) / 10)
     assert not choices.is_better_whole(load, rates.seconds(load) / 2)
+
+
+@pytest.mark.no_region
+def test_small_kernels_are_not_put_between_callbacks():
+    def step(x, i):
+        return jnp.sin(jnp.tanh(x)) + jax.pure_callback(np.float32, jnp.float32(0), i), None
+
+    f = jx.fuse(lambda x: lax.scan(step, x, jnp.arange(9))[0])
+    assert "jaxext_kernel" not in text_of(f, normal(8192))
+    assert "jaxext_kernel" in text_of(f, normal(2**20))

@@ -40,6 +40,8 @@ _OPERATIONS_IN_ALL, _OPERATIONS_PER_EQUATION = 10_000, 3
 _SHORT_LOOP = 60
 #: How much better a lone program must look than a cut, and a later cut than the one before.
 _DOUBT, _TIE = 1.25, 1.03
+#: And how much better than kernels inside its loop.
+_WIDE_DOUBT = 1.25
 #: A loop in which libraries take more than this part of XLA's time has too little to gain.
 _MOST_LIBRARY_SHARE = 0.8
 #: What XLA's libraries do for these primitives.
@@ -152,6 +154,15 @@ def is_better_whole(load: rates.Load, gain_inside: float) -> bool:
     return not load.get("loop step") and gain_inside <= rates.MARGIN * rates.seconds(thunks)
 
 
+def is_lost_in_callbacks(gain_inside: float, calls: int) -> bool:
+    """Whether kernels in a loop would save too little beside its calls of Python.
+
+    The threads fall asleep during each, and the next kernel must wake them.
+    """
+    waiting = calls * rates.CALLBACK_SECONDS * rates.LOOP_MARGIN
+    return gain_inside > 0 and not is_worth_splitting(gain_inside, waiting)
+
+
 def for_wide_loop(choice: Choice, gain_inside: float, unrolled: float) -> Choice:
     """Choose again for a lone program with large tiles, beside kernels in the loop's body.
 
@@ -159,7 +170,7 @@ def for_wide_loop(choice: Choice, gain_inside: float, unrolled: float) -> Choice
     from compiling the loop whole, so their gain is on the seconds that it takes `unrolled`.
     """
     theirs = max(choice.rejected_seconds, unrolled) - gain_inside
-    if choice.taken != KERNEL or gain_inside <= 0 or _DOUBT * choice.seconds < theirs:
+    if choice.taken != KERNEL or gain_inside <= 0 or _WIDE_DOUBT * choice.seconds < theirs:
         return choice
     reason = "its steps are large, and kernels inside each step should do better"
     return Choice(choice.subject, XLA, max(theirs, 0), KERNEL, choice.seconds, reason)
