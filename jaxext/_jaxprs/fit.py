@@ -153,6 +153,7 @@ def fit(
     low, high = 0.0, plain.memory if plain else math.inf
     allowance = min(float(budget * devices), 0.9 * high)
     if spare:
+        spare *= 2 if is_hasty else 1  # A plan that fails then costs most.
         careful, bold = (propose(int(allowance * x)) for x in (1 - spare, 1))
         if bold and careful and bold.work > _LESS_WORK * careful.work:
             allowance *= 1 - spare

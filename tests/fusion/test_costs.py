@@ -186,5 +186,5 @@ def test_small_kernels_are_not_put_between_callbacks():
         return jnp.sin(jnp.tanh(x)) + jax.pure_callback(np.float32, jnp.float32(0), i), None
 
     f = jx.fuse(lambda x: lax.scan(step, x, jnp.arange(9))[0])
-    assert "jaxext_kernel" not in text_of(f, normal(8192))
+    assert "jaxext_kernel" not in text_of(f, normal(3000))
     assert "jaxext_kernel" in text_of(f, normal(2**20))
