@@ -152,11 +152,13 @@ def fit(
         return Fit(plain, found[plain])
     low, high = 0.0, plain.memory if plain else math.inf
     allowance = min(float(budget * devices), 0.9 * high)
-    if spare:
-        spare *= 2 if is_hasty else 1  # A plan that fails then costs most.
-        careful, bold = (propose(int(allowance * x)) for x in (1 - spare, 1))
-        if bold and careful and bold.work > _LESS_WORK * careful.work:
-            allowance *= 1 - spare
+    if spare and (bold := propose(int(allowance))):
+        # A long function leaves more if it can, as a plan that fails costs it most.
+        for part in (2 * spare, spare) if is_hasty else (spare,):
+            careful = propose(int(allowance * (1 - part)))
+            if careful and bold.work > _LESS_WORK * careful.work:
+                allowance *= 1 - part
+                break
     full = _HASTILY_FULL if is_hasty else _FULL
     for _ in range(4 * _PROBES):
         plan = proposed = propose(int(allowance))
