@@ -278,7 +278,8 @@ class _Estimator:
         self.load["library call"] += 1
         self.load["library matrix"] += count
         side = min(items[0], default=0)
-        is_long = name in ("eigh", "svd") or (name == "triangular_solve" and side > linalg.MAX_SIDE)
+        is_wide = side > linalg.MAX_SIDE or math.prod(items[-1]) > (2 * linalg.MAX_SIDE) ** 2
+        is_long = name in ("eigh", "svd") or (name == "triangular_solve" and is_wide)
         if is_long or is_large_factorisation(eqn):
             is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
             terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex)
