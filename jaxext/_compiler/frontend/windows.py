@@ -113,7 +113,7 @@ def _is_worth_separating(shape: Shape, places: Shape, window: Sequence[int]) -> 
     """Whether windows overlap so much that a pass along each axis in turn reads far fewer cells."""
     passes = [n * math.prod((*places[: a + 1], *shape[a + 1 :])) for a, n in enumerate(window)]
     reads = sum(count for count, n in zip(passes, window, strict=True) if n > 1)
-    return 2 * reads < math.prod(window) * math.prod(places)
+    return 0 < 2 * reads < math.prod(window) * math.prod(places)
 
 
 def _by_axes(fn: str, reduce: Callable, x: Array, out: Type, params: Params) -> Array:
