@@ -86,8 +86,9 @@ def _scan_options(eqn: Eqn, wrt: Mask, variants: Variants) -> Iterator[Option]:
 
         for saves in policies:
             # With nothing saved, each form of the step stores the same, and so needs no trace.
-            for x in (plain if saves is NOTHING else planner).costs(saves).spectrum(loop):
-                if _spares_too_little(plain if saves is NOTHING else planner, x.plan, x.work):
+            estimator = plain if saves is NOTHING else planner
+            for x in estimator.costs(saves).spectrum(loop):
+                if _spares_too_little(estimator, x.plan, x.work):
                     continue
                 keeps = describe(x.plan) + (", and plans each step" if more else "")
                 peak = x.stored + (planner.step_bytes or x.memory - x.stored)

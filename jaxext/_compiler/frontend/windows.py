@@ -121,7 +121,7 @@ def _by_axes(fn: str, reduce: Callable, x: Array, out: Type, params: Params) -> 
     idle |= {"window_dilation": 1, "padding": (0, 0)}
     x = x.astype(widened(x.dtype))
     for a in range(x.ndim):
-        own = {k: [x if d == a else idle[k] for d, x in enumerate(params[k])] for k in idle}
+        own = {k: [n if d == a else idle[k] for d, n in enumerate(params[k])] for k in idle}
         if any(own[k][a] != idle[k] for k in idle):
             shape = *out.shape[: a + 1], *x.shape[a + 1 :]
             x = pool(fn, reduce, x, out=Type(shape, x.dtype), **own)
