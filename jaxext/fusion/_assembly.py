@@ -22,7 +22,7 @@ from jaxext._compiler.ir.types import I32, is_inexact
 from jaxext._jaxprs.flat import variables
 from jaxext.fusion._checks import Check
 from jaxext.fusion._divisions import as_product
-from jaxext.fusion._regions import Held, Member, Region
+from jaxext.fusion._regions import Held, Member, Region, start_of
 
 
 class Compiled(NamedTuple):
@@ -32,12 +32,14 @@ class Compiled(NamedTuple):
         kernels: The region's own, and then those that finish its sums over the programs.
         inputs: A buffer for each of the region's.
         outputs: The same. One may have a wider type than the region gives.
+        starts: For a table, the input that it starts as.
         checks: Those of each piece that has some, in the order of the pieces.
     """
 
     kernels: list[KernelIR]
     inputs: list[Buffer]
     outputs: list[Buffer]
+    starts: dict[Buffer, Buffer]
     checks: list[list[Check]]
 
 
@@ -57,6 +59,7 @@ class _Assembler:
         self.records: list[Buffer] = []
         self.checks: list[list[Check]] = []
         self.deferred: list[KernelIR] = []
+        self.starts: dict[Buffer, Buffer] = {}
 
     def _buffer(self, x: core.Var) -> Buffer:
         if x not in self.buffers:
@@ -69,6 +72,13 @@ class _Assembler:
             return b.reshape(b.const(self.tables[x].array.ravel(), buffer.dtype), buffer.shape)
         return b.load(b.whole(buffer))
 
+    def _table(self, result: core.Var, start: core.Var | None) -> Buffer:
+        if start in self.region.held:
+            self.buffers[result] = self.buffers[start]
+        elif start:
+            self.starts[self._buffer(result)] = self._buffer(start)
+        return self._buffer(result)
+
     def _add(self, k: int, member: Member, at: Value) -> None:
         eqn, (piece, cut, _) = self.region.graph.eqns[k], member
         operands = dict(zip(piece.inputs, variables(eqn.invars), strict=True))
@@ -79,6 +89,10 @@ class _Assembler:
         self.records += names.values()
         if checks := [Check(names[x.earliness], names[x.message], x.fail) for x in piece.checks]:
             self.checks.append(checks)
+        if piece.table:
+            names[piece.table.output] = self._table(
+                eqn.outvars[0], start_of(self.region.graph, k, piece)
+            )
         args = {buffer: self.env[x] for buffer, x in operands.items()}
         for position, buffer in piece.literals.items():
             literal = as_product(eqn).invars[position]
@@ -112,7 +126,7 @@ class _Assembler:
             b.store(b.place(buffer, section(buffer.shape, held), [at]), self.env[x])
         elif held is Held.SUM:
             add_partial_sum(b, buffer, b.convert(self.env[x], buffer.dtype))
-        else:
+        elif held is not Held.TABLE:
             b.branch(b.map("eq", at, 0), store_whole, lambda: ())
 
     def compile(self, name: str) -> Compiled:
@@ -127,14 +141,18 @@ class _Assembler:
             for x in self.stored:
                 self._store(x, at)
         outputs = *map(self._buffer, self.stored), *self.records
-        main = KernelIR(name, b.grid, tuple(inputs), outputs, body, backend)
+        main = KernelIR(name, b.grid, (*inputs, *self.starts), outputs, body, backend)
         main = record("assemble", finished(main, b))
         if any(member.cut.sums.compensated for member in region.members.values()):
             main = compensate_sums(main)
         main = halt_on_failure(main, {x.earliness for checks in self.checks for x in checks})
         rest = [dataclasses.replace(x, name=f"{name}_sums", backend=backend) for x in self.deferred]
         kernels = list(map(pipeline.SIMPLIFY, (main, *rest)))
-        return Compiled(kernels, inputs, list(map(self._buffer, self.outputs)), self.checks)
+        # XLA would copy an array that a kernel both takes and updates.
+        unread = {x for x in self.starts.values() if not kernels[0].uses[x]}
+        kernels[0] = kernels[0].with_signature((x for x in main.inputs if x not in unread), outputs)
+        results = list(map(self._buffer, self.outputs))
+        return Compiled(kernels, inputs, results, self.starts, self.checks)
 
 
 def assemble(

@@ -165,7 +165,8 @@ def _region_step(
         for group in compiled.checks
     ]
     avals = [x.aval for x in region.outputs]
-    return RegionStep(operands, avals, kernels, checks, number(*compiled.outputs))
+    starts = [(numbers[table], numbers[start]) for table, start in compiled.starts.items()]
+    return RegionStep(operands, avals, starts, kernels, checks, number(*compiled.outputs))
 
 
 def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) -> Recipe | None:

@@ -12,6 +12,7 @@ from jaxext._compiler.analysis.work import is_counted, program_work
 from jaxext._compiler.costs.choices import FOREIGN, is_mostly_libraries, library_work
 from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
 from jaxext._compiler.cutting.axes import Axes, Cut
+from jaxext._compiler.cutting.tables import Table, scattering_to_output
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.nodes import Buffer
@@ -27,7 +28,7 @@ from jaxext._compiler.ir.source import (
 from jaxext._jaxprs.calls import LOOP_BODIES, is_library_call
 from jaxext.fusion._divisions import as_product
 from jaxext.fusion._faults import fault
-from jaxext.fusion._importer import import_equation
+from jaxext.fusion._importer import Imported, import_equation
 from jaxext.fusion._lockstep import keeps_in_step
 
 #: Proving a cut sound takes a walk of the kernel, so only so many are tried for one piece.
@@ -93,21 +94,32 @@ class Piece:
     Attributes:
         inputs: The kernel's input for each operand that is a variable.
         literals: By position, the inputs for literals whose values the kernel leaves open.
+        table: Its result, if all programs scatter into that.
         obstacle: Why a cut that was tried would not have given JAX's results.
     """
 
-    def __init__(self, eqn: Eqn) -> None:
-        opened = [core.Var(x.aval) if _is_open(eqn, x) else x for x in eqn.invars]
-        self.kernel, self.checks = import_equation(eqn.replace(invars=opened))
-        positions = [k for k, x in enumerate(opened) if isinstance(x, core.Var)]
-        inputs = dict(zip(positions, self.kernel.inputs, strict=True))
-        self.inputs = [inputs[k] for k in inputs if opened[k] is eqn.invars[k]]
-        self.literals = {k: inputs[k] for k in inputs if opened[k] is not eqn.invars[k]}
-        self.axes = Axes(self.kernel)
+    def __init__(
+        self,
+        imported: Imported,
+        inputs: list[Buffer],
+        literals: dict[int, Buffer],
+        table: Table | None = None,
+    ) -> None:
+        self.kernel, self.checks = imported
+        self.inputs, self.literals, self.table = inputs, literals, table
+        self.axes = Axes(self.kernel, table and table.output)
         self.steps = steps_of(self.axes)
         self.obstacle: SlowPath | None = None
         self._cuts: dict[tuple[frozenset[int], frozenset[Buffer]], Cut | None] = {}
         self._costs: dict[frozenset[int], tuple[int, Cost] | None] = {}
+
+    @functools.cached_property
+    def scattering(self) -> "Piece | None":
+        """The same piece with its result as a table, if it builds that by scatters."""
+        found = scattering_to_output(self.kernel)
+        if found is None or found[1].start in self.literals.values():
+            return None
+        return Piece(Imported(found[0], self.checks), self.inputs, self.literals, found[1])
 
     def cost(self, classes: frozenset[int]) -> tuple[int, Cost] | None:
         """The length and the cost of a cut, which are known sooner than whether it is sound."""
@@ -193,6 +205,15 @@ class Piece:
         return self.has_local_checks(cut) and not self.ends_soon
 
 
+def _import(eqn: Eqn) -> Piece:
+    opened = [core.Var(x.aval) if _is_open(eqn, x) else x for x in eqn.invars]
+    imported = import_equation(eqn.replace(invars=opened))
+    positions = [k for k, x in enumerate(opened) if isinstance(x, core.Var)]
+    inputs = dict(zip(positions, imported.kernel.inputs, strict=True))
+    literals = {k: inputs[k] for k in inputs if opened[k] is not eqn.invars[k]}
+    return Piece(imported, [x for k, x in inputs.items() if k not in literals], literals)
+
+
 class Pieces:
     """Equal equations, such as those of a model's layers, share a piece.
 
@@ -245,7 +266,7 @@ def _attempt(eqn: Eqn) -> Piece | SlowPath:
     if not all(_compat.is_plain_array(x.aval) for x in (*eqn.invars, *eqn.outvars)):
         return refusal("it takes or gives something other than an array", move)
     try:
-        return Piece(eqn)
+        return _import(eqn)
     except Unsupported as error:
         if (line := source_line(error.source)) == UNKNOWN_LINE:
             line = source_line(eqn.source_info.traceback)

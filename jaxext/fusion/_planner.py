@@ -106,7 +106,7 @@ def kernel_load(region: Region, machine: Machine) -> rates.Load:
     edges = []
     for x, axis in region.edges.items():
         shape, dtype = keys.raw_type(x.aval)
-        edges.append(Edge(shape, dtype.itemsize, axis))
+        edges.append(Edge(shape, dtype.itemsize, axis, region.held.get(x) is Held.TABLE))
     return region_load((x.cost for x in region.members.values()), region.length, edges, machine)
 
 
@@ -223,16 +223,26 @@ class _Planner:
             wide = SlowPath("the loop", line, choice.reason, NO_ADVICE)
             self.refusals.append((eqn, piece.obstacle or wide))
 
-    def _straight(self, k: int, total: float) -> bool:
-        """XLA takes `total` seconds for all anchors. It returns whether it changed the graph."""
-        eqn = self.graph.eqns[k]
-        if isinstance(piece := self.pieces[eqn], SlowPath) or updates_in_place(self.graph, eqn):
-            return False
-        lengths = [n for n in piece.axes.classes.values() if n >= choices.SHORTEST_CUT]
-        options = self._options(piece, lengths)
+    def _straight_options(self, eqn: Eqn, piece: Piece) -> list[Member]:
+        def cuts(piece: Piece) -> list[Member]:
+            lengths = [n for n in piece.axes.classes.values() if n >= choices.SHORTEST_CUT]
+            return self._options(piece, lengths)
+
+        options = cuts(piece.scattering)[:1] if piece.scattering else []
+        if updates_in_place(self.graph, eqn):
+            return options
+        options += cuts(piece)
         if (is_small(eqn) or not options) and (lone := member_of(piece, frozenset())):
             size = max(map(size_of, (*eqn.invars, *eqn.outvars)))
             options += [lone] if is_small(eqn) or choices.suits_team(lone.cost, size) else []
+        return options
+
+    def _straight(self, k: int, total: float) -> bool:
+        """XLA takes `total` seconds for all anchors. It returns whether it changed the graph."""
+        eqn = self.graph.eqns[k]
+        if isinstance(piece := self.pieces[eqn], SlowPath):
+            return False
+        options = self._straight_options(eqn, piece)
         subject, found = f"the code around `{eqn.primitive.name}`", []
         for region in filter(None, (self._grown(k, x) for x in options[:_MOST_OPTIONS])):
             self.tried.update(region.members)

@@ -40,6 +40,7 @@ class RegionStep:
     """A region. Its buffers have numbers of their own, which start with those of its operands.
 
     Attributes:
+        starts: Each table that starts as an operand, with that operand.
         kernels: Each with the buffers that it takes and gives. Only `cpu` compiles them ahead.
         checks: For each `Check` of the region, its two buffers and its `fail`.
         outputs: The buffer of each result.
@@ -47,6 +48,7 @@ class RegionStep:
 
     operands: list[Operand]
     avals: list[Aval]
+    starts: list[tuple[int, int]]
     kernels: list[tuple[cpu.NativeKernel | KernelIR, list[int], list[int]]]
     checks: list[list[tuple[int, int, Raiser]]]
     outputs: list[int]
@@ -62,6 +64,7 @@ class Recipe:
 
 def _run(step: RegionStep, *args: Array) -> list[Array]:
     arrays = dict(enumerate(map(raw, args)))
+    arrays |= {table: arrays[start] for table, start in step.starts}
     with jax.enable_x64():  # A sum may be wider than the types that the user has.
         for kernel, inputs, outputs in step.kernels:
             given = [arrays[k] for k in inputs]

@@ -26,6 +26,7 @@ class Held(enum.Enum):
 
     WHOLE = enum.auto()
     SUM = enum.auto()  # It follows a sum over them all, and so is known only after the kernel.
+    TABLE = enum.auto()  # They all scatter into it, so it too is known only after the kernel.
     LOCAL = enum.auto()  # It depends on which programs run together, and so cannot leave.
 
 
@@ -65,7 +66,10 @@ def is_small(eqn: Eqn) -> bool:
     return all(size_of(x) <= choices.SMALL for x in (*eqn.invars, *eqn.outvars))
 
 
-def _held(cut: Cut, buffer: Buffer) -> int | Held:
+def _held(member: Member, buffer: Buffer) -> int | Held:
+    cut = member.cut
+    if member.piece.table:
+        return Held.TABLE
     if (axis := cut.axes.get(buffer)) is not None:
         return axis
     if buffer in cut.sums.partial or buffer in cut.sums.deferred:
@@ -85,8 +89,14 @@ def member_of(
     return Member(piece, cut, cost)
 
 
+def start_of(graph: Graph, k: int, piece: Piece) -> core.Var | None:
+    """The operand that an equation's table starts as."""
+    start = piece.table and piece.table.start
+    return start and graph.operands[k][piece.inputs.index(start)]
+
+
 def updates_in_place(graph: Graph, eqn: Eqn) -> bool:
-    """Whether an equation updates a large array, which XLA can do in place and a kernel cannot."""
+    """Whether an equation updates a large array, which a kernel would copy unless it is a table."""
     if eqn.primitive.name not in _UPDATES or not isinstance(x := eqn.invars[0], core.Var):
         return False
     maker = graph.makers.get(x)
@@ -102,6 +112,7 @@ class Grower:
         self.members: dict[int, Member] = {}
         self.held: dict[core.Var, int | Held] = {}
         self.wanted: dict[core.Var, set[int | None]] = collections.defaultdict(set)
+        self.tables: dict[core.Var, str] = {}  # Those that are given or taken, with their `fn`.
         self.pending: collections.OrderedDict[int, None] = collections.OrderedDict()
         self.guesses = False  # Whether to cut along an axis only because it has the right length.
         self.after, self.before = Reach(graph, forwards=True), Reach(graph, forwards=False)
@@ -166,8 +177,11 @@ class Grower:
             self.wanted[x].add(cut.axes.get(buffer))
         self.pending.update(dict.fromkeys(graph.parents[k]))
         for x, buffer in zip(graph.eqns[k].outvars, piece.kernel.outputs, strict=False):
-            self.held[x] = _held(cut, buffer)
+            self.held[x] = _held(member, buffer)
             self.pending.update(dict.fromkeys(graph.users[x]))
+        if piece.table:
+            for x in filter(None, (start_of(graph, k, piece), *graph.eqns[k].outvars)):
+                self.tables[x] = piece.table.fn
 
     def _makes_cycle(self, k: int) -> bool:
         """Whether a path between an equation and the region runs outside both."""
@@ -181,12 +195,37 @@ class Grower:
         eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))
         if self.length == 1 and not (is_small(eqn) or (is_formula(eqn) and not any(held))):
             return None
-        if Held.SUM in held or (
-            updates_in_place(self.graph, eqn) and eqn.invars[0] not in self.held
-        ):
+        if Held.SUM in held or isinstance(piece := self.pieces[eqn], SlowPath):
             return None
-        if isinstance(piece := self.pieces[eqn], SlowPath):
+        if self.length > 1 and piece.scattering and self._may_scatter(k, piece.scattering):
+            if member := self._fit_piece(k, piece.scattering):
+                return member
+        if Held.TABLE in held or not self.tables.keys().isdisjoint(eqn.outvars):
             return None
+        if updates_in_place(self.graph, eqn) and eqn.invars[0] not in self.held:
+            return None
+        return self._fit_piece(k, piece)
+
+    def _may_scatter(self, k: int, piece: Piece) -> bool:
+        """A table starts outside the region, or as another that nothing else needs."""
+        graph, start, (result,) = (
+            self.graph,
+            start_of(self.graph, k, piece),
+            self.graph.eqns[k].outvars,
+        )
+
+        def passes_on(x: core.Var) -> bool:
+            is_same = piece.table is not None and self.tables.get(x) == piece.table.fn
+            return is_same and len(graph.users[x]) == 1 and x not in graph.results
+
+        if any(self.held.get(x) is Held.TABLE and x is not start for x in graph.operands[k]):
+            return False
+        if start in self.held and not (start and passes_on(start)):
+            return False
+        return not self.wanted.get(result) or passes_on(result)
+
+    def _fit_piece(self, k: int, piece: Piece) -> Member | None:
+        eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))
         inputs = list(zip(piece.inputs, held, strict=True))
         outputs = list(zip(piece.kernel.outputs, eqn.outvars, strict=False))
         axes = [(b, a) for b, a in inputs if isinstance(a, int)]
@@ -199,11 +238,11 @@ class Grower:
         if not (axes or is_free or ((self.length == 1 or local) and is_small(eqn))):
             return None
         member = member_of(piece, frozenset([piece.axes.labels[b][a] for b, a in axes]), local)
-        if member is None:
-            return None
+        if member is None or piece.table:
+            return member
         for buffer, x in outputs:
             # Those that are in already took this value as one that is the same everywhere.
-            if (wanted := self.wanted.get(x)) and (now := _held(member.cut, buffer)) != Held.WHOLE:
+            if (wanted := self.wanted.get(x)) and (now := _held(member, buffer)) != Held.WHOLE:
                 if wanted != {now}:
                     return None
         return member

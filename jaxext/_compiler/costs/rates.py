@@ -22,6 +22,7 @@ NANOSECONDS = {
     "small product": 0.6,
     "gathered element": 0.27,
     "scattered element": 1.1,
+    "picked row": 0.5,  # Of a gather or a scatter whose vectors run along rows.
     "turned element": 0.25,
     "near row": 0.49,  # Of an argument, of which a program takes a little from each of many rows.
     "far row": 0.51,
@@ -44,6 +45,7 @@ NANOSECONDS = {
     "rearranged byte": 0.028,
     "transposed byte": 0.15,
     "indexed element": 1.3,
+    "indexed byte": 0.04,  # Of the rest of a row that is gathered or scattered whole.
     "scatter index": 0.72,  # Each coordinate, with those along the axes of a batch.
     "reduced element": 0.33,
     "searched element": 1.3,  # In `argmax` and `argmin`.

@@ -14,7 +14,6 @@ from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
     LONG_ROW,
-    is_scattered,
     is_small_tile,
     library_items,
     own_cost,
@@ -40,6 +39,7 @@ class Step(NamedTuple):
         shape: What it runs over. A product's has the summed axis last.
         instructions: For each vector of that shape.
         is_fused: Whether it runs in the loops of its reader, and writes no tile of that shape.
+        picked: For a gather or a scatter, the axes along which its indices differ.
     """
 
     kind: Literal[
@@ -49,6 +49,7 @@ class Step(NamedTuple):
     itemsize: int
     instructions: int = 1
     is_fused: bool = False
+    picked: tuple[int, ...] = ()
 
     @property
     def work(self) -> int:
@@ -83,6 +84,7 @@ class Edge(NamedTuple):
     shape: Shape
     itemsize: int
     axis: int | None
+    is_table: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -159,12 +161,14 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
             return Step(kind, op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
     if isinstance(op, nodes.MemoryOp):
         place, kind = op.place, "instruction"
-        if is_scattered(place):
+        picked = sorted({a for x in place.indices for a, n in enumerate(x.shape) if n > 1})
+        if picked:
             kind = "gather" if isinstance(op, nodes.LoadOp) else "scatter"
         elif isinstance(op, nodes.LoadOp) and place.indices and place.buffer in fresh:
             kind = "stall"
         if not (place.buffer in axes.kernel.arguments and place.is_whole):
-            step = Step(kind, place.access.shape, place.buffer.dtype.itemsize, own_cost(op))
+            shape, itemsize = place.access.shape, place.buffer.dtype.itemsize
+            step = Step(kind, shape, itemsize, own_cost(op), picked=tuple(picked))
             return step, labels[op]
     return None
 
@@ -241,6 +245,9 @@ def _group_load(
         copies = 1 if axis is None else width
         if step.kind == "product" and min(tile[-3:]) == 1 and not is_small_tile(tuple(tile[:-1])):
             step = Step("reduce", step.shape, step.itemsize, 2, True)  # It is a plain sum.
+        if step.picked and (axis if copies > 1 else vector_axis(tile)) not in step.picked:
+            load["picked row"] += times * math.prod(tile[a] for a in step.picked)
+            step = step._replace(kind="instruction", instructions=1)
         depth = tile.pop() if step.kind == "product" else 1
         elements = math.prod(tile) * copies
         if copies > 1:
@@ -289,7 +296,7 @@ def _group_load(
 
 def _access_load(edge: Edge, width: int, machine: Machine) -> rates.Load:
     """What it takes a group to reach its part of an argument, beyond the traffic."""
-    load, (shape, itemsize, axis) = rates.Load(float), edge
+    load, (shape, itemsize, axis, _) = rates.Load(float), edge
     if axis is None:
         return load
     rows, run = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
@@ -330,5 +337,7 @@ def region_load(
     load = rates.Load(float, {"kernel call": 1, "wake": threads > 1})
     rates.add_load(load, group, -(-count // threads))
     for edge in edges:
-        rates.add_traffic(load, edge.nbytes, machine, threads)
+        # Each thread but the first clears a copy of a table, which is then merged.
+        passes = 1 + 2 * (threads - 1) * edge.is_table
+        rates.add_traffic(load, edge.nbytes, machine, threads, passes)
     return load

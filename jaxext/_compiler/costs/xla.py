@@ -137,6 +137,15 @@ def _moves_rows(eqn: Eqn) -> bool:
     return axes == sorted(axes) or (axes[-1] == max(axes) and shape[axes[-1]] >= LONG_ROW)
 
 
+def _indexed_row(eqn: Eqn) -> int:
+    """How many cells of a gather or a scatter lie together, and move as vectors."""
+    numbers, is_gather = eqn.params["dimension_numbers"], eqn.primitive.name == "gather"
+    shape = shape_of(eqn.outvars[0] if is_gather else eqn.invars[2])
+    inner = numbers.offset_dims if is_gather else numbers.update_window_dims
+    row = math.prod(shape[a] for a in inner if all(b in inner for b in range(a, len(shape))))
+    return max(row // 2 if row < LONG_ROW and row.bit_count() > 1 else row, 1)
+
+
 def _steps(eqn: Eqn) -> Iterator[tuple[Jaxpr, int]]:
     """The jaxprs of a loop, each with the number of its inputs that never change."""
     if eqn.primitive.name == "scan":
@@ -196,8 +205,6 @@ class _Estimator:
             self.load["transposed byte" if name == "transpose" else "rearranged byte"] += (
                 part * nbytes
             )
-        elif name == "gather":
-            self.load["indexed element"] += elements
         elif name in _IRREGULAR:  # It only changes where the next operation reads.
             pass
         elif is_few:
@@ -207,6 +214,11 @@ class _Estimator:
         else:
             vectors = part * nbytes / min(self.machine.register_bytes, _VECTOR_BYTES)
             self.load["xla instruction"] += vectors * instructions
+
+    def indexed(self, eqn: Eqn, lanes: Aval, part: float) -> None:
+        row, nbytes = _indexed_row(eqn), _compat.nbytes(lanes)
+        self.load["indexed element"] += part * math.prod(getattr(lanes, "shape", ())) / row
+        self.load["indexed byte"] += part * nbytes * (1 - 1 / row)
 
     def step(self, eqn: Eqn, is_inline: bool) -> "_Estimator":
         step = _Estimator(self.machine, is_inline)
@@ -314,7 +326,7 @@ class _Estimator:
             depth += len(eqn.params["dimension_numbers"].operand_batching_dims)
             load["thunk"] += 1
             load["scatter index"] += math.prod(rows) * depth
-            load["indexed element"] += math.prod(shape_of(eqn.invars[2]))
+            self.indexed(eqn, eqn.invars[2].aval, 1)
         elif name == "dynamic_update_slice":
             self.store(eqn.invars[1].aval)
         elif name in ("sort", "top_k"):
@@ -384,6 +396,9 @@ class _Estimator:
                 name == "transpose" and not laid_out.isdisjoint((*operands, *eqn.outvars))
             ):
                 pass
+            elif name == "gather":
+                lanes = eqn.outvars[0].aval
+                self.indexed(eqn, lanes, fusions.part(eqn) / self.threads(_compat.nbytes(lanes)))
             elif is_fused(eqn) and name not in _ITERATIVE:
                 name = "mul" if _divides_by_scalar(eqn) else "rev" if _moves_rows(eqn) else name
                 fused[name, eqn.outvars[0].aval, is_flat] += fusions.part(eqn) * len(eqn.outvars)

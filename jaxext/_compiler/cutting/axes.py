@@ -28,7 +28,7 @@ Labels = tuple[int, ...]
 
 _POSITIONAL = nodes.MapOp | nodes.ConstOp | nodes.ViewOp | nodes.IotaOp
 _DEEPEST_FORMULA = 12
-#: The most cells of a table that programs may scatter into. Each has a copy.
+#: The most cells of a local buffer that programs may scatter into. Each has a copy.
 _SMALL_TABLE = 2**12
 
 
@@ -59,6 +59,8 @@ def axis_among(labels: Labels, classes: Collection[int]) -> int | None:
 class Axes:
     """The classes of a kernel's axes, found by union-find in one walk.
 
+    All programs may scatter into an output that is a `table`.
+
     Attributes:
         formulas: The values that are cheap functions of position, such as a broadcast, each with
             its depth. Each use may cut one along another axis, so only its uses have labels.
@@ -67,8 +69,8 @@ class Axes:
         classes: The classes that reach an argument and may be cut, with their lengths.
     """
 
-    def __init__(self, kernel: KernelIR) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: KernelIR, table: Buffer | None = None) -> None:
+        self.kernel, self.table = kernel, table
         self.formulas: dict[Value, int] = {}
         self.labels: dict[Shaped, Labels] = {}
         self._parents = [0]
@@ -253,7 +255,9 @@ class Axes:
             self._join(labels, lanes)
         cells = self._label(buffer, buffer.shape)
         self._follow(cells, buffer.shape, access.dims, lanes, access.shape)
-        if isinstance(op, nodes.WriteOp):
+        if buffer is self.table:
+            self._mixed += cells
+        elif isinstance(op, nodes.WriteOp):
             meeting = [x for a, x in enumerate(lanes) if not any(d.strides[a] for d in access.dims)]
             if op.fn == "add" and not op.results and buffer.size <= _SMALL_TABLE:
                 self._summed += [(x, op) for x in meeting]
@@ -284,6 +288,8 @@ class Axes:
             return None
         where = {labels: axis_among(labels, classes) for labels in self._distinct}
         axes = {x: a for x, labels in self.labels.items() if (a := where[labels]) is not None}
+        if self.table and not all(op in axes for op, _ in self.kernel.uses[self.table]):
+            return None  # Each program would repeat that scatter.
         over = set(self.sums_over(classes))
         if any(isinstance(op, nodes.CallOp) for op in over):
             return None
