@@ -129,10 +129,22 @@ def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
 def _needed_after_sum(region: Region) -> set[core.Var]:
     """The large outputs that are only used once a sum over all the programs is known."""
     graph, late = region.graph, Reach(region.graph, forwards=True)
-    for k in (k for x in region.outputs if region.held[x] is Held.SUM for k in graph.users[x]):
+    sums = (x for x in region.outputs if region.held[x] in (Held.SUM, Held.TABLE))
+    for k in (k for x in sums for k in graph.users[x]):
         late.add(k)
-    large = (x for x in region.outputs if size_of(x) >= choices.LARGE and x not in graph.results)
+    own = (x for x in region.outputs if isinstance(region.held[x], int) and x not in graph.results)
+    large = (x for x in own if size_of(x) >= choices.LARGE)
     return {x for x in large if all(k in region.members or k in late for k in graph.users[x])}
+
+
+def _is_better_remade(region: Region, late: set[core.Var], machine: Machine) -> bool:
+    """Whether a second kernel should compute some outputs again, so that neither stores them."""
+    early = [x for x in region.outputs if x not in late]
+    if _has_large_temporary(region, early):
+        return True
+    both = region, dataclasses.replace(region, outputs=early)
+    storing, bare = (rates.seconds(kernel_load(x, machine)) for x in both)
+    return 2 * (storing - bare) > bare
 
 
 class _Planner:
@@ -250,7 +262,7 @@ class _Planner:
                 continue
             is_inflated = _has_large_temporary(region, region.outputs)
             if not is_inflated and self.may_recompute and (late := _needed_after_sum(region)):
-                if _has_large_temporary(region, [x for x in region.outputs if x not in late]):
+                if _is_better_remade(region, late, self.machine):
                     self.graph.recompute(region.members, late)
                     return True
             length = sum(len(x.piece.kernel.ops) for x in region.members.values())

@@ -6,15 +6,14 @@ are chosen only when the result is lowered, so they see the batch and the backwa
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 from jaxtyping import Array, PyTree
 
 from jaxext import _compat
 from jaxext._compat import AxisData, Eqn, Jaxpr, LoweringContext, ad, ad_util, batching, mlir, pe
 from jaxext._compiler import backends
-from jaxext._compiler.backends.choice import BackendName, fusing
+from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.machine import shared_among
 from jaxext._jaxprs import probe
 from jaxext._jaxprs.effects import Pure
@@ -27,7 +26,6 @@ from jaxext._jaxprs.tracing import (
     call_type,
     lift_constants,
     prune,
-    trace,
     trace_tree,
     trace_with,
     types,
@@ -36,12 +34,10 @@ from jaxext.fusion import _lowering
 from jaxext.fusion._advice import warn_of_lost_work
 from jaxext.fusion._constants import lift_data
 from jaxext.fusion._graph import fused_p
+from jaxext.fusion._halves import split
 from jaxext.fusion._pieces import has_loop
 from jaxext.fusion._shards import Shards
 from jaxext.loops.interface import reversible
-
-#: Fewer bytes of residuals than this are not worth a second forward pass.
-_CHEAP_RESIDUALS = 2**20
 
 
 def _bind(jaxpr: Jaxpr, args: Sequence[object], **params: object) -> list[Array]:
@@ -81,59 +77,12 @@ def _jvp(
     return split_duals(_bind(derived, [*primals, *pick(tangents, moving)], **params), varies)
 
 
-class _Halves(NamedTuple):
-    """`first` gives the known outputs and then residuals. `second` takes those, the known inputs
-    that it `needs`, and the unknown inputs. `story` tells `explain` so."""
-
-    first: Jaxpr
-    second: Jaxpr
-    needs: Mask
-    unknown: Mask
-    story: str
-
-
-@_compat.weakref_lru_cache
-def _split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) -> _Halves:
-    with reversible():
-        first, second, outputs, _ = pe.partial_eval_jaxpr_nounits(jaxpr, unknown, False)
-    count, n = len(outputs) - sum(outputs), len(first.in_avals)
-    body = _compat.open_jaxpr(first)[0]
-    positions = {id(var): k for k, var in enumerate(body.invars)}
-    sources = [positions.get(id(var)) for var in body.outvars[count:]]
-    saved = [k is None for k in sources]
-    nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
-    is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
-    is_compiled &= fusing.value != "none"
-    if is_compiled and nbytes >= _CHEAP_RESIDUALS:
-        if _lowering.summary(prune(first, [True] * count + [False] * len(saved))[0]).is_complete:
-            # Made again beside the backward pass, residuals stay in each program's cache.
-            saved = [False] * len(saved)
-    again, rerun = [not is_saved for is_saved in saved], None
-    if None in pick(sources, again):
-        rerun = prune(first, [False] * count + again, keep_inputs=True)[0]
-
-    def rest(*args: Array) -> list[Array]:
-        residuals, inputs = args[: sum(saved)], args[sum(saved) :]
-        known, others = inputs[:n], inputs[n:]
-        remade = call(rerun, *known) if rerun else [known[k] for k in sources if k is not None]
-        return call(second, *spread(residuals, saved, spread(remade, again)), *others)
-
-    kept = pick(first.out_avals[count:], saved)
-    whole = trace(rest, [*kept, *first.in_avals, *second.in_avals[len(saved) :]])
-    always = [True] * len(kept) + [False] * n + [True] * sum(unknown)
-    whole, used = prune(whole, [True] * sum(outputs), keep_inputs=always)
-    first = prune(first, [True] * count + saved, keep_inputs=True)[0]
-    story = f"takes {nbytes:,} saved bytes from the forward pass"
-    story = "recomputes the forward pass" if rerun else story
-    return _Halves(first, whole, used[len(kept) :][:n], outputs, story)
-
-
 def _partial_eval(
     partial: pe.JaxprTrace, *tracers: pe.JaxprTracer, jaxpr: Jaxpr, **params: Any
 ) -> list[Any]:
     unknown = tuple(not tracer.is_known() for tracer in tracers)
     known = [tracer.pval.get_known() for tracer in tracers if tracer.is_known()]
-    halves = _split(jaxpr, unknown, params["backend"])
+    halves = split(jaxpr, unknown, params["backend"])
     count = len(halves.unknown) - sum(halves.unknown)
     found = _bind(halves.first, known, **params)
     given = map(partial.new_instantiated_const, [*found[count:], *pick(known, halves.needs)])

@@ -22,6 +22,8 @@ GUESSED_TRIPS = 16
 SMALL_CELLS, LONG_ROW = 64, 8
 #: So is one of this many whose longer rows end in part of a vector.
 _RAGGED_CELLS = 32
+#: Rows of up to so many cells are loaded as whole vectors, and then shuffled.
+SHORT_ROW = 4
 
 
 def vector_axis(shape: Sequence[int]) -> int:

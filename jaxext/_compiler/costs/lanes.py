@@ -16,6 +16,7 @@ from jaxext._compiler.analysis.lanes import (
 )
 from jaxext._compiler.analysis.uniformity import pooled_tables, varying_sets
 from jaxext._compiler.analysis.work import (
+    SHORT_ROW,
     is_scattered,
     own_cost,
     program_work,
@@ -37,8 +38,6 @@ _LOCAL_BYTES = 2**27
 _STREAMED_BYTES = 2 * GENERIC.l2_bytes
 #: The largest tile of a program that is too small to keep a core busy.
 _FEW_BYTES = 16
-#: Cells that lie up to this far apart are loaded as whole vectors, and then shuffled.
-NEAR_STRIDE = 4
 
 
 def _tile(shape: Shape, lanes: int) -> float:
@@ -56,7 +55,7 @@ def _alone(op: Op, lanes: int) -> float:
         if stride >= GENERIC.lanes and not is_scattered(op.place):
             each = rates.COLUMN if isinstance(op, nodes.LoadOp) else rates.WRITTEN_COLUMN
             return access.size * each * rates.crowding(stride * op.place.buffer.dtype.itemsize)
-        is_apart = is_scattered(op.place) or stride > NEAR_STRIDE
+        is_apart = is_scattered(op.place) or stride > SHORT_ROW
         return access.size if is_apart else _tile(access.shape, lanes)
     if isinstance(op, nodes.DotOp):
         is_thin = min(op.a.shape[-2:]) == 1  # It loads both factors of each term.
@@ -73,7 +72,7 @@ def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
         if not isinstance(op, nodes.WriteOp) and op.result not in varying:
             return _alone(op, lanes)
         stride, size = lane_stride(op.place, id_, varying), op.place.access.size
-        if stride is not None and abs(stride) <= NEAR_STRIDE:
+        if stride is not None and abs(stride) <= SHORT_ROW:
             return size * max(abs(stride), 1)
         is_load = isinstance(op, nodes.LoadOp)
         if run_axis(op.place) is None:

@@ -14,6 +14,7 @@ from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
     LONG_ROW,
+    SHORT_ROW,
     is_small_tile,
     library_items,
     own_cost,
@@ -260,14 +261,17 @@ def _group_load(
         if step.kind == "library":
             load["called factorisation term"] += times * elements * step.instructions
             continue
+        # A short row is gathered or scattered whole.
+        is_whole = len(tile) > 1 and 1 < tile[-1] <= SHORT_ROW and len(tile) - 1 not in step.picked
+        picks = elements * (1.3 / tile[-1] if is_whole else 1)
         if step.kind == "scatter":
-            load["scattered element"] += times * elements
+            load["scattered element"] += times * picks
             continue
         work = count * depth * step.instructions
         nest = work * (1 if step.kind == "product" else rates.NEST)
         part = times / min(helpers, rates.team_for(nest, machine))
         if step.kind == "gather":
-            load["gathered element"] += part * elements
+            load["gathered element"] += part * picks
         elif step.kind == "stall":
             load["instruction"] += part * work
             load["stall"] += times * (copies == 1)

@@ -9,7 +9,7 @@ from jaxext._compiler.analysis.work import program_work, turns, vector_axis
 from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
 from jaxext._compiler.backends.cpu.schedule import Schedule
 from jaxext._compiler.backends.protocol import Facts
-from jaxext._compiler.costs.lanes import NEAR_STRIDE
+from jaxext._compiler.costs.lanes import SHORT_ROW
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
 from jaxext._compiler.ir.printer import first_line
@@ -63,12 +63,12 @@ def _in_operations(kernel: KernelIR, lanes: Lanes | None) -> Iterator[SlowPath]:
         elif lanes and not lanes.varying.isdisjoint(place.operands):
             stride = lane_stride(place, kernel.body.params[lanes.axis], lanes.varying)
             is_often = count * place.access.size >= GENERIC.lanes
-            if is_often and stride and abs(stride) > NEAR_STRIDE and run_axis(place) is None:
+            if is_often and stride and abs(stride) > SHORT_ROW and run_axis(place) is None:
                 reason = f"neighbouring programs touch cells {abs(stride):,} apart"
                 yield _at(op, f"an access of {name}", reason, "Put their axis last in the array.")
         elif (axis := vector_axis(place.access.shape)) >= 0 and place.access.size >= _COPY:
             is_down = any(dim.strides[axis] for dim in place.access.dims[:-1])
-            if is_down and place.buffer.shape[-1] > NEAR_STRIDE:
+            if is_down and place.buffer.shape[-1] > SHORT_ROW:
                 reason = "it runs down a column, so each element is fetched alone"
                 yield _at(op, f"an access of {name}", reason, "Transpose the array, or take rows.")
 

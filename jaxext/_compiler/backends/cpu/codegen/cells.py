@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from jaxext._compiler.analysis.work import SHORT_ROW
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
 from jaxext.primitives._access import Access
 
-MAX_INTERLEAVE = 4
 #: The offsets of a scatter that the scalar registers hold at a time.
 _AT_ONCE = 8
 
@@ -31,13 +31,33 @@ def _scalars(f: Function, offsets: Reg) -> Iterator[Reg]:
         yield f.binary("ashr", pair, index(32))
 
 
+def _column(f: Function, rows: Sequence[Reg], column: int) -> Reg:
+    """One cell of each of some short rows, by shuffles that neighbouring columns share."""
+    if len(rows) == 2:
+        return f.shuffle(rows[0], [column, rows[0].width + column], rows[1])
+    rows = [f.shuffle(x, [k if k < x.width else None for k in range(4)]) for x in rows]
+    quarter = len(rows) // 4
+    # Rows that are four apart share a register, in whose blocks of four cells the rest happens.
+    a, b, c, d = (f.pick(rows[k::4], range(4 * quarter)) for k in range(4))
+
+    def in_blocks(x: Reg, y: Reg, picks: Sequence[int]) -> Reg:
+        blocks = range(0, x.width, 4)
+        return f.shuffle(x, [k + j % 4 + j // 4 * x.width for k in blocks for j in picks], y)
+
+    half, odd = column // 2 * 2, column % 2 * 2
+    pairs = [half, half + 4, half + 1, half + 5]
+    return in_blocks(
+        in_blocks(a, b, pairs), in_blocks(c, d, pairs), [odd, odd + 1, odd + 4, odd + 5]
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Cells:
     """Lane k points at `base[offset[k] + extra[k]]`, if `mask[k]`. `offset` is never a vector.
 
     Attributes:
         live: The lanes that may be safely read, if that is known. The mask keeps no others.
-        column: If the lanes point at one column of neighbouring rows, its number.
+        column: If each lane points at the same column of a short row, its number and their count.
         is_private: Whether the cells of all lanes exist, and no other thread touches them.
     """
 
@@ -48,7 +68,7 @@ class Cells:
     extra: Reg | None = None
     mask: Reg | None = None
     live: range | None = None
-    column: int | None = None
+    column: tuple[int, int] | None = None
     is_private: bool = False
 
     def pointer(self, shift: int = 0) -> Reg:
@@ -62,7 +82,7 @@ class Cells:
     @property
     def _is_run(self) -> bool:
         """Whether the cells lie near enough to one another for one wide access."""
-        return not self.extra and 0 < abs(self.offset.step) <= MAX_INTERLEAVE
+        return not self.extra and 0 < abs(self.offset.step) <= SHORT_ROW
 
     def _offsets(self) -> Reg:
         f, step = self.f, self.offset.step
@@ -113,10 +133,11 @@ class Cells:
         masks_cheaply = f.target.masks_cheaply(align, writes=False)
         if self._is_scalar:
             x = f.emit(f"load {scalar}, {self.pointer()}, align {align}", scalar)
-        elif self._is_run and self.column is not None and not self.mask:
-            width = f.lanes * self.offset.step  # LLVM loads these rows once for all their columns.
-            rows = f"load <{width} x {scalar}>, {self.pointer(-self.column)}, align {align}"
-            x = f.shuffle(f.emit(rows, scalar, width), range(self.column, width, self.offset.step))
+        elif self._is_run and self.column and self.column[1] == self.offset.step and not self.mask:
+            first, width = self.column[0], f.lanes * self.offset.step
+            # LLVM loads these rows once for all their columns.
+            rows = f"load <{width} x {scalar}>, {self.pointer(-first)}, align {align}"
+            x = f.shuffle(f.emit(rows, scalar, width), range(first, width, self.offset.step))
         elif self._is_run and abs(self.offset.step) > 1 and not (self.mask or masks_cheaply):
             x = self._load_spaced()
         elif self._is_run:
@@ -129,6 +150,8 @@ class Cells:
             else:
                 x = f.emit(f"load {like.type}, {start}, align {align}", scalar, f.lanes)
             x = x if self.offset.step == 1 else f.shuffle(x, spots)
+        elif self.extra and self.column and f.module.inlines_maths and f.lanes.bit_count() == 1:
+            x = self._load_column(*self.column)
         elif f.target.gathers_cheaply:
             like = Reg("zeroinitializer", scalar, f.lanes)
             mask = f.vector(self.mask or index(1, "i1"))
@@ -139,13 +162,28 @@ class Cells:
             x = self._load_each()
         return f.cast("trunc", x, "i1") if self.dtype == np.bool_ else x
 
+    def _safe_offsets(self) -> tuple[Reg, Reg]:
+        """A pointer, and each lane's offset from it. One that is masked off gets that of `base`."""
+        f, offsets = self.f, self._offsets()
+        if not self.mask:
+            return self.pointer(), offsets
+        scalar = offsets.scalar if self.extra else "i64"
+        offsets = f.add(f.resize(offsets, scalar), f.resize(self.offset.stepping(0), scalar))
+        return self.base, f.select(self.mask, offsets, index(0, scalar))
+
+    def _load_column(self, column: int, count: int) -> Reg:
+        """Load each lane's row whole, and turn them. LLVM does that once for all their columns."""
+        f, scalar = self.f, memory_type(self.dtype)
+        firsts = dataclasses.replace(self, offset=f.add(self.offset, index(-column)))
+        start, offsets = firsts._safe_offsets()
+        load = f"load <{count} x {scalar}>, {{}}, align {self.dtype.itemsize}"
+        cells = (f.element(scalar, start, at) for at in _scalars(f, offsets))
+        rows = [f.emit(load.format(cell), scalar, count) for cell in cells]
+        return _column(f, rows, column)
+
     def _load_each(self) -> Reg:
-        """LLVM's own form would branch for each lane. One that is masked off reads at `base`."""
-        f, start, offsets = self.f, self.pointer(), self._offsets()
-        if self.mask:
-            scalar = offsets.scalar if self.extra else "i64"
-            offsets = f.add(f.resize(offsets, scalar), f.resize(self.offset.stepping(0), scalar))
-            start, offsets = self.base, f.select(self.mask, offsets, index(0, scalar))
+        """LLVM's own form would branch for each lane."""
+        f, (start, offsets) = self.f, self._safe_offsets()
         like = Reg("poison", memory_type(self.dtype), f.lanes)
         if (name := f"gather.{like.suffix}.{offsets.scalar}") not in f.module.functions:
             base, own = Reg("%start", "ptr"), offsets._replace(text="%offsets")
@@ -196,30 +234,35 @@ class Cells:
     def prefetch(self, writes: bool) -> None:
         """A hint, which never faults: fetch the cache lines of the lanes, if they form a run."""
         flags, step = [index(k, "i32") for k in (writes, 3, 1)], self.offset.step
-        if 0 <= step <= MAX_INTERLEAVE:
+        if 0 <= step <= SHORT_ROW:
             line = self.f.target.line_bytes // self.dtype.itemsize
             for shift in range(0, max(step * self.f.lanes, 1), line):
                 self.f.call("llvm.prefetch.p0", None, self.pointer(shift), *flags)
 
-    def interleave(self, row: Sequence[Reg], stride: int) -> "list[tuple[Cells, Reg]]":
-        """The cells for values that lie `stride` apart. If they leave no gap, it is one run."""
+    def write_rows(
+        self, row: Sequence[Reg], stride: int, act: "Callable[[Cells, Reg], None]"
+    ) -> None:
+        """Write values that lie `stride` apart. Those that leave no gap are written together."""
         f, count, plain = self.f, len(row), dataclasses.replace(self, column=None)
-        if (
-            count == 1
-            or stride != 1
-            or f.lanes == 1
-            or self.offset.step != count
-            or not self._is_run
-        ):
-            offsets = (f.add(self.offset, index(k * stride)) for k in range(count))
-            return [
-                (dataclasses.replace(plain, offset=k), x) for k, x in zip(offsets, row, strict=True)
-            ]
-        vectors, lanes = [f.vector(row[min(k, count - 1)]) for k in range(4)], range(f.lanes)
-        low, high = (f.shuffle(vectors[k], range(2 * f.lanes), vectors[k + 1]) for k in (0, 2))
-        x = f.shuffle(low, [k * f.lanes + lane for lane in lanes for k in range(count)], high)
-        mask = self.mask and f.shuffle(f.vector(self.mask), [k for k in lanes for _ in row])
-        return [(dataclasses.replace(plain, offset=self.offset.stepping(1), mask=mask), x)]
+        is_dense = count > 1 and stride == 1 and f.lanes > 1
+
+        def interleaved(pitch: int) -> Reg:
+            vectors = [f.vector(row[min(k, count - 1)]) for k in range(4)]
+            low, high = (f.shuffle(vectors[k], range(2 * f.lanes), vectors[k + 1]) for k in (0, 2))
+            picks = [k * f.lanes + lane for lane in range(f.lanes) for k in range(pitch)]
+            return f.shuffle(low, picks, high)
+
+        if is_dense and self._is_run and self.offset.step == count:
+            x, lanes = interleaved(count), range(f.lanes)
+            mask = self.mask and f.shuffle(f.vector(self.mask), [k for k in lanes for _ in row])
+            with f.width(x.width):
+                act(dataclasses.replace(plain, offset=self.offset.stepping(1), mask=mask), x)
+        elif is_dense and self.extra and count <= SHORT_ROW:
+            plain._each(interleaved(count + count % 2), act, count)
+        else:
+            for k, x in enumerate(row):
+                with f.width(max(x.width, f.lanes)):
+                    act(dataclasses.replace(plain, offset=f.add(self.offset, index(k * stride))), x)
 
     def store(self, x: Reg) -> None:
         if self._has_costly_mask(writes=True) and self.is_private:
@@ -261,11 +304,14 @@ class Cells:
         else:
             self._each(x, lambda cell, x: cell.update(x, combine))
 
-    def _each(self, x: Reg, action: "Callable[[Cells, Reg], None]") -> None:
-        """Act on one lane at a time, with no test of the mask if it is all true."""
+    def _each(self, x: Reg, action: "Callable[[Cells, Reg], None]", row: int = 1) -> None:
+        """Act on one lane at a time, with no test of the mask if it is all true.
+
+        Each may have a `row` of cells, for which `x` has an equal share of its lanes.
+        """
         f, count, start = self.f, self.f.lanes, self.pointer()
 
-        def spill(x: Reg) -> Callable[[Reg], Reg]:
+        def spill(x: Reg, row: int = 1) -> Callable[[Reg], Reg]:
             if x.uniform:
                 return lambda k: x
             x = f.vector(x)
@@ -275,17 +321,19 @@ class Cells:
             f.do(f"store volatile {stored}, {slot}")
 
             def pick(k: Reg) -> Reg:
-                cell = f.element(stored.scalar, slot, k)
-                found = f.emit(f"load volatile {stored.scalar}, {cell}", stored.scalar)
-                return f.cast("trunc", found, x.scalar)
+                part = stored._replace(width=x.width // count * (row > 1))
+                cell = f.element(stored.scalar, slot, f.scale(k, x.width // count))
+                found = f.emit(f"load volatile {part.type}, {cell}", part.scalar, part.width)
+                return f.cast("trunc", f.pick([found], range(row)), x.scalar)
 
             return pick
 
-        offsets, values = self._offsets(), spill(x)
+        offsets, values = self._offsets(), spill(x, row)
 
         def act(k: Reg, offset: Reg) -> None:
-            with f.width(1):
-                action(Cells(f, start, self.dtype, f.resize(offset, "i64")), values(k))
+            first = f.resize(offset, "i64").stepping(int(row > 1))
+            with f.width(row):
+                action(Cells(f, start, self.dtype, first), values(k))
 
         def together() -> None:
             """A load may wait for the addresses of earlier stores, so the offsets come first."""

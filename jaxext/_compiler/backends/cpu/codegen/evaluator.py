@@ -7,6 +7,7 @@ from typing import assert_never
 
 import numpy as np
 
+from jaxext._compiler.analysis.work import SHORT_ROW
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
@@ -206,8 +207,9 @@ class Evaluator(abc.ABC):
                     )
                     lanes = f.both(lanes, valid)
             term = f.scale(coordinate, tile.strides[d])
-            if tile.strides[d] == 1 and size > 1 and coordinate.uniform:
-                column = coordinate.number, size
+            if tile.strides[d] == 1 and 1 < size <= SHORT_ROW and coordinate.uniform:
+                if (number := coordinate.number) is not None and 0 <= number < size:
+                    column = number, size
             if not term.width:
                 offset = f.add(offset, term)
             elif extra is None:
@@ -215,8 +217,7 @@ class Evaluator(abc.ABC):
             else:
                 scalar = max(extra.scalar, term.scalar)
                 extra = f.add(f.resize(extra, scalar), f.resize(term, scalar))
-        number = column[0] if column and column[1] == offset.step else None
-        return Cells(f, tile.base, buffer.dtype, offset, extra, lanes, live, number), shared
+        return Cells(f, tile.base, buffer.dtype, offset, extra, lanes, live, column), shared
 
     def _in_range(self, coordinate: Reg, size: int, reach: tuple[int, int] | None) -> Reg:
         f = self.f

@@ -9,9 +9,8 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import vector_axis, vector_stride
+from jaxext._compiler.analysis.work import SHORT_ROW, is_scattered, vector_axis, vector_stride
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
-from jaxext._compiler.backends.cpu.codegen.cells import MAX_INTERLEAVE
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, Op, Place, Value
@@ -149,12 +148,13 @@ def row_axis(place: Place) -> int | None:
 def short_axis(group: Group) -> int | None:
     """An axis whose few positions a nest had better take all at once.
 
-    Rows such as those of a list of points are then loaded and stored as whole vectors.
+    Rows such as those of a list of points are then loaded, stored and scattered as whole vectors.
     """
     shape = group.shape
     places = (x for x in group.places if squeezed(x.access.shape) == shape)
-    axes = {a for x in places if (a := row_axis(x)) is not None and vector_stride(x) == shape[a]}
-    most = 0 if in_lane_order(group.ops[0]) else min(MAX_INTERLEAVE, _MOST_COST / (group.cost + 1))
+    rows = ((x, a) for x in places if (a := row_axis(x)) is not None)
+    axes = {a for x, a in rows if vector_stride(x) == shape[a] or is_scattered(x)}
+    most = 0 if in_lane_order(group.ops[0]) else min(SHORT_ROW, _MOST_COST / (group.cost + 1))
     return max((a for a in axes if shape[a] <= most and a != vector_axis(shape)), default=None)
 
 

@@ -303,12 +303,11 @@ class Program:
         """Write a value to the cells of an operation, and any more to the cells after those."""
         combine, tile = functools.partial(self._combine, op), self.buffers[op.place.buffer]
 
-        def write(first: Cells) -> None:
-            for cells, x in first.interleave(row, tile.strides[-1] if tile.strides else 1):
-                with self.f.width(max(x.width, self.f.lanes)):
-                    cells.store(x) if isinstance(op, nodes.StoreOp) else cells.update(x, combine)
+        def act(cells: Cells, x: Reg) -> None:
+            cells.store(x) if isinstance(op, nodes.StoreOp) else cells.update(x, combine)
 
-        self.evaluator.access(op, position, write)
+        stride = tile.strides[-1] if tile.strides else 1
+        self.evaluator.access(op, position, lambda first: first.write_rows(row, stride, act))
 
     def _is_row_scatter(self, op: Op) -> TypeGuard[nodes.AtomicOp]:
         if not isinstance(op, nodes.AtomicOp) or op.place.buffer not in self.kernel.outputs:
