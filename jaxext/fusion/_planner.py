@@ -19,7 +19,8 @@ from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
-from jaxext._jaxprs.flat import Flat, variables
+from jaxext._jaxprs.flat import Flat, needed, variables
+from jaxext._jaxprs.masks import pick
 from jaxext.fusion._faults import current_line, fault
 from jaxext.fusion._graph import Graph, Reach, inlined, is_formula
 from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
@@ -42,7 +43,8 @@ _LEAST_NEST, _SHARING = 512, 16
 #: How many regions may try to take in one equation, so that planning stays linear.
 _MOST_ATTEMPTS = 16
 #: How often a region may be copied, so that its values are made again where they are needed.
-_MOST_COPIES = 4
+#: Each copy starts planning again, so short code may have more, up to so many equations in all.
+_MOST_COPIES, _REPLANNED = 4, 20_000
 #: How many cuts of an anchor are grown to regions and compared.
 _MOST_OPTIONS = 3
 _REDUCTIONS = ("argmax", "argmin", "dot_general", "reduce_max", "reduce_min", "reduce_sum")
@@ -139,12 +141,14 @@ def _needed_after_sum(region: Region) -> set[core.Var]:
 
 def _is_better_remade(region: Region, late: set[core.Var], machine: Machine) -> bool:
     """Whether a second kernel should compute some outputs again, so that neither stores them."""
-    early = [x for x in region.outputs if x not in late]
-    if _has_large_temporary(region, early):
+    if _has_large_temporary(region, [x for x in region.outputs if x not in late]):
         return True
-    both = region, dataclasses.replace(region, outputs=early)
-    storing, bare = (rates.seconds(kernel_load(x, machine)) for x in both)
-    return 2 * (storing - bare) > bare
+    members, traffic = sorted(region.members), rates.Load(float)
+    again = pick(members, needed([region.graph.eqns[k] for k in members], late))
+    work = region_load((region.members[k].cost for k in again), region.length, (), machine)
+    for x in late:
+        add_pass(traffic, _compat.nbytes(x.aval), machine, 2)
+    return rates.seconds(work) < rates.seconds(traffic)
 
 
 class _Planner:
@@ -356,9 +360,8 @@ def _plan(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> RegionPlan:
     with _compat.internal_tracing(), paused_collection():
         graph, pieces, copies = Graph(inlined(jaxpr, _stays_whole)), Pieces(), 0
         try:
-            while not (
-                found := _Planner(graph, pieces, machine, shards, copies < _MOST_COPIES).plan()
-            ):
+            most = max(_MOST_COPIES, min(_REPLANNED // max(size, 1), size // 16))
+            while not (found := _Planner(graph, pieces, machine, shards, copies < most).plan()):
                 copies += 1
             if not _straight_code_pays(found, machine):
                 graph = Graph(inlined(jaxpr, _stays_whole))

@@ -152,7 +152,7 @@ class Grower:
         graph, members = self.graph, self.members
         for k in sorted(members.keys() - {anchor}, reverse=True):
             eqn, held = graph.eqns[k], list(map(self.held.get, graph.operands[k]))
-            is_skipped = is_identity(eqn) or graph.fusions.is_sliced(eqn)
+            is_skipped = is_identity(eqn) or is_formula(eqn) or graph.fusions.is_sliced(eqn)
             if is_skipped and members.keys().isdisjoint(graph.children[k]) and not is_small(eqn):
                 if all(x is None or isinstance(x, int) for x in held):
                     del members[k]
