@@ -84,7 +84,7 @@ def _computes(eqn: Eqn, is_foreign: bool) -> bool:
     name = eqn.primitive.name
     if name in REDUCTIONS and math.prod(shape_of(eqn.invars[0])) >= LIBRARY_REDUCTION:
         return not is_foreign
-    return name in REDUCTIONS or name in SMALL_REDUCTIONS or name.startswith("scatter")
+    return name in REDUCTIONS or name in SMALL_REDUCTIONS
 
 
 def _parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.Var, float]:

@@ -244,7 +244,8 @@ def _group_load(
             continue
         tile = [1 if a == axis else n for a, n in enumerate(step.shape)]
         copies = 1 if axis is None else width
-        if step.kind == "product" and min(tile[-3:]) == 1 and not is_small_tile(tuple(tile[:-1])):
+        sides = [copies if a == axis else n for a, n in enumerate(tile)][-3:]
+        if step.kind == "product" and min(sides) == 1 and not is_small_tile(tuple(tile[:-1])):
             step = Step("reduce", step.shape, step.itemsize, 2, True)  # It is a plain sum.
         if step.picked and (axis if copies > 1 else vector_axis(tile)) not in step.picked:
             load["picked row"] += times * math.prod(tile[a] for a in step.picked)
@@ -261,9 +262,11 @@ def _group_load(
         if step.kind == "library":
             load["called factorisation term"] += times * elements * step.instructions
             continue
-        # A short row is gathered or scattered whole.
-        is_whole = len(tile) > 1 and 1 < tile[-1] <= SHORT_ROW and len(tile) - 1 not in step.picked
-        picks = elements * (1.3 / tile[-1] if is_whole else 1)
+        # A short row is gathered or scattered whole, and long ones are turned in registers.
+        row = tile[-1] if tile and len(tile) - 1 not in step.picked else 1
+        picks = elements * (1.3 / row if 1 < row <= SHORT_ROW else 1)
+        if step.picked and row >= LONG_ROW:
+            step, picks = step._replace(kind="gather"), picks / 2
         if step.kind == "scatter":
             load["scattered element"] += times * picks
             continue
