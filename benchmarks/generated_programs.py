@@ -1,7 +1,7 @@
 """Seeded programs over many primitives, dtypes, layouts and sizes.
 
-A program applies a few stages to a state: in a loop, in straight-line code or to all pairs of a
-batch. The state is one vector or matrix, or a batch of them along any axis.
+A program applies a few stages to a state: in a loop, in straight-line code, to all pairs of a
+batch or along the edges of a graph. The state is one vector or matrix, or a batch of them along any axis.
 """
 
 import dataclasses
@@ -144,7 +144,7 @@ def generate(seed: int) -> Generated:
     dtype = jnp.dtype(rng.choice([*kinds, "uint8", "bfloat16"]))
     form = rng.choice(["scan"] * 5 + ["stream", "while", "straight", "straight", "pairs"])
     width = rng.choice([1, 2, 3, 3, 4, 6, 8, 12, 16, 20, 32, 50, 64, 120, 256, 1000, 2048, 30_000])
-    width = min(width, 16) if form == "pairs" else width
+    width = min(width, 16 if seed % 2 else 64) if form == "pairs" else width
     state = (rng.choice([2, 3, 4, 8, 30, 100]), width) if rng.random() < 0.3 else (width,)
     batch = rng.choice([0, 0, 0, 3, 16, 32, 250, 1024, 20_000, 300_000])
     batch = min(batch, 10**6 // math.prod(state))
@@ -165,6 +165,11 @@ def generate(seed: int) -> Generated:
     steps = min(max(int(budget / max(batch, 1) / max(each, 4)), 3), 10_000)
     axis = rng.choice([0, 0, 0, len(state)]) if form != "pairs" else 0
     repeats, stacks = rng.choice([1, 1, 3, 8]), rng.random() < 0.3
+    if form == "pairs" and rng.random() < 0.6:
+        form, degree = "edges", rng.choice([1, 4, 16])
+        batch = max(batch**2 // degree, 2)
+        ends = np.random.default_rng(seed).integers(0, batch, (2, degree * batch), np.int32)
+        ends[1] = np.sort(ends[1]) if stacks else ends[1]
 
     def step(x, w):
         for name in names:
@@ -188,6 +193,9 @@ def generate(seed: int) -> Generated:
     def program(xs, w):
         if form == "pairs":
             return jax.vmap(lambda x: jax.vmap(step, (0, None))(xs - x, w).sum(0))(xs)
+        if form == "edges":
+            messages = jax.vmap(step, (0, None))(xs[ends[0]] - xs[ends[1]], w)
+            return jax.ops.segment_sum(messages, ends[1], batch)
         return jax.vmap(run, (axis, None))(xs, w) if batch else run(xs, w)
 
     def loss(xs, w):
@@ -202,7 +210,7 @@ def generate(seed: int) -> Generated:
     shape = [steps, *state] if form == "stream" else [*state]
     shape[axis:axis] = [batch] if batch else []
     args = [numbers(shape), numbers((width if width <= _LONGEST_SQUARE else 1, width))]
-    count = {"straight": repeats, "pairs": batch}.get(form, steps)
+    count = {"straight": repeats, "pairs": batch, "edges": 1}.get(form, steps)
     words = [f"{form} × {count}", f"{dtype}{list(state)}", f"batch {batch} at {axis}", *names]
     words += ["gradient"] * is_differentiated + ["stacked"] * (stacks and form == "scan")
     fn = jax.grad(loss, (0, 1)) if is_differentiated else program

@@ -36,11 +36,13 @@ class Fusions(NamedTuple):
         parts: The part of each value that is computed, which is little if only a slice is taken.
         stored: The values at the ends of fusions.
         inside: The values inside fusions, under all their names.
+        summed: The values that the library of sums computes on its way.
     """
 
     parts: dict[core.Var, float]
     stored: Collection[core.Var]
     inside: Collection[core.Var]
+    summed: Collection[core.Var]
 
     def part(self, eqn: Eqn) -> float:
         return max((self.parts.get(x, 1) for x in eqn.outvars), default=1)
@@ -79,10 +81,15 @@ def _is_plain_arithmetic(eqn: Eqn) -> bool:
     return is_float and eqn.primitive.name not in _NOT_IN_LIBRARY and not calls.callee(eqn, CALLS)
 
 
+def _is_library_sum(eqn: Eqn) -> bool:
+    is_reduction = eqn.primitive.name in REDUCTIONS
+    return is_reduction and math.prod(shape_of(eqn.invars[0])) >= LIBRARY_REDUCTION
+
+
 def _computes(eqn: Eqn, is_foreign: bool) -> bool:
     """Whether an equation that ends a fusion computes its operands itself."""
     name = eqn.primitive.name
-    if name in REDUCTIONS and math.prod(shape_of(eqn.invars[0])) >= LIBRARY_REDUCTION:
+    if _is_library_sum(eqn):
         return not is_foreign
     return name in REDUCTIONS or name in SMALL_REDUCTIONS
 
@@ -129,4 +136,8 @@ def fusions_of(eqns: Sequence[Eqn], outputs: Collection[core.Var]) -> Fusions:
                 needed.add(x)
     inside = made.keys() - needed
     inside |= {x for x, source in renamed.items() if source in inside}
-    return Fusions(parts, made.keys() & needed, inside)
+    summed: set[core.Var] = set()
+    for eqn, operands in reversed(readers):
+        if _is_library_sum(eqn) or not summed.isdisjoint(eqn.outvars):
+            summed |= (made.keys() & operands) - foreign
+    return Fusions(parts, made.keys() & needed, inside, summed)

@@ -62,7 +62,9 @@ def _alone(op: Op, lanes: int) -> float:
         return _tile(op.result.shape, lanes) * op.a.shape[-1] * (3 if is_thin else 1)
     if isinstance(op, nodes.ReduceOp):
         across = vector_axis(op.x.shape) in op.axes  # It halves a vector until one lane is left.
-        return _tile(op.x.shape, lanes) + across * op.result.size * (math.log2(lanes) + 2)
+        # All that follows waits for a lone result, and the next program is too far off to start.
+        fold = op.result.size * (math.log2(lanes) + 2) + rates.FOLD * (op.result.size == 1)
+        return _tile(op.x.shape, lanes) + across * fold
     return rates.CONTROL if isinstance(op, nodes.ControlOp) else 0
 
 

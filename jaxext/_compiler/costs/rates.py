@@ -59,6 +59,7 @@ NANOSECONDS = {
     "inline convolution term": 0.61,
     # In XLA's libraries.
     "library call": 74,
+    "library instruction": 0.35,
     "library reduced element": 0.26,
     "library row": 2.2,
     "library product": 0.56,
@@ -101,6 +102,8 @@ GATHER, SCATTER = 0.7, 1.2
 #: For each cell of a column, which has a cache line to itself. Threads take written lines from
 #: each other.
 COLUMN, WRITTEN_COLUMN = 3, 20
+#: The wait for the total of a vector's lanes.
+FOLD = 24
 #: A turn of a loop, a branch, or the start of a program.
 CONTROL = 2
 #: What lanes that diverge multiply work by, and gathers, which pay for the idle lanes too.

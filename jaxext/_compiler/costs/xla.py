@@ -52,6 +52,8 @@ _SCALAR_FUNCTIONS = {
 _SCALAR_FUNCTIONS[8] |= dict.fromkeys(("cos", "expm1", "log1p", "sin"), 0.75)
 if jax.__version_info__ < (0, 12):
     _SCALAR_FUNCTIONS[4] |= dict.fromkeys(("cos", "sin"), 1)
+#: The library of sums has its own code for these, which is as fast as a kernel's.
+_LIBRARY_FUNCTIONS = {*"cos div exp expm1 log log1p logistic rsqrt sin sqrt tanh".split()}
 #: After these, the cells of a fusion no longer lie in one run.
 _IRREGULAR = {*REARRANGEMENTS, *"broadcast_in_dim dynamic_slice gather slice split unstack".split()}
 #: About the scalar functions that each element of these takes.
@@ -399,6 +401,11 @@ class _Estimator:
             elif name == "gather":
                 lanes = eqn.outvars[0].aval
                 self.indexed(eqn, lanes, fusions.part(eqn) / self.threads(_compat.nbytes(lanes)))
+            elif name in _LIBRARY_FUNCTIONS and eqn.outvars[0] in fusions.summed:
+                nbytes = _compat.nbytes(eqn.outvars[0].aval)
+                vectors = fusions.part(eqn) * nbytes / self.machine.register_bytes
+                instructions = min(_INSTRUCTIONS.get(name, 1), INSTRUCTIONS["exp"])
+                self.load["library instruction"] += vectors * instructions / self.threads(nbytes)
             elif is_fused(eqn) and name not in _ITERATIVE:
                 name = "mul" if _divides_by_scalar(eqn) else "rev" if _moves_rows(eqn) else name
                 fused[name, eqn.outvars[0].aval, is_flat] += fusions.part(eqn) * len(eqn.outvars)
