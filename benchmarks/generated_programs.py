@@ -1,7 +1,8 @@
 """Seeded programs over many primitives, dtypes, layouts and sizes.
 
 A program applies a few stages to a state: in a loop, in straight-line code, to all pairs of a
-batch or along the edges of a graph. The state is one vector or matrix, or a batch of them along any axis.
+batch or along the edges of a graph. The state is one vector or matrix, or a batch of them along
+any axis.
 """
 
 import dataclasses

@@ -24,6 +24,8 @@ SMALL_CELLS, LONG_ROW = 64, 8
 _RAGGED_CELLS = 32
 #: Rows of up to so many cells are loaded as whole vectors, and then shuffled.
 SHORT_ROW = 4
+#: An index that takes at most so many values is compared with each.
+MOST_CASES = 8
 
 
 def vector_axis(shape: Sequence[int]) -> int:

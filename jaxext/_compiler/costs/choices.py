@@ -189,7 +189,8 @@ def for_straight_code(
 ) -> Choice:
     """Choose for code with no loop. If it `is_inflated`, it `has_large_temporary`."""
     ours, theirs = map(rates.seconds, loads)
-    theirs -= _transposes(loads[1])
+    # Slices of concatenations may cancel, and then XLA never moves their cells.
+    theirs -= _transposes(loads[1]) + rates.seconds(_only(loads[1], ["rearranged byte"])) / 2
     margin = rates.MARGIN / (2 if is_inflated else 1)
     if theirs - ours * margin < rates.LEAST_SECONDS:
         taken, reason = XLA, "a kernel should gain too little"

@@ -16,6 +16,7 @@ from jaxext._compiler.analysis.lanes import (
 )
 from jaxext._compiler.analysis.uniformity import pooled_tables, varying_sets
 from jaxext._compiler.analysis.work import (
+    MOST_CASES,
     SHORT_ROW,
     is_scattered,
     own_cost,
@@ -68,6 +69,15 @@ def _alone(op: Op, lanes: int) -> float:
     return rates.CONTROL if isinstance(op, nodes.ControlOp) else 0
 
 
+def _cases(op: MemoryOp, varying: set[Node]) -> int:
+    """The positions of a short axis of a local buffer, among which selects will pick. Else 0."""
+    indices = [x for x in op.place.indices if x in varying]
+    if op.place.buffer not in varying or len(indices) != 1 or not isinstance(op, nodes.LoadOp):
+        return 0
+    count = indices[0].bounds[1] - indices[0].bounds[0] + 1
+    return count if count <= MOST_CASES else 0
+
+
 def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
     """The cost of an operation in a vector of programs."""
     if isinstance(op, MemoryOp):
@@ -77,6 +87,8 @@ def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
         if stride is not None and abs(stride) <= SHORT_ROW:
             return size * max(abs(stride), 1)
         is_load = isinstance(op, nodes.LoadOp)
+        if cases := _cases(op, varying):
+            return size * cases * 2
         if run_axis(op.place) is None:
             return size * lanes * (rates.GATHER if is_load else rates.SCATTER)
         return size * (math.log2(lanes) + (1 if is_load else 2))  # The rounds of a transpose.
@@ -103,6 +115,9 @@ def _divergence(op: Op, parents: Sequence[Op], varying: set[Node], machine: Mach
     if varying.isdisjoint(parents):
         return 1
     is_gather = isinstance(op, MemoryOp) and not varying.isdisjoint(op.place.indices)
+    is_gather &= not (
+        isinstance(op, nodes.LoadOp) and op.place.buffer in varying
+    )  # It has no mask.
     by_lane = 1 if machine.masks_cheaply(4, writes=True) else 5  # It tests each lane's mask.
     return rates.DIVERGENT_GATHER * by_lane if is_gather else rates.DIVERGENCE
 

@@ -78,14 +78,28 @@ def _bounds(result: Value, op: Op) -> Bounds | None:
     return None
 
 
+def _around_zero(test: Value, below: Value, x: Value) -> tuple[Bounds, Bounds] | None:
+    """Those of each side of `where(x < 0, x + n, x)`, as in `%` and in indices from the end."""
+    less, terms = test.args_of("lt"), below.args_of("add")
+    if not (less and terms and less[0] is terms[0] is x and less[1].number == 0):
+        return None
+    (low, high), (least, most) = x.bounds, terms[1].bounds
+    return ((low + least, most - 1), (0, high)) if low < 0 <= high else None
+
+
 def _of_map(result: Value, op: nodes.MapOp) -> Bounds | None:
     match op.fn, [x.bounds for x in op.args]:
         case "convert", [a] if result.dtype != BOOL:
             return a
         case "select", [_, a, b]:
+            a, b = _around_zero(*op.args) or (a, b)
             return min(a[0], b[0]), max(a[1], b[1])
         case "not", [a] if result.dtype == BOOL:
             return 1 - a[1], 1 - a[0]
+        case "sign", [a]:
+            return (a[0] > 0) - (a[0] < 0), (a[1] > 0) - (a[1] < 0)
+        case "abs", [a]:
+            return max(a[0], -a[1], 0), max(a[1], -a[0])
         case "add", [a, b]:
             return a[0] + b[0], a[1] + b[1]
         case "sub", [a, b]:

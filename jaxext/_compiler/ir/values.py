@@ -428,6 +428,10 @@ def _fold(fn: str, args: Sequence[Value]) -> Value | None:
             return x
         if x.dtype == BOOL and y.number is not None and fn in ("and", "or"):
             return x if bool(y.number) == (fn == "and") else y
+        if x.dtype == BOOL and fn == "ne" and y.number == 0:
+            return x
+        if fn == "and" and (less := x.args_of("lt")) and less == y.args_of("ne"):
+            return x
         if fn in ("max", "min") and x.bounds[0] >= y.bounds[1]:
             return x if fn == "max" else y
     if (fn == "sub" and second.number == 0) or (fn == "div" and second.number == 1):

@@ -42,7 +42,8 @@ def _matched(place: Place, local: Buffer, view: Access) -> list[int | None] | No
 
 def _is_staged(kernel: KernelIR, local: Buffer, store: nodes.StoreOp) -> bool:
     """Whether a buffer is better filled a cell at a time in cache, and then moved in long runs."""
-    is_piecemeal = any(use.op.place.access.size < 8 for use in kernel.uses[local])
+    sizes = [op.place.access.size for op, _ in kernel.uses[local] if isinstance(op, nodes.WriteOp)]
+    is_piecemeal = min(sizes) < 8 and 2 * max(sizes) < local.size
     is_small = kernel.programs > 1 and local.nbytes <= STAGED_BYTES
     return is_small and is_piecemeal and run_axis(store.place) is not None
 

@@ -8,7 +8,7 @@ import dataclasses
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.updates import LEAST_IN_PLACE
-from jaxext._compiler.analysis.work import is_scattered, vector_axis
+from jaxext._compiler.analysis.work import MOST_CASES, is_scattered, vector_axis
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -17,9 +17,6 @@ from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at, replace_ops
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext.primitives._access import Dim
-
-#: An index that takes at most so many values is compared with each.
-_MOST_CASES = 8
 
 
 def _is_cell_update(op: Op) -> bool:
@@ -62,7 +59,7 @@ def _short_dimension(op: nodes.MemoryOp) -> int | None:
     dims = [d for d, x in enumerate(indices) if x and x.size > 1]
     if len(dims) > 1 or place.access.dims[dims[0]].wraps or not (index := indices[dims[0]]):
         return None
-    if index.bounds[1] - index.bounds[0] >= _MOST_CASES:
+    if index.bounds[1] - index.bounds[0] >= MOST_CASES:
         return None
     if isinstance(op, nodes.LoadOp):
         return dims[0]
