@@ -332,7 +332,8 @@ def region_load(
     # The back end will run the programs one by one or as lanes, whichever takes less.
     widest = max((math.prod(step.shape) for step, axis in steps if axis is not None), default=0)
     lanes = 4 * machine.lanes if widest <= 16 * length and length >= 512 else machine.lanes
-    options, fits = [], 4 * GENERIC.lanes * widest <= GROUP_BYTES * length
+    itemsize = max((step.itemsize for step, axis in steps if axis is not None), default=0)
+    options, fits = [], max(itemsize, 4) * GENERIC.lanes * widest <= GROUP_BYTES * length
     for width in dict.fromkeys([1, min(length, lanes) if fits else 1]):
         count = -(-length // width)
         group = _group_load(steps, width, machine.cores if count == 1 else 1, machine)
