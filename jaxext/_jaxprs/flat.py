@@ -63,6 +63,19 @@ def flatten(jaxpr: Jaxpr, callee: Callable[[Eqn], Jaxpr | None]) -> Flat:
     return flat
 
 
+def as_jaxpr(like: Jaxpr, flat: Flat) -> Jaxpr:
+    """`like` is the jaxpr that was flattened. The inputs and outputs may since have changed."""
+    body = _compat.open_jaxpr(like)[0]
+    body = body.replace(
+        constvars=list(flat.constants),
+        invars=flat.inputs,
+        eqns=flat.eqns,
+        outvars=flat.outputs,
+        debug_info=body.debug_info.with_unknown_names(),
+    )
+    return _compat.close_jaxpr(body, list(flat.constants.values()))
+
+
 def needed(eqns: Sequence[Eqn], outputs: Iterable[core.Atom]) -> list[bool]:
     """For each equation, whether the outputs or a side effect depend on it."""
     used, mask = set(variables(outputs)), []

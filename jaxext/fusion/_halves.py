@@ -10,16 +10,19 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, pe
 from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
+from jaxext._compiler.ir.bounds import COMPARISONS
 from jaxext._jaxprs.costs import CHEAP
-from jaxext._jaxprs.flat import Flat, flatten, needed, variables
+from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed, variables
 from jaxext._jaxprs.masks import Mask, pick, spread
 from jaxext._jaxprs.tracing import body_of, call, prune, trace
 from jaxext.fusion import _lowering
+from jaxext.fusion._stacks import mapped, rerun, with_large_loop
 from jaxext.loops.interface import reversible
 
 #: Fewer bytes of residuals than this are not worth a second forward pass.
 _CHEAP_RESIDUALS = 2**20
-_CHEAP = {*CHEAP, "concatenate", "gather", "reshape", "squeeze"}
+#: Code that runs again may round in another way, so it must not look for a tie with a saved value.
+_CHEAP = {*CHEAP, "concatenate", "gather", "reshape", "squeeze"}.difference(COMPARISONS)
 
 
 class Halves(NamedTuple):
@@ -38,11 +41,10 @@ def _nbytes(atoms: Iterable[core.Atom]) -> int:
 
 
 def _is_segment_sum(eqn: Eqn) -> bool:
-    """Whether it scatters more cells than its result has."""
+    """Whether it adds up more cells than its result has. A maximum is recomputed with its ties."""
     if hidden := hidden_jaxpr(eqn):
         return any(map(_is_segment_sum, _compat.equations(hidden)))
-    is_scatter = eqn.primitive.name.startswith("scatter")
-    return is_scatter and _nbytes(eqn.invars[2:]) > _nbytes(eqn.outvars)
+    return eqn.primitive.name == "scatter-add" and _nbytes(eqn.invars[2:]) > _nbytes(eqn.outvars)
 
 
 def _opened(eqn: Eqn) -> Jaxpr | None:
@@ -71,48 +73,55 @@ def _inflating(eqns: Sequence[Eqn]) -> list[Eqn]:
     return found
 
 
-def _with_rerun(
-    first: Jaxpr, flat: Flat, remade: list[Eqn], wanted: list[core.Atom]
-) -> tuple[Jaxpr, Jaxpr]:
-    """`first` with more outputs, and what takes those and its inputs to compute some values."""
+def _with_rerun(first: Jaxpr, flat: Flat, remade: list[Eqn], count: int) -> tuple[Jaxpr, Jaxpr]:
+    """What gives the first `count` outputs and some values, and what gives the other outputs.
+
+    That takes those values, and then the inputs.
+    """
+    wanted = flat.outputs[count:]
     remade = pick(remade, needed(remade, wanted))
     read = set(variables(wanted)).union(*(variables(x.invars) for x in remade))
     read.difference_update(*(x.outvars for x in remade))
     taken = [x for eqn in flat.eqns for x in eqn.outvars if x in read]
-    body = body_of(first)
-    body = body.replace(debug_info=body.debug_info.with_unknown_names())
-
-    def closed(inputs: list[core.Var], eqns: list[Eqn], outputs: list[core.Atom]) -> Jaxpr:
-        own = body.replace(constvars=[*flat.constants], invars=inputs, eqns=eqns, outvars=outputs)
-        return _compat.close_jaxpr(own, [*flat.constants.values()])
-
-    rerun = prune(
-        closed([*taken, *flat.inputs], remade, wanted), [True] * len(wanted), keep_inputs=True
-    )[0]
-    return closed(flat.inputs, flat.eqns, [*flat.outputs, *taken]), rerun
+    before = flat._replace(outputs=[*flat.outputs[:count], *taken])
+    after = flat._replace(inputs=[*taken, *flat.inputs], eqns=remade, outputs=wanted)
+    whole = (as_jaxpr(first, x) for x in (before, after))
+    a, b = (prune(x, [True] * len(x.out_avals), keep_inputs=True)[0] for x in whole)
+    return a, b
 
 
-def _recomputing(first: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr, bool] | None:
-    """What `_with_rerun` gives for the outputs after `count`, and whether it reruns everything.
+def _largest(flat: Flat, count: int) -> tuple[Flat, list[Eqn]]:
+    """The code with smaller stacks, and the equations that remake its largest residuals."""
+    read = set(variables(flat.outputs[:count])).union(*(variables(x.invars) for x in flat.eqns))
+    eqns, remade = list(flat.eqns), _inflating(flat.eqns)
+    for k, eqn in enumerate(eqns):
+        if eqn.primitive.name == "scan":
+            carried = _compat.scan_counts(eqn)[1]
+            dropped = [j >= carried and x not in read for j, x in enumerate(eqn.outvars)]
+            if found := rerun(eqn, dropped, dropped):
+                eqns[k] = found.forward
+                remade.append(mapped(eqn, found))
+    return flat._replace(eqns=eqns), remade
 
-    Made again beside the backward pass, residuals stay in each program's cache. A segment sum would
-    need a pass of its own.
+
+def _recomputing(first: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr, str] | None:
+    """What `_with_rerun` gives, if any residuals are best recomputed, and which those are.
+
+    Made again beside the backward pass, they stay in each program's cache. A segment sum would need
+    a pass of its own.
     """
-    plan = _lowering.summary(prune(first, [k < count for k in range(len(first.out_avals))])[0])
-    if not plan.has_regions:
-        return None
-    flat = flatten(first, _opened)
-    wanted = flat.outputs[count:]
-    if plan.is_complete:
+    primal = prune(first, [k < count for k in range(len(first.out_avals))])[0]
+    if _lowering.summary(primal).is_complete:
+        flat = flatten(first, _opened)
         remade = [x for x in flat.eqns if not _is_segment_sum(x)]
-    else:
-        remade = _inflating(flat.eqns)
-        if (
-            _nbytes({x for eqn in remade for x in eqn.outvars} & {*variables(wanted)})
-            < _CHEAP_RESIDUALS
-        ):
-            return None
-    return *_with_rerun(first, flat, remade, wanted), plan.is_complete
+        return *_with_rerun(first, flat, remade, count), "the forward pass"
+    flat, remade = _largest(flatten(first, lambda x: _opened(x) or with_large_loop(x)), count)
+    freed = set(variables(flat.outputs[count:])).intersection(
+        x for eqn in remade for x in eqn.outvars
+    )
+    if _nbytes(freed) < _CHEAP_RESIDUALS or not _lowering.finds_kernels(primal):
+        return None
+    return *_with_rerun(first, flat, remade, count), "its largest residuals"
 
 
 @_compat.weakref_lru_cache
@@ -127,23 +136,21 @@ def split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) 
     nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
     is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
     is_compiled &= fusing.value != "none"
-    story, rerun = f"takes {nbytes:,} saved bytes from the forward pass", None
+    story, remake = f"takes {nbytes:,} saved bytes from the forward pass", None
     if is_compiled and nbytes >= _CHEAP_RESIDUALS and (found := _recomputing(first, count)):
-        (first, rerun, is_whole), saved = found, [False] * len(saved)
-        story = "recomputes the forward pass" if is_whole else "recomputes its largest residuals"
-    again = [not is_saved for is_saved in saved]
-    given = saved + [True] * (len(first.out_avals) - count - len(saved))
-    kept = pick(first.out_avals[count:], given)
+        first, remake, story = found[0], found[1], f"recomputes {found[2]}"
+    else:
+        first = prune(first, [True] * count + saved, keep_inputs=True)[0]
+    kept = first.out_avals[count:]
 
     def rest(*args: Array) -> list[Array]:
-        residuals, taken = args[: sum(saved)], args[sum(saved) : len(kept)]
-        known, others = args[len(kept) :][:n], args[len(kept) + n :]
-        inputs = [known[k] for k in sources if k is not None]
-        remade = call(rerun, *taken, *known) if rerun else inputs
-        return call(second, *spread(residuals, saved, spread(remade, again)), *others)
+        taken, known, others = args[: len(kept)], args[len(kept) :][:n], args[len(kept) + n :]
+        if remake:
+            return call(second, *call(remake, *taken, *known), *others)
+        inputs = [None if k is None else known[k] for k in sources]
+        return call(second, *spread(taken, saved, inputs), *others)
 
     whole = trace(rest, [*kept, *first.in_avals, *second.in_avals[len(saved) :]])
     always = [True] * len(kept) + [False] * n + [True] * sum(unknown)
     whole, used = prune(whole, [True] * sum(outputs), keep_inputs=always)
-    first = prune(first, [True] * count + given, keep_inputs=True)[0]
     return Halves(first, whole, used[len(kept) :][:n], outputs, story)

@@ -29,7 +29,8 @@ from jaxext.fusion._pauses import paused
 from jaxext.fusion._planner import plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region
-from jaxext.fusion._shards import Shards
+from jaxext.fusion._shards import ONE_DEVICE, Shards
+from jaxext.fusion._stacks import restacked
 
 #: What XLA keeps of these may still have regions in the jaxprs that these parameters hold.
 _BODIES = {
@@ -207,6 +208,7 @@ def _note(eqn: Eqn) -> Raiser | bool:
 
 def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) -> Jaxpr:
     """The jaxpr to lower in place of one of fused code."""
+    original, jaxpr = jaxpr, restacked(jaxpr) or jaxpr
 
     def write() -> Recipe | None:
         # A plan in memory may have the values of a NumPy constant that has since been changed in
@@ -217,7 +219,9 @@ def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) 
     with paused_collection():
         is_stored = backend == "cpu" and shards.devices == 1
         recipe = cached(("recipe", name, jaxpr), write, _note) if is_stored else write()
-        return follow(recipe, jaxpr, functools.partial(_mark, name, backend)) if recipe else jaxpr
+        return (
+            follow(recipe, jaxpr, functools.partial(_mark, name, backend)) if recipe else original
+        )
 
 
 @storable
@@ -235,3 +239,8 @@ def summary(jaxpr: Jaxpr) -> PlanSummary:
         return PlanSummary(bool(found.regions), found.is_complete)
 
     return cached(("summary", jaxpr), compute, _note)
+
+
+def finds_kernels(jaxpr: Jaxpr) -> bool:
+    """Whether it has regions of its own, or inside the loops and branches that XLA keeps."""
+    return cached(("kernels", jaxpr), lambda: _has_regions(jaxpr, GENERIC, ONE_DEVICE), _note)

@@ -131,6 +131,8 @@ def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
 def _needed_after_sum(region: Region) -> set[core.Var]:
     """The large outputs that are only used once a sum over all the programs is known."""
     graph, late = region.graph, Reach(region.graph, forwards=True)
+    if any(x.piece.table and x.piece.table.fn != "add" for x in region.members.values()):
+        return set()  # A copy may round in another way, and then never equal its maximum.
     sums = (x for x in region.outputs if region.held[x] in (Held.SUM, Held.TABLE))
     for k in (k for x in sums for k in graph.users[x]):
         late.add(k)

@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxext._compat import Eqn
+from jaxext import _compat
+from jaxext._compat import Eqn, Jaxpr
 from jaxext._compiler.analysis.limits import MAX_TILE
 from jaxext._compiler.analysis.work import INSTRUCTIONS, LONG_ROW, is_counted, own_cost
 from jaxext._compiler.costs import rates, xla
@@ -44,6 +45,8 @@ _DOUBT, _TIE = 1.25, 1.03
 _WIDE_DOUBT = 1.25
 #: A loop in which libraries take more than this part of XLA's time has too little to gain.
 _MOST_LIBRARY_SHARE = 0.8
+#: About how many times as fast as XLA a kernel is at a step with a large temporary.
+_RERUN = 4
 #: What XLA's libraries do for these primitives.
 FOREIGN = {
     "conv_general_dilated": "a convolution",
@@ -209,6 +212,14 @@ def is_worth_splitting(gain: float, rest: float) -> bool:
     Each takes time to compile, and fixes the layouts at its edges, which the estimates do not know.
     """
     return gain >= _LEAST_SHARE * rest
+
+
+def is_worth_rerunning(step: Jaxpr, length: int, nbytes: int) -> bool:
+    """Whether running a step again takes a kernel less time than to write and read some stacks."""
+    body, traffic = _compat.open_jaxpr(step)[0], rates.Load(float)
+    work = xla.xla_load(body.eqns, (), (), GENERIC)
+    xla.add_pass(traffic, nbytes, GENERIC, 2)
+    return length * rates.seconds(work) <= _RERUN * rates.seconds(traffic)
 
 
 def is_notable(choice: Choice) -> bool:

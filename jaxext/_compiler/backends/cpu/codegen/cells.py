@@ -24,7 +24,8 @@ def _scalars(f: Function, offsets: Reg) -> Iterator[Reg]:
         yield from (f.resize(f.pick([offsets], [k]), "i64") for k in range(offsets.width))
         return
     count = offsets.width // 2
-    pairs = f.pure(f"bitcast {offsets} to <{count} x i64>", "i64", count)
+    # If LLVM 22 knows some bits of a pair, its x86 code may take all of it for the low half.
+    pairs = f.opaque(f.pure(f"bitcast {offsets} to <{count} x i64>", "i64", count))
     for k in range(count):
         pair = f.emit(f"freeze {f.pick([pairs], [k])}", "i64")
         yield f.resize(f.resize(pair, "i32"), "i64")

@@ -1,0 +1,194 @@
+"""Rerun a step in the backward pass of a loop, where its residuals are far larger than its carry.
+
+For a step on all pairs of its carry, JAX stacks every pair of every step. With the carry stacked in
+their place, the pairs never leave the cache.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jax import lax
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._compiler.costs.choices import is_worth_rerunning
+from jaxext._jaxprs.calls import PLAIN_CALLS, callee_key
+from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, variables
+from jaxext._jaxprs.masks import Mask, T, omit, pick, spread
+from jaxext._jaxprs.tracing import Aval, body_of, call, is_inexact, prune, trace
+from jaxext.fusion._graph import fused_p
+
+#: One residual must have so many times the cells of any carry.
+_INFLATION = 4
+#: Fewer bytes of stacks stay in cache.
+_LEAST_BYTES = 2**21
+_TIES = ("eq", "ne", "ge", "le")
+#: It takes a loop's constants, carries and rows, and gives its carries and rows.
+_Step = Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], list[Array]]
+
+
+class Rerun(NamedTuple):
+    """`forward` replaces a loop. `step` takes `constants` and a row of each of `stacks`, and gives
+    a row of each of some `results` of the loop."""
+
+    forward: Eqn
+    step: Jaxpr
+    constants: list[core.Atom]
+    stacks: list[core.Atom]
+    results: list[core.Var]
+
+
+def _scan(
+    like: Eqn, step: _Step, operands: Sequence[Sequence[core.Atom]], known: list[core.Var]
+) -> Eqn:
+    """A loop with the steps of another. Its first results are the `known` variables."""
+    fixed, carried = len(operands[0]), len(operands[1])
+    options = {key: like.params[key] for key in ("length", "reverse", "unroll")}
+
+    def run(*args: Array) -> list[Array]:
+        def body(carry: Sequence[Array], rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+            found = step(args[:fixed], carry, rows)
+            return found[:carried], found[carried:]
+
+        with _compat.source_info_util.user_context(like.source_info.traceback):
+            carry, stacks = lax.scan(
+                body, [*args[fixed:][:carried]], args[fixed + carried :], **options
+            )
+        return [*carry, *stacks]
+
+    invars = [x for group in operands for x in group]
+    jaxpr = trace(run, [x.aval for x in invars])
+    outvars = [*known, *map(core.Var, jaxpr.out_avals[len(known) :])]
+    params = {"jaxpr": jaxpr, "name": "scan", "backend": None, "gradient": None}
+    return like.replace(invars=invars, outvars=outvars, primitive=fused_p, params=params)
+
+
+def _groups(eqn: Eqn, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """Of something for each operand of a loop: that for its constants, carries and stacks."""
+    fixed, carried = _compat.scan_counts(eqn)
+    return [*items[:fixed]], [*items[fixed:][:carried]], [*items[fixed + carried :]]
+
+
+def _is_plain_scan(eqn: Eqn) -> bool:
+    if eqn.primitive.name != "scan" or eqn.effects:
+        return False
+    avals: list[Aval] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
+    return all(_compat.is_plain_array(x) and x.sharding.mesh.empty for x in avals)
+
+
+def _is_inflated(eqn: Eqn) -> bool:
+    """Whether it is a loop that stacks much, and far more than it carries."""
+    if not _is_plain_scan(eqn):
+        return False
+    body, carried = body_of(eqn.params["jaxpr"]), _compat.scan_counts(eqn)[1]
+    sizes = [math.prod(_compat.shape_of(x)) for x in body.outvars]
+    is_large = sum(_compat.nbytes(x.aval) for x in eqn.outvars[carried:]) >= _LEAST_BYTES
+    return is_large and max(sizes[carried:]) >= _INFLATION * max(sizes[:carried], default=0)
+
+
+def with_large_loop(eqn: Eqn) -> Jaxpr | None:
+    """The jaxpr that an equation just calls, if a loop there takes or gives a large array."""
+    is_own = eqn.primitive is fused_p and eqn.params["backend"] is None
+    is_plain = eqn.primitive.name in PLAIN_CALLS and _compat.is_plain_call(eqn)
+    inner = eqn.params[callee_key(eqn)] if is_own or is_plain else None
+    return inner if inner and _has_large_loop(inner) else None
+
+
+@_compat.weakref_lru_cache
+def _has_large_loop(jaxpr: Jaxpr) -> bool:
+    def is_large(eqn: Eqn) -> bool:
+        atoms = (*eqn.invars, *eqn.outvars) if _is_plain_scan(eqn) else ()
+        return sum(_compat.nbytes(x.aval) for x in atoms) >= _LEAST_BYTES
+
+    return any(is_large(eqn) or with_large_loop(eqn) for eqn in body_of(jaxpr).eqns)
+
+
+def rerun(eqn: Eqn, wanted: Mask, dropped: Mask) -> Rerun | None:
+    """How to compute some stacked results of a loop again, if that pays. It then stacks the
+    carries that they need, and not its `dropped` results."""
+    if not _is_inflated(eqn) or not any(dropped):
+        return None
+    body, length = eqn.params["jaxpr"], eqn.params["length"]
+    step, used = prune(body, wanted)
+    operands, (fixed, carried, stacked) = _groups(eqn, eqn.invars), _groups(eqn, used)
+    kept = length * sum(_compat.nbytes(x.aval) for x in pick(operands[1], carried))
+    freed = sum(_compat.nbytes(x.aval) for x in pick(eqn.outvars, dropped))
+    if freed < _INFLATION * kept or not is_worth_rerunning(step, length, freed - kept):
+        return None
+    shorter = prune(body, [not x for x in dropped], keep_inputs=True)[0]
+
+    def forward(
+        fixed: Sequence[Array], carry: Sequence[Array], rows: Sequence[Array]
+    ) -> list[Array]:
+        return [*call(shorter, *fixed, *carry, *rows), *pick(carry, carried)]
+
+    known = omit(eqn.outvars, dropped)
+    new = _scan(eqn, forward, operands, known)
+    stacks = [*new.outvars[len(known) :], *pick(operands[2], stacked)]
+    return Rerun(new, step, pick(operands[0], fixed), stacks, pick(eqn.outvars, wanted))
+
+
+def mapped(loop: Eqn, found: Rerun) -> Eqn:
+    """A loop that stacks what another no longer does. `restacked` merges it into its reader."""
+
+    def step(fixed: Sequence[Array], _: Sequence[Array], rows: Sequence[Array]) -> list[Array]:
+        return call(found.step, *fixed, *rows)
+
+    return _scan(loop, step, (found.constants, (), found.stacks), found.results)
+
+
+def _reading(loop: Eqn, found: Rerun) -> Eqn:
+    """A loop that runs another's step itself, in place of reading the stacks of its results."""
+    constants, carries, stacks = _groups(loop, loop.invars)
+    is_own = [x not in found.results for x in stacks]
+    sources = [found.results.index(x) for x in variables(omit(stacks, is_own))]
+
+    def step(fixed: Sequence[Array], carry: Sequence[Array], rows: Sequence[Array]) -> list[Array]:
+        remade = call(found.step, *fixed[len(constants) :], *rows[sum(is_own) :])
+        given = spread([remade[k] for k in sources], [not x for x in is_own], spread(rows, is_own))
+        return call(loop.params["jaxpr"], *fixed[: len(constants)], *carry, *given)
+
+    operands = constants + found.constants, carries, pick(stacks, is_own) + found.stacks
+    return _scan(loop, step, operands, list(loop.outvars))
+
+
+def _may_rerun_in(loop: Eqn) -> bool:
+    """A rerun may round in another way, so nothing in the loop may look for a tie with it."""
+    if not _is_plain_scan(loop):
+        return False
+    tests = (x for x in _compat.equations(loop.params["jaxpr"]) if x.primitive.name in _TIES)
+    return not any(is_inexact(x.invars[0].aval) and len(variables(x.invars)) == 2 for x in tests)
+
+
+def _restack(flat: Flat) -> list[Eqn] | None:
+    eqns, users = list(flat.eqns), collections.defaultdict[core.Var, list[int]](list)
+    for k, eqn in enumerate(eqns):
+        for x in variables(eqn.invars):
+            users[x].append(k)
+    for x in variables(flat.outputs):
+        users[x].append(-1)
+    for k, eqn in enumerate(eqns):
+        if not _is_inflated(eqn):
+            continue
+        stacks = eqn.outvars[_compat.scan_counts(eqn)[1] :]
+        readers = users[max(stacks, key=lambda x: _compat.nbytes(x.aval))]
+        if len(readers) != 1 or readers[0] < 0 or not _may_rerun_in(loop := eqns[readers[0]]):
+            continue
+        by_rows = set(variables(_groups(loop, loop.invars)[2])).intersection(stacks)
+        dropped = [x in by_rows and users[x] == readers for x in eqn.outvars]
+        if found := rerun(eqn, [x in by_rows for x in eqn.outvars], dropped):
+            eqns[k], eqns[readers[0]] = found.forward, _reading(loop, found)
+    return eqns if eqns != flat.eqns else None
+
+
+@_compat.weakref_lru_cache
+def restacked(jaxpr: Jaxpr) -> Jaxpr | None:
+    """The same function with smaller stacks between its loops, if that pays."""
+    if not _has_large_loop(jaxpr):
+        return None
+    with _compat.internal_tracing():
+        eqns = _restack(flat := flatten(jaxpr, with_large_loop))
+    return as_jaxpr(jaxpr, flat._replace(eqns=eqns)) if eqns else None
