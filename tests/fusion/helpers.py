@@ -38,6 +38,10 @@ def text_of(f, *args):
     return jax.jit(lambda *args: f(*args)).lower(*args).as_text()
 
 
+def temporaries(f, *args):
+    return jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
 def is_compiled(f, *args):
     """Whether kernels do the work, and XLA has no loop left."""
     text = text_of(f, *args)

@@ -7,15 +7,11 @@ import pytest
 from jax import lax
 
 import jaxext as jx
-from tests.fusion.helpers import check, normal
+from tests.fusion.helpers import check, normal, temporaries
 
 
 def repeated(step, count=3):
     return lambda x, *rest: lax.fori_loop(0, count, lambda _, x: step(x, *rest), x)
-
-
-def temporaries(f, *args):
-    return jax.jit(jx.fuse(f)).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.parametrize("count", [64, 203])
@@ -48,7 +44,7 @@ def test_a_batched_scan_copies_neither_its_rows_nor_its_results(dtype):
     f = jax.vmap(lambda x: lax.scan(lambda y, row: (0.5 * y - row,) * 2, x[0], x)[1])
     x = normal(2, 500, 128).view(dtype)
     check(f, x)
-    assert temporaries(f, x) < x.nbytes / 16
+    assert temporaries(jx.fuse(f), x) < x.nbytes / 16
 
 
 def test_the_gradient_of_a_shared_table_has_no_copy_for_each_lane():

@@ -4,6 +4,7 @@ The estimates decide, with margins for their own error. Limits on sizes are in t
 so that a program has the same candidates on every machine.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -45,8 +46,9 @@ _DOUBT, _TIE = 1.25, 1.03
 _WIDE_DOUBT = 1.25
 #: A loop in which libraries take more than this part of XLA's time has too little to gain.
 _MOST_LIBRARY_SHARE = 0.8
-#: About how many times as fast as XLA a kernel is at a step with a large temporary.
-_RERUN = 4
+#: How many times as long as its stacks' traffic a step may take XLA, and its products, if a kernel
+#: is to run it again. That kernel also spares the forward pass its stores and page faults.
+_RERUN, _RERUN_OF_PRODUCTS = 12, 0.6
 #: What XLA's libraries do for these primitives.
 FOREIGN = {
     "conv_general_dilated": "a convolution",
@@ -217,9 +219,12 @@ def is_worth_splitting(gain: float, rest: float) -> bool:
 def is_worth_rerunning(step: Jaxpr, length: int, nbytes: int) -> bool:
     """Whether running a step again takes a kernel less time than to write and read some stacks."""
     body, traffic = _compat.open_jaxpr(step)[0], rates.Load(float)
-    work = xla.xla_load(body.eqns, (), (), GENERIC)
-    xla.add_pass(traffic, nbytes, GENERIC, 2)
-    return length * rates.seconds(work) <= _RERUN * rates.seconds(traffic)
+    machine = dataclasses.replace(GENERIC, cores=1)
+    work = xla.xla_load(body.eqns, (), (), machine)
+    xla.add_pass(traffic, nbytes, machine, 2)
+    products = rates.seconds(_only(work, (*xla.LIBRARY_EVENTS, *xla.PRODUCT_EVENTS)))
+    seconds = rates.seconds(work) / _RERUN + products / _RERUN_OF_PRODUCTS
+    return length * seconds <= rates.seconds(traffic)
 
 
 def is_notable(choice: Choice) -> bool:

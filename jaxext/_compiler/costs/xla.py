@@ -74,6 +74,7 @@ LIBRARY_EVENTS = (
     "convolution",
     "integer comparison",
 )
+PRODUCT_EVENTS = "small product term", "library product"
 #: Those that only start some work.
 CALL_EVENTS = "thunk", "loop step", "library call", "library matrix"
 #: Those that XLA runs an element at a time, or through memory.

@@ -1,0 +1,74 @@
+"""Gradients of loops whose steps work on all pairs of their carry."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxext as jx
+from jaxext._jaxprs.tracing import trace
+from jaxext.fusion._stacks import restacked
+from tests.fusion.helpers import assert_same, normal, temporaries, total
+
+SIDE, STEPS = 96, 80
+
+
+def hidden_markov(moves, seen):
+    step = lambda a, row: (jax.nn.logsumexp(a[:, None] + moves, 0) + row - a.max(), a.mean())
+    return lax.scan(step, seen[0], seen)
+
+
+def best_path(moves, seen):
+    step = lambda a, row: (jnp.sin((0.9 * a[:, None] + moves).max(0) + row), a)
+    return lax.scan(step, seen[0], seen, reverse=True)
+
+
+def oscillators(coupling, drive):
+    def step(state, row):
+        count, phase = state
+        pull = (coupling * jnp.sin(phase - phase[:, None])).mean(1)
+        return (count + 1, phase + pull + row / count), None
+
+    return jax.jit(lambda: lax.scan(step, (1, drive[0]), drive)[0][1])()
+
+
+def beside_a_product(moves, seen):
+    return hidden_markov(moves @ moves.T / SIDE, seen)
+
+
+@pytest.mark.parametrize("f", [hidden_markov, best_path, oscillators, beside_a_product])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_the_pairs_of_each_step_are_not_stacked(f, is_inside):
+    args = normal(SIDE, SIDE), normal(STEPS, SIDE)
+    grad = lambda f: jax.grad(total(f), (0, 1))
+    fused = jx.fuse(grad(f)) if is_inside else grad(jx.fuse(f))
+    assert_same(jax.jit(fused)(*args), jax.jit(grad(f))(*args), 1e-3)
+    assert temporaries(fused, *args) < SIDE * SIDE * STEPS
+
+
+def test_a_batch_and_a_second_derivative():
+    moves, seen = normal(SIDE, SIDE), normal(3, STEPS, SIDE)
+
+    def curvature(f):
+        slope = jax.grad(lambda m: total(jax.vmap(f, (None, 0)))(m, seen))
+        return jax.jit(jax.grad(lambda m: (slope(m) ** 2).sum()))(moves)
+
+    assert_same(curvature(jx.fuse(beside_a_product)), curvature(beside_a_product), 1e-3)
+
+
+@pytest.mark.no_region
+@pytest.mark.parametrize("looks_for_ties", [False, True])
+def test_a_loop_that_looks_for_ties_reads_the_stacks_as_they_were(looks_for_ties):
+    def f(moves, start):
+        def forward(a, _):
+            scores = 0.9 * a[:, None] + moves
+            return scores.max(0), scores
+
+        def backward(best, scores):
+            return ((scores == best) if looks_for_ties else scores * best).mean(1), None
+
+        best, stack = lax.scan(forward, start, length=STEPS)
+        return [lax.scan(backward, best, stack, reverse=True)[0]]
+
+    args = normal(SIDE, SIDE), normal(SIDE)
+    assert (restacked(trace(f, args)) is None) == looks_for_ties
