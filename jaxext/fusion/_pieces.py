@@ -12,7 +12,7 @@ from jaxext._compiler.analysis.work import is_counted, program_work
 from jaxext._compiler.costs.choices import FOREIGN, is_mostly_libraries, library_work
 from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
 from jaxext._compiler.cutting.axes import Axes, Cut
-from jaxext._compiler.cutting.tables import Table, scattering_to_output
+from jaxext._compiler.cutting.tables import OutputTable, scattering_to_output
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.nodes import Buffer
@@ -103,7 +103,7 @@ class Piece:
         imported: Imported,
         inputs: list[Buffer],
         literals: dict[int, Buffer],
-        table: Table | None = None,
+        table: OutputTable | None = None,
     ) -> None:
         self.kernel, self.checks = imported
         self.inputs, self.literals, self.table = inputs, literals, table

@@ -54,7 +54,7 @@ def test_the_gradient_of_a_shared_table_has_no_copy_for_each_lane():
 
     table, x = normal(4000), normal(1000)
     check(jax.grad(loss), table, x, programs=1000)
-    assert temporaries(jax.grad(loss), table, x) < 64 * table.nbytes
+    assert temporaries(jx.fuse(jax.grad(loss)), table, x) < 64 * table.nbytes
 
 
 def test_a_scan_whose_rows_are_one_number():

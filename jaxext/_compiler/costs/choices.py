@@ -123,7 +123,8 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     # XLA compiles this loop whole. LLVM then simplifies across all of a step, if that is on a few
     # cells or picks some. That can remove most of a short step, but not a long function.
     ops = [op for op, parents in kernel.sites if parents]
-    if _share(theirs, ["indexed element"]) < 0.05 and any(map(_fills_vector, ops)):
+    picks_cells = _share(theirs, ["indexed element"]) >= max(0.05, _share(theirs, ["indexed byte"]))
+    if not picks_cells and any(map(_fills_vector, ops)):
         return 1.1
     costs = map(own_cost, kernel.ops)
     length = sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs)

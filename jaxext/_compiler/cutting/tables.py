@@ -15,7 +15,7 @@ from jaxext._compiler.ir.types import BOOL, is_narrow
 from jaxext._compiler.passes.dce import eliminate_dead_code
 
 
-class Table(NamedTuple):
+class OutputTable(NamedTuple):
     """An output that only `fn` updates. It starts as the input `start`, or else as zeros."""
 
     output: Buffer
@@ -23,7 +23,7 @@ class Table(NamedTuple):
     start: Buffer | None
 
 
-class _Direct(Rewriter):
+class _IntoOutput(Rewriter):
     def __init__(self, kernel: KernelIR, local: Buffer, edges: Container[Op]) -> None:
         super().__init__(kernel)
         self.buffers[local], self.local, self.edges = kernel.outputs[0], local, edges
@@ -42,7 +42,7 @@ def _copied(store: Op) -> nodes.LoadOp | None:
     return load if isinstance(load, nodes.LoadOp) and load.place.is_whole else None
 
 
-def scattering_to_output(kernel: KernelIR) -> tuple[KernelIR, Table] | None:
+def scattering_to_output(kernel: KernelIR) -> tuple[KernelIR, OutputTable] | None:
     """A gridless kernel without the local buffer in which it builds its one output by scatters."""
     if len(kernel.outputs) != 1 or len(stores := kernel.uses[output := kernel.outputs[0]]) != 1:
         return None
@@ -62,4 +62,6 @@ def scattering_to_output(kernel: KernelIR) -> tuple[KernelIR, Table] | None:
     if (fn := fns.pop()) not in ("add", "max", "min") or not (start or is_cleared):
         return None
     edges = {op for op, _ in (*uses, *stores)}.difference(scatters)
-    return eliminate_dead_code(_Direct(kernel, local, edges).run()), Table(output, fn, start)
+    return eliminate_dead_code(_IntoOutput(kernel, local, edges).run()), OutputTable(
+        output, fn, start
+    )
