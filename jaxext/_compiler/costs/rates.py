@@ -11,71 +11,71 @@ NANOSECONDS = {
     "kernel call": 310,
     "instruction": 0.18,
     "function instruction": 0.27,  # In `exp` and its kin, whose instructions wait for each other.
-    "lone instruction": 0.16,  # On a scalar.
+    "lone instruction": 0.12,  # On a scalar.
     "latency": 0.14,  # Each instruction of an operation, once more for each tile.
-    "short row": 2,  # Of a tile that is not small, but has no axis to fill a vector.
-    "stall": 0.61,  # A load, by an index, from a tile that was just stored.
-    "reduce": 0.87,  # For each row.
-    "product": 0.2,
-    "small instruction": 0.35,  # These three are on a small tile, which stays in registers.
-    "small reduce": 2.8,
-    "small product": 0.6,
-    "gathered element": 0.27,
+    "short row": 2.2,  # Of a tile that is not small, but has no axis to fill a vector.
+    "stall": 0.6,  # A load, by an index, from a tile that was just stored.
+    "reduce": 0.83,  # For each row.
+    "product": 0.22,
+    "small instruction": 0.39,  # These three are on a small tile, which stays in registers.
+    "small reduce": 3.2,
+    "small product": 0.59,
+    "gathered element": 0.26,
     "scattered element": 1.1,
-    "picked row": 0.5,  # Of a gather or a scatter whose vectors run along rows.
-    "turned element": 0.25,
-    "near row": 0.49,  # Of an argument, of which a program takes a little from each of many rows.
-    "far row": 0.51,
-    "far byte": 0.014,
+    "picked row": 0.36,  # Of a gather or a scatter whose vectors run along rows.
+    "turned element": 0.22,
+    "near row": 0.57,  # Of an argument, of which a program takes a little from each of many rows.
+    "far row": 0.41,
+    "far byte": 0.013,
     "wake": 6900,
-    "spilled byte": 0.0031,  # Of a tile that is too large for the first cache.
-    "evicted byte": 0.096,  # Of one that is too large for the second.
-    "called factorisation term": 0.023,  # Of LAPACK's, called for one matrix at a time.
+    "spilled byte": 0.0037,  # Of a tile that is too large for the first cache.
+    "evicted byte": 0.07,  # Of one that is too large for the second.
+    "called factorisation term": 0.016,  # Of LAPACK's, called for one matrix at a time.
     # In XLA. A thunk is a fusion that its runtime calls. In a loop compiled whole it is inline.
-    "thunk": 34,
-    "inline fusion": 1.5,
-    "loop step": 8.3,
-    "xla instruction": 0.63,
+    "thunk": 28,
+    "inline fusion": 1.3,
+    "loop step": 7.8,
+    "xla instruction": 0.6,
     "short row instruction": 0.11,  # For each element of a row that fills no vector.
-    "scalar function": 4.7,
-    "scalar instruction": 0.22,  # For each element of an array that fills no vector.
-    "complex element": 0.19,
-    "complex division": 4.3,
-    "complex function": 8.9,
+    "scalar function": 5.6,
+    "scalar instruction": 0.23,  # For each element of an array that fills no vector.
+    "complex element": 0.27,
+    "complex division": 5.7,
+    "complex function": 11,
     "rearranged byte": 0.028,
     "transposed byte": 0.15,
-    "indexed element": 1.3,
-    "indexed byte": 0.04,  # Of the rest of a row that is gathered or scattered whole.
-    "scatter index": 0.72,  # Each coordinate, with those along the axes of a batch.
-    "reduced element": 0.33,
+    "indexed element": 1,
+    "indexed byte": 0.028,  # Of the rest of a row that is gathered or scattered whole.
+    "scatter index": 0.25,  # Each coordinate, with those along the axes of a batch.
+    "reduced element": 0.39,
     "searched element": 1.3,  # In `argmax` and `argmin`.
-    "small product term": 0.096,
-    "ragged product": 6,  # Its short rows are stored under a mask, which the next load waits for.
-    "comparison": 5.2,
-    "integer comparison": 1.2,  # In a sort of one array of integers.
-    "running element": 5.2,
-    "short running element": 1.8,
-    "window cell": 0.57,
-    "inline convolution term": 0.61,
+    "small product term": 0.13,
+    "ragged product": 14,  # Its short rows are stored under a mask, which the next load waits for.
+    "comparison": 6.3,
+    "integer comparison": 1.8,  # In a sort of one array of integers.
+    "running element": 6.6,
+    "short running element": 1.7,
+    "window cell": 0.8,
+    "inline convolution term": 0.95,
     # In XLA's libraries.
-    "library call": 74,
-    "library instruction": 0.35,
+    "library call": 69,
+    "library instruction": 0.27,
     "library reduced element": 0.26,
-    "library row": 2.2,
-    "library product": 0.56,
-    "library matrix": 130,
-    "factorisation term": 8.6,
-    "large factorisation term": 0.0079,
-    "large product": 0.43,
-    "convolution": 0.38,
-    "thin convolution term": 4.1,
-    "transform term": 0.16,
+    "library row": 6.5,
+    "library product": 0.25,
+    "library matrix": 270,
+    "factorisation term": 10,
+    "large factorisation term": 0.0086,
+    "large product": 0.25,
+    "convolution": 0.52,
+    "thin convolution term": 4.2,
+    "transform term": 0.19,
     # On both sides.
     "call": 18000,
-    "l1 byte": 0.0087,
-    "l2 byte": 0.016,
-    "l3 byte": 0.042,
-    "memory byte": 0.14,
+    "l1 byte": 0.0072,
+    "l2 byte": 0.017,
+    "l3 byte": 0.035,
+    "memory byte": 0.19,
 }
 #: How many times as fast as XLA a kernel must look, for code with no loop and for a loop.
 MARGIN, LOOP_MARGIN = 1.8, 1.0
