@@ -12,6 +12,7 @@ from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.analysis.work import GUESSED_TRIPS
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
+from jaxext._compiler.costs.fusions import REDUCTIONS
 from jaxext._compiler.costs.steps import Edge, dominant_lengths, region_load
 from jaxext._compiler.costs.xla import add_pass, load_among, xla_load
 from jaxext._compiler.frontend import keys
@@ -19,6 +20,7 @@ from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
+from jaxext._jaxprs.costs import CHEAP, COSTLY
 from jaxext._jaxprs.flat import Flat, needed, variables
 from jaxext._jaxprs.masks import pick
 from jaxext.fusion._faults import current_line, fault
@@ -47,7 +49,8 @@ _MOST_ATTEMPTS = 16
 _MOST_COPIES, _REPLANNED = 4, 20_000
 #: How many cuts of an anchor are grown to regions and compared.
 _MOST_OPTIONS = 3
-_REDUCTIONS = ("argmax", "argmin", "dot_general", "reduce_max", "reduce_min", "reduce_sum")
+_ELEMENTWISE = (CHEAP | COSTLY) - {"pad", "rev", "slice", "split"}
+_SHRINKING = {*REDUCTIONS, "argmax", "argmin", "dot_general"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,7 +85,7 @@ class RegionPlan:
 
 
 def _is_large_reduction(eqn: Eqn) -> bool:
-    return eqn.primitive.name in _REDUCTIONS and max(map(size_of, eqn.invars)) >= choices.LARGE
+    return eqn.primitive.name in _SHRINKING and max(map(size_of, eqn.invars)) >= choices.LARGE
 
 
 @_compat.weakref_lru_cache
@@ -104,12 +107,26 @@ def _has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
     return choices.has_large_temporary(sizes, edges, sums, region.length)
 
 
+def _fused_into(graph: Graph, k: int) -> int:
+    """The elementwise equation or the reduction that alone reads an elementwise one. Else -1."""
+    eqn = graph.eqns[k]
+    if eqn.primitive.name not in _ELEMENTWISE or eqn.outvars[0] in graph.results:
+        return -1
+    reader, *others = set(graph.users[eqn.outvars[0]])
+    name = graph.eqns[reader].primitive.name
+    return reader if not others and (name in _ELEMENTWISE or name in REDUCTIONS) else -1
+
+
 def kernel_load(region: Region, machine: Machine) -> rates.Load:
     edges = []
     for x, axis in region.edges.items():
         shape, dtype = keys.raw_type(x.aval)
         edges.append(Edge(shape, dtype.itemsize, axis, region.held.get(x) is Held.TABLE))
-    return region_load((x.cost for x in region.members.values()), region.length, edges, machine)
+    graph, costs = region.graph, []
+    for k, member in region.members.items():
+        is_fused = _fused_into(graph, k) in region.members
+        costs.append(member.cost.fused() if is_fused else member.cost)
+    return region_load(costs, region.length, edges, machine)
 
 
 def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:

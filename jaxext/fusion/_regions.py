@@ -78,13 +78,13 @@ def _held(member: Member, buffer: Buffer) -> int | Held:
 
 
 def member_of(
-    piece: Piece, classes: frozenset[int], local: frozenset[Buffer] = frozenset()
+    piece: Piece, classes: frozenset[int], local: frozenset[Buffer] = frozenset(), beside: int = 0
 ) -> Member | None:
     """A piece cut along some classes, if that suits a kernel and is sound."""
     if (found := piece.cost(classes)) is None:
         return None
     length, cost = found
-    if not choices.suits_kernel(cost, length) or not (cut := piece.cut(classes, local)):
+    if not choices.suits_kernel(cost, length, beside) or not (cut := piece.cut(classes, local)):
         return None
     return Member(piece, cut, cost)
 
@@ -237,7 +237,9 @@ class Grower:
         is_free = is_formula(eqn) or k in self.graph.foldable
         if not (axes or is_free or ((self.length == 1 or local) and is_small(eqn))):
             return None
-        member = member_of(piece, frozenset([piece.axes.labels[b][a] for b, a in axes]), local)
+        beside = next(iter(self.members.values())).cost.widest  # The first is the anchor.
+        classes = frozenset([piece.axes.labels[b][a] for b, a in axes])
+        member = member_of(piece, classes, local, beside)
         if member is None or piece.table:
             return member
         for buffer, x in outputs:

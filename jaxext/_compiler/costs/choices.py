@@ -114,7 +114,7 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
     if _is_tiny_arithmetic(kernel):
         return 10  # Each step waits for the last, and as long on both sides.
-    if _share(theirs) > 1 / 3:
+    if _share(theirs) - _share(theirs, ["large product"]) > 1 / 3:
         return 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
     if _share(theirs, xla.CALL_EVENTS) > 1 / 2:
         return 0.5  # A kernel does the same small operations, and has none of the calls.
@@ -296,12 +296,16 @@ def _is_tiny_arithmetic(kernel: KernelIR) -> bool:
     )
 
 
-def suits_kernel(cost: Cost, length: int) -> bool:
-    """Whether the tiles of a cut stay in cache, and its programs seldom repeat each other."""
+def suits_kernel(cost: Cost, length: int, beside: int = 0) -> bool:
+    """Whether the tiles of a cut stay in cache, and its programs seldom repeat each other.
+
+    In a region that reads tiles of `beside` elements anyway, others may be as large.
+    """
     is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + SMALL
     if cost.widest >= _REUSE * cost.written:  # It is then bound by arithmetic, and not by memory.
         return cost.written <= _LARGEST_REUSED and cost.widest <= MAX_TILE and not is_wasteful
-    fits = cost.written <= LARGE if length > 1 else cost.widest <= _LARGEST_SHARED
+    most = max(LARGE, min(beside, _LARGEST_SHARED))
+    fits = cost.written <= most if length > 1 else cost.widest <= _LARGEST_SHARED
     return fits and not is_wasteful
 
 

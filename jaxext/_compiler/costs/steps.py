@@ -78,6 +78,13 @@ class Cost(NamedTuple):
     repeated: int
     steps: Mapping[tuple[Step, int | None], int]
 
+    def fused(self) -> "Cost":
+        """If it runs in the loops of its reader."""
+        steps = collections.Counter[tuple[Step, int | None]]()
+        for (step, axis), times in self.steps.items():
+            steps[step._replace(is_fused=True), axis] += times
+        return self._replace(written=0, steps=steps)
+
 
 class Edge(NamedTuple):
     """An input or an output of a region, and the axis along which it is cut."""
