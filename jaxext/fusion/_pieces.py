@@ -15,7 +15,7 @@ from jaxext._compiler.cutting.axes import Axes, Cut
 from jaxext._compiler.cutting.tables import OutputTable, scattering_to_output
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
 from jaxext._compiler.frontend.expansions import MATRICES
-from jaxext._compiler.ir.nodes import Buffer
+from jaxext._compiler.ir.nodes import Buffer, LoopOp
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.source import (
     NO_ADVICE,
@@ -95,6 +95,7 @@ class Piece:
         inputs: The kernel's input for each operand that is a variable.
         literals: By position, the inputs for literals whose values the kernel leaves open.
         table: Its result, if all programs scatter into that.
+        is_routine: Whether it does the work of one of XLA's libraries, in loops of its own.
         obstacle: Why a cut that was tried would not have given JAX's results.
     """
 
@@ -108,6 +109,7 @@ class Piece:
         self.kernel, self.checks = imported
         self.inputs, self.literals, self.table = inputs, literals, table
         self.axes = Axes(self.kernel, table and table.output)
+        self.is_routine = self.kernel.name in FOREIGN and bool(self.kernel.find(LoopOp))
         self.steps = steps_of(self.axes)
         self.obstacle: SlowPath | None = None
         self._cuts: dict[tuple[frozenset[int], frozenset[Buffer]], Cut | None] = {}

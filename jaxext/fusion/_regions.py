@@ -84,7 +84,9 @@ def member_of(
     if (found := piece.cost(classes)) is None:
         return None
     length, cost = found
-    if not choices.suits_kernel(cost, length, beside) or not (cut := piece.cut(classes, local)):
+    if not choices.suits_kernel(cost, length, beside, piece.is_routine) or not (
+        cut := piece.cut(classes, local)
+    ):
         return None
     return Member(piece, cut, cost)
 

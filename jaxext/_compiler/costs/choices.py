@@ -296,13 +296,15 @@ def _is_tiny_arithmetic(kernel: KernelIR) -> bool:
     )
 
 
-def suits_kernel(cost: Cost, length: int, beside: int = 0) -> bool:
+def suits_kernel(cost: Cost, length: int, beside: int, is_routine: bool) -> bool:
     """Whether the tiles of a cut stay in cache, and its programs seldom repeat each other.
 
-    In a region that reads tiles of `beside` elements anyway, others may be as large.
+    In a region that reads tiles of `beside` elements anyway, others may be as large. A routine
+    is one operation that has loops of its own, such as a filter that takes its taps in turn.
     """
     is_wasteful = length > 4 * _GROUP and cost.repeated > _GROUP * cost.own + SMALL
-    if cost.widest >= _REUSE * cost.written:  # It is then bound by arithmetic, and not by memory.
+    is_busy = is_routine and length > 1 and cost.own >= 2 * _TEAM_WORK * cost.written
+    if is_busy or cost.widest >= _REUSE * cost.written:  # Arithmetic bounds it, and not memory.
         return cost.written <= _LARGEST_REUSED and cost.widest <= MAX_TILE and not is_wasteful
     most = max(LARGE, min(beside, _LARGEST_SHARED))
     fits = cost.written <= most if length > 1 else cost.widest <= _LARGEST_SHARED
