@@ -7,6 +7,7 @@ from jaxext._compiler.analysis.work import program_work
 from jaxext._compiler.backends.cpu.pipeline import CPU_PROGRAMS
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.lanes import choose_lanes
+from jaxext._compiler.cutting.blocks import joined_blocks
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.nodes import KernelIR, Value
 from jaxext._compiler.ir.rewrite import Rewriter
@@ -28,6 +29,7 @@ def inline_kernel(b: Builder, kernel: KernelIR, args: Values) -> Values:
     if not (is_small and is_real and kernel.programs and kernel.backend in (None, "cpu")):
         raise Unsupported("a call of another kernel", b.source)
     kernel = CPU_PROGRAMS(kernel)
+    kernel = joined_blocks(kernel) or kernel
     if lanes := choose_lanes(kernel, GENERIC)[0]:
         length = kernel.grid[lanes.axis]
         width = length if length <= _MOST_LANES else lanes.width

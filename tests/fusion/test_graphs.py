@@ -15,6 +15,12 @@ from tests.fusion.helpers import assert_same, check, normal, temporaries, total
 NODES, EDGES = 1500, 9001
 
 
+@pytest.fixture
+def every_region(monkeypatch):
+    """Small graphs gain too little."""
+    monkeypatch.setattr("jaxext._compiler.costs.rates.MARGIN", 0)
+
+
 def ends(seed, low=0, high=NODES, count=EDGES):
     return jnp.asarray(np.random.default_rng(seed).integers(low, high, count), jnp.int32)
 
@@ -31,6 +37,7 @@ def ends(seed, low=0, high=NODES, count=EDGES):
         ("max", (2, 20), "float32"),
     ],
 )
+@pytest.mark.usefixtures("every_region")
 def test_a_scatter_is_cut_along_its_updates(fn, row, dtype):
     def f(table, x, sources, targets):
         return getattr(table.at[targets], fn)(x[sources] * 3)
@@ -68,11 +75,12 @@ GRAPHS = [
 
 
 @pytest.mark.parametrize(("f", "width"), list(zip(GRAPHS, itertools.cycle([3, 16]))))
-def test_scatters_that_follow_or_read_one_another(f, width, monkeypatch):
-    monkeypatch.setattr("jaxext._compiler.costs.rates.MARGIN", 0)
+@pytest.mark.usefixtures("every_region")
+def test_scatters_that_follow_or_read_one_another(f, width):
     check(f, normal(NODES, width), ends(0), ends(1))
 
 
+@pytest.mark.usefixtures("every_region")
 def test_two_scatters_into_one_table_share_a_kernel():
     assert len(check(forces, normal(NODES, 16), ends(0), ends(1)).kernels) == 1
 

@@ -114,7 +114,7 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
     """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
     if _is_tiny_arithmetic(kernel):
         return 10  # Each step waits for the last, and as long on both sides.
-    if _share(theirs) - _share(theirs, ["large product"]) > 1 / 3:
+    if _share(theirs) - _share(theirs, ["large product"]) / 3 > 1 / 3:  # Products are known best.
         return 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
     if _share(theirs, xla.CALL_EVENTS) > 1 / 2:
         return 0.5  # A kernel does the same small operations, and has none of the calls.

@@ -9,11 +9,13 @@ from collections.abc import Collection, Container, Iterable, Iterator, Mapping, 
 from typing import Literal, NamedTuple
 
 from jaxext import _compat
+from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.lanes import GROUP_BYTES
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
     LONG_ROW,
+    MOST_CASES,
     SHORT_ROW,
     is_small_tile,
     library_items,
@@ -170,6 +172,9 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
     if isinstance(op, nodes.MemoryOp):
         place, kind = op.place, "instruction"
         picked = sorted({a for x in place.indices for a, n in enumerate(x.shape) if n > 1})
+        cases = math.prod(x.bounds[1] - x.bounds[0] + 1 for x in place.indices if x.size > 1)
+        if picked and cases <= MOST_CASES and ownership.lanes_differ(place):  # Selects pick these.
+            return Step(kind, place.access.shape, place.buffer.dtype.itemsize, cases), labels[op]
         if picked:
             kind = "gather" if isinstance(op, nodes.LoadOp) else "scatter"
         elif isinstance(op, nodes.LoadOp) and place.indices and place.buffer in fresh:
