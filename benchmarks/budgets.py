@@ -51,6 +51,7 @@ def models(chosen, targets, rounds):
             f"needs {x / MIB:.3g}" if isinstance(x, int) else f"{x.memory / MIB:.3g}, {x}"
         )
         slowest = max(x.first_call for x in fitting.values())
+        targets.at_most(f"{name}, first call", slowest, 2 * plain.first_call + 1, " s")
         rows.append(
             [name, *map(cell, [plain, hand, *found.values()])]
             + [f"{plain.first_call:.1f}, {slowest:.1f}"]

@@ -153,8 +153,8 @@ def fit(
     low, high = 0.0, plain.memory if plain else math.inf
     allowance = min(float(budget * devices), 0.9 * high)
     if spare and (bold := propose(int(allowance))):
-        # A long function leaves more if it can, as a plan that fails costs it most.
-        for part in (2 * spare, spare) if is_hasty else (spare,):
+        # A plan that fails costs most if the function is long, or has been compiled once already.
+        for part in (2 * spare, spare) if is_hasty or found else (spare,):
             careful = propose(int(allowance * (1 - part)))
             if careful and bold.work > _LESS_WORK * careful.work:
                 allowance *= 1 - part

@@ -83,7 +83,7 @@ def separate_loops(n):
 def reductions(n):
     def f(x):
         for _ in range(n):
-            x = x / lax.sin(x[:, None] * x).sum(1)[::-1]
+            x = x / lax.atan(x[:, None] * x).sum(1)[::-1]
         return x
 
     return f, floats(512)
@@ -118,7 +118,6 @@ def planning_lines(f, args):
 @pytest.mark.no_region
 def test_work_is_linear(family, monkeypatch):
     monkeypatch.setattr("jaxext._compiler.costs.rates.LOOP_MARGIN", 0)
-    monkeypatch.setattr("jaxext._compiler.costs.rates.MARGIN", 1)
     # Else the smaller program may be too quick for its straight code to be planned at all.
     monkeypatch.setattr("jaxext._compiler.costs.rates.LEAST_SECONDS", 1e-9)
     small, large = (planning_lines(*family(n)) for n in (30, 120))
