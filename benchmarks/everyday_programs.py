@@ -238,12 +238,62 @@ def frequency_response():
     return jax.vmap(response), (jnp.logspace(-2, 2, 4000),)
 
 
+def _graph(nodes, edges):
+    senders, receivers = np.random.default_rng(0).integers(0, nodes, (2, edges), np.int32)
+    return senders, np.sort(receivers)
+
+
+def graph_attention_grad(nodes=10_000):
+    """Three layers of four heads, on ten edges for each node."""
+
+    def loss(layers, x, senders, receivers):
+        total = lambda x: jax.ops.segment_sum(x, receivers, nodes)
+        for w, (a, b) in layers:
+            h = (x @ w).reshape(nodes, 4, -1)
+            score = jax.nn.leaky_relu((h * a).sum(-1)[senders] + (h * b).sum(-1)[receivers])
+            peak = lax.stop_gradient(jax.ops.segment_max(score, receivers, nodes))
+            share = jnp.exp(score - peak[receivers])
+            share /= total(share)[receivers]
+            x = jax.nn.elu(total(h[senders] * share[..., None])).reshape(nodes, -1)
+        return (x * x).mean()
+
+    layers = [(normal(64, 64, scale=0.12), normal(2, 4, 16, scale=0.3))] * 3
+    return loss, (layers, normal(nodes, 64), *_graph(nodes, 10 * nodes)), jax.grad
+
+
+def ratings_grad():
+    """A matrix factorisation, fitted to 300,000 ratings."""
+
+    def loss(factors, users, items, ratings):
+        return (((factors[0][users] * factors[1][items]).sum(-1) - ratings) ** 2).mean()
+
+    factors = normal(20_000, 32, scale=0.3), normal(20_001, 32, scale=0.3)
+    return loss, (factors, *_graph(20_000, 300_000), normal(300_000)), jax.grad
+
+
+def flocking_grad():
+    """300 birds that each steer by all the others, for 40 steps."""
+
+    def loss(rules, start):
+        def step(state):
+            x, v = state
+            near = jnp.exp(-rules[0] * ((x[:, None] - x) ** 2).sum(-1))
+            near /= near.sum(1, keepdims=True)
+            v += rules[1] * (near @ v - v) + rules[2] * (near @ x - x)
+            return x + 0.1 * v, v
+
+        return repeated(step, (start, start[::-1]), 40)[0].var()
+
+    return loss, (jnp.array([1, 0.1, 0.1]), normal(300, 2)), jax.grad
+
+
 PROGRAMS = {
     make.__name__: make
     for make in (
         *(heat, game_of_life, reaction_diffusion, lattice_boltzmann, shallow_water, seismic_grad),
         *(alternating_directions, spectral_flame, gravity, viterbi, shortest_paths),
         *(savings_policy, farthest_points, similarity_grad, mobile_block_grad),
-        *(local_kriging_grad, frequency_response, qubits_grad),
+        *(local_kriging_grad, frequency_response, graph_attention_grad, ratings_grad),
+        *(flocking_grad, qubits_grad),
     )
 }

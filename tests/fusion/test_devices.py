@@ -127,3 +127,23 @@ def test_a_compensated_sum_over_the_devices(compare):
 
     w, x = normal(24, 24) / 6 + jnp.eye(24) / 9, sharded(normal(512, 24), "d")
     assert runs_kernels_in_place(compare(jax.grad(loss), w, x))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("fn", ["add", "max"])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_scatter_from_sharded_edges_counts_its_table_once(fn, by_hand, compare, monkeypatch):
+    monkeypatch.setattr("jaxext._compiler.costs.rates.MARGIN", 0)
+
+    def f(table, ends):
+        return getattr(table.at[ends], fn)(jnp.sin(table[::-1][ends]))
+
+    def on_each(table, ends):
+        return f(lax.pcast(table, "d", to="varying"), ends)
+
+    mapped = jax.shard_map(
+        on_each, mesh=mesh_of(), in_specs=(jax.P(), jax.P("d")), out_specs=jax.P("d")
+    )
+    ends = (300 * jnp.abs(normal(40_000))).astype(jnp.int32)
+    text = compare(mapped if by_hand else f, sharded(normal(900, 16)), sharded(ends, "d"))
+    assert "jaxext_kernel" in text

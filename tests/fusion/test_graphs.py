@@ -10,6 +10,7 @@ from hypothesis import example, given, settings, strategies as st
 from jax.experimental import sparse
 
 import jaxext as jx
+from tests.fusion import random_graphs
 from tests.fusion.helpers import assert_same, check, normal, temporaries, total
 
 NODES, EDGES = 1500, 9001
@@ -127,3 +128,9 @@ def test_counts_whose_indices_have_bits_that_are_known(factor, bins, lanes):
     x, expected = ends(factor, -99, 99, (32, lanes)), np.zeros((bins, lanes), np.int32)
     np.add.at(expected, (np.abs(x) * factor % bins, np.arange(lanes)), 1)
     np.testing.assert_array_equal(count(x), expected)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 2**31))
+def test_random_gathers_and_scatters(seed):
+    random_graphs.check(seed)

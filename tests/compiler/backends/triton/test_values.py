@@ -102,6 +102,19 @@ def test_tf32_rounds_to_nearest():
     np.testing.assert_array_equal(found, np.float32(1 + 2**-10))
 
 
+def test_a_fused_scatter(monkeypatch):
+    monkeypatch.setattr("jaxext._compiler.costs.rates.MARGIN", 0)
+    monkeypatch.setattr("jaxext._compiler.costs.rates.LEAST_SECONDS", 0)
+
+    def plain(table, ends):
+        return table.at[ends].add(jnp.sin(table[ends // 2]))
+
+    args = jnp.arange(3000.0).reshape(1000, 3), jnp.arange(200) * 37 % 90
+    fused = jx.fuse(plain, backend="triton")
+    assert [kernel.programs for kernel in jx.explain(fused, *args).kernels] == [200]
+    np.testing.assert_allclose(fused(*args), plain(*args), 1e-5, 1e-5)
+
+
 def test_fused_code():
     def rollout(state, rate):
         step = lambda s, _: (jnp.stack([s[0] + rate * s[1], s[1] - rate * jnp.sin(s[0])]), s[0])
