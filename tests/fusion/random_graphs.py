@@ -70,7 +70,8 @@ def check(seed):
     with mock.patch.multiple(rates, MARGIN=0, LOOP_MARGIN=0, LEAST_SECONDS=0):
         for x, y in zip(run(jx.fuse(f)), run(f), strict=True):
             # A long sum may pass 2**24, and a gradient is shared among ties.
-            slack = 1e-3 * np.abs(y).max() if has_gradient or np.abs(y).max() > 2**22 else 0
+            largest = np.abs(np.nan_to_num(y)).max()
+            slack = 1e-3 * largest if has_gradient or largest > 2**22 else 0
             np.testing.assert_allclose(x, y, 0, slack * (y.dtype.kind != "i"), err_msg=f"{seed}")
 
 
