@@ -84,9 +84,8 @@ def member_of(
     if (found := piece.cost(classes)) is None:
         return None
     length, cost = found
-    if not choices.suits_kernel(cost, length, beside, piece.is_routine) or not (
-        cut := piece.cut(classes, local)
-    ):
+    suits = choices.suits_kernel(cost, length, beside, piece.is_routine)
+    if not suits or not (cut := piece.cut(classes, local)):
         return None
     return Member(piece, cut, cost)
 
@@ -210,11 +209,8 @@ class Grower:
 
     def _may_scatter(self, k: int, piece: Piece) -> bool:
         """A table starts outside the region, or as another that nothing else needs."""
-        graph, start, (result,) = (
-            self.graph,
-            start_of(self.graph, k, piece),
-            self.graph.eqns[k].outvars,
-        )
+        graph, (result,) = self.graph, self.graph.eqns[k].outvars
+        start = start_of(graph, k, piece)
 
         def passes_on(x: core.Var) -> bool:
             is_same = piece.table is not None and self.tables.get(x) == piece.table.fn

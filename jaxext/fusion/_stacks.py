@@ -25,6 +25,8 @@ from jaxext.fusion._graph import fused_p
 _INFLATION = 4
 #: Fewer bytes of stacks stay in cache.
 _LEAST_BYTES = 2**21
+#: No estimate knows how long these take.
+_UNBOUNDED = ("ffi_call", "kernel_call", "pure_callback", "while")
 _TIES = ("eq", "ne", "ge", "le")
 #: It takes a loop's constants, carries and rows, and gives its carries and rows.
 _Step = Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], list[Array]]
@@ -113,6 +115,8 @@ def rerun(eqn: Eqn, wanted: Mask, dropped: Mask) -> Rerun | None:
         return None
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     step, used = prune(body, wanted)
+    if any(x.primitive.name in _UNBOUNDED for x in _compat.equations(step)):
+        return None
     operands, (fixed, carried, stacked) = _groups(eqn, eqn.invars), _groups(eqn, used)
     kept = length * sum(_compat.nbytes(x.aval) for x in pick(operands[1], carried))
     freed = sum(_compat.nbytes(x.aval) for x in pick(eqn.outvars, dropped))

@@ -72,3 +72,16 @@ def test_a_loop_that_looks_for_ties_reads_the_stacks_as_they_were(looks_for_ties
 
     args = normal(SIDE, SIDE), normal(SIDE)
     assert (restacked(trace(f, args)) is None) == looks_for_ties
+
+
+@pytest.mark.no_region
+def test_a_step_that_calls_python_runs_once():
+    def f(moves, seen):
+        def step(a, row):
+            row = jax.pure_callback(abs, row, row)
+            return jnp.sin(a[:, None] * moves + row).mean(0), None
+
+        return lax.scan(step, seen[0], seen)[0].sum()
+
+    args = normal(SIDE, SIDE), normal(STEPS, SIDE)
+    assert restacked(trace(lambda *args: [jax.grad(f)(*args)], args)) is None

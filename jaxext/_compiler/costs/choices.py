@@ -222,6 +222,7 @@ def is_worth_rerunning(step: Jaxpr, length: int, nbytes: int) -> bool:
     body, traffic = _compat.open_jaxpr(step)[0], rates.Load(float)
     machine = dataclasses.replace(GENERIC, cores=1)
     work = xla.xla_load(body.eqns, (), (), machine)
+    work["scalar function"] /= machine.lanes  # A kernel has vector forms of them all.
     xla.add_pass(traffic, nbytes, machine, 2)
     products = rates.seconds(_only(work, (*xla.LIBRARY_EVENTS, *xla.PRODUCT_EVENTS)))
     seconds = rates.seconds(work) / _RERUN + products / _RERUN_OF_PRODUCTS

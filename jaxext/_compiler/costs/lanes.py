@@ -115,9 +115,8 @@ def _divergence(op: Op, parents: Sequence[Op], varying: set[Node], machine: Mach
     if varying.isdisjoint(parents):
         return 1
     is_gather = isinstance(op, MemoryOp) and not varying.isdisjoint(op.place.indices)
-    is_gather &= not (
-        isinstance(op, nodes.LoadOp) and op.place.buffer in varying
-    )  # It has no mask.
+    if isinstance(op, nodes.LoadOp) and op.place.buffer in varying:
+        is_gather = False  # A load from a program's own buffer has no mask.
     by_lane = 1 if machine.masks_cheaply(4, writes=True) else 5  # It tests each lane's mask.
     return rates.DIVERGENT_GATHER * by_lane if is_gather else rates.DIVERGENCE
 
