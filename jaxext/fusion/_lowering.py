@@ -219,9 +219,8 @@ def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) 
     with paused_collection():
         is_stored = backend == "cpu" and shards.devices == 1
         recipe = cached(("recipe", name, jaxpr), write, _note) if is_stored else write()
-        return (
-            follow(recipe, jaxpr, functools.partial(_mark, name, backend)) if recipe else original
-        )
+        mark = functools.partial(_mark, name, backend)
+        return follow(recipe, jaxpr, mark) if recipe else original
 
 
 @storable

@@ -81,7 +81,7 @@ def _is_plain_arithmetic(eqn: Eqn) -> bool:
     return is_float and eqn.primitive.name not in _NOT_IN_LIBRARY and not calls.callee(eqn, CALLS)
 
 
-def _is_library_sum(eqn: Eqn) -> bool:
+def is_library_sum(eqn: Eqn) -> bool:
     is_reduction = eqn.primitive.name in REDUCTIONS
     return is_reduction and math.prod(shape_of(eqn.invars[0])) >= LIBRARY_REDUCTION
 
@@ -89,7 +89,7 @@ def _is_library_sum(eqn: Eqn) -> bool:
 def _computes(eqn: Eqn, is_foreign: bool) -> bool:
     """Whether an equation that ends a fusion computes its operands itself."""
     name = eqn.primitive.name
-    if _is_library_sum(eqn):
+    if is_library_sum(eqn):
         return not is_foreign
     return name in REDUCTIONS or name in SMALL_REDUCTIONS
 
@@ -138,6 +138,6 @@ def fusions_of(eqns: Sequence[Eqn], outputs: Collection[core.Var]) -> Fusions:
     inside |= {x for x, source in renamed.items() if source in inside}
     summed: set[core.Var] = set()
     for eqn, operands in reversed(readers):
-        if _is_library_sum(eqn) or not summed.isdisjoint(eqn.outvars):
+        if is_library_sum(eqn) or not summed.isdisjoint(eqn.outvars):
             summed |= (made.keys() & operands) - foreign
     return Fusions(parts, made.keys() & needed, inside, summed)

@@ -17,7 +17,6 @@ from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS, LONG_ROW
 from jaxext._compiler.costs.fusions import (
     CALLS,
     CUMULATIVE,
-    LIBRARY_REDUCTION,
     REARRANGEMENTS,
     REDUCTIONS,
     SMALL_REDUCTIONS,
@@ -25,6 +24,7 @@ from jaxext._compiler.costs.fusions import (
     fusions_of,
     is_fused,
     is_identity,
+    is_library_sum,
     sorted_length,
 )
 from jaxext._compiler.costs.rates import Load, add_load, add_traffic
@@ -316,7 +316,7 @@ class _Estimator:
                 self.include(jaxpr)
         elif name == "dot_general":
             self.product(eqn)
-        elif name in REDUCTIONS and size >= LIBRARY_REDUCTION:
+        elif is_library_sum(eqn):
             threads = self.threads(_compat.nbytes(eqn.invars[0].aval))
             load["library call"] += 1
             load["library reduced element"] += size / threads

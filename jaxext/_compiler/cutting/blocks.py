@@ -23,22 +23,17 @@ class _Join(Rewriter):
         """Whether it takes the id and the position in the block only as the number of a row."""
         if affine is None:
             return True
-        return dict(affine.symbols).get(self.id, 0) == self.block_rows * affine.stride(
-            self._axis(shape)
-        )
+        step = affine.stride(self._axis(shape))
+        return dict(affine.symbols).get(self.id, 0) == self.block_rows * step
 
     def _keeps_rows(self, place: Place) -> bool:
-        shape, pairs = (
-            place.access.shape,
-            zip(ownership.affines(place), place.buffer.shape, strict=True),
-        )
-        along = [(x, n) for x, n in pairs if not x or x.stride(self._axis(shape)) or x.symbols]
-        row = Affine(0, ((self.id, self.block_rows),)) + Affine.along(
-            0, unit(len(shape), self._axis(shape))
-        )
-        return along == [(row, self.rows)] or (
-            not along and place.buffer not in self.kernel.outputs
-        )
+        axis, rank = self._axis(place.access.shape), len(place.access.shape)
+        pairs = zip(ownership.affines(place), place.buffer.shape, strict=True)
+        along = [(x, n) for x, n in pairs if not x or x.stride(axis) or x.symbols]
+        if not along:
+            return place.buffer not in self.kernel.outputs
+        row = Affine(0, ((self.id, self.block_rows),)) + Affine.along(0, unit(rank, axis))
+        return along == [(row, self.rows)]
 
     def _shows_rows(self, view: nodes.ViewOp) -> bool:
         shape, dims = view.result.shape, view.access.dims
@@ -50,11 +45,8 @@ class _Join(Rewriter):
         if any(x.shape.count(self.block_rows) > 1 for x in (*op.operands, *op.results)):
             return False
         is_formula = any(x.affine and x not in dict(x.affine.symbols) for x in op.results)
-        operands = (
-            (*op.args, *filter(None, [op.place.mask]))
-            if isinstance(op, nodes.MemoryOp)
-            else op.args
-        )
+        mask = op.place.mask if isinstance(op, nodes.MemoryOp) else None
+        operands = filter(None, (*op.args, mask))
         if not is_formula and not all(self._is_by_row(x.affine, x.shape) for x in operands):
             return False
         match op:
@@ -66,10 +58,10 @@ class _Join(Rewriter):
                 return op.a.shape[-1] != self.block_rows
             case nodes.ConstOp():
                 return self._axis(op.result.shape) < 0
+            case nodes.StoreOp() if op.results:
+                return False
             case nodes.LoadOp() | nodes.StoreOp():
-                return not (op.results and isinstance(op, nodes.StoreOp)) and self._keeps_rows(
-                    op.place
-                )
+                return self._keeps_rows(op.place)
         return isinstance(op, nodes.MapOp | nodes.IotaOp)
 
     def _widened(self, access: Access) -> Access:

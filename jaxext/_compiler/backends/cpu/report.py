@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.lanes import Lanes, lane_stride, run_axis
 from jaxext._compiler.analysis.liveness import waits
-from jaxext._compiler.analysis.work import program_work, turns, vector_axis
+from jaxext._compiler.analysis.work import SHORT_ROW, program_work, turns, vector_axis
 from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
 from jaxext._compiler.backends.cpu.schedule import Schedule
 from jaxext._compiler.backends.protocol import Facts
-from jaxext._compiler.costs.lanes import SHORT_ROW
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
 from jaxext._compiler.ir.printer import first_line
