@@ -231,30 +231,32 @@ def test_accumulation_gives_the_same_bits_on_every_run():
     assert len({np.asarray(tally(x, np.float32(0.1), power=1)).tobytes() for _ in range(20)}) == 1
 
 
-def footprint():
-    gc.collect()
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    counts = len(gc.get_objects()), len(jax.live_arrays()), len(os.listdir("/proc/self/task"))
-    return np.array([pages * os.sysconf("SC_PAGE_SIZE") / 2**20, *counts])
-
-
 @pytest.mark.slow
 @linux
 def test_thousands_of_calls_leak_nothing():
-    @jx.kernel(out_shape=lambda x: x, grid=64, in_specs=(None,))
-    def wave(x, out):
-        out[jx.program_id(0)] = jnp.sin(x[jx.program_id(0)])
+    # In a process of its own: Linux goes on filling the huge pages that earlier tests asked for.
+    code = """
+        import gc, os, pathlib
 
-    x = jnp.ones((64, 1024))
+        @jx.kernel(out_shape=lambda x: x, grid=64, in_specs=(None,))
+        def wave(x, out):
+            out[jx.program_id(0)] = jnp.sin(x[jx.program_id(0)])
 
-    def calls(count):
-        for _ in range(count):
-            wave(x).block_until_ready()
-        return footprint()
+        x = jnp.ones((64, 1024))
 
-    before = calls(200)
-    mebibytes, objects, arrays, threads = calls(5000) - before
-    assert mebibytes < 16 and objects < 500 and arrays <= 0 and threads <= 0
+        def footprint_after(count):
+            for _ in range(count):
+                wave(x).block_until_ready()
+            gc.collect()
+            pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+            held = gc.get_objects(), jax.live_arrays(), os.listdir("/proc/self/task")
+            return np.array([pages * os.sysconf("SC_PAGE_SIZE"), *map(len, held)])
+
+        before = footprint_after(200)
+        print(*(footprint_after(5000) - before))
+    """
+    nbytes, objects, arrays, threads = map(int, finish(start(code))[0].split())
+    assert nbytes < 16 * 2**20 and objects < 500 and arrays <= 0 and threads <= 0
 
 
 @pytest.mark.slow

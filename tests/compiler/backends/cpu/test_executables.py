@@ -113,19 +113,26 @@ def test_a_call_in_flight_keeps_its_code():
     assert scaled(19)(X).tolist() == [0, 19, 38, 57] and pending.tolist() == [2] * 2**4
 
 
+def footprint_after(factors):
+    for factor in factors:
+        jax.jit(scaled(factor)).lower(X).compile()
+    drop_executables()
+    pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+    mappings = pathlib.Path("/proc/self/maps").read_text().count("\n")
+    return np.array([pages * os.sysconf("SC_PAGE_SIZE"), mappings])
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_process_can_compile_without_end():
     """Each kernel has two mappings, and LLVM takes a megabyte to compile it."""
-
-    def footprint_after(factors):
-        for factor in factors:
-            jax.jit(scaled(factor)).lower(X).compile()
-        drop_executables()
-        pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
-        mappings = pathlib.Path("/proc/self/maps").read_text().count("\n")
-        return np.array([pages * os.sysconf("SC_PAGE_SIZE"), mappings])
-
-    before = footprint_after(range(100, 140))
-    nbytes, mappings = footprint_after(range(200, 300)) - before
+    # In a process of its own: Linux goes on filling the huge pages that earlier tests asked for.
+    code = """
+import runpy, sys
+after = runpy.run_path(sys.argv[1])["footprint_after"]
+before = after(range(100, 140))
+print(*(after(range(200, 300)) - before))
+"""
+    command, home = [sys.executable, "-c", code, __file__], pathlib.Path(jx.__file__).parents[1]
+    nbytes, mappings = map(int, subprocess.check_output(command, cwd=home).split())
     assert nbytes < 15 * 2**20 and mappings < 50
