@@ -63,6 +63,18 @@ def flatten(jaxpr: Jaxpr, callee: Callable[[Eqn], Jaxpr | None]) -> Flat:
     return flat
 
 
+def with_shared_constants(flat: Flat) -> Flat:
+    """The same code, whose equations take one variable for each array that calls have in common."""
+    first = {(id(x), var.aval): var for var, x in reversed(flat.constants.items())}
+    shared = {var: first[id(x), var.aval] for var, x in flat.constants.items()}
+
+    def taking(eqn: Eqn) -> Eqn:
+        operands = [shared.get(x, x) if isinstance(x, core.Var) else x for x in eqn.invars]
+        return eqn if operands == eqn.invars else eqn.replace(invars=operands)
+
+    return flat._replace(eqns=list(map(taking, flat.eqns)))
+
+
 def as_jaxpr(like: Jaxpr, flat: Flat) -> Jaxpr:
     """`like` is the jaxpr that was flattened. The inputs and outputs may since have changed."""
     body = _compat.open_jaxpr(like)[0]
@@ -74,6 +86,19 @@ def as_jaxpr(like: Jaxpr, flat: Flat) -> Jaxpr:
         debug_info=body.debug_info.with_unknown_names(),
     )
     return _compat.close_jaxpr(body, list(flat.constants.values()))
+
+
+def with_code(like: Jaxpr, flat: Flat) -> Jaxpr:
+    """A jaxpr that can stand wherever the one that was flattened does, as it has the same inputs
+    and constants. It calls the code, which holds the constants that inlining brought."""
+    body, consts = _compat.open_jaxpr(like)
+    own = [x for x in body.constvars if x not in flat.constants]  # An open jaxpr has no values.
+    inner = as_jaxpr(like, flat._replace(inputs=[*own, *flat.inputs]))
+    operands, results = [*own, *body.invars], [core.Var(x.aval) for x in body.outvars]
+    params = {"call_jaxpr": inner}
+    eqn = core.new_jaxpr_eqn(operands, results, core.closed_call_p, params, body.effects)
+    body = body.replace(eqns=[eqn], outvars=results, debug_info=body.debug_info)
+    return body if isinstance(like, core.Jaxpr) else _compat.close_jaxpr(body, consts)
 
 
 def needed(eqns: Sequence[Eqn], outputs: Iterable[core.Atom]) -> list[bool]:

@@ -104,6 +104,11 @@ def body_of(jaxpr: Jaxpr) -> core.Jaxpr:
     return _compat.open_jaxpr(jaxpr)[0]
 
 
+def takes_refs(jaxpr: Jaxpr) -> bool:
+    body = body_of(jaxpr)
+    return any(isinstance(x.aval, _compat.AbstractRef) for x in (*body.constvars, *body.invars))
+
+
 def with_body(jaxpr: Jaxpr, body: core.Jaxpr) -> Jaxpr:
     """The open jaxpr `body`, closed with the constants of `jaxpr`."""
     return close_jaxpr(body, jaxpr.consts)

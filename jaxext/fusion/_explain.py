@@ -36,6 +36,7 @@ from jaxext.fusion._blockers import blockers
 from jaxext.fusion._decorator import partition
 from jaxext.fusion._faults import current_line
 from jaxext.fusion._graph import fused_p
+from jaxext.fusion._joining import joined
 from jaxext.fusion._lines import OwnLines
 from jaxext.fusion._pauses import paused
 from jaxext.fusion._pieces import Pieces
@@ -324,6 +325,7 @@ class _Explainer:
 
 
 def _explain(jaxpr: Jaxpr, site: _Site) -> Explanation:
+    jaxpr = joined(jaxpr) if jax.default_backend() == "cpu" else jaxpr
     explainer, speedup = _Explainer(jaxpr), None
     with _compat.internal_tracing():
         explainer.jaxpr(jaxpr, site)

@@ -18,7 +18,7 @@ from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._compiler.machine import GENERIC, Machine, host
 from jaxext._jaxprs.masks import pick
-from jaxext._jaxprs.tracing import body_of, call_type, trace, with_body
+from jaxext._jaxprs.tracing import body_of, call_type, takes_refs, trace, with_body
 from jaxext.fusion._assembly import Compiled, assemble
 from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._constants import lift_data, tables_of
@@ -115,9 +115,9 @@ def _fused_bodies(eqn: Eqn, machine: Machine, shards: Shards) -> list[int]:
 
 def as_fused(jaxpr: Jaxpr, name: str, backend: BackendName | None) -> Jaxpr:
     """A jaxpr as one call of fused code, unless it takes a ref."""
-    body, consts = _compat.open_jaxpr(jaxpr)
-    if any(isinstance(x.aval, _compat.AbstractRef) for x in (*body.constvars, *body.invars)):
+    if takes_refs(jaxpr):
         return jaxpr
+    body, consts = _compat.open_jaxpr(jaxpr)
     inner, lifted = lift_data(jaxpr)
     params = {"jaxpr": inner, "name": name, "backend": backend, "gradient": None}
     results, effects = [core.Var(x.aval) for x in body.outvars], call_type(jaxpr=inner)[1]
@@ -243,3 +243,12 @@ def summary(jaxpr: Jaxpr) -> PlanSummary:
 def finds_kernels(jaxpr: Jaxpr) -> bool:
     """Whether it has regions of its own, or inside the loops and branches that XLA keeps."""
     return cached(("kernels", jaxpr), lambda: _has_regions(jaxpr, GENERIC, ONE_DEVICE), _note)
+
+
+def stored_bytes(jaxpr: Jaxpr) -> int:
+    """Those that its kernels and XLA's fusions leave for each other."""
+
+    def compute() -> int:
+        return plan(restacked(jaxpr) or jaxpr, machine_for("cpu")).stored_bytes
+
+    return cached(("stored", jaxpr), compute, _note)

@@ -5,14 +5,14 @@ A region starts at an anchor: a loop, or else the equation that XLA should take 
 """
 
 import dataclasses
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.analysis.work import GUESSED_TRIPS
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
-from jaxext._compiler.costs.fusions import REDUCTIONS
+from jaxext._compiler.costs.fusions import REDUCTIONS, is_identity
 from jaxext._compiler.costs.steps import Edge, dominant_lengths, region_load
 from jaxext._compiler.costs.xla import add_pass, load_among, xla_load
 from jaxext._compiler.frontend import keys
@@ -83,6 +83,14 @@ class RegionPlan:
         is_cut = any(region.length > 1 for region in self.regions)
         return is_cut and not any(has_loop(eqn) or is_heavy(eqn) for eqn in self.left)
 
+    @property
+    def stored_bytes(self) -> int:
+        """Those of the values in memory, other than the results."""
+        graph, left = self.graph, [eqn for eqn in self.left if not is_identity(eqn)]
+        stored = {x for eqn in left for x in eqn.outvars if x not in graph.fusions.inside}
+        stored.update(x for region in self.regions for x in region.outputs)
+        return sum(_compat.nbytes(x.aval) for x in stored - graph.results)
+
 
 def _is_large_reduction(eqn: Eqn) -> bool:
     return eqn.primitive.name in _SHRINKING and max(map(size_of, eqn.invars)) >= choices.LARGE
@@ -117,11 +125,13 @@ def _fused_into(graph: Graph, k: int) -> int:
     return reader if not others and (name in _ELEMENTWISE or name in REDUCTIONS) else -1
 
 
+def _edges(axes: Mapping[core.Var, int | None], tables: Container[core.Var] = ()) -> list[Edge]:
+    types = {x: keys.raw_type(x.aval) for x in axes}
+    return [Edge(t.shape, t.dtype.itemsize, axes[x], x in tables) for x, t in types.items()]
+
+
 def kernel_load(region: Region, machine: Machine) -> rates.Load:
-    edges = []
-    for x, axis in region.edges.items():
-        shape, dtype = keys.raw_type(x.aval)
-        edges.append(Edge(shape, dtype.itemsize, axis, region.held.get(x) is Held.TABLE))
+    edges = _edges(region.edges, {x for x in region.edges if region.held.get(x) is Held.TABLE})
     graph, costs = region.graph, []
     for k, member in region.members.items():
         is_fused = _fused_into(graph, k) in region.members
@@ -211,6 +221,15 @@ class _Planner:
             self.graph.merge(region.members)
         return choice.taken == choices.KERNEL
 
+    def _gain_alone(self, k: int) -> float:
+        """The seconds that a loop would save as a lone program of its own."""
+        eqn, machine = self.graph.eqns[k], self.machine
+        piece = self.pieces[eqn]
+        if isinstance(piece, SlowPath) or not (lone := member_of(piece, frozenset())):
+            return 0
+        ours = region_load([lone.cost], 1, _edges(dict.fromkeys(self.graph.operands[k])), machine)
+        return choices.gain_of_lone_program(ours, xla_load([eqn], (), (), machine))
+
     def _loop(self, k: int) -> None:
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath):
@@ -232,7 +251,9 @@ class _Planner:
         if regions := list(filter(self.shards.allow, grown)):
             found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
             lengths = [x.length for x in regions]
-            best = choices.best_region(found, lengths, choices.least_seconds(piece.kernel))
+            held = {j for x in regions for j in x.members if has_loop(self.graph.eqns[j])}
+            later = [sum(map(self._gain_alone, held - x.members.keys())) for x in regions]
+            best = choices.best_region(found, lengths, choices.least_seconds(piece.kernel), later)
             region, choice = regions[best], found[best]
             if region.length == 1 and region.members[k].cost.widest > choices.LARGE:
                 inside = gain_inside(eqn, self.machine, self.shards)

@@ -25,7 +25,6 @@ from jaxext._jaxprs.tracing import (
     call,
     call_type,
     lift_constants,
-    prune,
     trace_tree,
     trace_with,
     types,
@@ -34,7 +33,8 @@ from jaxext.fusion import _lowering
 from jaxext.fusion._advice import warn_of_lost_work
 from jaxext.fusion._constants import lift_data
 from jaxext.fusion._graph import fused_p
-from jaxext.fusion._halves import split
+from jaxext.fusion._halves import pruned, split
+from jaxext.fusion._joining import join_from_now_on
 from jaxext.fusion._pieces import has_loop
 from jaxext.fusion._shards import Shards
 from jaxext.loops.interface import reversible
@@ -82,6 +82,7 @@ def _partial_eval(
 ) -> list[Any]:
     unknown = tuple(not tracer.is_known() for tracer in tracers)
     known = [tracer.pval.get_known() for tracer in tracers if tracer.is_known()]
+    join_from_now_on()
     halves = split(jaxpr, unknown, params["backend"])
     count = len(halves.unknown) - sum(halves.unknown)
     found = _bind(halves.first, known, **params)
@@ -128,16 +129,13 @@ def _batch(
 def _dce(used: list[bool], live: list[bool], eqn: Eqn) -> tuple[list[bool], Eqn | None]:
     if not any(used) and not eqn.effects:
         return [False] * len(eqn.invars), None
-    jaxpr, needed = _pruned(eqn.params["jaxpr"], tuple(used))
+    jaxpr, needed = pruned(eqn.params["jaxpr"], tuple(used))
     return needed, eqn.replace(
         invars=pick(eqn.invars, needed),
         outvars=pick(eqn.outvars, used),
         params=eqn.params | {"jaxpr": jaxpr},
         effects=call_type(jaxpr=jaxpr)[1],
     )
-
-
-_pruned = _compat.weakref_lru_cache(prune)
 
 
 def _lower(

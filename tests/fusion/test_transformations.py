@@ -41,7 +41,8 @@ def test_either_order_is_compiled(name):
 
 def test_a_backward_pass_that_recomputes():
     f, y = jax.vmap(lambda rate, y: swing(rate, y, 300)[0], (None, 0)), normal(2000, 2) / 9
-    assert jx.explain(grad(jx.fuse(f)), RATE, y).kernels[-1].gradient.startswith("recomputes")
+    backward = lambda rate, y: jax.vjp(jx.fuse(f), rate, y)[1](y)
+    assert jx.explain(backward, RATE, y).kernels[-1].gradient.startswith("recomputes")
     assert_same(grad(jx.fuse(f))(RATE, y), grad(f)(RATE, y), 1e-3)
 
 

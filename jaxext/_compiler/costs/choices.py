@@ -322,17 +322,24 @@ def work_left(cost: Cost) -> float:
     return cost.own + cost.repeated / _GROUP
 
 
-def best_region(options: Sequence[Choice], lengths: Sequence[int], least: float = 0) -> int:
+def gain_of_lone_program(ours: rates.Load, theirs: rates.Load) -> float:
+    return max(rates.seconds(theirs) - rates.seconds(ours), 0)
+
+
+def best_region(
+    options: Sequence[Choice], lengths: Sequence[int], least: float = 0, later: Sequence[float] = ()
+) -> int:
     """The position of the best choice. Each has a region with one of `lengths` of programs.
 
-    The regions may differ, so each is charged XLA's time for what it leaves out. A near tie goes
-    to the first, and a lone program must be clearly better than a cut.
+    The regions may differ, so each is charged XLA's time for what it leaves out, less what
+    `later` kernels would save of that. A near tie goes to the first, and a lone program must be
+    clearly better than a cut.
     """
     pairs = [(x.seconds, x.rejected_seconds)[:: 1 if x.taken == KERNEL else -1] for x in options]
     most = max(theirs for _, theirs in pairs)
 
     def charge(k: int) -> float:
-        total = pairs[k][0] + most - pairs[k][1]
+        total = pairs[k][0] + max(most - pairs[k][1] - (later[k] if later else 0), 0)
         return total * _TIE**k if lengths[k] > 1 else total * _DOUBT + 3 * least
 
     kept = [k for k, x in enumerate(options) if x.taken == KERNEL]
