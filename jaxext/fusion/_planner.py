@@ -13,8 +13,9 @@ from jaxext._compiler.analysis.work import GUESSED_TRIPS
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.fusions import REDUCTIONS, is_identity
-from jaxext._compiler.costs.steps import Edge, dominant_lengths, region_load
+from jaxext._compiler.costs.steps import Edge, cost_of, dominant_lengths, region_load, steps_of
 from jaxext._compiler.costs.xla import add_pass, load_among, xla_load
+from jaxext._compiler.cutting.axes import Axes
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
@@ -23,6 +24,7 @@ from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
 from jaxext._jaxprs.costs import CHEAP, COSTLY
 from jaxext._jaxprs.flat import Flat, needed, variables
 from jaxext._jaxprs.masks import pick
+from jaxext.fusion._assembly import assemble
 from jaxext.fusion._faults import current_line, fault
 from jaxext.fusion._graph import Graph, Reach, inlined, is_formula
 from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
@@ -31,6 +33,7 @@ from jaxext.fusion._regions import (
     Held,
     Member,
     Region,
+    is_pass,
     is_small,
     member_of,
     size_of,
@@ -50,6 +53,7 @@ _MOST_COPIES, _REPLANNED = 4, 20_000
 #: How many cuts of an anchor are grown to regions and compared.
 _MOST_OPTIONS = 3
 _ELEMENTWISE = (CHEAP | COSTLY) - {"pad", "rev", "slice", "split"}
+_SHIFTS = "concatenate", "pad", "slice"
 _SHRINKING = {*REDUCTIONS, "argmax", "argmin", "dot_general"}
 
 
@@ -132,6 +136,9 @@ def _edges(axes: Mapping[core.Var, int | None], tables: Container[core.Var] = ()
 
 def kernel_load(region: Region, machine: Machine) -> rates.Load:
     edges = _edges(region.edges, {x for x in region.edges if region.held.get(x) is Held.TABLE})
+    if region.is_wide:  # Only the whole kernel shows which of its tiles are stored.
+        steps = steps_of(Axes(assemble(region, {}, "", "cpu").kernels[0]))
+        return region_load([cost_of(steps, (), 1)], 1, edges, machine)
     graph, costs = region.graph, []
     for k, member in region.members.items():
         is_fused = _fused_into(graph, k) in region.members
@@ -153,6 +160,14 @@ def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
         elif x in fusions.stored:  # Its reader takes as long on both sides.
             add_pass(theirs, nbytes, machine, -1)
     return ours, theirs
+
+
+def _ends_at_shift(region: Region) -> bool:
+    """Whether a cut leaves out a slice or a join along its axis, as those of a stencil."""
+    graph = region.graph
+    cut = (x for x, axis in region.edges.items() if axis is not None and size_of(x) > choices.SMALL)
+    near = (k for x in cut for k in (*graph.users[x], graph.makers.get(x)) if k is not None)
+    return any(graph.eqns[k].primitive.name in _SHIFTS and k not in region.members for k in near)
 
 
 def _needed_after_sum(region: Region) -> set[core.Var]:
@@ -197,8 +212,8 @@ class _Planner:
         self.barred = {k for k, eqn in enumerate(graph.eqns) if shards.bar(eqn)}
         self.attempts = [0] * len(graph.eqns)
 
-    def _grown(self, k: int, member: Member) -> Region | None:
-        grower = Grower(self.graph, self.pieces, self.barred, member.cut.length)
+    def _grown(self, k: int, member: Member, is_wide: bool = False) -> Region | None:
+        grower = Grower(self.graph, self.pieces, self.barred, member.cut.length, is_wide)
         region = grower.grow(k, member)
         for j in grower.members:
             self.attempts[j] += 1
@@ -300,11 +315,15 @@ class _Planner:
             return False
         options = self._straight_options(eqn, piece)
         subject, found = f"the code around `{eqn.primitive.name}`", []
-        for region in filter(None, (self._grown(k, x) for x in options[:_MOST_OPTIONS])):
+        regions = list(filter(None, (self._grown(k, x) for x in options[:_MOST_OPTIONS])))
+        if regions and all(map(_ends_at_shift, regions)) and is_pass(eqn) and not is_small(eqn):
+            if (lone := member_of(piece, frozenset())) and (wide := self._grown(k, lone, True)):
+                regions.append(wide)
+        for region in regions:
             self.tried.update(region.members)
             if not self.shards.allow(region):
                 continue
-            is_inflated = _has_large_temporary(region, region.outputs)
+            is_inflated = not region.is_wide and _has_large_temporary(region, region.outputs)
             if not is_inflated and self.may_recompute and (late := _needed_after_sum(region)):
                 if _is_better_remade(region, late, self.machine):
                     self.graph.recompute(region.members, late)

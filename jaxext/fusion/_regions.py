@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jaxext import _compat
 from jaxext._compat import Eqn, core
 from jaxext._compiler.costs import choices
-from jaxext._compiler.costs.fusions import is_identity
+from jaxext._compiler.costs.fusions import REDUCTIONS, is_fused, is_identity
 from jaxext._compiler.costs.steps import Cost
 from jaxext._compiler.cutting.axes import Cut
 from jaxext._compiler.ir.nodes import Buffer
@@ -40,7 +40,8 @@ class Member(NamedTuple):
 class Region:
     """Equations that become one kernel, with a program for each of `length` positions.
 
-    Each of its `inputs` has the axis along which it is cut.
+    Each of its `inputs` has the axis along which it is cut. One that `is_wide` is a lone program of
+    large operations with no loop.
     """
 
     graph: Graph
@@ -50,6 +51,7 @@ class Region:
     held: dict[core.Var, int | Held]
     inputs: dict[core.Var, int | None]
     outputs: list[core.Var]
+    is_wide: bool
 
     @property
     def edges(self) -> dict[core.Var, int | None]:
@@ -105,10 +107,23 @@ def updates_in_place(graph: Graph, eqn: Eqn) -> bool:
     return not is_new and size_of(x) > choices.SMALL
 
 
-class Grower:
-    """Grows one region. No path may leave it and come back, or it could not run as one step."""
+def is_pass(eqn: Eqn) -> bool:
+    """Whether an equation goes once over its arrays, as the steps of a stencil do."""
+    if eqn.primitive.name in _UPDATES:
+        return 2 * max(map(size_of, eqn.invars[1:])) >= size_of(eqn.invars[0])
+    return is_fused(eqn) or eqn.primitive.name in REDUCTIONS
 
-    def __init__(self, graph: Graph, pieces: Pieces, barred: Container[int], length: int) -> None:
+
+class Grower:
+    """Grows one region. No path may leave it and come back, or it could not run as one step.
+
+    A lone program takes in only small equations, unless it `is_wide`.
+    """
+
+    def __init__(
+        self, graph: Graph, pieces: Pieces, barred: Container[int], length: int, is_wide: bool
+    ) -> None:
+        self.is_wide = is_wide
         self.graph, self.pieces, self.barred, self.length = graph, pieces, barred, length
         self.members: dict[int, Member] = {}
         self.held: dict[core.Var, int | Held] = {}
@@ -133,7 +148,10 @@ class Grower:
         outputs = self._outputs()
         used = (x for k in sorted(self.members) for x in graph.operands[k] if x not in self.held)
         inputs = {x: min((a for a in self.wanted[x] if a is not None), default=None) for x in used}
-        return Region(graph, eqns[anchor], self.length, self.members, self.held, inputs, outputs)
+        edges = inputs, outputs
+        return Region(
+            graph, eqns[anchor], self.length, self.members, self.held, *edges, self.is_wide
+        )
 
     def _leaks(self, outputs: Sequence[core.Var]) -> bool:
         return any(self.held[x] is Held.LOCAL for x in outputs)
@@ -194,6 +212,9 @@ class Grower:
     def _fit(self, k: int) -> Member | None:
         """How an equation can join the region, if it can and should."""
         eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))
+        if self.is_wide and (is_pass(eqn) or eqn.primitive.name in _UPDATES and any(held[:1])):
+            piece = self.pieces[eqn]
+            return None if isinstance(piece, SlowPath) else member_of(piece, frozenset())
         if self.length == 1 and not (is_small(eqn) or (is_formula(eqn) and not any(held))):
             return None
         if Held.SUM in held or isinstance(piece := self.pieces[eqn], SlowPath):

@@ -22,6 +22,8 @@ GUESSED_TRIPS = 16
 SMALL_CELLS, LONG_ROW = 64, 8
 #: So is one of this many whose longer rows end in part of a vector.
 _RAGGED_CELLS = 32
+#: A longer row fills its vectors hardly any better. No usual size of a grid is near it.
+_FULL_ROW = 110
 #: Rows of up to so many cells are loaded as whole vectors, and then shuffled.
 SHORT_ROW = 4
 #: An index that takes at most so many values is compared with each.
@@ -29,11 +31,16 @@ MOST_CASES = 8
 
 
 def vector_axis(shape: Sequence[int]) -> int:
-    """The axis along which a tile is vectorised: the last, unless that is short. -1 if none."""
+    """The axis along which a tile is vectorised: the last, unless that is short. -1 if none.
+
+    Otherwise it is the last that is about as long as any, so that a tile agrees with its slices.
+    """
     axes = [a for a, n in enumerate(shape) if n > 1]
-    if not axes or shape[axes[-1]] >= 8:
+    if not axes or shape[axes[-1]] >= LONG_ROW:
         return axes[-1] if axes else -1
-    return max(reversed(axes), key=lambda a: shape[a])
+    longest = max(shape)
+    enough = min(max(0.7 * longest, 13), longest, _FULL_ROW)
+    return max(a for a in axes if shape[a] >= enough)
 
 
 def vectors(shape: Sequence[int], lanes: int) -> int:

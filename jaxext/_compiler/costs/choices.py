@@ -23,7 +23,9 @@ from jaxext._compiler.machine import GENERIC, Machine
 #: A tile of so many floats fills half of the second cache, and eight small ones fill the first.
 LARGE, SMALL = GENERIC.l2_bytes // 8, GENERIC.l1_bytes // 32
 #: The largest tile of a lone program, whose large steps a team of threads shares.
-_LARGEST_SHARED = 2**21
+_LARGEST_SHARED = 2**24 + 2**21
+#: That of a cut, in a region that reads such tiles anyway.
+_LARGEST_BESIDE = 2**21
 #: Code that reads each element so often may have tiles that leave every cache, up to this size.
 _REUSE, _LARGEST_REUSED = 4, 2**24
 #: The instructions for each element that make a large operation with no cut worth a kernel.
@@ -307,7 +309,7 @@ def suits_kernel(cost: Cost, length: int, beside: int, is_routine: bool) -> bool
     is_busy = is_routine and length > 1 and cost.own >= 2 * _TEAM_WORK * cost.written
     if is_busy or cost.widest >= _REUSE * cost.written:  # Arithmetic bounds it, and not memory.
         return cost.written <= _LARGEST_REUSED and cost.widest <= MAX_TILE and not is_wasteful
-    most = max(LARGE, min(beside, _LARGEST_SHARED))
+    most = max(LARGE, min(beside, _LARGEST_BESIDE))
     fits = cost.written <= most if length > 1 else cost.widest <= _LARGEST_SHARED
     return fits and not is_wasteful
 

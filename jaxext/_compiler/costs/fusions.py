@@ -27,6 +27,8 @@ _FUSED = {
 #: A library sums this many elements or more. It computes them too, unless that takes one of these.
 LIBRARY_REDUCTION = 2**12
 _NOT_IN_LIBRARY = {*"concatenate dynamic_slice gather pad rev select_n slice stack".split()}
+#: XLA stores a value if its readers would compute each cell so many times.
+_OVERLAP = 1.75
 
 
 class Fusions(NamedTuple):
@@ -107,6 +109,23 @@ def _parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.V
     return parts
 
 
+def _stencil_inputs(eqns: Sequence[Eqn]) -> set[core.Var]:
+    """The computed values that are read at several offsets, and their rolled copies."""
+    sliced, whole = collections.defaultdict[core.Var, float](float), set[core.Var]()
+    sources: dict[core.Var, core.Var] = {}
+    for eqn in eqns:
+        if eqn.primitive.name == "slice" and isinstance(x := eqn.invars[0], core.Var):
+            sliced[x] += _compat.nbytes(eqn.outvars[0].aval) / max(_compat.nbytes(x.aval), 1)
+            sources[eqn.outvars[0]] = x
+        elif eqn.primitive.name != "concatenate":
+            whole.update(variables(eqn.invars))
+    made = (x for eqn in eqns for x in eqn.outvars if x in sliced)
+    found = {x for x in made if sliced[x] + (x in whole) > _OVERLAP}
+    joins = (eqn for eqn in eqns if eqn.primitive.name == "concatenate")
+    rolls = (eqn for eqn in joins if all(sources.get(x) in found for x in variables(eqn.invars)))
+    return found.union(eqn.outvars[0] for eqn in rolls)
+
+
 def fusions_of(eqns: Sequence[Eqn], outputs: Collection[core.Var]) -> Fusions:
     """Those of some equations that must store their `outputs`."""
     renamed: dict[core.Var, core.Var] = {}
@@ -119,6 +138,7 @@ def fusions_of(eqns: Sequence[Eqn], outputs: Collection[core.Var]) -> Fusions:
             readers.append((eqn, set(operands)))
     counts = collections.Counter(x for _, operands in readers for x in operands)
     parts, needed = _parts_read(eqns, outputs), {renamed.get(x, x) for x in outputs}
+    needed |= {renamed.get(x, x) for x in _stencil_inputs(eqns)}
     made: dict[core.Var, bool] = {}  # Whether a fusion that gives it is costly to repeat.
     foreign: set[core.Var] = set()  # What a library cannot compute from stored values.
     for eqn, operands in readers:

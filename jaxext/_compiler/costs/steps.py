@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from jaxext import _compat
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.lanes import GROUP_BYTES
+from jaxext._compiler.analysis.parts import shifted_tiles
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
@@ -33,6 +34,8 @@ from jaxext._compiler.machine import GENERIC, Machine
 
 #: The instructions for each part of a complex number, and to round a result to a narrow float.
 _ON_COMPLEX, _ROUNDING = {"mul": 3, "abs": 10, "div": 30}, 7
+#: The operations whose loops compute their operands.
+_NESTS = nodes.MapOp | nodes.ReduceOp | nodes.StoreOp
 
 
 class Step(NamedTuple):
@@ -110,14 +113,28 @@ def _copies(kernel: KernelIR) -> tuple[Container[Op], Container[Op]]:
     return free | {x.op for x in updates.loads if x.op}, {*updates.copies.values()} - free
 
 
-def _fused(kernel: KernelIR) -> Container[Op]:
-    """The operations whose one reader is elementwise or a reduction, perhaps through views."""
-    passing: set[Value] = set()
+def _fused(kernel: KernelIR, shifted: Iterable[nodes.Buffer]) -> Container[Op]:
+    """The operations that run inside one loop nest of others, perhaps through a view.
+
+    The parts of a `shifted` tile are never stored, and its readers load them from their source.
+    """
+    fused = {use.op for buffer in shifted for use in kernel.uses[buffer]}
+    nests = collections.defaultdict[Value, set[tuple[object, Op | None]]](set)
+    for block in kernel.blocks:
+        for x in block.results:
+            nests[x].add((None, None))
     for op in reversed(kernel.ops):
-        is_view = isinstance(op, nodes.ViewOp) and op.result in passing
-        if is_view or isinstance(op, nodes.MapOp | nodes.ReduceOp):
-            passing.update(x for x in op.args if kernel.readers[x] == 1)
-    return {x.op for x in passing if isinstance(x.op, nodes.MapOp | nodes.LoadOp)}
+        own = {(op if isinstance(op, _NESTS) and op not in fused else None, None)}
+        if isinstance(op, nodes.ViewOp):
+            own = {(nest, op) for nest, _ in nests[op.result]}
+        elif isinstance(op, nodes.MapOp | nodes.LoadOp):
+            uses = nests[op.result]
+            if op in fused or (len(uses) == 1 and all(nest for nest, _ in uses)):
+                own = uses
+                fused.add(op)
+        for x in op.args:
+            nests[x] |= own
+    return fused
 
 
 def _turns_rows(view: nodes.ViewOp) -> bool:
@@ -201,7 +218,8 @@ def steps_of(axes: Axes) -> Steps:
     """The steps of a kernel, without the loads and stores of its whole arguments."""
     found: dict[tuple[Step, Labels], int] = collections.defaultdict(int)
     free, doubtful = _copies(axes.kernel)
-    counts, fused = turns(axes.kernel), _fused(axes.kernel)
+    shifted = shifted_tiles(axes.kernel)
+    counts, fused = turns(axes.kernel), _fused(axes.kernel, shifted)
     # These are written in each turn of a loop, so a load from one waits for the store to finish.
     fresh = {op.buffer for op, n in counts.items() if isinstance(op, nodes.LocalOp) and n > 1}
     for op, count in counts.items():
@@ -306,7 +324,9 @@ def _group_load(
                     part * count * depth * (copies == 1 and max(tile, default=1) < LONG_ROW)
                 )
                 load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
-        if (nbytes := elements * step.itemsize * (not step.is_fused)) > machine.l2_bytes * helpers:
+        if 2 * (nbytes := elements * step.itemsize * (not step.is_fused)) > machine.l3_bytes:
+            rates.add_traffic(load, nbytes, machine, helpers, 2 * times)
+        elif nbytes > machine.l2_bytes * helpers:
             load["evicted byte"] += part * nbytes
         elif 2 * nbytes > machine.l1_bytes:
             load["spilled byte" if 4 * nbytes < machine.l2_bytes else "far byte"] += part * nbytes

@@ -21,6 +21,8 @@ _SUM_RUN = 64
 _SHORT_ROW, _LONG_CHAIN = 512, 16
 #: A reduction keeps four vectors of totals if a term costs at most so much, and otherwise two.
 _CHEAP_TERM = 12
+#: A reduction of so many terms to one is done in slabs along an axis, of about so many.
+_SHARED_TERMS, _LEAST_SLABS, _MOST_SLABS = 2**16, 8, 64
 
 
 def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object]) -> None:
@@ -28,6 +30,7 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
     axis, cost = vector_axis(x.shape), nests.plan.fused_cost(x)
     kept = [a for a in range(len(x.shape)) if a not in axes]
     identity = literal(identity_of(op.fn, x.dtype), x.dtype)
+    origin = [index(0)] * len(x.shape)
     wide = 4 if cost <= _CHEAP_TERM else 2
     run = _SUM_RUN if op.fn == "add" and x.dtype.kind == "f" else None
 
@@ -77,30 +80,57 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
         nests.loops(x.shape, outer, whole(position), row, in_runs, turns)
         write(position, functools.reduce(combine, (total.get() for total in totals)))
 
-    def partial_totals(position: Position, width: int) -> Reg:
-        """Those of one result, in a vector of at most some width."""
+    def partial_totals(start: Position, width: int, shape: Sequence[int] = x.shape) -> Reg:
+        """Those of a box of some shape, in a vector of at most some width."""
         widths = [wide * lanes, lanes]
-        spans = pieces(x.shape[axis], widths)
+        spans = pieces(shape[axis], widths)
         totals = {width: vector_total(f, identity, width) for _, _, width in spans}
         in_runs, terms = Totals(f, totals.values(), run), max(count for _, count, _ in spans)
-        body, others = functools.partial(add, totals), [a for a in axes if a != axis]
-        row = functools.partial(nests.along, x.shape[axis], axis, widths, in_runs.times)
-        nests.loops(x.shape, others, whole(position), lambda p: row(p, body), in_runs, terms)
+
+        def body(position: Position) -> None:
+            add(totals, list(map(f.add, start, position)))
+
+        row = functools.partial(nests.along, shape[axis], axis, widths, in_runs.times)
+        others = [a for a in axes if a != axis]
+        nests.loops(shape, others, origin, lambda p: row(p, body), in_runs, terms)
         return _fold(f, list(totals.values()), combine, identity, width)
+
+    def in_slabs(work: float) -> None:
+        """One result, from slabs that a team can share. They are the same without one."""
+        along = next((a for a in axes if x.shape[a] >= _LEAST_SLABS), axis)
+        thickness = -(-x.shape[along] // _MOST_SLABS)
+        if along == axis:  # Whole vectors.
+            thickness = min(thickness + -thickness % (wide * lanes), x.shape[axis])
+        count, rest = divmod(x.shape[along], thickness)
+        slots = f.stack(f"[{count * x.dtype.itemsize} x i8]")
+
+        def slab(k: Reg, n: int) -> Reg:
+            start = replaced(origin, along, f.scale(k, thickness))
+            return partial_totals(start, 1, replaced(x.shape, along, n))
+
+        def store(k: Reg) -> None:
+            Cells(f, slots, x.dtype, k).store(slab(k, thickness))
+
+        nests.shared(work, count, lambda times: times(count, store))
+        with f.scope():
+            total = f.variable(slab(index(count), rest) if rest else identity)
+        f.times(
+            count, lambda k: total.set(combine(total.get(), Cells(f, slots, x.dtype, k).load()))
+        )
+        write([index(0)] * len(kept), total.get())
 
     def within(position: Position) -> None:
         """The lanes are partial totals. Those of a vector of results are folded together."""
         count, width = f.lanes, min(lanes, 2 ** (x.shape[axis] - 1).bit_length())
         if count == 1:
-            write(position, partial_totals(position, 1))
+            write(position, partial_totals(whole(position), 1))
             return
         slot = f.stack(f"[{count * width * x.dtype.itemsize} x i8]")
 
         def one(k: Reg) -> None:
             with f.width(1):
-                found = partial_totals(
-                    [f.add(p.stepping(0), f.scale(k, p.step)) for p in position], width
-                )
+                at = [f.add(p.stepping(0), f.scale(k, p.step)) for p in position]
+                found = partial_totals(whole(at), width)
             with f.width(width):
                 Cells(f, slot, x.dtype, f.scale(k, width).stepping(1)).store(found)
 
@@ -112,7 +142,9 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
         write(position, found)
 
     shape, work = op.result.shape, (cost + 1) * x.size / op.result.size
-    if axis in axes:
+    if op.result.size == 1 and x.size >= _SHARED_TERMS:
+        in_slabs(work / lanes)
+    elif axis in axes:
         is_batched = max(shape, default=0) >= 4 and x.shape[axis] <= _SHORT_ROW
         nests.nest(shape, within, cost=99, axis=None if is_batched else -1, work=work)
     else:

@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from jaxext._compiler.analysis.parts import boxes
 from jaxext._compiler.analysis.updates import final_loads, only_viewed
-from jaxext._compiler.backends.cpu.passes.shifts import boxes
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass

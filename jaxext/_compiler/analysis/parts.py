@@ -1,0 +1,49 @@
+"""Find the tiles that are put together from parts, as by `concatenate`, `roll` or `pad`."""
+
+from jaxext._compiler.analysis.updates import final_loads
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
+from jaxext.primitives._access import unit
+
+#: A smaller tile is built in registers. One outside a loop must be large enough to leave the cache.
+_LEAST, _LEAST_ONCE = 256, 2**14
+#: With more parts, the masks cost more than a copy.
+_MOST_PARTS = 3
+
+
+def _is_box(op: Op) -> bool:
+    if not isinstance(op, nodes.StoreOp) or op.place.operands:
+        return False
+    shape, dims = op.place.access.shape, op.place.access.dims
+    runs = [unit(len(shape), a, int(n > 1)) for a, n in enumerate(shape)]
+    return [dim.strides for dim in dims] == runs
+
+
+def boxes(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
+    """The stores that fill a buffer before its one load, if each fills a box at a fixed place."""
+    *writes, _ = kernel.uses[buffer]
+    if not all(_is_box(op) and len(parents) == buffer.level for op, parents in writes):
+        return []
+    return [op for op, _ in writes if isinstance(op, nodes.StoreOp)]
+
+
+def _shifted_parts(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
+    """Those `boxes`, if each takes a number or a part of one tile."""
+    stores = boxes(kernel, buffer)
+    views = [op.x.as_view() for op in stores]
+    tiles = {x for x, _ in views if x.shape}
+    if len(tiles) != 1 or len(stores) > _MOST_PARTS:
+        return []
+    (tile,) = tiles
+    # A view that drops or turns an axis would be gathered.
+    is_plain = tile.shape[-1:] == buffer.shape[-1:] or len(tile.shape) == len(buffer.shape)
+    is_turned = any(dim.strides[-1] for _, view in views for dim in view.dims[:-1])
+    is_shift = is_plain and not is_turned and buffer.size < 2 * tile.size <= 4 * buffer.size
+    return stores if is_shift else []
+
+
+def shifted_tiles(kernel: KernelIR) -> dict[Buffer, list[nodes.StoreOp]]:
+    """The rolled and padded tiles that are best read from their sources, with their `boxes`."""
+    built = final_loads(kernel).values()
+    large = (b for b in built if b.size >= (_LEAST if b.level else _LEAST_ONCE))
+    return {buffer: parts for buffer in large if (parts := _shifted_parts(kernel, buffer))}
