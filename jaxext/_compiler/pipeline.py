@@ -6,6 +6,7 @@ from jaxext._compiler.ir.nodes import KernelIR
 from jaxext._compiler.passes.complexes import split_complex
 from jaxext._compiler.passes.dce import eliminate_dead_code as dce
 from jaxext._compiler.passes.expand_primitives import expand_primitives
+from jaxext._compiler.passes.flattened import reduce_unflattened
 from jaxext._compiler.passes.inline import inline, inline_functions
 from jaxext._compiler.passes.legalize import check_dtypes
 from jaxext._compiler.passes.mem2reg import mem2reg
@@ -45,7 +46,13 @@ EXPAND = expansion(expand_primitives)
 
 #: For each equation of fused code, before its axes are followed.
 FUSED_EQUATION = Pipeline(
-    dce, check_dtypes, expand_primitives, *SIMPLIFY.passes, mask_selected_updates, dce
+    dce,
+    check_dtypes,
+    expand_primitives,
+    *SIMPLIFY.passes,
+    mask_selected_updates,
+    reduce_unflattened,
+    dce,
 )
 
 DEBUG = Pipeline(inline_functions, resolve_recalls, inline, dce)

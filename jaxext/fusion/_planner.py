@@ -271,7 +271,7 @@ class _Planner:
             best = choices.best_region(found, lengths, choices.least_seconds(piece.kernel), later)
             region, choice = regions[best], found[best]
             if region.length == 1 and region.members[k].cost.widest > choices.LARGE:
-                inside = gain_inside(eqn, self.machine, self.shards)
+                inside = gain_inside(eqn, self.machine, self.shards, only_cuts=True)
                 choice = choices.for_wide_loop(choice, inside, _unrolled_seconds(eqn, self.machine))
             if not self._keep(region, choice):
                 self.refusals.append((eqn, SlowPath("the loop", line, choice.reason, NO_ADVICE)))
@@ -393,11 +393,16 @@ def _unrolled_seconds(eqn: Eqn, machine: Machine) -> float:
     return steps * rates.seconds(xla_load(step.eqns, variables(step.outvars), (), machine))
 
 
-def gain_inside(eqn: Eqn, machine: Machine, shards: Shards = ONE_DEVICE) -> float:
+def gain_inside(
+    eqn: Eqn, machine: Machine, shards: Shards = ONE_DEVICE, only_cuts: bool = False
+) -> float:
     """The seconds that kernels in the body of a loop should save, if XLA runs the loop."""
     body, steps = _body_and_steps(eqn)
-    choices_inside = plan(body, machine, shards).choices if body else ()
-    kept = (x for _, x in choices_inside if x.taken == choices.KERNEL)
+    if body is None:
+        return 0
+    found = plan(body, machine, shards)
+    wide = [x.anchor for x in found.regions if only_cuts and x.is_wide]
+    kept = (x for at, x in found.choices if x.taken == choices.KERNEL and at not in wide)
     return steps * sum(x.rejected_seconds - x.seconds for x in kept)
 
 

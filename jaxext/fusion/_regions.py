@@ -109,8 +109,6 @@ def updates_in_place(graph: Graph, eqn: Eqn) -> bool:
 
 def is_pass(eqn: Eqn) -> bool:
     """Whether an equation goes once over its arrays, as the steps of a stencil do."""
-    if eqn.primitive.name in _UPDATES:
-        return 2 * max(map(size_of, eqn.invars[1:])) >= size_of(eqn.invars[0])
     return is_fused(eqn) or eqn.primitive.name in REDUCTIONS
 
 
@@ -212,7 +210,9 @@ class Grower:
     def _fit(self, k: int) -> Member | None:
         """How an equation can join the region, if it can and should."""
         eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))
-        if self.is_wide and (is_pass(eqn) or eqn.primitive.name in _UPDATES and any(held[:1])):
+        if self.is_wide and (
+            is_pass(eqn) or (eqn.primitive.name in _UPDATES and eqn.invars[0] in self.held)
+        ):
             piece = self.pieces[eqn]
             return None if isinstance(piece, SlowPath) else member_of(piece, frozenset())
         if self.length == 1 and not (is_small(eqn) or (is_formula(eqn) and not any(held))):

@@ -333,10 +333,12 @@ def _group_load(
     return load
 
 
-def _access_load(edge: Edge, width: int, machine: Machine) -> rates.Load:
+def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rates.Load:
     """What it takes a group to reach its part of an argument, beyond the traffic."""
     load, (shape, itemsize, axis, _) = rates.Load(float), edge
     if axis is None:
+        is_turned = is_lone and edge.nbytes > machine.l1_bytes and _lies_by_columns(shape)
+        load["turned element"] = 2 * math.prod(shape) * is_turned
         return load
     rows, run = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if width > 1 and run > 1:
@@ -370,7 +372,7 @@ def region_load(
         count = -(-length // width)
         group = _group_load(steps, width, machine.cores if count == 1 else 1, machine)
         for edge in edges:
-            rates.add_load(group, _access_load(edge, width, machine))
+            rates.add_load(group, _access_load(edge, width, length == 1, machine))
         options.append((count * rates.instructions(group), count, group))
     work, count, group = min(options, key=lambda option: option[0])
     threads = rates.wanted_threads(work, count, machine)

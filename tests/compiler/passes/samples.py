@@ -63,6 +63,7 @@ from jaxext._compiler.passes.complexes import split_complex
 from jaxext._compiler.passes.dce import eliminate_dead_code, slice_outputs
 from jaxext._compiler.passes.direct_outputs import write_outputs_directly
 from jaxext._compiler.passes.expand_primitives import expand_primitives
+from jaxext._compiler.passes.flattened import reduce_unflattened
 from jaxext._compiler.passes.inline import inline, inline_functions
 from jaxext._compiler.passes.legalize import legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
@@ -160,6 +161,11 @@ def _(x, out):
 @sample(read_shifted, floats(256), first=p.EXPAND.passes)
 def _(x, out):
     out[...] = lax.fori_loop(0, 9, lambda i, u: u + jnp.roll(u, 1), x[...])
+
+
+@sample(reduce_unflattened, floats(64, 64), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = x[...] * jnp.vdot(x[...], x[...] + 1) / jnp.linalg.norm(x[...].ravel() - 2)
 
 
 @sample(sink_updates, floats(32), first=p.EXPAND.passes)

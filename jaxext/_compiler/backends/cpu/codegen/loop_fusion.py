@@ -13,7 +13,7 @@ from jaxext._compiler.analysis.work import SHORT_ROW, is_scattered, vector_axis,
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Block, Buffer, Op, Place, Value
+from jaxext._compiler.ir.nodes import Buffer, Op, Place, Value
 from jaxext.primitives._access import Dim, unit
 
 _MOST_COST = 256  # A longer body runs out of registers.
@@ -164,10 +164,10 @@ def _is_nest(op: Op, plan: TilePlan) -> bool:
     return isinstance(op, nodes.MapOp | nodes.LoadOp) and op.result in plan.stored
 
 
-def steps(block: Block, plan: TilePlan) -> Iterator[Op | Group]:
+def steps(ops: Sequence[Op], plan: TilePlan) -> Iterator[Op | Group]:
     """The operations of a block that emit code, in an order that keeps their meaning."""
     group, cost = None, 0
-    for op in block.ops:
+    for op in ops:
         if len(op.results) == 1 and not op.blocks and op.result not in plan.stored:
             continue
         is_scalar = isinstance(op, FusibleOp) and op.result.size == 1

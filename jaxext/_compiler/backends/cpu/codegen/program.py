@@ -67,7 +67,7 @@ class Program:
         calls = kernel.find(nodes.CallOp)
         self.lists = sum(len(op.buffers + op.args + op.results) for op in calls) > _MOST_OPERANDS
         self.arena = Arena(f, uses_stack=not self.lists)
-        self.destinations: dict[Value, Tile] = {}
+        self.destinations = {x: buffers[op.place.buffer] for x, op in self.sharing.lodgers.items()}
         self._team = [team.TEAM] if f.module.team > 1 else []
 
     def run(self, begin: Reg, end: Reg) -> None:
@@ -373,14 +373,24 @@ class Program:
         self.f.branch(self._scalar(op.args[0]), then, otherwise)
         self._settle(op.results, map(self._read, homes))
 
+    def _carry_homes(self, op: nodes.LoopOp, x: Value) -> list[Home]:
+        """Where a carry starts, and where the first step leaves it."""
+        home = self._home(x)
+        if x in self.sharing.single:
+            return [home, home]
+        if x not in self.sharing.lodgers:
+            return [home, self._home(x)]
+        other = self.arena.tile(x.type, self.plan.end[op])
+        return [other, home] if _fixed_turns(op) % 2 else [home, other]
+
     def _loop(self, op: nodes.LoopOp) -> None:
         """A large carry has one tile, or two that swap roles. A small one is copied."""
         f, pairs = self.f, list[list[Home]]()
         swapped: dict[int, list[Variable]] = {}
         for k, (x, start) in enumerate(zip(op.results, op.carries, strict=True)):
-            home, is_single = self._home(x), x in self.sharing.single
-            pairs.append(pair := [home, home if is_single else self._home(x)])
-            self._assign(home, start)
+            pairs.append(pair := self._carry_homes(op, x))
+            self._assign(pair[0], start)
+            is_single = x in self.sharing.single
             if x.nbytes > SMALL_BYTES and not is_single:
                 swapped[k] = [f.variable(tile.base) for tile in pair if isinstance(tile, Tile)]
 
@@ -416,6 +426,10 @@ class Program:
         else:
             f.between(index(0), arithmetic.convert(f, count, op.count.dtype, I64), step)
         self._settle(op.results, map(self._read, side(0)))
+        for x in (op.results[k] for k in swapped if op.results[k] in self.sharing.lodgers):
+            if not _fixed_turns(op):  # It may have ended in either tile.
+                self._fill(self.destinations[x], x)
+            self.homes[x] = self.destinations[x]
 
     def _in_memory(self, x: Value) -> Tile:
         """A tile that holds `x` for now. If it lies in memory already, it is not copied."""
@@ -516,6 +530,11 @@ class Program:
             tile = self._copy(x, row_major(x.shape))
             f.do(f"store {tile.base}, {f.element('ptr', table, index(k))}")
         f.call(printing.SYMBOL, None, index(printing.register(op)), table)
+
+
+def _fixed_turns(loop: nodes.LoopOp) -> int:
+    """It is 0 if they are not known."""
+    return 0 if loop.conditional else max(int(loop.count.number or 0), 0)
 
 
 def clear(f: Function, start: Reg, nbytes: Reg, byte: int = 0) -> None:

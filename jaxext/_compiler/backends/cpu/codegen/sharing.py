@@ -11,19 +11,39 @@ import functools
 
 from jaxext._compiler.analysis.work import is_small_tile
 from jaxext._compiler.backends.cpu.codegen import loop_fusion
+from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, layout
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, KernelIR, Value
+from jaxext._compiler.ir.types import row_major
 
 
 def _is_large(x: Value) -> bool:
     return x.size > 1 and not is_small_tile(x.shape)
 
 
+def _lodgers(kernel: KernelIR) -> dict[Value, nodes.StoreOp]:
+    """The large results of a lone program's loops that are copied whole to an output."""
+    if kernel.grid or isinstance(kernel, nodes.FunctionIR):
+        return {}
+    stores = (op for op in kernel.body.ops if isinstance(op, nodes.StoreOp) and op.place.is_whole)
+    return {
+        op.x: op
+        for op in stores
+        if isinstance(op.x.op, nodes.LoopOp) and op.x.nbytes > SMALL_BYTES and _is_large(op.x)
+        if op.x.type == (buffer := op.place.buffer).type
+        and layout(buffer.shape) == row_major(buffer.shape)
+        if buffer in kernel.outputs
+        and buffer not in kernel.inputs
+        and len(kernel.uses[buffer]) == 1
+    }
+
+
 class Sharing:
     """Each result of a block has a home, which may still hold an older value: its occupant.
 
     Attributes:
+        lodgers: The results of loops that work in an output, each with the store that this spares.
         steps: Those of each block.
         single: The results of loops whose carry has one tile.
         heirs: For a value that a loop starts from, the result in whose tile it is made.
@@ -32,8 +52,12 @@ class Sharing:
     """
 
     def __init__(self, kernel: KernelIR, plan: TilePlan) -> None:
-        self.plan = plan
-        self.steps = {block: list(loop_fusion.steps(block, plan)) for block in kernel.blocks}
+        self.plan, self.lodgers = plan, _lodgers(kernel)
+        spared = set(self.lodgers.values())
+        self.steps = {
+            block: list(loop_fusion.steps([op for op in block.ops if op not in spared], plan))
+            for block in kernel.blocks
+        }
         groups = (x for steps in self.steps.values() for x in steps)
         self._groups = {
             op: x.ops for x in groups if isinstance(x, loop_fusion.Group) for op in x.ops
