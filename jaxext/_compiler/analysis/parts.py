@@ -1,6 +1,7 @@
 """Find the tiles that are put together from parts, as by `concatenate`, `roll` or `pad`."""
 
 from jaxext._compiler.analysis.updates import final_loads
+from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
 from jaxext.primitives._access import unit
@@ -9,6 +10,8 @@ from jaxext.primitives._access import unit
 _LEAST, _LEAST_ONCE = 256, 2**14
 #: With more parts, the masks cost more than a copy.
 _MOST_PARTS = 3
+#: The source may hold so many fields, such as the components of a velocity, if each is so large.
+_MOST_FIELDS, _LEAST_FIELD = 32, 2**10
 
 
 def _is_box(op: Op) -> bool:
@@ -35,11 +38,15 @@ def _shifted_parts(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
     if len(tiles) != 1 or len(stores) > _MOST_PARTS:
         return []
     (tile,) = tiles
-    # A view that drops or turns an axis would be gathered.
-    is_plain = tile.shape[-1:] == buffer.shape[-1:] or len(tile.shape) == len(buffer.shape)
-    is_turned = any(dim.strides[-1] for _, view in views for dim in view.dims[:-1])
-    is_shift = is_plain and not is_turned and buffer.size < 2 * tile.size <= 4 * buffer.size
-    return stores if is_shift else []
+    own, theirs = vector_axis(buffer.shape), vector_axis(tile.shape)
+    # A view that turns its vectors would be gathered.
+    is_turned = any(
+        x.strides[own] for _, view in views for d, x in enumerate(view.dims) if d != theirs
+    )
+    fields = _MOST_FIELDS if buffer.size >= _LEAST_FIELD else 2
+    return (
+        stores if not is_turned and buffer.size < 2 * tile.size <= 2 * fields * buffer.size else []
+    )
 
 
 def shifted_tiles(kernel: KernelIR) -> dict[Buffer, list[nodes.StoreOp]]:

@@ -18,6 +18,7 @@ REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum"}
 SMALL_REDUCTIONS = {"argmax", "argmin", "reduce_and", "reduce_or", "reduce_prod"}
 CUMULATIVE = {"cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"}
 _RENAMES = {*ALIASES, *MARKERS, "empty", "empty2", "random_unwrap", "random_wrap"} - SOLVES
+_VIEWS = {*_RENAMES, "slice"}
 _FUSED = {
     *(*CHEAP, *COSTLY, *REARRANGEMENTS),
     *"bitcast_convert_type dynamic_slice gather is_finite nextafter population_count".split(),
@@ -119,7 +120,9 @@ def _stencil_inputs(eqns: Sequence[Eqn]) -> set[core.Var]:
             sources[eqn.outvars[0]] = x
         elif eqn.primitive.name != "concatenate":
             whole.update(variables(eqn.invars))
-    made = (x for eqn in eqns for x in eqn.outvars if x in sliced)
+    made = (
+        x for eqn in eqns if eqn.primitive.name not in _VIEWS for x in eqn.outvars if x in sliced
+    )
     found = {x for x in made if sliced[x] + (x in whole) > _OVERLAP}
     joins = (eqn for eqn in eqns if eqn.primitive.name == "concatenate")
     rolls = (eqn for eqn in joins if all(sources.get(x) in found for x in variables(eqn.invars)))

@@ -26,7 +26,7 @@ from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
-from jaxext._compiler.backends.cpu.passes.parts import forward_parts
+from jaxext._compiler.backends.cpu.passes.parts import forward_parts, map_parts
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
 from jaxext._compiler.backends.cpu.passes.small_indices import (
@@ -161,6 +161,11 @@ def _(x, out):
 @sample(read_shifted, floats(256), first=p.EXPAND.passes)
 def _(x, out):
     out[...] = lax.fori_loop(0, 9, lambda i, u: u + jnp.roll(u, 1), x[...])
+
+
+@sample(map_parts, floats(2, 8192), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = x[...] + 2 * jnp.stack([x[1], -x[0]])
 
 
 @sample(reduce_unflattened, floats(64, 64), first=p.EXPAND.passes)

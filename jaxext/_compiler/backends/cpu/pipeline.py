@@ -8,7 +8,7 @@ from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
 from jaxext._compiler.backends.cpu.passes.outline import outline
-from jaxext._compiler.backends.cpu.passes.parts import forward_parts
+from jaxext._compiler.backends.cpu.passes.parts import forward_parts, map_parts
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
 from jaxext._compiler.backends.cpu.passes.small_indices import (
@@ -34,6 +34,8 @@ from jaxext._compiler.pipeline import EXPAND, Pipeline
 CPU_PROGRAMS = Pipeline(
     *EXPAND.passes,
     mask_selected_updates,
+    map_parts,
+    dce,
     forward_parts,
     dce,
     read_shifted,

@@ -12,6 +12,7 @@ from collections.abc import Container, Iterable
 import numpy as np
 from jaxtyping import Bool
 
+from jaxext._compiler.analysis.work import vector_axis
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Value
 from jaxext._compiler.ir.types import Shape
@@ -53,7 +54,7 @@ def is_padded(x: Value) -> bool:
     """Whether a tile has long rows, and is a plain load everywhere but at its edges."""
     if not isinstance(op := x.op, nodes.LoadOp) or not op.place.mask or op.place.indices:
         return False
-    is_long = x.shape[-1] >= _LEAST_ROW
+    is_long = x.shape[vector_axis(x.shape)] >= _LEAST_ROW
     return is_long and is_box(op.place.mask) and (op.other.size == 1 or is_padded(op.other))
 
 

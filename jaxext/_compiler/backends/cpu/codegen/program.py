@@ -68,6 +68,7 @@ class Program:
         self.lists = sum(len(op.buffers + op.args + op.results) for op in calls) > _MOST_OPERANDS
         self.arena = Arena(f, uses_stack=not self.lists)
         self.destinations = {x: buffers[op.place.buffer] for x, op in self.sharing.lodgers.items()}
+        self.sites: dict[Buffer, Tile] = {}  # The destinations of buffers.
         self._team = [team.TEAM] if f.module.team > 1 else []
 
     def run(self, begin: Reg, end: Reg) -> None:
@@ -92,6 +93,10 @@ class Program:
         for x, k in self.sharing.direct[block].items():
             if isinstance(home := results[k], Tile):
                 self.destinations[x] = home
+        built = self.sharing.built.get(block, {})
+        self.sites.update(
+            (x, home) for k, x in built.items() if isinstance(home := results[k], Tile)
+        )
         for op in self.sharing.steps[block]:
             if isinstance(op, loop_fusion.Group):
                 self._group(op)
@@ -99,7 +104,8 @@ class Program:
                 self.arena.now = self.plan.start[op]
                 self._emit(op)
         for k in self.sharing.order(block):
-            self._assign(results[k], block.results[k])
+            if k not in built:
+                self._assign(results[k], block.results[k])
 
     def _settle(self, values: Sequence[Value], homes: Iterable[Reg | Tile]) -> None:
         for x, home in zip(values, homes, strict=True):
@@ -228,7 +234,9 @@ class Program:
             if home.strides == strides or op.x in self.kernel.body.params:
                 self.buffers[buffer] = home
                 return
-        tile = self.arena.tile(buffer.type, self.plan.expires[buffer], strides)
+        tile = self.sites.get(buffer) or self.arena.tile(
+            buffer.type, self.plan.expires[buffer], strides
+        )
         self.buffers[buffer] = tile
         if isinstance(op, nodes.SnapshotOp):
             self._fill(tile, op.x)

@@ -9,13 +9,17 @@ import bisect
 import collections
 import functools
 
+from jaxext._compiler.analysis.updates import final_loads
 from jaxext._compiler.analysis.work import is_small_tile
 from jaxext._compiler.backends.cpu.codegen import loop_fusion
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, layout
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Block, KernelIR, Value
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Value
 from jaxext._compiler.ir.types import row_major
+
+#: A smaller carry is soon copied.
+_LEAST_BUILT = 2**12
 
 
 def _is_large(x: Value) -> bool:
@@ -39,12 +43,28 @@ def _lodgers(kernel: KernelIR) -> dict[Value, nodes.StoreOp]:
     }
 
 
+def _built(kernel: KernelIR) -> dict[Block, dict[int, Buffer]]:
+    """For the body of each loop, the carries that it puts together in a large buffer of its own."""
+    loads, found = final_loads(kernel), collections.defaultdict[Block, dict[int, Buffer]](dict)
+    for body in (loop.body for loop in kernel.find(nodes.LoopOp)):
+        own = {op.buffer for op in body.ops if isinstance(op, nodes.AllocOp)}
+        for k, x in enumerate(body.results):
+            if (buffer := loads.get(x)) in own and buffer and buffer.nbytes >= _LEAST_BUILT:
+                if x.type == buffer.type and not any(
+                    use.op.place.indices for use in kernel.uses[buffer]
+                ):
+                    found[body][k] = buffer
+                    own.remove(buffer)
+    return found
+
+
 class Sharing:
     """Each result of a block has a home, which may still hold an older value: its occupant.
 
     Attributes:
         lodgers: The results of loops that work in an output, each with the store that this spares.
         steps: Those of each block.
+        built: For a loop's body, the buffers that lie in the homes of its results, by position.
         single: The results of loops whose carry has one tile.
         heirs: For a value that a loop starts from, the result in whose tile it is made.
         direct: For each block, the results that are made in their homes, with their positions.
@@ -68,6 +88,7 @@ class Sharing:
         self._last_readers = functools.cache(self._find_last_readers)
         self._start_readers = functools.cache(self._count_start_readers)
         self._times = functools.cache(lambda x: sorted(plan.reads(x)))
+        self.built = _built(kernel)
         self.single: set[Value] = set()
         self.heirs: dict[Value, Value] = {}
         self.direct: dict[Block, dict[Value, int]] = {}
@@ -141,7 +162,7 @@ class Sharing:
     def _needs_one(self, loop: nodes.LoopOp, k: int) -> bool:
         """Where one tile would cost a copy in each turn, two swap roles."""
         x, old, body = loop.body.results[k], loop.params[k], loop.body
-        if not _is_large(x):
+        if not _is_large(x) or self.built.get(body, {}).get(k):
             return False
         if self._is_made(x, body):
             return self._can_replace(x, old, body)

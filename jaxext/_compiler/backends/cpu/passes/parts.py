@@ -1,15 +1,20 @@
-"""Take a slice of a concatenation from the part that holds it."""
+"""Work on the parts of a concatenation, so that it need not be built."""
 
 import dataclasses
+from collections.abc import Mapping
 
-from jaxext._compiler.analysis.parts import boxes
+from jaxext._compiler.analysis.ownership import is_overwritten
+from jaxext._compiler.analysis.parts import boxes, shifted_tiles
 from jaxext._compiler.analysis.updates import final_loads, only_viewed
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import KernelIR
-from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
+from jaxext._compiler.ir.nodes import KernelIR, Op, Value
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild, replace_ops
 from jaxext.primitives._access import Access
+
+#: A smaller tile stays in the first cache. Each part gets a copy of the arithmetic.
+_LEAST_MAPPED, _MOST_COPIES = 2**14, 48
 
 
 def _holder(view: nodes.ViewOp, stores: list[nodes.StoreOp]) -> nodes.StoreOp | None:
@@ -40,3 +45,44 @@ def forward_parts(kernel: KernelIR) -> KernelIR:
         return [rewriter.b.view(rewriter.env[holders[view].x], access)]
 
     return replace_ops(kernel, holders, read)
+
+
+def _chain(readers: Mapping[Value, Op], x: Value) -> list[Value]:
+    """The arithmetic that follows a value, each step of which alone reads the one before."""
+    found: list[Value] = []
+    while isinstance(op := readers.get(x), nodes.MapOp) and op.result.shape == x.shape:
+        found.append(x := op.result)
+    return [] if isinstance(readers.get(x), nodes.ReduceOp) else found
+
+
+@compiler_pass
+def map_parts(kernel: KernelIR) -> KernelIR:
+    """Move a large concatenation to the end of the arithmetic on it, which is stored anyway."""
+    large = {x: buffer for x, buffer in final_loads(kernel).items() if x.size >= _LEAST_MAPPED}
+    if not large:
+        return kernel
+    readers = {x: op for op in kernel.ops for x in op.operands if kernel.readers[x] == 1}
+    shifted, ends = shifted_tiles(kernel), dict[Op, list[Access]]()
+    for x, buffer in large.items():
+        parts, chain = [op.place.access for op in boxes(kernel, buffer)], _chain(readers, x)
+        is_filled = sum(part.size for part in parts) == x.size and is_overwritten(kernel, buffer)
+        is_short = 0 < len(chain) * len(parts) <= _MOST_COPIES
+        if is_filled and is_short and buffer not in shifted and (end := chain[-1].op):
+            ends[end] = parts
+
+    def by_parts(rewriter: Rewriter, end: Op) -> Values:
+        b, shape = rewriter.b, end.result.shape
+
+        def part(x: Value, box: Access, depth: int) -> Value:
+            op = x.op
+            is_own = op is end or (x in readers and x.shape == shape and op not in ends)
+            if isinstance(op, nodes.MapOp) and is_own and depth < _MOST_COPIES:
+                return rebuild(b, op, [part(y, box, depth + 1) for y in op.args])[0]
+            return b.view(b.broadcast(rewriter.env[x], shape), box)
+
+        buffer = b.alloc("joined", shape, end.result.dtype, zeroed=False)
+        for box in ends[end]:
+            b.store(b.place(buffer, box), part(end.result, box, 0))
+        return [b.load(b.whole(buffer))]
+
+    return replace_ops(kernel, ends, by_parts)
