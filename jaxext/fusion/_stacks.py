@@ -25,6 +25,8 @@ from jaxext.fusion._graph import fused_p
 _INFLATION = 4
 #: Fewer bytes of stacks stay in cache.
 _LEAST_BYTES = 2**21
+#: The cells of a large grid, and the length of an axis that is more than its fields.
+_LEAST_GRID, _LONG_AXIS = 2**12, 10
 #: No estimate knows how long these take.
 _UNBOUNDED = ("ffi_call", "kernel_call", "pure_callback", "while")
 _TIES = ("eq", "ne", "ge", "le")
@@ -81,6 +83,17 @@ def _is_plain_scan(eqn: Eqn) -> bool:
     return all(_compat.is_plain_array(x) and x.sharding.mesh.empty for x in avals)
 
 
+def _is_stencil(step: Jaxpr) -> bool:
+    """Whether it shifts a large array along all its long axes. No cut then divides its stacks."""
+    unshifted: dict[tuple[int, ...], set[int]] = {}
+    for eqn in _compat.equations(step):
+        if eqn.primitive.name in ("pad", "slice"):
+            old, new = _compat.shape_of(eqn.invars[0]), _compat.shape_of(eqn.outvars[0])
+            axes = unshifted.setdefault(old, {a for a, n in enumerate(old) if n >= _LONG_AXIS})
+            axes.difference_update(a for a, n in enumerate(old) if new[a] != n and 2 * new[a] > n)
+    return any(math.prod(shape) >= _LEAST_GRID and not axes for shape, axes in unshifted.items())
+
+
 def _is_inflated(eqn: Eqn) -> bool:
     """Whether it is a loop that stacks much, and far more than it carries."""
     if not _is_plain_scan(eqn):
@@ -88,7 +101,9 @@ def _is_inflated(eqn: Eqn) -> bool:
     body, carried = body_of(eqn.params["jaxpr"]), _compat.scan_counts(eqn)[1]
     sizes = [math.prod(_compat.shape_of(x)) for x in body.outvars]
     is_large = sum(_compat.nbytes(x.aval) for x in eqn.outvars[carried:]) >= _LEAST_BYTES
-    return is_large and max(sizes[carried:]) >= _INFLATION * max(sizes[:carried], default=0)
+    if not is_large:
+        return False
+    return max(sizes[carried:]) >= _INFLATION * max(sizes[:carried], default=0) or _is_stencil(body)
 
 
 def with_large_loop(eqn: Eqn) -> Jaxpr | None:

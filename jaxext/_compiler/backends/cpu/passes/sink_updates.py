@@ -14,6 +14,9 @@ from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 
+#: To clear a tile of so many cells costs more than to add to the total, however many terms it has.
+_LARGE = 2**11
+
 
 class _Sink(Rewriter):
     """`sunk` are the buffers that are written, and then only loaded whole, all in one block."""
@@ -32,7 +35,7 @@ class _Sink(Rewriter):
         self.allocs = {op.buffer: op for op in kernel.find(nodes.AllocOp)}
 
     def sparse_writes(self, x: Value) -> list[nodes.StoreOp | nodes.AtomicOp]:
-        """The writes that put a few terms into zeros to make `x`, if nothing else needs it."""
+        """The writes that put some terms into zeros to make `x`, if nothing else needs it."""
         buffer = self.results.get(x)
         if buffer is None or self.kernel.readers[x] > 1 or not self.allocs[buffer].zeroed:
             return []
@@ -44,7 +47,8 @@ class _Sink(Rewriter):
         # Several terms for one cell now meet the total one by one. XLA folds such a sum into the
         # scatter too, so the error is JAX's. In a narrow type, each of those steps would round.
         is_sum = is_sum and x.dtype.itemsize >= 4
-        return found if is_sum and 4 * sum(op.x.size for op in found) <= x.size else []
+        most = x.size if x.size >= _LARGE else x.size // 4
+        return found if is_sum and sum(op.x.size for op in found) <= most else []
 
     def _waiting(self, values: Iterable[Value]) -> list[Buffer]:
         buffers = filter(None, map(self.results.get, values))
