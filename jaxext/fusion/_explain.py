@@ -325,7 +325,6 @@ class _Explainer:
 
 
 def _explain(jaxpr: Jaxpr, site: _Site) -> Explanation:
-    jaxpr = joined(jaxpr) if jax.default_backend() == "cpu" else jaxpr
     explainer, speedup = _Explainer(jaxpr), None
     with _compat.internal_tracing():
         explainer.jaxpr(jaxpr, site)
@@ -384,6 +383,7 @@ def explain(f: Callable[..., object], /, *args: object, **kwargs: object) -> Exp
     with jax.disable_jit(False):
         jaxpr = _compat.lowered(jax.make_jaxpr(flat)(*arrays))
     jaxpr = prune(jaxpr, [True] * len(jaxpr.out_avals), keep_inputs=True)[0]
+    jaxpr = joined(jaxpr) if jax.default_backend() == "cpu" else jaxpr
     if fusing.value == "all" and jax.default_backend() == "cpu":
         jaxpr = _lowering.as_fused(jaxpr, function_name(f), backends.resolve(None))
     placed = [

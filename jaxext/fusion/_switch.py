@@ -38,11 +38,11 @@ def _might_gain(jaxpr: Jaxpr) -> bool:
 def _lower(lower: Callable[[Jaxpr], Lowered], jaxpr: Jaxpr) -> Lowered:
     if fusing.value != "all" or not _might_gain(jaxpr):
         return lower(jaxpr)
-    from jaxext.fusion import _faults, _lowering, _primitive  # noqa: F401  It has the rules.
+    from jaxext.fusion import _faults, _joining, _lowering, _primitive  # noqa: F401  Its rules.
 
     name, failure = _compat.open_jaxpr(jaxpr)[0].debug_info.func_name, None
     try:
-        marked = _lowering.as_fused(jaxpr, name, backends.resolve(None))
+        marked = _lowering.as_fused(_joining.joined(jaxpr), name, backends.resolve(None))
         found = lower(marked)
     except Exception as error:
         marked, found, failure = jaxpr, None, error
