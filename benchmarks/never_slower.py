@@ -1,4 +1,4 @@
-"""Time generated programs under `jax.jit` and `jx.fuse`, and list those that get slower.
+"""Time generated programs under `jax.jit` and `jx.fuse`, and list any that slow or differ.
 
 python benchmarks/never_slower.py [--count 500] [--first SEED]
 """
@@ -15,7 +15,18 @@ import jaxext as jx
 from jaxext.fusion._compare import quickest
 
 
-def slowdown(seed: int) -> float:
+def agree(expected: object, found: object) -> bool:
+    """Whether nearly all cells are close. Rounding can tip a comparison, and so move a few."""
+    for a, b in zip(jax.tree.leaves(expected), jax.tree.leaves(found), strict=True):
+        tolerance = 0 if a.dtype.kind in "biu" else 1e-2 if a.dtype.itemsize > 2 else 1e-1
+        a, b = (np.asarray(x).astype(complex) for x in (a, b))
+        scale = np.abs(np.nan_to_num(a)).max(initial=1e-3)
+        if np.sum(~np.isclose(a, b, 0, tolerance * scale, equal_nan=True)) > a.size / 50:
+            return False
+    return True
+
+
+def slowdown(seed: int, targets: Targets) -> float:
     """The time of fused code over `jit`'s. It is 1 where both are the same XLA program."""
     program = generate(seed)
     with jax.enable_x64(program.needs_x64):
@@ -24,6 +35,8 @@ def slowdown(seed: int) -> float:
         if "jaxext_kernel" not in lowered[1].as_text():
             return 1
         calls = [x.compile() for x in lowered]
+        if not agree(*(call(*args) for call in calls)):
+            targets.missed.append(f"{seed} gives other results: {program.description}")
         plain, fused = quickest(calls, args)
         if fused > 1.1 * plain:  # Look again, as another process may have had the cores.
             plain, fused = quickest(calls, args, rounds=9)
@@ -40,8 +53,8 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=FIRST_HELD_OUT, help="the first seed")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    ratios = np.array([slowdown(options.first + k) for k in range(options.count)])
     targets = Targets()
+    ratios = np.array([slowdown(options.first + k, targets) for k in range(options.count)])
     within = targets.at_least("within 1.1 times", 100 * np.mean(ratios <= 1.1), 99, "%")
     worst = targets.at_most("the worst", ratios.max(), 1.5)
     print(

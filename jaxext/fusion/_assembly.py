@@ -16,8 +16,8 @@ from jaxext._compiler.cutting.halt import halt_on_failure
 from jaxext._compiler.frontend import keys
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import record
-from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR, Value
-from jaxext._compiler.ir.rewrite import finished
+from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR, LoopOp, StoreOp, Value
+from jaxext._compiler.ir.rewrite import Rewriter, finished
 from jaxext._compiler.ir.types import I32, is_inexact
 from jaxext._jaxprs.flat import variables
 from jaxext.fusion._checks import Check
@@ -160,3 +160,22 @@ def assemble(
 ) -> Compiled:
     """`tables` has the values of some inputs."""
     return _Assembler(region, tables, backend).compile(name)
+
+
+def in_place(found: Compiled, taken: int, given: int) -> Compiled:
+    """The region with one of its outputs written over one of its inputs, if that is sound."""
+    (kernel, *others), x, y = found.kernels, found.inputs[taken], found.outputs[given]
+    if others or found.checks or kernel.find(LoopOp) or x.type != y.type or y in found.starts:
+        return found
+    if x not in kernel.inputs or x in found.starts.values() or len(kernel.uses[y]) != 1:
+        return found
+    if x.dtype.kind == "c":  # Its parts would be stored one after the other, a cell at a time.
+        return found
+    rewriter = Rewriter(kernel)
+    rewriter.buffers[x] = y
+    updating = rewriter.run()
+    *reads, write = (use.op for use in updating.uses[y])
+    # Any other read would first need a copy.
+    if not isinstance(write, StoreOp) or any(op.place != write.place for op in reads):
+        return found
+    return found._replace(kernels=[updating], starts=found.starts | {y: x})

@@ -17,13 +17,14 @@ from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._compiler.machine import GENERIC, Machine, host
+from jaxext._jaxprs.calls import LOOP_BODIES
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, call_type, takes_refs, trace, with_body
-from jaxext.fusion._assembly import Compiled, assemble
+from jaxext.fusion._assembly import Compiled, assemble, in_place
 from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._constants import lift_data, tables_of
 from jaxext.fusion._faults import fault
-from jaxext.fusion._graph import fused_p
+from jaxext.fusion._graph import Reach, fused_p
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._pauses import paused
 from jaxext.fusion._planner import plan
@@ -41,6 +42,8 @@ _BODIES = {
     "shard_map": ("jaxpr",),
     "while": ("body_jaxpr",),
 }
+#: For each result of a loop's step that is a carry, the position of its input, from the end.
+Carries = tuple[int, ...]
 
 
 def has_kernels(backend: BackendName | None, on_cpu: bool) -> bool:
@@ -113,19 +116,30 @@ def _fused_bodies(eqn: Eqn, machine: Machine, shards: Shards) -> list[int]:
     return [k for k, body in enumerate(bodies(eqn)) if _has_regions(body, machine, shards)]
 
 
-def as_fused(jaxpr: Jaxpr, name: str, backend: BackendName | None) -> Jaxpr:
+def as_fused(jaxpr: Jaxpr, name: str, backend: BackendName | None, carries: Carries = ()) -> Jaxpr:
     """A jaxpr as one call of fused code, unless it takes a ref."""
     if takes_refs(jaxpr):
         return jaxpr
     body, consts = _compat.open_jaxpr(jaxpr)
     inner, lifted = lift_data(jaxpr)
     params = {"jaxpr": inner, "name": name, "backend": backend, "gradient": None}
+    params |= {"carries": carries} if carries else {}
     results, effects = [core.Var(x.aval) for x in body.outvars], call_type(jaxpr=inner)[1]
     eqn = core.new_jaxpr_eqn(
         [*pick(body.constvars, lifted), *body.invars], results, fused_p, params, effects
     )
     body = body.replace(eqns=[eqn], outvars=results, effects=effects, debug_info=body.debug_info)
     return body if isinstance(jaxpr, core.Jaxpr) else _compat.close_jaxpr(body, consts)
+
+
+def _carries(eqn: Eqn, body: Jaxpr) -> Carries:
+    if eqn.primitive.name not in LOOP_BODIES:
+        return ()
+    count = _compat.scan_counts(eqn)[1] if eqn.primitive.name == "scan" else len(eqn.outvars)
+    fixed = (
+        _compat.scan_counts(eqn)[0] if eqn.primitive.name == "scan" else eqn.params["body_nconsts"]
+    )
+    return tuple(fixed + k - len(body.in_avals) for k in range(count))
 
 
 def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> Eqn:
@@ -136,7 +150,8 @@ def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> Eq
     def mark(x: Any) -> Any:
         if type(x) is tuple:
             return tuple(map(mark, x))
-        return as_fused(x, name, backend) if any(x is jaxpr for jaxpr in chosen) else x
+        is_chosen = any(x is jaxpr for jaxpr in chosen)
+        return as_fused(x, name, backend, _carries(eqn, x)) if is_chosen else x
 
     if not (found := paused(eqn)):
         return eqn.replace(params={key: mark(x) for key, x in eqn.params.items()})
@@ -170,7 +185,21 @@ def _region_step(
     return RegionStep(operands, avals, starts, kernels, checks, number(*compiled.outputs))
 
 
-def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) -> Recipe | None:
+def _over_carries(region: Region, compiled: Compiled, carries: Carries) -> Compiled:
+    """Let a kernel overwrite the carries that it is the last to read. XLA would copy its results."""
+    graph, earlier = region.graph, Reach(region.graph, forwards=False)
+    earlier.add(min(region.members))
+    for position, y in zip(carries, graph.outputs, strict=False):
+        x = graph.inputs[position]
+        is_own = x in region.inputs and all(k in earlier for k in graph.users[x])
+        if is_own and x not in graph.results and isinstance(y, core.Var) and y in region.outputs:
+            compiled = in_place(compiled, list(region.inputs).index(x), region.outputs.index(y))
+    return compiled
+
+
+def _write_recipe(
+    jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards, carries: Carries
+) -> Recipe | None:
     if not _has_regions(jaxpr, machine := machine_for(backend), shards):
         return None
     found = plan(jaxpr, machine, shards)
@@ -189,6 +218,8 @@ def _write_recipe(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards)
         region = regions.get(node)
         compiled = region and compile_region(region, name, backend, shards)
         if region and isinstance(compiled, Compiled):
+            if backend == "cpu" and shards.devices == 1:
+                compiled = _over_carries(region, compiled, carries)
             steps.append(_region_step(region, compiled, read(region.inputs), shards))
             define(region.outputs)
             continue
@@ -206,7 +237,9 @@ def _note(eqn: Eqn) -> Raiser | bool:
     return check[0] if check else keeps_in_step(eqn)
 
 
-def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) -> Jaxpr:
+def with_regions(
+    jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards, carries: Carries
+) -> Jaxpr:
     """The jaxpr to lower in place of one of fused code."""
     original, jaxpr = jaxpr, restacked(jaxpr) or jaxpr
 
@@ -214,11 +247,11 @@ def with_regions(jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards) 
         # A plan in memory may have the values of a NumPy constant that has since been changed in
         # place. It must not be stored under the key of the new values, so a copy is planned.
         own = with_body(jaxpr, body_of(jaxpr).replace()) if files.folder() else jaxpr
-        return _write_recipe(own, name, backend, shards)
+        return _write_recipe(own, name, backend, shards, carries)
 
     with paused_collection():
         is_stored = backend == "cpu" and shards.devices == 1
-        recipe = cached(("recipe", name, jaxpr), write, _note) if is_stored else write()
+        recipe = cached(("recipe", name, jaxpr, carries), write, _note) if is_stored else write()
         mark = functools.partial(_mark, name, backend)
         return follow(recipe, jaxpr, mark) if recipe else original
 

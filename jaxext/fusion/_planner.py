@@ -403,7 +403,12 @@ def gain_inside(
     found = plan(body, machine, shards)
     wide = [x.anchor for x in found.regions if only_cuts and x.is_wide]
     kept = (x for at, x in found.choices if x.taken == choices.KERNEL and at not in wide)
-    return steps * sum(x.rejected_seconds - x.seconds for x in kept)
+    copies = rates.Load(float)
+    for x in (x for region in found.regions for x in region.outputs if x in found.graph.results):
+        if keys.raw_type(x.aval).dtype.kind == "c":  # No kernel updates such a carry in place.
+            add_pass(copies, _compat.nbytes(x.aval), dataclasses.replace(machine, cores=1), 2)
+    gain = sum(x.rejected_seconds - x.seconds for x in kept)
+    return steps * max(gain - rates.seconds(copies), min(gain, rates.LEAST_SECONDS))
 
 
 def plan(jaxpr: Jaxpr, machine: Machine, shards: Shards = ONE_DEVICE) -> RegionPlan:

@@ -148,7 +148,9 @@ def _lower(
         outside = _compat.sharded_lengths(ctx.module_context.module) if can_follow else None
         shards = Shards.of(jaxpr, count, outside)
         with shared_among(backends.local_devices(_compat.device_count(ctx) if on_cpu else 1)):
-            jaxpr = _lowering.with_regions(jaxpr, params["name"], backend, shards)
+            jaxpr = _lowering.with_regions(
+                jaxpr, params["name"], backend, shards, params.get("carries", ())
+            )
     if jaxpr.is_high or _compat.makes_refs(jaxpr):  # Tracing it again removes both.
         return mlir.lower_fun(functools.partial(call, jaxpr), multiple_results=True)(ctx, *args)
     return _compat.lower_jaxpr(jaxpr, ctx, *args)

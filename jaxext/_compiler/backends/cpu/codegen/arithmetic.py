@@ -174,6 +174,11 @@ def _narrow(f: Function, x: Reg, target: np.dtype) -> Reg:
 def _saturate(f: Function, x: Reg, source: np.dtype, target: np.dtype) -> Reg:
     """A float as an integer, with NaN as 0. LLVM's own intrinsic for it does not vectorise."""
     low, high = int(np.iinfo(target).min), int(np.iinfo(target).max)
+    if target.itemsize < 4:  # Its limits are exact floats, so no mask has to be narrowed.
+        x = f.select(f.compare("fcmp uno", x, x), literal(0, source), x)
+        for test, limit in ("fcmp olt", literal(high, source)), ("fcmp ogt", literal(low, source)):
+            x = f.select(f.compare(test, x, limit), x, limit)
+        return f.cast("trunc", f.cast("fptosi", x, "i32"), scalar_type(target))
     result = f.cast("fptosi" if low else "fptoui", x, scalar_type(target))
     for test, edge, limit in ("fcmp oge", high + 1, high), ("fcmp ole", low, low):
         is_beyond = f.compare(test, x, literal(float(edge), source))
