@@ -35,8 +35,10 @@ def slowdown(seed: int, targets: Targets) -> float:
         if "jaxext_kernel" not in lowered[1].as_text():
             return 1
         calls = [x.compile() for x in lowered]
-        if not agree(*(call(*args) for call in calls)):
-            targets.missed.append(f"{seed} gives other results: {program.description}")
+        if not agree(calls[0](*args), found := calls[1](*args)):
+            with jax.disable_jit():  # XLA's fusions skip some roundings.
+                if not agree(program.fn(*args), found):
+                    targets.missed.append(f"{seed} gives other results: {program.description}")
         plain, fused = quickest(calls, args)
         if fused > 1.1 * plain:  # Look again, as another process may have had the cores.
             plain, fused = quickest(calls, args, rounds=9)

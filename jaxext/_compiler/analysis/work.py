@@ -49,6 +49,14 @@ def vectors(shape: Sequence[int], lanes: int) -> int:
     return math.prod(shape) // length * -(-length // lanes)
 
 
+def turns_rows(view: nodes.ViewOp) -> bool:
+    """Whether a view runs down the columns of its source."""
+    own, theirs = vector_axis(view.result.shape), vector_axis(view.x.shape)
+    return own >= 0 and any(
+        dim.strides[own] for d, dim in enumerate(view.access.dims) if d != theirs
+    )
+
+
 def is_scattered(place: nodes.Place) -> bool:
     """Whether the data picks a cell for each lane of a vector."""
     axis = vector_axis(place.access.shape)

@@ -22,6 +22,7 @@ from jaxext._compiler.analysis.work import (
     library_items,
     own_cost,
     turns,
+    turns_rows,
     vector_axis,
     vectors,
 )
@@ -137,14 +138,6 @@ def _fused(kernel: KernelIR, shifted: Iterable[nodes.Buffer]) -> Container[Op]:
     return fused
 
 
-def _turns_rows(view: nodes.ViewOp) -> bool:
-    """Whether a view runs down the columns of its source."""
-    own, theirs = vector_axis(view.result.shape), vector_axis(view.x.shape)
-    return own >= 0 and any(
-        dim.strides[own] for d, dim in enumerate(view.access.dims) if d != theirs
-    )
-
-
 def _lies_by_columns(shape: Shape) -> bool:
     return not is_small_tile(shape) and math.prod(shape[vector_axis(shape) + 1 :]) > 1
 
@@ -174,7 +167,7 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
             return Step(kind, op.x.shape, op.x.dtype.itemsize, is_fused=True), labels.get(
                 (op, 0), ()
             )
-        case nodes.ViewOp() if op.result not in axes.formulas and _turns_rows(op):
+        case nodes.ViewOp() if op.result not in axes.formulas and turns_rows(op):
             return Step("turn", op.result.shape, op.x.dtype.itemsize), labels[op.result]
         case nodes.IfOp() if op.results:  # Each branch copies what it gives.
             x = max(op.results, key=lambda x: x.nbytes)

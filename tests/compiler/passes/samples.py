@@ -24,7 +24,11 @@ from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
 from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
-from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
+from jaxext._compiler.backends.cpu.passes.orient import (
+    orient_outer_products,
+    orient_products,
+    orient_thin_products,
+)
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.parts import forward_parts, map_parts
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
@@ -166,6 +170,11 @@ def _(x, out):
 @sample(map_parts, floats(2, 8192), first=p.EXPAND.passes)
 def _(x, out):
     out[...] = x[...] + 2 * jnp.stack([x[1], -x[0]])
+
+
+@sample(orient_outer_products, floats(16, 16), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = x[...] + (x[0][:, None] * x[1]).T
 
 
 @sample(reduce_unflattened, floats(64, 64), first=p.EXPAND.passes)

@@ -6,7 +6,11 @@ from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
 from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
-from jaxext._compiler.backends.cpu.passes.orient import orient_products, orient_thin_products
+from jaxext._compiler.backends.cpu.passes.orient import (
+    orient_outer_products,
+    orient_products,
+    orient_thin_products,
+)
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.parts import forward_parts, map_parts
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
@@ -62,6 +66,7 @@ CPU_VECTORS = Pipeline(
     legalize,
     dce,
     orient_products,
+    orient_outer_products,
     split_columns,
     forward_parts,
     dce,

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxext._compiler.analysis.work import turns_rows
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import DotOp, KernelIR, Op, Value, ViewOp
-from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
+from jaxext._compiler.ir.nodes import DotOp, KernelIR, MapOp, Op, Value, ViewOp
+from jaxext._compiler.ir.rewrite import Rewriter, rebuild, replace_ops
 from jaxext._compiler.machine import GENERIC
 
 #: The multiplications that a product does in the time that it takes to transpose one element.
@@ -90,3 +91,25 @@ def orient_products(kernel: KernelIR) -> KernelIR:
         users[x].append(None)
     turned = (op for op in kernel.find(DotOp) if _gains(op, users[op.result]))
     return replace_ops(kernel, turned, _turn)
+
+
+def _turn_factors(rewriter: Rewriter, view: ViewOp) -> Values:
+    b, op = rewriter.b, view.x.op
+    assert op is not None
+    whole = (b.broadcast(x, view.x.shape) for x in rewriter.values(op.args))
+    return [
+        b.broadcast(rebuild(b, op, [b.view(x, view.access) for x in whole])[0], view.result.shape)
+    ]
+
+
+@compiler_pass
+def orient_outer_products(kernel: KernelIR) -> KernelIR:
+    """In place of the transpose of a row times a column, take the column times the row."""
+
+    def is_outer(x: Value) -> bool:
+        if not isinstance(x.op, MapOp) or kernel.readers[x] > 1 or x.size < _COLUMNS**2:
+            return False
+        return all(_COLUMNS // 2 * y.size <= x.size for y in x.op.args)
+
+    views = (op for op in kernel.find(ViewOp) if is_outer(op.x) and turns_rows(op))
+    return replace_ops(kernel, (op for op in views if op.result.size == op.x.size), _turn_factors)
