@@ -20,8 +20,9 @@ def agree(expected: object, found: object) -> bool:
     for a, b in zip(jax.tree.leaves(expected), jax.tree.leaves(found), strict=True):
         tolerance = 0 if a.dtype.kind in "biu" else 1e-2 if a.dtype.itemsize > 2 else 1e-1
         a, b = (np.asarray(x).astype(complex) for x in (a, b))
-        scale = np.abs(np.nan_to_num(a)).max(initial=1e-3)
-        if np.sum(~np.isclose(a, b, 0, tolerance * scale, equal_nan=True)) > a.size / 50:
+        if not np.isfinite(a).all():  # Rounding also decides which cells overflow.
+            a, b = (x[np.isfinite(a) & np.isfinite(b)] for x in (a, b))
+        if np.sum(~np.isclose(a, b, 0, tolerance * np.abs(a).max(initial=1e-3))) > a.size / 50:
             return False
     return True
 

@@ -43,7 +43,6 @@ from jaxext.fusion._pieces import Pieces
 from jaxext.fusion._planner import plan
 from jaxext.fusion._residuals import backward, recomputation, unsaved_marks
 from jaxext.fusion._shards import Shards, sharded_lengths
-from jaxext.fusion._stacks import restacked
 from jaxext.fusion._tables import html_table
 from jaxext.kernels._call import kernel_call_p, kernel_tangent_p, tangent
 from jaxext.kernels._partition import can_split
@@ -278,7 +277,7 @@ class _Explainer:
             advice = "It is as fast as under `jit`."
             self.slow.append(SlowPath(f"`{name}`", line, f"{reason}, so XLA runs it", advice))
             return self.jaxpr(jaxpr, site)
-        backend, jaxpr = backend or "cpu", restacked(jaxpr) or jaxpr
+        backend, jaxpr = backend or "cpu", _lowering.rewritten(jaxpr)
         shards = Shards.of(jaxpr, site.partitions, site.sharded if backend == "cpu" else None)
         found = plan(jaxpr, machine := _lowering.machine_for(backend), shards)
         count = len(self.kernels) + len(self.slow)

@@ -25,6 +25,7 @@ from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._constants import lift_data, tables_of
 from jaxext.fusion._faults import fault
 from jaxext.fusion._graph import Reach, fused_p
+from jaxext.fusion._hoisting import hoisted
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._pauses import paused
 from jaxext.fusion._planner import plan
@@ -186,7 +187,7 @@ def _region_step(
 
 
 def _over_carries(region: Region, compiled: Compiled, carries: Carries) -> Compiled:
-    """Let a kernel overwrite the carries that it is the last to read. XLA would copy its results."""
+    """Let a kernel overwrite the carries that it reads last. XLA would copy its results."""
     graph, earlier = region.graph, Reach(region.graph, forwards=False)
     earlier.add(min(region.members))
     for position, y in zip(carries, graph.outputs, strict=False):
@@ -237,11 +238,17 @@ def _note(eqn: Eqn) -> Raiser | bool:
     return check[0] if check else keeps_in_step(eqn)
 
 
+def rewritten(jaxpr: Jaxpr) -> Jaxpr:
+    """What is planned in place of a jaxpr of fused code."""
+    jaxpr = restacked(jaxpr) or jaxpr
+    return hoisted(jaxpr) or jaxpr
+
+
 def with_regions(
     jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards, carries: Carries
 ) -> Jaxpr:
     """The jaxpr to lower in place of one of fused code."""
-    original, jaxpr = jaxpr, restacked(jaxpr) or jaxpr
+    original, jaxpr = jaxpr, rewritten(jaxpr)
 
     def write() -> Recipe | None:
         # A plan in memory may have the values of a NumPy constant that has since been changed in
@@ -282,6 +289,6 @@ def stored_bytes(jaxpr: Jaxpr) -> int:
     """Those that its kernels and XLA's fusions leave for each other."""
 
     def compute() -> int:
-        return plan(restacked(jaxpr) or jaxpr, machine_for("cpu")).stored_bytes
+        return plan(rewritten(jaxpr), machine_for("cpu")).stored_bytes
 
     return cached(("stored", jaxpr), compute, _note)

@@ -6,10 +6,9 @@ their place, the pairs never leave the cache.
 
 import collections
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax import lax
 from jaxtyping import Array
 
 from jaxext import _compat
@@ -17,9 +16,10 @@ from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs.choices import is_worth_rerunning
 from jaxext._jaxprs.calls import PLAIN_CALLS, callee_key
 from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, variables
-from jaxext._jaxprs.masks import Mask, T, omit, pick, spread
-from jaxext._jaxprs.tracing import Aval, body_of, call, is_inexact, prune, trace
+from jaxext._jaxprs.masks import Mask, omit, pick, spread
+from jaxext._jaxprs.tracing import body_of, call, is_inexact, prune
 from jaxext.fusion._graph import fused_p
+from jaxext.fusion._scans import Step, groups, in_place_of, is_plain_scan, scan_like
 
 #: One residual must have so many times the cells of any carry.
 _INFLATION = 4
@@ -30,8 +30,6 @@ _LEAST_GRID, _LONG_AXIS = 2**12, 10
 #: No estimate knows how long these take.
 _UNBOUNDED = ("ffi_call", "kernel_call", "pure_callback", "while")
 _TIES = ("eq", "ne", "ge", "le")
-#: It takes a loop's constants, carries and rows, and gives its carries and rows.
-_Step = Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], list[Array]]
 
 
 class Rerun(NamedTuple):
@@ -46,41 +44,15 @@ class Rerun(NamedTuple):
 
 
 def _scan(
-    like: Eqn, step: _Step, operands: Sequence[Sequence[core.Atom]], known: list[core.Var]
+    like: Eqn, step: Step, operands: Sequence[Sequence[core.Atom]], known: list[core.Var]
 ) -> Eqn:
     """A loop with the steps of another. Its first results are the `known` variables."""
     fixed, carried = len(operands[0]), len(operands[1])
-    options = {key: like.params[key] for key in ("length", "reverse", "unroll")}
 
     def run(*args: Array) -> list[Array]:
-        def body(carry: Sequence[Array], rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-            found = step(args[:fixed], carry, rows)
-            return found[:carried], found[carried:]
+        return scan_like(like, step, args[:fixed], args[fixed:][:carried], args[fixed + carried :])
 
-        with _compat.source_info_util.user_context(like.source_info.traceback):
-            carry, stacks = lax.scan(
-                body, [*args[fixed:][:carried]], args[fixed + carried :], **options
-            )
-        return [*carry, *stacks]
-
-    invars = [x for group in operands for x in group]
-    jaxpr = trace(run, [x.aval for x in invars])
-    outvars = [*known, *map(core.Var, jaxpr.out_avals[len(known) :])]
-    params = {"jaxpr": jaxpr, "name": "scan", "backend": None, "gradient": None}
-    return like.replace(invars=invars, outvars=outvars, primitive=fused_p, params=params)
-
-
-def _groups(eqn: Eqn, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
-    """Of something for each operand of a loop: that for its constants, carries and stacks."""
-    fixed, carried = _compat.scan_counts(eqn)
-    return [*items[:fixed]], [*items[fixed:][:carried]], [*items[fixed + carried :]]
-
-
-def _is_plain_scan(eqn: Eqn) -> bool:
-    if eqn.primitive.name != "scan" or eqn.effects:
-        return False
-    avals: list[Aval] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
-    return all(_compat.is_plain_array(x) and x.sharding.mesh.empty for x in avals)
+    return in_place_of(like, run, [x for group in operands for x in group], known)
 
 
 def _is_stencil(step: Jaxpr) -> bool:
@@ -96,7 +68,7 @@ def _is_stencil(step: Jaxpr) -> bool:
 
 def _is_inflated(eqn: Eqn) -> bool:
     """Whether it is a loop that stacks much, and far more than it carries."""
-    if not _is_plain_scan(eqn):
+    if not is_plain_scan(eqn):
         return False
     body, carried = body_of(eqn.params["jaxpr"]), _compat.scan_counts(eqn)[1]
     sizes = [math.prod(_compat.shape_of(x)) for x in body.outvars]
@@ -117,7 +89,7 @@ def with_large_loop(eqn: Eqn) -> Jaxpr | None:
 @_compat.weakref_lru_cache
 def _has_large_loop(jaxpr: Jaxpr) -> bool:
     def is_large(eqn: Eqn) -> bool:
-        atoms = (*eqn.invars, *eqn.outvars) if _is_plain_scan(eqn) else ()
+        atoms = (*eqn.invars, *eqn.outvars) if is_plain_scan(eqn) else ()
         return sum(_compat.nbytes(x.aval) for x in atoms) >= _LEAST_BYTES
 
     return any(is_large(eqn) or with_large_loop(eqn) for eqn in body_of(jaxpr).eqns)
@@ -132,7 +104,7 @@ def rerun(eqn: Eqn, wanted: Mask, dropped: Mask) -> Rerun | None:
     step, used = prune(body, wanted)
     if any(x.primitive.name in _UNBOUNDED for x in _compat.equations(step)):
         return None
-    operands, (fixed, carried, stacked) = _groups(eqn, eqn.invars), _groups(eqn, used)
+    operands, (fixed, carried, stacked) = groups(eqn, eqn.invars), groups(eqn, used)
     kept = length * sum(_compat.nbytes(x.aval) for x in pick(operands[1], carried))
     freed = sum(_compat.nbytes(x.aval) for x in pick(eqn.outvars, dropped))
     if freed < _INFLATION * kept or not is_worth_rerunning(step, length, freed - kept):
@@ -161,7 +133,7 @@ def mapped(loop: Eqn, found: Rerun) -> Eqn:
 
 def _reading(loop: Eqn, found: Rerun) -> Eqn:
     """A loop that runs another's step itself, in place of reading the stacks of its results."""
-    constants, carries, stacks = _groups(loop, loop.invars)
+    constants, carries, stacks = groups(loop, loop.invars)
     is_own = [x not in found.results for x in stacks]
     sources = [found.results.index(x) for x in variables(omit(stacks, is_own))]
 
@@ -176,7 +148,7 @@ def _reading(loop: Eqn, found: Rerun) -> Eqn:
 
 def _may_rerun_in(loop: Eqn) -> bool:
     """A rerun may round in another way, so nothing in the loop may look for a tie with it."""
-    if not _is_plain_scan(loop):
+    if not is_plain_scan(loop):
         return False
     tests = (x for x in _compat.equations(loop.params["jaxpr"]) if x.primitive.name in _TIES)
     return not any(is_inexact(x.invars[0].aval) and len(variables(x.invars)) == 2 for x in tests)
@@ -196,7 +168,7 @@ def _restack(flat: Flat) -> list[Eqn] | None:
         readers = users[max(stacks, key=lambda x: _compat.nbytes(x.aval))]
         if len(readers) != 1 or readers[0] < 0 or not _may_rerun_in(loop := eqns[readers[0]]):
             continue
-        by_rows = set(variables(_groups(loop, loop.invars)[2])).intersection(stacks)
+        by_rows = set(variables(groups(loop, loop.invars)[2])).intersection(stacks)
         dropped = [x in by_rows and users[x] == readers for x in eqn.outvars]
         if found := rerun(eqn, [x in by_rows for x in eqn.outvars], dropped):
             eqns[k], eqns[readers[0]] = found.forward, _reading(loop, found)

@@ -1,0 +1,57 @@
+"""Take a `scan` equation apart, and write one in its place."""
+
+from collections.abc import Callable, Sequence
+
+from jax import lax
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import Eqn, core
+from jaxext._jaxprs.masks import T
+from jaxext._jaxprs.tracing import Aval, trace
+from jaxext.fusion._graph import fused_p
+
+#: It takes a loop's constants, carries and rows, and gives its carries and rows.
+Step = Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], list[Array]]
+
+
+def groups(eqn: Eqn, items: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+    """Of something for each operand of a loop: that for its constants, carries and stacks."""
+    fixed, carried = _compat.scan_counts(eqn)
+    return [*items[:fixed]], [*items[fixed:][:carried]], [*items[fixed + carried :]]
+
+
+def is_plain_scan(eqn: Eqn) -> bool:
+    if eqn.primitive.name != "scan" or eqn.effects:
+        return False
+    avals: list[Aval] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
+    return all(_compat.is_plain_array(x) and x.sharding.mesh.empty for x in avals)
+
+
+def scan_like(
+    like: Eqn, step: Step, fixed: Sequence[Array], start: Sequence[Array], stacks: Sequence[Array]
+) -> list[Array]:
+    """Run a loop with the steps of another."""
+
+    def body(carry: Sequence[Array], rows: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        found = step(fixed, carry, rows)
+        return found[: len(start)], found[len(start) :]
+
+    options = {key: like.params[key] for key in ("length", "reverse", "unroll")}
+    carry, results = lax.scan(body, [*start], stacks, **options)
+    return [*carry, *results]
+
+
+def in_place_of(
+    like: Eqn, run: Callable[..., list[Array]], operands: list[core.Atom], known: list[core.Var]
+) -> Eqn:
+    """A call of a function, at the line of a loop. Its first results are the `known` variables."""
+
+    def at_line(*args: Array) -> list[Array]:
+        with _compat.source_info_util.user_context(like.source_info.traceback):
+            return run(*args)
+
+    jaxpr = trace(at_line, [x.aval for x in operands])
+    outvars = [*known, *map(core.Var, jaxpr.out_avals[len(known) :])]
+    params = {"jaxpr": jaxpr, "name": "scan", "backend": None, "gradient": None}
+    return like.replace(invars=operands, outvars=outvars, primitive=fused_p, params=params)
