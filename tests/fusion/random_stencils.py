@@ -77,7 +77,7 @@ def _loops(step, count):
     def calling_back(state):
         def body(_, s):
             one = jax.pure_callback(
-                np.ones_like, jnp.float32(0), lax.stop_gradient(s[0].ravel()[0])
+                np.ones_like, jnp.zeros((), s[0].dtype), lax.stop_gradient(s[0].ravel()[0])
             )
             return step((s[0] * one, *s[1:]))
 

@@ -65,7 +65,7 @@ _ITERATIVE = dict.fromkeys(borrowed.NAMES, 40) | {
     "polygamma": 20,
     "zeta": 20,
 }
-_STORING = {"conv_general_dilated", "dot_general", "fft", "sort", *CUMULATIVE, *_POOLS, *MATRICES}
+_STORING = {"conv_general_dilated", "fft", "sort", *CUMULATIVE, *_POOLS, *MATRICES}
 #: The events in which a kernel is no faster than XLA.
 LIBRARY_EVENTS = (
     "large product",
@@ -256,12 +256,13 @@ class _Estimator:
         add_load(self.load, step.hoisted)
         add_load(self.load, step.load, eqn.params.get("length", GUESSED_TRIPS))
 
-    def product(self, eqn: Eqn) -> None:
+    def product(self, eqn: Eqn, is_fed: bool) -> None:
+        """If it `is_fed` by a fusion, that may run again for each row of a matrix."""
         load, (count, sides) = self.load, product_sides(eqn)
         terms, dtype = count * math.prod(sides), _compat.physical_type(eqn.outvars[0].aval)[1]
         if sides[0] <= 2 or sides[2] < _LIBRARY_SIDE:
             is_wide = sides[1] >= 2 * _BLOCK  # Then a matrix and a vector fill its vectors.
-            load["small product term"] += terms / (3 if is_wide else 1)
+            load["small product term"] += terms / (3 if is_wide and not is_fed else 1)
             load["ragged product"] += any(n < _LIBRARY_SIDE and n.bit_count() > 1 for n in sides)
             return
         vectors = terms * dtype.itemsize / self.machine.register_bytes
@@ -314,8 +315,6 @@ class _Estimator:
         elif name == "cond":  # As for a kernel, every branch counts.
             for jaxpr in eqn.params["branches"]:
                 self.include(jaxpr)
-        elif name == "dot_general":
-            self.product(eqn)
         elif is_library_sum(eqn):
             threads = self.threads(_compat.nbytes(eqn.invars[0].aval))
             load["library call"] += 1
@@ -410,6 +409,10 @@ class _Estimator:
             elif is_fused(eqn) and name not in _ITERATIVE:
                 name = "mul" if _divides_by_scalar(eqn) else "rev" if _moves_rows(eqn) else name
                 fused[name, eqn.outvars[0].aval, is_flat] += fusions.part(eqn) * len(eqn.outvars)
+            elif name == "dot_general":
+                vector = min(eqn.invars, key=lambda x: _compat.nbytes(x.aval))
+                self.product(eqn, isinstance(vector, core.Var) and vector in fusions.stored)
+                self.store(eqn.outvars[0].aval)
             else:
                 self.unfused(eqn)
                 if name in REDUCTIONS or name in _STORING:
