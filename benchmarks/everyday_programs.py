@@ -1,6 +1,6 @@
 """Simulations, dynamic programming and small solvers, written in plain `jax.numpy`.
 
-Each gives a function and its arguments, and then `jax.grad` if its gradient is what is timed.
+Each gives a function and its arguments, and then the transformation if a gradient is timed.
 """
 
 import jax
@@ -25,6 +25,53 @@ def heat():
         return u.at[1:-1, 1:-1].add(0.1 * (around - 4 * u[1:-1, 1:-1]))
 
     return lambda u: repeated(step, u, 200), (normal(300, 300),)
+
+
+def phase_field():
+    """One Runge-Kutta step on a cube, for a loop that Python runs."""
+
+    def slope(u):
+        around = sum(jnp.roll(u, k, axis) for axis in range(3) for k in (1, -1))
+        return 0.05 * (around - 5 * u - u**3)
+
+    def step(u):
+        a = slope(u)
+        b = slope(u + a / 2)
+        c = slope(u + b / 2)
+        return u + (a + 2 * b + 2 * c + slope(u + c)) / 6
+
+    return step, (normal(96, 96, 96, scale=0.3),)
+
+
+def maxwell():
+    """Two fields of three components on a staggered grid."""
+
+    def curl(field, k):
+        def slope(component, axis):
+            return k * (field[component] - jnp.roll(field[component], k, axis))
+
+        return jnp.stack(
+            [slope((a + 2) % 3, (a + 1) % 3) - slope((a + 1) % 3, (a + 2) % 3) for a in range(3)]
+        )
+
+    def step(state):
+        electric = state[0] + 0.3 * curl(state[1], 1)
+        return electric, state[1] - 0.3 * curl(electric, -1)
+
+    return lambda e: repeated(step, (e, jnp.zeros_like(e)), 40), (normal(3, 64, 64, 64),)
+
+
+def recurrent_grad():
+    """One sequence through a recurrent layer, with the loss and its gradient."""
+
+    def loss(weights, series):
+        def step(hidden, row):
+            return (jnp.tanh(hidden @ weights[0] + row @ weights[1]),) * 2
+
+        return jnp.mean((lax.scan(step, series[0], series)[1] - series) ** 2)
+
+    weights = normal(256, 256, scale=0.04), normal(256, 256, scale=0.05)
+    return loss, (weights, normal(200, 256)), jax.value_and_grad
 
 
 def game_of_life():
@@ -294,6 +341,6 @@ PROGRAMS = {
         *(alternating_directions, spectral_flame, gravity, viterbi, shortest_paths),
         *(savings_policy, farthest_points, similarity_grad, mobile_block_grad),
         *(local_kriging_grad, frequency_response, graph_attention_grad, ratings_grad),
-        *(flocking_grad, qubits_grad),
+        *(phase_field, maxwell, recurrent_grad, flocking_grad, qubits_grad),
     )
 }

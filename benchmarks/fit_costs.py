@@ -23,7 +23,7 @@ from jaxext import _compat
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.machine import host
-from jaxext.fusion import _planner
+from jaxext.fusion import _estimates, _planner
 from jaxext.fusion._compare import quickest
 
 
@@ -35,7 +35,7 @@ def loads(fn: Callable, args: Sequence[np.ndarray]) -> tuple[rates.Load, rates.L
     needed = graph.results.union(*(region.inputs for region in found.regions))
     ours = xla_load(left, needed, (), host())
     for region in found.regions:
-        rates.add_load(ours, _planner.kernel_load(region, host()))
+        rates.add_load(ours, _estimates.kernel_load(region, host()))
     ours["call"] = theirs["call"] = 1
     return theirs, ours if found.regions and not any(map(_planner.has_loop, left)) else None
 

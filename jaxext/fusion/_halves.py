@@ -1,11 +1,9 @@
 """Split fused code for a gradient, and choose what its backward pass saves or recomputes."""
 
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from jaxtyping import Array
 
 from jaxext import _compat
@@ -16,8 +14,8 @@ from jaxext._compiler.ir.bounds import COMPARISONS
 from jaxext._jaxprs.costs import CHEAP
 from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed, variables
 from jaxext._jaxprs.masks import Mask, pick, spread
-from jaxext._jaxprs.tracing import body_of, call, prune, trace, with_body
-from jaxext.fusion import _lowering
+from jaxext._jaxprs.tracing import body_of, call, prune, trace
+from jaxext.fusion import _lowering, _reruns
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._stacks import mapped, rerun, with_large_loop
 from jaxext.loops.interface import reversible
@@ -26,9 +24,6 @@ from jaxext.loops.interface import reversible
 CHEAP_RESIDUALS = 2**20
 #: Code that runs again may round in another way, so it must not look for a tie with a saved value.
 _CHEAP = {*CHEAP, "concatenate", "gather", "reshape", "squeeze"}.difference(COMPARISONS)
-
-#: The code from which a forward pass and its rerun were pruned. They have its variables.
-_origins: weakref.WeakKeyDictionary[Jaxpr, Flat] = weakref.WeakKeyDictionary()
 
 
 class Halves(NamedTuple):
@@ -121,7 +116,7 @@ def _recomputing(first: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr, str] | None:
         flat = flatten(first, _opened)
         remade = [x for x in flat.eqns if not _is_segment_sum(x)]
         shorter, again = _with_rerun(first, flat, remade, count)
-        _origins[shorter] = _origins[again] = flat
+        _reruns.record(flat, shorter, again)
         return shorter, again, "the forward pass"
     flat, remade = _largest(flatten(first, lambda x: _opened(x) or with_large_loop(x)), count)
     freed = set(variables(flat.outputs[count:])).intersection(
@@ -153,7 +148,7 @@ def split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) 
 
     def rest(*args: Array) -> list[Array]:
         taken, known, others = args[: len(kept)], args[len(kept) :][:n], args[len(kept) + n :]
-        if remake and remake in _origins:  # As one equation, `without_rerun` can find it.
+        if remake and _reruns.is_recorded(remake):  # As one equation, `without_rerun` can find it.
             params = {"name": "rerun", "backend": backend, "gradient": None}
             return call(second, *fused_p.bind(*taken, *known, jaxpr=remake, **params), *others)
         if remake:
@@ -165,62 +160,3 @@ def split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) 
     always = [True] * len(kept) + [False] * n + [True] * sum(unknown)
     whole, used = prune(whole, [True] * sum(outputs), keep_inputs=always)
     return Halves(first, whole, used[len(kept) :][:n], outputs, story)
-
-
-@_compat.weakref_lru_cache
-def pruned(jaxpr: Jaxpr, outputs: tuple[bool, ...]) -> tuple[Jaxpr, list[bool]]:
-    """`prune`, for fused code that may be a forward pass or a rerun."""
-    found, inputs = prune(jaxpr, outputs)
-    if jaxpr in _origins:
-        _origins[found] = _origins[jaxpr]
-    return found, inputs
-
-
-def _is_same(x: core.Atom, y: core.Atom) -> bool:
-    if isinstance(x, core.Literal) and isinstance(y, core.Literal):
-        return x.aval == y.aval and np.asarray(x.val).tobytes() == np.asarray(y.val).tobytes()
-    return x is y
-
-
-def without_rerun(forward: Eqn, backward: Eqn) -> tuple[Eqn, Eqn] | None:
-    """If one fused call reruns another: a first that gives the residuals, and a second that takes
-    them. They must be of the same code, and agree on every value that both have."""
-    first, second = forward.params["jaxpr"], backward.params["jaxpr"]
-    origin, early, late = _origins.get(first), body_of(first), body_of(second)
-    reruns = (x for x in late.eqns if x.primitive is fused_p)
-    again = origin and next((x for x in reruns if _origins.get(x.params["jaxpr"]) is origin), None)
-    outer = dict[core.Var, core.Atom](zip(late.invars, backward.invars, strict=True))
-    if not origin or not again or not outer.keys() >= set(variables(again.invars)):
-        return None
-    given = dict[core.Var, core.Atom](zip(early.invars, forward.invars, strict=True))
-    made = zip(early.outvars, forward.outvars, strict=True)
-    own = body_of(again.params["jaxpr"])
-    results = {(x, y) for x, y in made if isinstance(x, core.Var)}
-    for var, x in zip(own.invars, again.invars, strict=True):
-        x = outer[x] if isinstance(x, core.Var) else x
-        if var not in origin.inputs:
-            if not isinstance(x, core.Var) or (var, x) not in results:
-                return None
-        elif not _is_same(given.setdefault(var, x), x):
-            return None
-    whole = as_jaxpr(first, origin._replace(outputs=[*early.outvars, *own.outvars]))
-    whole, used = prune(whole, [True] * len(whole.out_avals))
-    if not given.keys() >= set(inputs := pick(origin.inputs, used)):
-        return None
-    residuals = [core.Var(x.aval) for x in again.outvars]
-    rest = late.replace(
-        invars=[*late.invars, *again.outvars],
-        eqns=[x for x in late.eqns if x is not again],
-        debug_info=late.debug_info.with_unknown_names(),
-    )
-    return (
-        forward.replace(
-            [given[x] for x in inputs],
-            [*forward.outvars, *residuals],
-            params=forward.params | {"jaxpr": whole},
-        ),
-        backward.replace(
-            [*backward.invars, *residuals],
-            params=backward.params | {"jaxpr": with_body(second, rest)},
-        ),
-    )

@@ -20,7 +20,8 @@ from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, prune, takes_refs
 from jaxext.fusion import _lowering
 from jaxext.fusion._graph import fused_p, is_formula
-from jaxext.fusion._halves import CHEAP_RESIDUALS, without_rerun
+from jaxext.fusion._halves import CHEAP_RESIDUALS
+from jaxext.fusion._reruns import without_rerun
 
 #: Halves with more equations between them stay apart, so that the search stays linear.
 _FARTHEST = 512

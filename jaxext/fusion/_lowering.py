@@ -17,7 +17,6 @@ from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._compiler.machine import GENERIC, Machine, host
-from jaxext._jaxprs.calls import LOOP_BODIES
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, call_type, takes_refs, trace, with_body
 from jaxext.fusion._assembly import Compiled, assemble, in_place
@@ -134,12 +133,12 @@ def as_fused(jaxpr: Jaxpr, name: str, backend: BackendName | None, carries: Carr
 
 
 def _carries(eqn: Eqn, body: Jaxpr) -> Carries:
-    if eqn.primitive.name not in LOOP_BODIES:
+    if eqn.primitive.name == "scan":
+        fixed, count = _compat.scan_counts(eqn)
+    elif eqn.primitive.name == "while":
+        fixed, count = eqn.params["body_nconsts"], len(eqn.outvars)
+    else:
         return ()
-    count = _compat.scan_counts(eqn)[1] if eqn.primitive.name == "scan" else len(eqn.outvars)
-    fixed = (
-        _compat.scan_counts(eqn)[0] if eqn.primitive.name == "scan" else eqn.params["body_nconsts"]
-    )
     return tuple(fixed + k - len(body.in_avals) for k in range(count))
 
 

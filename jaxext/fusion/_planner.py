@@ -5,7 +5,7 @@ A region starts at an anchor: a loop, or else the equation that XLA should take 
 """
 
 import dataclasses
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Collection, Container, Sequence
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
@@ -13,18 +13,15 @@ from jaxext._compiler.analysis.work import GUESSED_TRIPS
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.fusions import REDUCTIONS, is_identity
-from jaxext._compiler.costs.steps import Edge, cost_of, dominant_lengths, region_load, steps_of
-from jaxext._compiler.costs.xla import add_pass, load_among, xla_load
-from jaxext._compiler.cutting.axes import Axes
-from jaxext._compiler.frontend import keys
+from jaxext._compiler.costs.steps import dominant_lengths, region_load
+from jaxext._compiler.costs.xla import add_pass, xla_load
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
-from jaxext._jaxprs.costs import CHEAP, COSTLY
 from jaxext._jaxprs.flat import Flat, needed, variables
 from jaxext._jaxprs.masks import pick
-from jaxext.fusion._assembly import assemble
+from jaxext.fusion._estimates import copying_seconds, gain_alone, loads
 from jaxext.fusion._faults import current_line, fault
 from jaxext.fusion._graph import Graph, Reach, inlined, is_formula
 from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
@@ -52,7 +49,6 @@ _MOST_ATTEMPTS = 16
 _MOST_COPIES, _REPLANNED = 4, 20_000
 #: How many cuts of an anchor are grown to regions and compared.
 _MOST_OPTIONS = 3
-_ELEMENTWISE = (CHEAP | COSTLY) - {"pad", "rev", "slice", "split"}
 _SHIFTS = "concatenate", "pad", "slice"
 _SHRINKING = {*REDUCTIONS, "argmax", "argmin", "dot_general"}
 
@@ -117,49 +113,6 @@ def _has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
     sizes = [size_of(x) for eqn in eqns if not is_formula(eqn) for x in eqn.outvars]
     sums = sum(size_of(x) for x in outputs if region.held[x] is Held.SUM)
     return choices.has_large_temporary(sizes, edges, sums, region.length)
-
-
-def _fused_into(graph: Graph, k: int) -> int:
-    """The elementwise equation or the reduction that alone reads an elementwise one. Else -1."""
-    eqn = graph.eqns[k]
-    if eqn.primitive.name not in _ELEMENTWISE or eqn.outvars[0] in graph.results:
-        return -1
-    reader, *others = set(graph.users[eqn.outvars[0]])
-    name = graph.eqns[reader].primitive.name
-    return reader if not others and (name in _ELEMENTWISE or name in REDUCTIONS) else -1
-
-
-def _edges(axes: Mapping[core.Var, int | None], tables: Container[core.Var] = ()) -> list[Edge]:
-    types = {x: keys.raw_type(x.aval) for x in axes}
-    return [Edge(t.shape, t.dtype.itemsize, axes[x], x in tables) for x, t in types.items()]
-
-
-def kernel_load(region: Region, machine: Machine) -> rates.Load:
-    edges = _edges(region.edges, {x for x in region.edges if region.held.get(x) is Held.TABLE})
-    if region.is_wide:  # Only the whole kernel shows which of its tiles are stored.
-        steps = steps_of(Axes(assemble(region, {}, "", "cpu").kernels[0]))
-        return region_load([cost_of(steps, (), 1)], 1, edges, machine)
-    graph, costs = region.graph, []
-    for k, member in region.members.items():
-        is_fused = _fused_into(graph, k) in region.members
-        costs.append(member.cost.fused() if is_fused else member.cost)
-    return region_load(costs, region.length, edges, machine)
-
-
-def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
-    """What a region would add to the code around it as a kernel, and on XLA."""
-    graph, fusions = region.graph, region.graph.fusions
-    ours = kernel_load(region, machine)
-    theirs = load_among([graph.eqns[k] for k in sorted(region.members)], fusions, machine)
-    for x in region.edges:
-        nbytes = _compat.nbytes(x.aval)
-        if x in fusions.inside:  # Only for a kernel's sake does its neighbour store or read it.
-            add_pass(ours, nbytes, machine)
-        elif x in region.inputs:
-            add_pass(theirs, nbytes, machine)
-        elif x in fusions.stored:  # Its reader takes as long on both sides.
-            add_pass(theirs, nbytes, machine, -1)
-    return ours, theirs
 
 
 def _ends_at_shift(region: Region) -> bool:
@@ -236,14 +189,14 @@ class _Planner:
             self.graph.merge(region.members)
         return choice.taken == choices.KERNEL
 
-    def _gain_alone(self, k: int) -> float:
-        """The seconds that a loop would save as a lone program of its own."""
-        eqn, machine = self.graph.eqns[k], self.machine
-        piece = self.pieces[eqn]
-        if isinstance(piece, SlowPath) or not (lone := member_of(piece, frozenset())):
-            return 0
-        ours = region_load([lone.cost], 1, _edges(dict.fromkeys(self.graph.operands[k])), machine)
-        return choices.gain_of_lone_program(ours, xla_load([eqn], (), (), machine))
+    def _later_gains(self, regions: Sequence[Region]) -> list[float]:
+        """For each region, what the loops that only the others hold would save by themselves."""
+        eqns = self.graph.eqns
+        loops = {k for x in regions for k in x.members if has_loop(eqns[k])}
+        left = (sorted(loops - x.members.keys()) for x in regions)
+        return [
+            sum(gain_alone(eqns[k], self.pieces[eqns[k]], self.machine) for k in x) for x in left
+        ]
 
     def _loop(self, k: int) -> None:
         eqn = self.graph.eqns[k]
@@ -266,8 +219,7 @@ class _Planner:
         if regions := list(filter(self.shards.allow, grown)):
             found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
             lengths = [x.length for x in regions]
-            held = {j for x in regions for j in x.members if has_loop(self.graph.eqns[j])}
-            later = [sum(map(self._gain_alone, held - x.members.keys())) for x in regions]
+            later = self._later_gains(regions)
             best = choices.best_region(found, lengths, choices.least_seconds(piece.kernel), later)
             region, choice = regions[best], found[best]
             if region.length == 1 and region.members[k].cost.widest > choices.LARGE:
@@ -403,12 +355,9 @@ def gain_inside(
     found = plan(body, machine, shards)
     wide = [x.anchor for x in found.regions if only_cuts and x.is_wide]
     kept = (x for at, x in found.choices if x.taken == choices.KERNEL and at not in wide)
-    copies = rates.Load(float)
-    for x in (x for region in found.regions for x in region.outputs if x in found.graph.results):
-        if keys.raw_type(x.aval).dtype.kind == "c":  # No kernel updates such a carry in place.
-            add_pass(copies, _compat.nbytes(x.aval), dataclasses.replace(machine, cores=1), 2)
     gain = sum(x.rejected_seconds - x.seconds for x in kept)
-    return steps * max(gain - rates.seconds(copies), min(gain, rates.LEAST_SECONDS))
+    copies = sum(copying_seconds(region, machine) for region in found.regions)
+    return steps * max(gain - copies, min(gain, rates.LEAST_SECONDS))  # At 0 it would have none.
 
 
 def plan(jaxpr: Jaxpr, machine: Machine, shards: Shards = ONE_DEVICE) -> RegionPlan:

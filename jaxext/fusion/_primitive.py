@@ -33,9 +33,10 @@ from jaxext.fusion import _lowering
 from jaxext.fusion._advice import warn_of_lost_work
 from jaxext.fusion._constants import lift_data
 from jaxext.fusion._graph import fused_p
-from jaxext.fusion._halves import pruned, split
+from jaxext.fusion._halves import split
 from jaxext.fusion._joining import join_from_now_on
 from jaxext.fusion._pieces import has_loop
+from jaxext.fusion._reruns import pruned
 from jaxext.fusion._shards import Shards
 from jaxext.loops.interface import reversible
 

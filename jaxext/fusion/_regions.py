@@ -146,10 +146,8 @@ class Grower:
         outputs = self._outputs()
         used = (x for k in sorted(self.members) for x in graph.operands[k] if x not in self.held)
         inputs = {x: min((a for a in self.wanted[x] if a is not None), default=None) for x in used}
-        edges = inputs, outputs
-        return Region(
-            graph, eqns[anchor], self.length, self.members, self.held, *edges, self.is_wide
-        )
+        members, held, is_wide = self.members, self.held, self.is_wide
+        return Region(graph, eqns[anchor], self.length, members, held, inputs, outputs, is_wide)
 
     def _leaks(self, outputs: Sequence[core.Var]) -> bool:
         return any(self.held[x] is Held.LOCAL for x in outputs)
@@ -210,9 +208,10 @@ class Grower:
     def _fit(self, k: int) -> Member | None:
         """How an equation can join the region, if it can and should."""
         eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))
-        if self.is_wide and (
-            is_pass(eqn) or (eqn.primitive.name in _UPDATES and eqn.invars[0] in self.held)
-        ):
+        updates_own = (
+            eqn.primitive.name in _UPDATES and isinstance(eqn.invars[0], core.Var) and held[0]
+        )
+        if self.is_wide and (is_pass(eqn) or updates_own):
             piece = self.pieces[eqn]
             return None if isinstance(piece, SlowPath) else member_of(piece, frozenset())
         if self.length == 1 and not (is_small(eqn) or (is_formula(eqn) and not any(held))):

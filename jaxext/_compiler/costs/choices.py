@@ -324,10 +324,6 @@ def work_left(cost: Cost) -> float:
     return cost.own + cost.repeated / _GROUP
 
 
-def gain_of_lone_program(ours: rates.Load, theirs: rates.Load) -> float:
-    return max(rates.seconds(theirs) - rates.seconds(ours), 0)
-
-
 def best_region(
     options: Sequence[Choice], lengths: Sequence[int], least: float = 0, later: Sequence[float] = ()
 ) -> int:

@@ -119,7 +119,7 @@ def _fused(kernel: KernelIR, shifted: Iterable[nodes.Buffer]) -> Container[Op]:
 
     The parts of a `shifted` tile are never stored, and its readers load them from their source.
     """
-    fused = {use.op for buffer in shifted for use in kernel.uses[buffer]}
+    fused: set[Op] = {use.op for buffer in shifted for use in kernel.uses[buffer]}
     nests = collections.defaultdict[Value, set[tuple[object, Op | None]]](set)
     for block in kernel.blocks:
         for x in block.results:

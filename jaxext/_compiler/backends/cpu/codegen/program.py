@@ -94,9 +94,9 @@ class Program:
             if isinstance(home := results[k], Tile):
                 self.destinations[x] = home
         built = self.sharing.built.get(block, {})
-        self.sites.update(
-            (x, home) for k, x in built.items() if isinstance(home := results[k], Tile)
-        )
+        for k, buffer in built.items():
+            if isinstance(home := results[k], Tile):
+                self.sites[buffer] = home
         for op in self.sharing.steps[block]:
             if isinstance(op, loop_fusion.Group):
                 self._group(op)
@@ -234,9 +234,8 @@ class Program:
             if home.strides == strides or op.x in self.kernel.body.params:
                 self.buffers[buffer] = home
                 return
-        tile = self.sites.get(buffer) or self.arena.tile(
-            buffer.type, self.plan.expires[buffer], strides
-        )
+        until = self.plan.expires[buffer]
+        tile = self.sites.get(buffer) or self.arena.tile(buffer.type, until, strides)
         self.buffers[buffer] = tile
         if isinstance(op, nodes.SnapshotOp):
             self._fill(tile, op.x)

@@ -30,17 +30,15 @@ def _lodgers(kernel: KernelIR) -> dict[Value, nodes.StoreOp]:
     """The large results of a lone program's loops that are copied whole to an output."""
     if kernel.grid or isinstance(kernel, nodes.FunctionIR):
         return {}
-    stores = (op for op in kernel.body.ops if isinstance(op, nodes.StoreOp) and op.place.is_whole)
-    return {
-        op.x: op
-        for op in stores
-        if isinstance(op.x.op, nodes.LoopOp) and op.x.nbytes > SMALL_BYTES and _is_large(op.x)
-        if op.x.type == (buffer := op.place.buffer).type
-        and layout(buffer.shape) == row_major(buffer.shape)
-        if buffer in kernel.outputs
-        and buffer not in kernel.inputs
-        and len(kernel.uses[buffer]) == 1
-    }
+
+    def lodges(x: Value, buffer: Buffer) -> bool:
+        is_carry = isinstance(x.op, nodes.LoopOp) and x.nbytes > SMALL_BYTES and _is_large(x)
+        is_fresh = buffer in kernel.outputs and buffer not in kernel.inputs
+        fits = x.type == buffer.type and layout(x.shape) == row_major(x.shape)
+        return is_carry and is_fresh and fits and len(kernel.uses[buffer]) == 1
+
+    stores = (op for op in kernel.body.ops if isinstance(op, nodes.StoreOp))
+    return {op.x: op for op in stores if lodges(op.x, op.place.buffer) and op.place.is_whole}
 
 
 def _built(kernel: KernelIR) -> dict[Block, dict[int, Buffer]]:
@@ -49,10 +47,9 @@ def _built(kernel: KernelIR) -> dict[Block, dict[int, Buffer]]:
     for body in (loop.body for loop in kernel.find(nodes.LoopOp)):
         own = {op.buffer for op in body.ops if isinstance(op, nodes.AllocOp)}
         for k, x in enumerate(body.results):
-            if (buffer := loads.get(x)) in own and buffer and buffer.nbytes >= _LEAST_BUILT:
-                if x.type == buffer.type and not any(
-                    use.op.place.indices for use in kernel.uses[buffer]
-                ):
+            if (buffer := loads.get(x)) and buffer in own and buffer.nbytes >= _LEAST_BUILT:
+                is_indexed = any(use.op.place.indices for use in kernel.uses[buffer])
+                if x.type == buffer.type and not is_indexed:
                     found[body][k] = buffer
                     own.remove(buffer)
     return found

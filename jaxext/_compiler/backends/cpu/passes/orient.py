@@ -95,7 +95,7 @@ def orient_products(kernel: KernelIR) -> KernelIR:
 
 def _turn_factors(rewriter: Rewriter, view: ViewOp) -> Values:
     b, op = rewriter.b, view.x.op
-    assert op is not None
+    assert isinstance(op, MapOp)
     whole = (b.broadcast(x, view.x.shape) for x in rewriter.values(op.args))
     return [
         b.broadcast(rebuild(b, op, [b.view(x, view.access) for x in whole])[0], view.result.shape)
