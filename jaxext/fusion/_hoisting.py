@@ -29,7 +29,7 @@ _GROWTH = 4
 _AROUND = {*CUSTOM_CALLS, *LOOP_BODIES, *TRANSPARENT_CALLS, "cond"}
 
 
-class _Term(NamedTuple):
+class _OuterProduct(NamedTuple):
     """A product that a step adds to a carry, with its axes in some order."""
 
     product: Eqn
@@ -49,16 +49,16 @@ def _size(x: core.Atom) -> int:
     return math.prod(_compat.shape_of(x))
 
 
-def _sums(loop: Eqn) -> dict[int, list[_Term]]:
+def _sums(loop: Eqn) -> dict[int, list[_OuterProduct]]:
     """The carries to which a step adds outer products, and which it does not otherwise read."""
-    body, found = body_of(loop.params["jaxpr"]), dict[int, list[_Term]]()
+    body, found = body_of(loop.params["jaxpr"]), dict[int, list[_OuterProduct]]()
     makers = {x: eqn for eqn in body.eqns for x in eqn.outvars}
     reads = collections.Counter(variables(body.outvars))
     reads.update(x for eqn in body.eqns for x in variables(eqn.invars))
     for k, carry in enumerate(groups(loop, body.invars)[1]):
         shape = _compat.shape_of(carry)
         own = tuple(range(len(shape)))
-        pending, terms, has_carry = [(body.outvars[k], own)], list[_Term](), False
+        pending, terms, has_carry = [(body.outvars[k], own)], list[_OuterProduct](), False
         while pending and isinstance(x := pending[-1][0], core.Var) and reads[x] == 1:
             order, eqn = pending[-1][1], makers.get(x)
             if x is carry and order == own:
@@ -70,7 +70,7 @@ def _sums(loop: Eqn) -> dict[int, list[_Term]]:
             elif eqn.primitive.name == "transpose":
                 pending[-1] = eqn.invars[0], tuple(eqn.params["permutation"][a] for a in order)
             elif _is_thin(eqn) and _size(x) > max(map(_size, eqn.invars)):
-                terms.append(_Term(eqn, pending.pop()[1]))
+                terms.append(_OuterProduct(eqn, pending.pop()[1]))
             else:
                 break
         if terms and has_carry and not pending:
@@ -93,7 +93,7 @@ def _projections(loop: Eqn) -> list[Eqn]:
     return [eqn for eqn in body.eqns if _is_thin(eqn) and is_projection(eqn)]
 
 
-def _over_steps(term: _Term, a: Array, b: Array) -> Array:
+def _over_steps(term: _OuterProduct, a: Array, b: Array) -> Array:
     """The sum of a term over all steps, from the stacks of its factors."""
     params = term.product.params
     summed, batch = ([[k + 1 for k in x] for x in pair] for pair in params["dimension_numbers"])

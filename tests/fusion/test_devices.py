@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxext as jx
 from jaxext._compiler.backends import cpu
-from tests.fusion.helpers import assert_same, normal, swings, total
+from tests.fusion.helpers import assert_same, normal, swing, swings, total
 
 RATE, Y = jnp.float32(1), normal(4096, 2)
 MOVES = "all-gather", "all-to-all", "collective-permute"
@@ -105,7 +105,7 @@ def test_a_loop_that_mixes_the_shards_stays_with_xla(compare):
 
 def test_shard_map_with_a_collective(compare, cores):
     def own(y):
-        y = swings(RATE, y)[0]
+        y = jax.vmap(lambda y: swing(RATE, y, 200)[0])(y)  # Two threads' work for any vectors.
         return y - lax.pmean(y.mean(0), "d")
 
     f = jax.shard_map(own, mesh=mesh_of(), in_specs=jax.P("d"), out_specs=jax.P("d"))
