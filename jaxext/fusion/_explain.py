@@ -35,7 +35,7 @@ from jaxext.fusion import _lowering
 from jaxext.fusion._blockers import blockers
 from jaxext.fusion._decorator import partition
 from jaxext.fusion._faults import current_line
-from jaxext.fusion._graph import fused_p
+from jaxext.fusion._graph import fused_p, has_fused
 from jaxext.fusion._joining import joined
 from jaxext.fusion._lines import OwnLines
 from jaxext.fusion._pauses import paused
@@ -277,7 +277,7 @@ class _Explainer:
             advice = "It is as fast as under `jit`."
             self.slow.append(SlowPath(f"`{name}`", line, f"{reason}, so XLA runs it", advice))
             return self.jaxpr(jaxpr, site)
-        backend, jaxpr = backend or "cpu", _lowering.rewritten(jaxpr)
+        backend, original, jaxpr = backend or "cpu", jaxpr, _lowering.rewritten(jaxpr)
         shards = Shards.of(jaxpr, site.partitions, site.sharded if backend == "cpu" else None)
         found = plan(jaxpr, machine := _lowering.machine_for(backend), shards)
         count = len(self.kernels) + len(self.slow)
@@ -286,8 +286,10 @@ class _Explainer:
         for loop in found.blocked:
             for eqn, slow in () if paused(loop) else blockers(loop, self.pieces, machine):
                 self.note(slow, eqn, site.times)
-        if not found.graph.eqns:  # It was too long to plan, but it may call kernels.
-            self.jaxpr(jaxpr, site)
+        # With no regions it is lowered as it is, and any fused code in it gets its own plan.
+        is_apart = has_fused(original) and not _lowering.has_regions(jaxpr, machine, shards)
+        if is_apart or not found.graph.eqns:  # One that was too long to plan may call kernels too.
+            self.jaxpr(original, site)
         self.choices += [x._replace(line=self.lines.of(eqn)) for eqn, x in found.choices]
         estimates = {id(eqn): x for eqn, x in found.choices if x.taken == choices.KERNEL}
         for region in found.regions:
@@ -312,7 +314,7 @@ class _Explainer:
             )
             for slow in _for_region(slow_paths):
                 self.note(slow, region.anchor)
-        for eqn in found.left:
+        for eqn in () if is_apart else found.left:
             if not (inner := [] if eqn in found.whole else _lowering.bodies(eqn)):
                 self.equation(eqn, site)
             for body in inner:

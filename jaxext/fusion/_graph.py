@@ -34,6 +34,11 @@ def callee(eqn: Eqn) -> Jaxpr | None:
     return inner if inner and _compat.is_plain_call(eqn) else None
 
 
+@_compat.weakref_lru_cache
+def has_fused(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive is fused_p for eqn in _compat.equations(jaxpr))
+
+
 def unread_eigenvectors(jaxpr: Jaxpr) -> set[core.Var]:
     """Their signs cannot show, so LAPACK need not be the one to compute the eigenvalues."""
     body = _compat.open_jaxpr(jaxpr)[0]

@@ -19,7 +19,7 @@ from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, variables, with_code, w
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, prune, takes_refs
 from jaxext.fusion import _lowering
-from jaxext.fusion._graph import fused_p, is_formula
+from jaxext.fusion._graph import fused_p, has_fused, is_formula
 from jaxext.fusion._halves import CHEAP_RESIDUALS
 from jaxext.fusion._reruns import without_rerun
 
@@ -56,15 +56,10 @@ def _is_light(eqn: Eqn) -> bool:
     return eqn.primitive.name in (*REDUCTIONS, "scatter-add") or is_fused(eqn)
 
 
-@_compat.weakref_lru_cache
-def _has_fused(jaxpr: Jaxpr) -> bool:
-    return any(eqn.primitive is fused_p for eqn in _compat.equations(jaxpr))
-
-
 def _opened(eqn: Eqn) -> Jaxpr | None:
     inner = callee(eqn, PLAIN_CALLS)
     is_plain = inner and _compat.is_plain_call(eqn) and not inner.effects
-    return inner if inner and is_plain and _has_fused(inner) else None
+    return inner if inner and is_plain and has_fused(inner) else None
 
 
 def _between(forward: Eqn, eqns: Sequence[Eqn], backward: Eqn) -> _Between | None:

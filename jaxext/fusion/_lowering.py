@@ -26,6 +26,7 @@ from jaxext.fusion._faults import fault
 from jaxext.fusion._graph import Reach, fused_p
 from jaxext.fusion._hoisting import hoisted
 from jaxext.fusion._lockstep import keeps_in_step
+from jaxext.fusion._lookups import regrouped
 from jaxext.fusion._pauses import paused
 from jaxext.fusion._planner import plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
@@ -103,7 +104,7 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
 
 
 @_compat.weakref_lru_cache
-def _has_regions(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> bool:
+def has_regions(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> bool:
     found = plan(jaxpr, machine, shards)
     opened = (x for x in found.graph.eqns if x not in found.whole)
     return bool(found.regions) or any(_fused_bodies(x, machine, shards) for x in opened)
@@ -113,7 +114,7 @@ def _fused_bodies(eqn: Eqn, machine: Machine, shards: Shards) -> list[int]:
     """The positions of those of an equation's `bodies` that are to be lowered as fused code."""
     if eqn.primitive.name == "shard_map":  # Its plan is for one device, and is made there.
         return list(range(len(bodies(eqn))))
-    return [k for k, body in enumerate(bodies(eqn)) if _has_regions(body, machine, shards)]
+    return [k for k, body in enumerate(bodies(eqn)) if has_regions(body, machine, shards)]
 
 
 def as_fused(jaxpr: Jaxpr, name: str, backend: BackendName | None, carries: Carries = ()) -> Jaxpr:
@@ -200,7 +201,7 @@ def _over_carries(region: Region, compiled: Compiled, carries: Carries) -> Compi
 def _write_recipe(
     jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards, carries: Carries
 ) -> Recipe | None:
-    if not _has_regions(jaxpr, machine := machine_for(backend), shards):
+    if not has_regions(jaxpr, machine := machine_for(backend), shards):
         return None
     found = plan(jaxpr, machine, shards)
     graph, regions = found.graph, {min(region.members): region for region in found.regions}
@@ -240,7 +241,8 @@ def _note(eqn: Eqn) -> Raiser | bool:
 def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     """What is planned in place of a jaxpr of fused code."""
     jaxpr = restacked(jaxpr) or jaxpr
-    return hoisted(jaxpr) or jaxpr
+    jaxpr = hoisted(jaxpr) or jaxpr
+    return regrouped(jaxpr) or jaxpr
 
 
 def with_regions(
@@ -281,7 +283,7 @@ def summary(jaxpr: Jaxpr) -> PlanSummary:
 
 def finds_kernels(jaxpr: Jaxpr) -> bool:
     """Whether it has regions of its own, or inside the loops and branches that XLA keeps."""
-    return cached(("kernels", jaxpr), lambda: _has_regions(jaxpr, GENERIC, ONE_DEVICE), _note)
+    return cached(("kernels", jaxpr), lambda: has_regions(jaxpr, GENERIC, ONE_DEVICE), _note)
 
 
 def stored_bytes(jaxpr: Jaxpr) -> int:

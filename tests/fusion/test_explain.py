@@ -174,3 +174,12 @@ def test_a_method_that_stores_its_results():
 
     with pytest.warns(UserWarning, match="run runs a loop and returns no array.*fuse_all"):
         jx.fuse(Sampler().run)(normal(8, 2))
+
+
+@pytest.mark.by_estimates
+def test_a_part_that_pays_only_by_itself():
+    part = jx.fuse(lambda x: jnp.exp(-((x[:, None] - x) ** 2)).sum(1))
+    f, x = jx.fuse(lambda x, w: (part(x), w @ w)), jax.ShapeDtypeStruct((1000,), jnp.float32)
+    w = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
+    assert jax.jit(f).lower(x, w).as_text().count("jaxext_kernel") == 1
+    assert len(jx.explain(f, x, w).kernels) == 1

@@ -31,6 +31,7 @@ from jaxext._compiler.backends.cpu.passes.orient import (
 )
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.parts import forward_parts, map_parts
+from jaxext._compiler.backends.cpu.passes.rows import follow_rows
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
 from jaxext._compiler.backends.cpu.passes.small_indices import (
@@ -175,6 +176,12 @@ def _(x, out):
 @sample(orient_outer_products, floats(16, 16), first=p.EXPAND.passes)
 def _(x, out):
     out[...] = x[...] + (x[0][:, None] * x[1]).T
+
+
+@sample(follow_rows, floats(16, 16), first=p.EXPAND.passes)
+def _(x, out):
+    rows = x[0].astype(jnp.int32)
+    out[...] = (x[1] * x[rows].T + x[2] * x[rows + 1].T).T
 
 
 @sample(reduce_unflattened, floats(64, 64), first=p.EXPAND.passes)

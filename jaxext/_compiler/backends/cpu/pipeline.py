@@ -13,6 +13,7 @@ from jaxext._compiler.backends.cpu.passes.orient import (
 )
 from jaxext._compiler.backends.cpu.passes.outline import outline
 from jaxext._compiler.backends.cpu.passes.parts import forward_parts, map_parts
+from jaxext._compiler.backends.cpu.passes.rows import follow_rows
 from jaxext._compiler.backends.cpu.passes.shifts import read_shifted
 from jaxext._compiler.backends.cpu.passes.sink_updates import sink_updates
 from jaxext._compiler.backends.cpu.passes.small_indices import (
@@ -51,12 +52,13 @@ CPU_PROGRAMS = Pipeline(
     write_outputs_directly,
     gather_stencils,
     store_sole_adds,
+    follow_rows,
     serialize_ordered,
     dce,
 )
 
 #: If `vectorize` then makes lanes of the programs, their small tiles are worth updating in place.
-CPU_LANES = Pipeline(narrow_loads, dce, sink_updates, update_in_place)
+CPU_LANES = Pipeline(narrow_loads, dce, sink_updates, update_in_place, follow_rows)
 
 #: From there to the choice of threads.
 CPU_VECTORS = Pipeline(
