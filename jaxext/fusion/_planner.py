@@ -311,7 +311,9 @@ class _Planner:
                 self._loop(k)
         self.barred.update(k for k, eqn in enumerate(self.graph.eqns) if has_loop(eqn))
         times = {} if only_loops else self._anchors()
-        total = sum(times.values())
+        # Fused with their neighbours, light equations take far less than they would alone.
+        together = xla_load([self.graph.eqns[k] for k in times], (), (), self.machine)
+        total = min(sum(times.values()), 2 * rates.seconds(together))
         for k in sorted(filter(times.get, times), key=lambda k: (-times[k], k)):
             if k not in self.taken and k not in self.tried and self._straight(k, total):
                 return None

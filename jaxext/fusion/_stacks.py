@@ -55,14 +55,24 @@ def _scan(
     return in_place_of(like, run, [x for group in operands for x in group], known)
 
 
-def _is_stencil(step: Jaxpr) -> bool:
-    """Whether it shifts a large array along all its long axes. No cut then divides its stacks."""
+def _mixed_axes(eqn: Eqn, carried: int) -> Sequence[int]:
+    """Those along which it shifts its first operand, or gathers from one of a carry's size."""
+    if eqn.primitive.name in ("pad", "slice"):
+        pairs = zip(*map(_compat.shape_of, (eqn.invars[0], eqn.outvars[0])), strict=True)
+        return [a for a, (old, new) in enumerate(pairs) if new != old and 2 * new > old]
+    if eqn.primitive.name == "gather" and math.prod(_compat.shape_of(eqn.invars[0])) == carried:
+        return eqn.params["dimension_numbers"].start_index_map
+    return ()
+
+
+def _is_stencil(step: Jaxpr, carried: int) -> bool:
+    """Whether it mixes a large array along all its long axes. No cut then divides its stacks."""
     unshifted: dict[tuple[int, ...], set[int]] = {}
     for eqn in _compat.equations(step):
-        if eqn.primitive.name in ("pad", "slice"):
-            old, new = _compat.shape_of(eqn.invars[0]), _compat.shape_of(eqn.outvars[0])
+        if mixed := _mixed_axes(eqn, carried):
+            old = _compat.shape_of(eqn.invars[0])
             axes = unshifted.setdefault(old, {a for a, n in enumerate(old) if n >= _LONG_AXIS})
-            axes.difference_update(a for a, n in enumerate(old) if new[a] != n and 2 * new[a] > n)
+            axes.difference_update(mixed)
     return any(math.prod(shape) >= _LEAST_GRID and not axes for shape, axes in unshifted.items())
 
 
@@ -75,7 +85,8 @@ def _is_inflated(eqn: Eqn) -> bool:
     is_large = sum(_compat.nbytes(x.aval) for x in eqn.outvars[carried:]) >= _LEAST_BYTES
     if not is_large:
         return False
-    return max(sizes[carried:]) >= _INFLATION * max(sizes[:carried], default=0) or _is_stencil(body)
+    carry = max(sizes[:carried], default=0)
+    return max(sizes[carried:]) >= _INFLATION * carry or _is_stencil(body, carry)
 
 
 def with_large_loop(eqn: Eqn) -> Jaxpr | None:

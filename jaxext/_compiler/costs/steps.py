@@ -368,11 +368,17 @@ def region_load(
             rates.add_load(group, _access_load(edge, width, length == 1, machine))
         options.append((count * rates.instructions(group), count, group))
     work, count, group = min(options, key=lambda option: option[0])
-    threads = rates.wanted_threads(work, count, machine)
-    load = rates.Load(float, {"kernel call": 1, "wake": threads > 1})
-    rates.add_load(load, group, -(-count // threads))
-    for edge in edges:
-        # Each thread but the first clears a copy of a table, which is then merged.
-        passes = 1 + 2 * (threads - 1) * edge.is_table
-        rates.add_traffic(load, edge.nbytes, machine, threads, passes)
+
+    def on(threads: int) -> rates.Load:
+        load = rates.Load(float, {"kernel call": 1, "wake": threads > 1})
+        rates.add_load(load, group, -(-count // threads))
+        for edge in edges:
+            # Each thread but the first clears a copy of a table, which is then merged.
+            passes = 1 + 2 * (threads - 1) * edge.is_table
+            rates.add_traffic(load, edge.nbytes, machine, threads, passes)
+        return load
+
+    load = on(rates.wanted_threads(work, count, machine))
+    if any(edge.is_table for edge in edges):  # The back end makes no copies that do not pay.
+        return min(load, on(1), key=rates.seconds)
     return load
