@@ -19,6 +19,10 @@ from jaxext.fusion._graph import Graph, Reach, is_formula
 from jaxext.fusion._pieces import Piece, Pieces
 
 _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
+#: An array that is built by updates has at most so many parts.
+_MOST_PARTS = 64
+#: To update one of so few columns takes about as long as to copy them all.
+_FEW_PARTS = 16
 
 
 class Held(enum.Enum):
@@ -98,13 +102,32 @@ def start_of(graph: Graph, k: int, piece: Piece) -> core.Var | None:
     return start and graph.operands[k][piece.inputs.index(start)]
 
 
+def _parts(update: Eqn) -> float:
+    """How many updates of this size would fill their array."""
+    part = update.invars[1 if update.primitive.name == "dynamic_update_slice" else 2]
+    return size_of(update.invars[0]) / max(size_of(part), 1)
+
+
+def _is_being_built(graph: Graph, x: core.Atom) -> bool:
+    """Whether an array is a formula, or a few updates that each fill a good part of one."""
+    for _ in range(_MOST_PARTS):
+        if not isinstance(x, core.Var) or x not in graph.makers:
+            break
+        eqn = graph.eqns[graph.makers[x]]
+        if eqn.primitive.name not in _UPDATES or _parts(eqn) > _MOST_PARTS:
+            return is_formula(eqn)
+        x = eqn.invars[0]
+    return False
+
+
 def updates_in_place(graph: Graph, eqn: Eqn) -> bool:
     """Whether an equation updates a large array, which a kernel would copy unless it is a table."""
     if eqn.primitive.name not in _UPDATES or not isinstance(x := eqn.invars[0], core.Var):
         return False
-    maker = graph.makers.get(x)
-    is_new = maker is not None and is_formula(graph.eqns[maker])
-    return not is_new and size_of(x) > choices.SMALL
+    is_column = eqn.primitive.name != "dynamic_update_slice" and size_of(eqn.invars[1]) <= 2
+    if size_of(x) <= choices.SMALL or (is_column and _parts(eqn) <= _FEW_PARTS):
+        return False
+    return not _is_being_built(graph, x)
 
 
 def is_pass(eqn: Eqn) -> bool:
