@@ -42,6 +42,10 @@ _SHORT_RUN = 16
 _VECTOR_BYTES = 32
 #: The bytes that a step may touch if its loop is to be compiled whole, and the fusions in its text.
 _WHOLE_BYTES, _WHOLE_FUSIONS = math.inf if jax.__version_info__ >= (0, 12) else 2**10, 64
+#: It may have only so many fusions, if two that touch arrays of so many bytes could run at once.
+_SERIAL_FUSIONS, _HEAVY_BYTES = 8, 2**18
+#: A product of matrices needs two sides of this length, the summed one among them, to be a call.
+_CALLED_SIDE = 4
 
 _POOLS = {"reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"}
 #: For floats of each size, the functions that have no vector form, with their relative times.
@@ -98,6 +102,25 @@ def is_large_product(eqn: Eqn) -> bool:
     """Whether all three sides are long, or two are and the third is not tiny."""
     least, middle, _ = product_sides(eqn)[1]
     return least >= _BLOCK or (middle >= 2 * _BLOCK and least >= GENERIC.lanes)
+
+
+def _is_called(eqn: Eqn) -> bool:
+    """Whether a library does a product. XLA's code for small ones takes no transposed factor."""
+    (x, y), ((left, right), (batch, _)) = map(shape_of, eqn.invars), eqn.params["dimension_numbers"]
+    depth, sides = math.prod(x[a] for a in left), product_sides(eqn)[1]
+    is_turned = (*left, *right) != (len(x) - 1, len(batch)) and len(x) == len(y) == len(batch) + 2
+    is_thick = sides[0] > 1 and min(depth, sides[1]) >= _CALLED_SIDE
+    return is_thick and (is_turned or sides[2] >= _LIBRARY_SIDE)
+
+
+def _has_heavy_fusions(loop: Eqn) -> bool:
+    """Whether a step fills two large stacks, or visits three. XLA counts each stack whole."""
+    if loop.primitive.name != "scan":
+        return False
+    fixed, carried = _compat.scan_counts(loop)
+    read = sum(_compat.nbytes(x.aval) >= _HEAVY_BYTES for x in loop.invars[fixed + carried :])
+    written = sum(2 * _compat.nbytes(x.aval) >= _HEAVY_BYTES for x in loop.outvars[carried:])
+    return written >= 2 or read + written >= 3
 
 
 def _channels(eqn: Eqn) -> tuple[int, int]:
@@ -244,7 +267,8 @@ class _Estimator:
         nbytes = sum(
             step.load.get(kind, 0) for kind in ("l1 byte", "l2 byte", "l3 byte", "memory byte")
         )
-        if "library call" not in step.load and nbytes < _WHOLE_BYTES and fusions <= _WHOLE_FUSIONS:
+        most = _SERIAL_FUSIONS if _has_heavy_fusions(eqn) else _WHOLE_FUSIONS
+        if "library call" not in step.load and nbytes < _WHOLE_BYTES and fusions <= most:
             step.load["inline fusion"] += step.load.pop("thunk")
         else:
             if "inline convolution term" in step.load:
@@ -260,7 +284,10 @@ class _Estimator:
         """If it `is_fed` by a fusion, that may run again for each row of a matrix."""
         load, (count, sides) = self.load, product_sides(eqn)
         terms, dtype = count * math.prod(sides), _compat.physical_type(eqn.outvars[0].aval)[1]
-        if sides[0] <= 2 or sides[2] < _LIBRARY_SIDE:
+        is_called, is_short = _is_called(eqn), sides[2] < _LIBRARY_SIDE
+        if is_called:
+            load.setdefault("library call", 0)  # No loop around it is compiled whole.
+        if (not is_called) if is_short else sides[0] <= 2:
             is_wide = sides[1] >= 2 * _BLOCK  # Then a matrix and a vector fill its vectors.
             load["small product term"] += terms / (3 if is_wide and not is_fed else 1)
             load["ragged product"] += any(n < _LIBRARY_SIDE and n.bit_count() > 1 for n in sides)
