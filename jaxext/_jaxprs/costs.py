@@ -23,7 +23,8 @@ CHEAP = set(
 )
 COSTLY = set(
     "cbrt ceil cos div erf erf_inv erfc exp exp2 expm1 floor log log1p logistic pow rem round "
-    "rsqrt sin sqrt tan tanh".split()
+    "rsqrt sin sqrt tan tanh acos acosh acospi asin asinh asinpi atan atan2pi atanh atanpi cosh "
+    "cospi bessel_i0e bessel_i1e exp2m1 log2 log2p1 sinh sinpi tanpi".split()
 )
 _FUSED = CHEAP | COSTLY
 #: Operations for each element, where that is far from one. A kernel's is a guess.

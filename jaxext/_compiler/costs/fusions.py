@@ -24,6 +24,7 @@ _FUSED = {
     *"bitcast_convert_type dynamic_slice gather is_finite nextafter population_count".split(),
     *"random_bits random_fold_in random_split shift_left shift_right_arithmetic".split(),
     *"shift_right_logical unstack atan2 conj real imag complex".split(),
+    *"clz eq_to fma fmuladd le_to lt_to mulhi polynomial threefry2x32".split(),
 }
 #: A library sums this many elements or more. It computes them too, unless that takes one of these.
 LIBRARY_REDUCTION = 2**12

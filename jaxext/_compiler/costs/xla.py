@@ -54,6 +54,7 @@ _SCALAR_FUNCTIONS = {
     8: {"atan2": 6, "cbrt": 5, "erf": 1.5, "pow": 3.5, "tan": 3},
 }
 _SCALAR_FUNCTIONS[8] |= dict.fromkeys(("cos", "expm1", "log1p", "sin"), 0.75)
+_SCALAR_FUNCTIONS[8] |= dict.fromkeys(("acos", "acospi", "asin", "asinpi", "atan2pi"), 3)
 if jax.__version_info__ < (0, 12):
     _SCALAR_FUNCTIONS[4] |= dict.fromkeys(("cos", "sin"), 1)
 #: The library of sums has its own code for these, which is as fast as a kernel's.
@@ -85,10 +86,20 @@ CALL_EVENTS = "thunk", "loop step", "library call", "library matrix"
 SCALAR_EVENTS = "scalar function", "complex division", "complex function", "ragged product"
 #: The columns of the block of a product that stays in registers.
 _BLOCK = 4 * GENERIC.lanes
-_INSTRUCTIONS = INSTRUCTIONS | dict.fromkeys(("erf", "exp2", "logistic"), INSTRUCTIONS["exp"])
-_INSTRUCTIONS |= dict.fromkeys(("cos", "sin"), 40)
+#: Those of each vector, for the functions that take XLA more than one.
+_INSTRUCTIONS = INSTRUCTIONS | {
+    name: count
+    for count, names in {
+        16: "atan atanpi erf exp2 exp2m1 log2 log2p1 logistic",
+        24: "acos acospi asin asinpi cosh erfc sinh",
+        40: "acosh asinh atan2pi atanh cos cospi erf_inv sin sinpi tanpi",
+        64: "bessel_i0e bessel_i1e",
+    }.items()
+    for name in names.split()
+}
 #: Threefry has twenty rounds of five instructions, which wait for each other.
 _INSTRUCTIONS |= dict.fromkeys(("random_bits", "random_fold_in", "random_split"), 150)
+_INSTRUCTIONS["threefry2x32"] = 75  # For each of its two results.
 
 
 def product_sides(eqn: Eqn) -> tuple[int, list[int]]:
