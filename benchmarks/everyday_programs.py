@@ -334,6 +334,36 @@ def flocking_grad():
     return loss, (jnp.array([1, 0.1, 0.1]), normal(300, 2)), jax.grad
 
 
+def feature_planes_grad():
+    """30,000 points each interpolate 32 features from three planes."""
+
+    def loss(planes, points):
+        def features(plane, a, b):
+            sample = lambda x: jax.scipy.ndimage.map_coordinates(x, [points[a], points[b]], 1)
+            return jax.vmap(sample, -1, -1)(plane)
+
+        a, b, c = map(features, planes, (0, 0, 1), (1, 2, 2))
+        return (jnp.tanh(a * b * c) ** 2).mean()
+
+    return loss, (list(normal(3, 64, 64, 32)), 32 + normal(3, 30_000, scale=10)), jax.grad
+
+
+def long_series_grad():
+    """The likelihood of 20,000 readings under a Kalman filter of four states."""
+
+    def loss(moves, readings):
+        def step(state, y):
+            mean, spread = moves @ state[0], moves @ state[1] @ moves.T + 0.1 * jnp.eye(4)
+            error, variance = y - mean[0], spread[0, 0] + 1
+            gain = spread[0] / variance
+            state = mean + gain * error, spread - variance * jnp.outer(gain, gain)
+            return state, error**2 / variance + jnp.log(variance)
+
+        return lax.scan(step, (jnp.zeros(4), jnp.eye(4)), readings)[1].mean()
+
+    return loss, (0.9 * jnp.eye(4) + normal(4, 4, scale=0.02), normal(20_000)), jax.grad
+
+
 PROGRAMS = {
     make.__name__: make
     for make in (
@@ -341,6 +371,7 @@ PROGRAMS = {
         *(alternating_directions, spectral_flame, gravity, viterbi, shortest_paths),
         *(savings_policy, farthest_points, similarity_grad, mobile_block_grad),
         *(local_kriging_grad, frequency_response, graph_attention_grad, ratings_grad),
-        *(phase_field, maxwell, recurrent_grad, flocking_grad, qubits_grad),
+        *(phase_field, maxwell, recurrent_grad, flocking_grad, feature_planes_grad),
+        *(long_series_grad, qubits_grad),
     )
 }

@@ -48,6 +48,7 @@ def load(f, x, machine=GENERIC):
         (jnp.tanh, (4096,)),
         (lambda x: x @ x, (3, 3)),
         (lambda x: x @ x, (32, 32)),
+        *((lambda x: jnp.einsum("ij,kj", x, x), (n, n)) for n in (3, 4)),
         (lambda x: x / x.sum(1, keepdims=True), (256, 32)),
         (jnp.sort, (64,)),
         (lambda x: jnp.convolve(x, jnp.arange(3.0), "same"), (8,)),
@@ -188,3 +189,23 @@ def test_small_kernels_are_not_put_between_callbacks():
     f = jx.fuse(lambda x: lax.scan(step, x, jnp.arange(9))[0])
     assert "jaxext_kernel" not in text_of(f, normal(3000))
     assert "jaxext_kernel" in text_of(f, normal(2**20))
+
+
+@pytest.mark.by_estimates
+def test_a_loop_that_fills_several_large_stacks_gets_a_kernel():
+    def likelihood(moves, seen):
+        def step(belief, row):
+            belief = (belief @ moves) * jnp.exp(row)
+            return belief / belief.sum(), jnp.log(belief.sum())
+
+        return lax.scan(step, jnp.ones(2), seen)[1].sum()
+
+    text = text_of(jax.grad(jx.fuse(likelihood)), floats(2, 2), floats(20_000, 2))
+    assert text.count("stablehlo.while") < 2  # The backward loop fills none.
+
+
+@pytest.mark.by_estimates
+@pytest.mark.parametrize("fn", [jnp.arcsinh, jnp.log2, lax.erf_inv, lax.erfc, lax.bessel_i0e])
+def test_a_function_that_xla_expands_gets_a_kernel(fn):
+    x = jnp.linspace(0.1, 0.6, 1024).reshape(256, 4)
+    check(repeat(lambda y: 0.3 + 0.1 * jnp.abs(fn(y))), x)

@@ -85,3 +85,15 @@ def test_a_step_that_calls_python_runs_once():
 
     args = normal(SIDE, SIDE), normal(STEPS, SIDE)
     assert restacked(trace(lambda *args: [jax.grad(f)(*args)], args)) is None
+
+
+def test_a_step_that_interpolates_its_carry_stacks_only_that():
+    def advect(u):
+        cells = jnp.indices(u.shape[1:], u.dtype)
+        sample = lambda u, at: jax.scipy.ndimage.map_coordinates(u, at, 1, "wrap")
+        step = lambda u, _: (jax.vmap(sample, (0, None))(u, cells - u), None)
+        return lax.scan(step, u, length=10)[0]
+
+    u, grad = 0.4 + normal(2, 80, 80) / 50, lambda f: jax.grad(total(f))
+    assert_same(jax.jit(grad(jx.fuse(advect)))(u), jax.jit(grad(advect))(u), 1e-3)
+    assert temporaries(grad(jx.fuse(advect)), u) < temporaries(grad(advect), u) / 3

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from tests.fusion.helpers import check, normal, total
+import jaxext as jx
+from tests.fusion.helpers import check, normal, temporaries, total
 
 where = jnp.where
 
@@ -67,3 +68,26 @@ def test_a_batched_while_loop_and_the_gradient():
 
     assert is_in_place(check(jax.vmap(fill), normal(19, 2000, 3), normal(19), programs=19))
     check(jax.grad(total(run(read_back))), normal(60, 3), jnp.float32(0.2))
+
+
+@pytest.mark.by_estimates
+def test_a_matrix_that_is_built_cell_by_cell_stays_in_the_kernel():
+    def joint(angle):
+        m = jnp.eye(3).at[0, 0].set(jnp.cos(angle)).at[0, 1].set(-jnp.sin(angle))
+        return m.at[1, 0].set(jnp.sin(angle)).at[1, 1].set(jnp.cos(angle)).at[:2, 2].set(angle)
+
+    f = jax.vmap(lambda q: (joint(q[0]) @ joint(q[1]) @ joint(q[2]))[:2, 2])
+    assert len(check(f, q := normal(20_000, 3)).kernels) == 1
+    assert temporaries(jx.fuse(f), q) < q.nbytes
+
+
+@pytest.mark.by_estimates
+def test_columns_that_are_edited_in_turn():
+    def f(u):
+        u = u.at[:, 1].add(jnp.sin(u[:, 0]))
+        u = u.at[:, 2].set(u[:, 1] * u[:, 3])
+        return jnp.tanh(u.at[:, 0].max(u[:, 2])).sum(1)
+
+    before = jax.device_get(u := normal(50_000, 4)).copy()
+    check(f, u)
+    assert (u == before).all()

@@ -120,6 +120,7 @@ def _is_called(eqn: Eqn) -> bool:
     (x, y), ((left, right), (batch, _)) = map(shape_of, eqn.invars), eqn.params["dimension_numbers"]
     depth, sides = math.prod(x[a] for a in left), product_sides(eqn)[1]
     is_turned = (*left, *right) != (len(x) - 1, len(batch)) and len(x) == len(y) == len(batch) + 2
+    is_turned &= jax.__version_info__ >= (0, 12)
     is_thick = sides[0] > 1 and min(depth, sides[1]) >= _CALLED_SIDE
     return is_thick and (is_turned or sides[2] >= _LIBRARY_SIDE)
 

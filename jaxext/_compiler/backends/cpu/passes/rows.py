@@ -107,7 +107,7 @@ class _Groups:
 
         total = 0.0
         for x, axis in group.items():
-            turn = _TURN * _row_vectors(x.shape, axis) * self.turns.get(x.op, 1)
+            turn = _TURN * _row_vectors(x.shape, axis) * (self.turns[x.op] if x.op else 1)
             if isinstance(x.op, ViewOp) and _moves(x.op):
                 total += turn * (is_turned(x) != is_turned(x.op.x))
             if is_turned(x) and not all(map(is_inside, (x.op, *self.users[x]))):
