@@ -18,11 +18,7 @@ from jaxext._jaxprs.flat import variables
 from jaxext.fusion._assembly import assemble
 from jaxext.fusion._graph import Graph
 from jaxext.fusion._pieces import Piece
-from jaxext.fusion._regions import (
-    Held,
-    Region,
-    member_of,
-)
+from jaxext.fusion._regions import Held, Region, member_of
 
 _ELEMENTWISE = (CHEAP | COSTLY) - {"pad", "rev", "slice", "split"}
 
@@ -45,12 +41,12 @@ def _edges(axes: Mapping[core.Var, int | None], tables: Container[core.Var] = ()
 def kernel_load(region: Region, machine: Machine) -> rates.Load:
     edges = _edges(region.edges, {x for x in region.edges if region.held.get(x) is Held.TABLE})
     if region.is_wide:  # Only the whole kernel shows which of its tiles are stored.
-        steps = steps_of(Axes(assemble(region, {}, "", "cpu").kernels[0]))
+        steps = steps_of(Axes(assemble(region, {}, "", "cpu").kernels[0]), True)
         return region_load([cost_of(steps, (), 1)], 1, edges, machine)
     graph, costs = region.graph, []
-    for k, member in region.members.items():
-        is_fused = _fused_into(graph, k) in region.members
-        costs.append(member.cost.fused() if is_fused else member.cost)
+    for k in graph.distinct(region.members):
+        cost = region.members[k].cost
+        costs.append(cost.fused() if _fused_into(graph, k) in region.members else cost)
     return region_load(costs, region.length, edges, machine)
 
 
@@ -58,7 +54,7 @@ def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
     """What a region would add to the code around it as a kernel, and on XLA."""
     graph, fusions = region.graph, region.graph.fusions
     ours = kernel_load(region, machine)
-    theirs = load_among([graph.eqns[k] for k in sorted(region.members)], fusions, machine)
+    theirs = load_among([graph.eqns[k] for k in graph.distinct(region.members)], fusions, machine)
     for x in region.edges:
         nbytes = _compat.nbytes(x.aval)
         if x in fusions.inside:  # Only for a kernel's sake does its neighbour store or read it.

@@ -101,11 +101,13 @@ class Graph:
         foldable: The equations that give a scalar from literals alone.
         ranks: A number for each node, which never falls from a parent to a child.
         reserve: The edges that searches may still follow beyond their own allowances.
+        originals: For each variable that `recompute` made, the one that the program has.
     """
 
     def __init__(self, flat: Flat) -> None:
         self.inputs, self.constants, self.outputs = flat.inputs, flat.constants, flat.outputs
         self.results = set(variables(self.outputs))
+        self.originals: dict[core.Var, core.Var] = {}
         self._index(flat.eqns)
 
     def _index(self, eqns: Sequence[Eqn]) -> None:
@@ -153,7 +155,16 @@ class Graph:
                 eqns += [eqn, taking(eqn, copies).replace(outvars=[copies[x] for x in eqn.outvars])]
             else:
                 eqns.append(eqn if values.isdisjoint(self.operands[k]) else taking(eqn, values))
+        self.originals.update([(copy, self.originals.get(x, x)) for x, copy in copies.items()])
         self._index(eqns)
+
+    def distinct(self, group: Collection[int]) -> list[int]:
+        """A group in order, without the equations that repeat an earlier one of it."""
+        first: dict[core.Var | int, int] = {}
+        for k in sorted(group):
+            results = (self.originals.get(x, x) for x in self.eqns[k].outvars)
+            first.setdefault(next(results, k), k)
+        return list(first.values())
 
     def merge(self, group: Collection[int]) -> None:
         """Make one node of some equations. No path may leave them and come back."""

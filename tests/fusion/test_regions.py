@@ -6,7 +6,7 @@ import pytest
 from jax import lax
 
 import jaxext as jx
-from tests.fusion.helpers import check, normal, swings, text_of, total
+from tests.fusion.helpers import check, normal, swings, temporaries, text_of, total
 
 
 def repeat(step, count=5):
@@ -67,6 +67,18 @@ def test_a_large_temporary_is_never_written():
     for f in (forces, jax.grad(lambda x: forces(x * 2).sum() + jnp.sqrt((forces(x) ** 2).mean()))):
         check(f, x, programs=400, tolerance=1e-3)
         assert "400x400" not in text_of(jx.fuse(f), x)
+
+
+@pytest.mark.by_estimates
+@pytest.mark.parametrize(("count", "k", "d"), [(100_000, 32, 8), (8000, 64, 4)])
+def test_a_gradient_that_waits_for_a_mean_is_cut_along_the_points(count, k, d):
+    def loss(means, scales, x):
+        z = (x[:, None] - means) * jnp.exp(scales)
+        return jax.nn.logsumexp(-(z * z).sum(-1) + scales.sum(-1), 1).mean() ** 2
+
+    f, args = jax.value_and_grad(loss, (0, 1)), (normal(k, d), normal(k, d) / 9, normal(count, d))
+    check(f, *args, programs=count, tolerance=1e-3)
+    assert temporaries(jx.fuse(f), *args) < 4 * count * k
 
 
 @pytest.mark.by_estimates

@@ -114,18 +114,25 @@ def _copies(kernel: KernelIR) -> tuple[Container[Op], Container[Op]]:
     return free | {x.op for x in updates.loads if x.op}, {*updates.copies.values()} - free
 
 
-def _fused(kernel: KernelIR, shifted: Iterable[nodes.Buffer]) -> Container[Op]:
+def _moves_argument(op: Op, kernel: KernelIR) -> bool:
+    return (
+        isinstance(op, nodes.MemoryOp) and op.place.is_whole and op.place.buffer in kernel.arguments
+    )
+
+
+def _fused(kernel: KernelIR, is_region: bool) -> Container[Op]:
     """The operations that run inside one loop nest of others, perhaps through a view.
 
-    The parts of a `shifted` tile are never stored, and its readers load them from their source.
+    The parts of a shifted tile are never stored, and its readers load them from their source.
     """
-    fused: set[Op] = {use.op for buffer in shifted for use in kernel.uses[buffer]}
+    fused: set[Op] = {use.op for buffer in shifted_tiles(kernel) for use in kernel.uses[buffer]}
     nests = collections.defaultdict[Value, set[tuple[object, Op | None]]](set)
     for block in kernel.blocks:
         for x in block.results:
             nests[x].add((None, None))
     for op in reversed(kernel.ops):
-        own = {(op if isinstance(op, _NESTS) and op not in fused else None, None)}
+        is_nest = isinstance(op, _NESTS) and (is_region or not _moves_argument(op, kernel))
+        own = {(op if is_nest and op not in fused else None, None)}
         if isinstance(op, nodes.ViewOp):
             own = {(nest, op) for nest, _ in nests[op.result]}
         elif isinstance(op, nodes.MapOp | nodes.LoadOp):
@@ -189,7 +196,7 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
             kind = "gather" if isinstance(op, nodes.LoadOp) else "scatter"
         elif isinstance(op, nodes.LoadOp) and place.indices and place.buffer in fresh:
             kind = "stall"
-        if not (place.buffer in axes.kernel.arguments and place.is_whole):
+        if not _moves_argument(op, axes.kernel):
             shape, itemsize = place.access.shape, place.buffer.dtype.itemsize
             step = Step(kind, shape, itemsize, own_cost(op), picked=tuple(picked))
             return step, labels[op]
@@ -207,12 +214,14 @@ def _steps_of_call(op: nodes.CallOp, axes: Axes) -> Iterator[tuple[tuple[Step, L
 
 
 @_compat.weakref_lru_cache
-def steps_of(axes: Axes) -> Steps:
-    """The steps of a kernel, without the loads and stores of its whole arguments."""
+def steps_of(axes: Axes, is_region: bool = False) -> Steps:
+    """The steps of a kernel, without the loads and stores of its whole arguments.
+
+    Unless it `is_region`, it is a piece of one, and writes its results as tiles for the others.
+    """
     found: dict[tuple[Step, Labels], int] = collections.defaultdict(int)
     free, doubtful = _copies(axes.kernel)
-    shifted = shifted_tiles(axes.kernel)
-    counts, fused = turns(axes.kernel), _fused(axes.kernel, shifted)
+    counts, fused = turns(axes.kernel), _fused(axes.kernel, is_region)
     # These are written in each turn of a loop, so a load from one waits for the store to finish.
     fresh = {op.buffer for op, n in counts.items() if isinstance(op, nodes.LocalOp) and n > 1}
     for op, count in counts.items():
