@@ -849,3 +849,7 @@ def shape_of(atom: Any) -> tuple[int, ...]:
 def spec_of(atom: Any) -> jax.P:
     """How its type says that a variable or a literal is sharded."""
     return atom.aval.sharding.spec
+
+
+def has_mesh(atom: Any) -> bool:
+    return not atom.aval.sharding.mesh.empty

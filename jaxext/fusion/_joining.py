@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs.fusions import CALLS, REDUCTIONS, is_fused
-from jaxext._jaxprs.calls import PLAIN_CALLS, callee
+from jaxext._jaxprs.calls import PLAIN_CALLS, callee, inlined_size
 from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, variables, with_code, with_shared_constants
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, prune, takes_refs
 from jaxext.fusion import _lowering
 from jaxext.fusion._graph import fused_p, has_fused, is_formula
 from jaxext.fusion._halves import CHEAP_RESIDUALS
+from jaxext.fusion._planner import MAX_EQUATIONS
 from jaxext.fusion._reruns import without_rerun
 
 #: Halves with more equations between them stay apart, so that the search stays linear.
@@ -100,6 +101,10 @@ def _as_call(like: Eqn, eqns: Sequence[Eqn], outputs: list[core.Var], story: str
     made = {x for eqn in eqns for x in eqn.outvars}
     inputs = list(dict.fromkeys(x for e in eqns for x in variables(e.invars) if x not in made))
     whole = as_jaxpr(like.params["jaxpr"], Flat(inputs, {}, [*eqns], [], [*outputs]))
+    if inlined_size(whole) <= MAX_EQUATIONS:
+        # If XLA is best for the whole, no half may get kernels for residuals that XLA never stores.
+        opened = flatten(whole, lambda eqn: eqn.params["jaxpr"] if _is_compiled(eqn) else None)
+        whole = as_jaxpr(whole, opened)
     jaxpr, used = prune(whole, [True] * len(outputs))
     params = like.params | {"jaxpr": jaxpr, "gradient": story}
     return like.replace(invars=pick(inputs, used), outvars=outputs, params=params)

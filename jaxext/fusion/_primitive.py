@@ -36,6 +36,7 @@ from jaxext.fusion._graph import fused_p
 from jaxext.fusion._halves import split
 from jaxext.fusion._joining import join_from_now_on
 from jaxext.fusion._pieces import has_loop
+from jaxext.fusion._products import with_matrix_products
 from jaxext.fusion._reruns import pruned
 from jaxext.fusion._shards import Shards
 from jaxext.loops.interface import reversible
@@ -152,6 +153,8 @@ def _lower(
             jaxpr = _lowering.with_regions(
                 jaxpr, params["name"], backend, shards, params.get("carries", ())
             )
+        if backend == "cpu" and count == 1:
+            jaxpr = with_matrix_products(jaxpr)
     if jaxpr.is_high or _compat.makes_refs(jaxpr):  # Tracing it again removes both.
         return mlir.lower_fun(functools.partial(call, jaxpr), multiple_results=True)(ctx, *args)
     return _compat.lower_jaxpr(jaxpr, ctx, *args)

@@ -35,7 +35,7 @@ from jaxext._jaxprs import calls
 from jaxext._jaxprs.flat import variables
 
 # These are XLA's own thresholds, as its compiled programs show them.
-_BYTES_PER_THREAD, _LIBRARY_SIDE = 2**18, 8
+_BYTES_PER_THREAD, LIBRARY_SIDE = 2**18, 8
 #: A longer cumulative sum is done in blocks, and then among them.
 _SHORT_RUN = 16
 #: Its fusions use no wider vectors, even with AVX-512.
@@ -122,7 +122,7 @@ def _is_called(eqn: Eqn) -> bool:
     is_turned = (*left, *right) != (len(x) - 1, len(batch)) and len(x) == len(y) == len(batch) + 2
     is_turned &= jax.__version_info__ >= (0, 12)
     is_thick = sides[0] > 1 and min(depth, sides[1]) >= _CALLED_SIDE
-    return is_thick and (is_turned or sides[2] >= _LIBRARY_SIDE)
+    return is_thick and (is_turned or sides[2] >= LIBRARY_SIDE)
 
 
 def _has_heavy_fusions(loop: Eqn) -> bool:
@@ -144,7 +144,7 @@ def _channels(eqn: Eqn) -> tuple[int, int]:
 
 def is_thin_convolution(eqn: Eqn) -> bool:
     """XLA copies out each window. That takes most of its time, unless many channels read it."""
-    return _channels(eqn)[1] <= _LIBRARY_SIDE
+    return _channels(eqn)[1] <= LIBRARY_SIDE
 
 
 def is_large_factorisation(eqn: Eqn) -> bool:
@@ -296,13 +296,13 @@ class _Estimator:
         """If it `is_fed` by a fusion, that may run again for each row of a matrix."""
         load, (count, sides) = self.load, product_sides(eqn)
         terms, dtype = count * math.prod(sides), _compat.physical_type(eqn.outvars[0].aval)[1]
-        is_called, is_short = _is_called(eqn), sides[2] < _LIBRARY_SIDE
+        is_called, is_short = _is_called(eqn), sides[2] < LIBRARY_SIDE
         if is_called:
             load.setdefault("library call", 0)  # No loop around it is compiled whole.
         if (not is_called) if is_short else sides[0] <= 2:
             is_wide = sides[1] >= 2 * _BLOCK  # Then a matrix and a vector fill its vectors.
             load["small product term"] += terms / (3 if is_wide and not is_fed else 1)
-            load["ragged product"] += any(n < _LIBRARY_SIDE and n.bit_count() > 1 for n in sides)
+            load["ragged product"] += any(n < LIBRARY_SIDE and n.bit_count() > 1 for n in sides)
             return
         vectors = terms * dtype.itemsize / self.machine.register_bytes
         threads = self.threads(vectors)  # A byte of a fusion takes about as long as one of these.
@@ -321,7 +321,7 @@ class _Estimator:
         self.load["library call"] += 4
         vectors, runs = terms / self.machine.lanes, terms / max(math.prod(_channels(eqn)), 1)
         self.load["convolution"] += vectors / self.threads(vectors)
-        if min(_channels(eqn)) < _LIBRARY_SIDE:
+        if min(_channels(eqn)) < LIBRARY_SIDE:
             self.load["thin convolution term"] += runs / self.threads(terms)
 
     def factorisation(self, eqn: Eqn) -> None:
