@@ -24,6 +24,9 @@ from jaxext.loops.interface import reversible
 CHEAP_RESIDUALS = 2**20
 #: Code that runs again may round in another way, so it must not look for a tie with a saved value.
 _CHEAP = {*CHEAP, "concatenate", "gather", "reshape", "squeeze"}.difference(COMPARISONS)
+_ARITHMETIC = {*"add integer_pow mul neg one_minus_square square sub".split()}
+#: The sources of a value may take so many times its room, as a product and its bias do.
+_MORE_ROOM = 1.25
 
 
 class Halves(NamedTuple):
@@ -74,6 +77,25 @@ def _inflating(eqns: Sequence[Eqn]) -> list[Eqn]:
     return found
 
 
+def _with_arithmetic(flat: Flat, count: int, remade: Sequence[Eqn]) -> list[Eqn]:
+    """The equations that are `remade`, and the arithmetic whose sources take no more room than it.
+
+    XLA would fuse that into the backward pass, where a forward kernel would store each result.
+    """
+    residuals, saved, found = set(variables(flat.outputs[count:])), {*flat.inputs}, list[Eqn]()
+    again, sources = {x for eqn in remade for x in eqn.outvars}, dict[core.Var, set[core.Var]]()
+    for eqn in flat.eqns:
+        is_remade = not again.isdisjoint(eqn.outvars)
+        if is_remade or eqn.primitive.name in _ARITHMETIC:
+            new = {y for x in variables(eqn.invars) for y in sources.get(x, [x])} - saved
+            if is_remade or _nbytes(new) < _MORE_ROOM * _nbytes(eqn.outvars):
+                found.append(eqn)
+                sources.update(dict.fromkeys(eqn.outvars, new))
+        for x in residuals.intersection(eqn.outvars):
+            saved.update(sources.get(x, [x]))
+    return found
+
+
 def _with_rerun(first: Jaxpr, flat: Flat, remade: list[Eqn], count: int) -> tuple[Jaxpr, Jaxpr]:
     """What gives the first `count` outputs and some values, and what gives the other outputs.
 
@@ -94,7 +116,7 @@ def _with_rerun(first: Jaxpr, flat: Flat, remade: list[Eqn], count: int) -> tupl
 def _largest(flat: Flat, count: int) -> tuple[Flat, list[Eqn]]:
     """The code with smaller stacks, and the equations that remake its largest residuals."""
     read = set(variables(flat.outputs[:count])).union(*(variables(x.invars) for x in flat.eqns))
-    eqns, remade = list(flat.eqns), _inflating(flat.eqns)
+    eqns, remade = list(flat.eqns), _with_arithmetic(flat, count, _inflating(flat.eqns))
     for k, eqn in enumerate(eqns):
         if eqn.primitive.name == "scan":
             carried = _compat.scan_counts(eqn)[1]
