@@ -11,10 +11,11 @@ from jaxext._compat import Eqn, Jaxpr, core, pe
 from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
 from jaxext._compiler.ir.bounds import COMPARISONS
+from jaxext._jaxprs.calls import PLAIN_CALLS, callee
 from jaxext._jaxprs.costs import CHEAP
 from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed, variables
-from jaxext._jaxprs.masks import Mask, pick, spread
-from jaxext._jaxprs.tracing import body_of, call, prune, trace
+from jaxext._jaxprs.masks import Mask, omit, pick, spread
+from jaxext._jaxprs.tracing import body_of, call, is_inexact, prune, trace
 from jaxext.fusion import _lowering, _reruns
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._stacks import mapped, rerun, with_large_loop
@@ -24,7 +25,8 @@ from jaxext.loops.interface import reversible
 CHEAP_RESIDUALS = 2**20
 #: Code that runs again may round in another way, so it must not look for a tie with a saved value.
 _CHEAP = {*CHEAP, "concatenate", "gather", "reshape", "squeeze"}.difference(COMPARISONS)
-_ARITHMETIC = {*"add integer_pow mul neg one_minus_square square sub".split()}
+_ARITHMETIC = {*"add add_any integer_pow mul neg one_minus_square square sub".split()}
+_SCALINGS = "conv_general_dilated", "div", "dot_general", "mul"
 #: The sources of a value may take so many times its room, as a product and its bias do.
 _MORE_ROOM = 1.25
 
@@ -77,19 +79,33 @@ def _inflating(eqns: Sequence[Eqn]) -> list[Eqn]:
     return found
 
 
-def _with_arithmetic(flat: Flat, count: int, remade: Sequence[Eqn]) -> list[Eqn]:
-    """The equations that are `remade`, and the arithmetic whose sources take no more room than it.
+def _factors(second: Jaxpr) -> Mask:
+    """The inputs of a backward pass that only scale tangents. A rule may compare the others."""
+    flat = flatten(second, lambda eqn: callee(eqn, PLAIN_CALLS))
+    others = (eqn for eqn in flat.eqns if eqn.primitive.name not in _SCALINGS)
+    read = {x for eqn in others for x in variables(eqn.invars)}
+    return [x not in read for x in flat.inputs]
+
+
+def _cheap(flat: Flat, count: int, factors: Mask) -> list[Eqn]:
+    """The equations that inflate, and the arithmetic whose sources take no more room than it.
 
     XLA would fuse that into the backward pass, where a forward kernel would store each result.
     """
     residuals, saved, found = set(variables(flat.outputs[count:])), {*flat.inputs}, list[Eqn]()
-    again, sources = {x for eqn in remade for x in eqn.outvars}, dict[core.Var, set[core.Var]]()
+    exact = set(variables(omit(flat.outputs[count:], factors[: len(flat.outputs) - count])))
+    inflating, rounded = set(_inflating(flat.eqns)), set[core.Var]()
+    sources: dict[core.Var, set[core.Var]] = {}
     for eqn in flat.eqns:
-        is_remade = not again.isdisjoint(eqn.outvars)
-        if is_remade or eqn.primitive.name in _ARITHMETIC:
-            new = {y for x in variables(eqn.invars) for y in sources.get(x, [x])} - saved
-            if is_remade or _nbytes(new) < _MORE_ROOM * _nbytes(eqn.outvars):
+        is_arithmetic, operands = eqn.primitive.name in _ARITHMETIC, variables(eqn.invars)
+        if is_arithmetic or eqn in inflating:
+            new = {y for x in operands for y in sources.get(x, [x])} - saved
+            may_round = is_arithmetic or not rounded.isdisjoint(operands)
+            results = [x for x in eqn.outvars if may_round and is_inexact(x.aval)]
+            fits = eqn in inflating or _nbytes(new) < _MORE_ROOM * _nbytes(eqn.outvars)
+            if fits and exact.isdisjoint(results):
                 found.append(eqn)
+                rounded.update(results)
                 sources.update(dict.fromkeys(eqn.outvars, new))
         for x in residuals.intersection(eqn.outvars):
             saved.update(sources.get(x, [x]))
@@ -113,10 +129,10 @@ def _with_rerun(first: Jaxpr, flat: Flat, remade: list[Eqn], count: int) -> tupl
     return a, b
 
 
-def _largest(flat: Flat, count: int) -> tuple[Flat, list[Eqn]]:
+def _largest(flat: Flat, count: int, factors: Mask) -> tuple[Flat, list[Eqn]]:
     """The code with smaller stacks, and the equations that remake its largest residuals."""
     read = set(variables(flat.outputs[:count])).union(*(variables(x.invars) for x in flat.eqns))
-    eqns, remade = list(flat.eqns), _with_arithmetic(flat, count, _inflating(flat.eqns))
+    eqns, remade = list(flat.eqns), _cheap(flat, count, factors)
     for k, eqn in enumerate(eqns):
         if eqn.primitive.name == "scan":
             carried = _compat.scan_counts(eqn)[1]
@@ -127,7 +143,7 @@ def _largest(flat: Flat, count: int) -> tuple[Flat, list[Eqn]]:
     return flat._replace(eqns=eqns), remade
 
 
-def _recomputing(first: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr, str] | None:
+def _recomputing(first: Jaxpr, second: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr, str] | None:
     """What `_with_rerun` gives, if any residuals are best recomputed, and which those are.
 
     Made again beside the backward pass, they stay in each program's cache. A segment sum would need
@@ -140,7 +156,8 @@ def _recomputing(first: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr, str] | None:
         shorter, again = _with_rerun(first, flat, remade, count)
         _reruns.record(flat, shorter, again)
         return shorter, again, "the forward pass"
-    flat, remade = _largest(flatten(first, lambda x: _opened(x) or with_large_loop(x)), count)
+    flat = flatten(first, lambda x: _opened(x) or with_large_loop(x))
+    flat, remade = _largest(flat, count, _factors(second))
     freed = set(variables(flat.outputs[count:])).intersection(
         x for eqn in remade for x in eqn.outvars
     )
@@ -162,7 +179,7 @@ def split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) 
     is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
     is_compiled &= fusing.value != "none"
     story, remake = f"takes {nbytes:,} saved bytes from the forward pass", None
-    if is_compiled and nbytes >= CHEAP_RESIDUALS and (found := _recomputing(first, count)):
+    if is_compiled and nbytes >= CHEAP_RESIDUALS and (found := _recomputing(first, second, count)):
         first, remake, story = found[0], found[1], f"recomputes {found[2]}"
     else:
         first = prune(first, [True] * count + saved, keep_inputs=True)[0]

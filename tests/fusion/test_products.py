@@ -11,8 +11,9 @@ from jax import lax
 
 import jaxext as jx
 from jaxext._jaxprs.tracing import call
+from jaxext.fusion._graph import Graph
 from jaxext.fusion._products import with_matrix_products
-from tests.fusion.helpers import assert_same, normal, temporaries, text_of
+from tests.fusion.helpers import assert_same, normal, swings, temporaries, text_of
 
 pytestmark = [pytest.mark.by_estimates, pytest.mark.no_region]
 newest = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="it gains only from jax 0.12")
@@ -64,6 +65,11 @@ def test_an_exported_product_stays_as_it_is():
     assert "reshape" not in jax.export.export(jax.jit(jx.fuse(weight_gradient)))(x, x).mlir_module()
 
 
+def weights_of(depth, width, hidden):
+    shapes = (width, hidden), (hidden, width)
+    return [tuple(normal(*shape, seed=k) / 20 for shape in shapes) for k in range(depth)]
+
+
 @pytest.mark.parametrize("activation", [jax.nn.gelu, jnp.tanh])
 def test_the_forward_half_of_a_dense_model_stores_no_more_than_xla(activation):
     def model(weights, x):
@@ -72,11 +78,54 @@ def test_the_forward_half_of_a_dense_model_stores_no_more_than_xla(activation):
     def gradient(f):
         return jax.value_and_grad(lambda weights, x: jnp.square(f(weights, x)).mean())
 
-    weights = [(normal(64, 256, seed=k) / 20, normal(256, 64, seed=k) / 20) for k in range(2)]
-    args, fused = (weights, normal(4096, 64)), gradient(jx.fuse(model))
+    args, fused = (weights_of(2, 64, 256), normal(4096, 64)), gradient(jx.fuse(model))
     assert_same(jax.jit(fused)(*args), gradient(model)(*args))
     whole = jx.fuse(gradient(model))
-    assert text_of(fused, *args).count("jaxext_kernel") == text_of(whole, *args).count(
-        "jaxext_kernel"
-    )
+    ours, theirs = (text_of(f, *args).count("jaxext_kernel") for f in (fused, whole))
+    assert ours == theirs
     assert temporaries(fused, *args) <= temporaries(whole, *args)
+
+
+def layers(weights, x):
+    for up, down in weights:
+        x = jax.nn.standardize(x + jax.nn.gelu(x @ up + 0.1) @ down)
+    return x
+
+
+def test_an_activation_saves_only_what_xla_would_store():
+    weights, x = weights_of(2, 16, 256), normal(8, 256, 16)
+    (found, pull), (expected, plain) = (jax.vjp(f, weights, x) for f in (jx.fuse(layers), layers))
+    assert_same((found, pull(x)), (expected, plain(x)))
+    wide = [r for r in jax.tree.leaves(pull) if r.shape == (8, 256, 256)]
+    assert len(wide) <= 2 * len(weights)  # The product and its `tanh`.
+
+
+def test_a_norm_along_rows_is_planned_once(monkeypatch):
+    copies, recompute = [], Graph.recompute
+    monkeypatch.setattr(Graph, "recompute", lambda *args: copies.append(recompute(*args)))
+    gradient = jax.grad(lambda *args: jnp.sin(layers(*args)).sum())
+    args = weights_of(3, 128, 64), normal(8, 128, 128)
+    assert_same(jx.fuse(gradient)(*args), gradient(*args))
+    assert not copies
+
+
+@pytest.mark.parametrize("shape", [(2048, 256), (2048, 1)])
+def test_a_residual_that_a_rule_compares_is_saved(shape):
+    @jax.custom_vjp
+    def peak(y):
+        return y.max(-1)
+
+    peak.defvjp(
+        lambda y: (y.max(-1), (y, y.max(-1))),
+        lambda saved, ct: ((saved[0] == saved[1][..., None]) * ct[..., None],),
+    )
+
+    def f(x, w):
+        angles = swings(0.5, x[:, :1] * jnp.ones(2))[0]
+        return peak(1.7 * x * w[0] + 0.3 * w[1]) + (jnp.tile(angles, 128) @ w).sum(-1)
+
+    x, w, ct = normal(*shape), normal(256, 256), normal(2048)
+    pull, plain = (jax.vjp(g, x, w)[1] for g in (jx.fuse(f), f))
+    assert_same(pull(ct), plain(ct), 1e-3)
+    saved = (r for r in jax.tree.leaves(pull) if r.shape == (2048, 256))
+    assert any(np.allclose(r, 1.7 * x * w[0] + 0.3 * w[1], atol=1e-5) for r in saved)
