@@ -26,6 +26,32 @@ def test_points_go_in_and_out_as_rows(count, width, dtype):
     check(repeated(lambda x: x.at[1:-1].add(x[2:] - x[:-2])), x)
 
 
+@pytest.mark.parametrize(
+    "count, steps, state, dtype",
+    [
+        (64, 256, (4,), "float32"),
+        (203, 67, (3,), "float32"),
+        (70, 2048, (3,), "float32"),
+        (37, 50, (2, 3), "int8"),
+        (48, 128, (2,), "complex64"),
+    ],
+)
+def test_the_stacks_of_small_states_move_whole(count, steps, state, dtype):
+    def path(xs):
+        step = lambda y, x: (jnp.roll(x, 1, -1) - jnp.where(abs(y) < 9, y[..., ::-1], 1),) * 2
+        return lax.scan(step, xs[0], xs)[1]
+
+    xs = jnp.round(3 * normal(count, steps, *state)).astype(dtype)
+    report = check(jax.vmap(path), xs, programs=count, tolerance=0)
+    assert dtype == "complex64" or "far apart" not in str(report)
+    check(jax.vmap(lambda xs: path(xs[1:])[::-1]), xs, tolerance=0)
+
+
+def test_the_gradient_of_a_stack_of_small_states():
+    path = jax.vmap(lambda xs: lax.scan(lambda y, x: (jnp.sin(y[::-1] * x),) * 2, xs[0], xs)[1])
+    check(jax.grad(lambda xs: (path(xs) * xs).sum()), normal(75, 128, 2), programs=75)
+
+
 @pytest.mark.parametrize("layout", ["NWC", "NCW", "CWN"])
 def test_a_batch_of_batched_convolutions_is_cut(layout):
     sizes = {"N": 3, "W": 10, "C": 2}
@@ -101,3 +127,13 @@ def test_lanes_that_have_left_a_loop_keep_their_cells():
         return lax.while_loop(lambda s: s[0] < 4 * jnp.abs(x), body, (0, jnp.ones((2, 20))))[1]
 
     check(jax.vmap(collect), normal(100), programs=100)
+
+
+def test_blocks_of_short_rows_are_gathered_and_added_whole():
+    def f(x, sources, targets):
+        step = lambda y, row: (jnp.roll(row, 1) - y,) * 2
+        paths = jax.vmap(lambda xs: lax.scan(step, xs[0], xs)[1])(x[sources])
+        return jnp.zeros_like(x).at[targets].add(paths)
+
+    sources, targets = np.random.default_rng(0).integers(-3, 45, (2, 203))
+    check(f, jnp.round(3 * normal(40, 64, 3)), sources, targets, tolerance=0)

@@ -11,6 +11,8 @@ from jaxext._compiler.ir.nodes import Node, Op, Place, Value
 STAGED_BYTES = 2**14
 #: The limit on one tile of a group of programs.
 GROUP_BYTES = 2**20
+#: Fewer cells are not worth a copy that makes one run of them, and more take too much room.
+_BLOCK_CELLS = range(2**7, 2**15 + 1)
 
 
 class Lanes(NamedTuple):
@@ -37,6 +39,26 @@ def run_axis(place: Place) -> int | None:
     axis = dims[-1].strides.index(1)
     is_run = not any(x.shape and x.shape[axis] > 1 for x in place.indices)
     return axis if is_run and place.access.shape[axis] >= 8 else None
+
+
+def is_block(place: Place) -> bool:
+    """Whether it is many short rows that lie end to end, as a scan's stack of small states does."""
+    access, sizes = place.access, place.buffer.shape
+    if place.mask or not place.is_inside or any(x.shape for x in place.indices):
+        return False
+    axes = [a for a, n in enumerate(access.shape) if n > 1]
+    dims = [(dim, n) for dim, n in zip(access.dims, sizes, strict=True) if n > 1][-len(axes) :]
+    if len(axes) < 2 or len(dims) < len(axes) or access.size not in _BLOCK_CELLS:
+        return False
+    return access.shape[axes[-1]] < 8 and all(
+        access.shape[a] == n and dim.strides[a] == 1 and not dim.dynamic
+        for a, (dim, n) in zip(axes, dims, strict=True)
+    )
+
+
+def lies_together(place: Place) -> bool:
+    """Whether each program's part of it can move whole, and be transposed in registers."""
+    return run_axis(place) is not None or is_block(place)
 
 
 def lane_stride(place: Place, id_: Value, varying: set[Node]) -> int | None:

@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.lanes import STAGED_BYTES, run_axis
+from jaxext._compiler.analysis.lanes import STAGED_BYTES, is_block, run_axis
 from jaxext._compiler.analysis.updates import final_loads
+from jaxext._compiler.costs import rates
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import Shape
+from jaxext._compiler.machine import GENERIC
 from jaxext.primitives._access import Access, Dim
 
 
@@ -45,7 +47,11 @@ def _is_staged(kernel: KernelIR, local: Buffer, store: nodes.StoreOp) -> bool:
     sizes = [op.place.access.size for op, _ in kernel.uses[local] if isinstance(op, nodes.WriteOp)]
     is_piecemeal = min(sizes) < 8 and 2 * max(sizes) < local.size
     is_small = kernel.programs > 1 and local.nbytes <= STAGED_BYTES
-    return is_small and is_piecemeal and run_axis(store.place) is not None
+    if kernel.backend == "triton" or not is_block(store.place):
+        return is_piecemeal and is_small and run_axis(store.place) is not None
+    # Written directly, the cells of neighbouring programs would evict each other from the cache.
+    is_crowded = kernel.programs >= 4 * GENERIC.lanes and rates.crowding(local.nbytes) > 1
+    return is_piecemeal and (is_small or is_crowded)
 
 
 def _sole_stores(kernel: KernelIR) -> Iterator[nodes.StoreOp]:

@@ -12,9 +12,10 @@ import functools
 from jaxext._compiler.analysis.lanes import (
     Lanes,
     cell_stride,
+    is_block,
     is_pooled_product,
     lane_stride,
-    run_axis,
+    lies_together,
 )
 from jaxext._compiler.analysis.uniformity import pooled_tables
 from jaxext._compiler.ir import nodes
@@ -22,7 +23,7 @@ from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, build_function, rebuild, rebuild_at
-from jaxext._compiler.ir.types import BOOL, I32, Type, widened
+from jaxext._compiler.ir.types import BOOL, I32, Shape, Type, widened
 from jaxext.primitives._access import Access, Dim, unit
 from jaxext.primitives.functional import identity_of
 
@@ -229,15 +230,25 @@ class _Vectorize(Rewriter):
         def turn(x: Value) -> Value:
             return b.transpose(x, [rank, *range(rank)]) if x.shape else x
 
+        def turn_flat(x: Value, sides: tuple[int, int], shape: Shape) -> Value:
+            return b.reshape(b.transpose(b.reshape(x, sides), [1, 0]), shape)
+
         access = _for_lanes(old.access, self.lanes, first=True)
         place = b.place(buffer, access, [*map(turn, indices)], mask and turn(mask))
-        found = rebuild_at(b, op, [*map(turn, args)], place)
-        return [b.transpose(x, [*range(1, rank + 1), 0]) for x in found]
+        size, shape = old.access.size, (*old.access.shape, self.lanes)
+        if not is_block(old):
+            found = rebuild_at(b, op, [*map(turn, args)], place)
+            return [b.transpose(x, [*range(1, rank + 1), 0]) for x in found]
+        args = [
+            turn_flat(x, (size, self.lanes), access.shape) if x.shape == shape else turn(x)
+            for x in args
+        ]
+        return [turn_flat(x, (self.lanes, size), shape) for x in rebuild_at(b, op, args, place)]
 
     def _goes_by_rows(self, place: Place) -> bool:
         """Whether to move each program's run of memory whole, and transpose in registers."""
         stride = lane_stride(place, self.id, self.varying)
-        return run_axis(place) is not None and (stride is None or abs(stride) > 4)
+        return lies_together(place) and (stride is None or abs(stride) > 4)
 
     def _branch(self, op: nodes.IfOp) -> Values:
         b, predicate = self.b, self.env[op.predicate]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.lanes import Lanes, lane_stride, run_axis
+from jaxext._compiler.analysis.lanes import Lanes, lane_stride, lies_together
 from jaxext._compiler.analysis.liveness import waits
 from jaxext._compiler.analysis.work import SHORT_ROW, program_work, turns, vector_axis
 from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
@@ -62,7 +62,7 @@ def _in_operations(kernel: KernelIR, lanes: Lanes | None) -> Iterator[SlowPath]:
         elif lanes and not lanes.varying.isdisjoint(place.operands):
             stride = lane_stride(place, kernel.body.params[lanes.axis], lanes.varying)
             is_often = count * place.access.size >= GENERIC.lanes
-            if is_often and stride and abs(stride) > SHORT_ROW and run_axis(place) is None:
+            if is_often and stride and abs(stride) > SHORT_ROW and not lies_together(place):
                 reason = f"neighbouring programs touch cells {abs(stride):,} apart"
                 yield _at(op, f"an access of {name}", reason, "Put their axis last in the array.")
         elif (axis := vector_axis(place.access.shape)) >= 0 and place.access.size >= _COPY:
