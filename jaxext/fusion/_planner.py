@@ -271,14 +271,16 @@ class _Planner:
         if regions and all(map(_ends_at_shift, regions)) and is_pass(eqn) and not is_small(eqn):
             if (lone := member_of(piece, frozenset())) and (wide := self._grown(k, lone, True)):
                 regions.append(wide)
-        # A cut that another outgrows only stops at a sum because it runs along the wrong axis.
+        # A cut that another outgrows stops at a sum only because it runs along the wrong axis. Yet
+        # gathered rows are worth making again for any cut, as they are larger than their source.
+        is_gather = eqn.primitive.name == "gather"
         largest = max(regions, key=lambda x: len(self.graph.distinct(x.members)), default=None)
         for region in regions:
             self.tried.update(region.members)
             if not self.shards.allow(region):
                 continue
             is_inflated = not region.is_wide and _has_large_temporary(region, region.outputs)
-            may_copy = self.may_recompute and region is largest and not is_inflated
+            may_copy = self.may_recompute and (is_gather or region is largest) and not is_inflated
             if may_copy and (late := _needed_after_sum(region)):
                 if _is_better_remade(region, late, self.machine):
                     self.graph.recompute(region.members, late)

@@ -23,6 +23,11 @@ class Lanes(NamedTuple):
     varying: set[Node]
 
 
+def crowding(stride_bytes: int) -> int:
+    """How many times as long it takes to visit rows that fall in a few sets of each cache."""
+    return 1 if stride_bytes % 2048 else 4
+
+
 def cell_stride(place: Place, id_: Value) -> int:
     """How far a place moves in memory when a program id grows by one, as far as that is affine."""
     shape, total = place.buffer.shape, 0

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from jaxext._compiler.analysis.lanes import (
     GROUP_BYTES,
     Lanes,
+    crowding,
     is_pooled_product,
     lane_stride,
     run_axis,
@@ -55,7 +56,7 @@ def _alone(op: Op, lanes: int) -> float:
         stride = abs(vector_stride(op.place))
         if stride >= GENERIC.lanes and not is_scattered(op.place):
             each = rates.COLUMN if isinstance(op, nodes.LoadOp) else rates.WRITTEN_COLUMN
-            return access.size * each * rates.crowding(stride * op.place.buffer.dtype.itemsize)
+            return access.size * each * crowding(stride * op.place.buffer.dtype.itemsize)
         is_apart = is_scattered(op.place) or stride > SHORT_ROW
         return access.size if is_apart else _tile(access.shape, lanes)
     if isinstance(op, nodes.DotOp):

@@ -125,11 +125,6 @@ def team_for(instructions: float, machine: Machine) -> int:
     return max(min(machine.cores, int(instructions / PART)), 1)
 
 
-def crowding(stride_bytes: int) -> int:
-    """How many times as long it takes to visit rows that fall in a few sets of each cache."""
-    return 1 if stride_bytes % 2048 else 4
-
-
 def add_load(total: Load, part: Load, times: float = 1) -> None:
     for kind, count in part.items():
         total[kind] += count * times

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from jaxext import _compat
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.lanes import GROUP_BYTES
+from jaxext._compiler.analysis.lanes import GROUP_BYTES, crowding
 from jaxext._compiler.analysis.parts import shifted_tiles
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
@@ -353,7 +353,7 @@ def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rat
         is_far = 2 * edge.nbytes > machine.l2_bytes or (
             run * width * itemsize < machine.line_bytes and edge.nbytes > machine.l1_bytes
         )
-        load["far row" if is_far else "near row"] = rows * rates.crowding(edge.nbytes // rows)
+        load["far row" if is_far else "near row"] = rows * crowding(edge.nbytes // rows)
     return load
 
 

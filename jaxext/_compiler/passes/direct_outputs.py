@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.lanes import STAGED_BYTES, is_block, run_axis
+from jaxext._compiler.analysis.lanes import STAGED_BYTES, crowding, is_block, run_axis
 from jaxext._compiler.analysis.updates import final_loads
-from jaxext._compiler.costs import rates
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -50,7 +49,7 @@ def _is_staged(kernel: KernelIR, local: Buffer, store: nodes.StoreOp) -> bool:
     if kernel.backend == "triton" or not is_block(store.place):
         return is_piecemeal and is_small and run_axis(store.place) is not None
     # Written directly, the cells of neighbouring programs would evict each other from the cache.
-    is_crowded = kernel.programs >= 4 * GENERIC.lanes and rates.crowding(local.nbytes) > 1
+    is_crowded = kernel.programs >= 4 * GENERIC.lanes and crowding(local.nbytes) > 1
     return is_piecemeal and (is_small or is_crowded)
 
 
