@@ -851,5 +851,6 @@ def spec_of(atom: Any) -> jax.P:
     return atom.aval.sharding.spec
 
 
-def has_mesh(atom: Any) -> bool:
-    return not atom.aval.sharding.mesh.empty
+def is_meshless_array(aval: Any) -> bool:
+    """Whether it is a plain array whose type says nothing of a mesh."""
+    return is_plain_array(aval) and aval.sharding.mesh.empty

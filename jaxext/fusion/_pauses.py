@@ -260,7 +260,7 @@ def paused(eqn: Eqn) -> Paused | None:
     if body is None or not _has_call_out(body) or not _can_be_quiet(body):
         return None
     avals = tuple(x.aval for x in eqn.invars)
-    if not all(_compat.is_plain_array(x) and x.sharding.mesh.empty for x in avals):  # pyright: ignore
+    if not all(map(_compat.is_meshless_array, avals)):
         return None
     if name == "scan":
         layout = *_compat.scan_counts(eqn), params["length"], params["reverse"]

@@ -56,7 +56,7 @@ def _suits_library(eqn: Eqn) -> bool:
     if eqn.primitive is not lax.dot_general_p or product_sides(eqn)[1][0] < LIBRARY_SIDE:
         return False
     for x in *eqn.invars, *eqn.outvars:
-        if _compat.has_mesh(x) or _compat.physical_type(x.aval)[1] not in _DTYPES:
+        if not _compat.is_meshless_array(x.aval) or _compat.physical_type(x.aval)[1] not in _DTYPES:
             return False
     return max(math.prod(shape_of(x)) for x in eqn.invars) > SMALL
 

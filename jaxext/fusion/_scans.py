@@ -25,7 +25,7 @@ def is_plain_scan(eqn: Eqn) -> bool:
     if eqn.primitive.name != "scan" or eqn.effects:
         return False
     avals: list[Aval] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
-    return all(_compat.is_plain_array(x) and x.sharding.mesh.empty for x in avals)
+    return all(map(_compat.is_meshless_array, avals))
 
 
 def scan_like(
