@@ -39,7 +39,7 @@ def suits(name: str, a: Array, *others: Array) -> bool:
     side, is_complex = max(a.shape[-2:]), a.dtype.kind == "c"
     cells = math.prod(others[0].shape[-2:]) if others else side**2
     most = _WIDE_SIDE if others and cells > _MANY_CELLS else _MAX_SIDES[name]
-    if is_complex:  # `linalg.py` takes only real ones.
+    if is_complex:  # For these, `linalg.py` takes only real ones.
         return cells > 0 and side <= most // 2
     if others and math.prod(a.shape[:-2]) == 1 and cells <= 2 * side:
         return False  # A row of one or two cells fills no register, unless it is one of a batch.

@@ -18,6 +18,7 @@ from jaxtyping import Array
 from jaxext import _compat
 
 #: The longest side of a matrix. Reflections take twice that, and LAPACK is faster beyond it.
+#: For complex numbers it is half.
 MAX_SIDE = 16
 _MOST_CELLS = 4 * MAX_SIDE**2
 _REFLECTIONS = ("geqrf", "householder_product", "ormqr")
@@ -33,7 +34,8 @@ def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
     """Whether the function in `EXPANSIONS` suits some operands better than LAPACK does."""
     if name in ("lu_pivots_to_permutation", "qr"):  # LAPACK has no routine for these.
         return True
-    if a.dtype not in (np.float32, np.float64) or not a.size:
+    is_complex = a.dtype.kind == "c" and name in (*_REFLECTIONS, "eigh", "svd")
+    if not (is_complex or a.dtype in (np.float32, np.float64)) or not a.size:
         return False
     if name == "tridiagonal_solve":
         rows, columns = others[-1].shape[-2:]
@@ -42,7 +44,7 @@ def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
     m, n = a.shape[-2:]
     if name == "triangular_solve" and math.prod(others[0].shape[-2:]) <= 2 * n <= 8 * MAX_SIDE:
         return True  # Each step reads one column, and changes a vector or two.
-    if min(m, n) > (2 * MAX_SIDE if name in _REFLECTIONS else MAX_SIDE):
+    if min(m, n) * (1 + is_complex) > (2 * MAX_SIDE if name in _REFLECTIONS else MAX_SIDE):
         return False
     if params.get("subset_by_index") not in (None, (0, min(m, n))):
         return False
@@ -85,9 +87,30 @@ def _identity(like: Array, n: int) -> Array:
     return jnp.broadcast_to(jnp.eye(n, dtype=like.dtype), (*like.shape[:-2], n, n))
 
 
+def _parts(x: Array) -> Sequence[Array]:
+    return (x.real, x.imag) if x.dtype.kind == "c" else (x,)
+
+
+def _partwise(fn: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    """Multiply or divide by real numbers, which JAX would first make complex."""
+    return lax.complex(fn(x.real, y), fn(x.imag, y)) if x.dtype.kind == "c" else fn(x, y)
+
+
+_times, _over = (functools.partial(_partwise, fn) for fn in (jnp.multiply, jnp.divide))
+
+
+def _squares(x: Array) -> Array:
+    return functools.reduce(lax.add, (part * part for part in _parts(x)))
+
+
+def _phase(x: Array) -> Array:
+    """`x / abs(x)`, and 1 for a zero."""
+    return jnp.where(x == 0, 1, _over(x, abs(x)))
+
+
 def _scale(a: Array) -> Array:
     """What to divide by so that squares neither overflow nor vanish."""
-    largest = jnp.abs(a).max((-2, -1), keepdims=True)
+    largest = functools.reduce(lax.max, map(abs, _parts(a))).max((-2, -1), keepdims=True)
     return jnp.where(largest == 0, 1, largest)
 
 
@@ -154,8 +177,8 @@ def tridiagonal_solve(below: Array, middle: Array, above: Array, b: Array, **_: 
 
 def pivot_row(column: Array, k: Index) -> Array:
     """LAPACK takes the size of a complex number to be the sum of those of its parts."""
-    parts = (column.real, column.imag) if column.dtype.kind == "c" else (column,)
-    sizes = jnp.where(positions(column)[0] >= k, functools.reduce(lax.add, map(abs, parts)), -1)
+    sizes = functools.reduce(lax.add, map(abs, _parts(column)))
+    sizes = jnp.where(positions(column)[0] >= k, sizes, -1)
     return lax.argmax(sizes, column.ndim - 2, np.int32)[..., None]
 
 
@@ -197,21 +220,25 @@ def lu_pivots_to_permutation(pivots: Array, *, permutation_size: int, **_: objec
 
 
 def geqrf(a: Array, **_: object) -> Sequence[Array]:
-    """Householder reflections. A column that is clear below its diagonal gets none."""
+    """Householder reflections. A column that is real on its diagonal and clear below gets none."""
     (m, n), (i, j) = a.shape[-2:], positions(a)
 
     def step(k: Index, state: Sequence[Array]) -> Sequence[Array]:
         a, taus = state
         column = column_of(a, k)
         x = jnp.where(i >= k, column, 0)
-        x /= (scale := _scale(x))
+        x = _over(x, scale := _scale(x))
         head, tail = row_of(x, k), jnp.where(i > k, x, 0)
-        beta = -jnp.copysign(jnp.sqrt((x * x).sum(-2, keepdims=True)), head)
+        beta = -jnp.copysign(jnp.sqrt(_squares(x).sum(-2, keepdims=True)), head.real)
         is_clear = (tail == 0).all(-2, keepdims=True)
-        v = jnp.where(i == k, 1, tail / jnp.where(is_clear, 1, head - beta))
-        tau = jnp.where(is_clear, 0, (beta - head) / beta)
+        is_clear = is_clear & (head.imag == 0) if a.dtype.kind == "c" else is_clear
+        gap = jnp.where(is_clear, 1, head - beta)
+        if a.dtype.kind == "c":  # After the scaling, the gap is neither tiny nor huge.
+            tail, gap = tail * gap.conj(), _squares(gap)
+        v = jnp.where(i == k, 1, _over(tail, gap))
+        tau = jnp.where(is_clear, 0, _over(beta - head, beta))
         column = jnp.where(i > k, v, jnp.where((i == k) & ~is_clear, beta * scale, column))
-        a = jnp.where(j > k, _reflected(a, v, tau, i >= k), jnp.where(j == k, column, a))
+        a = jnp.where(j > k, _reflected(a, v, tau.conj(), i >= k), jnp.where(j == k, column, a))
         return a, jnp.where(j == k, tau, taus)
 
     a, taus = _steps(min(m, n), step, (a, jnp.zeros_like(row_of(a, 0))))
@@ -219,15 +246,15 @@ def geqrf(a: Array, **_: object) -> Sequence[Array]:
 
 
 def _reflected(c: Array, v: Array, tau: Array, rows: Array) -> Array:
-    """`c - tau * v @ v.T @ c`, for a `v` that is zero outside some rows."""
-    shadow = jnp.where(rows, v * c, 0).sum(-2, keepdims=True)
+    """`c - tau * v @ v.conj().T @ c`, for a `v` that is zero outside some rows."""
+    shadow = jnp.where(rows, v.conj() * c, 0).sum(-2, keepdims=True)
     return jnp.where(rows & (tau != 0), c - v * (tau * shadow), c)
 
 
 def ormqr(a: Array, taus: Array, c: Array, *, left: bool, transpose: bool, **_: object) -> Array:
     if not left:
-        return ormqr(a, taus, c.mT, left=True, transpose=not transpose).mT
-    count, (i, _j) = taus.shape[-1], positions(a)
+        return ormqr(a, taus, c.mT.conj(), left=True, transpose=not transpose).mT.conj()
+    count, (i, _j), taus = taus.shape[-1], positions(a), taus.conj() if transpose else taus
 
     def step(turn: Index, c: Array) -> Array:
         k = turn if transpose else count - 1 - turn
@@ -259,7 +286,13 @@ def qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: object) ->
 
 
 def _rotation(p: Array, q: Array, cross: Array) -> tuple[Array, Array]:
-    """The cosine and sine of the smaller turn that makes `[[p, cross], [cross, q]]` diagonal."""
+    """The cosine and sine of the smaller turn that makes `[[p, cross], [cross, q]]` diagonal.
+
+    For a complex `cross`, whose conjugate lies below the diagonal, the sine has its phase.
+    """
+    if cross.dtype.kind == "c":
+        cosine, sine = _rotation(p, q, abs(cross))
+        return cosine, _times(_phase(cross), sine)
     gap = (q - p) / 2
     size = jnp.maximum(jnp.abs(gap), jnp.abs(cross))
     gap, ratio = gap / size, cross / size
@@ -277,7 +310,7 @@ def with_line(a: Array, k: Index, line: Array, axis: int) -> Array:
 
 
 def _turned(x: Array, y: Array, cosine: Array, sine: Array) -> tuple[Array, Array]:
-    return cosine * x - sine * y, sine * x + cosine * y
+    return _times(x, cosine) - sine * y, sine.conj() * x + _times(y, cosine)
 
 
 def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
@@ -298,14 +331,15 @@ def _jacobi(a: Array, two_sided: bool) -> Sequence[Array]:
         p, q = pairs[k] if isinstance(k, int) else jnp.asarray(pairs, np.int32)[k]
         x, y = row_of(a, p), row_of(a, q)
         if two_sided:
-            xx, yy, xy = column_of(x, p), column_of(y, q), column_of(x, q)
+            xx, yy, xy = column_of(x, p).real, column_of(y, q).real, column_of(x, q)
         else:
-            xx, yy, xy = (z.sum(-1, keepdims=True) for z in (x * x, y * y, x * y))
+            terms = _squares(x), _squares(y), x * y.conj()
+            xx, yy, xy = (z.sum(-1, keepdims=True) for z in terms)
         is_coupled = jnp.abs(xy) > eps * jnp.maximum(jnp.sqrt(jnp.abs(xx * yy)), eps**2)
         turn = _rotation(xx, yy, jnp.where(is_coupled, xy, 0))
         a = put(a, _turned(x, y, *turn), -2)
         if two_sided:
-            x, y = _turned(column_of(a, p), column_of(a, q), *turn)
+            x, y = _turned(column_of(a, p), column_of(a, q), turn[0], turn[1].conj())
             i = positions(a)[0]
             x, y = (jnp.where((i == at) & is_coupled, 0, z) for at, z in ((q, x), (p, y)))
             a = put(a, (x, y), -1)
@@ -331,13 +365,20 @@ def _diagonal(a: Array) -> Array:
     return jnp.where(i == j, a, 0).sum(-2, keepdims=True)
 
 
+def _with_real_row(row: Array, *matrices: Array) -> Sequence[Array]:
+    """Give each column the phase that makes a row real. LAPACK's then differs at most in sign."""
+    return [x * _phase(row).conj() for x in matrices] if row.dtype.kind == "c" else matrices
+
+
 def eigh(a: Array, *, lower: bool, **params: object) -> Sequence[Array]:
     """The eigenvectors, whose signs are not LAPACK's, and the eigenvalues in rising order."""
     i, j = positions(a)
-    a = jnp.where(i >= j if lower else i <= j, a, a.mT)
+    a = jnp.where(i >= j if lower else i <= j, a, a.mT.conj())
+    a = jnp.where(i == j, a.real, a) if a.dtype.kind == "c" else a
     scale = _scale(a)
-    a, v = _jacobi(a / scale, two_sided=True)
-    v, w = _sorted_columns(_diagonal(a), v.mT, _diagonal(a) * scale)
+    a, v = _jacobi(_over(a, scale), two_sided=True)
+    v, w = _sorted_columns(_diagonal(a.real), v.mT.conj(), _diagonal(a.real) * scale)
+    (v,) = _with_real_row(row_of(v, 0 if lower else a.shape[-1] - 1), v)
     v, w = (jnp.where(jnp.isfinite(scale), x, np.nan) for x in (v, w))
     return v, w[..., 0, :]
 
@@ -349,14 +390,15 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, **params: object) ->
         s, *vectors = svd(a.mT, full_matrices=full_matrices, compute_uv=compute_uv)
         return [s, *(x.mT for x in reversed(vectors))]
     scale = _scale(a)
-    a, v = (x.mT for x in _jacobi(a.mT / scale, two_sided=False))
-    norms = jnp.sqrt((a * a).sum(-2, keepdims=True))
+    a, v = (x.mT for x in _jacobi(_over(a.mT, scale), two_sided=False))
+    norms = jnp.sqrt(_squares(a).sum(-2, keepdims=True))
     a, v, s = _sorted_columns(-norms, a, v, norms * scale)
+    a, v = _with_real_row(row_of(v, 0), a, v)
     # The columns are orthogonal. Reflections complete them to a basis even where some are zero.
     u, r = qr(a, full_matrices=full_matrices)
-    flipped = jnp.pad(_diagonal(r) < 0, [(0, 0)] * (a.ndim - 1) + [(0, u.shape[-1] - n)])
+    flipped = jnp.pad(_diagonal(r.real) < 0, [(0, 0)] * (a.ndim - 1) + [(0, u.shape[-1] - n)])
     s, u, v = (jnp.where(jnp.isfinite(scale), x, np.nan) for x in (s, jnp.where(flipped, -u, u), v))
-    return [s[..., 0, :], u, v.mT] if compute_uv else [s[..., 0, :]]
+    return [s[..., 0, :], u, v.mT.conj()] if compute_uv else [s[..., 0, :]]
 
 
 EXPANSIONS: dict[str, Callable] = {

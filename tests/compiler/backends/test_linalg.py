@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxext as jx
+from jaxext import _compat
 from tests.kernels import helpers
 
 la = jnp.linalg
@@ -138,6 +139,51 @@ def test_complex_elimination(count, n):
     with jax.enable_x64():
         a = np.random.default_rng(n).normal(size=(count, n, n, 2)) @ [1, 1j]
         compare(as_kernel(eliminations)(a), jax.vmap(eliminations)(a))
+
+
+def complex_matrices(*shape):
+    """The first few are zero, real, of rank one, diagonal, tiny and huge."""
+    a = np.random.default_rng(shape).normal(size=(11, *shape, 2)) @ [1, 1j]
+    a[0], a[1], a[2], a[3] = 0, a[1].real, a[2, :, :1] * a[2, :1], a[3] * np.eye(*shape)
+    return a * np.array([1, 1, 1, 1, 1e-200, 1e200, *[1] * 5])[:, None, None]
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("shape", [(1, 1), (3, 3), (6, 2), (2, 5), (7, 7)])
+def test_complex_reflections(shape):
+    def fn(a):
+        packed, taus = _compat.geqrf(a)
+        c, products = jnp.exp(1j * jnp.arange(len(a) ** 2.0)).reshape(len(a), -1), []
+        if hasattr(jax.lax.linalg, "ormqr"):
+            ways = [{"left": s, "transpose": t} for s in (True, False) for t in (True, False)]
+            products = [jax.lax.linalg.ormqr(packed, taus, c, **way) for way in ways]
+        q, r = la.qr(a, mode="complete")
+        return q, r / (abs(a).max() + 1e-300), taus, products
+
+    with jax.enable_x64():
+        a = np.delete(complex_matrices(*shape), 2, 0)  # Rounding would decide its second column.
+        assert "jaxext_routine" not in as_kernel(fn).source(a, backend="cpu")
+        compare(as_kernel(fn)(a), jax.vmap(fn)(a))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("shape", [(1, 1), (3, 3), (6, 2), (2, 5), (7, 7)])
+def test_complex_spectra_differ_from_lapacks_only_in_sign(shape):
+    def fn(a):
+        square, size = a[: min(shape), : min(shape)], abs(a).max() + 1e-300
+        u, s, vt = la.svd(a, full_matrices=False)
+        fixed, vectors = [s / size, (u * s) @ vt / size, u.conj().T @ u, vt @ vt.conj().T], [u, vt]
+        for lower in True, False:
+            v, w = jax.lax.linalg.eigh(square, lower=lower, symmetrize_input=False)
+            fixed += [w / size, (v * w) @ v.conj().T / size, v.conj().T @ v]
+            vectors.append(v)
+        return fixed, [x * x for x in vectors]
+
+    with jax.enable_x64():
+        a = complex_matrices(*shape)
+        found, (fixed, squares) = as_kernel(fn)(a), jax.vmap(fn)(a)
+    compare(found[: len(fixed)], fixed)
+    compare([x[4:] for x in found[len(fixed) :]], [x[4:] for x in squares])
 
 
 def test_a_bad_matrix_spoils_no_other_lane():
