@@ -2,7 +2,6 @@
 
 import collections
 import heapq
-import itertools
 from collections.abc import Callable, Collection, Container, Sequence, Set
 
 from jaxext import _compat
@@ -39,14 +38,6 @@ def has_fused(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive is fused_p for eqn in _compat.equations(jaxpr))
 
 
-def unread_eigenvectors(jaxpr: Jaxpr) -> set[core.Var]:
-    """Their signs cannot show, so LAPACK need not be the one to compute the eigenvalues."""
-    body = _compat.open_jaxpr(jaxpr)[0]
-    found = {eqn.outvars[0] for eqn in body.eqns if eqn.primitive.name == "eigh"}
-    read = itertools.chain(body.outvars, *(eqn.invars for eqn in body.eqns)) if found else ()
-    return found.difference(variables(read))
-
-
 def is_formula(eqn: Eqn) -> bool:
     """Whether each user gets its own copy, as it may want another part of it or need its value."""
     if eqn.primitive.name == "convert_element_type":
@@ -76,12 +67,11 @@ def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
 
 def inlined(jaxpr: Jaxpr, stays_whole: Callable[[Jaxpr], bool]) -> Flat:
     def opened(eqn: Eqn) -> Jaxpr | None:
-        # A check stays in one piece, where it shows what its look across the batch is for. So does
-        # a call of JAX's that shows which results of `eigh` are not needed.
+        # A check stays in one piece, where it shows what its look across the batch is for.
         inner = callee(eqn)
         if inner is None or is_check(inner) or (eqn.primitive.name == "jit" and stays_whole(inner)):
             return None
-        return None if calls.is_library_call(eqn) and unread_eigenvectors(inner) else inner
+        return inner
 
     flat = flatten(jaxpr, opened)
     return flat._replace(eqns=_with_own_formulas(flat.eqns))

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -33,7 +33,7 @@ from jaxext._compiler.passes.inline import inline_functions
 from jaxext.fusion._checks import Check, Recorder, failure
 from jaxext.fusion._divisions import reciprocal
 from jaxext.fusion._functions import can_stand_alone, hiding_batch_sums, identify, worth_sharing
-from jaxext.fusion._graph import callee, unread_eigenvectors
+from jaxext.fusion._graph import callee
 from jaxext.fusion._kernels import inline_kernel
 from jaxext.fusion._lockstep import POOLS, keeps_in_step, loop_tests
 from jaxext.kernels._call import tangent
@@ -56,12 +56,11 @@ def _with_lapack(fn: BoundPrimitive, *args: Array) -> list[Array]:
     return fn.through(lapack.ROUTINES[fn.name], *args)
 
 
-def _own_expansion(eqn: Eqn, unread: Container[core.Var]) -> Callable | None:
+def _own_expansion(eqn: Eqn) -> Callable | None:
     """What to import at once in place of an equation, where a later pass would not do."""
     name = eqn.primitive.name
-    has_eigenvectors = name == "eigh" and eqn.outvars[0] not in unread
-    if has_eigenvectors or (name == "svd" and eqn.params["compute_uv"]):
-        return specialize(_with_lapack, BoundPrimitive(eqn))  # Only it gives XLA's signs.
+    if lapack.gives_signs(name, **eqn.params):
+        return specialize(_with_lapack, BoundPrimitive(eqn))
     # That pass would merge the axes of products, and tie the elements of a loop together.
     is_tied = name in (*WITH_BATCH_AXES, "eigh", "svd")
     if is_tied or (name not in _KNOWN and borrowed.definition(eqn.primitive)):
@@ -95,17 +94,12 @@ class _FusedImporter(Importer):
         self.located, self.merges_axes = True, False
         self.recorder = Recorder(b)
         self.loop_tests: set[core.Var] = set()
-        self.unread: set[core.Var] = set()
 
     def run(
         self, jaxpr: Jaxpr, args: Sequence[Item], consts: Sequence[Item] | None = None
     ) -> list[Item]:
         self.loop_tests.update(loop_tests(jaxpr))
-        outer, self.unread = self.unread, unread_eigenvectors(jaxpr)
-        try:
-            return super().run(jaxpr, args, consts)
-        finally:
-            self.unread = outer
+        return super().run(jaxpr, args, consts)
 
     def test(self, go: Value) -> tuple[Value, Value]:
         b = self.b
@@ -145,7 +139,7 @@ class _FusedImporter(Importer):
             else:
                 self.recorder.add(values[0], values[eqn.invars.index(index)], fail)
             return self.run(eqn.params["branches"][0], args[1:])
-        elif expansion := _own_expansion(eqn, self.unread):
+        elif expansion := _own_expansion(eqn):
             with contextlib.suppress(NotImplementedError):  # It may yet prove dead.
                 if name == "conv_general_dilated" and eqn.params["batch_group_count"] == 1:
                     return [self._convolve(eqn, expansion, *as_values(args))]

@@ -32,6 +32,7 @@ from jaxext.fusion._planner import plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region
 from jaxext.fusion._shards import ONE_DEVICE, Shards
+from jaxext.fusion._spectra import with_free_signs
 from jaxext.fusion._stacks import restacked
 
 #: What XLA keeps of these may still have regions in the jaxprs that these parameters hold.
@@ -242,7 +243,8 @@ def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     """What is planned in place of a jaxpr of fused code."""
     jaxpr = restacked(jaxpr) or jaxpr
     jaxpr = hoisted(jaxpr) or jaxpr
-    return regrouped(jaxpr) or jaxpr
+    jaxpr = regrouped(jaxpr) or jaxpr
+    return with_free_signs(jaxpr) or jaxpr
 
 
 def with_regions(

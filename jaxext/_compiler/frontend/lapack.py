@@ -65,6 +65,11 @@ def terms(name: str, shapes: Sequence[Shape], is_complex: bool) -> int:
     return effort * (cells * (depth + 64) + 2000)
 
 
+def gives_signs(name: str, compute_uv: bool = True, any_signs: bool = False, **_: object) -> bool:
+    """Whether a primitive of fused code gives vectors that must have LAPACK's signs."""
+    return name in ("eigh", "svd") and compute_uv and not any_signs
+
+
 def _stored_type(batch: Shape, item: Item) -> core.ShapedArray:
     shape, dtype = item[0][::-1], np.dtype(item[1])
     if dtype.kind == "c":

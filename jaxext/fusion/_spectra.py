@@ -1,0 +1,91 @@
+"""Mark each small `eigh` and `svd` that a kernel may solve inline, as its signs cannot show.
+
+Only LAPACK gives XLA's signs, and a call of it takes many times as long.
+"""
+
+import functools
+import math
+
+from jax import lax
+
+from jaxext import _compat
+from jaxext._compat import Eqn, Jaxpr, core, mlir, shape_of
+from jaxext._compiler.frontend import linalg
+from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
+from jaxext._jaxprs.flat import as_jaxpr, flatten, needed, with_code
+from jaxext._jaxprs.masks import pick
+from jaxext._jaxprs.tracing import takes_refs
+from jaxext.fusion._checks import is_check
+from jaxext.fusion._graph import callee
+from jaxext.fusion._planner import MAX_EQUATIONS
+from jaxext.fusion._signs import Signs
+
+#: LAPACK finds the vectors of a longer side sooner, unless there is a batch of so many matrices.
+#: For complex numbers the side is half.
+_LONE_SIDE, _BATCH = 6, 8
+_SCOPES = {**LOOP_BODIES, "cond": "branches", "remat2": "jaxpr"}
+
+
+def _with_any_signs(original: core.Primitive) -> core.Primitive:
+    """A primitive of the same name and meaning, which also takes `any_signs`."""
+
+    def run(*args: object, any_signs: bool, **params: object) -> object:
+        return original.bind(*args, **params)
+
+    def types(*avals: object, any_signs: bool, **params: object) -> object:
+        return original.abstract_eval(*avals, **params)
+
+    primitive = core.Primitive(original.name)
+    primitive.multiple_results = True
+    primitive.def_impl(run)
+    primitive.def_effectful_abstract_eval(types)
+    mlir.register_lowering(primitive, mlir.lower_fun(run))
+    return primitive
+
+
+_MARKED = {x: _with_any_signs(x) for x in (lax.linalg.eigh_p, lax.linalg.svd_p)}
+
+
+def _is_candidate(eqn: Eqn) -> bool:
+    if eqn.primitive not in _MARKED or not eqn.params.get("compute_uv", True):
+        return False
+    return linalg.is_small(eqn.primitive.name, eqn.invars[0].aval, **eqn.params)  # pyright: ignore[reportArgumentType]
+
+
+@_compat.weakref_lru_cache
+def _has_candidates(jaxpr: Jaxpr) -> bool:
+    return any(map(_is_candidate, _compat.equations(jaxpr)))
+
+
+def _opened(eqn: Eqn) -> Jaxpr | None:
+    inner = callee(eqn)
+    return inner if inner and _has_candidates(inner) and not is_check(inner) else None
+
+
+def _marked(signs: Signs, eqn: Eqn) -> Eqn:
+    if key := _SCOPES.get(eqn.primitive.name):
+        given = eqn.params[key]
+        old = given if isinstance(given, tuple) else (given,)
+        new = tuple(with_free_signs(x) or x for x in old)
+        if any(x is not y for x, y in zip(old, new, strict=True)):
+            return eqn.replace(params=eqn.params | {key: new if old is given else new[0]})
+    if not _is_candidate(eqn):
+        return eqn
+    *batch, rows, columns = shape_of(eqn.invars[0])
+    is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
+    is_faster = math.prod(batch) >= _BATCH or min(rows, columns) * (1 + is_complex) <= _LONE_SIDE
+    if signs.are_read(eqn) and not (is_faster and signs.cancel(eqn)):
+        return eqn
+    return eqn.replace(primitive=_MARKED[eqn.primitive], params=eqn.params | {"any_signs": True})
+
+
+@_compat.weakref_lru_cache
+def with_free_signs(jaxpr: Jaxpr) -> Jaxpr | None:
+    """The same function with its marks, if it gets any."""
+    if not _has_candidates(jaxpr) or takes_refs(jaxpr) or inlined_size(jaxpr) > MAX_EQUATIONS:
+        return None
+    flat = flatten(jaxpr, _opened)
+    flat = flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs)))
+    signs = Signs(flatten(as_jaxpr(jaxpr, flat), callee))
+    eqns = list(map(functools.partial(_marked, signs), flat.eqns))
+    return None if eqns == flat.eqns else with_code(jaxpr, flat._replace(eqns=eqns))
