@@ -32,6 +32,7 @@ from jaxext._compiler.ir.types import Shape, Type, is_inexact, is_narrow, widene
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
 _RUN = 1024  # Of the terms of a long `cumsum` or `cumlogsumexp`. A power of two.
+_STRANDS = 16
 _WRITTEN_OUT = 8  # So few need no loop, and can stay in registers.
 
 
@@ -104,9 +105,13 @@ def _bitcast(x: Array, *, out: Type, **_: object) -> Array:
 def _arg_extreme(
     best: Callable, x: Array, *, axes: Sequence[int], index_dtype: np.dtype, **_: object
 ) -> Array:
-    hit = (x == best(x, axes[0], keepdims=True)) | (x != x)
-    position = lax.broadcasted_iota(np.int32, x.shape, axes[0])
-    return jnp.min(jnp.where(hit, position, x.shape[axes[0]]), axes[0]).astype(index_dtype)
+    if x.dtype == bool:  # One pass will do. With no hit, all are equal.
+        hit = x if best is jnp.max else ~x
+    else:
+        hit = (x == best(x, axes[0], keepdims=True)) | (x != x)
+    position, n = lax.broadcasted_iota(np.int32, x.shape, axes[0]), x.shape[axes[0]]
+    first = jnp.min(jnp.where(hit, position, n), axes[0])
+    return (jnp.where(first == n, 0, first) if x.dtype == bool else first).astype(index_dtype)
 
 
 def _cumulative(
@@ -118,9 +123,29 @@ def _cumulative(
     return jnp.flip(result, axis) if reverse else result
 
 
+def _in_strands(op: Callable[[Array, Array], Array], x: Array) -> Array:
+    """A lone series has no other axis to fill a vector, so each run is cut into strands."""
+    ref, size = jax.new_ref(x), min(len(x) + -len(x) % _STRANDS**2, _RUN)
+
+    def run(k: Array, before: Array) -> Array:
+        """Past the end it reads anything, which reaches no earlier cell."""
+        strands = _running(op, load(ref, ds(k * size, size)).reshape(_STRANDS, -1).T)
+        totals = _running(op, strands[-1])
+        is_later = lax.iota(np.int32, _STRANDS) > 0
+        strands = jnp.where(is_later, op(jnp.roll(totals, 1), strands), strands)
+        strands = jnp.where(k > 0, op(before, strands), strands)
+        store(ref, ds(k * size, size), strands.T.ravel())
+        return strands[-1, -1]
+
+    lax.fori_loop(np.int32(0), np.int32(-(-len(x) // size)), run, x[0])
+    return ref[...]
+
+
 def _running(op: Callable[[Array, Array], Array], rows: Array) -> Array:
     if 0 < len(rows) <= _WRITTEN_OUT:
         return jnp.stack(list(itertools.accumulate(rows, op)))
+    if len(rows) >= _STRANDS**2 and math.prod(rows.shape[1:]) == 1:
+        return _in_strands(op, rows.ravel()).reshape(rows.shape)
     ref, nothing = jax.new_ref(rows), 0 if op is jnp.add else -np.inf
 
     def step(i: Array, total: Array) -> Array:

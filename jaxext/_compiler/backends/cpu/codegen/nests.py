@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from jaxext._compiler.analysis.work import LONG_ROW, vector_axis, vectors
+from jaxext._compiler.analysis.work import LONG_ROW, SHORT_ROW, vector_axis, vectors
 from jaxext._compiler.backends.cpu.codegen import team
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
-from jaxext._compiler.backends.cpu.codegen.cells import Tile
+from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.edges import Interiors
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, crossed_axis
@@ -246,6 +246,14 @@ class Nests:
         evaluate = self.evaluator.compute if defining else self.evaluator.value
         cost = self.plan.cost.get(x, 1) if defining else self.plan.fused_cost(x)
         shape = self.as_one_row(x.shape, [x], [tile])
+        if x.size > 1 and 1 < (row := tile.strides[vector_axis(shape)]) == shape[-1] <= SHORT_ROW:
+
+            def whole_rows(p: Position) -> None:
+                cells = [evaluate(x, [*p[:-1], index(k)]) for k in range(row)]
+                tile.at(self.f, p).write_rows(cells, tile.strides[-1], Cells.store)
+
+            axis, work = vector_axis(shape), row * (cost + 2)
+            return self.nest((*shape[:-1], 1), whole_rows, row * cost, axis, work=work)
         self.nest(
             shape,
             lambda p: tile.at(self.f, p).store(evaluate(x, p)),

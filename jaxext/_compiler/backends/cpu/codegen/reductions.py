@@ -4,14 +4,14 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from jaxext._compiler.analysis.work import vector_axis
+from jaxext._compiler.analysis.work import turns_rows, vector_axis, vector_stride, vectors
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells
 from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import UNROLLED, Nests, pieces, replaced
 from jaxext._compiler.backends.cpu.codegen.totals import Totals, vector_total
-from jaxext._compiler.ir.nodes import ReduceOp
+from jaxext._compiler.ir.nodes import LoadOp, MapOp, ReduceOp, Value, ViewOp
 from jaxext.primitives.functional import identity_of
 
 #: The terms in a run of a sum.
@@ -21,6 +21,8 @@ _SUM_RUN = 64
 _SHORT_ROW, _LONG_CHAIN = 512, 16
 #: A reduction keeps four vectors of totals if a term costs at most so much, and otherwise two.
 _CHEAP_TERM = 12
+#: The instructions that folding the lanes of one row takes.
+_FOLDING = 4
 #: A reduction of so many terms to one is done in slabs along an axis, of about so many.
 _SHARED_TERMS, _LEAST_SLABS, _MOST_SLABS = 2**16, 8, 64
 
@@ -144,11 +146,39 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
     shape, work = op.result.shape, (cost + 1) * x.size / op.result.size
     if op.result.size == 1 and x.size >= _SHARED_TERMS:
         in_slabs(work / lanes)
+    elif axis in axes and _is_better_across(nests, op, kept):
+        nests.nest(shape, across, cost=99, wide=wide, work=work)
     elif axis in axes:
         is_batched = max(shape, default=0) >= 4 and x.shape[axis] <= _SHORT_ROW
         nests.nest(shape, within, cost=99, axis=None if is_batched else -1, work=work)
     else:
         nests.nest(shape, across, cost=99, axis=kept.index(axis), wide=wide, work=work)
+
+
+def _is_better_across(nests: Nests, op: ReduceOp, kept: Sequence[int]) -> bool:
+    """Whether the lanes should be results, though the operand's rows are reduced.
+
+    They can be if no tile in memory runs along both axes, as when a column meets a row.
+    """
+    x, lanes = op.x, nests.target.lanes
+    if (own := vector_axis(op.result.shape)) < 0 or x.shape[vector_axis(x.shape)] > _SHORT_ROW:
+        return False
+    axis, cost = kept[own], nests.plan.fused_cost(x) + 1
+
+    @functools.cache
+    def runs_along(y: Value) -> bool:
+        if not y.shape or y.shape[axis] == 1:
+            return True
+        if isinstance(y.op, MapOp) and y not in nests.evaluator.homes:
+            return all(map(runs_along, y.op.args))
+        if y not in nests.evaluator.homes and isinstance(y.op, ViewOp):
+            return vector_axis(y.shape) == axis and not turns_rows(y.op)
+        if y not in nests.evaluator.homes and isinstance(y.op, LoadOp):
+            return vector_axis(y.shape) == axis and vector_stride(y.op.place) == 1
+        return vector_axis(y.shape) == axis
+
+    across = vectors(op.result.shape, lanes) * x.size // op.result.size * cost
+    return across < vectors(x.shape, lanes) * cost + _FOLDING * op.result.size and runs_along(x)
 
 
 def _fold(
