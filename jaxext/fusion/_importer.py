@@ -59,7 +59,7 @@ def _with_lapack(fn: BoundPrimitive, *args: Array) -> list[Array]:
 def _own_expansion(eqn: Eqn) -> Callable | None:
     """What to import at once in place of an equation, where a later pass would not do."""
     name = eqn.primitive.name
-    if lapack.gives_signs(name, **eqn.params):
+    if lapack.gives_signs(name, eqn.params):
         return specialize(_with_lapack, BoundPrimitive(eqn))
     # That pass would merge the axes of products, and tie the elements of a loop together.
     is_tied = name in (*WITH_BATCH_AXES, "eigh", "svd")

@@ -12,7 +12,7 @@ from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.analysis.work import GUESSED_TRIPS
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
-from jaxext._compiler.costs.fusions import REDUCTIONS, is_identity
+from jaxext._compiler.costs.fusions import CUMULATIVE, REDUCTIONS, is_identity
 from jaxext._compiler.costs.steps import dominant_lengths, region_load
 from jaxext._compiler.costs.xla import add_pass, xla_load
 from jaxext._compiler.ir.manager import paused_collection
@@ -257,7 +257,8 @@ class _Planner:
         options += cuts(piece)
         if (is_small(eqn) or not options) and (lone := member_of(piece, frozenset())):
             size = max(map(size_of, (*eqn.invars, *eqn.outvars)))
-            options += [lone] if is_small(eqn) or choices.suits_team(lone.cost, size) else []
+            is_slow = eqn.primitive.name in CUMULATIVE or choices.suits_team(lone.cost, size)
+            options += [lone] if is_small(eqn) or is_slow else []
         return options
 
     def _straight(self, k: int, total: float) -> bool:

@@ -22,8 +22,9 @@ GUESSED_TRIPS = 16
 SMALL_CELLS, LONG_ROW = 64, 8
 #: So is one of this many whose longer rows end in part of a vector.
 _RAGGED_CELLS = 32
-#: A longer row fills its vectors hardly any better. No usual size of a grid is near it.
-_FULL_ROW = 110
+#: A longer row fills its vectors too little better to repay a transpose. No usual size of a grid
+#: lies just above it.
+_FULL_ROW = 23
 #: Rows of up to so many cells are loaded as whole vectors, and then shuffled.
 SHORT_ROW = 4
 #: An index that takes at most so many values is compared with each.

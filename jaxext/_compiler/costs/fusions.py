@@ -86,8 +86,10 @@ def _is_plain_arithmetic(eqn: Eqn) -> bool:
 
 
 def is_library_sum(eqn: Eqn) -> bool:
-    is_reduction = eqn.primitive.name in REDUCTIONS
-    return is_reduction and math.prod(shape_of(eqn.invars[0])) >= LIBRARY_REDUCTION
+    if eqn.primitive.name not in REDUCTIONS:
+        return False
+    is_float = _compat.physical_type(eqn.invars[0].aval)[1].kind not in "biu"
+    return is_float and math.prod(shape_of(eqn.invars[0])) >= LIBRARY_REDUCTION
 
 
 def _computes(eqn: Eqn, is_foreign: bool) -> bool:

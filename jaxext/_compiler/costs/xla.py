@@ -38,6 +38,7 @@ from jaxext._jaxprs.flat import variables
 _BYTES_PER_THREAD, LIBRARY_SIDE = 2**18, 8
 #: A longer cumulative sum is done in blocks, and then among them.
 _SHORT_RUN = 16
+_UNROLLED_TERMS = 24
 #: Its fusions use no wider vectors, even with AVX-512.
 _VECTOR_BYTES = 32
 #: The bytes that a step may touch if its loop is to be compiled whole, and the fusions in its text.
@@ -152,7 +153,7 @@ def is_large_factorisation(eqn: Eqn) -> bool:
     name, avals = eqn.primitive.name, [x.aval for x in eqn.invars]
     if name == "qr":
         name, avals = "geqrf", avals[:1]
-    if name not in linalg.EXPANSIONS or lapack.gives_signs(name, **eqn.params):
+    if name not in linalg.EXPANSIONS or lapack.gives_signs(name, eqn.params):
         return True
     return not (elimination.suits(name, *avals) or linalg.is_small(name, *avals, **eqn.params))  # pyright: ignore[reportArgumentType]
 
@@ -173,6 +174,11 @@ def _moves_rows(eqn: Eqn) -> bool:
     shape = shape_of(eqn.invars[0])
     axes = [a for a in eqn.params["permutation"] if shape[a] > 1]
     return axes == sorted(axes) or (axes[-1] == max(axes) and shape[axes[-1]] >= LONG_ROW)
+
+
+def _reduces_rows(eqn: Eqn) -> bool:
+    long = [a for a, n in enumerate(shape_of(eqn.invars[0])) if n > 1]
+    return not long or long[-1] in eqn.params["axes"]
 
 
 def _indexed_row(eqn: Eqn) -> int:
@@ -311,6 +317,20 @@ class _Estimator:
         load["large product" if is_large_product(eqn) else "library product"] += vectors / threads
         load["library row"] += count * sides[2] / threads
 
+    def reduction(self, eqn: Eqn) -> None:
+        """LLVM unrolls a few terms, and then its vectors run along the results."""
+        x, is_search = eqn.invars[0], eqn.primitive.name in ("argmax", "argmin")
+        terms = math.prod(shape_of(x)[a] for a in eqn.params["axes"])
+        elements = math.prod(shape_of(x)) / self.threads(_compat.nbytes(x.aval))
+        is_unrolled = terms <= _UNROLLED_TERMS and (
+            terms <= LONG_ROW or terms.bit_count() == 1 or not _reduces_rows(eqn)
+        )
+        if is_unrolled and math.prod(shape_of(eqn.outvars[0])) >= 2 * LONG_ROW:
+            self.load["xla instruction"] += elements / LONG_ROW * (1 + is_search)
+        else:
+            is_search &= _compat.physical_type(x.aval)[1].kind not in "biu"
+            self.load["searched element" if is_search else "reduced element"] += elements
+
     def convolution(self, eqn: Eqn) -> None:
         weights, result = shape_of(eqn.invars[1]), math.prod(shape_of(eqn.outvars[0]))
         out, into = (weights[a] for a in eqn.params["dimension_numbers"].rhs_spec[:2])
@@ -358,10 +378,10 @@ class _Estimator:
             threads = self.threads(_compat.nbytes(eqn.invars[0].aval))
             load["library call"] += 1
             load["library reduced element"] += size / threads
-            load["library row"] += math.prod(shape_of(eqn.outvars[0])) / threads
+            at_once = 1 if _reduces_rows(eqn) else self.machine.lanes
+            load["library row"] += math.prod(shape_of(eqn.outvars[0])) / threads / at_once
         elif name in REDUCTIONS or name in SMALL_REDUCTIONS:
-            kind = "searched element" if name in ("argmax", "argmin") else "reduced element"
-            load[kind] += size / self.threads(_compat.nbytes(eqn.invars[0].aval))
+            self.reduction(eqn)
         elif name.startswith("scatter"):
             *rows, depth = shape_of(eqn.invars[1])
             depth += len(eqn.params["dimension_numbers"].operand_batching_dims)

@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import core, mlir
+from jaxext._compat import Params, core, mlir
 from jaxext._compiler.ir.types import Shape
 
 #: The shape of one matrix or vector of a batch, and the name of its dtype.
@@ -65,9 +65,10 @@ def terms(name: str, shapes: Sequence[Shape], is_complex: bool) -> int:
     return effort * (cells * (depth + 64) + 2000)
 
 
-def gives_signs(name: str, compute_uv: bool = True, any_signs: bool = False, **_: object) -> bool:
+def gives_signs(name: str, params: Params) -> bool:
     """Whether a primitive of fused code gives vectors that must have LAPACK's signs."""
-    return name in ("eigh", "svd") and compute_uv and not any_signs
+    has_vectors = name == "eigh" or (name == "svd" and params["compute_uv"])
+    return has_vectors and not params.get("any_signs")
 
 
 def _stored_type(batch: Shape, item: Item) -> core.ShapedArray:
