@@ -22,9 +22,6 @@ GUESSED_TRIPS = 16
 SMALL_CELLS, LONG_ROW = 64, 8
 #: So is one of this many whose longer rows end in part of a vector.
 _RAGGED_CELLS = 32
-#: A longer row fills its vectors too little better to repay a transpose. No usual size of a grid
-#: lies just above it.
-_FULL_ROW = 23
 #: Rows of up to so many cells are loaded as whole vectors, and then shuffled.
 SHORT_ROW = 4
 #: An index that takes at most so many values is compared with each.
@@ -32,16 +29,21 @@ MOST_CASES = 8
 
 
 def vector_axis(shape: Sequence[int]) -> int:
-    """The axis along which a tile is vectorised: the last, unless that is short. -1 if none.
+    """The axis along which a tile is vectorised: the last long one, or else the longest.
 
-    Otherwise it is the last that is about as long as any, so that a tile agrees with its slices.
+    So a tile agrees with its columns, and its vectors lie close together in an argument. It is -1
+    for a single cell.
     """
-    axes = [a for a, n in enumerate(shape) if n > 1]
-    if not axes or shape[axes[-1]] >= LONG_ROW:
-        return axes[-1] if axes else -1
-    longest = max(shape)
-    enough = min(max(0.7 * longest, 13), longest, _FULL_ROW)
-    return max(a for a in axes if shape[a] >= enough)
+    enough = max(min(max(shape, default=0), LONG_ROW), 2)
+    return max((a for a, n in enumerate(shape) if n >= enough), default=-1)
+
+
+def keeps_vectors(old: Shape, new: Shape) -> bool:
+    """Whether a reshape leaves the vector axis whole, and only regroups the axes on either side."""
+    a, b = vector_axis(old), vector_axis(new)
+    if min(a, b) < 0 or is_small_tile(old) or is_small_tile(new):
+        return False
+    return old[a] == new[b] and math.prod(old[:a]) == math.prod(new[:b])
 
 
 def vectors(shape: Sequence[int], lanes: int) -> int:

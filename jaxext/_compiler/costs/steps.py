@@ -19,6 +19,7 @@ from jaxext._compiler.analysis.work import (
     MOST_CASES,
     SHORT_ROW,
     is_small_tile,
+    keeps_vectors,
     library_items,
     own_cost,
     turns,
@@ -180,11 +181,9 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
             x = max(op.results, key=lambda x: x.nbytes)
             return Step("instruction", x.shape, x.dtype.itemsize, 2), labels.get(x, ())
         case nodes.ReshapeOp():
-            kind = (
-                "turn"
-                if any(map(_lies_by_columns, (op.x.shape, op.result.shape)))
-                else "instruction"
-            )
+            shapes = op.x.shape, op.result.shape
+            is_turned = any(map(_lies_by_columns, shapes)) and not keeps_vectors(*shapes)
+            kind = "turn" if is_turned else "instruction"
             return Step(kind, op.x.shape, op.x.dtype.itemsize), labels.get((op, 0), ())
     if isinstance(op, nodes.MemoryOp):
         place, kind = op.place, "instruction"

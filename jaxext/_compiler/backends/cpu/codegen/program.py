@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import is_scattered, is_small_tile, vector_axis
+from jaxext._compiler.analysis.work import is_scattered, is_small_tile, keeps_vectors, vector_axis
 from jaxext._compiler.backends.cpu.codegen import (
     addresses,
     arithmetic,
@@ -120,8 +120,9 @@ class Program:
             return self._in_registers(op)
         match op:
             case nodes.ReshapeOp(x=x, result=y):
-                tile = self.homes[y] = self._tile(y, row_major(y.shape))
-                self.nests.fill(dataclasses.replace(tile, strides=row_major(x.shape)), x)
+                strides = layout if keeps_vectors(x.shape, y.shape) else row_major
+                tile = self.homes[y] = self._tile(y, strides(y.shape))
+                self.nests.fill(dataclasses.replace(tile, strides=strides(x.shape)), x)
             case nodes.ReduceOp():
                 with self._result(op.result) as write:
                     reductions.reduce(self.nests, op, write)
