@@ -22,8 +22,9 @@ GUESSED_TRIPS = 16
 SMALL_CELLS, LONG_ROW = 64, 8
 #: So is one of this many whose longer rows end in part of a vector.
 _RAGGED_CELLS = 32
-#: Rows of up to so many cells are loaded as whole vectors, and then shuffled.
-SHORT_ROW = 4
+#: Rows of up to so many cells are moved as whole vectors, and then shuffled: those that the data
+#: picks, and those that lie end to end.
+PICKED_ROW, SHORT_ROW = 4, LONG_ROW - 1
 #: An index that takes at most so many values is compared with each.
 MOST_CASES = 8
 

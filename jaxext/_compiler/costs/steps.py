@@ -17,6 +17,7 @@ from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
     LONG_ROW,
     MOST_CASES,
+    PICKED_ROW,
     SHORT_ROW,
     is_small_tile,
     keeps_vectors,
@@ -295,7 +296,7 @@ def _group_load(
             continue
         # A short row is gathered or scattered whole, and long ones are turned in registers.
         row = tile[-1] if tile and len(tile) - 1 not in step.picked else 1
-        picks = elements * (1.3 / row if 1 < row <= SHORT_ROW else 1)
+        picks = elements * (1.3 / row if 1 < row <= PICKED_ROW else 1)
         if step.picked and row >= LONG_ROW:
             step, picks = step._replace(kind="gather"), picks / 2
         if step.kind == "scatter":
@@ -343,10 +344,10 @@ def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rat
         return load
     rows, run = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if width > 1 and run > 1:
-        load["turned element" if run >= 8 or run <= 4 else "gathered element"] = rows * run * width
+        load["turned element"] = rows * run * width
     elif width == 1 and (along := vector_axis([*shape[:axis], 1, *shape[axis + 1 :]])) >= 0:
         if (stride := math.prod(shape[along + 1 :])) > 1:
-            load["turned element" if stride <= 4 else "scattered element"] = rows * run
+            load["turned element" if stride <= SHORT_ROW else "scattered element"] = rows * run
     if rows > 1 and run * width * itemsize < 16 * machine.line_bytes:  # Too short to prefetch.
         # Groups that divide a cache line each fetch all of it, perhaps from another core.
         is_far = 2 * edge.nbytes > machine.l2_bytes or (

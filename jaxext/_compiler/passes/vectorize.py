@@ -18,6 +18,7 @@ from jaxext._compiler.analysis.lanes import (
     lies_together,
 )
 from jaxext._compiler.analysis.uniformity import pooled_tables
+from jaxext._compiler.analysis.work import SHORT_ROW
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -248,7 +249,7 @@ class _Vectorize(Rewriter):
     def _goes_by_rows(self, place: Place) -> bool:
         """Whether to move each program's run of memory whole, and transpose in registers."""
         stride = lane_stride(place, self.id, self.varying)
-        return lies_together(place) and (stride is None or abs(stride) > 4)
+        return lies_together(place) and (stride is None or abs(stride) > SHORT_ROW)
 
     def _branch(self, op: nodes.IfOp) -> Values:
         b, predicate = self.b, self.env[op.predicate]

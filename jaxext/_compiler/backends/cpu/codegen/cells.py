@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from jaxext._compiler.analysis.work import SHORT_ROW
+from jaxext._compiler.analysis.work import PICKED_ROW, SHORT_ROW
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
 from jaxext.primitives._access import Access
 
@@ -85,6 +85,11 @@ class Cells:
         """Whether the cells lie near enough to one another for one wide access."""
         return not self.extra and 0 < abs(self.offset.step) <= SHORT_ROW
 
+    @property
+    def _has_picked_rows(self) -> bool:
+        is_short = self.column is not None and self.column[1] <= PICKED_ROW
+        return is_short and self.extra is not None and self.f.lanes.bit_count() == 1
+
     def _offsets(self) -> Reg:
         f, step = self.f, self.offset.step
         scalar = self.extra.scalar if self.extra else "i32"
@@ -151,7 +156,7 @@ class Cells:
             else:
                 x = f.emit(f"load {like.type}, {start}, align {align}", scalar, f.lanes)
             x = x if self.offset.step == 1 else f.shuffle(x, spots)
-        elif self.extra and self.column and f.module.inlines_maths and f.lanes.bit_count() == 1:
+        elif self.column and self._has_picked_rows and f.module.inlines_maths:
             x = self._load_column(*self.column)
         elif f.target.gathers_cheaply:
             like = Reg("zeroinitializer", scalar, f.lanes)
@@ -248,17 +253,20 @@ class Cells:
         is_dense = count > 1 and stride == 1 and f.lanes > 1
 
         def interleaved(pitch: int) -> Reg:
-            vectors = [f.vector(row[min(k, count - 1)]) for k in range(4)]
-            low, high = (f.shuffle(vectors[k], range(2 * f.lanes), vectors[k + 1]) for k in (0, 2))
+            total = max(2 ** (count - 1).bit_length(), 4)
+            vectors = [f.vector(row[min(k, count - 1)]) for k in range(total)]
+            while len(vectors) > 2:
+                pairs = zip(vectors[::2], vectors[1::2], strict=True)
+                vectors = [f.shuffle(x, range(2 * x.width), y) for x, y in pairs]
             picks = [k * f.lanes + lane for lane in range(f.lanes) for k in range(pitch)]
-            return f.shuffle(low, picks, high)
+            return f.shuffle(vectors[0], picks, vectors[1])
 
         if is_dense and self._is_run and self.offset.step == count:
             x, lanes = interleaved(count), range(f.lanes)
             mask = self.mask and f.shuffle(f.vector(self.mask), [k for k in lanes for _ in row])
             with f.width(x.width):
                 act(dataclasses.replace(plain, offset=self.offset.stepping(1), mask=mask), x)
-        elif is_dense and self.extra and count <= SHORT_ROW:
+        elif is_dense and self.extra and count <= PICKED_ROW:
             plain._each(interleaved(count + count % 2), act, count)
         else:
             for k, x in enumerate(row):

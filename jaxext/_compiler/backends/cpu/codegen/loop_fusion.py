@@ -9,7 +9,13 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import SHORT_ROW, is_scattered, vector_axis, vector_stride
+from jaxext._compiler.analysis.work import (
+    PICKED_ROW,
+    SHORT_ROW,
+    is_scattered,
+    vector_axis,
+    vector_stride,
+)
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan
 from jaxext._compiler.ir import nodes
@@ -153,7 +159,11 @@ def short_axis(group: Group) -> int | None:
     shape = group.shape
     places = (x for x in group.places if squeezed(x.access.shape) == shape)
     rows = ((x, a) for x in places if (a := row_axis(x)) is not None)
-    axes = {a for x, a in rows if vector_stride(x) == shape[a] or is_scattered(x)}
+    axes = {
+        a
+        for x, a in rows
+        if vector_stride(x) == shape[a] or (is_scattered(x) and shape[a] <= PICKED_ROW)
+    }
     most = 0 if in_lane_order(group.ops[0]) else min(SHORT_ROW, _MOST_COST / (group.cost + 1))
     return max((a for a in axes if shape[a] <= most and a != vector_axis(shape)), default=None)
 
