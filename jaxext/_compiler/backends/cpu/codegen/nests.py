@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from jaxext._compiler.analysis.work import LONG_ROW, SHORT_ROW, vector_axis, vectors
 from jaxext._compiler.backends.cpu.codegen import team
-from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.edges import Interiors
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
@@ -334,8 +334,7 @@ class Nests:
         """Read square blocks along `crossed`, and turn them in registers."""
         f, own = self.f, vector_axis(x.shape)
         n = min(self.target.lanes, 2 ** (min(x.shape[own], x.shape[crossed]).bit_length() - 1))
-        interleave = [k // 2 + k % 2 * n for k in range(2 * n)]
-        halves, compute = (interleave[:n], interleave[n:]), self.evaluator.compute
+        compute = self.evaluator.compute
 
         def square(position: Position) -> None:
             def line(fixed: int, k: int, moving: int) -> Position:
@@ -344,10 +343,7 @@ class Nests:
 
             with f.width(n):
                 rows = [f.vector(compute(x, line(own, k, crossed))) for k in range(n)]
-                for _ in range(n.bit_length() - 1):
-                    pairs = zip(rows[: n // 2], rows[n // 2 :], strict=True)
-                    rows = [f.shuffle(a, half, b) for a, b in pairs for half in halves]
-                for k, row in enumerate(rows):
+                for k, row in enumerate(_turned(f, rows, x.dtype.itemsize)):
                     tile.at(f, line(crossed, k, own)).store(row)
 
         def blocks(axis: int, times: Times, body: Body, position: Position) -> None:
@@ -366,6 +362,30 @@ class Nests:
 
         is_even = x.shape[own] % n == 0  # Else two threads might write the same cells.
         self.shared(is_even * 6 * x.size / self.target.lanes, x.shape[own] // n, write)
+
+
+def _turned(f: Function, rows: Sequence[Reg], itemsize: int) -> list[Reg]:
+    """The columns of a square. The cheap shuffles stay in blocks of 16 bytes, or move those."""
+    n = len(rows)
+    size = min(16 // itemsize, n)
+    starts, half = range(0, n, size), size // 2
+    zipped = [[b + h + k // 2 + k % 2 * n for b in starts for k in range(size)] for h in (0, half)]
+    dealt = [[b + k for b in range(h, 2 * n, 2 * size) for k in range(size)] for h in (0, size)]
+
+    def within_blocks(xs: Sequence[Reg]) -> Sequence[Reg]:
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(xs[:half], xs[half:], strict=True)
+            xs = [f.shuffle(a, picks, b) for a, b in pairs for picks in zipped]
+        return xs
+
+    def among_blocks(xs: Sequence[Reg]) -> Sequence[Reg]:
+        for _ in range(len(xs).bit_length() - 1):
+            pairs = list(zip(xs[::2], xs[1::2], strict=True))
+            xs = [f.shuffle(a, picks, b) for picks in dealt for a, b in pairs]
+        return xs
+
+    parts = zip(*(within_blocks(rows[b : b + size]) for b in starts), strict=True)
+    return [x for block in zip(*map(among_blocks, parts), strict=True) for x in block]
 
 
 def replaced(items: Sequence[_T], axis: int | None, new: _T) -> list[_T]:
