@@ -153,7 +153,7 @@ def is_large_factorisation(eqn: Eqn) -> bool:
     name, avals = eqn.primitive.name, [x.aval for x in eqn.invars]
     if name == "qr":
         name, avals = "geqrf", avals[:1]
-    if name not in linalg.EXPANSIONS or lapack.gives_signs(name, eqn.params):
+    if name not in linalg.EXPANSIONS or (name == "svd" and lapack.gives_signs(name, eqn.params)):
         return True
     return not (elimination.suits(name, *avals) or linalg.is_small(name, *avals, **eqn.params))  # pyright: ignore[reportArgumentType]
 
