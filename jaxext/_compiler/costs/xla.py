@@ -92,8 +92,8 @@ _INSTRUCTIONS = INSTRUCTIONS | {
     name: count
     for count, names in {
         16: "atan atanpi erf exp2 exp2m1 log2 log2p1 logistic",
-        24: "acos acospi asin asinpi cosh erfc sinh",
-        40: "acosh asinh atan2pi atanh cos cospi erf_inv sin sinpi tanpi",
+        24: "acos acospi asin asinpi cos cosh erfc sin sinh",
+        40: "acosh asinh atan2pi atanh cospi erf_inv sinpi tanpi",
         64: "bessel_i0e bessel_i1e",
     }.items()
     for name in names.split()

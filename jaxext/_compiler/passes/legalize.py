@@ -10,7 +10,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
-from jaxext._compiler.analysis.work import small_exponent
+from jaxext._compiler.analysis.work import LONG_ROW, small_exponent
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import DotOp, KernelIR, MapOp, Op, PoolOp, ReduceOp, Value
@@ -23,7 +23,9 @@ _FLOATS = (jnp.bfloat16, np.float16, np.float32, np.float64)
 
 
 def _is_matrix_product(op: DotOp) -> bool:
-    return min(op.a.shape[-2:]) > 1 and op.b.shape[-1] > 3 and op.result.dtype != BOOL
+    (m, k), n = op.a.shape[-2:], op.b.shape[-1]
+    is_tall = max(k, n) < LONG_ROW <= max(op.result.shape)  # Its vectors run down the columns.
+    return min(m, k) > 1 and n > 3 and not is_tall and op.result.dtype != BOOL
 
 
 def _is_legal(op: Op) -> bool:
