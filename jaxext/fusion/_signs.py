@@ -1,4 +1,4 @@
-"""Follow the signs of the vectors of an `eigh` or an `svd`, to prove that they cancel.
+"""Follow the signs of the vectors of an `eigh`, `svd` or `qr`, to prove that they cancel.
 
 Each vector has a sign that LAPACK happens to pick, or a phase if it is complex. A cell of a later
 value is some number that does not depend on those, times a power of each. If all the powers are 0
@@ -23,6 +23,12 @@ from jaxext._jaxprs.masks import pick
 _MOST_CELLS, _HIGHEST = MAX_SIDE**3, 2**10
 _Cells = Int[np.ndarray, "*cells powers"]
 _Numbers = Shaped[np.ndarray, "..."]
+#: The results that hold vectors, with the axis that numbers those and the power of their signs.
+_VECTORS = {
+    "eigh": [(0, -1, 1)],
+    "qr": [(0, -1, 1), (1, -2, -1)],
+    "svd": [(1, -1, 1), (2, -2, -1)],
+}
 #: Enough to compute an identity matrix, or the indices of a diagonal.
 _ON_INTEGERS: dict[str, Callable[..., _Numbers]] = {
     "add": np.add,
@@ -252,6 +258,12 @@ class _Follower:
                     axes = iter(a for a, n in enumerate(shape) if n > 1)
                     places = [next(axes) if n > 1 else None for n in old]
                     return self.read(eqn.invars[0], 0).moved(places, len(shape))
+            case "triangular_solve" if params["left_side"] and not params["transpose_a"]:
+                rows = x._replace(cells=self.common(x.cells, (len(shape) - 1,)))
+                quotient = _product(_raised(rows, -1), xs[1])  # The rows may be scaled alike.
+                if not (params["unit_diagonal"] or params["conjugate_a"]):
+                    if not self.reduced(quotient.cells)[..., :-1].any():
+                        return _plain(np.zeros([1] * len(shape), bool))
             case "rev":
                 axes = tuple(params["dimensions"])
                 return x._replace(cells=np.flip(x.apart_from_batch(axes), axes))
@@ -329,22 +341,18 @@ class Signs:
 
     def are_read(self, eqn: Eqn) -> bool:
         """Whether anything reads the vectors of a decomposition."""
-        vectors = eqn.outvars[:1] if eqn.primitive.name == "eigh" else eqn.outvars[1:]
-        return any(x in self.last_reads for x in vectors)
+        return any(eqn.outvars[k] in self.last_reads for k, _, _ in _VECTORS[eqn.primitive.name])
 
     def cancel(self, eqn: Eqn) -> bool:
         """Whether those of a decomposition with at most `MAX_SIDE` vectors are sure to."""
         is_complex = str(getattr(eqn.invars[0].aval, "dtype", "")).startswith("complex")
-        follower = _Follower(self._zeros.constants, 0 if is_complex else 2)
-        if eqn.primitive.name == "eigh":
-            signed = {eqn.outvars[0]: _vectors(eqn.outvars[0], -1, 1)}
-        else:
-            values, u, vt = eqn.outvars
-            pairs = ((u, -1, 1), (vt, -2, -1))
-            read = [pair for pair in pairs if pair[0] in self.last_reads]
-            if any(shape_of(x)[axis] > shape_of(values)[-1] for x, axis, _ in read):
-                return False  # Any basis of the rest will do for the other vectors.
-            signed = {pair[0]: _vectors(*pair) for pair in read}
+        name, count = eqn.primitive.name, min(shape_of(eqn.invars[0])[-2:])
+        follower = _Follower(self._zeros.constants, 0 if is_complex and name != "qr" else 2)
+        every = ((eqn.outvars[k], axis, power) for k, axis, power in _VECTORS[name])
+        read = [item for item in every if item[0] in self.last_reads]
+        if any(shape_of(x)[axis] > count for x, axis, _ in read):
+            return False  # Any basis of the rest will do for the other vectors.
+        signed = {item[0]: _vectors(*item) for item in read}
         follower.powers = self._zeros.powers | signed
         k, end = self.positions[eqn.outvars[0]], max(self.last_reads.get(x, 0) for x in signed)
         try:

@@ -1,4 +1,4 @@
-"""Mark each small `eigh` and `svd` that a kernel may solve inline, as its signs cannot show.
+"""Mark each small `eigh`, `svd` and `qr` that a kernel may solve inline, as its signs cannot show.
 
 Only LAPACK gives XLA's signs, and a call of it takes many times as long.
 """
@@ -43,13 +43,17 @@ def _with_any_signs(original: core.Primitive) -> core.Primitive:
     return primitive
 
 
-_MARKED = {x: _with_any_signs(x) for x in (lax.linalg.eigh_p, lax.linalg.svd_p)}
+_MARKED = {x: _with_any_signs(x) for x in (lax.linalg.eigh_p, lax.linalg.svd_p, lax.linalg.qr_p)}
 
 
 def _is_candidate(eqn: Eqn) -> bool:
     if eqn.primitive not in _MARKED or not eqn.params.get("compute_uv", True):
         return False
-    return linalg.is_small(eqn.primitive.name, eqn.invars[0].aval, **eqn.params)  # pyright: ignore[reportArgumentType]
+    a = core.ShapedArray(*_compat.physical_type(eqn.invars[0].aval))
+    if eqn.primitive.name == "qr":  # Most give LAPACK's signs inline too.
+        is_plain = not eqn.params.get("pivoting") and max(a.shape[-2:]) <= linalg.MAX_SIDE
+        return is_plain and linalg.is_small("ormqr", a) and not linalg.is_small("geqrf", a)  # pyright: ignore[reportArgumentType]
+    return linalg.is_small(eqn.primitive.name, a, **eqn.params)  # pyright: ignore[reportArgumentType]
 
 
 @_compat.weakref_lru_cache

@@ -93,6 +93,21 @@ def test_signs_that_show_are_lapacks(name):
     assert_same(jx.fuse(f)(a), jax.jit(f)(a), 1e-3)
 
 
+def test_a_complex_qr_whose_last_sign_rounding_decides():
+    def solve(a):
+        q, r = la.qr(a)
+        return jax.scipy.linalg.solve_triangular(r, q.conj().T @ a[0])
+
+    with jax.enable_x64():
+        a = matrices(True)
+        a = a @ a.mT.conj()  # Its determinant is real.
+        assert is_marked(jax.vmap(solve), a)
+        assert_same(jx.fuse(jax.vmap(solve))(a), la.solve(a, a[:, 0, :, None])[..., 0], 1e-9)
+        assert not is_marked(la.qr, a)
+        assert not is_marked(lambda a: jax.scipy.linalg.solve_triangular(la.qr(a)[1], a), a)
+        assert_same(jx.fuse(la.qr)(a), la.qr(a), 1e-9)
+
+
 def test_in_the_step_of_a_loop_and_in_its_branches():
     def step(a, k):
         a = lax.cond(k % 2 == 0, CANCELLING["function"], CANCELLING["polar"], a) + a

@@ -151,7 +151,7 @@ def is_thin_convolution(eqn: Eqn) -> bool:
 def is_large_factorisation(eqn: Eqn) -> bool:
     """Whether a kernel is sure to call LAPACK for a primitive of linear algebra, as XLA does."""
     name, avals = eqn.primitive.name, [x.aval for x in eqn.invars]
-    if name == "qr":
+    if name == "qr" and not eqn.params.get("any_signs"):
         name, avals = "geqrf", avals[:1]
     if name not in linalg.EXPANSIONS or (name == "svd" and lapack.gives_signs(name, eqn.params)):
         return True
@@ -357,9 +357,9 @@ class _Estimator:
         is_long = name in ("eigh", "svd") or (name == "triangular_solve" and is_wide)
         if is_long or is_large_factorisation(eqn):
             is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
-            terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex)
+            terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex, count)
             is_slow = name == "eigh" and side <= linalg.MAX_SIDE // 2
-            self.load["large factorisation term"] += count * terms * (3 if is_slow else 1)
+            self.load["large factorisation term"] += terms * (3 if is_slow else 1)
         else:
             # LAPACK gets faster beyond that side, and threads share a batch.
             share = linalg.MAX_SIDE / max(side, linalg.MAX_SIDE) * (1 if count > 1 else 2)

@@ -33,6 +33,8 @@ USUAL_ROUTINES = {
     "triangular_solve": "trsm",
     "tridiagonal_solve": "gtsv",
 }
+#: These have their fixed cost for each matrix of a batch.
+_ITERATIVE = "syevd", "gesdd", "geev"
 _INFO: Item = (), "int32"
 
 
@@ -55,14 +57,15 @@ class LapackRoutine(NamedTuple):
         return terms(name[1:], [shape for shape, _ in self.operands], name[0] in "cz")
 
 
-def terms(name: str, shapes: Sequence[Shape], is_complex: bool) -> int:
-    """About the multiplications of a product that takes as long as a routine does."""
+def terms(name: str, shapes: Sequence[Shape], is_complex: bool, count: int = 1) -> int:
+    """About the multiplications of a product that takes as long as a call on so many items."""
     effort = _EFFORT.get(name.replace("heevd", "syevd"), 2) * (4 if is_complex else 1)
     cells, depth = max(map(math.prod, shapes)), 0 if name == "gtsv" else min(shapes[0])
     if name == "trsm":
-        return effort * (math.prod(shapes[1]) * (depth + 64) + 8 * cells + 2000)
+        return effort * (count * (math.prod(shapes[1]) * (depth + 64) + 8 * cells) + 2000)
     # Small matrices are far from the speed of a product, and each call has a fixed cost.
-    return effort * (cells * (depth + 64) + 2000)
+    calls = count if name in _ITERATIVE else 1
+    return effort * (count * cells * (depth + 64) + 2000 * calls)
 
 
 def gives_signs(name: str, params: Params) -> bool:

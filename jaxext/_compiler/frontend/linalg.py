@@ -42,6 +42,9 @@ def is_small(name: str, a: Array, *others: Array, **params: object) -> bool:
         fits = rows > 1 and 0 < rows * columns <= 4 * _MOST_CELLS
         return fits and not params.get("perturb_singular")
     m, n = a.shape[-2:]
+    # The last reflection would flip a sign unless one cell is exactly real, which rounding decides.
+    if is_complex and name == "geqrf" and m <= n:
+        return False
     if name == "triangular_solve" and math.prod(others[0].shape[-2:]) <= 2 * n <= 8 * MAX_SIDE:
         return True  # Each step reads one column, and changes a vector or two.
     if min(m, n) * (1 + is_complex) > (2 * MAX_SIDE if name in _REFLECTIONS else MAX_SIDE):
@@ -269,8 +272,10 @@ def householder_product(a: Array, taus: Array, **_: object) -> Array:
     return ormqr(a, taus, start, left=True, transpose=False)
 
 
-def qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: object) -> Sequence[Array]:
-    """From primitives that may each be small or go to LAPACK."""
+def qr(
+    a: Array, *, full_matrices: bool, pivoting: bool = False, any_signs: bool = False, **_: object
+) -> Sequence[Array]:
+    """From primitives that may each be small or go to LAPACK. With `any_signs`, it is small."""
     (m, n), (i, j), orders = a.shape[-2:], positions(a), []
     if not a.size:
         raise NotImplementedError("it takes no empty matrix")
@@ -278,7 +283,7 @@ def qr(a: Array, *, full_matrices: bool, pivoting: bool = False, **_: object) ->
         r, order, taus = _compat.geqp3(a, jnp.zeros((*a.shape[:-2], n), np.int32))
         orders = [order - 1]
     else:
-        r, taus = _compat.geqrf(a)
+        r, taus = geqrf(a) if any_signs else _compat.geqrf(a)
     kept = m if full_matrices else min(m, n)
     wide = jnp.pad(r, [(0, 0)] * (a.ndim - 1) + [(0, kept - n)]) if kept > n else r[..., :kept]
     q = lax.linalg.householder_product(wide, taus)
@@ -395,7 +400,7 @@ def svd(a: Array, *, full_matrices: bool, compute_uv: bool, **params: object) ->
     a, v, s = _sorted_columns(-norms, a, v, norms * scale)
     a, v = _with_real_row(row_of(v, 0), a, v)
     # The columns are orthogonal. Reflections complete them to a basis even where some are zero.
-    u, r = qr(a, full_matrices=full_matrices)
+    u, r = qr(a, full_matrices=full_matrices, any_signs=True)
     flipped = jnp.pad(_diagonal(r.real) < 0, [(0, 0)] * (a.ndim - 1) + [(0, u.shape[-1] - n)])
     s, u, v = (jnp.where(jnp.isfinite(scale), x, np.nan) for x in (s, jnp.where(flipped, -u, u), v))
     return [s[..., 0, :], u, v.mT.conj()] if compute_uv else [s[..., 0, :]]

@@ -149,7 +149,7 @@ def complex_matrices(*shape):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("shape", [(1, 1), (3, 3), (6, 2), (2, 5), (7, 7)])
+@pytest.mark.parametrize("shape", [(3, 2), (3, 3), (6, 2), (2, 5), (8, 7)])
 def test_complex_reflections(shape):
     def fn(a):
         packed, taus = _compat.geqrf(a)
@@ -162,7 +162,8 @@ def test_complex_reflections(shape):
 
     with jax.enable_x64():
         a = np.delete(complex_matrices(*shape), 2, 0)  # Rounding would decide its second column.
-        assert "jaxext_routine" not in as_kernel(fn).source(a, backend="cpu")
+        calls_lapack = "jaxext_routine" in as_kernel(fn).source(a, backend="cpu")
+        assert calls_lapack == (shape[0] <= shape[1])
         compare(as_kernel(fn)(a), jax.vmap(fn)(a))
 
 
