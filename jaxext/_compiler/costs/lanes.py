@@ -179,7 +179,9 @@ def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) ->
     if is_long and tile > _FEW_BYTES and kernel.programs <= width * (machine.cores - 1):
         width = machine.lanes if width == GENERIC.lanes <= length else width
     width = min(width, length)
-    return width if tile * width <= GROUP_BYTES and local * width <= _LOCAL_BYTES else None
+    # A tile as large as a tape, such as its cotangent, streams as that does.
+    fits = tile * width <= GROUP_BYTES or tile <= local
+    return width if fits and local * width <= _LOCAL_BYTES else None
 
 
 def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choice | None]:

@@ -383,7 +383,11 @@ class Function:
         return slot
 
     def variable(self, initial: Reg) -> "Variable":
-        variable = Variable(self, self.stack(initial.type), initial)
+        """A vector that spans registers is padded to a power of two, or LLVM takes it apart."""
+        itemsize = {"double": 8, "i64": 8, "float": 4, "i32": 4}.get(initial.scalar, 0)
+        nbytes, width = initial.width * itemsize, 2 ** (initial.width - 1).bit_length()
+        held = initial._replace(width=width) if nbytes > self.target.register_bytes else initial
+        variable = Variable(self, self.stack(held.type), initial, held)
         variable.set(initial)
         return variable
 
@@ -452,9 +456,16 @@ class Variable(NamedTuple):
     f: Function
     slot: Reg
     like: Reg
+    held: Reg
 
     def get(self) -> Reg:
-        return self.f.emit(f"load {self.like.type}, {self.slot}", self.like.scalar, self.like.width)
+        x = self.f.emit(f"load {self.held.type}, {self.slot}", self.held.scalar, self.held.width)
+        if x.width == self.like.width:
+            return x
+        return self.f.shuffle(self.f.opaque(x), range(self.like.width))
 
     def set(self, x: Reg) -> None:
-        self.f.do(f"store {self.f.align(x, self.like)[0]}, {self.slot}")
+        x = self.f.align(x, self.like)[0]
+        if spare := self.held.width - self.like.width:
+            x = self.f.shuffle(x, [*range(x.width), *[None] * spare])
+        self.f.do(f"store {x}, {self.slot}")
