@@ -57,13 +57,21 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
         *outer, last = axes
         # Each term waits for the last, so even a cheap one takes a few instructions' time.
         if x.size * max(cost, 3) <= UNROLLED * op.result.size:
-            totals = {f.lanes: f.variable(f.vector(identity))}
-            for cell in itertools.product(*(range(x.shape[a]) for a in axes)):
-                at = dict(zip(axes, map(index, cell), strict=True))
-                add(totals, [at.get(a, p) for a, p in enumerate(whole(position))])
-            write(position, totals[f.lanes].get())
+            cells = itertools.product(*(map(index, range(x.shape[a])) for a in axes))
+            places = (dict(zip(axes, cell, strict=True)) for cell in cells)
+            every = [[at.get(a, p) for a, p in enumerate(whole(position))] for at in places]
+            if run:
+                total = f.variable(f.vector(identity))
+                for at in every:
+                    add({f.lanes: total}, at)
+                write(position, total.get())
+            else:  # A maximum of floats takes several instructions, so a chain would be long.
+                found = [nests.evaluator.value(x, at) for at in every]
+                while len(found) > 1:
+                    found = [*found[2:], combine(*found[:2])]
+                write(position, found[0])
             return
-        is_narrow = f.lanes <= lanes and x.shape[last] >= _LONG_CHAIN
+        is_narrow = f.lanes <= lanes and x.shape[last] >= (_LONG_CHAIN if run else 2 * wide)
         count = wide if is_narrow else 1
         totals = [f.variable(f.vector(identity)) for _ in range(count)]
         in_runs, (turns, rest) = Totals(f, totals, run), divmod(x.shape[last], count)
