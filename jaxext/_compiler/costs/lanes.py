@@ -145,6 +145,12 @@ def _sizes(kernel: KernelIR, varying: set[Node]) -> tuple[int, int]:
     return max((x.nbytes for x in tiles), default=4), local
 
 
+def _streaming(local: int, width: int, machine: Machine) -> float:
+    """What a program pays for its local bytes, if those of all that run leave the caches."""
+    is_far = local * width * machine.cores > machine.l3_bytes
+    return rates.instructions(rates.Load(float, {"memory byte": 2 * local * is_far}))
+
+
 def _sums_over_lanes(op: Op, varying: set[Node]) -> bool:
     if isinstance(op, nodes.AtomicOp):
         return varying.isdisjoint((op.place.buffer, *op.place.indices))
@@ -203,12 +209,13 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
             for op, parents, count in sites
         )
         cost = (cost * -(-width // machine.lanes) + waiting) * -(-length // width) / length
+        cost += _streaming(_sizes(kernel, varying)[1], width, machine)
         if cost < 0.99 * least:  # In a tie, the last axis is likely the contiguous one.
             best, least = Lanes(axis, width, varying), cost
     if best is None:
         return None, None
     alone = sum(_alone(op, machine.lanes) * count for op, _, count in sites)
-    alone += waiting + rates.CONTROL
+    alone += waiting + rates.CONTROL + _streaming(_sizes(kernel, best.varying)[1], 1, machine)
     together = "across programs", rates.instruction_seconds(least * kernel.programs)
     apart = "along tiles", rates.instruction_seconds(alone * kernel.programs)
     if rates.LANES_GAIN * least < alone:

@@ -325,7 +325,7 @@ class _Estimator:
         is_unrolled = terms <= _UNROLLED_TERMS and (
             terms <= LONG_ROW or terms.bit_count() == 1 or not _reduces_rows(eqn)
         )
-        if is_unrolled and math.prod(shape_of(eqn.outvars[0])) >= 2 * LONG_ROW:
+        if is_unrolled and math.prod(shape_of(eqn.outvars[0])) >= LONG_ROW // 2:
             self.load["xla instruction"] += elements / LONG_ROW * (1 + is_search)
         else:
             is_search &= _compat.physical_type(x.aval)[1].kind not in "biu"
