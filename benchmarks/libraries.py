@@ -7,6 +7,7 @@ Results are compared first. Times are wall times on all cores, and a gradient is
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -86,6 +87,7 @@ def main() -> None:
         warnings.simplefilter("ignore")
         print(json.dumps(measure(options.names[0])))
         return
+    compileall.compile_dir(jx.__path__[0], quiet=1)  # As `pip install` does.
     rows, gains, targets = [], [], Targets()
     usual = everyday_programs if options.everyday else library_programs
     for name in options.names or usual.PROGRAMS:
