@@ -66,6 +66,12 @@ def _opened(eqn: Eqn) -> Jaxpr | None:
     return inner if inner and _has_candidates(inner) and not is_check(inner) else None
 
 
+def _followed(eqn: Eqn) -> Jaxpr | None:
+    """Another copy of a decomposition could take the variables by which this one is known."""
+    inner = callee(eqn)
+    return inner if inner and not _has_candidates(inner) else None
+
+
 def _marked(signs: Signs, eqn: Eqn) -> Eqn:
     if key := _SCOPES.get(eqn.primitive.name):
         given = eqn.params[key]
@@ -90,6 +96,6 @@ def with_free_signs(jaxpr: Jaxpr) -> Jaxpr | None:
         return None
     flat = flatten(jaxpr, _opened)
     flat = flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs)))
-    signs = Signs(flatten(as_jaxpr(jaxpr, flat), callee))
+    signs = Signs(flatten(as_jaxpr(jaxpr, flat), _followed))
     eqns = list(map(functools.partial(_marked, signs), flat.eqns))
     return None if eqns == flat.eqns else with_code(jaxpr, flat._replace(eqns=eqns))

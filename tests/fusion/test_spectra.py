@@ -36,6 +36,7 @@ CANCELLING = {
 SCALED = "function", "through a diagonal", "evolution"
 SHOWING = {
     "vectors": eigh(lambda w, v, a: v),
+    "a barrier": svd(lambda u, s, vt, a: lax.optimization_barrier(u) @ vt),
     "two vectors": eigh(lambda w, v, a: v[..., 0] * v[..., 1]),
     "a full matrix between": svd(lambda u, s, vt, a: u @ a @ vt),
     "a shifted diagonal": svd(lambda u, s, vt, a: u @ jnp.eye(3, k=1) @ vt),
@@ -91,6 +92,17 @@ def test_signs_that_show_are_lapacks(name):
     a = matrices().astype(np.float32)
     assert not is_marked(f, a)
     assert_same(jx.fuse(f)(a), jax.jit(f)(a), 1e-3)
+
+
+@pytest.mark.parametrize(("m", "n", "rank"), [(3, 3, 1), (8, 4, 2), (3, 7, 2)])
+@pytest.mark.sampled
+def test_least_squares_find_the_rank(m, n, rank):
+    rng = np.random.default_rng(m)
+    a = rng.integers(-4, 5, (99, m, rank)) @ rng.integers(-4, 5, (99, rank, n)).astype(float)
+    a[0], b = 0, rng.normal(size=(99, m))
+    found = jx.fuse(jax.vmap(lambda a, b: la.lstsq(a, b)[0]))(np.float32(a), np.float32(b))
+    expected = [np.linalg.lstsq(x, y, 1e-10)[0] for x, y in zip(a, b, strict=True)]
+    np.testing.assert_allclose(found, expected, 1e-3, 1e-4)
 
 
 def test_a_complex_qr_whose_last_sign_rounding_decides():
