@@ -105,6 +105,7 @@ def test_a_gradient_stores_no_rows_of_edges(is_complete):
     assert temporaries(fused, *args) < 40_000 * 64 * 4
 
 
+@pytest.mark.usefixtures("every_region")
 def test_the_gradient_of_a_segment_maximum_finds_each_tie():
     def f(x, s, r):
         rows = jnp.sin(x[s] * 1.1 + x[r]) * 0.7 + x[r] * x[s]
