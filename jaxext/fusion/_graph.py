@@ -65,15 +65,23 @@ def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
     return found
 
 
-def inlined(jaxpr: Jaxpr, stays_whole: Callable[[Jaxpr], bool]) -> Flat:
+def _flattened(jaxpr: Jaxpr, opens: Callable[[Eqn, Jaxpr], bool]) -> Flat:
     def opened(eqn: Eqn) -> Jaxpr | None:
         # A check stays in one piece, where it shows what its look across the batch is for.
         inner = callee(eqn)
-        if inner is None or is_check(inner) or (eqn.primitive.name == "jit" and stays_whole(inner)):
-            return None
-        return inner
+        return inner if inner and opens(eqn, inner) and not is_check(inner) else None
 
-    flat = flatten(jaxpr, opened)
+    return flatten(jaxpr, opened)
+
+
+def laid_open(jaxpr: Jaxpr, holds: Callable[[Jaxpr], bool]) -> Flat:
+    """The equations that are needed, with each call inlined whose jaxpr `holds` what is sought."""
+    flat = _flattened(jaxpr, lambda eqn, inner: holds(inner))
+    return flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs)))
+
+
+def inlined(jaxpr: Jaxpr, stays_whole: Callable[[Jaxpr], bool]) -> Flat:
+    flat = _flattened(jaxpr, lambda eqn, x: eqn.primitive.name != "jit" or not stays_whole(x))
     return flat._replace(eqns=_with_own_formulas(flat.eqns))
 
 

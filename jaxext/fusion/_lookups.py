@@ -14,11 +14,10 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, shape_of
 from jaxext._compiler.costs.choices import SMALL
 from jaxext._jaxprs.calls import LOOP_BODIES
-from jaxext._jaxprs.flat import Flat, flatten, needed, variables, with_code
+from jaxext._jaxprs.flat import Flat, needed, variables, with_code
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import takes_refs
-from jaxext.fusion._checks import is_check
-from jaxext.fusion._graph import callee
+from jaxext.fusion._graph import laid_open
 
 _ADDS, _LAYOUTS = ("add", "add_any"), ("reshape", "squeeze", "transpose")
 _Makers = Mapping[core.Var, Eqn]
@@ -33,11 +32,6 @@ def _is_large_lookup(eqn: Eqn) -> bool:
 @_compat.weakref_lru_cache
 def _has_lookups(jaxpr: Jaxpr) -> bool:
     return any(map(_is_large_lookup, _compat.equations(jaxpr)))
-
-
-def _opened(eqn: Eqn) -> Jaxpr | None:
-    inner = callee(eqn)
-    return inner if inner and _has_lookups(inner) and not is_check(inner) else None
 
 
 def _maker(x: core.Atom, makers: _Makers, name: str) -> Eqn | None:
@@ -166,8 +160,7 @@ def regrouped(jaxpr: Jaxpr) -> Jaxpr | None:
     """The same function with fewer tables and transposes, if it has any to spare."""
     if not _has_lookups(jaxpr) or takes_refs(jaxpr):
         return None
-    flat = flatten(jaxpr, _opened)
-    flat = flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs)))
+    flat = laid_open(jaxpr, _has_lookups)
     found = _with_shared_tables(_without_transposes(flat))
     eqns = list(map(_in_step, found.eqns))
     return None if eqns == flat.eqns else with_code(jaxpr, found._replace(eqns=eqns))

@@ -12,11 +12,9 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, mlir, shape_of
 from jaxext._compiler.frontend import linalg
 from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
-from jaxext._jaxprs.flat import as_jaxpr, flatten, needed, with_code
-from jaxext._jaxprs.masks import pick
+from jaxext._jaxprs.flat import as_jaxpr, flatten, with_code
 from jaxext._jaxprs.tracing import takes_refs
-from jaxext.fusion._checks import is_check
-from jaxext.fusion._graph import callee
+from jaxext.fusion._graph import callee, laid_open
 from jaxext.fusion._planner import MAX_EQUATIONS
 from jaxext.fusion._signs import Signs
 
@@ -61,11 +59,6 @@ def _has_candidates(jaxpr: Jaxpr) -> bool:
     return any(map(_is_candidate, _compat.equations(jaxpr)))
 
 
-def _opened(eqn: Eqn) -> Jaxpr | None:
-    inner = callee(eqn)
-    return inner if inner and _has_candidates(inner) and not is_check(inner) else None
-
-
 def _followed(eqn: Eqn) -> Jaxpr | None:
     """Another copy of a decomposition could take the variables by which this one is known."""
     inner = callee(eqn)
@@ -94,8 +87,7 @@ def with_free_signs(jaxpr: Jaxpr) -> Jaxpr | None:
     """The same function with its marks, if it gets any."""
     if not _has_candidates(jaxpr) or takes_refs(jaxpr) or inlined_size(jaxpr) > MAX_EQUATIONS:
         return None
-    flat = flatten(jaxpr, _opened)
-    flat = flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs)))
+    flat = laid_open(jaxpr, _has_candidates)
     signs = Signs(flatten(as_jaxpr(jaxpr, flat), _followed))
     eqns = list(map(functools.partial(_marked, signs), flat.eqns))
     return None if eqns == flat.eqns else with_code(jaxpr, flat._replace(eqns=eqns))

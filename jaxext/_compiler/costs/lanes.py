@@ -157,9 +157,11 @@ def _sums_over_lanes(op: Op, varying: set[Node]) -> bool:
     return isinstance(op, nodes.PoolOp)
 
 
-def _width(kernel: KernelIR, axis: int, varying: set[Node], machine: Machine) -> int | None:
+def _width(
+    kernel: KernelIR, axis: int, varying: set[Node], tile: int, local: int, machine: Machine
+) -> int | None:
     """Many lanes hide latency and the cost of loops. Few stay in cache, and diverge less."""
-    length, (tile, local) = kernel.grid[axis], _sizes(kernel, varying)
+    length = kernel.grid[axis]
     controls = [op for op in kernel.ops if isinstance(op, nodes.ControlOp)]
     # Narrower registers have the same latencies to hide, and were slower with smaller widths.
     if diverges := any(op in varying or getattr(op, "conditional", False) for op in controls):
@@ -196,11 +198,12 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
     if not axes:
         return None, None
     sets = varying_sets(kernel, set(pooled_tables(kernel).values()))
+    sizes = {axis: _sizes(kernel, sets[axis]) for axis in axes}
     best, least, sites = None, math.inf, list(_weighted(kernel))
     waiting = sum(_latency(op, parents) * count for op, parents, count in sites)
     for axis in reversed(axes):
         varying, id_, length = sets[axis], kernel.body.params[axis], kernel.grid[axis]
-        if (width := _width(kernel, axis, varying, machine)) is None:
+        if (width := _width(kernel, axis, varying, *sizes[axis], machine)) is None:
             continue
         cost = sum(
             _together(op, id_, varying, machine.lanes)
@@ -209,13 +212,13 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
             for op, parents, count in sites
         )
         cost = (cost * -(-width // machine.lanes) + waiting) * -(-length // width) / length
-        cost += _streaming(_sizes(kernel, varying)[1], width, machine)
+        cost += _streaming(sizes[axis][1], width, machine)
         if cost < 0.99 * least:  # In a tie, the last axis is likely the contiguous one.
             best, least = Lanes(axis, width, varying), cost
     if best is None:
         return None, None
     alone = sum(_alone(op, machine.lanes) * count for op, _, count in sites)
-    alone += waiting + rates.CONTROL + _streaming(_sizes(kernel, best.varying)[1], 1, machine)
+    alone += waiting + rates.CONTROL + _streaming(sizes[best.axis][1], 1, machine)
     together = "across programs", rates.instruction_seconds(least * kernel.programs)
     apart = "along tiles", rates.instruction_seconds(alone * kernel.programs)
     if rates.LANES_GAIN * least < alone:

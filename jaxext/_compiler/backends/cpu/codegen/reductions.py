@@ -10,7 +10,7 @@ from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, i
 from jaxext._compiler.backends.cpu.codegen.cells import Cells
 from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import UNROLLED, Nests, pieces, replaced
-from jaxext._compiler.backends.cpu.codegen.totals import Totals, vector_total
+from jaxext._compiler.backends.cpu.codegen.totals import Totals, in_pairs, vector_total
 from jaxext._compiler.ir.nodes import LoadOp, MapOp, ReduceOp, Value, ViewOp
 from jaxext.primitives.functional import identity_of
 
@@ -66,10 +66,7 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
                     add({f.lanes: total}, at)
                 write(position, total.get())
             else:  # A maximum of floats takes several instructions, so a chain would be long.
-                found = [nests.evaluator.value(x, at) for at in every]
-                while len(found) > 1:
-                    found = [*found[2:], combine(*found[:2])]
-                write(position, found[0])
+                write(position, in_pairs(combine, [nests.evaluator.value(x, at) for at in every]))
             return
         is_narrow = f.lanes <= lanes and x.shape[last] >= (_LONG_CHAIN if run else 2 * wide)
         count = wide if is_narrow else 1
@@ -177,13 +174,12 @@ def _is_better_across(nests: Nests, op: ReduceOp, kept: Sequence[int]) -> bool:
     def runs_along(y: Value) -> bool:
         if not y.shape or y.shape[axis] == 1:
             return True
-        if isinstance(y.op, MapOp) and y not in nests.evaluator.homes:
-            return all(map(runs_along, y.op.args))
-        if y not in nests.evaluator.homes and isinstance(y.op, ViewOp):
-            return vector_axis(y.shape) == axis and not turns_rows(y.op)
-        if y not in nests.evaluator.homes and isinstance(y.op, LoadOp):
-            return vector_axis(y.shape) == axis and vector_stride(y.op.place) == 1
-        return vector_axis(y.shape) == axis
+        fused = None if y in nests.evaluator.homes else y.op
+        if isinstance(fused, MapOp):
+            return all(map(runs_along, fused.args))
+        is_turned = isinstance(fused, ViewOp) and turns_rows(fused)
+        is_apart = isinstance(fused, LoadOp) and vector_stride(fused.place) != 1
+        return vector_axis(y.shape) == axis and not is_turned and not is_apart
 
     across = vectors(op.result.shape, lanes) * x.size // op.result.size * cost
     return across < vectors(x.shape, lanes) * cost + _FOLDING * op.result.size and runs_along(x)

@@ -19,6 +19,7 @@ from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
+from jaxext._compiler.backends.cpu.codegen.totals import in_pairs
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Op, Place, Value
 from jaxext._compiler.ir.types import Shape, row_major
@@ -285,10 +286,7 @@ class SmallTiles:
             factors = () if x in self.evaluator.homes else x.args_of("mul")
             if factors and op.fn == "add":
                 return self._sum([[self._operand(y, x, k) for y in factors] for k in rows], x.dtype)
-            terms = [self._value(x, row) for row in rows]
-            while len(terms) > 1:
-                terms = [*terms[2:], combine(*terms[:2])]
-            return terms[0]
+            return in_pairs(combine, [self._value(x, row) for row in rows])
 
         is_few = len(cells) <= max(op.result.size, _MOST_SCALARS) and cost <= _SCALAR_COST
         if is_few or x.size > SMALL_CELLS:

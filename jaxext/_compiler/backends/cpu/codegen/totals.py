@@ -6,7 +6,7 @@ the logarithm of the length.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index
 
@@ -41,6 +41,13 @@ class Totals:
                 variable.set(f.binary("fadd", total, variable.get()))
 
         self.times(-(-count // turns), one_run)
+
+
+def in_pairs(combine: Callable[[Reg, Reg], Reg], terms: Sequence[Reg]) -> Reg:
+    """Combine some terms as a tree, in which each waits for few others."""
+    while len(terms) > 1:
+        terms = [*terms[2:], combine(*terms[:2])]
+    return terms[0]
 
 
 def vector_total(f: Function, start: Reg, width: int) -> Variable:
