@@ -133,28 +133,32 @@ class Graph:
         self.nodes, self.ranks = list(range(len(self.eqns))), list(range(len(self.eqns)))
         self.reserve = _RESERVE * (sum(map(len, self.parents)) + _ALLOWANCE)
 
-    def recompute(self, group: Collection[int], values: Set[core.Var]) -> None:
-        """Let the equations outside a group take some of its values from a copy of the group.
+    def recompute(self, group: Collection[int], copied: Set[int], values: Set[core.Var]) -> None:
+        """Let the equations outside a group take some of its values from a copy of part of it.
 
         The equations get new positions, and no group stays merged.
         """
         eqns: list[Eqn] = []
         copies: dict[core.Var, core.Var] = {}
 
-        def taking(eqn: Eqn, copied: Container[core.Var]) -> Eqn:
+        def taking(eqn: Eqn, new: Container[core.Var]) -> Eqn:
             operands = [
-                copies[x] if isinstance(x, core.Var) and x in copied else x for x in eqn.invars
+                copies[x] if isinstance(x, core.Var) and x in new else x for x in eqn.invars
             ]
             return eqn.replace(invars=operands)
 
         for k, eqn in enumerate(self.eqns):
-            if k in group:
+            if k in copied:
                 copies.update((x, core.Var(x.aval)) for x in eqn.outvars)
                 eqns += [eqn, taking(eqn, copies).replace(outvars=[copies[x] for x in eqn.outvars])]
             else:
-                eqns.append(eqn if values.isdisjoint(self.operands[k]) else taking(eqn, values))
+                stays = k in group or values.isdisjoint(self.operands[k])
+                eqns.append(eqn if stays else taking(eqn, values))
         self.originals.update([(copy, self.originals.get(x, x)) for x, copy in copies.items()])
         self._index(eqns)
+
+    def is_copy(self, k: int) -> bool:
+        return any(x in self.originals for x in self.eqns[k].outvars)
 
     def distinct(self, group: Collection[int]) -> list[int]:
         """A group in order, without the equations that repeat an earlier one of it."""

@@ -8,26 +8,25 @@ import dataclasses
 from collections.abc import Collection, Container, Sequence
 
 from jaxext import _compat
-from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._compat import Eqn, Jaxpr
 from jaxext._compiler.analysis.work import GUESSED_TRIPS
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.fusions import CUMULATIVE, REDUCTIONS, is_identity
-from jaxext._compiler.costs.steps import dominant_lengths, region_load
-from jaxext._compiler.costs.xla import add_pass, xla_load
+from jaxext._compiler.costs.steps import dominant_lengths
+from jaxext._compiler.costs.xla import xla_load
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
-from jaxext._jaxprs.flat import Flat, needed, variables
-from jaxext._jaxprs.masks import pick
+from jaxext._jaxprs.flat import Flat, variables
+from jaxext.fusion._copies import best_copy, has_large_temporary
 from jaxext.fusion._estimates import copying_seconds, gain_alone, loads
 from jaxext.fusion._faults import current_line, fault
-from jaxext.fusion._graph import Graph, Reach, inlined, is_formula
+from jaxext.fusion._graph import Graph, inlined, is_formula
 from jaxext.fusion._pieces import Piece, Pieces, for_libraries, has_loop, is_heavy, notable
 from jaxext.fusion._regions import (
     Grower,
-    Held,
     Member,
     Region,
     is_pass,
@@ -107,45 +106,12 @@ def _stays_whole(jaxpr: Jaxpr) -> bool:
     )
 
 
-def _has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
-    edges = sum(map(size_of, (*region.inputs, *outputs)))
-    eqns = (region.graph.eqns[k] for k in region.members)
-    sizes = [size_of(x) for eqn in eqns if not is_formula(eqn) for x in eqn.outvars]
-    sums = sum(size_of(x) for x in outputs if region.held[x] is Held.SUM)
-    return choices.has_large_temporary(sizes, edges, sums, region.length)
-
-
 def _ends_at_shift(region: Region) -> bool:
     """Whether a cut leaves out a slice or a join along its axis, as those of a stencil."""
     graph = region.graph
     cut = (x for x, axis in region.edges.items() if axis is not None and size_of(x) > choices.SMALL)
     near = (k for x in cut for k in (*graph.users[x], graph.makers.get(x)) if k is not None)
     return any(graph.eqns[k].primitive.name in _SHIFTS and k not in region.members for k in near)
-
-
-def _needed_after_sum(region: Region) -> set[core.Var]:
-    """The large outputs that are only used once a sum over all the programs is known."""
-    graph, late = region.graph, Reach(region.graph, forwards=True)
-    if any(x.piece.table and x.piece.table.fn != "add" for x in region.members.values()):
-        return set()  # A copy may round in another way, and then never equal its maximum.
-    sums = (x for x in region.outputs if region.held[x] in (Held.SUM, Held.TABLE))
-    for k in (k for x in sums for k in graph.users[x]):
-        late.add(k)
-    own = (x for x in region.outputs if isinstance(region.held[x], int) and x not in graph.results)
-    large = (x for x in own if size_of(x) >= choices.LARGE)
-    return {x for x in large if all(k in region.members or k in late for k in graph.users[x])}
-
-
-def _is_better_remade(region: Region, late: set[core.Var], machine: Machine) -> bool:
-    """Whether a second kernel should compute some outputs again, so that neither stores them."""
-    if _has_large_temporary(region, [x for x in region.outputs if x not in late]):
-        return True
-    members, traffic = sorted(region.members), rates.Load(float)
-    again = pick(members, needed([region.graph.eqns[k] for k in members], late))
-    work = region_load((region.members[k].cost for k in again), region.length, (), machine)
-    for x in late:
-        add_pass(traffic, _compat.nbytes(x.aval), machine, 2)
-    return rates.seconds(work) < rates.seconds(traffic)
 
 
 class _Planner:
@@ -280,12 +246,11 @@ class _Planner:
             self.tried.update(region.members)
             if not self.shards.allow(region):
                 continue
-            is_inflated = not region.is_wide and _has_large_temporary(region, region.outputs)
+            is_inflated = not region.is_wide and has_large_temporary(region, region.outputs)
             may_copy = self.may_recompute and (is_gather or region is largest) and not is_inflated
-            if may_copy and (late := _needed_after_sum(region)):
-                if _is_better_remade(region, late, self.machine):
-                    self.graph.recompute(region.members, late)
-                    return True
+            if may_copy and (copy := best_copy(region, self.machine)):
+                self.graph.recompute(*copy)
+                return True
             length = sum(len(x.piece.kernel.ops) for x in region.members.values())
             least = choices.least_gain(length, len(region.members), total)
             both = loads(region, self.machine)
@@ -386,7 +351,7 @@ def _plan(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> RegionPlan:
     with _compat.internal_tracing(), paused_collection():
         graph, pieces, copies = Graph(inlined(jaxpr, _stays_whole)), Pieces(), 0
         try:
-            most = max(_MOST_COPIES, min(_REPLANNED // max(size, 1), size // 16))
+            most = max(_MOST_COPIES, min(_REPLANNED // max(size, 1), size // 8))
             while not (found := _Planner(graph, pieces, machine, shards, copies < most).plan()):
                 copies += 1
             if not _straight_code_pays(found, machine):

@@ -186,12 +186,16 @@ class Grower:
         return self._outputs()
 
     def _shed(self, anchor: int) -> None:
-        """Give back the last equations that XLA would skip, whose results a kernel would store."""
+        """Give back the last equations whose results a kernel would store for nothing.
+
+        XLA would skip them, or they are copies, which were made for a later region.
+        """
         graph, members = self.graph, self.members
         for k in sorted(members.keys() - {anchor}, reverse=True):
             eqn, held = graph.eqns[k], list(map(self.held.get, graph.operands[k]))
             is_skipped = is_identity(eqn) or is_formula(eqn) or graph.fusions.is_sliced(eqn)
-            if is_skipped and members.keys().isdisjoint(graph.children[k]) and not is_small(eqn):
+            is_spare = (is_skipped and not is_small(eqn)) or graph.is_copy(k)
+            if is_spare and members.keys().isdisjoint(graph.children[k]):
                 if all(x is None or isinstance(x, int) for x in held):
                     del members[k]
                     for x in eqn.outvars:

@@ -200,6 +200,8 @@ def for_straight_code(
     # Slices of concatenations may cancel, and then XLA never moves their cells.
     theirs -= _transposes(loads[1]) + rates.seconds(_only(loads[1], ["rearranged byte"])) / 2
     margin = rates.MARGIN / (2 if is_inflated else 1)
+    # Products are known best, and take about as long on both sides.
+    margin += (min(rates.MARGIN, 1.1) - margin) * _share(loads[0], ["product"])
     if theirs - ours * margin < rates.LEAST_SECONDS:
         taken, reason = XLA, "a kernel should gain too little"
     elif rates.MARGIN and theirs - ours < least:
@@ -241,10 +243,16 @@ def avoidable_seconds(eqn: Eqn, machine: Machine) -> float:
     return rates.seconds(xla.xla_load([eqn], eqn.outvars, (), machine))
 
 
+def _is_tall(product: Eqn) -> bool:
+    """Whether groups of programs can take its rows in turn, while one matrix stays in cache."""
+    least, middle, most = xla.product_sides(product)[1]
+    return least * middle <= LARGE and most >= 4 * _GROUP
+
+
 def library_work(eqn: Eqn) -> str | None:
     """What an equation is, if XLA's libraries are at least as fast at it as a kernel."""
     name = eqn.primitive.name
-    if name == "dot_general" and not xla.is_large_product(eqn):
+    if name == "dot_general" and (not xla.is_large_product(eqn) or _is_tall(eqn)):
         return None
     if name == "conv_general_dilated" and xla.is_thin_convolution(eqn):
         return None

@@ -21,6 +21,7 @@ from jaxext._compiler.analysis.work import (
     SHORT_ROW,
     is_scattered,
     own_cost,
+    own_work,
     program_work,
     turns,
     vector_axis,
@@ -40,6 +41,7 @@ _LOCAL_BYTES = 2**27
 _STREAMED_BYTES = 2 * GENERIC.l2_bytes
 #: The largest tile of a program that is too small to keep a core busy.
 _FEW_BYTES = 16
+_PRODUCT_LANES = 4 * GENERIC.lanes
 
 
 def _tile(shape: Shape, lanes: int) -> float:
@@ -157,6 +159,13 @@ def _sums_over_lanes(op: Op, varying: set[Node]) -> bool:
     return isinstance(op, nodes.PoolOp)
 
 
+def _is_mostly_products(kernel: KernelIR, varying: set[Node]) -> bool:
+    """Whether those with a matrix that the lanes share are most of the work."""
+    dots = ((op, n) for op, _, n in _weighted(kernel) if isinstance(op, nodes.DotOp))
+    shared = ((op, n) for op, n in dots if not varying >= {op.a, op.b})
+    return 4 * sum(own_work(op) * n for op, n in shared) >= program_work(kernel)
+
+
 def _width(
     kernel: KernelIR, axis: int, varying: set[Node], tile: int, local: int, machine: Machine
 ) -> int | None:
@@ -170,6 +179,8 @@ def _width(
         width = 16 * GENERIC.lanes  # A sum over them costs about the same however many there are.
     else:
         width = 4 * GENERIC.lanes
+    # A product loads each weight once for all the lanes, and adds to its gradient once.
+    least = min(width, _PRODUCT_LANES) if _is_mostly_products(kernel, varying) else GENERIC.lanes
     # About eight tiles are live at a time. No larger cache has been shown to pay for more lanes.
     room = min(machine.l1_bytes, GENERIC.l1_bytes) // 8
     work = program_work(kernel) * kernel.programs
@@ -179,7 +190,8 @@ def _width(
     while width > GENERIC.lanes:
         is_spread = kernel.programs > groups * width * 3 // 4 or not controls
         is_full = -length % width < max(length / 16, GENERIC.lanes)
-        if is_spread and is_full and tile * width <= room and local * width <= _STREAMED_BYTES:
+        is_near = tile * width <= (GROUP_BYTES // 4 if width <= least else room)
+        if is_spread and is_full and is_near and local * width <= _STREAMED_BYTES:
             break
         width //= 2
     # A few long programs gain more from another core than from a second vector.

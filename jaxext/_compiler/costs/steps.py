@@ -64,6 +64,14 @@ class Step(NamedTuple):
     def work(self) -> int:
         return math.prod(self.shape) * self.instructions
 
+    def cells(self, axis: int) -> int:
+        """Those of its largest tile that has some axis. A product's terms are in none."""
+        size = math.prod(self.shape)
+        if self.kind != "product":
+            return size
+        lacking = (a for a in range(len(self.shape))[-3:] if a != axis)
+        return size // max(min(self.shape[a] for a in lacking), 1)
+
 
 #: How often each step runs, with the classes of its axes.
 Steps = Mapping[tuple[Step, Labels], int]
@@ -284,6 +292,9 @@ def _group_load(
             step = step._replace(kind="instruction", instructions=1)
         depth = tile.pop() if step.kind == "product" else 1
         elements = math.prod(tile) * copies
+        if axis == len(tile):  # The programs are the terms, and each group adds to all the result.
+            load["instruction"] += times * 3 * math.prod(tile) / machine.lanes
+            step = step._replace(is_fused=True)
         if copies > 1:
             count = math.prod(tile) * -(-copies // machine.lanes)
         elif is_small_tile(tuple(tile)):
@@ -310,8 +321,9 @@ def _group_load(
         elif step.kind == "stall":
             load["instruction"] += part * work
             load["stall"] += times * (copies == 1)
-        elif step.kind == "turn":  # Lanes stay the last axis, whatever a view does to the others.
-            load["turned element"] += part * elements * (copies == 1)
+        elif step.kind == "turn":
+            # Lanes stay the last axis, and a product reads the matrix that they share either way.
+            load["turned element"] += part * elements * (width == 1)
         else:
             is_small = copies == 1 and is_small_tile(tuple(tile)) and max(tile) < LONG_ROW
             kind = "function instruction" if step.instructions >= INSTRUCTIONS["exp"] else step.kind
@@ -344,7 +356,7 @@ def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rat
         return load
     rows, run = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if width > 1 and run > 1:
-        load["turned element"] = rows * run * width
+        load["turned element"] = rows * run * width / (2 if run >= machine.lanes else 1)
     elif width == 1 and (along := vector_axis([*shape[:axis], 1, *shape[axis + 1 :]])) >= 0:
         if (stride := math.prod(shape[along + 1 :])) > 1:
             load["turned element" if stride <= SHORT_ROW else "scattered element"] = rows * run
@@ -366,8 +378,9 @@ def region_load(
         for step, times in cost.steps.items():
             steps[step] += times
     # The back end will run the programs one by one or as lanes, whichever takes less.
-    widest = max((math.prod(step.shape) for step, axis in steps if axis is not None), default=0)
-    lanes = 4 * machine.lanes if widest <= 16 * length and length >= 512 else machine.lanes
+    widest = max((step.cells(axis) for step, axis in steps if axis is not None), default=0)
+    is_wide = widest <= 16 * length or any(step.kind == "product" for step, _ in steps)
+    lanes = 4 * machine.lanes if is_wide and length >= 512 else machine.lanes
     itemsize = max((step.itemsize for step, axis in steps if axis is not None), default=0)
     options, fits = [], max(itemsize, 4) * GENERIC.lanes * widest <= GROUP_BYTES * length
     for width in dict.fromkeys([1, min(length, lanes) if fits else 1]):

@@ -1,0 +1,91 @@
+"""Choose what a later region computes again, so that an earlier one need not store it."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from jaxext import _compat
+from jaxext._compat import core
+from jaxext._compiler.costs import choices, rates
+from jaxext._compiler.costs.steps import region_load
+from jaxext._compiler.costs.xla import add_pass
+from jaxext._compiler.machine import Machine
+from jaxext._jaxprs.flat import needed
+from jaxext._jaxprs.masks import pick
+from jaxext.fusion._graph import Reach, is_formula
+from jaxext.fusion._regions import Held, Region, size_of
+
+
+class Copy(NamedTuple):
+    """The arguments of `Graph.recompute`."""
+
+    group: Collection[int]
+    copied: set[int]
+    values: set[core.Var]
+
+
+def has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
+    edges = sum(map(size_of, (*region.inputs, *outputs)))
+    eqns = (region.graph.eqns[k] for k in region.members)
+    sizes = [size_of(x) for eqn in eqns if not is_formula(eqn) for x in eqn.outvars]
+    sums = sum(size_of(x) for x in outputs if region.held[x] is Held.SUM)
+    return choices.has_large_temporary(sizes, edges, sums, region.length)
+
+
+def _needed_after_sum(region: Region) -> set[core.Var]:
+    """The large outputs that are only used once a sum over all the programs is known."""
+    graph, late = region.graph, Reach(region.graph, forwards=True)
+    if any(x.piece.table and x.piece.table.fn != "add" for x in region.members.values()):
+        return set()  # A copy may round in another way, and then never equal its maximum.
+    sums = (x for x in region.outputs if region.held[x] in (Held.SUM, Held.TABLE))
+    for k in (k for x in sums for k in graph.users[x]):
+        late.add(k)
+    own = (x for x in region.outputs if isinstance(region.held[x], int) and x not in graph.results)
+    large = (x for x in own if size_of(x) >= choices.LARGE)
+    return {x for x in large if all(k in region.members or k in late for k in graph.users[x])}
+
+
+def _work(region: Region, group: Iterable[int], machine: Machine) -> float:
+    costs = (region.members[k].cost for k in group)
+    return rates.seconds(region_load(costs, region.length, (), machine))
+
+
+def _traffic(values: Iterable[core.Var], machine: Machine) -> float:
+    """The seconds that it takes to write some values and read them back."""
+    load = rates.Load(float)
+    for x in values:
+        add_pass(load, _compat.nbytes(x.aval), machine, 2)
+    return rates.seconds(load)
+
+
+def _is_dear(region: Region, k: int, machine: Machine) -> bool:
+    """Whether it is a product that takes longer than to store its result."""
+    eqn = region.graph.eqns[k]
+    is_product = eqn.primitive.name == "dot_general"
+    return is_product and _work(region, [k], machine) > _traffic(eqn.outvars, machine)
+
+
+def best_copy(region: Region, machine: Machine) -> Copy | None:
+    """A copy for the outputs that are only used after a sum, if it beats storing them.
+
+    It repeats no dear product. It starts from that one's result, or from an output that follows.
+    """
+    if not (late := _needed_after_sum(region)):
+        return None
+    graph, kept, cheap = region.graph, set(region.outputs) - late, list[int]()
+    sources: dict[core.Var, set[core.Var]] = {}
+    for k in sorted(region.members):
+        found = set[core.Var]().union(*(sources.get(x, ()) for x in graph.operands[k]))
+        results = graph.eqns[k].outvars
+        if _is_dear(region, k, machine) or (found and kept.issuperset(results)):
+            sources.update((x, {x}) for x in results)
+        else:
+            sources.update(dict.fromkeys(results, found))
+            cheap.append(k)
+    late = {x for x in late if all(size_of(y) <= size_of(x) and y is not x for y in sources[x])}
+    again = pick(cheap, needed([graph.eqns[k] for k in cheap], late))
+    stored = set[core.Var]().union(*map(sources.__getitem__, late)) - kept
+    saved = _traffic(late, machine) - _traffic(stored, machine)
+    left = [*stored, *(x for x in region.outputs if x not in late)]
+    if saved > 0 and (has_large_temporary(region, left) or _work(region, again, machine) < saved):
+        return Copy(region.members, set(again), late)
+    return None
