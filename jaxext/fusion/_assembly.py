@@ -1,6 +1,7 @@
 """Join the pieces of a region into its kernel."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jaxext._compat import core
 from jaxext._compiler import pipeline
 from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.cutting.compensate import compensate_sums
-from jaxext._compiler.cutting.cut import add_partial_sum, build_cut, section
+from jaxext._compiler.cutting.cut import build_cut, leader, section
 from jaxext._compiler.cutting.deferred import deferred_part
 from jaxext._compiler.cutting.halt import halt_on_failure
 from jaxext._compiler.frontend import keys
@@ -79,8 +80,8 @@ class _Assembler:
             self.starts[self._buffer(result)] = self._buffer(start)
         return self._buffer(result)
 
-    def _add(self, k: int, member: Member, at: Value) -> None:
-        eqn, (piece, cut, _) = self.region.graph.eqns[k], member
+    def _add(self, k: int, member: Member, ids: Values) -> None:
+        eqn, (piece, cut, _, outer) = self.region.graph.eqns[k], member
         operands = dict(zip(piece.inputs, variables(eqn.invars), strict=True))
         results = dict(zip(piece.kernel.outputs, eqn.outvars, strict=False))
         # Equal equations share a piece, so each needs tapes and records of its own.
@@ -98,7 +99,9 @@ class _Assembler:
             literal = as_product(eqn).invars[position]
             assert isinstance(literal, core.Literal)
             args[buffer] = self.b.const(np.asarray(literal.val), buffer.dtype)
-        found = build_cut(self.b, piece.kernel, cut, at, args, names)
+        found = build_cut(
+            self.b, piece.kernel, [*zip((*outer, cut), ids, strict=True)], args, names
+        )
         self.env.update((x, found[buffer]) for buffer, x in results.items())
         leaving = {buffer: x for buffer, x in results.items() if x in self.wanted}
         if late := {buffer: x for buffer, x in leaving.items() if buffer in cut.sums.deferred}:
@@ -115,31 +118,40 @@ class _Assembler:
                     wide = np.promote_types(buffer.dtype, np.float64)
                     self.buffers[leaving[buffer]] = Buffer("y", buffer.shape, wide)
 
-    def _store(self, x: core.Var, at: Value) -> None:
+    def _store(self, x: core.Var, ids: Values) -> None:
+        """Of the programs that hold the same part of a value, the first stores it."""
         b, buffer, held = self.b, self._buffer(x), self.region.held[x]
+        if held is Held.TABLE:
+            return
+        ways = list(zip((*(level.held[x] for level in self.region.outer), held), ids, strict=True))
+        at = {axis: i for axis, i in ways if isinstance(axis, int)}
+        firsts = [b.map("eq", i, 0) for way, i in ways if way in (Held.WHOLE, Held.LOCAL)]
 
-        def store_whole() -> Values:
-            b.store(b.whole(buffer), self.env[x])
+        def store() -> Values:
+            if held is Held.SUM:
+                place = section(b, buffer, at, leader(b))
+                b.accumulate("add", place, b.convert(self.env[x], buffer.dtype))
+            else:
+                b.store(section(b, buffer, at), self.env[x])
             return ()
 
-        if isinstance(held, int):
-            b.store(b.place(buffer, section(buffer.shape, held), [at]), self.env[x])
-        elif held is Held.SUM:
-            add_partial_sum(b, buffer, b.convert(self.env[x], buffer.dtype))
-        elif held is not Held.TABLE:
-            b.branch(b.map("eq", at, 0), store_whole, lambda: ())
+        if is_first := functools.reduce(b.both, firsts, None):
+            b.branch(is_first, store, lambda: ())
+        else:
+            store()
 
     def compile(self, name: str) -> Compiled:
         b, region, backend = self.b, self.region, self.backend
         inputs = list(map(self._buffer, self.inputs))
-        with b.program((region.length,) if region.length > 1 else ()) as body:
-            at = b.program_ids[0] if b.program_ids else b.const(0, I32)
+        grid = *(level.length for level in region.outer), region.length
+        with b.program(grid if region.length > 1 else ()) as body:
+            ids = b.program_ids or [b.const(0, I32)]
             self.env.update((x, self._input(x)) for x in self.inputs)
             for k, member in sorted(region.members.items()):
-                self._add(k, member, at)
+                self._add(k, member, ids)
             b.source = region.anchor.source_info.traceback
             for x in self.stored:
-                self._store(x, at)
+                self._store(x, ids)
         outputs = *map(self._buffer, self.stored), *self.records
         main = KernelIR(name, b.grid, (*inputs, *self.starts), outputs, body, backend)
         main = record("assemble", finished(main, b))

@@ -46,7 +46,7 @@ def _needed_after_sum(region: Region) -> set[core.Var]:
 
 def _work(region: Region, group: Iterable[int], machine: Machine) -> float:
     costs = (region.members[k].cost for k in group)
-    return rates.seconds(region_load(costs, region.length, (), machine))
+    return rates.seconds(region_load(costs, region.length, (), machine, region.repeats))
 
 
 def _traffic(values: Iterable[core.Var], machine: Machine) -> float:

@@ -1,7 +1,6 @@
 """What a region would take as a kernel, and on XLA."""
 
 import dataclasses
-from collections.abc import Container, Mapping
 
 from jaxext import _compat
 from jaxext._compat import Eqn, core
@@ -33,13 +32,16 @@ def _fused_into(graph: Graph, k: int) -> int:
     return reader if not others and (name in _ELEMENTWISE or name in REDUCTIONS) else -1
 
 
-def _edges(axes: Mapping[core.Var, int | None], tables: Container[core.Var] = ()) -> list[Edge]:
-    types = {x: keys.raw_type(x.aval) for x in axes}
-    return [Edge(t.shape, t.dtype.itemsize, axes[x], x in tables) for x, t in types.items()]
+def _edge(x: core.Var, axis: int | None = None, region: Region | None = None) -> Edge:
+    shape, dtype = keys.raw_type(x.aval)
+    if region is None:
+        return Edge(shape, dtype.itemsize, axis)
+    outer = [level.axis(x) for level in region.outer]
+    return Edge(shape, dtype.itemsize, axis, region.held.get(x) is Held.TABLE, outer)
 
 
 def kernel_load(region: Region, machine: Machine) -> rates.Load:
-    edges = _edges(region.edges, {x for x in region.edges if region.held.get(x) is Held.TABLE})
+    edges = [_edge(x, axis, region) for x, axis in region.edges.items()]
     if region.is_wide:  # Only the whole kernel shows which of its tiles are stored.
         steps = steps_of(Axes(assemble(region, {}, "", "cpu").kernels[0]), True)
         return region_load([cost_of(steps, (), 1)], 1, edges, machine)
@@ -47,7 +49,7 @@ def kernel_load(region: Region, machine: Machine) -> rates.Load:
     for k in graph.distinct(region.members):
         cost = region.members[k].cost
         costs.append(cost.fused() if _fused_into(graph, k) in region.members else cost)
-    return region_load(costs, region.length, edges, machine)
+    return region_load(costs, region.length, edges, machine, region.repeats)
 
 
 def loads(region: Region, machine: Machine) -> tuple[rates.Load, rates.Load]:
@@ -70,7 +72,7 @@ def gain_alone(eqn: Eqn, piece: Piece | SlowPath, machine: Machine) -> float:
     """The seconds that a loop would save as a lone program of its own."""
     if isinstance(piece, SlowPath) or not (lone := member_of(piece, frozenset())):
         return 0
-    ours = region_load([lone.cost], 1, _edges(dict.fromkeys(variables(eqn.invars))), machine)
+    ours = region_load([lone.cost], 1, [*map(_edge, dict.fromkeys(variables(eqn.invars)))], machine)
     return max(rates.seconds(xla_load([eqn], (), (), machine)) - rates.seconds(ours), 0)
 
 

@@ -115,7 +115,7 @@ class Piece:
         self.steps = steps_of(self.axes)
         self.obstacle: SlowPath | None = None
         self._cuts: dict[tuple[frozenset[int], frozenset[Buffer]], Cut | None] = {}
-        self._costs: dict[frozenset[int], tuple[int, Cost] | None] = {}
+        self._costs: dict[tuple[frozenset[int], ...], tuple[int, Cost] | None] = {}
 
     @functools.cached_property
     def scattering(self) -> "Piece | None":
@@ -125,12 +125,18 @@ class Piece:
             return None
         return Piece(Imported(found[0], self.checks), self.inputs, self.literals, found[1])
 
-    def cost(self, classes: frozenset[int]) -> tuple[int, Cost] | None:
+    def cost(self, classes: frozenset[int], outer: frozenset[int]) -> tuple[int, Cost] | None:
         """The length and the cost of a cut, which are known sooner than whether it is sound."""
-        if classes not in self._costs:
+        if (key := (classes, outer)) not in self._costs:
             n = self.axes.length(classes)
-            self._costs[classes] = (n, cost_of(self.steps, classes, n)) if n else None
-        return self._costs[classes]
+            self._costs[key] = (n, cost_of(self.steps, classes, n, outer)) if n else None
+        return self._costs[key]
+
+    def outer_cut(self, classes: frozenset[int]) -> Cut | None:
+        """The cut along some classes, if another can be made inside it."""
+        is_plain = not (self.table or self.checks or self.kernel.functions)
+        cut = self.cut(classes) if is_plain else None
+        return cut if cut and not (cut.sums.ops or cut.local) else None
 
     def cut(self, classes: frozenset[int], local: frozenset[Buffer] = frozenset()) -> Cut | None:
         """The cut along some classes, if it is known to give JAX's results."""

@@ -114,6 +114,28 @@ def _ends_at_shift(region: Region) -> bool:
     return any(graph.eqns[k].primitive.name in _SHIFTS and k not in region.members for k in near)
 
 
+def _by_matrix(eqn: Eqn, piece: Piece) -> list[Member]:
+    """For a large batch of products: a program for each matrix, or for each row or column of one.
+
+    A single cut would leave each program with a part of every matrix.
+    """
+    if (
+        eqn.primitive.name != "dot_general"
+        or max(map(size_of, eqn.outvars + eqn.invars)) < choices.LARGE
+    ):
+        return []
+    count, labels = (
+        len(eqn.params["dimension_numbers"][1][0]),
+        piece.axes.labels[piece.kernel.outputs[0]],
+    )
+    batch, sides = (
+        [frozenset([x]) for x in part if x] for part in (labels[:count], labels[count:])
+    )
+    grids = [[*batch, side] for side in sides] + [batch]
+    found = (member_of(piece, x[-1], outer=x[:-1]) for x in grids if len(x) > 1)
+    return list(filter(None, found))
+
+
 class _Planner:
     def __init__(
         self, graph: Graph, pieces: Pieces, machine: Machine, shards: Shards, may_recompute: bool
@@ -132,8 +154,8 @@ class _Planner:
         self.attempts = [0] * len(graph.eqns)
 
     def _grown(self, k: int, member: Member, is_wide: bool = False) -> Region | None:
-        grower = Grower(self.graph, self.pieces, self.barred, member.cut.length, is_wide)
-        region = grower.grow(k, member)
+        grower = Grower(self.graph, self.pieces, self.barred, member, is_wide)
+        region = grower.grow(k)
         for j in grower.members:
             self.attempts[j] += 1
             if self.attempts[j] == _MOST_ATTEMPTS:
@@ -232,9 +254,9 @@ class _Planner:
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath):
             return False
-        options = self._straight_options(eqn, piece)
+        options = [*self._straight_options(eqn, piece)[:_MOST_OPTIONS], *_by_matrix(eqn, piece)]
         subject, found = f"the code around `{eqn.primitive.name}`", []
-        regions = list(filter(None, (self._grown(k, x) for x in options[:_MOST_OPTIONS])))
+        regions = list(filter(None, (self._grown(k, x) for x in options)))
         if regions and all(map(_ends_at_shift, regions)) and is_pass(eqn) and not is_small(eqn):
             if (lone := member_of(piece, frozenset())) and (wide := self._grown(k, lone, True)):
                 regions.append(wide)
@@ -285,7 +307,13 @@ class _Planner:
         # Fused with their neighbours, light equations take far less than they would alone.
         together = xla_load([self.graph.eqns[k] for k in times], (), (), self.machine)
         total = min(sum(times.values()), 2 * rates.seconds(together))
-        for k in sorted(filter(times.get, times), key=lambda k: (-times[k], k)):
+
+        # Products go first, as the code around one is worth more with it than alone.
+        def rank(k: int) -> tuple[bool, float, int]:
+            eqn = self.graph.eqns[k]
+            return not (eqn.primitive.name == "dot_general" and is_heavy(eqn)), -times[k], k
+
+        for k in sorted(filter(times.get, times), key=rank):
             if k not in self.taken and k not in self.tried and self._straight(k, total):
                 return None
         return RegionPlan(

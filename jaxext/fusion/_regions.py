@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -23,6 +24,8 @@ _UPDATES = ("dynamic_update_slice", "scatter", "scatter-add")
 _MOST_PARTS = 64
 #: To update one of so few columns takes about as long as to copy them all.
 _FEW_PARTS = 16
+#: The buffers of a piece, each with the variable that it stands for.
+_Edges = Sequence[tuple[Buffer, core.Var]]
 
 
 class Held(enum.Enum):
@@ -35,9 +38,43 @@ class Held(enum.Enum):
 
 
 class Member(NamedTuple):
+    """`outer` has its cut for each outer level of its region."""
+
     piece: Piece
     cut: Cut
     cost: Cost
+    outer: tuple[Cut, ...] = ()
+
+
+@dataclasses.dataclass(eq=False)
+class Level:
+    """One axis of a region's grid: how it holds its values, and how its members take theirs."""
+
+    length: int
+    held: dict[core.Var, int | Held] = dataclasses.field(default_factory=dict)
+    wanted: dict[core.Var, set[int | None]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(set)
+    )
+
+    def axis(self, x: core.Var) -> int | None:
+        """That along which an input or an output is cut."""
+        ways = [self.held[x]] if x in self.held else self.wanted[x]
+        return min((a for a in ways if isinstance(a, int)), default=None)
+
+    def axes(self, operands: _Edges, results: _Edges) -> list[tuple[Buffer, int]]:
+        """Those of a piece's buffers that its neighbours are cut along."""
+        found = [(b, a) for b, x in operands if isinstance(a := self.held.get(x), int)]
+        return found + [(b, a) for b, x in results for a in self.wanted.get(x, ()) if a is not None]
+
+    def agrees(self, piece: Piece, cut: Cut, results: _Edges) -> bool:
+        """Whether the members took these results as the cut gives them, or it gives them whole."""
+        ways = ((self.wanted.get(x), _held(piece, cut, buffer)) for buffer, x in results)
+        return all(not wanted or now is Held.WHOLE or wanted == {now} for wanted, now in ways)
+
+    def add(self, piece: Piece, cut: Cut, operands: _Edges, results: _Edges) -> None:
+        for buffer, x in operands:
+            self.wanted[x].add(cut.axes.get(buffer))
+        self.held.update((x, _held(piece, cut, buffer)) for buffer, x in results)
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,7 +82,8 @@ class Region:
     """Equations that become one kernel, with a program for each of `length` positions.
 
     Each of its `inputs` has the axis along which it is cut. One that `is_wide` is a lone program of
-    large operations with no loop.
+    large operations with no loop. It has such programs for each position along its `outer` levels,
+    which nothing sums over.
     """
 
     graph: Graph
@@ -56,6 +94,11 @@ class Region:
     inputs: dict[core.Var, int | None]
     outputs: list[core.Var]
     is_wide: bool
+    outer: Sequence[Level]
+
+    @property
+    def repeats(self) -> int:
+        return math.prod(level.length for level in self.outer)
 
     @property
     def edges(self) -> dict[core.Var, int | None]:
@@ -72,9 +115,8 @@ def is_small(eqn: Eqn) -> bool:
     return all(size_of(x) <= choices.SMALL for x in (*eqn.invars, *eqn.outvars))
 
 
-def _held(member: Member, buffer: Buffer) -> int | Held:
-    cut = member.cut
-    if member.piece.table:
+def _held(piece: Piece, cut: Cut, buffer: Buffer) -> int | Held:
+    if piece.table:
         return Held.TABLE
     if (axis := cut.axes.get(buffer)) is not None:
         return axis
@@ -84,16 +126,26 @@ def _held(member: Member, buffer: Buffer) -> int | Held:
 
 
 def member_of(
-    piece: Piece, classes: frozenset[int], local: frozenset[Buffer] = frozenset(), beside: int = 0
+    piece: Piece,
+    classes: frozenset[int],
+    local: frozenset[Buffer] = frozenset(),
+    beside: int = 0,
+    outer: Sequence[frozenset[int]] = (),
 ) -> Member | None:
-    """A piece cut along some classes, if that suits a kernel and is sound."""
-    if (found := piece.cost(classes)) is None:
+    """A piece cut along some classes, inside cuts along others, if that suits and is sound."""
+    around = frozenset[int]().union(*outer)
+    is_apart = sum(map(len, (*outer, classes))) == len(around | classes)
+    if not is_apart or (found := piece.cost(classes, around)) is None:
         return None
     length, cost = found
     suits = choices.suits_kernel(cost, length, beside, piece.is_routine)
     if not suits or not (cut := piece.cut(classes, local)):
         return None
-    return Member(piece, cut, cost)
+    cuts = tuple(filter(None, map(piece.outer_cut, outer)))
+    is_plain = not (cut.local or cut.sums.tapes or cut.sums.compensated)
+    if outer and not (is_plain and len(cuts) == len(outer)):
+        return None
+    return Member(piece, cut, cost, cuts)
 
 
 def start_of(graph: Graph, k: int, piece: Piece) -> core.Var | None:
@@ -142,13 +194,14 @@ class Grower:
     """
 
     def __init__(
-        self, graph: Graph, pieces: Pieces, barred: Container[int], length: int, is_wide: bool
+        self, graph: Graph, pieces: Pieces, barred: Container[int], first: Member, is_wide: bool
     ) -> None:
-        self.is_wide = is_wide
-        self.graph, self.pieces, self.barred, self.length = graph, pieces, barred, length
+        self.first, self.is_wide = first, is_wide
+        self.graph, self.pieces, self.barred, self.length = graph, pieces, barred, first.cut.length
         self.members: dict[int, Member] = {}
-        self.held: dict[core.Var, int | Held] = {}
-        self.wanted: dict[core.Var, set[int | None]] = collections.defaultdict(set)
+        self.levels = [Level(cut.length) for cut in (*first.outer, first.cut)]
+        *self.outer, self.own = self.levels
+        self.held, self.wanted = self.own.held, self.own.wanted
         self.tables: dict[core.Var, str] = {}  # Those that are given or taken, with their `fn`.
         self.pending: collections.OrderedDict[int, None] = collections.OrderedDict()
         self.guesses = False  # Whether to cut along an axis only because it has the right length.
@@ -156,9 +209,9 @@ class Grower:
         self.after_checks = Reach(graph, forwards=True)
         self.before_endless = Reach(graph, forwards=False)
 
-    def grow(self, anchor: int, member: Member) -> Region | None:
+    def grow(self, anchor: int) -> Region | None:
         graph, eqns = self.graph, self.graph.eqns
-        self._add(anchor, member)
+        self._add(anchor, self.first)
         outputs = self._take_in_neighbours()
         if self._leaks(outputs):  # Whatever takes such a value must join, and all that leads there.
             self.guesses = True
@@ -168,9 +221,8 @@ class Grower:
         self._shed(anchor)
         outputs = self._outputs()
         used = (x for k in sorted(self.members) for x in graph.operands[k] if x not in self.held)
-        inputs = {x: min((a for a in self.wanted[x] if a is not None), default=None) for x in used}
-        members, held, is_wide = self.members, self.held, self.is_wide
-        return Region(graph, eqns[anchor], self.length, members, held, inputs, outputs, is_wide)
+        parts = self.members, self.held, {x: self.own.axis(x) for x in used}, outputs
+        return Region(graph, eqns[anchor], self.length, *parts, self.is_wide, self.outer)
 
     def _leaks(self, outputs: Sequence[core.Var]) -> bool:
         return any(self.held[x] is Held.LOCAL for x in outputs)
@@ -198,16 +250,20 @@ class Grower:
             if is_spare and members.keys().isdisjoint(graph.children[k]):
                 if all(x is None or isinstance(x, int) for x in held):
                     del members[k]
-                    for x in eqn.outvars:
-                        self.held.pop(x, None)
+                    for level, x in itertools.product(self.levels, eqn.outvars):
+                        level.held.pop(x, None)
 
     def _outputs(self) -> list[core.Var]:
         graph, members = self.graph, self.members
         made = (x for k in sorted(members) for x in graph.eqns[k].outvars)
         return [x for x in made if x in graph.results or not members.keys() >= {*graph.users[x]}]
 
+    def _edges(self, k: int, piece: Piece) -> tuple[_Edges, _Edges]:
+        operands = zip(piece.inputs, self.graph.operands[k], strict=True)
+        return [*operands], [*zip(piece.kernel.outputs, self.graph.eqns[k].outvars, strict=False)]
+
     def _add(self, k: int, member: Member) -> None:
-        graph, (piece, cut, _) = self.graph, member
+        graph, (piece, cut, _, outer) = self.graph, member
         self.members[k] = member
         self.after.add(k)
         self.before.add(k)
@@ -215,11 +271,10 @@ class Grower:
             self.after_checks.add(k)
         if self._may_not_end(k, piece):
             self.before_endless.add(k)
-        for x, buffer in zip(graph.operands[k], piece.inputs, strict=True):
-            self.wanted[x].add(cut.axes.get(buffer))
+        for level, each in zip(self.levels, (*outer, cut), strict=True):
+            level.add(piece, each, *self._edges(k, piece))
         self.pending.update(dict.fromkeys(graph.parents[k]))
-        for x, buffer in zip(graph.eqns[k].outvars, piece.kernel.outputs, strict=False):
-            self.held[x] = _held(member, buffer)
+        for x in graph.eqns[k].outvars:
             self.pending.update(dict.fromkeys(graph.users[x]))
         if piece.table:
             for x in filter(None, (start_of(graph, k, piece), *graph.eqns[k].outvars)):
@@ -271,28 +326,23 @@ class Grower:
 
     def _fit_piece(self, k: int, piece: Piece) -> Member | None:
         eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))
-        inputs = list(zip(piece.inputs, held, strict=True))
-        outputs = list(zip(piece.kernel.outputs, eqn.outvars, strict=False))
-        axes = [(b, a) for b, a in inputs if isinstance(a, int)]
-        axes += [(b, a) for b, x in outputs for a in self.wanted.get(x, ()) if a is not None]
+        inputs, outputs = self._edges(k, piece)
+        *around, axes = (level.axes(inputs, outputs) for level in self.levels)
         if self.guesses and not axes and any(held):
             shapes = ((b, a, n) for b, _ in outputs for a, n in enumerate(b.shape))
             axes = [(b, a) for b, a, n in shapes if n == self.length][:1]
-        local = frozenset([b for b, a in inputs if a is Held.LOCAL])
+        local = frozenset([b for b, x in inputs if self.held.get(x) is Held.LOCAL])
         is_free = is_formula(eqn) or k in self.graph.foldable
         if not (axes or is_free or ((self.length == 1 or local) and is_small(eqn))):
             return None
-        beside = next(iter(self.members.values())).cost.widest  # The first is the anchor.
-        classes = frozenset([piece.axes.labels[b][a] for b, a in axes])
-        member = member_of(piece, classes, local, beside)
+        *outer, classes = (
+            frozenset([piece.axes.labels[b][a] for b, a in x]) for x in (*around, axes)
+        )
+        member = member_of(piece, classes, local, self.first.cost.widest, outer)
         if member is None or piece.table:
             return member
-        for buffer, x in outputs:
-            # Those that are in already took this value as one that is the same everywhere.
-            if (wanted := self.wanted.get(x)) and (now := _held(member, buffer)) != Held.WHOLE:
-                if wanted != {now}:
-                    return None
-        return member
+        cuts = zip(self.levels, (*member.outer, member.cut), strict=True)
+        return member if all(level.agrees(piece, cut, outputs) for level, cut in cuts) else None
 
     def _may_not_end(self, k: int, piece: Piece) -> bool:
         # A backward pass, which takes the local steps of its forward pass, only retraces them.

@@ -81,7 +81,7 @@ class Shards(NamedTuple):
     def allow(self, region: Region) -> bool:
         if self.devices == 1:
             return True
-        if self.lengths is None or self.bar(region.anchor):
+        if self.lengths is None or region.outer or self.bar(region.anchor):
             return False
         if any(x.piece.checks for x in region.members.values()):
             return False  # To raise an error, one device would take all the results.

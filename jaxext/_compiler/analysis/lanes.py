@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Node, Op, Place, Value
+from jaxext._compiler.ir.nodes import KernelIR, Node, Op, Place, Value
 
 #: A program's part of an argument that is no larger may go through a copy, which stays in cache.
 STAGED_BYTES = 2**14
@@ -21,6 +21,12 @@ class Lanes(NamedTuple):
     axis: int
     width: int
     varying: set[Node]
+
+
+def lane_axes(kernel: KernelIR) -> list[int]:
+    """The axes of a grid whose programs can become lanes. A pool goes along the last."""
+    axes = [a for a, n in enumerate(kernel.grid) if 1 < n < 2**31 - 256]
+    return [a for a in axes if a == len(kernel.grid) - 1 or not kernel.find(nodes.PoolOp)]
 
 
 def crowding(stride_bytes: int) -> int:

@@ -12,6 +12,7 @@ from jaxext._compiler.analysis.lanes import (
     Lanes,
     crowding,
     is_pooled_product,
+    lane_axes,
     lane_stride,
     run_axis,
 )
@@ -206,8 +207,7 @@ def _width(
 
 def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choice | None]:
     """The best lanes unless programs are better run one by one, and why if there was a choice."""
-    axes = [a for a, n in enumerate(kernel.grid) if 1 < n < 2**31 - 256]
-    if not axes:
+    if not (axes := lane_axes(kernel)):
         return None, None
     sets = varying_sets(kernel, set(pooled_tables(kernel).values()))
     sizes = {axis: _sizes(kernel, sets[axis]) for axis in axes}

@@ -30,6 +30,7 @@ from jaxext._compiler.analysis.work import (
 )
 from jaxext._compiler.costs import rates
 from jaxext._compiler.cutting.axes import Axes, Labels, axes_of, axis_among
+from jaxext._compiler.cutting.cut import narrowed
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, Op, Value
 from jaxext._compiler.ir.types import Shape, is_narrow
@@ -103,12 +104,13 @@ class Cost(NamedTuple):
 
 
 class Edge(NamedTuple):
-    """An input or an output of a region, and the axis along which it is cut."""
+    """An input or an output of a region, the axis along which it is cut, and any outer ones."""
 
     shape: Shape
     itemsize: int
     axis: int | None
     is_table: bool = False
+    outer: Collection[int | None] = ()
 
     @property
     def nbytes(self) -> int:
@@ -243,10 +245,15 @@ def steps_of(axes: Axes, is_region: bool = False) -> Steps:
     return found
 
 
-def cost_of(steps: Steps, classes: Collection[int], length: int) -> Cost:
-    """The cost of a cut along some classes."""
+def cost_of(
+    steps: Steps, classes: Collection[int], length: int, outer: Collection[int] = ()
+) -> Cost:
+    """The cost of a cut along some classes, at one position along the `outer` ones."""
     by_axis: dict[tuple[Step, int | None], int] = collections.defaultdict(int)
     for (step, labels), times in steps.items():
+        if outer:
+            axes = [a for a, x in enumerate(labels) if x in outer]
+            step = step._replace(shape=narrowed(step.shape, axes))
         by_axis[step, axis_among(labels, classes)] += times
     widest = written = own = repeated = 0
     for (step, axis), times in by_axis.items():
@@ -349,7 +356,8 @@ def _group_load(
 
 def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rates.Load:
     """What it takes a group to reach its part of an argument, beyond the traffic."""
-    load, (shape, itemsize, axis, _) = rates.Load(float), edge
+    load, (shape, itemsize, axis, _, outer) = rates.Load(float), edge
+    shape = narrowed(shape, outer)
     if axis is None:
         is_turned = is_lone and edge.nbytes > machine.l1_bytes and _lies_by_columns(shape)
         load["turned element"] = 2 * math.prod(shape) * is_turned
@@ -370,9 +378,9 @@ def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rat
 
 
 def region_load(
-    costs: Iterable[Cost], length: int, edges: Sequence[Edge], machine: Machine
+    costs: Iterable[Cost], length: int, edges: Sequence[Edge], machine: Machine, repeats: int = 1
 ) -> rates.Load:
-    """That of a kernel with `length` programs."""
+    """That of a kernel with `length` programs for each of `repeats` outer positions."""
     steps: dict[tuple[Step, int | None], int] = collections.defaultdict(int)
     for cost in costs:
         for step, times in cost.steps.items():
@@ -380,11 +388,11 @@ def region_load(
     # The back end will run the programs one by one or as lanes, whichever takes less.
     widest = max((step.cells(axis) for step, axis in steps if axis is not None), default=0)
     is_wide = widest <= 16 * length or any(step.kind == "product" for step, _ in steps)
-    lanes = 4 * machine.lanes if is_wide and length >= 512 else machine.lanes
+    lanes = 4 * machine.lanes if is_wide and repeats * length >= 512 else machine.lanes
     itemsize = max((step.itemsize for step, axis in steps if axis is not None), default=0)
     options, fits = [], max(itemsize, 4) * GENERIC.lanes * widest <= GROUP_BYTES * length
     for width in dict.fromkeys([1, min(length, lanes) if fits else 1]):
-        count = -(-length // width)
+        count = repeats * -(-length // width)
         group = _group_load(steps, width, machine.cores if count == 1 else 1, machine)
         for edge in edges:
             rates.add_load(group, _access_load(edge, width, length == 1, machine))

@@ -1,81 +1,90 @@
 """Build the part of a gridless kernel that one position along a class of its axes needs.
 
-Each axis in the class gets the length 1, and keeps its place.
+Each axis in the class gets the length 1, and keeps its place. Several cuts can be made at once, if
+only the last has sums.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
-from jaxext._compiler.cutting.axes import Cut, axes_of
+from jaxext._compiler.cutting.axes import Cut, Shaped, axes_of
 from jaxext._compiler.cutting.batch_sums import is_term
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
-from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Value
+from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, build_function, rebuild, rebuild_at
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.types import BOOL, Shape, Type
 from jaxext._compiler.ir.values import is_zeros
 from jaxext.primitives._access import Access, Dim
 
-
-def _narrowed(shape: Sequence[int], axis: int | None) -> Shape:
-    return tuple(1 if a == axis else n for a, n in enumerate(shape))
-
-
-def section(shape: Sequence[int], axis: int) -> Access:
-    """All of an array at one position along an axis, which an operand gives."""
-    dims = list(Access.whole(shape).dims)
-    dims[axis] = Dim(0, (0,) * len(shape), dynamic=True)
-    return Access(_narrowed(shape, axis), tuple(dims))
+#: The position along each of some axes.
+Positions = Mapping[int, Value]
+#: Each cut of a kernel with its position, from the outermost.
+Cuts = Sequence[tuple[Cut, Value]]
 
 
-def take(b: Builder, x: Value, axis: int, at: Value, known: dict | None = None) -> Value:
-    """`x` at one position along an axis. Where it is a formula, just that much is computed."""
+def narrowed(shape: Sequence[int], axes: Container[int | None]) -> Shape:
+    return tuple(1 if a in axes else n for a, n in enumerate(shape))
+
+
+def section(b: Builder, buffer: Buffer, at: Positions, mask: Value | None = None) -> Place:
+    """All of an array at some positions."""
+    shape, point = buffer.shape, Dim(0, (0,) * len(buffer.shape), dynamic=True)
+    dims = (point if a in at else dim for a, dim in enumerate(Access.whole(shape).dims))
+    access = Access(narrowed(shape, at), tuple(dims))
+    return b.place(buffer, access, [at[a] for a in sorted(at)], mask)
+
+
+def take(b: Builder, x: Value, at: Positions, known: dict | None = None) -> Value:
+    """`x` at some positions. Where it is a formula, just that much is computed."""
     known = {} if known is None else known
-    if not x.shape or x.shape[axis] == 1:
+    if not (at := {a: i for a, i in at.items() if x.shape and x.shape[a] > 1}):
         return x
-    if (x, axis) not in known:
-        known[x, axis] = _take(b, x, axis, at, known)
-    return known[x, axis]
+    if (key := (x, *at.items())) not in known:
+        known[key] = _take(b, x, at, known)
+    return known[key]
 
 
-def _take(b: Builder, x: Value, axis: int, at: Value, known: dict) -> Value:
-    op, shape = x.op, _narrowed(x.shape, axis)
+def _take(b: Builder, x: Value, at: Positions, known: dict) -> Value:
+    op, shape = x.op, narrowed(x.shape, at)
     if isinstance(op, nodes.IotaOp):
-        return b.reshape(at, shape)
+        return b.reshape(next(iter(at.values())), shape)
     if isinstance(op, nodes.MapOp):
-        return b.broadcast(rebuild(b, op, [take(b, y, axis, at, known) for y in op.args])[0], shape)
+        return b.broadcast(rebuild(b, op, [take(b, y, at, known) for y in op.args])[0], shape)
     if isinstance(op, nodes.ViewOp):
-        dims, source = op.access.dims, op.x
-        moved = [d for d, dim in enumerate(dims) if dim.strides[axis]]
-        if all((dims[d].offset, dims[d].strides[axis]) == (0, 1) for d in moved):
-            for d in moved:
-                source = take(b, source, d, at, known)
-            return b.view(source, Access(shape, dims))
+        dims = op.access.dims
+        moved = [(d, a) for d, dim in enumerate(dims) for a in at if dim.strides[a]]
+        is_plain = all((dims[d].offset, dims[d].strides[a]) == (0, 1) for d, a in moved)
+        if is_plain and len(dict(moved)) == len(moved):
+            return b.view(take(b, op.x, {d: at[a] for d, a in moved}, known), Access(shape, dims))
     is_input = isinstance(op, nodes.LoadOp) and op.place.is_whole and op.place.buffer in b.constant
     buffer = op.place.buffer if is_input and isinstance(op, nodes.LoadOp) else b.snapshot(x)
-    return b.load(b.place(buffer, section(x.shape, axis), [at]))
+    return b.load(section(b, buffer, at))
 
 
-def add_partial_sum(b: Builder, output: Buffer, x: Value, row: Values = ()) -> None:
-    """Add `x` to an output. All programs of a group hold the same `x`, so only one adds it."""
-    b.accumulate("add", b.row(output, row, b.pool("first", b.const(True, BOOL))), x)
+def leader(b: Builder) -> Value:
+    """The mask for adding a partial sum. All programs of a group hold it, so only one adds it."""
+    return b.pool("first", b.const(True, BOOL))
 
 
 class _Cutter(Rewriter):
-    def __init__(self, b: Builder, kernel: KernelIR, cut: Cut, at: Value) -> None:
+    def __init__(self, b: Builder, kernel: KernelIR, cuts: Cuts) -> None:
         super().__init__(kernel)
-        self.b, self.cut, self.sums, self.at = b, cut, cut.sums, at
+        self.b, self.cuts, (self.cut, self.at) = b, cuts, cuts[-1]
+        self.sums = self.cut.sums
         self.inputs: dict[Buffer, Value] = {}
         self.results: dict[Buffer, Value] = {}
         self.functions: dict[tuple[FunctionIR, frozenset[int]], FunctionIR] = {}
 
+    def positions(self, x: Shaped) -> Positions:
+        return {cut.axes[x]: at for cut, at in self.cuts if x in cut.axes}
+
     def narrow(self, x: Value | Buffer) -> Type:
-        return Type(_narrowed(x.shape, self.cut.axes.get(x)), x.dtype)
+        return Type(narrowed(x.shape, self.positions(x)), x.dtype)
 
     def _operand(self, holder: Op | Block, k: int, old: Value, is_partial: bool = False) -> Value:
-        b, x, axis = self.b, self.env[old], self.cut.axes.get((holder, k))
-        x = x if axis is None else take(b, x, axis, self.at)
+        b, x = self.b, take(self.b, self.env[old], self.positions((holder, k)))
         is_whole = old not in self.sums.partial and holder not in self.sums.ops
         if is_partial and is_whole and not is_zeros(x):  # It must count in one group only.
             return b.select(b.pool("or", b.map("eq", self.at, 0)), x, 0)
@@ -135,7 +144,7 @@ class _Cutter(Rewriter):
             b = Builder()
 
             def body(params: Values) -> Values:
-                inner = _Cutter(b, op.function, cut, params[-1])
+                inner = _Cutter(b, op.function, [(cut, params[-1])])
                 inner.functions = self.functions
                 inner.block(old, params[:-1])
                 return [inner._operand(old, k, x) for k, x in enumerate(old.results)]
@@ -150,7 +159,7 @@ class _Cutter(Rewriter):
         if not (tape := self.sums.tapes.get(op)):
             return partial
         step = self.values(loop.counter for loop in tape.loops)
-        add_partial_sum(b, self.buffer(tape.buffer), partial, step)
+        b.accumulate("add", b.row(self.buffer(tape.buffer), step, leader(b)), partial)
         return b.zeros(partial)
 
     def _loop(self, op: nodes.LoopOp) -> Values:
@@ -178,7 +187,7 @@ class _Cutter(Rewriter):
         elif isinstance(op, nodes.StoreOp) and old.buffer in self.kernel.outputs:
             self.results[old.buffer] = args[0]
             return ()
-        access = Access(_narrowed(old.access.shape, self.cut.axes.get(op)), old.access.dims)
+        access = Access(narrowed(old.access.shape, self.positions(op)), old.access.dims)
         buffer, mask = self.buffer(old.buffer), old.mask and operands[-1]
         if op not in self.sums.ops:
             return rebuild_at(b, op, args, b.place(buffer, access, indices, mask))
@@ -191,19 +200,18 @@ class _Cutter(Rewriter):
 def build_cut(
     b: Builder,
     kernel: KernelIR,
-    cut: Cut,
-    at: Value,
+    cuts: Cuts,
     inputs: Mapping[Buffer, Value],
     names: Mapping[Buffer, Buffer],
 ) -> dict[Buffer, Value]:
-    """Build the part for the position `at`, and return what the kernel would store.
+    """Build the part for some positions, and return what the kernel would store.
 
     Each store to an output must be of all of it. An input is whole, or cut already. `names`
     has the buffer that stands for each tape, and for each output that is accumulated into.
     """
-    cutter = _Cutter(b, kernel, cut, at)
+    cutter = _Cutter(b, kernel, cuts)
     cutter.buffers.update(names)
     for buffer, x in inputs.items():
-        cutter.inputs[buffer] = take(b, x, cut.axes[buffer], at) if buffer in cut.axes else x
+        cutter.inputs[buffer] = take(b, x, cutter.positions(buffer))
     cutter.ops(kernel.body.ops)
     return {y: cutter.results.get(y) or b.zeros(cutter.narrow(y)) for y in kernel.outputs}

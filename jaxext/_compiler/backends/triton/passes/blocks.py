@@ -1,6 +1,6 @@
 """Give each block of a GPU's threads a vector of programs, where one has too little for them."""
 
-from jaxext._compiler.analysis.lanes import Lanes, lane_stride
+from jaxext._compiler.analysis.lanes import Lanes, lane_axes, lane_stride
 from jaxext._compiler.analysis.uniformity import varying_sets
 from jaxext._compiler.backends.triton.passes.shapes import pad, padded_size
 from jaxext._compiler.ir.manager import compiler_pass
@@ -22,7 +22,7 @@ def _is_tuned(kernel: KernelIR) -> bool:
 
 def gpu_lanes(kernel: KernelIR) -> Lanes | None:
     """The axis along which neighbouring threads touch neighbouring cells most often."""
-    axes = [a for a, n in enumerate(kernel.grid) if 1 < n < 2**31 - _MOST_LANES]
+    axes = lane_axes(kernel)
     tile = max((padded_size(x.shape) for op in kernel.ops for x in op.results), default=1)
     if not axes or tile >= _FULL_TILE or _is_tuned(kernel) or axes_in_order(kernel):
         return None
