@@ -26,6 +26,8 @@ LARGE, SMALL = GENERIC.l2_bytes // 8, GENERIC.l1_bytes // 32
 _LARGEST_SHARED = 2**24 + 2**21
 #: That of a cut, in a region that reads such tiles anyway.
 _LARGEST_BESIDE = 2**21
+#: A matrix that all the programs of a cut multiply by, or whose gradient they add to.
+_LARGEST_FACTOR = 2**18
 #: Code that reads each element so often may have tiles that leave every cache, up to this size.
 _REUSE, _LARGEST_REUSED = 4, 2**24
 #: The instructions for each element that make a large operation with no cut worth a kernel.
@@ -246,7 +248,7 @@ def avoidable_seconds(eqn: Eqn, machine: Machine) -> float:
 def _is_tall(product: Eqn) -> bool:
     """Whether groups of programs can take its rows in turn, while one matrix stays in cache."""
     least, middle, most = xla.product_sides(product)[1]
-    return least * middle <= LARGE and most >= 4 * _GROUP
+    return least * middle <= _LARGEST_FACTOR and most >= 4 * _GROUP
 
 
 def library_work(eqn: Eqn) -> str | None:
@@ -317,7 +319,7 @@ def suits_kernel(cost: Cost, length: int, beside: int, is_routine: bool) -> bool
     is_busy = is_routine and length > 1 and cost.own >= 2 * _TEAM_WORK * cost.written
     if is_busy or cost.widest >= _REUSE * cost.written:  # Arithmetic bounds it, and not memory.
         return cost.written <= _LARGEST_REUSED and cost.widest <= MAX_TILE and not is_wasteful
-    most = max(LARGE, min(beside, _LARGEST_BESIDE))
+    most = max(LARGE, min(beside, _LARGEST_BESIDE), min(cost.shared, _LARGEST_FACTOR))
     fits = cost.written <= most if length > 1 else cost.widest <= _LARGEST_SHARED
     return fits and not is_wasteful
 

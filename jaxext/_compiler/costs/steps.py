@@ -95,6 +95,16 @@ class Cost(NamedTuple):
     repeated: int
     steps: Mapping[tuple[Step, int | None], int]
 
+    @property
+    def shared(self) -> int:
+        """The elements of the largest matrix of its products that has no axis of the cut."""
+        products = (
+            (x.shape[-3:], axis - len(x.shape))
+            for x, axis in self.steps
+            if x.kind == "product" and axis is not None
+        )
+        return max((math.prod(sides) // sides[a] for sides, a in products if a >= -3), default=0)
+
     def fused(self) -> "Cost":
         """If it runs in the loops of its reader."""
         steps = collections.Counter[tuple[Step, int | None]]()

@@ -83,7 +83,7 @@ def _reads(ops: set[Op]) -> set[Buffer]:
     return {op.place.buffer for op in ops if isinstance(op, nodes.LoadOp)}
 
 
-def _keeps_lanes(view: nodes.ViewOp) -> bool:
+def keeps_lanes(view: nodes.ViewOp) -> bool:
     """Whether a view only adds or drops axes of length 1."""
     x, y = view.x, view.result
     pairs = zip(view.access.dims, x.shape, strict=True)
@@ -102,7 +102,7 @@ def sources(op: Op, plan: TilePlan) -> tuple[dict[Value, bool], set[Op]]:
             continue
         seen.add(item)
         for x in op.operands:
-            same = _keeps_lanes(op) if isinstance(op, nodes.ViewOp) else x.shape == lanes_of(op)
+            same = keeps_lanes(op) if isinstance(op, nodes.ViewOp) else x.shape == lanes_of(op)
             if x in plan.stored or x.op is None:
                 stored[x] = stored.get(x, True) and aligned and same
             else:

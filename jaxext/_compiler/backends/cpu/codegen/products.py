@@ -18,8 +18,10 @@ _DOT_RUN = 1024
 _PACKED_ROWS = 32
 
 
-def dot(nests: Nests, op: DotOp, tile: Tile, scratch: Callable[[Type], Tile]) -> None:
-    """Hold a block of the result in registers while the sum runs.
+def dot(
+    nests: Nests, op: DotOp, put: Callable[[Position, Reg], object], scratch: Callable[[Type], Tile]
+) -> None:
+    """Hold a block of the result in registers while the sum runs, and then `put` its vectors.
 
     Each block reads a panel of columns of the right factor. If that is read where it lies, and
     its rows would crowd into a few sets of the cache, each panel is first copied to `scratch`.
@@ -67,7 +69,7 @@ def dot(nests: Nests, op: DotOp, tile: Tile, scratch: Callable[[Type], Tile]) ->
         Totals(f, totals.values(), _DOT_RUN if dtype.kind == "f" else None).times(k, step)
         for (r, c, w), total in totals.items():
             with f.width(w):
-                tile.at(f, [*outer, r, c]).store(total.get())
+                put([*outer, r, c], total.get())
 
     def panel(outer: Position, times: Times, column: Reg, width: int) -> None:
         if packed:

@@ -126,9 +126,8 @@ class Program:
             case nodes.ReduceOp():
                 with self._result(op.result) as write:
                     reductions.reduce(self.nests, op, write)
-            case nodes.DotOp(result=y):
-                tile = self.homes[y] = self._tile(y, row_major(y.shape))
-                products.dot(self.nests, op, tile, lambda x: self.arena.tile(x, self.plan.end[op]))
+            case nodes.DotOp():
+                self._product(op)
             case nodes.AllocOp() | nodes.SnapshotOp():
                 self._alloc(op)
             case nodes.StoreOp() | nodes.AtomicOp() | nodes.CasOp():
@@ -149,6 +148,20 @@ class Program:
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
                 assert_never(op)
+
+    def _product(self, op: nodes.DotOp) -> None:
+        x, atomic = op.result, self.sharing.addends.get(op)
+        if not atomic:
+            self.homes[x] = self._tile(x, row_major(x.shape))
+
+        def put(position: Position, y: Reg) -> None:
+            if atomic:
+                long = [p for p, n in zip(position, x.shape, strict=True) if n != 1]
+                self._write(atomic, loop_fusion.unsqueezed(atomic, long), [y])
+            elif isinstance(tile := self.homes[x], Tile):
+                tile.at(self.f, position).store(y)
+
+        products.dot(self.nests, op, put, lambda like: self.arena.tile(like, self.plan.end[op]))
 
     def _assign(self, home: Home, x: Value) -> None:
         if isinstance(home, Variable):

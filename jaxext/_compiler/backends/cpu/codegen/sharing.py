@@ -9,13 +9,14 @@ import bisect
 import collections
 import functools
 
+from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.updates import final_loads
 from jaxext._compiler.analysis.work import is_small_tile
 from jaxext._compiler.backends.cpu.codegen import loop_fusion
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, layout
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Value
+from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.types import row_major
 
 #: A smaller carry is soon copied.
@@ -41,6 +42,23 @@ def _lodgers(kernel: KernelIR) -> dict[Value, nodes.StoreOp]:
     return {op.x: op for op in stores if lodges(op.x, op.place.buffer) and op.place.is_whole}
 
 
+def _addends(kernel: KernelIR) -> dict[Op, nodes.AtomicOp]:
+    """The large products that are only added to an output, which nothing reads."""
+    found: dict[Op, nodes.AtomicOp] = {}
+    for buffer in (b for b in kernel.outputs if ownership.accumulation(kernel, b) == "add"):
+        for op, _ in kernel.uses[buffer]:
+            assert isinstance(op, nodes.AtomicOp)
+            view, place = op.x.op, op.place
+            x = view.x if isinstance(view, nodes.ViewOp) and loop_fusion.keeps_lanes(view) else op.x
+            is_own = kernel.readers[x] == kernel.readers[op.x] == 1 and _is_large(x)
+            by_ids = all(index in kernel.body.params for index in place.indices)
+            if isinstance(x.op, nodes.DotOp) and is_own and by_ids and not place.mask:
+                is_beside = any(x.op in block.ops and op in block.ops for block in kernel.blocks)
+                if is_beside and ownership.lanes_differ(place):
+                    found[x.op] = op
+    return found
+
+
 def _built(kernel: KernelIR) -> dict[Block, dict[int, Buffer]]:
     """For the body of each loop, the carries that it puts together in a large buffer of its own."""
     loads, found = final_loads(kernel), collections.defaultdict[Block, dict[int, Buffer]](dict)
@@ -60,6 +78,7 @@ class Sharing:
 
     Attributes:
         lodgers: The results of loops that work in an output, each with the store that this spares.
+        addends: The products that add to an output as they go, each with the atomic that it spares.
         steps: Those of each block.
         built: For a loop's body, the buffers that lie in the homes of its results, by position.
         single: The results of loops whose carry has one tile.
@@ -70,7 +89,8 @@ class Sharing:
 
     def __init__(self, kernel: KernelIR, plan: TilePlan) -> None:
         self.plan, self.lodgers = plan, _lodgers(kernel)
-        spared = set(self.lodgers.values())
+        self.addends = _addends(kernel)
+        spared = {*self.lodgers.values(), *self.addends.values()}
         self.steps = {
             block: list(loop_fusion.steps([op for op in block.ops if op not in spared], plan))
             for block in kernel.blocks
