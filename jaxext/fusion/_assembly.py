@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -128,8 +129,8 @@ class _Assembler:
         firsts = [b.map("eq", i, 0) for way, i in ways if way in (Held.WHOLE, Held.LOCAL)]
 
         def store() -> Values:
-            if held is Held.SUM:
-                place = section(b, buffer, at, leader(b))
+            if self.region.is_sum(x):
+                place = section(b, buffer, at, leader(b) if held is Held.SUM else None)
                 b.accumulate("add", place, b.convert(self.env[x], buffer.dtype))
             else:
                 b.store(section(b, buffer, at), self.env[x])
@@ -149,8 +150,11 @@ class _Assembler:
             self.env.update((x, self._input(x)) for x in self.inputs)
             for k, member in sorted(region.members.items()):
                 self._add(k, member, ids)
+                for x in region.graph.eqns[k].outvars:  # A product then adds to its output itself.
+                    if x in self.stored and region.is_sum(x):
+                        self._store(x, ids)
             b.source = region.anchor.source_info.traceback
-            for x in self.stored:
+            for x in itertools.filterfalse(region.is_sum, self.stored):
                 self._store(x, ids)
         outputs = *map(self._buffer, self.stored), *self.records
         main = KernelIR(name, b.grid, (*inputs, *self.starts), outputs, body, backend)

@@ -27,20 +27,23 @@ def has_large_temporary(region: Region, outputs: Sequence[core.Var]) -> bool:
     edges = sum(map(size_of, (*region.inputs, *outputs)))
     eqns = (region.graph.eqns[k] for k in region.members)
     sizes = [size_of(x) for eqn in eqns if not is_formula(eqn) for x in eqn.outvars]
-    sums = sum(size_of(x) for x in outputs if region.held[x] is Held.SUM)
-    return choices.has_large_temporary(sizes, edges, sums, region.length)
+    sums = sum(size_of(x) for x in outputs if region.is_sum(x))
+    return choices.has_large_temporary(sizes, edges, sums, region.repeats * region.length)
 
 
-def _needed_after_sum(region: Region) -> set[core.Var]:
-    """The large outputs that are only used once a sum over all the programs is known."""
+def _needed_later(region: Region) -> set[core.Var]:
+    """The large outputs whose readers wait for a sum over all the programs, or for other code."""
     graph, late = region.graph, Reach(region.graph, forwards=True)
     if any(x.piece.table and x.piece.table.fn != "add" for x in region.members.values()):
         return set()  # A copy may round in another way, and then never equal its maximum.
-    sums = (x for x in region.outputs if region.held[x] in (Held.SUM, Held.TABLE))
+    sums = (x for x in region.outputs if region.is_sum(x) or region.held[x] is Held.TABLE)
+    outside = {k for x in region.outputs for k in graph.users[x]} - region.members.keys()
     for k in (k for x in sums for k in graph.users[x]):
         late.add(k)
-    own = (x for x in region.outputs if isinstance(region.held[x], int) and x not in graph.results)
-    large = (x for x in own if size_of(x) >= choices.LARGE)
+    for k in (j for first in sorted(outside) for j in graph.children[first]):
+        late.add(k)
+    own = (x for x in region.outputs if isinstance(region.held[x], int) and not region.is_sum(x))
+    large = (x for x in own if size_of(x) >= choices.LARGE and x not in graph.results)
     return {x for x in large if all(k in region.members or k in late for k in graph.users[x])}
 
 
@@ -65,11 +68,11 @@ def _is_dear(region: Region, k: int, machine: Machine) -> bool:
 
 
 def best_copy(region: Region, machine: Machine) -> Copy | None:
-    """A copy for the outputs that are only used after a sum, if it beats storing them.
+    """A copy for the outputs that are only needed later, if it beats storing them.
 
     It repeats no dear product. It starts from that one's result, or from an output that follows.
     """
-    if not (late := _needed_after_sum(region)):
+    if not (late := _needed_later(region)):
         return None
     graph, kept, cheap = region.graph, set(region.outputs) - late, list[int]()
     sources: dict[core.Var, set[core.Var]] = {}

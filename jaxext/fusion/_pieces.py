@@ -42,6 +42,8 @@ _ARITHMETIC = frozenset(
 )
 _PUBLIC_NAMES = {"debug_callback": "jax.debug.callback", "debug_print": "jax.debug.print"}
 _RARELY = "Move it out of the loop, or into a `lax.cond` that few steps take."
+#: These do nothing with a sum but give it, so each program can add its own terms to an output.
+_PLAIN_SUMS = "dot_general", "reduce_sum"
 _NOTABLE = {*LOOP_BODIES, *FOREIGN}
 
 
@@ -136,7 +138,9 @@ class Piece:
         """The cut along some classes, if another can be made inside it."""
         is_plain = not (self.table or self.checks or self.kernel.functions)
         cut = self.cut(classes) if is_plain else None
-        return cut if cut and not (cut.sums.ops or cut.local) else None
+        if not cut or cut.local or cut.sums.tapes:
+            return None
+        return cut if not cut.sums.ops or self.kernel.name in _PLAIN_SUMS else None
 
     def cut(self, classes: frozenset[int], local: frozenset[Buffer] = frozenset()) -> Cut | None:
         """The cut along some classes, if it is known to give JAX's results."""

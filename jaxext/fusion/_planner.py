@@ -114,26 +114,23 @@ def _ends_at_shift(region: Region) -> bool:
     return any(graph.eqns[k].primitive.name in _SHIFTS and k not in region.members for k in near)
 
 
-def _by_matrix(eqn: Eqn, piece: Piece) -> list[Member]:
-    """For a large batch of products: a program for each matrix, or for each row or column of one.
+def _grids(eqn: Eqn, piece: Piece) -> list[Member]:
+    """The cuts of a large product along several axes: its batch, and its rows, columns or terms.
 
-    A single cut would leave each program with a part of every matrix.
+    A single cut would leave each program with a part of every matrix, or of every sequence.
     """
-    if (
-        eqn.primitive.name != "dot_general"
-        or max(map(size_of, eqn.outvars + eqn.invars)) < choices.LARGE
-    ):
+    sizes = map(size_of, (*eqn.invars, *eqn.outvars))
+    if eqn.primitive.name != "dot_general" or max(sizes) < choices.LARGE or len(piece.inputs) < 2:
         return []
-    count, labels = (
-        len(eqn.params["dimension_numbers"][1][0]),
-        piece.axes.labels[piece.kernel.outputs[0]],
+    lengths = piece.axes.classes
+    x, y, result = ({*labels} & lengths.keys() for labels in piece.axes.boundary)
+    batch, *sides = (
+        [frozenset([c]) for c in sorted(kind, key=lambda c: (lengths[c], c))]
+        for kind in (x & y & result, x - y, y - x, x & y - result)
     )
-    batch, sides = (
-        [frozenset([x]) for x in part if x] for part in (labels[:count], labels[count:])
-    )
-    grids = [[*batch, side] for side in sides] + [batch]
-    found = (member_of(piece, x[-1], outer=x[:-1]) for x in grids if len(x) > 1)
-    return list(filter(None, found))
+    grids = [batch + side for side in sides if side] + [batch]
+    found = (member_of(piece, grid[-1], outer=grid[:-1]) for grid in grids if len(grid) > 1)
+    return [x for x in found if x and x.cut.length >= choices.SHORTEST_CUT]
 
 
 class _Planner:
@@ -254,7 +251,7 @@ class _Planner:
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath):
             return False
-        options = [*self._straight_options(eqn, piece)[:_MOST_OPTIONS], *_by_matrix(eqn, piece)]
+        options = [*self._straight_options(eqn, piece)[:_MOST_OPTIONS], *_grids(eqn, piece)]
         subject, found = f"the code around `{eqn.primitive.name}`", []
         regions = list(filter(None, (self._grown(k, x) for x in options)))
         if regions and all(map(_ends_at_shift, regions)) and is_pass(eqn) and not is_small(eqn):

@@ -82,8 +82,7 @@ class Region:
     """Equations that become one kernel, with a program for each of `length` positions.
 
     Each of its `inputs` has the axis along which it is cut. One that `is_wide` is a lone program of
-    large operations with no loop. It has such programs for each position along its `outer` levels,
-    which nothing sums over.
+    large operations with no loop. It has such programs for each position along its `outer` levels.
     """
 
     graph: Graph
@@ -99,6 +98,9 @@ class Region:
     @property
     def repeats(self) -> int:
         return math.prod(level.length for level in self.outer)
+
+    def is_sum(self, x: core.Var) -> bool:
+        return any(held[x] is Held.SUM for held in (self.held, *(x.held for x in self.outer)))
 
     @property
     def edges(self) -> dict[core.Var, int | None]:
@@ -298,7 +300,8 @@ class Grower:
             return None if isinstance(piece, SlowPath) else member_of(piece, frozenset())
         if self.length == 1 and not (is_small(eqn) or (is_formula(eqn) and not any(held))):
             return None
-        if Held.SUM in held or isinstance(piece := self.pieces[eqn], SlowPath):
+        is_late = any(Held.SUM in map(x.held.get, self.graph.operands[k]) for x in self.levels)
+        if is_late or isinstance(piece := self.pieces[eqn], SlowPath):
             return None
         if self.length > 1 and piece.scattering and self._may_scatter(k, piece.scattering):
             if member := self._fit_piece(k, piece.scattering):

@@ -162,9 +162,13 @@ def _sums_over_lanes(op: Op, varying: set[Node]) -> bool:
 
 def _is_mostly_products(kernel: KernelIR, varying: set[Node]) -> bool:
     """Whether those with a matrix that the lanes share are most of the work."""
-    dots = ((op, n) for op, _, n in _weighted(kernel) if isinstance(op, nodes.DotOp))
-    shared = ((op, n) for op, n in dots if not varying >= {op.a, op.b})
-    return 4 * sum(own_work(op) * n for op, n in shared) >= program_work(kernel)
+    products = rest = 0
+    for op, _, count in _weighted(kernel):
+        if isinstance(op, nodes.DotOp) and len(varying & {op.a, op.b}) == 1:
+            products += own_work(op) * count
+        elif isinstance(op, nodes.MapOp) and op.result in varying:
+            rest += own_work(op) * count
+    return products > rest
 
 
 def _width(

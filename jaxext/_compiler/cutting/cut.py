@@ -1,7 +1,7 @@
 """Build the part of a gridless kernel that one position along a class of its axes needs.
 
-Each axis in the class gets the length 1, and keeps its place. Several cuts can be made at once, if
-only the last has sums.
+Each axis in the class gets the length 1, and keeps its place. Several cuts can be made at once.
+Only the last pools its sums, so a sum over another must be a result of the kernel.
 """
 
 import functools
