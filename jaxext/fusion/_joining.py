@@ -64,11 +64,8 @@ def _opened(eqn: Eqn) -> Jaxpr | None:
 
 
 def _between(forward: Eqn, eqns: Sequence[Eqn], backward: Eqn) -> _Between | None:
-    follows, leads, found = (
-        set(forward.outvars),
-        set(variables(backward.invars)),
-        _Between([], [], []),
-    )
+    follows, leads = set(forward.outvars), set(variables(backward.invars))
+    found, late = _Between([], [], []), set[core.Var]()
     for eqn in reversed(eqns):
         if not leads.isdisjoint(eqn.outvars):
             leads.update(variables(eqn.invars))
@@ -77,8 +74,14 @@ def _between(forward: Eqn, eqns: Sequence[Eqn], backward: Eqn) -> _Between | Non
             found.before.append(eqn)
             continue
         follows.update(eqn.outvars)
-        (found.after if leads.isdisjoint(eqn.outvars) else found.inside).append(eqn)
-    return found if all(map(_is_light, found.inside)) else None
+        if _is_light(eqn) and late.isdisjoint(variables(eqn.invars)):
+            found.inside.append(eqn)
+        elif leads.isdisjoint(eqn.outvars):
+            found.after.append(eqn)
+            late.update(eqn.outvars)
+        else:
+            return None
+    return found
 
 
 def _with_formulas(eqns: Sequence[Eqn], makers: Mapping[core.Var, Eqn]) -> list[Eqn]:

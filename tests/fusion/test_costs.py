@@ -110,7 +110,7 @@ def test_the_estimates_decide(monkeypatch):
 
 @pytest.mark.no_region
 def test_a_refusal_has_both_estimates():
-    (choice,) = jx.explain(jx.fuse(repeat(lambda x: x @ x)), floats(128, 128)).choices
+    (choice,) = jx.explain(jx.fuse(repeat(lambda x: x @ x)), floats(600, 600)).choices
     assert (choice.subject, choice.taken) == ("a large product", "XLA")
     assert choice.seconds > 0 and choice.rejected_seconds > 0
 

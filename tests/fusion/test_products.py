@@ -122,9 +122,9 @@ def test_a_residual_that_a_rule_compares_is_saved(shape):
 
     def f(x, w):
         angles = swings(0.5, x[:, :1] * jnp.ones(2))[0]
-        return peak(1.7 * x * w[0] + 0.3 * w[1]) + (jnp.tile(angles, 128) @ w).sum(-1)
+        return peak(1.7 * x * w[0] + 0.3 * w[1]) + (jnp.tile(angles, 512) @ wide).sum(-1)
 
-    x, w, ct = normal(*shape), normal(256, 256), normal(2048)
+    x, w, ct, wide = normal(*shape), normal(2, 256), normal(2048), normal(1024, 512) / 4
     pull, plain = (jax.vjp(g, x, w)[1] for g in (jx.fuse(f), f))
     assert_same(pull(ct), plain(ct), 1e-3)
     saved = (r for r in jax.tree.leaves(pull) if r.shape == (2048, 256))
