@@ -394,3 +394,9 @@ class Tile:
         pairs = list(zip(access.dims, self.strides, strict=True))
         axes = range(len(access.shape))
         return tuple(sum(dim.strides[a] * stride for dim, stride in pairs) for a in axes)
+
+
+def matrix_parameter(f: Function, name: str, dtype: np.dtype) -> Callable[[Reg, Reg], Cells]:
+    """The cells of a matrix that a function takes as `%name`, whose rows are `%name.row` apart."""
+    base, pitch = Reg(f"%{name}", "ptr"), Reg(f"%{name}.row", "i64")
+    return lambda row, column: Cells(f, base, dtype, f.add(f.binary("mul", row, pitch), column))

@@ -11,7 +11,7 @@ from jaxext._compiler.analysis.work import SHORT_ROW
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
-from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp
+from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, is_block_of_buffer
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place, Value
 from jaxext._compiler.ir.types import row_major
@@ -93,6 +93,29 @@ class Evaluator(abc.ABC):
                     x = f.vector(x)
             found.append(x)
         return found
+
+    def in_memory(self, x: Value) -> Tile | None:
+        """Where a value lies, if a pointer and strides can stand for it."""
+        home, op = self.homes.get(x), x.op
+        if home:
+            return home if isinstance(home, Tile) else None
+        if isinstance(op, nodes.ConstOp) and x.shape:
+            return self.table(op.value.array)
+        if isinstance(op, nodes.LoadOp) and is_block_of_buffer(op.place):
+            return self.window(op.place)
+        if isinstance(op, nodes.ViewOp) and (source := self.in_memory(op.x)):
+            return source.window(self.f, op.access)
+        return None
+
+    def window(self, place: Place) -> Tile:
+        """The cells of a place that `is_block_of_buffer`."""
+        f, tile = self.f, self.buffers[place.buffer]
+        if place.indices:
+            with f.width(1):
+                found = self._indices(place, [index(0)] * len(place.access.shape))
+            start = tile.at(f, [f.resize(x, "i64") if x else index(0) for x in found])
+            tile = dataclasses.replace(tile, base=start.pointer())
+        return tile.window(f, place.access)
 
     def table(self, array: np.ndarray) -> Tile:
         return Tile(self.f.module.table(array.tobytes()), array.dtype, row_major(array.shape))

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from jaxext._compiler.analysis.work import LONG_ROW, SHORT_ROW, vector_axis, vectors
-from jaxext._compiler.backends.cpu.codegen import team
-from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
+from jaxext._compiler.backends.cpu.codegen import squares, team
+from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.edges import Interiors
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Position
@@ -242,7 +242,8 @@ class Nests:
     def fill(self, tile: Tile, x: Value, defining: bool = False) -> None:
         """Write `x` to a tile. If `defining`, it is being computed for the first time."""
         if defining and (crossed := crossed_axis(x)) is not None:
-            return self._transpose(tile, x, crossed)
+            if tile.strides[vector_axis(x.shape)] == 1:
+                return self._transpose(tile, x, crossed)
         evaluate = self.evaluator.compute if defining else self.evaluator.value
         cost = self.plan.cost.get(x, 1) if defining else self.plan.fused_cost(x)
         shape = self.as_one_row(x.shape, [x], [tile])
@@ -334,17 +335,25 @@ class Nests:
         """Read square blocks along `crossed`, and turn them in registers."""
         f, own = self.f, vector_axis(x.shape)
         n = min(self.target.lanes, 2 ** (min(x.shape[own], x.shape[crossed]).bit_length() - 1))
-        compute = self.evaluator.compute
+        source = self.evaluator.in_memory(x)
 
         def square(position: Position) -> None:
-            def line(fixed: int, k: int, moving: int) -> Position:
-                shifted = replaced(position, fixed, f.add(position[fixed], index(k)))
-                return replaced(shifted, moving, position[moving].stepping(1))
+            if source and source.strides[crossed] == 1:
+                start, pitch = source.at(f, position), source.strides[own]
+            else:
+                rows = Tile(f.stack(f"[{n * n * x.dtype.itemsize} x i8]"), x.dtype, (n, 1))
 
-            with f.width(n):
-                rows = [f.vector(compute(x, line(own, k, crossed))) for k in range(n)]
-                for k, row in enumerate(_turned(f, rows, x.dtype.itemsize)):
-                    tile.at(f, line(crossed, k, own)).store(row)
+                def row(k: Reg) -> None:
+                    at = replaced(position, own, f.add(position[own], k))
+                    with f.width(n):
+                        y = self.evaluator.compute(
+                            x, replaced(at, crossed, at[crossed].stepping(1))
+                        )
+                        rows.at(f, [k, index(0).stepping(1)]).store(y)
+
+                f.times(n, row)
+                start, pitch = rows.at(f, ()), n
+            squares.turn(f, start, tile.at(f, position), [pitch, tile.strides[crossed]], n)
 
         def blocks(axis: int, times: Times, body: Body, position: Position) -> None:
             """The last block along an axis overlaps the one before it."""
@@ -362,30 +371,6 @@ class Nests:
 
         is_even = x.shape[own] % n == 0  # Else two threads might write the same cells.
         self.shared(is_even * 6 * x.size / self.target.lanes, x.shape[own] // n, write)
-
-
-def _turned(f: Function, rows: Sequence[Reg], itemsize: int) -> list[Reg]:
-    """The columns of a square. The cheap shuffles stay in blocks of 16 bytes, or move those."""
-    n = len(rows)
-    size = min(16 // itemsize, n)
-    starts, half = range(0, n, size), size // 2
-    zipped = [[b + h + k // 2 + k % 2 * n for b in starts for k in range(size)] for h in (0, half)]
-    dealt = [[b + k for b in range(h, 2 * n, 2 * size) for k in range(size)] for h in (0, size)]
-
-    def within_blocks(xs: Sequence[Reg]) -> Sequence[Reg]:
-        for _ in range(size.bit_length() - 1):
-            pairs = zip(xs[:half], xs[half:], strict=True)
-            xs = [f.shuffle(a, picks, b) for a, b in pairs for picks in zipped]
-        return xs
-
-    def among_blocks(xs: Sequence[Reg]) -> Sequence[Reg]:
-        for _ in range(len(xs).bit_length() - 1):
-            pairs = list(zip(xs[::2], xs[1::2], strict=True))
-            xs = [f.shuffle(a, picks, b) for picks in dealt for a, b in pairs]
-        return xs
-
-    parts = zip(*(within_blocks(rows[b : b + size]) for b in starts), strict=True)
-    return [x for block in zip(*map(among_blocks, parts), strict=True) for x in block]
 
 
 def replaced(items: Sequence[_T], axis: int | None, new: _T) -> list[_T]:

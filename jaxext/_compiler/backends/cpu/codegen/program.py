@@ -25,7 +25,7 @@ from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import Nests, Sweep, replaced
 from jaxext._compiler.backends.cpu.codegen.prefetch import PrefetchingEvaluator
 from jaxext._compiler.backends.cpu.codegen.sharing import Sharing
-from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan, is_window
+from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, TilePlan
 from jaxext._compiler.backends.cpu.native import libraries, printing, runtime
 from jaxext._compiler.backends.cpu.passes.joins import join_p
 from jaxext._compiler.ir import nodes
@@ -150,18 +150,16 @@ class Program:
                 assert_never(op)
 
     def _product(self, op: nodes.DotOp) -> None:
-        x, atomic = op.result, self.sharing.addends.get(op)
-        if not atomic:
-            self.homes[x] = self._tile(x, row_major(x.shape))
-
-        def put(position: Position, y: Reg) -> None:
-            if atomic:
-                long = [p for p, n in zip(position, x.shape, strict=True) if n != 1]
-                self._write(atomic, loop_fusion.unsqueezed(atomic, long), [y])
-            elif isinstance(tile := self.homes[x], Tile):
-                tile.at(self.f, position).store(y)
-
-        products.dot(self.nests, op, put, lambda like: self.arena.tile(like, self.plan.end[op]))
+        x, place = op.result, self.sharing.addends.get(op)
+        if place:
+            tile = self.evaluator.window(place)
+            strides = (k for k, n in zip(tile.strides, place.access.shape, strict=True) if n != 1)
+            own = tuple(0 if n == 1 else next(strides) for n in x.shape)
+            tile = dataclasses.replace(tile, strides=own)
+        else:
+            tile = self.homes[x] = self._tile(x, row_major(x.shape))
+        scratch = functools.partial(self.arena.tile, until=self.plan.end[op])
+        products.dot(self.nests, op, tile, bool(place), scratch)
 
     def _assign(self, home: Home, x: Value) -> None:
         if isinstance(home, Variable):
@@ -452,19 +450,6 @@ class Program:
                 self._fill(self.destinations[x], x)
             self.homes[x] = self.destinations[x]
 
-    def _in_memory(self, x: Value) -> Tile:
-        """A tile that holds `x` for now. If it lies in memory already, it is not copied."""
-        home, op = self.homes.get(x), x.op
-        if isinstance(home, Tile):
-            return home
-        if isinstance(op, nodes.ConstOp) and x.shape:
-            return self.evaluator.table(op.value.array)
-        if home is None and isinstance(op, nodes.LoadOp) and is_window(op):
-            return self.buffers[op.place.buffer].window(self.f, op.place.access)
-        if home is None and isinstance(op, nodes.ViewOp):
-            return self._in_memory(op.x).window(self.f, op.access)
-        return self._copy(x)
-
     def _copy(self, x: Value, strides: Shape | None = None) -> Tile:
         tile = self.arena.tile(x.type, self.arena.now, strides)
         self._fill(tile, x)
@@ -472,7 +457,7 @@ class Program:
 
     def _call(self, op: nodes.CallOp) -> None:
         buffers = [self.buffers[x] for x in op.buffers]
-        args = [self.homes.get(x) or self._in_memory(x) for x in op.args]
+        args = [self.homes.get(x) or self.evaluator.in_memory(x) or self._copy(x) for x in op.args]
         results = [self._tile(x) for x in op.results]
         given = [*buffers, *args, *results]
         key = op.function, self.lists, *(x.strides if isinstance(x, Tile) else None for x in given)

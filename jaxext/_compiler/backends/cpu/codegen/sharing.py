@@ -14,7 +14,7 @@ from jaxext._compiler.analysis.updates import final_loads
 from jaxext._compiler.analysis.work import is_small_tile
 from jaxext._compiler.backends.cpu.codegen import loop_fusion
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, layout
-from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
+from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, is_block_of_buffer
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.types import row_major
@@ -42,6 +42,13 @@ def _lodgers(kernel: KernelIR) -> dict[Value, nodes.StoreOp]:
     return {op.x: op for op in stores if lodges(op.x, op.place.buffer) and op.place.is_whole}
 
 
+def _takes_rows(kernel: KernelIR, place: nodes.Place) -> bool:
+    """Whether it is a block with contiguous rows, which is known when a program starts."""
+    by_ids = all(index in kernel.body.params for index in place.indices)
+    rows = loop_fusion.row_axis(place) == len(loop_fusion.squeezed(place.access.shape)) - 1
+    return by_ids and rows and is_block_of_buffer(place) and ownership.lanes_differ(place)
+
+
 def _addends(kernel: KernelIR) -> dict[Op, nodes.AtomicOp]:
     """The large products that are only added to an output, which nothing reads."""
     found: dict[Op, nodes.AtomicOp] = {}
@@ -51,10 +58,8 @@ def _addends(kernel: KernelIR) -> dict[Op, nodes.AtomicOp]:
             view, place = op.x.op, op.place
             x = view.x if isinstance(view, nodes.ViewOp) and loop_fusion.keeps_lanes(view) else op.x
             is_own = kernel.readers[x] == kernel.readers[op.x] == 1 and _is_large(x)
-            by_ids = all(index in kernel.body.params for index in place.indices)
-            if isinstance(x.op, nodes.DotOp) and is_own and by_ids and not place.mask:
-                is_beside = any(x.op in block.ops and op in block.ops for block in kernel.blocks)
-                if is_beside and ownership.lanes_differ(place):
+            if isinstance(x.op, nodes.DotOp) and is_own and _takes_rows(kernel, place):
+                if any(x.op in block.ops and op in block.ops for block in kernel.blocks):
                     found[x.op] = op
     return found
 
@@ -78,7 +83,7 @@ class Sharing:
 
     Attributes:
         lodgers: The results of loops that work in an output, each with the store that this spares.
-        addends: The products that add to an output as they go, each with the atomic that it spares.
+        addends: The products that add to an output as they go, each with its place there.
         steps: Those of each block.
         built: For a loop's body, the buffers that lie in the homes of its results, by position.
         single: The results of loops whose carry has one tile.
@@ -89,8 +94,9 @@ class Sharing:
 
     def __init__(self, kernel: KernelIR, plan: TilePlan) -> None:
         self.plan, self.lodgers = plan, _lodgers(kernel)
-        self.addends = _addends(kernel)
-        spared = {*self.lodgers.values(), *self.addends.values()}
+        atomics = _addends(kernel)
+        self.addends = {product: op.place for product, op in atomics.items()}
+        spared = {*self.lodgers.values(), *atomics.values()}
         self.steps = {
             block: list(loop_fusion.steps([op for op in block.ops if op not in spared], plan))
             for block in kernel.blocks

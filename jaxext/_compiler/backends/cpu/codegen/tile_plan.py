@@ -36,9 +36,15 @@ def crossed_axis(x: Value) -> int | None:
     return strides.index(1) if min(x.shape[own], x.shape[strides.index(1)]) >= 8 else None
 
 
+def is_block_of_buffer(place: Place) -> bool:
+    """Whether a pointer and strides can stand for a place. Offsets in a tile have 32 bits."""
+    is_plain = not place.mask and all(x.size == 1 for x in place.indices) and place.is_inside
+    return is_plain and not any(x.wraps for x in place.access.dims) and place.buffer.size < 2**30
+
+
 def is_window(op: nodes.LoadOp) -> bool:
-    """Whether a pointer and strides can stand for a load. Offsets in a tile have 32 bits."""
-    return not op.place.operands and op.place.is_inside and op.place.buffer.size < 2**30
+    """Whether a load is such a block, at a fixed offset."""
+    return not op.place.operands and is_block_of_buffer(op.place)
 
 
 def _is_packed(place: Place) -> bool:
