@@ -123,13 +123,14 @@ _LONGEST_SQUARE = 256
 @dataclasses.dataclass
 class Generated:
     """If it `needs_x64`, it must be traced with that on. If it `is_counted`, the length of each
-    loop is known."""
+    loop is known. Its `transform` goes around the fused function."""
 
     fn: Callable
     args: list[np.ndarray]
     needs_x64: bool
     is_counted: bool
     description: str
+    transform: Callable[[Callable], Callable] = lambda fn: fn
 
 
 def _stages(dtype: np.dtype) -> dict[str, Callable]:

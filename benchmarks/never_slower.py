@@ -1,14 +1,15 @@
 """Time generated programs under `jax.jit` and `jx.fuse`, and list any that slow or differ.
 
-python benchmarks/never_slower.py [--count 500] [--first SEED]
+python benchmarks/never_slower.py [--count 500] [--first SEED] [--networks]
 """
 
 import argparse
 import statistics
 
+import generated_networks
+import generated_programs
 import jax
 import numpy as np
-from generated_programs import FIRST_HELD_OUT, generate
 from timing import Targets
 
 import jaxext as jx
@@ -27,18 +28,19 @@ def agree(expected: object, found: object) -> bool:
     return True
 
 
-def slowdown(seed: int, targets: Targets) -> float:
+def slowdown(program: generated_programs.Generated, seed: int, targets: Targets) -> float:
     """The time of fused code over `jit`'s. It is 1 where both are the same XLA program."""
-    program = generate(seed)
     with jax.enable_x64(program.needs_x64):
         args = jax.device_put(program.args)
-        lowered = [jax.jit(f).lower(*args) for f in (program.fn, jx.fuse(program.fn))]
+        lowered = [
+            jax.jit(program.transform(f)).lower(*args) for f in (program.fn, jx.fuse(program.fn))
+        ]
         if "jaxext_kernel" not in lowered[1].as_text():
             return 1
         calls = [x.compile() for x in lowered]
         if not agree(calls[0](*args), found := calls[1](*args)):
             with jax.disable_jit():  # XLA's fusions skip some roundings.
-                if not agree(program.fn(*args), found):
+                if not agree(program.transform(program.fn)(*args), found):
                     targets.missed.append(f"{seed} gives other results: {program.description}")
         plain, fused = quickest(calls, args)
         if fused > 1.1 * plain:  # Look again, as another process may have had the cores.
@@ -53,11 +55,16 @@ def slowdown(seed: int, targets: Targets) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=500)
-    parser.add_argument("--first", type=int, default=FIRST_HELD_OUT, help="the first seed")
+    parser.add_argument(
+        "--first", type=int, default=generated_programs.FIRST_HELD_OUT, help="the first seed"
+    )
+    parser.add_argument("--networks", action="store_true", help="generate neural networks")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     targets = Targets()
-    ratios = np.array([slowdown(options.first + k, targets) for k in range(options.count)])
+    generate = (generated_networks if options.networks else generated_programs).generate
+    seeds = range(options.first, options.first + options.count)
+    ratios = np.array([slowdown(generate(seed), seed, targets) for seed in seeds])
     within = targets.at_least("within 1.1 times", 100 * np.mean(ratios <= 1.1), 99, "%")
     worst = targets.at_most("the worst", ratios.max(), 1.5)
     print(
