@@ -72,9 +72,10 @@ def best_copy(region: Region, machine: Machine) -> Copy | None:
 
     It repeats no dear product. It starts from that one's result, or from an output that follows.
     """
-    if not (late := _needed_later(region)):
+    graph, late = region.graph, _needed_later(region)
+    if not late or graph.was_copied(region.members):
         return None
-    graph, kept, cheap = region.graph, set(region.outputs) - late, list[int]()
+    kept, cheap = set(region.outputs) - late, list[int]()
     sources: dict[core.Var, set[core.Var]] = {}
     for k in sorted(region.members):
         found = set[core.Var]().union(*(sources.get(x, ()) for x in graph.operands[k]))

@@ -106,6 +106,7 @@ class Graph:
         self.inputs, self.constants, self.outputs = flat.inputs, flat.constants, flat.outputs
         self.results = set(variables(self.outputs))
         self.originals: dict[core.Var, core.Var] = {}
+        self._copied: set[frozenset[core.Var]] = set()
         self._index(flat.eqns)
 
     def _index(self, eqns: Sequence[Eqn]) -> None:
@@ -138,6 +139,7 @@ class Graph:
 
         The equations get new positions, and no group stays merged.
         """
+        self._copied.add(self._origins(group))
         eqns: list[Eqn] = []
         copies: dict[core.Var, core.Var] = {}
 
@@ -156,6 +158,13 @@ class Graph:
                 eqns.append(eqn if stays else taking(eqn, values))
         self.originals.update([(copy, self.originals.get(x, x)) for x, copy in copies.items()])
         self._index(eqns)
+
+    def _origins(self, group: Collection[int]) -> frozenset[core.Var]:
+        return frozenset(self.originals.get(x, x) for k in group for x in self.eqns[k].outvars)
+
+    def was_copied(self, group: Collection[int]) -> bool:
+        """Whether it, or another copy of its equations, was the group of a `recompute`."""
+        return self._origins(group) in self._copied
 
     def is_copy(self, k: int) -> bool:
         return any(x in self.originals for x in self.eqns[k].outvars)

@@ -45,7 +45,7 @@ _LEAST_NEST, _SHARING = 512, 16
 _MOST_ATTEMPTS = 16
 #: How often a region may be copied, so that its values are made again where they are needed.
 #: Each copy starts planning again, so short code may have more, up to so many equations in all.
-_MOST_COPIES, _REPLANNED = 4, 20_000
+_MOST_COPIES, _REPLANNED = 4, 10_000
 #: How many cuts of an anchor are grown to regions and compared.
 _MOST_OPTIONS = 3
 _SHIFTS = "concatenate", "pad", "slice"

@@ -11,6 +11,7 @@ from jaxext._compiler.ir.nodes import KernelIR, Node, Op, Place, Value
 STAGED_BYTES = 2**14
 #: The limit on one tile of a group of programs.
 GROUP_BYTES = 2**20
+_PRODUCT_WIDTHS = 64, 32
 #: Fewer cells are not worth a copy that makes one run of them, and more take too much room.
 _BLOCK_CELLS = range(2**7, 2**15 + 1)
 
@@ -21,6 +22,15 @@ class Lanes(NamedTuple):
     axis: int
     width: int
     varying: set[Node]
+
+
+def product_width(tile: int, programs: int, cores: int) -> int:
+    """The lanes for products with a matrix that they share, if each has a `tile` of so many bytes.
+
+    A group loads each weight once, and adds to its gradient once.
+    """
+    fitting = (n for n in _PRODUCT_WIDTHS if tile * n <= GROUP_BYTES // 2 and programs >= cores * n)
+    return next(fitting, 0)
 
 
 def lane_axes(kernel: KernelIR) -> list[int]:

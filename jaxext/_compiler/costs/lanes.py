@@ -14,6 +14,7 @@ from jaxext._compiler.analysis.lanes import (
     is_pooled_product,
     lane_axes,
     lane_stride,
+    product_width,
     run_axis,
 )
 from jaxext._compiler.analysis.uniformity import pooled_tables, varying_sets
@@ -42,7 +43,6 @@ _LOCAL_BYTES = 2**27
 _STREAMED_BYTES = 2 * GENERIC.l2_bytes
 #: The largest tile of a program that is too small to keep a core busy.
 _FEW_BYTES = 16
-_PRODUCT_LANES = 4 * GENERIC.lanes
 
 
 def _tile(shape: Shape, lanes: int) -> float:
@@ -184,8 +184,8 @@ def _width(
         width = 16 * GENERIC.lanes  # A sum over them costs about the same however many there are.
     else:
         width = 4 * GENERIC.lanes
-    # A product loads each weight once for all the lanes, and adds to its gradient once.
-    least = min(width, _PRODUCT_LANES) if _is_mostly_products(kernel, varying) else GENERIC.lanes
+    least = product_width(tile, kernel.programs, machine.cores)
+    least = min(width, least) if least and _is_mostly_products(kernel, varying) else 0
     # About eight tiles are live at a time. No larger cache has been shown to pay for more lanes.
     room = min(machine.l1_bytes, GENERIC.l1_bytes) // 8
     work = program_work(kernel) * kernel.programs
@@ -195,8 +195,8 @@ def _width(
     while width > GENERIC.lanes:
         is_spread = kernel.programs > groups * width * 3 // 4 or not controls
         is_full = -length % width < max(length / 16, GENERIC.lanes)
-        is_near = tile * width <= (GROUP_BYTES // 4 if width <= least else room)
-        if is_spread and is_full and is_near and local * width <= _STREAMED_BYTES:
+        is_near = width <= least or (is_spread and tile * width <= room)
+        if is_full and is_near and local * width <= _STREAMED_BYTES:
             break
         width //= 2
     # A few long programs gain more from another core than from a second vector.

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from jaxext import _compat
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.lanes import GROUP_BYTES, crowding
+from jaxext._compiler.analysis.lanes import GROUP_BYTES, crowding, product_width
 from jaxext._compiler.analysis.parts import shifted_tiles
 from jaxext._compiler.analysis.updates import Updates
 from jaxext._compiler.analysis.work import (
@@ -38,6 +38,8 @@ from jaxext._compiler.machine import GENERIC, Machine
 
 #: The instructions for each part of a complex number, and to round a result to a narrow float.
 _ON_COMPLEX, _ROUNDING = {"mul": 3, "abs": 10, "div": 30}, 7
+#: With one vector of lanes, a product loads a weight for each term. That shows unless they are few.
+_NARROW_PRODUCT, _FEW_WEIGHTS = 1.8, 2**12
 #: The operations whose loops compute their operands.
 _NESTS = nodes.MapOp | nodes.ReduceOp | nodes.StoreOp
 
@@ -331,6 +333,12 @@ def _group_load(
             load["scattered element"] += times * picks
             continue
         work = count * depth * step.instructions
+        if (
+            step.kind == "product"
+            and 1 < copies <= machine.lanes
+            and math.prod(sides) // copies > _FEW_WEIGHTS
+        ):
+            work *= _NARROW_PRODUCT
         nest = work * (1 if step.kind == "product" else rates.NEST)
         part = times / min(helpers, rates.team_for(nest, machine))
         if step.kind == "gather":
@@ -397,9 +405,12 @@ def region_load(
             steps[step] += times
     # The back end will run the programs one by one or as lanes, whichever takes less.
     widest = max((step.cells(axis) for step, axis in steps if axis is not None), default=0)
-    is_wide = widest <= 16 * length or any(step.kind == "product" for step, _ in steps)
-    lanes = 4 * machine.lanes if is_wide and repeats * length >= 512 else machine.lanes
+    lanes = 4 * machine.lanes if widest <= 16 * length and length >= 512 else machine.lanes
     itemsize = max((step.itemsize for step, axis in steps if axis is not None), default=0)
+    if any(step.kind == "product" for step, _ in steps):
+        lanes = max(
+            lanes, product_width(itemsize * widest // length, repeats * length, machine.cores)
+        )
     options, fits = [], max(itemsize, 4) * GENERIC.lanes * widest <= GROUP_BYTES * length
     for width in dict.fromkeys([1, min(length, lanes) if fits else 1]):
         count = repeats * -(-length // width)
