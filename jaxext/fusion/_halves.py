@@ -9,6 +9,7 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, pe
 from jaxext._compiler.backends.choice import BackendName, fusing
+from jaxext._compiler.costs.choices import is_worth_multiplying_again
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
 from jaxext._compiler.ir.bounds import COMPARISONS
 from jaxext._jaxprs.calls import PLAIN_CALLS, callee
@@ -150,7 +151,9 @@ def _recomputing(first: Jaxpr, second: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr,
     a pass of its own.
     """
     primal = prune(first, [k < count for k in range(len(first.out_avals))])[0]
-    if _lowering.summary(primal).is_complete:
+    eqns = flatten(primal, lambda eqn: callee(eqn, PLAIN_CALLS)).eqns
+    is_cheap = is_worth_multiplying_again(eqns, _nbytes(body_of(first).outvars[count:]))
+    if is_cheap and _lowering.summary(primal).is_complete:
         flat = flatten(first, _opened)
         remade = [x for x in flat.eqns if not _is_segment_sum(x)]
         shorter, again = _with_rerun(first, flat, remade, count)

@@ -115,14 +115,14 @@ def _as_call(like: Eqn, eqns: Sequence[Eqn], outputs: list[core.Var], story: str
 
 def _stores_no_more(whole: Eqn, forward: Eqn, backward: Eqn) -> bool:
     """Whether the residuals stay in cache, as they do in a rerun. A sum over the batch between the
-    halves would make two kernels of them, with all the residuals in memory."""
+    halves would make two kernels of them, with all the residuals in memory. So does a rerun whose
+    backward pass is left to XLA."""
     passed = [x for x in backward.invars if x not in forward.invars]
     room = CHEAP_RESIDUALS + sum(_compat.nbytes(x.aval) for x in (*forward.outvars, *passed))
-    if (stored := _lowering.stored_bytes(whole.params["jaxpr"])) <= room:
+    if (stored := _lowering.on_host(whole.params["jaxpr"]).stored_bytes) <= room:
         return True
-    return stored <= room + sum(
-        _lowering.stored_bytes(x.params["jaxpr"]) for x in (forward, backward)
-    )
+    first, second = (_lowering.on_host(x.params["jaxpr"]) for x in (forward, backward))
+    return not second.is_complete or stored <= room + first.stored_bytes + second.stored_bytes
 
 
 class _Joiner:

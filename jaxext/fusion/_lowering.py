@@ -22,13 +22,14 @@ from jaxext._jaxprs.tracing import body_of, call_type, takes_refs, trace, with_b
 from jaxext.fusion._assembly import Compiled, assemble, in_place
 from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._constants import lift_data, tables_of
+from jaxext.fusion._factors import with_swapped_factors
 from jaxext.fusion._faults import fault
 from jaxext.fusion._graph import Reach, fused_p
 from jaxext.fusion._hoisting import hoisted
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._lookups import regrouped
 from jaxext.fusion._pauses import paused
-from jaxext.fusion._planner import plan
+from jaxext.fusion._planner import RegionPlan, plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region
 from jaxext.fusion._shards import ONE_DEVICE, Shards
@@ -244,6 +245,7 @@ def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     jaxpr = restacked(jaxpr) or jaxpr
     jaxpr = hoisted(jaxpr) or jaxpr
     jaxpr = regrouped(jaxpr) or jaxpr
+    jaxpr = with_swapped_factors(jaxpr) or jaxpr
     return with_free_signs(jaxpr) or jaxpr
 
 
@@ -273,25 +275,23 @@ class PlanSummary:
 
     has_regions: bool
     is_complete: bool
+    stored_bytes: int
+
+
+def _summary(found: RegionPlan) -> PlanSummary:
+    return PlanSummary(bool(found.regions), found.is_complete, found.stored_bytes)
 
 
 def summary(jaxpr: Jaxpr) -> PlanSummary:
-    def compute() -> PlanSummary:
-        found = plan(jaxpr, GENERIC)  # The platform is not known yet, so the host must not matter.
-        return PlanSummary(bool(found.regions), found.is_complete)
+    """The platform is not known yet, so the host must not matter."""
+    return cached(("summary", jaxpr), lambda: _summary(plan(jaxpr, GENERIC)), _note)
 
-    return cached(("summary", jaxpr), compute, _note)
+
+def on_host(jaxpr: Jaxpr) -> PlanSummary:
+    """That of the plan that `cpu` will follow."""
+    return cached(("on host", jaxpr), lambda: _summary(plan(rewritten(jaxpr), host())), _note)
 
 
 def finds_kernels(jaxpr: Jaxpr) -> bool:
     """Whether it has regions of its own, or inside the loops and branches that XLA keeps."""
     return cached(("kernels", jaxpr), lambda: has_regions(jaxpr, GENERIC, ONE_DEVICE), _note)
-
-
-def stored_bytes(jaxpr: Jaxpr) -> int:
-    """Those that its kernels and XLA's fusions leave for each other."""
-
-    def compute() -> int:
-        return plan(rewritten(jaxpr), machine_for("cpu")).stored_bytes
-
-    return cached(("stored", jaxpr), compute, _note)

@@ -114,13 +114,24 @@ def _ends_at_shift(region: Region) -> bool:
     return any(graph.eqns[k].primitive.name in _SHIFTS and k not in region.members for k in near)
 
 
+def _is_on_large_arrays(eqn: Eqn) -> bool:
+    return max(map(size_of, (*eqn.invars, *eqn.outvars))) >= choices.LARGE
+
+
+def _leads(eqn: Eqn) -> bool:
+    """Whether it is a product that is tried before the code around it, which gains more with it."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    is_batch = bool(eqn.params["dimension_numbers"][1][0])
+    return is_heavy(eqn) or (is_batch and _is_on_large_arrays(eqn))
+
+
 def _grids(eqn: Eqn, piece: Piece) -> list[Member]:
     """The cuts of a large product along several axes: its batch, and its rows, columns or terms.
 
     A single cut would leave each program with a part of every matrix, or of every sequence.
     """
-    sizes = map(size_of, (*eqn.invars, *eqn.outvars))
-    if eqn.primitive.name != "dot_general" or max(sizes) < choices.LARGE or len(piece.inputs) < 2:
+    if eqn.primitive.name != "dot_general" or not _is_on_large_arrays(eqn) or len(piece.inputs) < 2:
         return []
     lengths = piece.axes.classes
     x, y, result = ({*labels} & lengths.keys() for labels in piece.axes.boundary)
@@ -305,12 +316,10 @@ class _Planner:
         together = xla_load([self.graph.eqns[k] for k in times], (), (), self.machine)
         total = min(sum(times.values()), 2 * rates.seconds(together))
 
-        # Products go first, as the code around one is worth more with it than alone.
-        def rank(k: int) -> tuple[bool, float, int]:
-            eqn = self.graph.eqns[k]
-            return not (eqn.primitive.name == "dot_general" and is_heavy(eqn)), -times[k], k
-
-        for k in sorted(filter(times.get, times), key=rank):
+        eqns = self.graph.eqns
+        for k in sorted(
+            filter(times.get, times), key=lambda k: (not _leads(eqns[k]), -times[k], k)
+        ):
             if k not in self.taken and k not in self.tried and self._straight(k, total):
                 return None
         return RegionPlan(

@@ -235,6 +235,15 @@ def is_worth_rerunning(step: Jaxpr, length: int, nbytes: int) -> bool:
     return length * seconds <= rates.seconds(traffic)
 
 
+def is_worth_multiplying_again(eqns: Sequence[Eqn], nbytes: int) -> bool:
+    """Whether the large products among some equations are as quick as to save so many bytes."""
+    products = [x for x in eqns if x.primitive.name == "dot_general" and xla.is_large_product(x)]
+    machine, traffic = dataclasses.replace(GENERIC, cores=1), rates.Load(float)
+    xla.add_pass(traffic, nbytes, machine, 2)
+    work = _only(xla.xla_load(products, (), (), machine), ["large product"])
+    return rates.seconds(work) <= rates.seconds(traffic)
+
+
 def is_notable(choice: Choice) -> bool:
     """Whether the time at stake is worth a line in a report."""
     return choice.seconds > 20 * rates.LEAST_SECONDS
