@@ -15,6 +15,7 @@ from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp, is_block_
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place, Value
 from jaxext._compiler.ir.types import row_major
+from jaxext._compiler.machine import GENERIC
 from jaxext.primitives.functional import poison_of
 
 Position = Sequence[Reg]
@@ -35,6 +36,17 @@ class Evaluator(abc.ABC):
 
     @abc.abstractmethod
     def prefetch(self, op: nodes.MemoryOp, position: Position, operands: Operands) -> None: ...
+
+    def is_cached(self, buffer: Buffer) -> bool:
+        """A larger cache has not been shown to make hints needless for larger buffers."""
+        return buffer.nbytes < 2 * min(self.f.target.l2_bytes, GENERIC.l2_bytes)
+
+    def is_prefetched(self, x: Value) -> bool:
+        """Whether it is loaded from a buffer that gets hints."""
+        while x not in self.homes and isinstance(x.op, nodes.ViewOp):
+            x = x.op.x
+        op = None if x in self.homes else x.op
+        return isinstance(op, nodes.LoadOp) and not self.is_cached(op.place.buffer)
 
     def value(self, x: Value, position: Position) -> Reg:
         """`x` at a position in a tile that it broadcasts to."""

@@ -16,7 +16,6 @@ from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator, Operands,
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.types import row_major
-from jaxext._compiler.machine import GENERIC
 
 _INDICES_AHEAD = 16
 _LONGEST_FORMULA = 40
@@ -34,10 +33,8 @@ class PrefetchingEvaluator(Evaluator):
 
     def prefetch(self, op: nodes.MemoryOp, position: Position, operands: Operands) -> None:
         f, place = self.f, op.place
-        # A larger cache has not been shown to make the hints needless for larger buffers.
-        is_cached = place.buffer.nbytes < 2 * min(f.target.l2_bytes, GENERIC.l2_bytes)
         is_gather = any(x and x.width for x in operands)
-        if not self.ahead or is_cached or is_gather or op in self._streams:
+        if not self.ahead or self.is_cached(place.buffer) or is_gather or op in self._streams:
             return
         ahead = place.access.spread([self.upcoming(x, position) for x in place.indices])
         shift = _next_block(place) or _later_row(place)
