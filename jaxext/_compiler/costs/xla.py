@@ -411,6 +411,11 @@ class _Estimator:
             places, source = eqn.invars[:2] if is_gradient else (eqn.outvars[0], eqn.invars[0])
             window = math.prod(map(min, eqn.params["window_dimensions"], shape_of(source)))
             cells = math.prod(shape_of(places)) * (window if window > 1 else 0)
+            if is_gradient:  # It writes each cell's coordinates, pools them too, and scatters.
+                rank = len(shape_of(source))
+                self.store(source.aval, rank)
+                load["scatter index"] += rank * math.prod(shape_of(places))
+                cells *= 1 + rank
             load["window cell"] += cells / self.threads(_compat.nbytes(places.aval))
         elif name == "conv_general_dilated":
             self.convolution(eqn)
