@@ -63,8 +63,8 @@ def _alone(op: Op, lanes: int) -> float:
         is_apart = is_scattered(op.place) or stride > SHORT_ROW
         return access.size if is_apart else _tile(access.shape, lanes)
     if isinstance(op, nodes.DotOp):
-        is_thin = min(op.a.shape[-2:]) == 1  # It loads both factors of each term.
-        return _tile(op.result.shape, lanes) * op.a.shape[-1] * (3 if is_thin else 1)
+        each = {1: 3, 2: 2}.get(min(op.a.shape[-2:]), 1)  # Few rows load about a factor a term.
+        return _tile(op.result.shape, lanes) * op.a.shape[-1] * each
     if isinstance(op, nodes.ReduceOp):
         across = vector_axis(op.x.shape) in op.axes  # It halves a vector until one lane is left.
         # All that follows waits for a lone result, and the next program is too far off to start.

@@ -4,6 +4,7 @@ A local buffer becomes two, and an argument gets a last dimension of 2.
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -15,13 +16,14 @@ from jaxext._compiler.analysis import ownership
 from jaxext._compiler.frontend.complex_math import FUNCTIONS, multiply
 from jaxext._compiler.frontend.importer import apply
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.printer import mnemonic
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild, rebuild_at
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.ir.types import BOOL
+from jaxext._compiler.ir.types import BOOL, I32
+from jaxext._compiler.machine import GENERIC
 from jaxext._compiler.passes.serialize import serialize
 from jaxext.primitives._access import Access, Dim
 
@@ -48,6 +50,32 @@ def _real_dtype(x: Value | Buffer) -> np.dtype:
 
 def _paired(buffer: Buffer) -> Buffer:
     return Buffer(buffer.name, (*buffer.shape, 2), _real_dtype(buffer))
+
+
+def _real_products(b: Builder, op: nodes.DotOp, p: Value, q: Value, r: Value, s: Value) -> Values:
+    """`p @ r`, `q @ r`, `p @ s` and `q @ s`. A vector's parts share each pass over a matrix."""
+    dot = functools.partial(b.dot, dtype=_real_dtype(op.result), precision=op.precision)
+    *batch, m, n = op.result.shape
+    rank = len(batch) + 2
+
+    def by_rows(p: Value, q: Value, *matrices: Value) -> list[Value]:
+        is_first = b.map("eq", b.iota(I32, [*batch, 2, p.shape[-1]], rank - 2), 0)
+        both = [dot(b.select(is_first, p, q), x) for x in matrices]
+        whole = Access.whole(both[0].shape)
+        row = (*batch, 1, m * n)
+        picks = (
+            Access(row, (*whole.dims[:-2], Dim(k, (0,) * rank), whole.dims[-1])) for k in (0, 1)
+        )
+        return [b.reshape(b.view(x, k), op.result.shape) for k, x in itertools.product(picks, both)]
+
+    if m == 1 < n and n * op.a.shape[-1] * op.b.dtype.itemsize > GENERIC.l1_bytes:
+        pr, ps, qr, qs = by_rows(p, q, r, s)
+        return pr, qr, ps, qs
+    is_fixed = op.a.level < op.result.level  # It is transposed before the loop.
+    if n == 1 < m and is_fixed and m * op.a.shape[-1] * op.a.dtype.itemsize > GENERIC.l1_bytes:
+        order = [*range(rank - 2), rank - 1, rank - 2]
+        return by_rows(*(b.transpose(x, order) for x in (r, s, p, q)))
+    return dot(p, r), dot(q, r), dot(p, s), dot(q, s)
 
 
 class _SplitComplex(Rewriter):
@@ -125,9 +153,9 @@ class _SplitComplex(Rewriter):
                 return [b.reduce("add", x, axes) for x in parts]
             case nodes.ReduceOp(fn="mul", axes=axes), _, _:
                 return apply(b, lambda x, y: _product(x, y, axes), *parts)
-            case nodes.DotOp(precision=precision), _, [p, q, r, s]:
-                dot = functools.partial(b.dot, dtype=_real_dtype(out), precision=precision)
-                return [b.map("sub", dot(p, r), dot(q, s)), b.map("add", dot(p, s), dot(q, r))]
+            case nodes.DotOp() as product, _, [_, _, _, _]:
+                pr, qr, ps, qs = _real_products(b, product, *parts)
+                return [b.map("sub", pr, qs), b.map("add", ps, qr)]
             case nodes.DotOp(precision=precision), _, [p, q]:
                 real = b.dot(p, q, _real_dtype(out), precision)
                 return [real, b.zeros(real)]

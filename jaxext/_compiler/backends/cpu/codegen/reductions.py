@@ -5,14 +5,13 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from jaxext._compiler.analysis.work import turns_rows, vector_axis, vector_stride, vectors
-from jaxext._compiler.backends.cpu.codegen import arithmetic
-from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index, literal
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells
+from jaxext._compiler.backends.cpu.codegen.combining import Combiner
 from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import UNROLLED, Nests, pieces, replaced
 from jaxext._compiler.backends.cpu.codegen.totals import Totals, in_pairs, vector_total
 from jaxext._compiler.ir.nodes import LoadOp, MapOp, ReduceOp, Value, ViewOp
-from jaxext.primitives.functional import identity_of
 
 #: The terms in a run of a sum.
 _SUM_RUN = 64
@@ -27,17 +26,21 @@ _FOLDING = 4
 _SHARED_TERMS, _LEAST_SLABS, _MOST_SLABS = 2**16, 8, 64
 
 
-def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object]) -> None:
+def reduce(nests: Nests, op: ReduceOp, put: Callable[[Position, Reg], object]) -> None:
     f, (x,), axes, lanes = nests.f, op.args, op.axes, nests.target.lanes
     axis, cost = vector_axis(x.shape), nests.plan.fused_cost(x)
     kept = [a for a in range(len(x.shape)) if a not in axes]
-    identity = literal(identity_of(op.fn, x.dtype), x.dtype)
+    combine = Combiner(f, op)
+    identity, dtype = combine.identity, combine.dtype
     origin = [index(0)] * len(x.shape)
     wide = 4 if cost <= _CHEAP_TERM else 2
     run = _SUM_RUN if op.fn == "add" and x.dtype.kind == "f" else None
 
-    def combine(a: Reg, b: Reg) -> Reg:
-        return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
+    def term(position: Position) -> Reg:
+        return combine.enter(nests.evaluator.value(x, position))
+
+    def write(position: Position, total: Reg) -> None:
+        put(position, combine.leave(total))
 
     def whole(position: Position) -> Position:
         given = dict(zip(kept, position, strict=True))
@@ -50,7 +53,7 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
         if factors:
             total.set(f.intrinsic("fmuladd", *(value(y, position) for y in factors), total.get()))
         else:
-            total.set(combine(total.get(), value(x, position)))
+            total.set(combine(total.get(), term(position)))
 
     def across(position: Position) -> None:
         """The lanes are results. Few of them have several totals each, to hide the latency."""
@@ -65,8 +68,8 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
                 for at in every:
                     add({f.lanes: total}, at)
                 write(position, total.get())
-            else:  # A maximum of floats takes several instructions, so a chain would be long.
-                write(position, in_pairs(combine, [nests.evaluator.value(x, at) for at in every]))
+            else:
+                write(position, in_pairs(combine, list(map(term, every))))
             return
         is_narrow = f.lanes <= lanes and x.shape[last] >= (_LONG_CHAIN if run else 2 * wide)
         count = wide if is_narrow else 1
@@ -116,14 +119,12 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
             return partial_totals(start, 1, replaced(x.shape, along, n))
 
         def store(k: Reg) -> None:
-            Cells(f, slots, x.dtype, k).store(slab(k, thickness))
+            Cells(f, slots, dtype, k).store(slab(k, thickness))
 
         nests.shared(work, count, lambda times: times(count, store))
         with f.scope():
             total = f.variable(slab(index(count), rest) if rest else identity)
-        f.times(
-            count, lambda k: total.set(combine(total.get(), Cells(f, slots, x.dtype, k).load()))
-        )
+        f.times(count, lambda k: total.set(combine(total.get(), Cells(f, slots, dtype, k).load())))
         write([index(0)] * len(kept), total.get())
 
     def within(position: Position) -> None:
@@ -132,18 +133,25 @@ def reduce(nests: Nests, op: ReduceOp, write: Callable[[Position, Reg], object])
         if count == 1:
             write(position, partial_totals(whole(position), 1))
             return
-        slot = f.stack(f"[{count * width * x.dtype.itemsize} x i8]")
 
-        def one(k: Reg) -> None:
+        def row(k: Reg) -> Reg:
             with f.width(1):
                 at = [f.add(p.stepping(0), f.scale(k, p.step)) for p in position]
-                found = partial_totals(whole(at), width)
-            with f.width(width):
-                Cells(f, slot, x.dtype, f.scale(k, width).stepping(1)).store(found)
+                return partial_totals(whole(at), width)
 
-        f.times(count, one)
-        with f.width(count * width):
-            found = Cells(f, slot, x.dtype, index(0).stepping(1)).load()
+        def store(k: Reg) -> None:
+            found = row(k)
+            with f.width(width):
+                Cells(f, slot, dtype, f.scale(k, width).stepping(1)).store(found)
+
+        if width < lanes and x.size <= count * width and count * cost <= UNROLLED * 2:
+            # A load that spans several stores would wait for them to finish.
+            found = f.pick([row(index(k)) for k in range(count)], range(count * width))
+        else:
+            slot = f.stack(f"[{count * width * dtype.itemsize} x i8]")
+            f.times(count, store)
+            with f.width(count * width):
+                found = Cells(f, slot, dtype, index(0).stepping(1)).load()
         while found.width > count:
             found = combine(*(f.shuffle(found, range(k, found.width, 2)) for k in range(2)))
         write(position, found)

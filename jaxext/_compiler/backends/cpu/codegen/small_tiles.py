@@ -17,6 +17,7 @@ from jaxext._compiler.analysis.work import LONG_ROW, SMALL_CELLS, is_small_tile,
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
+from jaxext._compiler.backends.cpu.codegen.combining import Combiner
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.backends.cpu.codegen.totals import in_pairs
@@ -275,24 +276,23 @@ class SmallTiles:
 
     def _reduce(self, op: nodes.ReduceOp) -> list[Reg]:
         f, x, cost = self.f, op.x, self.plan.fused_cost(op.x)
-        cells = np.arange(x.size).reshape(x.shape)
+        combine, cells = Combiner(f, op), np.arange(x.size).reshape(x.shape)
         cells = np.moveaxis(cells, op.axes, range(len(op.axes))).reshape(-1, op.result.size)
-
-        def combine(a: Reg, b: Reg) -> Reg:
-            return arithmetic.apply(f, op.fn, [a, b], x.dtype, x.dtype)
 
         def term_by_term(picks: Picks) -> Reg:
             rows = [tuple(row) for row in cells[:, picks].tolist()]
             factors = () if x in self.evaluator.homes else x.args_of("mul")
             if factors and op.fn == "add":
                 return self._sum([[self._operand(y, x, k) for y in factors] for k in rows], x.dtype)
-            return in_pairs(combine, [self._value(x, row) for row in rows])
+            return combine.leave(
+                in_pairs(combine, [combine.enter(self._value(x, k)) for k in rows])
+            )
 
         is_few = len(cells) <= max(op.result.size, _MOST_SCALARS) and cost <= _SCALAR_COST
         if is_few or x.size > SMALL_CELLS:
             return self._each(op.result, cost, term_by_term)
         # Each round folds the later half of the terms onto the first.
-        terms, rest = self.whole(x), []
+        terms, rest = list(map(combine.enter, self.whole(x))), []
         while len(cells) > 1:
             half = len(cells) // 2
             if len(cells) % 2:
@@ -302,5 +302,5 @@ class SmallTiles:
                 terms = [combine(*(f.pick(terms, side) for side in sides))]
             cells = np.arange(cells[:half].size).reshape(half, -1)
         with f.width(op.result.size):
-            total = functools.reduce(combine, rest, terms[0])
+            total = combine.leave(functools.reduce(combine, rest, terms[0]))
         return self._each(op.result, 1, functools.partial(f.pick, [total]))

@@ -241,7 +241,7 @@ class TilePlan:
             if is_once and not any(isinstance(u.op, nodes.SnapshotOp) for u in uses):
                 return False
         if isinstance(op, nodes.LoadOp) and _is_strided(op.place):
-            if len(uses) > 1 or any(len(u.loops) > len(self._loops[op]) for u in uses):
+            if len(uses) > 1 or any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
                 return True
         if isinstance(op, nodes.LoadOp) and op.place.buffer in self.snapshots:
             # With a copy of one row, the tile that it comes from can be overwritten where it lies.

@@ -1,0 +1,49 @@
+"""How a reduction combines its terms."""
+
+import numpy as np
+
+from jaxext._compiler.backends.cpu.codegen import arithmetic
+from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
+from jaxext._compiler.ir.nodes import ReduceOp
+from jaxext.primitives.functional import identity_of
+
+#: So few terms do not repay their conversion.
+_FEWEST_KEYED = 4
+
+
+class Combiner:
+    """Terms `enter` as values of `dtype`, are combined, and `leave`.
+
+    On x86 a maximum of floats that keeps NaN and the sign of zero takes six instructions, which
+    wait for each other. So the terms become integers in the same order, in which NaN wins.
+    """
+
+    def __init__(self, f: Function, op: ReduceOp) -> None:
+        self.f, self.fn, self.own = f, op.fn, op.x.dtype
+        is_extreme = op.fn in ("max", "min") and self.own in (np.float32, np.float64)
+        has_instruction = f.target.is_x86 and (self.own == np.float32 or f.target.has("avx512f"))
+        is_keyed = is_extreme and has_instruction and op.x.size >= _FEWEST_KEYED * op.result.size
+        self.dtype = np.dtype(f"i{self.own.itemsize}") if is_keyed else self.own
+        self.identity = literal(identity_of(op.fn, self.dtype), self.dtype)
+
+    def __call__(self, a: Reg, b: Reg) -> Reg:
+        return arithmetic.apply(self.f, self.fn, [a, b], self.dtype, self.dtype)
+
+    def _flipped(self, x: Reg) -> Reg:
+        """Negative numbers get the opposite order."""
+        f, bits = self.f, 8 * self.dtype.itemsize
+        sign = f.binary("ashr", x, index(bits - 1, x.scalar))
+        return f.binary("xor", x, f.binary("and", sign, index(2 ** (bits - 1) - 1, x.scalar)))
+
+    def enter(self, x: Reg) -> Reg:
+        if self.dtype == self.own:
+            return x
+        f, limits = self.f, np.iinfo(self.dtype)
+        key = self._flipped(f.cast("bitcast", x, scalar_type(self.dtype)))
+        winner = literal(limits.max if self.fn == "max" else limits.min, self.dtype)
+        return f.select(f.compare("fcmp uno", x, x), winner, key)
+
+    def leave(self, x: Reg) -> Reg:
+        if self.dtype == self.own:
+            return x
+        return self.f.cast("bitcast", self._flipped(x), scalar_type(self.own))
