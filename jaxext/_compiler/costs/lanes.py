@@ -63,7 +63,8 @@ def _alone(op: Op, lanes: int) -> float:
         is_apart = is_scattered(op.place) or stride > SHORT_ROW
         return access.size if is_apart else _tile(access.shape, lanes)
     if isinstance(op, nodes.DotOp):
-        each = {1: 3, 2: 2}.get(min(op.a.shape[-2:]), 1)  # Few rows load about a factor a term.
+        # With few rows or one column, it loads about a factor for each term.
+        each = {1: 3, 2: 2}.get(1 if op.b.shape[-1] == 1 else min(op.a.shape[-2:]), 1)
         return _tile(op.result.shape, lanes) * op.a.shape[-1] * each
     if isinstance(op, nodes.ReduceOp):
         across = vector_axis(op.x.shape) in op.axes  # It halves a vector until one lane is left.

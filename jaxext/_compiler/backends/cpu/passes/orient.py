@@ -76,8 +76,15 @@ def _sum_along_best_axis(rewriter: Rewriter, op: DotOp) -> Values:
     return [b.reshape(total, op.result.shape)]
 
 
+def _has_few_columns(op: DotOp) -> bool:
+    """Whether they are too few for a block, beside a large matrix that a loop does not change."""
+    is_large = op.a.nbytes > GENERIC.l1_bytes and min(op.a.shape[-2:]) >= _COLUMNS
+    return 1 < op.b.shape[-1] <= 3 and is_large and op.a.level < op.result.level
+
+
 @compiler_pass
 def orient_thin_products(kernel: KernelIR) -> KernelIR:
+    kernel = replace_ops(kernel, filter(_has_few_columns, kernel.find(DotOp)), _turn)
     return replace_ops(kernel, filter(_is_thin, kernel.find(DotOp)), _sum_along_best_axis)
 
 
