@@ -51,6 +51,34 @@ def _mixing(x, w, act):
     return jax.ops.segment_sum(messages, receivers, n).reshape(x.shape)
 
 
+def _convolved(x, w, act, stride=1, layout=("NHWC", "HWIO", "NHWC")):
+    """The batch is of images, which are turned for a layout with the channels first."""
+    orders = (0, 3, 1, 2), (3, 2, 0, 1), (0, 2, 3, 1)
+    a, b, back = orders if layout[0] == "NCHW" else [range(4)] * 3
+    x, filters = x.transpose(a), w["filters"].transpose(b)
+    y = lax.conv_general_dilated(x, filters, (stride,) * 2, "SAME", dimension_numbers=layout)
+    return act(y.transpose(back) + w["bias"])
+
+
+def _planar(x, w, act):
+    return _convolved(x, w, act, layout=("NCHW", "OIHW", "NCHW"))
+
+
+def _doubled(x):
+    return x.repeat(2, 1).repeat(2, 2)
+
+
+def _strided(x, w, act):
+    return _doubled(_convolved(x, w, act, 2))
+
+
+def _pooled(x, w, act):
+    window = 1, 2, 2, 1
+    y = lax.reduce_window(_convolved(x, w, act), -jnp.inf, lax.max, window, window, "VALID")
+    return _doubled(y)
+
+
+ON_IMAGES = {f.__name__[1:]: f for f in (_convolved, _planar, _strided, _pooled, _dense, _normed)}
 LAYERS = {f.__name__[1:]: f for f in (_dense, _block, _gated, _normed, _attention, _mixing)}
 USES = "forward", "gradient", "gradient", "outer loss", "slope", "training", "ensemble"
 
@@ -64,6 +92,17 @@ def generate(seed: int) -> Generated:
     batch = (rows // length, length) if 0 < 2 * length <= rows else (rows - rows % 16,)
     dtype = pick.choice(["float32"] * 6 + ["float64", "bfloat16"])
     names = pick.choices(list(LAYERS), [4, 3, 1, 1, 2, 1], k=pick.randint(1, 4))
+    if seed % 3 == 0:
+        width, side = (
+            min(width, pick.choice([16, 32, 64, 128])),
+            pick.choice([6, 8, 10, 14, 28, 32, 64]),
+        )
+        batch = (
+            max(min(rows, _MOST_TERMS // (9 * width**2)) // side**2, 1),
+            side,
+            side,
+        )
+        names = pick.choices(list(ON_IMAGES), [4, 2, 1, 2, 1, 1], k=len(names))
     act, use = pick.choice(list(ACTIVATIONS)), pick.choice(USES)
     members = (pick.choice([2, 5]),) if use == "ensemble" else ()
 
@@ -71,15 +110,18 @@ def generate(seed: int) -> Generated:
         return (numbers.normal(size=shape) * scale).astype(jnp.dtype(dtype))
 
     shapes = {"square": (width, width), "up": (width, hidden), "down": (hidden, width)}
-    shapes["bias"] = (width,)
+    shapes |= {"bias": (width,), "filters": (3, 3, width, width)}
     weights = [
-        {k: normal(*members, *shape, scale=shape[0] ** -0.5) for k, shape in shapes.items()}
+        {
+            k: normal(*members, *shape, scale=max(math.prod(shape[:-1]), width) ** -0.5)
+            for k, shape in shapes.items()
+        }
         for _ in names
     ]
 
     def model(weights, x):
         for name, w in zip(names, weights, strict=True):
-            x = LAYERS[name](x, w, ACTIVATIONS[act])
+            x = (LAYERS | ON_IMAGES)[name](x, w, ACTIVATIONS[act])
         return x
 
     def loss(weights, x):

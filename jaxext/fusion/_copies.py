@@ -63,7 +63,7 @@ def _traffic(values: Iterable[core.Var], machine: Machine) -> float:
 def _is_dear(region: Region, k: int, machine: Machine) -> bool:
     """Whether it is a product that takes longer than to store its result."""
     eqn = region.graph.eqns[k]
-    is_product = eqn.primitive.name == "dot_general"
+    is_product = eqn.primitive.name in ("conv_general_dilated", "dot_general")
     return is_product and _work(region, [k], machine) > _traffic(eqn.outvars, machine)
 
 

@@ -11,7 +11,7 @@ from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.analysis.work import is_counted, program_work
 from jaxext._compiler.costs.choices import FOREIGN, is_mostly_libraries, library_work
 from jaxext._compiler.costs.steps import Cost, cost_of, steps_of
-from jaxext._compiler.costs.xla import is_large_product
+from jaxext._compiler.costs.xla import multiplies_much
 from jaxext._compiler.cutting.axes import Axes, Cut
 from jaxext._compiler.cutting.tables import OutputTable, scattering_to_output
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
@@ -76,8 +76,7 @@ def has_loop(eqn: Eqn) -> bool:
 def is_heavy(eqn: Eqn) -> bool:
     """Whether an equation does much more work than it takes to read and write its values."""
     is_routine = eqn.primitive.name == "kernel_call" or eqn.primitive.name in MATRICES
-    is_product = eqn.primitive.name == "dot_general" and is_large_product(eqn)
-    return is_routine or is_product or for_libraries(eqn) is not None
+    return is_routine or multiplies_much(eqn) or for_libraries(eqn) is not None
 
 
 def for_libraries(eqn: Eqn) -> tuple[Eqn, str] | None:

@@ -14,7 +14,7 @@ from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.fusions import CUMULATIVE, REDUCTIONS, is_identity
 from jaxext._compiler.costs.steps import dominant_lengths
-from jaxext._compiler.costs.xla import xla_load
+from jaxext._compiler.costs.xla import multiplies_much, xla_load
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
@@ -120,10 +120,8 @@ def _is_on_large_arrays(eqn: Eqn) -> bool:
 
 def _leads(eqn: Eqn) -> bool:
     """Whether it is a product that is tried before the code around it, which gains more with it."""
-    if eqn.primitive.name != "dot_general":
-        return False
-    is_batch = bool(eqn.params["dimension_numbers"][1][0])
-    return is_heavy(eqn) or (is_batch and _is_on_large_arrays(eqn))
+    is_batch = eqn.primitive.name == "dot_general" and bool(eqn.params["dimension_numbers"][1][0])
+    return multiplies_much(eqn) or (is_batch and _is_on_large_arrays(eqn))
 
 
 def _grids(eqn: Eqn, piece: Piece) -> list[Member]:

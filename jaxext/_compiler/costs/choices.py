@@ -237,10 +237,10 @@ def is_worth_rerunning(step: Jaxpr, length: int, nbytes: int) -> bool:
 
 def is_worth_multiplying_again(eqns: Sequence[Eqn], nbytes: int) -> bool:
     """Whether the large products among some equations are as quick as to save so many bytes."""
-    products = [x for x in eqns if x.primitive.name == "dot_general" and xla.is_large_product(x)]
+    products = list(filter(xla.multiplies_much, eqns))
     machine, traffic = dataclasses.replace(GENERIC, cores=1), rates.Load(float)
     xla.add_pass(traffic, nbytes, machine, 2)
-    work = _only(xla.xla_load(products, (), (), machine), ["large product"])
+    work = _only(xla.xla_load(products, (), (), machine), ["large product", "convolution"])
     return rates.seconds(work) <= rates.seconds(traffic)
 
 
@@ -260,12 +260,19 @@ def _is_tall(product: Eqn) -> bool:
     return least * middle <= _LARGEST_FACTOR and most >= 4 * _GROUP
 
 
+def _has_few_filters(convolution: Eqn) -> bool:
+    """Whether it has no groups, and its filters or their gradient stay in cache."""
+    sizes = (math.prod(_compat.shape_of(x)) for x in (convolution.invars[1], *convolution.outvars))
+    groups = (convolution.params[f"{x}_group_count"] for x in ("feature", "batch"))
+    return max(groups) == 1 and min(sizes) <= _LARGEST_FACTOR
+
+
 def library_work(eqn: Eqn) -> str | None:
     """What an equation is, if XLA's libraries are at least as fast at it as a kernel."""
     name = eqn.primitive.name
     if name == "dot_general" and (not xla.is_large_product(eqn) or _is_tall(eqn)):
         return None
-    if name == "conv_general_dilated" and xla.is_thin_convolution(eqn):
+    if name == "conv_general_dilated" and (xla.is_thin_convolution(eqn) or _has_few_filters(eqn)):
         return None
     if name in MATRICES and not xla.is_large_factorisation(eqn):
         return None

@@ -28,7 +28,7 @@ from jaxext._compiler.costs.fusions import (
     sorted_length,
 )
 from jaxext._compiler.costs.rates import Load, add_load, add_traffic
-from jaxext._compiler.frontend import borrowed, elimination, lapack, linalg
+from jaxext._compiler.frontend import borrowed, elimination, lapack, linalg, windows
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.machine import GENERIC, Machine
 from jaxext._jaxprs import calls
@@ -145,7 +145,14 @@ def _channels(eqn: Eqn) -> tuple[int, int]:
 
 def is_thin_convolution(eqn: Eqn) -> bool:
     """XLA copies out each window. That takes most of its time, unless many channels read it."""
-    return _channels(eqn)[1] <= LIBRARY_SIDE
+    return _channels(eqn)[1] <= windows.THIN
+
+
+def multiplies_much(eqn: Eqn) -> bool:
+    """Whether it is a large product or a wide convolution."""
+    if eqn.primitive.name == "conv_general_dilated":
+        return not is_thin_convolution(eqn)
+    return eqn.primitive.name == "dot_general" and is_large_product(eqn)
 
 
 def is_large_factorisation(eqn: Eqn) -> bool:

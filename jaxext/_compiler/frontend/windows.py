@@ -14,12 +14,16 @@ from jaxtyping import Array, ArrayLike
 from jaxext import _compat
 from jaxext._compat import Jaxpr, Params, core
 from jaxext._compiler.analysis.limits import MAX_TILE
+from jaxext._compiler.frontend import patches
+from jaxext._compiler.frontend.patches import Slide
 from jaxext._compiler.ir.types import Shape, Type, widened
 from jaxext.primitives import atomic_add, load
 from jaxext.primitives.functional import identity_of
 
 #: From so many channels in and out, a convolution is a product for each place in its window.
 _CHANNELS = 4
+#: With more channels out than this, and no groups, it is one product for the whole window.
+THIN = 8
 #: A fold over so few cells needs no loop.
 _WRITTEN_OUT = 9
 
@@ -53,9 +57,15 @@ def convolution(x: Array, w: Array, *, out: Type, **params: Any) -> Array:
     lhs, rhs, result = params["dimension_numbers"]
     x, w = (z.transpose(order).astype(widened(out.dtype)) for z, order in ((x, lhs), (w, rhs)))
     places, window = [out.shape[a] for a in result[2:]], w.shape[2:]
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    if groups == 1 and len(w) > THIN and window and x.size and w.size and all(places):
+        gaps = zip(params["padding"], params["lhs_dilation"], strict=True)
+        padding = [(low, high, n - 1) for (low, high), n in gaps]
+        slides = Slide((*places,), params["window_strides"]), Slide(window, params["rhs_dilation"])
+        y = patches.convolution(x, w, padding, *slides, max(lhs[:2]) < len(lhs) - 1)
+        return y.transpose(np.argsort(result)).astype(out.dtype)
     x = _padded(x, 0, [(0, 0)] * 2 + [*params["padding"]], (1, 1, *params["lhs_dilation"]))
     # Both become [group, channel, ...], and `x` has the batch in front.
-    groups = params["feature_group_count"] * params["batch_group_count"]
     if params["batch_group_count"] > 1:
         x = jnp.swapaxes(x.reshape(groups, -1, *x.shape[1:]), 0, 1)
     else:
