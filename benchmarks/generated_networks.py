@@ -104,6 +104,7 @@ def generate(seed: int) -> Generated:
         )
         names = pick.choices(list(ON_IMAGES), [4, 2, 1, 2, 1, 1], k=len(names))
     act, use = pick.choice(list(ACTIVATIONS)), pick.choice(USES)
+    use = "forward" if dtype == "bfloat16" else use  # XLA's sums in a gradient lose most digits.
     members = (pick.choice([2, 5]),) if use == "ensemble" else ()
 
     def normal(*shape, scale=1.0):

@@ -10,8 +10,9 @@ from hypothesis import given, settings, strategies as st
 from jax import lax
 
 import jaxext as jx
-from jaxext._compiler.frontend import reader, windows
-from tests.fusion.helpers import assert_same, check, normal, total
+from jaxext._compiler.frontend import patches, reader, windows
+from tests.fusion.helpers import assert_same, check, normal, text_of, total
+from tests.kernels.helpers import as_kernel
 
 
 def pairs(low, high):
@@ -45,14 +46,56 @@ def test_thin_convolutions_whole_and_in_parts(
         assert_same(jax.grad(total(jx.fuse(f)), (0, 1))(x, w), jax.grad(total(f), (0, 1))(x, w))
 
 
+@settings(max_examples=16)
+@given(st.data())
+def test_wide_convolutions_whole_and_in_bands(data):
+    spatial = "HWD"[: data.draw(st.integers(1, 3))]
+
+    def each(items):
+        return data.draw(st.tuples(*[items] * len(spatial)))
+
+    def layout(first, second):
+        usual = st.sampled_from([first + spatial + second, first + second + spatial])
+        return "".join(data.draw(usual | st.permutations(first + second + spatial)))
+
+    strides, spread, dilation = (each(st.sampled_from([1, 1, 2])) for _ in range(3))
+    padding, window = each(pairs(-1, 2)), dict(zip(spatial, each(st.integers(1, 3)), strict=True))
+    numbers = layout("N", "C"), layout("O", "I"), layout("N", "C")
+    channels, filters = (data.draw(st.sampled_from(n)) for n in ([1, 3, 9, 16], [9, 20]))
+    sizes = {"N": data.draw(st.sampled_from([1, 5])), "H": 13, "W": 8, "D": 7, "C": channels}
+    x = normal(*map(sizes.get, numbers[0]))
+    w = normal(*map((window | {"I": channels, "O": filters}).get, numbers[1])) / 9
+
+    def f(x, w):
+        return lax.conv_general_dilated(x, w, strides, padding, spread, dilation, numbers)
+
+    def both(x, w):
+        return f(x, w), jax.grad(total(f), (0, 1))(x, w)
+
+    reader._trace.cache_clear()
+    with mock.patch.object(patches, "_BAND_CELLS", data.draw(st.sampled_from([1, 2000, 2**16]))):
+        assert_same(as_kernel(both, "cpu")(x, w), both(x, w))
+    assert_same(jx.fuse(both)(x, w), both(x, w))
+
+
+@pytest.mark.by_estimates
+def test_a_convolutional_network_takes_each_image_through_all_its_layers():
+    def loss(filters, x):
+        for w in filters:
+            x = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+            x = lax.reduce_window(jnp.tanh(x), -jnp.inf, lax.max, *[(1, 2, 2, 1)] * 2, "VALID")
+        return x.sum()
+
+    args = [normal(3, 3, 3, 16) / 5, normal(3, 3, 16, 32) / 12], normal(32, 16, 16, 3)
+    fused = jax.value_and_grad(jx.fuse(loss))
+    assert_same(jax.jit(fused)(*args), jax.value_and_grad(loss)(*args))
+    assert "stablehlo.convolution" not in text_of(fused, *args)
+
+
 @pytest.mark.no_region
-def test_a_wide_convolution_stays_with_xla():
-    check(
-        lambda x, w: lax.conv(x, w, (1, 1), "SAME"),
-        normal(2, 16, 9, 9),
-        normal(16, 16, 3, 3),
-        programs=0,
-    )
+def test_a_convolution_whose_filters_leave_the_cache_stays_with_xla():
+    x, w = normal(8, 256, 9, 9), normal(256, 256, 3, 3)
+    check(lambda x, w: jnp.tanh(lax.conv(x, w, (1, 1), "SAME")), x, w / 50, programs=0)
 
 
 def test_a_signal_with_no_axis_to_cut_is_one_program():

@@ -148,6 +148,17 @@ def is_thin_convolution(eqn: Eqn) -> bool:
     return _channels(eqn)[1] <= windows.THIN
 
 
+def _is_direct(eqn: Eqn) -> bool:
+    """Whether a convolution gets XLA's best code. The gradient of its filters does not."""
+    numbers, (weights, result) = (
+        eqn.params["dimension_numbers"],
+        map(shape_of, (eqn.invars[1], *eqn.outvars)),
+    )
+    window = math.prod(weights[a] for a in numbers.rhs_spec[2:])
+    places = math.prod(result[a] for a in numbers.out_spec[2:])
+    return window <= places and len(weights) <= 4 and not is_thin_convolution(eqn)
+
+
 def multiplies_much(eqn: Eqn) -> bool:
     """Whether it is a large product or a wide convolution."""
     if eqn.primitive.name == "conv_general_dilated":
@@ -347,7 +358,11 @@ class _Estimator:
             return
         self.load["library call"] += 4
         vectors, runs = terms / self.machine.lanes, terms / max(math.prod(_channels(eqn)), 1)
-        self.load["convolution"] += vectors / self.threads(vectors)
+        kind = "convolution"
+        if _is_direct(eqn):
+            vectors /= math.prod(eqn.params["lhs_dilation"])  # It skips those zeros.
+            kind = "large product" if min(_channels(eqn)) >= _BLOCK else kind
+        self.load[kind] += vectors / self.threads(vectors)
         if min(_channels(eqn)) < LIBRARY_SIDE:
             self.load["thin convolution term"] += runs / self.threads(terms)
 

@@ -5,8 +5,8 @@ Arrays have two axes before their spatial ones, as `[image, channel, ...]`. In m
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxext._compiler.analysis.work import LONG_ROW
 from jaxext._compiler.ir.types import Shape
 from jaxext.primitives import ds, load, store
 
+_State = TypeVar("_State")
 #: The cells of the patches that are copied out at a time, which then stay in cache.
 _BAND_CELLS = 2**16
 #: For each spatial axis, the zeros before, after and between its cells.
@@ -32,7 +33,7 @@ class Slide(NamedTuple):
 
 
 class _Patches:
-    """Those of some images, in `count` bands of so many `rows` of places."""
+    """Those of some images, which are copied out in bands of so many `rows` of places."""
 
     def __init__(self, x: Array, padding: Padding, places: Slide, taps: Slide, is_planar: bool):
         (self.images, self.channels), (height, *row) = x.shape[:2], places.shape
@@ -43,13 +44,20 @@ class _Patches:
         self.ref = jax.new_ref(lax.pad(x, x.dtype.type(0), config) if np.any(config) else x)
         self.depth = self.channels * math.prod(taps.shape)
         most = min(max(_BAND_CELLS // (self.depth * math.prod(row)), 1), height)
-        self.rows = max(n for n in range(1, most + 1) if height % n == 0)
-        self.count = height // self.rows
-        self.band, self.taps = places._replace(shape=(self.rows, *row)), taps
+        self.rows = next((n for n in range(most, most // 2, -1) if height % n == 0), most)
+        self.places, self.taps = places, taps
 
-    def __getitem__(self, k: Array) -> Array:
-        """A band, as `[image, place, channel and tap]`."""
-        band, taps, rank = self.band, self.taps, len(self.taps.shape)
+    def fold(self, step: Callable[[Array, int, _State], _State], state: _State) -> _State:
+        """Call `step(start, rows, state)` for each band."""
+        count, rest = divmod(self.places.shape[0], self.rows)
+        bounds = np.int32(0), np.int32(count)
+        state = lax.fori_loop(*bounds, lambda k, x: step(k * self.rows, self.rows, x), state)
+        return step(jnp.int32(count * self.rows), rest, state) if rest else state
+
+    def band(self, start: Array, rows: int) -> Array:
+        """It is `[image, place, channel and tap]`."""
+        band = self.places._replace(shape=(rows, *self.places.shape[1:]))
+        taps, rank = self.taps, len(self.taps.shape)
         if self.is_planar:
             shape = self.images, self.channels, *taps.shape, *band.shape
             channel, tap, place = 1, 2, 2 + rank
@@ -63,7 +71,7 @@ class _Patches:
         at = [
             along(place + a) * band.steps[a] + along(tap + a) * taps.steps[a] for a in range(rank)
         ]
-        at[0] += k * (self.rows * band.steps[0])
+        at[0] += start * band.steps[0]
         at.insert(0 if self.is_planar else rank, along(channel))
         cells = load(self.ref, (along(0), *at))
         if self.is_planar:
@@ -78,19 +86,22 @@ def _filtered(patches: _Patches, w: Array, places: Shape, is_planar: bool) -> Ar
     else:
         order = (0, 1), (-1, 0 if patches.is_planar else -2)
         matrix, shape = jnp.moveaxis(w, *order).reshape(-1, filters), (images, *places, filters)
-    matrix, result = jnp.broadcast_to(matrix, (images, *matrix.shape)), jnp.zeros(shape, w.dtype)
-    axis, ref = 1 + is_planar, jax.new_ref(result)
+    matrix, axis = jnp.broadcast_to(matrix, (images, *matrix.shape)), 1 + is_planar
 
-    def band(k: Array) -> Array:
-        y = matrix @ patches[k].mT if is_planar else patches[k] @ matrix
-        return y.reshape(*shape[:axis], patches.rows, *shape[axis + 1 :])
+    def band(start: Array, rows: int) -> Array:
+        x = patches.band(start, rows)
+        y = matrix @ x.mT if is_planar else x @ matrix
+        return y.reshape(*shape[:axis], rows, *shape[axis + 1 :])
 
-    def fill(k: Array, _: None) -> None:
-        store(ref, (*[slice(None)] * axis, ds(k * patches.rows, patches.rows)), band(k))
+    def fill(start: Array, rows: int, _: None) -> None:
+        store(ref, (*[slice(None)] * axis, ds(start, rows)), band(start, rows))
 
-    if patches.count > 1:
-        lax.fori_loop(np.int32(0), np.int32(patches.count), fill, None)
-    result = ref[...] if patches.count > 1 else band(jnp.int32(0))
+    if patches.rows < places[0]:
+        ref = jax.new_ref(jnp.zeros(shape, w.dtype))
+        patches.fold(fill, None)
+        result = ref[...]
+    else:
+        result = band(jnp.int32(0), places[0])
     return result if is_planar else jnp.moveaxis(result, -1, 1)
 
 
@@ -99,18 +110,16 @@ def _correlated(patches: _Patches, terms: Array, is_planar: bool) -> Array:
     (images, filters), channels, taps = terms.shape[:2], patches.channels, patches.taps.shape
     terms = terms if is_planar else jnp.moveaxis(terms, 1, -1)
 
-    def band(k: Array) -> Array:
-        part = lax.dynamic_slice_in_dim(terms, k * patches.rows, patches.rows, 1 + is_planar)
-        part = (
-            part.reshape(images, filters, -1).mT if is_planar else part.reshape(images, -1, filters)
-        )
-        return patches[k].mT @ part
+    def band(start: Array, rows: int) -> Array:
+        y = lax.dynamic_slice_in_dim(terms, start, rows, 1 + is_planar)
+        y = y.reshape(images, filters, -1).mT if is_planar else y.reshape(images, -1, filters)
+        return patches.band(start, rows).mT @ y
 
-    if patches.count > 1:
+    if patches.rows < patches.places.shape[0]:
         zeros = jnp.zeros((images, patches.depth, filters), terms.dtype)
-        total = lax.fori_loop(np.int32(0), np.int32(patches.count), lambda k, y: y + band(k), zeros)
+        total = patches.fold(lambda start, rows, total: total + band(start, rows), zeros)
     else:
-        total = band(jnp.int32(0))
+        total = band(jnp.int32(0), patches.rows)
     if patches.is_planar:
         return jnp.moveaxis(total.reshape(images, channels, *taps, filters).sum(0), -1, 1)
     return jnp.moveaxis(total.reshape(images, *taps, channels, filters).sum(0), (-2, -1), (0, 1))
