@@ -101,6 +101,9 @@ ROUTINES = {
     "gradient of a convolution": _slope(
         lambda a: _convolve(a, window_strides=(2, 1), padding="SAME")
     ),
+    "gradient of a wide convolution": _slope(
+        lambda a: lax.conv(a.reshape(2, 4, 5, 10), a[:12].reshape(10, 4, 3, 2), (1, 2), "SAME")
+    ),
     "pooling": lambda a: [
         _pool(*pair)(a) for pair in ((lax.max, -jnp.inf), (lax.min, jnp.inf), (lax.add, 0.0))
     ],
