@@ -364,6 +364,50 @@ def long_series_grad():
     return loss, (0.9 * jnp.eye(4) + normal(4, 4, scale=0.02), normal(20_000)), jax.grad
 
 
+def _layers(*shapes):
+    return [normal(*shape, scale=np.prod(shape[:-1]) ** -0.5) for shape in shapes]
+
+
+def physics_informed_grad():
+    """A network of width 64 is fitted to Burgers' equation at 4,096 points."""
+
+    def loss(weights, points):
+        def u(point):
+            for w in weights[:-1]:
+                point = jnp.tanh(point @ w)
+            return point @ weights[-1]
+
+        def residual(point):
+            (du_dt, du_dx), curvature = jax.grad(u)(point), jax.grad(lambda p: jax.grad(u)(p)[1])
+            return du_dt + u(point) * du_dx - 0.01 * curvature(point)[1]
+
+        return jnp.square(jax.vmap(residual)(points)).mean()
+
+    return loss, (_layers((2, 64), (64, 64), (64, 64), (64,)), normal(4096, 2)), jax.grad
+
+
+def attention_grad():
+    """Causal attention of four heads on four sequences of 512."""
+
+    def loss(arrays):
+        return jnp.square(jax.nn.dot_product_attention(*arrays, is_causal=True)).sum()
+
+    return loss, (list(normal(3, 4, 512, 4, 64)),), jax.grad
+
+
+def digits_grad():
+    """Two convolutions with average pools and a dense layer, on 64 images of 28 × 28."""
+
+    def loss(weights, x):
+        for w in weights[:-1]:
+            x = lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+            x = lax.reduce_window(jax.nn.relu(x), 0.0, lax.add, *[(1, 2, 2, 1)] * 2, "VALID") / 4
+        return -jax.nn.log_softmax(x.reshape(len(x), -1) @ weights[-1])[:, 0].mean()
+
+    weights = _layers((3, 3, 1, 32), (3, 3, 32, 64), (3136, 10))
+    return loss, (weights, normal(64, 28, 28, 1)), jax.grad
+
+
 PROGRAMS = {
     make.__name__: make
     for make in (
@@ -372,6 +416,6 @@ PROGRAMS = {
         *(savings_policy, farthest_points, similarity_grad, mobile_block_grad),
         *(local_kriging_grad, frequency_response, graph_attention_grad, ratings_grad),
         *(phase_field, maxwell, recurrent_grad, flocking_grad, feature_planes_grad),
-        *(long_series_grad, qubits_grad),
+        *(long_series_grad, physics_informed_grad, attention_grad, digits_grad, qubits_grad),
     )
 }

@@ -41,12 +41,14 @@ class Evaluator(abc.ABC):
         """A larger cache has not been shown to make hints needless for larger buffers."""
         return buffer.nbytes < 2 * min(self.f.target.l2_bytes, GENERIC.l2_bytes)
 
-    def is_prefetched(self, x: Value) -> bool:
-        """Whether it is loaded from a buffer that gets hints."""
-        while x not in self.homes and isinstance(x.op, nodes.ViewOp):
-            x = x.op.x
-        op = None if x in self.homes else x.op
-        return isinstance(op, nodes.LoadOp) and not self.is_cached(op.place.buffer)
+    def in_cache(self, x: Value) -> Tile | None:
+        """`in_memory`, unless it lies in a large buffer, whose loads need their hints."""
+        source = x
+        while source not in self.homes and isinstance(source.op, nodes.ViewOp):
+            source = source.op.x
+        op = None if source in self.homes else source.op
+        is_far = isinstance(op, nodes.LoadOp) and not self.is_cached(op.place.buffer)
+        return None if is_far else self.in_memory(x)
 
     def value(self, x: Value, position: Position) -> Reg:
         """`x` at a position in a tile that it broadcasts to."""

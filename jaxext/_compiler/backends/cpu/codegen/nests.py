@@ -335,8 +335,7 @@ class Nests:
         """Read square blocks along `crossed`, and turn them in registers."""
         f, own = self.f, vector_axis(x.shape)
         n = min(self.target.lanes, 2 ** (min(x.shape[own], x.shape[crossed]).bit_length() - 1))
-        # The rows of a large buffer are loaded one by one, with their hints.
-        source = None if self.evaluator.is_prefetched(x) else self.evaluator.in_memory(x)
+        source = self.evaluator.in_cache(x)
 
         def square(position: Position) -> None:
             if source and source.strides[crossed] == 1:

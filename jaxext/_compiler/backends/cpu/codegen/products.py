@@ -79,7 +79,7 @@ def _function(caller: Function, dtype: np.dtype, rows: int, width: int, adds: bo
 
 
 def dot(nests: Nests, op: DotOp, tile: Tile, adds: bool, scratch: Callable[[Type], Tile]) -> None:
-    """Write a product to a tile whose rows are contiguous, or add it to that.
+    """Write a product to a tile, or add it to that.
 
     Each block reads a panel of columns of the right factor. If that is read where it lies, and
     its rows would crowd into a few sets of the cache, each panel is first copied to `scratch`.
@@ -90,7 +90,9 @@ def dot(nests: Nests, op: DotOp, tile: Tile, adds: bool, scratch: Callable[[Type
     is_in_place = isinstance(b.op, LoadOp) and b not in nests.plan.stored
     packs = is_in_place and is_crowded(b.shape, b.dtype.itemsize) and m >= _PACKED_ROWS
     packed = scratch(Type((k, vectors * lanes), b.dtype)) if packs and f.module.team == 1 else None
-    left, right = nests.evaluator.in_memory(a), packed or nests.evaluator.in_memory(b)
+    left, right = nests.evaluator.in_cache(a), packed or nests.evaluator.in_cache(b)
+
+    is_called = _CALLED_TERMS <= k <= _DOT_RUN
 
     def pack(into: Tile, outer: Position, column: Reg, width: int, i: Reg) -> None:
         for start in range(0, width, lanes):
@@ -99,7 +101,7 @@ def dot(nests: Nests, op: DotOp, tile: Tile, adds: bool, scratch: Callable[[Type
                 into.at(f, [i, own]).store(value(b, [*outer, i, f.add(column, own)]))
 
     def block(outer: Position, column: Reg, width: int, row: Reg, rows: int) -> None:
-        if left and right and right.strides[-1] == 1 and _CALLED_TERMS <= k <= _DOT_RUN:
+        if left and right and is_called and right.strides[-1] == tile.strides[-1] == 1:
             top = () if packed else [*outer, index(0), column]
             corners = (left, [*outer, row]), (right, top), (tile, [*outer, row, column])
             starts = (x.at(f, at).pointer() for x, at in corners)
