@@ -273,7 +273,7 @@ def cnn(batch=32):
     return Program(run, (params, normal(batch, 32, 32, 3)))
 
 
-#: Programs that XLA does well already. `fuse` must not slow them down.
+#: Programs that XLA does well already, as products take most of their time.
 DENSE = [transformer_block, cnn]
 LOOPS = [
     *(pendulums, kalman_filters, kalman_cholesky, bodies, mixture, grus, lstm, hmms, ray_marching),
