@@ -100,9 +100,8 @@ class _Assembler:
             literal = as_product(eqn).invars[position]
             assert isinstance(literal, core.Literal)
             args[buffer] = self.b.const(np.asarray(literal.val), buffer.dtype)
-        found = build_cut(
-            self.b, piece.kernel, [*zip((*outer, cut), ids, strict=True)], args, names
-        )
+        cuts = list(zip((*outer, cut), ids, strict=True))
+        found = build_cut(self.b, piece.kernel, cuts, args, names)
         self.env.update((x, found[buffer]) for buffer, x in results.items())
         leaving = {buffer: x for buffer, x in results.items() if x in self.wanted}
         if late := {buffer: x for buffer, x in leaving.items() if buffer in cut.sums.deferred}:

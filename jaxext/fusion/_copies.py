@@ -4,15 +4,21 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from jaxext import _compat
-from jaxext._compat import core
+from jaxext._compat import Eqn, core
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.steps import region_load
 from jaxext._compiler.costs.xla import add_pass
+from jaxext._compiler.ir.bounds import COMPARISONS
 from jaxext._compiler.machine import Machine
-from jaxext._jaxprs.flat import needed
+from jaxext._jaxprs.costs import COSTLY
+from jaxext._jaxprs.flat import needed, variables
 from jaxext._jaxprs.masks import pick
-from jaxext.fusion._graph import Reach, is_formula
+from jaxext._jaxprs.tracing import is_inexact
+from jaxext.fusion._graph import Graph, Reach, is_formula
 from jaxext.fusion._regions import Held, Region, size_of
+
+_PRODUCTS = "conv_general_dilated", "dot_general"
+_ROUNDING = {*COSTLY, *_PRODUCTS, *"add add_any integer_pow mul reduce_sum square sub".split()}
 
 
 class Copy(NamedTuple):
@@ -47,6 +53,28 @@ def _needed_later(region: Region) -> set[core.Var]:
     return {x for x in large if all(k in region.members or k in late for k in graph.users[x])}
 
 
+def _compares(eqn: Eqn) -> bool:
+    """Whether it, or code inside it, may look for a tie between two floats."""
+    inner = (x for jaxpr in _compat.inner_jaxprs(eqn) for x in _compat.equations(jaxpr))
+    tests = (x for x in (eqn, *inner) if x.primitive.name in COMPARISONS)
+    return any(sum(is_inexact(y.aval) for y in variables(x.invars)) == 2 for x in tests)
+
+
+def _compared(graph: Graph, group: Iterable[int]) -> set[core.Var]:
+    """The values from which an operand of some equations' ties is picked, with no rounding.
+
+    A copy may round in another way, so the two sides of a tie must both be copies, or neither.
+    """
+    pending = [x for k in group if _compares(graph.eqns[k]) for x in graph.operands[k]]
+    found = set(pending)
+    while pending:
+        k = graph.makers.get(pending.pop())
+        if k is not None and graph.eqns[k].primitive.name not in _ROUNDING:
+            pending += (new := set(graph.operands[k]) - found)
+            found |= new
+    return found
+
+
 def _work(region: Region, group: Iterable[int], machine: Machine) -> float:
     costs = (region.members[k].cost for k in group)
     return rates.seconds(region_load(costs, region.length, (), machine, region.repeats))
@@ -63,7 +91,7 @@ def _traffic(values: Iterable[core.Var], machine: Machine) -> float:
 def _is_dear(region: Region, k: int, machine: Machine) -> bool:
     """Whether it is a product that takes longer than to store its result."""
     eqn = region.graph.eqns[k]
-    is_product = eqn.primitive.name in ("conv_general_dilated", "dot_general")
+    is_product = eqn.primitive.name in _PRODUCTS
     return is_product and _work(region, [k], machine) > _traffic(eqn.outvars, machine)
 
 
@@ -75,12 +103,14 @@ def best_copy(region: Region, machine: Machine) -> Copy | None:
     graph, late = region.graph, _needed_later(region)
     if not late or graph.was_copied(region.members):
         return None
+    late -= _compared(graph, set(range(len(graph.eqns))) - region.members.keys())
     kept, cheap = set(region.outputs) - late, list[int]()
+    starts = kept - _compared(graph, region.members)
     sources: dict[core.Var, set[core.Var]] = {}
     for k in sorted(region.members):
         found = set[core.Var]().union(*(sources.get(x, ()) for x in graph.operands[k]))
         results = graph.eqns[k].outvars
-        if _is_dear(region, k, machine) or (found and kept.issuperset(results)):
+        if _is_dear(region, k, machine) or (found and starts.issuperset(results)):
             sources.update((x, {x}) for x in results)
         else:
             sources.update(dict.fromkeys(results, found))

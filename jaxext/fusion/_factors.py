@@ -22,12 +22,10 @@ def _swapped(turn: Eqn, product: Eqn | None) -> Eqn | None:
     summed, batch = params["dimension_numbers"]
     start, edge = len(batch[0]), len(shape_of(x)) - len(summed[0])
     order = *range(start), *range(edge, len(shape_of(turn.invars[0]))), *range(start, edge)
-    is_plain = x.aval.dtype == y.aval.dtype and _compat.is_meshless_array(turn.outvars[0].aval)  # pyright: ignore[reportAttributeAccessIssue]
-    if (
-        tuple(turn.params["permutation"]) != order
-        or not is_plain
-        or size_of(turn.outvars[0]) <= SMALL
-    ):
+    if tuple(turn.params["permutation"]) != order or size_of(result := turn.outvars[0]) <= SMALL:
+        return None
+    dtypes = {_compat.physical_type(z.aval)[1] for z in (x, y)}
+    if len(dtypes) > 1 or not _compat.is_meshless_array(result.aval):
         return None
     precision = params["precision"]
     swapped = {

@@ -289,7 +289,8 @@ def summary(jaxpr: Jaxpr) -> PlanSummary:
 
 def on_host(jaxpr: Jaxpr) -> PlanSummary:
     """That of the plan that `cpu` will follow."""
-    return cached(("on host", jaxpr), lambda: _summary(plan(rewritten(jaxpr), host())), _note)
+    machine = machine_for("cpu")
+    return cached(("on host", jaxpr), lambda: _summary(plan(rewritten(jaxpr), machine)), _note)
 
 
 def finds_kernels(jaxpr: Jaxpr) -> bool:

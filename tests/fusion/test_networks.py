@@ -11,9 +11,11 @@ from jax import lax
 
 import jaxext as jx
 from jaxext._compiler.costs import choices, rates
+from jaxext._compiler.machine import GENERIC
 from jaxext._jaxprs.tracing import call
 from jaxext.fusion._factors import with_swapped_factors
 from jaxext.fusion._graph import Graph
+from jaxext.fusion._planner import plan
 from tests.fusion.helpers import assert_same, check, normal, temporaries, text_of
 
 
@@ -185,3 +187,19 @@ def test_a_loop_of_products_with_one_large_matrix(dtype, batch, spelling):
     for _ in range(3):
         expected = np.einsum(spelling, a, expected) / 10
     assert_same(jx.fuse(run)(a, z), expected)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_copy_is_never_compared_with_its_original(forced, is_late):
+    def f(x, w, scale):
+        y = (x @ w) * scale + scale
+        best, others = y.max(1, keepdims=True), [2 * y, 3 * y, 4 * y]
+        later = jnp.fft.fft(best[:, 0]).real[:, None] > -1e30
+        ties = y == (jnp.where(later, best, 0) if is_late else best)
+        return [jnp.where(later, z, 0) for z in (ties.astype(y.dtype), *others)]
+
+    args = normal(512, 128), normal(128, 128) / 12, normal(128)
+    assert_same(jx.fuse(f)(*args), f(*args))
+    graph = plan(jax.make_jaxpr(f)(*args), GENERIC).graph
+    read = lambda name: {x.invars[0] for x in graph.eqns if x.primitive.name == name}
+    assert graph.originals and read("eq") <= read("reduce_max")

@@ -333,12 +333,8 @@ def _group_load(
             load["scattered element"] += times * picks
             continue
         work = count * depth * step.instructions
-        if (
-            step.kind == "product"
-            and 1 < copies <= machine.lanes
-            and math.prod(sides) // copies > _FEW_WEIGHTS
-        ):
-            work *= _NARROW_PRODUCT
+        if step.kind == "product" and 1 < copies <= machine.lanes:
+            work *= _NARROW_PRODUCT if math.prod(sides) > copies * _FEW_WEIGHTS else 1
         nest = work * (1 if step.kind == "product" else rates.NEST)
         part = times / min(helpers, rates.team_for(nest, machine))
         if step.kind == "gather":
@@ -408,9 +404,8 @@ def region_load(
     lanes = 4 * machine.lanes if widest <= 16 * length and length >= 512 else machine.lanes
     itemsize = max((step.itemsize for step, axis in steps if axis is not None), default=0)
     if any(step.kind == "product" for step, _ in steps):
-        lanes = max(
-            lanes, product_width(itemsize * widest // length, repeats * length, machine.cores)
-        )
+        tile = itemsize * widest // length
+        lanes = max(lanes, product_width(tile, repeats * length, machine.cores))
     options, fits = [], max(itemsize, 4) * GENERIC.lanes * widest <= GROUP_BYTES * length
     for width in dict.fromkeys([1, min(length, lanes) if fits else 1]):
         count = repeats * -(-length // width)

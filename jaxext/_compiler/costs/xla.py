@@ -150,10 +150,8 @@ def is_thin_convolution(eqn: Eqn) -> bool:
 
 def _is_direct(eqn: Eqn) -> bool:
     """Whether a convolution gets XLA's best code. The gradient of its filters does not."""
-    numbers, (weights, result) = (
-        eqn.params["dimension_numbers"],
-        map(shape_of, (eqn.invars[1], *eqn.outvars)),
-    )
+    numbers = eqn.params["dimension_numbers"]
+    weights, result = shape_of(eqn.invars[1]), shape_of(eqn.outvars[0])
     window = math.prod(weights[a] for a in numbers.rhs_spec[2:])
     places = math.prod(result[a] for a in numbers.out_spec[2:])
     return window <= places and len(weights) <= 4 and not is_thin_convolution(eqn)
