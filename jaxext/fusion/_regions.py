@@ -203,7 +203,7 @@ class Grower:
         self.members: dict[int, Member] = {}
         self.levels = [Level(cut.length) for cut in (*first.outer, first.cut)]
         *self.outer, self.own = self.levels
-        self.held, self.wanted = self.own.held, self.own.wanted
+        self.held = self.own.held
         self.tables: dict[core.Var, str] = {}  # Those that are given or taken, with their `fn`.
         self.pending: collections.OrderedDict[int, None] = collections.OrderedDict()
         self.guesses = False  # Whether to cut along an axis only because it has the right length.
@@ -325,7 +325,7 @@ class Grower:
             return False
         if start in self.held and not (start and passes_on(start)):
             return False
-        return not self.wanted.get(result) or passes_on(result)
+        return not self.own.wanted.get(result) or passes_on(result)
 
     def _fit_piece(self, k: int, piece: Piece) -> Member | None:
         eqn, held = self.graph.eqns[k], list(map(self.held.get, self.graph.operands[k]))

@@ -19,10 +19,10 @@ from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.combining import Combiner
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator
-from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
+from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, has_fixed_offsets
 from jaxext._compiler.backends.cpu.codegen.totals import in_pairs
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Op, Place, Value
+from jaxext._compiler.ir.nodes import Op, Value
 from jaxext._compiler.ir.types import Shape, row_major
 from jaxext.primitives._access import Access
 
@@ -58,19 +58,13 @@ def _position(x: Value, cell: int) -> list[Reg]:
     return [index(cell // step % n) for step, n in zip(row_major(x.shape), x.shape, strict=True)]
 
 
-def _is_window(place: Place) -> bool:
-    """Whether its cells lie at constant offsets from one address."""
-    is_plain = all(x.size == 1 for x in place.operands) and place.is_inside
-    return is_plain and not any(dim.wraps for dim in place.access.dims)
-
-
 def takes(op: Op) -> bool:
     """Whether an operation that emits code is one for `SmallTiles`."""
     if isinstance(op, nodes.StoreOp | nodes.AtomicOp):
         place = op.place
         return (
             is_small_tile(place.access.shape)
-            and _is_window(place)
+            and has_fixed_offsets(place)
             and ownership.lanes_differ(place)
         )
     if isinstance(op, nodes.ReduceOp):
@@ -165,7 +159,7 @@ class SmallTiles:
                 return arithmetic.apply(f, op.fn, args, op.args[-1].dtype, x.dtype)
             case nodes.ViewOp():
                 return self._value(op.x, _offsets(op.access, row_major(op.x.shape), picks))
-            case nodes.LoadOp() if len(picks) > 1 and _is_window(op.place):
+            case nodes.LoadOp() if len(picks) > 1 and has_fixed_offsets(op.place):
                 found = self._load(*self._locate(op, picks))
                 if not op.place.mask:
                     return found

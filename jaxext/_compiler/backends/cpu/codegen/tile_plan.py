@@ -36,10 +36,15 @@ def crossed_axis(x: Value) -> int | None:
     return strides.index(1) if min(x.shape[own], x.shape[strides.index(1)]) >= 8 else None
 
 
+def has_fixed_offsets(place: Place) -> bool:
+    """Whether its cells lie at constant offsets from one address."""
+    is_plain = all(x.size == 1 for x in place.operands) and place.is_inside
+    return is_plain and not any(dim.wraps for dim in place.access.dims)
+
+
 def is_block_of_buffer(place: Place) -> bool:
     """Whether a pointer and strides can stand for a place. Offsets in a tile have 32 bits."""
-    is_plain = not place.mask and all(x.size == 1 for x in place.indices) and place.is_inside
-    return is_plain and not any(x.wraps for x in place.access.dims) and place.buffer.size < 2**30
+    return not place.mask and has_fixed_offsets(place) and place.buffer.size < 2**30
 
 
 def is_window(op: nodes.LoadOp) -> bool:
