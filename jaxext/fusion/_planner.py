@@ -9,10 +9,11 @@ from collections.abc import Collection, Container, Sequence
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr
-from jaxext._compiler.analysis.work import GUESSED_TRIPS
+from jaxext._compiler.analysis.work import GUESSED_TRIPS, LONG_ROW
 from jaxext._compiler.costs import choices, rates
 from jaxext._compiler.costs.choices import Choice
 from jaxext._compiler.costs.fusions import CUMULATIVE, REDUCTIONS, is_identity
+from jaxext._compiler.costs.phases import with_phases
 from jaxext._compiler.costs.steps import dominant_lengths
 from jaxext._compiler.costs.xla import multiplies_much, xla_load
 from jaxext._compiler.ir.manager import paused_collection
@@ -192,6 +193,12 @@ class _Planner:
             sum(gain_alone(eqns[k], self.pieces[eqns[k]], self.machine) for k in x) for x in left
         ]
 
+    def _for_loop(self, region: Region, piece: Piece) -> Choice:
+        choice = choices.for_loop(loads(region, self.machine), piece.kernel)
+        if choice.taken == choices.KERNEL or region.length >= LONG_ROW:
+            return choice
+        return with_phases(choice, piece.kernel, self.machine)
+
     def _loop(self, k: int) -> None:
         eqn = self.graph.eqns[k]
         if isinstance(piece := self.pieces[eqn], SlowPath):
@@ -211,7 +218,7 @@ class _Planner:
         members = filter(None, (*cuts[:_MOST_OPTIONS], member_of(piece, frozenset())))
         grown = list(filter(None, (self._grown(k, x) for x in members)))
         if regions := list(filter(self.shards.allow, grown)):
-            found = [choices.for_loop(loads(x, self.machine), piece.kernel) for x in regions]
+            found = [self._for_loop(x, piece) for x in regions]
             lengths = [x.length for x in regions]
             later = self._later_gains(regions)
             best = choices.best_region(found, lengths, choices.least_seconds(piece.kernel), later)

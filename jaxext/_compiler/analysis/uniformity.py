@@ -1,10 +1,10 @@
 """Find what may differ from one program to the next."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 
 from jaxext._compiler.analysis.flows import Flows, joins
 from jaxext._compiler.ir import nodes
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, Node
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, Node, Site, Value
 
 
 def pooled_tables(kernel: KernelIR) -> dict[nodes.Op, Buffer]:
@@ -28,8 +28,29 @@ def varying_sets(kernel: KernelIR, shared: Container[Buffer] = ()) -> list[set[N
     A loop differs if its number of iterations does, and a branch if its predicate does. The
     programs may have one copy of some `pooled_tables`, which are then `shared`.
     """
+    sites = (site for part in (kernel, *kernel.functions) for site in part.sites)
+    flows = _flows(sites, kernel.body.params, kernel.arguments, shared)
+    return [flows.reach([id_]) for id_ in kernel.body.params]
+
+
+def step_flows(loop: nodes.LoopOp) -> Flows:
+    """How differences between the steps of a loop spread through its body."""
+    level = loop.counter.level
+    sites = [Site(op, (loop,) * level + parents) for op, parents in nodes.walk(loop.body.ops)]
+    called = {op.function for op, _ in sites if isinstance(op, nodes.CallOp)}
+    called.update(*(function.functions for function in list(called)))
+    sites += (site for function in called for site in function.sites)
+    return _flows(sites, [loop.counter], {x for x in loop.touches if x.level < level})
+
+
+def _flows(
+    sites: Iterable[Site],
+    ids: Sequence[Value],
+    arguments: Container[Buffer],
+    shared: Container[Buffer] = (),
+) -> Flows:
     flows = Flows()
-    for op, parents in (site for part in (kernel, *kernel.functions) for site in part.sites):
+    for op, parents in sites:
         if isinstance(op, nodes.CallOp):  # What differs in any call of a function does so in all.
             body = op.function.body
             for x, y in zip((*op.args, *body.results), (*body.params, *op.results), strict=True):
@@ -42,15 +63,15 @@ def varying_sets(kernel: KernelIR, shared: Container[Buffer] = ()) -> list[set[N
                 flows.add([op, *sources], *targets)
             continue
         if isinstance(op, nodes.PoolOp):  # It is the same in all the programs that run together.
-            flows.add(kernel.body.params if op.fn == "first" else (), op.result)
+            flows.add(ids if op.fn == "first" else (), op.result)
             continue
         flows.add(op.operands, *op.results)
         if isinstance(op, nodes.LocalOp):
             flows.add(op.args, op.buffer)
-        elif isinstance(op, nodes.MemoryOp) and (buffer := op.place.buffer) not in kernel.arguments:
+        elif isinstance(op, nodes.MemoryOp) and (buffer := op.place.buffer) not in arguments:
             flows.add([buffer], *op.results)
             if isinstance(op, nodes.WriteOp) and buffer not in shared:
                 flows.add([*op.operands, *parents[buffer.level :]], buffer)
         elif isinstance(op, nodes.WriteOp):  # Each program finds what the ones before it have left.
-            flows.add(kernel.body.params, *op.results)
-    return [flows.reach([id_]) for id_ in kernel.body.params]
+            flows.add(ids, *op.results)
+    return flows

@@ -50,7 +50,7 @@ def _tile(shape: Shape, lanes: int) -> float:
     return vectors(shape, GENERIC.lanes) * GENERIC.lanes / lanes
 
 
-def _alone(op: Op, lanes: int) -> float:
+def cost_alone(op: Op, lanes: int) -> float:
     """The cost of an operation in one program."""
     if isinstance(op, nodes.MapOp):
         return _tile(op.result.shape, lanes) * own_cost(op)
@@ -83,11 +83,11 @@ def _cases(op: MemoryOp, varying: set[Node]) -> int:
     return count if count <= MOST_CASES else 0
 
 
-def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
+def cost_in_lanes(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
     """The cost of an operation in a vector of programs."""
     if isinstance(op, MemoryOp):
         if not isinstance(op, nodes.WriteOp) and op.result not in varying:
-            return _alone(op, lanes)
+            return cost_alone(op, lanes)
         stride, size = lane_stride(op.place, id_, varying), op.place.access.size
         if stride is not None and abs(stride) <= SHORT_ROW:
             return size * max(abs(stride), 1)
@@ -100,12 +100,12 @@ def _together(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
     if isinstance(op, nodes.PoolOp):
         return op.x.size if op.x in varying and not is_pooled_product(op) else 0
     if varying.isdisjoint(op.results):
-        return _alone(op, lanes)
+        return cost_alone(op, lanes)
     if isinstance(op, nodes.MapOp):
         return op.result.size * own_cost(op)
     if isinstance(op, nodes.DotOp):
         return op.result.size * op.a.shape[-1] * (2 if varying >= {op.a, op.b} else 1)
-    return op.x.size if isinstance(op, nodes.ReduceOp) else _alone(op, lanes)
+    return op.x.size if isinstance(op, nodes.ReduceOp) else cost_alone(op, lanes)
 
 
 def _latency(op: Op, parents: Sequence[nodes.ControlOp]) -> float:
@@ -223,7 +223,7 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
         if (width := _width(kernel, axis, varying, *sizes[axis], machine)) is None:
             continue
         cost = sum(
-            _together(op, id_, varying, machine.lanes)
+            cost_in_lanes(op, id_, varying, machine.lanes)
             * count
             * _divergence(op, parents, varying, machine)
             for op, parents, count in sites
@@ -234,7 +234,7 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
             best, least = Lanes(axis, width, varying), cost
     if best is None:
         return None, None
-    alone = sum(_alone(op, machine.lanes) * count for op, _, count in sites)
+    alone = sum(cost_alone(op, machine.lanes) * count for op, _, count in sites)
     alone += waiting + rates.CONTROL + _streaming(sizes[best.axis][1], 1, machine)
     together = "across programs", rates.instruction_seconds(least * kernel.programs)
     apart = "along tiles", rates.instruction_seconds(alone * kernel.programs)

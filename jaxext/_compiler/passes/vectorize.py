@@ -8,6 +8,7 @@ it, and a mask keeps the idle ones from changing anything.
 import copy
 import dataclasses
 import functools
+from collections.abc import Set
 
 from jaxext._compiler.analysis.lanes import (
     Lanes,
@@ -22,7 +23,7 @@ from jaxext._compiler.analysis.work import SHORT_ROW
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Op, Place, Value
+from jaxext._compiler.ir.nodes import Block, Buffer, FunctionIR, KernelIR, Node, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, build_function, rebuild, rebuild_at
 from jaxext._compiler.ir.types import BOOL, I32, Shape, Type, widened
 from jaxext.primitives._access import Access, Dim, unit
@@ -48,35 +49,23 @@ def _own_lanes(access: Access, lanes: int) -> Access:
     return Access(wide.shape, (*wide.dims, Dim(0, unit(rank + 1, rank))))
 
 
-class _Vectorize(Rewriter):
-    """`mask` says which lanes are running, and is `None` if all are."""
+class InLanes(Rewriter):
+    """Rewrites code for neighbouring values of `id_`, which is a program's or a loop's counter.
 
-    def __init__(self, kernel: KernelIR, lanes: Lanes) -> None:
+    Attributes:
+        shared: The buffers of which all lanes have one copy.
+        mask, exists: The lanes that are running, and those that there are. `None` is all.
+    """
+
+    def __init__(
+        self, kernel: KernelIR, id_: Value, lanes: int, varying: set[Node], shared: Set[Buffer]
+    ) -> None:
         super().__init__(kernel)
-        self.axis, self.lanes, self.varying = lanes
-        self.id = kernel.body.params[self.axis]
+        self.id, self.lanes, self.varying, self.shared = id_, lanes, varying, shared
         self.mask: Value | None = None
+        self.exists: Value | None = None
         self.functions: dict[FunctionIR, FunctionIR] = {}
         self.born: dict[Buffer, Value | None] = {}  # The mask under which a buffer was made.
-        self.tables = {op: x for op, x in pooled_tables(kernel).items() if x not in self.varying}
-        self.shared = kernel.arguments.union(self.tables.values())
-        # Programs may run in any order, so the axes that move furthest in memory go outermost.
-        places = [op.place for buffer in kernel.arguments for op, _ in kernel.uses[buffer]]
-
-        def reach(axis: int) -> int:
-            return max((abs(cell_stride(p, kernel.body.params[axis])) for p in places), default=0)
-
-        others = (a for a in range(len(kernel.grid)) if a != self.axis)
-        self.order = sorted(others, key=lambda a: -reach(a))
-
-    def program(self, ids: Values) -> None:
-        b, (*outer, group) = self.b, ids
-        id_ = b.map("add", b.map("mul", group, self.lanes), b.iota(I32, [self.lanes], 0))
-        if self.kernel.grid[self.axis] % self.lanes:
-            self.mask = b.map("lt", id_, self.kernel.grid[self.axis])
-        self.exists = self.mask
-        by_axis = dict(zip(self.order, outer, strict=True)) | {self.axis: id_}
-        self.block(self.kernel.body, [by_axis[a] for a in range(len(ids))])
 
     def _spread(self, x: Value, rank: int) -> Value:
         """A vector of lanes, reshaped to broadcast against tiles that had some rank."""
@@ -89,18 +78,18 @@ class _Vectorize(Rewriter):
             return x if old.shape else self._spread(x, rank)
         return self.b.reshape(x, (*x.shape, 1)) if old.shape else x
 
-    def _full(self, old: Value) -> Value:
+    def full(self, old: Value) -> Value:
         return self.b.broadcast(self._operand(old, len(old.shape)), (*old.shape, self.lanes))
 
     def _like(self, values: Values, targets: Values) -> list[Value]:
         """Old values, with lanes where their targets have them."""
         pairs = zip(values, targets, strict=True)
-        return [self._full(x) if target in self.varying else self.env[x] for x, target in pairs]
+        return [self.full(x) if target in self.varying else self.env[x] for x, target in pairs]
 
     def _where(self, mask: Value | None, x: Value, other: Value) -> Value:
         return self.b.select(mask and self._spread(mask, len(x.shape) - 1), x, other)
 
-    def _active(self, fn: str, x: Value) -> Value:
+    def active(self, fn: str, x: Value) -> Value:
         """`x`, with the identity of a reduction in the lanes that are idle."""
         return self._where(self.mask, x, self.b.const(identity_of(fn, x.dtype), x.dtype))
 
@@ -118,8 +107,6 @@ class _Vectorize(Rewriter):
             return self._branch(op)
         if isinstance(op, nodes.LoopOp):
             return self._loop(op)
-        if isinstance(op, nodes.PoolOp):
-            return [self._pool(op)]
         if isinstance(op, nodes.CallOp):
             return self._call(op)
         if isinstance(op, nodes.AllocOp) and (old := op.buffer) in self.varying:
@@ -162,7 +149,7 @@ class _Vectorize(Rewriter):
     def _call_library(self, op: nodes.PrimitiveOp) -> Values:
         """The lanes become the first axis of its batch. Idle ones pass zeros."""
         b, fn = self.b, op.fn.with_params(batch=op.fn.params["batch"] + 1)
-        args = [self._where(self.mask, self._full(x), b.const(0, x.dtype)) for x in op.args]
+        args = [self._where(self.mask, self.full(x), b.const(0, x.dtype)) for x in op.args]
         args = [b.transpose(x, [len(x.shape) - 1, *range(len(x.shape) - 1)]) for x in args]
         types = (Type((self.lanes, *x.shape), x.dtype) for x in op.results)
         found = b.pure(nodes.PrimitiveOp(fn, tuple(args)), *types)
@@ -186,20 +173,6 @@ class _Vectorize(Rewriter):
         terms = b.map("and" if dtype == BOOL else "mul", x, y)
         return b.convert(b.reduce("add", terms, [r + 2]), dtype)
 
-    def _pool(self, op: nodes.PoolOp) -> Value:
-        b, product = self.b, op.x.op
-        if op in self.tables:
-            return self.env[op.x]
-        if op.fn == "first":
-            return b.both(self._full(op.x), b.map("eq", b.iota(I32, [self.lanes], 0), 0))
-        if is_pooled_product(op) and isinstance(product, nodes.DotOp):
-            x, y = (self._active("add", self._full(z)) for z in product.args)
-            *batch, m, n = op.x.shape
-            y, r = b.reshape(y, (*batch, n, self.lanes)), len(batch)
-            y = b.transpose(y, [*range(r), r + 1, r])
-            return b.dot(b.reshape(x, (*batch, m, self.lanes)), y, op.x.dtype, product.precision)
-        return b.reduce(op.fn, self._active(op.fn, self._full(op.x)), [len(op.x.shape)])
-
     def _memory(self, op: nodes.MemoryOp) -> Values:
         b, old, buffer = self.b, op.place, self.buffer(op.place.buffer)
         is_shared, rank = old.buffer in self.shared, len(old.access.shape)
@@ -220,7 +193,7 @@ class _Vectorize(Rewriter):
         mask = old.mask and self._operand(old.mask, rank)
         mask = b.both(mask, running and self._spread(running, rank))
         if isinstance(op, nodes.CasOp):
-            args = [self._full(x) for x in op.args]
+            args = [self.full(x) for x in op.args]
         if old.buffer in self.varying:
             place = b.place(buffer, _own_lanes(old.access, self.lanes), indices, mask)
             return rebuild_at(b, op, args, place)
@@ -288,6 +261,48 @@ class _Vectorize(Rewriter):
         if op not in self.varying or not op.conditional:
             return b.loop(longest, start, step, op.conditional)
         return b.loop(longest, flagged(start), lambda i, xs: flagged(step(i, xs[1:])), True)[1:]
+
+
+class _Vectorize(InLanes):
+    def __init__(self, kernel: KernelIR, lanes: Lanes) -> None:
+        self.axis, width, varying = lanes
+        self.tables = {op: x for op, x in pooled_tables(kernel).items() if x not in varying}
+        shared = kernel.arguments.union(self.tables.values())
+        super().__init__(kernel, kernel.body.params[self.axis], width, varying, shared)
+        # Programs may run in any order, so the axes that move furthest in memory go outermost.
+        places = [op.place for buffer in kernel.arguments for op, _ in kernel.uses[buffer]]
+
+        def reach(axis: int) -> int:
+            return max((abs(cell_stride(p, kernel.body.params[axis])) for p in places), default=0)
+
+        others = (a for a in range(len(kernel.grid)) if a != self.axis)
+        self.order = sorted(others, key=lambda a: -reach(a))
+
+    def program(self, ids: Values) -> None:
+        b, (*outer, group) = self.b, ids
+        id_ = b.map("add", b.map("mul", group, self.lanes), b.iota(I32, [self.lanes], 0))
+        if self.kernel.grid[self.axis] % self.lanes:
+            self.mask = b.map("lt", id_, self.kernel.grid[self.axis])
+        self.exists = self.mask
+        by_axis = dict(zip(self.order, outer, strict=True)) | {self.axis: id_}
+        self.block(self.kernel.body, [by_axis[a] for a in range(len(ids))])
+
+    def visit(self, op: Op) -> Values:
+        return [self._pool(op)] if isinstance(op, nodes.PoolOp) else super().visit(op)
+
+    def _pool(self, op: nodes.PoolOp) -> Value:
+        b, product = self.b, op.x.op
+        if op in self.tables:
+            return self.env[op.x]
+        if op.fn == "first":
+            return b.both(self.full(op.x), b.map("eq", b.iota(I32, [self.lanes], 0), 0))
+        if is_pooled_product(op) and isinstance(product, nodes.DotOp):
+            x, y = (self.active("add", self.full(z)) for z in product.args)
+            *batch, m, n = op.x.shape
+            y, r = b.reshape(y, (*batch, n, self.lanes)), len(batch)
+            y = b.transpose(y, [*range(r), r + 1, r])
+            return b.dot(b.reshape(x, (*batch, m, self.lanes)), y, op.x.dtype, product.precision)
+        return b.reduce(op.fn, self.active(op.fn, self.full(op.x)), [len(op.x.shape)])
 
 
 @compiler_pass

@@ -9,12 +9,14 @@ from typing import NamedTuple
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.lanes import Lanes
 from jaxext._compiler.backends.cpu import pipeline
+from jaxext._compiler.backends.cpu.passes.fission import split_loops
 from jaxext._compiler.backends.cpu.schedule import Schedule, instructions, schedule
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.choices import Choice, record_threads
 from jaxext._compiler.costs.lanes import choose_lanes
+from jaxext._compiler.costs.phases import along_steps, choose_phases
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
-from jaxext._compiler.machine import Machine
+from jaxext._compiler.machine import GENERIC, Machine
 from jaxext._compiler.passes.dce import slice_outputs
 from jaxext._compiler.passes.vectorize import vectorize
 
@@ -32,7 +34,12 @@ class Stage(NamedTuple):
 
 def _stage(whole: KernelIR, programs: KernelIR, machine: Machine) -> Stage:
     lanes, choice = choose_lanes(programs, machine)
+    if lanes and choice and (better := along_steps(programs, choice, machine)):
+        lanes, choice = None, better
     kernel = pipeline.CPU_LANES(vectorize(programs, lanes)) if lanes else programs
+    if not lanes or lanes.width < GENERIC.lanes:
+        if phases := choose_phases(kernel, machine):
+            kernel = pipeline.CPU_LANES(split_loops(kernel, phases))
     kernel = pipeline.CPU_VECTORS(kernel)
     found = schedule(kernel, machine, sum(b.nbytes for b in whole.outputs))
     # It is counted before the lanes, so that stages with and without them can be compared.

@@ -1,0 +1,101 @@
+"""Split a loop into phases, so that all but its recurrences run on vectors of steps."""
+
+from collections.abc import Mapping
+
+from jaxext._compiler.costs.phases import Phase, Phases
+from jaxext._compiler.ir.builder import Values
+from jaxext._compiler.ir.manager import compiler_pass
+from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, Op, Value
+from jaxext._compiler.ir.rewrite import Rewriter
+from jaxext._compiler.ir.types import I32
+from jaxext._compiler.passes.vectorize import InLanes
+
+
+class _Batch(InLanes):
+    """Some steps of a loop, from `first` on. `outer` writes their serial phases."""
+
+    def __init__(self, outer: Rewriter, loop: LoopOp, plan: Phases, first: Value) -> None:
+        around = {x for x in loop.touches if x.level < loop.counter.level}
+        super().__init__(outer.kernel, loop.counter, plan.width, plan.varying, around)
+        self.outer, self.old, self.plan, self.first = outer, loop, plan, first
+        self.b, self.buffers = outer.b, outer.buffers
+        self.env = {x: outer.env[x] for x in loop.free_values}
+        b, count = self.b, outer.b.convert(outer.env[loop.count], I32)
+        ids = b.map("add", first, b.iota(I32, [self.lanes], 0))
+        exists = b.map("lt", ids, count)
+        self.exists = self.mask = None if exists.number else exists
+        self.count = b.map("min", b.map("sub", count, first), self.lanes)
+        self.env[loop.counter] = b.convert(ids, loop.counter.dtype)
+        taped = (x for phase in plan.phases for x in phase.writes)
+        self.tapes = {x: b.alloc("tape", (self.lanes, *x.shape), x.dtype, False) for x in taped}
+
+    def run_phases(self, carries: Values) -> Values:
+        state = dict(zip(self.old.params, carries, strict=True))
+        for phase in self.plan.phases:
+            run = self._serial if phase.is_serial else self._vector
+            found = run(phase, [state[x] for x in phase.carries])
+            state.update(zip(phase.carries, found, strict=True))
+        return list(state.values())
+
+    def _new_carries(self, phase: Phase, rewriter: Rewriter) -> Values:
+        later = dict(zip(self.old.params, self.old.body.results, strict=True))
+        return rewriter.values(later[x] for x in phase.carries)
+
+    def _serial(self, phase: Phase, carries: Values) -> Values:
+        b, outer, counter = self.b, self.outer, self.old.counter
+
+        def step(i: Value, state: Values) -> Values:
+            outer.env[counter] = b.convert(b.map("add", self.first, i), counter.dtype)
+            outer.env.update(zip(phase.carries, state, strict=True))
+            outer.env.update((x, b.load(b.row(self.tapes[x], [i]))) for x in phase.reads)
+            outer.ops(phase.ops)
+            for x in phase.writes:
+                b.store(b.row(self.tapes[x], [i]), outer.env[x])
+            return self._new_carries(phase, outer)
+
+        return b.loop(self.count, carries, step)
+
+    def _vector(self, phase: Phase, carries: Values) -> Values:
+        b = self.b
+        self.env.update(zip(phase.carries, carries, strict=True))
+        for x in phase.reads:  # The rows of idle lanes were never written.
+            mask = self.exists and b.reshape(self.exists, (self.lanes, *[1] * len(x.shape)))
+            rows = b.load(b.masked(b.whole(self.tapes[x]), mask))
+            self.env[x] = b.transpose(rows, [*range(1, len(rows.shape)), 0])
+        self.ops(phase.ops)
+        for x in phase.writes:
+            rank = len(x.shape)
+            b.store(b.whole(self.tapes[x]), b.transpose(self.full(x), [rank, *range(rank)]))
+        return self._new_carries(phase, self)
+
+    def visit(self, op: Op) -> Values:
+        if not isinstance(op, MapOp) or not (carry := self.plan.totals.get(op)):
+            return super().visit(op)
+        (term,) = (x for x in op.args if x is not carry)
+        total = self.b.reduce(op.fn, self.active(op.fn, self.full(term)), [len(term.shape)])
+        return [self.b.map(op.fn, self.env[carry], total)]
+
+
+class _Split(Rewriter):
+    def __init__(self, kernel: KernelIR, plans: Mapping[LoopOp, Phases]) -> None:
+        super().__init__(kernel)
+        self.plans = plans
+
+    def visit(self, op: Op) -> Values:
+        if not isinstance(op, LoopOp) or not (plan := self.plans.get(op)):
+            return super().visit(op)
+        b, width = self.b, plan.width
+        count = b.map("max", b.convert(self.env[op.count], I32), 0)
+        # That is `cdiv`, in a form that cannot overflow.
+        batches = b.map("add", b.map("div", b.map("sub", count, 1), width), 1)
+        batches = b.map("min", batches, count)
+
+        def batch(k: Value, carries: Values) -> Values:
+            return _Batch(self, op, plan, b.map("mul", k, width)).run_phases(carries)
+
+        return b.loop(batches, self.values(op.carries), batch)
+
+
+@compiler_pass
+def split_loops(kernel: KernelIR, plans: Mapping[LoopOp, Phases]) -> KernelIR:
+    return _Split(kernel, plans).run() if plans else kernel

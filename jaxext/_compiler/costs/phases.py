@@ -1,0 +1,304 @@
+"""Choose the loops whose steps become the lanes of vectors, apart from their recurrences.
+
+Such a loop takes a batch of steps at a time, in phases. A vector phase runs them as lanes. A serial
+phase runs them in turn. Values pass to and from a serial phase on tapes.
+
+Costs are in instructions for one step.
+"""
+
+import collections
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxext import _compat
+from jaxext._compiler.analysis.flows import Flows
+from jaxext._compiler.analysis.recurrences import Recurrences, Unit
+from jaxext._compiler.analysis.uniformity import step_flows
+from jaxext._compiler.analysis.work import LONG_ROW, own_cost, trips, turns
+from jaxext._compiler.costs import rates
+from jaxext._compiler.costs.choices import KERNEL, Choice, least_seconds
+from jaxext._compiler.costs.lanes import cost_alone, cost_in_lanes
+from jaxext._compiler.ir import nodes
+from jaxext._compiler.ir.nodes import KernelIR, LoopOp, Node, Op, Value
+from jaxext._compiler.machine import GENERIC, Machine
+
+#: The local buffers of all the lanes stay in the second cache.
+_LOCAL_BYTES = GENERIC.l2_bytes // 4
+#: The most steps in a batch, if it has a serial phase and if it has none.
+_BATCH, _LONG_BATCH = 4 * GENERIC.lanes, 16 * GENERIC.lanes
+
+
+class Phase(NamedTuple):
+    """It reads the tapes of some values, and writes those of others."""
+
+    is_serial: bool
+    ops: list[Op]
+    carries: list[Value]
+    reads: list[Value]
+    writes: list[Value]
+
+
+class Phases(NamedTuple):
+    """How a loop runs `width` steps at a time.
+
+    Attributes:
+        varying: What differs between those steps.
+        totals: Those of its `Recurrences`.
+        instructions: Those of a step as it was written.
+        before, after: The time of a step, with the wait for its recurrences.
+    """
+
+    phases: list[Phase]
+    width: int
+    varying: set[Node]
+    totals: Mapping[Op, Value]
+    instructions: float
+    before: float
+    after: float
+
+
+def _inside(op: Op) -> list[Op]:
+    """An operation, and all that it runs."""
+    ops = [x for x, _ in nodes.walk([op])]
+    called = dict.fromkeys(x.function for x in ops if isinstance(x, nodes.CallOp))
+    functions = dict.fromkeys(part for one in called for part in (one, *one.functions))
+    return ops + [x for function in functions for x in function.ops]
+
+
+def _tiles(op: Op) -> Iterator[Value]:
+    return itertools.chain(op.args, op.results)
+
+
+def _local_bytes(ops: Iterable[Op]) -> int:
+    return sum(op.buffer.nbytes for op in ops if isinstance(op, nodes.LocalOp))
+
+
+def _tape_cost(x: Value, lanes: int) -> float:
+    """A serial phase moves it once, and a vector phase may have to transpose it."""
+    return 1 + (1 if x.size == 1 else 4 * x.size) / lanes
+
+
+class _Planner:
+    def __init__(self, kernel: KernelIR, loop: LoopOp, machine: Machine) -> None:
+        self.loop, self.lanes = loop, machine.lanes
+        self.found, self.flows = Recurrences(kernel, loop), step_flows(loop)
+        self.varying = self._varying(self.found.units)
+        self.alone, self.in_lanes = functools.cache(self._alone), functools.cache(self._in_lanes)
+        self.serial = {x for x in self.found.units if x.is_recurrence or self._is_unfit(x)}
+
+    def _varying(self, serial: Iterable[Unit]) -> set[Node]:
+        """Whatever comes from a tape has lanes."""
+        return self.flows.reach([self.loop.counter, *(x for unit in serial for x in _made(unit))])
+
+    def _is_unfit(self, unit: Unit) -> bool:
+        """Whether it fills vectors already, or cannot have lanes."""
+        ops = [x for op in unit.ops for x in _inside(op)]
+        return (
+            any(isinstance(op, nodes.PoolOp | nodes.PrimitiveOp) for op in ops)
+            or any(x.size >= GENERIC.lanes and x in self.varying for op in ops for x in _tiles(op))
+            or _local_bytes(ops) * GENERIC.lanes > _LOCAL_BYTES
+        )
+
+    def _alone(self, op: Op) -> float:
+        if isinstance(op, nodes.CallOp):
+            return sum(map(self.alone, op.function.body.ops))
+        inner = sum(self.alone(x) for block in op.blocks for x in block.ops)
+        own = cost_alone(op, self.lanes)
+        return (own + inner) * trips(op) if isinstance(op, LoopOp) else own + inner / 2
+
+    def _in_lanes(self, op: Op) -> float:
+        if isinstance(op, nodes.CallOp):
+            return sum(map(self.in_lanes, op.function.body.ops))
+        inner = sum(self.in_lanes(x) for block in op.blocks for x in block.ops)
+        inner *= rates.DIVERGENCE if op in self.varying else 1
+        registers = max((x.dtype.itemsize // 4 for x in _tiles(op)), default=1) or 1
+        own = cost_in_lanes(op, self.loop.counter, self.varying, self.lanes) * registers
+        return (own / self.lanes + inner) * (trips(op) if isinstance(op, LoopOp) else 1)
+
+    def _wait(self, ops: Iterable[Op]) -> float:
+        """The longest chain among some operations, of which each waits for the one before."""
+        ready: dict[Op | None, float] = {}
+        for op in ops:
+            start = max((ready.get(x.op, 0) for x in nodes.values_read_by(op)), default=0)
+            is_float = any(x.dtype.kind == "f" for x in op.results)
+            if isinstance(op, nodes.MapOp) and op.fn != "select":
+                ready[op] = start + own_cost(op) * (rates.FLOAT_LATENCY if is_float else 1)
+            elif isinstance(op, LoopOp):
+                ready[op] = start + trips(op) * self._wait(_on_cycles(op))
+            else:
+                ready[op] = start + self.alone(op)
+        return max(ready.values(), default=0)
+
+    def _serial_time(self, ops: Iterable[Op], units: Iterable[Unit]) -> float:
+        wait = max((self._wait(x.ops) for x in units if x.carries), default=0)
+        return max(sum(map(self.alone, ops)) + rates.CONTROL, wait)
+
+    def _numbers(self) -> dict[Unit, int]:
+        """The earliest phase for each unit. The odd ones are serial."""
+        numbers: dict[Unit, int] = {}
+        for unit in self.found.units:
+            first = max((numbers[x] for x in unit.sources), default=0)
+            numbers[unit] = first + (first % 2 != (unit in self.serial))
+        return numbers
+
+    def _unprofitable(self) -> Iterator[set[Unit]]:
+        """The connected units of vector phases that save less than their tapes cost."""
+        units, links = self.found.units, Flows()
+        maker = {x: unit for unit in units for x in _made(unit)}
+        tapes = collections.defaultdict[Unit, set[Value]](set)
+        for unit in units:
+            for x in filter(maker.__contains__, self._read(unit)):
+                ends = [y for y in (unit, maker[x]) if y not in self.serial]
+                if len(ends) == 1:
+                    tapes[ends[0]].add(x)
+                for end in ends:
+                    links.add([end.ops[0]], *(y.ops[0] for y in ends))
+        left = {x.ops[0]: x for x in units if x not in self.serial}
+        unit_of: dict[Node, Unit] = {**left}
+        while left:
+            part = {left.pop(unit_of[x].ops[0]) for x in links.reach([next(iter(left))])}
+            ops = [op for unit in part for op in unit.ops]
+            gain = sum(self.alone(op) - self.in_lanes(op) for op in ops)
+            cost = sum(
+                _tape_cost(x, self.lanes) for x in set().union(*map(tapes.__getitem__, part))
+            )
+            if cost and gain < 2 * cost:
+                yield part
+
+    def _read(self, unit: Unit) -> Iterator[Value]:
+        yield from (x for op in unit.ops for x in nodes.values_read_by(op))
+        yield from map(self._next.__getitem__, unit.carries)
+
+    @functools.cached_property
+    def _next(self) -> dict[Value, Value]:
+        return dict(zip(self.loop.params, self.loop.body.results, strict=True))
+
+    def _phases(self, groups: Sequence[Sequence[Unit]]) -> list[Phase]:
+        phases = [Phase(x[0] in self.serial, [], [], [], []) for x in groups]
+        pairs = list(zip(phases, groups, strict=True))
+        maker = {x: phase for phase, units in pairs for unit in units for x in _made(unit)}
+        taped: set[Value] = set()
+        for phase, units in pairs:
+            read = dict.fromkeys(x for unit in units for x in self._read(unit))
+            own, needed = {op for unit in units for op in unit.ops}, set(read)
+            for op in reversed(self.loop.body.ops):
+                if op in self.found.formulas and op.result in needed:
+                    own.add(op)
+                    needed.update(op.operands)
+            phase.ops.extend(op for op in self.loop.body.ops if op in own)
+            phase.carries.extend(x for unit in units for x in unit.carries)
+            for x in read:
+                if (source := maker.get(x, phase)) is not phase:
+                    if source.is_serial or phase.is_serial:
+                        phase.reads.append(x)
+                        source.writes.extend([] if x in taped else [x])
+                        taped.add(x)
+        return phases
+
+    def _width(self, phases: Collection[Phase], varying: set[Node]) -> int:
+        """Many steps spread the start of each phase, and few keep their tiles in cache."""
+        ops = [y for x in phases if not x.is_serial for op in x.ops for y in _inside(op)]
+        tile = max((x.nbytes for op in ops for x in _tiles(op) if x in varying), default=4)
+        tapes = sum(x.nbytes for phase in phases for x in phase.writes)
+        most = _BATCH if tapes or len(phases) > 1 or not self.loop.is_fixed else _LONG_BATCH
+        if any(op in varying for op in ops if isinstance(op, nodes.ControlOp)):
+            most = 2 * GENERIC.lanes
+        while most > GENERIC.lanes and (
+            (8 * tile + tapes) * most > GENERIC.l1_bytes or _local_bytes(ops) * most > _LOCAL_BYTES
+        ):
+            most //= 2
+        count = trips(self.loop)
+        if not self.loop.is_fixed:  # With a power of two, no lane's number overflows.
+            return min(most, max(2 ** (count.bit_length() - 1), GENERIC.lanes))
+        if count <= 3 * most // 2:
+            return count
+        return next((n for n in range(most, most // 2 - 1, -GENERIC.lanes) if count % n == 0), most)
+
+    def plan(self) -> Phases | None:
+        self.serial.update(*list(self._unprofitable()))
+        units, by_number = self.found.units, collections.defaultdict[int, list[Unit]](list)
+        if len(self.serial) == len(units):
+            return None
+        for unit, number in self._numbers().items():
+            by_number[number].append(unit)
+        groups = [by_number[number] for number in sorted(by_number)]
+        phases, varying = self._phases(groups), self._varying(self.serial)
+        width, count, after = self._width(phases, varying), trips(self.loop), 0
+        batches = -(-count // width)
+        idle = batches * -(-width // self.lanes) * self.lanes / count
+        for phase, group in zip(phases, groups, strict=True):
+            after += rates.PHASE * batches / count * (len(phases) > 1)
+            after += sum(_tape_cost(x, self.lanes) for x in phase.writes)
+            if phase.is_serial:
+                after += self._serial_time(phase.ops, group)
+            else:
+                after += idle * sum(map(self.in_lanes, phase.ops))
+                after += rates.FOLD * batches / count * len(phase.carries)
+        ops = self.loop.body.ops
+        costs = sum(map(self.alone, ops)) + rates.CONTROL, self._serial_time(ops, units), after
+        found = Phases(phases, width, varying, self.found.totals, *costs)
+        return found if rates.LANES_GAIN * found.after < found.before else None
+
+
+def _made(unit: Unit) -> Iterator[Value]:
+    yield from unit.carries
+    yield from (x for op in unit.ops for x in op.results)
+
+
+def _on_cycles(loop: LoopOp) -> list[Op]:
+    """About the operations that lead from one step's carries to the next one's."""
+    reached, found = set(loop.params), []
+    for op in loop.body.ops:
+        if not reached.isdisjoint(nodes.values_read_by(op)):
+            reached.update(op.results)
+            found.append(op)
+    return found
+
+
+@_compat.weakref_lru_cache
+def choose_phases(kernel: KernelIR, machine: Machine) -> Mapping[LoopOp, Phases]:
+    """The loops that gain. None of them lies in a vector phase of another."""
+    found: dict[LoopOp, Phases] = {}
+    in_lanes: set[Op] = set()
+    for op, parents in () if kernel.prints else kernel.sites:
+        if not isinstance(op, LoopOp) or not in_lanes.isdisjoint((op, *parents)):
+            continue
+        if not op.conditional and op.count.bounds[1] < 2**31 and trips(op) >= LONG_ROW:
+            if plan := _Planner(kernel, op, machine).plan():
+                found[op] = plan
+                in_lanes.update(
+                    x for phase in plan.phases if not phase.is_serial for x in phase.ops
+                )
+    return found
+
+
+def step_totals(kernel: KernelIR, machine: Machine) -> tuple[float, float, float]:
+    """For the loops with phases, a program's `instructions` and its time `before` and `after`."""
+    counts, plans = turns(kernel), choose_phases(kernel, machine)
+    rows = [[x * counts[op] * trips(op) for x in plan[-3:]] for op, plan in plans.items()]
+    instructions, before, after = (sum(row[k] for row in rows) for k in range(3))
+    return instructions, before, after
+
+
+def along_steps(kernel: KernelIR, lanes: Choice, machine: Machine) -> Choice | None:
+    """The choice of steps as lanes, if that is better than the choice of programs as lanes."""
+    if lanes.seconds * machine.lanes < 2 * lanes.rejected_seconds:
+        return None
+    instructions, _, after = step_totals(kernel, machine)
+    saved = rates.instruction_seconds((instructions - after) * kernel.programs)
+    if (seconds := lanes.rejected_seconds - saved) >= lanes.seconds:
+        return None
+    return Choice(lanes.subject, "along steps", seconds, *lanes[1:3], lanes.reason)
+
+
+def with_phases(loop: Choice, kernel: KernelIR, machine: Machine) -> Choice:
+    """Choose again for a loop of fused code that was left to XLA, which takes its steps in turn."""
+    _, before, after = map(rates.instruction_seconds, step_totals(kernel, machine))
+    theirs, ours = (max(x, before) for x in (loop.seconds, loop.rejected_seconds))
+    ours += after - before
+    if not before or rates.LOOP_MARGIN * rates.LANES_GAIN * ours + least_seconds(kernel) > theirs:
+        return loop
+    reason = "a kernel runs many steps at once, apart from what each needs of the last"
+    return Choice(loop.subject, KERNEL, ours, loop.taken, theirs, reason)
