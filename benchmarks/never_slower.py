@@ -1,6 +1,6 @@
 """Time generated programs under `jax.jit` and `jx.fuse`, and list any that slow or differ.
 
-python benchmarks/never_slower.py [--count 500] [--first SEED] [--networks]
+python benchmarks/never_slower.py [--count 500] [--first SEED] [--networks | --recursions]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import statistics
 
 import generated_networks
 import generated_programs
+import generated_recursions
 import jax
 import numpy as np
 from timing import Targets
@@ -58,11 +59,14 @@ def main() -> None:
     parser.add_argument(
         "--first", type=int, default=generated_programs.FIRST_HELD_OUT, help="the first seed"
     )
-    parser.add_argument("--networks", action="store_true", help="generate neural networks")
+    parser.set_defaults(family=generated_programs)
+    for name, family in ("networks", generated_networks), ("recursions", generated_recursions):
+        given = {"dest": "family", "const": family, "help": f"generate {name}"}
+        parser.add_argument(f"--{name}", action="store_const", **given)
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     targets = Targets()
-    generate = (generated_networks if options.networks else generated_programs).generate
+    generate = options.family.generate
     seeds = range(options.first, options.first + options.count)
     ratios = np.array([slowdown(generate(seed), seed, targets) for seed in seeds])
     within = targets.at_least("within 1.1 times", 100 * np.mean(ratios <= 1.1), 99, "%")

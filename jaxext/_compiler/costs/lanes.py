@@ -138,6 +138,10 @@ def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...
                 yield op, parents, calls[part] * counts[op]
 
 
+def program_cost(kernel: KernelIR, machine: Machine) -> float:
+    return sum(cost_alone(op, machine.lanes) * count for op, _, count in _weighted(kernel))
+
+
 def _sizes(kernel: KernelIR, varying: set[Node]) -> tuple[int, int]:
     """For one lane, the bytes of the largest tile that is computed, and of the local buffers."""
     computed = nodes.MapOp | nodes.DotOp | nodes.ReduceOp | nodes.LoopOp
@@ -234,7 +238,7 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
             best, least = Lanes(axis, width, varying), cost
     if best is None:
         return None, None
-    alone = sum(cost_alone(op, machine.lanes) * count for op, _, count in sites)
+    alone = program_cost(kernel, machine)
     alone += waiting + rates.CONTROL + _streaming(sizes[best.axis][1], 1, machine)
     together = "across programs", rates.instruction_seconds(least * kernel.programs)
     apart = "along tiles", rates.instruction_seconds(alone * kernel.programs)

@@ -19,7 +19,7 @@ from jaxext._compiler.analysis.uniformity import step_flows
 from jaxext._compiler.analysis.work import LONG_ROW, own_cost, trips, turns
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.choices import KERNEL, Choice, least_seconds
-from jaxext._compiler.costs.lanes import cost_alone, cost_in_lanes
+from jaxext._compiler.costs.lanes import cost_alone, cost_in_lanes, program_cost
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, LoopOp, Node, Op, Value
 from jaxext._compiler.machine import GENERIC, Machine
@@ -106,7 +106,7 @@ class _Planner:
             return sum(map(self.alone, op.function.body.ops))
         inner = sum(self.alone(x) for block in op.blocks for x in block.ops)
         own = cost_alone(op, self.lanes)
-        return (own + inner) * trips(op) if isinstance(op, LoopOp) else own + inner / 2
+        return (own + inner) * trips(op) if isinstance(op, LoopOp) else own + inner
 
     def _in_lanes(self, op: Op) -> float:
         if isinstance(op, nodes.CallOp):
@@ -135,13 +135,17 @@ class _Planner:
         wait = max((self._wait(x.ops) for x in units if x.carries), default=0)
         return max(sum(map(self.alone, ops)) + rates.CONTROL, wait)
 
-    def _numbers(self) -> dict[Unit, int]:
-        """The earliest phase for each unit. The odd ones are serial."""
-        numbers: dict[Unit, int] = {}
+    def _groups(self) -> list[list[Unit]]:
+        """The units of each phase, as early as they can be. The odd numbers are serial."""
+        numbers, groups = dict[Unit, int](), collections.defaultdict[int, list[Unit]](list)
         for unit in self.found.units:
             first = max((numbers[x] for x in unit.sources), default=0)
             numbers[unit] = first + (first % 2 != (unit in self.serial))
-        return numbers
+            groups[numbers[unit]].append(unit)
+        return [groups[number] for number in sorted(groups)]
+
+    def _gain(self, units: Iterable[Unit]) -> float:
+        return sum(self.alone(op) - self.in_lanes(op) for unit in units for op in unit.ops)
 
     def _unprofitable(self) -> Iterator[set[Unit]]:
         """The connected units of vector phases that save less than their tapes cost."""
@@ -159,12 +163,10 @@ class _Planner:
         unit_of: dict[Node, Unit] = {**left}
         while left:
             part = {left.pop(unit_of[x].ops[0]) for x in links.reach([next(iter(left))])}
-            ops = [op for unit in part for op in unit.ops]
-            gain = sum(self.alone(op) - self.in_lanes(op) for op in ops)
             cost = sum(
                 _tape_cost(x, self.lanes) for x in set().union(*map(tapes.__getitem__, part))
             )
-            if cost and gain < 2 * cost:
+            if cost and self._gain(part) < 2 * cost:
                 yield part
 
     def _read(self, unit: Unit) -> Iterator[Value]:
@@ -217,13 +219,14 @@ class _Planner:
         return next((n for n in range(most, most // 2 - 1, -GENERIC.lanes) if count % n == 0), most)
 
     def plan(self) -> Phases | None:
+        units = self.found.units
         self.serial.update(*list(self._unprofitable()))
-        units, by_number = self.found.units, collections.defaultdict[int, list[Unit]](list)
+        # Recurrences that a vector phase separates no longer hide each other's latency.
+        between = [x for x in self._groups()[1:-1] if x[0] not in self.serial]
+        self.serial.update(*(x for x in between if self._gain(x) < 2 * rates.FLOAT_LATENCY))
         if len(self.serial) == len(units):
             return None
-        for unit, number in self._numbers().items():
-            by_number[number].append(unit)
-        groups = [by_number[number] for number in sorted(by_number)]
+        groups = self._groups()
         phases, varying = self._phases(groups), self._varying(self.serial)
         width, count, after = self._width(phases, varying), trips(self.loop), 0
         batches = -(-count // width)
@@ -295,10 +298,13 @@ def along_steps(kernel: KernelIR, lanes: Choice, machine: Machine) -> Choice | N
 
 def with_phases(loop: Choice, kernel: KernelIR, machine: Machine) -> Choice:
     """Choose again for a loop of fused code that was left to XLA, which takes its steps in turn."""
-    _, before, after = map(rates.instruction_seconds, step_totals(kernel, machine))
-    theirs, ours = (max(x, before) for x in (loop.seconds, loop.rejected_seconds))
-    ours += after - before
-    if not before or rates.LOOP_MARGIN * rates.LANES_GAIN * ours + least_seconds(kernel) > theirs:
+    instructions, before, after = step_totals(kernel, machine)
+    if not before:
+        return loop
+    rest, least = program_cost(kernel, machine) - instructions, rates.instruction_seconds(before)
+    theirs, ours = (max(x, least) for x in (loop.seconds, loop.rejected_seconds))
+    ours *= (rest + after) / (rest + before)
+    if rates.LOOP_MARGIN * rates.LANES_GAIN * ours + least_seconds(kernel) > theirs:
         return loop
     reason = "a kernel runs many steps at once, apart from what each needs of the last"
     return Choice(loop.subject, KERNEL, ours, loop.taken, theirs, reason)

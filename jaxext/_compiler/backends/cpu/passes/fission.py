@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from jaxext._compiler.backends.cpu.passes.direction import counts_down_freely
 from jaxext._compiler.costs.phases import Phase, Phases
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -25,9 +26,14 @@ class _Batch(InLanes):
         exists = b.map("lt", ids, count)
         self.exists = self.mask = None if exists.number else exists
         self.count = b.map("min", b.map("sub", count, first), self.lanes)
-        self.env[loop.counter] = b.convert(ids, loop.counter.dtype)
+        self.last = b.map("sub", count, 1) if counts_down_freely(self.kernel, loop) else None
+        self.env[loop.counter] = self._counter(ids)
         taped = (x for phase in plan.phases for x in phase.writes)
         self.tapes = {x: b.alloc("tape", (self.lanes, *x.shape), x.dtype, False) for x in taped}
+
+    def _counter(self, step: Value) -> Value:
+        step = self.b.map("sub", self.last, step) if self.last else step
+        return self.b.convert(step, self.old.counter.dtype)
 
     def run_phases(self, carries: Values) -> Values:
         state = dict(zip(self.old.params, carries, strict=True))
@@ -45,7 +51,7 @@ class _Batch(InLanes):
         b, outer, counter = self.b, self.outer, self.old.counter
 
         def step(i: Value, state: Values) -> Values:
-            outer.env[counter] = b.convert(b.map("add", self.first, i), counter.dtype)
+            outer.env[counter] = self._counter(b.map("add", self.first, i))
             outer.env.update(zip(phase.carries, state, strict=True))
             outer.env.update((x, b.load(b.row(self.tapes[x], [i]))) for x in phase.reads)
             outer.ops(phase.ops)
