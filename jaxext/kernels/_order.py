@@ -25,8 +25,8 @@ from jaxext._compiler.ordering import dependence, races
 from jaxext._compiler.ordering.atomic_updates import make_updates_atomic, only_accumulates
 from jaxext._compiler.ordering.dynamic_grid import cycle_programs
 from jaxext._compiler.ordering.footprint import Footprint, footprint
-from jaxext._compiler.ordering.quotients import simplify_quotients
 from jaxext._compiler.passes.dce import slice_outputs
+from jaxext._compiler.passes.quotients import simplify_quotients
 from jaxext._compiler.passes.serialize import Scratch, axes_in_order, serialize
 from jaxext.kernels.target import target_of
 

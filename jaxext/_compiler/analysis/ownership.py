@@ -163,13 +163,13 @@ def is_owned(kernel: KernelIR, buffer: Buffer) -> bool:
     return buffer not in kernel.outputs or not shared_axes(kernel, buffer)
 
 
-def _along_lanes(x: Value, depth: int = 4) -> Affine | None:
+def along_lanes(x: Value, depth: int = 4) -> Affine | None:
     """How an index changes from lane to lane. That is known of `start + arange(n)` too."""
     if x.affine or x.size == 1:
         return Affine(0, (), x.affine.strides if x.affine else ())
-    if depth and isinstance(x.op, nodes.ViewOp) and (source := _along_lanes(x.op.x, depth - 1)):
+    if depth and isinstance(x.op, nodes.ViewOp) and (source := along_lanes(x.op.x, depth - 1)):
         return source.seen_through(x.op.access)
-    terms = [_along_lanes(y, depth - 1) for y in x.args_of("add")] if depth else []
+    terms = [along_lanes(y, depth - 1) for y in x.args_of("add")] if depth else []
     return terms[0] + terms[1] if terms and terms[0] and terms[1] else None
 
 
@@ -181,7 +181,7 @@ def lanes_differ(place: Place) -> bool:
     extents, coordinates = _extents(place), []
     indices = access.spread(place.indices)
     for dim, index, size in zip(access.dims, indices, place.buffer.shape, strict=True):
-        if own := _along_lanes(index) if index else Affine():
+        if own := along_lanes(index) if index else Affine():
             strides = (own + Affine.along(0, dim.strides)).strides
             span = sum(abs(stride) * (extents[a] - 1) for a, stride in strides)
             # Lanes meet again if some count from the end, or if they overflow.

@@ -5,12 +5,14 @@ Derivatives use the counts too, so they are the same on every machine.
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 
 from jaxext import _compat
+from jaxext._compiler.analysis.ownership import along_lanes
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, KernelIR, Op
-from jaxext._compiler.ir.types import U32, Shape
+from jaxext._compiler.ir.types import U32, Shape, row_major
 from jaxext._compiler.machine import GENERIC
 
 #: The instructions of the functions that take more than one.
@@ -18,6 +20,8 @@ INSTRUCTIONS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
 INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
 INSTRUCTIONS |= dict.fromkeys(("sin", "cos", "atan2"), 32) | {"pow": 80}
 GUESSED_TRIPS = 16
+_ON_INTEGERS: dict[str, Callable[..., int]] = {"min": min, "max": max, "convert": int}
+_ON_INTEGERS |= {name: getattr(operator, name) for name in ("add", "sub", "mul")}
 #: A small tile has at most so many cells, and no row as long as this.
 SMALL_CELLS, LONG_ROW = 64, 8
 #: So is one of this many whose longer rows end in part of a vector.
@@ -64,15 +68,19 @@ def turns_rows(view: nodes.ViewOp) -> bool:
 def is_scattered(place: nodes.Place) -> bool:
     """Whether the data picks a cell for each lane of a vector."""
     axis = vector_axis(place.access.shape)
-    return any(x.shape and x.shape[axis] > 1 for x in place.indices)
+    return any(x.shape and x.shape[axis] > 1 and not along_lanes(x) for x in place.indices)
 
 
 def vector_stride(place: nodes.Place) -> int:
     """How far apart the cells of a vector lie in an argument, or in any row-major buffer."""
     if (axis := vector_axis(place.access.shape)) < 0:
         return 0
-    dims, sizes = enumerate(place.access.dims), place.buffer.shape
-    return sum(dim.strides[axis] * math.prod(sizes[d + 1 :]) for d, dim in dims)
+    access, total = place.access, 0
+    pitches = row_major(place.buffer.shape)
+    for dim, x, pitch in zip(access.dims, access.spread(place.indices), pitches, strict=True):
+        run = along_lanes(x) if x and x.shape else None
+        total += (dim.strides[axis] + (run.stride(axis) if run else 0)) * pitch
+    return total
 
 
 @functools.lru_cache(maxsize=2**12)
@@ -119,10 +127,22 @@ def _only_retries(loop: nodes.LoopOp) -> bool:
     return all(isinstance(op, nodes.MapOp) and op.fn == "select" for op in users)
 
 
+def _typical(x: nodes.Value, depth: int = 6) -> int | None:
+    """An integer that follows from ids and counters alone, where each of those is halfway."""
+    if x.bounds[0] == x.bounds[1] or (x.op is None and 0 == x.bounds[0] < x.bounds[1] < 2**30):
+        return sum(x.bounds) // 2
+    if depth and isinstance(op := x.op, nodes.MapOp) and (fn := _ON_INTEGERS.get(op.fn)):
+        args = [_typical(y, depth - 1) for y in op.args]
+        return None if None in args else fn(*args)
+    return None
+
+
 def trips(loop: nodes.LoopOp) -> int:
     low, high = loop.count.bounds
     if loop.is_bounded:
         return (max(low, 0) + high + 1) // 2
+    if not loop.conditional and (typical := _typical(loop.count)):
+        return typical
     return min(high, 2 if loop.conditional and _only_retries(loop) else GUESSED_TRIPS)
 
 

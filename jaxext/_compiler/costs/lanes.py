@@ -199,7 +199,9 @@ def _width(
     groups = threads if tile <= _FEW_BYTES and not diverges else GENERIC.cores
     while width > GENERIC.lanes:
         is_spread = kernel.programs > groups * width * 3 // 4 or not controls
-        is_full = -length % width < max(length / 16, GENERIC.lanes)
+        is_full = (length <= width and not controls) or -length % width < max(
+            length / 16, GENERIC.lanes
+        )
         is_near = width <= least or (is_spread and tile * width <= room)
         if is_full and is_near and local * width <= _STREAMED_BYTES:
             break

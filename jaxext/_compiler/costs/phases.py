@@ -242,7 +242,7 @@ class _Planner:
         ops = self.loop.body.ops
         costs = sum(map(self.alone, ops)) + rates.CONTROL, self._serial_time(ops, units), after
         found = Phases(phases, width, varying, self.found.totals, *costs)
-        return found if rates.LANES_GAIN * found.after < found.before else None
+        return found if rates.SCHEDULE_GAIN * found.after < found.before else None
 
 
 def _made(unit: Unit) -> Iterator[Value]:

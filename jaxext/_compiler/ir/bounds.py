@@ -102,8 +102,8 @@ def _of_map(result: Value, op: nodes.MapOp) -> Bounds | None:
             return max(a[0], -a[1], 0), max(a[1], -a[0])
         case "add", [a, b]:
             return a[0] + b[0], a[1] + b[1]
-        case "sub", [a, b]:
-            return a[0] - b[1], a[1] - b[0]
+        case "sub", _:
+            return difference(*op.args)
         case "mul", [a, b]:
             return min(x * y for x in a for y in b), max(x * y for x in a for y in b)
         case "max", [a, b]:
@@ -125,12 +125,22 @@ def _of_map(result: Value, op: nodes.MapOp) -> Bounds | None:
     return None
 
 
-def _compare(fn: str, a: Value, b: Value) -> Bounds:
-    low, high = a.bounds[0] - b.bounds[1], a.bounds[1] - b.bounds[0]
+def difference(a: Value, b: Value, depth: int = 2) -> Bounds:
+    """The bounds of `a - b`, which are tight for the length of `range(i, min(i + 8, n))` too."""
     if a is b:
-        low = high = 0
-    elif a.affine and b.affine and not (a.affine.strides or b.affine.strides):
+        return 0, 0
+    low, high = a.bounds[0] - b.bounds[1], a.bounds[1] - b.bounds[0]
+    if a.affine and b.affine and not (a.affine.strides or b.affine.strides):
         low, high = (a.affine + b.affine * -1).bounds(())
+    for fn, pick in ("min", min), ("max", max):
+        if depth and not a.shape and (sides := a.args_of(fn)):
+            least, most = map(pick, *(difference(x, b, depth - 1) for x in sides))
+            low, high = max(low, least), min(high, most)
+    return low, high
+
+
+def _compare(fn: str, a: Value, b: Value) -> Bounds:
+    low, high = difference(a, b)
     signs = {-1} if low < 0 else set()
     signs |= ({0} if low <= 0 <= high else set()) | ({1} if high > 0 else set())
     true = {"eq": {0}, "ne": {-1, 1}, "lt": {-1}, "le": {-1, 0}, "gt": {1}, "ge": {0, 1}}[fn]

@@ -193,8 +193,15 @@ class Builder(ValueBuilder):
         return (self.pure(op, type_) if buffer in self.constant else self.append(op, [type_]))[0]
 
     def _forward(self, place: Place, other: Value) -> Value | None:
-        """Index the memory that a snapshot was loaded from, and spare the copy."""
-        origin = self.snapshots[place.buffer].op
+        """Spare a snapshot's copy: use its formula, or index the memory that it came from."""
+        x = self.snapshots[place.buffer]
+        if x.affine and x.affine.strides and place.is_inside:
+            total = self.from_affine(Affine(x.affine.const, x.affine.symbols), x.dtype)
+            for axis, at in enumerate(self.coordinates(place)):
+                step = self.from_affine(Affine(x.affine.stride(axis)), x.dtype)
+                total = self.map("add", total, self.map("mul", self.convert(at, x.dtype), step))
+            return self.select(place.mask, total, other)
+        origin = x.op
         if not isinstance(origin, nodes.LoadOp) or origin.place.buffer not in self.constant:
             return None
         direct = self.through(origin.place, place)

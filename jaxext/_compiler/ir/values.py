@@ -432,7 +432,7 @@ def _fold(fn: str, args: Sequence[Value]) -> Value | None:
             return x
         if fn == "and" and (less := x.args_of("lt")) and less == y.args_of("ne"):
             return x
-        if fn in ("max", "min") and x.bounds[0] >= y.bounds[1]:
+        if fn in ("max", "min") and bounds.difference(x, y)[0] >= 0:
             return x if fn == "max" else y
     if (fn == "sub" and second.number == 0) or (fn == "div" and second.number == 1):
         return first

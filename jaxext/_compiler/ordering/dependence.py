@@ -15,6 +15,7 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.bounds import affine_of
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Place, Value
 from jaxext._compiler.ir.types import I32, I64
+from jaxext._compiler.passes.quotients import divisor
 from jaxext.primitives._access import Access
 
 _MOST_PAIRED = 64
@@ -30,15 +31,6 @@ def conflict(a: nodes.MemoryOp, b: nodes.MemoryOp) -> bool:
     """Whether two programs that make these accesses of one cell must keep the grid's order."""
     both_read = isinstance(a, nodes.LoadOp) and isinstance(b, nodes.LoadOp)
     return not both_read and not (is_atomic(a) and is_atomic(b))
-
-
-def divisor(x: Value, fn: str, dividend: Value) -> int | None:
-    """The positive integer `n`, if `x` is the `div` or the `rem` of `dividend` and `n`."""
-    args = x.args_of(fn)
-    if not args or args[0] is not dividend or x.dtype.kind not in "iu":
-        return None
-    number = args[1].number
-    return number.item() if number is not None and number.item() > 0 else None
 
 
 class _Ids:

@@ -10,6 +10,13 @@ from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 
 
+def _unchanged(op: Op) -> set[int]:
+    """The carries that each step passes on as they are."""
+    if not isinstance(op, nodes.LoopOp):
+        return set()
+    return {k for k, x in enumerate(op.params) if x is op.body.results[k] and k >= op.conditional}
+
+
 class _Eliminate(Rewriter):
     def __init__(self, kernel: KernelIR, live: set[Node]) -> None:
         super().__init__(kernel)
@@ -27,7 +34,11 @@ class _Eliminate(Rewriter):
 
     def _control(self, op: nodes.ControlOp) -> None:
         # A loop's result makes its carry live, and a carry may be live for the loop's own sake.
-        kept = [k for k, x in enumerate(op.joined) if x in self.live]
+        fixed = _unchanged(op)
+        kept = [k for k, x in enumerate(op.joined) if x in self.live and k not in fixed]
+        for k in fixed:
+            if op.joined[k] in self.live:
+                self.env[op.joined[k]] = self.env[op.results[k]] = self.env[op.args[1 + k]]
 
         def pick(values: Values) -> tuple[Value, ...]:
             return tuple(values[k] for k in kept) if values else ()  # A branch has no carries.
@@ -44,6 +55,8 @@ def _is_tidy(kernel: KernelIR, live: set[Node]) -> bool:
     """Whether building a kernel again would change nothing."""
     constant = (set(kernel.inputs) - set(kernel.outputs)) & live
     if kernel.settled is None or not constant <= kernel.settled:
+        return False
+    if any(map(_unchanged, kernel.find(nodes.LoopOp))):
         return False
     # These operations can be built again without the results that nothing uses.
     droppable = [op.joined for op in kernel.ops if isinstance(op, nodes.ControlOp)]

@@ -62,7 +62,6 @@ from jaxext._compiler.ir.types import I32
 from jaxext._compiler.machine import GENERIC
 from jaxext._compiler.ordering.atomic_updates import make_updates_atomic
 from jaxext._compiler.ordering.dynamic_grid import cycle_programs
-from jaxext._compiler.ordering.quotients import simplify_quotients
 from jaxext._compiler.passes.batch import batch
 from jaxext._compiler.passes.complexes import split_complex
 from jaxext._compiler.passes.dce import eliminate_dead_code, slice_outputs
@@ -72,6 +71,7 @@ from jaxext._compiler.passes.flattened import reduce_unflattened
 from jaxext._compiler.passes.inline import inline, inline_functions
 from jaxext._compiler.passes.legalize import legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
+from jaxext._compiler.passes.quotients import simplify_quotients
 from jaxext._compiler.passes.recalls import resolve_recalls
 from jaxext._compiler.passes.selected_updates import mask_selected_updates
 from jaxext._compiler.passes.serialize import serialize, serialize_interleaved, serialize_ordered

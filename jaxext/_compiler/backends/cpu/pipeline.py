@@ -23,6 +23,7 @@ from jaxext._compiler.backends.cpu.passes.small_indices import (
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.backends.cpu.passes.unchosen import skip_unchosen
+from jaxext._compiler.backends.cpu.passes.unflatten import unflatten_grid
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import CallOp, FunctionIR, KernelIR
@@ -38,6 +39,7 @@ from jaxext._compiler.pipeline import EXPAND, Pipeline
 #: Up to the choice of lanes.
 CPU_PROGRAMS = Pipeline(
     *EXPAND.passes,
+    unflatten_grid,
     mask_selected_updates,
     map_parts,
     dce,

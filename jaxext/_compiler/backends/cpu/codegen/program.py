@@ -74,7 +74,8 @@ class Program:
     def run(self, begin: Reg, end: Reg) -> None:
         """Loop over the rows of the grid, so that the last axis is a tight loop."""
         f, body = self.f, self.kernel.body
-        *outer, width = self.kernel.grid or (1,)
+        grid = self.kernel.grid
+        *outer, width = [n for n in grid if n != 1] or (1,)
 
         def row(r: Reg) -> None:
             ids, shift = f.unravel(r, outer), f.scale(r, -width)
@@ -83,7 +84,8 @@ class Program:
             f.between(low, high, lambda i: program([*ids, i]))
 
         def program(ids: Sequence[Reg]) -> None:
-            self.block(body, [f.resize(x, "i32") for x in ids][: len(body.params)], [])
+            own = iter(ids)
+            self.block(body, [f.resize(index(0) if n == 1 else next(own), "i32") for n in grid], [])
 
         last = f.binary("udiv", f.add(end, index(width - 1)), index(width))
         f.between(f.binary("udiv", begin, index(width)), last, row)

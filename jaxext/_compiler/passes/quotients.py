@@ -4,7 +4,15 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import KernelIR, MapOp, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext._compiler.ordering.dependence import divisor
+
+
+def divisor(x: Value, fn: str, dividend: Value) -> int | None:
+    """The positive integer `n`, if `x` is the `div` or the `rem` of `dividend` and `n`."""
+    args = x.args_of(fn)
+    if not args or args[0] is not dividend or x.dtype.kind not in "iu":
+        return None
+    number = args[1].number
+    return number.item() if number is not None and number.item() > 0 else None
 
 
 def _is_floor_division(choice: Value) -> bool:
