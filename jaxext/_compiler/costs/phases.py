@@ -80,7 +80,7 @@ def _tape_cost(x: Value, lanes: int) -> float:
     return 1 + (1 if x.size == 1 else 4 * x.size) / lanes
 
 
-class _Planner:
+class _PhasePlanner:
     def __init__(self, kernel: KernelIR, loop: LoopOp, machine: Machine) -> None:
         self.loop, self.lanes = loop, machine.lanes
         self.found, self.flows = Recurrences(kernel, loop), step_flows(loop)
@@ -166,7 +166,7 @@ class _Planner:
             cost = sum(
                 _tape_cost(x, self.lanes) for x in set().union(*map(tapes.__getitem__, part))
             )
-            if cost and self._gain(part) < 2 * cost:
+            if cost and self._gain(part) < rates.TAPE_GAIN * cost:
                 yield part
 
     def _read(self, unit: Unit) -> Iterator[Value]:
@@ -223,7 +223,9 @@ class _Planner:
         self.serial.update(*list(self._unprofitable()))
         # Recurrences that a vector phase separates no longer hide each other's latency.
         between = [x for x in self._groups()[1:-1] if x[0] not in self.serial]
-        self.serial.update(*(x for x in between if self._gain(x) < 2 * rates.FLOAT_LATENCY))
+        self.serial.update(
+            *(x for x in between if self._gain(x) < rates.TAPE_GAIN * rates.FLOAT_LATENCY)
+        )
         if len(self.serial) == len(units):
             return None
         groups = self._groups()
@@ -242,7 +244,7 @@ class _Planner:
         ops = self.loop.body.ops
         costs = sum(map(self.alone, ops)) + rates.CONTROL, self._serial_time(ops, units), after
         found = Phases(phases, width, varying, self.found.totals, *costs)
-        return found if rates.SCHEDULE_GAIN * found.after < found.before else None
+        return found if rates.PHASES_GAIN * found.after < found.before else None
 
 
 def _made(unit: Unit) -> Iterator[Value]:
@@ -269,7 +271,7 @@ def choose_phases(kernel: KernelIR, machine: Machine) -> Mapping[LoopOp, Phases]
         if not isinstance(op, LoopOp) or not in_lanes.isdisjoint((op, *parents)):
             continue
         if not op.conditional and op.count.bounds[1] < 2**31 and trips(op) >= LONG_ROW:
-            if plan := _Planner(kernel, op, machine).plan():
+            if plan := _PhasePlanner(kernel, op, machine).plan():
                 found[op] = plan
                 in_lanes.update(
                     x for phase in plan.phases if not phase.is_serial for x in phase.ops

@@ -112,6 +112,8 @@ CONTROL = 2
 DIVERGENCE, DIVERGENT_GATHER = 1.5, 4
 #: How much faster a more complex way must look: programs as lanes, and a schedule or stages.
 LANES_GAIN, SCHEDULE_GAIN = 1.3, 1.2
+#: The same for a loop in phases, and how many times its tapes' cost a part of a phase must save.
+PHASES_GAIN, TAPE_GAIN = 1.15, 2
 
 #: The number of each kind of event, on the thread that takes longest.
 Load = collections.defaultdict[str, float]

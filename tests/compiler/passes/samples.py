@@ -20,6 +20,7 @@ from jaxext._compiler.autodiff.speculate import speculate
 from jaxext._compiler.backends.cpu.passes.columns import split_columns
 from jaxext._compiler.backends.cpu.passes.destinations import split_destinations
 from jaxext._compiler.backends.cpu.passes.direction import run_forwards
+from jaxext._compiler.backends.cpu.passes.fission import split_loops
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
 from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
@@ -41,7 +42,8 @@ from jaxext._compiler.backends.cpu.passes.small_indices import (
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.backends.cpu.passes.unchosen import skip_unchosen
-from jaxext._compiler.backends.cpu.pipeline import lower_functions
+from jaxext._compiler.backends.cpu.passes.unflatten import unflatten_grid
+from jaxext._compiler.backends.cpu.pipeline import CPU_PROGRAMS, lower_functions
 from jaxext._compiler.backends.triton.passes.addresses import flatten_addresses
 from jaxext._compiler.backends.triton.passes.arithmetic import define_arithmetic
 from jaxext._compiler.backends.triton.passes.blocks import gather_programs
@@ -52,6 +54,7 @@ from jaxext._compiler.backends.triton.passes.updates import update_plainly
 from jaxext._compiler.backends.xla.padding import pad_ragged
 from jaxext._compiler.backends.xla.poison import poison_sums
 from jaxext._compiler.costs.lanes import choose_lanes
+from jaxext._compiler.costs.phases import choose_phases
 from jaxext._compiler.cutting.compensate import compensate_sums
 from jaxext._compiler.cutting.halt import halt_on_failure
 from jaxext._compiler.ir.builder import Builder
@@ -278,6 +281,27 @@ def _(x, out):
 @sample(select_short_axes, floats(2, 16), floats(16))
 def _(x, out):
     out[...] = x[(x[0] > 0).astype(int), jnp.arange(16)]
+
+
+@sample(
+    split_loops,
+    floats(200),
+    first=CPU_PROGRAMS.passes,
+    arguments=lambda k: [choose_phases(k, GENERIC)],
+)
+def _(x, out):
+    def step(i, level):
+        level = 0.5 * level + jnp.exp(x[i])
+        out[i] = jnp.log(level)
+        return level
+
+    lax.fori_loop(0, 200, step, 0.0)
+
+
+@sample(unflatten_grid, floats(4, 8), grid=2)
+def _(x, out):
+    row, column = divmod(16 * pid(0) + jnp.arange(16), 8)
+    out[row, column] = x[3 - row, column]
 
 
 def as_backward(kernel):

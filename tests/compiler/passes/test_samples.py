@@ -19,7 +19,7 @@ from tests.compiler.passes.samples import EXPECTED, SAMPLES, floats, import_kern
 PIPELINES = [x for module in (pipeline, cpu, triton, xla) for x in vars(module).values()]
 PASSES = {x for found in PIPELINES for x in getattr(found, "passes", ())}
 KEEP_VALUES = {x.__name__ for x in cpu.CPU_PROGRAMS.passes} - {"check_dtypes"}
-KEEP_VALUES |= {"join_small_tiles", "skip_unchosen"}
+KEEP_VALUES |= {"join_small_tiles", "skip_unchosen", "split_loops"}
 KEEP_VALUES |= {"gather_programs", "poison_sums", "split_destinations", "update_plainly"}
 
 

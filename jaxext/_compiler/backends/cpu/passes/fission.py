@@ -12,7 +12,7 @@ from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.vectorize import InLanes
 
 
-class _Batch(InLanes):
+class _StepBatch(InLanes):
     """Some steps of a loop, from `first` on. `outer` writes their serial phases."""
 
     def __init__(self, outer: Rewriter, loop: LoopOp, plan: Phases, first: Value) -> None:
@@ -82,7 +82,7 @@ class _Batch(InLanes):
         return [self.b.map(op.fn, self.env[carry], total)]
 
 
-class _Split(Rewriter):
+class _Fission(Rewriter):
     def __init__(self, kernel: KernelIR, plans: Mapping[LoopOp, Phases]) -> None:
         super().__init__(kernel)
         self.plans = plans
@@ -97,11 +97,11 @@ class _Split(Rewriter):
         batches = b.map("min", batches, count)
 
         def batch(k: Value, carries: Values) -> Values:
-            return _Batch(self, op, plan, b.map("mul", k, width)).run_phases(carries)
+            return _StepBatch(self, op, plan, b.map("mul", k, width)).run_phases(carries)
 
         return b.loop(batches, self.values(op.carries), batch)
 
 
 @compiler_pass
 def split_loops(kernel: KernelIR, plans: Mapping[LoopOp, Phases]) -> KernelIR:
-    return _Split(kernel, plans).run() if plans else kernel
+    return _Fission(kernel, plans).run() if plans else kernel

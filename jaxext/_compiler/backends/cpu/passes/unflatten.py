@@ -14,6 +14,7 @@ from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Affine, KernelIR, Op, Place, Value
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at
+from jaxext._compiler.ordering.dependence import dependent_axes
 from jaxext._compiler.passes.quotients import simplify_quotients
 from jaxext.primitives._access import Access, Dim
 
@@ -35,14 +36,15 @@ def _division(op: Op) -> tuple[Affine, int] | None:
 
 
 def _is_elementwise(kernel: KernelIR, block: int) -> bool:
-    """Whether each position in a block could be a program of its own."""
+    """Whether the positions in a block meet only in memory."""
     for op in kernel.ops:
         if any(x.shape not in ((), (block,)) for x in (*op.operands, *op.results)):
             return False
         if isinstance(op, nodes.WriteOp):
-            is_sum = ownership.accumulation(kernel, op.place.buffer)
-            is_alone = len(kernel.uses[op.place.buffer]) == 1 and ownership.lanes_differ(op.place)
-            if op.place.access.shape != (block,) or op.results or not (is_sum or is_alone):
+            is_free = isinstance(op, nodes.StoreOp) or ownership.accumulation(
+                kernel, op.place.buffer
+            )
+            if op.place.access.shape != (block,) or not is_free:
                 return False
         elif isinstance(op, nodes.ViewOp | nodes.ConstOp):
             if (op.x if isinstance(op, nodes.ViewOp) else op.result).shape:
@@ -70,9 +72,8 @@ def _flat_index(kernel: KernelIR) -> _Index | None:
         reached.isdisjoint(x.indices) for x in places
     ):
         return None
-    if index.block == 1 and total % index.width == 0:
-        return index
-    return index if _is_elementwise(kernel, index.block) else None
+    is_whole = index.block == 1 and total % index.width == 0
+    return index if is_whole or _is_elementwise(kernel, index.block) else None
 
 
 class _Unflatten(Rewriter):
@@ -150,4 +151,7 @@ def unflatten_grid(kernel: KernelIR) -> KernelIR:
         -(-grid[index.axis] * index.block // index.width),
         index.width,
     )
-    return _Unflatten(simple, index).run(grid)
+    found, axes = _Unflatten(simple, index).run(grid), (index.axis, index.axis + 1)
+    # The positions of a block ran in step, and those that share a cell may not become programs.
+    collide = index.block > 1 and any(dependent_axes(found, x, axes) for x in found.outputs)
+    return kernel if collide else found
