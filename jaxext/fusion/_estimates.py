@@ -32,12 +32,22 @@ def _fused_into(graph: Graph, k: int) -> int:
     return reader if not others and (name in _ELEMENTWISE or name in REDUCTIONS) else -1
 
 
+def _stacks(eqn: Eqn, x: core.Var) -> bool:
+    if eqn.primitive.name != "scan":
+        return False
+    fixed, carried = _compat.scan_counts(eqn)
+    return x in variables(eqn.invars[fixed + carried :]) or x in eqn.outvars[carried:]
+
+
 def _edge(x: core.Var, axis: int | None = None, region: Region | None = None) -> Edge:
     shape, dtype = keys.raw_type(x.aval)
     if region is None:
         return Edge(shape, dtype.itemsize, axis)
     outer = [level.axis(x) for level in region.outer]
-    return Edge(shape, dtype.itemsize, axis, region.held.get(x) is Held.TABLE, outer)
+    graph, is_table = region.graph, region.held.get(x) is Held.TABLE
+    near = (k for k in (*graph.users[x], graph.makers.get(x)) if k in region.members)
+    is_stack = all(_stacks(graph.eqns[k], x) for k in near if k is not None)
+    return Edge(shape, dtype.itemsize, axis, is_table, outer, is_stack)
 
 
 def kernel_load(region: Region, machine: Machine) -> rates.Load:

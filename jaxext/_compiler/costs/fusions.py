@@ -109,7 +109,8 @@ def _parts_read(eqns: Sequence[Eqn], outputs: Iterable[core.Var]) -> dict[core.V
         elif not is_fused(eqn):
             part = 1
         for x in variables(eqn.invars):
-            parts[x] = max(parts.get(x, 0), part)
+            is_index = name == "dynamic_slice" and x is not eqn.invars[0]
+            parts[x] = max(parts.get(x, 0), 1 if is_index else part)
     return parts
 
 

@@ -108,7 +108,7 @@ def cost_in_lanes(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
     return op.x.size if isinstance(op, nodes.ReduceOp) else cost_alone(op, lanes)
 
 
-def _latency(op: Op, parents: Sequence[nodes.ControlOp]) -> float:
+def latency(op: Op, parents: Sequence[nodes.ControlOp]) -> float:
     """What a step of a loop waits for an operation, however many programs it serves."""
     if isinstance(op, nodes.MapOp) and op.result.size > 1 and nodes.loops_among(parents):
         return own_cost(op) * rates.instructions(rates.Load(float, latency=1))
@@ -139,7 +139,8 @@ def _weighted(kernel: KernelIR) -> Iterator[tuple[Op, tuple[nodes.ControlOp, ...
 
 
 def program_cost(kernel: KernelIR, machine: Machine) -> float:
-    return sum(cost_alone(op, machine.lanes) * count for op, _, count in _weighted(kernel))
+    sites = _weighted(kernel)
+    return sum((cost_alone(op, machine.lanes) + latency(op, up)) * count for op, up, count in sites)
 
 
 def _sizes(kernel: KernelIR, varying: set[Node]) -> tuple[int, int]:
@@ -223,7 +224,7 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
     sets = varying_sets(kernel, set(pooled_tables(kernel).values()))
     sizes = {axis: _sizes(kernel, sets[axis]) for axis in axes}
     best, least, sites = None, math.inf, list(_weighted(kernel))
-    waiting = sum(_latency(op, parents) * count for op, parents, count in sites)
+    waiting = sum(latency(op, parents) * count for op, parents, count in sites)
     for axis in reversed(axes):
         varying, id_, length = sets[axis], kernel.body.params[axis], kernel.grid[axis]
         if (width := _width(kernel, axis, varying, *sizes[axis], machine)) is None:
@@ -241,7 +242,7 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
     if best is None:
         return None, None
     alone = program_cost(kernel, machine)
-    alone += waiting + rates.CONTROL + _streaming(sizes[best.axis][1], 1, machine)
+    alone += rates.CONTROL + _streaming(sizes[best.axis][1], 1, machine)
     together = "across programs", rates.instruction_seconds(least * kernel.programs)
     apart = "along tiles", rates.instruction_seconds(alone * kernel.programs)
     if rates.LANES_GAIN * least < alone:

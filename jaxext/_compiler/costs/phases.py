@@ -19,13 +19,15 @@ from jaxext._compiler.analysis.uniformity import step_flows
 from jaxext._compiler.analysis.work import LONG_ROW, own_cost, trips, turns
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.choices import KERNEL, Choice, least_seconds
-from jaxext._compiler.costs.lanes import cost_alone, cost_in_lanes, program_cost
+from jaxext._compiler.costs.lanes import cost_alone, cost_in_lanes, latency, program_cost
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, LoopOp, Node, Op, Value
 from jaxext._compiler.machine import GENERIC, Machine
 
 #: The local buffers of all the lanes stay in the second cache.
 _LOCAL_BYTES = GENERIC.l2_bytes // 4
+#: A tile of so many cells has vectors enough to hide their latency.
+_FULL_TILE = 4 * GENERIC.lanes
 #: The most steps in a batch, if it has a serial phase and if it has none.
 _BATCH, _LONG_BATCH = 4 * GENERIC.lanes, 16 * GENERIC.lanes
 
@@ -97,7 +99,7 @@ class _PhasePlanner:
         ops = [x for op in unit.ops for x in _inside(op)]
         return (
             any(isinstance(op, nodes.PoolOp | nodes.PrimitiveOp) for op in ops)
-            or any(x.size >= GENERIC.lanes and x in self.varying for op in ops for x in _tiles(op))
+            or any(x.size >= _FULL_TILE and x in self.varying for op in ops for x in _tiles(op))
             or _local_bytes(ops) * GENERIC.lanes > _LOCAL_BYTES
         )
 
@@ -105,7 +107,7 @@ class _PhasePlanner:
         if isinstance(op, nodes.CallOp):
             return sum(map(self.alone, op.function.body.ops))
         inner = sum(self.alone(x) for block in op.blocks for x in block.ops)
-        own = cost_alone(op, self.lanes)
+        own = cost_alone(op, self.lanes) + latency(op, [self.loop])
         return (own + inner) * trips(op) if isinstance(op, LoopOp) else own + inner
 
     def _in_lanes(self, op: Op) -> float:
@@ -303,7 +305,8 @@ def with_phases(loop: Choice, kernel: KernelIR, machine: Machine) -> Choice:
     instructions, before, after = step_totals(kernel, machine)
     if not before:
         return loop
-    rest, least = program_cost(kernel, machine) - instructions, rates.instruction_seconds(before)
+    rest = max(program_cost(kernel, machine) - instructions, 0)
+    least = rates.instruction_seconds(before)
     theirs, ours = (max(x, least) for x in (loop.seconds, loop.rejected_seconds))
     ours *= (rest + after) / (rest + before)
     if rates.LOOP_MARGIN * rates.LANES_GAIN * ours + least_seconds(kernel) > theirs:

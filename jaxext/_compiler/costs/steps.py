@@ -116,13 +116,17 @@ class Cost(NamedTuple):
 
 
 class Edge(NamedTuple):
-    """An input or an output of a region, the axis along which it is cut, and any outer ones."""
+    """An input or an output of a region, the axis along which it is cut, and any outer ones.
+
+    If it `is_stack`, loops take it a row at a time.
+    """
 
     shape: Shape
     itemsize: int
     axis: int | None
     is_table: bool = False
     outer: Collection[int | None] = ()
+    is_stack: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -370,11 +374,11 @@ def _group_load(
 
 def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rates.Load:
     """What it takes a group to reach its part of an argument, beyond the traffic."""
-    load, (shape, itemsize, axis, _, outer) = rates.Load(float), edge
-    shape = narrowed(shape, outer)
+    load, itemsize, axis = rates.Load(float), edge.itemsize, edge.axis
+    shape = narrowed(edge.shape, edge.outer)
     if axis is None:
         is_turned = is_lone and edge.nbytes > machine.l1_bytes and _lies_by_columns(shape)
-        load["turned element"] = 2 * math.prod(shape) * is_turned
+        load["turned element"] = 2 * math.prod(shape) * (is_turned and not edge.is_stack)
         return load
     rows, run = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if width > 1 and run > 1:
