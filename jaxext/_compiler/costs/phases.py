@@ -79,7 +79,8 @@ def _local_bytes(ops: Iterable[Op]) -> int:
 
 def _tape_cost(x: Value, lanes: int) -> float:
     """A serial phase moves it once, and a vector phase may have to transpose it."""
-    return 1 + (1 if x.size == 1 else 4 * x.size) / lanes
+    shuffles = 1 if x.size == 1 else 5 if x.size < LONG_ROW else 12
+    return 1 + shuffles * x.size / lanes
 
 
 class _PhasePlanner:

@@ -6,7 +6,7 @@ from jaxext._compiler.backends.cpu.passes.direction import counts_down_freely
 from jaxext._compiler.costs.phases import Phase, Phases
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, Op, Value
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoopOp, MapOp, Op, Value
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.vectorize import InLanes
@@ -15,11 +15,18 @@ from jaxext._compiler.passes.vectorize import InLanes
 class _StepBatch(InLanes):
     """Some steps of a loop, from `first` on. `outer` writes their serial phases."""
 
-    def __init__(self, outer: Rewriter, loop: LoopOp, plan: Phases, first: Value) -> None:
+    def __init__(
+        self,
+        outer: Rewriter,
+        loop: LoopOp,
+        plan: Phases,
+        tapes: Mapping[Value, Buffer],
+        first: Value,
+    ) -> None:
         around = {x for x in loop.touches if x.level < loop.counter.level}
         super().__init__(outer.kernel, loop.counter, plan.width, plan.varying, around)
         self.outer, self.old, self.plan, self.first = outer, loop, plan, first
-        self.b, self.buffers = outer.b, outer.buffers
+        self.b, self.buffers, self.tapes = outer.b, outer.buffers, tapes
         self.env = {x: outer.env[x] for x in loop.free_values}
         b, count = self.b, outer.b.convert(outer.env[loop.count], I32)
         ids = b.map("add", first, b.iota(I32, [self.lanes], 0))
@@ -28,8 +35,6 @@ class _StepBatch(InLanes):
         self.count = b.map("min", b.map("sub", count, first), self.lanes)
         self.last = b.map("sub", count, 1) if counts_down_freely(self.kernel, loop) else None
         self.env[loop.counter] = self._counter(ids)
-        taped = (x for phase in plan.phases for x in phase.writes)
-        self.tapes = {x: b.alloc("tape", (self.lanes, *x.shape), x.dtype, False) for x in taped}
 
     def _counter(self, step: Value) -> Value:
         step = self.b.map("sub", self.last, step) if self.last else step
@@ -53,10 +58,11 @@ class _StepBatch(InLanes):
         def step(i: Value, state: Values) -> Values:
             outer.env[counter] = self._counter(b.map("add", self.first, i))
             outer.env.update(zip(phase.carries, state, strict=True))
-            outer.env.update((x, b.load(b.row(self.tapes[x], [i]))) for x in phase.reads)
+            for x in phase.reads:
+                outer.env[x] = b.reshape(b.load(b.row(self.tapes[x], [i])), x.shape)
             outer.ops(phase.ops)
             for x in phase.writes:
-                b.store(b.row(self.tapes[x], [i]), outer.env[x])
+                b.store(b.row(self.tapes[x], [i]), b.reshape(outer.env[x], [x.size]))
             return self._new_carries(phase, outer)
 
         return b.loop(self.count, carries, step)
@@ -64,14 +70,13 @@ class _StepBatch(InLanes):
     def _vector(self, phase: Phase, carries: Values) -> Values:
         b = self.b
         self.env.update(zip(phase.carries, carries, strict=True))
-        for x in phase.reads:  # The rows of idle lanes were never written.
-            mask = self.exists and b.reshape(self.exists, (self.lanes, *[1] * len(x.shape)))
-            rows = b.load(b.masked(b.whole(self.tapes[x]), mask))
-            self.env[x] = b.transpose(rows, [*range(1, len(rows.shape)), 0])
+        for x in phase.reads:
+            rows = b.load(b.whole(self.tapes[x]))
+            self.env[x] = b.reshape(b.transpose(rows, [1, 0]), (*x.shape, self.lanes))
         self.ops(phase.ops)
         for x in phase.writes:
-            rank = len(x.shape)
-            b.store(b.whole(self.tapes[x]), b.transpose(self.full(x), [rank, *range(rank)]))
+            columns = b.reshape(self.full(x), (x.size, self.lanes))
+            b.store(b.whole(self.tapes[x]), b.transpose(columns, [1, 0]))
         return self._new_carries(phase, self)
 
     def visit(self, op: Op) -> Values:
@@ -95,9 +100,13 @@ class _Fission(Rewriter):
         # That is `cdiv`, in a form that cannot overflow.
         batches = b.map("add", b.map("div", b.map("sub", count, 1), width), 1)
         batches = b.map("min", batches, count)
+        # A flat row for each step is transposed in registers. Idle lanes read zeros or old rows.
+        is_ragged = count.number is None or count.number % width != 0
+        taped = (x for phase in plan.phases for x in phase.writes)
+        tapes = {x: b.alloc("tape", (width, x.size), x.dtype, is_ragged) for x in taped}
 
         def batch(k: Value, carries: Values) -> Values:
-            return _StepBatch(self, op, plan, b.map("mul", k, width)).run_phases(carries)
+            return _StepBatch(self, op, plan, tapes, b.map("mul", k, width)).run_phases(carries)
 
         return b.loop(batches, self.values(op.carries), batch)
 
