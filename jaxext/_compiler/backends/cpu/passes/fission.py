@@ -101,7 +101,7 @@ class _Fission(Rewriter):
         batches = b.map("add", b.map("div", b.map("sub", count, 1), width), 1)
         batches = b.map("min", batches, count)
         # A flat row for each step is transposed in registers. Idle lanes read zeros or old rows.
-        is_ragged = count.number is None or count.number % width != 0
+        is_ragged = count.number is None or count.number.item() % width != 0
         taped = (x for phase in plan.phases for x in phase.writes)
         tapes = {x: b.alloc("tape", (width, x.size), x.dtype, is_ragged) for x in taped}
 
