@@ -93,10 +93,10 @@ def _loops(step, count):
     return [step, step, counted, counted, twice, calling_back, until]
 
 
-def random_stencil(seed):
+def random_stencil(seed, shapes=SHAPES):
     """A function of one argument, that argument, and whether JAX can take its gradient."""
     rng = random.Random(seed)
-    shape, size = rng.choice(SHAPES), rng.randint(1, 3)
+    shape, size = rng.choice(shapes), rng.randint(1, 3)
     moves = [(_operation(rng, shape), rng.random(), rng.random()) for _ in range(rng.randint(1, 6))]
     kept = [rng.random() ** 3 for _ in range(size - 1)]
 

@@ -10,7 +10,7 @@ from jax import lax
 import jaxext as jx
 from jaxext._compiler.costs import rates
 from tests.fusion.helpers import assert_same, check, normal, temporaries, text_of, total
-from tests.fusion.random_stencils import random_stencil
+from tests.fusion.random_stencils import SHAPES, random_stencil
 
 
 def laplacian(u):
@@ -97,8 +97,8 @@ def test_a_kernel_in_a_loop_of_xla_overwrites_its_carry(monkeypatch):
     np.testing.assert_array_equal(u, kept)
 
 
-def compare_with_jit(seed):
-    f, state, is_differentiable = random_stencil(seed)
+def compare_with_jit(seed, shapes=SHAPES):
+    f, state, is_differentiable = random_stencil(seed, shapes)
     assert_same(jx.fuse(f)(state), jax.jit(f)(state), 2e-4)
     if is_differentiable and seed % 2:
         grad = lambda f: jax.jit(jax.value_and_grad(lambda x: total(f)(x) / 9))
@@ -111,3 +111,10 @@ def compare_with_jit(seed):
 def test_random_stencils(count, monkeypatch):
     monkeypatch.setattr(rates, "MARGIN", 0)
     settings(max_examples=count)(given(st.integers(0, 2**30))(compare_with_jit))()
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.slow)])
+def test_short_rows_that_are_shifted_in_registers(count, monkeypatch):
+    monkeypatch.setattr(rates, "MARGIN", 0)
+    shapes = st.just([(16,), (24,), (33,), (40,), (62,), (64,), (1, 48), (50, 32)])
+    settings(max_examples=count)(given(st.integers(0, 2**30), shapes)(compare_with_jit))()

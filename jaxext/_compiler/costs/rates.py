@@ -82,7 +82,7 @@ MARGIN, LOOP_MARGIN = 1.8, 1.0
 #: A smaller difference between two estimates, in seconds, says too little to act on.
 LEAST_SECONDS = 5e-6
 #: A call of Python from XLA that does nothing.
-CALLBACK_SECONDS = 1.4e-4
+CALLBACK_SECONDS = 4e-5
 
 # The rest are in instructions. They concern threads, or differ too much between processors to be
 # fitted on one, and were tuned on the kernels of `benchmarks/`.

@@ -103,7 +103,7 @@ def _of_map(result: Value, op: nodes.MapOp) -> Bounds | None:
         case "add", [a, b]:
             return a[0] + b[0], a[1] + b[1]
         case "sub", _:
-            return difference(*op.args)
+            return difference(op.args[0], op.args[1])
         case "mul", [a, b]:
             return min(x * y for x in a for y in b), max(x * y for x in a for y in b)
         case "max", [a, b]:

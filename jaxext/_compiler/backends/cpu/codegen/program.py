@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import is_scattered, is_small_tile, keeps_vectors, vector_axis
+from jaxext._compiler.analysis.work import is_scattered, keeps_vectors, vector_axis
 from jaxext._compiler.backends.cpu.codegen import (
     addresses,
     arithmetic,
@@ -112,13 +112,13 @@ class Program:
     def _settle(self, values: Sequence[Value], homes: Iterable[Reg | Tile]) -> None:
         for x, home in zip(values, homes, strict=True):
             self.homes[x] = home
-            if isinstance(home, Tile) and is_small_tile(x.shape):
+            if isinstance(home, Tile) and self.plan.in_registers(x.shape):
                 self.small.hold(x, home)
 
     def _emit(self, op: Op) -> None:
         if isinstance(op, FusibleOp):
             return self._compute(op.result)
-        if isinstance(op, nodes.ReshapeOp | nodes.ReduceOp | nodes.DotOp) and small_tiles.takes(op):
+        if isinstance(op, nodes.ReshapeOp | nodes.ReduceOp | nodes.DotOp) and self.small.takes(op):
             return self._in_registers(op)
         match op:
             case nodes.ReshapeOp(x=x, result=y):
@@ -170,7 +170,7 @@ class Program:
             self._fill(home, x)
 
     def _fill(self, tile: Tile, x: Value) -> None:
-        if is_small_tile(x.shape):
+        if self.plan.in_registers(x.shape):
             self.small.fill(tile, x.shape, self.small.whole(x))
         else:
             self.nests.fill(tile, x)
@@ -259,7 +259,7 @@ class Program:
     def _group(self, group: loop_fusion.Group) -> None:
         first, last = group.ops[0], self.plan.start[group.ops[-1]]
         self.arena.now = self.plan.start[first]
-        if all(map(small_tiles.takes, group.ops)):
+        if self.small.takes_group(group):
             for op in group.ops:
                 self._in_registers(op)
             return
@@ -423,7 +423,7 @@ class Program:
             return homes
 
         def copy(x: Value, old: Tile, new: Tile) -> None:
-            if is_small_tile(x.shape):
+            if self.plan.in_registers(x.shape):
                 self.small.fill(old, x.shape, self.small.load(x, new))
             else:
                 self.nests.nest(x.shape, lambda p: old.at(f, p).store(new.at(f, p).load()))

@@ -11,7 +11,6 @@ import functools
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.updates import final_loads
-from jaxext._compiler.analysis.work import is_small_tile
 from jaxext._compiler.backends.cpu.codegen import loop_fusion
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, layout
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, is_block_of_buffer
@@ -23,17 +22,13 @@ from jaxext._compiler.ir.types import row_major
 _LEAST_BUILT = 2**12
 
 
-def _is_large(x: Value) -> bool:
-    return x.size > 1 and not is_small_tile(x.shape)
-
-
-def _lodgers(kernel: KernelIR) -> dict[Value, nodes.StoreOp]:
+def _lodgers(kernel: KernelIR, plan: TilePlan) -> dict[Value, nodes.StoreOp]:
     """The large results of a lone program's loops that are copied whole to an output."""
     if kernel.grid or isinstance(kernel, nodes.FunctionIR):
         return {}
 
     def lodges(x: Value, buffer: Buffer) -> bool:
-        is_carry = isinstance(x.op, nodes.LoopOp) and x.nbytes > SMALL_BYTES and _is_large(x)
+        is_carry = isinstance(x.op, nodes.LoopOp) and x.nbytes > SMALL_BYTES and plan.is_large(x)
         is_fresh = buffer in kernel.outputs and buffer not in kernel.inputs
         fits = x.type == buffer.type and layout(x.shape) == row_major(x.shape)
         return is_carry and is_fresh and fits and len(kernel.uses[buffer]) == 1
@@ -49,7 +44,7 @@ def _takes_rows(kernel: KernelIR, place: nodes.Place) -> bool:
     return by_ids and rows and is_block_of_buffer(place) and ownership.lanes_differ(place)
 
 
-def _addends(kernel: KernelIR) -> dict[Op, nodes.AtomicOp]:
+def _addends(kernel: KernelIR, plan: TilePlan) -> dict[Op, nodes.AtomicOp]:
     """The large products that are only added to an output, which nothing reads."""
     found: dict[Op, nodes.AtomicOp] = {}
     for buffer in (b for b in kernel.outputs if ownership.accumulation(kernel, b) == "add"):
@@ -57,7 +52,7 @@ def _addends(kernel: KernelIR) -> dict[Op, nodes.AtomicOp]:
             assert isinstance(op, nodes.AtomicOp)
             view, place = op.x.op, op.place
             x = view.x if isinstance(view, nodes.ViewOp) and loop_fusion.keeps_lanes(view) else op.x
-            is_own = kernel.readers[x] == kernel.readers[op.x] == 1 and _is_large(x)
+            is_own = kernel.readers[x] == kernel.readers[op.x] == 1 and plan.is_large(x)
             if isinstance(x.op, nodes.DotOp) and is_own and _takes_rows(kernel, place):
                 if any(x.op in block.ops and op in block.ops for block in kernel.blocks):
                     found[x.op] = op
@@ -93,8 +88,8 @@ class Sharing:
     """
 
     def __init__(self, kernel: KernelIR, plan: TilePlan) -> None:
-        self.plan, self.lodgers = plan, _lodgers(kernel)
-        atomics = _addends(kernel)
+        self.plan, self.lodgers = plan, _lodgers(kernel, plan)
+        atomics = _addends(kernel, plan)
         self.addends = {product: op.place for product, op in atomics.items()}
         spared = {*self.lodgers.values(), *atomics.values()}
         self.steps = {
@@ -128,7 +123,9 @@ class Sharing:
             found, fused = loop_fusion.sources(x.op, self.plan)
             buffers = (op.place.buffer for op in fused if isinstance(op, nodes.LoadOp))
             found |= {y: False for y in map(self.plan.snapshots.get, buffers) if y}
-        return {y: same and y.shape == x.shape for y, same in found.items() if _is_large(y)}
+        return {
+            y: same and y.shape == x.shape for y, same in found.items() if self.plan.is_large(y)
+        }
 
     def order(self, block: Block) -> list[int]:
         """That in which a block copies its results home. Those that read most go first."""
@@ -185,7 +182,7 @@ class Sharing:
     def _needs_one(self, loop: nodes.LoopOp, k: int) -> bool:
         """Where one tile would cost a copy in each turn, two swap roles."""
         x, old, body = loop.body.results[k], loop.params[k], loop.body
-        if not _is_large(x) or self.built.get(body, {}).get(k):
+        if not self.plan.is_large(x) or self.built.get(body, {}).get(k):
             return False
         if self._is_made(x, body):
             return self._can_replace(x, old, body)

@@ -2,7 +2,7 @@
 
 The rows of a 3 × 3 matrix fill no vector, and a loop over them sends each through memory. Here its
 cells lie end to end in a few vectors or scalars. Every position is a constant, so a view is at most
-a shuffle.
+a shuffle. That suits a short row that is shifted, too.
 """
 
 import functools
@@ -13,12 +13,19 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import LONG_ROW, SMALL_CELLS, is_small_tile, vector_axis
+from jaxext._compiler.analysis.work import (
+    LONG_ROW,
+    SMALL_CELLS,
+    is_small_tile,
+    vector_axis,
+)
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
 from jaxext._compiler.backends.cpu.codegen.combining import Combiner
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator
+from jaxext._compiler.backends.cpu.codegen.loop_fusion import Group
+from jaxext._compiler.backends.cpu.codegen.nests import replaced
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, has_fixed_offsets
 from jaxext._compiler.backends.cpu.codegen.totals import in_pairs
 from jaxext._compiler.ir import nodes
@@ -58,33 +65,6 @@ def _position(x: Value, cell: int) -> list[Reg]:
     return [index(cell // step % n) for step, n in zip(row_major(x.shape), x.shape, strict=True)]
 
 
-def takes(op: Op) -> bool:
-    """Whether an operation that emits code is one for `SmallTiles`."""
-    if isinstance(op, nodes.StoreOp | nodes.AtomicOp):
-        place = op.place
-        return (
-            is_small_tile(place.access.shape)
-            and has_fixed_offsets(place)
-            and ownership.lanes_differ(place)
-        )
-    if isinstance(op, nodes.ReduceOp):
-        if is_small_tile(op.x.shape):
-            return True
-        is_short = op.x.size <= _MOST_TERMS * op.result.size
-        return (
-            is_small_tile(op.result.shape)
-            and is_short
-            and op.x.shape[vector_axis(op.x.shape)] < LONG_ROW
-        )
-    if isinstance(op, nodes.DotOp):
-        return is_small_tile(op.result.shape) and op.a.shape[-1] <= _MOST_TERMS
-    if isinstance(op, nodes.ReshapeOp):
-        return op.x.size <= SMALL_CELLS and (
-            is_small_tile(op.x.shape) or is_small_tile(op.result.shape)
-        )
-    return is_small_tile(op.result.shape)
-
-
 class SmallTiles:
     """A tile is held as a list: of vectors that each fit a register, or of a scalar for each cell.
 
@@ -94,6 +74,37 @@ class SmallTiles:
 
     def __init__(self, evaluator: Evaluator, plan: TilePlan) -> None:
         self.evaluator, self.plan, self.f = evaluator, plan, evaluator.f
+
+    def takes(self, op: Op) -> bool:
+        """Whether an operation that emits code is one for this class."""
+        if isinstance(op, nodes.StoreOp | nodes.AtomicOp):
+            place = op.place
+            return (
+                self.plan.in_registers(place.access.shape)
+                and has_fixed_offsets(place)
+                and ownership.lanes_differ(place)
+            )
+        if isinstance(op, nodes.ReduceOp):
+            if is_small_tile(op.x.shape):
+                return True
+            is_short = op.x.size <= _MOST_TERMS * op.result.size
+            return (
+                is_small_tile(op.result.shape)
+                and is_short
+                and op.x.shape[vector_axis(op.x.shape)] < LONG_ROW
+            )
+        if isinstance(op, nodes.DotOp):
+            return is_small_tile(op.result.shape) and op.a.shape[-1] <= _MOST_TERMS
+        if isinstance(op, nodes.ReshapeOp):
+            return op.x.size <= SMALL_CELLS and (
+                is_small_tile(op.x.shape) or is_small_tile(op.result.shape)
+            )
+        return self.plan.in_registers(op.result.shape)
+
+    def takes_group(self, group: Group) -> bool:
+        """Long rows that the data picks are left to a loop, which prefetches all their lines."""
+        rows = (x for x in group.places if x.access.size > 1 and not is_small_tile(x.access.shape))
+        return all(map(self.takes, group.ops)) and all(all(ownership.affines(x)) for x in rows)
 
     def _parts(self, x: Value, cost: int) -> list[Picks]:
         lanes = self.f.target.register_bytes // max(x.dtype.itemsize, 4)
@@ -167,6 +178,11 @@ class SmallTiles:
                 return f.select(live, found, other)
             case nodes.ConstOp(value=value) if len(picks) > 1:
                 return f.constant(value.array.ravel()[list(picks)])
+        axis, first = vector_axis(x.shape), min(picks)
+        is_run = len(picks) > 1 and picks == tuple(range(first, first + len(picks)))
+        if is_run and not is_small_tile(x.shape) and x.shape[axis] == x.size:
+            at = replaced(_position(x, first), axis, index(first).stepping(1))
+            return f.vector(self.evaluator.compute(x, at))
         with f.width(1):
             scalars = [self.evaluator.compute(x, _position(x, k)) for k in picks]
         return f.pick(scalars, range(len(picks)))

@@ -2,20 +2,25 @@
 
 import bisect
 import collections
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
+    LONG_ROW,
+    SMALL_CELLS,
     is_small_tile,
     own_cost,
     vector_axis,
     vector_stride,
 )
 from jaxext._compiler.backends.cpu.codegen import edges
+from jaxext._compiler.backends.cpu.passes.joins import join_p
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Place, Value
+from jaxext._compiler.ir.types import Shape
 
 FusibleOp = nodes.ConstOp | nodes.IotaOp | nodes.ViewOp | nodes.MapOp | nodes.LoadOp | nodes.HintOp
 _MAX_DEPTH, _ROWS = 48, 32
@@ -69,6 +74,28 @@ def _is_strided(place: Place) -> bool:
     )
 
 
+def _is_short_row(shape: Shape) -> bool:
+    return 1 < math.prod(shape) == max(shape, default=0) <= SMALL_CELLS
+
+
+def _shifted_lengths(kernel: KernelIR) -> set[int]:
+    """Those of the short rows that are joined from parts, or computed and then shifted."""
+    found: set[int] = set()
+    for op in kernel.ops:
+        if isinstance(op, nodes.ViewOp):
+            is_shift = any(dim.offset % LONG_ROW for dim in op.access.dims)
+            tiles = (op.x, op.result) if is_shift and not isinstance(op.x.op, nodes.LoadOp) else ()
+        else:
+            tiles = (
+                op.results
+                if isinstance(op, nodes.PrimitiveOp) and op.fn.primitive is join_p
+                else ()
+            )
+        if all(_is_short_row(x.shape) and x.nbytes <= 4 * SMALL_CELLS for x in tiles):
+            found.update(x.size for x in tiles)
+    return found
+
+
 class _Use(NamedTuple):
     """An operation whose loop nest evaluates a value. `op` is `None` for the result of a block.
 
@@ -104,7 +131,7 @@ class TilePlan:
         self._uses: dict[Value | Buffer, set[_Use]] = collections.defaultdict(set)
         self._borrowed: dict[Value, set[_Use]] = collections.defaultdict(set)
         self.snapshots = {op.buffer: op.x for op in kernel.find(nodes.SnapshotOp)}
-        self._clock = 0
+        self._clock, self._shifted = 0, _shifted_lengths(kernel)
         self._number(kernel.body, ())
         ops = list(self.start)
         self._writes: dict[Buffer, list[Op]] = collections.defaultdict(list)
@@ -120,7 +147,7 @@ class TilePlan:
         self.stored = {x for x in values if not isinstance(x.op, FusibleOp) or x.size == 1}
         for block in kernel.blocks:  # Else each result would compute again what they share.
             computed = {x for x in block.results if isinstance(x.op, nodes.MapOp)}
-            large = {x for x in computed if x.size > 1 and not is_small_tile(x.shape)}
+            large = {x for x in computed if self.is_large(x)}
             large.intersection_update(x for op in block.ops for x in op.results)
             self.stored |= computed if block is kernel.body else large if len(large) > 1 else set()
         self.own_cost = {op: own_cost(op) for op in ops}
@@ -217,6 +244,13 @@ class TilePlan:
                 self._uses[x].update(use._replace(repeats=True) for use in uses)
             else:
                 self._uses[x].update(uses)
+
+    def in_registers(self, shape: Shape) -> bool:
+        """Whether a tile is small, or a short row whose shifted loads would wait for its stores."""
+        return is_small_tile(shape) or (math.prod(shape) in self._shifted and _is_short_row(shape))
+
+    def is_large(self, x: Value) -> bool:
+        return x.size > 1 and not self.in_registers(x.shape)
 
     def is_factor(self, x: Value) -> bool:
         return any(isinstance(use.op, nodes.DotOp) for use in self._uses[x])
