@@ -50,6 +50,21 @@ def test_stacked_fields_are_built_where_the_next_step_reads_them():
     assert temporaries(jx.fuse(repeated(step, 7)), u) < 1.1 * u.nbytes
 
 
+@pytest.mark.parametrize(("shift", "turn", "copies"), [(0, 0, 0), (1, 0, 1), (0, 1, 1)])
+def test_stacked_fields_that_read_their_own_cells_are_updated_in_place(shift, turn, copies):
+    def step(state):
+        u, v = state
+        own = [
+            jnp.roll(u[(k + turn) % 3], shift, 0) if shift else u[(k + turn) % 3] for k in range(3)
+        ]
+        u = jnp.stack([x + 0.1 * jnp.roll(v[k - 1], 1, k % 2) for k, x in enumerate(own)])
+        return u, v - 0.1 * jnp.stack([jnp.roll(u[k - 2], -1, k % 2) for k in range(3)])
+
+    state = normal(3, 200, 200), normal(3, 200, 200, seed=1)
+    check(repeated(step, 7), state)
+    assert temporaries(jx.fuse(repeated(step, 7)), state) < (copies + 0.1) * state[0].nbytes
+
+
 @pytest.mark.no_region
 @pytest.mark.parametrize("shape", [(70001,), (9, 8000), (2, 35000), (300, 301), (150, 150, 3)])
 def test_a_total_has_the_same_bits_for_any_team(shape, change_host):
@@ -97,7 +112,7 @@ def test_a_kernel_in_a_loop_of_xla_overwrites_its_carry(monkeypatch):
     np.testing.assert_array_equal(u, kept)
 
 
-def compare_with_jit(seed, shapes=SHAPES):
+def compare_with_jit(seed, shapes):
     f, state, is_differentiable = random_stencil(seed, shapes)
     assert_same(jx.fuse(f)(state), jax.jit(f)(state), 2e-4)
     if is_differentiable and seed % 2:
@@ -110,11 +125,11 @@ def compare_with_jit(seed, shapes=SHAPES):
 @pytest.mark.parametrize("count", [8, pytest.param(60, marks=pytest.mark.slow)])
 def test_random_stencils(count, monkeypatch):
     monkeypatch.setattr(rates, "MARGIN", 0)
-    settings(max_examples=count)(given(st.integers(0, 2**30))(compare_with_jit))()
+    settings(max_examples=count)(given(st.integers(0, 2**30), st.just(SHAPES))(compare_with_jit))()
 
 
 @pytest.mark.parametrize("count", [12, pytest.param(100, marks=pytest.mark.slow)])
 def test_short_rows_that_are_shifted_in_registers(count, monkeypatch):
     monkeypatch.setattr(rates, "MARGIN", 0)
-    shapes = st.just([(16,), (24,), (33,), (40,), (62,), (64,), (1, 48), (50, 32)])
+    shapes = st.just([(16,), (24,), (33,), (40,), (62,), (64,), (2, 48), (50, 32)])
     settings(max_examples=count)(given(st.integers(0, 2**30), shapes)(compare_with_jit))()

@@ -22,9 +22,11 @@ def _is_box(op: Op) -> bool:
     return [dim.strides for dim in dims] == runs
 
 
-def boxes(kernel: KernelIR, buffer: Buffer) -> list[nodes.StoreOp]:
-    """The stores that fill a buffer before its one load, if each fills a box at a fixed place."""
-    *writes, _ = kernel.uses[buffer]
+def boxes(
+    kernel: KernelIR, buffer: Buffer, writes: list[nodes.Use] | None = None
+) -> list[nodes.StoreOp]:
+    """Some uses of a buffer, or all but its last, if each fills a box at a fixed place."""
+    writes = kernel.uses[buffer][:-1] if writes is None else writes
     if not all(_is_box(op) and len(parents) == buffer.level for op, parents in writes):
         return []
     return [op for op, _ in writes if isinstance(op, nodes.StoreOp)]

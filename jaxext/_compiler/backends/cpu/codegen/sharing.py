@@ -8,8 +8,10 @@ loops over one state copy nothing.
 import bisect
 import collections
 import functools
+import itertools
 
 from jaxext._compiler.analysis import ownership
+from jaxext._compiler.analysis.parts import boxes
 from jaxext._compiler.analysis.updates import final_loads
 from jaxext._compiler.backends.cpu.codegen import loop_fusion
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, layout
@@ -17,9 +19,11 @@ from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, is_block_o
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Op, Value
 from jaxext._compiler.ir.types import row_major
+from jaxext.primitives._access import Access
 
 #: A smaller carry is soon copied.
 _LEAST_BUILT = 2**12
+_MOST_PARTS = 64
 
 
 def _lodgers(kernel: KernelIR, plan: TilePlan) -> dict[Value, nodes.StoreOp]:
@@ -73,6 +77,13 @@ def _built(kernel: KernelIR) -> dict[Block, dict[int, Buffer]]:
     return found
 
 
+def _lanes(access: Access) -> list[list[int]]:
+    """The cell of each lane, in a form that ignores axes of length 1."""
+    axes = [a for a, n in enumerate(access.shape) if n > 1]
+    moves = [[dim.offset, *(dim.strides[a] for a in axes)] for dim in access.dims]
+    return [[access.shape[a] for a in axes], *moves]
+
+
 class Sharing:
     """Each result of a block has a home, which may still hold an older value: its occupant.
 
@@ -88,7 +99,7 @@ class Sharing:
     """
 
     def __init__(self, kernel: KernelIR, plan: TilePlan) -> None:
-        self.plan, self.lodgers = plan, _lodgers(kernel, plan)
+        self.kernel, self.plan, self.lodgers = kernel, plan, _lodgers(kernel, plan)
         atomics = _addends(kernel, plan)
         self.addends = {product: op.place for product, op in atomics.items()}
         spared = {*self.lodgers.values(), *atomics.values()}
@@ -179,11 +190,39 @@ class Sharing:
         x, (turns, last) = block.results[k], self._last_readers(block)
         return x is old or (last.get(old, 0) <= turns[k] and self._sources(x).get(old, True))
 
+    def _reads_only(self, x: Value, old: Value, cells: Access) -> bool:
+        """Whether `x` reads a tile only through a view of some cells, each lane at its own."""
+        op = None if x in self.plan.stored or x.size != cells.size else x.op
+        if isinstance(op, nodes.ViewOp) and op.x is old:
+            return _lanes(op.access) == _lanes(cells)
+        if isinstance(op, nodes.MapOp) or (
+            isinstance(op, nodes.ViewOp) and loop_fusion.keeps_lanes(op)
+        ):
+            return all(self._reads_only(y, old, cells) for y in op.args)
+        return old not in self._sources(x)
+
+    def _can_build_over(self, buffer: Buffer, old: Value, body: Block) -> bool:
+        """Whether each part of a buffer is all that still reads the cells that it replaces."""
+        plan, uses = self.plan, self.kernel.uses[buffer]
+        stores = boxes(self.kernel, buffer, [x for x in uses if isinstance(x.op, nodes.WriteOp)])
+        pairs = itertools.combinations((op.place for op in stores), 2)
+        if not 0 < len(stores) <= _MOST_PARTS or not ownership.is_overwritten(self.kernel, buffer):
+            return False
+        first = plan.start[self._groups.get(stores[0], stores)[0]]
+        return (
+            all(ownership.apart(*pair) for pair in pairs)
+            and {time for time, _ in self._reads(old, first, body)}
+            <= {*map(plan.start.get, stores)}
+            and all(self._reads_only(op.x, old, op.place.access) for op in stores)
+        )
+
     def _needs_one(self, loop: nodes.LoopOp, k: int) -> bool:
         """Where one tile would cost a copy in each turn, two swap roles."""
         x, old, body = loop.body.results[k], loop.params[k], loop.body
-        if not self.plan.is_large(x) or self.built.get(body, {}).get(k):
+        if not self.plan.is_large(x):
             return False
+        if buffer := self.built.get(body, {}).get(k):
+            return self._can_build_over(buffer, old, body)
         if self._is_made(x, body):
             return self._can_replace(x, old, body)
         return self._can_copy(body, k, old)
