@@ -78,19 +78,21 @@ def _is_short_row(shape: Shape) -> bool:
     return 1 < math.prod(shape) == max(shape, default=0) <= SMALL_CELLS
 
 
+def _is_shift(view: nodes.ViewOp) -> bool:
+    is_computed = view.x.size >= LONG_ROW and not isinstance(view.x.op, nodes.LoadOp)
+    return is_computed and any(dim.offset % LONG_ROW for dim in view.access.dims)
+
+
 def _shifted_lengths(kernel: KernelIR) -> set[int]:
     """Those of the short rows that are joined from parts, or computed and then shifted."""
     found: set[int] = set()
     for op in kernel.ops:
-        if isinstance(op, nodes.ViewOp):
-            is_shift = any(dim.offset % LONG_ROW for dim in op.access.dims)
-            tiles = (op.x, op.result) if is_shift and not isinstance(op.x.op, nodes.LoadOp) else ()
+        if isinstance(op, nodes.PrimitiveOp) and op.fn.primitive is join_p:
+            tiles = op.results
+        elif isinstance(op, nodes.ViewOp) and _is_shift(op):
+            tiles = op.x, op.result
         else:
-            tiles = (
-                op.results
-                if isinstance(op, nodes.PrimitiveOp) and op.fn.primitive is join_p
-                else ()
-            )
+            continue
         if all(_is_short_row(x.shape) and x.nbytes <= 4 * SMALL_CELLS for x in tiles):
             found.update(x.size for x in tiles)
     return found
