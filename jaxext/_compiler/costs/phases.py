@@ -219,7 +219,8 @@ class _PhasePlanner:
             return min(most, max(2 ** (count.bit_length() - 1), GENERIC.lanes))
         if count <= 3 * most // 2:
             return count
-        return next((n for n in range(most, most // 2 - 1, -GENERIC.lanes) if count % n == 0), most)
+        whole = range(most, max(most // 2, GENERIC.lanes) - 1, -self.lanes)  # These need no mask.
+        return next((n for n in whole if count % n == 0), most)
 
     def plan(self) -> Phases | None:
         units = self.found.units

@@ -24,6 +24,7 @@ from jaxext._compiler.backends.cpu.passes.fission import split_loops
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
 from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
+from jaxext._compiler.backends.cpu.passes.matrices import join_matrix_rows
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import (
     orient_outer_products,
@@ -302,6 +303,11 @@ def _(x, out):
 def _(x, out):
     row, column = divmod(16 * pid(0) + jnp.arange(16), 8)
     out[row, column] = x[3 - row, column]
+
+
+@sample(join_matrix_rows, floats(5, 2, 3), grid=5)
+def _(x, out):
+    out[pid(0)] = x[pid(0)][::-1]
 
 
 def as_backward(kernel):

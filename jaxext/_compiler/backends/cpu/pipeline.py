@@ -5,6 +5,7 @@ from jaxext._compiler.backends.cpu.passes.direction import run_forwards
 from jaxext._compiler.backends.cpu.passes.in_place import update_in_place
 from jaxext._compiler.backends.cpu.passes.interior import split_interior
 from jaxext._compiler.backends.cpu.passes.joins import join_small_tiles
+from jaxext._compiler.backends.cpu.passes.matrices import join_matrix_rows
 from jaxext._compiler.backends.cpu.passes.narrow_loads import narrow_loads
 from jaxext._compiler.backends.cpu.passes.orient import (
     orient_outer_products,
@@ -55,6 +56,7 @@ CPU_PROGRAMS = Pipeline(
     gather_stencils,
     store_sole_adds,
     follow_rows,
+    join_matrix_rows,
     serialize_ordered,
     dce,
 )

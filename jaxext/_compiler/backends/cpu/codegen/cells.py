@@ -1,6 +1,7 @@
 """Load, store and update the cells that the lanes of a vector point at."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -30,6 +31,31 @@ def _scalars(f: Function, offsets: Reg) -> Iterator[Reg]:
         pair = f.emit(f"freeze {f.pick([pairs], [k])}", "i64")
         yield f.resize(f.resize(pair, "i32"), "i64")
         yield f.binary("ashr", pair, index(32))
+
+
+def _shuffled(f: Function, xs: Sequence[Reg], shuffle: Callable[[list[Reg]], Reg]) -> Reg:
+    """Bools are shuffled as integers. In a mask register, LLVM would move each bit by itself."""
+    if xs[0].scalar != "i1" or all(x.uniform for x in xs):
+        return shuffle([f.vector(x) for x in xs])
+    found = shuffle([f.opaque(f.cast("sext", f.vector(x), "i32")) for x in xs])
+    with f.width(found.width):
+        return f.compare("icmp slt", found, index(0, "i32"))
+
+
+def _spread(f: Function, mask: Reg, lanes: Sequence[int]) -> Reg:
+    """Some lanes of a mask, of which one past the last is false."""
+    return _shuffled(f, [mask], lambda x: f.shuffle(x[0], lanes, f.vector(index(0, x[0].scalar))))
+
+
+def _interleaved(f: Function, pitch: int, row: Sequence[Reg]) -> Reg:
+    """The first lane of each vector, then the second of each, and so on, `pitch` lanes apart."""
+    total = max(2 ** (len(row) - 1).bit_length(), 4)
+    vectors = [row[min(k, len(row) - 1)] for k in range(total)]
+    while len(vectors) > 2:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [f.shuffle(x, range(2 * x.width), y) for x, y in pairs]
+    picks = [k * f.lanes + lane for lane in range(f.lanes) for k in range(pitch)]
+    return f.shuffle(vectors[0], picks, vectors[1])
 
 
 def _column(f: Function, rows: Sequence[Reg], column: int) -> Reg:
@@ -105,13 +131,14 @@ class Cells:
         spots = [k * step - first for k in range(f.lanes)]
         mask = self.mask
         if abs(step) > 1 or (mask and step < 0):
-            lanes = f.vector(mask or index(1, "i1"))
-            mask = f.shuffle(lanes, self._owners(spots), f.vector(index(0, "i1")))
+            mask = _spread(f, mask or index(1, "i1"), self._owners(spots))
         return self.pointer(first), spots, mask
 
     def _owners(self, spots: Sequence[int]) -> list[int]:
-        n = self.f.lanes
-        return [spots.index(k) if k in spots else n for k in range(n * abs(self.offset.step))]
+        """The lane of each cell of a run. LLVM splits a long mask well only at a power of two."""
+        n, gap = self.f.lanes, abs(self.offset.step)
+        width = n if gap == 1 else 2 ** (n * gap - 1).bit_length()
+        return [spots.index(k) if k in spots else n for k in range(width)]
 
     def _unmasked_if_possible(self, action: "Callable[[Cells], None]") -> None:
         """Most masks are all true, so test for that where a mask is costly."""
@@ -149,7 +176,7 @@ class Cells:
         elif self._is_run:
             start, spots, mask = self._run()
             # With zeros here, LLVM 22 may blank the unused ones and then abort on AVX2.
-            like = Reg("undef", scalar, f.lanes * abs(self.offset.step))
+            like = Reg("undef", scalar, mask.width if mask and mask.width else f.lanes)
             if mask:
                 name = f"llvm.masked.load.{like.suffix}.p0"
                 x = f.call(name, like, start, index(align, "i32"), mask, like)
@@ -253,19 +280,16 @@ class Cells:
         is_dense = count > 1 and stride == 1 and f.lanes > 1
 
         def interleaved(pitch: int) -> Reg:
-            total = max(2 ** (count - 1).bit_length(), 4)
-            vectors = [f.vector(row[min(k, count - 1)]) for k in range(total)]
-            while len(vectors) > 2:
-                pairs = zip(vectors[::2], vectors[1::2], strict=True)
-                vectors = [f.shuffle(x, range(2 * x.width), y) for x, y in pairs]
-            picks = [k * f.lanes + lane for lane in range(f.lanes) for k in range(pitch)]
-            return f.shuffle(vectors[0], picks, vectors[1])
+            return _shuffled(f, row, functools.partial(_interleaved, f, pitch))
 
         if is_dense and self._is_run and self.offset.step == count:
-            x, lanes = interleaved(count), range(f.lanes)
-            mask = self.mask and f.shuffle(f.vector(self.mask), [k for k in lanes for _ in row])
-            with f.width(x.width):
-                act(dataclasses.replace(plain, offset=self.offset.stepping(1), mask=mask), x)
+            x, width = interleaved(count), f.lanes * (1 if self.mask else count)
+            for start in range(0, x.width, width):
+                cells, offset = range(start, start + width), f.add(self.offset, index(start))
+                mask = self.mask and _spread(f, self.mask, [k // count for k in cells])
+                with f.width(width):
+                    part = dataclasses.replace(plain, offset=offset.stepping(1), mask=mask)
+                    act(part, f.shuffle(x, cells))
         elif is_dense and self.extra and count <= PICKED_ROW:
             plain._each(interleaved(count + count % 2), act, count)
         else:

@@ -10,7 +10,7 @@ from jaxext._compiler.ir.nodes import KernelIR, LoopOp, MapOp, Op, Value, walk
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 
 
-def counts_down_freely(kernel: KernelIR, loop: Op) -> bool:
+def _counts_down_freely(kernel: KernelIR, loop: Op) -> bool:
     """The order of the terms changes how floats round, so a loop that the user wrote keeps it."""
     if not kernel.is_backward or kernel.prints or not isinstance(loop, LoopOp) or loop.conditional:
         return False
@@ -38,5 +38,5 @@ def run_forwards(kernel: KernelIR) -> KernelIR:
         return rewriter.loop(op, rewriter.values(op.carries), step)
 
     return replace_ops(
-        kernel, (x for x in kernel.find(LoopOp) if counts_down_freely(kernel, x)), turn
+        kernel, (x for x in kernel.find(LoopOp) if _counts_down_freely(kernel, x)), turn
     )

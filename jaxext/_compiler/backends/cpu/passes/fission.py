@@ -2,14 +2,21 @@
 
 from collections.abc import Mapping
 
-from jaxext._compiler.backends.cpu.passes.direction import counts_down_freely
+import numpy as np
+
+from jaxext._compiler.analysis.lanes import cell_stride
 from jaxext._compiler.costs.phases import Phase, Phases
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoopOp, MapOp, Op, Value
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoopOp, MapOp, MemoryOp, Op, Value, walk
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.vectorize import InLanes
+
+
+def _runs_backwards(loop: LoopOp) -> bool:
+    places = (op.place for op, _ in walk(loop.body.ops) if isinstance(op, MemoryOp))
+    return sum(np.sign(cell_stride(place, loop.counter)) for place in places) < 0
 
 
 class _StepBatch(InLanes):
@@ -29,16 +36,16 @@ class _StepBatch(InLanes):
         self.b, self.buffers, self.tapes = outer.b, outer.buffers, tapes
         self.env = {x: outer.env[x] for x in loop.free_values}
         b, count = self.b, outer.b.convert(outer.env[loop.count], I32)
-        ids = b.map("add", first, b.iota(I32, [self.lanes], 0))
+        self.is_reversed = _runs_backwards(loop)
+        ids = b.map("add", first, self._lane(b.iota(I32, [self.lanes], 0)))
         exists = b.map("lt", ids, count)
         self.exists = self.mask = None if exists.number else exists
         self.count = b.map("min", b.map("sub", count, first), self.lanes)
-        self.last = b.map("sub", count, 1) if counts_down_freely(self.kernel, loop) else None
-        self.env[loop.counter] = self._counter(ids)
+        self.env[loop.counter] = b.convert(ids, loop.counter.dtype)
 
-    def _counter(self, step: Value) -> Value:
-        step = self.b.map("sub", self.last, step) if self.last else step
-        return self.b.convert(step, self.old.counter.dtype)
+    def _lane(self, step: Value) -> Value:
+        """That of a step of the batch. The lanes follow memory, and so need no reversing."""
+        return self.b.map("sub", self.lanes - 1, step) if self.is_reversed else step
 
     def run_phases(self, carries: Values) -> Values:
         state = dict(zip(self.old.params, carries, strict=True))
@@ -56,13 +63,13 @@ class _StepBatch(InLanes):
         b, outer, counter = self.b, self.outer, self.old.counter
 
         def step(i: Value, state: Values) -> Values:
-            outer.env[counter] = self._counter(b.map("add", self.first, i))
+            outer.env[counter] = b.convert(b.map("add", self.first, i), counter.dtype)
             outer.env.update(zip(phase.carries, state, strict=True))
             for x in phase.reads:
-                outer.env[x] = b.reshape(b.load(b.row(self.tapes[x], [i])), x.shape)
+                outer.env[x] = b.reshape(b.load(b.row(self.tapes[x], [self._lane(i)])), x.shape)
             outer.ops(phase.ops)
             for x in phase.writes:
-                b.store(b.row(self.tapes[x], [i]), b.reshape(outer.env[x], [x.size]))
+                b.store(b.row(self.tapes[x], [self._lane(i)]), b.reshape(outer.env[x], [x.size]))
             return self._new_carries(phase, outer)
 
         return b.loop(self.count, carries, step)
