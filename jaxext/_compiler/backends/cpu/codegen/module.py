@@ -19,7 +19,7 @@ from jaxext._compiler.backends.cpu.codegen.cells import Cells
 from jaxext._compiler.backends.cpu.codegen.program import Program, clear
 from jaxext._compiler.backends.cpu.codegen.vector_math import Math
 from jaxext._compiler.backends.cpu.native import runtime
-from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT, Schedule
+from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT
 from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, MapOp
 from jaxext._compiler.ir.source import Unsupported
@@ -47,9 +47,10 @@ def _rounded(nbytes: int) -> int:
 
 
 class _ModuleWriter:
-    """`final` is the kernel of the schedule after its last passes."""
+    """`final` is the kernel of the stage's schedule after its last passes."""
 
-    def __init__(self, plan: Schedule, final: KernelIR, llvm: Module) -> None:
+    def __init__(self, stage: Stage, final: KernelIR, llvm: Module) -> None:
+        plan = stage.schedule
         self.plan, self.final, self.llvm, self.target = plan, final, llvm, llvm.target
         self.kernel = kernel = plan.kernel
         verify(final)
@@ -59,7 +60,10 @@ class _ModuleWriter:
         self.passed = [b for b in self.slots if self.final.uses[b] or b in plan.private]
         self.count = len(kernel.inputs + kernel.outputs)
         self.fresh = [b for b in kernel.outputs if b not in kernel.inputs]
-        self.cleared = [b for b in self.fresh if not ownership.is_overwritten(kernel, b)]
+        forms = kernel, stage.programs  # Lanes and phases may hide that stores cover a buffer.
+        self.cleared = [
+            b for b in self.fresh if not any(ownership.is_overwritten(x, b) for x in forms)
+        ]
 
     def module(self) -> tuple[str, int]:
         """The text, and the bytes of the workspace."""
@@ -272,7 +276,7 @@ def write(stage: Stage, target: Machine) -> LLVMModule:
     if 2 * len(whole.ops) <= most:  # Few operations take fewer than two lines.
         with contextlib.suppress(TooLong):
             llvm = Module(target, inlines_maths=True, most_lines=most, team=members)
-            return LLVMModule(*_ModuleWriter(plan, whole, llvm).module(), stage, members)
+            return LLVMModule(*_ModuleWriter(stage, whole, llvm).module(), stage, members)
     uses = sum(isinstance(op, MapOp) and op.fn in Math.FUNCTIONS for op in ops)
     llvm = Module(target, inlines_maths=uses <= _MOST_INLINED, team=members)
-    return LLVMModule(*_ModuleWriter(plan, split, llvm).module(), stage, members)
+    return LLVMModule(*_ModuleWriter(stage, split, llvm).module(), stage, members)

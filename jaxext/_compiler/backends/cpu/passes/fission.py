@@ -4,11 +4,25 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxext._compiler.analysis.lanes import cell_stride
+from jaxext._compiler.analysis.lanes import cell_stride, lane_stride
+from jaxext._compiler.analysis.ownership import is_overwritten
+from jaxext._compiler.analysis.work import trips
 from jaxext._compiler.costs.phases import Phase, Phases
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoopOp, MapOp, MemoryOp, Op, Value, walk
+from jaxext._compiler.ir.nodes import (
+    AllocOp,
+    Buffer,
+    KernelIR,
+    LoopOp,
+    MapOp,
+    MemoryOp,
+    Node,
+    Op,
+    StoreOp,
+    Value,
+    walk,
+)
 from jaxext._compiler.ir.rewrite import Rewriter
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.vectorize import InLanes
@@ -19,29 +33,47 @@ def _runs_backwards(loop: LoopOp) -> bool:
     return sum(np.sign(cell_stride(place, loop.counter)) for place in places) < 0
 
 
+def _repeatable_stores(kernel: KernelIR, loop: LoopOp, varying: set[Node]) -> set[Op]:
+    """Those whose cells follow from the counter alone, and which nothing in the loop reads."""
+
+    def is_repeatable(op: StoreOp) -> bool:
+        uses = (x for x, parents in kernel.uses[op.place.buffer] if loop in parents)
+        is_fixed = lane_stride(op.place, loop.counter, varying) is not None
+        is_outer = op.place.buffer.level < loop.counter.level and op.place.mask not in varying
+        return is_fixed and is_outer and all(isinstance(x, StoreOp) for x in uses)
+
+    return {op for op in loop.body.ops if isinstance(op, StoreOp) and is_repeatable(op)}
+
+
 class _StepBatch(InLanes):
-    """Some steps of a loop, from `first` on. `outer` writes their serial phases."""
+    """Batch `k` of a loop: `count` steps from `first` on. `outer` writes their serial phases.
+
+    If the loop's length is known, the short batch comes first. Its idle lanes are then steps of the
+    next batch, so they may load with no mask, and store what that will overwrite.
+    """
 
     def __init__(
-        self,
-        outer: Rewriter,
-        loop: LoopOp,
-        plan: Phases,
-        tapes: Mapping[Value, Buffer],
-        first: Value,
+        self, outer: Rewriter, loop: LoopOp, plan: Phases, tapes: Mapping[Value, Buffer], k: Value
     ) -> None:
         around = {x for x in loop.touches if x.level < loop.counter.level}
         super().__init__(outer.kernel, loop.counter, plan.width, plan.varying, around)
-        self.outer, self.old, self.plan, self.first = outer, loop, plan, first
+        self.outer, self.old, self.plan = outer, loop, plan
         self.b, self.buffers, self.tapes = outer.b, outer.buffers, tapes
         self.env = {x: outer.env[x] for x in loop.free_values}
-        b, count = self.b, outer.b.convert(outer.env[loop.count], I32)
         self.is_reversed = _runs_backwards(loop)
-        ids = b.map("add", first, self._lane(b.iota(I32, [self.lanes], 0)))
-        exists = b.map("lt", ids, count)
-        self.exists = self.mask = None if exists.number else exists
-        self.count = b.map("min", b.map("sub", count, first), self.lanes)
-        self.env[loop.counter] = b.convert(ids, loop.counter.dtype)
+        b, length = self.b, outer.b.convert(outer.env[loop.count], I32)
+        idle = -trips(loop) % self.lanes if loop.is_fixed else 0
+        start = b.map("sub", b.map("mul", k, self.lanes), idle)
+        self.first, steps = b.map("max", start, 0), self._lane(b.iota(I32, [self.lanes], 0))
+        if loop.is_fixed:
+            self.count = b.map("add", b.map("min", start, 0), self.lanes)
+        else:
+            self.count = b.map("min", b.map("sub", length, start), self.lanes)
+        is_live = b.map("lt", steps, self.count)
+        self.mask = None if is_live.number else is_live
+        self.exists = None if loop.is_fixed else self.mask
+        self.unmasked = _repeatable_stores(self.kernel, loop, plan.varying) if idle else set()
+        self.env[loop.counter] = b.convert(b.map("add", self.first, steps), loop.counter.dtype)
 
     def _lane(self, step: Value) -> Value:
         """That of a step of the batch. The lanes follow memory, and so need no reversing."""
@@ -87,6 +119,11 @@ class _StepBatch(InLanes):
         return self._new_carries(phase, self)
 
     def visit(self, op: Op) -> Values:
+        if op in self.unmasked:
+            mask, self.mask = self.mask, None
+            super().visit(op)
+            self.mask = mask
+            return ()
         if not isinstance(op, MapOp) or not (carry := self.plan.totals.get(op)):
             return super().visit(op)
         (term,) = (x for x in op.args if x is not carry)
@@ -100,6 +137,10 @@ class _Fission(Rewriter):
         self.plans = plans
 
     def visit(self, op: Op) -> Values:
+        if isinstance(op, AllocOp) and op.zeroed and is_overwritten(self.kernel, old := op.buffer):
+            # The stores of the batches will hide that they cover it.
+            self.buffers[old] = self.b.alloc(old.name, old.shape, old.dtype, zeroed=False)
+            return ()
         if not isinstance(op, LoopOp) or not (plan := self.plans.get(op)):
             return super().visit(op)
         b, width = self.b, plan.width
@@ -113,7 +154,7 @@ class _Fission(Rewriter):
         tapes = {x: b.alloc("tape", (width, x.size), x.dtype, is_ragged) for x in taped}
 
         def batch(k: Value, carries: Values) -> Values:
-            return _StepBatch(self, op, plan, tapes, b.map("mul", k, width)).run_phases(carries)
+            return _StepBatch(self, op, plan, tapes, k).run_phases(carries)
 
         return b.loop(batches, self.values(op.carries), batch)
 
