@@ -6,9 +6,11 @@ The others could run for many steps at once. Those that wait for each other form
 import graphlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.flows import Flows
+from jaxext._compiler.analysis.work import keeps_lanes
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, LoopOp, Node, Op, Value
 from jaxext._compiler.ir.types import is_inexact
@@ -26,6 +28,13 @@ class Unit:
     is_recurrence: bool = False
 
 
+class Total(NamedTuple):
+    """A carry, and the `operand` that stands for it where a term is combined into it."""
+
+    carry: Value
+    operand: Value
+
+
 def _may_regroup(kernel: KernelIR, fn: str, x: Value | Buffer) -> bool:
     """A loop that the user wrote keeps the order of its floats, which decides how they round."""
     return fn in _ASSOCIATIVE and (fn != "add" or kernel.is_backward or not is_inexact(x.dtype))
@@ -37,7 +46,7 @@ class Recurrences:
     Attributes:
         formulas: What only computes an index from the counter, or reads there what the loop never
             writes. It is in no unit, as any of them can repeat it.
-        totals: The operations that only combine a term into a carry, each with that carry.
+        totals: The operations that only combine a term into a carry.
         units: Each comes after its sources.
     """
 
@@ -67,13 +76,20 @@ class Recurrences:
                 found.add(op)
         return found
 
-    def _totals(self) -> Iterator[tuple[Op, Value]]:
-        readers = self.kernel.readers
+    def _totals(self) -> Iterator[tuple[Op, Total]]:
+        def source(x: Value) -> Value | None:
+            """A value with one reader, or the one that it is another shape for."""
+            if self.kernel.readers[x] != 1:
+                return None
+            is_reshaped = isinstance(op := x.op, nodes.ViewOp) and keeps_lanes(op)
+            return source(op.args[0]) if op and is_reshaped else x
+
         for carry, new in zip(self.loop.params, self.loop.body.results, strict=True):
-            op = new.op
-            if isinstance(op, nodes.MapOp) and carry in op.args:
-                if readers[carry] == readers[new] == 1 and _may_regroup(self.kernel, op.fn, carry):
-                    yield op, carry
+            op = (found := source(new)) and found.op
+            if isinstance(op, nodes.MapOp) and _may_regroup(self.kernel, op.fn, carry):
+                for x in op.args:
+                    if source(x) is carry and x.shape == op.result.shape:
+                        yield op, Total(carry, x)
 
     def _is_free(self, buffer: Buffer) -> bool:
         """Whether the order in which the steps reach a buffer cannot show."""
@@ -115,7 +131,7 @@ class Recurrences:
             unit_of.update(dict.fromkeys(cycle, unit))
         for op in ops:
             unit_of[op].ops.append(op)
-        summed = set(self.totals.values())
+        summed = {total.carry for total in self.totals.values()}
         for carry in loop.params:
             unit_of[carry].carries.append(carry)
             unit_of[carry].is_recurrence |= carry not in summed

@@ -65,6 +65,14 @@ def turns_rows(view: nodes.ViewOp) -> bool:
     )
 
 
+def keeps_lanes(view: nodes.ViewOp) -> bool:
+    """Whether a view only adds or drops axes of length 1."""
+    x, y = view.x, view.result
+    pairs = zip(view.access.dims, x.shape, strict=True)
+    axes = [dim.strides.index(1) for dim, n in pairs if n > 1 and 1 in dim.strides]
+    return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
+
+
 def is_scattered(place: nodes.Place) -> bool:
     """Whether the data picks a cell for each lane of a vector."""
     axis = vector_axis(place.access.shape)

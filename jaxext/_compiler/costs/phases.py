@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jaxext import _compat
 from jaxext._compiler.analysis.flows import Flows
-from jaxext._compiler.analysis.recurrences import Recurrences, Unit
+from jaxext._compiler.analysis.recurrences import Recurrences, Total, Unit
 from jaxext._compiler.analysis.uniformity import step_flows
 from jaxext._compiler.analysis.work import LONG_ROW, own_cost, trips, turns
 from jaxext._compiler.costs import rates
@@ -55,7 +55,7 @@ class Phases(NamedTuple):
     phases: list[Phase]
     width: int
     varying: set[Node]
-    totals: Mapping[Op, Value]
+    totals: Mapping[Op, Total]
     instructions: float
     before: float
     after: float
@@ -92,8 +92,9 @@ class _PhasePlanner:
         self.serial = {x for x in self.found.units if x.is_recurrence or self._is_unfit(x)}
 
     def _varying(self, serial: Iterable[Unit]) -> set[Node]:
-        """Whatever comes from a tape has lanes."""
-        return self.flows.reach([self.loop.counter, *(x for unit in serial for x in _made(unit))])
+        """Whatever comes from a tape has lanes. A total over them has none."""
+        starts = [self.loop.counter, *(x for unit in serial for x in _made(unit))]
+        return self.flows.reach(starts, barred={op.result for op in self.found.totals})
 
     def _is_unfit(self, unit: Unit) -> bool:
         """Whether it fills vectors already, or cannot have lanes."""

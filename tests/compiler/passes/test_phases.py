@@ -43,7 +43,9 @@ def random_loop(seed):
         rng, row = random.Random(seed), jx.program_id(0)
         length = rng.choice([8, 16, 23, 64, 100, 130, 300])
         count = rng.choice([length, length, x[0] % length, length - 9 * row, x[1] % 3 - 1])
-        shapes = [rng.choice([(), (), (2,), (3,), (2, 2), (20,)]) for _ in range(rng.randint(0, 3))]
+        shapes = [
+            rng.choice([(), (), (1,), (2,), (3,), (2, 2), (20,)]) for _ in range(rng.randint(0, 3))
+        ]
 
         def step(i, carries):
             rng = random.Random(seed)
@@ -85,7 +87,13 @@ def random_loop(seed):
             for _ in range(rng.randint(2, 9)):
                 values.append(act(1))
             jx.atomic_add(out, (row, i), jnp.sum(values[-1]))
-            ways = [jnp.add, jnp.maximum, lambda c, y: 5 * c + y, lambda c, y: 0 * c + y]
+            ways = [
+                jnp.add,
+                jnp.maximum,
+                lambda c, y: (c[None] + y)[0],
+                lambda c, y: 5 * c + y,
+                lambda c, y: 0 * c + y,
+            ]
             new = [rng.choice([*ways, lambda c, y: c])(c, scalar()) for c in carries]
             return new[::-1] if shapes == shapes[::-1] and rng.random() < 0.3 else new
 

@@ -67,13 +67,16 @@ def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
 def _extreme(f: Function, fn: str, x: Reg, y: Reg) -> Reg:
     """LLVM's own form for two scalars branches on a sign, which is often mispredicted.
 
-    The two orders differ only for zeros and NaN. Their bits together give -0 and NaN.
+    The two orders differ only for zeros and NaN. The bits of either give -0 and NaN, and those of
+    both give +0.
     """
-    if fn == "max":
-        return _float(f, "neg", _extreme(f, "min", _float(f, "neg", x), _float(f, "neg", y)))
-    orders = (f.select(f.compare("fcmp olt", a, b), a, b) for a, b in ((x, y), (y, x)))
+    test, join = ("fcmp olt", "or") if fn == "min" else ("fcmp ogt", "and")
+    orders = (f.select(f.compare(test, a, b), a, b) for a, b in ((x, y), (y, x)))
     bits = (f.cast("bitcast", z, "i32" if x.scalar == "float" else "i64") for z in orders)
-    return f.cast("bitcast", f.binary("or", *bits), x.scalar)
+    found = f.cast("bitcast", f.binary(join, *bits), x.scalar)
+    if fn == "min":
+        return found
+    return f.select(f.compare("fcmp uno", x, y), f.binary("fadd", x, y), found)
 
 
 def _integer(f: Function, fn: str, dtype: np.dtype, x: Reg, *rest: Reg) -> Reg:

@@ -13,6 +13,7 @@ from jaxext._compiler.analysis.work import (
     PICKED_ROW,
     SHORT_ROW,
     is_scattered,
+    keeps_lanes,
     vector_axis,
     vector_stride,
 )
@@ -81,14 +82,6 @@ class Group:
 
 def _reads(ops: set[Op]) -> set[Buffer]:
     return {op.place.buffer for op in ops if isinstance(op, nodes.LoadOp)}
-
-
-def keeps_lanes(view: nodes.ViewOp) -> bool:
-    """Whether a view only adds or drops axes of length 1."""
-    x, y = view.x, view.result
-    pairs = zip(view.access.dims, x.shape, strict=True)
-    axes = [dim.strides.index(1) for dim, n in pairs if n > 1 and 1 in dim.strides]
-    return x.size == y.size and axes == [a for a, n in enumerate(y.shape) if n != 1]
 
 
 def sources(op: Op, plan: TilePlan) -> tuple[dict[Value, bool], set[Op]]:

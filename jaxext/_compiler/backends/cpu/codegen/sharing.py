@@ -13,6 +13,7 @@ import itertools
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.parts import boxes
 from jaxext._compiler.analysis.updates import final_loads
+from jaxext._compiler.analysis.work import keeps_lanes
 from jaxext._compiler.backends.cpu.codegen import loop_fusion
 from jaxext._compiler.backends.cpu.codegen.arena import SMALL_BYTES, layout
 from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan, is_block_of_buffer
@@ -55,7 +56,7 @@ def _addends(kernel: KernelIR, plan: TilePlan) -> dict[Op, nodes.AtomicOp]:
         for op, _ in kernel.uses[buffer]:
             assert isinstance(op, nodes.AtomicOp)
             view, place = op.x.op, op.place
-            x = view.x if isinstance(view, nodes.ViewOp) and loop_fusion.keeps_lanes(view) else op.x
+            x = view.x if isinstance(view, nodes.ViewOp) and keeps_lanes(view) else op.x
             is_own = kernel.readers[x] == kernel.readers[op.x] == 1 and plan.is_large(x)
             if isinstance(x.op, nodes.DotOp) and is_own and _takes_rows(kernel, place):
                 if any(x.op in block.ops and op in block.ops for block in kernel.blocks):
@@ -195,9 +196,7 @@ class Sharing:
         op = None if x in self.plan.stored or x.size != cells.size else x.op
         if isinstance(op, nodes.ViewOp) and op.x is old:
             return _lanes(op.access) == _lanes(cells)
-        if isinstance(op, nodes.MapOp) or (
-            isinstance(op, nodes.ViewOp) and loop_fusion.keeps_lanes(op)
-        ):
+        if isinstance(op, nodes.MapOp) or (isinstance(op, nodes.ViewOp) and keeps_lanes(op)):
             return all(self._reads_only(y, old, cells) for y in op.args)
         return old not in self._sources(x)
 

@@ -79,6 +79,13 @@ class _StepBatch(InLanes):
         """That of a step of the batch. The lanes follow memory, and so need no reversing."""
         return self.b.map("sub", self.lanes - 1, step) if self.is_reversed else step
 
+    def _bounded(self, loaded: Value, old: Value) -> Value:
+        """A tape loses the bounds of an index, which spare its range checks."""
+        low, high = old.bounds
+        if old.dtype.kind not in "iu" or high - low >= 2**30:
+            return loaded
+        return self.b.map("min", self.b.map("max", loaded, low), high)
+
     def run_phases(self, carries: Values) -> Values:
         state = dict(zip(self.old.params, carries, strict=True))
         for phase in self.plan.phases:
@@ -98,7 +105,8 @@ class _StepBatch(InLanes):
             outer.env[counter] = b.convert(b.map("add", self.first, i), counter.dtype)
             outer.env.update(zip(phase.carries, state, strict=True))
             for x in phase.reads:
-                outer.env[x] = b.reshape(b.load(b.row(self.tapes[x], [self._lane(i)])), x.shape)
+                row = self._bounded(b.load(b.row(self.tapes[x], [self._lane(i)])), x)
+                outer.env[x] = b.reshape(row, x.shape)
             outer.ops(phase.ops)
             for x in phase.writes:
                 b.store(b.row(self.tapes[x], [self._lane(i)]), b.reshape(outer.env[x], [x.size]))
@@ -110,7 +118,7 @@ class _StepBatch(InLanes):
         b = self.b
         self.env.update(zip(phase.carries, carries, strict=True))
         for x in phase.reads:
-            rows = b.load(b.whole(self.tapes[x]))
+            rows = self._bounded(b.load(b.whole(self.tapes[x])), x)
             self.env[x] = b.reshape(b.transpose(rows, [1, 0]), (*x.shape, self.lanes))
         self.ops(phase.ops)
         for x in phase.writes:
@@ -124,11 +132,12 @@ class _StepBatch(InLanes):
             super().visit(op)
             self.mask = mask
             return ()
-        if not isinstance(op, MapOp) or not (carry := self.plan.totals.get(op)):
+        if not isinstance(op, MapOp) or op not in self.plan.totals:
             return super().visit(op)
-        (term,) = (x for x in op.args if x is not carry)
+        old = self.plan.totals[op].operand
+        (term,) = (x for x in op.args if x is not old)
         total = self.b.reduce(op.fn, self.active(op.fn, self.full(term)), [len(term.shape)])
-        return [self.b.map(op.fn, self.env[carry], total)]
+        return [self.b.map(op.fn, self.env[old], total)]
 
 
 class _Fission(Rewriter):
