@@ -5,8 +5,9 @@ Costs are in instructions on one vector.
 
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from jaxext import _compat
 from jaxext._compiler.analysis.lanes import (
     GROUP_BYTES,
     Lanes,
@@ -19,12 +20,14 @@ from jaxext._compiler.analysis.lanes import (
 )
 from jaxext._compiler.analysis.uniformity import pooled_tables, varying_sets
 from jaxext._compiler.analysis.work import (
+    LONG_ROW,
     MOST_CASES,
     SHORT_ROW,
     is_scattered,
     own_cost,
     own_work,
     program_work,
+    trips,
     turns,
     vector_axis,
     vector_stride,
@@ -113,6 +116,39 @@ def latency(op: Op, parents: Sequence[nodes.ControlOp]) -> float:
     if isinstance(op, nodes.MapOp) and op.result.size > 1 and nodes.loops_among(parents):
         return own_cost(op) * rates.instructions(rates.Load(float, latency=1))
     return 0
+
+
+def _on_cycles(loop: nodes.LoopOp) -> list[Op]:
+    """About the operations that lead from one step's carries to the next one's."""
+    reached, found = set(loop.params), []
+    for op in loop.body.ops:
+        if not reached.isdisjoint(nodes.values_read_by(op)):
+            reached.update(op.results)
+            found.append(op)
+    return found
+
+
+def longest_chain(ops: Iterable[Op], lanes: int) -> float:
+    """The time of some operations on a core that has no limit but their latencies."""
+    ready: dict[Op | None, float] = {}
+    for op in ops:
+        if isinstance(op, nodes.MapOp) and op.fn != "select":
+            own = own_cost(op) * (rates.FLOAT_LATENCY if op.result.dtype.kind == "f" else 1)
+        elif isinstance(op, nodes.LoopOp):
+            own = trips(op) * longest_chain(_on_cycles(op), lanes)
+        elif isinstance(op, nodes.IfOp):
+            own = max(longest_chain(block.ops, lanes) for block in op.blocks)
+        elif isinstance(op, nodes.CallOp):
+            own = _chain_of(op.function, lanes)
+        else:
+            own = cost_alone(op, lanes)
+        ready[op] = own + max((ready.get(x.op, 0) for x in nodes.values_read_by(op)), default=0)
+    return max(ready.values(), default=0)
+
+
+@_compat.weakref_lru_cache
+def _chain_of(kernel: KernelIR, lanes: int) -> float:
+    return longest_chain(kernel.body.ops, lanes)
 
 
 def _divergence(op: Op, parents: Sequence[Op], varying: set[Node], machine: Machine) -> float:
@@ -225,6 +261,9 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
     sizes = {axis: _sizes(kernel, sets[axis]) for axis in axes}
     best, least, sites = None, math.inf, list(_weighted(kernel))
     waiting = sum(latency(op, parents) * count for op, parents, count in sites)
+    # The next program cannot start while one waits in a long loop.
+    loops = (op for op in kernel.body.ops if isinstance(op, nodes.LoopOp) and trips(op) >= LONG_ROW)
+    chain = longest_chain(loops, machine.lanes)
     for axis in reversed(axes):
         varying, id_, length = sets[axis], kernel.body.params[axis], kernel.grid[axis]
         if (width := _width(kernel, axis, varying, *sizes[axis], machine)) is None:
@@ -235,13 +274,15 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
             * _divergence(op, parents, varying, machine)
             for op, parents, count in sites
         )
-        cost = (cost * -(-width // machine.lanes) + waiting) * -(-length // width) / length
+        cost = (
+            max(cost * -(-width // machine.lanes) + waiting, chain) * -(-length // width) / length
+        )
         cost += _streaming(sizes[axis][1], width, machine)
         if cost < 0.99 * least:  # In a tie, the last axis is likely the contiguous one.
             best, least = Lanes(axis, width, varying), cost
     if best is None:
         return None, None
-    alone = program_cost(kernel, machine)
+    alone = max(program_cost(kernel, machine), chain)
     alone += rates.CONTROL + _streaming(sizes[best.axis][1], 1, machine)
     together = "across programs", rates.instruction_seconds(least * kernel.programs)
     apart = "along tiles", rates.instruction_seconds(alone * kernel.programs)

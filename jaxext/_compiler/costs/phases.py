@@ -16,10 +16,16 @@ from jaxext import _compat
 from jaxext._compiler.analysis.flows import Flows
 from jaxext._compiler.analysis.recurrences import Recurrences, Total, Unit
 from jaxext._compiler.analysis.uniformity import step_flows
-from jaxext._compiler.analysis.work import LONG_ROW, own_cost, trips, turns
+from jaxext._compiler.analysis.work import LONG_ROW, trips, turns
 from jaxext._compiler.costs import rates
 from jaxext._compiler.costs.choices import KERNEL, Choice, least_seconds
-from jaxext._compiler.costs.lanes import cost_alone, cost_in_lanes, latency, program_cost
+from jaxext._compiler.costs.lanes import (
+    cost_alone,
+    cost_in_lanes,
+    latency,
+    longest_chain,
+    program_cost,
+)
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import KernelIR, LoopOp, Node, Op, Value
 from jaxext._compiler.machine import GENERIC, Machine
@@ -121,22 +127,8 @@ class _PhasePlanner:
         own = cost_in_lanes(op, self.loop.counter, self.varying, self.lanes) * registers
         return (own / self.lanes + inner) * (trips(op) if isinstance(op, LoopOp) else 1)
 
-    def _wait(self, ops: Iterable[Op]) -> float:
-        """The longest chain among some operations, of which each waits for the one before."""
-        ready: dict[Op | None, float] = {}
-        for op in ops:
-            start = max((ready.get(x.op, 0) for x in nodes.values_read_by(op)), default=0)
-            is_float = any(x.dtype.kind == "f" for x in op.results)
-            if isinstance(op, nodes.MapOp) and op.fn != "select":
-                ready[op] = start + own_cost(op) * (rates.FLOAT_LATENCY if is_float else 1)
-            elif isinstance(op, LoopOp):
-                ready[op] = start + trips(op) * self._wait(_on_cycles(op))
-            else:
-                ready[op] = start + self.alone(op)
-        return max(ready.values(), default=0)
-
     def _serial_time(self, ops: Iterable[Op], units: Iterable[Unit]) -> float:
-        wait = max((self._wait(x.ops) for x in units if x.carries), default=0)
+        wait = max((longest_chain(x.ops, self.lanes) for x in units if x.carries), default=0)
         return max(sum(map(self.alone, ops)) + rates.CONTROL, wait)
 
     def _groups(self) -> list[list[Unit]]:
@@ -255,16 +247,6 @@ class _PhasePlanner:
 def _made(unit: Unit) -> Iterator[Value]:
     yield from unit.carries
     yield from (x for op in unit.ops for x in op.results)
-
-
-def _on_cycles(loop: LoopOp) -> list[Op]:
-    """About the operations that lead from one step's carries to the next one's."""
-    reached, found = set(loop.params), []
-    for op in loop.body.ops:
-        if not reached.isdisjoint(nodes.values_read_by(op)):
-            reached.update(op.results)
-            found.append(op)
-    return found
 
 
 @_compat.weakref_lru_cache
