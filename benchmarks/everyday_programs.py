@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy import stats
 
 
 def normal(*shape, scale=1.0):
@@ -408,6 +409,47 @@ def digits_grad():
     return loss, (weights, normal(64, 28, 28, 1)), jax.grad
 
 
+def volatility_grad():
+    """The likelihood of one series of returns under a GARCH model with Student's errors."""
+
+    def loss(p, returns):
+        def step(variance, x):
+            surprise = -stats.t.logpdf(x, 5, p[0], jnp.sqrt(variance))
+            return p[1] + p[2] * (x - p[0]) ** 2 + p[3] * variance, surprise
+
+        return lax.scan(step, 1.0, returns)[1].mean()
+
+    return loss, (jnp.array([0, 0.1, 0.1, 0.8]), normal(20_000)), jax.value_and_grad
+
+
+def spin_flips():
+    """One Metropolis chain on an Ising lattice, a spin at a time."""
+
+    def step(spins, key):
+        where, whether = jax.random.split(key)
+        i, j = jax.random.randint(where, (2,), 0, 32)
+        around = spins[(i + 1) % 32, j] + spins[i - 1, j] + spins[i, (j + 1) % 32] + spins[i, j - 1]
+        flips = jax.random.uniform(whether) < jnp.exp(-0.8 * spins[i, j] * around)
+        return spins.at[i, j].multiply(jnp.where(flips, -1, 1)), None
+
+    def run(spins, key):
+        return lax.scan(step, spins, jax.random.split(key, 20_000))[0]
+
+    return run, (jnp.sign(normal(32, 32)), jax.random.key(0))
+
+
+def lorenz_ring():
+    """Lorenz's model of 40 variables on a ring, with a forcing too weak for chaos."""
+
+    def slope(x):
+        return (jnp.roll(x, -1) - jnp.roll(x, 2)) * jnp.roll(x, 1) - x + 0.8
+
+    def step(x):
+        return x + 0.001 * slope(x + 0.0005 * slope(x))
+
+    return lambda x: repeated(step, x, 5000), (normal(40),)
+
+
 PROGRAMS = {
     make.__name__: make
     for make in (
@@ -417,5 +459,6 @@ PROGRAMS = {
         *(local_kriging_grad, frequency_response, graph_attention_grad, ratings_grad),
         *(phase_field, maxwell, recurrent_grad, flocking_grad, feature_planes_grad),
         *(long_series_grad, physics_informed_grad, attention_grad, digits_grad, qubits_grad),
+        *(volatility_grad, spin_flips, lorenz_ring),
     )
 }

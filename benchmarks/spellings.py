@@ -55,7 +55,25 @@ def message_passing(w: Workload) -> Spellings:
         edge = jx.program_id(0)
         jx.atomic_add(out, dst[edge], x[src[edge]] * weight[edge])
 
-    return {"blocks of 500": blocked, "one a program": scalar}
+    @jx.kernel(out_shape=w.args[0], grid=n)
+    def looped(x, weight, src, dst, out):
+        def add(k, _):
+            jx.atomic_add(out, (dst[edge], k), x[src[edge], k] * weight[edge])
+
+        edge = jx.program_id(0)
+        lax.fori_loop(0, x.shape[1], add, None)
+
+    width = w.args[0].shape[1]
+
+    @jx.kernel(out_shape=w.args[0], grid=jx.cdiv(n * width, 1024))
+    def flat(x, weight, src, dst, out):
+        cell, live = _lanes(1024, n * width)
+        edge, k = divmod(cell, width)
+        source, target, scale = (jx.load(ref, edge, mask=live) for ref in (src, dst, weight))
+        jx.atomic_add(out, (target, k), jx.load(x, (source, k), mask=live) * scale, mask=live)
+
+    others = {"a loop along each row": looped, "a flat index": flat}
+    return {"blocks of 500": blocked, "one a program": scalar} | others
 
 
 def splat(w: Workload) -> Spellings:

@@ -232,7 +232,8 @@ def _width(
     room = min(machine.l1_bytes, GENERIC.l1_bytes) // 8
     work = program_work(kernel) * kernel.programs
     # A loop on a few cells waits for its last step, so it wants no more groups than threads.
-    threads = rates.wanted_threads(work / machine.lanes, kernel.programs, machine)
+    filled = min(tile / 4 / LONG_ROW, 1)  # `work` takes each tile for a row at least.
+    threads = rates.wanted_threads(filled * work / machine.lanes, kernel.programs, machine)
     groups = threads if tile <= _FEW_BYTES and not diverges else GENERIC.cores
     while width > GENERIC.lanes:
         is_spread = kernel.programs > groups * width * 3 // 4 or not controls

@@ -162,6 +162,7 @@ def test_a_sum_of_floats_keeps_the_order_that_was_written(plans):
 
     assert running(np.zeros(1000, np.float32)) == 2**25
     assert plans == ["VS"]
+    assert "steps of a loop at a time" in jx.explain(running, f32(1000)).kernels[0].vectorised
 
 
 def test_a_loop_along_gathered_rows_becomes_a_run(plans):

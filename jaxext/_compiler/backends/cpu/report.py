@@ -8,6 +8,7 @@ from jaxext._compiler.analysis.liveness import waits
 from jaxext._compiler.analysis.work import SHORT_ROW, program_work, turns, vector_axis
 from jaxext._compiler.backends.cpu.codegen.module import LLVMModule
 from jaxext._compiler.backends.cpu.schedule import Schedule
+from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, Op
@@ -82,12 +83,16 @@ def _is_copy(kernel: KernelIR, op: nodes.StoreOp) -> bool:
     return is_copied and 0 < 8 * sum(x.place.access.size for x in others) <= op.x.size
 
 
-def _vectors(kernel: KernelIR, lanes: Lanes | None) -> str:
+def _vectors(stage: Stage) -> str:
+    kernel, lanes, steps = stage.programs, stage.lanes, f"{stage.steps} steps of a loop at a time"
     if lanes:
         controls = (op for op in kernel.ops if isinstance(op, nodes.ControlOp))
         masks = ", with masks where they diverge" if not lanes.varying.isdisjoint(controls) else ""
         length = kernel.grid[lanes.axis]
-        return f"{lanes.width} programs at a time, along an axis of {length:,}{masks}"
+        both = f", and {steps}" if stage.steps > 1 else ""
+        return f"{lanes.width} programs at a time, along an axis of {length:,}{masks}{both}"
+    if stage.steps > 1:
+        return steps
     if any(x.size >= 8 for op in kernel.ops for x in (*op.args, *op.results)):
         return "along the tiles of each program"
     if kernel.programs > 1:
@@ -116,7 +121,7 @@ def _slow_paths(written: KernelIR, code: LLVMModule) -> list[SlowPath]:
     slow, line = [*_in_order(written), *_in_operations(kernel, stage.lanes)], first_line(kernel)
     # If tracing put the programs in order, it has given the reason.
     is_one_program = written.programs == 1 and not written.slow_paths and code.team == 1
-    has_vectors = not _vectors(kernel, stage.lanes).startswith("none")
+    has_vectors = not _vectors(stage).startswith("none")
     if not slow and (kernel.programs == 1 or not has_vectors) and is_one_program:
         advice = "Independent runs belong in a `grid`, or in one `vmap`."
         slow.append(SlowPath("the body", line, "it is one program, so it has one thread", advice))
@@ -137,7 +142,7 @@ def describe(written: KernelIR, modules: Sequence[LLVMModule]) -> Facts:
     schedules = {buffer: stage.schedule for stage in stages for buffer in stage.programs.outputs}
     return Facts(
         max(main.schedule.threads, *(code.team for code in modules if code.stage is main)),
-        _vectors(main.programs, main.lanes),
+        _vectors(main),
         {f"{k}: {b.name}": _writes(schedules[b], b) for k, b in enumerate(main.whole.outputs)},
         max(code.workspace for code in modules),
         tuple(dict.fromkeys(path for code in modules for path in _slow_paths(written, code))),

@@ -22,11 +22,15 @@ from jaxext._compiler.passes.vectorize import vectorize
 
 
 class Stage(NamedTuple):
-    """`programs` is the stage's slice of `whole`, before its programs became lanes."""
+    """`programs` is the stage's slice of `whole`, before its programs or its steps became lanes.
+
+    At most so many `steps` of a loop run at once.
+    """
 
     whole: KernelIR
     programs: KernelIR
     lanes: Lanes | None
+    steps: int
     schedule: Schedule
     seconds: float
     choices: list[Choice]
@@ -37,9 +41,9 @@ def _stage(whole: KernelIR, programs: KernelIR, machine: Machine) -> Stage:
     if lanes and choice and (better := along_steps(programs, choice, machine)):
         lanes, choice = None, better
     kernel = pipeline.CPU_LANES(vectorize(programs, lanes)) if lanes else programs
-    if not lanes or lanes.width < GENERIC.lanes:
-        if phases := choose_phases(kernel, machine):
-            kernel = pipeline.CPU_LANES(split_loops(kernel, phases))
+    phases = {} if lanes and lanes.width >= GENERIC.lanes else choose_phases(kernel, machine)
+    kernel = pipeline.CPU_LANES(split_loops(kernel, phases)) if phases else kernel
+    steps = max((plan.width for plan in phases.values()), default=1)
     kernel = pipeline.CPU_VECTORS(kernel)
     found = schedule(kernel, machine, sum(b.nbytes for b in whole.outputs))
     # It is counted before the lanes, so that stages with and without them can be compared.
@@ -48,7 +52,7 @@ def _stage(whole: KernelIR, programs: KernelIR, machine: Machine) -> Stage:
     if min(machine.cores, kernel.programs) > 1:
         work = instructions(kernel, machine)
         choices.append(record_threads(work, found.threads, found.wanted, found.speed, machine))
-    return Stage(whole, programs, lanes, found, alone / found.speed, choices)
+    return Stage(whole, programs, lanes, steps, found, alone / found.speed, choices)
 
 
 def _slices(kernel: KernelIR) -> list[KernelIR]:
