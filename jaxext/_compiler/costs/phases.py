@@ -257,7 +257,7 @@ def choose_phases(kernel: KernelIR, machine: Machine) -> Mapping[LoopOp, Phases]
     for op, parents in () if kernel.prints else kernel.sites:
         if not isinstance(op, LoopOp) or not in_lanes.isdisjoint((op, *parents)):
             continue
-        if not op.conditional and op.count.bounds[1] < 2**31 and trips(op) >= LONG_ROW:
+        if not op.conditional and op.count.dtype.kind == "i" and trips(op) >= LONG_ROW:
             if plan := _PhasePlanner(kernel, op, machine).plan():
                 found[op] = plan
                 in_lanes.update(
@@ -276,11 +276,15 @@ def step_totals(kernel: KernelIR, machine: Machine) -> tuple[float, float, float
 
 def along_steps(kernel: KernelIR, lanes: Choice, machine: Machine) -> Choice | None:
     """The choice of steps as lanes, if that is better than the choice of programs as lanes."""
-    if lanes.seconds * machine.lanes < 2 * lanes.rejected_seconds:
+    each = rates.instruction_seconds(kernel.programs)
+    alone = program_cost(kernel, machine) + rates.CONTROL
+    if lanes.seconds * machine.lanes < 2 * each * alone:  # No vector could be much fuller.
         return None
     instructions, _, after = step_totals(kernel, machine)
-    saved = rates.instruction_seconds((instructions - after) * kernel.programs)
-    if (seconds := lanes.rejected_seconds - saved) >= lanes.seconds:
+    if (
+        not instructions
+        or (seconds := each * (max(alone - instructions, 0) + after)) >= lanes.seconds
+    ):
         return None
     return Choice(lanes.subject, "along steps", seconds, *lanes[1:3], lanes.reason)
 

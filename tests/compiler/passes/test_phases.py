@@ -12,8 +12,8 @@ from jax import lax
 from jax.scipy import stats
 
 import jaxext as jx
-from tests.fusion.helpers import assert_same, total
-from tests.kernels.helpers import assert_same_function, f32, i32, normal, run
+from tests.fusion.helpers import assert_same
+from tests.kernels.helpers import as_kernel, assert_same_function, f32, i32, normal, run
 
 
 @pytest.fixture
@@ -152,7 +152,8 @@ def test_fused_recursions(fn, phases, plans):
     args = normal(2), normal(3001)
     assert_same(jx.fuse(fn)(*args), jax.jit(fn)(*args))
     assert plans == [phases]
-    assert_same(*(jax.jit(jax.grad(total(f), (0, 1)))(*args) for f in (jx.fuse(fn), fn)), 2e-3)
+    gradient = lambda f: jax.jit(jax.grad(lambda *xs: f(*xs).sum(), (0, 1)))(*args)
+    assert_same(gradient(jx.fuse(fn)), gradient(fn))
 
 
 def test_a_sum_of_floats_keeps_the_order_that_was_written(plans):
@@ -182,3 +183,14 @@ def test_a_loop_along_gathered_rows_becomes_a_run(plans):
     fn = lambda *args: messages(*args, source, target)
     assert_same_function(fn, plain, normal(30, 50), normal(500))
     assert len(plans) >= 3 and set(plans) == {"V"}
+
+
+def test_a_count_of_64_bits_that_is_data(plans):
+    def running(x, count):
+        return lax.fori_loop(0, count, lambda i, y: y / 2 + jnp.sin(jnp.exp(x[i])), 1.0)
+
+    with jax.enable_x64():
+        kernel, x = jax.jit(as_kernel(running, "cpu")), jnp.linspace(-1, 1, 37)
+        for count in np.array([-3, 0, 1, 16, 37], np.int64):
+            assert_same(kernel(x, count), running(x, count), 1e-12)
+    assert plans == ["VS"]

@@ -24,7 +24,6 @@ from jaxext._compiler.ir.nodes import (
     walk,
 )
 from jaxext._compiler.ir.rewrite import Rewriter
-from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.vectorize import InLanes
 
 
@@ -61,10 +60,10 @@ class _StepBatch(InLanes):
         self.b, self.buffers, self.tapes = outer.b, outer.buffers, tapes
         self.env = {x: outer.env[x] for x in loop.free_values}
         self.is_reversed = _runs_backwards(loop)
-        b, length = self.b, outer.b.convert(outer.env[loop.count], I32)
+        b, length = self.b, outer.env[loop.count]
         idle = -trips(loop) % self.lanes if loop.is_fixed else 0
         start = b.map("sub", b.map("mul", k, self.lanes), idle)
-        self.first, steps = b.map("max", start, 0), self._lane(b.iota(I32, [self.lanes], 0))
+        self.first, steps = b.map("max", start, 0), self._lane(b.iota(k.dtype, [self.lanes], 0))
         if loop.is_fixed:
             self.count = b.map("add", b.map("min", start, 0), self.lanes)
         else:
@@ -73,7 +72,7 @@ class _StepBatch(InLanes):
         self.mask = None if is_live.number else is_live
         self.exists = None if loop.is_fixed else self.mask
         self.unmasked = _repeatable_stores(self.kernel, loop, plan.varying) if idle else set()
-        self.env[loop.counter] = b.convert(b.map("add", self.first, steps), loop.counter.dtype)
+        self.env[loop.counter] = b.map("add", self.first, steps)
 
     def _lane(self, step: Value) -> Value:
         """That of a step of the batch. The lanes follow memory, and so need no reversing."""
@@ -102,7 +101,7 @@ class _StepBatch(InLanes):
         b, outer, counter = self.b, self.outer, self.old.counter
 
         def step(i: Value, state: Values) -> Values:
-            outer.env[counter] = b.convert(b.map("add", self.first, i), counter.dtype)
+            outer.env[counter] = b.map("add", self.first, i)
             outer.env.update(zip(phase.carries, state, strict=True))
             for x in phase.reads:
                 row = self._bounded(b.load(b.row(self.tapes[x], [self._lane(i)])), x)
@@ -153,7 +152,7 @@ class _Fission(Rewriter):
         if not isinstance(op, LoopOp) or not (plan := self.plans.get(op)):
             return super().visit(op)
         b, width = self.b, plan.width
-        count = b.map("max", b.convert(self.env[op.count], I32), 0)
+        count = b.map("max", self.env[op.count], 0)
         # That is `cdiv`, in a form that cannot overflow.
         batches = b.map("add", b.map("div", b.map("sub", count, 1), width), 1)
         batches = b.map("min", batches, count)
