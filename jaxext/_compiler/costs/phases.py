@@ -9,6 +9,7 @@ Costs are in instructions for one step.
 import collections
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,8 @@ from jaxext._compiler.machine import GENERIC, Machine
 _LOCAL_BYTES = GENERIC.l2_bytes // 4
 #: A tile of so many cells has vectors enough to hide their latency.
 _FULL_TILE = 4 * GENERIC.lanes
+#: The operations of a kernel that takes no time to plan.
+_SOON_PLANNED = 100
 #: The most steps in a batch, if it has a serial phase and if it has none.
 _BATCH, _LONG_BATCH = 4 * GENERIC.lanes, 16 * GENERIC.lanes
 
@@ -141,27 +144,24 @@ class _PhasePlanner:
         return [groups[number] for number in sorted(groups)]
 
     def _gain(self, units: Iterable[Unit]) -> float:
-        return sum(self.alone(op) - self.in_lanes(op) for unit in units for op in unit.ops)
+        return math.fsum(self.alone(op) - self.in_lanes(op) for unit in units for op in unit.ops)
 
     def _unprofitable(self) -> Iterator[set[Unit]]:
         """The connected units of vector phases that save less than their tapes cost."""
         units, links = self.found.units, Flows()
         maker = {x: unit for unit in units for x in _made(unit)}
-        tapes = collections.defaultdict[Unit, set[Value]](set)
+        tapes = collections.defaultdict[Node, set[Value]](set)
+        left: dict[Node, Unit] = {x.ops[0]: x for x in units if x not in self.serial}
         for unit in units:
             for x in filter(maker.__contains__, self._read(unit)):
-                ends = [y for y in (unit, maker[x]) if y not in self.serial]
+                ends = [y.ops[0] for y in (unit, maker[x]) if y not in self.serial]
+                links.add(ends, *ends)
                 if len(ends) == 1:
                     tapes[ends[0]].add(x)
-                for end in ends:
-                    links.add([end.ops[0]], *(y.ops[0] for y in ends))
-        left = {x.ops[0]: x for x in units if x not in self.serial}
-        unit_of: dict[Node, Unit] = {**left}
         while left:
-            part = {left.pop(unit_of[x].ops[0]) for x in links.reach([next(iter(left))])}
-            cost = sum(
-                _tape_cost(x, self.lanes) for x in set().union(*map(tapes.__getitem__, part))
-            )
+            reached = links.reach([next(iter(left))])
+            part, taped = set(map(left.pop, reached)), {x for op in reached for x in tapes[op]}
+            cost = math.fsum(_tape_cost(x, self.lanes) for x in taped)
             if cost and self._gain(part) < rates.TAPE_GAIN * cost:
                 yield part
 
@@ -269,8 +269,12 @@ def choose_phases(kernel: KernelIR, machine: Machine) -> Mapping[LoopOp, Phases]
 def step_totals(kernel: KernelIR, machine: Machine) -> tuple[float, float, float]:
     """For the loops with phases, a program's `instructions` and its time `before` and `after`."""
     counts, plans = turns(kernel), choose_phases(kernel, machine)
-    rows = [[x * counts[op] * trips(op) for x in plan[-3:]] for op, plan in plans.items()]
-    instructions, before, after = (sum(row[k] for row in rows) for k in range(3))
+    instructions = before = after = 0
+    for op, plan in plans.items():
+        steps = counts[op] * trips(op)
+        instructions += steps * plan.instructions
+        before += steps * plan.before
+        after += steps * plan.after
     return instructions, before, after
 
 
@@ -278,13 +282,12 @@ def along_steps(kernel: KernelIR, lanes: Choice, machine: Machine) -> Choice | N
     """The choice of steps as lanes, if that is better than the choice of programs as lanes."""
     each = rates.instruction_seconds(kernel.programs)
     alone = program_cost(kernel, machine) + rates.CONTROL
-    if lanes.seconds * machine.lanes < 2 * each * alone:  # No vector could be much fuller.
+    is_half_full = lanes.seconds * machine.lanes < 2 * each * alone
+    if is_half_full and len(kernel.ops) > _SOON_PLANNED:
         return None
     instructions, _, after = step_totals(kernel, machine)
-    if (
-        not instructions
-        or (seconds := each * (max(alone - instructions, 0) + after)) >= lanes.seconds
-    ):
+    seconds = each * (max(alone - instructions, 0) + after)
+    if not instructions or rates.LANES_GAIN * seconds >= lanes.seconds:
         return None
     return Choice(lanes.subject, "along steps", seconds, *lanes[1:3], lanes.reason)
 

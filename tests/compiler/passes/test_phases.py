@@ -94,6 +94,7 @@ def random_loop(seed):
                 lambda c, y: 5 * c + y,
                 lambda c, y: 0 * c + y,
             ]
+            ways += [jnp.minimum, jnp.bitwise_and, jnp.bitwise_or]
             new = [rng.choice([*ways, lambda c, y: c])(c, scalar()) for c in carries]
             return new[::-1] if shapes == shapes[::-1] and rng.random() < 0.3 else new
 
