@@ -116,3 +116,24 @@ def test_the_gradient_of_a_stencil(shifts, by_rows):
         expected[2 + a :][:n, b : b + m] += (k + 1) * seed
     (found,) = jax.vjp(stencil, jnp.zeros((n, m + 2)))[1](seed)
     np.testing.assert_allclose(found, expected[2:-3], atol=1e-5)
+
+
+@pytest.mark.usefixtures("always_lanes")
+@given(
+    st.sampled_from([(2, 2), (2, 3), (3, 3), (3, 1, 2), (4, 4), (2, 2, 2), (7, 5)]),
+    st.sampled_from([16, 37, 300]),
+    st.sampled_from([np.float32, np.int8, np.bool_]),
+)
+def test_small_matrices_that_move_as_rows(shape, length, dtype):
+    x = np.random.default_rng(length).integers(0, 3, (length, *shape)).astype(dtype)
+
+    @jx.kernel(out_shape=(x, jax.ShapeDtypeStruct((3, *shape), np.int32)), grid=length)
+    def flipped(x, out, sums):
+        i = jx.program_id(0)
+        jx.store(out, i, jnp.flip(x[length - 1 - i]), mask=i % 5 > 0)
+        jx.atomic_add(sums, i % 3, x[i].astype(np.int32))
+
+    out = np.flip(x).copy()
+    out[::5] = 0
+    sums = np.stack([x[k::3].sum(0) for k in range(3)])
+    np.testing.assert_equal(jax.device_get(flipped(x)), (out, sums))
