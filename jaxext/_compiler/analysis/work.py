@@ -149,7 +149,7 @@ def trips(loop: nodes.LoopOp) -> int:
     low, high = loop.count.bounds
     if loop.is_bounded:
         return (max(low, 0) + high + 1) // 2
-    if not loop.conditional and (typical := _typical(loop.count)):
+    if not loop.conditional and (typical := _typical(loop.count) or 0) > 0:
         return typical
     return min(high, 2 if loop.conditional and _only_retries(loop) else GUESSED_TRIPS)
 
