@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from jaxext._compiler.analysis.lanes import cell_stride, lane_stride
 from jaxext._compiler.analysis.ownership import is_overwritten
 from jaxext._compiler.analysis.work import trips
@@ -29,7 +27,8 @@ from jaxext._compiler.passes.vectorize import InLanes
 
 def _runs_backwards(loop: LoopOp) -> bool:
     places = (op.place for op, _ in walk(loop.body.ops) if isinstance(op, MemoryOp))
-    return sum(np.sign(cell_stride(place, loop.counter)) for place in places) < 0
+    strides = [cell_stride(place, loop.counter) for place in places]
+    return sum(stride < 0 for stride in strides) > sum(stride > 0 for stride in strides)
 
 
 def _repeatable_stores(kernel: KernelIR, loop: LoopOp, varying: set[Node]) -> set[Op]:
