@@ -32,11 +32,17 @@ def _fused_into(graph: Graph, k: int) -> int:
     return reader if not others and (name in _ELEMENTWISE or name in REDUCTIONS) else -1
 
 
-def _stacks(eqn: Eqn, x: core.Var) -> bool:
-    if eqn.primitive.name != "scan":
-        return False
-    fixed, carried = _compat.scan_counts(eqn)
-    return x in variables(eqn.invars[fixed + carried :]) or x in eqn.outvars[carried:]
+def _stacks(region: Region) -> set[core.Var]:
+    """The values that only its scans use, a row at a time."""
+    by_rows, whole = set[core.Var](), set[core.Var]()
+    for eqn in (region.graph.eqns[k] for k in region.members):
+        is_scan = eqn.primitive.name == "scan"
+        fixed, carried = (
+            _compat.scan_counts(eqn) if is_scan else (len(eqn.invars), len(eqn.outvars))
+        )
+        by_rows.update(variables(eqn.invars[fixed + carried :]), eqn.outvars[carried:])
+        whole.update(variables(eqn.invars[: fixed + carried]), eqn.outvars[:carried])
+    return by_rows - whole
 
 
 def _edge(x: core.Var, axis: int | None = None, region: Region | None = None) -> Edge:
@@ -44,14 +50,12 @@ def _edge(x: core.Var, axis: int | None = None, region: Region | None = None) ->
     if region is None:
         return Edge(shape, dtype.itemsize, axis)
     outer = [level.axis(x) for level in region.outer]
-    graph, is_table = region.graph, region.held.get(x) is Held.TABLE
-    near = (k for k in (*graph.users[x], graph.makers.get(x)) if k in region.members)
-    is_stack = all(_stacks(graph.eqns[k], x) for k in near if k is not None)
-    return Edge(shape, dtype.itemsize, axis, is_table, outer, is_stack)
+    return Edge(shape, dtype.itemsize, axis, region.held.get(x) is Held.TABLE, outer)
 
 
 def kernel_load(region: Region, machine: Machine) -> rates.Load:
-    edges = [_edge(x, axis, region) for x, axis in region.edges.items()]
+    stacks, pairs = _stacks(region), region.edges.items()
+    edges = [_edge(x, axis, region)._replace(is_stack=x in stacks) for x, axis in pairs]
     if region.is_wide:  # Only the whole kernel shows which of its tiles are stored.
         steps = steps_of(Axes(assemble(region, {}, "", "cpu").kernels[0]), True)
         return region_load([cost_of(steps, (), 1)], 1, edges, machine)
