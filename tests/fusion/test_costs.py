@@ -184,7 +184,7 @@ def test_kernels_in_each_step_must_save_a_good_part_of_a_loop():
 @pytest.mark.no_region
 def test_small_kernels_are_not_put_between_callbacks():
     def step(x, i):
-        return jnp.sin(jnp.tanh(x)) + jax.pure_callback(np.float32, jnp.float32(0), i), None
+        return jnp.exp(jnp.tanh(x)) + jax.pure_callback(np.float32, jnp.float32(0), i), None
 
     f = jx.fuse(lambda x: lax.scan(step, x, jnp.arange(9))[0])
     assert "jaxext_kernel" not in text_of(f, normal(3000))
