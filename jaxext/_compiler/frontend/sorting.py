@@ -3,7 +3,7 @@
 A few largest items are picked one by one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,12 @@ from jaxtyping import Array
 from jaxext.primitives import atomic_add, load, store
 
 #: Counting takes as long as one pass of the radix sort, on an axis of this length.
-_COUNTED_PER_PASS, _DIGIT_BITS = 64, 8
-_LONGEST_COUNTED, _MOST_PICKED = 256, 64
+_COUNTED_PER_PASS, _DIGIT_BITS = 96, 8
+_LONGEST_COUNTED, _MOST_PICKED = 384, 64
 #: An axis this short is permuted with selects, and never goes through memory.
 _LONGEST_SELECTED = 6
+#: On a longer axis, ties are broken after the count, and each turn of it takes several items.
+_LONGEST_WITH_TIES, _AT_ONCE = 32, 4
 
 
 def total_order(x: Array) -> Array:
@@ -52,11 +54,8 @@ def _by_digit(state: Sequence[Array], shift: Array) -> tuple[list[Array], None]:
     counts = jax.new_ref(jnp.zeros((*key.shape[:-1], 2**_DIGIT_BITS), np.int32))
     ranks = atomic_add(counts, digits, jnp.ones(key.shape, np.int32))
     starts = lax.cumsum(counts[...], axis) - counts[...]
-    targets = _at(load(jax.new_ref(starts), digits) + ranks, axis)
-    moved = [jax.new_ref(jnp.zeros_like(x)) for x in state]
-    for ref, x in zip(moved, state, strict=True):
-        store(ref, targets, x)
-    return [ref[...] for ref in moved], None
+    targets = load(jax.new_ref(starts), digits) + ranks
+    return [_placed(x, targets, axis) for x in state], None
 
 
 def _by_radix(key: Array, *others: Array) -> list[Array]:
@@ -81,29 +80,54 @@ def _is_long(key: Array, axis: int) -> bool:
     return key.shape[axis] > min(_COUNTED_PER_PASS * passes, _LONGEST_COUNTED)
 
 
+def _ranks(keys: Sequence[Array], axis: int) -> Array:
+    """How many items come before each, by a comparison of all pairs."""
+    n, lane = keys[0].shape[axis], lax.broadcasted_iota(np.int32, keys[0].shape, axis)
+    sees_ties = n <= _LONGEST_WITH_TIES
+
+    def count(positions: Iterable[Array | int], ranks: Array) -> Array:
+        for k in positions:
+            is_before = k < lane if sees_ties else None
+            for key in reversed(keys):
+                other = lax.dynamic_slice_in_dim(key, k, 1, axis)
+                is_less = other < key
+                is_before = is_less if is_before is None else is_less | ((other == key) & is_before)
+            ranks = ranks + is_before
+        return ranks
+
+    ranks, at_once = jnp.zeros_like(lane), 1 if sees_ties else _AT_ONCE
+    if n <= _LONGEST_SELECTED:
+        return count(range(n), ranks)
+
+    def turn(k: Array, ranks: Array) -> Array:
+        return count((k * at_once + j for j in range(at_once)), ranks)
+
+    ranks = lax.fori_loop(np.int32(0), np.int32(n // at_once), turn, ranks)
+    ranks = count(range(n - n % at_once, n), ranks)
+    if sees_ties:
+        return ranks
+    ties = jax.new_ref(jnp.zeros_like(lane))  # An atomic takes its lanes in order.
+    return ranks + atomic_add(ties, _at(ranks, axis), jnp.ones_like(lane))
+
+
+def _placed(x: Array, ranks: Array, axis: int) -> Array:
+    """`x` with its lanes along an axis moved to the positions of a permutation."""
+    if (n := x.shape[axis]) > _LONGEST_SELECTED:
+        store(ref := jax.new_ref(jnp.zeros_like(x)), _at(ranks, axis), x)
+        return ref[...]
+    lane = lax.broadcasted_iota(np.int32, x.shape, axis)
+    moved = jnp.broadcast_to(lax.slice_in_dim(x, 0, 1, axis=axis), x.shape)
+    for k in range(1, n):
+        item, rank = (lax.slice_in_dim(y, k, k + 1, axis=axis) for y in (x, ranks))
+        moved = jnp.where(rank == lane, item, moved)
+    return moved
+
+
 def _order(keys: Sequence[Array], axis: int) -> Array:
     """The stable permutation that sorts by integer keys, the first of which counts most."""
     if _is_long(keys[0], axis):
         return _radix_order(keys, axis)
-    n, lane = keys[0].shape[axis], lax.broadcasted_iota(np.int32, keys[0].shape, axis)
-
-    def count(k: Array | int, ranks: Array) -> Array:
-        is_before = k < lane
-        for key in reversed(keys):
-            other = lax.dynamic_slice_in_dim(key, k, 1, axis)
-            is_before = (other < key) | ((other == key) & is_before)
-        return ranks + is_before
-
-    if n <= _LONGEST_SELECTED:
-        ranks = jnp.zeros_like(lane)
-        for k in range(n):
-            ranks = count(k, ranks)
-        places = (lax.slice_in_dim(ranks, k, k + 1, axis=axis) == lane for k in range(n))
-        return sum((np.int32(k) * x for k, x in enumerate(places)), jnp.zeros_like(lane))
-    ranks = lax.fori_loop(np.int32(0), np.int32(n), count, jnp.zeros_like(lane))
-    order = jax.new_ref(jnp.zeros_like(lane))
-    store(order, _at(ranks, axis), lane)
-    return order[...]
+    return _placed(lax.broadcasted_iota(np.int32, keys[0].shape, axis), _ranks(keys, axis), axis)
 
 
 def sort(*xs: Array, dimension: int, num_keys: int, **_: object) -> list[Array]:
@@ -119,6 +143,8 @@ def sort(*xs: Array, dimension: int, num_keys: int, **_: object) -> list[Array]:
             if jnp.issubdtype(part.dtype, np.floating):
                 part = jnp.where(part != part, np.nan, jnp.where(part == 0, 0, part))
             keys.append(total_order(part))
+    if len(xs) == 1 and not _is_long(keys[0], dimension):
+        return [_placed(xs[0], _ranks(keys, dimension), dimension)]
     order = _order(keys, dimension)
     return [_take(x, order, dimension) for x in xs]
 
