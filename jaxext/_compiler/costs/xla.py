@@ -333,6 +333,17 @@ class _Estimator:
         load["large product" if is_large_product(eqn) else "library product"] += vectors / threads
         load["library row"] += count * sides[2] / threads
 
+    def library_sum(self, eqn: Eqn) -> None:
+        shape, results = shape_of(eqn.invars[0]), math.prod(shape_of(eqn.outvars[0]))
+        threads, size = self.threads(_compat.nbytes(eqn.invars[0].aval)), math.prod(shape)
+        self.load["library call"] += 1
+        row = math.prod(shape[max(a for a in eqn.params["axes"] if shape[a] > 1) + 1 :])
+        if 1 < row < LONG_ROW:  # It adds short rows one by one, and gains nothing from threads.
+            self.load["library row"] += (size / 4 + results) / row
+        else:
+            self.load["library reduced element"] += size / threads
+            self.load["library row"] += results / threads / min(row, self.machine.lanes)
+
     def reduction(self, eqn: Eqn) -> None:
         """LLVM unrolls a few terms, and then its vectors run along the results."""
         x, is_search = eqn.invars[0], eqn.primitive.name in ("argmax", "argmin")
@@ -395,11 +406,7 @@ class _Estimator:
             for jaxpr in eqn.params["branches"]:
                 self.include(jaxpr)
         elif is_library_sum(eqn):
-            threads = self.threads(_compat.nbytes(eqn.invars[0].aval))
-            load["library call"] += 1
-            load["library reduced element"] += size / threads
-            at_once = 1 if _reduces_rows(eqn) else self.machine.lanes
-            load["library row"] += math.prod(shape_of(eqn.outvars[0])) / threads / at_once
+            self.library_sum(eqn)
         elif name in REDUCTIONS or name in SMALL_REDUCTIONS:
             self.reduction(eqn)
         elif name.startswith("scatter"):
