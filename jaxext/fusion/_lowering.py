@@ -223,9 +223,12 @@ def _write_recipe(
         if region and isinstance(compiled, Compiled):
             if backend == "cpu" and shards.devices == 1:
                 compiled = _over_carries(region, compiled, carries)
-            steps.append(_region_step(region, compiled, read(region.inputs), shards))
-            define(region.outputs)
-            continue
+            try:
+                steps.append(_region_step(region, compiled, read(region.inputs), shards))
+                define(region.outputs)
+                continue
+            except Unsupported as error:  # Only LLVM has yet to refuse it.
+                fault("the code", source_line(region.anchor.source_info.traceback), error)
         for eqn in (graph.eqns[k] for k in (sorted(region.members) if region else [node])):
             fused = [] if eqn in found.whole else _fused_bodies(eqn, machine, shards)
             steps.append(KeptStep(read(eqn.invars), eqn, fused))

@@ -17,6 +17,6 @@ def small_functions(segment=(3, 12), most_operands=40):
         mock.patch.object(program, "_MOST_OPERANDS", most_operands),
         mock.patch.object(spill, "_MOST_YIELDED", 1),
         mock.patch.multiple(module, _MOST_LINES=0, _MOST_INLINED=0),
-        mock.patch.object(llvm, "_MOST_LINES", 0),
+        mock.patch.object(llvm, "MOST_LINES", 0),
     ):
         yield

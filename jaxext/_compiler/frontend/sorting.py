@@ -87,11 +87,10 @@ def _ranks(keys: Sequence[Array], axis: int) -> Array:
 
     def count(positions: Iterable[Array | int], ranks: Array) -> Array:
         for k in positions:
-            is_before = k < lane if sees_ties else None
+            is_before = k < lane if sees_ties else False
             for key in reversed(keys):
                 other = lax.dynamic_slice_in_dim(key, k, 1, axis)
-                is_less = other < key
-                is_before = is_less if is_before is None else is_less | ((other == key) & is_before)
+                is_before = (other < key) | ((other == key) & is_before)
             ranks = ranks + is_before
         return ranks
 

@@ -11,6 +11,7 @@ from jaxext import _compat
 from jaxext._compiler.backends.cpu import report
 from jaxext._compiler.backends.cpu.cache import cached, storable
 from jaxext._compiler.backends.cpu.codegen import module
+from jaxext._compiler.backends.cpu.native import worker
 from jaxext._compiler.backends.cpu.stages import stages
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir.nodes import KernelIR
@@ -41,6 +42,7 @@ class NativeKernel:
 
 @_compat.weakref_lru_cache
 def _write(kernel: KernelIR, machine: Machine) -> list[module.LLVMModule]:
+    worker.prepare()
     unpinned = dataclasses.replace(kernel)  # The result must not keep its key alive.
     return [module.write(stage, machine) for stage in stages(unpinned, machine)]
 

@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxext as jx
 from jaxext._compiler.backends.cpu.codegen import module
-from jaxext._compiler.backends.cpu.native import llvm
+from jaxext._compiler.backends.cpu.native import jit
 from tests.compiler.limits import small_functions
 from tests.fusion import harsh_programs
 from tests.fusion.helpers import assert_same, normal
@@ -21,15 +21,15 @@ from tests.kernels import harsh_kernels, random_kernels
 @pytest.fixture
 def functions(monkeypatch):
     """The lines of each function that LLVM is given for a kernel, but for the outermost one."""
-    found, optimize = [], llvm.optimize
+    found, build = [], jit.build
 
-    def spy(text, target):
+    def spy(text):
         if "@programs" in text:
             bodies = re.findall(r"@function\d+\([^\n]*\{\n(.*?)\n\}", text, re.DOTALL)
             found.extend(body.count("\n") for body in bodies)
-        return optimize(text, target)
+        return build(text)
 
-    monkeypatch.setattr(llvm, "optimize", spy)
+    monkeypatch.setattr(jit, "build", spy)
     monkeypatch.setattr(module, "_MOST_LINES", 0)  # So that these need not be very large.
     return found
 

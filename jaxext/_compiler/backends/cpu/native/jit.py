@@ -21,7 +21,8 @@ import llvmlite.binding as llvm
 
 from jaxext._compiler.backends.cpu.cache import cached
 from jaxext._compiler.backends.cpu.native import layouts, libraries, printing, runtime
-from jaxext._compiler.backends.cpu.native.llvm import compile_module, target_machine
+from jaxext._compiler.backends.cpu.native.llvm import target_machine
+from jaxext._compiler.backends.cpu.native.worker import compile_module
 from jaxext._compiler.machine import host
 
 #: The name is all that XLA shows to a process that lacks the handler, so it says what to do.

@@ -1,31 +1,44 @@
-"""Run LLVM on the text of a module, to get object code."""
+"""Run LLVM on the text of a module, to get object code.
+
+`worker.py` runs this file in a process that has llvmlite and the standard library alone.
+"""
 
 import contextlib
+import pickle
+import sys
 from collections.abc import Iterator
+from typing import Protocol
 
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from jaxext._compiler.machine import Machine
-
 #: A longer module gets only the passes that tidy its variables, addresses and loops. That halves
 #: LLVM's time, and its code runs about as fast.
-_MOST_LINES = 4000
+MOST_LINES = 4000
 
 
-def target_machine(target: Machine) -> llvm.TargetMachine:
+class Target(Protocol):
+    @property
+    def triple(self) -> str: ...
+    @property
+    def cpu(self) -> str: ...
+    @property
+    def features(self) -> str: ...
+
+
+def target_machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     found = llvm.Target.from_triple(target.triple)
     return found.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
 
 
-def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, lines: int) -> None:
+def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, is_short: bool) -> None:
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = False  # The code has its vectors.
     options.loop_unrolling = False
     builder = llvm.create_pass_builder(machine, options)
-    if lines <= _MOST_LINES:
+    if is_short:
         passes = builder.getModulePassManager()
     else:
         passes = llvm.create_new_module_pass_manager()
@@ -41,7 +54,9 @@ def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, lines: int)
 
 
 @contextlib.contextmanager
-def optimize(text: str, target: Machine) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+def optimize(
+    text: str, target: Target, most_lines: int = MOST_LINES
+) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
     """The module has a context of its own, since a context never frees a constant.
 
     It must be closed before that context, and the garbage collector keeps no order.
@@ -53,15 +68,22 @@ def optimize(text: str, target: Machine) -> Iterator[tuple[llvm.ModuleRef, llvm.
     ):
         module.data_layout = str(machine.target_data)
         module.verify()
-        _run_passes(module, machine, text.count("\n"))
+        _run_passes(module, machine, text.count("\n") <= most_lines)
         yield module, machine
 
 
-def compile_module(text: str, symbol: str, target: Machine) -> bytes:
-    """The object code of a module, whose `@handler` gets the name `symbol`.
-
-    It becomes part of the StableHLO, so equal arguments must give equal bytes.
-    """
-    text = text.replace("define ptr @handler(", f"define ptr @{symbol}(")
-    with optimize(text, target) as (module, machine):
+def emit(text: str, target: Target, most_lines: int) -> bytes:
+    with optimize(text, target, most_lines) as (module, machine):
         return machine.emit_object(module)
+
+
+def serve() -> None:
+    """Answer requests for `emit` until the input ends. An empty one asks for a sign of life."""
+    while True:
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            answer = emit(*request) if request else b""
+        except Exception as error:
+            answer = error
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.flush()

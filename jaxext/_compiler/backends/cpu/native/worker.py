@@ -1,0 +1,116 @@
+"""Run LLVM in a process of its own, since a fault in LLVM ends the process that it runs in.
+
+One worker compiles all modules, with `serve` in `llvm.py`.
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import types
+from pathlib import Path
+from typing import cast
+
+from jaxext._compiler.ir.source import Unsupported
+from jaxext._compiler.machine import Machine
+
+_START = "import runpy, sys; sys.path += sys.argv[2:]; runpy.run_path(sys.argv[1])['serve']()"
+_LOST = OSError, EOFError, pickle.UnpicklingError
+
+
+def _launch() -> subprocess.Popen[bytes] | None:
+    """`None` where Python is part of another program, or may not start a process."""
+    origin = getattr(sys.modules.get("llvmlite"), "__file__", None)
+    is_python = Path(sys.executable or "").name.lower().startswith("python")
+    if not origin or not is_python or hasattr(sys, "frozen"):
+        return None
+    script, packages = Path(__file__).with_name("llvm.py"), Path(origin).parents[1]
+    with contextlib.suppress(OSError):
+        return subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _START, script, packages],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            cwd=os.sep,  # On Windows, it would keep the user from deleting a folder.
+            start_new_session=True,  # An interrupt from the terminal is for the user's program.
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+    return None
+
+
+class _Worker:
+    """It `is_possible` until a new process fails to answer."""
+
+    def __init__(self) -> None:
+        self.is_possible = True
+        self.forget()
+
+    def forget(self) -> None:
+        self.lock, self.process = threading.Lock(), None
+
+    def start(self) -> None:
+        if self.process and self.process.poll() is not None:
+            self.stop()
+        if self.is_possible and not self.process:
+            self.process = _launch()
+
+    def stop(self) -> None:
+        process, self.process = self.process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+    def ask(self, *request: object) -> bytes | Exception | None:
+        """`None` if there is no process, or it ends first."""
+        answer = None
+        try:
+            if self.process and self.process.stdin and self.process.stdout:
+                pickle.dump(request, self.process.stdin)
+                self.process.stdin.flush()
+                answer = pickle.load(self.process.stdout)
+        except _LOST:
+            pass
+        finally:
+            if answer is None:  # After an interrupt, it would answer the next request with this.
+                self.stop()
+        return answer
+
+    def is_ready(self) -> bool:
+        self.start()
+        self.is_possible = self.ask() is not None
+        return self.is_possible
+
+
+_worker = _Worker()
+atexit.register(_worker.stop)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_worker.forget)
+
+
+def prepare() -> None:
+    """Let the worker load LLVM while this process writes a module."""
+    with _worker.lock:
+        _worker.start()
+
+
+def compile_module(text: str, symbol: str, machine: Machine) -> bytes:
+    """The object code of a module, whose `@handler` gets the name `symbol`.
+
+    It becomes part of the StableHLO, so equal arguments must give equal bytes.
+    """
+    from jaxext._compiler.backends.cpu.native import llvm  # This file must import without LLVM.
+
+    target = cast(llvm.Target, types.SimpleNamespace(**dataclasses.asdict(machine)))
+    text = text.replace("define ptr @handler(", f"define ptr @{symbol}(")
+    request = text, target, llvm.MOST_LINES
+    with _worker.lock:
+        answer = _worker.ask(*request) if _worker.is_ready() else llvm.emit(*request)
+    if answer is None:
+        raise Unsupported("code on which LLVM crashed")
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
