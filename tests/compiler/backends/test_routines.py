@@ -35,3 +35,12 @@ def test_a_transform_with_a_large_prime_factor_is_refused_by_name():
 
     with pytest.raises(NotImplementedError, match=r"`fft` \(its length has a prime factor"):
         spectrum(np.ones(131, np.float32))
+
+
+@pytest.mark.parametrize("length", [5, 32, 35, 384, 385])
+def test_each_method_of_sorting_keeps_equal_items_in_order(length):
+    items = np.array([-np.inf, -1, -0.0, 0.0, 0.5, 2, np.inf, np.nan, -np.nan], np.float32)
+    a = np.random.default_rng(length).choice(items, (19, length))
+    values, order = as_kernel(lambda x: (jax.numpy.sort(x), jax.numpy.argsort(x)))(a)
+    np.testing.assert_array_equal(order, np.argsort(a, stable=True))
+    np.testing.assert_array_equal(values.view("u4"), np.sort(a, stable=True).view("u4"))
