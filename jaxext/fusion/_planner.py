@@ -278,7 +278,6 @@ class _Planner:
         is_gather = eqn.primitive.name == "gather"
         largest = max(regions, key=lambda x: len(self.graph.distinct(x.members)), default=None)
         for region in regions:
-            self.tried.update(region.members)
             if not self.shards.allow(region):
                 continue
             is_inflated = not region.is_wide and has_large_temporary(region, region.outputs)
@@ -293,8 +292,10 @@ class _Planner:
         if found:
             best = choices.best_region([x for _, x in found], [x.length for x, _ in found])
             region, choice = found[best]
-            if choice.taken == choices.KERNEL or choices.is_notable(choice):
-                self._keep(region, choice)
+            if choices.is_notable(choice) or choice.taken == choices.KERNEL:
+                if self._keep(region, choice):
+                    return False  # What only the other options held may make a region of its own.
+        self.tried.update(k for region in regions for k in region.members)
         return False
 
     def _anchors(self) -> dict[int, float]:

@@ -312,7 +312,8 @@ def _group_load(
             step = Step("reduce", step.shape, step.itemsize, 2, True)  # It is a plain sum.
         if step.picked and (axis if copies > 1 else vector_axis(tile)) not in step.picked:
             load["picked row"] += times * math.prod(tile[a] for a in step.picked)
-            step = step._replace(kind="instruction", instructions=1)
+            load["l1 byte"] += times * math.prod(tile) * copies * step.itemsize
+            step = step._replace(kind="instruction", instructions=1, picked=())
         depth = tile.pop() if step.kind == "product" else 1
         elements = math.prod(tile) * copies
         if axis == len(tile):  # The programs are the terms, and each group adds to all the result.
@@ -329,7 +330,8 @@ def _group_load(
             load["called factorisation term"] += times * elements * step.instructions
             continue
         # A short row is gathered or scattered whole, and long ones are turned in registers.
-        row = tile[-1] if tile and len(tile) - 1 not in step.picked else 1
+        row = math.prod(tile[max(step.picked) + 1 :]) if step.picked else 1
+        row = tile[-1] if PICKED_ROW < row < LONG_ROW else row
         picks = elements * (1.3 / row if 1 < row <= PICKED_ROW else 1)
         if step.picked and row >= LONG_ROW:
             step, picks = step._replace(kind="gather"), picks / 2
