@@ -60,7 +60,6 @@ FOREIGN = {
     "fft": "an FFT",
     **dict.fromkeys(MATRICES, "a factorisation"),
 }
-_FAR_TRAFFIC = "l3 byte", "memory byte"
 KERNEL, XLA = "a kernel", "XLA"
 
 
@@ -205,12 +204,7 @@ def for_straight_code(
     margin = rates.MARGIN / (2 if is_inflated else 1)
     # Products are known best, and take about as long on both sides.
     margin += (min(rates.MARGIN, 1.1) - margin) * _share(loads[0], ["product"])
-    # The traffic that both sides have is less in doubt than the rest.
-    common = rates.Load(float, {k: min(x.get(k, 0) for x in loads) for k in _FAR_TRAFFIC})
-    if (
-        theirs - ours * margin + max(margin - 1, 0) * rates.seconds(common) / 2
-        < rates.LEAST_SECONDS
-    ):
+    if theirs - ours * margin < rates.LEAST_SECONDS:
         taken, reason = XLA, "a kernel should gain too little"
     elif rates.MARGIN and theirs - ours < least:
         taken, reason = XLA, "a kernel would take long to compile, for a small part of the time"
