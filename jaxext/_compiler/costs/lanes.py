@@ -53,10 +53,21 @@ def _tile(shape: Shape, lanes: int) -> float:
     return vectors(shape, GENERIC.lanes) * GENERIC.lanes / lanes
 
 
+def _runs_on(x: Value, depth: int = 8) -> bool:
+    """Whether a tile maps whole loads cell by cell, so that its vectors run on from row to row."""
+    op = x.op
+    if not isinstance(op, nodes.MapOp | nodes.ReshapeOp):
+        return isinstance(op, nodes.LoadOp) and all(y.size == 1 for y in op.operands)
+    tiles = (y for y in op.args if y.size > 1)
+    return depth > 0 and all(y.size == x.size and _runs_on(y, depth - 1) for y in tiles)
+
+
 def cost_alone(op: Op, lanes: int) -> float:
     """The cost of an operation in one program."""
     if isinstance(op, nodes.MapOp):
-        return _tile(op.result.shape, lanes) * own_cost(op)
+        x = op.result
+        is_flat = max(x.shape, default=1) < x.size and _runs_on(x)
+        return _tile((x.size,) if is_flat else x.shape, lanes) * own_cost(op)
     if isinstance(op, MemoryOp):
         access = op.place.access
         stride = abs(vector_stride(op.place))
@@ -99,7 +110,8 @@ def cost_in_lanes(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
             return size * cases * 2
         if run_axis(op.place) is None:
             return size * lanes * (rates.GATHER if is_load else rates.SCATTER)
-        return size * (math.log2(lanes) + (1 if is_load else 2))  # The rounds of a transpose.
+        rounds = math.log2(lanes) + (1 if is_load else 2)  # Those of a transpose.
+        return size * rounds + (stride is None) * lanes * (4 if is_load else 8)  # Each row's address.
     if isinstance(op, nodes.PoolOp):
         return op.x.size if op.x in varying and not is_pooled_product(op) else 0
     if varying.isdisjoint(op.results):
