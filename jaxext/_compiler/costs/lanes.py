@@ -111,7 +111,9 @@ def cost_in_lanes(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
         if run_axis(op.place) is None:
             return size * lanes * (rates.GATHER if is_load else rates.SCATTER)
         rounds = math.log2(lanes) + (1 if is_load else 2)  # Those of a transpose.
-        return size * rounds + (stride is None) * lanes * (4 if is_load else 8)  # Each row's address.
+        return size * rounds + (stride is None) * lanes * (
+            4 if is_load else 8
+        )  # Each row's address.
     if isinstance(op, nodes.PoolOp):
         return op.x.size if op.x in varying and not is_pooled_product(op) else 0
     if varying.isdisjoint(op.results):

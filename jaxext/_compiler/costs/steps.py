@@ -18,6 +18,7 @@ from jaxext._compiler.analysis.work import (
     LONG_ROW,
     MOST_CASES,
     PICKED_ROW,
+    ROUNDING,
     SHORT_ROW,
     is_small_tile,
     keeps_vectors,
@@ -36,8 +37,8 @@ from jaxext._compiler.ir.nodes import KernelIR, Op, Value
 from jaxext._compiler.ir.types import Shape, is_narrow
 from jaxext._compiler.machine import GENERIC, Machine
 
-#: The instructions for each part of a complex number, and to round a result to a narrow float.
-_ON_COMPLEX, _ROUNDING = {"mul": 3, "abs": 10, "div": 30}, 7
+#: The instructions for each part of a complex number.
+_ON_COMPLEX = {"mul": 3, "abs": 10, "div": 30}
 #: With one vector of lanes, a product loads a weight for each term. That shows unless they are few.
 _NARROW_PRODUCT, _FEW_WEIGHTS = 1.8, 2**12
 #: The operations whose loops compute their operands.
@@ -182,7 +183,7 @@ def _instructions(op: nodes.MapOp) -> int:
     count, dtype = max(own_cost(op), 1), op.args[-1].dtype
     if dtype.kind == "c" and op.fn != "convert":
         return _ON_COMPLEX.get(op.fn, 3 * count if count > 1 else 1)
-    return count + _ROUNDING * (is_narrow(op.result.dtype) and op.fn != "select")
+    return count + ROUNDING * (is_narrow(op.result.dtype) and op.fn != "select")
 
 
 def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Labels] | None:
@@ -397,6 +398,21 @@ def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rat
     return load
 
 
+def _maps_matrices(steps: Iterable[tuple[Step, int | None]], edges: Sequence[Edge]) -> bool:
+    """Whether each program maps matrices of one shape cell by cell, and so takes them as rows."""
+    tiles = {(x.axis, x.shape[1:]) for x in edges if x.axis is not None}
+    for step, axis in steps:
+        if axis is not None:
+            is_map = step.kind in ("instruction", "gather", "scatter") and step.picked in ((), (0,))
+            tiles.add((axis if is_map else -1, step.shape[1:]))
+    tiles = [x for x in tiles if math.prod(x[1]) > 1]
+    return len(tiles) == 1 and tiles[0][0] == 0 and not any(x.outer for x in edges)
+
+
+def _as_rows(shape: Shape, axis: int | None) -> Shape:
+    return (shape[0], math.prod(shape[1:])) if axis == 0 else shape
+
+
 def region_load(
     costs: Iterable[Cost], length: int, edges: Sequence[Edge], machine: Machine, repeats: int = 1
 ) -> rates.Load:
@@ -405,6 +421,11 @@ def region_load(
     for cost in costs:
         for step, times in cost.steps.items():
             steps[step] += times
+    if _maps_matrices(steps, edges):
+        pairs, steps = steps.items(), collections.defaultdict(int)
+        for (step, axis), times in pairs:
+            steps[step._replace(shape=_as_rows(step.shape, axis)), axis] += times
+        edges = [x._replace(shape=_as_rows(x.shape, x.axis)) for x in edges]
     # The back end will run the programs one by one or as lanes, whichever takes less.
     widest = max((step.cells(axis) for step, axis in steps if axis is not None), default=0)
     lanes = 4 * machine.lanes if widest <= 16 * length and length >= 512 else machine.lanes

@@ -13,7 +13,7 @@ import jax
 
 from jaxext import _compat
 from jaxext._compat import Aval, Eqn, Jaxpr, core, shape_of
-from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS, LONG_ROW
+from jaxext._compiler.analysis.work import GUESSED_TRIPS, INSTRUCTIONS, LONG_ROW, ROUNDING
 from jaxext._compiler.costs.fusions import (
     CALLS,
     CUMULATIVE,
@@ -30,6 +30,7 @@ from jaxext._compiler.costs.fusions import (
 from jaxext._compiler.costs.rates import Load, add_load, add_traffic
 from jaxext._compiler.frontend import borrowed, elimination, lapack, linalg, windows
 from jaxext._compiler.frontend.expansions import MATRICES
+from jaxext._compiler.ir.types import is_narrow
 from jaxext._compiler.machine import GENERIC, Machine
 from jaxext._jaxprs import calls
 from jaxext._jaxprs.flat import variables
@@ -252,6 +253,8 @@ class _Estimator:
         dtype = _compat.physical_type(aval)[1] if _compat.is_plain_array(aval) else None
         is_complex = dtype is not None and dtype.kind == "c"
         is_float = dtype is not None and dtype.kind in "fV"
+        if dtype is not None and is_narrow(dtype):  # It takes two vectors of single precision.
+            instructions = 2 * instructions + ROUNDING
         size, is_few = 8 if dtype == "float64" else 4, math.prod(shape) < self.machine.lanes
         if is_float and size == 4 and is_few and name in ("cos", "sin"):
             self.load["scalar function"] += 2 * elements
@@ -321,12 +324,15 @@ class _Estimator:
         is_called, is_short = _is_called(eqn), sides[2] < LIBRARY_SIDE
         if is_called:
             load.setdefault("library call", 0)  # No loop around it is compiled whole.
+        if dtype.kind in "iu" and dtype.itemsize < 4 and is_large_product(eqn):
+            load["small product term"] += terms  # No library has vectors of these.
+            return
         if (not is_called) if is_short else sides[0] <= 2:
             is_wide = sides[1] >= 2 * _BLOCK  # Then a matrix and a vector fill its vectors.
             load["small product term"] += terms / (3 if is_wide and not is_fed else 1)
             load["ragged product"] += any(n < LIBRARY_SIDE and n.bit_count() > 1 for n in sides)
             return
-        vectors = terms * dtype.itemsize / self.machine.register_bytes
+        vectors = terms * max(dtype.itemsize, 4) / self.machine.register_bytes
         threads = self.threads(vectors)  # A byte of a fusion takes about as long as one of these.
         load["library call"] += 1
         load["library matrix"] += count / threads
