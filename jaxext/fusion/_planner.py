@@ -290,8 +290,9 @@ class _Planner:
             both = loads(region, self.machine)
             found.append((region, choices.for_straight_code(subject, both, is_inflated, least)))
         if found:
-            best = choices.best_region([x for _, x in found], [x.length for x, _ in found])
-            region, choice = found[best]
+            allowed, made = zip(*found, strict=True)
+            later = choices.gains_after_tables(made, [x.has_table for x in allowed])
+            region, choice = found[choices.best_region(made, [x.length for x in allowed], 0, later)]
             if choices.is_notable(choice) or choice.taken == choices.KERNEL:
                 if self._keep(region, choice):
                     return False  # What only the other options held may make a region of its own.

@@ -99,6 +99,10 @@ class Region:
     def repeats(self) -> int:
         return math.prod(level.length for level in self.outer)
 
+    @property
+    def has_table(self) -> bool:
+        return any(self.held[x] is Held.TABLE for x in self.outputs)
+
     def is_sum(self, x: core.Var) -> bool:
         return any(held[x] is Held.SUM for held in (self.held, *(x.held for x in self.outer)))
 

@@ -132,7 +132,7 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
         return 1.1
     costs = map(own_cost, kernel.ops)
     length = sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs)
-    return min(1.1 + _SHORT_LOOP / length, 2.5)
+    return min(1.1 + _SHORT_LOOP / length, 3)
 
 
 def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
@@ -144,6 +144,7 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
         ours += rates.LEAST_SECONDS
     else:  # It may run far longer than guessed, and so repay the start of a kernel.
         ours -= rates.seconds(_only(loads[0], ("kernel call", "wake")))
+        theirs -= 0 if loads[1].get("loop step") else rates.seconds(_only(loads[1], ["thunk"]))
     if is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
     elif ours * rates.LOOP_MARGIN * _doubt(loads[1], kernel) > theirs:
@@ -368,6 +369,20 @@ def best_region(
 
     kept = [k for k, x in enumerate(options) if x.taken == KERNEL]
     return min(kept or range(len(options)), key=charge)
+
+
+def gains_after_tables(options: Sequence[Choice], has_table: Sequence[bool]) -> list[float]:
+    """What `later` kernels would save of the straight code that each region leaves out.
+
+    A region ends where a table is read. The code from there is much like it, as a backward pass is.
+    """
+    most = max(x.rejected_seconds if x.taken == KERNEL else x.seconds for x in options)
+    return [
+        (most - x.rejected_seconds) * (1 - x.seconds / x.rejected_seconds)
+        if ends and x.taken == KERNEL
+        else 0
+        for x, ends in zip(options, has_table, strict=True)
+    ]
 
 
 def has_large_temporary(sizes: Sequence[int], edges: int, sums: int, length: int) -> bool:
