@@ -164,6 +164,11 @@ def _mark(name: str, backend: BackendName, eqn: Eqn, positions: list[int]) -> Eq
     return eqn.replace(primitive=fused_p, params=params | {"jaxpr": whole, "backend": "xla"})
 
 
+def _is_compiled_ahead(kernel: KernelIR, shards: Shards) -> bool:
+    is_whole = shards.devices == 1 or kernel.programs == 1  # Otherwise XLA has yet to split it.
+    return is_whole and kernel.backend == "cpu" and kernel.programs > 0
+
+
 def _region_step(
     region: Region, compiled: Compiled, operands: list[Operand], shards: Shards
 ) -> RegionStep:
@@ -173,9 +178,7 @@ def _region_step(
         return [numbers.setdefault(buffer, len(numbers)) for buffer in buffers]
 
     def ahead(kernel: KernelIR) -> cpu.NativeKernel | KernelIR:
-        is_whole = shards.devices == 1 or kernel.programs == 1  # Otherwise XLA has yet to split it.
-        is_native = kernel.backend == "cpu" and kernel.programs
-        return cpu.compile_kernel(kernel) if is_whole and is_native else kernel
+        return cpu.compile_kernel(kernel) if _is_compiled_ahead(kernel, shards) else kernel
 
     number(*compiled.inputs)
     kernels = [(ahead(x), number(*x.inputs), number(*x.outputs)) for x in compiled.kernels]
@@ -200,6 +203,20 @@ def _over_carries(region: Region, compiled: Compiled, carries: Carries) -> Compi
     return compiled
 
 
+def _begun(
+    region: Region, name: str, backend: BackendName, shards: Shards, carries: Carries
+) -> Compiled | None:
+    """A region's kernels, on which LLVM works while the next region is written."""
+    if backend == "cpu":
+        cpu.prepare()
+    if not isinstance(compiled := compile_region(region, name, backend, shards), Compiled):
+        return None
+    if backend == "cpu":
+        compiled = _over_carries(region, compiled, carries) if shards.devices == 1 else compiled
+        cpu.prepare(*(x for x in compiled.kernels if _is_compiled_ahead(x, shards)))
+    return compiled
+
+
 def _write_recipe(
     jaxpr: Jaxpr, name: str, backend: BackendName, shards: Shards, carries: Carries
 ) -> Recipe | None:
@@ -207,6 +224,7 @@ def _write_recipe(
         return None
     found = plan(jaxpr, machine, shards)
     graph, regions = found.graph, {min(region.members): region for region in found.regions}
+    begun = {k: _begun(region, name, backend, shards, carries) for k, region in regions.items()}
     numbers, count = dict[core.Var, int](), itertools.count()
     steps: list[KeptStep | RegionStep] = []
 
@@ -219,10 +237,7 @@ def _write_recipe(
     define([*graph.inputs, *graph.constants])
     for node in graph.order():
         region = regions.get(node)
-        compiled = region and compile_region(region, name, backend, shards)
-        if region and isinstance(compiled, Compiled):
-            if backend == "cpu" and shards.devices == 1:
-                compiled = _over_carries(region, compiled, carries)
+        if region and (compiled := begun[node]):
             try:
                 steps.append(_region_step(region, compiled, read(region.inputs), shards))
                 define(region.outputs)

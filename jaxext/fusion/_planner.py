@@ -5,7 +5,9 @@ A region starts at an anchor: a loop, or else the equation that XLA should take 
 """
 
 import dataclasses
-from collections.abc import Collection, Container, Sequence
+import functools
+from collections.abc import Callable, Collection, Container, Sequence
+from typing import NamedTuple
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr
@@ -143,12 +145,19 @@ def _grids(eqn: Eqn, piece: Piece) -> list[Member]:
     return [x for x in found if x and x.cut.length >= choices.SHORTEST_CUT]
 
 
+class _Shared(NamedTuple):
+    """What all the attempts to plan one jaxpr have. `alone` gives XLA's time for an equation."""
+
+    pieces: Pieces
+    machine: Machine
+    shards: Shards
+    alone: Callable[[Eqn], float]
+
+
 class _Planner:
-    def __init__(
-        self, graph: Graph, pieces: Pieces, machine: Machine, shards: Shards, may_recompute: bool
-    ) -> None:
-        self.graph, self.machine, self.may_recompute = graph, machine, may_recompute
-        self.pieces, self.shards = pieces, shards
+    def __init__(self, graph: Graph, shared: _Shared, may_recompute: bool) -> None:
+        self.graph, self.may_recompute = graph, may_recompute
+        self.pieces, self.machine, self.shards, self.alone = shared
         self.regions: list[Region] = []
         self.refusals: list[tuple[Eqn | None, SlowPath]] = []
         self.blocked: list[Eqn] = []
@@ -157,7 +166,7 @@ class _Planner:
         self.taken: set[int] = set()
         self.tried: set[int] = set()
         # What may join no more regions.
-        self.barred = {k for k, eqn in enumerate(graph.eqns) if shards.bar(eqn)}
+        self.barred = {k for k, eqn in enumerate(graph.eqns) if self.shards.bar(eqn)}
         self.attempts = [0] * len(graph.eqns)
 
     def _grown(self, k: int, member: Member, is_wide: bool = False) -> Region | None:
@@ -309,7 +318,7 @@ class _Planner:
                     and not eqn.effects
                     and not self.graph.fusions.is_sliced(eqn)
                 ):
-                    times[k] = choices.avoidable_seconds(eqn, self.machine)
+                    times[k] = self.alone(eqn)
         return times if sum(times.values()) >= rates.LEAST_SECONDS else {}
 
     def plan(self, only_loops: bool = False) -> RegionPlan | None:
@@ -390,14 +399,16 @@ def _plan(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> RegionPlan:
         refusal = SlowPath("the fused code", line, reason, advice)
         return RegionPlan(Graph(Flat([], {}, [], [], [])), [], [(None, refusal)])
     with _compat.internal_tracing(), paused_collection():
-        graph, pieces, copies = Graph(inlined(jaxpr, _stays_whole)), Pieces(), 0
+        graph, copies = Graph(inlined(jaxpr, _stays_whole)), 0
+        alone = functools.cache(functools.partial(choices.avoidable_seconds, machine=machine))
+        shared = _Shared(Pieces(), machine, shards, alone)
         try:
             most = max(_MOST_COPIES, min(_REPLANNED // max(size, 1), size // 8))
-            while not (found := _Planner(graph, pieces, machine, shards, copies < most).plan()):
+            while not (found := _Planner(graph, shared, copies < most).plan()):
                 copies += 1
             if not _straight_code_pays(found, machine):
                 graph = Graph(inlined(jaxpr, _stays_whole))
-                found = _Planner(graph, pieces, machine, shards, False).plan(only_loops=True)
+                found = _Planner(graph, shared, False).plan(only_loops=True)
                 assert found
         except Exception as error:
             return RegionPlan(graph, [], [(None, fault("the fused code", current_line(), error))])

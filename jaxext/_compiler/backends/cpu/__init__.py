@@ -11,7 +11,6 @@ from jaxext import _compat
 from jaxext._compiler.backends.cpu import report
 from jaxext._compiler.backends.cpu.cache import cached, storable
 from jaxext._compiler.backends.cpu.codegen import module
-from jaxext._compiler.backends.cpu.native import worker
 from jaxext._compiler.backends.cpu.stages import stages
 from jaxext._compiler.backends.protocol import Facts
 from jaxext._compiler.ir.nodes import KernelIR
@@ -42,15 +41,25 @@ class NativeKernel:
 
 @_compat.weakref_lru_cache
 def _write(kernel: KernelIR, machine: Machine) -> list[module.LLVMModule]:
-    worker.prepare()
     unpinned = dataclasses.replace(kernel)  # The result must not keep its key alive.
     return [module.write(stage, machine) for stage in stages(unpinned, machine)]
 
 
-def compile_kernel(kernel: KernelIR) -> NativeKernel:
-    """It raises `Unsupported` for what this back end lacks."""
+def prepare(*kernels: KernelIR) -> None:
+    """Start LLVM, and let it work on these while the caller goes on to `compile_kernel`."""
     from jaxext._compiler.backends.cpu.native import jit  # The package must import without LLVM.
 
+    jit.prepare()
+    for kernel in kernels:
+        jit.prepare(*(written.text for written in _write(kernel, host())))
+
+
+def compile_kernel(kernel: KernelIR) -> NativeKernel:
+    """It raises `Unsupported` for what this back end lacks."""
+    from jaxext._compiler.backends.cpu.native import jit
+
+    prepare(kernel)
+    jit.start()
     modules = _write(kernel, host())
     whole = modules[0].stage.whole
     numbers = {b: k for k, b in enumerate(dict.fromkeys(whole.inputs + whole.outputs))}

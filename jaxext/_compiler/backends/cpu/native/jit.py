@@ -22,7 +22,7 @@ import llvmlite.binding as llvm
 from jaxext._compiler.backends.cpu.cache import cached
 from jaxext._compiler.backends.cpu.native import layouts, libraries, printing, runtime
 from jaxext._compiler.backends.cpu.native.llvm import target_machine
-from jaxext._compiler.backends.cpu.native.worker import compile_module
+from jaxext._compiler.backends.cpu.native.worker import begin, compile_module, wake
 from jaxext._compiler.machine import host
 
 #: The name is all that XLA shows to a process that lacks the handler, so it says what to do.
@@ -69,19 +69,33 @@ def _features() -> list[str]:
     return [flag for flag in host().features.split(",") if flag.startswith("+")]
 
 
-def build(text: str) -> str:
+def _key(text: str) -> str:
+    return _digest(f"{_interface()} {host()} {text}")
+
+
+def prepare(*texts: str) -> None:
+    """Let LLVM work on modules that `build` will get."""
+    wake()
+    for text in texts:
+        if (key := _key(text)) not in _built:
+            begin(text, f"jaxext_{key}", host())
+
+
+def build(text: str, here: bool = False) -> str:
     """Compile a module to the attribute of its calls: a key, the interface, and the packed code.
 
     The key is a hash of the module, so a cached executable cannot get another kernel's code.
     """
-    key = _digest(f"{_interface()} {host()} {text}")
+    key = _key(text)
 
     def pack() -> str:
         header = (
             json.dumps([_features(), printing.descriptions(text), libraries.descriptions(text)])
             + "\n"
         )
-        packed = zlib.compress(header.encode() + compile_module(text, f"jaxext_{key}", host()), 1)
+        packed = zlib.compress(
+            header.encode() + compile_module(text, f"jaxext_{key}", host(), here), 1
+        )
         return key + _interface() + base64.b64encode(packed).decode()
 
     # The disk cache here serves inputs that have no fingerprint.
@@ -158,7 +172,7 @@ def _runtime() -> llvm.ExecutionEngine:
     llvm.add_symbol(runtime.LOAD, _address(_load))
     if sys.platform == "win32":  # A function with a large frame calls it, to touch each page.
         llvm.add_symbol("__chkstk", _address(ctypes.WinDLL("ntdll")["__chkstk"]))
-    engine = _link(build(runtime.launcher(host())))
+    engine = _link(build(runtime.launcher(host()), here=True))
     assert engine
     find = engine.get_function_address
     for symbol in runtime.EXPORTS:

@@ -17,7 +17,7 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 MOST_LINES = 4000
 
 
-class Target(Protocol):
+class Processor(Protocol):
     @property
     def triple(self) -> str: ...
     @property
@@ -26,7 +26,7 @@ class Target(Protocol):
     def features(self) -> str: ...
 
 
-def target_machine(target: Target) -> llvm.TargetMachine:
+def target_machine(target: Processor) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     found = llvm.Target.from_triple(target.triple)
@@ -55,7 +55,7 @@ def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, is_short: b
 
 @contextlib.contextmanager
 def optimize(
-    text: str, target: Target, most_lines: int = MOST_LINES
+    text: str, target: Processor, most_lines: int = MOST_LINES
 ) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
     """The module has a context of its own, since a context never frees a constant.
 
@@ -72,7 +72,7 @@ def optimize(
         yield module, machine
 
 
-def emit(text: str, target: Target, most_lines: int) -> bytes:
+def emit(text: str, target: Processor, most_lines: int) -> bytes:
     with optimize(text, target, most_lines) as (module, machine):
         return machine.emit_object(module)
 

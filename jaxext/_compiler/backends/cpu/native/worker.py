@@ -12,23 +12,28 @@ import subprocess
 import sys
 import threading
 import types
+from concurrent.futures import Future
 from pathlib import Path
 from typing import cast
 
+import llvmlite
+
+from jaxext._compiler.backends.cpu.native import llvm
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.machine import Machine
 
 _START = "import runpy, sys; sys.path += sys.argv[2:]; runpy.run_path(sys.argv[1])['serve']()"
 _LOST = OSError, EOFError, pickle.UnpicklingError
+#: The modules that may wait to be asked for.
+_MOST_BEGUN = 256
 
 
 def _launch() -> subprocess.Popen[bytes] | None:
     """`None` where Python is part of another program, or may not start a process."""
-    origin = getattr(sys.modules.get("llvmlite"), "__file__", None)
     is_python = Path(sys.executable or "").name.lower().startswith("python")
-    if not origin or not is_python or hasattr(sys, "frozen"):
+    if not is_python or hasattr(sys, "frozen"):
         return None
-    script, packages = Path(__file__).with_name("llvm.py"), Path(origin).parents[1]
+    script, packages = llvm.__file__, Path(llvmlite.__file__).parents[1]
     with contextlib.suppress(OSError):
         return subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _START, script, packages],
@@ -43,7 +48,7 @@ def _launch() -> subprocess.Popen[bytes] | None:
 
 
 class _Worker:
-    """It `is_possible` until a new process fails to answer."""
+    """It `is_possible` until a new process fails to answer. `begun` has code by its symbol."""
 
     def __init__(self) -> None:
         self.is_possible = True
@@ -51,6 +56,7 @@ class _Worker:
 
     def forget(self) -> None:
         self.lock, self.process = threading.Lock(), None
+        self.begun: dict[str, Future[bytes]] = {}
 
     def start(self) -> None:
         if self.process and self.process.poll() is not None:
@@ -91,22 +97,19 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_worker.forget)
 
 
-def prepare() -> None:
+def wake() -> None:
     """Let the worker load LLVM while this process writes a module."""
-    with _worker.lock:
-        _worker.start()
+    if not _worker.process:
+        with _worker.lock:
+            _worker.start()
 
 
-def compile_module(text: str, symbol: str, machine: Machine) -> bytes:
-    """The object code of a module, whose `@handler` gets the name `symbol`.
-
-    It becomes part of the StableHLO, so equal arguments must give equal bytes.
-    """
-    from jaxext._compiler.backends.cpu.native import llvm  # This file must import without LLVM.
-
-    target = cast(llvm.Target, types.SimpleNamespace(**dataclasses.asdict(machine)))
+def _compile(text: str, symbol: str, machine: Machine, here: bool = False) -> bytes:
+    target = cast(llvm.Processor, types.SimpleNamespace(**dataclasses.asdict(machine)))
     text = text.replace("define ptr @handler(", f"define ptr @{symbol}(")
     request = text, target, llvm.MOST_LINES
+    if here:
+        return llvm.emit(*request)
     with _worker.lock:
         answer = _worker.ask(*request) if _worker.is_ready() else llvm.emit(*request)
     if answer is None:
@@ -114,3 +117,31 @@ def compile_module(text: str, symbol: str, machine: Machine) -> bytes:
     if isinstance(answer, Exception):
         raise answer
     return answer
+
+
+def begin(text: str, symbol: str, machine: Machine) -> None:
+    """Start on what `compile_module` will be asked for, while the caller goes on."""
+    future, begun = Future[bytes](), _worker.begun
+
+    def run() -> None:
+        try:
+            future.set_result(_compile(text, symbol, machine))
+        except Exception as error:
+            future.set_exception(error)
+
+    if symbol not in begun:
+        with contextlib.suppress(RuntimeError):  # Python starts no thread as it exits.
+            threading.Thread(target=run, name="jaxext LLVM").start()
+            begun[symbol] = future
+    for old in list(begun)[:-_MOST_BEGUN]:
+        begun.pop(old, None)
+
+
+def compile_module(text: str, symbol: str, machine: Machine, here: bool = False) -> bytes:
+    """The object code of a module, whose `@handler` gets the name `symbol`.
+
+    It becomes part of the StableHLO, so equal arguments must give equal bytes. A module that is
+    known to compile can do so `here`, while the worker starts.
+    """
+    future = _worker.begun.pop(symbol, None)
+    return future.result() if future else _compile(text, symbol, machine, here)
