@@ -40,6 +40,8 @@ _BYTES_PER_THREAD, LIBRARY_SIDE = 2**18, 8
 #: A longer cumulative sum is done in blocks, and then among them.
 _SHORT_RUN = 16
 _UNROLLED_TERMS = 24
+#: To pass over so many short rows takes the library of sums as long as to finish one.
+_ROWS_AT_ONCE = 4
 #: Its fusions use no wider vectors, even with AVX-512.
 _VECTOR_BYTES = 32
 #: The bytes that a step may touch if its loop is to be compiled whole, and the fusions in its text.
@@ -256,8 +258,9 @@ class _Estimator:
         if dtype is not None and is_narrow(dtype):  # It takes two vectors of single precision.
             instructions = 2 * instructions + ROUNDING
         size, is_few = 8 if dtype == "float64" else 4, math.prod(shape) < self.machine.lanes
-        if is_float and size == 4 and is_few and name in ("cos", "sin"):
-            self.load["scalar function"] += 2 * elements
+        is_short = row < self.machine.lanes and not is_flat
+        if is_float and size == 4 and (is_few or is_short) and name in ("cos", "sin"):
+            self.load["scalar function"] += (1 + is_few) * elements
         elif is_float and (weight := _SCALAR_FUNCTIONS[size].get(name)):
             self.load["scalar function"] += weight * elements
         elif is_complex and instructions > 1:
@@ -272,7 +275,7 @@ class _Estimator:
             pass
         elif is_few:
             self.load["scalar instruction"] += elements * instructions
-        elif row < self.machine.lanes and not is_flat:
+        elif is_short:
             self.load["short row instruction"] += elements * instructions
         else:
             vectors = part * nbytes / min(self.machine.register_bytes, _VECTOR_BYTES)
@@ -344,11 +347,20 @@ class _Estimator:
         threads, size = self.threads(_compat.nbytes(eqn.invars[0].aval)), math.prod(shape)
         self.load["library call"] += 1
         row = math.prod(shape[max(a for a in eqn.params["axes"] if shape[a] > 1) + 1 :])
-        if 1 < row < LONG_ROW:  # It adds short rows one by one, and gains nothing from threads.
-            self.load["library row"] += (size / 4 + results) / row
+        if (
+            1 < row < GENERIC.lanes
+        ):  # It adds short rows one by one, and gains nothing from threads.
+            self.load["library row"] += (size / _ROWS_AT_ONCE + results) / row
         else:
             self.load["library reduced element"] += size / threads
             self.load["library row"] += results / threads / min(row, self.machine.lanes)
+
+    def library_rows(self, values: Iterable[core.Var]) -> None:
+        """After a broadcast, the library of sums computes its terms a row at a time."""
+        for shape in map(shape_of, values):
+            row = next((n for n in reversed(shape) if n > 1), 1)
+            if 1 < row < GENERIC.lanes:
+                self.load["library row"] += math.prod(shape) / row / _ROWS_AT_ONCE
 
     def reduction(self, eqn: Eqn) -> None:
         """LLVM unrolls a few terms, and then its vectors run along the results."""
@@ -489,6 +501,8 @@ class _Estimator:
             is_flat = irregular.isdisjoint(operands)
             if not is_flat or (name in _IRREGULAR and any(map(shape_of, operands))):
                 irregular.update(x for x in eqn.outvars if x in fusions.inside)
+            if not is_flat and name not in _IRREGULAR and not is_identity(eqn):
+                self.library_rows(x for x in eqn.outvars if x in fusions.summed)
             if inner := calls.callee(eqn, CALLS):
                 self.include(inner, False, fusions.part(eqn) if is_fused(eqn) else 1)
             elif is_identity(eqn) or (

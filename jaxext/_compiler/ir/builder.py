@@ -193,7 +193,7 @@ class Builder(ValueBuilder):
         return (self.pure(op, type_) if buffer in self.constant else self.append(op, [type_]))[0]
 
     def _forward(self, place: Place, other: Value) -> Value | None:
-        """Spare a snapshot's copy: use its formula, or index the memory that it came from."""
+        """Spare a snapshot's copy: use its formula, or index what it repeats or was loaded from."""
         x = self.snapshots[place.buffer]
         if x.affine and x.affine.strides and place.is_inside:
             total = self.from_affine(Affine(x.affine.const, x.affine.symbols), x.dtype)
@@ -202,6 +202,12 @@ class Builder(ValueBuilder):
                 total = self.map("add", total, self.map("mul", self.convert(at, x.dtype), step))
             return self.select(place.mask, total, other)
         origin = x.op
+        if isinstance(origin, nodes.ViewOp) and origin.x.size < x.size and place.is_inside:
+            if origin.x.size == 1:
+                same = self.broadcast(self.reshape(origin.x, ()), place.access.shape)
+                return self.select(place.mask, same, other)
+            direct = self.through(self.place(self.snapshot(origin.x), origin.access), place)
+            return direct and self.load(direct, other)
         if not isinstance(origin, nodes.LoadOp) or origin.place.buffer not in self.constant:
             return None
         direct = self.through(origin.place, place)
