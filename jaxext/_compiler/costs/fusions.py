@@ -1,6 +1,7 @@
 """Find which values XLA keeps in memory, and how much of the others its fusions compute."""
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, shape_of
 from jaxext._compiler.ir.primitive import MARKERS, SOLVES
+from jaxext._compiler.machine import GENERIC
 from jaxext._jaxprs import calls
 from jaxext._jaxprs.costs import ALIASES, CHEAP, COSTLY
 from jaxext._jaxprs.flat import variables
@@ -131,6 +133,29 @@ def _stencil_inputs(eqns: Sequence[Eqn]) -> set[core.Var]:
     joins = (eqn for eqn in eqns if eqn.primitive.name == "concatenate")
     rolls = (eqn for eqn in joins if all(sources.get(x) in found for x in variables(eqn.invars)))
     return found.union(eqn.outvars[0] for eqn in rolls)
+
+
+def _even_row(operand: Sequence[int], result: Sequence[int]) -> int:
+    """The cells of the last axes of a result, along all or none of which an operand repeats."""
+    pairs = [(m == n, n) for m, n in zip(operand, result, strict=True) if n > 1][::-1]
+    return math.prod(n for _, n in itertools.takewhile(lambda x: x[0] == pairs[0][0], pairs))
+
+
+def short_rows(eqns: Sequence[Eqn], fusions: Fusions) -> float:
+    """Those that the library of sums computes one by one, as a broadcast keeps them apart."""
+    rows, count = dict[core.Var, int](), 0.0
+    for eqn in (x for x in eqns if x.outvars and x.outvars[0] in fusions.summed):
+        shape, operands = shape_of(result := eqn.outvars[0]), variables(eqn.invars)
+        shapes = [shape_of(x) for x in operands]
+        if (kept := eqn.params.get("broadcast_dimensions")) is not None:
+            sizes = dict(zip(kept, shape_of(eqn.invars[0]), strict=True))
+            shapes = [[sizes.get(a, 1) for a in range(len(shape))]]
+        own = (_even_row(x, shape) for x in shapes if len(x) == len(shape))
+        inherited = (rows[x] for x in operands if x in rows and shape_of(x) == shape)
+        rows[result] = row = min((*own, *inherited), default=math.prod(shape))
+        if kept is None and row < min(GENERIC.lanes, math.prod(shape)):
+            count += math.prod(shape) / row
+    return count
 
 
 def fusions_of(eqns: Sequence[Eqn], outputs: Collection[core.Var]) -> Fusions:

@@ -25,6 +25,7 @@ from jaxext._compiler.costs.fusions import (
     is_fused,
     is_identity,
     is_library_sum,
+    short_rows,
     sorted_length,
 )
 from jaxext._compiler.costs.rates import Load, add_load, add_traffic
@@ -355,13 +356,6 @@ class _Estimator:
             self.load["library reduced element"] += size / threads
             self.load["library row"] += results / threads / min(row, self.machine.lanes)
 
-    def library_rows(self, values: Iterable[core.Var]) -> None:
-        """After a broadcast, the library of sums computes its terms a row at a time."""
-        for shape in map(shape_of, values):
-            row = next((n for n in reversed(shape) if n > 1), 1)
-            if 1 < row < GENERIC.lanes:
-                self.load["library row"] += math.prod(shape) / row / _ROWS_AT_ONCE
-
     def reduction(self, eqn: Eqn) -> None:
         """LLVM unrolls a few terms, and then its vectors run along the results."""
         x, is_search = eqn.invars[0], eqn.primitive.name in ("argmax", "argmin")
@@ -501,8 +495,6 @@ class _Estimator:
             is_flat = irregular.isdisjoint(operands)
             if not is_flat or (name in _IRREGULAR and any(map(shape_of, operands))):
                 irregular.update(x for x in eqn.outvars if x in fusions.inside)
-            if not is_flat and name not in _IRREGULAR and not is_identity(eqn):
-                self.library_rows(x for x in eqn.outvars if x in fusions.summed)
             if inner := calls.callee(eqn, CALLS):
                 self.include(inner, False, fusions.part(eqn) if is_fused(eqn) else 1)
             elif is_identity(eqn) or (
@@ -528,6 +520,8 @@ class _Estimator:
                 self.unfused(eqn)
                 if name in REDUCTIONS or name in _STORING:
                     self.store(eqn.outvars[0].aval)
+        if rows := short_rows(eqns, fusions):
+            self.load["library row"] += rows / _ROWS_AT_ONCE
         for (name, aval, is_flat), times in fused.items():
             self.fused(name, aval, times, is_flat)
         stored = (x.aval for eqn in eqns for x in eqn.outvars if x in fusions.stored)
