@@ -1,11 +1,12 @@
 """Time generated programs under `jax.jit` and `jx.fuse`, and list any that slow or differ.
 
-python benchmarks/never_slower.py [--count 500] [--first SEED] [--networks | --recursions]
+python benchmarks/never_slower.py [--count 500] [--first SEED] [--networks|--recursions|--arrays]
 """
 
 import argparse
 import statistics
 
+import generated_arrays
 import generated_networks
 import generated_programs
 import generated_recursions
@@ -60,7 +61,8 @@ def main() -> None:
         "--first", type=int, default=generated_programs.FIRST_HELD_OUT, help="the first seed"
     )
     parser.set_defaults(family=generated_programs)
-    for name, family in ("networks", generated_networks), ("recursions", generated_recursions):
+    for family in generated_networks, generated_recursions, generated_arrays:
+        name = family.__name__.removeprefix("generated_")
         given = {"dest": "family", "const": family, "help": f"generate {name}"}
         parser.add_argument(f"--{name}", action="store_const", **given)
     options = parser.parse_args()
