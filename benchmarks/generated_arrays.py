@@ -64,7 +64,7 @@ def _mixed(x, axis, picks):
 
 
 def _harmonics(x, axis, picks):
-    return jnp.sin(x[..., None] * jnp.arange(1.0, 4)).mean(-1)
+    return jnp.sin(x[..., None] * jnp.arange(1.0, 4)).mean(-1) / 2
 
 
 #: Each takes the array, an axis, and random positions along each axis.
