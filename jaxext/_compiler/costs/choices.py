@@ -132,7 +132,8 @@ def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
         return 1.1
     costs = map(own_cost, kernel.ops)
     length = sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs)
-    return min(1.1 + _SHORT_LOOP / length, 3)
+    is_wide = any(x.size > SMALL for op in ops if isinstance(op, MapOp) for x in op.results)
+    return min(1.1 + _SHORT_LOOP / length, 2 if is_wide else 3)
 
 
 def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
