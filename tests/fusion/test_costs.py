@@ -209,3 +209,32 @@ def test_a_loop_that_fills_several_large_stacks_gets_a_kernel():
 def test_a_function_that_xla_expands_gets_a_kernel(fn):
     x = jnp.linspace(0.1, 0.6, 1024).reshape(256, 4)
     check(repeat(lambda y: 0.3 + 0.1 * jnp.abs(fn(y))), x)
+
+
+@pytest.mark.by_estimates
+@pytest.mark.parametrize("node", [(32,), (8, 4), (4, 4, 3)])
+def test_both_passes_of_a_graph_layer_get_kernels(node):
+    def loss(x, senders, receivers):
+        return (
+            jax.ops.segment_sum(jnp.tanh(x[senders] - x[receivers]), receivers, 4096) ** 2
+        ).sum()
+
+    ends = jax.ShapeDtypeStruct((2**16,), jnp.int32)
+    with substitute(dataclasses.replace(GENERIC, cores=2)):
+        text = text_of(jx.fuse(jax.grad(loss)), floats(4096, *node), ends, ends)
+    assert "stablehlo.gather" not in text
+    assert "stablehlo.scatter" not in text
+
+
+@pytest.mark.by_estimates
+def test_a_weighted_sum_of_short_rows_gets_a_kernel():
+    check(lambda w, x: (w[..., None] * x).sum(1), normal(8000, 9), normal(8000, 9, 2))
+
+
+@pytest.mark.no_region
+def test_narrow_types_are_no_quicker_on_xla():
+    def seconds(f, dtype):
+        return rates.seconds(load(f, jax.ShapeDtypeStruct((128, 128), dtype)))
+
+    assert seconds(lambda x: x @ x, jnp.uint8) > 2 * seconds(lambda x: x @ x, jnp.int32)
+    assert seconds(lambda x: x * x + x, jnp.bfloat16) > seconds(lambda x: x * x + x, jnp.float32)

@@ -139,3 +139,23 @@ def check_random_lookups(seed):
 def test_random_lookups(monkeypatch):
     monkeypatch.setattr(rates, "MARGIN", 0)
     settings(max_examples=8)(given(seed=st.integers(0, 2**20))(check_random_lookups))()
+
+
+TABLES = {
+    "one number": lambda v: jnp.full((ROWS, 24), v[0]),
+    "one row": lambda v: jnp.broadcast_to(v, (ROWS, 24)),
+    "one column": lambda v: jnp.broadcast_to(v[0] * jnp.arange(ROWS)[:, None] / ROWS, (ROWS, 24)),
+}
+
+
+@pytest.mark.parametrize("mode", ["clip", "fill"])
+@pytest.mark.parametrize("name", TABLES)
+def test_a_gather_from_a_broadcast_never_builds_it(name, mode):
+    def f(v, x, at):
+        return jnp.tanh(x * TABLES[name](v).at[at].get(mode=mode, fill_value=2.0))
+
+    args = normal(24), normal(EDGES, 24), 2 * I - ROWS // 2  # Some are out of range.
+    check(f, *args)
+    assert temporaries(jx.fuse(f), *args) < 4 * ROWS * 24
+    grad = lambda f: jax.jit(jax.grad(total(f), (0, 1)))
+    assert_same(grad(jx.fuse(f))(*args), grad(f)(*args))
