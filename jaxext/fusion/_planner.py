@@ -145,7 +145,7 @@ def _grids(eqn: Eqn, piece: Piece) -> list[Member]:
     return [x for x in found if x and x.cut.length >= choices.SHORTEST_CUT]
 
 
-class _Shared(NamedTuple):
+class _Common(NamedTuple):
     """What all the attempts to plan one jaxpr have. `alone` gives XLA's time for an equation."""
 
     pieces: Pieces
@@ -155,9 +155,9 @@ class _Shared(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, graph: Graph, shared: _Shared, may_recompute: bool) -> None:
+    def __init__(self, graph: Graph, common: _Common, may_recompute: bool) -> None:
         self.graph, self.may_recompute = graph, may_recompute
-        self.pieces, self.machine, self.shards, self.alone = shared
+        self.pieces, self.machine, self.shards, self.alone = common
         self.regions: list[Region] = []
         self.refusals: list[tuple[Eqn | None, SlowPath]] = []
         self.blocked: list[Eqn] = []
@@ -401,14 +401,14 @@ def _plan(jaxpr: Jaxpr, machine: Machine, shards: Shards) -> RegionPlan:
     with _compat.internal_tracing(), paused_collection():
         graph, copies = Graph(inlined(jaxpr, _stays_whole)), 0
         alone = functools.cache(functools.partial(choices.avoidable_seconds, machine=machine))
-        shared = _Shared(Pieces(), machine, shards, alone)
+        common = _Common(Pieces(), machine, shards, alone)
         try:
             most = max(_MOST_COPIES, min(_REPLANNED // max(size, 1), size // 8))
-            while not (found := _Planner(graph, shared, copies < most).plan()):
+            while not (found := _Planner(graph, common, copies < most).plan()):
                 copies += 1
             if not _straight_code_pays(found, machine):
                 graph = Graph(inlined(jaxpr, _stays_whole))
-                found = _Planner(graph, shared, False).plan(only_loops=True)
+                found = _Planner(graph, common, False).plan(only_loops=True)
                 assert found
         except Exception as error:
             return RegionPlan(graph, [], [(None, fault("the fused code", current_line(), error))])
