@@ -114,13 +114,13 @@ def _fills_vector(op: Op) -> bool:
     return isinstance(op, MapOp | DotOp) and op.result.size > LONG_ROW
 
 
-def _doubt(theirs: rates.Load, kernel: KernelIR) -> float:
+def _doubt(ours: rates.Load, theirs: rates.Load, kernel: KernelIR) -> float:
     """How many times as fast as XLA a loop's kernel must look, for what the estimates leave out."""
     if _is_tiny_arithmetic(kernel):
         return 10  # Each step waits for the last, and as long on both sides.
     if _share(theirs) - _share(theirs, ["large product"]) / 3 > 1 / 3:  # Products are known best.
         return 2  # XLA's libraries are as fast as a kernel, so it must gain on the rest.
-    if _share(theirs, xla.CALL_EVENTS) > 1 / 2:
+    if _share(theirs, xla.CALL_EVENTS) > 1 / 2 > _share(ours, ["called factorisation term"]):
         return 0.5  # A kernel does the same small operations, and has none of the calls.
     if theirs.get("loop step") or _share(theirs, xla.SCALAR_EVENTS) > 1 / 3:
         return 1.25
@@ -148,7 +148,7 @@ def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:
         theirs -= 0 if loads[1].get("loop step") else rates.seconds(_only(loads[1], ["thunk"]))
     if is_scalar_loop(kernel):
         taken, reason = XLA, "it is a short loop over scalars, which XLA compiles too"
-    elif ours * rates.LOOP_MARGIN * _doubt(loads[1], kernel) > theirs:
+    elif ours * rates.LOOP_MARGIN * _doubt(loads[0], loads[1], kernel) > theirs:
         taken, reason = XLA, "a kernel should gain too little"
     else:
         taken, reason = KERNEL, "a kernel keeps the state of a loop in cache"

@@ -336,7 +336,7 @@ class _Estimator:
             load["small product term"] += terms / (3 if is_wide and not is_fed else 1)
             load["ragged product"] += any(n < LIBRARY_SIDE and n.bit_count() > 1 for n in sides)
             return
-        vectors = terms * max(dtype.itemsize, 4) / self.machine.register_bytes
+        vectors = terms * dtype.itemsize / self.machine.register_bytes
         threads = self.threads(vectors)  # A byte of a fusion takes about as long as one of these.
         load["library call"] += 1
         load["library matrix"] += count / threads

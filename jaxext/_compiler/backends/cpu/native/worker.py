@@ -110,8 +110,11 @@ def _compile(text: str, symbol: str, machine: Machine, here: bool = False) -> by
     request = text, target, llvm.MOST_LINES
     if here:
         return llvm.emit(*request)
+    answer = None
     with _worker.lock:
-        answer = _worker.ask(*request) if _worker.is_ready() else llvm.emit(*request)
+        for _ in range(2):  # Something else may have ended the worker.
+            if answer := _worker.ask(*request) if _worker.is_ready() else llvm.emit(*request):
+                break
     if answer is None:
         raise Unsupported("code on which LLVM crashed")
     if isinstance(answer, Exception):
