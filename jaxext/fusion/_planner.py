@@ -290,7 +290,10 @@ class _Planner:
             if not self.shards.allow(region):
                 continue
             is_inflated = not region.is_wide and has_large_temporary(region, region.outputs)
-            may_copy = self.may_recompute and (is_gather or region is largest) and not is_inflated
+            is_along_edges = is_gather or region.has_table
+            may_copy = (
+                self.may_recompute and (is_along_edges or region is largest) and not is_inflated
+            )
             if may_copy and (copy := best_copy(region, self.machine)):
                 self.graph.recompute(*copy)
                 return True

@@ -111,9 +111,8 @@ def cost_in_lanes(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
         if run_axis(op.place) is None:
             return size * lanes * (rates.GATHER if is_load else rates.SCATTER)
         rounds = math.log2(lanes) + (1 if is_load else 2)  # Those of a transpose.
-        return size * rounds + (stride is None) * lanes * (
-            4 if is_load else 8
-        )  # Each row's address.
+        address = 0 if stride is not None else 4 if is_load else 8  # Of a row that the data picks.
+        return size * rounds + lanes * address
     if isinstance(op, nodes.PoolOp):
         return op.x.size if op.x in varying and not is_pooled_product(op) else 0
     if varying.isdisjoint(op.results):

@@ -348,9 +348,7 @@ class _Estimator:
         threads, size = self.threads(_compat.nbytes(eqn.invars[0].aval)), math.prod(shape)
         self.load["library call"] += 1
         row = math.prod(shape[max(a for a in eqn.params["axes"] if shape[a] > 1) + 1 :])
-        if (
-            1 < row < GENERIC.lanes
-        ):  # It adds short rows one by one, and gains nothing from threads.
+        if 1 < row < GENERIC.lanes:  # It adds short rows one by one, on one thread.
             self.load["library row"] += (size / _ROWS_AT_ONCE + results) / row
         else:
             self.load["library reduced element"] += size / threads
