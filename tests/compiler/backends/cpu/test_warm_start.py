@@ -289,3 +289,14 @@ def test_a_new_process_runs_no_compiler(tmp_path):
     counts, warm = finish(start())
     assert counts == {} and warm == cold == also_cold
     assert all("jaxext_kernel" in text for text, _ in warm)
+
+
+def test_llvm_does_not_start_on_a_module_that_is_on_disk(work, monkeypatch):
+    text, begun = "define ptr @handler(ptr %disk) {\n  ret ptr %disk\n}\n", []
+    monkeypatch.setattr(jit, "begin", lambda text, *_: begun.append(text))
+    for _ in range(2):
+        monkeypatch.setattr(jit, "_built", {})
+        jit.prepare(text)
+        jit.build(text)
+    assert begun == [text]
+    assert work["compile_module"] == 1

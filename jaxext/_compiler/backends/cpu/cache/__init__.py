@@ -11,6 +11,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -61,6 +62,23 @@ def _decode(entry: bytes, key: Fingerprint) -> Any:
     return json.loads(entry, object_hook=restore)
 
 
+def _locate(subject: object, note: Note | None) -> tuple[Path, Fingerprint] | None:
+    """`None` if nothing is stored about this subject."""
+    folder = files.folder()
+    if not folder or os.environ.get("JAXEXT_DUMP_IR") or not (source := sources.digest()):
+        return None
+    # It runs other libraries' code, which may fail too.
+    with paused_collection(), contextlib.suppress(Exception):
+        key = Fingerprint((source, _environment(), subject), note)
+        return folder / key.digest, key
+    return None
+
+
+def is_cached(subject: object) -> bool:
+    found = _locate(subject, None)
+    return found is not None and files.read(found[0]) is not None
+
+
 def cached(subject: object, compute: Callable[[], _T], note: Note | None = None) -> _T:
     """The result of `compute`, from the disk if some process has left it there.
 
@@ -70,21 +88,16 @@ def cached(subject: object, compute: Callable[[], _T], note: Note | None = None)
             other result is not stored, and neither is an error.
         note: What `compute` reads from an equation that a fingerprint cannot see.
     """
-    folder = files.folder()
-    if not folder or os.environ.get("JAXEXT_DUMP_IR") or not (source := sources.digest()):
+    if not (found := _locate(subject, note)):
         return compute()
+    path, key = found
     with paused_collection():
-        key = None
-        with contextlib.suppress(Exception):  # It runs other libraries' code, which may fail too.
-            key = Fingerprint((source, _environment(), subject), note)
-        if key is None:
-            return compute()
-        if (entry := files.read(folder / key.digest)) is None:
+        if (entry := files.read(path)) is None:
             result = compute()
             try:
                 entry = _encode(result, key)
             except KeyError:
                 return result
-            files.write(folder / key.digest, entry)
+            files.write(path, entry)
         # The process that wrote the entry reads it too, so that it lowers just as the next will.
         return _decode(entry, key)

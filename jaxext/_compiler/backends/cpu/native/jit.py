@@ -19,7 +19,7 @@ import zlib
 import jax
 import llvmlite.binding as llvm
 
-from jaxext._compiler.backends.cpu.cache import cached
+from jaxext._compiler.backends.cpu.cache import cached, is_cached
 from jaxext._compiler.backends.cpu.native import layouts, libraries, printing, runtime
 from jaxext._compiler.backends.cpu.native.llvm import target_machine
 from jaxext._compiler.backends.cpu.native.worker import begin, compile_module, wake
@@ -77,7 +77,7 @@ def prepare(*texts: str) -> None:
     """Let LLVM work on modules that `build` will get."""
     wake()
     for text in texts:
-        if (key := _key(text)) not in _built:
+        if (key := _key(text)) not in _built and not is_cached(("module", key)):
             begin(text, f"jaxext_{key}", host())
 
 

@@ -48,14 +48,17 @@ def _launch() -> subprocess.Popen[bytes] | None:
 
 
 class _Worker:
-    """It `is_possible` until a new process fails to answer. `begun` has code by its symbol."""
+    """It `is_possible` until a new process fails to answer, and one that did is `proven`.
+
+    `begun` has code by its symbol.
+    """
 
     def __init__(self) -> None:
         self.is_possible = True
         self.forget()
 
     def forget(self) -> None:
-        self.lock, self.process = threading.Lock(), None
+        self.lock, self.process, self.proven = threading.Lock(), None, None
         self.begun: dict[str, Future[bytes]] = {}
 
     def start(self) -> None:
@@ -87,7 +90,8 @@ class _Worker:
 
     def is_ready(self) -> bool:
         self.start()
-        self.is_possible = self.ask() is not None
+        if not self.process or self.process is not self.proven:
+            self.is_possible, self.proven = self.ask() is not None, self.process
         return self.is_possible
 
 
