@@ -82,8 +82,8 @@ class Machine:
 
     @property
     def gathers_cheaply(self) -> bool:
-        """AVX2 has an instruction for it too, but on many processors plain loads are faster."""
-        return self.has("avx512f")
+        """AVX2 has an instruction for it too. There and on AMD, plain loads are often faster."""
+        return self.has("avx512f") and not self.cpu.startswith("znver")
 
     def masks_cheaply(self, itemsize: int, writes: bool) -> bool:
         """Whether a masked access is about as fast as a plain one. AMD's AVX2 stores are not, and

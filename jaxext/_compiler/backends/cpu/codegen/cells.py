@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from jaxext._compiler.analysis.work import PICKED_ROW, SHORT_ROW
+from jaxext._compiler.backends.cpu.codegen import permutes
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
 from jaxext.primitives._access import Access
 
@@ -85,6 +86,7 @@ class Cells:
     Attributes:
         live: The lanes that may be safely read, if that is known. The mask keeps no others.
         column: If each lane points at the same column of a short row, its number and their count.
+        span: If not 0, so many cells from `offset` on exist, and the lanes pick among those.
         is_private: Whether the cells of all lanes exist, and no other thread touches them.
     """
 
@@ -96,6 +98,7 @@ class Cells:
     mask: Reg | None = None
     live: range | None = None
     column: tuple[int, int] | None = None
+    span: int = 0
     is_private: bool = False
 
     def pointer(self, shift: int = 0) -> Reg:
@@ -183,6 +186,8 @@ class Cells:
             else:
                 x = f.emit(f"load {like.type}, {start}, align {align}", scalar, f.lanes)
             x = x if self.offset.step == 1 else f.shuffle(x, spots)
+        elif self.extra and 0 < self.span <= permutes.largest_table(f.target, align):
+            x = permutes.look_up(f, self._load_table(self.span), self.extra)
         elif self.column and self._has_picked_rows and f.module.inlines_maths:
             x = self._load_column(*self.column)
         elif f.target.gathers_cheaply:
@@ -203,6 +208,12 @@ class Cells:
         scalar = offsets.scalar if self.extra else "i64"
         offsets = f.add(f.resize(offsets, scalar), f.resize(self.offset.stepping(0), scalar))
         return self.base, f.select(self.mask, offsets, index(0, scalar))
+
+    def _load_table(self, span: int) -> list[Reg]:
+        f, scalar, align = self.f, memory_type(self.dtype), self.dtype.itemsize
+        count = permutes.register_cells(f.target, align)
+        parts = ((self.pointer(k), min(count, span - k)) for k in range(0, span, count))
+        return [f.emit(f"load <{n} x {scalar}>, {at}, align {align}", scalar, n) for at, n in parts]
 
     def _load_column(self, column: int, count: int) -> Reg:
         """Load each lane's row whole, and turn them. LLVM does that once for all their columns."""
@@ -404,6 +415,11 @@ class Tile:
 
     def at(self, f: Function, position: Sequence[Reg]) -> Cells:
         return Cells(f, self.base, self.dtype, f.affine(0, self.strides, position))
+
+    def span(self, shape: Sequence[int]) -> int:
+        """The cells from its first to its last, or 0 if some lie before the first."""
+        pairs = zip(shape, self.strides, strict=True)
+        return 1 + sum((n - 1) * k for n, k in pairs) if min(self.strides, default=0) >= 0 else 0
 
     def window(self, f: Function, access: Access) -> "Tile":
         """The cells that a view picks, where they lie."""

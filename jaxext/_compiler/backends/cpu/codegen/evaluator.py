@@ -219,7 +219,7 @@ class Evaluator(abc.ABC):
         range. If those are not, the cells are others of the same buffer."""
         f, buffer, shape = self.f, place.buffer, place.access.shape
         offset, extra, lanes, shared, live = index(0), None, None, None, None
-        tile, column = self.buffers[buffer], None
+        tile, column, steps, picked = self.buffers[buffer], None, False, [1] * len(buffer.shape)
         for d, dim in enumerate(place.access.dims):
             x, size = operands[d], buffer.shape[d]
             coordinate = f.affine(dim.offset, dim.strides, position)
@@ -248,13 +248,16 @@ class Evaluator(abc.ABC):
                 if (number := coordinate.number) is not None and 0 <= number < size:
                     column = number, size
             if not term.width:
-                offset = f.add(offset, term)
-            elif extra is None:
+                offset, steps = f.add(offset, term), steps or term.step != 0
+                continue
+            picked[d] = size
+            if extra is None:
                 extra = term
             else:
                 scalar = max(extra.scalar, term.scalar)
                 extra = f.add(f.resize(extra, scalar), f.resize(term, scalar))
-        return Cells(f, tile.base, buffer.dtype, offset, extra, lanes, live, column), shared
+        span = tile.span(picked) if extra and not steps else 0
+        return Cells(f, tile.base, buffer.dtype, offset, extra, lanes, live, column, span), shared
 
     def _in_range(self, coordinate: Reg, size: int, reach: tuple[int, int] | None) -> Reg:
         f = self.f

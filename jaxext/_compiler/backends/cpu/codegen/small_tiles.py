@@ -14,9 +14,11 @@ from jaxtyping import Int
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.work import (
+    INSTRUCTIONS,
     LONG_ROW,
     SMALL_CELLS,
     is_small_tile,
+    keeps_lanes,
     vector_axis,
 )
 from jaxext._compiler.backends.cpu.codegen import arithmetic
@@ -38,8 +40,10 @@ Picks = tuple[int, ...]
 
 #: A sum that is written out has at most so many terms.
 _MOST_TERMS = 16
-#: So few cells are scalars, which need no shuffles, unless each costs more than this.
-_MOST_SCALARS, _SCALAR_COST = 4, 12
+#: So few cells may be scalars, which need no shuffles.
+_MOST_SCALARS = 4
+#: A sum of a few terms computes each by itself, unless it costs more than this.
+_TERM_COST = 12
 
 
 def _positions(shape: Shape, picks: Picks) -> Int[np.ndarray, "rank picks"]:
@@ -65,6 +69,41 @@ def _position(x: Value, cell: int) -> list[Reg]:
     return [index(cell // step % n) for step, n in zip(row_major(x.shape), x.shape, strict=True)]
 
 
+def _is_lookup(place: nodes.Place) -> bool:
+    """Whether it picks cells of a small buffer, with indices that need no check."""
+    is_plain = place.is_inside and not any(dim.wraps for dim in place.access.dims)
+    is_signed = all(x.dtype.kind == "i" for x in place.indices)
+    return is_plain and is_signed and place.buffer.size <= SMALL_CELLS
+
+
+def _is_few(shape: Shape) -> bool:
+    return 1 < math.prod(shape) <= _MOST_SCALARS
+
+
+def _moves_few(op: Op) -> bool:
+    """Whether it would take a shuffle in a vector of a few cells. A test of all lanes does not."""
+    match op:
+        case nodes.ViewOp():
+            return _is_few(op.result.shape) and _is_few(op.x.shape) and not keeps_lanes(op)
+        case nodes.DotOp() | nodes.PrimitiveOp():
+            return any(_is_few(x.shape) for x in (*op.operands, *op.results))
+        case nodes.ReduceOp():
+            return _is_few(op.x.shape) and op.x.dtype.kind != "b"
+    is_memory = isinstance(op, nodes.MemoryOp)
+    return is_memory and _is_few(op.place.access.shape) and not has_fixed_offsets(op.place)
+
+
+def _suits_scalars(plan: TilePlan) -> bool:
+    """Whether the tiles of a few cells are scalars. All or none are, since to convert is slow."""
+    ops = [op for op, loops in plan.loops.items() if loops] or plan.loops
+    if any(x.size > _MOST_SCALARS and plan.in_registers(x.shape) for op in ops for x in op.results):
+        return False
+    maps = [op for op in ops if isinstance(op, nodes.MapOp) and _is_few(op.result.shape)]
+    if any(plan.own_cost[op] >= INSTRUCTIONS["exp"] for op in maps):
+        return False
+    return all(op.result.dtype.kind in "iub" for op in maps) or any(map(_moves_few, ops))
+
+
 class SmallTiles:
     """A tile is held as a list: of vectors that each fit a register, or of a scalar for each cell.
 
@@ -74,6 +113,7 @@ class SmallTiles:
 
     def __init__(self, evaluator: Evaluator, plan: TilePlan) -> None:
         self.evaluator, self.plan, self.f = evaluator, plan, evaluator.f
+        self._most_scalars = _MOST_SCALARS if _suits_scalars(plan) else 1
 
     def takes(self, op: Op) -> bool:
         """Whether an operation that emits code is one for this class."""
@@ -106,15 +146,15 @@ class SmallTiles:
         rows = (x for x in group.places if x.access.size > 1 and not is_small_tile(x.access.shape))
         return all(map(self.takes, group.ops)) and all(all(ownership.affines(x)) for x in rows)
 
-    def _parts(self, x: Value, cost: int) -> list[Picks]:
+    def _parts(self, x: Value) -> list[Picks]:
         lanes = self.f.target.register_bytes // max(x.dtype.itemsize, 4)
-        step = 1 if x.size <= _MOST_SCALARS and cost <= _SCALAR_COST else lanes
+        step = 1 if x.size <= self._most_scalars else lanes
         return [tuple(range(x.size)[k : k + step]) for k in range(0, x.size, step)]
 
-    def _each(self, x: Value, cost: int, make: Callable[[Picks], Reg]) -> list[Reg]:
+    def _each(self, x: Value, make: Callable[[Picks], Reg]) -> list[Reg]:
         found = []
         with self.f.scope():
-            for picks in self._parts(x, cost):
+            for picks in self._parts(x):
                 with self.f.width(len(picks)):
                     found.append(self.f.vector(make(picks)))
         return found
@@ -122,7 +162,7 @@ class SmallTiles:
     def whole(self, x: Value) -> list[Reg]:
         if held := self.evaluator.registers.get(x):
             return held
-        return self._each(x, self.plan.fused_cost(x), functools.partial(self._value, x))
+        return self._each(x, functools.partial(self._value, x))
 
     def result(self, op: Op) -> list[Reg]:
         x = op.result
@@ -131,10 +171,10 @@ class SmallTiles:
         if isinstance(op, nodes.ReduceOp):
             return self._reduce(op)
         if isinstance(op, nodes.PrimitiveOp):
-            return self._each(x, 1, functools.partial(self._join, op))
+            return self._each(x, functools.partial(self._join, op))
         if isinstance(op, nodes.DotOp):
-            return self._each(x, 1, functools.partial(self._dot, op))
-        return self._each(x, self.plan.cost.get(x, 1), functools.partial(self._compute, x))
+            return self._each(x, functools.partial(self._dot, op))
+        return self._each(x, functools.partial(self._compute, x))
 
     def _value(self, x: Value, picks: Picks) -> Reg:
         """Some cells of a tile. If they are all the same cell, it is a scalar."""
@@ -176,6 +216,8 @@ class SmallTiles:
                     return found
                 live, other = self._value(op.place.mask, (0,)), self._operand(op.other, x, picks)
                 return f.select(live, found, other)
+            case nodes.LoadOp() if len(picks) > 1 and _is_lookup(op.place):
+                return self._look_up(op, picks)
             case nodes.ConstOp(value=value) if len(picks) > 1:
                 return f.constant(value.array.ravel()[list(picks)])
         axis, first = vector_axis(x.shape), min(picks)
@@ -190,6 +232,19 @@ class SmallTiles:
     def _operand(self, x: Value, result: Value, picks: Picks) -> Reg:
         own = picks if x.shape == result.shape else _broadcast_from(x.shape, result.shape, picks)
         return self._value(x, own)
+
+    def _look_up(self, op: nodes.LoadOp, picks: Picks) -> Reg:
+        f, place, x = self.f, op.place, op.result
+        tile = self.evaluator.buffers[place.buffer]
+        offsets = f.constant(np.array(_offsets(place.access, tile.strides, picks), np.int32))
+        for at, stride in zip(place.access.spread(place.indices), tile.strides, strict=True):
+            if at:
+                term = f.scale(f.resize(self._operand(at, x, picks), "i32"), stride)
+                offsets = f.add(offsets, term)
+        span = tile.span(place.buffer.shape)
+        found = Cells(f, tile.base, tile.dtype, index(0), offsets, span=span).load()
+        live = place.mask and self._operand(place.mask, x, picks)
+        return f.select(live, found, self._operand(op.other, x, picks))
 
     def _locate(self, op: nodes.MemoryOp, picks: Picks) -> tuple[Cells, Picks]:
         f, place = self.f, op.place
@@ -237,11 +292,11 @@ class SmallTiles:
     def load(self, x: Value, tile: Tile) -> list[Reg]:
         """A tile of the type of `x`."""
         start, whole = tile.at(self.f, ()), Access.whole(x.shape)
-        return self._each(x, 1, lambda k: self._load(start, _offsets(whole, tile.strides, k)))
+        return self._each(x, lambda k: self._load(start, _offsets(whole, tile.strides, k)))
 
     def hold(self, x: Value, tile: Tile) -> None:
         """Load a tile in the vectors that it was stored in. Only then does LLVM keep those."""
-        if x.size > _MOST_SCALARS:
+        if x.size > self._most_scalars:
             self.evaluator.registers[x] = self.load(x, tile)
 
     def write(self, op: nodes.StoreOp | nodes.AtomicOp, act: Callable[[Cells, Reg], None]) -> None:
@@ -298,9 +353,9 @@ class SmallTiles:
                 in_pairs(combine, [combine.enter(self._value(x, k)) for k in rows])
             )
 
-        is_few = len(cells) <= max(op.result.size, _MOST_SCALARS) and cost <= _SCALAR_COST
+        is_few = len(cells) <= max(op.result.size, _MOST_SCALARS) and cost <= _TERM_COST
         if is_few or x.size > SMALL_CELLS:
-            return self._each(op.result, cost, term_by_term)
+            return self._each(op.result, term_by_term)
         # Each round folds the later half of the terms onto the first.
         terms, rest = list(map(combine.enter, self.whole(x))), []
         while len(cells) > 1:
@@ -313,4 +368,4 @@ class SmallTiles:
             cells = np.arange(cells[:half].size).reshape(half, -1)
         with f.width(op.result.size):
             total = combine.leave(functools.reduce(combine, rest, terms[0]))
-        return self._each(op.result, 1, functools.partial(f.pick, [total]))
+        return self._each(op.result, functools.partial(f.pick, [total]))

@@ -122,6 +122,7 @@ class TilePlan:
         expires: The time after which each stored value or local buffer is not read.
         snapshots: The value that each holds. If that has a tile, it may be the snapshot too.
         lent: For each buffer that functions borrow, their operations on it.
+        loops: Those around each operation.
         start: The time of each operation.
         end: The time at which each operation and block is over.
     """
@@ -129,10 +130,11 @@ class TilePlan:
     def __init__(self, kernel: KernelIR) -> None:
         self.start: dict[Op, int] = {}
         self.end: dict[Op | Block, int] = {}
-        self._loops: dict[Op, tuple[Op, ...]] = {}
+        self.loops: dict[Op, tuple[Op, ...]] = {}
         self._uses: dict[Value | Buffer, set[_Use]] = collections.defaultdict(set)
         self._borrowed: dict[Value, set[_Use]] = collections.defaultdict(set)
         self.snapshots = {op.buffer: op.x for op in kernel.find(nodes.SnapshotOp)}
+        self._readers = kernel.readers
         self._clock, self._shifted = 0, _shifted_lengths(kernel)
         self._number(kernel.body, ())
         ops = list(self.start)
@@ -162,7 +164,7 @@ class TilePlan:
     def _number(self, block: Block, loops: tuple[Op, ...]) -> None:
         for op in block.ops:
             self._clock += 1
-            self.start[op], self._loops[op] = self._clock, loops
+            self.start[op], self.loops[op] = self._clock, loops
             for inner in op.blocks:
                 self._number(inner, (*loops, op) if isinstance(op, nodes.LoopOp) else loops)
             self.end[op] = self._clock
@@ -210,7 +212,7 @@ class TilePlan:
 
     def _last(self, op: Op, use: _Use) -> int:
         """When a use is over. One in a later loop lasts as long as that loop."""
-        inner = use.loops[len(self._loops[op]) :]
+        inner = use.loops[len(self.loops[op]) :]
         return self.end[inner[0]] if inner else use.time
 
     def reads(self, x: Value) -> set[tuple[int, bool]]:
@@ -231,7 +233,7 @@ class TilePlan:
         if isinstance(op, nodes.SnapshotOp):
             self._borrowed[op.x] |= self._uses[op.buffer]
         fused = isinstance(op, FusibleOp) and op.result not in self.stored
-        uses = self._uses[op.result] if fused else {_Use(self.start[op], self._loops[op], op)}
+        uses = self._uses[op.result] if fused else {_Use(self.start[op], self.loops[op], op)}
         if isinstance(op, nodes.MemoryOp):
             self._uses[op.place.buffer] |= uses
         for buffer in op.buffers if isinstance(op, nodes.CallOp) else ():
@@ -261,12 +263,18 @@ class TilePlan:
         if isinstance(op, nodes.ViewOp):
             # The left side of a product is read one element at a time, so its transpose is free.
             factors = [u.op.args if isinstance(u.op, nodes.DotOp) else (None, None) for u in uses]
-            return crossed_axis(x) is not None and any(a is not x or b is x for a, b in factors)
+            if crossed_axis(x) is not None:
+                return any(a is not x or b is x for a, b in factors)
+            # Else all of the source would be stored for the sake of this part.
+            is_part = isinstance(op.x.op, nodes.MapOp) and 2 * x.size <= op.x.size
+            return is_part and self._readers[op.x] == 1 and self._is_read_again(op, x, uses)
         if isinstance(op, nodes.LoadOp) and self._is_overwritten(op, uses):
             return True
         if not isinstance(op, nodes.MapOp | nodes.LoadOp):
             return False
-        is_turned = any(isinstance(u.op, nodes.ViewOp) and u.op.result.size > 1 for u in uses)
+        is_turned = any(
+            u.op and u.op.results and crossed_axis(u.op.results[0]) is not None for u in uses
+        )
         if is_turned and self.cost[x] > _MOST_TURNED:
             return True
         if any(isinstance(u.op, nodes.CallOp) for u in uses):
@@ -278,17 +286,21 @@ class TilePlan:
         if edges.is_box(x):  # Most of a nest knows it from the position.
             return False
         if edges.is_padded(x) and len(uses) <= _MOST_SHIFTS:
-            is_once = all(not u.repeats and u.loops == self._loops[op] for u in uses)
+            is_once = all(not u.repeats and u.loops == self.loops[op] for u in uses)
             if is_once and not any(isinstance(u.op, nodes.SnapshotOp) for u in uses):
                 return False
         if isinstance(op, nodes.LoadOp) and _is_strided(op.place):
-            if len(uses) > 1 or any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
+            if len(uses) > 1 or any(u.repeats or len(u.loops) > len(self.loops[op]) for u in uses):
                 return True
         if isinstance(op, nodes.LoadOp) and op.place.buffer in self.snapshots:
             # With a copy of one row, the tile that it comes from can be overwritten where it lies.
             if any(u.repeats for u in uses) and op.place.buffer.size >= _ROWS * max(x.size, _ROWS):
                 return True
-        if any(u.repeats or len(u.loops) > len(self._loops[op]) for u in uses):
+        return self._is_read_again(op, x, uses)
+
+    def _is_read_again(self, op: Op, x: Value, uses: set[_Use]) -> bool:
+        """Whether computing a value for each use takes longer than to store it."""
+        if any(u.repeats or len(u.loops) > len(self.loops[op]) for u in uses):
             return self.cost[x] > 2
         return len(uses) > 1 and self.cost[x] * (len(uses) - 1) > 6
 
@@ -308,7 +320,7 @@ class TilePlan:
             for write in writes[first : first + 2]:
                 if self.start[write] > self._last(op, use):
                     break
-                in_place = write is use.op and use.view is None and use.loops == self._loops[op]
+                in_place = write is use.op and use.view is None and use.loops == self.loops[op]
                 is_same = isinstance(write, nodes.WriteOp) and write.place == op.place
                 if not (in_place and is_same and ownership.lanes_differ(op.place)):
                     return True

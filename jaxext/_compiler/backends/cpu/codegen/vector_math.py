@@ -272,16 +272,21 @@ class Math:
         f = self.f
         a, b = f.intrinsic("fabs", y), f.intrinsic("fabs", x)
         steep = self._is("ogt", a, b)
-        t = self._op("fdiv", f.select(steep, b, a), f.select(steep, a, b))
-        diagonal = self._is("ogt", t, math.tan(math.pi / 8))
-        turned = self._op("fdiv", self._op("fsub", t, 1), self._op("fadd", t, 1))
-        u = f.select(diagonal, turned, t)
+        low, high = f.select(steep, b, a), f.select(steep, a, b)
+        diagonal = self._is("ogt", self._op("fmul", low, 1 / math.tan(math.pi / 8)), high)
+        rise = f.select(diagonal, self._op("fsub", low, high), low)
+        run = f.select(diagonal, self._op("fadd", low, high), high)
+        u = self._op("fdiv", rise, run)
         series = self._horner(self._op("fmul", u, u), self.format.arctangent)
         angle = self._fma(u, series, self._where(diagonal, math.pi / 4, 0))
         angle = f.select(steep, self._op("fsub", math.pi / 2, angle), angle)
         angle = f.select(self._is("olt", x, 0), self._op("fsub", math.pi, angle), angle)
         result = f.intrinsic("copysign", angle, y)
-        return self._or_libm(self._is("ord", t, t), result, "atan2", y, x)
+        # A difference of tiny numbers may be flushed to zero, and a sum of huge ones overflow.
+        least = 2.0 ** (self.format.mantissa + 3 - self.format.bias)
+        covered = f.binary("and", self._is("ogt", run, least), self._is("olt", run, math.inf))
+        covered = f.binary("and", covered, self._is("ord", low, low))
+        return self._or_libm(covered, result, "atan2", y, x)
 
     def rem(self, x: Reg, y: Reg) -> Reg:
         """The rounded quotient is right or one too large, and what it leaves is exact."""

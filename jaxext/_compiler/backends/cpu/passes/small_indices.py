@@ -18,6 +18,9 @@ from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.mem2reg import mem2reg
 from jaxext.primitives._access import Dim
 
+#: A table that the lanes share is looked up by a permute, if it has more cases than a few.
+_SMALL_TABLE, _FEW_CASES = 32, 4
+
 
 def _is_cell_update(op: Op) -> bool:
     if not isinstance(op, nodes.StoreOp | nodes.AtomicOp) or op.results:
@@ -61,10 +64,11 @@ def _short_dimension(op: nodes.MemoryOp) -> int | None:
         return None
     if index.bounds[1] - index.bounds[0] >= MOST_CASES:
         return None
-    if isinstance(op, nodes.LoadOp):
-        return dims[0]
-    is_sum = isinstance(op, nodes.AtomicOp) and op.fn == "add" and op.x.dtype.kind in "iu"
     is_along = any(dim.strides[axis] for dim in place.access.dims)
+    if isinstance(op, nodes.LoadOp):
+        is_table = not is_along and place.buffer.size <= _SMALL_TABLE
+        return None if is_table and index.bounds[1] - index.bounds[0] >= _FEW_CASES else dims[0]
+    is_sum = isinstance(op, nodes.AtomicOp) and op.fn == "add" and op.x.dtype.kind in "iu"
     is_apart = ownership.lanes_differ(place) and not any(place.access.dims[dims[0]].strides)
     is_plain = not op.results and not isinstance(op, nodes.CasOp) and is_along
     return dims[0] if is_plain and (is_apart or is_sum) else None
