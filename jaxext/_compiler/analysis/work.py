@@ -81,6 +81,11 @@ def is_scattered(place: nodes.Place) -> bool:
     return any(x.shape and x.shape[axis] > 1 and not along_lanes(x) for x in place.indices)
 
 
+def is_occasional(op: Op | None) -> bool:
+    """Whether it is a store that a step may skip whole, as that of a checkpoint."""
+    return isinstance(op, nodes.StoreOp) and op.place.mask is not None and op.place.mask.size == 1
+
+
 def vector_stride(place: nodes.Place) -> int:
     """How far apart the cells of a vector lie in an argument, or in any row-major buffer."""
     if (axis := vector_axis(place.access.shape)) < 0:

@@ -78,6 +78,12 @@ def _dot(b: Builder, op: DotOp, x: Value, y: Value) -> Value:
     return b.reduce(add, b.map(multiply, x, y), [len(batch) + 1])
 
 
+def vector_products_as_sums(kernel: KernelIR) -> KernelIR:
+    """Unlike the rest of `legalize`, this may come before the choice of lanes."""
+    thin = (op for op in kernel.find(DotOp) if min(*op.a.shape[-2:], op.b.shape[-1]) == 1)
+    return replace_ops(kernel, thin, _make_legal)
+
+
 @compiler_pass
 def check_dtypes(kernel: KernelIR) -> KernelIR:
     typed = [(x.dtype, op.source) for op in kernel.ops for x in op.results]

@@ -41,6 +41,7 @@ from jaxext._compiler.backends.cpu.passes.small_indices import (
     select_small_updates,
 )
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
+from jaxext._compiler.backends.cpu.passes.states import turn_states
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.backends.cpu.passes.unchosen import skip_unchosen
 from jaxext._compiler.backends.cpu.passes.unflatten import unflatten_grid
@@ -186,6 +187,12 @@ def _(x, out):
 def _(x, out):
     rows = x[0].astype(jnp.int32)
     out[...] = (x[1] * x[rows].T + x[2] * x[rows + 1].T).T
+
+
+@sample(turn_states, floats(16, 8), first=p.EXPAND.passes)
+def _(x, out):
+    step = lambda i, h: jnp.exp(h * x[i]) + h.sum(1, keepdims=True)
+    out[...] = lax.fori_loop(0, 16, step, x[...])
 
 
 @sample(reduce_unflattened, floats(64, 64), first=p.EXPAND.passes)

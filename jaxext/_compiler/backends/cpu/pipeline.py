@@ -22,6 +22,7 @@ from jaxext._compiler.backends.cpu.passes.small_indices import (
     select_small_updates,
 )
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
+from jaxext._compiler.backends.cpu.passes.states import turn_states
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
 from jaxext._compiler.backends.cpu.passes.unchosen import skip_unchosen
 from jaxext._compiler.backends.cpu.passes.unflatten import unflatten_grid
@@ -56,6 +57,7 @@ CPU_PROGRAMS = Pipeline(
     gather_stencils,
     store_sole_adds,
     follow_rows,
+    turn_states,
     join_matrix_rows,
     serialize_ordered,
     dce,

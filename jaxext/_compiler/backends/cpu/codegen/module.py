@@ -7,6 +7,7 @@ copies. Its last result is a workspace, which holds each thread's arena and then
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 from jaxext._compiler.analysis import ownership, ragged
@@ -248,15 +249,16 @@ def _box(
     A piece is a run from each end of its axis, which evens out work that grows along the axis.
     """
     (length, count, piece), *inner = axes
+    is_one_range = all(pieces == 1 for _, pieces, _ in inner)
 
     def half(which: Reg) -> None:
         mirror = f.add(f.scale(piece, -1), index(2 * count - 1))
         number = f.select(f.compare("icmp eq", which, index(0)), piece, mirror)
         low, high = (f.add(f.scale(row, length), x) for x in f.share(length, number, 2 * count))
-        if inner:
-            f.between(low, high, lambda at: _box(f, inner, at, run))
+        if is_one_range:
+            run(*(f.scale(x, math.prod(n for n, _, _ in inner)) for x in (low, high)))
         else:
-            run(low, high)
+            f.between(low, high, lambda at: _box(f, inner, at, run))
 
     f.times(2, half)
 

@@ -11,6 +11,7 @@ from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
     LONG_ROW,
     SMALL_CELLS,
+    is_occasional,
     is_small_tile,
     own_cost,
     vector_axis,
@@ -264,6 +265,8 @@ class TilePlan:
             # The left side of a product is read one element at a time, so its transpose is free.
             factors = [u.op.args if isinstance(u.op, nodes.DotOp) else (None, None) for u in uses]
             if crossed_axis(x) is not None:
+                if all(is_occasional(u.op) and u.loops for u in uses):
+                    return False
                 return any(a is not x or b is x for a, b in factors)
             # Else all of the source would be stored for the sake of this part.
             is_part = isinstance(op.x.op, nodes.MapOp) and 2 * x.size <= op.x.size

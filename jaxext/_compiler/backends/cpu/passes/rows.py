@@ -20,7 +20,7 @@ from jaxext._compiler.machine import GENERIC
 from jaxext.primitives._access import Access
 
 #: The instructions that transposing takes, for each vector.
-_TURN = 6
+TURN = 6
 
 
 def _row_axis(op: Op | None) -> int | None:
@@ -107,7 +107,7 @@ class _Groups:
 
         total = 0.0
         for x, axis in group.items():
-            turn = _TURN * _row_vectors(x.shape, axis) * (self.turns[x.op] if x.op else 1)
+            turn = TURN * _row_vectors(x.shape, axis) * (self.turns[x.op] if x.op else 1)
             if isinstance(x.op, ViewOp) and _moves(x.op):
                 total += turn * (is_turned(x) != is_turned(x.op.x))
             if is_turned(x) and not all(map(is_inside, (x.op, *self.users[x]))):
@@ -123,24 +123,23 @@ class _Groups:
         return total
 
 
-def _by_rows(rewriter: Rewriter, op: Op, axis: int) -> Values:
+def reordered(rewriter: Rewriter, op: Op, order: Sequence[int]) -> Values:
+    """A map or a memory operation, done with its lanes transposed."""
     b, shape = rewriter.b, (op.results or op.args)[0].shape
-    order = _order(len(shape), axis)
 
-    def turned(old: Value) -> Value:
-        x = rewriter.env[old]
+    def turned(x: Value) -> Value:
         return b.transpose(x, order) if x.shape else x
 
-    args = list(map(turned, op.args))
+    args = list(map(turned, rewriter.values(op.args)))
     if isinstance(op, nodes.MemoryOp):
-        old = op.place
+        old = rewriter.place(op.place)
         dims = [
             dataclasses.replace(x, strides=tuple(x.strides[a] for a in order))
             for x in old.access.dims
         ]
         access = Access(tuple(shape[a] for a in order), tuple(dims))
         indices, mask = list(map(turned, old.indices)), old.mask and turned(old.mask)
-        found = rebuild_at(b, op, args, b.place(rewriter.buffer(old.buffer), access, indices, mask))
+        found = rebuild_at(b, op, args, b.place(old.buffer, access, indices, mask))
     else:
         assert isinstance(op, MapOp)
         found = rebuild(b, op, args)
@@ -157,4 +156,8 @@ def follow_rows(kernel: KernelIR) -> KernelIR:
     for op, axis in seeds.items():
         members = groups.members(group := groups.around((op.results or op.args)[0], axis))
         chosen |= members if groups.gain(group, members) > 0 else {}
-    return replace_ops(kernel, chosen, lambda rewriter, op: _by_rows(rewriter, op, chosen[op]))
+
+    def by_rows(rewriter: Rewriter, op: Op) -> Values:
+        return reordered(rewriter, op, _order(len((op.results or op.args)[0].shape), chosen[op]))
+
+    return replace_ops(kernel, chosen, by_rows)
