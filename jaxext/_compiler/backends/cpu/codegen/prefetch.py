@@ -29,15 +29,19 @@ class PrefetchingEvaluator(Evaluator):
         super().__init__(f, buffers, kernel)
         self.ahead = _INDICES_AHEAD  # How far it looks down a list. 0 turns prefetching off.
         self._inputs = set(kernel.inputs) - set(kernel.outputs)
-        self._streams = ragged.streams(kernel)  # The processor prefetches for these by itself.
+        self._streams = ragged.streams(kernel)
 
     def prefetch(self, op: nodes.MemoryOp, position: Position, operands: Operands) -> None:
         f, place = self.f, op.place
         is_gather = any(x and x.width for x in operands)
-        if not self.ahead or self.is_cached(place.buffer) or is_gather or op in self._streams:
+        if not self.ahead or self.is_cached(place.buffer) or is_gather:
             return
-        ahead = place.access.spread([self.upcoming(x, position) for x in place.indices])
-        shift = _next_block(place) or _later_row(place)
+        if op in self._streams:  # The processor follows a stream, unless its loads are masked.
+            ahead = [None] * len(operands)
+            shift = _BYTES_AHEAD // place.buffer.dtype.itemsize if place.mask else 0
+        else:
+            ahead = place.access.spread([self.upcoming(x, position) for x in place.indices])
+            shift = _next_block(place) or _later_row(place)
         if any(ahead) or shift:
             operands = [later or x for later, x in zip(ahead, operands, strict=True)]
             offset = f.add(index(shift), self._offset(place, position, operands))
