@@ -21,6 +21,8 @@ INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
 INSTRUCTIONS |= dict.fromkeys(("sin", "cos", "atan2"), 32) | {"pow": 80}
 #: Those that round a result to a narrow float.
 ROUNDING = 7
+#: These need no rounding.
+ON_SIGN_BIT = "abs", "neg"
 GUESSED_TRIPS = 16
 _ON_INTEGERS: dict[str, Callable[..., int]] = {"min": min, "max": max, "convert": int}
 _ON_INTEGERS |= {name: getattr(operator, name) for name in ("add", "sub", "mul")}

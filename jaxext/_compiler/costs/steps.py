@@ -17,6 +17,7 @@ from jaxext._compiler.analysis.work import (
     INSTRUCTIONS,
     LONG_ROW,
     MOST_CASES,
+    ON_SIGN_BIT,
     PICKED_ROW,
     ROUNDING,
     SHORT_ROW,
@@ -183,7 +184,7 @@ def _instructions(op: nodes.MapOp) -> int:
     count, dtype = max(own_cost(op), 1), op.args[-1].dtype
     if dtype.kind == "c" and op.fn != "convert":
         return _ON_COMPLEX.get(op.fn, 3 * count if count > 1 else 1)
-    return count + ROUNDING * (is_narrow(op.result.dtype) and op.fn != "select")
+    return count + ROUNDING * (is_narrow(op.result.dtype) and op.fn not in ("select", *ON_SIGN_BIT))
 
 
 def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Labels] | None:

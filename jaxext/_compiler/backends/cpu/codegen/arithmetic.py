@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from jaxext._compiler.analysis.work import ON_SIGN_BIT
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
 from jaxext._compiler.backends.cpu.codegen.vector_math import Math, maths
 from jaxext._compiler.ir.types import BOOL, F32, is_narrow
@@ -33,9 +34,26 @@ def apply(f: Function, fn: str, args: Sequence[Reg], dtype: np.dtype, result: np
     if fn == "xchg":
         return args[1]
     if is_narrow(dtype):
-        wide = _float(f, fn, *(convert(f, x, dtype, F32) for x in args))
-        return wide if result == BOOL else convert(f, wide, F32, result)
+        return _in_float32(f, fn, args, dtype, result)
     return _float(f, fn, *args) if dtype.kind == "f" else _integer(f, fn, dtype, *args)
+
+
+def _in_float32(
+    f: Function, fn: str, args: Sequence[Reg], dtype: np.dtype, result: np.dtype
+) -> Reg:
+    """A function of narrow floats."""
+    if fn in ON_SIGN_BIT:
+        instruction, bits = ("xor", 0x8000) if fn == "neg" else ("and", 0x7FFF)
+        return f.binary(instruction, args[0], index(bits, "i16"))
+    wide = _float(f, fn, *(convert(f, x, dtype, F32) for x in args))
+    if result == jnp.bfloat16 and f.target.has("avx512bf16") and wide.width in (16, 32, 64):
+        # It flushes subnormals, as the arithmetic does. A conversion alone must keep them.
+        name, like = "llvm.x86.avx512bf16.cvtneps2bf16.512", Reg("", "bfloat", 16)
+        parts = (f.pick([wide], range(k, k + 16)) for k in range(0, wide.width, 16))
+        return f.pick(
+            [f.cast("bitcast", f.call(name, like, x), "i16") for x in parts], range(wide.width)
+        )
+    return wide if result == BOOL else convert(f, wide, F32, result)
 
 
 def _float(f: Function, fn: str, x: Reg, *rest: Reg) -> Reg:
