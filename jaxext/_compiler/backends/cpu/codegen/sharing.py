@@ -42,11 +42,11 @@ def _lodgers(kernel: KernelIR, plan: TilePlan) -> dict[Value, nodes.StoreOp]:
     return {op.x: op for op in stores if lodges(op.x, op.place.buffer) and op.place.is_whole}
 
 
-def _takes_rows(kernel: KernelIR, place: nodes.Place) -> bool:
-    """Whether it is a block with contiguous rows, which is known when a program starts."""
-    by_ids = all(index in kernel.body.params for index in place.indices)
+def _takes_rows(place: nodes.Place, plan: TilePlan, product: Op) -> bool:
+    """Whether it is a block with contiguous rows, which is known when a product starts."""
+    is_known = all(not x.op or plan.start[x.op] < plan.start[product] for x in place.indices)
     rows = loop_fusion.row_axis(place) == len(loop_fusion.squeezed(place.access.shape)) - 1
-    return by_ids and rows and is_block_of_buffer(place) and ownership.lanes_differ(place)
+    return is_known and rows and is_block_of_buffer(place) and ownership.lanes_differ(place)
 
 
 def _addends(kernel: KernelIR, plan: TilePlan) -> dict[Op, nodes.AtomicOp]:
@@ -58,7 +58,7 @@ def _addends(kernel: KernelIR, plan: TilePlan) -> dict[Op, nodes.AtomicOp]:
             view, place = op.x.op, op.place
             x = view.x if isinstance(view, nodes.ViewOp) and keeps_lanes(view) else op.x
             is_own = kernel.readers[x] == kernel.readers[op.x] == 1 and plan.is_large(x)
-            if isinstance(x.op, nodes.DotOp) and is_own and _takes_rows(kernel, place):
+            if isinstance(x.op, nodes.DotOp) and is_own and _takes_rows(place, plan, x.op):
                 if any(x.op in block.ops and op in block.ops for block in kernel.blocks):
                     found[x.op] = op
     return found
