@@ -169,6 +169,7 @@ class Nests:
         """Call `row(position, sweep)` for each row along the vector axis. -1 is no such axis."""
         axis, lanes = vector_axis(shape) if axis is None else axis, self.target.lanes
         widths, unroll = sorted({wide * lanes, lanes}, reverse=True), 4 if cost <= 12 else 1
+        unroll = max(unroll, 2) if self.is_pair(shape) else unroll
         counts = [n // widths[0] if a == axis else n for a, n in enumerate(shape)]
         f, split, outer = self.f, self.split_axis(counts), dict(interior or {})
         inner = outer.pop(axis, None)
@@ -206,6 +207,13 @@ class Nests:
 
         if axis < 0 or math.prod(shape):
             self.shared(work * math.prod(shape) / lanes, counts[split] if shape else 1, write)
+
+    def is_pair(self, shape: Sequence[int]) -> bool:
+        """Whether a tile is two vectors, whose code is written out in place of a loop.
+
+        Its values then stay in registers, and a step need not wait for the stores of the last.
+        """
+        return self.plan.is_short and all(shape) and vectors(shape, self.target.lanes) == 2
 
     def split_axis(self, counts: Sequence[int]) -> int:
         """The outermost axis that a team divides about evenly, or else the longest."""

@@ -100,7 +100,8 @@ def reduce(nests: Nests, op: ReduceOp, put: Callable[[Position, Reg], object]) -
         def body(position: Position) -> None:
             add(totals, list(map(f.add, start, position)))
 
-        row = functools.partial(nests.along, shape[axis], axis, widths, in_runs.times)
+        times = functools.partial(f.times, unroll=2) if nests.is_pair(shape) else in_runs.times
+        row = functools.partial(nests.along, shape[axis], axis, widths, times)
         others = [a for a in axes if a != axis]
         nests.loops(shape, others, origin, lambda p: row(p, body), in_runs, terms)
         return _fold(f, list(totals.values()), combine, identity, width)
@@ -196,7 +197,7 @@ def _is_better_across(nests: Nests, op: ReduceOp, kept: Sequence[int]) -> bool:
 def _fold(
     f: Function,
     totals: Sequence[Variable],
-    combine: Callable[[Reg, Reg], Reg],
+    combine: Combiner,
     identity: Reg,
     width: int,
 ) -> Reg:
@@ -205,6 +206,13 @@ def _fold(
     def resized(x: Reg, width: int) -> Reg:
         """A vector of one lane is no scalar to LLVM, so that comes out as a scalar."""
         own = x.width or 1
+        if x.scalar == "i1" and width == 1 < own and combine.fn in ("and", "or"):
+            bits = f.bits(x)
+            return (
+                f.every(x)
+                if combine.fn == "and"
+                else f.compare("icmp ne", bits, index(0, bits.scalar))
+            )
         if (padded := max(2 ** (own - 1).bit_length(), width)) > own:
             x = x if x.width else f.pick([x, identity], range(2))
             filler = f.align(identity, x)[0]

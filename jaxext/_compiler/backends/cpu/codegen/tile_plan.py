@@ -14,6 +14,7 @@ from jaxext._compiler.analysis.work import (
     is_occasional,
     is_small_tile,
     own_cost,
+    turns_rows,
     vector_axis,
     vector_stride,
 )
@@ -29,6 +30,7 @@ _MAX_DEPTH, _ROWS = 48, 32
 _MOST_TURNED = 12
 #: A stencil reads a padded tile from its source at up to so many places, and else builds it.
 _MOST_SHIFTS = 9
+_SHORT_KERNEL = 300
 
 
 def crossed_axis(x: Value) -> int | None:
@@ -124,6 +126,7 @@ class TilePlan:
         snapshots: The value that each holds. If that has a tile, it may be the snapshot too.
         lent: For each buffer that functions borrow, their operations on it.
         loops: Those around each operation.
+        is_short: Whether there are so few operations that to write them twice costs little.
         start: The time of each operation.
         end: The time at which each operation and block is over.
     """
@@ -139,6 +142,7 @@ class TilePlan:
         self._clock, self._shifted = 0, _shifted_lengths(kernel)
         self._number(kernel.body, ())
         ops = list(self.start)
+        self.is_short = len(ops) <= _SHORT_KERNEL
         self._writes: dict[Buffer, list[Op]] = collections.defaultdict(list)
         self.lent: dict[Buffer, list[nodes.MemoryOp]] = {}
         for op in ops:
@@ -268,6 +272,9 @@ class TilePlan:
                 if all(is_occasional(u.op) and u.loops for u in uses):
                     return False
                 return any(a is not x or b is x for a, b in factors)
+            if turns_rows(op) and self.is_large(x) and x.size <= op.x.size and self.is_large(op.x):
+                if any(u.repeats or len(u.loops) > len(self.loops[op]) for u in uses):
+                    return True  # Each use would gather its cells.
             # Else all of the source would be stored for the sake of this part.
             is_part = isinstance(op.x.op, nodes.MapOp) and 2 * x.size <= op.x.size
             return is_part and self._readers[op.x] == 1 and self._is_read_again(op, x, uses)
