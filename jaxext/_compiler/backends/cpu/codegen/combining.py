@@ -35,15 +35,20 @@ class Combiner:
         sign = f.binary("ashr", x, index(bits - 1, x.scalar))
         return f.binary("xor", x, f.binary("and", sign, index(2 ** (bits - 1) - 1, x.scalar)))
 
+    @property
+    def _shift(self) -> Reg:
+        """NaNs lie at both ends. This wraps those at the losing end round to the winning one."""
+        count = 2 ** int(np.finfo(self.own).nmant) - 1
+        return literal(-count if self.fn == "max" else count, self.dtype)
+
     def enter(self, x: Reg) -> Reg:
         if self.dtype == self.own:
             return x
-        f, limits = self.f, np.iinfo(self.dtype)
-        key = self._flipped(f.cast("bitcast", x, scalar_type(self.dtype)))
-        winner = literal(limits.max if self.fn == "max" else limits.min, self.dtype)
-        return f.select(f.compare("fcmp uno", x, x), winner, key)
+        key = self._flipped(self.f.cast("bitcast", x, scalar_type(self.dtype)))
+        return self.f.binary("add", key, self._shift)
 
     def leave(self, x: Reg) -> Reg:
         if self.dtype == self.own:
             return x
-        return self.f.cast("bitcast", self._flipped(x), scalar_type(self.own))
+        key = self.f.binary("sub", x, self._shift)
+        return self.f.cast("bitcast", self._flipped(key), scalar_type(self.own))
