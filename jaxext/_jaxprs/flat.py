@@ -1,5 +1,6 @@
 """A jaxpr as one list of equations, with its calls inlined."""
 
+import collections
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -109,6 +110,14 @@ def needed(eqns: Sequence[Eqn], outputs: Iterable[core.Atom]) -> list[bool]:
         if mask[-1]:
             used.update(variables(eqn.invars))
     return mask[::-1]
+
+
+def makers_and_reads(
+    eqns: Sequence[Eqn], outputs: Iterable[core.Atom]
+) -> tuple[Mapping[core.Var, Eqn], Mapping[core.Var, int]]:
+    """The equation that makes each value, and how often the value is an operand or an output."""
+    reads = collections.Counter(variables([*outputs, *(x for eqn in eqns for x in eqn.invars)]))
+    return {x: eqn for eqn in eqns for x in eqn.outvars}, reads
 
 
 def variables(atoms: Iterable[core.Atom]) -> list[core.Var]:

@@ -3,12 +3,10 @@
 A kernel that sums it over its programs cannot transpose it too, and would leave that pass to XLA.
 """
 
-import collections
-
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, shape_of
 from jaxext._compiler.costs.choices import SMALL
-from jaxext._jaxprs.flat import needed, variables, with_code
+from jaxext._jaxprs.flat import makers_and_reads, needed, variables, with_code
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, takes_refs
 from jaxext.fusion._graph import callee, laid_open
@@ -36,9 +34,10 @@ def _swapped(turn: Eqn, product: Eqn | None) -> Eqn | None:
 
 
 def _replacements(eqns: list[Eqn], outputs: list[core.Atom]) -> dict[Eqn, Eqn]:
-    reads = collections.Counter(variables([*outputs, *(x for eqn in eqns for x in eqn.invars)]))
-    makers = {x: eqn for eqn in eqns for x in eqn.outvars if reads[x] == 1}
-    pairs = ((eqn, makers.get(x)) for eqn in eqns for x in variables(eqn.invars[:1]))
+    makers, reads = makers_and_reads(eqns, outputs)
+    pairs = (
+        (eqn, makers.get(x)) for eqn in eqns for x in variables(eqn.invars[:1]) if reads[x] == 1
+    )
     return {turn: found for turn, product in pairs if (found := _swapped(turn, product))}
 
 

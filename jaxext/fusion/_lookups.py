@@ -14,7 +14,7 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, shape_of
 from jaxext._compiler.costs.choices import SMALL
 from jaxext._jaxprs.calls import LOOP_BODIES
-from jaxext._jaxprs.flat import Flat, needed, variables, with_code
+from jaxext._jaxprs.flat import Flat, makers_and_reads, needed, variables, with_code
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import takes_refs
 from jaxext.fusion._graph import laid_open
@@ -96,14 +96,8 @@ def _scatter_in_place(turn: Eqn, makers: _Makers, reads: Mapping[core.Var, int])
     ]
 
 
-def _index(flat: Flat) -> tuple[_Makers, Mapping[core.Var, int]]:
-    reads = collections.Counter(variables(flat.outputs))
-    reads.update(x for eqn in flat.eqns for x in variables(eqn.invars))
-    return {x: eqn for eqn in flat.eqns for x in eqn.outvars}, reads
-
-
 def _without_transposes(flat: Flat) -> Flat:
-    (makers, reads), eqns = _index(flat), list[Eqn]()
+    (makers, reads), eqns = makers_and_reads(flat.eqns, flat.outputs), list[Eqn]()
     for eqn in flat.eqns:
         is_turn = eqn.primitive.name == "transpose"
         eqns += _scatter_in_place(eqn, makers, reads) if is_turn else _gather_in_place(eqn, makers)
@@ -125,8 +119,8 @@ def _sums(flat: Flat, reads: Mapping[core.Var, int]) -> dict[core.Var, Hashable]
 
 def _with_shared_tables(flat: Flat) -> Flat:
     """Each scatter of a sum starts from the one before, which then drops out of the sum."""
-    (makers, reads), chains = _index(flat), collections.defaultdict[Hashable, list[core.Var]](list)
-    sums = _sums(flat, reads)
+    makers, reads = makers_and_reads(flat.eqns, flat.outputs)
+    sums, chains = _sums(flat, reads), collections.defaultdict[Hashable, list[core.Var]](list)
     for eqn in flat.eqns:
         # In a narrow type, a longer sum would lose more of its terms.
         if _zeros(eqn, makers) and (x := eqn.outvars[0]) in sums and x.aval.dtype.itemsize >= 4:  # pyright: ignore[reportAttributeAccessIssue]

@@ -74,6 +74,13 @@ class Choice(NamedTuple):
     reason: str
     line: str = UNKNOWN_LINE
 
+    @property
+    def kernel_and_xla(self) -> tuple[float, float]:
+        """The seconds of each, if it is a choice between them."""
+        if self.taken == KERNEL:
+            return self.seconds, self.rejected_seconds
+        return self.rejected_seconds, self.seconds
+
     def __str__(self) -> str:
         taken = f"{self.taken} ({_duration(self.seconds)})"
         rejected = f"{self.rejected} ({_duration(self.rejected_seconds)})"
@@ -361,7 +368,7 @@ def best_region(
     `later` kernels would save of that. A near tie goes to the first, and a lone program must be
     clearly better than a cut.
     """
-    pairs = [(x.seconds, x.rejected_seconds)[:: 1 if x.taken == KERNEL else -1] for x in options]
+    pairs = [x.kernel_and_xla for x in options]
     most = max(theirs for _, theirs in pairs)
 
     def charge(k: int) -> float:
@@ -377,7 +384,7 @@ def gains_after_tables(options: Sequence[Choice], has_table: Sequence[bool]) -> 
 
     A region ends where a table is read. The code from there is much like it, as a backward pass is.
     """
-    most = max(x.rejected_seconds if x.taken == KERNEL else x.seconds for x in options)
+    most = max(x.kernel_and_xla[1] for x in options)
     return [
         (most - x.rejected_seconds) * (1 - x.seconds / x.rejected_seconds)
         if ends and x.taken == KERNEL

@@ -88,3 +88,21 @@ def test_totals_of_an_odd_width_that_spans_registers(n):
     with jax.enable_x64():
         found = as_kernel(lambda a: lax.fori_loop(0, 4, step(a), a), "cpu")(a)
     np.testing.assert_allclose(found, expected, 1e-12)
+
+
+@pytest.mark.parametrize("count", [32, 100])
+def test_a_loop_of_each_program_reads_part_of_its_row(count):
+    @jx.kernel(out_shape=jax.ShapeDtypeStruct((count,), np.int32), grid=count, backend="cpu")
+    def steps(x, out):
+        part = x[jx.program_id(0)][1:4]
+        out[jx.program_id(0)] = lax.while_loop(lambda n: (n * part < 20).all(), lambda n: n + 1, 0)
+
+    x = numbers((count, 8), "int32") + 1
+    np.testing.assert_array_equal(steps(x), np.ceil(20 / x[:, 1:4].max(1)))
+
+
+@given(st.integers(2, 70), st.integers(0, 69))
+def test_any_and_all_see_each_lane(length, place):
+    one = np.arange(length) == place
+    fn = as_kernel(lambda x: (x.any(), (~x).all(), x.all(), (x | ~x).all()), "cpu")
+    assert tuple(map(bool, fn(one))) == (one.any(), not one.any(), False, True)

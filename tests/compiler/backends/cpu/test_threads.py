@@ -86,3 +86,17 @@ def test_gradients_with_owned_and_shared_outputs(cores):
         gradient(jx.ops.layer_norm)(x, scale), gradient(plain)(x, scale), strict=False
     ):
         np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("inner", [(1,), (3,), (2, 5)])
+def test_each_program_runs_once_when_only_the_first_axis_is_split(cores, inner):
+    count = 20_011
+
+    @jx.kernel(out_shape=jax.ShapeDtypeStruct((1000, 32), np.int32), grid=(count, *inner))
+    def add(ids, out):
+        number = 1 + sum(jx.program_id(1 + a) for a in range(len(inner)))
+        jx.atomic_add(out, ids[jx.program_id(0)], number * jnp.arange(32))
+
+    total = (1 + np.indices(inner).sum(0)).sum()
+    counts = np.bincount(IDS[:count], minlength=1000)
+    np.testing.assert_array_equal(add(IDS), np.outer(counts, total * np.arange(32)))

@@ -82,3 +82,21 @@ def test_small_constant_powers(dtype, wider):
     limits = np.finfo(dtype)
     np.testing.assert_allclose(found, expected, rtol=4 * limits.eps, atol=limits.tiny)
     np.testing.assert_array_equal(*(np.signbit(z[expected == 0]) for z in (found, expected)))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_every_narrow_float_rounds_as_in_numpy(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float32)
+        is_normal = (wide == 0) | ~(np.abs(wide) < 2.0**-120)  # XLA too flushes the others.
+        rounded = (wide * np.float32(dtype(1.3))).astype(dtype)
+
+    @jx.kernel(out_shape=(x, x, x), backend="cpu")
+    def apply(x, negated, size, product):
+        negated[...], size[...], product[...] = -x[...], abs(x[...]), x[...] * dtype(1.3)
+
+    negated, size, product = (np.asarray(y).astype(np.float32) for y in apply(x))
+    np.testing.assert_array_equal(negated, -wide)
+    np.testing.assert_array_equal(size, np.abs(wide))
+    np.testing.assert_array_equal(product[is_normal], rounded.astype(np.float32)[is_normal])
