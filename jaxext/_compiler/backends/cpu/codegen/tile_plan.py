@@ -30,7 +30,7 @@ _MAX_DEPTH, _ROWS = 48, 32
 _MOST_TURNED = 12
 #: A stencil reads a padded tile from its source at up to so many places, and else builds it.
 _MOST_SHIFTS = 9
-_SHORT_KERNEL = 300
+_SHORT_KERNEL = 1500
 
 
 def crossed_axis(x: Value) -> int | None:
@@ -264,20 +264,27 @@ class TilePlan:
     def is_factor(self, x: Value) -> bool:
         return any(isinstance(use.op, nodes.DotOp) for use in self._uses[x])
 
+    def _repeats(self, op: Op, uses: set[_Use]) -> bool:
+        """Whether one use evaluates a cell several times."""
+        return any(u.repeats or len(u.loops) > len(self.loops[op]) for u in uses)
+
+    def _must_store_view(self, op: nodes.ViewOp, uses: set[_Use]) -> bool:
+        x, source = op.result, op.x
+        if crossed_axis(x) is not None:
+            # The left side of a product is read one element at a time, so its transpose is free.
+            factors = (u.op.args if isinstance(u.op, nodes.DotOp) else (None, None) for u in uses)
+            is_rare = all(is_occasional(u.op) and u.loops for u in uses)
+            return not is_rare and any(a is not x or b is x for a, b in factors)
+        is_gathered = turns_rows(op) and self.is_large(x) and self.is_large(source)
+        if is_gathered and x.size <= source.size and (len(uses) > 1 or self._repeats(op, uses)):
+            return True
+        # Else all of the source would be stored for the sake of this part.
+        is_part = isinstance(source.op, nodes.MapOp) and 2 * x.size <= source.size
+        return is_part and self._readers[source] == 1 and self._is_costly_again(op, x, uses)
+
     def _must_store(self, op: Op, x: Value, uses: set[_Use]) -> bool:
         if isinstance(op, nodes.ViewOp):
-            # The left side of a product is read one element at a time, so its transpose is free.
-            factors = [u.op.args if isinstance(u.op, nodes.DotOp) else (None, None) for u in uses]
-            if crossed_axis(x) is not None:
-                if all(is_occasional(u.op) and u.loops for u in uses):
-                    return False
-                return any(a is not x or b is x for a, b in factors)
-            if turns_rows(op) and self.is_large(x) and x.size <= op.x.size and self.is_large(op.x):
-                if any(u.repeats or len(u.loops) > len(self.loops[op]) for u in uses):
-                    return True  # Each use would gather its cells.
-            # Else all of the source would be stored for the sake of this part.
-            is_part = isinstance(op.x.op, nodes.MapOp) and 2 * x.size <= op.x.size
-            return is_part and self._readers[op.x] == 1 and self._is_read_again(op, x, uses)
+            return self._must_store_view(op, uses)
         if isinstance(op, nodes.LoadOp) and self._is_overwritten(op, uses):
             return True
         if not isinstance(op, nodes.MapOp | nodes.LoadOp):
@@ -300,17 +307,17 @@ class TilePlan:
             if is_once and not any(isinstance(u.op, nodes.SnapshotOp) for u in uses):
                 return False
         if isinstance(op, nodes.LoadOp) and _is_strided(op.place):
-            if len(uses) > 1 or any(u.repeats or len(u.loops) > len(self.loops[op]) for u in uses):
+            if len(uses) > 1 or self._repeats(op, uses):
                 return True
         if isinstance(op, nodes.LoadOp) and op.place.buffer in self.snapshots:
             # With a copy of one row, the tile that it comes from can be overwritten where it lies.
             if any(u.repeats for u in uses) and op.place.buffer.size >= _ROWS * max(x.size, _ROWS):
                 return True
-        return self._is_read_again(op, x, uses)
+        return self._is_costly_again(op, x, uses)
 
-    def _is_read_again(self, op: Op, x: Value, uses: set[_Use]) -> bool:
+    def _is_costly_again(self, op: Op, x: Value, uses: set[_Use]) -> bool:
         """Whether computing a value for each use takes longer than to store it."""
-        if any(u.repeats or len(u.loops) > len(self.loops[op]) for u in uses):
+        if self._repeats(op, uses):
             return self.cost[x] > 2
         return len(uses) > 1 and self.cost[x] * (len(uses) - 1) > 6
 
