@@ -3,6 +3,7 @@
 import logging
 
 from jaxext._compat import Traceback
+from jaxext._compiler.backends.cpu import cache
 from jaxext._compiler.ir.manager import is_strict
 from jaxext._compiler.ir.source import SlowPath, source_line
 
@@ -19,6 +20,7 @@ def fault(operation: str, line: str, error: Exception) -> SlowPath:
     """
     if is_strict():
         raise error
+    cache.spoil()
     reason = f"jaxext failed on it with {error!r}, so XLA runs it"
     found = SlowPath(operation, line, reason, "Please report this.")
     logging.getLogger("jaxext").warning("%s", found)

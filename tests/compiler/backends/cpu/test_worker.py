@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxext as jx
+from jaxext._compiler.backends.cpu.cache import files
 from jaxext._compiler.backends.cpu.native import jit, worker
 from jaxext._compiler.machine import host
 
@@ -51,13 +53,19 @@ def test_a_kernel_that_crashes_llvm_runs_on_xla(crashing, monkeypatch):
         jx.kernel(double, out_shape=x, backend="cpu")(x)
 
 
-def test_xla_runs_fused_code_that_crashes_llvm(crashing, caplog):
+def test_xla_runs_fused_code_that_crashes_llvm_and_no_cache_hides_that(
+    crashing, caplog, monkeypatch, tmp_path
+):
     def swing(x):
         return lax.scan(lambda x, _: (jnp.sin(x) + jnp.tanh(x), None), x, length=500)[0]
 
     x = jnp.linspace(0, 1, 512)
-    assert_allclose(jx.fuse(swing)(x), swing(x), rtol=1e-6)
-    assert "LLVM crashed" in caplog.text
+    monkeypatch.setattr(files, "folder", lambda: tmp_path)
+    for _ in range(2):
+        jax.clear_caches()
+        caplog.clear()
+        assert_allclose(jx.fuse(swing)(x), swing(x), rtol=1e-6)
+        assert "LLVM crashed" in caplog.text
 
 
 def test_shuffles_that_llvm_22_cannot_select_for_avx512(monkeypatch):

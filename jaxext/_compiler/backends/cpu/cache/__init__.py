@@ -6,6 +6,7 @@ input with the same fingerprint, and takes its own object from that position.
 """
 
 import contextlib
+import contextvars
 import dataclasses
 import json
 import os
@@ -27,6 +28,7 @@ from jaxext._compiler.machine import host
 
 _T = TypeVar("_T")
 _classes: dict[str, type] = {}
+_faults = contextvars.ContextVar("faults", default=0)
 
 
 def storable(cls: type[_T]) -> type[_T]:
@@ -79,6 +81,14 @@ def is_cached(subject: object) -> bool:
     return found is not None and files.read(found[0]) is not None
 
 
+def spoil() -> None:
+    """Store none of the results that this thread is computing, as they make up for a fault.
+
+    The next process then tries again, and reports the fault if it recurs.
+    """
+    _faults.set(_faults.get() + 1)
+
+
 def cached(subject: object, compute: Callable[[], _T], note: Note | None = None) -> _T:
     """The result of `compute`, from the disk if some process has left it there.
 
@@ -93,7 +103,9 @@ def cached(subject: object, compute: Callable[[], _T], note: Note | None = None)
     path, key = found
     with paused_collection():
         if (entry := files.read(path)) is None:
-            result = compute()
+            faults, result = _faults.get(), compute()
+            if _faults.get() > faults:
+                return result
             try:
                 entry = _encode(result, key)
             except KeyError:
