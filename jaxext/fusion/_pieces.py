@@ -75,7 +75,7 @@ def has_loop(eqn: Eqn) -> bool:
 
 def is_heavy(eqn: Eqn) -> bool:
     """Whether an equation does much more work than it takes to read and write its values."""
-    is_routine = eqn.primitive.name == "kernel_call" or eqn.primitive.name in MATRICES
+    is_routine = eqn.primitive.name in ("kernel_call", "fft", *MATRICES)
     return is_routine or multiplies_much(eqn) or for_libraries(eqn) is not None
 
 

@@ -126,6 +126,8 @@ def own_cost(op: Op) -> int:
     if isinstance(op, nodes.MapOp):  # An affine result is free, as it becomes part of an address.
         fn = "rsqrt" if small_exponent(op) else op.fn
         return 0 if op.result.affine else INSTRUCTIONS.get(fn, 1)
+    if (axis := transform_axis(op)) is not None:
+        return butterfly_cost(op.args[0].shape[axis])
     if not isinstance(op, nodes.MemoryOp):
         return 0
     return GENERIC.lanes if is_scattered(op.place) else 1 + (op.place.mask is not None)
@@ -180,6 +182,17 @@ def library_items(op: Op) -> tuple[Shape, int] | None:
     if isinstance(op, nodes.PrimitiveOp) and op.fn.is_library_call:
         return op.args[0].shape[: op.fn.params["batch"]], op.fn.params["routine"].terms
     return None
+
+
+def transform_axis(op: Op) -> int | None:
+    """That of a Fourier transform, along whose other axes nothing mixes."""
+    is_transform = isinstance(op, nodes.PrimitiveOp) and op.fn.name == "butterflies"
+    return op.fn.params["axis"] if is_transform else None
+
+
+def butterfly_cost(n: int) -> int:
+    """The instructions for each vector of a transform of some length."""
+    return 2 * n.bit_length() + 2
 
 
 def own_work(op: Op) -> int:

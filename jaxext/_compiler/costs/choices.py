@@ -15,6 +15,7 @@ from jaxext._compiler.analysis.limits import MAX_TILE
 from jaxext._compiler.analysis.work import INSTRUCTIONS, LONG_ROW, is_counted, own_cost
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
+from jaxext._compiler.frontend import fourier
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.nodes import ConstOp, DotOp, KernelIR, MapOp, Op, ViewOp
 from jaxext._compiler.ir.source import UNKNOWN_LINE, duration
@@ -282,6 +283,8 @@ def library_work(eqn: Eqn) -> str | None:
     if name == "dot_general" and (not xla.is_large_product(eqn) or _is_tall(eqn)):
         return None
     if name == "conv_general_dilated" and (xla.is_thin_convolution(eqn) or _has_few_filters(eqn)):
+        return None
+    if name == "fft" and max(eqn.params["fft_lengths"]) <= fourier.LONGEST:
         return None
     if name in MATRICES and not xla.is_large_factorisation(eqn):
         return None

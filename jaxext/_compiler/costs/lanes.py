@@ -27,6 +27,7 @@ from jaxext._compiler.analysis.work import (
     own_cost,
     own_work,
     program_work,
+    transform_axis,
     trips,
     turns,
     vector_axis,
@@ -85,6 +86,9 @@ def cost_alone(op: Op, lanes: int) -> float:
         # All that follows waits for a lone result, and the next program is too far off to start.
         fold = op.result.size * (math.log2(lanes) + 2) + rates.FOLD * (op.result.size == 1)
         return _tile(op.x.shape, lanes) + across * fold
+    if (axis := transform_axis(op)) is not None:
+        shape = op.args[0].shape
+        return _tile(shape, lanes) * (own_cost(op) + rates.FOLDING * (vector_axis(shape) == axis))
     return rates.CONTROL if isinstance(op, nodes.ControlOp) else 0
 
 
@@ -117,8 +121,8 @@ def cost_in_lanes(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
         return op.x.size if op.x in varying and not is_pooled_product(op) else 0
     if varying.isdisjoint(op.results):
         return cost_alone(op, lanes)
-    if isinstance(op, nodes.MapOp):
-        return op.result.size * own_cost(op)
+    if isinstance(op, nodes.MapOp) or transform_axis(op) is not None:
+        return op.results[0].size * own_cost(op)
     if isinstance(op, nodes.DotOp):
         return op.result.size * op.a.shape[-1] * (2 if varying >= {op.a, op.b} else 1)
     return op.x.size if isinstance(op, nodes.ReduceOp) else cost_alone(op, lanes)

@@ -104,6 +104,8 @@ GATHER, SCATTER = 0.7, 1.2
 COLUMN, WRITTEN_COLUMN = 3, 20
 #: The wait for the total of a vector's lanes.
 FOLD = 24
+#: For each vector of a Fourier transform along its own vectors, which must be transposed.
+FOLDING = 12
 #: The wait for an instruction on floats, and for the start of a phase of a loop.
 FLOAT_LATENCY, PHASE = 4, 60
 #: A turn of a loop, a branch, or the start of a program.

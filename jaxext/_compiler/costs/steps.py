@@ -25,6 +25,7 @@ from jaxext._compiler.analysis.work import (
     keeps_vectors,
     library_items,
     own_cost,
+    transform_axis,
     turns,
     turns_rows,
     vector_axis,
@@ -57,7 +58,16 @@ class Step(NamedTuple):
     """
 
     kind: Literal[
-        "instruction", "gather", "scatter", "turn", "reduce", "product", "copy", "library", "stall"
+        "instruction",
+        "gather",
+        "scatter",
+        "turn",
+        "reduce",
+        "product",
+        "copy",
+        "library",
+        "stall",
+        "folded",
     ]
     shape: Shape
     itemsize: int
@@ -191,6 +201,10 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
     labels = axes.labels
     if items := library_items(op):
         return Step("library", items[0], 4, items[1]), labels[op, 0][: len(items[0])]
+    if (axis := transform_axis(op)) is not None:
+        x = op.results[0]
+        kind = "folded" if vector_axis(x.shape) == axis else "instruction"
+        return Step(kind, x.shape, x.dtype.itemsize, own_cost(op)), labels[x]
     match op:
         case nodes.MapOp() if (x := op.result) not in axes.formulas or x.size <= 1:
             itemsize = op.operands[-1].dtype.itemsize
@@ -312,6 +326,9 @@ def _group_load(
         sides = [copies if a == axis else n for a, n in enumerate(tile)][-3:]
         if step.kind == "product" and min(sides) == 1 and not is_small_tile(tuple(tile[:-1])):
             step = Step("reduce", step.shape, step.itemsize, 2, True)  # It is a plain sum.
+        if step.kind == "folded":
+            instructions = step.instructions + rates.FOLDING * (copies == 1)
+            step = step._replace(kind="instruction", instructions=instructions)
         if step.picked and (axis if copies > 1 else vector_axis(tile)) not in step.picked:
             load["picked row"] += times * math.prod(tile[a] for a in step.picked)
             load["l1 byte"] += times * math.prod(tile) * copies * step.itemsize

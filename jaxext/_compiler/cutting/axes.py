@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jaxext import _compat
 from jaxext._compiler.analysis.flows import value_flows
+from jaxext._compiler.analysis.work import transform_axis
 from jaxext._compiler.cutting.batch_sums import BatchSums, batch_sums, total_of
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Block, Buffer, KernelIR, Node, Op, Value
@@ -163,6 +164,10 @@ class Axes:
                 for labels in (*operands, *(self._label(x, x.shape) for x in op.results)):
                     self._join(labels[:rank], operands[0])
                     self._mixed += labels[rank:]
+            case nodes.PrimitiveOp() if (axis := transform_axis(op)) is not None:
+                for labels in (*operands, *(self._label(x, x.shape) for x in op.results)):
+                    self._join(labels, operands[0])
+                self._mixed.append(operands[0][axis])
             case nodes.MapOp() | nodes.PrimitiveOp() | nodes.HintOp() | nodes.PoolOp():
                 self._elementwise(op, operands)
             case nodes.ViewOp():

@@ -337,6 +337,7 @@ EXPANSIONS: dict[str, Callable] = {
     "argmin": _partial(_arg_extreme, jnp.min),
     "atan2pi": _partial(_binary, lambda y, x: jnp.arctan2(y, x) / math.pi),
     "bitcast_convert_type": _bitcast,
+    "butterflies": fourier.by_products,
     "clamp": lambda low, x, high, **_: jnp.minimum(jnp.maximum(x, low), high),
     "concatenate": _concatenate,
     "cumlogsumexp": _partial(_cumulative, jnp.logaddexp),

@@ -2,8 +2,10 @@
 
 import functools
 
+from jaxext._compiler.analysis.work import transform_axis
 from jaxext._compiler.frontend import borrowed
 from jaxext._compiler.frontend.expansions import EXPANSIONS, expand
+from jaxext._compiler.frontend.fourier import butterflies_p
 from jaxext._compiler.frontend.importer import apply
 from jaxext._compiler.frontend.reader import specialize
 from jaxext._compiler.ir.builder import Values
@@ -24,7 +26,7 @@ _DIRECT = """
 #: The JAX primitives that need no expansion.
 DIRECT = {*ELEMENTWISE, *complexes.PRIMITIVES, *_DIRECT.split()}
 #: The JAX primitives that the compiled back ends take.
-SUPPORTED = sorted({*DIRECT, *EXPANSIONS, *borrowed.NAMES})
+SUPPORTED = sorted({*DIRECT, *EXPANSIONS, *borrowed.NAMES} - {butterflies_p.name})
 
 
 def _expand(in_place: bool, rewriter: Rewriter, op: PrimitiveOp) -> Values:
@@ -39,15 +41,19 @@ def _expand(in_place: bool, rewriter: Rewriter, op: PrimitiveOp) -> Values:
     return [b.broadcast(x, like.shape) for x, like in zip(found, op.results, strict=True)]
 
 
-def _stays(op: PrimitiveOp) -> bool:
-    return op.fn.name in complexes.PRIMITIVES or op.fn.is_library_call
+def _stays(op: PrimitiveOp, in_place: bool) -> bool:
+    is_native = op.fn.is_library_call or (in_place and transform_axis(op) is not None)
+    return op.fn.name in complexes.PRIMITIVES or is_native
 
 
 @compiler_pass
 def expand_primitives(kernel: KernelIR, in_place: bool = True) -> KernelIR:
-    """Only calls of LAPACK and the primitives that take complex numbers apart remain. What cannot
-    be expanded raises `Unsupported`. Without `in_place`, an update of a row would copy its tile."""
+    """Only calls of LAPACK, butterflies and the primitives that take complex numbers apart remain.
+
+    What cannot be expanded raises `Unsupported`. Without `in_place`, an update of a row would copy
+    its tile, so butterflies go too.
+    """
     kernel = inline(kernel)
-    while left := [op for op in kernel.find(PrimitiveOp) if not _stays(op)]:
+    while left := [op for op in kernel.find(PrimitiveOp) if not _stays(op, in_place)]:
         kernel = inline(replace_ops(kernel, left, functools.partial(_expand, in_place)))
     return kernel

@@ -19,7 +19,7 @@ from jaxext._compiler.analysis.lanes import (
     lies_together,
 )
 from jaxext._compiler.analysis.uniformity import pooled_tables
-from jaxext._compiler.analysis.work import SHORT_ROW
+from jaxext._compiler.analysis.work import SHORT_ROW, transform_axis
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
@@ -129,6 +129,9 @@ class InLanes(Rewriter):
                 return [self._dot(op)]
             case nodes.HintOp():
                 return [x]
+            case nodes.PrimitiveOp() if transform_axis(op) is not None:
+                args = tuple(map(self.full, op.args))
+                return b.pure(nodes.PrimitiveOp(op.fn, args), *(y.type for y in args))
             case nodes.PrimitiveOp():
                 return self._call_library(op)
         assert isinstance(op, nodes.ReduceOp), "Calls are expanded, and prints keep their order."

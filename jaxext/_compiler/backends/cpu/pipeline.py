@@ -24,6 +24,7 @@ from jaxext._compiler.backends.cpu.passes.small_indices import (
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.states import turn_states
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
+from jaxext._compiler.backends.cpu.passes.transforms import orient_transforms
 from jaxext._compiler.backends.cpu.passes.unchosen import skip_unchosen
 from jaxext._compiler.backends.cpu.passes.unflatten import unflatten_grid
 from jaxext._compiler.ir.builder import Values
@@ -68,6 +69,7 @@ CPU_LANES = Pipeline(narrow_loads, dce, sink_updates, update_in_place, follow_ro
 
 #: From there to the choice of threads.
 CPU_VECTORS = Pipeline(
+    orient_transforms,
     select_small_updates,
     select_short_axes,
     orient_thin_products,

@@ -8,10 +8,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import TypeGuard, assert_never
 
 from jaxext._compiler.analysis import ownership
-from jaxext._compiler.analysis.work import is_scattered, keeps_vectors, vector_axis
+from jaxext._compiler.analysis.work import is_scattered, keeps_vectors, transform_axis, vector_axis
 from jaxext._compiler.backends.cpu.codegen import (
     addresses,
     arithmetic,
+    butterflies,
     loop_fusion,
     products,
     reductions,
@@ -146,6 +147,8 @@ class Program:
                 self._in_registers(op)
             case nodes.PrimitiveOp() if op.fn.is_library_call:
                 self._call_library(op)
+            case nodes.PrimitiveOp() if (axis := transform_axis(op)) is not None:
+                self._transform(op, axis)
             case nodes.PrimitiveOp() | nodes.CheckOp() | nodes.PoolOp():
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
@@ -500,6 +503,15 @@ class Program:
         args = own[len(function.inputs) :][: len(body.params)]
         callee.block(body, args, tiles[len(tiles) - len(body.results) :])
         return name, callee.arena.close()
+
+    def _transform(self, op: nodes.PrimitiveOp, axis: int) -> None:
+        shape = op.args[0].shape
+        along, strides = vector_axis(shape), layout(shape)
+        found = ((x, self.evaluator.in_memory(x)) for x in op.args)
+        args = [y if y and y.strides[along] == 1 else self._copy(x) for x, y in found]
+        results = [self._tile(x, strides) for x in op.results]
+        butterflies.transform(self.nests, shape, axis, [*args, *results])
+        self._settle(op.results, results)
 
     def _call_library(self, op: nodes.PrimitiveOp) -> None:
         f, routine, rank = self.f, op.fn.params["routine"], op.fn.params["batch"]
