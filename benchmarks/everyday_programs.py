@@ -163,6 +163,16 @@ def spectral_flame():
     return lambda u: jnp.fft.irfft(repeated(step, jnp.fft.rfft(u), 500)), (normal(256, scale=0.1),)
 
 
+def long_convolution_grad():
+    """A gated convolution as long as its signal, by FFTs, as in state-space language models."""
+
+    def loss(filters, x):
+        spectrum = jnp.fft.rfft(x, 2048) * jnp.fft.rfft(filters, 2048)
+        return jnp.mean((jnp.fft.irfft(spectrum)[..., :1024] * jax.nn.sigmoid(x)) ** 2)
+
+    return loss, (normal(64, 1024, scale=0.03), normal(4, 64, 1024)), jax.grad
+
+
 def gravity():
     def step(state):
         x, v = state
@@ -459,6 +469,6 @@ PROGRAMS = {
         *(local_kriging_grad, frequency_response, graph_attention_grad, ratings_grad),
         *(phase_field, maxwell, recurrent_grad, flocking_grad, feature_planes_grad),
         *(long_series_grad, physics_informed_grad, attention_grad, digits_grad, qubits_grad),
-        *(volatility_grad, spin_flips, lorenz_ring),
+        *(volatility_grad, spin_flips, lorenz_ring, long_convolution_grad),
     )
 }

@@ -114,14 +114,14 @@ def test_every_blocker_the_costliest_first():
 
     def costly(_, y):
         jax.debug.print("{}", y[0])
-        return jnp.sin(y[:, ::-1]) + jnp.fft.fft(y[0], 131).real[:2]
+        return jnp.sin(y[:, ::-1]) + jnp.arcsin(1j * y[0]).imag
 
     f = jx.fuse(lambda y: (lax.fori_loop(0, 3, cheap, y[0]), lax.fori_loop(0, 999, costly, y)))
     report = jx.explain(f, normal(4096, 2))
     lines = [line_of(costly, 1), line_of(costly, 2), line_of(cheap, 1)]
     assert [x.line for x in report.slow_paths] == lines
     first, second, third = report.slow_paths
-    assert (first.operation, second.operation[:5]) == ("`jax.debug.print`", "`fft`")
+    assert (first.operation, second.operation[:6]) == ("`jax.debug.print`", "`asin`")
     assert first.seconds == second.seconds > third.seconds and "× as fast" in str(first)
 
 

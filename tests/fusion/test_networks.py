@@ -194,7 +194,7 @@ def test_a_copy_is_never_compared_with_its_original(forced, is_late):
     def f(x, w, scale):
         y = (x @ w) * scale + scale
         best, others = y.max(1, keepdims=True), [2 * y, 3 * y, 4 * y]
-        later = jnp.fft.fft(best[:, 0]).real[:, None] > -1e30
+        later = jnp.arcsin(1j * best).imag > -1e30
         ties = y == (jnp.where(later, best, 0) if is_late else best)
         return [jnp.where(later, z, 0) for z in (ties.astype(y.dtype), *others)]
 

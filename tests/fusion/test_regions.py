@@ -89,7 +89,7 @@ def test_regions_inside_a_loop_that_xla_keeps():
 def test_a_region_does_not_swallow_what_lies_between_its_parts():
     def f(y):
         first = swings(1.0, y)[0]
-        return swings(1.0, first + jnp.fft.fft(first, axis=0).real / 9)[0] + first
+        return swings(1.0, first + jnp.cumsum(first, axis=0) / 9)[0] + first
 
     assert len(check(f, normal(19, 2), programs=19).kernels) == 2
 
@@ -98,7 +98,7 @@ def test_a_region_does_not_swallow_what_lies_between_its_parts():
     ("f", "shapes"),
     [
         (repeat(lambda x, w: x @ w / 16), [(256, 256), (256, 256)]),
-        (repeat(lambda x: abs(jnp.fft.fft(x)) / 300), [(2**16,)]),
+        (repeat(lambda x: abs(jnp.fft.fft(x)) / 300), [(2**18,)]),
         (repeat(lambda x: x * 0.9 + 1), [()]),
         (lambda x: 2 * x + 1, [(512, 512)]),
     ],

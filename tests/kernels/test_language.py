@@ -214,10 +214,10 @@ def test_samplers(make_key):
 
 
 def test_an_operation_that_cpu_lacks_runs_on_xla_with_its_line():
-    fn = lambda x: jnp.fft.fft(x).real
+    fn = lambda x: jnp.arcsin(1j * x).imag
     x = normal(131) / 9
-    with pytest.warns(UserWarning, match=f"`fft` .* at {__file__}:{fn.__code__.co_firstlineno}"):
-        assert_close(run(as_kernel(fn, None), x), np.fft.fft(x).real.astype(np.float32))
+    with pytest.warns(UserWarning, match=f"`asin` .*at {__file__}:{fn.__code__.co_firstlineno}"):
+        assert_close(run(as_kernel(fn, None), x), np.arcsinh(x))
 
 
 @compiled

@@ -186,8 +186,9 @@ def library_items(op: Op) -> tuple[Shape, int] | None:
 
 def transform_axis(op: Op) -> int | None:
     """That of a Fourier transform, along whose other axes nothing mixes."""
-    is_transform = isinstance(op, nodes.PrimitiveOp) and op.fn.name == "butterflies"
-    return op.fn.params["axis"] if is_transform else None
+    if isinstance(op, nodes.PrimitiveOp) and op.fn.name == "butterflies":
+        return op.fn.params["axis"]
+    return None
 
 
 def butterfly_cost(n: int) -> int:

@@ -15,7 +15,6 @@ from jaxext._compiler.analysis.limits import MAX_TILE
 from jaxext._compiler.analysis.work import INSTRUCTIONS, LONG_ROW, is_counted, own_cost
 from jaxext._compiler.costs import rates, xla
 from jaxext._compiler.costs.steps import Cost, Step, Steps, cost_of, region_load
-from jaxext._compiler.frontend import fourier
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.nodes import ConstOp, DotOp, KernelIR, MapOp, Op, ViewOp
 from jaxext._compiler.ir.source import UNKNOWN_LINE, duration
@@ -58,7 +57,7 @@ _RERUN, _RERUN_OF_PRODUCTS = 12, 0.6
 FOREIGN = {
     "conv_general_dilated": "a convolution",
     "dot_general": "a large product",
-    "fft": "an FFT",
+    "fft": "a long FFT",
     **dict.fromkeys(MATRICES, "a factorisation"),
 }
 KERNEL, XLA = "a kernel", "XLA"
@@ -240,7 +239,9 @@ def is_worth_rerunning(step: Jaxpr, length: int, nbytes: int) -> bool:
     work = xla.xla_load(body.eqns, (), (), machine)
     work["scalar function"] /= machine.lanes  # A kernel has vector forms of them all.
     xla.add_pass(traffic, nbytes, machine, 2)
-    products = rates.seconds(_only(work, (*xla.LIBRARY_EVENTS, *xla.PRODUCT_EVENTS)))
+    products = rates.seconds(
+        _only(work, (*xla.LIBRARY_EVENTS, *xla.PRODUCT_EVENTS, "transform term"))
+    )
     seconds = rates.seconds(work) / _RERUN + products / _RERUN_OF_PRODUCTS
     return length * seconds <= rates.seconds(traffic)
 
@@ -284,7 +285,7 @@ def library_work(eqn: Eqn) -> str | None:
         return None
     if name == "conv_general_dilated" and (xla.is_thin_convolution(eqn) or _has_few_filters(eqn)):
         return None
-    if name == "fft" and max(eqn.params["fft_lengths"]) <= fourier.LONGEST:
+    if name == "fft" and not xla.is_long_transform(eqn):
         return None
     if name in MATRICES and not xla.is_large_factorisation(eqn):
         return None

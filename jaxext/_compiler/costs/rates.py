@@ -70,6 +70,7 @@ NANOSECONDS = {
     "convolution": 0.52,
     "thin convolution term": 4.2,
     "transform term": 0.19,
+    "long transform term": 0.19,
     # On both sides.
     "call": 18000,
     "l1 byte": 0.0072,

@@ -67,7 +67,8 @@ class Step(NamedTuple):
         "copy",
         "library",
         "stall",
-        "folded",
+        "transform",
+        "folded transform",
     ]
     shape: Shape
     itemsize: int
@@ -203,7 +204,7 @@ def _step(op: Op, axes: Axes, fresh: Container[nodes.Buffer]) -> tuple[Step, Lab
         return Step("library", items[0], 4, items[1]), labels[op, 0][: len(items[0])]
     if (axis := transform_axis(op)) is not None:
         x = op.results[0]
-        kind = "folded" if vector_axis(x.shape) == axis else "instruction"
+        kind = "folded transform" if vector_axis(x.shape) == axis else "transform"
         return Step(kind, x.shape, x.dtype.itemsize, own_cost(op)), labels[x]
     match op:
         case nodes.MapOp() if (x := op.result) not in axes.formulas or x.size <= 1:
@@ -326,9 +327,11 @@ def _group_load(
         sides = [copies if a == axis else n for a, n in enumerate(tile)][-3:]
         if step.kind == "product" and min(sides) == 1 and not is_small_tile(tuple(tile[:-1])):
             step = Step("reduce", step.shape, step.itemsize, 2, True)  # It is a plain sum.
-        if step.kind == "folded":
-            instructions = step.instructions + rates.FOLDING * (copies == 1)
-            step = step._replace(kind="instruction", instructions=instructions)
+        tiles = 1
+        if step.kind.endswith("transform"):  # It reads two parts, and writes two.
+            folding = rates.FOLDING * (step.kind == "folded transform" and copies == 1)
+            step = step._replace(kind="instruction", instructions=step.instructions + folding)
+            tiles = 4
         if step.picked and (axis if copies > 1 else vector_axis(tile)) not in step.picked:
             load["picked row"] += times * math.prod(tile[a] for a in step.picked)
             load["l1 byte"] += times * math.prod(tile) * copies * step.itemsize
@@ -384,7 +387,8 @@ def _group_load(
                     part * count * depth * (copies == 1 and max(tile, default=1) < LONG_ROW)
                 )
                 load["latency"] += times * step.instructions * (1 + 3 * (step.kind == "reduce"))
-        if 2 * (nbytes := elements * step.itemsize * (not step.is_fused)) > machine.l3_bytes:
+        nbytes = tiles * elements * step.itemsize * (not step.is_fused)
+        if 2 * nbytes > machine.l3_bytes:
             rates.add_traffic(load, nbytes, machine, helpers, 2 * times)
         elif nbytes > machine.l2_bytes * helpers:
             load["evicted byte"] += part * nbytes

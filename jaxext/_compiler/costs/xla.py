@@ -29,7 +29,7 @@ from jaxext._compiler.costs.fusions import (
     sorted_length,
 )
 from jaxext._compiler.costs.rates import Load, add_load, add_traffic
-from jaxext._compiler.frontend import borrowed, elimination, lapack, linalg, windows
+from jaxext._compiler.frontend import borrowed, elimination, fourier, lapack, linalg, windows
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.types import is_narrow
 from jaxext._compiler.machine import GENERIC, Machine
@@ -80,7 +80,7 @@ _STORING = {"conv_general_dilated", "fft", "sort", *CUMULATIVE, *_POOLS, *MATRIC
 LIBRARY_EVENTS = (
     "large product",
     "large factorisation term",
-    "transform term",
+    "long transform term",
     "convolution",
     "integer comparison",
 )
@@ -91,6 +91,9 @@ CALL_EVENTS = "thunk", "loop step", "library call", "library matrix"
 SCALAR_EVENTS = "scalar function", "complex division", "complex function", "ragged product"
 #: The columns of the block of a product that stays in registers.
 _BLOCK = 4 * GENERIC.lanes
+#: The elements from which threads share a Fourier transform.
+_THREADED_TRANSFORM = 2**15
+_LONGEST_TRANSFORM = 2**17
 #: Those of each vector, for the functions that take XLA more than one.
 _INSTRUCTIONS = INSTRUCTIONS | {
     name: count
@@ -166,6 +169,11 @@ def multiplies_much(eqn: Eqn) -> bool:
     if eqn.primitive.name == "conv_general_dilated":
         return not is_thin_convolution(eqn)
     return eqn.primitive.name == "dot_general" and is_large_product(eqn)
+
+
+def is_long_transform(eqn: Eqn) -> bool:
+    """Whether it leaves the caches. A kernel would also take long to compile its roots of unity."""
+    return math.prod(eqn.params["fft_lengths"]) > _LONGEST_TRANSFORM
 
 
 def is_large_factorisation(eqn: Eqn) -> bool:
@@ -385,6 +393,20 @@ class _Estimator:
         if min(_channels(eqn)) < LIBRARY_SIDE:
             self.load["thin convolution term"] += runs / self.threads(terms)
 
+    def transform(self, eqn: Eqn) -> None:
+        """The lines along an axis are the lanes of its vectors, and the work of its threads."""
+        lengths, ends = eqn.params["fft_lengths"], (*eqn.invars, *eqn.outvars)
+        size = max(math.prod(shape_of(x)) for x in ends)
+        terms = size * (math.log2(max(math.prod(lengths), 1)) + 2)
+        terms *= min(_compat.physical_type(x.aval)[1].itemsize for x in ends) / 8
+        terms *= 1 if all(map(fourier.radices, lengths)) else 3
+        if size <= max(lengths):
+            terms *= 1.5
+        elif size >= _THREADED_TRANSFORM:
+            terms *= 0.7 / min(self.machine.cores, size // max(lengths))  # Traffic hides the rest.
+        self.load["library call"] += 12  # It sets up a plan each time.
+        self.load["long transform term" if is_long_transform(eqn) else "transform term"] += terms
+
     def factorisation(self, eqn: Eqn) -> None:
         name, shapes = eqn.primitive.name, [shape_of(x) for x in eqn.invars]
         rank = len(shapes[0]) - (
@@ -457,12 +479,7 @@ class _Estimator:
         elif name == "conv_general_dilated":
             self.convolution(eqn)
         elif name == "fft":
-            lengths, largest = (
-                eqn.params["fft_lengths"],
-                max(size, math.prod(shape_of(eqn.outvars[0]))),
-            )
-            load["library call"] += 12  # It sets up a plan each time.
-            load["transform term"] += largest * (math.log2(max(math.prod(lengths), 1)) + 2)
+            self.transform(eqn)
         elif name in MATRICES:
             self.factorisation(eqn)
         elif name in _ITERATIVE:

@@ -23,8 +23,6 @@ _RADICES = 8, 4, 2, 3, 5, 7, 11, 13
 _SHORT, _SHORT_REAL = 8, 16
 #: The same for one that has no butterflies, or no back end to write them.
 _LONGEST_PRODUCT = 64
-#: The roots of unity are constants of the kernel, which takes ever longer to compile.
-LONGEST = 2**17
 
 
 def radices(n: int) -> list[int]:
@@ -44,7 +42,7 @@ def roots(steps: np.typing.ArrayLike, n: int) -> Complex[np.ndarray, "..."]:
 
 
 def _constant(z: Complex[np.ndarray, "..."], like: Array) -> Parts:
-    return jnp.asarray(z.real, like.dtype), jnp.asarray(z.imag, like.dtype)
+    return jnp.asarray(np.real(z), like.dtype), jnp.asarray(np.imag(z), like.dtype)
 
 
 def _times(x: Array, y: Array, z: Complex[np.ndarray, "..."], axis: int) -> Parts:
@@ -141,7 +139,7 @@ def _of_real(x: Array, kept: int) -> Parts:
     if n % 2:
         x, y = forward(x, jnp.zeros_like(x), last)
         return x[..., :kept], y[..., :kept]
-    even, odd = (lax.slice_in_dim(x, k, n, 2, last) / 2 for k in (0, 1))
+    even, odd = (lax.slice_in_dim(x, k, n, 2, last) * 0.5 for k in (0, 1))
     x, y = (jnp.concatenate([z, z[..., :1]], last) for z in forward(even, odd, last))
     return _unfolded(x, y, n, kept)
 
@@ -165,8 +163,6 @@ def _to_real(x: Array, y: Array, n: int) -> Array:
 def fft(
     z: Array, *, fft_type: lax.FftType, fft_lengths: Sequence[int], out: Type, **_: object
 ) -> Array:
-    if max(fft_lengths) > LONGEST:
-        raise NotImplementedError(f"it is longer than {LONGEST:,}")
     *axes, last = range(z.ndim - len(fft_lengths), z.ndim)
     is_inverse = fft_type in (lax.FftType.IFFT, lax.FftType.IRFFT)
     x, y = _of_real(z, out.shape[-1]) if fft_type == lax.FftType.RFFT else (z.real, z.imag)

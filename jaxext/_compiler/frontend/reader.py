@@ -36,7 +36,7 @@ def _trace(fn: Callable, types: tuple[Aval, ...], x64: bool) -> Jaxpr:
 
 
 #: `functools.partial`, but equal arguments give the same function, so that its trace is reused.
-specialize = functools.lru_cache(maxsize=4096)(functools.partial)
+specialize: Callable[..., Callable] = functools.lru_cache(maxsize=4096)(functools.partial)
 
 
 def trace(fn: Callable, *args: Item) -> Jaxpr:

@@ -107,8 +107,8 @@ def test_the_platform_that_is_lowered_for_decides():
         lower("cpu")
 
 
-def spectrum(x, out):
-    out[...] = jnp.fft.fft(x[...], 131).real[: out.size]
+def rapidity(x, out):
+    out[...] = jnp.arcsin(1j * x[...]).imag
 
 
 @pytest.fixture
@@ -118,21 +118,21 @@ def unwarned(monkeypatch):
 
 
 def test_the_automatic_choice_falls_back_with_one_warning(unwarned):
-    kernel = jx.kernel(spectrum, out_shape=lambda x: x)
+    kernel = jx.kernel(rapidity, out_shape=lambda x: x)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert_allclose(kernel(X), np.fft.fft(X, 131).real[:4], atol=1e-5)
-        assert_allclose(kernel(X[:2]), np.fft.fft(X[:2], 131).real[:2], atol=1e-5)
-        assert_allclose(jax.grad(lambda x: kernel(x)[0])(X), np.ones(4), atol=1e-5)
-    line = spectrum.__code__.co_firstlineno + 1
+        assert_allclose(kernel(X), np.arcsinh(X), atol=1e-5)
+        assert_allclose(kernel(X[:2]), np.arcsinh(X[:2]), atol=1e-5)
+        assert_allclose(jax.grad(lambda x: kernel(x).sum())(X), (1 + X**2) ** -0.5, atol=1e-5)
+    line = rapidity.__code__.co_firstlineno + 1
     (message,) = [str(warning.message) for warning in caught]
-    assert re.search(f"spectrum.*`fft` .* at .*test_choice.py:{line}.*runs on `xla`", message)
+    assert re.search(f"rapidity.*`asin` .*at .*test_choice.py:{line}.*runs on `xla`", message)
 
 
 def test_a_named_back_end_raises():
-    with pytest.raises(NotImplementedError, match="`cpu` back end cannot compile `fft`"):
-        jx.kernel(spectrum, out_shape=X, backend="cpu")(X)
+    with pytest.raises(NotImplementedError, match="`cpu` back end cannot compile `asin`"):
+        jx.kernel(rapidity, out_shape=X, backend="cpu")(X)
     with jx.use_backend("cpu"), pytest.raises(NotImplementedError, match="backend='xla'"):
-        jx.kernel(spectrum, out_shape=X)(X)
+        jx.kernel(rapidity, out_shape=X)(X)
 
 
 def test_the_environment_is_left_alone():

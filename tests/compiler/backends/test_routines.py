@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 
-import jaxext as jx
 from tests.compiler.backends.routines import ROUTINES
 from tests.compiler.backends.test_linalg import as_kernel
 
@@ -26,15 +25,6 @@ def test_in_a_kernel(name):
     with jax.enable_x64():
         a = np.random.default_rng(0).normal(size=(19, 20, 20))
         compare(as_kernel(ROUTINES[name])(a), jax.jit(jax.vmap(ROUTINES[name]))(a), 1e-9)
-
-
-def test_a_transform_with_a_large_prime_factor_is_refused_by_name():
-    @jx.kernel(out_shape=lambda x: x, backend="cpu")
-    def spectrum(x, out):
-        out[...] = abs(jax.numpy.fft.fft(x[...]))
-
-    with pytest.raises(NotImplementedError, match=r"`fft` \(its length has a prime factor"):
-        spectrum(np.ones(131, np.float32))
 
 
 @pytest.mark.parametrize("length", [5, 32, 35, 384, 385])

@@ -43,6 +43,7 @@ from jaxext._compiler.backends.cpu.passes.small_indices import (
 from jaxext._compiler.backends.cpu.passes.spill import spill_carries
 from jaxext._compiler.backends.cpu.passes.states import turn_states
 from jaxext._compiler.backends.cpu.passes.stencils import gather_stencils
+from jaxext._compiler.backends.cpu.passes.transforms import orient_transforms
 from jaxext._compiler.backends.cpu.passes.unchosen import skip_unchosen
 from jaxext._compiler.backends.cpu.passes.unflatten import unflatten_grid
 from jaxext._compiler.backends.cpu.pipeline import CPU_PROGRAMS, lower_functions
@@ -187,6 +188,11 @@ def _(x, out):
 def _(x, out):
     rows = x[0].astype(jnp.int32)
     out[...] = (x[1] * x[rows].T + x[2] * x[rows + 1].T).T
+
+
+@sample(orient_transforms, floats(16, 8), first=p.EXPAND.passes)
+def _(x, out):
+    out[...] = jnp.fft.fft(x[...].T).real.T
 
 
 @sample(turn_states, floats(16, 8), first=p.EXPAND.passes)

@@ -233,12 +233,12 @@ def test_reports_dumps_and_exports_are_the_same_when_warm(work, monkeypatch, tmp
 
 def test_a_fallback_warns_when_warm_too(work, monkeypatch):
     def body(x, out):
-        out[...] = jnp.fft.fft(x[...].ravel(), 521).real[: out.size].reshape(out.shape)
+        out[...] = jnp.arcsin(1j * x[...]).imag
 
     for _ in range(2):
         monkeypatch.setattr("jaxext._compiler.backends._warned", set())
         jax.clear_caches()
-        with pytest.warns(UserWarning, match="fft.*runs on `xla`"):
+        with pytest.warns(UserWarning, match="asin.*runs on `xla`"):
             jx.kernel(body, out_shape=X)(X)
 
 

@@ -7,6 +7,7 @@ place on the stack. No lane ever moves.
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,44 +20,44 @@ from jaxext._compiler.backends.cpu.codegen.nests import Nests, replaced
 from jaxext._compiler.frontend.fourier import radices, roots
 from jaxext._compiler.ir.types import I32, Shape
 
-#: The cells of the real part and of the imaginary part of a row.
-_Rows = Callable[[Reg], Sequence[Cells]]
+#: The cells of the real part and of the imaginary part, at a row and some columns.
+_Rows = Callable[[Reg, Reg], Sequence[Cells]]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Number:
-    """A complex one in each lane."""
+class _Phasor:
+    """A complex number in each lane."""
 
     f: Function
     x: Reg
     y: Reg
 
-    def _each(self, instruction: str, x: Reg, y: Reg) -> "_Number":
+    def _each(self, instruction: str, x: Reg, y: Reg) -> "_Phasor":
         apply = functools.partial(self.f.binary, f"{instruction} contract")
-        return _Number(self.f, apply(self.x, x), apply(self.y, y))
+        return _Phasor(self.f, apply(self.x, x), apply(self.y, y))
 
-    def __add__(self, other: "_Number") -> "_Number":
+    def __add__(self, other: "_Phasor") -> "_Phasor":
         return self._each("fadd", other.x, other.y)
 
-    def __sub__(self, other: "_Number") -> "_Number":
+    def __sub__(self, other: "_Phasor") -> "_Phasor":
         return self._each("fsub", other.x, other.y)
 
-    def __mul__(self, other: "_Number") -> "_Number":
+    def __mul__(self, other: "_Phasor") -> "_Phasor":
         return self.scaled(other.x) - self.scaled(other.y).turned()
 
-    def scaled(self, factor: Reg) -> "_Number":
+    def scaled(self, factor: Reg) -> "_Phasor":
         return self._each("fmul", factor, factor)
 
-    def turned(self) -> "_Number":
+    def turned(self) -> "_Phasor":
         """The product with `-i`. LLVM folds the sign into the next sum."""
-        return _Number(self.f, self.y, self.f.pure(f"fneg {self.x}", self.x.scalar, self.x.width))
+        return _Phasor(self.f, self.y, self.f.pure(f"fneg {self.x}", self.x.scalar, self.x.width))
 
 
-def _butterfly(zs: Sequence[_Number], dtype: np.dtype) -> list[_Number]:
+def _butterfly(zs: Sequence[_Phasor], dtype: np.dtype) -> list[_Phasor]:
     """The transform of a prime number of terms, or of a power of two."""
     n, half = len(zs), len(zs) // 2
 
-    def rotated(z: _Number, k: int) -> _Number:
+    def rotated(z: _Phasor, k: int) -> _Phasor:
         """By `k` of `n` parts of a turn, which are whole eighths."""
         z = z.turned() if 4 * k >= n else z
         return (z + z.turned()).scaled(literal(math.sqrt(0.5), dtype)) if 4 * k % n else z
@@ -71,9 +72,9 @@ def _butterfly(zs: Sequence[_Number], dtype: np.dtype) -> list[_Number]:
     pairs = []
     for k in range(1, half + 1):
         ws = roots(k * np.arange(1, half + 1), n)
-        cosines = (z.scaled(literal(w, dtype)) for z, w in zip(sums, ws.real, strict=True))
-        sines = [z.scaled(literal(-w, dtype)) for z, w in zip(gaps, ws.imag, strict=True)]
-        pairs.append((sum(cosines, zs[0]), sum(sines[1:], sines[0]).turned()))
+        cosines = (z.scaled(literal(w, dtype)) for z, w in zip(sums, np.real(ws), strict=True))
+        sines = [z.scaled(literal(-w, dtype)) for z, w in zip(gaps, np.imag(ws), strict=True)]
+        pairs.append((sum(cosines, zs[0]), functools.reduce(operator.add, sines).turned()))
     return [sum(sums, zs[0]), *(a + b for a, b in pairs), *(a - b for a, b in reversed(pairs))]
 
 
@@ -90,39 +91,49 @@ def _write_pass(
     f: Function, done: Sequence[int], radix: int, n: int, source: _Rows, target: _Rows
 ) -> None:
     """The passes that are `done` have left shorter transforms, one after another."""
-    dtype, blocks = source(index(0))[0].dtype, math.prod(done)
+    dtype, blocks = source(index(0), index(0))[0].dtype, math.prod(done)
     span = n // blocks
     gap = span // radix
 
     def constant(values: np.ndarray, at: Reg) -> Reg:
         return Cells(f, f.module.table(values.tobytes()), values.dtype, at).load()
 
-    def butterfly(start: Reg) -> list[_Number]:
-        rows = (source(f.add(start, index(k * gap))) for k in range(radix))
-        return _butterfly([_Number(f, x.load(), y.load()) for x, y in rows], dtype)
+    def by_registers(body: Callable[..., None], *place: Reg) -> None:
+        """All the parts of a cache line are taken in turn, and each butterfly fits registers."""
+        width = f.target.register_bytes // dtype.itemsize
+        width, whole = f.lanes if f.lanes % width else width, f.lanes
+        step = int(width > 1)
+        with f.width(width):
+            f.times(whole // width, lambda i: body(*place, f.scale(i, width).stepping(step)))
 
-    def store(row: Reg, z: _Number) -> None:
-        for cells, part in zip(target(row), (z.x, z.y), strict=True):
+    def butterfly(start: Reg, columns: Reg) -> list[_Phasor]:
+        rows = (source(f.add(start, index(k * gap)), columns) for k in range(radix))
+        return _butterfly([_Phasor(f, x.load(), y.load()) for x, y in rows], dtype)
+
+    def store(row: Reg, columns: Reg, z: _Phasor) -> None:
+        for cells, part in zip(target(row, columns), (z.x, z.y), strict=True):
             cells.store(part)
 
-    def twiddled(block: Reg, j: Reg) -> None:
+    def twiddled(block: Reg, j: Reg, columns: Reg) -> None:
         start, first = f.add(f.scale(block, span), j), f.scale(j, 2 * radix)
         ws = roots(np.outer(range(gap), range(radix)), span).view(float).astype(dtype)
-        for k, z in enumerate(butterfly(start)):
+        for k, z in enumerate(butterfly(start, columns)):
             parts = (constant(ws, f.add(first, index(2 * k + part))) for part in (0, 1))
-            store(f.add(start, index(k * gap)), z * _Number(f, *parts) if k else z)
+            store(f.add(start, index(k * gap)), columns, z * _Phasor(f, *parts) if k else z)
 
-    def last(block: Reg) -> None:
+    def last(block: Reg, columns: Reg) -> None:
         """The digits of a block's number, in reverse, say where its results go."""
         order = np.arange(blocks, dtype=I32).reshape(done[::-1]).T
         start = f.resize(constant(order, block), "i64")
-        for k, z in enumerate(butterfly(f.scale(block, span))):
-            store(f.add(start, index(k * blocks)), z)
+        for k, z in enumerate(butterfly(f.scale(block, span), columns)):
+            store(f.add(start, index(k * blocks)), columns, z)
 
     if gap == 1:
-        f.times(blocks, last)
+        f.times(blocks, functools.partial(by_registers, last))
     else:
-        f.times(blocks, lambda block: f.times(gap, functools.partial(twiddled, block)))
+        f.times(
+            blocks, lambda block: f.times(gap, functools.partial(by_registers, twiddled, block))
+        )
 
 
 def _define(caller: Function, n: int, dtype: np.dtype) -> str:
@@ -132,14 +143,14 @@ def _define(caller: Function, n: int, dtype: np.dtype) -> str:
         return name
     params = [f"ptr noalias %{x}, i64 %{x}.row" for x in "abcd"]
     f = caller.module.define(name, params, "noinline")
-    lanes, pitch = index(0).stepping(int(width > 1)), 2 ** (width - 1).bit_length()
+    pitch = 2 ** (width - 1).bit_length()
     stack = Tile(f.stack(f"[{2 * n * pitch} x {scalar_type(dtype)}]"), dtype, (2 * pitch, pitch, 1))
 
-    def given(names: str, row: Reg) -> list[Cells]:
-        return [matrix_parameter(f, x, dtype)(row, lanes) for x in names]
+    def given(names: str, row: Reg, columns: Reg) -> list[Cells]:
+        return [matrix_parameter(f, x, dtype)(row, columns) for x in names]
 
-    def own(row: Reg) -> list[Cells]:
-        return [stack.at(f, [row, index(part), lanes]) for part in (0, 1)]
+    def own(row: Reg, columns: Reg) -> list[Cells]:
+        return [stack.at(f, [row, index(part), columns]) for part in (0, 1)]
 
     passes = _passes(n)
     between = [own] * (len(passes) - 1)

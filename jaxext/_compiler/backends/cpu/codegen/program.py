@@ -123,9 +123,7 @@ class Program:
             return self._in_registers(op)
         match op:
             case nodes.ReshapeOp(x=x, result=y):
-                strides = layout if keeps_vectors(x.shape, y.shape) else row_major
-                tile = self.homes[y] = self._tile(y, strides(y.shape))
-                self.nests.fill(dataclasses.replace(tile, strides=strides(x.shape)), x)
+                self._reshape(x, y)
             case nodes.ReduceOp():
                 with self._result(op.result) as write:
                     reductions.reduce(self.nests, op, write)
@@ -153,6 +151,15 @@ class Program:
                 raise Unsupported(f"`{mnemonic(op)}`", op.source)  # The pipeline removes these.
             case _:
                 assert_never(op)
+
+    def _reshape(self, x: Value, y: Value) -> None:
+        strides = layout if keeps_vectors(x.shape, y.shape) else row_major
+        home = self.homes.get(x) if x in self.plan.reshaped and x not in self.destinations else None
+        if isinstance(home, Tile) and home.strides == strides(x.shape) and not self._destination(y):
+            self.homes[y] = dataclasses.replace(home, strides=strides(y.shape))
+        else:
+            tile = self.homes[y] = self._tile(y, strides(y.shape))
+            self.nests.fill(dataclasses.replace(tile, strides=strides(x.shape)), x)
 
     def _product(self, op: nodes.DotOp) -> None:
         x, place = op.result, self.sharing.addends.get(op)

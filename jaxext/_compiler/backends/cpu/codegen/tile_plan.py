@@ -123,6 +123,7 @@ class TilePlan:
         cost: The cost of evaluating each value, with all that is fused into it.
         itemsize: The bytes of the widest element in that, apart from positions.
         expires: The time after which each stored value or local buffer is not read.
+        reshaped: The stored values whose tiles last long enough to be their reshaped forms too.
         snapshots: The value that each holds. If that has a tile, it may be the snapshot too.
         lent: For each buffer that functions borrow, their operations on it.
         loops: Those around each operation.
@@ -162,6 +163,7 @@ class TilePlan:
         self.own_cost = {op: own_cost(op) for op in ops}
         self._measure(ops)
         self.expires: dict[Value | Buffer, int] = {}
+        self.reshaped: set[Value] = set()
         for op in reversed(ops):
             self._decide(op)
         self._measure(ops)
@@ -233,6 +235,9 @@ class TilePlan:
             if x not in self.stored and self._must_store(op, x, self._uses[x]):
                 self.stored.add(x)
             self._expire(op, x, self._uses[x] | self._borrowed[x])
+        if isinstance(op, nodes.ReshapeOp) and self._can_lend(op.x):
+            self.reshaped.add(op.x)
+            self._borrowed[op.x] |= self._uses[op.result] | self._borrowed[op.result]
         if isinstance(op, nodes.LocalOp):
             self._expire(op, op.buffer, self._uses[op.buffer])
         if isinstance(op, nodes.SnapshotOp):
@@ -253,6 +258,11 @@ class TilePlan:
                 self._uses[x].update(use._replace(repeats=True) for use in uses)
             else:
                 self._uses[x].update(uses)
+
+    def _can_lend(self, x: Value) -> bool:
+        """Whether a value gets a new tile that nothing else writes."""
+        is_new = isinstance(x.op, nodes.DotOp | nodes.PrimitiveOp | nodes.ReshapeOp)
+        return is_new and self.is_large(x)
 
     def in_registers(self, shape: Shape) -> bool:
         """Whether a tile is small, or a short row whose shifted loads would wait for its stores."""

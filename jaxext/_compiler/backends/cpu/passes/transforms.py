@@ -17,6 +17,8 @@ from jaxext._compiler.machine import GENERIC
 
 #: The terms of a transform whose vectors are worked on together, on the stack.
 _MOST_TERMS = 512
+#: The folds of a shorter one would fill too little of each vector.
+_LEAST_FOLDED = 32
 
 
 def _as_it_is(x: Array, y: Array, axis: int) -> Parts:
@@ -36,7 +38,7 @@ def _rows(n: int) -> int:
 
 def _is_ready(shape: Shape, axis: int) -> bool:
     n, others = shape[axis], math.prod(shape) // shape[axis]
-    is_across = vector_axis(shape) != axis or (others < LONG_ROW and n < 2 * LONG_ROW**2 // 4)
+    is_across = vector_axis(shape) != axis or (others < LONG_ROW and n < _LEAST_FOLDED)
     return n <= _MOST_TERMS and is_across
 
 
@@ -46,20 +48,17 @@ def _oriented(x: Array, y: Array, axis: int) -> Parts:
         return _as_it_is(x, y, axis)
     others = [a for a, k in enumerate(x.shape) if a != axis and k >= LONG_ROW]
     if others and n < GENERIC.lanes**2:
-        x, y = _as_it_is(*(z.swapaxes(axis, others[-1]) for z in (x, y)), others[-1])
-        return x.swapaxes(axis, others[-1]), y.swapaxes(axis, others[-1])
+        other = others[-1]
+        x, y = _as_it_is(x.swapaxes(axis, other), y.swapaxes(axis, other), other)
+        return x.swapaxes(axis, other), y.swapaxes(axis, other)
     rest = _oriented if n // _rows(n) > _MOST_TERMS else _as_it_is
     return in_two_steps(rest, x, y, axis, _rows(n))
-
-
-def _orient(axis: int, x: Array, y: Array) -> Parts:
-    return _oriented(x, y, axis)
 
 
 @compiler_pass
 def orient_transforms(kernel: KernelIR) -> KernelIR:
     def orient(rewriter: Rewriter, op: PrimitiveOp) -> Values:
-        return apply(rewriter.b, specialize(_orient, transform_axis(op)), *rewriter.values(op.args))
+        return apply(rewriter.b, specialize(_oriented, axis=axes[op]), *rewriter.values(op.args))
 
     axes = {op: transform_axis(op) for op in kernel.find(PrimitiveOp)}
     left = [op for op, a in axes.items() if a is not None and not _is_ready(op.args[0].shape, a)]
