@@ -69,6 +69,22 @@ def test_a_team_gives_the_bits_of_one_thread(cores, change_host):
         np.testing.assert_array_equal(kernel(x, w)[0], alone)
 
 
+@pytest.mark.parametrize(("terms", "threads"), [(1, 1), (30, 2)])
+def test_a_team_shares_few_cells_if_each_has_much_work(terms, threads, change_host):
+    def step(_, x):
+        y = x[::-1]
+        for k in range(terms):
+            y = x - y * y / (k + 2)
+        return y
+
+    f = lambda x: [lax.fori_loop(0, 1000, step, x)]
+    change_host(cores=2)
+    x = np.random.default_rng(0).uniform(0, 0.5, 400 * host().lanes).astype(np.float32)
+    kernel = as_kernel(f, "cpu")
+    assert jx.explain(kernel, x).kernels[0].threads == threads
+    np.testing.assert_allclose(kernel(x)[0], f(x)[0], 0, 1e-5)
+
+
 @pytest.mark.parametrize("slowdown", [0.25, 4])
 def test_a_leader_works_alone_only_while_that_is_faster(slowdown):
     """The clock is the test's own, on which a round alone takes `slowdown` times as long."""

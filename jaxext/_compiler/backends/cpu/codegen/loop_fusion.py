@@ -23,7 +23,7 @@ from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.nodes import Buffer, Op, Place, Value
 from jaxext.primitives._access import Dim, unit
 
-_MOST_COST = 256  # A longer body runs out of registers.
+MOST_COST = 256  # A longer body runs out of registers.
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -157,7 +157,7 @@ def short_axis(group: Group) -> int | None:
         for x, a in rows
         if vector_stride(x) == shape[a] or (is_scattered(x) and shape[a] <= PICKED_ROW)
     }
-    most = 0 if in_lane_order(group.ops[0]) else min(SHORT_ROW, _MOST_COST / (group.cost + 1))
+    most = 0 if in_lane_order(group.ops[0]) else min(SHORT_ROW, MOST_COST / (group.cost + 1))
     return max((a for a in axes if shape[a] <= most and a != vector_axis(shape)), default=None)
 
 
@@ -187,7 +187,7 @@ def steps(ops: Sequence[Op], plan: TilePlan) -> Iterator[Op | Group]:
             if is_scalar:
                 fits = fits and not inside
             else:
-                fits = fits and all(inside) and cost <= _MOST_COST
+                fits = fits and all(inside) and cost <= MOST_COST
                 fits = fits and squeezed(lanes_of(op)) == group.shape
                 fits = fits and not in_lane_order(op) and not in_lane_order(group.ops[0])
             if isinstance(op, nodes.WriteOp):

@@ -5,14 +5,17 @@ each slot, runs the first part, and then takes back any that is still unclaimed.
 for a thread that has not come. Each cell is computed by one thread, in the same way as alone.
 """
 
+import math
 import re
 from collections.abc import Callable
 
 from jaxext._compiler.analysis.work import own_work, program_work, turns
+from jaxext._compiler.backends.cpu.codegen import loop_fusion
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index
+from jaxext._compiler.backends.cpu.codegen.tile_plan import TilePlan
 from jaxext._compiler.backends.cpu.native import pace, runtime
 from jaxext._compiler.costs import rates
-from jaxext._compiler.ir.nodes import DotOp, KernelIR
+from jaxext._compiler.ir.nodes import DotOp, KernelIR, Op
 from jaxext._compiler.machine import Machine
 
 #: The slots, which every function of a kernel takes.
@@ -24,17 +27,36 @@ _PACE = "@pace"
 _NAME = re.compile(r"%[\w.]+")
 
 
+def _nest_work(kernel: KernelIR, machine: Machine) -> dict[Op, int]:
+    """For each elementwise operation, the work of the whole nest that evaluates it."""
+    widest = max((x.size for op in kernel.ops for x in op.results), default=0)
+    if rates.team_for(widest * loop_fusion.MOST_COST / machine.lanes, machine) == 1:
+        return {}
+    plan, found = TilePlan(kernel), dict[Op, int]()
+    for block in kernel.blocks:
+        for step in loop_fusion.steps(block.ops, plan):
+            if isinstance(step, loop_fusion.Group):
+                found |= dict.fromkeys(step.fused, step.cost * math.prod(step.shape))
+        for x in block.results:
+            if x.op and x not in plan.stored:
+                found |= dict.fromkeys(loop_fusion.sources(x.op, plan)[1], plan.cost[x] * x.size)
+    return found
+
+
 def size_for(kernel: KernelIR, machine: Machine) -> int:
-    """The threads that a kernel's large operations keep busy, if those are most of its work."""
-    by_threads = dict.fromkeys(range(1, machine.cores + 1), 0)
+    """The threads that a kernel's large loop nests keep busy, if those are most of its work."""
+    shared, total = 0, program_work(kernel)
+    if total < rates.THREAD * machine.lanes * 4:
+        return 1
+    by_threads, nests = dict.fromkeys(range(1, machine.cores + 1), 0), _nest_work(kernel, machine)
     for op, count in turns(kernel).items():
         if not op.blocks:
-            nest = own_work(op) / machine.lanes * (1 if isinstance(op, DotOp) else rates.NEST)
-            by_threads[rates.team_for(nest, machine)] += own_work(op) * count
-    shared, total = 0, program_work(kernel)
+            usual = own_work(op) * (1 if isinstance(op, DotOp) else rates.NEST)
+            threads = rates.team_for(max(usual, nests.get(op, 0)) / machine.lanes, machine)
+            by_threads[threads] += own_work(op) * count
     for threads in range(machine.cores, 1, -1):
         shared += by_threads[threads]
-        if 3 * shared >= total >= rates.THREAD * machine.lanes * 4:
+        if 3 * shared >= total:
             return threads
     return 1
 
