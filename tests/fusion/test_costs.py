@@ -164,6 +164,23 @@ def test_a_short_step_with_a_long_function_gets_a_kernel():
     check(repeat(lambda x: x - 0.01 * jnp.sin(x)), normal(1024))
 
 
+@pytest.mark.parametrize(
+    ("step", "shape", "dtype"),
+    [
+        (lambda x: x + jnp.sin(x - x[:, None]).mean(1) / 99, (5,), "float64"),
+        (lambda x: (x * x / 4 + 0.1) ** 0.7, (3, 3), "float32"),
+        (lambda x: jnp.take_along_axis(x, (9 * abs(x)).astype(int) % 32, -1), (3, 32), "float32"),
+        (lambda x: x[:, ::-1] / 2 + jnp.linalg.eigvalsh(x)[:, None] / 99, (64, 12, 12), "float32"),
+    ],
+    ids=["sines", "powers", "lookups", "eigenvalues"],
+)
+@pytest.mark.by_estimates
+def test_work_that_xla_does_an_item_at_a_time_gets_a_kernel(step, shape, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        report = jx.explain(jx.fuse(repeat(step, 999)), jax.ShapeDtypeStruct(shape, dtype))
+    assert (report.choices[0].subject, report.choices[0].taken) == ("the loop", "a kernel")
+
+
 def test_a_kernel_stores_nothing_that_xla_would_skip():
     def f(x):
         y = jax.vmap(repeat(jnp.tan))(x)

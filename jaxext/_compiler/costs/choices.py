@@ -137,10 +137,10 @@ def _doubt(ours: rates.Load, theirs: rates.Load, kernel: KernelIR) -> float:
     picks_cells = _share(theirs, ["indexed element"]) >= max(0.05, _share(theirs, ["indexed byte"]))
     if not picks_cells and any(map(_fills_vector, ops)):
         return 1.1
+    if any(x.size > LONG_ROW for op in ops if not isinstance(op, ViewOp) for x in op.results):
+        return 1.25
     costs = map(own_cost, kernel.ops)
-    length = sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs)
-    is_wide = any(x.size > SMALL for op in ops if isinstance(op, MapOp) for x in op.results)
-    return min(1.1 + _SHORT_LOOP / length, 2 if is_wide else 3)
+    return min(1.1 + _SHORT_LOOP / sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs), 3)
 
 
 def for_loop(loads: Sequence[rates.Load], kernel: KernelIR) -> Choice:

@@ -66,6 +66,7 @@ NANOSECONDS = {
     "library matrix": 270,
     "factorisation term": 10,
     "large factorisation term": 0.0086,
+    "small eigenvalue term": 0.026,  # A kernel has its own code for these.
     "large product": 0.25,
     "convolution": 0.52,
     "thin convolution term": 4.2,

@@ -341,13 +341,13 @@ def _group_load(
         if axis == len(tile):  # The programs are the terms, and each group adds to all the result.
             load["instruction"] += times * 3 * math.prod(tile) / machine.lanes
             step = step._replace(is_fused=True)
+        registers = machine.lanes * max(step.itemsize, 4) / machine.register_bytes
         if copies > 1:
-            count = math.prod(tile) * -(-copies // machine.lanes)
+            count = math.prod(tile) * -(-copies // machine.lanes) * registers
         elif is_small_tile(tuple(tile)):
-            count = elements / machine.lanes + 0.5
+            count = elements / machine.lanes * registers + 0.5
         else:
-            count = vectors(tile, machine.lanes)
-        count *= machine.lanes * max(step.itemsize, 4) / machine.register_bytes
+            count = vectors(tile, machine.lanes) * (registers if elements > 1 else 1)
         if step.kind == "library":
             load["called factorisation term"] += times * elements * step.instructions
             continue

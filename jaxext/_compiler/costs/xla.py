@@ -45,6 +45,8 @@ _UNROLLED_TERMS = 24
 _ROWS_AT_ONCE = 4
 #: Its fusions use no wider vectors, even with AVX-512.
 _VECTOR_BYTES = 32
+#: On fewer elements, it computes `exp` and its kin one at a time.
+_FEW_FOR_FUNCTIONS = 16
 #: The bytes that a step may touch if its loop is to be compiled whole, and the fusions in its text.
 _WHOLE_BYTES, _WHOLE_FUSIONS = math.inf if jax.__version_info__ >= (0, 12) else 2**10, 64
 #: It may have only so many fusions, if two that touch arrays of so many bytes could run at once.
@@ -266,10 +268,13 @@ class _Estimator:
         is_float = dtype is not None and dtype.kind in "fV"
         if dtype is not None and is_narrow(dtype):  # It takes two vectors of single precision.
             instructions = 2 * instructions + ROUNDING
-        size, is_few = 8 if dtype == "float64" else 4, math.prod(shape) < self.machine.lanes
+        size, is_long = 8 if dtype == "float64" else 4, instructions >= INSTRUCTIONS["exp"]
+        is_few = math.prod(shape) < (_FEW_FOR_FUNCTIONS if is_long else self.machine.lanes)
         is_short = row < self.machine.lanes and not is_flat
-        if is_float and size == 4 and (is_few or is_short) and name in ("cos", "sin"):
-            self.load["scalar function"] += (1 + is_few) * elements
+        if is_float and (is_few or is_short) and name in ("cos", "sin"):
+            self.load["scalar function"] += (1 + is_few if size == 4 else 2.5) * elements
+        elif is_float and (is_few or is_short) and name == "pow":
+            self.load["scalar function"] += size * elements
         elif is_float and (weight := _SCALAR_FUNCTIONS[size].get(name)):
             self.load["scalar function"] += weight * elements
         elif is_complex and instructions > 1:
@@ -421,8 +426,11 @@ class _Estimator:
         if is_long or is_large_factorisation(eqn):
             is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
             terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex, count)
-            is_slow = name == "eigh" and side <= linalg.MAX_SIDE // 2
-            self.load["large factorisation term"] += terms * (3 if is_slow else 1)
+            if name == "eigh" and not is_large_factorisation(eqn):
+                self.load["small eigenvalue term"] += terms
+            else:
+                is_slow = name == "eigh" and side <= linalg.MAX_SIDE // 2
+                self.load["large factorisation term"] += terms * (3 if is_slow else 1)
         else:
             # LAPACK gets faster beyond that side, and threads share a batch.
             share = linalg.MAX_SIDE / max(side, linalg.MAX_SIDE) * (1 if count > 1 else 2)
