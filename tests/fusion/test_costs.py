@@ -175,7 +175,8 @@ def test_a_short_step_with_a_long_function_gets_a_kernel():
     ids=["sines", "powers", "lookups", "eigenvalues"],
 )
 @pytest.mark.by_estimates
-def test_work_that_xla_does_an_item_at_a_time_gets_a_kernel(step, shape, dtype):
+def test_work_that_xla_does_an_item_at_a_time_gets_a_kernel(step, shape, dtype, monkeypatch):
+    monkeypatch.setattr(_lowering, "machine_for", lambda backend: MACHINES["laptop"])
     with jax.enable_x64(dtype == "float64"):
         report = jx.explain(jx.fuse(repeat(step, 999)), jax.ShapeDtypeStruct(shape, dtype))
     assert (report.choices[0].subject, report.choices[0].taken) == ("the loop", "a kernel")
