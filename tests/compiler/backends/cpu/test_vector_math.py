@@ -38,6 +38,23 @@ def test_within_four_ulps(name, dtype, wider):
     np.testing.assert_array_equal(*(np.signbit(x[expected == 0]) for x in (found, expected)))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_large_angles_close_to_a_quarter_turn(name, dtype):
+    """They are sorted, so that most vectors hold none that is left to the C library."""
+    turns = np.sort(np.round(2 ** np.random.default_rng(0).uniform(0, 44, 200_000)))
+    x = (turns[:, None] + [0, 0.5, 0.3]).ravel() * (np.pi / 2)
+    x = np.concatenate([x, -x]).astype(dtype)
+
+    @jx.kernel(out_shape=lambda x: x, backend="cpu")
+    def apply(x, out):
+        out[...] = getattr(jnp, name)(x[...])
+
+    with jax.enable_x64():
+        found = np.asarray(apply(x))
+    np.testing.assert_allclose(found, getattr(np, name)(x.astype(float)), 4 * np.finfo(dtype).eps)
+
+
 def test_tanh_reaches_one_and_never_passes_it():
     @jx.kernel(out_shape=lambda x: x, backend="cpu")
     def apply(x, out):

@@ -157,15 +157,18 @@ class Math:
         x = self._where(self._is("ogt", low, x), low, x)
         return self._where(self._is("olt", high, x), high, x)
 
-    def _or_libm(self, covered: Reg, result: Reg, name: str, *args: Reg) -> Reg:
+    def _or_else(self, covered: Reg, result: Reg, slowly: Callable[[], Reg]) -> Reg:
         f = self.f
         variable = f.variable(result)
 
         def mend() -> None:
-            variable.set(f.select(covered, result, libm(f, name, *args)))
+            variable.set(f.select(covered, result, slowly()))
 
         f.branch(f.every(covered), lambda: None, mend, likely=True)
         return variable.get()
+
+    def _or_libm(self, covered: Reg, result: Reg, name: str, *args: Reg) -> Reg:
+        return self._or_else(covered, result, lambda: libm(self.f, name, *args))
 
     def _reduce(
         self, x: Reg, period: Sequence[float], fma: str = "fmuladd", offset: int = 0
@@ -244,10 +247,13 @@ class Math:
         return self._where(self._is("oeq", x, 0), x, result)
 
     def _wave(self, name: str, x: Reg) -> Reg:
-        """The angle is reduced to a quarter turn. Without exact products, that takes f64."""
+        """The angle is reduced to a quarter turn. Without exact products, that takes f64.
+
+        With them, f64 reaches much further, and so also takes the large angles of f32.
+        """
         f = self.f
-        if self.scalar == "float" and (f.target.has("fma") or f.target.is_arm):
-            n, r = self._reduce(x, _pieces(_HALF_PI, 24, 3), "fma")
+        if has_fma := f.target.has("fma") or f.target.is_arm:
+            n, r = self._reduce(x, _pieces(_HALF_PI, self.format.mantissa + 1, 3), "fma")
         else:
             period = _pieces(_HALF_PI, 32, 3 if self.scalar == "double" else 2)
             n, r = Math(f, "double")._reduce(f.cast("fpext", x, "double"), period)
@@ -259,7 +265,15 @@ class Math:
         result = f.select(odd, self._horner(z, self.format.cosine), sine)
         result = f.select(flipped, f.pure(f"fneg {result}", result.scalar, result.width), result)
         result = self._where(self._is("oeq", x, 0), x if name == "sin" else 1, result)
-        return self._or_libm(self._is("ult", f.intrinsic("fabs", x), 2**20), result, name, x)
+        largest = 2**40 if has_fma and self.scalar == "double" else 2**20
+        covered = self._is("ult", f.intrinsic("fabs", x), largest)
+        if not has_fma or self.scalar == "double" or not x.width:
+            return self._or_libm(covered, result, name, x)
+
+        def in_f64() -> Reg:
+            return f.cast("fptrunc", _shared(f, name, f.cast("fpext", x, "double")), "float")
+
+        return self._or_else(covered, result, in_f64)
 
     def sin(self, x: Reg) -> Reg:
         return self._wave("sin", x)
@@ -379,6 +393,10 @@ def maths(f: Function, name: str, *args: Reg) -> Reg:
     """One of `Math.FUNCTIONS`, written out in place or as a call of the module's one copy."""
     if f.module.inlines_maths:
         return getattr(Math(f, args[0].scalar), name)(*args)
+    return _shared(f, name, *args)
+
+
+def _shared(f: Function, name: str, *args: Reg) -> Reg:
     args = f.align(*args)
     symbol = f"{name}.{args[0].suffix}"
     if symbol not in f.module.functions:
