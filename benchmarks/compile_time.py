@@ -40,7 +40,7 @@ def measure(name: str, size: int, mode: str, folder: Path) -> dict[str, float]:
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     jax.config.update("jax_compilation_cache_dir", str(folder / f"{mode}_cache"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    worker._worker.is_possible = False  # So that the memory of LLVM counts too.
+    worker._pool.is_possible = False  # So that the memory of LLVM counts too.
     family = FAMILIES[name]
     fn, args = family.make(size)
     args = jax.block_until_ready(jax.device_put(args))

@@ -79,7 +79,7 @@ def loops_of(fn: Callable, args: Sequence[object], machine: Machine) -> list[Loo
     jit.start()
     with (
         substitute(machine),
-        mock.patch.object(jit, "build", lambda x: modules.setdefault(x) or ""),
+        mock.patch.object(jit, "build", lambda *texts: modules.update(dict.fromkeys(texts)) or ""),
     ):
         jax.jit(fn).lower(*args)
     found = []

@@ -1,5 +1,6 @@
 """Lower fused code: a kernel for each region of its plan, and JAX's own rules for the rest."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -64,11 +65,11 @@ def machine_for(backend: BackendName) -> Machine:
 
 
 def compile_region(
-    region: Region, name: str, backend: BackendName, shards: Shards
+    region: Region, name: str, backend: BackendName, shards: Shards, carries: Carries = ()
 ) -> Compiled | SlowPath:
     """A region's kernels, which its back end is known to take."""
     # A NumPy constant may have been changed in place since the last time.
-    return _compile(region, tuple(tables_of(region).items()), name, backend, shards)
+    return _compile(region, tuple(tables_of(region).items()), name, backend, shards, carries)
 
 
 @_compat.weakref_lru_cache
@@ -78,11 +79,12 @@ def _compile(
     name: str,
     backend: BackendName,
     shards: Shards,
+    carries: Carries,
 ) -> Compiled | SlowPath:
     line = source_line(region.anchor.source_info.traceback)
     try:
         with _compat.internal_tracing(), paused_collection():
-            found = assemble(region, dict(tables), name, backend)
+            found = _over_carries(region, assemble(region, dict(tables), name, backend), carries)
             for kernel in found.kernels:
                 check_limits(kernel)
                 backends.describe(kernel, backend)
@@ -193,6 +195,8 @@ def _region_step(
 
 def _over_carries(region: Region, compiled: Compiled, carries: Carries) -> Compiled:
     """Let a kernel overwrite the carries that it reads last. XLA would copy its results."""
+    if not carries:
+        return compiled
     graph, earlier = region.graph, Reach(region.graph, forwards=False)
     earlier.add(min(region.members))
     for position, y in zip(carries, graph.outputs, strict=False):
@@ -207,13 +211,14 @@ def _begun(
     region: Region, name: str, backend: BackendName, shards: Shards, carries: Carries
 ) -> Compiled | None:
     """A region's kernels, on which LLVM works while the next region is written."""
-    if backend == "cpu":
-        cpu.prepare()
-    if not isinstance(compiled := compile_region(region, name, backend, shards), Compiled):
+    is_native = backend == "cpu" and shards.devices == 1
+    with cpu.compiling() if is_native else contextlib.nullcontext():
+        compiled = compile_region(region, name, backend, shards, carries if is_native else ())
+    if not isinstance(compiled, Compiled):
         return None
-    if backend == "cpu":
-        compiled = _over_carries(region, compiled, carries) if shards.devices == 1 else compiled
-        cpu.prepare(*(x for x in compiled.kernels if _is_compiled_ahead(x, shards)))
+    for kernel in compiled.kernels:
+        if _is_compiled_ahead(kernel, shards):
+            cpu.prepare(kernel)
     return compiled
 
 

@@ -3,8 +3,7 @@
 import contextlib
 from unittest import mock
 
-from jaxext._compiler.backends.cpu.codegen import module, program
-from jaxext._compiler.backends.cpu.native import llvm
+from jaxext._compiler.backends.cpu.codegen import linkage, module, program
 from jaxext._compiler.backends.cpu.passes import outline, spill
 from jaxext.fusion import _functions
 
@@ -17,6 +16,6 @@ def small_functions(segment=(3, 12), most_operands=40):
         mock.patch.object(program, "_MOST_OPERANDS", most_operands),
         mock.patch.object(spill, "_MOST_YIELDED", 1),
         mock.patch.multiple(module, _MOST_LINES=0, _MOST_INLINED=0),
-        mock.patch.object(llvm, "MOST_LINES", 0),
+        mock.patch.object(linkage, "_PART_LINES", 300),
     ):
         yield

@@ -1,7 +1,9 @@
 """The native back end: LLVM code that XLA calls through its FFI."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -39,19 +41,35 @@ class NativeKernel:
     outputs: list[int]
 
 
+#: What gets each part of a large module as soon as it is written.
+_on_part = contextvars.ContextVar[Callable[[str], object]]("on_part", default=lambda text: None)
+
+
 @_compat.weakref_lru_cache
 def _write(kernel: KernelIR, machine: Machine) -> list[module.LLVMModule]:
     unpinned = dataclasses.replace(kernel)  # The result must not keep its key alive.
-    return [module.write(stage, machine) for stage in stages(unpinned, machine)]
+    return [module.write(stage, machine, _on_part.get()) for stage in stages(unpinned, machine)]
 
 
-def prepare(*kernels: KernelIR) -> None:
-    """Start LLVM, and let it work on these while the caller goes on to `compile_kernel`."""
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Start LLVM, and give it the parts of any large kernel that is written meanwhile."""
     from jaxext._compiler.backends.cpu.native import jit  # The package must import without LLVM.
 
     jit.prepare()
-    for kernel in kernels:
-        jit.prepare(*(written.text for written in _write(kernel, host())))
+    token = _on_part.set(jit.prepare)
+    try:
+        yield
+    finally:
+        _on_part.reset(token)
+
+
+def prepare(kernel: KernelIR) -> None:
+    """Let LLVM work on a kernel while the caller goes on to `compile_kernel`."""
+    from jaxext._compiler.backends.cpu.native import jit
+
+    with compiling():
+        jit.prepare(*(text for written in _write(kernel, host()) for text in written.texts))
 
 
 def compile_kernel(kernel: KernelIR) -> NativeKernel:
@@ -69,7 +87,7 @@ def compile_kernel(kernel: KernelIR) -> NativeKernel:
     }
     calls = []
     for written in modules:
-        part, code = written.stage.programs, jit.build(written.text)
+        part, code = written.stage.programs, jit.build(*written.texts)
         inputs, outputs = [numbers[b] for b in part.inputs], [numbers[b] for b in part.outputs]
         results = [*(types[b] for b in part.outputs), ([int(written.workspace)], "uint8")]
         calls.append(NativeCall(code, inputs, outputs, results, part.prints))
@@ -100,7 +118,7 @@ def run(kernel: KernelIR, arrays: Sequence[Array], on_cpu: bool) -> list[Array]:
 
 
 def source(kernel: KernelIR) -> str:
-    return "\n".join(code.text for code in _write(kernel, host()))
+    return "\n".join(text for code in _write(kernel, host()) for text in code.texts)
 
 
 def describe(kernel: KernelIR) -> Facts:

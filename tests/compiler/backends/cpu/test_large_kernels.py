@@ -23,11 +23,10 @@ def functions(monkeypatch):
     """The lines of each function that LLVM is given for a kernel, but for the outermost one."""
     found, build = [], jit.build
 
-    def spy(text, **options):
-        if "@programs" in text:
-            bodies = re.findall(r"@function\d+\([^\n]*\{\n(.*?)\n\}", text, re.DOTALL)
-            found.extend(body.count("\n") for body in bodies)
-        return build(text, **options)
+    def spy(*texts):
+        bodies = re.findall(r"@function\d+\([^\n]*\{\n(.*?)\n\}", "".join(texts), re.DOTALL)
+        found.extend(body.count("\n") for body in bodies)
+        return build(*texts)
 
     monkeypatch.setattr(jit, "build", spy)
     monkeypatch.setattr(module, "_MOST_LINES", 0)  # So that these need not be very large.

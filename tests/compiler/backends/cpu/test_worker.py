@@ -30,7 +30,7 @@ define void @fatal() {
 
 
 def compiled(text=MODULE):
-    return worker.compile_module(text, "same", host())
+    return worker.compile_module(text, host())
 
 
 @pytest.fixture
@@ -80,8 +80,8 @@ def test_a_worker_that_has_ended_is_replaced():
     with pytest.raises(NotImplementedError, match="LLVM crashed"):
         compiled(MODULE + FATAL)
     assert compiled() == expected
-    worker._worker.process.kill()
-    worker._worker.process.wait()
+    worker._pool.workers[0].process.kill()
+    worker._pool.workers[0].process.wait()
     assert compiled() == expected
 
 
@@ -94,7 +94,7 @@ def test_an_interrupted_request_does_not_answer_the_next():
     expected = compiled()
     interrupted = mock.patch.object(worker.pickle, "load", side_effect=KeyboardInterrupt)
     with interrupted, pytest.raises(KeyboardInterrupt):
-        worker._worker.ask(MODULE, None, 0)
+        worker._pool.workers[0].ask(MODULE, None)
     assert compiled() == expected
 
 
@@ -110,10 +110,10 @@ def test_an_interrupted_request_does_not_answer_the_next():
 )
 def test_without_a_worker_llvm_runs_here(monkeypatch, where, name, value):
     expected = compiled()
-    monkeypatch.setattr(worker, "_worker", worker._Worker())
+    monkeypatch.setattr(worker, "_pool", worker._Pool())
     monkeypatch.setattr(where, name, value, raising=False)
     assert compiled() == expected
-    assert worker._worker.process is None
+    assert worker._pool.workers[0].process is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It forks, and reads /proc.")
@@ -122,11 +122,11 @@ def test_a_forked_child_has_a_worker_of_its_own_and_none_outlives_its_parent():
 import os
 from jaxext._compiler.backends.cpu.native import worker
 from jaxext._compiler.machine import host
-first = worker.compile_module({MODULE!r}, "same", host())
+first = worker.compile_module({MODULE!r}, host())
 if child := os.fork():
     os.waitpid(child, 0)
-assert worker.compile_module({MODULE!r}, "same", host()) == first
-print(worker._worker.process.pid)
+assert worker.compile_module({MODULE!r}, host()) == first
+print(worker._pool.workers[0].process.pid)
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     pids = set(re.findall(r"\d+", ran.stdout))

@@ -7,7 +7,7 @@ import math
 import operator
 import re
 import struct
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -89,32 +89,38 @@ class TooLong(Exception):
 class Module:
     """What functions share. `exp` and its kin are called, unless it `inlines_maths` at each use.
 
-    A `team` of so many threads shares its large loop nests.
+    A `team` of so many threads shares its large loop nests. `on_written` is told of each function
+    of the IR once it is complete.
     """
 
     def __init__(
-        self, target: Machine, inlines_maths: bool, most_lines: float = math.inf, team: int = 1
+        self,
+        target: Machine,
+        inlines_maths: bool,
+        most_lines: float = math.inf,
+        team: int = 1,
+        on_written: Callable[["Function"], object] = lambda f: None,
     ) -> None:
-        self.team = team
+        self.team, self.on_written = team, on_written
         self.target, self.inlines_maths, self.most_lines = target, inlines_maths, most_lines
         self.functions: dict[str, Function] = {}
         self.declarations: dict[str, None] = {}
         self._tables: dict[bytes, str] = {}
 
     def define(self, name: str, params: Sequence[str], attributes: str = "") -> "Function":
-        f = self.functions[name] = Function(self, f"@{name}({', '.join(params)}) {attributes}")
+        f = self.functions[name] = Function(self, name, f"({', '.join(params)}) {attributes}")
         return f
 
     def table(self, data: bytes) -> Reg:
         """The address of some constant bytes."""
         return Reg(self._tables.setdefault(data, f"@table{len(self._tables)}"), "ptr")
 
-    def lines(self) -> Iterator[str]:
+    def tables(self, symbols: Container[str]) -> Iterator[str]:
+        """The definitions of the tables among some symbols."""
         for data, name in self._tables.items():
-            escaped = ("\\" + data.hex("\\")) if data else ""
-            yield f'{name} = private constant [{len(data)} x i8] c"{escaped}", align 64'
-        yield from (f.text() for f in self.functions.values())
-        yield from self.declarations
+            if name[1:] in symbols:
+                escaped = ("\\" + data.hex("\\")) if data else ""
+                yield f'{name} = private constant [{len(data)} x i8] c"{escaped}", align 64'
 
 
 class Function:
@@ -128,8 +134,8 @@ class Function:
         selects: The vectors whose lanes a mask has picked from two others.
     """
 
-    def __init__(self, module: Module, header: str) -> None:
-        self.module, self.header, self.target = module, header, module.target
+    def __init__(self, module: Module, name: str, header: str) -> None:
+        self.module, self.name, self.header, self.target = module, name, header, module.target
         self.entry: list[str] = []
         self.lines: list[str] = []
         self.result: Reg | None = None
@@ -141,10 +147,12 @@ class Function:
         self._count = 0
         self._named = {x[1]: Reg(x[1], x[0]) for x in _SCALAR_PARAMETER.findall(header)}
 
-    def text(self) -> str:
-        header = f"define internal {self.result.type if self.result else 'void'} {self.header} #0"
+    def signature(self) -> str:
+        return f"{self.result.type if self.result else 'void'} @{self.name}{self.header} #0"
+
+    def body(self) -> str:
         body = [line if line.endswith(":") else f"  {line}" for line in (*self.entry, *self.lines)]
-        return "\n".join([f"{header} {{", "entry:", *body, f"  ret {self.result or 'void'}", "}"])
+        return "\n".join(["{", "entry:", *body, f"  ret {self.result or 'void'}", "}"])
 
     def fresh(self, stem: str) -> str:
         if len(self.lines) > self.module.most_lines:

@@ -17,6 +17,7 @@ from jaxext._compiler.backends.cpu.codegen import arithmetic, team
 from jaxext._compiler.backends.cpu.codegen.addresses import TABLE, Arguments, address, shifted
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Module, Reg, TooLong, index, literal
 from jaxext._compiler.backends.cpu.codegen.cells import Cells
+from jaxext._compiler.backends.cpu.codegen.linkage import Linkage
 from jaxext._compiler.backends.cpu.codegen.program import Program, clear
 from jaxext._compiler.backends.cpu.codegen.vector_math import Math
 from jaxext._compiler.backends.cpu.native import runtime
@@ -37,7 +38,9 @@ _MOST_INLINED = 32
 
 @dataclasses.dataclass(frozen=True)
 class LLVMModule:
-    text: str
+    """It has several `texts` if it is large, and they are compiled apart."""
+
+    texts: list[str]
     workspace: int
     stage: Stage
     team: int
@@ -66,8 +69,8 @@ class _ModuleWriter:
             b for b in self.fresh if not any(ownership.is_overwritten(x, b) for x in forms)
         ]
 
-    def module(self) -> tuple[str, int]:
-        """The text, and the bytes of the workspace."""
+    def modules(self, linkage: Linkage) -> tuple[list[str], int]:
+        """The texts, and the bytes of the workspace."""
         arena = self._programs()
         if arena > MAX_LOCAL_BYTES:
             raise Unsupported(f"a program that needs {arena:,} bytes for its tiles")
@@ -84,18 +87,9 @@ class _ModuleWriter:
         ends += [ends[1] + (threads if self.plan.private else 0)]
         self._prepare(size)
         self._task(ends)
-        width = 8 * self.target.register_bytes
-        lines = [
-            f'target triple = "{self.target.triple}"',
-            *self.llvm.lines(),
-            team.functions(members) if members > 1 else "",
-            runtime.handler(max(threads, members), ends),
-            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}"',
-            f'  "prefer-vector-width"="{width}"',
-            # XLA's threads take subnormals for zeros. LLVM must not fold tests as if they did not.
-            '  "denormal-fp-math"="preserve-sign,preserve-sign" }',
-        ]
-        return "\n".join(lines) + "\n", size + 64 if size else 0
+        rest = team.functions(members) if members > 1 else ""
+        texts = linkage.close(self.llvm, [rest, runtime.handler(max(threads, members), ends)])
+        return texts, size + 64 if size else 0
 
     def _programs(self) -> int:
         """It returns the bytes of the arena."""
@@ -263,9 +257,12 @@ def _box(
     f.times(2, half)
 
 
-def write(stage: Stage, target: Machine) -> LLVMModule:
-    """One function runs fastest, so a kernel is split up only if that would be too long."""
-    plan = stage.schedule
+def write(stage: Stage, target: Machine, on_part: Callable[[str], object]) -> LLVMModule:
+    """One function runs fastest, so a kernel is split up only if that would be too long.
+
+    `on_part` gets each text but the last as soon as it is written.
+    """
+    plan, linkage = stage.schedule, Linkage(on_part)
     whole = pipeline.CPU_LOOPS(plan.kernel)
     split = pipeline.CPU_LARGE(whole)
     ops = [op for part in (split, *split.functions) for op in part.ops]
@@ -278,7 +275,7 @@ def write(stage: Stage, target: Machine) -> LLVMModule:
     if 2 * len(whole.ops) <= most:  # Few operations take fewer than two lines.
         with contextlib.suppress(TooLong):
             llvm = Module(target, inlines_maths=True, most_lines=most, team=members)
-            return LLVMModule(*_ModuleWriter(stage, whole, llvm).module(), stage, members)
+            return LLVMModule(*_ModuleWriter(stage, whole, llvm).modules(linkage), stage, members)
     uses = sum(isinstance(op, MapOp) and op.fn in Math.FUNCTIONS for op in ops)
-    llvm = Module(target, inlines_maths=uses <= _MOST_INLINED, team=members)
-    return LLVMModule(*_ModuleWriter(stage, split, llvm).module(), stage, members)
+    llvm = Module(target, inlines_maths=uses <= _MOST_INLINED, team=members, on_written=linkage.add)
+    return LLVMModule(*_ModuleWriter(stage, split, llvm).modules(linkage), stage, members)

@@ -509,7 +509,9 @@ class Program:
         callee = Program(f, function, buffers, 1, self.written)
         args = own[len(function.inputs) :][: len(body.params)]
         callee.block(body, args, tiles[len(tiles) - len(body.results) :])
-        return name, callee.arena.close()
+        nbytes = callee.arena.close()
+        f.module.on_written(f)
+        return name, nbytes
 
     def _transform(self, op: nodes.PrimitiveOp, axis: int) -> None:
         shape = op.args[0].shape

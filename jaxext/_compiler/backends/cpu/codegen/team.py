@@ -23,6 +23,8 @@ TEAM = Reg("%team", "ptr")
 #: Two cache lines, as processors fetch them in pairs. A slot holds a state and a job.
 SLOT_BYTES = 128
 _IDLE, _POSTED, _CLAIMED, _DISMISSED = range(4)
+#: For a module that does not have the `functions`.
+DECLARATION = "declare void @team.fork(ptr, ptr, i64, i64)"
 _PACE = "@pace"
 _NAME = re.compile(r"%[\w.]+")
 
@@ -81,11 +83,11 @@ def share(f: Function, parts: int, instructions: float, write: Callable[[Reg], o
         f.do(f"store {x}, {field}")
         inner.entry.append(f"%field{k} = getelementptr {layout}, ptr %closure, i32 0, i32 {k}")
         inner.entry.append(f"{x.text} = load {x.type}, ptr %field{k}")
-    f.do(f"call void @fork({TEAM}, {closure}, {index(parts)}, {index(int(instructions))})")
+    f.do(f"call void @team.fork({TEAM}, {closure}, {index(parts)}, {index(int(instructions))})")
 
 
 def functions(size: int) -> str:
-    """`@fork` runs a job, `@serve` is a helper's whole task, and `@tell` sets every slot."""
+    """`@team.fork` runs a job, `@serve` is a helper's whole task, and `@tell` sets every slot."""
     return f"""\
 declare void @{runtime.IDLE}(i64)
 {pace.state(_PACE)}
@@ -106,7 +108,7 @@ exit:
   ret i1 %won
 }}
 
-define internal void @fork(ptr %team, ptr %job, i64 %parts, i64 %work) noinline {{
+define void @team.fork(ptr %team, ptr %job, i64 %parts, i64 %work) noinline {{
 entry:
   %nest = load ptr, ptr %job
   %is_alone = call i1 @{pace.IS_ALONE}(ptr {_PACE}, i64 %work)

@@ -15,15 +15,16 @@ import json
 import sys
 import threading
 import zlib
+from collections.abc import Callable, Sequence
 
 import jax
 import llvmlite.binding as llvm
 
 from jaxext._compiler.backends.cpu.cache import cached, is_cached
 from jaxext._compiler.backends.cpu.native import layouts, libraries, printing, runtime
-from jaxext._compiler.backends.cpu.native.llvm import target_machine
+from jaxext._compiler.backends.cpu.native.llvm import emit, target_machine
 from jaxext._compiler.backends.cpu.native.worker import begin, compile_module, wake
-from jaxext._compiler.machine import host
+from jaxext._compiler.machine import Machine, host
 
 #: The name is all that XLA shows to a process that lacks the handler, so it says what to do.
 TARGET = "jaxext_kernel__to_load_it_import_jaxext_after_serialize_executable_or_use_jax_export"
@@ -33,6 +34,8 @@ _FOREIGN = (
     b"jaxext or jaxlib. Compile the function again here, or ship it with jax.export."
 )
 _KEY_BYTES = 32
+#: The version of the way in which the attribute is packed.
+_FORMAT = 2
 #: The modules whose machine code is remembered, in case they are built again.
 _MOST_BUILT = 256
 
@@ -62,15 +65,20 @@ def _interface() -> str:
 
     Only on x86 is that list complete. Elsewhere the processor's name implies more.
     """
-    return _digest(f"{host().triple} {host().is_x86 or host().cpu} {runtime.launcher(host())}")
+    machine = f"{host().triple} {host().is_x86 or host().cpu}"
+    return _digest(f"{_FORMAT} {machine} {runtime.launcher(host())}")
 
 
 def _features() -> list[str]:
     return [flag for flag in host().features.split(",") if flag.startswith("+")]
 
 
-def _key(text: str) -> str:
-    return _digest(f"{_interface()} {host()} {text}")
+def _key(*texts: str) -> str:
+    return _digest(" ".join([_interface(), str(host()), *texts]))
+
+
+def _pack(data: bytes) -> str:
+    return base64.b64encode(zlib.compress(data, 1)).decode()
 
 
 def prepare(*texts: str) -> None:
@@ -78,38 +86,40 @@ def prepare(*texts: str) -> None:
     wake()
     for text in texts:
         if (key := _key(text)) not in _built and not is_cached(("module", key)):
-            begin(text, f"jaxext_{key}", host())
+            begin(text, host())
 
 
-def build(text: str, here: bool = False) -> str:
-    """Compile a module to the attribute of its calls: a key, the interface, and the packed code.
-
-    The key is a hash of the module, so a cached executable cannot get another kernel's code.
-    """
+def _object(text: str, compile: Callable[[str, Machine], bytes]) -> str:
     key = _key(text)
-
-    def pack() -> str:
-        header = (
-            json.dumps([_features(), printing.descriptions(text), libraries.descriptions(text)])
-            + "\n"
-        )
-        packed = zlib.compress(
-            header.encode() + compile_module(text, f"jaxext_{key}", host(), here), 1
-        )
-        return key + _interface() + base64.b64encode(packed).decode()
-
     # The disk cache here serves inputs that have no fingerprint.
-    code = _built[key] = _built.pop(key, None) or cached(("module", key), pack)
+    code = _built.pop(key, None) or cached(("module", key), lambda: _pack(compile(text, host())))
+    _built[key] = code
     for old in list(_built)[:-_MOST_BUILT]:
         _built.pop(old, None)
     return code
+
+
+def _attribute(texts: Sequence[str], compile: Callable[[str, Machine], bytes]) -> str:
+    whole = "\n".join(texts)
+    header = json.dumps([_features(), printing.descriptions(whole), libraries.descriptions(whole)])
+    packed = [_pack(header.encode()), *(_object(text, compile) for text in texts)]
+    return _key(*texts) + _interface() + " ".join(packed)
+
+
+def build(*texts: str) -> str:
+    """Compile a kernel's modules to the attribute of its calls: a key, the interface, and the code.
+
+    The key is a hash of the modules, so a cached executable cannot get another kernel's code.
+    """
+    return _attribute(texts, compile_module)
 
 
 def _link(code: str) -> llvm.ExecutionEngine | None:
     """An engine with what `build` made, if this process can run it."""
     if not code.startswith(_interface(), _KEY_BYTES):
         return None
-    header, _, binary = zlib.decompress(base64.b64decode(code[2 * _KEY_BYTES :])).partition(b"\n")
+    packed = code[2 * _KEY_BYTES :].split()
+    header, *binaries = (zlib.decompress(base64.b64decode(x)) for x in packed)
     features, prints, routines = json.loads(header)
     if not set(features) <= set(_features()):
         return None
@@ -121,7 +131,8 @@ def _link(code: str) -> llvm.ExecutionEngine | None:
             return None
         llvm.add_symbol(symbol, call)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(host()))
-    engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
+    for binary in binaries:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
     engine.finalize_object()
     return engine
 
@@ -152,7 +163,7 @@ def _load(address: int) -> None:
             if (engine := _link(code)) is None:
                 request.refusal = _FOREIGN
                 return
-            handler = engine.get_function_address(f"jaxext_{key}")
+            handler = engine.get_function_address("handler")
             _linked[key] = _Linked(engine, layouts.Entry(handler))
         _linked[key].given += 1
         request.entry = ctypes.addressof(_linked[key].entry)
@@ -172,7 +183,8 @@ def _runtime() -> llvm.ExecutionEngine:
     llvm.add_symbol(runtime.LOAD, _address(_load))
     if sys.platform == "win32":  # A function with a large frame calls it, to touch each page.
         llvm.add_symbol("__chkstk", _address(ctypes.WinDLL("ntdll")["__chkstk"]))
-    engine = _link(build(runtime.launcher(host()), here=True))
+    # It is known to compile, so it can do so here while a worker starts.
+    engine = _link(_attribute([runtime.launcher(host())], emit))
     assert engine
     find = engine.get_function_address
     for symbol in runtime.EXPORTS:

@@ -12,9 +12,9 @@ from typing import Protocol
 import llvmlite.binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-#: A longer module gets only the passes that tidy its variables, addresses and loops. That halves
-#: LLVM's time, and its code runs about as fast.
-MOST_LINES = 4000
+#: A longer module, or a part of one, gets only the passes that tidy its variables, addresses and
+#: loops. That halves LLVM's time, and its code runs about as fast.
+_MOST_LINES = 4000
 
 
 class Processor(Protocol):
@@ -54,9 +54,7 @@ def _run_passes(module: llvm.ModuleRef, machine: llvm.TargetMachine, is_short: b
 
 
 @contextlib.contextmanager
-def optimize(
-    text: str, target: Processor, most_lines: int = MOST_LINES
-) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
+def optimize(text: str, target: Processor) -> Iterator[tuple[llvm.ModuleRef, llvm.TargetMachine]]:
     """The module has a context of its own, since a context never frees a constant.
 
     It must be closed before that context, and the garbage collector keeps no order.
@@ -68,12 +66,13 @@ def optimize(
     ):
         module.data_layout = str(machine.target_data)
         module.verify()
-        _run_passes(module, machine, text.count("\n") <= most_lines)
+        is_short = module.source_file != "part" and text.count("\n") <= _MOST_LINES
+        _run_passes(module, machine, is_short)
         yield module, machine
 
 
-def emit(text: str, target: Processor, most_lines: int) -> bytes:
-    with optimize(text, target, most_lines) as (module, machine):
+def emit(text: str, target: Processor) -> bytes:
+    with optimize(text, target) as (module, machine):
         return machine.emit_object(module)
 
 

@@ -1,6 +1,6 @@
-"""Run LLVM in a process of its own, since a fault in LLVM ends the process that it runs in.
+"""Run LLVM in processes of its own, since a fault in LLVM ends the process that it runs in.
 
-One worker compiles all modules, with `serve` in `llvm.py`.
+Each worker compiles one module at a time, with `serve` in `llvm.py`.
 """
 
 import atexit
@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import types
+from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import cast
@@ -20,12 +21,16 @@ import llvmlite
 
 from jaxext._compiler.backends.cpu.native import llvm
 from jaxext._compiler.ir.source import Unsupported
-from jaxext._compiler.machine import Machine
+from jaxext._compiler.machine import Machine, host
 
 _START = "import runpy, sys; sys.path += sys.argv[2:]; runpy.run_path(sys.argv[1])['serve']()"
 _LOST = OSError, EOFError, pickle.UnpicklingError
 #: The modules that may wait to be asked for.
-_MOST_BEGUN = 256
+_MOST_BEGUN = 1024
+#: More workers would only wait for Python to write their modules.
+_MOST_WORKERS = 4
+#: LLVM takes longer for a text of so many characters than a worker takes to start.
+_LARGE_TEXT = 2**16
 
 
 def _launch() -> subprocess.Popen[bytes] | None:
@@ -48,23 +53,15 @@ def _launch() -> subprocess.Popen[bytes] | None:
 
 
 class _Worker:
-    """It `is_possible` until a new process fails to answer, and one that did is `proven`.
-
-    `begun` has code by its symbol.
-    """
+    """A process that has answered is `proven`."""
 
     def __init__(self) -> None:
-        self.is_possible = True
-        self.forget()
-
-    def forget(self) -> None:
-        self.lock, self.process, self.proven = threading.Lock(), None, None
-        self.begun: dict[str, Future[bytes]] = {}
+        self.process = self.proven = None
 
     def start(self) -> None:
         if self.process and self.process.poll() is not None:
             self.stop()
-        if self.is_possible and not self.process:
+        if not self.process:
             self.process = _launch()
 
     def stop(self) -> None:
@@ -91,33 +88,88 @@ class _Worker:
     def is_ready(self) -> bool:
         self.start()
         if not self.process or self.process is not self.proven:
-            self.is_possible, self.proven = self.ask() is not None, self.process
-        return self.is_possible
+            self.proven = self.process if self.ask() is not None else None
+        return self.proven is not None
 
 
-_worker = _Worker()
-atexit.register(_worker.stop)
+class _Pool:
+    """The first worker stays. Others start for large modules that would wait, and end after those.
+
+    Attributes:
+        is_possible: It holds until a new process fails to answer.
+        jobs: The modules that have a worker or wait for one.
+        callers: The threads that wait for a result, and so leave their cores to workers.
+        begun: The code of each text that has yet to be asked for.
+    """
+
+    def __init__(self) -> None:
+        self.is_possible = True
+        self.forget()
+
+    def forget(self) -> None:
+        self.changed, self.workers = threading.Condition(), [_Worker()]
+        self.idle, self.jobs, self.callers = [*self.workers], 0, 0
+        self.begun: dict[tuple[str, Machine], Future[bytes]] = {}
+
+    def stop(self) -> None:
+        for worker in [*self.workers]:
+            worker.stop()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        with self.changed:
+            self.callers += 1
+            self.changed.notify_all()
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.callers -= 1
+
+    @contextlib.contextmanager
+    def worker(self, is_large: bool) -> Iterator[_Worker]:
+        def has_room() -> bool:
+            most = min(host().cores - (not self.callers), _MOST_WORKERS)
+            return bool(self.idle) or (is_large and self.is_possible and len(self.workers) < most)
+
+        worker = None
+        try:
+            with self.changed:
+                self.jobs += 1
+                self.changed.wait_for(has_room)
+                worker = self.idle.pop() if self.idle else _Worker()
+                self.workers += [worker] * (worker not in self.workers)
+            yield worker
+        finally:
+            with self.changed:
+                self.jobs -= 1
+                self.idle += [worker] if worker else []
+                while not self.jobs and len(self.idle) > 1:
+                    self.workers.remove(spare := self.idle.pop())
+                    spare.stop()
+                self.changed.notify_all()
+
+
+_pool = _Pool()
+atexit.register(_pool.stop)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_worker.forget)
+    os.register_at_fork(after_in_child=_pool.forget)
 
 
 def wake() -> None:
-    """Let the worker load LLVM while this process writes a module."""
-    if not _worker.process:
-        with _worker.lock:
-            _worker.start()
+    """Let a worker load LLVM while this process writes a module."""
+    with _pool.changed:
+        for worker in _pool.idle if _pool.is_possible else ():
+            worker.start()
 
 
-def _compile(text: str, symbol: str, machine: Machine, here: bool = False) -> bytes:
+def _compile(text: str, machine: Machine) -> bytes:
     target = cast(llvm.Processor, types.SimpleNamespace(**dataclasses.asdict(machine)))
-    text = text.replace("define ptr @handler(", f"define ptr @{symbol}(")
-    request = text, target, llvm.MOST_LINES
-    if here:
-        return llvm.emit(*request)
     answer = None
-    with _worker.lock:
+    with _pool.worker(len(text) >= _LARGE_TEXT) as worker:
         for _ in range(2):  # Something else may have ended the worker.
-            if answer := _worker.ask(*request) if _worker.is_ready() else llvm.emit(*request):
+            _pool.is_possible = _pool.is_possible and worker.is_ready()
+            if answer := worker.ask(text, target) if _pool.is_possible else llvm.emit(text, target):
                 break
     if answer is None:
         raise Unsupported("code on which LLVM crashed")
@@ -126,29 +178,26 @@ def _compile(text: str, symbol: str, machine: Machine, here: bool = False) -> by
     return answer
 
 
-def begin(text: str, symbol: str, machine: Machine) -> None:
+def begin(text: str, machine: Machine) -> None:
     """Start on what `compile_module` will be asked for, while the caller goes on."""
-    future, begun = Future[bytes](), _worker.begun
+    future, begun = Future[bytes](), _pool.begun
 
     def run() -> None:
         try:
-            future.set_result(_compile(text, symbol, machine))
+            future.set_result(_compile(text, machine))
         except Exception as error:
             future.set_exception(error)
 
-    if symbol not in begun:
+    if (text, machine) not in begun:
         with contextlib.suppress(RuntimeError):  # Python starts no thread as it exits.
             threading.Thread(target=run, name="jaxext LLVM").start()
-            begun[symbol] = future
+            begun[text, machine] = future
     for old in list(begun)[:-_MOST_BEGUN]:
         begun.pop(old, None)
 
 
-def compile_module(text: str, symbol: str, machine: Machine, here: bool = False) -> bytes:
-    """The object code of a module, whose `@handler` gets the name `symbol`.
-
-    It becomes part of the StableHLO, so equal arguments must give equal bytes. A module that is
-    known to compile can do so `here`, while the worker starts.
-    """
-    future = _worker.begun.pop(symbol, None)
-    return future.result() if future else _compile(text, symbol, machine, here)
+def compile_module(text: str, machine: Machine) -> bytes:
+    """The object code. It becomes part of the StableHLO, so equal arguments give equal bytes."""
+    future = _pool.begun.pop((text, machine), None)
+    with _pool.waiting():
+        return future.result() if future else _compile(text, machine)
