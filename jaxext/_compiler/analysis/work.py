@@ -16,7 +16,7 @@ from jaxext._compiler.ir.types import U32, Shape, row_major
 from jaxext._compiler.machine import GENERIC
 
 #: The instructions of the functions that take more than one.
-INSTRUCTIONS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2}
+INSTRUCTIONS = {"div": 4, "rem": 12, "sqrt": 4, "rsqrt": 8, "convert": 2, "nextafter": 12}
 INSTRUCTIONS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh"), 16)
 INSTRUCTIONS |= dict.fromkeys(("sin", "cos", "atan2"), 32) | {"pow": 80}
 #: Those that round a result to a narrow float.

@@ -66,17 +66,6 @@ def _round_away(x: Array, **_: object) -> Array:
     return lax.sign(x) * jnp.where(jnp.abs(x) - whole >= 0.5, whole + 1, whole)
 
 
-def _as_bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
-
-
-def _nextafter(x: Array, y: Array, **_: object) -> Array:
-    step = jnp.where((y > x) == (x > 0), 1, -1).astype(_as_bits(x).dtype)
-    tiny = _as_bits(y) & np.iinfo(step.dtype).min | 1
-    moved = lax.bitcast_convert_type(jnp.where(x == 0, tiny, _as_bits(x) + step), x.dtype)
-    return jnp.where((x != x) | (y != y), np.nan, jnp.where(x == y, y, moved))
-
-
 def _total_order(compare: Callable[..., Array], x: Array, y: Array, **_: object) -> Array:
     return compare(sorting.total_order(x), sorting.total_order(y))
 
@@ -355,7 +344,6 @@ EXPANSIONS: dict[str, Callable] = {
     "le_to": _partial(_total_order, jnp.less_equal),
     "lt_to": _partial(_total_order, jnp.less),
     "mulhi": _mulhi,
-    "nextafter": _nextafter,
     "one_minus_square": lambda x, **_: (1 + x) * (1 - x),
     "pad": _pad,
     "polynomial": lambda x, *cs, out, **_: special.horner(jnp.broadcast_to(x, out.shape), cs),

@@ -16,8 +16,8 @@ from jaxext.primitives._access import Access
 
 _SAME_NAME = """
     abs add atan2 ceil clz cos div eq exp expm1 floor ge gt is_finite le log log1p lt max min mul ne
-    neg population_count rem rsqrt shift_left shift_right_arithmetic shift_right_logical sign sin
-    sqrt stop_gradient sub tanh
+    neg nextafter population_count rem rsqrt shift_left shift_right_arithmetic shift_right_logical
+    sign sin sqrt stop_gradient sub tanh
 """
 #: The elementwise functions that keep the name and the operands of their JAX primitive.
 ELEMENTWISE: dict[str, Callable[..., Array]] = {

@@ -1,8 +1,8 @@
 """Bring sums and products to the forms that the compiled back ends emit.
 
 They come out in at least 32 bits, and a product with a vector or a very short sum becomes a
-multiplication and a reduction. A small power becomes products and a root. `stop_gradient` and pools
-go too, as nothing is derived or vectorised after this.
+multiplication and a reduction. A small power becomes products and a root, and `nextafter` works on
+bits. `stop_gradient` and pools go too, as nothing is derived or vectorised after this.
 """
 
 import functools
@@ -34,7 +34,7 @@ def _is_legal(op: Op) -> bool:
     if isinstance(op, DotOp):
         return _is_matrix_product(op) and op.a.dtype == op.result.dtype == widened(op.a.dtype)
     if isinstance(op, MapOp):
-        return op.fn != "stop_gradient" and not small_exponent(op)
+        return op.fn not in ("stop_gradient", "nextafter") and not small_exponent(op)
     return not isinstance(op, PoolOp)
 
 
@@ -52,10 +52,24 @@ def _power(b: Builder, x: Value, exponent: float) -> Value:
     return product if is_whole else b.map("abs", product)
 
 
+def _next_after(b: Builder, x: Value, y: Value) -> Value:
+    """It is expanded this late since libraries write long chains of it, which each pass copies."""
+    bits = np.dtype(f"i{x.dtype.itemsize}")
+    own, other = (b.map("bitcast", z, dtype=bits) for z in (x, y))
+    grows = b.map("eq", b.map("gt", y, x), b.map("gt", x, 0))
+    step = b.select(grows, b.const(1, bits), -1)
+    tiny = b.map("or", b.map("and", other, np.iinfo(bits).min), 1)
+    moved = b.select(b.map("eq", x, 0), tiny, b.map("add", own, step))
+    found = b.select(b.map("eq", x, y), y, b.map("bitcast", moved, dtype=x.dtype))
+    return b.select(b.map("or", b.map("ne", x, x), b.map("ne", y, y)), np.nan, found)
+
+
 def _make_legal(rewriter: Rewriter, op: Op) -> Values:
     b, args, dtype = rewriter.b, rewriter.values(op.args), op.result.dtype
     if exponent := small_exponent(op):
         return [b.broadcast(_power(b, args[0], exponent), op.result.shape)]
+    if isinstance(op, MapOp) and op.fn == "nextafter":
+        return [b.broadcast(_next_after(b, *args), op.result.shape)]
     if not isinstance(op, ReduceOp | DotOp):
         return args
     args = [b.convert(x, widened(dtype)) for x in args]
