@@ -12,6 +12,7 @@ from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.costs.choices import is_worth_multiplying_again
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
 from jaxext._compiler.ir.bounds import COMPARISONS
+from jaxext._compiler.ir.manager import paused_collection
 from jaxext._jaxprs.calls import PLAIN_CALLS, callee
 from jaxext._jaxprs.costs import CHEAP
 from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed, variables
@@ -170,6 +171,7 @@ def _recomputing(first: Jaxpr, second: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr,
 
 
 @_compat.weakref_lru_cache
+@paused_collection()
 def split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) -> Halves:
     with reversible():
         first, second, outputs, _ = pe.partial_eval_jaxpr_nounits(jaxpr, unknown, False)

@@ -14,7 +14,7 @@ from jaxext._compiler.analysis.limits import check_limits
 from jaxext._compiler.backends import cpu
 from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.backends.cpu.cache import cached, files, storable
-from jaxext._compiler.ir.manager import paused_collection
+from jaxext._compiler.ir.manager import collect_now, paused_collection
 from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._compiler.machine import GENERIC, Machine, host
@@ -230,6 +230,8 @@ def _write_recipe(
     found = plan(jaxpr, machine, shards)
     graph, regions = found.graph, {min(region.members): region for region in found.regions}
     begun = {k: _begun(region, name, backend, shards, carries) for k, region in regions.items()}
+    if any(begun.values()):
+        collect_now()  # LLVM is still busy.
     numbers, count = dict[core.Var, int](), itertools.count()
     steps: list[KeptStep | RegionStep] = []
 

@@ -1,6 +1,7 @@
 """What happens around every pass: the verifier, the dump, and the errors of a kernel too large."""
 
 import contextlib
+import contextvars
 import functools
 import gc
 import itertools
@@ -17,18 +18,28 @@ from jaxext._compiler.ir.verify import verify
 
 _P = ParamSpec("_P")
 _numbers = itertools.count()
+_is_paused = contextvars.ContextVar("is_paused", default=False)
 
 
 @contextlib.contextmanager
 def paused_collection() -> Iterator[None]:
     """Passes make many objects, and Python's collector would walk the heap again and again."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
+    token = _is_paused.set(True)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        _is_paused.reset(token)
+        gc.enable()
+
+
+def collect_now() -> None:
+    """Do the collection that would follow the pause."""
+    if _is_paused.get():
+        gc.collect(0)
 
 
 @contextlib.contextmanager
