@@ -288,3 +288,22 @@ def test_a_product_whose_right_factor_is_copied_in_panels(dtype):
     with jax.enable_x64():
         b = b.reshape(2, 33, 256)
         np.testing.assert_array_equal(product(jnp.asarray(a, dtype), jnp.asarray(b, dtype)), a @ b)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "cores", "dtype"),
+    [(512, 192, 1, "float32"), (131, 135, 1, "int32"), (256, 150, 3, "float64")],
+)
+def test_a_transposed_left_factor_is_summed_in_slabs(m, k, cores, dtype, change_host):
+    a, b = (rng.integers(-9, 9, (k, n)).astype(dtype) for n in (m, 70))
+    like = jax.ShapeDtypeStruct((m, 70), dtype)
+
+    @jx.kernel(out_shape=(like, like), backend="cpu")
+    def product(a, b, stored, added):
+        stored[...] = a[...].T @ b[...]
+        added[...] += a[...].T @ (b[...] + 1)
+
+    change_host(cores=cores)
+    with jax.enable_x64():
+        assert "i64 64)" in product.source(a, b)
+        jax.tree.map(np.testing.assert_array_equal, product(a, b), (a.T @ b, a.T @ (b + 1)))
