@@ -146,6 +146,18 @@ def _only_retries(loop: nodes.LoopOp) -> bool:
     return all(isinstance(op, nodes.MapOp) and op.fn == "select" for op in users)
 
 
+@_compat.weakref_lru_cache
+def _rotations(loop: nodes.LoopOp) -> int:
+    """The steps of each sweep, if a loop sweeps until nothing moves, as Jacobi's method does."""
+    inner = [op for op in loop.body.ops if isinstance(op, nodes.LoopOp)]
+    if len(inner) != 1 or not inner[0].is_fixed:
+        return 0
+    has_flag = any(x.dtype.kind == "b" and x.number == 0 for x in inner[0].args[1:])
+    ops = (op for op, _ in nodes.walk(inner[0].body.ops))
+    has_root = any(isinstance(op, nodes.MapOp) and op.fn == "sqrt" for op in ops)
+    return inner[0].count.bounds[1] if has_flag and has_root else 0
+
+
 def _typical(x: nodes.Value, depth: int = 6) -> int | None:
     """An integer that follows from ids and counters alone, where each of those is halfway."""
     if x.bounds[0] == x.bounds[1] or (x.op is None and 0 == x.bounds[0] < x.bounds[1] < 2**30):
@@ -162,6 +174,8 @@ def trips(loop: nodes.LoopOp) -> int:
         return (max(low, 0) + high + 1) // 2
     if not loop.conditional and (typical := _typical(loop.count) or 0) > 0:
         return typical
+    if loop.conditional and (rotations := _rotations(loop)):  # A small matrix needs few sweeps.
+        return min(4 + rotations // 5, GUESSED_TRIPS)
     return min(high, 2 if loop.conditional and _only_retries(loop) else GUESSED_TRIPS)
 
 

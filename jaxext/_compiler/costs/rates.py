@@ -65,8 +65,8 @@ NANOSECONDS = {
     "library product": 0.25,
     "library matrix": 270,
     "factorisation term": 10,
-    "large factorisation term": 0.0086,
-    "small eigenvalue term": 0.026,  # A kernel has its own code for these.
+    "large factorisation term": 0.016,
+    "small factorisation term": 0.016,  # A kernel has its own code for these.
     "large product": 0.25,
     "convolution": 0.52,
     "thin convolution term": 4.2,

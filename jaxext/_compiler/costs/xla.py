@@ -93,6 +93,8 @@ CALL_EVENTS = "thunk", "loop step", "library call", "library matrix"
 SCALAR_EVENTS = "scalar function", "complex division", "complex function", "ragged product"
 #: The columns of the block of a product that stays in registers.
 _BLOCK = 4 * GENERIC.lanes
+#: The terms of a batch of factorisations that keep another thread busy.
+_TERMS_PER_THREAD = 2**24
 #: The elements from which threads share a Fourier transform.
 _THREADED_TRANSFORM = 2**15
 _LONGEST_TRANSFORM = 2**17
@@ -426,11 +428,9 @@ class _Estimator:
         if is_long or is_large_factorisation(eqn):
             is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
             terms = lapack.terms(lapack.USUAL_ROUTINES.get(name, name), items, is_complex, count)
-            if name == "eigh" and not is_large_factorisation(eqn):
-                self.load["small eigenvalue term"] += terms
-            else:
-                is_slow = name == "eigh" and side <= linalg.MAX_SIDE // 2
-                self.load["large factorisation term"] += terms * (3 if is_slow else 1)
+            threads = max(min(count, self.machine.cores, terms // _TERMS_PER_THREAD), 1)
+            kind = "large" if is_large_factorisation(eqn) else "small"
+            self.load[f"{kind} factorisation term"] += terms / threads
         else:
             # LAPACK gets faster beyond that side, and threads share a batch.
             share = linalg.MAX_SIDE / max(side, linalg.MAX_SIDE) * (1 if count > 1 else 2)

@@ -23,7 +23,7 @@ Item = tuple[Shape, str]
 _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"}
 _COMPLEX_NAMES = {"syevd": "heevd", "sytrd": "hetrd", "orgqr": "ungqr", "ormqr": "unmqr"}
 #: How many times as long as a product of the same size a routine takes, roughly.
-_EFFORT = {"syevd": 25, "gesdd": 80, "gesvd": 160, "geev": 300, "geqp3": 8, "geqrf": 4, "gtsv": 14}
+_EFFORT = {"syevd": 20, "gesdd": 35, "gesvd": 70, "geev": 130, "geqp3": 8, "geqrf": 4, "gtsv": 14}
 #: The routines for the primitives whose time `terms` cannot tell from their own names.
 USUAL_ROUTINES = {
     "eig": "geev",
@@ -34,7 +34,7 @@ USUAL_ROUTINES = {
     "tridiagonal_solve": "gtsv",
 }
 #: These have their fixed cost for each matrix of a batch.
-_ITERATIVE = "syevd", "gesdd", "geev"
+_ITERATIVE = "syevd", "gesdd", "gesvd", "geev"
 _INFO: Item = (), "int32"
 
 
@@ -59,13 +59,14 @@ class LapackRoutine(NamedTuple):
 
 def terms(name: str, shapes: Sequence[Shape], is_complex: bool, count: int = 1) -> int:
     """About the multiplications of a product that takes as long as a call on so many items."""
-    effort = _EFFORT.get(name.replace("heevd", "syevd"), 2) * (4 if is_complex else 1)
+    name = name.replace("heevd", "syevd")
+    effort = _EFFORT.get(name, 2) * (4 if is_complex else 1)
     cells, depth = max(map(math.prod, shapes)), 0 if name == "gtsv" else min(shapes[0])
     if name == "trsm":
         return effort * (count * (math.prod(shapes[1]) * (depth + 64) + 8 * cells) + 2000)
     # Small matrices are far from the speed of a product, and each call has a fixed cost.
-    calls = count if name in _ITERATIVE else 1
-    return effort * (count * cells * (depth + 64) + 2000 * calls)
+    calls, slack = (count, 200) if name in _ITERATIVE else (1, 64)
+    return effort * (count * cells * (depth + slack) + 2000 * calls)
 
 
 def gives_signs(name: str, params: Params) -> bool:

@@ -295,8 +295,8 @@ def test_a_product_whose_right_factor_is_copied_in_panels(dtype):
     [(512, 192, 1, "float32"), (131, 135, 1, "int32"), (256, 150, 3, "float64")],
 )
 def test_a_transposed_left_factor_is_summed_in_slabs(m, k, cores, dtype, change_host):
-    a, b = (rng.integers(-9, 9, (k, n)).astype(dtype) for n in (m, 70))
-    like = jax.ShapeDtypeStruct((m, 70), dtype)
+    a, b = (rng.integers(-9, 9, (k, n)).astype(dtype) for n in (m, 80))
+    like = jax.ShapeDtypeStruct((m, 80), dtype)
 
     @jx.kernel(out_shape=(like, like), backend="cpu")
     def product(a, b, stored, added):
