@@ -163,8 +163,8 @@ class _Assembler:
         main = halt_on_failure(main, {x.earliness for checks in self.checks for x in checks})
         rest = [dataclasses.replace(x, name=f"{name}_sums", backend=backend) for x in self.deferred]
         kernels = list(map(pipeline.SIMPLIFY, (main, *rest)))
-        # XLA would copy an array that a kernel both takes and updates.
-        unread = {x for x in self.starts.values() if not kernels[0].uses[x]}
+        # XLA would compute an array that is not read, and copy one that a table starts as.
+        unread = {x for x in inputs if not kernels[0].uses[x]}
         kernels[0] = kernels[0].with_signature((x for x in main.inputs if x not in unread), outputs)
         results = list(map(self._buffer, self.outputs))
         return Compiled(kernels, inputs, results, self.starts, self.checks)

@@ -18,6 +18,7 @@ from jaxext.loops.interface import Guarded
 fused_p = core.Primitive("fused")
 fused_p.multiple_results = True
 
+_SCOPES = {**calls.LOOP_BODIES, "cond": "branches", "remat2": "jaxpr"}
 _CALLS = calls.PLAIN_CALLS | calls.CUSTOM_CALLS
 #: The edges that any search may follow, and how often all together may cross the graph besides.
 _ALLOWANCE, _RESERVE = 256, 16
@@ -78,6 +79,18 @@ def laid_open(jaxpr: Jaxpr, holds: Callable[[Jaxpr], bool]) -> Flat:
     """The equations that are needed, with each call inlined whose jaxpr `holds` what is sought."""
     flat = _flattened(jaxpr, lambda eqn, inner: holds(inner))
     return flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs)))
+
+
+def with_scopes(eqn: Eqn, rewrite: Callable[[Jaxpr], Jaxpr | None]) -> Eqn:
+    """A loop, a branch or a checkpoint with each body that `rewrite` changes. Others stay."""
+    if not (key := _SCOPES.get(eqn.primitive.name)):
+        return eqn
+    given = eqn.params[key]
+    old = given if isinstance(given, tuple) else (given,)
+    new = tuple(rewrite(x) or x for x in old)
+    if all(x is y for x, y in zip(old, new, strict=True)):
+        return eqn
+    return eqn.replace(params=eqn.params | {key: new if old is given else new[0]})
 
 
 def inlined(jaxpr: Jaxpr, stays_whole: Callable[[Jaxpr], bool]) -> Flat:

@@ -34,6 +34,7 @@ from jaxext.fusion._planner import RegionPlan, plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region
 from jaxext.fusion._shards import ONE_DEVICE, Shards
+from jaxext.fusion._solves import with_bare_solves
 from jaxext.fusion._spectra import with_free_signs
 from jaxext.fusion._stacks import restacked
 
@@ -267,6 +268,7 @@ def _note(eqn: Eqn) -> Raiser | bool:
 
 def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     """What is planned in place of a jaxpr of fused code."""
+    jaxpr = with_bare_solves(jaxpr) or jaxpr
     jaxpr = restacked(jaxpr) or jaxpr
     jaxpr = hoisted(jaxpr) or jaxpr
     jaxpr = regrouped(jaxpr) or jaxpr

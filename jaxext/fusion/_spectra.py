@@ -11,17 +11,16 @@ from jax import lax
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, mlir, shape_of
 from jaxext._compiler.frontend import linalg
-from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
+from jaxext._jaxprs.calls import inlined_size
 from jaxext._jaxprs.flat import as_jaxpr, flatten, with_code
 from jaxext._jaxprs.tracing import takes_refs
-from jaxext.fusion._graph import callee, laid_open
+from jaxext.fusion._graph import callee, laid_open, with_scopes
 from jaxext.fusion._planner import MAX_EQUATIONS
 from jaxext.fusion._signs import Signs
 
 #: LAPACK finds the vectors of a longer side sooner, unless there is a batch of so many matrices.
 #: For complex numbers the side is half.
 _LONE_SIDE, _BATCH = 6, 8
-_SCOPES = {**LOOP_BODIES, "cond": "branches", "remat2": "jaxpr"}
 
 
 def _with_any_signs(original: core.Primitive) -> core.Primitive:
@@ -66,14 +65,8 @@ def _followed(eqn: Eqn) -> Jaxpr | None:
 
 
 def _marked(signs: Signs, eqn: Eqn) -> Eqn:
-    if key := _SCOPES.get(eqn.primitive.name):
-        given = eqn.params[key]
-        old = given if isinstance(given, tuple) else (given,)
-        new = tuple(with_free_signs(x) or x for x in old)
-        if any(x is not y for x, y in zip(old, new, strict=True)):
-            return eqn.replace(params=eqn.params | {key: new if old is given else new[0]})
     if not _is_candidate(eqn):
-        return eqn
+        return with_scopes(eqn, with_free_signs)
     *batch, rows, columns = shape_of(eqn.invars[0])
     is_complex = _compat.physical_type(eqn.invars[0].aval)[1].kind == "c"
     is_faster = math.prod(batch) >= _BATCH or min(rows, columns) * (1 + is_complex) <= _LONE_SIDE
