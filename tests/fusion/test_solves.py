@@ -39,6 +39,7 @@ def test_the_gradient_is_the_same(step):
     assert_same(jx.fuse(f)(x), jax.jit(f)(x))
 
 
+@pytest.mark.no_region
 def test_a_loop_stacks_the_factors_and_not_the_matrix_too():
     def stacks(jaxpr):
         eqns = _compat.equations(jaxpr)

@@ -139,6 +139,8 @@ def _doubt(ours: rates.Load, theirs: rates.Load, kernel: KernelIR) -> float:
         return 1.1
     if any(x.size > LONG_ROW for op in ops if not isinstance(op, ViewOp) for x in op.results):
         return 1.25
+    if ours.get("lone fold"):  # The waits for those are counted, and are most of a short step.
+        return 1.5
     costs = map(own_cost, kernel.ops)
     return min(1.1 + _SHORT_LOOP / sum(n if n >= INSTRUCTIONS["sin"] else 1 for n in costs), 3)
 

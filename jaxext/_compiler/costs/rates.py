@@ -16,6 +16,7 @@ NANOSECONDS = {
     "short row": 2.2,  # Of a tile that is not small, but has no axis to fill a vector.
     "stall": 0.6,  # A load, by an index, from a tile that was just stored.
     "reduce": 0.83,  # For each row.
+    "lone fold": 6,  # Of the only row, so the rest of the step waits for it.
     "product": 0.22,
     "small instruction": 0.39,  # These three are on a small tile, which stays in registers.
     "small reduce": 3.2,

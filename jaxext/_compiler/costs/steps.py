@@ -378,7 +378,7 @@ def _group_load(
             kind = "function instruction" if step.instructions >= INSTRUCTIONS["exp"] else step.kind
             if step.kind == "reduce" and not is_small:  # Each row's lanes are folded at its end.
                 rows = elements / tile[vector_axis(tile)] if copies == 1 and elements > 1 else 0
-                load["reduce"] += part * rows
+                load["lone fold" if rows == 1 and axis is None else "reduce"] += part * rows
                 kind = "instruction"
             kind = "lone instruction" if elements == 1 and step.kind == "instruction" else kind
             load[f"small {step.kind}" if is_small else kind] += part * work

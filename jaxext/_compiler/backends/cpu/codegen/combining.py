@@ -1,10 +1,13 @@
 """How a reduction combines its terms."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, index, literal, scalar_type
-from jaxext._compiler.ir.nodes import ReduceOp
+from jaxext._compiler.ir.nodes import Affine, ReduceOp, Value
+from jaxext._compiler.ir.types import I32
 from jaxext.primitives.functional import identity_of
 
 #: So few terms do not repay their conversion.
@@ -52,3 +55,23 @@ class Combiner:
             return x
         key = self.f.binary("sub", x, self._shift)
         return self.f.cast("bitcast", self._flipped(key), scalar_type(self.own))
+
+
+def searched_mask(op: ReduceOp) -> Value | None:
+    """That of `min(where(mask, position, length))` along a short axis, as in `argmax`."""
+    if op.fn != "min" or len(op.axes) > 1 or not (args := op.x.args_of("select")):
+        return None
+    (mask, position, miss), (axis,), shape = args, op.axes, op.x.shape
+    is_search = position.affine == Affine(0, (), ((axis, 1),)) and miss.number == shape[axis] < 64
+    return mask if is_search and op.x.dtype == I32 and mask.shape == shape else None
+
+
+def first_hit(f: Function, masks: Sequence[Reg]) -> Reg:
+    """The position of the first true lane in some vectors, or else the number of their lanes."""
+    bits, length = index(0), 0
+    with f.width(1):
+        for mask in masks:
+            own = f.binary("shl", f.cast("zext", f.bits(mask), "i64"), index(length))
+            bits, length = f.binary("or", bits, own), length + (mask.width or 1)
+        bits = f.binary("or", bits, index(1 << length))
+        return f.cast("trunc", f.call("llvm.cttz.i64", bits, bits, index(1, "i1")), "i32")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from jaxext._compiler.analysis.work import turns_rows, vector_axis, vector_stride, vectors
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Reg, Variable, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells
-from jaxext._compiler.backends.cpu.codegen.combining import Combiner
+from jaxext._compiler.backends.cpu.codegen.combining import Combiner, first_hit, searched_mask
 from jaxext._compiler.backends.cpu.codegen.evaluator import Position
 from jaxext._compiler.backends.cpu.codegen.nests import UNROLLED, Nests, pieces, replaced
 from jaxext._compiler.backends.cpu.codegen.totals import Totals, in_pairs, vector_total
@@ -22,6 +22,8 @@ _SHORT_ROW, _LONG_CHAIN = 512, 16
 _CHEAP_TERM = 12
 #: The instructions that folding the lanes of one row takes.
 _FOLDING = 4
+#: The lanes of the shortest vector.
+_KEPT_LANES = 4
 #: A reduction of so many terms to one is done in slabs along an axis, of about so many.
 _SHARED_TERMS, _LEAST_SLABS, _MOST_SLABS = 2**16, 8, 64
 
@@ -128,11 +130,30 @@ def reduce(nests: Nests, op: ReduceOp, put: Callable[[Position, Reg], object]) -
         f.times(count, lambda k: total.set(combine(total.get(), Cells(f, slots, dtype, k).load())))
         write([index(0)] * len(kept), total.get())
 
+    def alone(start: Position) -> Reg:
+        """The result for one row. A lone loop waits for it, so each instruction counts."""
+        if axes == (axis,) and x not in nests.evaluator.homes and (mask := searched_mask(op)):
+            hits = []
+            for first in range(0, x.shape[axis], lanes):
+                with f.width(width := min(lanes, x.shape[axis] - first)):
+                    at = replaced(start, axis, index(first).stepping(int(width > 1)))
+                    hits.append(f.vector(nests.evaluator.value(mask, at)))
+            return first_hit(f, hits)
+        if dtype == x.dtype or x.shape[axis] < _KEPT_LANES:
+            return combine.leave(partial_totals(start, 1))
+        # LLVM would move the last keys to scalar registers, and the float that they give back.
+        found = partial_totals(start, _KEPT_LANES)
+        with f.width(_KEPT_LANES):
+            for k in 2, 1:
+                found = combine(found, f.shuffle(found, [i ^ k for i in range(_KEPT_LANES)]))
+            found = f.opaque(combine.leave(found))
+        return f.pick([found], [0])
+
     def within(position: Position) -> None:
         """The lanes are partial totals. Those of a vector of results are folded together."""
         count, width = f.lanes, min(lanes, 2 ** (x.shape[axis] - 1).bit_length())
         if count == 1:
-            write(position, partial_totals(whole(position), 1))
+            put(position, alone(whole(position)))
             return
 
         def row(k: Reg) -> Reg:

@@ -24,7 +24,7 @@ from jaxext._compiler.analysis.work import (
 from jaxext._compiler.backends.cpu.codegen import arithmetic
 from jaxext._compiler.backends.cpu.codegen.asm import Reg, index
 from jaxext._compiler.backends.cpu.codegen.cells import Cells, Tile
-from jaxext._compiler.backends.cpu.codegen.combining import Combiner
+from jaxext._compiler.backends.cpu.codegen.combining import Combiner, first_hit, searched_mask
 from jaxext._compiler.backends.cpu.codegen.evaluator import Evaluator
 from jaxext._compiler.backends.cpu.codegen.loop_fusion import Group
 from jaxext._compiler.backends.cpu.codegen.nests import replaced
@@ -341,6 +341,9 @@ class SmallTiles:
 
     def _reduce(self, op: nodes.ReduceOp) -> list[Reg]:
         f, x, cost = self.f, op.x, self.plan.fused_cost(op.x)
+        is_row = op.result.size == 1 and x.size > _MOST_SCALARS and x not in self.evaluator.homes
+        if is_row and x not in self.evaluator.registers and (mask := searched_mask(op)):
+            return [first_hit(f, self.whole(mask))]
         combine, cells = Combiner(f, op), np.arange(x.size).reshape(x.shape)
         cells = np.moveaxis(cells, op.axes, range(len(op.axes))).reshape(-1, op.result.size)
 
