@@ -19,7 +19,7 @@ from jaxext.primitives._access import Access
 from jaxext.primitives.functional import COMBINE
 
 _BINARY = """
-    add and atan2 div eq ge gt le lt max min mul ne or pow recall rem shift_left
+    add and atan2 div eq ge gt le lt max min mul ne nextafter or pow recall rem shift_left
     shift_right_arithmetic shift_right_logical sub xor
 """
 _ARITY = dict.fromkeys([*MAPS, "convert", "bitcast"], 1) | dict.fromkeys(_BINARY.split(), 2)
