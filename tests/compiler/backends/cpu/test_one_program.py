@@ -89,7 +89,7 @@ def test_a_team_shares_few_cells_if_each_has_much_work(terms, threads, change_ho
 def test_a_leader_works_alone_only_while_that_is_faster(slowdown):
     """The clock is the test's own, on which a round alone takes `slowdown` times as long."""
     machine = dataclasses.replace(host(), triple="x86_64-unknown-linux-gnu")
-    text = pace.functions(machine).replace("clock_gettime", "test_clock") + pace.state("@pace")
+    text = pace.functions(machine).replace("clock_gettime", "test_clock") + pace.state()
     text = "\n".join(x for x in text.splitlines() if not re.match("declare.*jaxext", x))
     now = 0
 

@@ -20,8 +20,8 @@ from jaxext._compiler.backends.cpu.codegen.cells import Cells
 from jaxext._compiler.backends.cpu.codegen.linkage import Linkage
 from jaxext._compiler.backends.cpu.codegen.program import Program, clear
 from jaxext._compiler.backends.cpu.codegen.vector_math import Math
-from jaxext._compiler.backends.cpu.native import runtime
-from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT
+from jaxext._compiler.backends.cpu.native import pace, runtime
+from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT, instructions
 from jaxext._compiler.backends.cpu.stages import Stage
 from jaxext._compiler.ir.nodes import Buffer, KernelIR, MapOp, MemoryOp
 from jaxext._compiler.ir.source import Unsupported
@@ -85,11 +85,16 @@ class _ModuleWriter:
         ends = [max(threads, members) if self.cleared or self.plan.private else 0]
         ends += [ends[0] + max(self.plan.parts, members)]
         ends += [ends[1] + (threads if self.plan.private else 0)]
-        self._prepare(size)
+        work = int(instructions(self.kernel, self.target)) if threads > 1 else pace.LONG
+        is_timed = work < pace.LONG
+        self._prepare(size, work if is_timed else None)
         self._task(ends)
-        rest = team.functions(members) if members > 1 else ""
-        texts = linkage.close(self.llvm, [rest, runtime.handler(max(threads, members), ends)])
-        return texts, size + 64 if size else 0
+        rest = [
+            pace.state() if is_timed or members > 1 else "",
+            team.functions(members) if members > 1 else "",
+            runtime.handler(max(threads, members), ends, is_timed),
+        ]
+        return linkage.close(self.llvm, rest), size + 64 if size else 0
 
     def _programs(self) -> int:
         """It returns the bytes of the arena."""
@@ -106,14 +111,18 @@ class _ModuleWriter:
     def _slots(self, f: Function) -> Reg:
         return shifted(f, _aligned(f, address(f, self.count), 64), index(self.slots_at))
 
-    def _prepare(self, workspace: int) -> None:
+    def _prepare(self, workspace: int, work: int | None) -> None:
         """Check what the schedule takes for granted, and ask Linux for huge pages.
 
-        A fresh result otherwise spends most of its time in faults.
+        A fresh result otherwise spends most of its time in faults. A call with little `work` is
+        timed, and may do without threads.
         """
         f = self.llvm.define("prepare", ["ptr %table", "ptr %threads"])
         if self.llvm.team > 1:
             team.assemble(f, self._slots(f))
+        if work:
+            is_alone = f.emit(f"call i1 @{pace.IS_ALONE}(ptr {pace.STATE}, {index(work)})", "i1")
+            f.branch(is_alone, lambda: f.do("store i64 1, ptr %threads"))
         for buffer in self.plan.rising:
             self._one_thread_unless_rising(f, buffer)
         sizes = {self.slots[b]: b.nbytes for b in self.fresh}

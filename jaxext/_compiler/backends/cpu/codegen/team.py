@@ -25,7 +25,6 @@ SLOT_BYTES = 128
 _IDLE, _POSTED, _CLAIMED, _DISMISSED = range(4)
 #: For a module that does not have the `functions`.
 DECLARATION = "declare void @team.fork(ptr, ptr, i64, i64)"
-_PACE = "@pace"
 _NAME = re.compile(r"%[\w.]+")
 
 
@@ -90,7 +89,6 @@ def functions(size: int) -> str:
     """`@team.fork` runs a job, `@serve` is a helper's whole task, and `@tell` sets every slot."""
     return f"""\
 declare void @{runtime.IDLE}(i64)
-{pace.state(_PACE)}
 
 define internal i1 @claim(ptr %slot, i64 %part) {{
 entry:
@@ -111,7 +109,7 @@ exit:
 define void @team.fork(ptr %team, ptr %job, i64 %parts, i64 %work) noinline {{
 entry:
   %nest = load ptr, ptr %job
-  %is_alone = call i1 @{pace.IS_ALONE}(ptr {_PACE}, i64 %work)
+  %is_alone = call i1 @{pace.IS_ALONE}(ptr {pace.STATE}, i64 %work)
   br i1 %is_alone, label %alone, label %post
 alone:
   %part = phi i64 [0, %entry], [%following, %alone]
@@ -194,9 +192,9 @@ def work(f: Function, slots: Reg, member: Reg, lead: Callable[[], object]) -> No
     """The first member leads, and the others serve until it is done."""
 
     def first() -> None:
-        f.do(f"call void @{pace.TOGGLE}(ptr {_PACE})")
+        f.do(f"call void @{pace.TOGGLE}(ptr {pace.STATE})")
         lead()
-        f.do(f"call void @{pace.TOGGLE}(ptr {_PACE})")
+        f.do(f"call void @{pace.TOGGLE}(ptr {pace.STATE})")
         f.do(f"call void @tell({slots}, {index(_DISMISSED)})")
 
     is_first = f.compare("icmp eq", member, index(0))

@@ -1,9 +1,9 @@
-"""Let a team's leader work alone while that is faster, in LLVM IR.
+"""Let one thread work alone while that is faster, in LLVM IR.
 
-A team passes tiles between cores in every step. What that takes depends on where the system has put
-its threads, and on what else runs there, so no estimate knows. The leader therefore times its work
-in rounds, and now and then tries the other way for two: one to fill the caches, and one to compare.
-Both ways give the same bits.
+A team passes tiles between cores in every step, and a short call must wake its threads. What those
+take depends on where the system has put the threads, and on what else runs there, so no estimate
+knows. The first thread therefore times its work in rounds, and now and then tries the other way for
+two: one to fill the caches, and one to compare. Both ways give the same bits.
 
 Each kernel keeps its state from call to call. Calls at the same time only spoil each other's times.
 """
@@ -12,8 +12,10 @@ from jaxext._compiler.machine import Machine
 
 #: One counts some work, and says whether to do it alone. The other starts or stops the clock.
 IS_ALONE, TOGGLE = "jaxext_is_alone", "jaxext_toggle_clock"
-#: The instructions of a round. A nest with a quarter as many always repays a team.
-ROUND = 2**21
+#: The global with a kernel's state.
+STATE = "@pace"
+#: The instructions of a round, and those of a nest or a call that always repays its threads.
+ROUND, LONG = 2**21, 2**19
 #: The rounds between trials. One that loses makes the next wait longer, in proportion to its loss.
 _LEAST_WAIT, _WAIT_PER_LOSS, _GROWTH = 8, 128, 4
 #: `clock` is the start of the round while it runs, and else the time so far. `before` is the time
@@ -22,11 +24,11 @@ _STATE: dict[str, int] = dict.fromkeys(("alone", "work", "clock", "before"), 0)
 _STATE |= dict.fromkeys(("wait", "patience"), _LEAST_WAIT)
 
 
-def state(name: str) -> str:
-    """What a kernel's module needs, with its state in a global of this name."""
+def state() -> str:
+    """What a kernel's module needs."""
     words = ", ".join(f"i64 {x}" for x in _STATE.values())
     return f"""\
-{name} = internal global [{len(_STATE)} x i64] [{words}], align 64
+{STATE} = internal global [{len(_STATE)} x i64] [{words}], align 64
 declare i1 @{IS_ALONE}(ptr, i64)
 declare void @{TOGGLE}(ptr)"""
 
@@ -121,7 +123,7 @@ exit:
   %total = add i64 %kept, %more
   {_set("work", "%total")}
   %mode = load atomic i64, ptr %alone.at monotonic, align 8
-  %is_small = icmp slt i64 %more, {ROUND // 4}
+  %is_small = icmp slt i64 %more, {LONG}
   %is_set = trunc i64 %mode to i1
   %is_alone = and i1 %is_small, %is_set
   ret i1 %is_alone

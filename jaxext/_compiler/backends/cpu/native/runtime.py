@@ -54,12 +54,15 @@ def api_version() -> tuple[int, int] | None:
     return None if has_moved else (version[0], version[1])
 
 
-def handler(threads: int, ends: Sequence[int]) -> str:
+def handler(threads: int, ends: Sequence[int], is_timed: bool) -> str:
     """The entry point of a module that defines `@prepare` and `@task`."""
     numbers = ", ".join(f"i64 {n}" for n in (threads, *ends))
+    toggle = f"call void @{pace.TOGGLE}(ptr {pace.STATE})" if is_timed else ""
     return f"""\
 define ptr @handler(ptr %frame) #0 {{
+  {toggle}
   call void @{LAUNCH}(ptr %frame, ptr @prepare, ptr @task, {numbers})
+  {toggle}
   ret ptr null
 }}
 declare void @{LAUNCH}(ptr, ptr, ptr, i64, i64, i64, i64)"""
