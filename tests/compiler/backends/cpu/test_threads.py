@@ -7,6 +7,7 @@ import pytest
 
 import jaxext as jx
 from jaxext._compiler.backends.cpu import schedule
+from jaxext._compiler.backends.cpu.native import pace
 
 N, BLOCK = 2**19 + 77, 256
 rng = np.random.default_rng(0)
@@ -100,3 +101,19 @@ def test_each_program_runs_once_when_only_the_first_axis_is_split(cores, inner):
     total = (1 + np.indices(inner).sum(0)).sum()
     counts = np.bincount(IDS[:count], minlength=1000)
     np.testing.assert_array_equal(add(IDS), np.outer(counts, total * np.arange(32)))
+
+
+def test_a_short_call_has_the_same_bits_when_it_tries_one_thread(cores):
+    count = N // 8
+
+    @jx.kernel(out_shape=jax.ShapeDtypeStruct((8,), np.float32), grid=count // BLOCK, backend="cpu")
+    def total(values, out):
+        terms = jnp.sin(values[jx.ds(jx.program_id(0) * BLOCK, BLOCK)])
+        jx.atomic_add(out, ..., terms.reshape(-1, 8).sum(0))
+
+    values = jnp.asarray(VALUES[: count // BLOCK * BLOCK])
+    assert pace.IS_ALONE in total.source(values)
+    # The first trial comes after six rounds, and a call with threads has over a fortieth of one.
+    found = {np.asarray(total(values)).tobytes() for _ in range(400)}
+    assert len(found) == 1
+    np.testing.assert_allclose(total(values), np.sin(values).reshape(-1, 8).sum(0), atol=1e-3)
