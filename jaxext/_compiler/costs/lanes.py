@@ -168,7 +168,7 @@ def _chain_of(kernel: KernelIR, lanes: int) -> float:
     return longest_chain(kernel.body.ops, lanes)
 
 
-def _divergence(op: Op, parents: Sequence[Op], varying: set[Node], machine: Machine) -> float:
+def divergence(op: Op, parents: Sequence[Op], varying: set[Node], machine: Machine) -> float:
     """Lanes that have left a loop or a branch wait for the others."""
     if varying.isdisjoint(parents):
         return 1
@@ -289,7 +289,7 @@ def choose_lanes(kernel: KernelIR, machine: Machine) -> tuple[Lanes | None, Choi
         cost = sum(
             cost_in_lanes(op, id_, varying, machine.lanes)
             * count
-            * _divergence(op, parents, varying, machine)
+            * divergence(op, parents, varying, machine)
             for op, parents, count in sites
         )
         cost = (

@@ -23,6 +23,7 @@ from jaxext._compiler.costs.choices import KERNEL, Choice, least_seconds
 from jaxext._compiler.costs.lanes import (
     cost_alone,
     cost_in_lanes,
+    divergence,
     latency,
     longest_chain,
     program_cost,
@@ -94,7 +95,7 @@ def _tape_cost(x: Value, lanes: int) -> float:
 
 class _PhasePlanner:
     def __init__(self, kernel: KernelIR, loop: LoopOp, machine: Machine) -> None:
-        self.loop, self.lanes = loop, machine.lanes
+        self.loop, self.machine, self.lanes = loop, machine, machine.lanes
         self.found, self.flows = Recurrences(kernel, loop), step_flows(loop)
         self.varying = self._varying(self.found.units)
         self.alone, self.in_lanes = functools.cache(self._alone), functools.cache(self._in_lanes)
@@ -121,13 +122,13 @@ class _PhasePlanner:
         own = cost_alone(op, self.lanes) + latency(op, [self.loop])
         return (own + inner) * trips(op) if isinstance(op, LoopOp) else own + inner
 
-    def _in_lanes(self, op: Op) -> float:
+    def _in_lanes(self, op: Op, parents: tuple[Op, ...] = ()) -> float:
         if isinstance(op, nodes.CallOp):
-            return sum(map(self.in_lanes, op.function.body.ops))
-        inner = sum(self.in_lanes(x) for block in op.blocks for x in block.ops)
-        inner *= rates.DIVERGENCE if op in self.varying else 1
+            return sum(self.in_lanes(x, parents) for x in op.function.body.ops)
+        inner = sum(self.in_lanes(x, (*parents, op)) for block in op.blocks for x in block.ops)
         registers = max((x.dtype.itemsize // 4 for x in _tiles(op)), default=1) or 1
         own = cost_in_lanes(op, self.loop.counter, self.varying, self.lanes) * registers
+        own *= divergence(op, parents, self.varying, self.machine)
         return (own / self.lanes + inner) * (trips(op) if isinstance(op, LoopOp) else 1)
 
     def _serial_time(self, ops: Iterable[Op], units: Iterable[Unit]) -> float:

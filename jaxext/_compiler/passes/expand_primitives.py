@@ -11,7 +11,7 @@ from jaxext._compiler.frontend.reader import specialize
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import KernelIR, PrimitiveOp
+from jaxext._compiler.ir.nodes import KernelIR, LoadOp, PrimitiveOp
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.passes import complexes
@@ -44,6 +44,23 @@ def _expand(in_place: bool, rewriter: Rewriter, op: PrimitiveOp) -> Values:
 def _stays(op: PrimitiveOp, in_place: bool) -> bool:
     is_native = op.fn.is_library_call or (in_place and transform_axis(op) is not None)
     return op.fn.name in complexes.PRIMITIVES or is_native
+
+
+def _picks_from_input(kernel: KernelIR, op: PrimitiveOp) -> bool:
+    if op.fn.name != "gather" or not isinstance(load := op.args[0].op, LoadOp):
+        return False
+    is_input = load.place.buffer in kernel.inputs and load.place.buffer not in kernel.outputs
+    return is_input and op.result.size < load.result.size
+
+
+@compiler_pass
+def gather_from_inputs(kernel: KernelIR) -> KernelIR:
+    """Turn `ref[...][indices]` into a load of those cells.
+
+    Its derivative would otherwise fill a tile as large as the ref, in each program.
+    """
+    chosen = (op for op in kernel.find(PrimitiveOp) if _picks_from_input(kernel, op))
+    return replace_ops(kernel, chosen, functools.partial(_expand, True))
 
 
 @compiler_pass
