@@ -26,10 +26,14 @@ from jaxext._compiler.ordering.atomic_updates import make_updates_atomic, only_a
 from jaxext._compiler.ordering.dynamic_grid import cycle_programs
 from jaxext._compiler.ordering.footprint import Footprint, footprint
 from jaxext._compiler.passes.dce import slice_outputs
+from jaxext._compiler.passes.picked_cells import compute_picked_cells
 from jaxext._compiler.passes.quotients import simplify_quotients
 from jaxext._compiler.passes.serialize import Scratch, axes_in_order, serialize
+from jaxext._compiler.passes.sparse_sums import add_sparse_sums
 from jaxext.kernels.target import target_of
 
+#: The instructions for a cell that take less time than to load it by an index.
+_CHEAP_CELL = 8
 #: For some buffers, a set of the grid's axes.
 Axes = Mapping[Buffer, set[int]]
 
@@ -132,6 +136,7 @@ class _Grid:
         parallel = [axis for axis in range(len(self.sizes)) if axis not in axes]
         cycled = {k: lengths[axis] for k, axis in enumerate(parallel) if axis in lengths}
         kernel = pipeline.SIMPLIFY(cycle_programs(kernel, cycled))
+        kernel = compute_picked_cells(add_sparse_sums(kernel), _CHEAP_CELL)
         return slice_outputs(kernel, kernel.outputs)
 
     def finish_footprint(self, found: Footprint) -> Footprint:

@@ -11,9 +11,8 @@ from jaxext._compiler.autodiff.saving import save
 from jaxext._compiler.ir.nodes import Buffer, KernelIR
 from jaxext._compiler.ir.types import I32, widened
 from jaxext._compiler.passes.dce import slice_outputs
-from jaxext._compiler.passes.expand_primitives import gather_from_inputs
+from jaxext._compiler.passes.picked_cells import compute_picked_cells
 from jaxext._compiler.passes.serialize import axes_in_order, serialize
-from jaxext._compiler.pipeline import SIMPLIFY
 
 
 class Extreme(NamedTuple):
@@ -50,8 +49,7 @@ def _can_save(kernel: KernelIR) -> bool:
 
 
 def prepare(kernel: KernelIR, inputs: Sequence[Buffer], saves: bool = True) -> Prepared:
-    if (direct := gather_from_inputs(kernel)) is not kernel:
-        kernel = SIMPLIFY(direct)
+    kernel = compute_picked_cells(kernel)
     active = active_set(kernel, inputs)
     outputs = tuple(buffer for buffer in kernel.outputs if buffer in active)
     if saves and outputs and _can_save(kernel) and (chosen := choose_residuals(kernel, active)):

@@ -247,16 +247,24 @@ def _gather(x: Array, table: Array, *, out: Type, **params: Any) -> Array:
     return jnp.where(valid, values, np.asarray(params["fill_value"]).astype(x.dtype))
 
 
-def _scatter(write: Callable, x: Array, table: Array, values: Array, **params: Any) -> Array:
-    if write is store and params["update_jaxpr"] is not None:
-        raise NotImplementedError
+def scattered_cells(
+    x: Array, table: Array, values: Array, **params: Any
+) -> tuple[tuple[Array, ...], Array | None]:
+    """The coordinates of each update of a scatter, all in range, and which updates count."""
     n: lax.ScatterDimensionNumbers = params["dimension_numbers"]
-    ref = jax.new_ref(x)
     batches = dict(zip(n.operand_batching_dims, n.scatter_indices_batching_dims, strict=True))
     layout = n.update_window_dims, n.inserted_window_dims, n.scatter_dims_to_operand_dims, batches
     at, valid = _windows(x, table, values.shape, *layout)
     mask = None if params["mode"] == lax.GatherScatterMode.CLIP else valid
-    write(ref, tuple(jnp.broadcast_to(c, values.shape) for c in at), values, mask=mask)
+    return tuple(jnp.broadcast_to(c, values.shape) for c in at), mask
+
+
+def _scatter(write: Callable, x: Array, table: Array, values: Array, **params: Any) -> Array:
+    if write is store and params["update_jaxpr"] is not None:
+        raise NotImplementedError
+    ref = jax.new_ref(x)
+    at, mask = scattered_cells(x, table, values, **params)
+    write(ref, at, values, mask=mask)
     return ref[...]
 
 

@@ -1,6 +1,7 @@
 """Write the primitives that have no operation in the IR with those that do."""
 
 import functools
+from collections.abc import Iterable
 
 from jaxext._compiler.analysis.work import transform_axis
 from jaxext._compiler.frontend import borrowed
@@ -11,7 +12,7 @@ from jaxext._compiler.frontend.reader import specialize
 from jaxext._compiler.ir.builder import Values
 from jaxext._compiler.ir.evaluate import ELEMENTWISE
 from jaxext._compiler.ir.manager import compiler_pass
-from jaxext._compiler.ir.nodes import KernelIR, LoadOp, PrimitiveOp
+from jaxext._compiler.ir.nodes import KernelIR, PrimitiveOp
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.passes import complexes
@@ -46,21 +47,9 @@ def _stays(op: PrimitiveOp, in_place: bool) -> bool:
     return op.fn.name in complexes.PRIMITIVES or is_native
 
 
-def _picks_from_input(kernel: KernelIR, op: PrimitiveOp) -> bool:
-    if op.fn.name != "gather" or not isinstance(load := op.args[0].op, LoadOp):
-        return False
-    is_input = load.place.buffer in kernel.inputs and load.place.buffer not in kernel.outputs
-    return is_input and op.result.size < load.result.size
-
-
-@compiler_pass
-def gather_from_inputs(kernel: KernelIR) -> KernelIR:
-    """Turn `ref[...][indices]` into a load of those cells.
-
-    Its derivative would otherwise fill a tile as large as the ref, in each program.
-    """
-    chosen = (op for op in kernel.find(PrimitiveOp) if _picks_from_input(kernel, op))
-    return replace_ops(kernel, chosen, functools.partial(_expand, True))
+def expand_some(kernel: KernelIR, ops: Iterable[PrimitiveOp], in_place: bool = True) -> KernelIR:
+    """What comes in their place may have primitives again."""
+    return replace_ops(kernel, ops, functools.partial(_expand, in_place))
 
 
 @compiler_pass
@@ -72,5 +61,5 @@ def expand_primitives(kernel: KernelIR, in_place: bool = True) -> KernelIR:
     """
     kernel = inline(kernel)
     while left := [op for op in kernel.find(PrimitiveOp) if not _stays(op, in_place)]:
-        kernel = inline(replace_ops(kernel, left, functools.partial(_expand, in_place)))
+        kernel = inline(expand_some(kernel, left, in_place))
     return kernel

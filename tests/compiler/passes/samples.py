@@ -77,12 +77,14 @@ from jaxext._compiler.passes.flattened import reduce_unflattened
 from jaxext._compiler.passes.inline import inline, inline_functions
 from jaxext._compiler.passes.legalize import legalize
 from jaxext._compiler.passes.mem2reg import mem2reg
+from jaxext._compiler.passes.picked_cells import compute_picked_cells
 from jaxext._compiler.passes.quotients import simplify_quotients
 from jaxext._compiler.passes.recalls import resolve_recalls
 from jaxext._compiler.passes.selected_updates import mask_selected_updates
 from jaxext._compiler.passes.serialize import serialize, serialize_interleaved, serialize_ordered
 from jaxext._compiler.passes.shard import shard
 from jaxext._compiler.passes.sole_adds import store_sole_adds
+from jaxext._compiler.passes.sparse_sums import add_sparse_sums
 from jaxext._compiler.passes.vectorize import vectorize
 from jaxext.kernels import _order
 from tests.compiler.limits import small_functions
@@ -109,7 +111,8 @@ def import_kernel(body, x, out=None, **settings):
     out = x if out is None else out
     kernel = jx.kernel(body, out_shape=out, name="sample", backend="xla", **settings)
     same = lambda kernel, *_: kernel
-    with mock.patch.object(p, "SIMPLIFY", same), mock.patch.object(_order, "slice_outputs", same):
+    skipped = dict.fromkeys(("slice_outputs", "compute_picked_cells", "add_sparse_sums"), same)
+    with mock.patch.object(p, "SIMPLIFY", same), mock.patch.multiple(_order, **skipped):
         (eqn,) = (e for e in equations(jax.make_jaxpr(kernel)(x)) if "kernel" in e.params)
     return eqn.params["kernel"]
 
@@ -353,6 +356,16 @@ def _(x, out):
 def _(x, out):
     both = jnp.concatenate([x[...], 2 * x[...]])
     out[...] = both[:8] * both[:7:-1]
+
+
+@sample(compute_picked_cells, floats(32, 64), floats(2), grid=2)
+def _(x, out):
+    out[pid(0)] = (2 * x[...]).T.ravel()[pid(0) * 100]
+
+
+@sample(add_sparse_sums, floats(4), floats(32, 64))
+def _(x, out):
+    jx.atomic_add(out, ..., jnp.zeros(2048).at[x[...].astype(int)].add(x[...]).reshape(32, 64))
 
 
 @sample(narrow_loads, floats(32, 8), floats(8))

@@ -59,7 +59,7 @@ class Combiner:
 
 def searched_mask(op: ReduceOp) -> Value | None:
     """That of `min(where(mask, position, length))` along a short axis, as in `argmax`."""
-    if op.fn != "min" or len(op.axes) > 1 or not (args := op.x.args_of("select")):
+    if op.fn != "min" or len(op.axes) != 1 or not (args := op.x.args_of("select")):
         return None
     (mask, position, miss), (axis,), shape = args, op.axes, op.x.shape
     is_search = position.affine == Affine(0, (), ((axis, 1),)) and miss.number == shape[axis] < 64

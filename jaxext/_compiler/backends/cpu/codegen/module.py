@@ -23,7 +23,7 @@ from jaxext._compiler.backends.cpu.codegen.vector_math import Math
 from jaxext._compiler.backends.cpu.native import pace, runtime
 from jaxext._compiler.backends.cpu.schedule import COPY_ALIGNMENT, instructions
 from jaxext._compiler.backends.cpu.stages import Stage
-from jaxext._compiler.ir.nodes import Buffer, KernelIR, MapOp, MemoryOp
+from jaxext._compiler.ir.nodes import Buffer, KernelIR, MapOp
 from jaxext._compiler.ir.source import Unsupported
 from jaxext._compiler.ir.verify import verify
 from jaxext._compiler.machine import Machine
@@ -282,7 +282,7 @@ def write(stage: Stage, target: Machine, on_part: Callable[[str], object]) -> LL
     # Splitting saves less where little repeats.
     most = _MOST_LINES if 2 * len(ops) < len(whole.ops) else 2 * _MOST_LINES
     # Few operations take fewer than two lines, and few loads and stores fewer than six.
-    if 2 * len(whole.ops) + 4 * len(whole.find(MemoryOp)) <= most:
+    if 2 * len(whole.ops) + 4 * sum(map(len, whole.uses.values())) <= most:
         with contextlib.suppress(TooLong):
             llvm = Module(target, inlines_maths=True, most_lines=most, team=members)
             return LLVMModule(*_ModuleWriter(stage, whole, llvm).modules(linkage), stage, members)
