@@ -26,7 +26,7 @@ STEPS = [
     lambda t: jnp.roll(t, 3, -1),
     lambda t: jnp.stack([t, -t], 1).reshape(-1, t.shape[-1]),
     lambda t: t[jnp.arange(len(t)) // 2],
-    lambda t: t.cumsum(0),
+    lambda t: t.cumsum(0) / len(t),
 ]
 PICKS = [
     lambda t, at: t[tuple(at.T[: t.ndim])].reshape(BLOCK, -1).sum(1),
@@ -84,6 +84,19 @@ def test_picked_cells_and_their_gradient(steps, pick, backend):
 @everywhere
 def test_picks_through_every_kind_of_step(backend):
     check([3, 7, 5, 9, 0], 2, backend)
+
+
+@pytest.mark.parametrize("mode", ["promise_in_bounds", "clip", "fill"])
+def test_an_index_out_of_range_has_the_derivatives_that_jax_gives_it(mode):
+    def f(t, at):
+        return t.ravel().at[at[:, 0] * 400].get(mode=mode, fill_value=2.0)
+
+    def derivatives(f):
+        pulled = jax.grad(lambda t: f(t, PLACES).sum())(t)
+        return pulled, jax.jvp(lambda t: f(t, PLACES), (t,), (t,))
+
+    t = jnp.asarray(normal(*SHAPE))
+    jax.tree.map(np.testing.assert_array_equal, *map(derivatives, (picking(f, "cpu"), f)))
 
 
 def test_a_gradient_holds_no_tile_of_the_ref():

@@ -23,7 +23,7 @@ LEAST_GAIN = 2**20
 TAPE_BYTES = GENERIC.l2_bytes // 2
 _MARK_BYTES = 2**31
 _MOST_CANDIDATES = 32
-_LINEAR = ("add", "sub", "neg", "convert", "keep", "recall")
+_LINEAR = ("add", "sub", "neg", "convert", "keep", "recall", "untransposed")
 
 
 class Residual(NamedTuple):

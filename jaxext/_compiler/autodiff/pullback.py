@@ -97,6 +97,8 @@ def _through_lanes(
             return ct, ct
         case "keep" | "recall":
             return (ct, None)[: len(args)]
+        case "untransposed":
+            return (None,)
         case "sub" | "neg":
             return (ct, ct._replace(raw=b.map("neg", ct.raw)))[-len(args) :]
         case "mul":

@@ -236,11 +236,18 @@ def _windows(
     return tuple(coordinates), valid
 
 
-def _gather(x: Array, table: Array, *, out: Type, **params: Any) -> Array:
+def gathered_cells(
+    x: Array, table: Array, *, out: Type, **params: Any
+) -> tuple[tuple[Array, ...], Array]:
+    """The clamped coordinates of each cell of a gather, and which were in range."""
     n: lax.GatherDimensionNumbers = params["dimension_numbers"]
     batches = dict(zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True))
     layout = n.offset_dims, n.collapsed_slice_dims, n.start_index_map, batches
-    at, valid = _windows(x, table, out.shape, *layout)
+    return _windows(x, table, out.shape, *layout)
+
+
+def _gather(x: Array, table: Array, *, out: Type, **params: Any) -> Array:
+    at, valid = gathered_cells(x, table, out=out, **params)
     values = jnp.broadcast_to(load(jax.new_ref(x), at), out.shape)
     if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return values

@@ -33,6 +33,7 @@ MAPS: dict[str, Callable[..., Array]] = ELEMENTWISE | {
     "multiply_add": lambda x, y, z: x * y + z,  # It may round once or twice.
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
     "keep": lambda x: x,  # The user asks reverse mode to save `x`.
+    "untransposed": lambda x: x,  # Reverse mode drops its cotangent, and forward mode does not.
     "recall": lambda x, saved: x,  # `saved` equals `x`, but has none of its derivative.
 }
 REDUCTIONS: dict[str, Callable[[Array, Sequence[int]], Array]] = {

@@ -1,7 +1,6 @@
 """Write the primitives that have no operation in the IR with those that do."""
 
 import functools
-from collections.abc import Iterable
 
 from jaxext._compiler.analysis.work import transform_axis
 from jaxext._compiler.frontend import borrowed
@@ -47,11 +46,6 @@ def _stays(op: PrimitiveOp, in_place: bool) -> bool:
     return op.fn.name in complexes.PRIMITIVES or is_native
 
 
-def expand_some(kernel: KernelIR, ops: Iterable[PrimitiveOp], in_place: bool = True) -> KernelIR:
-    """What comes in their place may have primitives again."""
-    return replace_ops(kernel, ops, functools.partial(_expand, in_place))
-
-
 @compiler_pass
 def expand_primitives(kernel: KernelIR, in_place: bool = True) -> KernelIR:
     """Only calls of LAPACK, butterflies and the primitives that take complex numbers apart remain.
@@ -61,5 +55,5 @@ def expand_primitives(kernel: KernelIR, in_place: bool = True) -> KernelIR:
     """
     kernel = inline(kernel)
     while left := [op for op in kernel.find(PrimitiveOp) if not _stays(op, in_place)]:
-        kernel = inline(expand_some(kernel, left, in_place))
+        kernel = inline(replace_ops(kernel, left, functools.partial(_expand, in_place)))
     return kernel

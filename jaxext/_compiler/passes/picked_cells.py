@@ -9,15 +9,21 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
 from jaxext._compiler.analysis.work import own_cost, turns
+from jaxext._compiler.frontend.expansions import gathered_cells
+from jaxext._compiler.frontend.importer import apply
+from jaxext._compiler.frontend.reader import specialize
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Builder, Values
 from jaxext._compiler.ir.manager import compiler_pass
 from jaxext._compiler.ir.nodes import Affine, KernelIR, Op, Value
+from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild, replace_ops
-from jaxext._compiler.ir.types import I32, Shape, row_major
-from jaxext._compiler.passes.expand_primitives import expand_some
-from jaxext._compiler.pipeline import SIMPLIFY
+from jaxext._compiler.ir.types import I32, Shape, Type, is_inexact, row_major
 from jaxext.primitives._access import Access, Dim, unit
 
 #: A tile is large from so many cells, and its picks are few if it has so many times as many.
@@ -195,7 +201,25 @@ def _pick(tiles: dict[Op, Value], rewriter: Rewriter, op: Op) -> Values:
 
 
 def _is_sparse_gather(op: nodes.PrimitiveOp) -> bool:
-    return op.fn.name == "gather" and is_sparse(op.args[0], op.result.size)
+    is_plain = op.fn.name == "gather" and not any(op.fn.keys) and op.result.size > 0
+    return is_plain and is_sparse(op.args[0], op.result.size)
+
+
+def _cells(fn: BoundPrimitive, out: Type, *args: Array) -> list[Array]:
+    at, valid = gathered_cells(*args, out=out, **fn.params)
+    return [*at, valid]
+
+
+def _as_load(rewriter: Rewriter, op: nodes.PrimitiveOp) -> Values:
+    """Unless it is asked to clip, JAX's gradient leaves out the indices that it has clamped."""
+    b, (x, table), mode = rewriter.b, rewriter.values(op.args), op.fn.params["mode"]
+    *at, valid = apply(b, specialize(_cells, op.fn, op.result.type), b.zeros(x), table)
+    found = b.load(b.explicit(b.snapshot(x), op.result.shape, at, None))
+    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+        return [b.select(valid, found, np.asarray(op.fn.params["fill_value"]).astype(x.dtype))]
+    if mode == lax.GatherScatterMode.CLIP or not is_inexact(x.dtype):
+        return [found]
+    return [b.select(valid, found, b.map("untransposed", found))]
 
 
 @compiler_pass
@@ -204,10 +228,9 @@ def compute_picked_cells(kernel: KernelIR, most_cost: float = math.inf) -> Kerne
     instructions for a cell. A derivative has no such way out."""
     if kernel.programs == 1 and not kernel.find(nodes.LoopOp):
         return kernel
-    if gathers := list(filter(_is_sparse_gather, kernel.find(nodes.PrimitiveOp))):
-        kernel = SIMPLIFY(expand_some(kernel, gathers))
+    kernel = replace_ops(
+        kernel, filter(_is_sparse_gather, kernel.find(nodes.PrimitiveOp)), _as_load
+    )
     found = ((x, ops) for x, ops in _sparse_reads(kernel) if _is_formula(kernel, x, most_cost))
     tiles = {op: x for x, ops in found for op in ops}
-    return (
-        SIMPLIFY(replace_ops(kernel, tiles, functools.partial(_pick, tiles))) if tiles else kernel
-    )
+    return replace_ops(kernel, tiles, functools.partial(_pick, tiles))

@@ -17,5 +17,5 @@ def _resolve(rewriter: Rewriter, op: MapOp) -> Values:
 
 @compiler_pass
 def resolve_recalls(kernel: KernelIR) -> KernelIR:
-    markers = (op for op in kernel.find(MapOp) if op.fn in ("keep", "recall"))
+    markers = (op for op in kernel.find(MapOp) if op.fn in ("keep", "recall", "untransposed"))
     return replace_ops(kernel, markers, _resolve)
