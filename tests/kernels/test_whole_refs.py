@@ -130,3 +130,29 @@ def test_a_sparse_sum_goes_straight_to_its_window(backend):
     np.testing.assert_allclose(run(body, x, PLACES), plain(x, PLACES), 1e-5, 1e-5)
     found, expected = (run(with_gradient(f), x, PLACES)[1] for f in (body, plain))
     np.testing.assert_allclose(found, expected, 1e-4, 1e-4)
+
+
+def remarks(body, *args, grid):
+    kernel = jx.kernel(body, out_shape=args[-1], grid=grid, backend="cpu")
+    loss = jax.grad(lambda *args: (kernel(*args) ** 2).sum(), tuple(range(len(args))))
+    return [x.reason for x in jx.explain(loss, *args).slow_paths]
+
+
+@pytest.mark.parametrize("shared", [jnp.cumsum, jnp.flip])
+def test_explain_names_shared_work_that_the_gradient_repeats(shared):
+    def body(table, x, out):
+        out[jx.program_id(0)] = shared(table[...])[jx.program_id(0)] * x[jx.program_id(0)]
+
+    found = remarks(body, f32(4096), f32(4096), grid=4096)
+    assert any("same in all programs" in x for x in found) == (shared is jnp.cumsum)
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_the_gradient_of_a_loop_copies_an_array_only_if_it_needs_its_cells(reads):
+    def body(x, out):
+        def step(t, y):
+            return y.at[t].set(jnp.sin(x[jx.program_id(0), t] + (y[t - 1] if reads else 0)))
+
+        out[jx.program_id(0)] = lax.fori_loop(0, 512, step, jnp.zeros(512))
+
+    assert any("each turn" in x for x in remarks(body, f32(4, 512), grid=4)) == reads

@@ -24,6 +24,8 @@ _DROP = """
     scatter-sub top_k
 """.split()
 _KEEP = "concatenate sort split stack tile unstack".split()
+#: Their transposes only move and clear lanes, so a dead one is zero already.
+_UPDATES = "dynamic_update_slice", "scatter", "scatter-add"
 _CUMULATIVE = ("cumprod", "cumlogsumexp")
 _FOLLOWED = (*_DROP, *_KEEP, *_CUMULATIVE)
 _SHORT_AXIS = 16
@@ -44,7 +46,8 @@ def through(
     lives = _live_arguments(b, op, args, active, cts)
     if isinstance(op, nodes.PrimitiveOp) and op.fn.name in _CUMULATIVE:
         args = [b.select(lives[0], args[0], 1)]  # Its rule would mix a dead lane into live ones.
-    dirty = isinstance(op, nodes.PrimitiveOp) or (isinstance(op, nodes.ReduceOp) and op.fn != "add")
+    dirty = isinstance(op, nodes.ReduceOp) and op.fn != "add"
+    dirty |= isinstance(op, nodes.PrimitiveOp) and op.fn.name not in _UPDATES
     found = _pull(b, op, args, active, [ct and ct.value(b) for ct in cts])
     return [x and within(b, x, live, dirty) for x, live in zip(found, lives, strict=True)]
 

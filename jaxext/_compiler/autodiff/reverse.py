@@ -19,6 +19,7 @@ from jaxext._compiler.autodiff.localize import as_value, localize
 from jaxext._compiler.autodiff.memory import MemoryRules
 from jaxext._compiler.autodiff.pullback import Cotangents, through
 from jaxext._compiler.autodiff.replay import Replay
+from jaxext._compiler.autodiff.shared_work import repeated_work
 from jaxext._compiler.autodiff.speculate import speculate
 from jaxext._compiler.ir import nodes
 from jaxext._compiler.ir.builder import Values
@@ -258,6 +259,8 @@ def reverse(
             saved = _needed_carries(rewriter, live)
         else:
             break
+    slow_paths = *kernel.slow_paths, *repeated_work(kernel, rewriter.active)
+    derived = dataclasses.replace(derived, slow_paths=slow_paths)
     # A cotangent that is only read is a constant, and its loads can move.
     needed = {*written(derived), *wanted}
     kept = [b for b in derived.outputs if b in needed or b not in derived.inputs]

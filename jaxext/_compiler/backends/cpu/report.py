@@ -59,6 +59,9 @@ def _in_operations(kernel: KernelIR, lanes: Lanes | None) -> Iterator[SlowPath]:
         elif isinstance(op, nodes.StoreOp) and count > 1 and _is_copy(kernel, op):
             reason = f"the old array is still needed, so each turn copies {op.x.nbytes:,} bytes"
             advice = "Finish with the old array first, and select the new part and not the whole."
+            if kernel.is_backward:
+                reason = f"its gradient saves or copies all {op.x.nbytes:,} bytes in each turn"
+                advice = "Update a scratch ref, of which only the cells that are read are saved."
             yield _at(op, "an update in a loop", reason, advice)
         elif lanes and not lanes.varying.isdisjoint(place.operands):
             stride = lane_stride(place, kernel.body.params[lanes.axis], lanes.varying)
