@@ -53,6 +53,11 @@ class Machine:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def has_fma(self) -> bool:
+        """Whether one instruction multiplies and adds with one rounding."""
+        return self.is_arm or self.has("fma")
+
+    @property
     def is_linux(self) -> bool:
         return "linux" in self.triple
 

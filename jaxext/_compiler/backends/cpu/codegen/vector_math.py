@@ -252,7 +252,7 @@ class Math:
         With them, f64 reaches much further, and so also takes the large angles of f32.
         """
         f = self.f
-        if has_fma := f.target.has("fma") or f.target.is_arm:
+        if has_fma := f.target.has_fma:
             n, r = self._reduce(x, _pieces(_HALF_PI, self.format.mantissa + 1, 3), "fma")
         else:
             period = _pieces(_HALF_PI, 32, 3 if self.scalar == "double" else 2)
@@ -311,7 +311,7 @@ class Math:
                 whole = f.intrinsic("trunc", self._op("fmul", x, 1 / divisor))
                 rest = self._op("fsub", x, self._op("fmul", whole, divisor))
                 return f.intrinsic("copysign", rest, x)
-        if f.target.is_x86 and not f.target.has("fma"):
+        if not f.target.has_fma:
             return libm(f, "fmod", x, y)
         a, b = f.intrinsic("fabs", x), f.intrinsic("fabs", y)
         quotient = f.intrinsic("floor", self._op("fdiv", a, b))
@@ -368,8 +368,7 @@ class Math:
     def pow(self, x: Reg, y: Reg) -> Reg:
         """In f32 it is `exp(y * log(x))`, whose digits f64 keeps."""
         f, size = self.f, self.f.intrinsic("fabs", x)
-        lacks_fma = f.target.is_x86 and not f.target.has("fma")
-        if (x.uniform and y.uniform) or (lacks_fma and self.scalar == "double"):
+        if (x.uniform and y.uniform) or (not f.target.has_fma and self.scalar == "double"):
             return libm(f, "pow", x, y)  # One call is done sooner.
         if self.scalar == "double":
             result, covered = self._double_power(size, y)
