@@ -13,12 +13,19 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxext._compiler.analysis import ownership, ragged
-from jaxext._compiler.analysis.work import own_work, program_work, turns, vector_axis
+from jaxext._compiler.analysis.work import (
+    GUESSED_TRIPS,
+    own_work,
+    program_work,
+    trips,
+    turns,
+    vector_axis,
+)
 from jaxext._compiler.backends.cpu.codegen.loop_fusion import is_by_rows
 from jaxext._compiler.backends.cpu.codegen.tile_plan import FusibleOp
 from jaxext._compiler.backends.cpu.passes.destinations import most_partitions, split_destinations
 from jaxext._compiler.costs import rates
-from jaxext._compiler.ir.nodes import AtomicOp, Buffer, KernelIR, MemoryOp, Op, Value
+from jaxext._compiler.ir.nodes import AtomicOp, Buffer, KernelIR, LoopOp, MemoryOp, Op, Value
 from jaxext._compiler.ir.types import is_inexact
 from jaxext._compiler.machine import Machine
 from jaxext._compiler.passes.serialize import serialize
@@ -29,6 +36,9 @@ PRIVATE_BYTES = 2**28
 #: the accumulators that are only there for accuracy too, which must not depend on the caches.
 _SMALL_BYTES = 2**20
 _MOST_SPLIT_AXES = 3
+#: A `while` may run so many times as long as guessed. If not, the call times itself and drops the
+#: threads.
+_LONGER = 4
 #: The floats to add into one cell of an accumulator, and the bytes that the smallest one takes.
 _TERMS_PER_COPY, COPY_ALIGNMENT = 1024, 128
 
@@ -162,7 +172,9 @@ def _finer(
 def schedule(kernel: KernelIR, machine: Machine, output_bytes: int) -> Schedule:
     """`output_bytes` are those of the whole call, of which this kernel may be a stage."""
     grid, total = kernel.grid, instructions(kernel, machine)
-    wanted = rates.wanted_threads(total, kernel.programs, machine)
+    loops = (op for op in kernel.body.ops if isinstance(op, LoopOp))
+    is_open = any(op.conditional and trips(op) == GUESSED_TRIPS for op in loops)
+    wanted = rates.wanted_threads(total * (_LONGER if is_open else 1), kernel.programs, machine)
     sums = {b: fn for b in kernel.outputs if (fn := ownership.accumulation(kernel, b))}
     wishes = _for_accuracy(kernel, sums)
     shared, rising = _shared(kernel, sums) if wanted > 1 or wishes else ({}, ())

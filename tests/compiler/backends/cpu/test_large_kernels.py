@@ -16,6 +16,7 @@ from tests.compiler.limits import small_functions
 from tests.fusion import harsh_programs
 from tests.fusion.helpers import assert_same, normal
 from tests.kernels import harsh_kernels, random_kernels
+from tests.kernels.helpers import as_kernel
 
 
 @pytest.fixture
@@ -198,3 +199,18 @@ def test_a_function_with_a_loop_stays_in_a_loop_that_may_not_run(functions):
         skipped, grown = grow(np.float32(0), np.int32(0)), grow(np.float32(3), np.int32(1))
     assert skipped == 0 and functions
     assert_same(grown, np.float32(in_python(np.sin, 3 + in_python(np.cos, 192.0, 30), 30)))
+
+
+def test_llvm_starts_on_the_parts_of_a_kernel_that_a_team_runs(monkeypatch, change_host):
+    def relax(x):
+        for k in range(4):
+            x = jnp.tanh(x @ x.T / (300 + k)) + jnp.roll(x, k, 0) * np.arange(len(x)) / 999
+        return x
+
+    change_host(cores=2)
+    begun, begin, x = [], jit.begin, normal(200, 200)
+    monkeypatch.setattr(jit, "begin", lambda text, *rest: begun.append(text) or begin(text, *rest))
+    with small_functions():
+        assert_same(as_kernel(relax, "cpu")(x), relax(x))
+    parts = [text for text in dict.fromkeys(begun) if "@handler" not in text]
+    assert len(parts) > 1 and any("call void @team.fork" in text for text in parts)

@@ -132,3 +132,15 @@ print(worker._pool.workers[0].process.pid)
     pids = set(re.findall(r"\d+", ran.stdout))
     assert len(pids) == 2
     assert not any(Path("/proc", pid).exists() for pid in pids)
+
+
+def test_more_workers_start_for_large_modules_and_end_after_them(monkeypatch, change_host):
+    change_host(cores=3)
+    monkeypatch.setattr(worker, "_pool", pool := worker._Pool())
+    with pool.worker(True) as first, pool.worker(True) as second:
+        assert first is not second and second.is_ready()
+        process = second.process
+        first.start()
+    assert len(pool.workers) == 1
+    assert (process.poll() is None) == (pool.workers == [second])
+    pool.stop()
