@@ -12,7 +12,9 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxext as jx
+from jaxext._compiler.backends.cpu.codegen import linkage, module
 from jaxext._compiler.backends.cpu.native import jit
+from jaxext._compiler.backends.cpu.passes import outline
 
 
 def native(fn, *args):
@@ -48,6 +50,23 @@ def test_a_frame_of_several_pages():
 
     x = np.arange(40 * 64, dtype=np.float32).reshape(40, 64)
     assert_array_equal(native(total, x), (x + x[:3].sum(0)).sum(0)[::-1])
+
+
+def test_modules_that_call_each_other(monkeypatch, change_host):
+    def relax(x, out):
+        y = x[...]
+        for k in range(3):
+            y = jnp.tanh(y @ y.T / (300 + k)) + jnp.cumsum(y[0]) / 99
+        out[...] = y
+
+    change_host(cores=2)
+    monkeypatch.setattr(module, "_MOST_LINES", 0)
+    monkeypatch.setattr(linkage, "_PART_LINES", 0)
+    monkeypatch.setattr(outline, "_GRAINS", [(3, 12)])
+    x = np.random.default_rng(0).normal(size=(200, 200)).astype(np.float32)
+    kernels = [jx.kernel(relax, out_shape=x, backend=name) for name in ("cpu", "xla")]
+    assert kernels[0].source(x).count("declare void @team.fork") > 1
+    assert_allclose(native(kernels[0], x), kernels[1](x), 0, 1e-4)
 
 
 def test_fused_code_with_lapack_and_a_gradient():
