@@ -259,7 +259,8 @@ class _Planner:
     def _straight_options(self, eqn: Eqn, piece: Piece) -> list[Member]:
         def cuts(piece: Piece) -> list[Member]:
             lengths = [n for n in piece.axes.classes.values() if n >= choices.SHORTEST_CUT]
-            return self._options(piece, lengths)
+            found = self._options(piece, lengths)
+            return [x for x in found if not choices.divides_little(x.cost, x.cut.length)] or found
 
         options = cuts(piece.scattering)[:1] if piece.scattering else []
         if updates_in_place(self.graph, eqn):

@@ -355,6 +355,11 @@ def suits_kernel(cost: Cost, length: int, beside: int, is_routine: bool) -> bool
     return fits and not is_wasteful
 
 
+def divides_little(cost: Cost, length: int) -> bool:
+    """Whether nearly all of an operation's work lies outside a cut, in tiles that are not lanes."""
+    return cost.repeated > GENERIC.lanes * cost.own * length
+
+
 def suits_team(cost: Cost, size: int) -> bool:
     """Whether an operation on so many elements has enough work on each to be a lone program."""
     return cost.repeated >= _TEAM_WORK * size
