@@ -244,3 +244,29 @@ def test_refs_closures_and_maxima_in_explicit_mode():
 def test_a_result_stays_on_its_arguments_device():
     device = jax.devices()[2]
     assert layer(jax.device_put(X, device), W)[0].devices() == {device}
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("block", [(None, 2048), (2, 1024)])
+def test_picks_from_a_large_block_and_sums_into_one_need_no_other_shard(block):
+    rows, spec = block[0] or 1, jx.BlockSpec(block, lambda i: (i, 0))
+    x = np.arange(4 * rows * block[1], dtype=np.float32).reshape(4 * rows, -1) % 9
+
+    def spread(x):
+        at = (x.ravel()[:8] * 99).astype(int)
+        return jax.ops.segment_sum(x.T.ravel()[at] * x[..., at].sum(), at, x.size).reshape(x.shape)
+
+    @jx.kernel(out_shape=lambda x: x, grid=4, in_specs=spec, out_specs=spec)
+    def body(x, out):
+        out[...] += spread(x[...])
+
+    def plain(x):
+        return jax.vmap(spread)(x.reshape(4, *filter(None, block))).reshape(x.shape)
+
+    def both(f):
+        return jax.jit(lambda x: (f(x), jax.vjp(f, x)[1](x)))
+
+    sharded = jax.device_put(x, NamedSharding(mesh_of(AxisType.Auto), P("a")))
+    compiled = both(body).lower(sharded).compile()
+    assert "all-gather" not in compiled.as_text() and "all-reduce" not in compiled.as_text()
+    jax.tree.map(np.testing.assert_allclose, compiled(sharded), both(plain)(x))

@@ -152,11 +152,25 @@ def is_sparse(x: Value, cells: int) -> bool:
     return max(_LARGE, _SPARSE * cells) <= x.size < 2**31
 
 
+def is_moving_block(place: nodes.Place) -> bool:
+    """Whether it is a block that starts where an index says, as that of a `BlockSpec` does.
+
+    Such a place stays whole. It shows which part a program owns, and so how devices can split it.
+    """
+    return any(dim.dynamic and any(dim.strides) for dim in place.access.dims)
+
+
+def _shows_block(x: Value) -> bool:
+    return isinstance(op := x.as_view()[0].op, nodes.LoadOp) and is_moving_block(op.place)
+
+
 def _is_formula(kernel: KernelIR, x: Value, most_cost: float) -> bool:
     """Whether each cell follows from a few of the inputs and of small tiles, at some cost."""
     pending, count, cost = [x], 0, 0
     while pending:
-        if (y := pending.pop()).size < _LARGE or isinstance(op := y.op, nodes.IotaOp):
+        if (y := pending.pop()).size > 1 and _shows_block(y):
+            return False
+        if y.size < _LARGE or isinstance(op := y.op, nodes.IotaOp):
             continue
         if not op or not _is_cellwise(kernel, op):
             return False
@@ -202,7 +216,7 @@ def _pick(tiles: dict[Op, Value], rewriter: Rewriter, op: Op) -> Values:
 
 def _is_sparse_gather(op: nodes.PrimitiveOp) -> bool:
     is_plain = op.fn.name == "gather" and not any(op.fn.keys) and op.result.size > 0
-    return is_plain and is_sparse(op.args[0], op.result.size)
+    return is_plain and is_sparse(op.args[0], op.result.size) and not _shows_block(op.args[0])
 
 
 def _cells(fn: BoundPrimitive, out: Type, *args: Array) -> list[Array]:

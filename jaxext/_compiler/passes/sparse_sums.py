@@ -17,7 +17,7 @@ from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.rewrite import Rewriter, replace_ops
 from jaxext._compiler.ir.types import is_narrow
 from jaxext._compiler.ir.values import is_zeros
-from jaxext._compiler.passes.picked_cells import Picker, is_sparse
+from jaxext._compiler.passes.picked_cells import Picker, is_moving_block, is_sparse
 
 
 def _source(x: Value) -> Value:
@@ -29,7 +29,9 @@ def _scatters(op: AtomicOp) -> list[PrimitiveOp]:
 
     Narrow floats keep their tile, as each addition to a large total would lose more.
     """
-    if op.fn != "add" or op.results or is_narrow(op.x.dtype) or op.place.buffer.size >= 2**31:
+    if op.fn != "add" or op.results or is_narrow(op.x.dtype) or is_moving_block(op.place):
+        return []
+    if op.place.buffer.size >= 2**31:
         return []
     found, x = list[PrimitiveOp](), _source(op.x)
     while isinstance(x.op, PrimitiveOp) and x.op.fn.name == "scatter-add":
