@@ -27,6 +27,7 @@ from jaxext.fusion._factors import with_swapped_factors
 from jaxext.fusion._faults import fault
 from jaxext.fusion._graph import Reach, fused_p
 from jaxext.fusion._hoisting import hoisted
+from jaxext.fusion._invariants import without_constant_stacks
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._lookups import regrouped
 from jaxext.fusion._pauses import paused
@@ -269,6 +270,7 @@ def _note(eqn: Eqn) -> Raiser | bool:
 def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     """What is planned in place of a jaxpr of fused code."""
     jaxpr = with_bare_solves(jaxpr) or jaxpr
+    jaxpr = without_constant_stacks(jaxpr) or jaxpr
     jaxpr = restacked(jaxpr) or jaxpr
     jaxpr = hoisted(jaxpr) or jaxpr
     jaxpr = regrouped(jaxpr) or jaxpr

@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from jaxext import _compat
 from jaxext._compat import AxisData, Eqn, Jaxpr, LoweringContext, ad, ad_util, batching, mlir, pe
 from jaxext._compiler import backends
-from jaxext._compiler.backends.choice import BackendName
+from jaxext._compiler.backends.choice import BackendName, fusing
 from jaxext._compiler.machine import shared_among
 from jaxext._jaxprs import probe
 from jaxext._jaxprs.effects import Pure
@@ -34,6 +34,7 @@ from jaxext.fusion._advice import warn_of_lost_work
 from jaxext.fusion._constants import lift_data
 from jaxext.fusion._graph import fused_p
 from jaxext.fusion._halves import split
+from jaxext.fusion._invariants import with_invariants_first
 from jaxext.fusion._joining import join_from_now_on
 from jaxext.fusion._pieces import has_loop
 from jaxext.fusion._products import with_matrix_products
@@ -74,6 +75,8 @@ def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, jaxpr: Jaxpr, **params: object
 ) -> Duals:
     moving = [not isinstance(t, ad_util.Zero) for t in tangents]
+    if fusing.value != "none":
+        jaxpr = with_invariants_first(jaxpr) or jaxpr
     with reversible():
         derived, varies = ad.jvp_jaxpr(jaxpr, moving, False)
     return split_duals(_bind(derived, [*primals, *pick(tangents, moving)], **params), varies)

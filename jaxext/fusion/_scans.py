@@ -7,10 +7,12 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Eqn, core
+from jaxext._jaxprs.calls import CUSTOM_CALLS, LOOP_BODIES, TRANSPARENT_CALLS
 from jaxext._jaxprs.masks import T
 from jaxext._jaxprs.tracing import Aval, trace
-from jaxext.fusion._graph import fused_p
 
+#: What these hold may have loops.
+AROUND_LOOPS = {*CUSTOM_CALLS, *LOOP_BODIES, *TRANSPARENT_CALLS, "cond"}
 #: It takes a loop's constants, carries and rows, and gives its carries and rows.
 Step = Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], list[Array]]
 
@@ -53,5 +55,5 @@ def in_place_of(
 
     jaxpr = trace(at_line, [x.aval for x in operands])
     outvars = [*known, *map(core.Var, jaxpr.out_avals[len(known) :])]
-    params = {"jaxpr": jaxpr, "name": "scan", "backend": None, "gradient": None}
-    return like.replace(invars=operands, outvars=outvars, primitive=fused_p, params=params)
+    params = {"call_jaxpr": jaxpr}
+    return like.replace(operands, outvars, primitive=core.closed_call_p, params=params)

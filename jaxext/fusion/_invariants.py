@@ -1,0 +1,243 @@
+"""Take out of a `scan` the work that is the same in each step, such as a function of its weights.
+
+Reverse mode goes back through that work in each step, and newer JAX stacks its results too, a copy
+for each step. Before a derivative, all of it moves in front of the loop. Where the derivative has
+been taken already, such a stack becomes a broadcast, and the loops that read it take its source.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxext import _compat
+from jaxext._compat import Eqn, Jaxpr, core, shape_of
+from jaxext._compiler.costs.fusions import CUMULATIVE, REDUCTIONS, SMALL_REDUCTIONS, is_fused
+from jaxext._compiler.frontend.expansions import MATRICES
+from jaxext._compiler.ir.primitive import MARKERS
+from jaxext._jaxprs import calls
+from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed, variables, with_code
+from jaxext._jaxprs.masks import omit, pick, spread
+from jaxext._jaxprs.tracing import Aval, call, is_inexact, takes_refs
+from jaxext.fusion._checks import is_check
+from jaxext.fusion._graph import callee, laid_open, with_scopes
+from jaxext.fusion._scans import AROUND_LOOPS, groups, in_place_of, is_plain_scan, scan_like
+
+#: The calls in a longer step stay shut, so that those of one function are still compiled once.
+_MOST_OPENED = 4000
+#: A stack of a broadcast is made from one of its source if that is so many times smaller.
+_INFLATION = 4
+_WRAPPERS = {*calls.PLAIN_CALLS, "cond", "custom_linear_solve", "scan"}
+_UNFUSED = {*CUMULATIVE, *MATRICES, *REDUCTIONS, *SMALL_REDUCTIONS}
+_UNFUSED |= {*"conv_general_dilated dot_general fft scatter scatter-add sort".split()}
+#: These say where or how often something is computed, or change its derivative.
+_PINNED = {*MARKERS, "name", "optimization_barrier", "reduce_precision"}
+
+
+def _precision(atoms: Sequence[core.Atom]) -> list[int]:
+    avals: list[Aval] = [x.aval for x in atoms]
+    return [jnp.finfo(x.dtype).bits for x in avals if is_inexact(x)]
+
+
+def _may_move(eqn: Eqn, is_final: bool) -> bool:
+    """Before a derivative, the steps' cotangents will be summed first and pulled back once.
+
+    That has the same bound on its error, if the rule is linear and the sum is taken in as many
+    bits. The rule of a `custom_vjp` need not be linear, as one that clips shows.
+    """
+    name = eqn.primitive.name
+    if eqn.effects or name in _PINNED:
+        return False
+    least = max([32, *_precision(eqn.invars)])
+    if not is_final and any(bits < least for bits in _precision(eqn.outvars)):
+        return False
+    if inner := list(_compat.inner_jaxprs(eqn)):
+        is_known = name in (*_WRAPPERS, *_UNFUSED, "custom_jvp_call")
+        return is_known and all(_may_all_move(x, is_final) for x in inner)
+    return name in _UNFUSED or is_fused(eqn)
+
+
+@_compat.weakref_lru_cache
+def _may_all_move(jaxpr: Jaxpr, is_final: bool) -> bool:
+    return all(_may_move(eqn, is_final) for eqn in _compat.open_jaxpr(jaxpr)[0].eqns)
+
+
+def _is_broadcast(eqn: Eqn | None) -> bool:
+    return eqn is not None and eqn.primitive.name == "broadcast_in_dim"
+
+
+class _Step:
+    """The step of a loop, with the calls inlined that it `opens`.
+
+    Attributes:
+        fixed: The equations that are the same in each step.
+        known: The values that are.
+        moved: The equations that leave the step. Broadcasts and formulas stay, as they are free.
+        repeats: For some stacked results, what they are a broadcast of, and along which axes.
+    """
+
+    def __init__(self, loop: Eqn, opens: Callable[[Eqn], Jaxpr | None], is_final: bool) -> None:
+        self.flat = flat = flatten(loop.params["jaxpr"], opens)
+        self.constants = groups(loop, flat.inputs)[0]
+        self.fixed, self.known = list[Eqn](), {*self.constants, *flat.constants}
+        data = {x for x in self.constants if is_final or is_inexact(x.aval)}
+        for eqn in pick(flat.eqns, needed(flat.eqns, flat.outputs)):
+            if self.known.issuperset(operands := variables(eqn.invars)):
+                if _may_move(eqn, is_final):
+                    self.fixed.append(eqn)
+                    self.known.update(eqn.outvars)
+                    data.update(() if data.isdisjoint(operands) else eqn.outvars)
+        self.repeats = self._repeats(_compat.scan_counts(loop)[1]) if is_final else {}
+        sources = [x for x, _ in self.repeats.values() if x in self.known]
+        wanted = pick(self.fixed, needed(self.fixed, sources)) if is_final else self.fixed
+        self.moved = {x for x in wanted if not data.isdisjoint(x.outvars) and not _is_broadcast(x)}
+
+    def _repeats(self, carried: int) -> dict[int, tuple[core.Var, Sequence[int]]]:
+        makers, found = {x: eqn for eqn in self.flat.eqns for x in eqn.outvars}, {}
+        for k, y in enumerate(self.flat.outputs):
+            if k < carried or not isinstance(y, core.Var):
+                continue
+            if y in self.known:
+                found[k] = y, range(len(shape_of(y)))
+            for x in variables(makers[y].invars) if _is_broadcast(makers.get(y)) else ():
+                if x in self.known or _INFLATION * _compat.nbytes(x.aval) <= _compat.nbytes(y.aval):
+                    found[k] = x, makers[y].params["broadcast_dimensions"]
+        return found
+
+
+def _inner(eqn: Eqn, is_final: bool) -> Jaxpr | None:
+    inner = callee(eqn) if is_final or eqn.primitive.name in calls.PLAIN_CALLS else None
+    return inner if inner and not is_check(inner) else None
+
+
+def _step_of(loop: Eqn, is_final: bool) -> _Step | None:
+    """It opens only the calls from which something leaves, if anything does."""
+    is_short = calls.inlined_size(loop.params["jaxpr"]) < _MOST_OPENED
+    step = _Step(loop, lambda eqn: _inner(eqn, is_final) if is_short else None, is_final)
+    if not step.moved and not step.repeats:
+        return None
+    stacked = {step.flat.outputs[k] for k in step.repeats}
+    around = zip(step.flat.eqns, step.flat.callers, strict=True)
+    leaving = (x for eqn, x in around if eqn in step.moved or not stacked.isdisjoint(eqn.outvars))
+    opened = {eqn for callers in leaving for eqn in callers}
+    return _Step(loop, lambda eqn: _inner(eqn, is_final) if eqn in opened else None, is_final)
+
+
+def _part(like: Jaxpr, flat: Flat) -> Jaxpr:
+    return as_jaxpr(like, flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs))))
+
+
+def _apart(loop: Eqn, is_final: bool) -> Eqn:
+    if not is_plain_scan(loop) or loop.params["length"] < 2:
+        return loop
+    fixed, carried = _compat.scan_counts(loop)
+    has_candidates = len(loop.outvars) > carried if is_final else fixed > 0
+    if not has_candidates or not (step := _step_of(loop, is_final)):
+        return loop
+    flat, body = step.flat, loop.params["jaxpr"]
+    outputs = [step.repeats[k][0] if k in step.repeats else x for k, x in enumerate(flat.outputs)]
+    is_early = [k in step.repeats and x in step.known for k, x in enumerate(outputs)]
+    late, eqns = omit(outputs, is_early), [x for x in flat.eqns if x not in step.moved]
+    read = {x for eqn in pick(eqns, needed(eqns, late)) for x in variables(eqn.invars)}
+    read.update(variables(late))
+    made = (x for eqn in step.fixed if eqn in step.moved for x in eqn.outvars)
+    passed = [x for x in (*step.constants, *made) if x in read]
+    early = [*passed, *pick(outputs, is_early)]
+    before = _part(body, flat._replace(inputs=step.constants, eqns=step.fixed, outputs=early))
+    inputs = [*passed, *flat.inputs[fixed:]]
+    each = _part(body, flat._replace(inputs=inputs, eqns=eqns, outputs=late))
+
+    def one(*args: Sequence[Array]) -> list[Array]:
+        return call(each, *(x for group in args for x in group))
+
+    def run(*args: Array) -> list[Array]:
+        constants, start, stacks = groups(loop, args)
+        given = call(before, *constants)
+        rest = scan_like(loop, one, given[: len(passed)], start, stacks)
+        found = spread(given[len(passed) :], is_early, spread(rest, [not x for x in is_early]))
+        for k, (_, axes) in step.repeats.items():
+            axes = [0] * (not is_early[k]) + [a + 1 for a in axes]
+            found[k] = lax.broadcast_in_dim(found[k], shape_of(loop.outvars[k]), axes)
+        return found
+
+    return in_place_of(loop, run, list(loop.invars), list(loop.outvars))
+
+
+def _taking_sources(loop: Eqn, makers: Mapping[core.Var, Eqn]) -> Eqn | None:
+    """A loop that broadcasts in each step, in place of reading stacks that are broadcasts."""
+    if not is_plain_scan(loop):
+        return None
+    constants, start, stacks = groups(loop, loop.invars)
+    found = (makers.get(x) if isinstance(x, core.Var) else None for x in stacks)
+    repeats = {k: eqn for k, eqn in enumerate(found) if eqn and _is_broadcast(eqn)}
+    if not repeats:
+        return None
+    sources = [repeats[k].invars[0] if k in repeats else x for k, x in enumerate(stacks)]
+    axes = {k: eqn.params["broadcast_dimensions"] for k, eqn in repeats.items()}
+    has_rows = [
+        k not in repeats or (0 in axes[k] and shape_of(x)[0] == loop.params["length"])
+        for k, x in enumerate(sources)
+    ]
+
+    def run(*args: Array) -> list[Array]:
+        fixed, first, given = groups(loop, args)
+
+        def one(
+            fixed: Sequence[Array], carry: Sequence[Array], rows: Sequence[Array]
+        ) -> list[Array]:
+            rows = spread(rows, has_rows, given)
+            for k, own in axes.items():
+                row = rows[k][0] if 0 in own and not has_rows[k] else rows[k]
+                rows[k] = lax.broadcast_in_dim(
+                    row, shape_of(stacks[k])[1:], [a - 1 for a in own if a]
+                )
+            return call(loop.params["jaxpr"], *fixed, *carry, *rows)
+
+        return scan_like(loop, one, fixed, first, pick(given, has_rows))
+
+    return in_place_of(loop, run, [*constants, *start, *sources], list(loop.outvars))
+
+
+@_compat.weakref_lru_cache
+def _has_scans(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive.name == "scan" for eqn in _compat.equations(jaxpr))
+
+
+@_compat.weakref_lru_cache
+def _with_sources(jaxpr: Jaxpr) -> Jaxpr | None:
+    if not _has_scans(jaxpr) or takes_refs(jaxpr):
+        return None
+    flat, eqns = laid_open(jaxpr, _has_scans), list[Eqn]()
+    makers = {x: eqn for eqn in flat.eqns for x in eqn.outvars}
+    for eqn in flat.eqns:
+        if found := _taking_sources(eqn, makers):
+            inner = found.params["call_jaxpr"]
+            eqns.append(found.replace(params={"call_jaxpr": _with_sources(inner) or inner}))
+        else:
+            eqns.append(with_scopes(eqn, _with_sources))
+    if eqns == flat.eqns:
+        return None
+    return with_code(jaxpr, flat._replace(eqns=pick(eqns, needed(eqns, flat.outputs))))
+
+
+def _rewritten(jaxpr: Jaxpr, is_final: bool) -> Jaxpr | None:
+    shut = () if is_final else ("fused", *calls.CUSTOM_CALLS)  # They have rules of their own.
+    scopes = AROUND_LOOPS.difference(shut)
+    with _compat.internal_tracing():
+        apart = functools.partial(_apart, is_final=is_final)
+        found = _compat.map_equations(jaxpr, apart, lambda x: x.primitive.name in scopes)
+        return None if found is jaxpr else (is_final and _with_sources(found)) or found
+
+
+@_compat.weakref_lru_cache
+def with_invariants_first(jaxpr: Jaxpr) -> Jaxpr | None:
+    """The same function with the same derivatives, if any of its loops has such work."""
+    return _rewritten(jaxpr, False)
+
+
+@_compat.weakref_lru_cache
+def without_constant_stacks(jaxpr: Jaxpr) -> Jaxpr | None:
+    """The same values, if any loop stacks copies. No transformation may be left to come."""
+    return _rewritten(jaxpr, True)
