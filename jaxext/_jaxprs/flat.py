@@ -9,6 +9,7 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._jaxprs.calls import is_library_call
+from jaxext._jaxprs.masks import pick
 
 
 class Flat(NamedTuple):
@@ -87,6 +88,11 @@ def as_jaxpr(like: Jaxpr, flat: Flat) -> Jaxpr:
         debug_info=body.debug_info.with_unknown_names(),
     )
     return _compat.close_jaxpr(body, list(flat.constants.values()))
+
+
+def needed_part(like: Jaxpr, flat: Flat) -> Jaxpr:
+    """`as_jaxpr`, without the equations that the outputs do not need."""
+    return as_jaxpr(like, flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs))))
 
 
 def with_code(like: Jaxpr, flat: Flat) -> Jaxpr:

@@ -19,7 +19,7 @@ from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs.xla import product_sides
 from jaxext._jaxprs.flat import variables
 from jaxext._jaxprs.tracing import Aval, body_of, call, prune, with_body
-from jaxext.fusion._scans import AROUND_LOOPS, groups, in_place_of, is_plain_scan, scan_like
+from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, with_loops
 
 #: It takes so many steps, a matrix with sides so long, and at most so many vectors.
 _LEAST_STEPS, _LEAST_SIDE, _MOST_VECTORS = 16, 40, 8
@@ -150,8 +150,4 @@ def _without_products(loop: Eqn) -> Eqn:
 @_compat.weakref_lru_cache
 def hoisted(jaxpr: Jaxpr) -> Jaxpr | None:
     """The same function with such products outside their loops, if it has any."""
-    with _compat.internal_tracing():
-        found = _compat.map_equations(
-            jaxpr, _without_products, lambda x: x.primitive.name in AROUND_LOOPS
-        )
-    return None if found is jaxpr else found
+    return with_loops(jaxpr, _without_products)

@@ -6,7 +6,7 @@ been taken already, such a stack becomes a broadcast, and the loops that read it
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import lax
@@ -18,12 +18,12 @@ from jaxext._compiler.costs.fusions import CUMULATIVE, REDUCTIONS, SMALL_REDUCTI
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.primitive import MARKERS
 from jaxext._jaxprs import calls
-from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed, variables, with_code
+from jaxext._jaxprs.flat import Flat, flatten, needed, needed_part, variables, with_code
 from jaxext._jaxprs.masks import omit, pick, spread
 from jaxext._jaxprs.tracing import Aval, call, is_inexact, takes_refs
 from jaxext.fusion._checks import is_check
 from jaxext.fusion._graph import callee, laid_open, with_scopes
-from jaxext.fusion._scans import AROUND_LOOPS, groups, in_place_of, is_plain_scan, scan_like
+from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, with_loops
 
 #: The calls in a longer step stay shut, so that those of one function are still compiled once.
 _MOST_OPENED = 4000
@@ -41,6 +41,12 @@ def _precision(atoms: Sequence[core.Atom]) -> list[int]:
     return [jnp.finfo(x.dtype).bits for x in avals if is_inexact(x)]
 
 
+def is_wide(eqn: Eqn) -> bool:
+    """Whether its floats are at least as precise as those that it takes, and as `float32`."""
+    least = max([32, *_precision(eqn.invars)])
+    return all(bits >= least for bits in _precision(eqn.outvars))
+
+
 def _may_move(eqn: Eqn, is_final: bool) -> bool:
     """Before a derivative, the steps' cotangents will be summed first and pulled back once.
 
@@ -48,10 +54,7 @@ def _may_move(eqn: Eqn, is_final: bool) -> bool:
     bits. The rule of a `custom_vjp` need not be linear, as one that clips shows.
     """
     name = eqn.primitive.name
-    if eqn.effects or name in _PINNED:
-        return False
-    least = max([32, *_precision(eqn.invars)])
-    if not is_final and any(bits < least for bits in _precision(eqn.outvars)):
+    if eqn.effects or name in _PINNED or not (is_final or is_wide(eqn)):
         return False
     if inner := list(_compat.inner_jaxprs(eqn)):
         is_known = name in (*_WRAPPERS, *_UNFUSED, "custom_jvp_call")
@@ -64,12 +67,38 @@ def _may_all_move(jaxpr: Jaxpr, is_final: bool) -> bool:
     return all(_may_move(eqn, is_final) for eqn in _compat.open_jaxpr(jaxpr)[0].eqns)
 
 
+def fixed_work(
+    step: Flat, constants: Sequence[core.Var], is_final: bool
+) -> tuple[list[Eqn], set[core.Var]]:
+    """The equations that are the same in each step and may leave it, and the values that are."""
+    found, known = list[Eqn](), {*constants, *step.constants}
+    for eqn in step.eqns:
+        if known.issuperset(variables(eqn.invars)) and _may_move(eqn, is_final):
+            found.append(eqn)
+            known.update(eqn.outvars)
+    return found, known
+
+
+def opened_step(loop: Eqn, is_final: bool, only: Container[Eqn] | None = None) -> Flat:
+    """A loop's step with its calls inlined, or `only` some of them."""
+    is_short = calls.inlined_size(loop.params["jaxpr"]) < _MOST_OPENED
+
+    def opened(eqn: Eqn) -> Jaxpr | None:
+        is_plain = is_final or eqn.primitive.name in calls.PLAIN_CALLS
+        inner = callee(eqn) if is_short and is_plain and (only is None or eqn in only) else None
+        return inner if inner and not is_check(inner) else None
+
+    flat = flatten(loop.params["jaxpr"], opened)
+    is_needed = needed(flat.eqns, flat.outputs)
+    return flat._replace(eqns=pick(flat.eqns, is_needed), callers=pick(flat.callers, is_needed))
+
+
 def _is_broadcast(eqn: Eqn | None) -> bool:
     return eqn is not None and eqn.primitive.name == "broadcast_in_dim"
 
 
 class _Step:
-    """The step of a loop, with the calls inlined that it `opens`.
+    """What is to leave the step of a loop.
 
     Attributes:
         fixed: The equations that are the same in each step.
@@ -78,17 +107,12 @@ class _Step:
         repeats: For some stacked results, what they are a broadcast of, and along which axes.
     """
 
-    def __init__(self, loop: Eqn, opens: Callable[[Eqn], Jaxpr | None], is_final: bool) -> None:
-        self.flat = flat = flatten(loop.params["jaxpr"], opens)
-        self.constants = groups(loop, flat.inputs)[0]
-        self.fixed, self.known = list[Eqn](), {*self.constants, *flat.constants}
+    def __init__(self, loop: Eqn, flat: Flat, is_final: bool) -> None:
+        self.flat, self.constants = flat, groups(loop, flat.inputs)[0]
+        self.fixed, self.known = fixed_work(flat, self.constants, is_final)
         data = {x for x in self.constants if is_final or is_inexact(x.aval)}
-        for eqn in pick(flat.eqns, needed(flat.eqns, flat.outputs)):
-            if self.known.issuperset(operands := variables(eqn.invars)):
-                if _may_move(eqn, is_final):
-                    self.fixed.append(eqn)
-                    self.known.update(eqn.outvars)
-                    data.update(() if data.isdisjoint(operands) else eqn.outvars)
+        for eqn in self.fixed:
+            data.update(() if data.isdisjoint(variables(eqn.invars)) else eqn.outvars)
         self.repeats = self._repeats(_compat.scan_counts(loop)[1]) if is_final else {}
         sources = [x for x, _ in self.repeats.values() if x in self.known]
         wanted = pick(self.fixed, needed(self.fixed, sources)) if is_final else self.fixed
@@ -107,26 +131,15 @@ class _Step:
         return found
 
 
-def _inner(eqn: Eqn, is_final: bool) -> Jaxpr | None:
-    inner = callee(eqn) if is_final or eqn.primitive.name in calls.PLAIN_CALLS else None
-    return inner if inner and not is_check(inner) else None
-
-
 def _step_of(loop: Eqn, is_final: bool) -> _Step | None:
     """It opens only the calls from which something leaves, if anything does."""
-    is_short = calls.inlined_size(loop.params["jaxpr"]) < _MOST_OPENED
-    step = _Step(loop, lambda eqn: _inner(eqn, is_final) if is_short else None, is_final)
+    step = _Step(loop, opened_step(loop, is_final), is_final)
     if not step.moved and not step.repeats:
         return None
-    stacked = {step.flat.outputs[k] for k in step.repeats}
+    stacked = set(variables(step.flat.outputs[k] for k in step.repeats))
     around = zip(step.flat.eqns, step.flat.callers, strict=True)
     leaving = (x for eqn, x in around if eqn in step.moved or not stacked.isdisjoint(eqn.outvars))
-    opened = {eqn for callers in leaving for eqn in callers}
-    return _Step(loop, lambda eqn: _inner(eqn, is_final) if eqn in opened else None, is_final)
-
-
-def _part(like: Jaxpr, flat: Flat) -> Jaxpr:
-    return as_jaxpr(like, flat._replace(eqns=pick(flat.eqns, needed(flat.eqns, flat.outputs))))
+    return _Step(loop, opened_step(loop, is_final, {x for own in leaving for x in own}), is_final)
 
 
 def _apart(loop: Eqn, is_final: bool) -> Eqn:
@@ -145,9 +158,9 @@ def _apart(loop: Eqn, is_final: bool) -> Eqn:
     made = (x for eqn in step.fixed if eqn in step.moved for x in eqn.outvars)
     passed = [x for x in (*step.constants, *made) if x in read]
     early = [*passed, *pick(outputs, is_early)]
-    before = _part(body, flat._replace(inputs=step.constants, eqns=step.fixed, outputs=early))
+    before = needed_part(body, flat._replace(inputs=step.constants, eqns=step.fixed, outputs=early))
     inputs = [*passed, *flat.inputs[fixed:]]
-    each = _part(body, flat._replace(inputs=inputs, eqns=eqns, outputs=late))
+    each = needed_part(body, flat._replace(inputs=inputs, eqns=eqns, outputs=late))
 
     def one(*args: Sequence[Array]) -> list[Array]:
         return call(each, *(x for group in args for x in group))
@@ -222,22 +235,16 @@ def _with_sources(jaxpr: Jaxpr) -> Jaxpr | None:
     return with_code(jaxpr, flat._replace(eqns=pick(eqns, needed(eqns, flat.outputs))))
 
 
-def _rewritten(jaxpr: Jaxpr, is_final: bool) -> Jaxpr | None:
-    shut = () if is_final else ("fused", *calls.CUSTOM_CALLS)  # They have rules of their own.
-    scopes = AROUND_LOOPS.difference(shut)
-    with _compat.internal_tracing():
-        apart = functools.partial(_apart, is_final=is_final)
-        found = _compat.map_equations(jaxpr, apart, lambda x: x.primitive.name in scopes)
-        return None if found is jaxpr else (is_final and _with_sources(found)) or found
-
-
 @_compat.weakref_lru_cache
 def with_invariants_first(jaxpr: Jaxpr) -> Jaxpr | None:
     """The same function with the same derivatives, if any of its loops has such work."""
-    return _rewritten(jaxpr, False)
+    shut = "fused", *calls.CUSTOM_CALLS  # They have rules of their own.
+    return with_loops(jaxpr, functools.partial(_apart, is_final=False), shut)
 
 
 @_compat.weakref_lru_cache
 def without_constant_stacks(jaxpr: Jaxpr) -> Jaxpr | None:
     """The same values, if any loop stacks copies. No transformation may be left to come."""
-    return _rewritten(jaxpr, True)
+    found = with_loops(jaxpr, functools.partial(_apart, is_final=True))
+    with _compat.internal_tracing():
+        return found and (_with_sources(found) or found)

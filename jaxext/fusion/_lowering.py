@@ -20,6 +20,7 @@ from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._compiler.machine import GENERIC, Machine, host
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, call_type, takes_refs, trace, with_body
+from jaxext.fusion._accumulators import with_sums_first
 from jaxext.fusion._assembly import Compiled, assemble, in_place
 from jaxext.fusion._checks import Raiser, failure
 from jaxext.fusion._constants import lift_data, tables_of
@@ -271,6 +272,7 @@ def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     """What is planned in place of a jaxpr of fused code."""
     jaxpr = with_bare_solves(jaxpr) or jaxpr
     jaxpr = without_constant_stacks(jaxpr) or jaxpr
+    jaxpr = with_sums_first(jaxpr) or jaxpr
     jaxpr = restacked(jaxpr) or jaxpr
     jaxpr = hoisted(jaxpr) or jaxpr
     jaxpr = regrouped(jaxpr) or jaxpr

@@ -1,18 +1,18 @@
 """Take a `scan` equation apart, and write one in its place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from jax import lax
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import Eqn, core
+from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._jaxprs.calls import CUSTOM_CALLS, LOOP_BODIES, TRANSPARENT_CALLS
 from jaxext._jaxprs.masks import T
 from jaxext._jaxprs.tracing import Aval, trace
 
 #: What these hold may have loops.
-AROUND_LOOPS = {*CUSTOM_CALLS, *LOOP_BODIES, *TRANSPARENT_CALLS, "cond"}
+_AROUND = {*CUSTOM_CALLS, *LOOP_BODIES, *TRANSPARENT_CALLS, "cond"}
 #: It takes a loop's constants, carries and rows, and gives its carries and rows.
 Step = Callable[[Sequence[Array], Sequence[Array], Sequence[Array]], list[Array]]
 
@@ -28,6 +28,19 @@ def is_plain_scan(eqn: Eqn) -> bool:
         return False
     avals: list[Aval] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
     return all(map(_compat.is_meshless_array, avals))
+
+
+def with_loops(
+    jaxpr: Jaxpr, rewrite: Callable[[Eqn], Eqn], shut: Container[str] = ()
+) -> Jaxpr | None:
+    """The jaxpr with each equation rewritten, the inner loops first, if any of them changes."""
+
+    def enters(eqn: Eqn) -> bool:
+        return eqn.primitive.name in _AROUND and eqn.primitive.name not in shut
+
+    with _compat.internal_tracing():
+        found = _compat.map_equations(jaxpr, rewrite, enters)
+    return None if found is jaxpr else found
 
 
 def scan_like(
