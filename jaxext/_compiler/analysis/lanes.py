@@ -12,6 +12,8 @@ STAGED_BYTES = 2**14
 #: The limit on one tile of a group of programs.
 GROUP_BYTES = 2**20
 _PRODUCT_WIDTHS = 64, 32
+#: A product with a shorter side would take longer to transpose its factors than to multiply them.
+_POOLED_SIDE = 16
 #: Fewer cells are not worth a copy that makes one run of them, and more take too much room.
 _BLOCK_CELLS = range(2**7, 2**15 + 1)
 
@@ -92,7 +94,12 @@ def lane_stride(place: Place, id_: Value, varying: set[Node]) -> int | None:
     return cell_stride(place, id_) if place.buffer not in varying else 1
 
 
-def is_pooled_product(op: Op) -> bool:
-    """Whether it sums outer products over the programs, which becomes one product."""
-    product = op.x.op if isinstance(op, nodes.PoolOp) and op.fn == "add" else None
-    return isinstance(product, nodes.DotOp) and product.a.shape[-1] == 1
+def pooled_product(op: Op) -> nodes.DotOp | None:
+    """The product that it sums over the programs, if that becomes one product with more terms."""
+    if not isinstance(op, nodes.PoolOp) or op.fn != "add":
+        return None
+    is_renamed = isinstance(view := op.x.op, nodes.ViewOp) and view.x.size == op.x.size
+    if not isinstance(product := (op.x.as_view()[0] if is_renamed else op.x).op, nodes.DotOp):
+        return None
+    is_outer = product.a.shape[-1] == 1 and not is_renamed
+    return product if is_outer or min(product.result.shape[-2:]) >= _POOLED_SIDE else None

@@ -74,6 +74,9 @@ def is_identity(eqn: Eqn) -> bool:
 def is_fused(eqn: Eqn) -> bool:
     if inner := calls.callee(eqn, CALLS):
         return _is_one_fusion(inner)
+    if eqn.primitive.name in ("conv_general_dilated", "dot_general"):  # It may only scale.
+        sizes = sorted(math.prod(shape_of(x)) for x in (*eqn.invars, *eqn.outvars))
+        return sizes[0] == 1 and sizes[1] == sizes[2] == math.prod(shape_of(eqn.outvars[0]))
     return eqn.primitive.name in _FUSED or is_identity(eqn)
 
 

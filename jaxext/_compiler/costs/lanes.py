@@ -12,9 +12,9 @@ from jaxext._compiler.analysis.lanes import (
     GROUP_BYTES,
     Lanes,
     crowding,
-    is_pooled_product,
     lane_axes,
     lane_stride,
+    pooled_product,
     product_width,
     run_axis,
 )
@@ -118,7 +118,7 @@ def cost_in_lanes(op: Op, id_: Value, varying: set[Node], lanes: int) -> float:
         address = 0 if stride is not None else 4 if is_load else 8  # Of a row that the data picks.
         return size * rounds + lanes * address
     if isinstance(op, nodes.PoolOp):
-        return op.x.size if op.x in varying and not is_pooled_product(op) else 0
+        return op.x.size if op.x in varying and not pooled_product(op) else 0
     if varying.isdisjoint(op.results):
         return cost_alone(op, lanes)
     if isinstance(op, nodes.MapOp) or transform_axis(op) is not None:
@@ -199,7 +199,7 @@ def program_cost(kernel: KernelIR, machine: Machine) -> float:
 def _sizes(kernel: KernelIR, varying: set[Node]) -> tuple[int, int]:
     """For one lane, the bytes of the largest tile that is computed, and of the local buffers."""
     computed = nodes.MapOp | nodes.DotOp | nodes.ReduceOp | nodes.LoopOp
-    never = {op.args[0] for op in kernel.ops if is_pooled_product(op)}
+    never = {x.result for x in map(pooled_product, kernel.ops) if x}
     parts = kernel, *kernel.functions
     tiles = (x for part in parts for op in part.ops if isinstance(op, computed) for x in op.results)
     tiles = (x for x in tiles if x in varying and x not in never)

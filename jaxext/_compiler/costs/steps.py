@@ -449,7 +449,8 @@ def region_load(
             steps[step._replace(shape=_as_rows(step.shape, axis)), axis] += times
         edges = [x._replace(shape=_as_rows(x.shape, x.axis)) for x in edges]
     # The back end will run the programs one by one or as lanes, whichever takes less.
-    widest = max((step.cells(axis) for step, axis in steps if axis is not None), default=0)
+    moved = max((math.prod(x.shape) for x in edges if not x.is_stack), default=0)
+    widest = max((step.cells(axis) for step, axis in steps if axis is not None), default=moved)
     lanes = 4 * machine.lanes if widest <= 16 * length and length >= 512 else machine.lanes
     itemsize = max((step.itemsize for step, axis in steps if axis is not None), default=0)
     if any(step.kind == "product" for step, _ in steps):

@@ -56,6 +56,14 @@ class LapackRoutine(NamedTuple):
         name = self.target.split("_")[1]
         return terms(name[1:], [shape for shape, _ in self.operands], name[0] in "cz")
 
+    def batched(self, count: int) -> "LapackRoutine":
+        """The call on so many items, which lie end to end."""
+        operands, results = (
+            tuple(((count, *shape), dtype) for shape, dtype in items)
+            for items in (self.operands, self.results)
+        )
+        return self._replace(operands=operands, results=results)
+
 
 def terms(name: str, shapes: Sequence[Shape], is_complex: bool, count: int = 1) -> int:
     """About the multiplications of a product that takes as long as a call on so many items."""

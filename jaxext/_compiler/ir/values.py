@@ -144,6 +144,8 @@ class ValueBuilder:
         if (results := self._known.get(key)) is None:
             place = (op.place.buffer, *op.place.operands) if type(op) is LoadOp else ()
             level = self.outermost(op.args + place)
+            if type(op) is ViewOp and any(x.is_loop for x in self.frames[op.x.level + 1 : level]):
+                level = op.x.level  # It leaves a branch too, so a transpose is made only once.
             results = self.append(op, types, level)
             if type(op) is MapOp:
                 if (x := results[0]).bounds[0] == x.bounds[1]:
@@ -417,10 +419,10 @@ def _fold(fn: str, args: Sequence[Value]) -> Value | None:
             return args[1] if args[1] is args[2] else None
         return args[1] if args[0].number else args[2]
     if len(args) != 2:
-        return None
+        return next(iter(args[0].args_of("neg")), None) if fn == "neg" else None
     first, second = args
     if is_inexact(first.dtype):  # Adding a zero is no identity, as `-0.0 + 0.0` is not `-0.0`.
-        if fn in ("mul", "div") and second.number == 1:
+        if (fn in ("mul", "div") and second.number == 1) or (fn == "sub" and is_zeros(second)):
             return first
         return second if fn == "mul" and first.number == 1 else None
     for x, y in (args, args[::-1]):

@@ -2,7 +2,8 @@
 
 They come out in at least 32 bits, and a product with a vector or a very short sum becomes a
 multiplication and a reduction. A small power becomes products and a root, and `nextafter` works on
-bits. `stop_gradient` and pools go too, as nothing is derived or vectorised after this.
+bits. Nothing is derived or vectorised after this, so `stop_gradient` and pools go too, and a
+negation under `abs`. `softplus(x)` and `softplus(-x)` then share their functions.
 """
 
 import functools
@@ -34,7 +35,8 @@ def _is_legal(op: Op) -> bool:
     if isinstance(op, DotOp):
         return _is_matrix_product(op) and op.a.dtype == op.result.dtype == widened(op.a.dtype)
     if isinstance(op, MapOp):
-        return op.fn not in ("stop_gradient", "nextafter") and not small_exponent(op)
+        is_plain = op.fn not in ("stop_gradient", "nextafter") and not small_exponent(op)
+        return is_plain and not (op.fn == "abs" and op.args[0].args_of("neg"))
     return not isinstance(op, PoolOp)
 
 
@@ -70,6 +72,9 @@ def _make_legal(rewriter: Rewriter, op: Op) -> Values:
         return [b.broadcast(_power(b, args[0], exponent), op.result.shape)]
     if isinstance(op, MapOp) and op.fn == "nextafter":
         return [b.broadcast(_next_after(b, *args), op.result.shape)]
+    if isinstance(op, MapOp) and op.fn == "abs":
+        (x,) = args[0].args_of("neg") or args
+        return [b.broadcast(b.map("abs", x), op.result.shape)]
     if not isinstance(op, ReduceOp | DotOp):
         return args
     args = [b.convert(x, widened(dtype)) for x in args]

@@ -14,9 +14,9 @@ from jaxext._compiler.analysis.lanes import (
     Lanes,
     cell_stride,
     is_block,
-    is_pooled_product,
     lane_stride,
     lies_together,
+    pooled_product,
 )
 from jaxext._compiler.analysis.uniformity import pooled_tables
 from jaxext._compiler.analysis.work import SHORT_ROW, transform_axis
@@ -294,17 +294,18 @@ class _Vectorize(InLanes):
         return [self._pool(op)] if isinstance(op, nodes.PoolOp) else super().visit(op)
 
     def _pool(self, op: nodes.PoolOp) -> Value:
-        b, product = self.b, op.x.op
+        b = self.b
         if op in self.tables:
             return self.env[op.x]
         if op.fn == "first":
             return b.both(self.full(op.x), b.map("eq", b.iota(I32, [self.lanes], 0), 0))
-        if is_pooled_product(op) and isinstance(product, nodes.DotOp):
+        if product := pooled_product(op):
             x, y = (self.active("add", self.full(z)) for z in product.args)
-            *batch, m, n = op.x.shape
-            y, r = b.reshape(y, (*batch, n, self.lanes)), len(batch)
-            y = b.transpose(y, [*range(r), r + 1, r])
-            return b.dot(b.reshape(x, (*batch, m, self.lanes)), y, op.x.dtype, product.precision)
+            (*batch, m, n), terms = product.result.shape, product.a.shape[-1] * self.lanes
+            y = b.transpose(y, [*range(len(batch) + 1), len(batch) + 2, len(batch) + 1])
+            x, y = b.reshape(x, (*batch, m, terms)), b.reshape(y, (*batch, terms, n))
+            total = b.dot(x, y, op.x.dtype, product.precision)
+            return total if op.x is product.result else b.view(total, op.x.as_view()[1])
         return b.reduce(op.fn, self.active(op.fn, self.full(op.x)), [len(op.x.shape)])
 
 

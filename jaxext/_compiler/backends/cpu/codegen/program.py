@@ -39,6 +39,8 @@ Home = Variable | Tile
 #: Calls with more operands than this in all pass their addresses in lists. That compiles sooner,
 #: but a function then cannot know that its tiles are apart.
 _MOST_OPERANDS = 3000
+#: A batch of no more terms is one call, as the routine then makes its workspace once.
+_LAPACK_BATCH = 2**22
 _NULL = Reg("null", "ptr")
 #: The name of each function that has been written, and the bytes of its arena. The key has the
 #: function of the IR, and the strides of all that it takes and gives.
@@ -526,6 +528,8 @@ class Program:
         f, routine, rank = self.f, op.fn.params["routine"], op.fn.params["batch"]
         if not libraries.is_callable(routine):
             raise Unsupported(f"`{op.fn}` of this jaxlib", op.source)
+        if (count := math.prod(op.args[0].shape[:rank])) * routine.terms <= _LAPACK_BATCH:
+            routine, rank = routine.batched(count) if count > 1 else routine, 0
         operands = []
         for x in op.args:
             home, strides = self.homes.get(x), row_major(x.shape)

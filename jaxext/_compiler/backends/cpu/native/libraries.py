@@ -1,8 +1,8 @@
 """The call frames with which native code reaches jaxlib's LAPACK routines.
 
-They are XLA FFI handlers, and each gets a frame for one matrix. The frame's API is a stand-in with
-no threads, as the caller is on a thread of XLA's pool already. A routine is tried once before any
-code calls it, so one that a new jaxlib has changed is left to XLA.
+They are XLA FFI handlers, and each gets a frame for one matrix or a small batch. The frame's API
+is a stand-in with no threads, as the caller is on a thread of XLA's pool already. A routine is
+tried once before any code calls it, so one that a new jaxlib has changed is left to XLA.
 """
 
 import ctypes
