@@ -130,5 +130,9 @@ def variables(atoms: Iterable[core.Atom]) -> list[core.Var]:
     return [atom for atom in atoms if isinstance(atom, core.Var)]
 
 
+def total_bytes(atoms: Iterable[core.Atom]) -> int:
+    return sum(_compat.nbytes(x.aval) for x in atoms)
+
+
 def lookup(env: Mapping[core.Var, Array], atoms: Iterable[core.Atom]) -> list[Array]:
     return [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, shape_of
-from jaxext._jaxprs.flat import Flat, needed_part, variables
+from jaxext._jaxprs.flat import Flat, needed_part, total_bytes, variables
 from jaxext._jaxprs.masks import omit, pick, spread
 from jaxext._jaxprs.tracing import Aval, call, is_inexact
 from jaxext.fusion._invariants import fixed_work, is_wide, opened_step
@@ -118,8 +118,11 @@ def _summing_first(loop: Eqn) -> Eqn:
     starts = pick(carries, is_late[: len(carries)])
     made = {*starts, *(x for eqn in (*tail, *filter(_gives_zeros, fixed)) for x in eqn.outvars)}
     terms = list(dict.fromkeys(x for own in tail.values() for x in own if x not in made))
-    old, new = (sum(_compat.nbytes(x.aval) for x in xs) for xs in (starts, terms))
-    if not tail or new > _GROWTH * old or any(x in known for x in terms):
+    if (
+        not tail
+        or total_bytes(terms) > _GROWTH * total_bytes(starts)
+        or not known.isdisjoint(terms)
+    ):
         return loop
     stays = [not x for x in is_late[: len(carries)]]
     inputs, outputs = [*constants, *pick(carries, stays), *rows], omit(flat.outputs, is_late)

@@ -1,6 +1,6 @@
 """Split fused code for a gradient, and choose what its backward pass saves or recomputes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,19 +15,18 @@ from jaxext._compiler.ir.bounds import COMPARISONS
 from jaxext._compiler.ir.manager import paused_collection
 from jaxext._jaxprs.calls import PLAIN_CALLS, callee
 from jaxext._jaxprs.costs import CHEAP
-from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed, variables
+from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed, total_bytes, variables
 from jaxext._jaxprs.masks import Mask, omit, pick, spread
 from jaxext._jaxprs.tracing import body_of, call, is_inexact, prune, trace
 from jaxext.fusion import _lowering, _reruns
 from jaxext.fusion._graph import fused_p
-from jaxext.fusion._stacks import mapped, rerun, with_large_loop
+from jaxext.fusion._stacks import ARITHMETIC, mapped, rerun, with_large_loop
 from jaxext.loops.interface import reversible
 
 #: Fewer bytes of residuals than this are not worth a second forward pass.
 CHEAP_RESIDUALS = 2**20
 #: Code that runs again may round in another way, so it must not look for a tie with a saved value.
 _CHEAP = {*CHEAP, "concatenate", "gather", "reshape", "squeeze"}.difference(COMPARISONS)
-_ARITHMETIC = {*"add add_any integer_pow mul neg one_minus_square square sub".split()}
 _SCALINGS = "conv_general_dilated", "div", "dot_general", "mul"
 #: The sources of a value may take so many times its room, as a product and its bias do.
 _MORE_ROOM = 1.25
@@ -44,15 +43,13 @@ class Halves(NamedTuple):
     story: str
 
 
-def _nbytes(atoms: Iterable[core.Atom]) -> int:
-    return sum(_compat.nbytes(x.aval) for x in atoms)
-
-
 def _is_segment_sum(eqn: Eqn) -> bool:
     """Whether it adds up more cells than its result has. A maximum is recomputed with its ties."""
     if hidden := hidden_jaxpr(eqn):
         return any(map(_is_segment_sum, _compat.equations(hidden)))
-    return eqn.primitive.name == "scatter-add" and _nbytes(eqn.invars[2:]) > _nbytes(eqn.outvars)
+    return eqn.primitive.name == "scatter-add" and total_bytes(eqn.invars[2:]) > total_bytes(
+        eqn.outvars
+    )
 
 
 def _opened(eqn: Eqn) -> Jaxpr | None:
@@ -65,7 +62,7 @@ def _opened(eqn: Eqn) -> Jaxpr | None:
 def _has_edges(jaxpr: Jaxpr) -> bool:
     def is_large(eqn: Eqn) -> bool:
         is_indexed = eqn.primitive.name == "gather" or _is_segment_sum(eqn)
-        return is_indexed and _nbytes((*eqn.invars, *eqn.outvars)) >= CHEAP_RESIDUALS // 4
+        return is_indexed and total_bytes((*eqn.invars, *eqn.outvars)) >= CHEAP_RESIDUALS // 4
 
     return any(is_large(eqn) or _opened(eqn) for eqn in body_of(jaxpr).eqns)
 
@@ -75,7 +72,7 @@ def _inflating(eqns: Sequence[Eqn]) -> list[Eqn]:
     found, large = [], set[core.Var]()
     for eqn in eqns:
         small = (x for x in variables(eqn.invars) if x not in large)
-        if eqn.primitive.name in _CHEAP and 2 * _nbytes(small) <= _nbytes(eqn.outvars):
+        if eqn.primitive.name in _CHEAP and 2 * total_bytes(small) <= total_bytes(eqn.outvars):
             found.append(eqn)
             large.update(eqn.outvars)
     return found
@@ -99,12 +96,12 @@ def _cheap(flat: Flat, count: int, factors: Mask) -> list[Eqn]:
     inflating, rounded = set(_inflating(flat.eqns)), set[core.Var]()
     sources: dict[core.Var, set[core.Var]] = {}
     for eqn in flat.eqns:
-        is_arithmetic, operands = eqn.primitive.name in _ARITHMETIC, variables(eqn.invars)
+        is_arithmetic, operands = eqn.primitive.name in ARITHMETIC, variables(eqn.invars)
         if is_arithmetic or eqn in inflating:
             new = {y for x in operands for y in sources.get(x, [x])} - saved
             may_round = is_arithmetic or not rounded.isdisjoint(operands)
             results = [x for x in eqn.outvars if may_round and is_inexact(x.aval)]
-            fits = eqn in inflating or _nbytes(new) < _MORE_ROOM * _nbytes(eqn.outvars)
+            fits = eqn in inflating or total_bytes(new) < _MORE_ROOM * total_bytes(eqn.outvars)
             if fits and exact.isdisjoint(results):
                 found.append(eqn)
                 rounded.update(results)
@@ -153,7 +150,7 @@ def _recomputing(first: Jaxpr, second: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr,
     """
     primal = prune(first, [k < count for k in range(len(first.out_avals))])[0]
     eqns = flatten(primal, lambda eqn: callee(eqn, PLAIN_CALLS)).eqns
-    is_cheap = is_worth_multiplying_again(eqns, _nbytes(body_of(first).outvars[count:]))
+    is_cheap = is_worth_multiplying_again(eqns, total_bytes(body_of(first).outvars[count:]))
     if is_cheap and _lowering.summary(primal).is_complete:
         flat = flatten(first, _opened)
         remade = [x for x in flat.eqns if not _is_segment_sum(x)]
@@ -165,7 +162,7 @@ def _recomputing(first: Jaxpr, second: Jaxpr, count: int) -> tuple[Jaxpr, Jaxpr,
     freed = set(variables(flat.outputs[count:])).intersection(
         x for eqn in remade for x in eqn.outvars
     )
-    if _nbytes(freed) < CHEAP_RESIDUALS or not _lowering.finds_kernels(primal):
+    if total_bytes(freed) < CHEAP_RESIDUALS or not _lowering.finds_kernels(primal):
         return None
     return *_with_rerun(first, flat, remade, count), "its largest residuals"
 

@@ -6,7 +6,6 @@ product of matrices. That holds for the inputs of a recurrent layer, and for its
 
 import collections
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,9 +16,9 @@ from jaxtyping import Array
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs.xla import product_sides
-from jaxext._jaxprs.flat import variables
-from jaxext._jaxprs.tracing import Aval, body_of, call, prune, with_body
-from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, with_loops
+from jaxext._jaxprs.flat import lookup, variables
+from jaxext._jaxprs.tracing import Aval, body_of, prune, with_body
+from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, step_of, with_loops
 
 #: It takes so many steps, a matrix with sides so long, and at most so many vectors.
 _LEAST_STEPS, _LEAST_SIDE, _MOST_VECTORS = 16, 40, 8
@@ -47,6 +46,12 @@ def _size(x: core.Atom) -> int:
     return math.prod(_compat.shape_of(x))
 
 
+def _is_outer(eqn: Eqn) -> bool:
+    if not _is_thin(eqn) or len(factors := variables(eqn.invars)) < 2:
+        return False
+    return _size(eqn.outvars[0]) > max(map(_size, factors))
+
+
 def _sums(loop: Eqn) -> dict[int, list[_OuterProduct]]:
     """The carries to which a step adds outer products, and which it does not otherwise read."""
     body, found = body_of(loop.params["jaxpr"]), dict[int, list[_OuterProduct]]()
@@ -67,7 +72,7 @@ def _sums(loop: Eqn) -> dict[int, list[_OuterProduct]]:
                 pending[-1:] = [(y, order) for y in eqn.invars]
             elif eqn.primitive.name == "transpose":
                 pending[-1] = eqn.invars[0], tuple(eqn.params["permutation"][a] for a in order)
-            elif _is_thin(eqn) and _size(x) > max(map(_size, eqn.invars)):
+            elif _is_outer(eqn):
                 terms.append(_OuterProduct(eqn, pending.pop()[1]))
             else:
                 break
@@ -107,7 +112,8 @@ def _without_products(loop: Eqn) -> Eqn:
     if not any(map(_is_thin, (body := body_of(closed)).eqns)):
         return loop
     sums, early = _sums(loop), _projections(loop)
-    factors = [x for terms in sums.values() for term in terms for x in term.product.invars]
+    products = [term.product for terms in sums.values() for term in terms]
+    factors = list(dict.fromkeys(x for product in products for x in variables(product.invars)))
     results = [eqn.outvars[0] for eqn in early]
     stacked = loop.params["length"] * sum(map(_size, (*factors, *results)))
     if not 0 < stacked <= _GROWTH * sum(map(_size, (*loop.invars, *loop.outvars))):
@@ -134,14 +140,11 @@ def _without_products(loop: Eqn) -> Eqn:
                 *(args[body.invars.index(x)] for x in variables(eqn.invars))
             )
 
-        def one(*args: Sequence[Array]) -> list[Array]:
-            return call(step, *(x for group in args for x in group))
-
-        found = scan_like(loop, one, fixed, start, [*stacks, *map(project, early)])
-        late = iter(found[len(outputs) :])
+        found = scan_like(loop, step_of(step), fixed, start, [*stacks, *map(project, early)])
+        late = dict(zip(factors, found[len(outputs) :], strict=True))
         for k, terms in sums.items():
             for term in terms:
-                found[k] += _over_steps(term, next(late), next(late))
+                found[k] += _over_steps(term, *lookup(late, term.product.invars))
         return found[: len(outputs)]
 
     return in_place_of(loop, run, list(loop.invars), list(loop.outvars))

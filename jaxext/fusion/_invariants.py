@@ -23,7 +23,15 @@ from jaxext._jaxprs.masks import omit, pick, spread
 from jaxext._jaxprs.tracing import Aval, call, is_inexact, takes_refs
 from jaxext.fusion._checks import is_check
 from jaxext.fusion._graph import callee, laid_open, with_scopes
-from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, with_loops
+from jaxext.fusion._scans import (
+    groups,
+    has_scans,
+    in_place_of,
+    is_plain_scan,
+    scan_like,
+    step_of,
+    with_loops,
+)
 
 #: The calls in a longer step stay shut, so that those of one function are still compiled once.
 _MOST_OPENED = 4000
@@ -162,13 +170,10 @@ def _apart(loop: Eqn, is_final: bool) -> Eqn:
     inputs = [*passed, *flat.inputs[fixed:]]
     each = needed_part(body, flat._replace(inputs=inputs, eqns=eqns, outputs=late))
 
-    def one(*args: Sequence[Array]) -> list[Array]:
-        return call(each, *(x for group in args for x in group))
-
     def run(*args: Array) -> list[Array]:
         constants, start, stacks = groups(loop, args)
         given = call(before, *constants)
-        rest = scan_like(loop, one, given[: len(passed)], start, stacks)
+        rest = scan_like(loop, step_of(each), given[: len(passed)], start, stacks)
         found = spread(given[len(passed) :], is_early, spread(rest, [not x for x in is_early]))
         for k, (_, axes) in step.repeats.items():
             axes = [0] * (not is_early[k]) + [a + 1 for a in axes]
@@ -214,15 +219,10 @@ def _taking_sources(loop: Eqn, makers: Mapping[core.Var, Eqn]) -> Eqn | None:
 
 
 @_compat.weakref_lru_cache
-def _has_scans(jaxpr: Jaxpr) -> bool:
-    return any(eqn.primitive.name == "scan" for eqn in _compat.equations(jaxpr))
-
-
-@_compat.weakref_lru_cache
 def _with_sources(jaxpr: Jaxpr) -> Jaxpr | None:
-    if not _has_scans(jaxpr) or takes_refs(jaxpr):
+    if not has_scans(jaxpr) or takes_refs(jaxpr):
         return None
-    flat, eqns = laid_open(jaxpr, _has_scans), list[Eqn]()
+    flat, eqns = laid_open(jaxpr, has_scans), list[Eqn]()
     makers = {x: eqn for eqn in flat.eqns for x in eqn.outvars}
     for eqn in flat.eqns:
         if found := _taking_sources(eqn, makers):

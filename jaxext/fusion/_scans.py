@@ -9,7 +9,7 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._jaxprs.calls import CUSTOM_CALLS, LOOP_BODIES, TRANSPARENT_CALLS
 from jaxext._jaxprs.masks import T
-from jaxext._jaxprs.tracing import Aval, trace
+from jaxext._jaxprs.tracing import Aval, call, trace
 
 #: What these hold may have loops.
 _AROUND = {*CUSTOM_CALLS, *LOOP_BODIES, *TRANSPARENT_CALLS, "cond"}
@@ -30,6 +30,11 @@ def is_plain_scan(eqn: Eqn) -> bool:
     return all(map(_compat.is_meshless_array, avals))
 
 
+@_compat.weakref_lru_cache
+def has_scans(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive.name == "scan" for eqn in _compat.equations(jaxpr))
+
+
 def with_loops(
     jaxpr: Jaxpr, rewrite: Callable[[Eqn], Eqn], shut: Container[str] = ()
 ) -> Jaxpr | None:
@@ -41,6 +46,10 @@ def with_loops(
     with _compat.internal_tracing():
         found = _compat.map_equations(jaxpr, rewrite, enters)
     return None if found is jaxpr else found
+
+
+def step_of(jaxpr: Jaxpr) -> Step:
+    return lambda fixed, carry, rows: call(jaxpr, *fixed, *carry, *rows)
 
 
 def scan_like(

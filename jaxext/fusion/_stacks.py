@@ -1,12 +1,13 @@
 """Rerun a step in the backward pass of a loop, where its residuals are far larger than its carry.
 
 For a step on all pairs of its carry, JAX stacks every pair of every step. With the carry stacked in
-their place, the pairs never leave the cache.
+their place, the pairs never leave the cache. Any other loop leaves out the stacks that a little
+arithmetic makes from the rest.
 """
 
 import collections
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 from jaxtyping import Array
@@ -15,11 +16,21 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs.choices import is_worth_rerunning
 from jaxext._jaxprs.calls import PLAIN_CALLS, callee_key
-from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, variables
+from jaxext._jaxprs.flat import Flat, needed_part, total_bytes, variables, with_code
 from jaxext._jaxprs.masks import Mask, omit, pick, spread
-from jaxext._jaxprs.tracing import body_of, call, is_inexact, prune
-from jaxext.fusion._graph import fused_p
-from jaxext.fusion._scans import Step, groups, in_place_of, is_plain_scan, scan_like
+from jaxext._jaxprs.tracing import body_of, call, is_inexact, prune, takes_refs
+from jaxext.fusion._graph import fused_p, laid_open, with_scopes
+from jaxext.fusion._invariants import is_wide, opened_step
+from jaxext.fusion._regions import size_of
+from jaxext.fusion._scans import (
+    Step,
+    groups,
+    has_scans,
+    in_place_of,
+    is_plain_scan,
+    scan_like,
+    step_of,
+)
 
 #: One residual must have so many times the cells of any carry.
 _INFLATION = 4
@@ -29,6 +40,10 @@ _LEAST_BYTES = 2**21
 _LEAST_GRID, _LONG_AXIS = 2**12, 10
 #: No estimate knows how long these take.
 _UNBOUNDED = ("ffi_call", "kernel_call", "pure_callback", "while")
+#: Stacks of fewer bytes are not worth deriving from others, nor cells that take more operations.
+_LEAST_DERIVED, _MOST_ARITHMETIC = 2**17, 4
+ARITHMETIC = {*"add add_any integer_pow mul neg one_minus_square square sub".split()}
+_VIEWS = "broadcast_in_dim", "reshape", "squeeze"
 _TIES = ("eq", "ne", "ge", "le")
 
 
@@ -41,6 +56,10 @@ class Rerun(NamedTuple):
     constants: list[core.Atom]
     stacks: list[core.Atom]
     results: list[core.Var]
+
+
+def _stacks(loop: Eqn) -> Sequence[core.Var]:
+    return loop.outvars[_compat.scan_counts(loop)[1] :]
 
 
 def _scan(
@@ -82,8 +101,7 @@ def _is_inflated(eqn: Eqn) -> bool:
         return False
     body, carried = body_of(eqn.params["jaxpr"]), _compat.scan_counts(eqn)[1]
     sizes = [math.prod(_compat.shape_of(x)) for x in body.outvars]
-    is_large = sum(_compat.nbytes(x.aval) for x in eqn.outvars[carried:]) >= _LEAST_BYTES
-    if not is_large:
+    if total_bytes(_stacks(eqn)) < _LEAST_BYTES:
         return False
     carry = max(sizes[:carried], default=0)
     return max(sizes[carried:]) >= _INFLATION * carry or _is_stencil(body, carry)
@@ -101,7 +119,7 @@ def with_large_loop(eqn: Eqn) -> Jaxpr | None:
 def _has_large_loop(jaxpr: Jaxpr) -> bool:
     def is_large(eqn: Eqn) -> bool:
         atoms = (*eqn.invars, *eqn.outvars) if is_plain_scan(eqn) else ()
-        return sum(_compat.nbytes(x.aval) for x in atoms) >= _LEAST_BYTES
+        return total_bytes(atoms) >= _LEAST_BYTES
 
     return any(is_large(eqn) or with_large_loop(eqn) for eqn in body_of(jaxpr).eqns)
 
@@ -116,8 +134,8 @@ def rerun(eqn: Eqn, wanted: Mask, dropped: Mask) -> Rerun | None:
     if any(x.primitive.name in _UNBOUNDED for x in _compat.equations(step)):
         return None
     operands, (fixed, carried, stacked) = groups(eqn, eqn.invars), groups(eqn, used)
-    kept = length * sum(_compat.nbytes(x.aval) for x in pick(operands[1], carried))
-    freed = sum(_compat.nbytes(x.aval) for x in pick(eqn.outvars, dropped))
+    kept = length * total_bytes(pick(operands[1], carried))
+    freed = total_bytes(pick(eqn.outvars, dropped))
     if freed < _INFLATION * kept or not is_worth_rerunning(step, length, freed - kept):
         return None
     shorter = prune(body, [not x for x in dropped], keep_inputs=True)[0]
@@ -131,6 +149,50 @@ def rerun(eqn: Eqn, wanted: Mask, dropped: Mask) -> Rerun | None:
     new = _scan(eqn, forward, operands, known)
     stacks = [*new.outvars[len(known) :], *pick(operands[2], stacked)]
     return Rerun(new, step, pick(operands[0], fixed), stacks, pick(eqn.outvars, wanted))
+
+
+def _arithmetic(step: Flat, given: Collection[core.Var], spare: Container[core.Var]) -> list[Eqn]:
+    """The equations that make values from the `given` ones in a few operations on each cell.
+
+    Of those values, only the `spare` ones are made again.
+    """
+    costs, found = dict.fromkeys(given, 0), list[Eqn]()
+    for eqn in step.eqns:
+        name, operands = eqn.primitive.name, variables(eqn.invars)
+        if (name in ARITHMETIC or name in _VIEWS) and costs.keys() >= {*operands} and is_wide(eqn):
+            (y,) = eqn.outvars
+            cost = sum(costs[x] for x in operands) + size_of(y) * (name in ARITHMETIC)
+            if cost <= _MOST_ARITHMETIC * size_of(y) and (y not in given or y in spare):
+                found.append(eqn)
+                costs[y] = cost
+    return found
+
+
+def _derived(eqn: Eqn, dropped: Mask) -> Rerun | None:
+    """How to compute some of the `dropped` stacks of a loop from its others, with no rerun.
+
+    So it is for the slope of `tanh` beside its value, and for a carry's next value beside its last.
+    """
+    body, flat, carried = eqn.params["jaxpr"], opened_step(eqn, True), _compat.scan_counts(eqn)[1]
+    (constants, _, rows), operands = groups(eqn, flat.inputs), groups(eqn, eqn.invars)
+    pairs = zip(flat.outputs[carried:], eqn.outvars[carried:], strict=True)
+    saved = {y: x for y, x in pairs if isinstance(y, core.Var) and y not in (*constants, *rows)}
+    spare = saved.keys() - variables(omit(flat.outputs[carried:], dropped[carried:]))
+    eqns = _arithmetic(flat, {*constants, *rows, *saved}, spare)
+    made = {x.outvars[0] for x in eqns}
+    is_made = [
+        k >= carried and not made.isdisjoint(variables([y])) for k, y in enumerate(flat.outputs)
+    ]
+    if total_bytes(results := pick(eqn.outvars, is_made)) < _LEAST_DERIVED:
+        return None
+    kept = {y: x for y, x in saved.items() if y not in made}
+    inputs, outputs = [*constants, *rows, *kept], pick(flat.outputs, is_made)
+    whole = needed_part(body, flat._replace(inputs=inputs, eqns=eqns, outputs=outputs))
+    step, used = prune(whole, [True] * len(results))
+    shorter = prune(body, [not x for x in is_made], keep_inputs=True)[0]
+    new = _scan(eqn, step_of(shorter), operands, omit(eqn.outvars, is_made))
+    stacks = pick([*operands[2], *kept.values()], used[len(constants) :])
+    return Rerun(new, step, pick(operands[0], used[: len(constants)]), stacks, results)
 
 
 def mapped(loop: Eqn, found: Rerun) -> Eqn:
@@ -165,32 +227,43 @@ def _may_rerun_in(loop: Eqn) -> bool:
     return not any(is_inexact(x.invars[0].aval) and len(variables(x.invars)) == 2 for x in tests)
 
 
-def _restack(flat: Flat) -> list[Eqn] | None:
+def _restack(flat: Flat) -> list[Eqn]:
     eqns, users = list(flat.eqns), collections.defaultdict[core.Var, list[int]](list)
     for k, eqn in enumerate(eqns):
         for x in variables(eqn.invars):
             users[x].append(k)
     for x in variables(flat.outputs):
         users[x].append(-1)
-    for k, eqn in enumerate(eqns):
-        if not _is_inflated(eqn):
+    loops = dict.fromkeys(k for k, eqn in enumerate(eqns) if is_plain_scan(eqn))
+    for k in loops:
+        if (eqn := eqns[k]) is not flat.eqns[k] or total_bytes(
+            stacks := _stacks(eqn)
+        ) < _LEAST_DERIVED:
             continue
-        stacks = eqn.outvars[_compat.scan_counts(eqn)[1] :]
-        readers = users[max(stacks, key=lambda x: _compat.nbytes(x.aval))]
-        if len(readers) != 1 or readers[0] < 0 or not _may_rerun_in(loop := eqns[readers[0]]):
+        private = (x for x in stacks if len(users[x]) == 1 and users[x][0] in loops)
+        largest = max(private, key=lambda x: _compat.nbytes(x.aval), default=None)
+        if not largest or not _may_rerun_in(loop := eqns[(readers := users[largest])[0]]):
             continue
         by_rows = set(variables(groups(loop, loop.invars)[2])).intersection(stacks)
         dropped = [x in by_rows and users[x] == readers for x in eqn.outvars]
-        if found := rerun(eqn, [x in by_rows for x in eqn.outvars], dropped):
+        wanted = [x in by_rows for x in eqn.outvars]
+        if found := rerun(eqn, wanted, dropped) or _derived(eqn, dropped):
             eqns[k], eqns[readers[0]] = found.forward, _reading(loop, found)
-    return eqns if eqns != flat.eqns else None
+    return eqns
+
+
+@_compat.weakref_lru_cache
+def _stacks_much(jaxpr: Jaxpr) -> bool:
+    loops = filter(is_plain_scan, _compat.equations(jaxpr))
+    return any(total_bytes(_stacks(x)) >= _LEAST_DERIVED for x in loops)
 
 
 @_compat.weakref_lru_cache
 def restacked(jaxpr: Jaxpr) -> Jaxpr | None:
     """The same function with smaller stacks between its loops, if that pays."""
-    if not _has_large_loop(jaxpr):
+    if not _stacks_much(jaxpr) or takes_refs(jaxpr):
         return None
+    flat = laid_open(jaxpr, has_scans)
     with _compat.internal_tracing():
-        eqns = _restack(flat := flatten(jaxpr, with_large_loop))
-    return as_jaxpr(jaxpr, flat._replace(eqns=eqns)) if eqns else None
+        eqns = _restack(flat._replace(eqns=[with_scopes(x, restacked) for x in flat.eqns]))
+    return with_code(jaxpr, flat._replace(eqns=eqns)) if eqns != flat.eqns else None

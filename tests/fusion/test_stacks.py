@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 import jaxext as jx
+from jaxext import _compat
 from jaxext._jaxprs.tracing import trace
 from jaxext.fusion._stacks import restacked
 from tests.fusion.helpers import assert_same, normal, temporaries, total
@@ -97,3 +98,42 @@ def test_a_step_that_interpolates_its_carry_stacks_only_that():
     u, grad = 0.4 + normal(2, 80, 80) / 50, lambda f: jax.grad(total(f))
     assert_same(jax.jit(grad(jx.fuse(advect)))(u), jax.jit(grad(advect))(u), 1e-3)
     assert temporaries(grad(jx.fuse(advect)), u) < temporaries(grad(advect), u) / 3
+
+
+def gated(scale, xs):
+    def step(h, x):
+        gate, new = jax.nn.sigmoid(scale * h + x), jnp.tanh(h - x)
+        return gate * h + (1 - gate) * new, None
+
+    return lax.scan(step, xs[0], xs)[0]
+
+
+def linear(scale, xs):
+    return lax.scan(lambda h, x: (new := 0.3 * scale * h + x, (new * scale).sum()), xs[0], xs)
+
+
+def in_a_loop(scale, xs):
+    return lax.scan(lambda s, _: (s - 0.1 * jax.grad(total(gated))(s, xs), None), scale, length=2)
+
+
+def stacked_bytes(jaxpr):
+    loops = [x for x in _compat.equations(jaxpr) if x.primitive.name == "scan"]
+    return sum(_compat.nbytes(y.aval) for x in loops for y in x.outvars if y.aval.ndim > 1)
+
+
+@pytest.mark.parametrize("f", [jax.grad(total(gated)), jax.grad(total(linear)), in_a_loop])
+def test_stacks_that_follow_from_others_are_left_out(f):
+    args = normal(128), normal(300, 128)
+    jaxpr = trace(lambda *args: jax.tree.leaves(f(*args)), list(map(jax.typeof, args)))
+    assert stacked_bytes(restacked(jaxpr)) <= stacked_bytes(jaxpr) - args[1].nbytes
+    assert_same(jx.fuse(f)(*args), jax.jit(f)(*args))
+
+
+def test_a_stack_that_the_caller_gets_too_stays():
+    def f(xs):
+        step = lambda h, x: (new := jnp.tanh(h + x), (new, new * x, 1 - new * new, h + new))
+        _, stacks = lax.scan(step, xs[0], xs)
+        back = lambda g, rows: (jnp.sin(g) * rows[2] + rows[0] * rows[1] - rows[3], None)
+        return lax.scan(back, xs[0], stacks, reverse=True)[0], stacks[1]
+
+    assert_same(jx.fuse(f)(normal(300, 128)), jax.jit(f)(normal(300, 128)))

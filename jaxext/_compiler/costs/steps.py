@@ -417,6 +417,8 @@ def _access_load(edge: Edge, width: int, is_lone: bool, machine: Machine) -> rat
             run * width * itemsize < machine.line_bytes and edge.nbytes > machine.l1_bytes
         )
         load["far row" if is_far else "near row"] = rows * crowding(edge.nbytes // rows)
+        unused = min(machine.line_bytes, edge.nbytes // rows) - run * width * itemsize
+        load["l3 byte"] = rows * max(unused, 0) * (edge.nbytes > machine.l2_bytes)
     return load
 
 

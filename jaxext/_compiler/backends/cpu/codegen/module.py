@@ -125,12 +125,19 @@ class _ModuleWriter:
             f.branch(is_alone, lambda: f.do("store i64 1, ptr %threads"))
         for buffer in self.plan.rising:
             self._one_thread_unless_rising(f, buffer)
-        sizes = {self.slots[b]: b.nbytes for b in self.fresh}
-        page = self.target.page_bytes
-        for slot, nbytes in (sizes | {self.count: workspace}).items():
-            if nbytes >= 2 * self.target.huge_page_bytes and self.target.is_linux:
-                start = _aligned(f, address(f, slot), page)
-                length = index((nbytes - page) // page * page)
+        if self.target.is_linux:
+            sizes = {self.slots[b]: b.nbytes for b in self.fresh}
+            self._ask_for_huge_pages(f, sizes | {self.count: workspace})
+
+    def _ask_for_huge_pages(self, f: Function, sizes: dict[int, int]) -> None:
+        """XLA lays a loop's stacks end to end. The advice starts at the page that one starts in,
+        and so joins that for the one before. A huge page can then span several."""
+        page, huge = self.target.page_bytes, self.target.huge_page_bytes
+        least = huge // 4 if sum(sizes.values()) >= 8 * huge else 2 * huge
+        for slot, nbytes in sizes.items():
+            if nbytes >= least:
+                start = _aligned(f, shifted(f, address(f, slot), index(1 - page)), page)
+                length = index(nbytes + -nbytes % page)
                 f.call("madvise", index(0, "i32"), start, length, index(_MADV_HUGEPAGE, "i32"))
 
     def _one_thread_unless_rising(self, f: Function, buffer: Buffer) -> None:
