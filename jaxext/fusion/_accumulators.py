@@ -1,7 +1,7 @@
 """Sum the cotangents of a loop's steps first, and pull the sum back through the fixed work once.
 
 This is for a derivative that was taken before the code was fused. `_invariants.py` gives the others
-that form, and says why the error is no larger. Only derivatives have `add_any`, so a sum that the
+that form, and says what bounds the error. Only derivatives have `add_any`, so a sum that the
 user wrote keeps its roundings.
 """
 
@@ -18,7 +18,7 @@ from jaxext._compat import Eqn, Jaxpr, core, shape_of
 from jaxext._jaxprs.flat import Flat, needed_part, total_bytes, variables
 from jaxext._jaxprs.masks import omit, pick, spread
 from jaxext._jaxprs.tracing import Aval, call, is_inexact
-from jaxext.fusion._invariants import fixed_work, is_wide, opened_step
+from jaxext.fusion._invariants import MOST_STEPS, fixed_work, is_wide, opened_step
 from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, with_loops
 
 #: A smaller product costs a step too little.
@@ -27,6 +27,7 @@ _LEAST_CELLS = 256
 _GROWTH = 2
 _LINEAR = {*"add_any broadcast_in_dim concatenate neg pad reduce_sum reshape rev".split()}
 _LINEAR |= {"slice", "split", "squeeze", "transpose"}
+_SUMS = "dot_general", "reduce_sum", "triangular_solve"
 #: The operands that may be the terms, if the others are the same in each step.
 _SCALINGS = {
     "div": [(0,)],
@@ -77,14 +78,15 @@ def _additions(flat: Flat, loop: Eqn) -> dict[int, list[Eqn]]:
 
 
 def _tail(
-    flat: Flat, sums: dict[int, list[Eqn]], known: Container[core.Var]
+    flat: Flat, sums: dict[int, list[Eqn]], known: Container[core.Var], is_long: bool
 ) -> dict[Eqn, list[core.Var]]:
     """The linear equations from a large scaling on, whose results only reach those sums."""
     most = max(_compat.nbytes(flat.outputs[k].aval) for k in sums)
     read = set(variables(x for k, x in enumerate(flat.outputs) if k not in sums))
     linear = dict[Eqn, list[core.Var]]()
     for eqn in reversed(flat.eqns):
-        terms = _terms(eqn, known) if read.isdisjoint(eqn.outvars) else None
+        stays = not read.isdisjoint(eqn.outvars) or (is_long and eqn.primitive.name in _SUMS)
+        terms = None if stays else _terms(eqn, known)
         if (
             terms is None
             or eqn.outvars[0] in known
@@ -112,8 +114,8 @@ def _summing_first(loop: Eqn) -> Eqn:
     if not (sums := _additions(flat, loop)):
         return loop
     constants, carries, rows = groups(loop, flat.inputs)
-    fixed, known = fixed_work(flat, constants, True)
-    tail = _tail(flat, sums, known)
+    fixed, known = fixed_work(loop, flat, True)
+    tail = _tail(flat, sums, known, loop.params["length"] > MOST_STEPS)
     is_late = [k in sums and sums[k][-1] in tail for k in range(len(flat.outputs))]
     starts = pick(carries, is_late[: len(carries)])
     made = {*starts, *(x for eqn in (*tail, *filter(_gives_zeros, fixed)) for x in eqn.outvars)}

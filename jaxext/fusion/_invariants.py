@@ -20,9 +20,10 @@ from jaxext._compiler.ir.primitive import MARKERS
 from jaxext._jaxprs import calls
 from jaxext._jaxprs.flat import Flat, flatten, needed, needed_part, variables, with_code
 from jaxext._jaxprs.masks import omit, pick, spread
-from jaxext._jaxprs.tracing import Aval, call, is_inexact, takes_refs
+from jaxext._jaxprs.tracing import Aval, body_of, call, is_inexact, takes_refs
 from jaxext.fusion._checks import is_check
 from jaxext.fusion._graph import callee, laid_open, with_scopes
+from jaxext.fusion._regions import size_of
 from jaxext.fusion._scans import (
     groups,
     has_scans,
@@ -33,6 +34,8 @@ from jaxext.fusion._scans import (
     with_loops,
 )
 
+#: The roundings of a sum of so many terms come to some thirty of one term's.
+MOST_STEPS = 2**10
 #: The calls in a longer step stay shut, so that those of one function are still compiled once.
 _MOST_OPENED = 4000
 #: A stack of a broadcast is made from one of its source if that is so many times smaller.
@@ -55,33 +58,43 @@ def is_wide(eqn: Eqn) -> bool:
     return all(bits >= least for bits in _precision(eqn.outvars))
 
 
-def _may_move(eqn: Eqn, is_final: bool) -> bool:
+def _spreads(eqn: Eqn) -> bool:
+    """Whether a cell of an operand may reach several of the result, whose cotangents then meet."""
+    if (name := eqn.primitive.name) in ("concatenate", "pad") or not eqn.outvars:
+        return False
+    sizes = (size_of(x) for x in variables(eqn.invars) if is_inexact(x.aval))
+    return name in (*_UNFUSED, "gather") or any(n < size_of(eqn.outvars[0]) for n in sizes)
+
+
+def _may_move(eqn: Eqn, is_final: bool, is_long: bool) -> bool:
     """Before a derivative, the steps' cotangents will be summed first and pulled back once.
 
-    That has the same bound on its error, if the rule is linear and the sum is taken in as many
-    bits. The rule of a `custom_vjp` need not be linear, as one that clips shows.
+    So the rule must be linear, which one of `custom_vjp` that clips is not, and the sum must have
+    as many bits. Cells that cancelled in each step then cancel only at the end, after their sums
+    have grown. The error grows with the steps too, so a long loop keeps what `_spreads`.
     """
-    name = eqn.primitive.name
-    if eqn.effects or name in _PINNED or not (is_final or is_wide(eqn)):
+    name, inner = eqn.primitive.name, list(_compat.inner_jaxprs(eqn))
+    if eqn.effects or name in _PINNED:
         return False
-    if inner := list(_compat.inner_jaxprs(eqn)):
+    if not is_final and (not is_wide(eqn) or (is_long and _spreads(eqn))):
+        return False
+    if inner:
         is_known = name in (*_WRAPPERS, *_UNFUSED, "custom_jvp_call")
-        return is_known and all(_may_all_move(x, is_final) for x in inner)
+        return is_known and all(_may_all_move(x, is_final, is_long) for x in inner)
     return name in _UNFUSED or is_fused(eqn)
 
 
 @_compat.weakref_lru_cache
-def _may_all_move(jaxpr: Jaxpr, is_final: bool) -> bool:
-    return all(_may_move(eqn, is_final) for eqn in _compat.open_jaxpr(jaxpr)[0].eqns)
+def _may_all_move(jaxpr: Jaxpr, is_final: bool, is_long: bool) -> bool:
+    return all(_may_move(eqn, is_final, is_long) for eqn in body_of(jaxpr).eqns)
 
 
-def fixed_work(
-    step: Flat, constants: Sequence[core.Var], is_final: bool
-) -> tuple[list[Eqn], set[core.Var]]:
+def fixed_work(loop: Eqn, step: Flat, is_final: bool) -> tuple[list[Eqn], set[core.Var]]:
     """The equations that are the same in each step and may leave it, and the values that are."""
-    found, known = list[Eqn](), {*constants, *step.constants}
+    found, known = list[Eqn](), {*groups(loop, step.inputs)[0], *step.constants}
+    is_long = loop.params["length"] > MOST_STEPS
     for eqn in step.eqns:
-        if known.issuperset(variables(eqn.invars)) and _may_move(eqn, is_final):
+        if known.issuperset(variables(eqn.invars)) and _may_move(eqn, is_final, is_long):
             found.append(eqn)
             known.update(eqn.outvars)
     return found, known
@@ -117,7 +130,7 @@ class _Step:
 
     def __init__(self, loop: Eqn, flat: Flat, is_final: bool) -> None:
         self.flat, self.constants = flat, groups(loop, flat.inputs)[0]
-        self.fixed, self.known = fixed_work(flat, self.constants, is_final)
+        self.fixed, self.known = fixed_work(loop, flat, is_final)
         data = {x for x in self.constants if is_final or is_inexact(x.aval)}
         for eqn in self.fixed:
             data.update(() if data.isdisjoint(variables(eqn.invars)) else eqn.outvars)

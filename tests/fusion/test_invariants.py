@@ -184,3 +184,16 @@ def test_second_derivatives_and_batches():
         return jax.jit(jax.vmap(along))(ws)
 
     assert_same(curvature(jx.fuse(f)), curvature(f), 1e-3)
+
+
+@pytest.mark.no_region
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_cells_that_cancel_in_each_step_of_a_long_loop_still_do(form):
+    def f(weights, xs):
+        scales = jnp.tile(jnp.float32([1001.25, -1001]), (SIDE, SIDE // 2))
+        step = lambda h, x: (h + (weights[0] * scales * x).sum() + (weights[1] * x).sum(), None)
+        return lax.scan(step, 0.0, xs)[0]
+
+    weights = jnp.zeros((SIDE, 1)), jnp.zeros((SIDE, SIDE))
+    found = jax.jit(form(f))(weights, jnp.ones((20_001, SIDE, SIDE)))[0]
+    np.testing.assert_array_equal(found[0], 20_001 * 0.25 * SIDE / 2)
