@@ -183,7 +183,8 @@ def _derived(eqn: Eqn, dropped: Mask) -> Rerun | None:
     is_made = [
         k >= carried and not made.isdisjoint(variables([y])) for k, y in enumerate(flat.outputs)
     ]
-    if total_bytes(results := pick(eqn.outvars, is_made)) < _LEAST_DERIVED:
+    results = pick(eqn.outvars, is_made)
+    if total_bytes(results) < _LEAST_DERIVED:
         return None
     kept = {y: x for y, x in saved.items() if y not in made}
     inputs, outputs = [*constants, *rows, *kept], pick(flat.outputs, is_made)

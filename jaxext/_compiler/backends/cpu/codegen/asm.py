@@ -449,7 +449,16 @@ class Function:
         self.do(f"{done}:")
 
     def between(self, start: Reg, stop: Reg, body: Callable[[Reg], object]) -> None:
-        self.repeat(lambda i: self.compare("icmp slt", i, stop), body, start)
+        """Its test comes last, and is for equality. LLVM would make it so, but would take a time for
+        each loop that grows with the function."""
+        counter, (inside, done) = self.variable(start), map(self.fresh, ("body", "exit"))
+        self.do(f"br {self.compare('icmp slt', start, stop)}, label %{inside}, label %{done}")
+        self.do(f"{inside}:")
+        with self.scope():
+            body(i := counter.get())
+            counter.set(i := self.binary("add nsw", i, index(1, i.scalar)))
+            self.do(f"br {self.compare('icmp ne', i, stop)}, label %{inside}, label %{done}")
+        self.do(f"{done}:")
 
     def times(self, count: int, body: Callable[[Reg], object], unroll: int = 1) -> None:
         """A loop of fixed length, which is written out if that is at most `unroll`."""

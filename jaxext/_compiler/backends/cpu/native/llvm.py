@@ -14,7 +14,7 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 #: A longer module, or a part of one, gets only the passes that tidy its variables, addresses and
 #: loops. That halves LLVM's time, and its code runs about as fast.
-_MOST_LINES = 4000
+_MOST_LINES = 3700
 
 
 class Processor(Protocol):
