@@ -18,7 +18,15 @@ from jaxext._compiler.costs.fusions import CUMULATIVE, REDUCTIONS, SMALL_REDUCTI
 from jaxext._compiler.frontend.expansions import MATRICES
 from jaxext._compiler.ir.primitive import MARKERS
 from jaxext._jaxprs import calls
-from jaxext._jaxprs.flat import Flat, flatten, needed, needed_part, variables, with_code
+from jaxext._jaxprs.flat import (
+    Flat,
+    flatten,
+    needed,
+    needed_part,
+    total_bytes,
+    variables,
+    with_code,
+)
 from jaxext._jaxprs.masks import omit, pick, spread
 from jaxext._jaxprs.tracing import Aval, body_of, call, is_inexact, takes_refs
 from jaxext.fusion._checks import is_check
@@ -38,8 +46,8 @@ from jaxext.fusion._scans import (
 MOST_STEPS = 2**10
 #: The calls in a longer step stay shut, so that those of one function are still compiled once.
 _MOST_OPENED = 4000
-#: A stack of a broadcast is made from one of its source if that is so many times smaller.
-_INFLATION = 4
+#: A value is inflated if it is so many times as large as its sources. A small one stays in cache.
+_INFLATION, _IN_CACHE = 4, 2**21
 _WRAPPERS = {*calls.PLAIN_CALLS, "cond", "custom_linear_solve", "scan"}
 _UNFUSED = {*CUMULATIVE, *MATRICES, *REDUCTIONS, *SMALL_REDUCTIONS}
 _UNFUSED |= {*"conv_general_dilated dot_general fft scatter scatter-add sort".split()}
@@ -124,6 +132,8 @@ class _Step:
     Attributes:
         fixed: The equations that are the same in each step.
         known: The values that are.
+        most: The bytes of the largest value that the step may be given. A kernel makes a larger
+            one again in cache, as for all pairs of some points.
         moved: The equations that leave the step. Broadcasts and formulas stay, as they are free.
         repeats: For some stacked results, what they are a broadcast of, and along which axes.
     """
@@ -134,10 +144,16 @@ class _Step:
         data = {x for x in self.constants if is_final or is_inexact(x.aval)}
         for eqn in self.fixed:
             data.update(() if data.isdisjoint(variables(eqn.invars)) else eqn.outvars)
+        self.most = max(_IN_CACHE, _INFLATION * total_bytes(flat.inputs))
         self.repeats = self._repeats(_compat.scan_counts(loop)[1]) if is_final else {}
         sources = [x for x, _ in self.repeats.values() if x in self.known]
         wanted = pick(self.fixed, needed(self.fixed, sources)) if is_final else self.fixed
         self.moved = {x for x in wanted if not data.isdisjoint(x.outvars) and not _is_broadcast(x)}
+        read = set(variables(flat.outputs))
+        for eqn in reversed(flat.eqns):
+            if total_bytes(eqn.outvars) > self.most and not read.isdisjoint(eqn.outvars):
+                self.moved.discard(eqn)
+            read.update(() if eqn in self.moved else variables(eqn.invars))
 
     def _repeats(self, carried: int) -> dict[int, tuple[core.Var, Sequence[int]]]:
         makers, found = {x: eqn for eqn in self.flat.eqns for x in eqn.outvars}, {}
@@ -149,7 +165,7 @@ class _Step:
             for x in variables(makers[y].invars) if _is_broadcast(makers.get(y)) else ():
                 if x in self.known or _INFLATION * _compat.nbytes(x.aval) <= _compat.nbytes(y.aval):
                     found[k] = x, makers[y].params["broadcast_dimensions"]
-        return found
+        return {k: pair for k, pair in found.items() if total_bytes(pair[:1]) <= self.most}
 
 
 def _step_of(loop: Eqn, is_final: bool) -> _Step | None:

@@ -197,3 +197,16 @@ def test_cells_that_cancel_in_each_step_of_a_long_loop_still_do(form):
     weights = jnp.zeros((SIDE, 1)), jnp.zeros((SIDE, SIDE))
     found = jax.jit(form(f))(weights, jnp.ones((20_001, SIDE, SIDE)))[0]
     np.testing.assert_array_equal(found[0], 20_001 * 0.25 * SIDE / 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_the_pairs_of_fixed_points_are_not_stored(form):
+    def f(x, h):
+        near = lambda: jnp.exp(-((x[:, None] - x) ** 2).sum(-1))
+        step = lambda h, _: (jnp.tanh(near() @ h / 500), None)
+        return lax.scan(step, h, length=3)[0]
+
+    args = normal(3000, 3), normal(3000) + 1
+    assert_same(jax.jit(form(f))(*args), jax.jit(gradient(f))(*args), 1e-3)
+    assert temporaries(form(f), *args) < 3000 * 3000

@@ -131,6 +131,8 @@ def _doubt(ours: rates.Load, theirs: rates.Load, kernel: KernelIR) -> float:
         return 0.5  # A kernel does the same small operations, and has none of the calls.
     if theirs.get("loop step") or _share(theirs, xla.SCALAR_EVENTS) > 1 / 3:
         return 1.25
+    if _share(ours, ["lone fold"]) > 1 / 2:
+        return 1.5  # XLA takes branches in place of those waits, and may predict them.
     # XLA compiles this loop whole. LLVM then simplifies across all of a step, if that is on a few
     # cells or picks some. That can remove most of a short step, but not a long function.
     ops = [op for op, parents in kernel.sites if parents]

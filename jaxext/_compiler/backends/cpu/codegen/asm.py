@@ -449,8 +449,8 @@ class Function:
         self.do(f"{done}:")
 
     def between(self, start: Reg, stop: Reg, body: Callable[[Reg], object]) -> None:
-        """Its test comes last, and is for equality. LLVM would make it so, but would take a time for
-        each loop that grows with the function."""
+        """Its test comes last, and is for equality. LLVM would make it so, but would take a time
+        for each loop that grows with the function."""
         counter, (inside, done) = self.variable(start), map(self.fresh, ("body", "exit"))
         self.do(f"br {self.compare('icmp slt', start, stop)}, label %{inside}, label %{done}")
         self.do(f"{inside}:")
