@@ -5,7 +5,6 @@ product of matrices. That holds for the inputs of a recurrent layer, and for its
 """
 
 import collections
-import math
 from typing import NamedTuple
 
 import jax
@@ -18,6 +17,7 @@ from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs.xla import product_sides
 from jaxext._jaxprs.flat import lookup, variables
 from jaxext._jaxprs.tracing import Aval, body_of, prune, with_body
+from jaxext.fusion._regions import size_of
 from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, step_of, with_loops
 
 #: It takes so many steps, a matrix with sides so long, and at most so many vectors.
@@ -42,14 +42,10 @@ def _is_thin(eqn: Eqn) -> bool:
     return is_wide and count == 1 and least <= _MOST_VECTORS and middle >= _LEAST_SIDE
 
 
-def _size(x: core.Atom) -> int:
-    return math.prod(_compat.shape_of(x))
-
-
 def _is_outer(eqn: Eqn) -> bool:
     if not _is_thin(eqn) or len(factors := variables(eqn.invars)) < 2:
         return False
-    return _size(eqn.outvars[0]) > max(map(_size, factors))
+    return size_of(eqn.outvars[0]) > max(map(size_of, factors))
 
 
 def _sums(loop: Eqn) -> dict[int, list[_OuterProduct]]:
@@ -66,7 +62,7 @@ def _sums(loop: Eqn) -> dict[int, list[_OuterProduct]]:
             order, eqn = pending[-1][1], makers.get(x)
             if x is carry and order == own:
                 has_carry = bool(pending.pop())
-            elif eqn is None or _size(x) != _size(carry):
+            elif eqn is None or size_of(x) != size_of(carry):
                 break
             elif eqn.primitive.name in ("add", "add_any"):
                 pending[-1:] = [(y, order) for y in eqn.invars]
@@ -87,10 +83,13 @@ def _projections(loop: Eqn) -> list[Eqn]:
     fixed, _, rows = map(set, groups(loop, body.invars))
 
     def is_projection(eqn: Eqn) -> bool:
-        row, matrix = sorted(eqn.invars, key=_size)
+        row, matrix = sorted(eqn.invars, key=size_of)
         is_known = isinstance(row, core.Var) and isinstance(matrix, core.Var)
         return (
-            is_known and row in rows and matrix in fixed and _size(eqn.outvars[0]) < _size(matrix)
+            is_known
+            and row in rows
+            and matrix in fixed
+            and size_of(eqn.outvars[0]) < size_of(matrix)
         )
 
     return [eqn for eqn in body.eqns if _is_thin(eqn) and is_projection(eqn)]
@@ -115,8 +114,8 @@ def _without_products(loop: Eqn) -> Eqn:
     products = [term.product for terms in sums.values() for term in terms]
     factors = list(dict.fromkeys(x for product in products for x in variables(product.invars)))
     results = [eqn.outvars[0] for eqn in early]
-    stacked = loop.params["length"] * sum(map(_size, (*factors, *results)))
-    if not 0 < stacked <= _GROWTH * sum(map(_size, (*loop.invars, *loop.outvars))):
+    stacked = loop.params["length"] * sum(map(size_of, (*factors, *results)))
+    if not 0 < stacked <= _GROWTH * sum(map(size_of, (*loop.invars, *loop.outvars))):
         return loop
     _, carries, own_rows = groups(loop, body.invars)
     outputs = [carries[k] if k in sums else x for k, x in enumerate(body.outvars)]

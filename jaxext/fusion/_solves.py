@@ -6,6 +6,7 @@ finds that unused and drops it, but it cannot see into a kernel.
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
+from jaxext._compiler.frontend.expansions import solver_operands
 from jaxext._jaxprs.calls import inlined_size
 from jaxext._jaxprs.flat import with_code
 from jaxext._jaxprs.tracing import prune, takes_refs
@@ -21,9 +22,7 @@ def _has_solves(jaxpr: Jaxpr) -> bool:
 def _bare(eqn: Eqn) -> Eqn:
     if eqn.primitive.name != "custom_linear_solve":
         return with_scopes(eqn, _with_solvers)
-    lengths, solver = eqn.params["const_lengths"], eqn.params["jaxprs"].solve
-    constants = eqn.invars[lengths.matvec + lengths.vecmat :][: lengths.solve]
-    operands = [*constants, *eqn.invars[sum(lengths) :]]
+    solver, operands = eqn.params["jaxprs"].solve, solver_operands(eqn.invars, eqn.params)
     params = {"call_jaxpr": _with_solvers(solver) or solver}
     return eqn.replace(operands, primitive=core.closed_call_p, params=params)
 

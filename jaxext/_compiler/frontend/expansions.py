@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxext._compat import core
+from jaxext._compat import Params, core
 from jaxext._compiler.frontend import (
     borrowed,
     complex_math,
@@ -29,6 +29,7 @@ from jaxext._compiler.frontend import (
 )
 from jaxext._compiler.ir.primitive import BoundPrimitive
 from jaxext._compiler.ir.types import Shape, Type, is_inexact, is_narrow, widened
+from jaxext._jaxprs.masks import T
 from jaxext.primitives import atomic_add, atomic_max, atomic_min, ds, load, store
 
 _RUN = 1024  # Of the terms of a long `cumsum` or `cumlogsumexp`. A power of two.
@@ -301,11 +302,14 @@ def _counters(*, shape: Shape, **_: object) -> Sequence[Array]:
     return jnp.zeros(shape, np.uint32), lax.iota(np.uint32, math.prod(shape)).reshape(shape)
 
 
-def _linear_solve(*args: Array, **params: Any) -> Sequence[Array]:
-    """The operands are the constants of four functions, and then the right-hand sides."""
+def solver_operands(args: Sequence[T], params: Params) -> list[T]:
+    """A `custom_linear_solve` takes the constants of four functions, and then the right sides."""
     lengths = params["const_lengths"]
-    consts = args[lengths.matvec + lengths.vecmat :][: lengths.solve]
-    return core.jaxpr_as_fun(params["jaxprs"].solve)(*consts, *args[sum(lengths) :])
+    return [*args[lengths.matvec + lengths.vecmat :][: lengths.solve], *args[sum(lengths) :]]
+
+
+def _linear_solve(*args: Array, **params: Any) -> Sequence[Array]:
+    return core.jaxpr_as_fun(params["jaxprs"].solve)(*solver_operands(args, params))
 
 
 def _matrices(name: str, *args: Array, in_place: bool, **params: object) -> Array | Sequence[Array]:

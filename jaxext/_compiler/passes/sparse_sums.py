@@ -29,9 +29,8 @@ def _scatters(op: AtomicOp) -> list[PrimitiveOp]:
 
     Narrow floats keep their tile, as each addition to a large total would lose more.
     """
-    if op.fn != "add" or op.results or is_narrow(op.x.dtype) or is_moving_block(op.place):
-        return []
-    if op.place.buffer.size >= 2**31:
+    is_plain_sum = op.fn == "add" and not op.results and not is_narrow(op.x.dtype)
+    if not is_plain_sum or is_moving_block(op.place) or op.place.buffer.size >= 2**31:
         return []
     found, x = list[PrimitiveOp](), _source(op.x)
     while isinstance(x.op, PrimitiveOp) and x.op.fn.name == "scatter-add":
