@@ -42,8 +42,8 @@ from jaxext.fusion._scans import (
     with_loops,
 )
 
-#: The roundings of a sum of so many terms come to some thirty of one term's.
-MOST_STEPS = 2**10
+#: A sum of so many terms usually errs by a few roundings, and at worst by half as many as that.
+MOST_STEPS = 2**8
 #: The calls in a longer step stay shut, so that those of one function are still compiled once.
 _MOST_OPENED = 4000
 #: A value is inflated if it is so many times as large as its sources. A small one stays in cache.

@@ -197,3 +197,12 @@ def test_a_bad_matrix_spoils_no_other_lane():
         found, expected = as_kernel(fn)(a), jax.vmap(fn)(a)
     assert np.isnan(found[-1][[2, 4], -1, -1]).all()
     compare(*jax.tree.map(lambda x: np.delete(x, 4, 0), (found, expected)))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("n", [2, 1, 3])
+def test_a_group_of_tiny_matrices_in_one_call_of_lapack(n):
+    a = np.random.default_rng(n).normal(size=(300, n, n, 2)) @ [1, 1j]
+    with jax.enable_x64():
+        assert "jaxext_routine" in as_kernel(la.qr).source(a, backend="cpu")
+        compare(as_kernel(la.qr)(a), jax.vmap(la.qr)(a))

@@ -48,3 +48,17 @@ def test_a_slice_within_one_row_needs_no_reshape():
     assert sliced((4, 6), (24,), [slice(7, 11)]).op.x.shape == (4, 6)
     assert sliced((4, 6), (24,), [slice(1, None, 6)]).op.x.shape == (4, 6)
     assert sliced((4, 6), (24,), [slice(4, 8)]).op.x.shape == (24,)
+
+
+def test_a_view_leaves_a_branch_only_to_leave_a_loop():
+    b, levels = Builder(), []
+
+    def turned(x):
+        levels.append(b.transpose(x, [1, 0]).level)
+        return []
+
+    with b.program([2]):
+        x = b.load(b.whole(Buffer("x", (3, 4), I32)))
+        b.branch(b.map("eq", b.program_ids[0], 0), lambda: turned(x), list)
+        b.loop(5, [], lambda i, _: b.branch(b.map("eq", i, 0), lambda: turned(x), list))
+    assert levels == [x.level + 1, x.level]
