@@ -42,7 +42,7 @@ from jaxext.fusion._scans import (
     with_loops,
 )
 
-#: A sum of so many terms usually errs by a few roundings, and at worst by half as many as that.
+#: A sum of so many terms usually errs by a few roundings.
 MOST_STEPS = 2**8
 #: The calls in a longer step stay shut, so that those of one function are still compiled once.
 _MOST_OPENED = 4000
@@ -123,37 +123,56 @@ def opened_step(loop: Eqn, is_final: bool, only: Container[Eqn] | None = None) -
 
 
 def _is_broadcast(eqn: Eqn | None) -> bool:
-    return eqn is not None and eqn.primitive.name == "broadcast_in_dim"
+    """Whether it is one that keeps the order of its axes."""
+    if eqn is None or eqn.primitive.name != "broadcast_in_dim":
+        return False
+    return [*(axes := eqn.params["broadcast_dimensions"])] == sorted(axes)
 
 
-class _Step:
-    """What is to leave the step of a loop.
+def _is_exact(eqn: Eqn) -> bool:
+    """Whether two copies of it give the same bits, wherever each is compiled."""
+    is_copy = eqn.primitive.name in ("convert_element_type", "iota")
+    return is_copy or not _precision([*eqn.invars, *eqn.outvars])
+
+
+class _Division:
+    """What is to leave the step of a loop. No value is rounded on both sides, or a tie could break.
 
     Attributes:
         fixed: The equations that are the same in each step.
         known: The values that are.
         most: The bytes of the largest value that the step may be given. A kernel makes a larger
             one again in cache, as for all pairs of some points.
-        moved: The equations that leave the step. Broadcasts and formulas stay, as they are free.
+        moved: The equations that leave the step. Broadcasts and exact formulas stay too.
         repeats: For some stacked results, what they are a broadcast of, and along which axes.
     """
 
     def __init__(self, loop: Eqn, flat: Flat, is_final: bool) -> None:
-        self.flat, self.constants = flat, groups(loop, flat.inputs)[0]
-        self.fixed, self.known = fixed_work(loop, flat, is_final)
+        self.flat, self.constants, free = flat, groups(loop, flat.inputs)[0], flat
+        self.most = max(_IN_CACHE, _INFLATION * total_bytes(flat.inputs))
+        while True:
+            self.fixed, self.known = fixed_work(loop, free, is_final)
+            self.repeats = self._repeats(_compat.scan_counts(loop)[1]) if is_final else {}
+            self.moved = self._moved(is_final)
+            if not (stay := self._too_large()):
+                return
+            free = free._replace(eqns=[eqn for eqn in free.eqns if eqn not in stay])
+
+    def _moved(self, is_final: bool) -> set[Eqn]:
         data = {x for x in self.constants if is_final or is_inexact(x.aval)}
         for eqn in self.fixed:
             data.update(() if data.isdisjoint(variables(eqn.invars)) else eqn.outvars)
-        self.most = max(_IN_CACHE, _INFLATION * total_bytes(flat.inputs))
-        self.repeats = self._repeats(_compat.scan_counts(loop)[1]) if is_final else {}
-        sources = [x for x, _ in self.repeats.values() if x in self.known]
-        wanted = pick(self.fixed, needed(self.fixed, sources)) if is_final else self.fixed
-        self.moved = {x for x in wanted if not data.isdisjoint(x.outvars) and not _is_broadcast(x)}
-        read = set(variables(flat.outputs))
-        for eqn in reversed(flat.eqns):
-            if total_bytes(eqn.outvars) > self.most and not read.isdisjoint(eqn.outvars):
-                self.moved.discard(eqn)
-            read.update(() if eqn in self.moved else variables(eqn.invars))
+        sources = [x for x, _ in self.repeats.values()] if is_final else data
+        wanted = (x for x in pick(self.fixed, needed(self.fixed, sources)) if not _is_broadcast(x))
+        return {x for x in wanted if not data.isdisjoint(x.outvars) or not _is_exact(x)}
+
+    def _too_large(self) -> set[Eqn]:
+        read, found = set(variables(self.flat.outputs)), set[Eqn]()
+        for eqn in reversed(self.flat.eqns):
+            if eqn in self.moved and total_bytes(eqn.outvars) > self.most:
+                found.update([] if read.isdisjoint(eqn.outvars) else [eqn])
+            read.update(variables(eqn.invars) if eqn in found or eqn not in self.moved else ())
+        return found
 
     def _repeats(self, carried: int) -> dict[int, tuple[core.Var, Sequence[int]]]:
         makers, found = {x: eqn for eqn in self.flat.eqns for x in eqn.outvars}, {}
@@ -168,15 +187,17 @@ class _Step:
         return {k: pair for k, pair in found.items() if total_bytes(pair[:1]) <= self.most}
 
 
-def _step_of(loop: Eqn, is_final: bool) -> _Step | None:
+def _divided(loop: Eqn, is_final: bool) -> _Division | None:
     """It opens only the calls from which something leaves, if anything does."""
-    step = _Step(loop, opened_step(loop, is_final), is_final)
+    step = _Division(loop, opened_step(loop, is_final), is_final)
     if not step.moved and not step.repeats:
         return None
     stacked = set(variables(step.flat.outputs[k] for k in step.repeats))
     around = zip(step.flat.eqns, step.flat.callers, strict=True)
     leaving = (x for eqn, x in around if eqn in step.moved or not stacked.isdisjoint(eqn.outvars))
-    return _Step(loop, opened_step(loop, is_final, {x for own in leaving for x in own}), is_final)
+    return _Division(
+        loop, opened_step(loop, is_final, {x for own in leaving for x in own}), is_final
+    )
 
 
 def _apart(loop: Eqn, is_final: bool) -> Eqn:
@@ -184,7 +205,7 @@ def _apart(loop: Eqn, is_final: bool) -> Eqn:
         return loop
     fixed, carried = _compat.scan_counts(loop)
     has_candidates = len(loop.outvars) > carried if is_final else fixed > 0
-    if not has_candidates or not (step := _step_of(loop, is_final)):
+    if not has_candidates or not (step := _divided(loop, is_final)):
         return loop
     flat, body = step.flat, loop.params["jaxpr"]
     outputs = [step.repeats[k][0] if k in step.repeats else x for k, x in enumerate(flat.outputs)]
@@ -231,16 +252,13 @@ def _taking_sources(loop: Eqn, makers: Mapping[core.Var, Eqn]) -> Eqn | None:
     def run(*args: Array) -> list[Array]:
         fixed, first, given = groups(loop, args)
 
-        def one(
-            fixed: Sequence[Array], carry: Sequence[Array], rows: Sequence[Array]
-        ) -> list[Array]:
-            rows = spread(rows, has_rows, given)
+        def one(same: Sequence[Array], carry: Sequence[Array], xs: Sequence[Array]) -> list[Array]:
+            rows = spread(xs, has_rows, given)
             for k, own in axes.items():
                 row = rows[k][0] if 0 in own and not has_rows[k] else rows[k]
-                rows[k] = lax.broadcast_in_dim(
-                    row, shape_of(stacks[k])[1:], [a - 1 for a in own if a]
-                )
-            return call(loop.params["jaxpr"], *fixed, *carry, *rows)
+                shape = shape_of(stacks[k])[1:]
+                rows[k] = lax.broadcast_in_dim(row, shape, [a - 1 for a in own if a])
+            return call(loop.params["jaxpr"], *same, *carry, *rows)
 
         return scan_like(loop, one, fixed, first, pick(given, has_rows))
 

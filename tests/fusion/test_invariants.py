@@ -210,3 +210,20 @@ def test_the_pairs_of_fixed_points_are_not_stored(form):
     args = normal(3000, 3), normal(3000) + 1
     assert_same(jax.jit(form(f))(*args), jax.jit(gradient(f))(*args), 1e-3)
     assert temporaries(form(f), *args) < 3000 * 3000
+
+
+@pytest.mark.no_region
+def test_both_sides_of_a_tie_stay_together():
+    def nearest(x, h):
+        def step(h, _):
+            grid = jnp.sin(jnp.arange(1000.0))
+            gaps = jnp.exp(x[:, None] - x)
+            is_last = grid == (grid * x).max()
+            return jnp.where(gaps + h[0] == gaps.min(0), h, 0).sum(1) + is_last, None
+
+        return lax.scan(step, h, length=3)[0]
+
+    jaxpr = passed(nearest, (normal(1000), normal(1000)), with_invariants_first)
+    names = [x.primitive.name for x in _compat.equations(jaxpr)]
+    assert names.count("exp") == len(in_loops(jaxpr, "reduce_min")) == 1
+    assert names.count("sin") == 1 and not in_loops(jaxpr, "sin")

@@ -46,6 +46,7 @@ def test_thin_convolutions_whole_and_in_parts(
         assert_same(jax.grad(total(jx.fuse(f)), (0, 1))(x, w), jax.grad(total(f), (0, 1))(x, w))
 
 
+@pytest.mark.slow
 @settings(max_examples=16)
 @given(st.data())
 def test_wide_convolutions_whole_and_in_bands(data):

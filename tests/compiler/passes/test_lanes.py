@@ -141,13 +141,15 @@ def test_small_matrices_that_move_as_rows(shape, length, dtype):
 
 @pytest.mark.sampled
 @pytest.mark.usefixtures("always_lanes")
-@pytest.mark.parametrize("batch, sides", [(7, (48, 40)), (8, (64, 64)), (3, (40, 50))])
+@pytest.mark.parametrize("batch, sides", [(7, (48, 40)), (8, (65, 64)), (6, (70, 50))])
 def test_the_weights_gradient_sums_over_steps_and_lanes(batch, sides):
     def loss(w, xs):
-        step = lambda h, x: (jnp.tanh(h + x @ w), None)
+        step = lambda h, x: (jnp.tanh(jnp.concatenate([h, x]) @ w), None)
         return jax.vmap(lambda xs: lax.scan(step, jnp.zeros(sides[1]), xs)[0])(xs).sum()
 
     rng = np.random.default_rng(batch)
-    w, xs = (np.float32(rng.normal(size=shape)) for shape in (sides, (batch, 17, sides[0])))
+    w, xs = (
+        np.float32(rng.normal(size=shape)) for shape in (sides, (batch, 17, sides[0] - sides[1]))
+    )
     found, expected = (jax.jit(jax.grad(f))(w / 20, xs) for f in (jx.fuse(loss), loss))
     np.testing.assert_allclose(found, expected, atol=1e-4)

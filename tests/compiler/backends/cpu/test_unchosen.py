@@ -42,6 +42,7 @@ def test_only_much_work_that_may_be_unwanted_gets_a_branch(fn, branches):
     assert len(skip_unchosen(imported(fn, 16)).find(IfOp)) == branches
 
 
+@pytest.mark.slow
 @given(st.randoms(use_true_random=True))
 def test_selects_that_share_work_and_predicates(rng):
     def fn(x):

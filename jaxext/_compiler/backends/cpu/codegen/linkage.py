@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 
 from jaxext._compiler.backends.cpu.codegen import team
 from jaxext._compiler.backends.cpu.codegen.asm import Function, Module
-from jaxext._compiler.backends.cpu.native.llvm import PART
 
 #: LLVM takes about a fifth of a second for a part of so many lines.
 _PART_LINES = 2000
-_PART = f'source_filename = "{PART}"'
+#: This name tells `native/llvm.py` that a module belongs to a large kernel, however short it is.
+_PART = 'source_filename = "part"'
 _SYMBOL = re.compile(r"@([\w.]+)")
 
 

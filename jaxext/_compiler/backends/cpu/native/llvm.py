@@ -15,8 +15,6 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 #: A longer module, or a part of one, gets only the passes that tidy its variables, addresses and
 #: loops. That halves LLVM's time, and its code runs about as fast.
 _MOST_LINES = 3700
-#: The name of a module that belongs to a large kernel, however short it is.
-PART = "part"
 
 
 class Processor(Protocol):
@@ -68,7 +66,7 @@ def optimize(text: str, target: Processor) -> Iterator[tuple[llvm.ModuleRef, llv
     ):
         module.data_layout = str(machine.target_data)
         module.verify()
-        is_short = module.source_file != PART and text.count("\n") <= _MOST_LINES
+        is_short = module.source_file != "part" and text.count("\n") <= _MOST_LINES
         _run_passes(module, machine, is_short)
         yield module, machine
 
