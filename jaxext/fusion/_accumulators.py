@@ -15,10 +15,12 @@ from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, shape_of
-from jaxext._jaxprs.flat import Flat, needed_part, total_bytes, variables
+from jaxext._jaxprs.calls import inlined_size
+from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed_part, total_bytes, variables
 from jaxext._jaxprs.masks import omit, pick, spread
 from jaxext._jaxprs.tracing import Aval, call, is_inexact
-from jaxext.fusion._invariants import MOST_STEPS, fixed_work, is_wide, opened_step
+from jaxext.fusion._graph import plain_callee
+from jaxext.fusion._invariants import MOST_OPENED, MOST_STEPS, fixed_work, is_wide, opened_step
 from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, with_loops
 
 #: A smaller product costs a step too little.
@@ -105,12 +107,22 @@ def _tail(
     return {eqn: terms for eqn, terms in reversed(linear.items()) if eqn in found}
 
 
+def _opened(loop: Eqn) -> Flat:
+    """A backward step, and its checkpoint if it has one alone. The loop keeps that rerun apart."""
+    flat = opened_step(loop, True)
+    reruns = [x for x in flat.eqns if x.primitive.name == "remat2"]
+    if len(reruns) != 1 or inlined_size(reruns[0].params["jaxpr"]) >= MOST_OPENED:
+        return flat
+    step = as_jaxpr(loop.params["jaxpr"], flat)
+    return flatten(step, lambda x: x.params["jaxpr"] if x is reruns[0] else plain_callee(x))
+
+
 def _summing_first(loop: Eqn) -> Eqn:
     if not is_plain_scan(loop) or loop.params["length"] < 2:
         return loop
     if all(math.prod(shape_of(x)) < _LEAST_CELLS for x in groups(loop, loop.invars)[1]):
         return loop
-    body, flat = loop.params["jaxpr"], opened_step(loop, True)
+    body, flat = loop.params["jaxpr"], _opened(loop)
     if not (sums := _additions(flat, loop)):
         return loop
     constants, carries, rows = groups(loop, flat.inputs)

@@ -66,13 +66,16 @@ def _with_own_formulas(eqns: Sequence[Eqn]) -> list[Eqn]:
     return found
 
 
-def _flattened(jaxpr: Jaxpr, opens: Callable[[Eqn, Jaxpr], bool]) -> Flat:
-    def opened(eqn: Eqn) -> Jaxpr | None:
-        # A check stays in one piece, where it shows what its look across the batch is for.
-        inner = callee(eqn)
-        return inner if inner and opens(eqn, inner) and not is_check(inner) else None
+def plain_callee(
+    eqn: Eqn, opens: Callable[[Eqn, Jaxpr], bool] = lambda eqn, inner: True
+) -> Jaxpr | None:
+    """A check stays in one piece, where it shows what its look across the batch is for."""
+    inner = callee(eqn)
+    return inner if inner and opens(eqn, inner) and not is_check(inner) else None
 
-    return flatten(jaxpr, opened)
+
+def _flattened(jaxpr: Jaxpr, opens: Callable[[Eqn, Jaxpr], bool]) -> Flat:
+    return flatten(jaxpr, lambda eqn: plain_callee(eqn, opens))
 
 
 def laid_open(jaxpr: Jaxpr, holds: Callable[[Jaxpr], bool]) -> Flat:

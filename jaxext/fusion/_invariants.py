@@ -29,8 +29,7 @@ from jaxext._jaxprs.flat import (
 )
 from jaxext._jaxprs.masks import omit, pick, spread
 from jaxext._jaxprs.tracing import Aval, body_of, call, is_inexact, takes_refs
-from jaxext.fusion._checks import is_check
-from jaxext.fusion._graph import callee, laid_open, with_scopes
+from jaxext.fusion._graph import laid_open, plain_callee, with_scopes
 from jaxext.fusion._regions import size_of
 from jaxext.fusion._scans import (
     groups,
@@ -45,7 +44,7 @@ from jaxext.fusion._scans import (
 #: A sum of so many terms usually errs by a few roundings.
 MOST_STEPS = 2**8
 #: The calls in a longer step stay shut, so that those of one function are still compiled once.
-_MOST_OPENED = 4000
+MOST_OPENED = 4000
 #: A value is inflated if it is so many times as large as its sources. A small one stays in cache.
 _INFLATION, _IN_CACHE = 4, 2**21
 _WRAPPERS = {*calls.PLAIN_CALLS, "cond", "custom_linear_solve", "scan"}
@@ -110,12 +109,12 @@ def fixed_work(loop: Eqn, step: Flat, is_final: bool) -> tuple[list[Eqn], set[co
 
 def opened_step(loop: Eqn, is_final: bool, only: Container[Eqn] | None = None) -> Flat:
     """A loop's step with its calls inlined, or `only` some of them."""
-    is_short = calls.inlined_size(loop.params["jaxpr"]) < _MOST_OPENED
+    is_short = calls.inlined_size(loop.params["jaxpr"]) < MOST_OPENED
 
     def opened(eqn: Eqn) -> Jaxpr | None:
         is_plain = is_final or eqn.primitive.name in calls.PLAIN_CALLS
-        inner = callee(eqn) if is_short and is_plain and (only is None or eqn in only) else None
-        return inner if inner and not is_check(inner) else None
+        is_wanted = is_short and is_plain and (only is None or eqn in only)
+        return plain_callee(eqn) if is_wanted else None
 
     flat = flatten(loop.params["jaxpr"], opened)
     is_needed = needed(flat.eqns, flat.outputs)

@@ -227,3 +227,14 @@ def test_both_sides_of_a_tie_stay_together():
     names = [x.primitive.name for x in _compat.equations(jaxpr)]
     assert names.count("exp") == len(in_loops(jaxpr, "reduce_min")) == 1
     assert names.count("sin") == 1 and not in_loops(jaxpr, "sin")
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_checkpointed_step_tapes_no_gradient_of_the_weights(form):
+    def f(w, xs):
+        step = lambda h, x: (jnp.tanh(h @ OF_WEIGHTS["normalised"](w) / 2 + x), None)
+        return lax.scan(jax.checkpoint(step), xs[0], xs)[0]
+
+    args = normal(64, 64), normal(200, 8, 64)
+    assert_same(jax.jit(form(f))(*args), jax.jit(gradient(f))(*args), 1e-3)
+    assert temporaries(form(f), *args) < 200 * args[0].nbytes / 2
