@@ -5,12 +5,14 @@ python benchmarks/never_slower.py [--count 500] [--first SEED] [--networks|--rec
 
 import argparse
 import statistics
+from collections.abc import Callable
 
 import generated_arrays
 import generated_networks
 import generated_programs
 import generated_recursions
 import jax
+import jax.numpy as jnp
 import numpy as np
 from timing import Targets
 
@@ -30,6 +32,13 @@ def agree(expected: object, found: object) -> bool:
     return True
 
 
+def is_chaotic(call: Callable, args: list[jax.Array]) -> bool:
+    """Whether a rounding of its arguments gives other results."""
+    is_inexact = lambda x: jnp.issubdtype(x.dtype, jnp.inexact)
+    near = jax.tree.map(lambda x: x + x * jnp.finfo(x.dtype).eps if is_inexact(x) else x, args)
+    return not agree(call(*args), call(*near))
+
+
 def slowdown(program: generated_programs.Generated, seed: int, targets: Targets) -> float:
     """The time of fused code over `jit`'s. It is 1 where both are the same XLA program."""
     with jax.enable_x64(program.needs_x64):
@@ -42,8 +51,9 @@ def slowdown(program: generated_programs.Generated, seed: int, targets: Targets)
         calls = [x.compile() for x in lowered]
         if not agree(calls[0](*args), found := calls[1](*args)):
             with jax.disable_jit():  # XLA's fusions skip some roundings.
-                if not agree(program.transform(program.fn)(*args), found):
-                    targets.missed.append(f"{seed} gives other results: {program.description}")
+                is_other = not agree(program.transform(program.fn)(*args), found)
+            if is_other and not is_chaotic(calls[0], args):
+                targets.missed.append(f"{seed} gives other results: {program.description}")
         plain, fused = quickest(calls, args)
         if fused > 1.1 * plain:  # Look again, as another process may have had the cores.
             plain, fused = quickest(calls, args, rounds=9)

@@ -91,3 +91,23 @@ def test_columns_that_are_edited_in_turn():
     before = jax.device_get(u := normal(50_000, 4)).copy()
     check(f, u)
     assert (u == before).all()
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda h, i: h.at[i].set(jnp.sin(h[0])),
+        lambda h, i: h.at[:, i].add(jnp.sin(h[:, 0])),
+        lambda h, i: h.at[i, 1:].set(jnp.sin(h[0, :3])),
+        lambda h, i: h.at[i].max(jnp.cos(h[1])).at[:, i - 1].mul(0.5),
+        lambda h, i: h.at[i, ::-1].set(jnp.sin(h[0])),
+    ],
+)
+def test_a_row_or_a_column_of_a_small_matrix(step, batch):
+    def f(h, rows):
+        run = lambda h: lax.scan(lambda h, i: (step(h, i), h), h, rows)
+        return (jax.vmap(run) if batch else run)(h)
+
+    check(f, normal(*batch, 3, 4), (jnp.arange(40) * 5) % 11 - 5)

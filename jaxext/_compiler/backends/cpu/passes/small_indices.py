@@ -5,6 +5,7 @@ gather or a scatter goes lane by lane.
 """
 
 import dataclasses
+import math
 
 from jaxext._compiler.analysis import ownership
 from jaxext._compiler.analysis.updates import LEAST_IN_PLACE
@@ -16,25 +17,40 @@ from jaxext._compiler.ir.nodes import KernelIR, Op
 from jaxext._compiler.ir.rewrite import Rewriter, rebuild_at, replace_ops
 from jaxext._compiler.ir.types import I32
 from jaxext._compiler.passes.mem2reg import mem2reg
-from jaxext.primitives._access import Dim
+from jaxext.primitives._access import Dim, unit
 
 #: A table that the lanes share is looked up by a permute, if it has more cases than a few.
 _SMALL_TABLE, _FEW_CASES = 32, 4
 
 
-def _is_cell_update(op: Op) -> bool:
-    if not isinstance(op, nodes.StoreOp | nodes.AtomicOp) or op.results:
+def _slice_shape(place: nodes.Place) -> list[int]:
+    """That of a place in its buffer, if it takes each dimension whole or at one position."""
+    pairs = zip(place.access.dims, place.buffer.shape, strict=True)
+    return [n if any(dim.strides) else 1 for dim, n in pairs]
+
+
+def _is_slice_update(op: Op) -> bool:
+    """Whether it writes one cell, or one that the data picks of the rows or the columns."""
+    if not isinstance(op, nodes.StoreOp | nodes.AtomicOp) or op.results or not op.place.is_inside:
         return False
-    return op.place.access.size == 1 and op.place.is_inside
+    access, operands = op.place.access, op.place.operands
+    if access.size == 1:
+        return True
+    axes, moving = range(len(access.shape)), [dim for dim in access.dims if any(dim.strides)]
+    whole = [Dim(0, unit(len(axes), a)) for a in axes if access.shape[a] > 1]
+    is_picked = bool(op.place.indices) and all(x.size == 1 for x in operands)
+    return is_picked and moving == whole and access.size == math.prod(_slice_shape(op.place))
 
 
 def _select(rewriter: Rewriter, op: nodes.StoreOp | nodes.AtomicOp) -> Values:
     b, place = rewriter.b, rewriter.place(op.place)
     hit, old = place.mask and b.reshape(place.mask, ()), b.load(b.whole(place.buffer))
+    shape = _slice_shape(place)
     for axis, at in enumerate(b.coordinates(place)):
-        at = b.convert(b.reshape(at, ()), I32)
-        hit = b.both(hit, b.map("eq", b.iota(I32, old.shape, axis), at))
-    x = b.reshape(rewriter.env[op.x], ())
+        if shape[axis] == 1:
+            at = b.convert(b.reshape(b.shrink(at), ()), I32)
+            hit = b.both(hit, b.map("eq", b.iota(I32, old.shape, axis), at))
+    x = b.reshape(rewriter.env[op.x], shape)
     new = b.select(hit, x if op.fn == "xchg" else b.map(op.fn, old, x), old)
     b.store(b.whole(place.buffer), new)
     return ()
@@ -48,7 +64,7 @@ def select_small_updates(kernel: KernelIR) -> KernelIR:
             parts = [op for op, _ in uses if not op.place.is_whole]
             is_copy = isinstance(uses[0].op, nodes.StoreOp) and uses[0].op.place.is_whole
             is_picked = any(op.place.operands for op in parts)
-            if (is_copy or is_picked) and len(parts) <= 2 and all(map(_is_cell_update, parts)):
+            if (is_copy or is_picked) and len(parts) <= 2 and all(map(_is_slice_update, parts)):
                 chosen += parts
     return mem2reg(replace_ops(kernel, chosen, _select)) if chosen else kernel
 
