@@ -31,6 +31,7 @@ _FUSED = {
 #: A library sums this many elements or more. It computes them too, unless that takes one of these.
 LIBRARY_REDUCTION = 2**12
 _NOT_IN_LIBRARY = {*"concatenate dynamic_slice gather pad rev select_n slice stack".split()}
+_LIBRARY_FLOATS = "bfloat16", "float32", "float64"
 #: XLA stores a value if its readers would compute each cell so many times.
 _OVERLAP = 1.75
 
@@ -86,7 +87,7 @@ def _is_one_fusion(jaxpr: Jaxpr) -> bool:
 
 
 def _is_plain_arithmetic(eqn: Eqn) -> bool:
-    is_float = all(str(getattr(x.aval, "dtype", "")) in ("float32", "float64") for x in eqn.outvars)
+    is_float = all(str(getattr(x.aval, "dtype", "")) in _LIBRARY_FLOATS for x in eqn.outvars)
     return is_float and eqn.primitive.name not in _NOT_IN_LIBRARY and not calls.callee(eqn, CALLS)
 
 

@@ -199,6 +199,14 @@ def _divides_by_scalar(eqn: Eqn) -> bool:
     return eqn.primitive.name in ("div", "rem") and not shape_of(eqn.invars[1])
 
 
+def _is_quick_in_library(eqn: Eqn) -> bool:
+    """That of sums also computes narrow floats in single precision, and never rounds them."""
+    if eqn.primitive.name in _LIBRARY_FUNCTIONS:
+        return True
+    dtypes = [getattr(x.aval, "dtype", None) for x in eqn.outvars]
+    return dtypes == [jax.numpy.bfloat16] and eqn.primitive.name not in _IRREGULAR
+
+
 def _moves_rows(eqn: Eqn) -> bool:
     """Whether it is a transpose that leaves long rows whole."""
     if eqn.primitive.name != "transpose":
@@ -527,8 +535,8 @@ class _Estimator:
             elif name == "gather":
                 lanes = eqn.outvars[0].aval
                 self.indexed(eqn, lanes, fusions.part(eqn) / self.threads(_compat.nbytes(lanes)))
-            elif name in _LIBRARY_FUNCTIONS and eqn.outvars[0] in fusions.summed:
-                nbytes = _compat.nbytes(eqn.outvars[0].aval)
+            elif _is_quick_in_library(eqn) and (y := eqn.outvars[0]) in fusions.summed:
+                nbytes = max(_compat.nbytes(y.aval), 4 * math.prod(shape_of(y)))
                 vectors = fusions.part(eqn) * nbytes / self.machine.register_bytes
                 instructions = min(_INSTRUCTIONS.get(name, 1), INSTRUCTIONS["exp"])
                 self.load["library instruction"] += vectors * instructions / self.threads(nbytes)
