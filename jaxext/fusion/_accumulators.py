@@ -89,11 +89,8 @@ def _tail(
     for eqn in reversed(flat.eqns):
         stays = not read.isdisjoint(eqn.outvars) or (is_long and eqn.primitive.name in _SUMS)
         terms = None if stays else _terms(eqn, known)
-        if (
-            terms is None
-            or eqn.outvars[0] in known
-            or any(_compat.nbytes(x.aval) > most for x in terms)
-        ):
+        is_large = any(_compat.nbytes(x.aval) > most for x in terms or ())
+        if terms is None or is_large or eqn.outvars[0] in known:
             read.update(variables(eqn.invars))
         else:
             linear[eqn] = terms
@@ -132,11 +129,8 @@ def _summing_first(loop: Eqn) -> Eqn:
     starts = pick(carries, is_late[: len(carries)])
     made = {*starts, *(x for eqn in (*tail, *filter(_gives_zeros, fixed)) for x in eqn.outvars)}
     terms = list(dict.fromkeys(x for own in tail.values() for x in own if x not in made))
-    if (
-        not tail
-        or total_bytes(terms) > _GROWTH * total_bytes(starts)
-        or not known.isdisjoint(terms)
-    ):
+    fits = total_bytes(terms) <= _GROWTH * total_bytes(starts)
+    if not tail or not fits or not known.isdisjoint(terms):
         return loop
     stays = [not x for x in is_late[: len(carries)]]
     inputs, outputs = [*constants, *pick(carries, stays), *rows], omit(flat.outputs, is_late)

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 from jaxtyping import Array
 
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core, pe
-from jaxext._compiler.backends.choice import BackendName, fusing
+from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.costs.choices import is_worth_multiplying_again
 from jaxext._compiler.frontend.borrowed import hidden_jaxpr
 from jaxext._compiler.ir.bounds import COMPARISONS
@@ -178,8 +177,7 @@ def split(jaxpr: Jaxpr, unknown: tuple[bool, ...], backend: BackendName | None) 
     sources = [positions.get(id(var)) for var in body.outvars[count:]]
     saved = [k is None for k in sources]
     nbytes = sum(_compat.nbytes(aval) for aval in pick(first.out_avals[count:], saved))
-    is_compiled = jax.default_backend() == "cpu" and backend in (None, "cpu") and not first.effects
-    is_compiled &= fusing.value != "none"
+    is_compiled = _lowering.is_for_cpu(backend) and not first.effects
     story, remake = f"takes {nbytes:,} saved bytes from the forward pass", None
     if is_compiled and nbytes >= CHEAP_RESIDUALS and (found := _recomputing(first, second, count)):
         first, remake, story = found[0], found[1], f"recomputes {found[2]}"

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import jax
+
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler import backends
@@ -18,6 +20,7 @@ from jaxext._compiler.ir.manager import collect_now, paused_collection
 from jaxext._compiler.ir.nodes import Buffer, Constant, KernelIR
 from jaxext._compiler.ir.source import SlowPath, Unsupported, source_line
 from jaxext._compiler.machine import GENERIC, Machine, host
+from jaxext._jaxprs.calls import inlined_size
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, call_type, takes_refs, trace, with_body
 from jaxext.fusion._accumulators import with_sums_first
@@ -32,7 +35,7 @@ from jaxext.fusion._invariants import without_constant_stacks
 from jaxext.fusion._lockstep import keeps_in_step
 from jaxext.fusion._lookups import regrouped
 from jaxext.fusion._pauses import paused
-from jaxext.fusion._planner import RegionPlan, plan
+from jaxext.fusion._planner import MAX_EQUATIONS, RegionPlan, plan
 from jaxext.fusion._recipe import KeptStep, Operand, Recipe, RegionStep, follow
 from jaxext.fusion._regions import Region
 from jaxext.fusion._shards import ONE_DEVICE, Shards
@@ -60,6 +63,11 @@ def has_kernels(backend: BackendName | None, on_cpu: bool) -> bool:
     if backend in (None, "cpu"):
         return backends.automatic(on_cpu) == "cpu"
     return backend == "triton" or (on_cpu and backend == "debug")
+
+
+def is_for_cpu(backend: BackendName | None) -> bool:
+    """Whether `cpu` is likely to compile fused code, whose platform is not known yet."""
+    return jax.default_backend() == "cpu" and backend in (None, "cpu") and fusing.value != "none"
 
 
 def machine_for(backend: BackendName) -> Machine:
@@ -270,6 +278,8 @@ def _note(eqn: Eqn) -> Raiser | bool:
 
 def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     """What is planned in place of a jaxpr of fused code."""
+    if inlined_size(jaxpr) > MAX_EQUATIONS:  # These would inline its calls.
+        return jaxpr
     jaxpr = with_bare_solves(jaxpr) or jaxpr
     jaxpr = without_constant_stacks(jaxpr) or jaxpr
     jaxpr = with_sums_first(jaxpr) or jaxpr

@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree
 from jaxext import _compat
 from jaxext._compat import AxisData, Eqn, Jaxpr, LoweringContext, ad, ad_util, batching, mlir, pe
 from jaxext._compiler import backends
-from jaxext._compiler.backends.choice import BackendName, fusing
+from jaxext._compiler.backends.choice import BackendName
 from jaxext._compiler.machine import shared_among
 from jaxext._jaxprs import probe
 from jaxext._jaxprs.effects import Pure
@@ -72,10 +72,10 @@ def call_fused(fn: Callable, args: PyTree, name: str, backend: BackendName | Non
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Array], *, jaxpr: Jaxpr, **params: object
+    primals: Sequence[Array], tangents: Sequence[Array], *, jaxpr: Jaxpr, **params: Any
 ) -> Duals:
     moving = [not isinstance(t, ad_util.Zero) for t in tangents]
-    if fusing.value != "none":
+    if _lowering.is_for_cpu(params["backend"]):
         jaxpr = with_invariants_first(jaxpr) or jaxpr
     with reversible():
         derived, varies = ad.jvp_jaxpr(jaxpr, moving, False)

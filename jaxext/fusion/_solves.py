@@ -7,11 +7,9 @@ finds that unused and drops it, but it cannot see into a kernel.
 from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.frontend.expansions import solver_operands
-from jaxext._jaxprs.calls import inlined_size
 from jaxext._jaxprs.flat import with_code
 from jaxext._jaxprs.tracing import prune, takes_refs
 from jaxext.fusion._graph import laid_open, with_scopes
-from jaxext.fusion._planner import MAX_EQUATIONS
 
 
 @_compat.weakref_lru_cache
@@ -38,7 +36,7 @@ def _with_solvers(jaxpr: Jaxpr) -> Jaxpr | None:
 @_compat.weakref_lru_cache
 def with_bare_solves(jaxpr: Jaxpr) -> Jaxpr | None:
     """The same function without those operands and the code for them, if it has any solves."""
-    if not _has_solves(jaxpr) or jaxpr.effects or inlined_size(jaxpr) > MAX_EQUATIONS:
+    if not _has_solves(jaxpr) or jaxpr.effects:
         return None
     found = _with_solvers(jaxpr)
     return found and prune(found, [True] * len(jaxpr.out_avals), keep_inputs=True)[0]

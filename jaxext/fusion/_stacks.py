@@ -237,9 +237,8 @@ def _restack(flat: Flat) -> list[Eqn]:
         users[x].append(-1)
     loops = dict.fromkeys(k for k, eqn in enumerate(eqns) if is_plain_scan(eqn))
     for k in loops:
-        if (eqn := eqns[k]) is not flat.eqns[k] or total_bytes(
-            stacks := _stacks(eqn)
-        ) < _LEAST_DERIVED:
+        eqn, stacks = eqns[k], _stacks(flat.eqns[k])
+        if eqn is not flat.eqns[k] or total_bytes(stacks) < _LEAST_DERIVED:
             continue
         private = (x for x in stacks if len(users[x]) == 1 and users[x][0] in loops)
         largest = max(private, key=lambda x: _compat.nbytes(x.aval), default=None)
