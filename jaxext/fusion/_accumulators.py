@@ -5,8 +5,6 @@ that form, and says what bounds the error. Only derivatives have `add_any`, so a
 user wrote keeps its roundings.
 """
 
-import collections
-import math
 from collections.abc import Container, Sequence
 
 import jax.numpy as jnp
@@ -14,13 +12,22 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxext import _compat
-from jaxext._compat import Eqn, Jaxpr, core, shape_of
+from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._jaxprs.calls import inlined_size
-from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, needed_part, total_bytes, variables
+from jaxext._jaxprs.flat import (
+    Flat,
+    as_jaxpr,
+    flatten,
+    makers_and_reads,
+    needed_part,
+    total_bytes,
+    variables,
+)
 from jaxext._jaxprs.masks import omit, pick, spread
 from jaxext._jaxprs.tracing import Aval, call, is_inexact
 from jaxext.fusion._graph import plain_callee
 from jaxext.fusion._invariants import MOST_OPENED, MOST_STEPS, fixed_work, is_wide, opened_step
+from jaxext.fusion._regions import size_of
 from jaxext.fusion._scans import groups, in_place_of, is_plain_scan, scan_like, with_loops
 
 #: A smaller product costs a step too little.
@@ -59,22 +66,17 @@ def _gives_zeros(eqn: Eqn) -> bool:
 
 def _additions(flat: Flat, loop: Eqn) -> dict[int, list[Eqn]]:
     """For each carry that a step only adds to, the equations that do."""
-    users = collections.defaultdict[core.Var, list[Eqn | int]](list)
-    for eqn in flat.eqns:
-        for x in variables(eqn.invars):
-            users[x].append(eqn)
-    for k, y in enumerate(flat.outputs):
-        for x in variables([y]):
-            users[x].append(k)
+    reads = makers_and_reads(flat.eqns, flat.outputs)[1]
+    readers = {x: eqn for eqn in flat.eqns for x in variables(eqn.invars)}
     found = dict[int, list[Eqn]]()
     for k, x in enumerate(groups(loop, flat.inputs)[1]):
         path = list[Eqn]()
-        while len(users[x]) == 1 and not isinstance(eqn := users[x][0], int):
+        while reads[x] == 1 and (eqn := readers.get(x)):
             if eqn.primitive.name != "add_any" or _terms(eqn, ()) is None:
                 break
             path.append(eqn)
             (x,) = eqn.outvars
-        if path and users[x] == [k]:
+        if path and reads[x] == 1 and flat.outputs[k] is x:
             found[k] = path
     return found
 
@@ -96,7 +98,7 @@ def _tail(
             linear[eqn] = terms
     found, scaled = set[Eqn](), set[core.Var]()
     for eqn, terms in reversed(linear.items()):
-        is_large = math.prod(shape_of(eqn.outvars[0])) >= _LEAST_CELLS
+        is_large = size_of(eqn.outvars[0]) >= _LEAST_CELLS
         if (is_large and eqn.primitive.name in _SCALINGS) or not scaled.isdisjoint(terms):
             found.add(eqn)
             scaled.update(eqn.outvars)
@@ -117,7 +119,7 @@ def _opened(loop: Eqn) -> Flat:
 def _summing_first(loop: Eqn) -> Eqn:
     if not is_plain_scan(loop) or loop.params["length"] < 2:
         return loop
-    if all(math.prod(shape_of(x)) < _LEAST_CELLS for x in groups(loop, loop.invars)[1]):
+    if all(size_of(x) < _LEAST_CELLS for x in groups(loop, loop.invars)[1]):
         return loop
     body, flat = loop.params["jaxpr"], _opened(loop)
     if not (sums := _additions(flat, loop)):

@@ -15,7 +15,15 @@ from jaxext import _compat
 from jaxext._compat import Eqn, Jaxpr, core
 from jaxext._compiler.costs.fusions import CALLS, REDUCTIONS, is_fused
 from jaxext._jaxprs.calls import PLAIN_CALLS, callee, inlined_size
-from jaxext._jaxprs.flat import Flat, as_jaxpr, flatten, variables, with_code, with_shared_constants
+from jaxext._jaxprs.flat import (
+    Flat,
+    as_jaxpr,
+    flatten,
+    total_bytes,
+    variables,
+    with_code,
+    with_shared_constants,
+)
 from jaxext._jaxprs.masks import pick
 from jaxext._jaxprs.tracing import body_of, prune, takes_refs
 from jaxext.fusion import _lowering
@@ -118,7 +126,7 @@ def _stores_no_more(whole: Eqn, forward: Eqn, backward: Eqn) -> bool:
     halves would make two kernels of them, with all the residuals in memory. So does a rerun whose
     backward pass is left to XLA."""
     passed = [x for x in backward.invars if x not in forward.invars]
-    room = CHEAP_RESIDUALS + sum(_compat.nbytes(x.aval) for x in (*forward.outvars, *passed))
+    room = CHEAP_RESIDUALS + total_bytes((*forward.outvars, *passed))
     if (stored := _lowering.on_host(whole.params["jaxpr"]).stored_bytes) <= room:
         return True
     first, second = (_lowering.on_host(x.params["jaxpr"]) for x in (forward, backward))

@@ -22,7 +22,7 @@ from jaxext._compiler.ir.manager import paused_collection
 from jaxext._compiler.ir.source import NO_ADVICE, SlowPath, source_line
 from jaxext._compiler.machine import Machine
 from jaxext._jaxprs.calls import LOOP_BODIES, inlined_size
-from jaxext._jaxprs.flat import Flat, variables
+from jaxext._jaxprs.flat import Flat, total_bytes, variables
 from jaxext.fusion._copies import best_copy, has_large_temporary
 from jaxext.fusion._estimates import copying_seconds, gain_alone, loads
 from jaxext.fusion._faults import current_line, fault
@@ -91,7 +91,7 @@ class RegionPlan:
         graph, left = self.graph, [eqn for eqn in self.left if not is_identity(eqn)]
         stored = {x for eqn in left for x in eqn.outvars if x not in graph.fusions.inside}
         stored.update(x for region in self.regions for x in region.outputs)
-        return sum(_compat.nbytes(x.aval) for x in stored - graph.results)
+        return total_bytes(stored - graph.results)
 
 
 def _is_large_reduction(eqn: Eqn) -> bool:

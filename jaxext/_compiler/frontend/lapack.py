@@ -56,10 +56,9 @@ class LapackRoutine(NamedTuple):
         name = self.target.split("_")[1]
         return terms(name[1:], [shape for shape, _ in self.operands], name[0] in "cz")
 
-    def batched(self, count: int) -> "LapackRoutine":
-        """The call on so many items, which lie end to end."""
+    def with_shapes(self, change: Callable[[Shape], Shape]) -> "LapackRoutine":
         operands, results = (
-            tuple(((count, *shape), dtype) for shape, dtype in items)
+            tuple((change(shape), dtype) for shape, dtype in items)
             for items in (self.operands, self.results)
         )
         return self._replace(operands=operands, results=results)

@@ -528,8 +528,10 @@ class Program:
         f, routine, rank = self.f, op.fn.params["routine"], op.fn.params["batch"]
         if not libraries.is_callable(routine):
             raise Unsupported(f"`{op.fn}` of this jaxlib", op.source)
-        if (count := math.prod(op.args[0].shape[:rank])) * routine.terms <= _LAPACK_BATCH:
-            routine, rank = routine.batched(count) if count > 1 else routine, 0
+        count = math.prod(op.args[0].shape[:rank])
+        if count * routine.terms <= _LAPACK_BATCH:
+            batch = (count,) if count > 1 else ()
+            routine, rank = routine.with_shapes(lambda shape: (*batch, *shape)), 0
         operands = []
         for x in op.args:
             home, strides = self.homes.get(x), row_major(x.shape)

@@ -105,11 +105,7 @@ def _works(routine: LapackRoutine) -> bool:
 
 def is_callable(routine: LapackRoutine) -> bool:
     """Whether a routine takes such a call, on matrices of one cell."""
-    operands, results = (
-        tuple(((1,) * len(shape), dtype) for shape, dtype in items)
-        for items in (routine.operands, routine.results)
-    )
-    return _works(routine._replace(operands=operands, results=results))
+    return _works(routine.with_shapes(lambda shape: (1,) * len(shape)))
 
 
 def register(routine: LapackRoutine) -> str:
